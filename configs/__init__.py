@@ -1,0 +1,1 @@
+"""Recipes: one jaxline config a file. Installed as `haiku_models.configs`."""

@@ -1,0 +1,21 @@
+"""Regression or classification on a table, with a Gated Linear Network (the default recipe).
+
+haiku-models train --config=table_gln --config.data.path=FILE --config.data.target=COLUMN
+"""
+
+from ml_collections import ConfigDict
+
+from haiku_models.config import base
+from haiku_models.data.tables.spec import TableSpec
+
+
+def get_config() -> ConfigDict:
+    """Returns the recipe."""
+    config = base.base_config("haiku_models.experiments.table_gln:TableGLN")
+    settings = config.experiment_kwargs.config
+    settings.data = base.section(TableSpec())
+    settings.model = ConfigDict({"name": "gln"})
+    settings.batch_size = 16
+    settings.optimizer.learning_rate = 2.0
+    settings.optimizer.clip_norm = 1.0
+    return config

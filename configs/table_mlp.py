@@ -1,0 +1,23 @@
+"""Regression or classification on a table, with a small ensemble of MLPs.
+
+haiku-models train --config=table_mlp --config.data.path=FILE --config.data.target=COLUMN
+"""
+
+from ml_collections import ConfigDict
+
+from haiku_models.config import base
+from haiku_models.data.tables.spec import TableSpec
+
+
+def get_config() -> ConfigDict:
+    """Returns the recipe."""
+    config = base.gradient_config("haiku_models.experiments.table_mlp:TableMLP")
+    settings = config.experiment_kwargs.config
+    settings.data = base.section(TableSpec())
+    settings.model = ConfigDict({"name": "mlp_ensemble"})
+    settings.batch_size = 64
+    settings.optimizer.learning_rate = 3e-3
+    settings.optimizer.weight_decay = 0.02
+    settings.optimizer.beta2 = 0.99
+    settings.optimizer.clip_norm = 1.0
+    return config

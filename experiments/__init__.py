@@ -1,0 +1,1 @@
+"""One jaxline Experiment a file. Installed as `haiku_models.experiments`."""

@@ -1,0 +1,67 @@
+"""A Gated Linear Network on a table. No gradient passes between its layers.
+
+Axes: B batch, H heads: one for each target or class.
+"""
+
+import sys
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from haiku_models import platform
+from haiku_models.errors import require
+from haiku_models.tasks.regression import Gaussians
+from haiku_models.tasks.table import TableExperiment
+from haiku_models.training import schedule
+from haiku_models.training.state import AXIS, Context, Metrics, PyTree, State, Weights
+
+
+class TableGLN(TableExperiment):
+    """Every neuron descends its own log loss; the last neuron's output is the prediction."""
+
+    MODEL_FAMILY = "gln"
+    TARGET_SCALING = "range"
+
+    def check_config(self) -> None:
+        super().check_config()
+        name = self.precision.name
+        require(name in ("float32", "float64"), "precision", "float32 or float64 for a GLN", name)
+
+    def default_steps(self) -> int:
+        epochs = 10 * len(self.data["inputs"]) / self.config.batch_size
+        return int(np.clip(round(epochs, -3), 4000, 30_000))
+
+    def init(self, key: jax.Array) -> State:
+        example = jnp.asarray(self.data["inputs"][:1])
+        return State(Weights(*hk.transform_with_state(self._forward).init(key, example)))
+
+    def update(self, state: State, batch: PyTree, ctx: Context) -> tuple[State, Metrics]:
+        rate = schedule.learning_rate(ctx)
+
+        def learn() -> tuple[hk.Params, jax.Array]:
+            clip_norm = ctx.hyper.get("clip_norm")
+            return self.build_model().learn(
+                batch["inputs"], batch["targets"], rate, clip_norm=clip_norm, axis_name=AXIS
+            )
+
+        (params, losses), gates = hk.transform_with_state(learn).apply(*state.shared, None)
+        return State(Weights(params, gates)), {"loss": ctx.mean(losses), "learning_rate": rate}
+
+    def weights(self, shared: Weights) -> Weights:
+        return shared
+
+    def distribution(self, weights: Weights, inputs: jax.Array) -> PyTree:
+        outputs, _ = hk.transform_with_state(self._forward).apply(*weights, None, inputs)
+        if self.classifies:
+            outputs = jnp.maximum(outputs, jnp.finfo(outputs.dtype).tiny)  # [B, H]
+            return outputs / outputs.sum(axis=-1, keepdims=True)
+        return Gaussians(outputs[..., 0], outputs[..., 1])
+
+    def _forward(self, inputs: jax.Array) -> jax.Array:
+        return self.build_model()(inputs, False)
+
+
+if __name__ == "__main__":
+    platform.main(TableGLN, sys.argv)

@@ -1,0 +1,45 @@
+"""The `haiku-models` command. Each command imports its heavy parts only once it runs."""
+
+import sys
+from collections.abc import Sequence
+
+import haiku_models
+from haiku_models import console
+from haiku_models.cli import listing, predict, train
+from haiku_models.config.flags import Parser
+from haiku_models.errors import UsageError, suggestion
+
+_COMMANDS = {"train": train, "predict": predict, "list": listing}
+_EXAMPLES = """\
+examples:
+  haiku-models train --config=table_gln
+  haiku-models train --config=table_mlp --config.data.path=houses.csv --config.data.target=price
+  haiku-models predict runs/table_mlp-HASH new_houses.csv
+
+`haiku-models COMMAND --help` shows a command's flags."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command that `argv` gives, by default the process's, and returns the exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    return console.run_command(lambda: _dispatch(words))
+
+
+def _dispatch(words: list[str]) -> None:
+    name = words[0] if words else "--help"
+    if name in ("-h", "--help", "help"):
+        commands = [f"  {key:<9}{module.__doc__}" for key, module in _COMMANDS.items()]
+        print(
+            "usage: haiku-models COMMAND ...", "", "commands:", *commands, "", _EXAMPLES, sep="\n"
+        )
+    elif name == "--version":
+        print(f"haiku-models {haiku_models.__version__}")
+    elif name not in _COMMANDS:
+        raise UsageError(f"there is no command {name!r}. {suggestion(name, _COMMANDS)}")
+    else:
+        command = _COMMANDS[name]
+        parser = Parser(prog=f"haiku-models {name}", description=command.__doc__)
+        command.add_flags(parser)
+        arguments = parser.parse(words[1:])
+        console.set_up(verbose=bool(getattr(arguments, "verbose", False)))
+        command.run(arguments)

@@ -1,0 +1,35 @@
+"""Predict for new inputs with a run's best weights, as CSV."""
+
+import argparse
+import sys
+
+from haiku_models.errors import counted
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Declares the command's flags."""
+    parser.add_argument("run", metavar="RUN", help="a run folder")
+    parser.add_argument("input", metavar="INPUT", help="a table with the training table's columns")
+    parser.add_argument("--output", metavar="FILE", help="write to this file instead of stdout")
+    parser.add_argument(
+        "--keep", metavar="COLUMNS", help="input columns to copy through, separated by commas"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Runs the command."""
+    from haiku_models.launch import predictor
+    from haiku_models.runs import predictions
+
+    keep = arguments.keep.split(",") if arguments.keep else []
+    with predictions.destination(arguments.output, arguments.input) as file:
+        predicted = predictor.predict(arguments.run, arguments.input, keep)
+        predictions.write_csv(file, predicted)
+    noted = sum(map(bool, predicted.get("note", ())))
+    if arguments.output or noted:
+        rows = counted(len(next(iter(predicted.values()))), "row")
+        where = f" to {arguments.output}" if arguments.output else ""
+        print(
+            f"Wrote {rows}{where}" + (f"; {noted:,} with a note." if noted else "."),
+            file=sys.stderr,
+        )

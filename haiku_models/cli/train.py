@@ -1,0 +1,22 @@
+"""Train a recipe, resume it, or evaluate it."""
+
+import argparse
+
+from haiku_models.config import flags
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Declares the command's flags."""
+    flags.add_launch_flags(parser)
+    parser.add_argument(
+        "--experiment", metavar="FILE.py:CLASS", help="run this class instead of the recipe's own"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Runs the command."""
+    from haiku_models import platform
+
+    if arguments.experiment:
+        arguments.overrides["experiment"] = arguments.experiment
+    platform.launch(arguments)

@@ -1,0 +1,1 @@
+"""Recipes, flags, and the one resolver that makes a config of them."""

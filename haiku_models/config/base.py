@@ -1,0 +1,91 @@
+"""The pieces from which recipes are built. docs/configuration.md explains each key."""
+
+import dataclasses
+import types
+import typing
+from typing import Any
+
+from jaxline import base_config as jaxline_config
+from ml_collections import ConfigDict
+from ml_collections.config_dict import FieldReference, placeholder
+
+_SHARED_WITH_EXPERIMENT = (
+    "random_seed",
+    "training_steps",
+    "best_model_eval_metric",
+    "best_model_eval_metric_higher_is_better",
+)
+
+
+def base_config(experiment: str) -> ConfigDict:
+    """Returns jaxline's base config with the keys that every experiment here has.
+
+    Args:
+      experiment: the class to run, as `MODULE:CLASS` or `FILE.py:CLASS`.
+    """
+    config = jaxline_config.get_base_config()
+    # These keep jaxline's meaning, but get a declared type, so that flags can set or unset them.
+    retyped = {
+        "training_steps": placeholder(int),
+        "save_checkpoint_interval": 30.0,
+        "log_train_data_interval": FieldReference(100.0),
+        "logging_interval_type": FieldReference("steps"),
+        "checkpoint_interval_type": placeholder(str),
+        "periodic_action_growth_ratios": placeholder(tuple),
+        "best_model_eval_metric_higher_is_better": placeholder(bool),
+    }
+    for key, value in retyped.items():
+        del config[key]
+        config[key] = value
+    config.best_model_eval_metric = "loss"
+    config.max_checkpoints_to_keep = 2
+    config.experiment = experiment
+    config.checkpoint_dir = placeholder(str)
+
+    settings = config.experiment_kwargs.config = ConfigDict()
+    for key in _SHARED_WITH_EXPERIMENT:  # jaxline hands an experiment only its own kwargs.
+        settings[key] = config.get_ref(key)
+    settings.seeds = 1
+    settings.batch_size = 64
+    settings.eval_batch_size = 1024
+    settings.epochs = placeholder(float)
+    settings.validation_interval = placeholder(int)
+    settings.early_stopping_patience = placeholder(int)
+    settings.precision = "float32"
+    settings.optimizer = ConfigDict(
+        {
+            "learning_rate": 1e-3,
+            "schedule": "cosine",
+            "warmup_steps": placeholder(int),
+            "decay_steps": placeholder(int),
+            "final_fraction": 0.01,
+            "clip_norm": placeholder(float),
+        }
+    )
+    return config
+
+
+def gradient_config(experiment: str) -> ConfigDict:
+    """Returns `base_config` with the keys of a `GradientExperiment`."""
+    config = base_config(experiment)
+    settings = config.experiment_kwargs.config
+    settings.accumulation_steps = 1
+    settings.ema_decay = placeholder(float)
+    settings.optimizer.name = "adamw"
+    settings.optimizer.weight_decay = 0.0
+    settings.optimizer.momentum = 0.9
+    settings.optimizer.beta2 = 0.999
+    return config
+
+
+def section(defaults: Any) -> ConfigDict:
+    """Returns a dataclass instance as config keys; its optional fields keep their types."""
+    keys = ConfigDict()
+    for field in dataclasses.fields(defaults):
+        value = getattr(defaults, field.name)
+        options = typing.get_args(field.type)
+        if types.NoneType in options:
+            kind = typing.get_origin(options[0]) or options[0] if len(options) == 2 else object
+            value = FieldReference(value, field_type=kind)
+        keys[field.name] = value
+    return keys

@@ -1,0 +1,151 @@
+"""Loading the Python that a command names: recipes, and experiment classes."""
+
+import hashlib
+import importlib
+import inspect
+import pkgutil
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+
+from ml_collections import ConfigDict
+
+from haiku_models.errors import UsageError, suggestion
+
+_RECIPES = "haiku_models.configs"
+_EXPERIMENTS = "haiku_models.experiments"
+
+
+def recipes() -> dict[str, str]:
+    """Returns the first line of each bundled recipe's docstring, by the recipe's name."""
+    return {
+        name: (importlib.import_module(f"{_RECIPES}.{name}").__doc__ or "").partition("\n")[0]
+        for name in _recipe_names()
+    }
+
+
+def load_recipe(recipe: str) -> tuple[str, ConfigDict]:
+    """Returns the name and the config of `NAME` or `FILE.py`, each with an optional `:argument`."""
+    path, colon, argument = recipe.partition(":")
+    if path.endswith(".py"):
+        module = _load_file("--config", Path(path))
+    elif path in _recipe_names():
+        module = importlib.import_module(f"{_RECIPES}.{path}")
+    else:
+        raise UsageError(
+            f"--config: there is no recipe {path!r}. {suggestion(path, _recipe_names())} "
+            "For a file of your own, give its path, ending in .py."
+        )
+    arguments = [argument] if colon else []
+    if not hasattr(module, "get_config"):
+        raise UsageError(f"{path}: expected a function get_config() that returns the config.")
+    try:
+        inspect.signature(module.get_config).bind(*arguments)
+    except TypeError as error:
+        how = f"takes no argument, got {argument!r}" if colon else f"needs one: {path}:ARGUMENT"
+        raise UsageError(f"--config: get_config() of {path} {how}.") from error
+    try:
+        config = module.get_config(*arguments)
+    except Exception as error:
+        raise _error_in_file(Path(str(module.__file__)), error) from error
+    if not isinstance(config, ConfigDict):
+        raise UsageError(
+            f"{path}: expected get_config() to return a ConfigDict, got {type(config).__name__}."
+        )
+    file, _, name = (config.get("experiment") or "").rpartition(":")
+    beside_recipe = Path(path).parent / file
+    if file.endswith(".py") and beside_recipe.is_file():
+        config.experiment = f"{beside_recipe}:{name}"
+    return Path(path).stem, config
+
+
+def load_class(reference: str) -> type:
+    """Returns the class that `FILE.py:CLASS` or `MODULE:CLASS` names."""
+    where, _, name = reference.rpartition(":")
+    if where.endswith(".py"):
+        module = _load_file("experiment", Path(where))
+    else:
+        try:
+            module = importlib.import_module(where)
+        except (ImportError, ValueError) as error:
+            raise UsageError(
+                f"experiment: expected FILE.py:CLASS or MODULE:CLASS, got {reference!r} ({error})."
+            ) from error
+    classes = {key: value for key, value in vars(module).items() if isinstance(value, type)}
+    if name not in classes:
+        raise UsageError(f"experiment: {where} has no class {name!r}. {suggestion(name, classes)}")
+    return classes[name]
+
+
+def reference_to(cls: type) -> str:
+    """Returns what `load_class` needs to find `cls` again, from any working folder."""
+    file = source_file(sys.modules[cls.__module__])
+    if file is not None and file.parent == _folder_of(_EXPERIMENTS):  # It may be run as a script.
+        return f"{_EXPERIMENTS}.{file.stem}:{cls.__name__}"
+    return f"{file if file and is_users(file) else cls.__module__}:{cls.__name__}"
+
+
+def users_sources(cls: type) -> dict[str, str]:
+    """Hashes the user's own files that `cls` is built from: its file, and those that it uses."""
+    found: dict[Path, str] = {}
+    waiting = [sys.modules[cls.__module__]]
+    while waiting:
+        module = waiting.pop()
+        file = source_file(module)
+        if file is None or file in found or not is_users(file):
+            continue
+        found[file] = hashlib.sha256(file.read_bytes()).hexdigest()
+        used = (inspect.getmodule(value) for value in list(vars(module).values()))
+        waiting += [other for other in used if other is not None]
+    names = [file.name for file in found]
+    return {
+        file.name if names.count(file.name) == 1 else f"{file.parent.name}/{file.name}": digest
+        for file, digest in found.items()
+    }
+
+
+def source_file(module: ModuleType) -> Path | None:
+    """Returns a module's Python file, if it has one."""
+    file = Path(getattr(module, "__file__", None) or "")
+    return file.resolve() if file.suffix == ".py" and file.is_file() else None
+
+
+def is_users(file: Path) -> bool:
+    """Whether a file belongs neither to this project, nor to Python or an installed package."""
+    libraries = [_folder_of(name) for name in ("haiku_models", _RECIPES, _EXPERIMENTS)]
+    libraries.append(Path(inspect.__file__).resolve().parent)
+    installed = {"site-packages", "dist-packages"}.intersection(file.parts)
+    return not installed and not any(file.is_relative_to(folder) for folder in libraries)
+
+
+def _recipe_names() -> list[str]:
+    return sorted(module.name for module in pkgutil.iter_modules([str(_folder_of(_RECIPES))]))
+
+
+def _folder_of(package: str) -> Path:
+    return Path(str(importlib.import_module(package).__file__)).resolve().parent
+
+
+def _load_file(key: str, path: Path) -> ModuleType:
+    file = path.expanduser().resolve()
+    if not file.is_file():
+        raise UsageError(f"{key}: there is no file {path}. Looked in {Path.cwd()}.")
+    # Not its own name: a recipe and its experiment often share one, and may share a library's.
+    name = f"{file.stem}_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(file)
+    if is_users(file) and str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))  # It may import the files beside it.
+    try:
+        # Compiled afresh: cached bytecode can miss an edit, which the run's identity would not.
+        exec(compile(file.read_bytes(), file, "exec"), vars(module))
+    except Exception as error:
+        raise _error_in_file(file, error) from error
+    return module
+
+
+def _error_in_file(file: Path, error: Exception) -> UsageError:
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(file)]
+    line = frames[-1].lineno if frames else getattr(error, "lineno", "?")
+    return UsageError(f"{file}, line {line}: {type(error).__name__}: {error}")

@@ -1,0 +1,178 @@
+"""The one resolver: recipe, then the model's own arguments, then flags, then checks, then lock."""
+
+import copy
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from jaxline import base_config as jaxline_config
+from ml_collections import ConfigDict
+from ml_collections.config_dict import FieldReference, placeholder
+
+from haiku_models.config import loading, values
+from haiku_models.errors import UsageError, check_choice, listing, nearest, require
+from haiku_models.nets import registry
+
+PREFIX = "experiment_kwargs.config."
+_EVAL_WAIT_SECONDS = 30.0
+
+
+class _Field(NamedTuple):
+    parent: ConfigDict
+    name: str
+    optional: bool
+
+
+def resolve(recipe: str | ConfigDict, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+    """Returns a checked and locked config.
+
+    Args:
+      recipe: a recipe's name, a config file, or a config, which is left unchanged.
+      overrides: values by dotted key, with or without "experiment_kwargs.config.". Text is read
+        as a flag's would be. Their order does not matter.
+    """
+    name, config = loading.load_recipe(recipe) if isinstance(recipe, str) else ("run", recipe)
+    config = copy.deepcopy(config).unlock()
+    try:
+        jaxline_config.validate_keys(jaxline_config.get_base_config(), config)
+    except ValueError as error:
+        raise UsageError(
+            f"{name}: {str(error).partition('.')[0]}. Start from a recipe, or from "
+            "jaxline.base_config.get_base_config()."
+        ) from error
+    launcher_keys = {
+        "recipe": name,
+        "experiment": placeholder(str),
+        "checkpoint_dir": placeholder(str),
+        "eval_wait_seconds": _EVAL_WAIT_SECONDS,
+    }
+    config.update({key: value for key, value in launcher_keys.items() if key not in config})
+
+    overrides = dict(overrides or {})
+    _choose_model(config, overrides)
+    fields = dict(_fields(config))
+    for key, value in overrides.items():
+        _assign(fields, key, value)
+    _choose_length(config, overrides)
+    _check(config)
+    return config.lock()
+
+
+def short_keys(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Flattens a config's plain form to dotted keys, as one would give them by flag."""
+    flat = {}
+    for name, value in config.items():
+        if isinstance(value, Mapping):
+            flat.update(short_keys(value, f"{prefix}{name}."))
+        else:
+            flat[f"{prefix}{name}"] = value
+    if prefix:
+        return flat
+    return {
+        key
+        if flat.get(key.removeprefix(PREFIX), value) != value
+        else key.removeprefix(PREFIX): value
+        for key, value in flat.items()
+    }
+
+
+def _fields(config: ConfigDict, prefix: str = "") -> Iterator[tuple[str, _Field]]:
+    for name, value in config.items(preserve_field_references=True):
+        if isinstance(config[name], ConfigDict):
+            yield from _fields(config[name], f"{prefix}{name}.")
+        else:
+            optional = value is None or isinstance(value, FieldReference)
+            yield f"{prefix}{name}", _Field(config, name, optional)
+
+
+def _assign(fields: Mapping[str, _Field], key: str, value: Any) -> None:
+    indexed = re.fullmatch(r"(.+)\[([0-9]+)\]", key)
+    path = indexed[1] if indexed else key
+    field = fields.get(path) or fields.get(PREFIX + path)
+    if field is None:
+        raise _unknown_key(path.removeprefix(PREFIX), fields)
+    current = field.parent[field.name]
+    if indexed:
+        index = int(indexed[2])
+        in_range = isinstance(current, tuple | list) and index < len(current)
+        require(in_range, key, "an index into a list", current)
+        item = values.convert(key, value, type(current[index]), current[index], optional=False)
+        value = [*current[:index], item, *current[index + 1 :]]
+    kind = field.parent.get_type(field.name)
+    field.parent[field.name] = values.convert(key, value, kind, current, optional=field.optional)
+
+
+def _unknown_key(key: str, fields: Mapping[str, _Field]) -> UsageError:
+    known = sorted({path.removeprefix(PREFIX) for path in fields})
+    section, _, leaf = key.rpartition(".")
+    inside = [path for path in known if path.startswith(f"{key}.")]
+    same_leaf = [path for path in known if path.rpartition(".")[2] == leaf]
+    siblings = {path.rpartition(".")[2]: path for path in known if path.startswith(f"{section}.")}
+    if inside:
+        advice = f"It is a section: set one of {listing(inside, 30)}."
+    elif same_leaf:
+        advice = f"Did you mean {' or '.join(f'--config.{path}' for path in same_leaf)}?"
+    elif close := (
+        siblings.get(nearest(leaf, siblings) or "") if siblings else nearest(key, known)
+    ):
+        advice = f"Did you mean --config.{close}?"
+    elif siblings:
+        advice = f"{section} has {listing(list(siblings), 30)}."
+    else:
+        advice = "`haiku-models list RECIPE` shows a recipe's keys."
+    return UsageError(f"--config.{key}: this recipe has no such key. {advice}")
+
+
+def _choose_model(config: ConfigDict, overrides: dict[str, Any]) -> None:
+    """Gives `model` the arguments of the registry entry that it finally names."""
+    settings = config.experiment_kwargs.get("config") or {}
+    model = settings.get("model")
+    if not isinstance(model, ConfigDict) or model.get("name") not in registry.MODELS:
+        return  # Another project's config may mean something else by these keys.
+    name = overrides.get("model.name", overrides.get(f"{PREFIX}model.name", model.name))
+    arguments = registry.entry(name).arguments
+    if name == model.name:  # Otherwise the recipe's values were meant for another model.
+        for key in set(model.keys()) - {"name"}:
+            check_choice(f"model (arguments of {name})", key, arguments)
+            arguments[key] = values.convert(
+                f"model.{key}", model[key], type(arguments[key]), arguments[key], optional=False
+            )
+    del settings["model"]
+    settings["model"] = ConfigDict({"name": name, **arguments})
+
+
+def _choose_length(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
+    """Lets a length given by flag, in steps or in epochs, replace the recipe's in either."""
+    settings = config.experiment_kwargs.get("config") or {}
+    if "epochs" not in settings or "training_steps" not in settings:
+        return
+    given = {key.removeprefix(PREFIX) for key in overrides}
+    lengths = {key for key in ("training_steps", "epochs") if settings[key] is not None}
+    if len(lengths) == 2:
+        if len(lengths & given) != 1:
+            raise UsageError("training_steps and epochs both set the run's length. Give only one.")
+        settings[(lengths - given).pop()] = None
+
+
+def _check(config: ConfigDict) -> None:
+    seed = config.random_seed
+    require(seed is not None and 0 <= seed < 2**31, "random_seed", "0 to 2**31 - 1", seed)
+    keep = config.max_checkpoints_to_keep
+    require(keep >= 1, "max_checkpoints_to_keep", "1 or more", keep)
+    for type_key, key in (
+        ("logging_interval_type", "log_train_data_interval"),
+        ("logging_interval_type", "log_tensors_interval"),
+        ("checkpoint_interval_type", "save_checkpoint_interval"),
+    ):
+        type_key = type_key if config[type_key] else "interval_type"
+        check_choice(type_key, config[type_key], ("steps", "secs"))
+        in_steps, interval = config[type_key] == "steps", config[key]
+        if config.periodic_action_growth_ratios is not None:
+            require(in_steps, type_key, "'steps', as growth ratios are set", config[type_key])
+        if interval is not None and not (key == "save_checkpoint_interval" and interval == 0):
+            usable = interval >= 1 and interval % 1 == 0 if in_steps else interval >= 0
+            require(usable, key, "1 or more whole steps" if in_steps else "seconds", interval)
+    try:
+        jaxline_config.check_constraints(config)
+    except ValueError as error:
+        raise UsageError(str(error)) from error

@@ -1,0 +1,70 @@
+"""What a command shows on stderr, and how it ends."""
+
+import logging
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+
+from haiku_models.errors import HaikuModelsError
+
+WORKER_THREAD_PREFIX = "haiku-models-"
+_SIGINT_STATUS = 130
+_SIGPIPE_STATUS = 141
+
+
+class _Handler(logging.Handler):
+    """Writes to whatever stderr is now: a progress bar swaps it, to keep lines above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def _is_not_jaxline_noise(record: logging.LogRecord) -> bool:
+    """Drops jaxline's second copy of an exception that is on its way up anyway."""
+    return not str(record.msg).startswith("[jaxline]")
+
+
+def set_up(*, verbose: bool = False) -> None:
+    """Shows this package's messages, and those of libraries only if `verbose` or on errors."""
+    logger = logging.getLogger("haiku_models")
+    logger.handlers, logger.propagate = [_Handler()], False
+    logger.setLevel(logging.INFO)
+    if verbose:
+        logging.basicConfig(level=logging.INFO)
+        logging.getLogger("absl").setLevel(logging.INFO)
+        return
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # XLA's C++ logging reads this.
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    logging.getLogger("absl").addFilter(_is_not_jaxline_noise)
+
+
+def run_command(command: Callable[[], object]) -> int:
+    """Runs `command`, tells its error if it has one, and returns the exit status."""
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # A column's name must not crash an ASCII terminal.
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        command()
+        sys.stdout.flush()
+    except HaikuModelsError as error:
+        status = error.exit_status
+        print(f"error: {error}" if status < 128 else error, file=sys.stderr)
+    except KeyboardInterrupt:
+        status = _SIGINT_STATUS
+        print("Interrupted.", file=sys.stderr)
+    except BrokenPipeError:  # As under `| head`. Python would report it again on exit.
+        status = _SIGPIPE_STATUS
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Exception:
+        status = 1
+        traceback.print_exc()
+    else:
+        return 0
+    if any(thread.name.startswith(WORKER_THREAD_PREFIX) for thread in threading.enumerate()):
+        # The other thread may be deep in compiled code, and a normal exit would wait or crash.
+        sys.stderr.flush()
+        os._exit(status)
+    return status

@@ -1,0 +1,1 @@
+"""Users' files to arrays. Knows no model."""

@@ -1,0 +1,44 @@
+"""Dividing N rows into training, validation and test parts. No split looks at the target."""
+
+import numpy as np
+
+PARTS = ("train", "validation", "test")
+TRAIN, VALIDATION, TEST = range(3)
+_BLOCK = 10
+
+
+def at_random(count: int, fractions: tuple[float, float], seed: int) -> np.ndarray:
+    """Returns [N] indices into PARTS, given the validation and test `fractions`.
+
+    Each run of ten rows is shuffled by itself, over the ten tenths of [0, 1). So the parts have
+    nearly their exact sizes, and yet a row's part does not change when rows are appended. Only
+    when that would leave a part empty are the rows ranked all together.
+    """
+    blocks = -(-count // _BLOCK)
+    # NumPy promises that a bit generator's raw stream stays the same, but not its distributions.
+    raw = np.random.PCG64(seed).random_raw(blocks * 2 * _BLOCK).reshape(blocks, 2, _BLOCK)
+    tenth = raw[:, 0].argsort(axis=-1)
+    place = ((tenth + (raw[:, 1] >> 11) / 2**53) / _BLOCK).reshape(-1)[:count]
+    validation, test = fractions
+    parts = np.select([place < test, place < test + validation], [TEST, VALIDATION], TRAIN)
+    wanted = {TRAIN} | ({VALIDATION} if validation else set()) | ({TEST} if test else set())
+    return parts if set(np.unique(parts)) == wanted else by_time(-place, fractions)
+
+
+def by_group(groups: np.ndarray, fractions: tuple[float, float], seed: int) -> np.ndarray:
+    """As `at_random`, for whole `groups` [N], numbered from 0 in order of first appearance."""
+    return at_random(groups.max() + 1, fractions, seed)[groups]
+
+
+def by_time(times: np.ndarray, fractions: tuple[float, float]) -> np.ndarray:
+    """Makes the latest `times` [N] the test part, and the next latest the validation part.
+
+    Rows of one time stay together.
+    """
+    parts = np.full(len(times), TRAIN)
+    for part, fraction in ((TEST, fractions[1]), (VALIDATION, fractions[0])):
+        rest = np.sort(times[parts == TRAIN])
+        if fraction and len(rest):
+            size = min(max(round(fraction * len(times)), 1), len(rest))
+            parts[(parts == TRAIN) & (times >= rest[-size])] = part
+    return parts

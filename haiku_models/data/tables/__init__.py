@@ -1,0 +1,1 @@
+"""Tables: from a file to cells, to typed columns, to parts, to arrays."""

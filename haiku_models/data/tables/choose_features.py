@@ -1,0 +1,105 @@
+"""Deciding which columns of a training table are inputs, and of what kind."""
+
+import logging
+import re
+from collections.abc import Collection
+
+import numpy as np
+
+from haiku_models.data.tables import cells, vocabulary
+from haiku_models.data.tables.columns import Columns
+from haiku_models.data.tables.features import CategoryFeature, DateFeature, Feature, NumberFeature
+from haiku_models.data.tables.spec import TableSpec, items
+from haiku_models.data.tables.table import loose_name
+from haiku_models.errors import UsageError, listing
+
+logger = logging.getLogger(__name__)
+
+_ID_NAME = re.compile(
+    r"(?i:(.*[ _.-])?(id|index|idx|key|no\.?|nr\.?)|row|#|unnamed: [0-9]+)|.*[a-z](Id|ID)"
+)
+_FEWEST_IDS = 20
+
+
+def choose_features(
+    columns: Columns, spec: TableSpec, rows: np.ndarray, targets: Collection[str]
+) -> tuple[list[Feature], dict[str, str]]:
+    """Fits a feature to the training `rows` of each useful column.
+
+    Returns:
+      The features, in an order that does not depend on the file's, and the reason why each other
+      column that is no target is ignored.
+    """
+    table = columns.table
+    chosen, ignore, categorical, group, time = (
+        table.columns_named(f"data.{key}", items(getattr(spec, key)))
+        for key in ("features", "ignore", "categorical", "group", "time")
+    )
+    if both := [name for name in chosen if name in targets or name in ignore]:
+        raise UsageError(f"data.features: {both[0]!r} is also in data.target or data.ignore.")
+    features: list[Feature] = []
+    ignored = {}
+    for name in (name for name in table.names if name not in targets):
+        result: Feature | str
+        if name in ignore:
+            result = "in data.ignore"
+        elif chosen and name not in chosen:
+            result = "not in data.features"
+        elif not chosen and name in group + time:
+            result = "it divides the parts"
+        else:
+            insist = name in chosen or name in categorical
+            kind = "text" if name in categorical else columns.kind(name)
+            if kind == "text":
+                result = _fit_text(columns, name, rows, insist, spec.max_categories)
+            else:
+                result = _fit_values(columns, name, rows, insist, is_date=kind == "date")
+        if isinstance(result, str):
+            ignored[name] = result
+        else:
+            features.append(result)
+    if not features:
+        reasons = listing([f"{name!r} ({why})" for name, why in ignored.items()])
+        raise UsageError(
+            f"{table.source}: no column is left to predict from. Ignored: {reasons or 'none'}. "
+            "Name the inputs in data.features, or check data.delimiter."
+        )
+    return sorted(features, key=lambda feature: loose_name(feature.name)), ignored
+
+
+def warn_of_merged_spellings(source: str, name: str, merged: dict[str, str]) -> None:
+    """Says which rare spellings `vocabulary.count_values` took for another."""
+    if merged:
+        pairs = [f"{cells.quoted(rare)} as {cells.quoted(usual)}" for rare, usual in merged.items()]
+        logger.warning("%s: in column %r, read %s.", source, name, listing(pairs, limit=5))
+
+
+def _fit_text(
+    columns: Columns, name: str, rows: np.ndarray, insist: bool, max_categories: int
+) -> Feature | str:
+    counts, merged = vocabulary.count_values(columns.text(name).iloc[rows])
+    if len(counts) == 1:
+        return "empty" if "" in counts else "constant"
+    present = len(rows) - counts.get("", 0)
+    mostly_distinct = len(counts) > max(present / 2, _FEWEST_IDS) or len(counts) == len(rows)
+    if mostly_distinct and not insist:
+        return f"like an id or free text: {len(counts):,} values in {present:,} rows"
+    warn_of_merged_spellings(columns.table.source, name, merged)
+    return CategoryFeature.fit(name, counts, max_categories)
+
+
+def _fit_values(
+    columns: Columns, name: str, rows: np.ndarray, insist: bool, *, is_date: bool
+) -> Feature | str:
+    read = columns.dates(name) if is_date else columns.numbers(name, None)
+    values = read.values[rows]
+    distinct = np.unique(values)  # NaN counts as one value.
+    if len(distinct) == 1 and not len(read.unreadable):
+        return "empty" if np.isnan(distinct[0]) else "constant"
+    if np.isnan(values).all():
+        return "empty"
+    if not insist and not is_date and len(distinct) == len(rows) and (values % 1 == 0).all():
+        counts_rows = read.values[0] in (0, 1) and (np.diff(read.values) == 1).all()
+        if _ID_NAME.fullmatch(name) or (counts_rows and len(columns.table.names) > 2):
+            return "like an id: a different whole number in every row"
+    return (DateFeature if is_date else NumberFeature).fit(columns, name, rows)

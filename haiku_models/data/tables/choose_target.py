@@ -1,0 +1,173 @@
+"""Deciding what a table's target columns ask for, and reading their values."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from haiku_models.data.tables import builtin, cells, numbers, vocabulary
+from haiku_models.data.tables.choose_features import warn_of_merged_spellings
+from haiku_models.data.tables.columns import Columns
+from haiku_models.data.tables.spec import TableSpec, items
+from haiku_models.data.tables.table import Table
+from haiku_models.data.tables.targets import (
+    TRANSFORMS,
+    ClassTarget,
+    NumberTargets,
+    Scaling,
+    Target,
+)
+from haiku_models.errors import UsageError, counted, listing
+
+logger = logging.getLogger(__name__)
+
+MAX_CLASSES = 1000
+_FEW_VALUES = 20
+_STRONG_SKEW = 3.0
+
+
+def target_names(table: Table, spec: TableSpec) -> list[str]:
+    """Returns the target columns."""
+    wanted = items(spec.target) or items(builtin.usual_settings(spec.path).get("target"))
+    if not wanted:
+        raise UsageError(
+            f"data.target: say which column of {table.source} to predict, with "
+            f"--config.data.target=NAME. It has {listing([repr(n) for n in table.names], 30)}."
+        )
+    return table.columns_named("data.target", wanted)
+
+
+def choose_target(
+    columns: Columns, spec: TableSpec, names: Sequence[str], rows: np.ndarray, scaling: Scaling
+) -> Target:
+    """Fits the target to the training `rows`; other rows' labels have no say in it."""
+    task = spec.task or _evident_task(columns, spec, names, rows)
+    if task == "regression":
+        return _fit_numbers(columns, spec, names, rows, scaling)
+    if len(names) > 1:
+        raise UsageError(
+            f"data.target: classification takes one column, got {listing(names)}. Train a run for "
+            "each, or set data.task=regression if they are numbers."
+        )
+    if spec.target_transform or spec.target_bounds:
+        raise UsageError(
+            f"data.target_transform and data.target_bounds are for regression, but {names[0]!r} is "
+            "read as classes. Unset them, or set data.task=regression."
+        )
+    return _fit_classes(columns, names[0], rows)
+
+
+def read_target(columns: Columns, target: Target) -> tuple[np.ndarray, np.ndarray]:
+    """Returns every row's target, and [N] whether it is usable. Says which rows are not.
+
+    Numbers come as [N, T] in their own units, and classes as [N] indices: -1 for a class that
+    the training rows lack.
+    """
+    table = columns.table
+    if isinstance(target, ClassTarget):
+        text = _class_text(columns, target.names[0])
+        values, usable = vocabulary.indices(text, target.classes), (text != "").to_numpy()
+        if len(unseen := np.flatnonzero(usable & (values < 0))):
+            logger.warning(
+                "%s, %s: no training row has the class of these rows, so they count as mistakes.",
+                *(table.source, table.locate(unseen)),
+            )
+        mistyped = []
+    else:
+        values = _number_values(columns, target)
+        usable = ~np.isnan(values).any(axis=1)
+        mistyped = [
+            f"{table.locate([row])} has {table.cell(row, name)} in column {name!r}"
+            for name in target.names
+            for row in columns.numbers(name, None).unreadable.tolist()
+        ]
+    if len(dropped := np.flatnonzero(~usable)):
+        logger.warning(
+            "%s: dropped %s without a usable target: %s.%s",
+            *(table.source, counted(len(dropped), "row"), table.locate(dropped)),
+            f" Expected a number, but {listing(mistyped, 5)}." if mistyped else "",
+        )
+    return values, usable
+
+
+def _evident_task(columns: Columns, spec: TableSpec, names: Sequence[str], rows: np.ndarray) -> str:
+    usual = builtin.usual_settings(spec.path)
+    if items(usual.get("target")) == list(names):
+        return usual["task"]
+    categorical = columns.table.columns_named("data.categorical", items(spec.categorical))
+    if any(name in categorical or columns.kind(name) != "number" for name in names):
+        return "classification"
+    if len(names) > 1 or spec.target_transform or spec.target_bounds:
+        return "regression"
+    values = columns.numbers(names[0], None).values[rows]
+    distinct = np.unique(values[~np.isnan(values)])
+    if len(distinct) > _FEW_VALUES or (distinct % 1).any():
+        return "regression"
+    if len(distinct) == 2 or names[0].casefold() in ("class", "label", "category"):
+        return "classification"
+    logger.info(
+        "%r holds only %d different whole numbers. It is predicted as a number; if they are "
+        "classes, set data.task=classification.",
+        *(names[0], len(distinct)),
+    )
+    return "regression"
+
+
+def _class_text(columns: Columns, name: str) -> pd.Series:
+    text = columns.text(name, classes=True)
+    return text if (text == "+").any() else text.mask(text.str.fullmatch(r"[-.\u2013\u2014]+"), "")
+
+
+def _fit_classes(columns: Columns, name: str, rows: np.ndarray) -> ClassTarget:
+    source, text = columns.table.source, _class_text(columns, name).iloc[rows]
+    counts, merged = vocabulary.count_values(text[text != ""])
+    total = sum(counts.values())
+    if not 2 <= len(counts) <= min(MAX_CLASSES, max(total / 2, _FEW_VALUES)):
+        raise UsageError(
+            f"{source}: the target {name!r} has {counted(len(counts), 'different value')} in "
+            f"{counted(total, 'training row')} ({listing([cells.quoted(v) for v in counts], 3)}). "
+            f"Expected numbers, or 2 to {MAX_CLASSES:,} classes that repeat. Check data.target."
+        )
+    warn_of_merged_spellings(source, name, merged)
+    if lone := [cells.quoted(value) for value, count in counts.items() if count == 1]:
+        logger.warning("%s: in %r, only one training row is %s.", source, name, listing(lone))
+    classes = sorted(counts, key=lambda value: (vocabulary.fold(value), -counts[value]))
+    as_numbers = numbers.parse(pd.Series(classes, dtype="str"), ".").values
+    return ClassTarget([name], [classes[index] for index in as_numbers.argsort(kind="stable")])
+
+
+def _fit_numbers(
+    columns: Columns, spec: TableSpec, names: Sequence[str], rows: np.ndarray, scaling: Scaling
+) -> NumberTargets:
+    source = columns.table.source
+    transform = spec.target_transform or ("logit" if spec.target_bounds else "none")
+    target = NumberTargets(list(names), transform, list(spec.target_bounds or (0.0, 1.0)))
+    values = _number_values(columns, target)[rows]
+    values = values[~np.isnan(values).any(axis=1)]
+    for name, column in zip(names, values.T, strict=True):
+        if len(distinct := np.unique(column)) < 2:
+            held = f"is always {distinct[0]:g}" if len(distinct) else "holds no number"
+            raise UsageError(
+                f"{source}: the target {name!r} {held} in the training rows, so there is nothing "
+                "to learn by regression. Check data.target and data.task."
+            )
+        skew = np.mean(((column - column.mean()) / column.std()) ** 3)
+        if transform == "none" and skew > _STRONG_SKEW and column.min() >= 0:
+            better = "log" if column.min() > 0 else "log1p"
+            logger.info("%r is strongly skewed: try data.target_transform=%s.", name, better)
+    return target.fit(values, scaling)
+
+
+def _number_values(columns: Columns, target: NumberTargets) -> np.ndarray:
+    table = columns.table
+    values = np.stack([columns.numbers(name, None).values for name in target.names], axis=1)
+    refused = ~np.isnan(values) & ~target.allows(values)
+    for name, column in zip(target.names, refused.T, strict=True):
+        if len(rows := np.flatnonzero(column)):
+            raise UsageError(
+                f"{table.source}, {table.locate(rows)}: the {target.transform} transform needs "
+                f"{name!r} to be {TRANSFORMS[target.transform].domain}, got "
+                f"{table.cell(rows[0], name)}. Correct that, or change data.target_transform."
+            )
+    return values

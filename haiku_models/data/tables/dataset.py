@@ -1,0 +1,206 @@
+"""From a `TableSpec` to training, validation and test arrays.
+
+Axes: N rows of a part, D encoded inputs, T targets.
+"""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from haiku_models.data import splits
+from haiku_models.data.tables import cells, leaks, vocabulary
+from haiku_models.data.tables.choose_features import choose_features
+from haiku_models.data.tables.choose_target import choose_target, read_target, target_names
+from haiku_models.data.tables.columns import Columns
+from haiku_models.data.tables.encoder import Inputs, TableEncoder
+from haiku_models.data.tables.files import read_table
+from haiku_models.data.tables.spec import TableSpec, items
+from haiku_models.data.tables.table import Table
+from haiku_models.data.tables.targets import ClassTarget, Scaling
+from haiku_models.errors import UsageError, counted, listing
+
+logger = logging.getLogger(__name__)
+
+_NO_PART = -1
+_COLUMNS_SHOWN = 40
+
+
+class Part(NamedTuple):
+    """The rows of one part."""
+
+    table: Table  # the file that they come from
+    rows: np.ndarray  # [N], their row numbers in it
+    inputs: np.ndarray  # [N, D]
+    targets: np.ndarray  # [N, T] in their own units, or [N] class indices
+
+
+@dataclasses.dataclass(frozen=True)
+class TableDataset:
+    """A table, split and encoded. `parts` has no "test" if none was asked for."""
+
+    parts: Mapping[str, Part]
+    encoder: TableEncoder
+    num_continuous: int
+    fingerprints: dict[str, str]  # of each file's content, by its key in the config
+
+
+def load(spec: TableSpec, scaling: Scaling = "standard", dtype: Any = np.float32) -> TableDataset:
+    """Reads, splits and encodes a table, and says how each column was understood."""
+    table = _read_whole(spec.path, spec, items(spec.target))
+    columns = Columns(table, spec.read_options)
+    names = target_names(table, spec)
+    assigned = _assign_parts(columns, spec)
+    training = np.flatnonzero(assigned == splits.TRAIN)
+    _check_part(spec, "train", training, table)
+
+    target = choose_target(columns, spec, names, training, scaling)
+    values, usable = read_target(columns, target)
+    features, ignored = choose_features(columns, spec, training[usable[training]], names)
+    encoder = TableEncoder(features, target, table.names, table.has_header, columns.conventions)
+    inputs = _encode_whole(encoder, columns, dtype)
+
+    parts, fingerprints = {}, {"data.path": table.fingerprint()}
+    for index, part in enumerate(splits.PARTS):
+        if path := getattr(spec, f"{part}_path", None):
+            parts[part] = _load_part(path, spec, encoder, dtype)
+            fingerprints[f"data.{part}_path"] = parts[part].table.fingerprint()
+        elif part != "test" or spec.test_fraction:
+            rows = np.flatnonzero((assigned == index) & usable)
+            parts[part] = Part(table, rows, inputs.values[rows], values[rows])
+    for part, loaded in parts.items():
+        _check_part(spec, part, loaded.rows, loaded.table)
+
+    logger.info("%s", _describe(spec, encoder, ignored, parts))
+    leaks.warn_of_giveaways(columns, features, parts["train"].rows, parts["train"].targets)
+    _warn_of_duplicates(parts)
+    return TableDataset(parts, encoder, inputs.num_continuous, fingerprints)
+
+
+def _read_whole(path: str, spec: TableSpec, expected: list[str]) -> Table:
+    table = read_table(path, spec.read_options, expected)
+    if table.broken:
+        raise _bad_rows(table, table.broken, "Correct them, or set data.delimiter.")
+    return table
+
+
+def _encode_whole(encoder: TableEncoder, columns: Columns, dtype: Any) -> Inputs:
+    inputs = encoder.encode(columns, dtype)
+    if inputs.unreadable:
+        raise _bad_rows(
+            columns.table,
+            {row: "column " + "; column ".join(why) for row, why in inputs.unreadable.items()},
+            "Correct or empty those cells. If they mean no value, list them in data.missing; "
+            "if the column holds codes, list it in data.categorical.",
+        )
+    return inputs
+
+
+def _bad_rows(table: Table, reasons: Mapping[int, str], advice: str) -> UsageError:
+    lines = [f"  {table.locate([row])}: {reasons[row]}" for row in sorted(reasons)[:5]]
+    more = [f"  and {len(reasons) - len(lines):,} more"] if len(reasons) > len(lines) else []
+    head = f"{table.source}: cannot read {counted(len(reasons), 'row')}."
+    return UsageError("\n".join([head, *lines, *more, advice]))
+
+
+def _load_part(path: str, spec: TableSpec, encoder: TableEncoder, dtype: Any) -> Part:
+    table = _read_whole(path, spec, encoder.header_names)
+    columns = encoder.open(table, spec.read_options, with_target=True)
+    values, usable = read_target(columns, encoder.target)
+    inputs = _encode_whole(encoder, columns, dtype).values
+    return Part(table, np.flatnonzero(usable), inputs[usable], values[usable])
+
+
+def _assign_parts(columns: Columns, spec: TableSpec) -> np.ndarray:
+    """Returns each row's index into `splits.PARTS`."""
+    table = columns.table
+    if groups := table.columns_named("data.group", items(spec.group)):
+        keys = pd.DataFrame({name: columns.text(name).map(vocabulary.fold) for name in groups})
+        known = (keys != "").all(axis=1).to_numpy()
+        codes = keys[known].groupby(groups, sort=False).ngroup().to_numpy()
+        parts = splits.by_group(codes, spec.fractions, spec.split_seed) if known.any() else codes
+    elif time := table.columns_named("data.time", items(spec.time)):
+        times = _read_times(columns, time)
+        known = ~np.isnan(times)
+        parts = splits.by_time(times[known], spec.fractions)
+    else:
+        return splits.at_random(len(table), spec.fractions, spec.split_seed)
+    if len(dropped := np.flatnonzero(~known)):
+        logger.warning(
+            "%s: dropped %s with no %s to split by: %s.",
+            *(table.source, counted(len(dropped), "row"), "group" if groups else "time"),
+            table.locate(dropped),
+        )
+    assigned = np.full(len(table), _NO_PART)
+    assigned[known] = parts
+    return assigned
+
+
+def _read_times(columns: Columns, names: list[str]) -> np.ndarray:
+    if len(names) > 1:
+        raise UsageError(f"data.time: expected one column, got {listing(names)}.")
+    table, name = columns.table, names[0]
+    read = columns.numbers(name, None) if columns.kind(name) == "number" else columns.dates(name)
+    if len(read.unreadable):
+        reasons = {
+            row: f"column {name}: expected a date or a number, got {table.cell(row, name)}"
+            for row in read.unreadable.tolist()
+        }
+        raise _bad_rows(table, reasons, "Write dates as 2024-01-31, or change data.time.")
+    return read.values
+
+
+def _check_part(spec: TableSpec, part: str, rows: np.ndarray, table: Table) -> None:
+    if len(rows) < (2 if part == "train" else 1):
+        units = "groups" if spec.group else "different times" if spec.time else "rows"
+        raise UsageError(
+            f"{table.source}: the {part} part gets {counted(len(rows), 'usable row')} of "
+            f"{len(table):,}. Give more {units}, or change data.validation_fraction and "
+            "data.test_fraction."
+        )
+
+
+def _warn_of_duplicates(parts: Mapping[str, Part]) -> None:
+    train = parts["train"]
+    for name, part in parts.items():
+        if part is train:
+            continue
+        repeated = leaks.repeated_rows((train.inputs, train.targets), (part.inputs, part.targets))
+        if repeated.any():
+            logger.warning(
+                "%s: %d of the %d %s rows repeat a training row (%s), which can flatter the "
+                "score. Remove duplicates, or keep them together with data.group.",
+                *(part.table.source, repeated.sum(), len(repeated), name),
+                part.table.locate(part.rows[repeated]),
+            )
+
+
+def _describe(
+    spec: TableSpec, encoder: TableEncoder, ignored: Mapping[str, str], parts: Mapping[str, Part]
+) -> str:
+    target = encoder.target
+    if isinstance(target, ClassTarget):
+        about = "classification: " + listing([cells.quoted(value) for value in target.classes])
+    else:
+        about = "regression" + ("" if target.transform == "none" else f", {target.transform} scale")
+    roles = (
+        dict.fromkeys(target.names, ("target", about))
+        | {name: ("ignored", why) for name, why in ignored.items()}
+        | {feature.name: (feature.kind, feature.describe()) for feature in encoder.features}
+    )
+    shown = set(list(roles)[:_COLUMNS_SHOWN])
+    width = min(max(map(len, shown)), 30)
+    lines = [
+        f"  {name:<{width}}  {roles[name][0]:<8}  {roles[name][1]}"
+        for name in encoder.columns
+        if name in shown
+    ]
+    if len(roles) > len(shown):
+        lines.append(f"  and {len(roles) - len(shown):,} more; see the run's preprocessing.json")
+    how = "by group" if spec.group else "by time" if spec.time else "at random"
+    sizes = ", ".join(f"{len(part.rows):,} {name}" for name, part in parts.items())
+    split = f", split {how}" if any(spec.fractions) else ""
+    return "\n".join([f"{spec.path}: {sizes} rows{split}.", *lines])

@@ -1,0 +1,194 @@
+"""Reading CSV, TSV and whitespace-separated text into a `Table` of raw cells."""
+
+import codecs
+import csv
+import io
+import itertools
+import logging
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+
+from haiku_models.data.tables import cells, layout
+from haiku_models.data.tables.layout import Record
+from haiku_models.data.tables.table import ReadOptions, Table, check_width, unique_names
+from haiku_models.errors import UsageError, counted, listing
+
+logger = logging.getLogger(__name__)
+
+MAX_LINE_CHARACTERS = 2**22
+_CELLS_A_CHUNK = 500_000
+_BYTE_ORDER_MARKS = (  # UTF-32's begins with UTF-16's, so it is tried first.
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", " ": layout.WHITESPACE, "space": layout.WHITESPACE}
+_TOTALS = re.compile(r"(grand |sub)?totals?:?|sum:?|summe|gesamt|average|mean", re.IGNORECASE)
+
+
+def read(source: str, content: bytes, options: ReadOptions, expected: Sequence[str]) -> Table:
+    """Reads a text file's unpacked bytes. `expected` names help to find the header."""
+    encoding = _find_encoding(source, content, options.encoding)
+    lines = _lines(source, content, encoding, options.skip_rows)
+    sample = list(itertools.islice(lines, layout.SAMPLE_LINES))
+    declared = re.fullmatch(r'"?sep=(.)"?\s*', sample[0]) if sample else None
+    if declared:  # Excel's way of saying the delimiter.
+        sample[0] = "\n"
+    try:
+        delimiter = _given_delimiter(options.delimiter) or (
+            declared[1] if declared else layout.find_delimiter(sample)
+        )
+        records = layout.split_records(itertools.chain(sample, lines), delimiter)
+        return _assemble(source, records, delimiter, options.header, expected)
+    except csv.Error as error:
+        raise UsageError(
+            f"{source}: a cell is longer than {csv.field_size_limit():,} characters. "
+            'Look for a quotation mark (") that is never closed.'
+        ) from error
+
+
+def _given_delimiter(given: str | None) -> str | None:
+    delimiter = _DELIMITER_NAMES.get(given or "", given)
+    if delimiter and delimiter != layout.WHITESPACE and (len(delimiter) > 1 or delimiter in '"\n'):
+        raise UsageError(f"data.delimiter: expected one character, tab or space, got {given!r}.")
+    return delimiter
+
+
+def _find_encoding(source: str, content: bytes, given: str | None) -> str:
+    marked = next((name for mark, name in _BYTE_ORDER_MARKS if content.startswith(mark)), None)
+    if marked or given:
+        return marked or str(given)
+    start = content[:4096]
+    if start.count(0) > len(start) // 4:  # UTF-16 with no mark: every other byte is zero.
+        even, odd = start[::2].count(0), start[1::2].count(0)
+        if min(even, odd) < max(even, odd) // 10:
+            return "utf-16-be" if even > odd else "utf-16-le"
+    if sum(byte < 9 or 13 < byte < 27 for byte in start) > max(len(start) // 20, 4):
+        raise UsageError(
+            f"{source}: holds binary data, not a table. Save it as CSV, TSV, Parquet or .npz."
+        )
+    try:
+        content.decode("utf-8")
+    except UnicodeDecodeError:
+        logger.warning(
+            "%s is not UTF-8, so it is read as Windows-1252. "
+            "If its text looks wrong, set data.encoding.",
+            source,
+        )
+        return "cp1252"
+    return "utf-8"
+
+
+def _lines(source: str, content: bytes, encoding: str, skip_rows: int) -> Iterator[str]:
+    """Yields each line. Those to skip, and Markdown fences, come blank: the numbering holds."""
+    try:
+        stream = io.TextIOWrapper(io.BytesIO(content), encoding=encoding)
+        for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_CHARACTERS), ""), 1):
+            if len(line) >= MAX_LINE_CHARACTERS:
+                raise UsageError(
+                    f"{source}, line {number}: longer than the limit of "
+                    f"{MAX_LINE_CHARACTERS:,} characters. Expected one example a line."
+                )
+            yield "\n" if number <= skip_rows or line.startswith(("```", "\x1a")) else line
+    except LookupError as error:
+        raise UsageError(f"data.encoding: {encoding!r} is not a known text encoding.") from error
+    except UnicodeError as error:
+        raise UsageError(
+            f"{source}: cannot be read as {encoding}. Save it as UTF-8, or set data.encoding."
+        ) from error
+
+
+def _assemble(
+    source: str,
+    records: Iterator[Record],
+    delimiter: str,
+    has_header: bool | None,
+    expected: Sequence[str],
+) -> Table:
+    first = list(itertools.islice(records, layout.SAMPLE_LINES))
+    if not first:
+        raise UsageError(f"{source}: is empty. Expected a header and rows of data.")
+    check_width(source, max(len(record.fields) for record in first))
+    where = layout.find_layout(first, has_header, expected)
+    header = None if where.header is None else first[where.header]
+    names = layout.header_names(header) if header else [str(i) for i in range(where.width)]
+    names = unique_names(source, (names + [""] * where.width)[: max(where.width, len(names))])
+    skipped = [r.line for r in first[: where.first_data] if r is not header]
+
+    rows = _data_rows(itertools.chain(first[where.first_data :], records), header, names, skipped)
+    broken: dict[int, str] = {}
+    lines: list[int] = []
+    chunks = []
+    while chunk := list(itertools.islice(rows, _CELLS_A_CHUNK // len(names) + 1)):
+        fields = []
+        for record in chunk:
+            if problem := _problem(record.fields, where.width, len(names), delimiter):
+                broken[len(lines)] = problem
+            lines.append(record.line)
+            kept = [] if problem else record.fields[: len(names)]
+            fields.append(kept + [""] * (len(names) - len(kept)))
+        chunks.append(pd.DataFrame(fields, columns=names, dtype="str"))
+    if not lines:
+        raise UsageError(f"{source}: has a header but no rows of data.")
+    frame = pd.concat(chunks, ignore_index=True)
+    while frame.columns[-1].startswith("Unnamed: ") and (frame.iloc[:, -1] == "").all():
+        frame = frame.iloc[:, :-1]  # A delimiter at the end of every line.
+    if _ends_in_totals(frame):
+        frame = frame.iloc[:-1]
+        skipped.append(lines.pop())
+    if skipped:
+        logger.warning(
+            "%s: skipped %s with a title, comment, units, totals or a repeated header: %s.",
+            source,
+            counted(len(skipped), "line"),
+            listing(sorted(skipped)),
+        )
+    return Table(source, frame, header is not None, np.array(lines), delimiter, broken)
+
+
+def _data_rows(
+    records: Iterable[Record], header: Record | None, names: Sequence[str], skipped: list[int]
+) -> Iterator[Record]:
+    """Leaves out comments, repeated headers and closing remarks, adding them to `skipped`."""
+    remarks: list[Record] = []  # Lines of one field: they are remarks only if no row follows.
+    for record in records:
+        is_comment = len(record.fields) != len(names) and record.is_comment()
+        if is_comment or (header is not None and record.fields == header.fields):
+            skipped.append(record.line)
+        elif len(record.fields) == 1 < len(names) and re.fullmatch(r"\D.*", record.fields[0]):
+            remarks.append(record)
+        else:
+            yield from remarks
+            remarks.clear()
+            yield record
+    skipped.extend(record.line for record in remarks)
+
+
+def _problem(fields: list[str], least: int, most: int, delimiter: str) -> str | None:
+    """Says why a row does not have from `least` to `most` cells, if it does not."""
+    joined = "".join(fields)
+    if "\n" in joined and joined.count(delimiter) >= max(least - 1, 1) * joined.count("\n"):
+        return 'a quotation mark (") is not closed, so the lines after it became part of a cell'
+    if len(fields) < least:
+        return f"expected {least} cells, found {len(fields)}; is the line cut short?"
+    if len(fields) > most and "".join(fields[most:]).strip():
+        return (
+            f"expected {most} cells, found {len(fields)}; "
+            "a cell that holds the delimiter needs quotation marks"
+        )
+    return None
+
+
+def _ends_in_totals(frame: pd.DataFrame) -> bool:
+    """Whether the last row starts with a word such as "Total" that its column has nowhere else."""
+    last = [cells.clean_text(text) for text in frame.iloc[-1]]
+    labelled = [index for index, text in enumerate(last) if _TOTALS.fullmatch(text)]
+    if len(frame) < 3 or len(labelled) != 1:
+        return False
+    above = cells.clean(frame.iloc[:-1, labelled[0]])
+    return not above.str.fullmatch(_TOTALS.pattern, case=False).any()

@@ -1,0 +1,124 @@
+"""Everything that is fitted to a training table, so that new rows are encoded the same way."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from haiku_models.data.tables.columns import Columns, Conventions
+from haiku_models.data.tables.features import FEATURE_KINDS, Feature
+from haiku_models.data.tables.table import ReadOptions, Table
+from haiku_models.data.tables.targets import TARGET_KINDS, Target
+from haiku_models.errors import UsageError, listing, nearest
+
+MAX_ENCODED_VALUES = 2**30
+
+
+class Inputs(NamedTuple):
+    """A table's N rows as a model takes them."""
+
+    values: np.ndarray  # [N, D], the continuous inputs first
+    num_continuous: int
+    notes: dict[int, list[str]]  # by row: why its prediction deserves less trust
+    unreadable: dict[int, list[str]]  # by row: why it cannot be used at all
+
+
+@dataclasses.dataclass(frozen=True)
+class TableEncoder:
+    """The training table's columns, and how each becomes part of the inputs or the target."""
+
+    features: Sequence[Feature]
+    target: Target
+    columns: Sequence[str]
+    has_header: bool
+    conventions: Conventions
+
+    @property
+    def header_names(self) -> list[str]:
+        """The names that another table's header must have; none if columns go by position."""
+        return [feature.name for feature in self.features] if self.has_header else []
+
+    def open(self, table: Table, options: ReadOptions, *, with_target: bool) -> Columns:
+        """Gives another table's columns the names that they had in training."""
+        wanted = [feature.name for feature in self.features]
+        wanted += self.target.names if with_target else []
+        found = self._by_name(table, wanted) if self.has_header else self._by_place(table, wanted)
+        frame = table.frame[found].set_axis(wanted, axis="columns")
+        return Columns(dataclasses.replace(table, frame=frame), options, self.conventions)
+
+    def encode(self, columns: Columns, dtype: Any) -> Inputs:
+        """Encodes every row."""
+        blocks, size = [], 0
+        for feature in self.features:
+            blocks.append(feature.encode(columns))
+            size += blocks[-1].continuous.size + blocks[-1].flags.size
+            if size > MAX_ENCODED_VALUES:
+                raise UsageError(
+                    f"{columns.table.source}: encodes to more than {MAX_ENCODED_VALUES:,} numbers, "
+                    "the limit. Use fewer rows or columns, or lower data.max_categories."
+                )
+        notes, unreadable = collections.defaultdict(list), collections.defaultdict(list)
+        for block in blocks:
+            for row, note in block.notes.items():
+                notes[row].append(note)
+            for row, reason in block.unreadable.items():
+                unreadable[row].append(reason)
+        continuous = [block.continuous for block in blocks]
+        return Inputs(
+            np.hstack(continuous + [block.flags for block in blocks], dtype=dtype),
+            sum(block.shape[1] for block in continuous),
+            dict(notes),
+            dict(unreadable) | {row: [why] for row, why in columns.table.broken.items()},
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns plain data that `from_json` reads back."""
+        return dataclasses.asdict(self) | {
+            "features": [{"kind": f.kind, **dataclasses.asdict(f)} for f in self.features],
+            "target": {"kind": self.target.task, **dataclasses.asdict(self.target)},
+        }
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        """Rebuilds the encoder that `to_json` described."""
+
+        def build(kinds: Mapping[str, Any], fields: Mapping[str, Any]) -> Any:
+            return kinds[fields["kind"]](**{k: v for k, v in fields.items() if k != "kind"})
+
+        return cls(
+            [build(FEATURE_KINDS, feature) for feature in stored["features"]],
+            build(TARGET_KINDS, stored["target"]),
+            stored["columns"],
+            stored["has_header"],
+            Conventions(**stored["conventions"]),
+        )
+
+    def _by_name(self, table: Table, wanted: Sequence[str]) -> list[str]:
+        found = {name: table.find(name) for name in wanted}
+        absent = [name for name, column in found.items() if column is None]
+        if not absent:
+            return [str(column) for column in found.values()]
+        unused = [name for name in table.names if name not in found.values()]
+        named = [
+            repr(name) + (f" (is it {close!r}?)" if (close := nearest(name, unused)) else "")
+            for name in absent[:8]
+        ]
+        has = f"It has {listing(table.names, 12)}" if table.has_header else "It has no header row"
+        raise UsageError(
+            f"{table.source}: lacks columns that the model needs: {listing(named + absent[8:])}. "
+            f"{has}. Add or rename them; a column may be left empty."
+        )
+
+    def _by_place(self, table: Table, wanted: Sequence[str]) -> list[str]:
+        without_target = [name for name in self.columns if name not in self.target.names]
+        only_wanted = [name for name in self.columns if name in wanted]
+        for names in (list(self.columns), without_target, only_wanted):
+            if len(names) == len(table.names) and set(wanted) <= set(names):
+                return [table.names[names.index(name)] for name in wanted]
+        raise UsageError(
+            f"{table.source}: has {len(table.names)} columns. The training table had no header, so "
+            f"columns go by position: expected its {len(self.columns)}, or for predicting the "
+            f"{len(without_target)} without the target."
+        )

@@ -1,0 +1,167 @@
+"""Turning one input column into numbers for a model, by statistics of the training rows.
+
+Axes: N rows. A column gives continuous inputs, with mean 0 and variance near 1, and 0/1 flags,
+centred so that a value never seen in training encodes as the average one.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from haiku_models.data.tables import cells, dates, vocabulary
+from haiku_models.data.tables.columns import Columns, Values
+from haiku_models.errors import counted, listing
+
+_FAR_OUTSIDE = 0.5  # of the training range's width, beyond either end
+_IQR_OF_A_NORMAL = 1.349
+_DAYS_A_YEAR = 365.2425
+
+
+class Encoded(NamedTuple):
+    """What one column gives for N rows."""
+
+    continuous: np.ndarray  # [N, any]
+    flags: np.ndarray  # [N, any]
+    notes: dict[int, str]  # by row: why its prediction deserves less trust
+    unreadable: dict[int, str]  # by row: why it cannot be used at all
+
+
+@dataclasses.dataclass(frozen=True)
+class NumberFeature:
+    """A number, standardised after asinh has drawn in its tails. A missing one is the median."""
+
+    kind: ClassVar[str] = "number"
+
+    name: str
+    unit: str
+    low: float
+    high: float
+    missing_share: float
+    median: float
+    spread: float
+    mean: float
+    std: float
+
+    @classmethod
+    def fit(cls, columns: Columns, name: str, rows: np.ndarray) -> Self:
+        """Measures the training `rows`, which must hold two different values or a missing one."""
+        read = cls._read(columns, name, None)
+        values = read.values[rows]
+        present = values[~np.isnan(values)]
+        low, quartile_1, median, quartile_3, high = np.percentile(present, [0, 25, 50, 75, 100])
+        spread = (quartile_3 - quartile_1) / _IQR_OF_A_NORMAL or present.std() or 1.0
+        squashed = np.arcsinh((present - median) / (2 * spread))
+        missing_share = 1 - len(present) / len(values)
+        measured = (low, high, missing_share, median, spread, squashed.mean(), squashed.std() or 1)
+        return cls(name, read.unit, *map(float, measured))
+
+    def encode(self, columns: Columns) -> Encoded:
+        """Encodes every row of the table."""
+        read = self._read(columns, self.name, self.unit)
+        missing = np.isnan(read.values)
+        values = np.where(missing, self.median, read.values)
+        flags = (missing - self.missing_share)[:, None][:, : int(self.missing_share > 0)]
+
+        margin = _FAR_OUTSIDE * (self.high - self.low)
+        far = np.flatnonzero((values < self.low - margin) | (values > self.high + margin))
+        outside = f"is far outside the training range, {self._range()}"
+        notes = {int(row): f"{self.name} {self._show(values[row])} {outside}" for row in far}
+        if not self.missing_share:
+            never = f"{self.name} is missing, which it never was in training"
+            notes |= dict.fromkeys(np.flatnonzero(missing).tolist(), never)
+        unreadable = {
+            row: f"{self.name}: expected a {self.kind}, got {columns.table.cell(row, self.name)}"
+            for row in read.unreadable.tolist()
+        }
+        return Encoded(self._continuous(values), flags, notes, unreadable)
+
+    def describe(self) -> str:
+        """Says in a few words what the training rows held."""
+        unit = f" {self.unit}" if self.unit else ""
+        missing = f"; {self.missing_share:.1%} missing" if self.missing_share else ""
+        return f"{self._range()}{unit}{missing}"
+
+    @staticmethod
+    def _read(columns: Columns, name: str, unit: str | None) -> Values:
+        return columns.numbers(name, unit)
+
+    @staticmethod
+    def _show(value: float) -> str:
+        return f"{value:.6g}"
+
+    def _range(self) -> str:
+        return f"{self._show(self.low)} to {self._show(self.high)}"
+
+    def _continuous(self, values: np.ndarray) -> np.ndarray:
+        squashed = np.arcsinh((values - self.median) / (2 * self.spread))
+        return ((squashed - self.mean) / self.std)[:, None]
+
+
+@dataclasses.dataclass(frozen=True)
+class DateFeature(NumberFeature):
+    """A date: a number of days, and its phase in the day, week and year, where those repeat."""
+
+    kind: ClassVar[str] = "date"
+
+    @staticmethod
+    def _read(columns: Columns, name: str, unit: str | None) -> Values:
+        return columns.dates(name)
+
+    @staticmethod
+    def _show(value: float) -> str:
+        return dates.to_text(value)
+
+    def _continuous(self, values: np.ndarray) -> np.ndarray:
+        periods = np.array([days for days in (1, 7, _DAYS_A_YEAR) if days <= self.high - self.low])
+        angles = 2 * np.pi * (values[:, None] % periods[None, :]) / periods[None, :]
+        return np.hstack([super()._continuous(values), np.sin(angles), np.cos(angles) - 1])
+
+
+@dataclasses.dataclass(frozen=True)
+class CategoryFeature:
+    """A category, one-hot over its commonest values. "" stands for missing, a value of its own."""
+
+    kind: ClassVar[str] = "category"
+
+    name: str
+    values: Sequence[str]
+    shares: Sequence[float]
+    num_rare: int  # values that training saw but that got no input of their own
+
+    @classmethod
+    def fit(cls, name: str, counts: dict[str, int], max_categories: int) -> Self:
+        """Keeps the most frequent of the training rows' values, which `counts` lists first."""
+        kept = sorted(list(counts)[:max_categories], key=lambda v: (vocabulary.fold(v), -counts[v]))
+        total = sum(counts.values())
+        return cls(name, kept, [counts[value] / total for value in kept], len(counts) - len(kept))
+
+    def encode(self, columns: Columns) -> Encoded:
+        """Encodes every row of the table."""
+        text = columns.text(self.name)
+        found = vocabulary.indices(text, self.values)
+        one_hot = found[:, None] == np.arange(len(self.values))[None, :]
+        flags = np.where(found[:, None] < 0, 0, one_hot - np.array(self.shares, np.float32)[None])
+        how = "was rare or unseen in training" if self.num_rare else "was not seen in training"
+        unseen = np.flatnonzero(found < 0).tolist()
+        notes = {
+            row: f"{self.name} {cells.quoted(value) if value else '(missing)'} {how}"
+            for row, value in zip(unseen, text.iloc[unseen].tolist(), strict=True)
+        }
+        return Encoded(np.empty((len(text), 0)), flags, notes, {})
+
+    def describe(self) -> str:
+        """Says in a few words what the training rows held."""
+        shares = dict(zip(self.values, self.shares, strict=True))
+        missing = f"; {shares.pop(''):.1%} missing" if "" in shares else ""
+        rare = f"; {counted(self.num_rare, 'rarer value')} pooled" if self.num_rare else ""
+        return listing([cells.quoted(value) for value in shares], limit=5) + rare + missing
+
+
+Feature = NumberFeature | CategoryFeature
+FEATURE_KINDS: dict[str, type[Feature]] = {
+    "number": NumberFeature,
+    "date": DateFeature,
+    "category": CategoryFeature,
+}

@@ -1,0 +1,74 @@
+"""Warnings about tables on which a test score would look better than it is."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from haiku_models.data.tables.columns import Columns
+from haiku_models.data.tables.features import CategoryFeature, Feature
+
+logger = logging.getLogger(__name__)
+
+_GIVES_AWAY = 0.997  # the share of the target that one column must explain
+_FEWEST_ROWS = 20
+_MOST_ROWS = 5000
+_ROWS_A_CATEGORY = 5  # With fewer, any column of categories can memorise the target.
+
+
+def repeated_rows(
+    train: tuple[np.ndarray, np.ndarray], other: tuple[np.ndarray, np.ndarray]
+) -> np.ndarray:
+    """Marks the rows of `other` whose inputs [N, D] and target equal those of a training row."""
+    seen, asked = (
+        pd.util.hash_pandas_object(pd.DataFrame(np.column_stack(part)), index=False)
+        for part in (train, other)
+    )
+    return asked.isin(seen).to_numpy()
+
+
+def warn_of_giveaways(
+    columns: Columns, features: Sequence[Feature], rows: np.ndarray, target: np.ndarray
+) -> None:
+    """Names each column that by itself all but fixes `target`: [N, T] numbers or [N] classes."""
+    if len(rows) < _FEWEST_ROWS:
+        return
+    # Shuffled, so that a file sorted by class does not look sorted by a column with ties.
+    sample = np.random.default_rng(0).permutation(len(rows))[:_MOST_ROWS]
+    rows, target = rows[sample], target[sample]
+    for feature in features:
+        if isinstance(feature, CategoryFeature):
+            values = pd.factorize(columns.text(feature.name).iloc[rows])[0]
+            explained = _explained_by_categories(values, target)
+        else:
+            explained = _explained_by_order(feature.encode(columns).continuous[rows, 0], target)
+        if explained >= _GIVES_AWAY:
+            logger.warning(
+                "%s: column %r by itself gives the target away. If it will not be known when "
+                "you predict, add it to data.ignore.",
+                *(columns.table.source, feature.name),
+            )
+
+
+def _explained_by_categories(codes: np.ndarray, target: np.ndarray) -> float:
+    if _ROWS_A_CATEGORY * (codes.max() + 1) > len(codes):
+        return 0.0
+    if target.ndim == 1:
+        right = pd.crosstab(codes, target).max(axis=1).sum()
+        return _share_removed(len(target) - right, len(target) - np.bincount(target).max())
+    residual = target - pd.DataFrame(target).groupby(codes).transform("mean").to_numpy()
+    return max(map(_share_removed, residual.var(axis=0), target.var(axis=0)))
+
+
+def _explained_by_order(values: np.ndarray, target: np.ndarray) -> float:
+    if target.ndim == 1:  # Sorted by a giveaway, each class is one unbroken run.
+        runs = 1 + np.count_nonzero(np.diff(target[values.argsort(kind="stable")]))
+        counts = np.bincount(target)
+        return _share_removed(int(runs - np.count_nonzero(counts)), len(target) - counts.max())
+    ranks = pd.DataFrame(np.column_stack([values, target])).rank()
+    return float(np.nan_to_num(ranks.corr().to_numpy()[0, 1:] ** 2).max())
+
+
+def _share_removed(error: float, error_of_a_constant: float) -> float:
+    return 1 - error / error_of_a_constant if error_of_a_constant else 0.0

@@ -1,0 +1,118 @@
+"""Numbers as people write them: decimal commas, thousands separators, signs and units."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+_PLAIN = r"[+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?|(?i:inf|infinity))"
+_CURRENCY = "[$€£¥₹]"
+_DIGITS = r"(?:[0-9](?:[0-9.,' \u2019]*[0-9.])?|[.,][0-9]+)(?:[eEdD][+-]?[0-9]+)?"
+_DECORATED = re.compile(
+    rf"(?P<open>\()?(?P<sign>[+\u2013-])? ?(?P<prefix>{_CURRENCY})? ?(?P<late_sign>-)?"
+    rf"(?P<digits>{_DIGITS})(?P<trailing_sign>-)?"
+    rf" ?(?P<suffix>%|{_CURRENCY}|(?:°|[^\W\d_])[^\s\d()]{{0,7}})?(?(open)\))"
+)
+# "1,234" and "1.234" can be read either way; "0,123", "1,5" and "1234,567" cannot.
+_AMBIGUOUS = r"[^0-9.,]*[1-9][0-9]{0,2}[.,][0-9]{3}[^0-9.,]*"
+CELLS_THAT_VOTE = 2000
+
+
+def _grammar(decimal: str, thousands: str) -> re.Pattern[str]:
+    separator = rf"[{thousands}' \u2019]"
+    whole = rf"(?:[0-9]*|[1-9][0-9]{{0,2}}(?:{separator}[0-9]{{2,3}})*{separator}[0-9]{{3}})"
+    return re.compile(rf"{whole}(?:[{decimal}][0-9]*)?(?:[eEdD][+-]?[0-9]+)?")
+
+
+_GRAMMARS = {".": _grammar(".", ","), ",": _grammar(",", ".")}
+
+
+class Numbers(NamedTuple):
+    """A column read as numbers."""
+
+    values: np.ndarray  # [N] float64; NaN where the text is no number
+    unit: str  # the currency or unit that the cells carry, or ""
+
+
+def looks_like_number(text: str) -> bool:
+    """Whether a cleaned cell is a number under some convention. Words as units do not count."""
+    match = _DECORATED.fullmatch(text)
+    if match is None:
+        return re.fullmatch(_PLAIN, text) is not None
+    return not (match["suffix"] or "").isalpha() and any(
+        grammar.fullmatch(match["digits"]) for grammar in _GRAMMARS.values()
+    )
+
+
+def decimal_votes(column: pd.Series) -> dict[str, int]:
+    """Counts the cells that make sense only with a decimal point, or only with a decimal comma."""
+    marked = column[column.str.contains("[.,]")]
+    votes = dict.fromkeys(_GRAMMARS, 0)
+    for text in marked[~marked.str.fullmatch(_AMBIGUOUS)].head(CELLS_THAT_VOTE):
+        match = _DECORATED.fullmatch(text)
+        fits = [m for m, rule in _GRAMMARS.items() if match and rule.fullmatch(match["digits"])]
+        if len(fits) == 1:
+            votes[fits[0]] += 1
+    return votes
+
+
+def majority_mark(votes: Iterable[dict[str, int]]) -> str | None:
+    """Returns the decimal mark with the most votes, or None if there were none."""
+    ballots = list(votes)
+    totals = {mark: sum(ballot[mark] for ballot in ballots) for mark in _GRAMMARS}
+    return max(totals, key=lambda mark: totals[mark]) if any(totals.values()) else None
+
+
+def is_ambiguous(column: pd.Series) -> pd.Series:
+    """Marks cells such as "1,234", whose value depends on the decimal mark."""
+    return column.str.fullmatch(_AMBIGUOUS)
+
+
+def parse(column: pd.Series, decimal: str, unit: str | None = None) -> Numbers:
+    """Reads cleaned text as numbers.
+
+    Args:
+      column: [N] text.
+      decimal: "." or ",".
+      unit: the one unit that cells may carry. By default, the one that most of them do carry, so
+        that a lone "12kg" or "1O" among plain numbers is no number.
+    """
+    swapped = column if decimal == "." else column.str.replace(".", "_").str.replace(",", ".")
+    plain = swapped.str.fullmatch(_PLAIN).to_numpy()
+    values = np.full(len(column), np.nan)
+    # Arrow rounds correctly, so that "1.8e1" and "18.0" are the same float; pandas' parser may not.
+    values[plain] = pa.array(swapped[plain]).cast(pa.float64()).to_numpy()
+
+    rest = ~plain & column.str.contains("[0-9]").to_numpy()
+    codes, texts = pd.factorize(column[rest])
+    parsed = [_parse_decorated(text, decimal) for text in texts.tolist()]
+    decorated = np.array([value for value, _ in parsed], np.float64)[codes]
+    units = np.array([found for _, found in parsed], object)[codes]
+    if unit is None:
+        unit = _common_unit(units, plain.sum() + np.count_nonzero(~np.isnan(decorated)))
+    values[rest] = np.where((units == "") | (units == unit), decorated, np.nan)
+    return Numbers(values, unit)
+
+
+def _parse_decorated(text: str, decimal: str) -> tuple[float, str]:
+    match = _DECORATED.fullmatch(text)
+    if match is None or not _GRAMMARS[decimal].fullmatch(match["digits"]):
+        return np.nan, ""
+    signs = [match[part] for part in ("open", "sign", "late_sign", "trailing_sign") if match[part]]
+    if len(signs) > 1:
+        return np.nan, ""
+    digits = re.sub(rf"[^0-9{decimal}eEdD+-]", "", match["digits"]).replace(",", ".")
+    value = float(digits.lower().replace("d", "e"))
+    return value if signs in ([], ["+"]) else -value, (match["prefix"] or "") + (
+        match["suffix"] or ""
+    )
+
+
+def _common_unit(units: np.ndarray, numbers: int) -> str:
+    counts = pd.Series(units[units != ""], dtype=object).value_counts()
+    if counts.empty or (2 * counts.iloc[0] <= numbers and not re.match(_CURRENCY, counts.index[0])):
+        return ""
+    return counts.index[0]

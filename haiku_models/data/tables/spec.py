@@ -1,0 +1,110 @@
+"""The `data` section of a table recipe."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from haiku_models.data.tables import dates, targets
+from haiku_models.data.tables.table import ReadOptions
+from haiku_models.errors import UsageError, check_choice, require
+
+Listed = str | int | Sequence[str | int] | None
+"""One item or several: comma-separated text, or in a config file a list."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TableSpec:
+    """Which table to learn from, and how. docs/tables.md explains each key."""
+
+    path: str = "builtin:diabetes"
+    validation_path: str | None = None
+    test_path: str | None = None
+
+    target: Listed = None
+    task: str | None = None
+    target_transform: str | None = None
+    target_bounds: tuple[float, ...] | None = None
+
+    features: Listed = None
+    ignore: Listed = None
+    categorical: Listed = None
+    max_categories: int = 100
+
+    validation_fraction: float = 0.1
+    test_fraction: float = 0.1
+    split_seed: int = 0
+    group: Listed = None
+    time: Listed = None
+
+    delimiter: str | None = None
+    encoding: str | None = None
+    header: bool | None = None
+    skip_rows: int = 0
+    decimal: str | None = None
+    date_order: str | None = None
+    missing: Listed = None
+
+    def __post_init__(self) -> None:
+        for key, choices in {
+            "task": ("regression", "classification"),
+            "target_transform": tuple(targets.TRANSFORMS),
+            "decimal": (".", ","),
+            "date_order": dates.ORDERS,
+        }.items():
+            if getattr(self, key) is not None:
+                check_choice(f"data.{key}", getattr(self, key), choices)
+        for key in ("skip_rows", "split_seed"):
+            require(getattr(self, key) >= 0, f"data.{key}", "0 or more", getattr(self, key))
+        require(self.max_categories >= 1, "data.max_categories", "1 or more", self.max_categories)
+        validation, test = self.fractions
+        require(
+            self.validation_path is not None or 0 < validation < 1,
+            "data.validation_fraction",
+            "a share above 0 and below 1, as validation picks the checkpoint and the intervals",
+            validation,
+        )
+        require(0 <= test < 1 - validation, "data.test_fraction", "0 to below the rest", test)
+        if (bounds := self.target_bounds) is not None:
+            ordered = len(bounds) == 2 and bounds[0] < bounds[1]
+            require(ordered, "data.target_bounds", "a lower and a higher number", bounds)
+            transform = self.target_transform
+            require(transform in (None, "logit"), "data.target_transform", "logit", transform)
+        if self.group is not None and self.time is not None:
+            raise UsageError(
+                "data.group and data.time are both set, but a split follows one of them. Unset "
+                "one, or split the rows yourself with data.validation_path and data.test_path."
+            )
+
+    @property
+    def fractions(self) -> tuple[float, float]:
+        """The shares of `path` to split off for validation and for the test."""
+        return (
+            0.0 if self.validation_path else self.validation_fraction,
+            0.0 if self.test_path else self.test_fraction,
+        )
+
+    @property
+    def read_options(self) -> ReadOptions:
+        """The keys that say how to read a file."""
+        return ReadOptions(
+            delimiter=self.delimiter,
+            encoding=self.encoding,
+            header=self.header,
+            skip_rows=self.skip_rows,
+            decimal=self.decimal,
+            date_order=self.date_order,
+            missing=tuple(items(self.missing)),
+        )
+
+    @property
+    def options_for_new_rows(self) -> ReadOptions:
+        """As `read_options`, without the keys that describe the training file's own layout."""
+        return dataclasses.replace(self.read_options, delimiter=None, header=None, skip_rows=0)
+
+
+def items(value: Listed) -> list[str]:
+    """Returns the items of a `Listed` value."""
+    if value is None or value == "":
+        return []
+    if isinstance(value, str | int | float):
+        return str(value).split(",")
+    return [str(item) for item in value]

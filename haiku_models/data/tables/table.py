@@ -1,0 +1,153 @@
+"""A table as it came from its file, before any column has been given a meaning."""
+
+import collections
+import dataclasses
+import hashlib
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from haiku_models.data.tables import cells
+from haiku_models.errors import UsageError, listing, suggestion
+
+MAX_COLUMNS = 20_000
+MAX_UNPACKED_BYTES = 2**31
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadOptions:
+    """What a user may say about a file where guessing is wrong or impossible. None: find out."""
+
+    delimiter: str | None = None
+    encoding: str | None = None
+    header: bool | None = None
+    skip_rows: int = 0
+    decimal: str | None = None
+    date_order: str | None = None
+    missing: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Named columns of N cells each: raw text, or numbers and times where the format has types.
+
+    Attributes:
+      source: the path, as the user gave it.
+      frame: the cells, indexed 0 to N - 1. Without a header, columns are named "0", "1", ...
+      has_header: whether the file named its columns.
+      lines: [N], the line of a text file on which each row starts; None for other formats.
+      delimiter: that of a text file.
+      broken: why a row could not be split into its cells, by row. Its cells are empty.
+    """
+
+    source: str
+    frame: pd.DataFrame
+    has_header: bool = True
+    lines: np.ndarray | None = None
+    delimiter: str | None = None
+    broken: dict[int, str] = dataclasses.field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    @property
+    def names(self) -> list[str]:
+        """The column names, in the file's order."""
+        return list(self.frame.columns)
+
+    def locate(self, rows: Sequence[int] | np.ndarray) -> str:
+        """Names rows as the user would look them up: by line in a text file, else by index."""
+        unit = "row" if self.lines is None else "line"
+        numbers = np.asarray(rows) if self.lines is None else self.lines[np.asarray(rows)]
+        return f"{unit}{'s' if len(numbers) > 1 else ''} {listing(numbers.tolist())}"
+
+    def cell(self, row: int, name: str) -> str:
+        """Quotes a cell for a message."""
+        return cells.quoted(str(self.frame[name].iloc[row]))
+
+    def find(self, name: str) -> str | None:
+        """Returns the column called `name`, forgiving case, spaces and underscores."""
+        if name in self.frame.columns:
+            return name
+        alike = [column for column in self.names if loose_name(column) == loose_name(name)]
+        return alike[0] if len(alike) == 1 else None
+
+    def column_named(self, key: str, wanted: str) -> str:
+        """Returns the column that the setting `key` gives by name or by 0-based index."""
+        found = self.find(wanted)
+        if found is not None:
+            return found
+        count = len(self.names)
+        if re.fullmatch(r"-?[0-9]+", wanted):
+            if -count <= int(wanted) < count:
+                return self.names[int(wanted)]
+            raise UsageError(
+                f"{key}: {self.source} has {count} columns, so an index must be from 0 to "
+                f"{count - 1}; got {wanted}."
+            )
+        advice = (
+            suggestion(wanted, self.names)
+            if self.has_header
+            else f"No header row with {count} names was found: give an index from 0 to "
+            f"{count - 1}, or set data.header, data.skip_rows or data.delimiter."
+        )
+        raise UsageError(f"{key}: {self.source} has no column {wanted!r}. {advice}")
+
+    def columns_named(self, key: str, wanted: Sequence[str]) -> list[str]:
+        """As `column_named`, for a comma-separated list. A name may itself hold commas."""
+        names: list[str] = []
+        start = 0
+        while start < len(wanted):
+            ends = range(len(wanted), start + 1, -1)
+            end = next((e for e in ends if self.find(",".join(wanted[start:e]))), start + 1)
+            names.append(self.column_named(key, ",".join(wanted[start:end]).strip()))
+            start = end
+        return list(dict.fromkeys(names))
+
+    def fingerprint(self) -> str:
+        """Hashes the names and cells, so that packing or moving a file changes nothing."""
+        digest = hashlib.sha256()
+        for name, column in self.frame.items():
+            digest.update(f"{name}\0".encode())
+            if cells.is_text(column):
+                digest.update("\0".join(column.tolist()).encode())
+            else:
+                digest.update(column.to_numpy().tobytes())
+        return digest.hexdigest()
+
+
+def loose_name(name: str) -> str:
+    """The form in which "Model Year" and "model_year" are equal."""
+    return re.sub(r"[\s_]+", "", cells.clean_text(name).casefold())
+
+
+def check_width(source: str, count: int) -> None:
+    """Refuses a table with too many columns."""
+    if count > MAX_COLUMNS:
+        raise UsageError(
+            f"{source}: has {count:,} columns; the limit is {MAX_COLUMNS:,}. "
+            "If rows and columns are swapped, save it with one example a row."
+        )
+
+
+def check_size(source: str, unpacked_bytes: int) -> None:
+    """Refuses a table that is too large to hold in memory."""
+    if unpacked_bytes > MAX_UNPACKED_BYTES:
+        raise UsageError(
+            f"{source}: unpacks to more than {MAX_UNPACKED_BYTES / 2**30:g} GiB, the limit for a "
+            "table. Save fewer rows or columns."
+        )
+
+
+def unique_names(source: str, names: Sequence[str]) -> list[str]:
+    """Cleans column names, names the nameless as pandas does, and refuses a name given twice."""
+    cleaned = [cells.clean_text(name) or f"Unnamed: {index}" for index, name in enumerate(names)]
+    repeated = [name for name, count in collections.Counter(cleaned).items() if count > 1]
+    if repeated:
+        raise UsageError(
+            f"{source}: more than one column is called {listing([repr(n) for n in repeated])}. "
+            "Give each its own name; if that row is data, set data.header=False."
+        )
+    return cleaned

@@ -1,0 +1,116 @@
+"""What a table model predicts, and the scale on which it learns it.
+
+Axes: N rows, T targets.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Literal, NamedTuple, Self
+
+import numpy as np
+from scipy import special
+
+Scaling = Literal["standard", "range"]
+"""To mean 0 and variance 1, or from the training range to [-1, 1]."""
+
+_EDGE = 0.005  # Values at a bound move this far inside, where their logit is finite.
+
+
+class Transform(NamedTuple):
+    """A rising map from a target's possible values to the whole line."""
+
+    forward: Callable[[np.ndarray], np.ndarray]
+    inverse: Callable[[np.ndarray], np.ndarray]
+    slope: Callable[[np.ndarray], np.ndarray]
+    allows: Callable[[np.ndarray], np.ndarray]
+    domain: str
+
+
+def _inside(share: np.ndarray) -> np.ndarray:
+    return _EDGE + (1 - 2 * _EDGE) * share
+
+
+TRANSFORMS = {
+    "none": Transform(np.asarray, np.asarray, np.ones_like, np.isfinite, "finite"),
+    "log": Transform(np.log, np.exp, np.reciprocal, lambda y: y > 0, "above 0 (log1p allows 0)"),
+    "log1p": Transform(
+        np.log1p,
+        lambda z: np.expm1(np.maximum(z, 0)),
+        lambda y: 1 / (1 + y),
+        lambda y: y >= 0,
+        "0 or more",
+    ),
+    "logit": Transform(
+        lambda y: special.logit(_inside(y)),
+        lambda z: np.clip((special.expit(z) - _EDGE) / (1 - 2 * _EDGE), 0, 1),
+        lambda y: (1 - 2 * _EDGE) / (_inside(y) * (1 - _inside(y))),
+        lambda y: (y >= 0) & (y <= 1),
+        "within data.target_bounds",
+    ),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class NumberTargets:
+    """One or more numbers to predict: mapped from their bounds, transformed, then scaled."""
+
+    task: ClassVar[str] = "regression"
+
+    names: Sequence[str]
+    transform: str
+    bounds: Sequence[float]  # mapped to 0 and 1 before the transform
+    center: Sequence[float] = ()  # [T]
+    scale: Sequence[float] = ()  # [T]
+    std: Sequence[float] = ()  # [T], of the training values in their own units
+
+    def fit(self, values: np.ndarray, scaling: Scaling) -> Self:
+        """Returns a copy that is scaled to the training `values` [N, T]."""
+        line = TRANSFORMS[self.transform].forward(self._share(values))
+        if scaling == "range":
+            center, scale = (line.max(axis=0) + line.min(axis=0)) / 2, np.ptp(line, axis=0) / 2
+        else:
+            center, scale = line.mean(axis=0), line.std(axis=0)
+        return dataclasses.replace(
+            self, center=center.tolist(), scale=scale.tolist(), std=values.std(axis=0).tolist()
+        )
+
+    def allows(self, values: np.ndarray) -> np.ndarray:
+        """Marks the values [N, T] that the transform can take."""
+        return TRANSFORMS[self.transform].allows(self._share(values))
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        """Maps values [N, T] in their own units to the model's scale."""
+        return (TRANSFORMS[self.transform].forward(self._share(values)) - self.center) / self.scale
+
+    def decode(self, encoded: np.ndarray) -> np.ndarray:
+        """Maps [..., T] on the model's scale back to the targets' own units."""
+        low, high = self.bounds
+        line = encoded * np.array(self.scale) + self.center
+        with np.errstate(over="ignore"):  # An infinite bound is a true answer for a wild input.
+            return low + (high - low) * TRANSFORMS[self.transform].inverse(line)
+
+    def log_slope(self, values: np.ndarray) -> np.ndarray:
+        """The log of `encode`'s derivative, [N, T], which carries a density between the scales."""
+        slope = TRANSFORMS[self.transform].slope(self._share(values))
+        return np.log(slope / (self.bounds[1] - self.bounds[0]) / self.scale)
+
+    def _share(self, values: np.ndarray) -> np.ndarray:
+        return (values - self.bounds[0]) / (self.bounds[1] - self.bounds[0])
+
+
+@dataclasses.dataclass(frozen=True)
+class ClassTarget:
+    """One column of classes: those that the training rows hold."""
+
+    task: ClassVar[str] = "classification"
+
+    names: Sequence[str]
+    classes: Sequence[str]
+
+    def encode(self, labels: np.ndarray) -> np.ndarray:
+        """Class indices [N] are what a model learns from as they are."""
+        return labels
+
+
+Target = NumberTargets | ClassTarget
+TARGET_KINDS: dict[str, type[Target]] = {"regression": NumberTargets, "classification": ClassTarget}

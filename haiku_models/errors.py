@@ -1,0 +1,66 @@
+"""The errors that the command line tells in a few lines, and help in wording them."""
+
+import difflib
+from collections.abc import Collection, Iterable, Sequence
+
+
+class HaikuModelsError(Exception):
+    """An error whose message is all that the user needs: no traceback is shown."""
+
+    exit_status = 1
+
+
+class UsageError(HaikuModelsError, ValueError):
+    """A wrong command, config or input file."""
+
+    exit_status = 2
+
+
+class RunError(HaikuModelsError, RuntimeError):
+    """A run that was rightly launched and then failed."""
+
+
+class Interrupted(HaikuModelsError):  # noqa: N818 - not a fault
+    """A run that saved its work and stopped on a signal."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.exit_status = 128 + signal_number
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """Returns the choice that `word` most likely misspells, if any is close."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    close = difflib.get_close_matches(word.casefold(), by_folded, n=1)
+    return by_folded[close[0]] if close else None
+
+
+def suggestion(word: str, choices: Collection[str]) -> str:
+    """Returns a sentence that offers the nearest choice, or else lists them."""
+    close = nearest(word, choices)
+    if close is not None:
+        return f"Did you mean {close!r}?"
+    return f"Choose from {listing([repr(choice) for choice in choices], limit=20)}."
+
+
+def check_choice(key: str, value: str, choices: Collection[str]) -> None:
+    """Refuses a config value that is not one of `choices`."""
+    if value not in choices:
+        raise UsageError(f"{key}: unknown value {value!r}. {suggestion(value, choices)}")
+
+
+def require(condition: bool, key: str, expected: str, value: object) -> None:
+    """Refuses a config value for which `condition` does not hold."""
+    if not condition:
+        raise UsageError(f"{key}: expected {expected}, got {value!r}.")
+
+
+def listing(items: Sequence[object], limit: int = 8) -> str:
+    """Joins the first `limit` items with commas, and counts the rest."""
+    shown = ", ".join(str(item) for item in items[:limit])
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
+
+
+def counted(number: int, noun: str) -> str:
+    """Returns "1 row" or "1,200 rows"."""
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")

@@ -1,0 +1,1 @@
+"""Running an experiment in its folder, in each of jaxline's modes."""

@@ -1,0 +1,104 @@
+"""jaxline's `eval` mode: evaluating each checkpoint that a trainer writes, or has written."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jaxline import train as jaxline_train
+
+from haiku_models.errors import UsageError
+from haiku_models.launch.job import Job
+from haiku_models.runs.checkpointer import DiskCheckpointer, Following, NoMoreCheckpoints
+from haiku_models.runs.metrics import MetricsLog, Writer
+from haiku_models.training import results
+from haiku_models.training.experiment import Experiment
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+
+
+def evaluate_alone(job: Job, mode: str) -> dict[str, Any] | None:
+    """Evaluates a run that is finished, or that another process trains.
+
+    Returns what result.json would hold at the last checkpoint, but writes no such file.
+    """
+    folder, wait = job.folder, job.config.eval_wait_seconds
+    deadline = time.monotonic() + wait
+
+    def more_expected() -> bool:
+        nonlocal deadline
+        if folder.has_trainer():
+            deadline = time.monotonic() + wait
+            return True
+        return not folder.result.exists() and time.monotonic() < deadline
+
+    if not folder.config.exists():
+        logger.info("Waiting up to %g s for a trainer to start in %s.", wait, folder.path)
+        while not folder.config.exists():
+            if not more_expected():
+                raise _nothing_to_evaluate(job)
+            time.sleep(_POLL_SECONDS)
+    folder.check_identity(job.identity)
+    with contextlib.closing(MetricsLog(folder)) as log:
+        last_step = follow(job, job.experiment, log, mode, more_expected)
+    if last_step is None:
+        raise _nothing_to_evaluate(job)
+    if job.experiment is None:
+        return None
+    return results.conclude(job.experiment, last_step).result
+
+
+def follow(
+    job: Job,
+    experiment: Experiment | None,
+    log: MetricsLog,
+    mode: str,
+    more_expected: Callable[[], bool],
+) -> int | None:
+    """Runs jaxline's evaluation loop while checkpoints come. Returns the last step, if any."""
+    config = job.jaxline_config()
+    factory = job.checkpointer_factory
+    checkpointer: Any = (
+        factory(config, mode)
+        if factory
+        else DiskCheckpointer(job.folder.checkpoints, config.max_checkpoints_to_keep)
+    )
+    writer = _AnnouncingWriter(log, "validation")
+
+    def construct(mode: str, init_rng: Any, **kwargs: Any) -> Experiment | None:
+        return experiment
+
+    if not (config.one_off_evaluate and config.eval_initial_weights):
+        checkpointer = Following(checkpointer, more_expected, config.eval_initial_weights)
+    with contextlib.suppress(NoMoreCheckpoints):
+        jaxline_train.evaluate(
+            job.experiment_class if experiment is None else construct,
+            config,
+            checkpointer,
+            writer,
+            mode,
+        )
+    checkpointer.wait_for_checkpointing_to_finish()
+    log.check()
+    return writer.last_step
+
+
+class _AnnouncingWriter(Writer):
+    last_step: int | None = None
+
+    def write_scalars(self, global_step: Any, scalars: Any) -> None:
+        super().write_scalars(global_step, scalars)
+        self.last_step = int(np.ravel(global_step)[0])
+        shown = "  ".join(f"{k} {np.mean(v):.5g}" for k, v in list(scalars.items())[:3])
+        logger.info("evaluated step %d  %s", self.last_step, shown)
+
+
+def _nothing_to_evaluate(job: Job) -> UsageError:
+    return UsageError(
+        f"{job.folder.path}: has no checkpoint to evaluate, and no trainer. Give the flags that "
+        "training had, or raise eval_wait_seconds if the trainer starts later."
+    )

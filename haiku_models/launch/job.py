@@ -1,0 +1,107 @@
+"""A job: a resolved config, its experiment and its run folder, checked against each other."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxline import experiment as jaxline_experiment
+from ml_collections import ConfigDict
+
+from haiku_models import compat
+from haiku_models.config import loading, resolve
+from haiku_models.errors import UsageError
+from haiku_models.runs import files, identity
+from haiku_models.runs.folder import RunFolder
+from haiku_models.training import devices
+from haiku_models.training.experiment import Experiment
+
+CheckpointerFactory = Callable[[ConfigDict, str], Any]
+_NEVER = 2**31
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """Everything that the modes need.
+
+    Attributes:
+      config: the resolved config, with the run's length and folder filled in.
+      experiment_class: any jaxline experiment.
+      experiment: its instance with the data loaded, if it is built on this project's `Experiment`.
+      devices: those that it runs on.
+      data_fingerprint: hashes of its data.
+      identity: what makes it this run.
+      folder: where it lives.
+      checkpointer_factory: jaxline's hook, in place of checkpoints in the run folder.
+    """
+
+    config: ConfigDict
+    experiment_class: type
+    experiment: Experiment | None
+    devices: Sequence[Any]
+    data_fingerprint: dict[str, str]
+    identity: identity.Identity
+    folder: RunFolder
+    checkpointer_factory: CheckpointerFactory | None = None
+
+    def jaxline_config(self) -> ConfigDict:
+        """The config as jaxline's loops need it."""
+        config = copy.deepcopy(self.config)
+        if config.log_train_data_interval is None:  # jaxline offers None, but then fails on it.
+            config.log_train_data_interval = _NEVER
+        if self.experiment is not None:  # It picks its best weights itself, while it trains.
+            config.best_model_eval_metric = ""
+        return config
+
+
+def prepare(
+    config: ConfigDict,
+    experiment_class: type | None = None,
+    device_count: int | None = None,
+    checkpointer_factory: CheckpointerFactory | None = None,
+) -> Job:
+    """Checks the settings, loads the data and finds the run folder, but writes nothing."""
+    compat.apply()
+    available = devices.request(device_count)  # First, as a user's file may start JAX.
+    config = copy.deepcopy(config)
+    cls = experiment_class or _named_class(config)
+    if not issubclass(cls, jaxline_experiment.AbstractExperiment):
+        raise UsageError(f"experiment: {cls.__name__} is not a jaxline AbstractExperiment.")
+    if missing := sorted(getattr(cls, "__abstractmethods__", ())):
+        raise UsageError(f"experiment: {cls.__name__} must define {', '.join(missing)}.")
+    config.experiment = loading.reference_to(cls)
+
+    experiment, fingerprint = None, {}
+    if issubclass(cls, Experiment):
+        experiment = build(cls, "train", config, devices=device_count)
+        config.training_steps = experiment.training_steps
+        available, fingerprint = experiment.devices.list, experiment.data_fingerprint()
+    settings = resolve.short_keys(files.plain(config))
+    run_identity = identity.identify(settings, fingerprint, loading.users_sources(cls))
+    if not config.checkpoint_dir:
+        name = f"{config.recipe}-{identity.short_hash(run_identity)}"
+        config.checkpoint_dir = str(Path("runs", name))
+    folder = RunFolder(config.checkpoint_dir)
+    return Job(
+        config, cls, experiment, available, fingerprint, run_identity, folder, checkpointer_factory
+    )
+
+
+def build(cls: type[Experiment], mode: str, config: ConfigDict, **options: Any) -> Experiment:
+    """Constructs one of this project's experiments, from a config that must be meant for it."""
+    if "seeds" not in (config.experiment_kwargs.get("config") or {}):
+        raise UsageError(
+            f"--config: {cls.__name__} needs a config that starts from one of "
+            "haiku_models.config.base's functions, or from a recipe."
+        )
+    return cls(mode, **config.experiment_kwargs, **options)
+
+
+def _named_class(config: ConfigDict) -> type:
+    if not config.experiment:
+        raise UsageError(
+            f"{config.recipe}: does not name its experiment. Add --experiment=FILE.py:CLASS, or "
+            "set config.experiment."
+        )
+    return loading.load_class(config.experiment)

@@ -1,0 +1,66 @@
+"""jaxline's three modes."""
+
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from haiku_models import console
+from haiku_models.config.flags import MODES
+from haiku_models.errors import UsageError, check_choice
+from haiku_models.launch import evaluator, trainer
+from haiku_models.launch.job import Job
+from haiku_models.launch.stopping import StopRequest
+from haiku_models.runs.metrics import MetricsLog
+
+
+def check_mode(mode: str, restart: bool) -> None:
+    """Refuses an unknown mode. As in jaxline, any that starts with "eval_" evaluates."""
+    if not mode.startswith("eval_"):
+        check_choice("--jaxline_mode", mode, MODES)
+    if restart and mode.startswith("eval"):
+        raise UsageError("--restart starts training afresh, so it cannot go with an eval mode.")
+
+
+def run(job: Job, mode: str = "train", *, restart: bool = False) -> dict[str, Any] | None:
+    """Runs a job. Returns result.json's content, if its experiment has one."""
+    check_mode(mode, restart)
+    if mode.startswith("eval"):
+        return evaluator.evaluate_alone(job, mode)
+    stop = StopRequest()
+    with trainer.claimed_folder(job, restart) as log, stop.on_signals():
+        if mode == "train":
+            return trainer.train(job, log, stop)
+        return _train_and_evaluate(job, log, stop)
+
+
+def _train_and_evaluate(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None:
+    """Runs each in a thread, and raises the first error of either without waiting for the other."""
+    outcomes: queue.SimpleQueue[tuple[str, Any, BaseException | None]] = queue.SimpleQueue()
+    over = threading.Event()
+    twin = job.experiment.twin("eval") if job.experiment else None
+
+    def start(name: str, work: Callable[[], Any]) -> None:
+        def report() -> None:
+            try:
+                outcomes.put((name, work(), None))
+            except BaseException as error:
+                outcomes.put((name, None, error))
+
+        thread_name = console.WORKER_THREAD_PREFIX + name
+        threading.Thread(target=report, name=thread_name, daemon=True).start()
+
+    start("train", lambda: trainer.train(job, log, stop))
+    start("eval", lambda: evaluator.follow(job, twin, log, "eval", lambda: not over.is_set()))
+    returned: dict[str, Any] = {}
+    try:
+        while len(returned) < 2:
+            name, returned[name], error = outcomes.get()
+            if error is not None:
+                raise error
+            if name == "train":
+                over.set()
+    finally:
+        stop.set()
+        over.set()
+    return returned["train"]

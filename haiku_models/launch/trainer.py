@@ -1,0 +1,150 @@
+"""jaxline's `train` mode, with a run folder around it."""
+
+import contextlib
+import logging
+import signal
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jaxline import train as jaxline_train
+
+from haiku_models.errors import Interrupted
+from haiku_models.launch.job import Job
+from haiku_models.launch.stopping import StopRequest
+from haiku_models.runs import environment, files, predictions
+from haiku_models.runs.checkpointer import DiskCheckpointer
+from haiku_models.runs.metrics import MetricsLog, Writer
+from haiku_models.runs.progress import Progress
+from haiku_models.training import results, selection
+from haiku_models.training.experiment import Experiment
+from haiku_models.training.selection import Best
+
+logger = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def claimed_folder(job: Job, restart: bool) -> Iterator[MetricsLog]:
+    """Takes the job's folder for training, unless it holds another run, and describes the run."""
+    folder = job.folder
+    with folder.locked():
+        if restart:
+            folder.set_aside()
+        folder.check_identity(job.identity)
+        folder.write_config(job.config, job.identity)
+        files.write_json(
+            folder.environment, environment.describe(job.devices, job.data_fingerprint)
+        )
+        if job.experiment is not None and (fitted := job.experiment.preprocessing()) is not None:
+            files.write_json(folder.preprocessing, fitted)
+        with contextlib.closing(MetricsLog(folder)) as log:
+            yield log
+
+
+def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None:
+    """Trains, or resumes, to the end. Returns result.json's content, if the experiment has one."""
+    config, experiment = job.jaxline_config(), job.experiment
+    own_checkpointer = _Checkpointer(job)
+    factory = job.checkpointer_factory
+    checkpointer = factory(config, "train") if factory else own_checkpointer
+
+    def begin(step: int) -> None:
+        log.cut_back(step)
+        if experiment is None or experiment.should_run_step(step, config):
+            for stale in (job.folder.result, job.folder.test_predictions):
+                stale.unlink(missing_ok=True)
+        logger.info("%s", _opening(job, step))
+
+    def after_steps(step: int) -> None:
+        log.check()
+        progress.show(step)
+        if stop.signal_number is not None:
+            checkpointer.save("latest")
+            checkpointer.wait_for_checkpointing_to_finish()
+            raise Interrupted(
+                f"Stopped by {signal.Signals(stop.signal_number).name}. Step {step:,} is saved in "
+                f"{job.folder.path}: the same command, without --restart, resumes.",
+                stop.signal_number,
+            )
+
+    def construct(mode: str, init_rng: Any, **kwargs: Any) -> Experiment | None:
+        return experiment
+
+    with Progress(config.training_steps, log) as progress:
+        jaxline_train.train(
+            job.experiment_class if experiment is None else construct,
+            config,
+            checkpointer,
+            Writer(log, "train"),
+            periodic_actions=(_Hooks(begin, after_steps),),
+        )
+    if experiment is None:
+        log.check()
+        return None
+
+    last_step = checkpointer.get_experiment_state("latest").global_step
+    outcome = results.conclude(experiment, last_step)
+    own_checkpointer.save_best(outcome.bests)
+    for row in outcome.closing_rows:
+        log.write(last_step, row)
+    log.check()
+    if (predicted := experiment.test_predictions(outcome.bests)) is not None:
+        with files.replacing(job.folder.test_predictions) as file:
+            predictions.write_csv(file, predicted)
+    own_checkpointer.wait_for_checkpointing_to_finish()
+    files.write_json(job.folder.result, outcome.result)  # Last: it says that the run is complete.
+    return outcome.result
+
+
+class _Checkpointer(DiskCheckpointer):
+    """Also writes the best weights by themselves with each save, for `predict` to load."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job.folder.checkpoints, job.config.max_checkpoints_to_keep)
+        self._job = job
+
+    def save(self, ckpt_series: str) -> None:
+        super().save(ckpt_series)
+        experiment = self._job.experiment
+        # A finished run's best may be from its very last step, which its selection does not hold.
+        if experiment and experiment.selection.best and not self._job.folder.result.exists():
+            self.save_best(experiment.selection.best)
+
+    def save_best(self, bests: list[Best]) -> None:
+        self.series("best").save(max(best.step for best in bests), selection.to_nested(bests))
+
+
+class _Hooks:
+    """Stands among jaxline's periodic actions, to hear of the first step and of each later one."""
+
+    def __init__(self, begin: Callable[[int], None], after_steps: Callable[[int], None]) -> None:
+        self._begin, self._after_steps = begin, after_steps
+
+    def update_time(self, t: float, step: int) -> None:
+        self._begin(step)
+
+    def __call__(self, t: float, step: int, scalar_outputs: Any) -> None:
+        self._after_steps(step)
+
+    def wait_to_finish(self) -> None:
+        """Nothing here runs in the background."""
+
+
+def _opening(job: Job, step: int) -> str:
+    """Says what is about to happen, from `step` on."""
+    experiment, total, where = job.experiment, job.config.training_steps, job.folder.path
+    if experiment is not None and experiment.selection.all_stopped:
+        return (
+            f"{where} stopped early at step {step:,}, so there is nothing to train. To go further, "
+            "raise early_stopping_patience, which starts a new run."
+        )
+    if step >= total:
+        return f"{where} has already trained for {step:,} steps. --restart starts it afresh."
+    text = f"Resuming {where} at step {step:,} of" if step else f"Training {where} for"
+    text += f" {total:,} steps"
+    if experiment is None:
+        return text + "."
+    text += f" of batch {experiment.config.batch_size:,} on {experiment.devices}."
+    if experiment.horizon != total and experiment.config.optimizer.schedule != "constant":
+        text += f" The learning rate's schedule keeps its horizon, step {experiment.horizon:,}"
+        text += ", and stays at its final value after that." if experiment.horizon < total else "."
+    return text

@@ -1,0 +1,1 @@
+"""Gated Linear Networks: every neuron predicts the target and learns by a local rule."""

@@ -1,0 +1,183 @@
+"""The one table of models, by the names that `model.name` takes."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import haiku as hk
+
+from haiku_models.errors import UsageError, check_choice
+from haiku_models.nets.gln.predictor import GLNClassifier, GLNRegressor
+from haiku_models.nets.mlp import MLP, MLPEnsemble
+
+DataInfo = Mapping[str, Any]
+"""What a model must know of its data: "num_classes" to classify, else "num_targets" (default 1)."""
+
+REGRESSION, CLASSIFICATION = ("regression",), ("classification",)
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A model.
+
+    Attributes:
+      summary: one line for `haiku-models list`.
+      family: the experiments that can train it ask for this.
+      tasks: "regression", "classification" or both.
+      build: called inside a Haiku transform with a `DataInfo` and every argument; returns a
+        function of inputs and `is_training`.
+      defaults: its arguments.
+    """
+
+    summary: str
+    family: str
+    tasks: tuple[str, ...]
+    build: Callable[..., Any]
+    defaults: Mapping[str, Any]
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """A fresh copy of the defaults."""
+        return dict(self.defaults)
+
+
+def _gaussian_outputs(info: DataInfo) -> int:
+    return 2 * info.get("num_targets", 1)
+
+
+def _mlp_regression(info: DataInfo, **arguments: Any) -> MLP:
+    return MLP(num_outputs=_gaussian_outputs(info), **arguments)
+
+
+def _mlp_classification(info: DataInfo, **arguments: Any) -> MLP:
+    return MLP(num_outputs=info["num_classes"], **arguments)
+
+
+def _logistic_regression(info: DataInfo) -> MLP:
+    return MLP((), info["num_classes"])
+
+
+def _mlp_ensemble(info: DataInfo, **arguments: Any) -> MLPEnsemble:
+    outputs = info.get("num_classes") or _gaussian_outputs(info)
+    return MLPEnsemble(num_outputs=outputs, num_continuous=info.get("num_continuous"), **arguments)
+
+
+def _gaussian_gln(info: DataInfo, **arguments: Any) -> GLNRegressor:
+    return GLNRegressor(info.get("num_targets", 1), **arguments)
+
+
+def _bernoulli_gln(info: DataInfo, **arguments: Any) -> GLNClassifier:
+    return GLNClassifier(info["num_classes"], **arguments)
+
+
+def _gln(info: DataInfo, *, min_sigma_sq: float, **arguments: Any) -> GLNRegressor | GLNClassifier:
+    if "num_classes" in info:
+        return _bernoulli_gln(info, **arguments)
+    return _gaussian_gln(info, min_sigma_sq=min_sigma_sq, **arguments)
+
+
+_GLN = {"output_sizes": (32, 32, 32, 1), "context_dim": 4, "offset_std": 1.0}
+_GAUSSIAN_GLN = _GLN | {"min_sigma_sq": 0.5}
+
+MODELS = {
+    "gln": Entry(
+        "gaussian_gln for regression, bernoulli_gln for classes",
+        "gln",
+        REGRESSION + CLASSIFICATION,
+        _gln,
+        _GAUSSIAN_GLN,
+    ),
+    "gaussian_gln": Entry(
+        "a Gaussian Gated Linear Network for each target",
+        "gln",
+        REGRESSION,
+        _gaussian_gln,
+        _GAUSSIAN_GLN,
+    ),
+    "bernoulli_gln": Entry(
+        "a Bernoulli Gated Linear Network for each class",
+        "gln",
+        CLASSIFICATION,
+        _bernoulli_gln,
+        _GLN,
+    ),
+    "mlp_ensemble": Entry(
+        "a small ensemble of MLPs on periodic features",
+        "mlp",
+        REGRESSION + CLASSIFICATION,
+        _mlp_ensemble,
+        {
+            "hidden_sizes": (128, 128, 128),
+            "num_members": 4,
+            "num_frequencies": 4,
+            "frequency_scales": (0.05, 1.5),
+            "dropout_rate": 0.0,
+        },
+    ),
+    "mlp_regression": Entry(
+        "two ReLU layers of 100, and a Gaussian head",
+        "mlp",
+        REGRESSION,
+        _mlp_regression,
+        {"hidden_sizes": (100, 100), "dropout_rate": 0.0},
+    ),
+    "mlp_regression_small": Entry(
+        "one ReLU layer of 50, and a Gaussian head",
+        "mlp",
+        REGRESSION,
+        _mlp_regression,
+        {"hidden_sizes": (50,), "dropout_rate": 0.0},
+    ),
+    "mlp_classification": Entry(
+        "two ReLU layers of 256, and logits",
+        "mlp",
+        CLASSIFICATION,
+        _mlp_classification,
+        {"hidden_sizes": (256, 256), "dropout_rate": 0.0},
+    ),
+    "logistic_regression": Entry(
+        "one linear layer of logits", "mlp", CLASSIFICATION, _logistic_regression, {}
+    ),
+}
+
+
+def entry(name: str) -> Entry:
+    """Returns the entry called `name`."""
+    check_choice("model.name", name, MODELS)
+    return MODELS[name]
+
+
+def check_fits(name: str, family: str, task: str) -> None:
+    """Refuses a model that an experiment for `family` cannot train on `task`."""
+    found = entry(name)
+    if found.family != family or task not in found.tasks:
+        fitting = [key for key, e in MODELS.items() if e.family == family and task in e.tasks]
+        why = f"is not for {task}" if found.family == family else "needs another recipe"
+        raise UsageError(f"model.name: {name} {why}. Here, choose from {', '.join(fitting)}.")
+
+
+def build(name: str, data_info: DataInfo, **arguments: Any) -> Any:
+    """Builds a model, inside a Haiku transform. Call the result with inputs and `is_training`."""
+    found = entry(name)
+    for key in arguments:
+        check_choice(f"model (arguments of {name})", key, found.defaults)
+    try:
+        return found.build(data_info, **(found.arguments | arguments))
+    except ValueError as error:  # A constructor has refused an argument.
+        raise UsageError(f"model {name}: {error}") from error
+
+
+def get_model(
+    model_name: str, data_info: DataInfo, **kwargs: Any
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Returns `(apply, init)` of a stateful transform of `(batch, is_training)`.
+
+    A batch is a pair `(inputs, targets)`, whose targets are not used.
+    """
+    entry(model_name)
+
+    def forward(batch: tuple[Any, Any], is_training: bool) -> Any:
+        return build(model_name, data_info, **kwargs)(batch[0], is_training)
+
+    transformed = hk.transform_with_state(forward)
+    return transformed.apply, transformed.init

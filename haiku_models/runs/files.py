@@ -1,0 +1,64 @@
+"""Writing files whole or not at all, and as JSON that any parser reads."""
+
+import contextlib
+import enum
+import json
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+
+from haiku_models.errors import UsageError
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[TextIO]:
+    """Opens a text file that takes the place of `path` only once it is complete."""
+    partial = path.with_name(f".{path.name}.partial-{os.getpid()}")
+    try:
+        with partial.open("w", encoding="utf-8", newline="") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Writes the `plain` form of `value`."""
+    with replacing(path) as file:
+        file.write(json.dumps(plain(value), indent=2) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    """Reads one of a run's JSON files."""
+    try:
+        return json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{path}: is missing or damaged ({error}). Restore it.") from error
+
+
+def plain(value: Any) -> Any:
+    """Returns `value` in JSON's own types. NaN and infinity, which JSON lacks, become null."""
+    if isinstance(value, enum.Enum):
+        return value.name
+    if hasattr(value, "to_dict"):
+        return plain(value.to_dict())
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(plain, value), key=str)
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, str | int):
+        return value
+    if hasattr(value, "__array__") and not isinstance(value, type):
+        return plain(np.asarray(value).tolist())
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))  # An address differs in every process.

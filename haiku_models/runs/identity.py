@@ -1,0 +1,68 @@
+"""What makes two launches the same run: settings, data and code, but not length or devices."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+Identity = dict[str, Any]
+
+_SOURCE = "source file "
+_NOT_IDENTITY = frozenset(
+    {
+        # Length and place
+        *("training_steps", "epochs", "recipe", "checkpoint_dir"),
+        # Intervals
+        *("interval_type", "logging_interval_type", "checkpoint_interval_type"),
+        *("save_checkpoint_interval", "log_tensors_interval", "log_train_data_interval"),
+        *("validation_interval", "periodic_action_growth_ratios"),
+        # What is logged, kept and evaluated
+        *("log_async", "log_all_hosts", "log_all_train_data", "max_checkpoints_to_keep"),
+        *("save_initial_train_checkpoint", "train_checkpoint_all_hosts"),
+        *("best_checkpoint_all_hosts", "eval_initial_weights", "one_off_evaluate"),
+        *("eval_batch_size", "eval_wait_seconds"),
+    }
+)
+
+
+def identify(
+    settings: Mapping[str, Any], data: Mapping[str, str], sources: Mapping[str, str]
+) -> Identity:
+    """Returns a run's identity.
+
+    Unset keys are left out, so that a release can add an optional key without renaming old runs.
+
+    Args:
+      settings: the resolved config's plain values, by dotted key.
+      data: hashes of the data. One under a config key, such as "data.path", takes its place.
+      sources: hashes of the user's own source files, by name.
+    """
+    identity = {k: v for k, v in settings.items() if k not in _NOT_IDENTITY and v is not None}
+    identity["experiment"] = identity["experiment"].rpartition(":")[2]  # Its file may be moved.
+    hashes = {**data, **{_SOURCE + name: digest for name, digest in sources.items()}}
+    return identity | {key: _content(digest) for key, digest in hashes.items()}
+
+
+def short_hash(identity: Identity) -> str:
+    """The part of a default run folder's name that tells it from the recipe's other runs."""
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]
+
+
+def differences(stored: Identity, given: Identity) -> list[str]:
+    """Describes each key in which two identities differ."""
+    return [
+        f"{key}: {stored.get(key)} there, {given.get(key)} here"
+        for key in sorted({*stored, *given})
+        if stored.get(key) != given.get(key)
+    ]
+
+
+def edited_sources(stored: Identity, sources: Mapping[str, str]) -> list[str]:
+    """Names the user's source files that are not as the run had them."""
+    return [
+        name for name, hash_ in sources.items() if stored.get(_SOURCE + name) != _content(hash_)
+    ]
+
+
+def _content(digest: str) -> str:
+    return f"content {digest[:16]}"

@@ -1,0 +1,57 @@
+"""Writing predictions as CSV that is safe to open in a spreadsheet."""
+
+import contextlib
+import csv
+import math
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+from haiku_models.errors import UsageError
+from haiku_models.runs import files
+
+Predictions = Mapping[str, Sequence[Any]]
+"""Columns of equal length, by name. None or NaN is an empty cell."""
+
+_FORMULA = re.compile(r"[\t\r]|\s*[=@]|\s*[+-](?![0-9.,]*(?:[eE][+-]?[0-9]+)?%?\s*$)")
+
+
+@contextlib.contextmanager
+def destination(output: str | None, source: str) -> Iterator[TextIO]:
+    """Opens the file `output`, which is written whole or not at all, or else stdout, as UTF-8."""
+    if output is None:
+        if hasattr(sys.stdout, "reconfigure"):
+            sys.stdout.reconfigure(encoding="utf-8")
+        yield sys.stdout
+        return
+    path, input_path = Path(output).expanduser(), Path(source).expanduser()
+    if path.exists() and input_path.exists() and path.samefile(input_path):
+        raise UsageError(
+            f"--output: {output} is the input, which would be lost. Name another file."
+        )
+    try:
+        # A pipe or a device, as /dev/stdout is, must be written to and not replaced.
+        special = path.exists() and not path.is_file()
+        with (
+            path.open("w", encoding="utf-8") if special else files.replacing(path.resolve()) as file
+        ):
+            yield file
+    except OSError as error:
+        raise UsageError(f"--output: cannot write {output}: {error.strerror}.") from error
+
+
+def write_csv(file: TextIO, predictions: Predictions) -> None:
+    """Writes a header and the rows. Text that a spreadsheet would run gets an apostrophe first."""
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(map(_cell, predictions))
+    writer.writerows(zip(*(map(_cell, column) for column in predictions.values()), strict=True))
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, str):
+        return "'" + value if _FORMULA.match(value) else value
+    if isinstance(value, float):
+        return "" if math.isnan(value) else f"{value:.12g}"
+    return value

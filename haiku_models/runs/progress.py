@@ -1,0 +1,69 @@
+"""Showing how far training has come: a bar on a terminal, and plain lines otherwise."""
+
+import logging
+import sys
+import time
+from types import TracebackType
+from typing import Self
+
+import rich.console
+import rich.progress
+
+from haiku_models.runs.metrics import MetricsLog
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 5.0
+_SHOWN = (
+    *("train/loss", "validation/rmse", "validation/accuracy", "validation/loss"),
+    "train/steps_per_sec",
+)
+
+
+class Progress:
+    """A context in which `show` reports the step, out of `total`, with `log`'s newest metrics."""
+
+    def __init__(self, total: int, log: MetricsLog) -> None:
+        self._total = total
+        self._log = log
+        self._last_line = time.monotonic()
+        self._bar = rich.progress.Progress(
+            rich.progress.BarColumn(bar_width=None),
+            rich.progress.MofNCompleteColumn(),
+            rich.progress.TimeRemainingColumn(compact=True),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            console=rich.console.Console(stderr=True, soft_wrap=True, highlight=False),
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=4,
+        )
+        self._task = self._bar.add_task("compiling", total=total)
+        self._has_bar = sys.stderr.isatty() and self._bar.console.is_interactive
+
+    def __enter__(self) -> Self:
+        if self._has_bar:
+            self._bar.start()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._has_bar:
+            self._bar.stop()
+
+    def show(self, step: int) -> None:
+        """Reports that `step` steps are done."""
+        due = self._last_line + _SECONDS_BETWEEN_LINES
+        if self._has_bar:
+            self._bar.update(self._task, completed=step, description=self._metrics(most=2))
+        elif self._log.latest and (step == self._total or time.monotonic() > due):
+            self._last_line = time.monotonic()
+            logger.info("step %d/%d  %s", step, self._total, self._metrics(most=len(_SHOWN)))
+
+    def _metrics(self, most: int) -> str:
+        latest = self._log.latest
+        names = [name for name in _SHOWN if name in latest][:most]
+        return "  ".join(f"{name} {latest[name]:.5g}" for name in names)

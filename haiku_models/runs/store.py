@@ -1,0 +1,160 @@
+"""Checkpoints on disk: Orbax arrays with checksums, written atomically and in the background."""
+
+import concurrent.futures
+import hashlib
+import json
+import logging
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from haiku_models.errors import RunError
+from haiku_models.runs import trees
+from haiku_models.runs.trees import Nested
+
+logger = logging.getLogger(__name__)
+
+_ARRAYS, _VALUES, _CHECKSUMS = "arrays", "values.json", "checksums.json"
+_TEMPORARY = ".temporary-"
+
+
+class _DamagedError(Exception):
+    pass
+
+
+class Series:
+    """One folder of checkpoints, each in a subfolder named after its step.
+
+    Args:
+      path: the folder.
+      keep: how many checkpoints to keep.
+    """
+
+    def __init__(self, path: Path, keep: int = 1) -> None:
+        self.path = path
+        self._keep = keep
+        self._worker = concurrent.futures.ThreadPoolExecutor(1, "checkpoint-writer")
+        self._pending: concurrent.futures.Future[None] | None = None
+        self._whole_step: int | None = None  # what this object has itself written or verified
+
+    def steps(self) -> list[int]:
+        """The steps that have a checkpoint, oldest first."""
+        return sorted(int(entry.name) for entry in self.path.glob("*") if entry.name.isdecimal())
+
+    def save(self, step: int, tree: Nested) -> None:
+        """Starts to write `tree`, whose arrays must be NumPy's and must not change afterwards.
+
+        It first waits for the save before it, and raises that one's error if it failed.
+        """
+        self.wait()
+        if step != self._whole_step:
+            self._pending = self._worker.submit(self._write, step, tree)
+
+    def wait(self) -> None:
+        """Waits for the save in progress, and raises its error if it failed."""
+        pending, self._pending = self._pending, None
+        if pending is not None and (error := pending.exception()):
+            raise RunError(
+                f"{self.path}: a checkpoint could not be saved ({error}). The earlier ones are "
+                "intact: remove the cause, and the same command resumes."
+            ) from error
+
+    def load(self) -> tuple[int, Nested]:
+        """Returns the newest checkpoint that is whole, with its step. Names any that is not."""
+        damaged: dict[int, str] = {}
+        while steps := [step for step in self.steps() if step not in damaged]:
+            folder = self.path / str(steps[-1])
+            try:
+                tree = _read(folder)
+            except (_DamagedError, OSError, ValueError) as error:
+                if folder.exists():  # Otherwise a trainer has just replaced it with a newer one.
+                    damaged[steps[-1]] = f"{folder} is damaged: {error}"
+                continue
+            for problem in damaged.values():
+                logger.warning("%s. Using the checkpoint of step %d.", problem, steps[-1])
+            self._whole_step = steps[-1]
+            return steps[-1], tree
+        problems = "; ".join(damaged.values()) or f"{self.path} holds no checkpoint"
+        raise RunError(f"{problems}. Restore a copy, or train afresh with --restart.")
+
+    def _write(self, step: int, tree: Nested) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._clear_temporary()  # A killed process may have left some.
+        try:
+            new = self.path / f"{_TEMPORARY}new"
+            new.mkdir()
+            _write_content(new, tree)
+            self._discard([step] if step in self.steps() else [])
+            new.rename(self.path / str(step))
+            _sync(self.path)
+            self._whole_step = step
+            # Later steps are from a past that this run has left: it resumed from before them.
+            kept = [other for other in self.steps() if other <= step][-self._keep :]
+            self._discard([other for other in self.steps() if other not in kept])
+        finally:
+            self._clear_temporary()
+
+    def _discard(self, steps: list[int]) -> None:
+        """Renames first, so that a folder named after a step is never half deleted."""
+        for step in steps:
+            (self.path / str(step)).rename(self.path / f"{_TEMPORARY}{step}")
+
+    def _clear_temporary(self) -> None:
+        for folder in self.path.glob(f"{_TEMPORARY}*"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _orbax() -> Any:
+    import orbax.checkpoint as ocp  # Half a second, which the background thread can spare.
+
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
+
+
+def _write_content(folder: Path, tree: Nested) -> None:
+    arrays, values = [], []
+    for path, leaf in trees.items(tree):
+        if not isinstance(leaf, np.ndarray | np.generic):
+            values.append({"path": path, "value": leaf})
+        elif leaf.size:
+            arrays.append((path, np.asarray(leaf)))
+        else:  # Orbax refuses an array with no elements.
+            values.append({"path": path, "empty": {"shape": leaf.shape, "dtype": leaf.dtype.name}})
+    if arrays:
+        _orbax().save(folder.resolve() / _ARRAYS, trees.from_items(arrays))
+    (folder / _VALUES).write_text(json.dumps(values), encoding="utf-8")
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    checksums = {path.relative_to(folder).as_posix(): _sha256(path) for path in files}
+    (folder / _CHECKSUMS).write_text(json.dumps(checksums, indent=2), encoding="utf-8")
+    for written in (*folder.rglob("*"), folder):
+        _sync(written)
+
+
+def _read(folder: Path) -> Nested:
+    """Verifies every file first: Orbax by itself would restore a flipped bit without a word."""
+    checksums = json.loads((folder / _CHECKSUMS).read_text(encoding="utf-8"))
+    for name, expected in checksums.items():
+        if _sha256(folder / name) != expected:
+            raise _DamagedError(f"{name} does not match its checksum")
+    leaves = [
+        (entry["path"], entry["value"] if "value" in entry else np.empty(**entry["empty"]))
+        for entry in json.loads((folder / _VALUES).read_text(encoding="utf-8"))
+    ]
+    if any(name.startswith(_ARRAYS) for name in checksums):
+        leaves += trees.items(_orbax().restore(folder.resolve() / _ARRAYS))
+    return trees.from_items(leaves)
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

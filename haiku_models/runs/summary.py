@@ -1,0 +1,43 @@
+"""The few lines with which a run ends."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+_NOT_SHOWN = ("count", "loss", "interval_scale")
+_MOST_LINES = 16
+
+
+def summarise(result: Mapping[str, Any] | None, folder: Path) -> str:
+    """Sets out a run's result.json: its test metrics beside the baselines', and where it is."""
+    if result is None:
+        return f"Run folder: {folder}"
+    metrics = result["metrics"]
+    part = "test" if any(name.startswith("test/") for name in metrics) else "validation"
+    columns = {"model": metrics, **result.get("baselines", {})}
+    names = [name for name in metrics if name.startswith(f"{part}/")]
+    names = [n for n in names if not n.startswith(_NOT_SHOWN, len(part) + 1)] or names
+    count = metrics.get(f"{part}/count")
+    rows = [[part if count is None else f"{part} ({count:,.0f} rows)", *columns]]
+    rows += [
+        [name.removeprefix(f"{part}/"), *(_number(column.get(name)) for column in columns.values())]
+        for name in names[:_MOST_LINES]
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    ]
+    ending = "Stopped early" if result["stopped_early"] else "Finished"
+    which = (
+        f"Means over {len(result['seeds'])} seeds, each at its best step on validation data"
+        if "seeds" in result
+        else f"Step {result['step']:,} was best on validation data"
+    )
+    head = f"{ending} at step {result['last_step']:,}. {which}:"
+    return "\n".join([head, "", *table, "", f"Run folder: {folder}"])
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:#.4g}"

@@ -1,0 +1,1 @@
+"""What experiments on one kind of data share: loading, scoring and predicting."""

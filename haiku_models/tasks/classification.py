@@ -1,0 +1,75 @@
+"""Scoring predicted class probabilities.
+
+Axes: N examples, K classes, D inputs.
+"""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from haiku_models.data.tables.targets import ClassTarget
+from haiku_models.runs.predictions import Predictions
+
+_LEAST_PROBABILITY = 1e-7  # It is what a class that training never saw is taken to get.
+
+
+class Classification:
+    """The metrics and the output columns of a model of `target`, which predicts [N, K]."""
+
+    def __init__(self, target: ClassTarget) -> None:
+        self._classes = target.classes
+
+    def validate(self, predicted: np.ndarray, truth: np.ndarray) -> dict[str, float]:
+        """Returns the metrics; nothing is fitted to the validation data."""
+        return self.score(predicted, truth)
+
+    def calibrate(self, predicted: np.ndarray, validation: Mapping[str, float]) -> np.ndarray:
+        """Returns the probabilities as they are."""
+        return predicted
+
+    def score(self, predicted: np.ndarray, truth: np.ndarray) -> dict[str, float]:
+        """Returns the metrics for class indices `truth` [N], in which -1 is an unknown class."""
+        given = np.where(truth < 0, 0, predicted[np.arange(len(truth)), truth])
+        nll = float(-np.log(np.maximum(given, _LEAST_PROBABILITY)).mean())
+        metrics = {"accuracy": float(np.mean(predicted.argmax(axis=1) == truth))}
+        if len(self._classes) == 2:
+            metrics["roc_auc"] = _roc_auc(predicted[:, 1], truth == 1)
+        return metrics | {"nll": nll, "loss": nll, "count": len(truth)}
+
+    def columns(self, predicted: np.ndarray) -> Predictions:
+        """Returns the likeliest class, and its probability."""
+        return {
+            "prediction": [self._classes[index] for index in predicted.argmax(axis=1)],
+            "probability": predicted.max(axis=1).tolist(),
+        }
+
+    def truth_columns(self, truth: np.ndarray) -> Predictions:
+        """Returns the true classes as an output column; an unknown one is empty."""
+        return {"target": [self._classes[index] if index >= 0 else None for index in truth]}
+
+    def baselines(
+        self, inputs: np.ndarray, truth: np.ndarray
+    ) -> dict[str, Callable[[np.ndarray], np.ndarray]]:
+        """Fits a logistic regression and the class shares to the training `inputs` and `truth`."""
+        from sklearn import dummy, exceptions, linear_model  # Takes over a second to import.
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", exceptions.ConvergenceWarning)
+            warnings.filterwarnings("ignore", "The number of unique classes")
+            linear = linear_model.LogisticRegression(max_iter=300).fit(inputs, truth)
+            constant = dummy.DummyClassifier().fit(inputs, truth)
+        return {"linear": linear.predict_proba, "constant": constant.predict_proba}
+
+    @staticmethod
+    def pool(seeds: Sequence[np.ndarray]) -> np.ndarray:
+        """Averages the seeds' probabilities."""
+        return np.mean(seeds, axis=0)
+
+
+def _roc_auc(scores: np.ndarray, positive: np.ndarray) -> float:
+    from sklearn import metrics
+
+    if positive.all() or not positive.any() or not np.isfinite(scores).all():
+        return np.nan
+    return float(metrics.roc_auc_score(positive, scores))

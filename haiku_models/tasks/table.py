@@ -1,0 +1,156 @@
+"""What every experiment on a table shares: its data, its metrics, its baselines and `predict`.
+
+Axes: B batch, N rows, D encoded inputs, T targets, K classes.
+"""
+
+import abc
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from haiku_models.data.tables import dataset
+from haiku_models.data.tables.encoder import TableEncoder
+from haiku_models.data.tables.files import read_table
+from haiku_models.data.tables.spec import TableSpec
+from haiku_models.data.tables.targets import ClassTarget, Scaling
+from haiku_models.errors import UsageError
+from haiku_models.nets import registry
+from haiku_models.runs.predictions import Predictions
+from haiku_models.tasks.classification import Classification
+from haiku_models.tasks.regression import Regression
+from haiku_models.training.experiment import Experiment, mean_metrics
+from haiku_models.training.selection import Best
+from haiku_models.training.state import PyTree, Weights
+
+
+class TableExperiment(Experiment):
+    """An experiment on the table that `config.data` names. A subclass says how its model learns.
+
+    A batch is a dict of "inputs" [B, D] and "targets": scaled numbers [B, T], or class indices [B].
+    """
+
+    MODEL_FAMILY: ClassVar[str]
+    """The registry entries that this experiment can train."""
+    TARGET_SCALING: ClassVar[Scaling] = "standard"
+
+    @abc.abstractmethod
+    def distribution(self, weights: Weights, inputs: jax.Array) -> PyTree:
+        """Maps inputs [B, D] to `Gaussians` on the targets' scale, or to probabilities [B, K]."""
+
+    def build_model(self) -> Any:
+        """Builds the config's model for this table. Call it inside a Haiku transform."""
+        return registry.build(data_info=self._fitted["data_info"], **self.config.model)
+
+    @property
+    def classifies(self) -> bool:
+        """Whether the target is classes."""
+        return isinstance(self.encoder.target, ClassTarget)
+
+    @functools.cached_property
+    def spec(self) -> TableSpec:
+        """The config's `data` section."""
+        try:
+            return TableSpec(**self.config.data)
+        except TypeError as error:
+            raise UsageError(f"data: {str(error).partition('() ')[2] or error}.") from error
+
+    @functools.cached_property
+    def dataset(self) -> dataset.TableDataset:
+        """The table, split and encoded."""
+        loaded = dataset.load(self.spec, self.TARGET_SCALING, self.precision.dtype)
+        registry.check_fits(self.config.model.name, self.MODEL_FAMILY, loaded.encoder.target.task)
+        return loaded
+
+    @functools.cached_property
+    def encoder(self) -> TableEncoder:
+        """What was fitted to the training rows."""
+        return TableEncoder.from_json(self._fitted)
+
+    def training_data(self) -> PyTree:
+        train = self.dataset.parts["train"]
+        return {"inputs": train.inputs, "targets": self.encoder.target.encode(train.targets)}
+
+    def data_fingerprint(self) -> dict[str, str]:
+        return self.dataset.fingerprints
+
+    def preprocessing(self) -> Any:
+        return self._fitted
+
+    def validate(self, weights: Weights) -> Mapping[str, float]:
+        part = self.dataset.parts["validation"]
+        return self._task.validate(self._predicted(weights, part.inputs), part.targets)
+
+    def test(self, best: Best) -> Mapping[str, float]:
+        part = self.dataset.parts.get("test")
+        return self._task.score(self._pooled([best], part.inputs), part.targets) if part else {}
+
+    def baselines(self) -> Mapping[str, Mapping[str, float]]:
+        task, parts = self._task, self.dataset.parts
+        validation, test = parts["validation"], parts.get("test")
+        scores = {}
+        for name, predict in task.baselines(parts["train"].inputs, parts["train"].targets).items():
+            metrics = task.validate(predict(validation.inputs), validation.targets)
+            scores[name] = mean_metrics("validation", [metrics])
+            if test is not None:
+                predicted = task.calibrate(predict(test.inputs), metrics)
+                scores[name] |= mean_metrics("test", [task.score(predicted, test.targets)])
+        return scores
+
+    def test_predictions(self, bests: Sequence[Best]) -> Predictions | None:
+        if (part := self.dataset.parts.get("test")) is None:
+            return None
+        columns = self._task.columns(self._pooled(bests, part.inputs))
+        return {"id": part.rows.tolist(), **columns, **self._task.truth_columns(part.targets)}
+
+    def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
+        if self.stored_preprocessing is None and self.mode == "predict":
+            raise UsageError("The run's preprocessing.json is missing. Copy the whole run folder.")
+        encoder, options = self.encoder, self.spec.options_for_new_rows
+        table = read_table(path, options, encoder.header_names)
+        kept = table.columns_named("--keep", keep)
+        inputs = encoder.encode(
+            encoder.open(table, options, with_target=False), self.precision.dtype
+        )
+
+        output: dict[str, list[Any]] = {"id": list(range(len(table)))}
+        for name, values in self._task.columns(self._pooled(bests, inputs.values)).items():
+            output[name] = [None if row in inputs.unreadable else v for row, v in enumerate(values)]
+        notes = inputs.notes | inputs.unreadable
+        output["note"] = ["; ".join(notes.get(row, ())) for row in range(len(table))]
+        for name in kept:
+            label = name
+            while label in output:
+                label = f"input_{label}"
+            output[label] = table.frame[name].astype("str").fillna("").tolist()
+        return output
+
+    @functools.cached_property
+    def _fitted(self) -> dict[str, Any]:
+        if self.stored_preprocessing is not None:
+            return self.stored_preprocessing
+        target = self.dataset.encoder.target
+        outputs = (
+            {"num_classes": len(target.classes)}
+            if isinstance(target, ClassTarget)
+            else {"num_targets": len(target.names)}
+        )
+        info = outputs | {"num_continuous": self.dataset.num_continuous}
+        return self.dataset.encoder.to_json() | {"data_info": info}
+
+    @functools.cached_property
+    def _task(self) -> Any:
+        target = self.encoder.target
+        return Classification(target) if isinstance(target, ClassTarget) else Regression(target)
+
+    def _predicted(self, weights: Weights, inputs: np.ndarray) -> PyTree:
+        predicted = self.map_examples(self.distribution, weights, inputs)
+        return jax.tree.map(lambda array: array.astype(np.float64), predicted)
+
+    def _pooled(self, bests: Sequence[Best], inputs: np.ndarray) -> PyTree:
+        task = self._task
+        return task.pool(
+            [task.calibrate(self._predicted(b.weights, inputs), b.metrics) for b in bests]
+        )

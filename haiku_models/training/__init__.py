@@ -1,0 +1,1 @@
+"""The base experiments, the compiled loop, devices, optimisers and evaluation."""

@@ -1,0 +1,82 @@
+"""What an experiment says about itself. `Experiment` makes a jaxline experiment of that."""
+
+import abc
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from haiku_models.errors import UsageError
+from haiku_models.runs import trees
+from haiku_models.runs.predictions import Predictions
+from haiku_models.training.selection import Best
+from haiku_models.training.state import Context, Metrics, PyTree, State, Weights
+
+_DEFAULT_STEPS = 1000
+
+
+class Definition(abc.ABC):
+    """The methods that an experiment fills in: two pure functions, its data and its evaluation."""
+
+    # How it learns.
+
+    @abc.abstractmethod
+    def init(self, key: jax.Array) -> State:
+        """Returns one seed's first state. It must be pure."""
+
+    @abc.abstractmethod
+    def update(self, state: State, batch: PyTree, ctx: Context) -> tuple[State, Metrics]:
+        """Takes one step, on this device's rows of the batch. It must be pure.
+
+        The shared state and the scalar metrics must come out the same on every device.
+        """
+
+    @abc.abstractmethod
+    def weights(self, shared: PyTree) -> Weights:
+        """Picks, from the shared state, the weights to evaluate."""
+
+    # What it learns from.
+
+    @abc.abstractmethod
+    def training_data(self) -> PyTree:
+        """Returns NumPy arrays [N, ...] to draw batches from, or None if `update` needs none."""
+
+    def data_fingerprint(self) -> dict[str, str]:
+        """Returns hashes of the data. One named after a key, as "data.path", stands in for it."""
+        digest = hashlib.sha256()
+        for path, array in trees.items(trees.to_nested({"data": self.training_data()})):
+            digest.update(f"{path}{array.shape}{array.dtype}".encode())
+            digest.update(np.ascontiguousarray(array).tobytes())
+        return {"training data": digest.hexdigest()}
+
+    def preprocessing(self) -> Any:
+        """Returns, as JSON, whatever was fitted to the training data and is needed to predict."""
+        return None
+
+    def default_steps(self) -> int:
+        """The run's length when the config gives none."""
+        return _DEFAULT_STEPS
+
+    # How it is judged. These run on the host, and are given NumPy weights.
+
+    @abc.abstractmethod
+    def validate(self, weights: Weights) -> Mapping[str, float]:
+        """Returns metrics on the validation data."""
+
+    def test(self, best: Best) -> Mapping[str, float]:
+        """Returns metrics on the test data, for one seed's best weights."""
+        return {}
+
+    def baselines(self) -> Mapping[str, Mapping[str, float]]:
+        """Returns, by name, the metrics of simple methods, keyed as in result.json."""
+        return {}
+
+    def test_predictions(self, bests: Sequence[Best]) -> Predictions | None:
+        """Returns the predictions on the test data that the run should save."""
+        return None
+
+    def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
+        """Returns predictions for a user's input, with its columns `keep` copied through."""
+        raise UsageError(f"{type(self).__name__} does not define predict.")

@@ -1,0 +1,246 @@
+"""The base class of every experiment: jaxline's interface around a `Definition`."""
+
+import copy
+import functools
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jaxline import experiment as jaxline_experiment
+from ml_collections import ConfigDict
+
+from haiku_models import compat
+from haiku_models.errors import RunError, require
+from haiku_models.runs import trees
+from haiku_models.training import schedule, selection, shuffling
+from haiku_models.training.definition import Definition
+from haiku_models.training.devices import Devices
+from haiku_models.training.evaluation import ExampleMapper
+from haiku_models.training.pacing import Pacing
+from haiku_models.training.precision import Precision
+from haiku_models.training.program import NO_STEP, Program
+from haiku_models.training.selection import Best, Selection
+from haiku_models.training.state import PyTree, Weights
+
+_VALIDATIONS_A_RUN = 50
+
+
+class Experiment(Definition, jaxline_experiment.AbstractExperiment):
+    """Gives a `Definition` devices, fused steps, seeds, validation, early stopping and snapshots.
+
+    Constructing one checks its settings, but reads no data and compiles nothing.
+
+    Args:
+      mode: jaxline's mode.
+      init_rng: not used. Every key derives from `random_seed`, so that seeds can be run together.
+      config: the recipe's `experiment_kwargs.config`.
+      devices: how many to use; by default, the most that divide the batch.
+      stored_preprocessing: an earlier run's `preprocessing()`, for predicting without its data.
+    """
+
+    def __init__(
+        self,
+        mode: str,
+        init_rng: jax.Array | None = None,
+        *,
+        config: ConfigDict,
+        devices: int | None = None,
+        stored_preprocessing: Any = None,
+    ) -> None:
+        compat.apply()
+        self.mode = mode
+        self.config = config
+        self.stored_preprocessing = stored_preprocessing
+        self.precision = Precision(config.precision)
+        self.check_config()
+        accumulation_steps = config.get("accumulation_steps", 1)
+        self.devices = Devices.for_batch(config.batch_size, accumulation_steps, devices)
+        self.seeds = range(config.random_seed, config.random_seed + config.seeds)
+        self.selection = Selection(
+            config.best_model_eval_metric,
+            config.best_model_eval_metric_higher_is_better,
+            config.early_stopping_patience,
+        )
+        self._stored_horizon: int | None = None
+        self._mappers: dict[Callable[..., Any], ExampleMapper] = {}
+
+    def twin(self, mode: str) -> Self:
+        """Returns an experiment that shares this one's loaded data, but has a state of its own."""
+        twin = copy.copy(self)
+        twin.mode, twin.selection, twin._mappers = mode, copy.copy(self.selection), {}
+        twin.__dict__.pop("_program", None)
+        return twin
+
+    # For subclasses to extend or to use.
+
+    def check_config(self) -> None:
+        """Refuses impossible settings."""
+        for key in (
+            *("seeds", "batch_size", "eval_batch_size", "training_steps", "epochs"),
+            *("validation_interval", "early_stopping_patience"),
+        ):
+            value = self.config[key]
+            require(value is None or value > 0, key, "more than 0", value)
+        schedule.check(self.config.optimizer)
+
+    def hyperparameters(self) -> dict[str, float]:
+        """Returns the values that `update` finds in `ctx.hyper`."""
+        hyper = schedule.hyperparameters(self.config.optimizer, self.horizon)
+        clip_norm = self.config.optimizer.clip_norm
+        return hyper if clip_norm is None else hyper | {"clip_norm": clip_norm}
+
+    def map_examples(
+        self, function: Callable[[Weights, PyTree], PyTree], weights: Weights, inputs: PyTree
+    ) -> PyTree:
+        """Applies a method of weights and a batch to each of `inputs` [N, ...] exactly once."""
+        if function not in self._mappers:
+            size = self.config.eval_batch_size
+            self._mappers[function] = ExampleMapper(function, self.devices, size)
+        with self.precision.scope():
+            return self._mappers[function](weights, inputs)
+
+    # Lengths.
+
+    @functools.cached_property
+    def data(self) -> PyTree:
+        """`training_data()`, read once."""
+        data = self.training_data()
+        sizes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(data)}
+        if data is not None and (len(sizes) != 1 or sizes & {(), (0,)}):
+            shapes = jax.tree.map(np.shape, data)
+            raise ValueError(f"training_data: expected arrays [N, ...] of one N, got {shapes}.")
+        return data
+
+    @property
+    def num_examples(self) -> int | None:
+        """How many training examples there are, if there is training data."""
+        return None if self.data is None else len(jax.tree.leaves(self.data)[0])
+
+    @property
+    def training_steps(self) -> int:
+        """The run's length."""
+        steps, epochs = self.config.training_steps, self.config.epochs
+        if steps is None and epochs is not None:
+            require(self.data is not None, "epochs", "None, as there is no data set", epochs)
+            steps = math.ceil(epochs * (self.num_examples or 0) / self.config.batch_size)
+        steps = steps or self.default_steps()
+        most = min(shuffling.MAX_EXAMPLES_SEEN // self.config.batch_size, 2**31 - 1)
+        require(steps <= most, "training_steps", f"at most {most:,} at this batch_size", steps)
+        return steps
+
+    @property
+    def horizon(self) -> int:
+        """The step at which the schedule ends. A run that is lengthened keeps its first one."""
+        return self.config.optimizer.decay_steps or self._stored_horizon or self.training_steps
+
+    @property
+    def validation_interval(self) -> int:
+        """Steps between validations."""
+        return self.config.validation_interval or max(self.horizon // _VALIDATIONS_A_RUN, 10)
+
+    # jaxline's interface.
+
+    def should_run_step(self, global_step: int, config: ConfigDict) -> bool:
+        return global_step < self.training_steps and not self.selection.all_stopped
+
+    def step(self, *, global_step: Any, rng: Any = None, writer: Any = None) -> dict[str, Any]:
+        """Takes exactly one step, so that jaxline's own loop can drive this experiment."""
+        start = int(np.ravel(global_step)[0])
+        return self._advance(start, start + 1, 1, writer)
+
+    def train_loop(
+        self, config: ConfigDict, state: Any, periodic_actions: Sequence[Any], writer: Any = None
+    ) -> None:
+        """Takes many steps a dispatch, with the same result as `step` would give."""
+        pacing = Pacing(config, self.validation_interval, self.training_steps)
+        while self.should_run_step(state.global_step, config):
+            start, began = state.global_step, time.perf_counter()
+            stop = pacing.next_stop(start)
+            scalars = self._advance(start, stop, pacing.tally_steps, writer)
+            pacing.record(stop - start, time.perf_counter() - began)
+            state.global_step = stop
+            # jaxline lists saving before logging. A checkpoint must not get ahead of the log.
+            for action in reversed(periodic_actions):
+                action(time.time(), stop, scalars)
+                action.wait_to_finish()
+
+    def evaluate(self, *, global_step: Any, rng: Any = None, writer: Any = None) -> dict[str, Any]:
+        """Returns the validation metrics of the present weights."""
+        return mean_metrics("validation", [c.metrics for c in self.candidates(global_step)])
+
+    def snapshot_state(self) -> trees.Nested:
+        with self.precision.scope():
+            snapshot = {"program": self.program.snapshot(), "horizon": self.horizon}
+        best = self.selection.best
+        return snapshot | ({"best": selection.to_nested(best)} if best else {})
+
+    def restore_from_snapshot(self, snapshot_state: Mapping[str, Any]) -> None:
+        self._stored_horizon = int(snapshot_state["horizon"])
+        self.selection.best = selection.from_nested(snapshot_state.get("best", {}))
+        with self.precision.scope():
+            self._program.restore(snapshot_state["program"])
+            self._program.set_hyperparameters(self.hyperparameters())
+
+    # The state on the devices.
+
+    @property
+    def program(self) -> Program:
+        """The compiled program, with a fresh state unless one has been restored."""
+        with self.precision.scope():
+            if self._program.carry is None:
+                self._program.initialize()
+                self._program.set_hyperparameters(self.hyperparameters())
+        return self._program
+
+    def candidates(self, global_step: Any) -> list[Best]:
+        """Validates each seed's present weights."""
+        step = int(np.ravel(global_step)[0])
+        return [
+            Best(step, weights, {k: _number(v) for k, v in self.validate(weights).items()})
+            for weights in self.program.shared(self.weights)
+        ]
+
+    @functools.cached_property
+    def _program(self) -> Program:
+        size = self.config.batch_size
+        return Program(self.init, self.update, self.data, self.seeds, size, self.devices)
+
+    def _advance(self, start: int, stop: int, tally_steps: int, writer: Any) -> dict[str, Any]:
+        """Takes steps `start` to `stop` - 1, validates if that is due, and returns the metrics."""
+        program = self.program
+        with self.precision.scope():
+            program.run(start, stop, tally_steps)
+        metrics, first_bad_steps = program.metrics()
+        running = [i for i in range(len(self.seeds)) if not self.selection.has_stopped(i)]
+        for index in running:
+            if first_bad_steps[index] != NO_STEP:
+                names = [name for name, values in metrics.items() if not np.isfinite(values[index])]
+                raise RunError(
+                    f"Training diverged at step {first_bad_steps[index] + 1} of seed "
+                    f"{self.seeds[index]}: {', '.join(names) or 'a metric'} is not finite. Earlier "
+                    "checkpoints are kept. Lower optimizer.learning_rate, or set "
+                    "optimizer.clip_norm."
+                )
+        if stop % self.validation_interval == 0:
+            candidates = self.candidates(stop)
+            self.selection.best = self.selection.after(candidates)
+            if writer is not None:
+                seen = [candidates[index].metrics for index in running]
+                writer.write_scalars(stop, mean_metrics("validation", seen))
+        return {f"train/{name}": values[running].mean() for name, values in metrics.items()}
+
+
+def mean_metrics(part: str, seeds: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Averages the seeds' metrics, and names them `part`/NAME. A count stays a whole number."""
+    means = {}
+    for name in seeds[0] if seeds else ():
+        values = [_number(metrics[name]) for metrics in seeds]
+        means[f"{part}/{name}"] = values[0] if len(set(values)) == 1 else float(np.mean(values))
+    return means
+
+
+def _number(value: Any) -> float:
+    return np.asarray(value).item()

@@ -1,0 +1,182 @@
+"""Gradient descent: the usual `init` and `update`, derived from a Haiku function and a loss.
+
+Axes: B rows of a batch on one device.
+"""
+
+import abc
+import functools
+from typing import Any, NamedTuple
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import jmp
+import optax
+
+from haiku_models.errors import require
+from haiku_models.nets import dropout
+from haiku_models.training import optimizers, schedule
+from haiku_models.training.experiment import Experiment
+from haiku_models.training.state import AXIS, Context, Metrics, PyTree, State, Weights
+
+_FIRST_LOSS_SCALE = 2.0**15
+
+
+class Loss(NamedTuple):
+    """Losses [B, ...] with weights of the same shape; 0 masks an entry out."""
+
+    values: jax.Array
+    weights: jax.Array
+
+
+class Learner(NamedTuple):
+    """The shared state of gradient descent."""
+
+    weights: Weights
+    optimizer: optax.OptState
+    ema: Weights | None
+    loss_scale: tuple[jax.Array, jax.Array] | None  # jmp's scale, and its count of good steps
+
+
+class GradientExperiment(Experiment):
+    """An experiment that descends the mean of `loss`, with the config's optimiser.
+
+    Its training data is a dict with the model's "inputs" and whatever else `loss` needs.
+    """
+
+    @abc.abstractmethod
+    def forward(self, inputs: PyTree, is_training: bool) -> PyTree:
+        """The model, as an untransformed Haiku function of inputs [B, ...]."""
+
+    @abc.abstractmethod
+    def loss(self, outputs: PyTree, batch: PyTree) -> jax.Array | Loss:
+        """Returns losses [B, ...], not their mean."""
+
+    def outputs(self, weights: Weights, inputs: PyTree) -> PyTree:
+        """Runs the model for evaluation, in the run's precision. Pass it to `map_examples`."""
+        return self._apply(weights, jax.random.key(0), inputs, is_training=False)[0]
+
+    def check_config(self) -> None:
+        super().check_config()
+        optimizers.check(self.config.optimizer)
+        steps, decay = self.config.accumulation_steps, self.config.ema_decay
+        require(steps >= 1, "accumulation_steps", "1 or more", steps)
+        require(decay is None or 0 <= decay < 1, "ema_decay", "0 to below 1, or None", decay)
+
+    def hyperparameters(self) -> dict[str, float]:
+        hyper = super().hyperparameters() | optimizers.hyperparameters(self.config.optimizer)
+        return hyper | {"ema_decay": self.config.ema_decay or 0.0}
+
+    def init(self, key: jax.Array) -> State:
+        inputs = jax.tree.map(lambda array: jnp.asarray(array[:2]), self.data["inputs"])
+        weights = Weights(*self._model.init(key, self.precision.policy.cast_to_param(inputs), True))
+        optimizer = optimizers.build(self.config.optimizer.name, self.hyperparameters(), 0.0)
+        scale = jnp.float32(_FIRST_LOSS_SCALE), jnp.int32(0)
+        return State(
+            Learner(
+                weights,
+                optimizer.init(weights.params),
+                ema=None if self.config.ema_decay is None else weights,
+                loss_scale=scale if self.precision.scales_loss else None,
+            )
+        )
+
+    def weights(self, shared: Learner) -> Weights:
+        return shared.ema or shared.weights
+
+    def update(self, state: State, batch: PyTree, ctx: Context) -> tuple[State, Metrics]:
+        old: Learner = state.shared
+        scaler = jmp.DynamicLossScale(*old.loss_scale) if old.loss_scale else jmp.NoOpLossScale()
+        loss, gradients, model_state = self._gradients(old.weights, batch, ctx, scaler)
+
+        rate = schedule.learning_rate(ctx)
+        optimizer = optimizers.build(self.config.optimizer.name, ctx.hyper, rate)
+        changes, optimizer_state = optimizer.update(gradients, old.optimizer, old.weights.params)
+        weights = Weights(optax.apply_updates(old.weights.params, changes), model_state)
+        ema = None if old.ema is None else _average(old.ema, weights, ctx)
+        new = Learner(weights, optimizer_state, ema, old.loss_scale)
+        metrics = {"loss": loss, "grad_norm": optax.tree.norm(gradients), "learning_rate": rate}
+
+        if old.loss_scale:  # An overflow is expected now and then: skip the step, lower the scale.
+            finite = jmp.all_finite(gradients)
+            scaler = scaler.adjust(finite)
+            new = jmp.select_tree(finite, new, old)
+            new = new._replace(loss_scale=(scaler.loss_scale, scaler.counter))
+            metrics["grad_norm"] = jnp.where(finite, metrics["grad_norm"], 0)
+            metrics["loss_scale"] = scaler.loss_scale
+        return state._replace(shared=new), metrics
+
+    @functools.cached_property
+    def _model(self) -> hk.TransformedWithState:
+        return hk.transform_with_state(self.forward)
+
+    def _apply(
+        self, weights: Weights, key: jax.Array, inputs: PyTree, is_training: bool
+    ) -> tuple[PyTree, PyTree]:
+        policy = self.precision.policy
+        params, inputs = policy.cast_to_compute((weights.params, inputs))
+        outputs, state = self._model.apply(params, weights.state, key, inputs, is_training)
+        state = jax.tree.map(lambda new, old: new.astype(old.dtype), state, weights.state)
+        return policy.cast_to_output(outputs), state
+
+    def _gradients(
+        self, weights: Weights, batch: PyTree, ctx: Context, scaler: Any
+    ) -> tuple[jax.Array, PyTree, PyTree]:
+        """Returns the global batch's weighted mean loss, its gradients, and the new Haiku state."""
+        steps = self.config.accumulation_steps
+
+        def objective(params: PyTree, state: PyTree, part: PyTree, rows: jax.Array) -> Any:
+            with dropout.global_rows(rows):
+                outputs, state = self._apply(Weights(params, state), ctx.key, part["inputs"], True)
+            values, mask = _as_loss(self.loss(outputs, part), len(rows))
+            # Means over the part keep float16 in range. All parts are the same size, so the ratio
+            # of these two, each summed over parts and devices, is the batch's weighted mean.
+            total = jnp.mean(jnp.where(mask > 0, values, 0) * mask)
+            return scaler.scale(total), (state, total, jnp.mean(mask, dtype=total.dtype))
+
+        def one_part(state: PyTree, part: PyTree, rows: jax.Array) -> tuple[PyTree, PyTree]:
+            gradients, aux = jax.grad(objective, has_aux=True)(weights.params, state, part, rows)
+            return aux[0], (gradients, *aux[1:])
+
+        def add_part(carry: PyTree, part_and_rows: PyTree) -> tuple[PyTree, None]:
+            state, sums = one_part(carry[0], *part_and_rows)
+            return (state, optax.tree.add(carry[1], sums)), None
+
+        if steps == 1:
+            state, sums = one_part(weights.state, batch, ctx.rows)
+        else:
+            parts = jax.tree.map(lambda x: x.reshape(steps, -1, *x.shape[1:]), (batch, ctx.rows))
+            zero = jnp.zeros((), self.precision.dtype)
+            first = weights.state, (optax.tree.zeros_like(weights.params), zero, zero)
+            (state, sums), _ = jax.lax.scan(add_part, first, parts)
+
+        gradients, total, weight = jax.lax.psum(sums, AXIS)
+        weight = jnp.where(weight > 0, weight, 1)
+        gradients = jax.tree.map(lambda gradient: gradient / weight, scaler.unscale(gradients))
+        # Statistics that a net has not synchronised itself must still stay the same everywhere.
+        state = jax.tree.map(lambda x: jax.lax.pmean(x, AXIS) if _is_float(x) else x, state)
+        return total / weight, gradients, state
+
+
+def _as_loss(result: jax.Array | Loss, rows: int) -> Loss:
+    values, weights = result if isinstance(result, tuple) else (result, jnp.ones_like(result))
+    if values.shape[:1] != (rows,) or weights.shape != values.shape:
+        raise ValueError(
+            f"loss: expected a value for each of {rows} rows, [{rows}, ...], and weights of the "
+            f"same shape; got {list(values.shape)} and {list(weights.shape)}. Do not take the mean."
+        )
+    return Loss(values, weights)
+
+
+def _average(ema: Weights, new: Weights, ctx: Context) -> Weights:
+    """Moves the average towards `new`; faster at first, so that the initial weights fade."""
+    decay = jnp.minimum(ctx.hyper["ema_decay"], (1 + ctx.step) / (10 + ctx.step))
+
+    def move(old: jax.Array, value: jax.Array) -> jax.Array:
+        return (value + decay * (old - value)).astype(old.dtype) if _is_float(old) else value
+
+    return jax.tree.map(move, ema, new)
+
+
+def _is_float(array: jax.Array) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating)

@@ -1,0 +1,31 @@
+"""The floating-point types of a run."""
+
+import contextlib
+
+import jax
+import jmp
+import numpy as np
+
+from haiku_models.errors import check_choice
+
+_POLICIES = {
+    "float32": "params=float32,compute=float32,output=float32",
+    "bfloat16": "params=float32,compute=bfloat16,output=float32",
+    "float16": "params=float32,compute=float16,output=float32",
+    "float64": "params=float64,compute=float64,output=float64",
+}
+
+
+class Precision:
+    """A jmp policy by name. In half precision, parameters and losses stay float32."""
+
+    def __init__(self, name: str) -> None:
+        check_choice("precision", name, _POLICIES)
+        self.name = name
+        self.policy = jmp.get_policy(_POLICIES[name])
+        self.dtype = np.dtype(self.policy.param_dtype)
+        self.scales_loss = name == "float16"  # Small gradients would otherwise round to zero.
+
+    def scope(self) -> contextlib.AbstractContextManager[object]:
+        """Turns JAX's 64-bit mode on or off, for this thread and until the context ends."""
+        return jax.enable_x64(self.name == "float64")

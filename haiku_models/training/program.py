@@ -1,0 +1,191 @@
+"""The compiled training program, which holds the state on the devices.
+
+    pmap(fori_loop over steps(vmap over seeds(update))), with the state donated
+
+Axes: S seeds, B rows of the global batch, N training examples.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from haiku_models.runs import trees
+from haiku_models.training import shuffling
+from haiku_models.training.devices import Devices
+from haiku_models.training.state import AXIS, Context, Metrics, PyTree, State
+
+MAX_METRICS = 32
+NO_STEP = -1
+_INIT_STREAM, _STEP_STREAM, _SHUFFLE_STREAM = range(3)
+
+
+class Tally(NamedTuple):
+    """The training metrics of the present logging interval, for each seed.
+
+    They have a fixed number of slots, so that `update` need not be traced to learn its names.
+    """
+
+    sums: Any  # [S, MAX_METRICS], in the order of the sorted names
+    steps: Any  # [S], how many steps the sums cover
+    first_bad_step: Any  # [S], the first with a metric that was not finite, or NO_STEP
+
+
+class Program:
+    """Runs `update` for any range of steps, giving the same bits however the range is cut.
+
+    Call its methods in the run's precision scope.
+
+    Args:
+      init: makes one seed's state from a key.
+      update: takes one step for one seed on one device.
+      data: arrays [N, ...] to draw batches from, or None for an `update` that needs none.
+      seeds: S whole numbers.
+      batch_size: B.
+      devices: those to divide B over.
+    """
+
+    def __init__(
+        self,
+        init: Callable[[jax.Array], State],
+        update: Callable[[State, PyTree, Context], tuple[State, Metrics]],
+        data: PyTree,
+        seeds: Sequence[int],
+        batch_size: int,
+        devices: Devices,
+    ) -> None:
+        self._init, self._update = init, update
+        self._seeds = np.array(seeds, np.uint32)
+        self._batch_size = batch_size
+        self._devices = devices
+        self._constants = devices.put_whole((data, self._seeds))
+        self._hyper: Mapping[str, jax.Array] = {}
+        self._names: list[str] = []
+        self._run_steps = devices.pmap(self._steps, in_axes=(0, None, None, None), donate_argnums=0)
+        self.carry: tuple[State, Tally] | None = None
+        """What is on the devices. Each leaf has a device axis, then a seed axis."""
+
+    def initialize(self) -> None:
+        """Makes a fresh state."""
+        self._put(*jax.device_get(jax.jit(self._fresh)(self._seeds)))
+
+    def set_hyperparameters(self, hyper: Mapping[str, float]) -> None:
+        """Sets `ctx.hyper`. New values need no new compilation."""
+        self._hyper = self._devices.put_whole({k: np.float64(v) for k, v in hyper.items()})
+
+    def run(self, start: int, stop: int, tally_steps: int) -> None:
+        """Takes steps `start` to `stop` - 1, starting a new tally every `tally_steps`."""
+        span = np.array([start, stop, tally_steps], np.int32)
+        self.carry = self._run_steps(self.carry, span, self._constants, self._hyper)
+
+    def metrics(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """Waits for the steps; returns each metric's mean in the tally, and `first_bad_step`."""
+        tally = self._devices.first(self._carry[1])
+        means = tally.sums[:, : len(self._names)].T / tally.steps
+        return dict(zip(self._names, means, strict=True)), tally.first_bad_step
+
+    def shared(self, select: Callable[[PyTree], PyTree]) -> list[PyTree]:
+        """Copies the part of the shared state that `select` picks to the host, for each seed."""
+        stacked = self._devices.first(select(self._carry[0].shared))
+        return [jax.tree.map(lambda x, s=s: x[s], stacked) for s in range(len(self._seeds))]
+
+    def snapshot(self) -> trees.Nested:
+        """Returns the state as host arrays, [S, ...] and [S, B, ...], with no device axis."""
+        state, tally = self._carry
+        shared, tally = self._devices.first((state.shared, tally))
+        rows = self._devices.join(state.rows, axis=1)
+        return trees.to_nested({"state": State(shared, rows), "tally": tally})
+
+    def restore(self, snapshot: trees.Nested) -> None:
+        """Takes up a `snapshot` from any number of devices."""
+        state, tally = jax.eval_shape(self._fresh, self._seeds)
+        restored = trees.from_nested({"state": state, "tally": tally}, snapshot)
+        self._put(restored["state"], restored["tally"])
+
+    @property
+    def _carry(self) -> tuple[State, Tally]:
+        if self.carry is None:
+            raise RuntimeError("The program has no state: call initialize or restore first.")
+        return self.carry
+
+    def _put(self, state: State, tally: Tally) -> None:
+        for path, leaf in jax.tree.leaves_with_path(state.rows):
+            if leaf.shape[1:2] != (self._batch_size,):
+                raise ValueError(
+                    f"State.rows{jax.tree_util.keystr(path)}: expected a first axis of batch_size, "
+                    f"{self._batch_size}, got shape {leaf.shape[1:]}. Put it in State.shared."
+                )
+        shared, tally = self._devices.replicate((state.shared, tally))
+        self.carry = State(shared, self._devices.split(state.rows, axis=1)), tally
+
+    def _fresh(self, seeds: jax.Array) -> tuple[State, Tally]:
+        def fresh(seed: jax.Array) -> tuple[State, Tally]:
+            tally = Tally(jnp.zeros(MAX_METRICS, float), jnp.int32(0), jnp.int32(NO_STEP))
+            return self._init(_stream(seed, _INIT_STREAM)), tally
+
+        return _over_seeds(fresh, seeds)
+
+    def _steps(
+        self,
+        carry: tuple[State, Tally],
+        span: jax.Array,
+        constants: tuple[PyTree, jax.Array],
+        hyper: Mapping[str, jax.Array],
+    ) -> tuple[State, Tally]:
+        data, seeds = constants
+        start, stop, tally_steps = span
+        local_size = self._batch_size // len(self._devices)
+        rows = jax.lax.axis_index(AXIS) * local_size + jnp.arange(local_size, dtype=jnp.int32)
+        keys = jax.vmap(_keys)(seeds)
+
+        def one_step(step: jax.Array, carry: tuple[State, Tally]) -> tuple[State, Tally]:
+            def one_seed(state: State, tally: Tally, keys: Any) -> tuple[State, Tally]:
+                step_key, shuffle_keys = keys
+                batch = self._batch(data, shuffle_keys, step, rows)
+                ctx = Context(step, jax.random.fold_in(step_key, step), rows, hyper)
+                state, metrics = self._update(state, batch, ctx)
+                return state, self._count(tally, metrics, step, step % tally_steps == 0)
+
+            return _over_seeds(one_seed, *carry, keys)
+
+        # The bounds are traced, so that one compilation serves ranges of every length.
+        return jax.lax.fori_loop(start, stop, one_step, carry)
+
+    def _batch(self, data: PyTree, keys: jax.Array, step: jax.Array, rows: jax.Array) -> PyTree:
+        if data is None:
+            return None
+        positions = step.astype(jnp.uint32) * self._batch_size + rows.astype(jnp.uint32)
+        indices = shuffling.example_indices(keys, positions, len(jax.tree.leaves(data)[0]))
+        return jax.tree.map(lambda array: array.at[indices].get(mode="promise_in_bounds"), data)
+
+    def _count(self, tally: Tally, metrics: Metrics, step: jax.Array, reset: jax.Array) -> Tally:
+        shapes = {name: jnp.shape(value) for name, value in metrics.items()}
+        if len(shapes) > MAX_METRICS or any(shapes.values()):
+            raise ValueError(f"update: expected up to {MAX_METRICS} scalar metrics, got {shapes}.")
+        self._names = sorted(metrics)
+        values = jnp.array([metrics[name] for name in self._names], tally.sums.dtype)
+        values = jnp.pad(values, (0, MAX_METRICS - len(values)))
+        newly_bad = (tally.first_bad_step == NO_STEP) & ~jnp.isfinite(values).all()
+        return Tally(
+            jnp.where(reset, 0, tally.sums) + values,
+            jnp.where(reset, 0, tally.steps) + 1,
+            jnp.where(newly_bad, step, tally.first_bad_step),
+        )
+
+
+def _stream(seed: jax.Array, stream: int) -> jax.Array:
+    return jax.random.fold_in(jax.random.key(seed), stream)
+
+
+def _keys(seed: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return _stream(seed, _STEP_STREAM), shuffling.round_keys(_stream(seed, _SHUFFLE_STREAM))
+
+
+def _over_seeds(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+    """`vmap`, but a lone seed is left unbatched, so that its `cond`s still run one branch."""
+    if len(jax.tree.leaves(arguments)[0]) > 1:
+        return jax.vmap(function)(*arguments)
+    result = function(*jax.tree.map(lambda leaf: leaf[0], arguments))
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], result)

@@ -1,0 +1,47 @@
+"""Ending a run: choosing the final weights, testing them, and saying what came of it."""
+
+from typing import Any, NamedTuple
+
+from haiku_models.training.experiment import Experiment, mean_metrics
+from haiku_models.training.selection import Best
+
+
+class Outcome(NamedTuple):
+    """How a run ended."""
+
+    bests: list[Best]
+    result: dict[str, Any]  # the content of result.json
+    closing_rows: list[dict[str, float]]  # for metrics.jsonl, at the last step
+
+
+def conclude(experiment: Experiment, last_step: int) -> Outcome:
+    """Tests each seed's best weights.
+
+    Weights from a last step between two validations are considered too. They stay out of the
+    experiment's own selection, so that a run that is later lengthened equals an unbroken one.
+    """
+    bests, rows = experiment.selection.best, []
+    if last_step % experiment.validation_interval or not bests:
+        candidates = experiment.candidates(last_step)
+        bests = experiment.selection.after(candidates)
+        rows.append(mean_metrics("validation", [candidate.metrics for candidate in candidates]))
+    tests = [experiment.test(best) for best in bests]
+    rows.append(mean_metrics("test", tests))
+
+    def metrics(seeds: slice) -> dict[str, float]:
+        validation = mean_metrics("validation", [best.metrics for best in bests[seeds]])
+        return mean_metrics("test", tests[seeds]) | validation
+
+    result = {
+        "step": max(best.step for best in bests),
+        "metrics": metrics(slice(None)),
+        "last_step": last_step,
+        "stopped_early": last_step < experiment.training_steps,
+        "baselines": experiment.baselines(),
+    }
+    if len(bests) > 1:
+        result["seeds"] = [
+            {"seed": seed, "step": best.step, "metrics": metrics(slice(index, index + 1))}
+            for index, (seed, best) in enumerate(zip(experiment.seeds, bests, strict=True))
+        ]
+    return Outcome(bests, result, rows)

@@ -1,0 +1,93 @@
+"""Keeping each seed's best weights, and deciding when a seed has stopped improving.
+
+This lives on the host, where validation metrics are computed, and so takes no device memory.
+"""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from haiku_models.errors import UsageError, suggestion
+from haiku_models.runs import trees
+from haiku_models.training.state import Weights
+
+_HIGHER_IS_BETTER = ("accuracy", "roc_auc", "return")
+
+
+class Best(NamedTuple):
+    """One seed's best weights so far."""
+
+    step: int
+    weights: Weights
+    metrics: Mapping[str, float]  # on validation data, at that step
+    stale: int = 0  # validations since then
+
+
+class Selection:
+    """The best of each seed. Once a seed has stopped, its best no longer changes.
+
+    Args:
+      metric: the validation metric to go by. With "", the newest weights are always the best.
+      higher_is_better: its direction; None takes that from its name.
+      patience: validations without improvement after which a seed stops, or None.
+    """
+
+    def __init__(self, metric: str, higher_is_better: bool | None, patience: int | None) -> None:
+        self._metric = metric.removeprefix("validation/")
+        if higher_is_better is None:
+            higher_is_better = self._metric.startswith(_HIGHER_IS_BETTER)
+        self._sign = 1 if higher_is_better else -1
+        self._patience = math.inf if patience is None else patience
+        self.best: list[Best] = []
+
+    @property
+    def all_stopped(self) -> bool:
+        """Whether no seed is left to train."""
+        return bool(self.best) and all(map(self.has_stopped, range(len(self.best))))
+
+    def has_stopped(self, seed_index: int) -> bool:
+        """Whether a seed has run out of patience."""
+        return bool(self.best) and self.best[seed_index].stale >= self._patience
+
+    def after(self, candidates: Sequence[Best]) -> list[Best]:
+        """Returns what `best` would be after seeing one candidate for each seed."""
+        if self._metric and self._metric not in candidates[0].metrics:
+            raise UsageError(
+                f"best_model_eval_metric: validation has no metric {self._metric!r}. "
+                + suggestion(self._metric, candidates[0].metrics)
+            )
+        if not self.best or not self._metric:
+            return list(candidates)
+        chosen = []
+        for index, (old, new) in enumerate(zip(self.best, candidates, strict=True)):
+            if self.has_stopped(index):
+                chosen.append(old)
+            elif self._score(new) > self._score(old):
+                chosen.append(new)
+            else:
+                chosen.append(old._replace(stale=old.stale + 1))
+        return chosen
+
+    def _score(self, best: Best) -> float:
+        score = self._sign * best.metrics[self._metric]
+        return -math.inf if math.isnan(score) else score
+
+
+def to_nested(bests: Sequence[Best]) -> trees.Nested:
+    """Returns the stored form of each seed's best."""
+    return {
+        str(index): trees.to_nested(best._replace(metrics={}))
+        | {"metrics": json.dumps(best.metrics)}
+        for index, best in enumerate(bests)
+    }
+
+
+def from_nested(stored: trees.Nested) -> list[Best]:
+    """The inverse of `to_nested`."""
+    bests = []
+    for index in range(len(stored)):
+        entry = stored[str(index)]
+        weights = Weights(*(entry.get("weights", {}).get(part, {}) for part in Weights._fields))
+        bests.append(Best(entry["step"], weights, json.loads(entry["metrics"]), entry["stale"]))
+    return bests

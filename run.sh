@@ -1,0 +1,66 @@
+#!/usr/bin/env bash
+# ./run.sh                 trains the default recipe
+# ./run.sh test [--quick]  runs the linters and the tests; further arguments go to pytest
+# ./run.sh ARGS...         runs `haiku-models ARGS...` in the current folder
+# Each first sets up .venv, if that is missing, unfinished or out of date.
+set -euo pipefail
+
+script=${BASH_SOURCE[0]}
+if [ -L "$script" ]; then
+  script=$(python3 -c 'import os, sys; print(os.path.realpath(sys.argv[1]))' "$script")
+fi
+root=$(CDPATH='' cd -- "$(dirname -- "$script")" && pwd -P)
+venv=$root/.venv
+stamp=$venv/set-up-for
+# An environment holds absolute paths, so a moved checkout needs a new one.
+wanted="$root $(cat "$root/pyproject.toml" "$root/setup.py" | cksum)"
+
+is_ready() {
+  [ -x "$venv/bin/python" ] && [ -x "$venv/bin/haiku-models" ] &&
+    [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ]
+}
+
+set_up() {
+  if ! python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+    echo "run.sh: needs python3, 3.11 or later; found: $(python3 --version 2>&1)" >&2
+    exit 2
+  fi
+  # Jobs launched together take turns. The lock goes with the shell's descriptor, however it ends.
+  exec 9>"$root/.venv.lock"
+  python3 -c 'import fcntl; fcntl.flock(9, fcntl.LOCK_EX)'
+  if ! is_ready; then
+    echo "Setting up $venv (once; it takes a few minutes)." >&2
+    # The stamp is written last. Without it, a package may be half installed: start clean.
+    if [ ! -x "$venv/bin/python" ] || [[ "$(cat "$stamp" 2>/dev/null)" != "$root "* ]]; then
+      python3 -m venv --clear "$venv" >&2
+    fi
+    rm -f "$stamp"
+    if ! "$venv/bin/python" -m pip install --disable-pip-version-check --editable "${root}[test]" \
+      >"$venv/set-up.log" 2>&1; then
+      tail -n 20 "$venv/set-up.log" >&2
+      echo "run.sh: the set-up failed; see $venv/set-up.log. Run it again to retry." >&2
+      exit 1
+    fi
+    echo "$wanted" >"$stamp"
+  fi
+  exec 9>&-
+}
+
+is_ready || set_up
+
+if [ $# -eq 0 ]; then
+  set -- train --config=table_gln
+elif [ "$1" = test ]; then
+  shift
+  if [ "${1:-}" = --quick ]; then
+    shift
+    set -- -m "not slow" "$@"
+  fi
+  cd "$root"
+  "$venv/bin/ruff" check .
+  "$venv/bin/ruff" format --check .
+  "$venv/bin/mypy"
+  "$venv/bin/lint-imports"
+  exec "$venv/bin/python" -m pytest --numprocesses=2 --dist=loadfile "$@"
+fi
+exec "$venv/bin/haiku-models" "$@"
