@@ -16,6 +16,6 @@ def get_config() -> ConfigDict:
     settings.data = base.section(TableSpec())
     settings.model = ConfigDict({"name": "gln"})
     settings.batch_size = 16
-    settings.optimizer.learning_rate = 2.0
+    settings.optimizer.learning_rate = 1.5
     settings.optimizer.clip_norm = 1.0
     return config

@@ -14,12 +14,12 @@ from haiku_models import platform
 from haiku_models.errors import require
 from haiku_models.tasks.regression import Gaussians
 from haiku_models.tasks.table import TableExperiment
-from haiku_models.training import schedule
+from haiku_models.training import averaging, schedule
 from haiku_models.training.state import AXIS, Context, Metrics, PyTree, State, Weights
 
 
 class TableGLN(TableExperiment):
-    """Every neuron descends its own log loss; the last neuron's output is the prediction."""
+    """Every neuron descends its own log loss; the last layer's mean is the prediction."""
 
     MODEL_FAMILY = "gln"
     TARGET_SCALING = "range"
@@ -30,12 +30,14 @@ class TableGLN(TableExperiment):
         require(name in ("float32", "float64"), "precision", "float32 or float64 for a GLN", name)
 
     def default_steps(self) -> int:
-        epochs = 10 * len(self.data["inputs"]) / self.config.batch_size
-        return int(np.clip(round(epochs, -3), 4000, 30_000))
+        """About 10 epochs, within limits that suit small and large tables."""
+        steps = 10 * len(self.data["inputs"]) / self.config.batch_size
+        return int(np.clip(round(steps, -3), 3000, 20_000))
 
     def init(self, key: jax.Array) -> State:
         example = jnp.asarray(self.data["inputs"][:1])
-        return State(Weights(*hk.transform_with_state(self._forward).init(key, example)))
+        weights = Weights(*hk.transform_with_state(self._forward).init(key, example))
+        return State({"weights": weights, "ema": weights if self.config.ema_decay else None})
 
     def update(self, state: State, batch: PyTree, ctx: Context) -> tuple[State, Metrics]:
         rate = schedule.learning_rate(ctx)
@@ -46,11 +48,14 @@ class TableGLN(TableExperiment):
                 batch["inputs"], batch["targets"], rate, clip_norm=clip_norm, axis_name=AXIS
             )
 
-        (params, losses), gates = hk.transform_with_state(learn).apply(*state.shared, None)
-        return State(Weights(params, gates)), {"loss": ctx.mean(losses), "learning_rate": rate}
+        old = state.shared
+        (params, losses), gates = hk.transform_with_state(learn).apply(*old["weights"], None)
+        weights = Weights(params, gates)
+        new = {"weights": weights, "ema": averaging.update(old["ema"], weights, ctx)}
+        return State(new), {"loss": ctx.mean(losses), "learning_rate": rate}
 
-    def weights(self, shared: Weights) -> Weights:
-        return shared
+    def weights(self, shared: PyTree) -> Weights:
+        return shared["ema"] or shared["weights"]
 
     def distribution(self, weights: Weights, inputs: jax.Array) -> PyTree:
         outputs, _ = hk.transform_with_state(self._forward).apply(*weights, None, inputs)

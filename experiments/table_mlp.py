@@ -23,8 +23,9 @@ class TableMLP(TableExperiment, GradientExperiment):
     MODEL_FAMILY = "mlp"
 
     def default_steps(self) -> int:
-        epochs = 50 * len(self.data["inputs"]) / self.config.batch_size
-        return int(np.clip(round(epochs, -3), 2000, 20_000))
+        """About 30 epochs, within limits that suit small and large tables."""
+        steps = 30 * len(self.data["inputs"]) / self.config.batch_size
+        return int(np.clip(round(steps, -3), 2000, 20_000))
 
     def forward(self, inputs: jax.Array, is_training: bool) -> jax.Array:
         outputs = self.build_model()(inputs, is_training)
@@ -39,7 +40,8 @@ class TableMLP(TableExperiment, GradientExperiment):
         nll = jnp.log(jnp.sqrt(2 * jnp.pi) * std) + ((targets - mean) / std) ** 2 / 2
         # The plain gradient neglects rows to which the model has given a large variance. Scaling it
         # by the std is beta-NLL at beta 0.5 (Seitzer et al. 2022); the value stays the NLL.
-        return optax.scale_gradient(nll, jax.lax.stop_gradient(std))
+        weighted = nll * jax.lax.stop_gradient(std)
+        return weighted + jax.lax.stop_gradient(nll - weighted)
 
     def distribution(self, weights: Weights, inputs: jax.Array) -> PyTree:
         outputs = self.outputs(weights, inputs)

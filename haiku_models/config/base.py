@@ -51,6 +51,7 @@ def base_config(experiment: str) -> ConfigDict:
     settings.epochs = placeholder(float)
     settings.validation_interval = placeholder(int)
     settings.early_stopping_patience = placeholder(int)
+    settings.ema_decay = placeholder(float)
     settings.precision = "float32"
     settings.optimizer = ConfigDict(
         {
@@ -70,7 +71,6 @@ def gradient_config(experiment: str) -> ConfigDict:
     config = base_config(experiment)
     settings = config.experiment_kwargs.config
     settings.accumulation_steps = 1
-    settings.ema_decay = placeholder(float)
     settings.optimizer.name = "adamw"
     settings.optimizer.weight_decay = 0.0
     settings.optimizer.momentum = 0.9

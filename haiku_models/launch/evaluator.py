@@ -49,6 +49,10 @@ def evaluate_alone(job: Job, mode: str) -> dict[str, Any] | None:
         raise _nothing_to_evaluate(job)
     if job.experiment is None:
         return None
+    if job.experiment.should_run_step(last_step, job.config) and not folder.result.exists():
+        logger.warning(
+            "%s has not finished: these results are of its last checkpoint.", folder.path
+        )
     return results.conclude(job.experiment, last_step).result
 
 

@@ -75,6 +75,7 @@ def prepare(
     experiment, fingerprint = None, {}
     if issubclass(cls, Experiment):
         experiment = build(cls, "train", config, devices=device_count)
+        _ = experiment.data  # Whatever is wrong with it should show now.
         config.training_steps = experiment.training_steps
         available, fingerprint = experiment.devices.list, experiment.data_fingerprint()
     settings = resolve.short_keys(files.plain(config))

@@ -69,14 +69,13 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
     def construct(mode: str, init_rng: Any, **kwargs: Any) -> Experiment | None:
         return experiment
 
-    with Progress(config.training_steps, log) as progress:
-        jaxline_train.train(
-            job.experiment_class if experiment is None else construct,
-            config,
-            checkpointer,
-            Writer(log, "train"),
-            periodic_actions=(_Hooks(begin, after_steps),),
-        )
+    cls = job.experiment_class if experiment is None else construct
+    hooks = (_Hooks(begin, after_steps),)
+    try:
+        with Progress(config.training_steps, log) as progress:
+            jaxline_train.train(cls, config, checkpointer, Writer(log, "train"), hooks)
+    finally:  # Even after a crash, the last good checkpoint may still be on its way to the disk.
+        checkpointer.wait_for_checkpointing_to_finish()
     if experiment is None:
         log.check()
         return None

@@ -70,14 +70,14 @@ def _bernoulli_gln(info: DataInfo, **arguments: Any) -> GLNClassifier:
     return GLNClassifier(info["num_classes"], **arguments)
 
 
-def _gln(info: DataInfo, *, min_sigma_sq: float, **arguments: Any) -> GLNRegressor | GLNClassifier:
+def _gln(info: DataInfo, **arguments: Any) -> GLNRegressor | GLNClassifier:
     if "num_classes" in info:
-        return _bernoulli_gln(info, **arguments)
-    return _gaussian_gln(info, min_sigma_sq=min_sigma_sq, **arguments)
+        return _bernoulli_gln(info, **{key: arguments[key] for key in _GLN})
+    return _gaussian_gln(info, **arguments)
 
 
-_GLN = {"output_sizes": (32, 32, 32, 1), "context_dim": 4, "offset_std": 1.0}
-_GAUSSIAN_GLN = _GLN | {"min_sigma_sq": 0.5}
+_GLN = {"output_sizes": (64, 32), "context_dim": 4, "offset_std": 1.0}
+_GAUSSIAN_GLN = _GLN | {"bias_max_mu": 3.0, "min_sigma_sq": 0.5}
 
 MODELS = {
     "gln": Entry(

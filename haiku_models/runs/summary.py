@@ -27,13 +27,13 @@ def summarise(result: Mapping[str, Any] | None, folder: Path) -> str:
     table = [
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
     ]
-    ending = "Stopped early" if result["stopped_early"] else "Finished"
+    ending = "Stopped early after" if result["stopped_early"] else "Trained for"
     which = (
         f"Means over {len(result['seeds'])} seeds, each at its best step on validation data"
         if "seeds" in result
         else f"Step {result['step']:,} was best on validation data"
     )
-    head = f"{ending} at step {result['last_step']:,}. {which}:"
+    head = f"{ending} {result['last_step']:,} steps. {which}:"
     return "\n".join([head, "", *table, "", f"Run folder: {folder}"])
 
 

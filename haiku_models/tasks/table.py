@@ -8,6 +8,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+import haiku as hk
 import jax
 import numpy as np
 
@@ -71,6 +72,8 @@ class TableExperiment(Experiment):
 
     def training_data(self) -> PyTree:
         train = self.dataset.parts["train"]
+        # Built once without numbers, so that its arguments are refused before anything is written.
+        hk.transform(self.build_model).init(None)
         return {"inputs": train.inputs, "targets": self.encoder.target.encode(train.targets)}
 
     def data_fingerprint(self) -> dict[str, str]:

@@ -3,7 +3,7 @@
 On the devices, every leaf has a leading device axis, as `jax.pmap` wants. On the host none has.
 """
 
-import logging
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -13,32 +13,26 @@ import numpy as np
 from haiku_models.errors import UsageError, counted, require
 from haiku_models.training.state import AXIS, PyTree
 
-logger = logging.getLogger(__name__)
-
 MAX_CPU_DEVICES = 64
 
 
 def request(count: int | None) -> Sequence[Any]:
     """Starts JAX, with `count` CPU devices if it has no accelerator, and returns local devices."""
-    if count is not None:
-        require(count >= 1, "--devices", "1 or more", count)
-        try:
-            jax.config.update("jax_num_cpu_devices", min(count, MAX_CPU_DEVICES))
-        except RuntimeError:
-            logger.debug("JAX has already started, so its devices are fixed.")
+    if count is None:
+        return jax.local_devices()
+    require(count >= 1, "--devices", "1 or more", count)
+    if jax.config.values["jax_num_cpu_devices"] < count <= MAX_CPU_DEVICES:
+        with contextlib.suppress(RuntimeError):  # Once JAX has started, its devices are fixed.
+            jax.config.update("jax_num_cpu_devices", count)
     available = jax.local_devices()
-    if count is not None and count > len(available):
+    if count > len(available):
         kind = available[0].platform.upper()
-        cause = (
-            ""
-            if kind != "CPU"
-            else f" At most {MAX_CPU_DEVICES} can be made."
-            if count > MAX_CPU_DEVICES
-            else " JAX had already started: set JAX_NUM_CPU_DEVICES before it does."
-        )
-        raise UsageError(
-            f"--devices={count}: only {counted(len(available), f'{kind} device')} here.{cause}"
-        )
+        message = f"--devices={count}: found only {counted(len(available), f'{kind} device')}."
+        if kind == "CPU" and count > MAX_CPU_DEVICES:
+            message += f" At most {MAX_CPU_DEVICES} can be made."
+        elif kind == "CPU":
+            message += " JAX had already started: set JAX_NUM_CPU_DEVICES before it does."
+        raise UsageError(message)
     return available
 
 

@@ -84,13 +84,18 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
         ):
             value = self.config[key]
             require(value is None or value > 0, key, "more than 0", value)
+        decay = self.config.ema_decay
+        require(decay is None or 0 <= decay < 1, "ema_decay", "0 to below 1, or None", decay)
         schedule.check(self.config.optimizer)
 
     def hyperparameters(self) -> dict[str, float]:
         """Returns the values that `update` finds in `ctx.hyper`."""
         hyper = schedule.hyperparameters(self.config.optimizer, self.horizon)
-        clip_norm = self.config.optimizer.clip_norm
-        return hyper if clip_norm is None else hyper | {"clip_norm": clip_norm}
+        optional = {
+            "clip_norm": self.config.optimizer.clip_norm,
+            "ema_decay": self.config.ema_decay,
+        }
+        return hyper | {name: value for name, value in optional.items() if value is not None}
 
     def map_examples(
         self, function: Callable[[Weights, PyTree], PyTree], weights: Weights, inputs: PyTree

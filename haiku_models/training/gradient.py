@@ -15,7 +15,7 @@ import optax
 
 from haiku_models.errors import require
 from haiku_models.nets import dropout
-from haiku_models.training import optimizers, schedule
+from haiku_models.training import averaging, optimizers, schedule
 from haiku_models.training.experiment import Experiment
 from haiku_models.training.state import AXIS, Context, Metrics, PyTree, State, Weights
 
@@ -59,13 +59,11 @@ class GradientExperiment(Experiment):
     def check_config(self) -> None:
         super().check_config()
         optimizers.check(self.config.optimizer)
-        steps, decay = self.config.accumulation_steps, self.config.ema_decay
+        steps = self.config.accumulation_steps
         require(steps >= 1, "accumulation_steps", "1 or more", steps)
-        require(decay is None or 0 <= decay < 1, "ema_decay", "0 to below 1, or None", decay)
 
     def hyperparameters(self) -> dict[str, float]:
-        hyper = super().hyperparameters() | optimizers.hyperparameters(self.config.optimizer)
-        return hyper | {"ema_decay": self.config.ema_decay or 0.0}
+        return super().hyperparameters() | optimizers.hyperparameters(self.config.optimizer)
 
     def init(self, key: jax.Array) -> State:
         inputs = jax.tree.map(lambda array: jnp.asarray(array[:2]), self.data["inputs"])
@@ -93,7 +91,7 @@ class GradientExperiment(Experiment):
         optimizer = optimizers.build(self.config.optimizer.name, ctx.hyper, rate)
         changes, optimizer_state = optimizer.update(gradients, old.optimizer, old.weights.params)
         weights = Weights(optax.apply_updates(old.weights.params, changes), model_state)
-        ema = None if old.ema is None else _average(old.ema, weights, ctx)
+        ema = averaging.update(old.ema, weights, ctx)
         new = Learner(weights, optimizer_state, ema, old.loss_scale)
         metrics = {"loss": loss, "grad_norm": optax.tree.norm(gradients), "learning_rate": rate}
 
@@ -132,11 +130,12 @@ class GradientExperiment(Experiment):
             # Means over the part keep float16 in range. All parts are the same size, so the ratio
             # of these two, each summed over parts and devices, is the batch's weighted mean.
             total = jnp.mean(jnp.where(mask > 0, values, 0) * mask)
-            return scaler.scale(total), (state, total, jnp.mean(mask, dtype=total.dtype))
+            means = jnp.stack([total, jnp.mean(mask, dtype=total.dtype)])
+            return scaler.scale(total), (state, means)
 
         def one_part(state: PyTree, part: PyTree, rows: jax.Array) -> tuple[PyTree, PyTree]:
             gradients, aux = jax.grad(objective, has_aux=True)(weights.params, state, part, rows)
-            return aux[0], (gradients, *aux[1:])
+            return aux[0], (gradients, aux[1])
 
         def add_part(carry: PyTree, part_and_rows: PyTree) -> tuple[PyTree, None]:
             state, sums = one_part(carry[0], *part_and_rows)
@@ -146,11 +145,10 @@ class GradientExperiment(Experiment):
             state, sums = one_part(weights.state, batch, ctx.rows)
         else:
             parts = jax.tree.map(lambda x: x.reshape(steps, -1, *x.shape[1:]), (batch, ctx.rows))
-            zero = jnp.zeros((), self.precision.dtype)
-            first = weights.state, (optax.tree.zeros_like(weights.params), zero, zero)
-            (state, sums), _ = jax.lax.scan(add_part, first, parts)
+            zeros = optax.tree.zeros_like(weights.params), jnp.zeros(2, self.precision.dtype)
+            (state, sums), _ = jax.lax.scan(add_part, (weights.state, zeros), parts)
 
-        gradients, total, weight = jax.lax.psum(sums, AXIS)
+        gradients, (total, weight) = jax.lax.psum(sums, AXIS)
         weight = jnp.where(weight > 0, weight, 1)
         gradients = jax.tree.map(lambda gradient: gradient / weight, scaler.unscale(gradients))
         # Statistics that a net has not synchronised itself must still stay the same everywhere.
@@ -166,16 +164,6 @@ def _as_loss(result: jax.Array | Loss, rows: int) -> Loss:
             f"same shape; got {list(values.shape)} and {list(weights.shape)}. Do not take the mean."
         )
     return Loss(values, weights)
-
-
-def _average(ema: Weights, new: Weights, ctx: Context) -> Weights:
-    """Moves the average towards `new`; faster at first, so that the initial weights fade."""
-    decay = jnp.minimum(ctx.hyper["ema_decay"], (1 + ctx.step) / (10 + ctx.step))
-
-    def move(old: jax.Array, value: jax.Array) -> jax.Array:
-        return (value + decay * (old - value)).astype(old.dtype) if _is_float(old) else value
-
-    return jax.tree.map(move, ema, new)
 
 
 def _is_float(array: jax.Array) -> bool:

@@ -69,7 +69,9 @@ class Program:
 
     def initialize(self) -> None:
         """Makes a fresh state."""
-        self._put(*jax.device_get(jax.jit(self._fresh)(self._seeds)))
+        # It runs once: full optimisation would triple the wait, for the same result.
+        fresh = jax.jit(self._fresh, compiler_options={"xla_backend_optimization_level": 1})
+        self._put(*jax.device_get(fresh(self._seeds)))
 
     def set_hyperparameters(self, hyper: Mapping[str, float]) -> None:
         """Sets `ctx.hyper`. New values need no new compilation."""

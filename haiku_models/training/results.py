@@ -36,7 +36,7 @@ def conclude(experiment: Experiment, last_step: int) -> Outcome:
         "step": max(best.step for best in bests),
         "metrics": metrics(slice(None)),
         "last_step": last_step,
-        "stopped_early": last_step < experiment.training_steps,
+        "stopped_early": experiment.selection.all_stopped,
         "baselines": experiment.baselines(),
     }
     if len(bests) > 1:

@@ -116,8 +116,7 @@ def _assemble(
     check_width(source, max(len(record.fields) for record in first))
     where = layout.find_layout(first, has_header, expected)
     header = None if where.header is None else first[where.header]
-    names = layout.header_names(header) if header else [str(i) for i in range(where.width)]
-    names = unique_names(source, (names + [""] * where.width)[: max(where.width, len(names))])
+    names = unique_names(source, where.names + [""] * (where.width - len(where.names)))
     skipped = [r.line for r in first[: where.first_data] if r is not header]
 
     rows = _data_rows(itertools.chain(first[where.first_data :], records), header, names, skipped)
@@ -171,8 +170,11 @@ def _data_rows(
 
 def _problem(fields: list[str], least: int, most: int, delimiter: str) -> str | None:
     """Says why a row does not have from `least` to `most` cells, if it does not."""
-    joined = "".join(fields)
-    if "\n" in joined and joined.count(delimiter) >= max(least - 1, 1) * joined.count("\n"):
+    # Text may hold line breaks, but hardly whole lines that each look like a row.
+    inner = [line for line in "".join(fields).split("\n")[1:-1] if line]
+    if len(inner) * (least - 1) > 3 and all(
+        least <= line.count(delimiter) + 1 <= most for line in inner
+    ):
         return 'a quotation mark (") is not closed, so the lines after it became part of a cell'
     if len(fields) < least:
         return f"expected {least} cells, found {len(fields)}; is the line cut short?"

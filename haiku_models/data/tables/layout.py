@@ -2,6 +2,7 @@
 
 import collections
 import csv
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -32,7 +33,8 @@ class Layout(NamedTuple):
 
     header: int | None
     first_data: int
-    width: int
+    names: list[str]
+    width: int  # the fewest fields that a row may have; later ones are empty throughout
 
 
 def split_records(lines: Iterable[str], delimiter: str, first_line: int = 1) -> Iterator[Record]:
@@ -73,87 +75,104 @@ def find_layout(records: Sequence[Record], header: bool | None, expected: Sequen
       header: whether there is a header, if the user has said so.
       expected: column names to look for, if any are known.
     """
-    rows = [[cells.clean_text(field) for field in record.fields] for record in records]
-    body = rows[len(rows) // 2 :]
-    length = _commonest(len(row) for row in body)
-    body = [row for row in body if len(row) == length]
-    width = max(_filled_width(row) for row in body)
-    numeric = [column for column in range(width) if _mostly_values([row[column] for row in body])]
+    sample = _Sample(records)
+    found = None if header is False else sample.find_header(expected, insist=bool(header))
+    if found is None:
+        names = [str(column) for column in range(sample.width)]
+        return Layout(None, sample.first_row_without_header(), names, sample.width)
+    names = sample.names(found)
+    has_units = found + 1 < len(records) and sample.is_units(found + 1)
+    return Layout(found, found + 1 + has_units, names, max(sample.width, _filled_width(names)))
 
-    def kinds(row: list[str]) -> set[bool]:
-        present = (row[c] for c in numeric if c < len(row) and not cells.is_missing_text(row[c]))
-        return {_is_value(text) for text in present}
 
-    def is_data(index: int) -> bool:
-        row = rows[index]
-        dense = len(row) >= width and 2 * sum(map(bool, row)) > width
-        return dense and not records[index].is_comment() and kinds(row) == {True}
+class _Sample:
+    """A file's first rows. The later half shows how wide the data is, and where it has numbers."""
 
-    def names_columns(index: int) -> bool:
-        row = _without_hash(rows[index])
-        if len(row) < width or 2 * sum(map(bool, row)) < width:
-            return False
-        if numeric:
-            return False in kinds(row)
-        below = [other for other in rows[index + 1 :] if len(other) >= width]
-        return not any(row[c] and row[c] == other[c] for other in below for c in range(width))
+    def __init__(self, records: Sequence[Record]) -> None:
+        self._records = records
+        self._rows = [[cells.clean_text(field) for field in record.fields] for record in records]
+        body = self._rows[len(records) // 2 :]
+        self._length = _commonest(len(row) for row in body)
+        body = [row for row in body if len(row) == self._length]
+        self.width = max(max(_filled_width(row) for row in body), 1)
+        self._numeric = [c for c in range(self.width) if _mostly_values([row[c] for row in body])]
+        self._top = range(min(len(records), _MAX_PREAMBLE))
+        # The first row that is surely data: a header can only be above it.
+        self._start = next(filter(self._is_data, self._top), None)
 
-    preamble = range(min(len(rows), _MAX_PREAMBLE))
-    start = next((index for index in preamble if is_data(index)), None)
-    if header is False:
-        found = None
-    elif (known := _row_with_names(rows[: len(preamble)], expected)) is not None:
-        found = known
-    else:
-        full = next((i for i in preamble if len(rows[i]) >= width and all(rows[i][1:width])), 0)
-        above = range(start if start is not None else full + 1)
+    def find_header(self, expected: Sequence[str], *, insist: bool) -> int | None:
+        known = _row_with_names(self._rows[: len(self._top)], expected)
+        if known is not None:
+            return known
+        first = self.first_row_without_header()
+        above = self._top[: first + 1 if self._start is None else self._start]
         # A title or a row of group names has fewer distinct words than the header under it.
         found = max(
-            filter(names_columns, above),
-            key=lambda i: (not records[i].is_comment(), len(set(rows[i]) - {""})),
+            filter(self._names_columns, above),
+            key=lambda i: (not self._records[i].is_comment(), len(set(self._rows[i]) - {""})),
             default=None,
         )
-        first = start if start is not None else full
         # pandas names columns 0, 1, 2, ... when it is given no names.
-        counts_up = width > 2 and rows[first] == [str(column) for column in range(width)]
-        if found is None and (header or counts_up):
-            found = first
+        counts_up = self.width > 2 and self._rows[first] == list(map(str, range(self.width)))
+        return first if found is None and (insist or counts_up) else found
 
-    if found is None:
-        first_data = next(
-            (i for i in preamble if len(rows[i]) >= width and not records[i].is_comment()), 0
-        )
-        if header is None and start is not None:  # Titles that a spreadsheet padded with commas.
-            while first_data < start and sum(map(bool, rows[first_data])) == 1:
-                first_data += 1
-        return Layout(None, first_data, length if header is False else width)
-    units = found + 1 < len(rows) and _is_units_row(rows[found + 1], kinds(rows[found + 1]))
-    return Layout(found, found + 1 + units, max(width, _filled_width(_without_hash(rows[found]))))
+    def first_row_without_header(self) -> int:
+        """The first row that is not plainly a title: short, a comment, or one cell with padding."""
 
+        def is_title(index: int) -> bool:
+            row = self._rows[index]
+            is_padded = self.width > 2 and not any(row[1:]) and not _is_value(row[0])
+            return len(row) < self.width or is_padded or self._records[index].is_comment()
 
-def header_names(record: Record) -> list[str]:
-    """The cleaned cells of a header row."""
-    return _without_hash([cells.clean_text(field) for field in record.fields])
+        return next(itertools.filterfalse(is_title, self._top), 0)
 
+    def names(self, index: int) -> list[str]:
+        """Reads a row as a header."""
+        first, *rest = row = self._rows[index]
+        if first == "#" and len(rest) == self._length:  # numpy.savetxt's mark, as a field
+            return rest
+        if self.width == len(row) + 1 > 2 and self._has_labels_first():
+            return ["", *row]  # R's write.table gives its row labels no name.
+        return [first.removeprefix("# "), *rest]
 
-def _without_hash(row: list[str]) -> list[str]:
-    """Drops the "# " that numpy.savetxt puts before a header."""
-    if row[0] == "#" and len(row) > 1 and not any(" " in text for text in row):
-        return row[1:]
-    return [row[0].removeprefix("# "), *row[1:]]
+    def is_units(self, index: int) -> bool:
+        filled = [text for text in self._rows[index] if text]
+        only_rules = all(re.fullmatch(r"[-=:_\u2013\u2014]+", text) for text in filled)
+        has_digits = any(re.match(r"\W*[0-9]", text) and "/" not in text for text in filled)
+        return only_rules or (self._kinds(self._rows[index]) == {False} and not has_digits)
+
+    def _has_labels_first(self) -> bool:
+        """Whether the first column counts the rows from 1."""
+        labels = [row[0] for row in self._rows if len(row) == self._length]
+        return labels == [str(number + 1) for number in range(len(labels))]
+
+    def _kinds(self, row: Sequence[str]) -> set[bool]:
+        """For the row's cells in columns of numbers: True if any is one, False if any is a word."""
+        present = (row[column] for column in self._numeric if column < len(row))
+        return {_is_value(text) for text in present if not cells.is_missing_text(text)}
+
+    def _is_dense(self, row: Sequence[str]) -> bool:
+        return len(row) >= self.width and 2 * sum(map(bool, row)) >= self.width
+
+    def _is_data(self, index: int) -> bool:
+        row = self._rows[index]
+        is_remark = self._records[index].is_comment() or (self.width > 2 and not any(row[2:]))
+        return self._is_dense(row) and not is_remark and self._kinds(row) == {True}
+
+    def _names_columns(self, index: int) -> bool:
+        row = self.names(index)
+        if not self._is_dense(row):
+            return False
+        if self._numeric:
+            return False in self._kinds(row)
+        below = [other for other in self._rows[index + 1 :] if len(other) >= self.width]
+        return not any(row[c] and row[c] == other[c] for other in below for c in range(self.width))
 
 
 def _row_with_names(rows: Sequence[list[str]], expected: Sequence[str]) -> int | None:
     wanted = {loose_name(name) for name in expected if not numbers.looks_like_number(name)}
     matches = [len(wanted.intersection(map(loose_name, row))) for row in rows]
     return matches.index(max(matches)) if 2 * max(matches) > len(wanted) else None
-
-
-def _is_units_row(row: list[str], kinds: set[bool]) -> bool:
-    filled = [text for text in row if text]
-    only_rules = all(re.fullmatch(r"[-=:_\u2013\u2014]+", text) for text in filled)
-    has_digits = any(re.match(r"\W*[0-9]", text) and "/" not in text for text in filled)
-    return only_rules or (kinds == {False} and not has_digits)
 
 
 def _is_value(text: str) -> bool:

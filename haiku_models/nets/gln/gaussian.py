@@ -41,17 +41,19 @@ class _GaussianNeurons:
         return jnp.concatenate([inputs, bias])
 
     def predict(self, rows: jax.Array, inputs: jax.Array) -> jax.Array:
-        means, precisions = inputs[None, :, 0], 1 / inputs[None, :, 1]  # [1, m]
+        precisions = 1 / inputs[:, 1]  # [m]
+        natural = jnp.stack([precisions, precisions * inputs[:, 0]], axis=-1)  # [m, 2]
         rows = jnp.clip(rows, -MAX_WEIGHT, MAX_WEIGHT)
-        precision = jnp.sum(rows * precisions, axis=-1)  # [n]
+        precision, weighted_mean = jnp.dot(rows, natural, precision="highest").T  # each [n]
         # The limits are on the variance, so a negative precision counts as too small a variance.
         too_narrow = (precision < 0) | (precision * self.min_sigma_sq > 1)
         allowed = jnp.where(
             too_narrow, 1 / self.min_sigma_sq, jnp.maximum(precision, 1 / MAX_SIGMA_SQ)
         )
-        # Projected for this pass only: the stored weights stay as they are.
-        rows = rows - precisions * ((precision - allowed) / jnp.sum(precisions**2))[:, None]
-        mean = jnp.sum(rows * precisions * means, axis=-1) / allowed
+        # The effect of projecting each row, along `precisions`, to where it gives the allowed
+        # precision. That is for this pass only: the stored weights stay as they are.
+        along = jnp.sum(precisions * natural[:, 1]) / jnp.sum(precisions**2)
+        mean = (weighted_mean - (precision - allowed) * along) / allowed
         return jnp.stack([mean, 1 / allowed], axis=-1)
 
     def loss(

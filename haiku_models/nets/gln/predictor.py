@@ -1,9 +1,11 @@
 """A GLN as a model of standardised features, in the form that the registry's models have.
 
+The prediction is the mean over the last layer. With one neuron there, that is the papers' last
+neuron; with more, the jumps at their different gates average out.
+
 Axes: B batch, D inputs, H heads: one for each target, or for each class against the rest.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +17,7 @@ from haiku_models.nets.gln.bernoulli import BernoulliGLN
 from haiku_models.nets.gln.gaussian import GaussianGLN
 from haiku_models.nets.gln.layer import NormalizedRandomNormal
 from haiku_models.nets.gln.network import Scalar
-from haiku_models.nets.gln.wrappers import ConstantInputSigma, LastNeuronAggregator
+from haiku_models.nets.gln.wrappers import ConstantInputSigma
 
 
 def _gates(offset_std: float) -> dict[str, Any]:
@@ -38,14 +40,16 @@ class GLNRegressor:
         output_sizes: Sequence[int],
         context_dim: int,
         offset_std: float,
+        bias_max_mu: float,
         min_sigma_sq: float,
     ) -> None:
         if min_sigma_sq <= 0:
             raise ValueError(f"min_sigma_sq: expected a positive number, got {min_sigma_sq}.")
-        network = functools.partial(
-            GaussianGLN, output_sizes, context_dim, num_heads=num_targets, **_gates(offset_std)
+        options = {"bias_max_mu": bias_max_mu, "num_heads": num_targets, **_gates(offset_std)}
+        self._network = ConstantInputSigma(
+            lambda: GaussianGLN(output_sizes, context_dim, **options), input_sigma_sq=1.0
         )
-        self._network = ConstantInputSigma(lambda: LastNeuronAggregator(network), 1.0)
+        self._last_size = output_sizes[-1]
         self._min_sigma_sq = min_sigma_sq
 
     def __call__(self, inputs: jax.Array, is_training: bool) -> jax.Array:
@@ -53,7 +57,7 @@ class GLNRegressor:
         infer = hk.vmap(
             lambda x: self._network.inference(x, x, self._min_sigma_sq), split_rng=False
         )
-        return infer(inputs.reshape(len(inputs), -1))
+        return infer(inputs.reshape(len(inputs), -1))[:, :, -self._last_size :].mean(axis=2)
 
     def learn(
         self, inputs: jax.Array, targets: jax.Array, learning_rate: Scalar, **options: Any
@@ -63,7 +67,7 @@ class GLNRegressor:
         params, _, losses = self._network.batch_update(
             x, x, targets, learning_rate, self._min_sigma_sq, **options
         )
-        return params, losses
+        return params, losses[:, :, -self._last_size :].mean(axis=2)
 
 
 class GLNClassifier:
@@ -72,17 +76,16 @@ class GLNClassifier:
     def __init__(
         self, num_classes: int, output_sizes: Sequence[int], context_dim: int, offset_std: float
     ) -> None:
-        self._num_classes = num_classes
-        self._network = LastNeuronAggregator(
-            lambda: BernoulliGLN(
-                output_sizes, context_dim, num_heads=num_classes, **_gates(offset_std)
-            )
+        self._network = BernoulliGLN(
+            output_sizes, context_dim, num_heads=num_classes, **_gates(offset_std)
         )
+        self._last_size = output_sizes[-1]
+        self._num_classes = num_classes
 
     def __call__(self, inputs: jax.Array, is_training: bool) -> jax.Array:
         """Maps [B, ...] to [B, H]: each class's probability. They need not add up to 1."""
         infer = hk.vmap(lambda x: self._network.inference(jax.nn.sigmoid(x), x), split_rng=False)
-        return infer(inputs.reshape(len(inputs), -1))
+        return infer(inputs.reshape(len(inputs), -1))[:, :, -self._last_size :].mean(axis=2)
 
     def learn(
         self, inputs: jax.Array, labels: jax.Array, learning_rate: Scalar, **options: Any
@@ -93,4 +96,4 @@ class GLNClassifier:
         params, _, losses = self._network.batch_update(
             jax.nn.sigmoid(x), x, targets, learning_rate, **options
         )
-        return params, losses
+        return params, losses[:, :, -self._last_size :].mean(axis=2)

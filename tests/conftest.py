@@ -1,0 +1,70 @@
+"""Every test runs on four CPU devices, with implicit rank promotion and warnings as errors."""
+
+import logging
+import os
+from pathlib import Path
+
+import hypothesis
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+# Compiling is most of the suite's time. The processes that tests start are optimised as usual.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+hypothesis.settings.register_profile(
+    "quick", derandomize=True, max_examples=40, deadline=None, database=None
+)
+hypothesis.settings.load_profile("quick")
+
+SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """Tests and the processes that they start compile the same small programs many times."""
+    folder = str(tmp_path_factory.mktemp("compiled"))
+    for name, value in {
+        "compilation_cache_dir": folder,
+        "persistent_cache_min_compile_time_secs": 0.1,
+    }.items():
+        jax.config.update(f"jax_{name}", value)
+        os.environ[f"JAX_{name.upper()}"] = str(value)
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    logger = logging.getLogger("haiku_models")
+    logger.handlers, logger.propagate = [], True  # An earlier test may have run a command.
+    caplog.set_level(logging.INFO, "haiku_models")
+
+
+@pytest.fixture
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("needs the real data sets in ../shared/data")
+    return SHARED
+
+
+@pytest.fixture
+def houses():
+    """A generated table with a known rule, a category, missing values and an id."""
+    rng = np.random.default_rng(0)
+    size, age = rng.uniform(30, 200, 300).round(1), rng.integers(0, 80, 300).astype(float)
+    town = rng.choice(["Ayr", "Bath", "Köln"], 300)
+    price = 20 * size - 8 * age + 600 * (town == "Bath") + 1000 + rng.normal(0, 100, 300)
+    age[::17] = np.nan
+    return pd.DataFrame(
+        {
+            "id": np.arange(300) + 5000,
+            "size": size,
+            "age": age,
+            "town": town,
+            "price": price.round(2),
+        }
+    )

@@ -1,0 +1,113 @@
+import datetime
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from haiku_models.data.tables.columns import Columns, Conventions
+from haiku_models.data.tables.table import ReadOptions, Table
+from haiku_models.errors import UsageError
+
+
+def column(*cells, delimiter=",", earlier=None, **options):
+    frame = pd.DataFrame({"c": cells}, dtype="str")
+    return Columns(Table("t", frame, delimiter=delimiter), ReadOptions(**options), earlier)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("−2.5", -2.5),
+        ("(2.5)", -2.5),
+        ("2.5-", -2.5),
+        ("-$1,200.5", -1200.5),
+        ("$-3", -3),
+        ("１２.５", 12.5),
+        ("1'234.5", 1234.5),
+        ("12,34,567", 1234567),
+        ("1,234", 1234),
+        ("1.234", 1.234),
+        ("0,123", 0.123),
+        ("1.5D+02", 150),
+        ("+.5", 0.5),
+        ("12.5%", 12.5),
+    ],
+)
+def test_numbers(text, value):
+    assert column(text).numbers("c").values.tolist() == [value]
+
+
+@pytest.mark.parametrize(
+    "text", ["1.2.3", "1,23,4", "10²", "--3", "3-4", "<5", "12kg", "1 2", "(3"]
+)
+def test_what_is_no_number_is_never_read_as_one(text):
+    read = column("1.5", "2.5", text, "3.5").numbers("c")
+    assert read.unreadable.tolist() == [2]
+    assert np.isnan(read.values[2])
+
+
+@given(
+    st.lists(st.integers(-(10**11), 10**11), min_size=1, max_size=5),
+    st.sampled_from([(",", "."), (".", ","), (" ", ","), ("", ","), ("'", ".")]),
+)
+def test_any_amount_survives_any_convention(cents, marks):
+    table = {ord(","): marks[0], ord("."): marks[1]}
+    cells = [f"{amount / 100:,.2f}".translate(table) for amount in cents]
+    values = column(*cells, delimiter=";").numbers("c").values
+    assert values.tolist() == [amount / 100 for amount in cents]
+
+
+def test_a_doubtful_number_follows_the_key_or_a_training_file_of_the_same_kind():
+    assert column("1,234", delimiter=";", decimal=",").numbers("c").values[0] == 1.234
+    assert (
+        column("1.234", delimiter=";", earlier=Conventions(";", ",")).numbers("c").values[0] == 1234
+    )
+    with pytest.raises(UsageError, match=r"data\.decimal"):
+        column("1,234", delimiter=";", earlier=Conventions(",", ".")).numbers("c")
+
+
+def test_infinity_is_missing_and_named(caplog):
+    assert np.isnan(column("1", "-inf", "1e999").numbers("c").values).tolist() == [0, 1, 1]
+    assert "rows 1, 2: an infinite value" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "%Y-%m-%d",
+        "%Y/%m/%d",
+        "%d/%m/%Y",
+        "%m/%d/%Y",
+        "%d.%m.%Y",
+        "%d.%m.%y",
+        "%d %b %Y",
+        "%B %d, %Y",
+        "%d-%b-%y",
+    ],
+)
+def test_dates(form):
+    days = [datetime.date(2024, 2, 1), datetime.date(2023, 12, 25)]
+    read = column(*(day.strftime(form) for day in days))
+    assert read.kind("c") == "date"
+    assert read.dates("c").values.tolist() == [(d - datetime.date(1970, 1, 1)).days for d in days]
+
+
+def test_times_and_zones():
+    cells = ("1970-01-02 06:00", "1970-01-02T08:00:00+02:00", "02.01.1970 6:00 PM")
+    assert column(*cells).dates("c").values.tolist() == [1.25, 1.25, 1.75]
+
+
+def test_an_impossible_date_is_unreadable_and_a_doubtful_one_is_refused():
+    assert column("2024-02-30", "2024-13-01", "2024-02-01").dates("c").unreadable.tolist() == [0, 1]
+    assert column("25/01/2024", "26/01/2024", "01/27/2024").dates("c").unreadable.tolist() == [2]
+    with pytest.raises(UsageError, match="'01/02/2024' could have the day or the month first"):
+        column("01/02/2024", "03/04/2024").dates("c")
+    assert column("01/02/1970", date_order="day_first").dates("c").values[0] == 31
+
+
+def test_a_column_of_many_numbers_and_some_words_becomes_text_aloud(caplog):
+    assert column(*["2", "3", "4", "5more"] * 5).kind("c") == "text"
+    assert "25% are not" in caplog.text
+    assert column("1st", "2nd", "3rd").kind("c") == "text"

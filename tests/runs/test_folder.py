@@ -1,0 +1,105 @@
+import csv
+import io
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from haiku_models.config.resolve import resolve
+from haiku_models.errors import UsageError
+from haiku_models.launch import job, predictor
+from haiku_models.runs import predictions
+from haiku_models.runs.folder import RunFolder
+from haiku_models.runs.metrics import MetricsLog
+from support import ROOT, metric_rows, run, toy_config
+
+STORED = ROOT / "tests" / "runs" / "stored"
+
+
+def folder_name(devices=1, **overrides):
+    settings = {"data.path": "t.csv", "data.target": "price"}
+    settings |= {key.replace("__", "."): value for key, value in overrides.items()}
+    return str(job.prepare(resolve("table_mlp", settings), device_count=devices).folder.path)
+
+
+def test_the_default_folder_follows_settings_and_data_but_not_length_place_or_devices(houses):
+    houses.to_csv("t.csv", index=False)
+    houses.to_csv("moved.csv.gz", index=False)
+    name = folder_name()
+    assert name.startswith("runs/table_mlp-")
+    assert name == folder_name(
+        4, training_steps=9, validation_interval=3, data__path="moved.csv.gz"
+    )
+    assert name == folder_name(epochs=2, save_checkpoint_interval=1, log_train_data_interval=7)
+    others = {
+        folder_name(random_seed=1),
+        folder_name(batch_size=8),
+        folder_name(data__split_seed=1),
+    }
+    houses.loc[7, "size"] += 1
+    houses.to_csv("t.csv", index=False)
+    assert len({name, folder_name(), *others}) == 5
+
+
+def test_editing_a_users_model_file_starts_a_new_run():
+    Path("own_layers.py").write_text("def width():\n    return 8\n")
+    Path("mine.py").write_text(
+        "from own_layers import width\nimport support\nclass Mine(support.Toy): ...\n"
+    )
+
+    def prepare():
+        return job.prepare(toy_config(experiment="mine.py:Mine", checkpoint_dir=None))
+
+    before = prepare()
+    assert before.folder.path == prepare().folder.path
+    Path("own_layers.py").write_text("def width():\n    return 9\n")
+    assert before.folder.path != prepare().folder.path
+
+
+def test_a_folder_with_someone_elses_files_under_our_names_is_refused():
+    Path("run/checkpoints").mkdir(parents=True)
+    with pytest.raises(UsageError, match=r"holds checkpoints but no config\.json"):
+        run(toy_config())
+
+
+def test_a_later_format_is_refused():
+    Path("config.json").write_text('{"format_version": 99}')
+    with pytest.raises(UsageError, match="Upgrade haiku-models"):
+        RunFolder(".").read_config()
+
+
+def test_cutting_back_drops_later_rows_a_torn_row_and_the_old_test():
+    rows = [{"step": 1, "train/a": 1}, {"step": 2, "test/a": 1}, {"step": 3, "train/a": 1}]
+    Path("metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows) + '{"ste')
+    log = MetricsLog(RunFolder("."))
+    log.cut_back(2)
+    log.write(1, {"train/a": 5})
+    log.write(3, {"train/a": np.nan})
+    log.close()
+    assert metric_rows(".") == [rows[0], {"step": 3, "train/a": None}]
+
+
+def test_text_that_a_spreadsheet_would_run_stays_text():
+    cells = ["=1+1", "@SUM(A1)", "+cmd", "-2+3", " =1", "\tx", "-2.5", "-", 'a,b\n"c"', "é"]
+    file = io.StringIO()
+    predictions.write_csv(file, {"=name": cells})
+    written = [row[0] for row in csv.reader(io.StringIO(file.getvalue()))]
+    assert written == ["'=name", *("'" + cell for cell in cells[:6]), *cells[6:]]
+
+
+@pytest.mark.parametrize("recipe", ["table_gln", "table_mlp"])
+def test_a_stored_run_of_format_1_predicts_and_resumes(recipe, caplog):
+    shutil.copytree(STORED / "format_1", ".", dirs_exist_ok=True)
+    with Path(recipe, "test_predictions.csv").open() as file:
+        expected = list(csv.DictReader(file))
+    predicted = predictor.predict(recipe, "table.csv")
+    for name in ("prediction", "upper"):
+        found = [predicted[name][int(row["id"])] for row in expected]
+        assert found == pytest.approx([float(row[name]) for row in expected], rel=1e-4)
+
+    flags = json.loads(Path("flags.json").read_text())[recipe]
+    _, result = run(resolve(recipe, flags | {"training_steps": 30}))
+    assert f"Resuming {recipe} at step 20" in caplog.text
+    assert result["last_step"] == 30
