@@ -1,6 +1,9 @@
 """Regression or classification on a table, with a Gated Linear Network (the default recipe).
 
-haiku-models train --config=table_gln --config.data.path=FILE --config.data.target=COLUMN
+    haiku-models train --config=table_gln [--config.data.path=FILE --config.data.target=COLUMN]
+
+With no flags it trains on builtin:diabetes, in about 20 seconds on two CPU cores, to a test
+RMSE under 60; a constant gets 80. That small, noisy table suits a linear model as well as any.
 """
 
 from ml_collections import ConfigDict
@@ -16,6 +19,7 @@ def get_config() -> ConfigDict:
     settings.data = base.section(TableSpec())
     settings.model = ConfigDict({"name": "gln"})
     settings.batch_size = 16
+    settings.ema_decay = 0.99  # The local rule needs a high rate, whose noise this averages out.
     settings.optimizer.learning_rate = 1.5
     settings.optimizer.clip_norm = 1.0
     return config

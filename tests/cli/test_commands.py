@@ -1,0 +1,160 @@
+"""The command as a user runs it: in processes of its own, or through `main` where that is enough."""
+
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from haiku_models import nets
+from haiku_models.cli.main import main
+from support import (
+    ROOT,
+    assert_same_bits,
+    command,
+    environment,
+    metric_rows,
+    python,
+    saved,
+    saved_experiment,
+)
+
+SMALL = ["--config.model.name=mlp_regression_small", "--config.checkpoint_dir=run"]
+TRAIN = ["train", "--config=table_mlp", *SMALL]
+
+
+def test_list_shows_recipes_models_and_keys(capsys):
+    assert main(["list"]) == main(["list", "table_gln"]) == 0
+    names = {line.split()[0] for line in capsys.readouterr().out.splitlines() if line}
+    assert names >= {"table_gln", "table_mlp", *nets.MODELS, "model.context_dim", "data.target"}
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["trian"], "Did you mean 'train'?"),
+        (["train"], "required: --config"),
+        ([*TRAIN, "--device=4"], "Did you mean --devices?"),
+        ([*TRAIN, "--batch_size=4"], "--config.batch_size=VALUE"),
+        ([*TRAIN, "--devices=0"], "expected 1 or more"),
+        ([*TRAIN, "--devices=3"], "Use 63 or 66"),
+        ([*TRAIN, "--jaxline_mode=evall"], "Did you mean 'eval'?"),
+        ([*TRAIN, "--jaxline_mode=eval", "--restart"], "cannot go with an eval mode"),
+        ([*TRAIN, "--config.data.path=none.csv"], "none.csv: no such file"),
+        ([*TRAIN, "--experiment=none.py:A"], "there is no file none.py"),
+        (["predict", "nowhere", "x.csv"], "is not a run folder"),
+    ],
+)
+def test_a_wrong_command_exits_with_2_in_one_line(capsys, words, message):
+    assert main(words) == 2
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert message in err
+    assert not Path("run").exists()
+
+
+def test_help_imports_nothing_heavy():
+    for words in (["--help"], ["train", "--help"], ["predict", "--help"]):
+        done = python("-X", "importtime", "-m", "haiku_models", *words)
+        assert (done.returncode, done.stdout[:19]) == (0, "usage: haiku-models")
+        assert not re.search(r"\| +(jax|numpy|pandas)$", done.stderr, re.MULTILINE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["table_gln", "table_mlp"])
+def test_each_recipe_is_quiet_and_meets_its_stated_score(recipe):
+    strict = environment() | {"PYTHONWARNINGS": "error::DeprecationWarning"}
+    done = command("train", f"--config={recipe}", env=strict)
+    assert done.returncode == 0, done.stderr
+    for line in done.stderr.splitlines():
+        assert re.match(r"builtin:diabetes|  \w+ +(number|target)|Training |step ", line), line
+    (folder,) = Path("runs").iterdir()
+    result = json.loads((folder / "result.json").read_text())
+    assert re.search(r"test \(44 rows\) +model +linear +constant\nrmse +\d", done.stdout)
+    assert done.stdout.endswith(f"Run folder: {folder}\n")
+    stated = re.search(r"RMSE under (\d+)", (ROOT / f"configs/{recipe}.py").read_text())
+    assert result["metrics"]["test/rmse"] < int(stated[1])
+
+
+@pytest.mark.slow
+def test_the_readmes_journey_on_real_data(shared):
+    housing = shared / "tabular/california-housing/housing.csv.gz"
+    flags = [f"--config.data.path={housing}", "--config.data.target=median_house_value"]
+    flags += ["--config=table_mlp", "--config.training_steps=300"]
+    trained = command("train", *flags, "--devices=4")
+    assert "on 4 CPU devices" in trained.stderr
+    folder = trained.stdout.split()[-1]
+    result = json.loads(Path(folder, "result.json").read_text())
+    assert result["metrics"]["test/count"] == 2064
+    assert result["metrics"]["test/rmse"] < result["baselines"]["linear"]["test/rmse"]
+    assert 0.87 < result["metrics"]["test/coverage"] < 0.93
+
+    evaluated = command("train", *flags, "--devices=4", "--jaxline_mode=eval")
+    assert (evaluated.returncode, evaluated.stdout) == (0, trained.stdout)
+    predicted = command("predict", folder, housing)
+    assert predicted.stdout.startswith("id,prediction,std,lower,upper,note\n0,")
+    assert predicted.stdout.count("\n") == 20_641
+
+
+@pytest.mark.slow
+def test_signals_and_a_kill_lose_nothing():
+    flags = [*TRAIN, "--config.training_steps=60000", "--config.model.dropout_rate=0.1"]
+    flags += ["--config.interval_type=steps", "--config.save_checkpoint_interval=4000"]
+    assert command(*flags, "--config.checkpoint_dir=whole").returncode == 0
+
+    def newest():
+        return max((int(p.name) for p in Path("run/checkpoints/latest").glob("[0-9]*")), default=0)
+
+    for number in (signal.SIGTERM, signal.SIGKILL, signal.SIGINT):
+        before, deadline = newest(), time.monotonic() + 200
+        arguments = [sys.executable, "-m", "haiku_models", *flags]
+        with subprocess.Popen(
+            arguments, env=environment(), stderr=subprocess.PIPE, text=True
+        ) as child:
+            while newest() == before and child.poll() is None and time.monotonic() < deadline:
+                time.sleep(0.01)
+            child.send_signal(number)
+            _, err = child.communicate(timeout=200)
+        if number != signal.SIGKILL:
+            assert child.returncode == 128 + number, err
+            assert f"Step {newest():,} is saved" in err
+            assert "Traceback" not in err
+    assert "Resuming run" in command(*flags).stderr
+    assert_same_bits(saved_experiment("run"), saved_experiment("whole"))
+    assert_same_bits(saved("run", "best"), saved("whole", "best"))
+    assert Path("run/metrics.jsonl").read_bytes() == Path("whole/metrics.jsonl").read_bytes()
+
+
+@pytest.mark.slow
+def test_a_terminal_gets_a_progress_bar():
+    terminal, child_end = pty.openpty()
+    arguments = [sys.executable, "-m", "haiku_models", *TRAIN, "--config.training_steps=200"]
+    shown = b""
+    with subprocess.Popen(arguments, env=environment() | {"TERM": "xterm"}, stderr=child_end):
+        os.close(child_end)
+        try:
+            while block := os.read(terminal, 4096):
+                shown += block
+        except OSError:  # Linux's way of saying that the other end has closed.
+            pass
+    os.close(terminal)
+    assert "━".encode() in shown
+    assert b"200/200" in shown
+    assert b"step 200" not in shown
+
+
+@pytest.mark.slow
+def test_an_experiment_runs_as_a_script_and_the_command_resumes_it():
+    flags = [f"--config={ROOT}/configs/table_mlp.py", *SMALL, "--jaxline_mode=train"]
+    script = ROOT / "experiments/table_mlp.py"
+    done = python("-X", "importtime", script, *flags, "--config.training_steps=20")
+    assert done.returncode == 0, done.stderr[-2000:]
+    assert not re.search(r"\| +(tensorflow|torch)\b", done.stderr)
+    assert main([*TRAIN, "--config.training_steps=30"]) == 0
+    assert [row["step"] for row in metric_rows("run") if "train/loss" in row] == [20, 30]

@@ -1,0 +1,61 @@
+"""run.sh's set-up, with a stand-in for the installer so that nothing is downloaded."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import ROOT
+
+PYTHON = f"""#!/usr/bin/env bash
+case "$1 $2" in
+  "-m venv") rm -rf "$4"; mkdir -p "$4/bin"; cp "$0" "$4/bin/python"; echo venv >>"$CALLS" ;;
+  "-m pip")
+    echo pip >>"$CALLS"
+    printf '#!/bin/sh\\nbasename "$PWD"; printf "%%s\\\\n" "$@"; exit 7\\n' >"$(dirname "$0")/haiku-models"
+    chmod +x "$(dirname "$0")/haiku-models"
+    [ -z "${{BREAK:-}}" ] ;;
+  *) exec "{sys.executable}" "$@" ;;
+esac
+"""
+
+
+@pytest.fixture
+def run_sh(tmp_path):
+    for folder in ("my checkout", "bin", "work"):
+        Path(folder).mkdir()
+    for name in ("run.sh", "pyproject.toml", "setup.py"):
+        shutil.copy(ROOT / name, "my checkout")
+    Path("bin/python3").write_text(PYTHON)
+    Path("bin/python3").chmod(0o755)
+    calls = tmp_path / "calls"
+
+    def run(*words, **variables):
+        calls.write_text("")
+        variables |= {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "CALLS": str(calls)}
+        arguments = ["../my checkout/run.sh", *words]
+        done = subprocess.run(
+            arguments, cwd="work", env=os.environ | variables, capture_output=True, text=True
+        )
+        return done.returncode, done.stdout.splitlines(), calls.read_text().split()
+
+    return run
+
+
+def test_it_installs_once_and_runs_the_command_in_the_callers_folder(run_sh):
+    assert run_sh() == (7, ["work", "train", "--config=table_gln"], ["venv", "pip"])
+    assert run_sh("predict", "a b") == (7, ["work", "predict", "a b"], [])
+
+
+def test_a_half_finished_set_up_is_made_afresh(run_sh):
+    assert run_sh("list", BREAK="1") == (1, [], ["venv", "pip"])
+    assert run_sh("list") == (7, ["work", "list"], ["venv", "pip"])
+
+
+def test_changed_dependencies_are_installed_into_the_same_environment(run_sh):
+    run_sh("list")
+    Path("my checkout/setup.py").write_text("# changed")
+    assert run_sh("list")[2] == ["pip"]

@@ -1,0 +1,56 @@
+"""The docs' Python examples run, and their reference tables are complete."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from jaxline import base_config
+
+from haiku_models import nets
+from haiku_models.cli.main import main
+from haiku_models.config import loading
+from haiku_models.config.resolve import resolve, short_keys
+from support import ROOT
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text(encoding="utf-8")
+
+
+def example(name):
+    (code,) = re.findall(r"```python\n(.*?)```", page(name), re.DOTALL)
+    return code
+
+
+def test_the_own_experiment_learns():
+    Path("sine.py").write_text(example("experiments.md"))
+    assert main(["train", "--config=sine.py", "--devices=2"]) == 0
+    (result,) = Path("runs").glob("sine-*/result.json")
+    assert json.loads(result.read_text())["metrics"]["validation/mae"] < 0.02
+
+
+def test_the_gln_example_passes_its_own_assertion():
+    names = {}
+    exec(example("models.md"), names)
+    assert names["predictions"].shape == (64, 17, 2)
+
+
+def test_the_config_file_resolves():
+    Path("mine.py").write_text(example("configuration.md"))
+    assert resolve("mine.py").experiment_kwargs.config.data.path == "builtin:iris"
+
+
+@pytest.mark.parametrize("recipe", loading.recipes())
+def test_every_key_that_jaxline_lacks_is_documented(recipe):
+    text = page("configuration.md") + page("tables.md")
+    keys = set(short_keys(resolve(recipe).to_dict())) - set(base_config.get_base_config())
+    own = {key for key in keys - {"recipe", "experiment"} if not key.startswith("model.")}
+    assert {key for key in own if f"`{key}`" not in text} == set()
+
+
+def test_every_model_is_documented_with_its_arguments():
+    rows = {line.split("`")[1]: line for line in page("models.md").split("\n") if line[:3] == "| `"}
+    for name, entry in nets.MODELS.items():
+        row = rows["gaussian_gln" if name == "gln" else name]
+        assert all(f"`{argument}`" in row for argument in entry.defaults)
