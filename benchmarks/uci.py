@@ -1,4 +1,4 @@
-"""Accuracy and interval coverage of a recipe's defaults on six UCI sets, over their standard splits.
+"""Accuracy and interval coverage of a recipe on six UCI sets, over their standard splits.
 
     .venv/bin/python benchmarks/uci.py RECIPE FOLDER [--sets=yacht,energy] [--config.KEY=VALUE]...
 

@@ -17,9 +17,9 @@ def get_config() -> ConfigDict:
     config = base.base_config("haiku_models.experiments.table_gln:TableGLN")
     settings = config.experiment_kwargs.config
     settings.data = base.section(TableSpec())
-    settings.model = ConfigDict({"name": "gln"})
+    settings.model = base.model_section("gln")
     settings.batch_size = 16
     settings.ema_decay = 0.99  # The local rule needs a high rate, whose noise this averages out.
     settings.optimizer.learning_rate = 1.5
     settings.optimizer.clip_norm = 1.0
-    return config
+    return config.lock()

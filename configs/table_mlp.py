@@ -17,10 +17,10 @@ def get_config() -> ConfigDict:
     config = base.gradient_config("haiku_models.experiments.table_mlp:TableMLP")
     settings = config.experiment_kwargs.config
     settings.data = base.section(TableSpec())
-    settings.model = ConfigDict({"name": "mlp_ensemble"})
+    settings.model = base.model_section("mlp_ensemble")
     settings.batch_size = 64
     settings.optimizer.learning_rate = 3e-3
     settings.optimizer.weight_decay = 0.02
     settings.optimizer.beta2 = 0.99
     settings.optimizer.clip_norm = 1.0
-    return config
+    return config.lock()

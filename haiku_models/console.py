@@ -6,6 +6,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from typing import NoReturn
 
 from haiku_models.errors import HaikuModelsError
 
@@ -63,8 +64,16 @@ def run_command(command: Callable[[], object]) -> int:
         traceback.print_exc()
     else:
         return 0
+    sys.stderr.flush()
     if any(thread.name.startswith(WORKER_THREAD_PREFIX) for thread in threading.enumerate()):
-        # The other thread may be deep in compiled code, and a normal exit would wait or crash.
-        sys.stderr.flush()
-        os._exit(status)
+        exit_now(
+            status
+        )  # A thread may be deep in compiled code: a normal exit would wait or crash.
     return status
+
+
+def exit_now(status: int) -> NoReturn:
+    """Ends the process without waiting for its threads."""
+    if os.isatty(2):
+        os.write(2, b"\x1b[?25h\n")  # A live progress bar has hidden the cursor.
+    os._exit(status)

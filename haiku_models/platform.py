@@ -12,6 +12,7 @@ from haiku_models import compat, console
 from haiku_models.config import absl_flags, flags, resolve
 from haiku_models.launch import job, modes
 from haiku_models.runs import summary
+from haiku_models.training import devices
 
 absl_flags.declare()
 
@@ -56,6 +57,7 @@ def launch(
         absl.FLAGS[name].value = bool(getattr(arguments, name))
     mode, restart = arguments.jaxline_mode, bool(arguments.restart)
     modes.check_mode(mode, restart)
+    devices.request(arguments.devices)  # Before the recipe is run: a user's file may start JAX.
     config = resolve.resolve(arguments.config, arguments.overrides)
     prepared = job.prepare(config, experiment_class, arguments.devices, checkpointer_factory)
     result = jaxline_utils.debugger_fallback(modes.run)(prepared, mode, restart=restart)

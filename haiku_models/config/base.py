@@ -9,6 +9,8 @@ from jaxline import base_config as jaxline_config
 from ml_collections import ConfigDict
 from ml_collections.config_dict import FieldReference, placeholder
 
+from haiku_models.nets import registry
+
 _SHARED_WITH_EXPERIMENT = (
     "random_seed",
     "training_steps",
@@ -76,6 +78,11 @@ def gradient_config(experiment: str) -> ConfigDict:
     settings.optimizer.momentum = 0.9
     settings.optimizer.beta2 = 0.999
     return config
+
+
+def model_section(name: str) -> ConfigDict:
+    """Returns the `model` keys of a registry entry."""
+    return ConfigDict({"name": name, **registry.entry(name).arguments})
 
 
 def section(defaults: Any) -> ConfigDict:

@@ -11,6 +11,7 @@ from types import ModuleType
 
 from ml_collections import ConfigDict
 
+from haiku_models.config import sources
 from haiku_models.errors import UsageError, suggestion
 
 _RECIPES = "haiku_models.configs"
@@ -80,62 +81,31 @@ def load_class(reference: str) -> type:
 
 def reference_to(cls: type) -> str:
     """Returns what `load_class` needs to find `cls` again, from any working folder."""
-    file = source_file(sys.modules[cls.__module__])
-    if file is not None and file.parent == _folder_of(_EXPERIMENTS):  # It may be run as a script.
+    module = sys.modules[cls.__module__]
+    file = sources.file_of(module)
+    if file and file.parent == sources.folder_of(_EXPERIMENTS):  # It may be run as a script.
         return f"{_EXPERIMENTS}.{file.stem}:{cls.__name__}"
-    return f"{file if file and is_users(file) else cls.__module__}:{cls.__name__}"
-
-
-def users_sources(cls: type) -> dict[str, str]:
-    """Hashes the user's own files that `cls` is built from: its file, and those that it uses."""
-    found: dict[Path, str] = {}
-    waiting = [sys.modules[cls.__module__]]
-    while waiting:
-        module = waiting.pop()
-        file = source_file(module)
-        if file is None or file in found or not is_users(file):
-            continue
-        found[file] = hashlib.sha256(file.read_bytes()).hexdigest()
-        used = (inspect.getmodule(value) for value in list(vars(module).values()))
-        waiting += [other for other in used if other is not None]
-    names = [file.name for file in found]
-    return {
-        file.name if names.count(file.name) == 1 else f"{file.parent.name}/{file.name}": digest
-        for file, digest in found.items()
-    }
-
-
-def source_file(module: ModuleType) -> Path | None:
-    """Returns a module's Python file, if it has one."""
-    file = Path(getattr(module, "__file__", None) or "")
-    return file.resolve() if file.suffix == ".py" and file.is_file() else None
-
-
-def is_users(file: Path) -> bool:
-    """Whether a file belongs neither to this project, nor to Python or an installed package."""
-    libraries = [_folder_of(name) for name in ("haiku_models", _RECIPES, _EXPERIMENTS)]
-    libraries.append(Path(inspect.__file__).resolve().parent)
-    installed = {"site-packages", "dist-packages"}.intersection(file.parts)
-    return not installed and not any(file.is_relative_to(folder) for folder in libraries)
+    in_package = module.__spec__ is not None and "." in module.__spec__.name
+    if file and sources.is_users(file) and not in_package:
+        return f"{file}:{cls.__name__}"
+    return f"{module.__spec__.name if module.__spec__ else module.__name__}:{cls.__name__}"
 
 
 def _recipe_names() -> list[str]:
-    return sorted(module.name for module in pkgutil.iter_modules([str(_folder_of(_RECIPES))]))
-
-
-def _folder_of(package: str) -> Path:
-    return Path(str(importlib.import_module(package).__file__)).resolve().parent
+    return sorted(
+        module.name for module in pkgutil.iter_modules([str(sources.folder_of(_RECIPES))])
+    )
 
 
 def _load_file(key: str, path: Path) -> ModuleType:
     file = path.expanduser().resolve()
     if not file.is_file():
-        raise UsageError(f"{key}: there is no file {path}. Looked in {Path.cwd()}.")
+        raise UsageError(f"{key}: there is no file {file}.")
     # Not its own name: a recipe and its experiment often share one, and may share a library's.
     name = f"{file.stem}_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(file)
-    if is_users(file) and str(file.parent) not in sys.path:
+    if sources.is_users(file) and str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))  # It may import the files beside it.
     try:
         # Compiled afresh: cached bytecode can miss an edit, which the run's identity would not.

@@ -132,11 +132,17 @@ def _choose_model(config: ConfigDict, overrides: dict[str, Any]) -> None:
     name = overrides.get("model.name", overrides.get(f"{PREFIX}model.name", model.name))
     arguments = registry.entry(name).arguments
     if name == model.name:  # Otherwise the recipe's values were meant for another model.
-        for key in set(model.keys()) - {"name"}:
-            check_choice(f"model (arguments of {name})", key, arguments)
-            arguments[key] = values.convert(
-                f"model.{key}", model[key], type(arguments[key]), arguments[key], optional=False
-            )
+        for key, value in model.items():
+            if key in arguments:
+                default = arguments[key]
+                arguments[key] = values.convert(
+                    f"model.{key}", value, type(default), default, optional=False
+                )
+            elif key != "name":
+                raise UsageError(
+                    f"model.{key}: is no argument of {name}. To change the model in a config file, "
+                    f"assign the whole section: model = base.model_section({name!r})."
+                )
     del settings["model"]
     settings["model"] = ConfigDict({"name": name, **arguments})
 

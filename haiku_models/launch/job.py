@@ -10,7 +10,7 @@ from jaxline import experiment as jaxline_experiment
 from ml_collections import ConfigDict
 
 from haiku_models import compat
-from haiku_models.config import loading, resolve
+from haiku_models.config import loading, resolve, sources
 from haiku_models.errors import UsageError
 from haiku_models.runs import files, identity
 from haiku_models.runs.folder import RunFolder
@@ -63,7 +63,7 @@ def prepare(
 ) -> Job:
     """Checks the settings, loads the data and finds the run folder, but writes nothing."""
     compat.apply()
-    available = devices.request(device_count)  # First, as a user's file may start JAX.
+    available = devices.request(device_count)
     config = copy.deepcopy(config)
     cls = experiment_class or _named_class(config)
     if not issubclass(cls, jaxline_experiment.AbstractExperiment):
@@ -78,8 +78,13 @@ def prepare(
         _ = experiment.data  # Whatever is wrong with it should show now.
         config.training_steps = experiment.training_steps
         available, fingerprint = experiment.devices.list, experiment.data_fingerprint()
+    elif device_count not in (None, len(available)):
+        raise UsageError(
+            f"--devices={device_count}: a plain jaxline experiment uses all {len(available)} local "
+            "devices. Hide the others, as with CUDA_VISIBLE_DEVICES."
+        )
     settings = resolve.short_keys(files.plain(config))
-    run_identity = identity.identify(settings, fingerprint, loading.users_sources(cls))
+    run_identity = identity.identify(settings, fingerprint, sources.hashes(cls))
     if not config.checkpoint_dir:
         name = f"{config.recipe}-{identity.short_hash(run_identity)}"
         config.checkpoint_dir = str(Path("runs", name))

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
-from haiku_models.errors import Interrupted
+from haiku_models import console
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -30,7 +30,7 @@ class StopRequest:
 
         def handle(signal_number: int, frame: FrameType | None) -> None:
             if self.signal_number is not None and signal_number == signal.SIGINT:
-                raise Interrupted("Stopped without saving.", signal_number)
+                console.exit_now(128 + signal_number)  # Saves are atomic, so none is left torn.
             self.set(signal_number)
 
         before = {number: signal.signal(number, handle) for number in _SIGNALS}

@@ -71,7 +71,8 @@ class MetricsLog:
                 with self._folder.metrics.open("a", encoding="utf-8") as file:
                     file.write(json.dumps(files.plain(row)) + "\n")
                 for name, value in numbers.items():
-                    self._events().add_scalar(name, value, int(step))
+                    if np.isfinite(value):  # tensorboardX would complain on stderr.
+                        self._events().add_scalar(name, value, int(step))
             except OSError as error:  # jaxline's logging thread would swallow it.
                 self._error = error
 

@@ -62,7 +62,9 @@ class Series:
                 "intact: remove the cause, and the same command resumes."
             ) from error
 
-    def load(self) -> tuple[int, Nested]:
+    def load(
+        self, advice: str = "Restore a copy, or train afresh with --restart."
+    ) -> tuple[int, Nested]:
         """Returns the newest checkpoint that is whole, with its step. Names any that is not."""
         damaged: dict[int, str] = {}
         while steps := [step for step in self.steps() if step not in damaged]:
@@ -78,7 +80,7 @@ class Series:
             self._whole_step = steps[-1]
             return steps[-1], tree
         problems = "; ".join(damaged.values()) or f"{self.path} holds no checkpoint"
-        raise RunError(f"{problems}. Restore a copy, or train afresh with --restart.")
+        raise RunError(f"{problems}. {advice}")
 
     def _write(self, step: int, tree: Nested) -> None:
         self.path.mkdir(parents=True, exist_ok=True)

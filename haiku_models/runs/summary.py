@@ -29,9 +29,9 @@ def summarise(result: Mapping[str, Any] | None, folder: Path) -> str:
     ]
     ending = "Stopped early after" if result["stopped_early"] else "Trained for"
     which = (
-        f"Means over {len(result['seeds'])} seeds, each at its best step on validation data"
+        f"Means over {len(result['seeds'])} seeds, each with the weights that validation chose"
         if "seeds" in result
-        else f"Step {result['step']:,} was best on validation data"
+        else f"Validation chose the weights of step {result['step']:,}"
     )
     head = f"{ending} {result['last_step']:,} steps. {which}:"
     return "\n".join([head, "", *table, "", f"Run folder: {folder}"])

@@ -14,7 +14,6 @@ import numpy as np
 
 from haiku_models.data.tables import dataset
 from haiku_models.data.tables.encoder import TableEncoder
-from haiku_models.data.tables.files import read_table
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.targets import ClassTarget, Scaling
 from haiku_models.errors import UsageError
@@ -112,7 +111,7 @@ class TableExperiment(Experiment):
         if self.stored_preprocessing is None and self.mode == "predict":
             raise UsageError("The run's preprocessing.json is missing. Copy the whole run folder.")
         encoder, options = self.encoder, self.spec.options_for_new_rows
-        table = read_table(path, options, encoder.header_names)
+        table = encoder.read(path, options)
         kept = table.columns_named("--keep", keep)
         inputs = encoder.encode(
             encoder.open(table, options, with_target=False), self.precision.dtype

@@ -1,6 +1,7 @@
 """What an experiment says about itself. `Experiment` makes a jaxline experiment of that."""
 
 import abc
+import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -43,10 +44,20 @@ class Definition(abc.ABC):
     def training_data(self) -> PyTree:
         """Returns NumPy arrays [N, ...] to draw batches from, or None if `update` needs none."""
 
+    @functools.cached_property
+    def data(self) -> PyTree:
+        """`training_data()`, read once."""
+        data = self.training_data()
+        sizes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(data)}
+        if data is not None and (len(sizes) != 1 or sizes & {(), (0,)}):
+            shapes = jax.tree.map(np.shape, data)
+            raise ValueError(f"training_data: expected arrays [N, ...] of one N, got {shapes}.")
+        return data
+
     def data_fingerprint(self) -> dict[str, str]:
         """Returns hashes of the data. One named after a key, as "data.path", stands in for it."""
         digest = hashlib.sha256()
-        for path, array in trees.items(trees.to_nested({"data": self.training_data()})):
+        for path, array in trees.items(trees.to_nested({"data": self.data})):
             digest.update(f"{path}{array.shape}{array.dtype}".encode())
             digest.update(np.ascontiguousarray(array).tobytes())
         return {"training data": digest.hexdigest()}

@@ -109,16 +109,6 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
 
     # Lengths.
 
-    @functools.cached_property
-    def data(self) -> PyTree:
-        """`training_data()`, read once."""
-        data = self.training_data()
-        sizes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(data)}
-        if data is not None and (len(sizes) != 1 or sizes & {(), (0,)}):
-            shapes = jax.tree.map(np.shape, data)
-            raise ValueError(f"training_data: expected arrays [N, ...] of one N, got {shapes}.")
-        return data
-
     @property
     def num_examples(self) -> int | None:
         """How many training examples there are, if there is training data."""
@@ -143,8 +133,9 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
 
     @property
     def validation_interval(self) -> int:
-        """Steps between validations."""
-        return self.config.validation_interval or max(self.horizon // _VALIDATIONS_A_RUN, 10)
+        """Steps between validations: by default, a share of the schedule or of a longer run."""
+        length = max(self.horizon, self.training_steps)
+        return self.config.validation_interval or max(length // _VALIDATIONS_A_RUN, 10)
 
     # jaxline's interface.
 
@@ -178,12 +169,13 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
 
     def snapshot_state(self) -> trees.Nested:
         with self.precision.scope():
-            snapshot = {"program": self.program.snapshot(), "horizon": self.horizon}
-        best = self.selection.best
+            snapshot: trees.Nested = {"program": self.program.snapshot(), "horizon": self.horizon}
+        best, snapshot["validated_step"] = self.selection.best, self.selection.step
         return snapshot | ({"best": selection.to_nested(best)} if best else {})
 
     def restore_from_snapshot(self, snapshot_state: Mapping[str, Any]) -> None:
         self._stored_horizon = int(snapshot_state["horizon"])
+        self.selection.step = int(snapshot_state["validated_step"])
         self.selection.best = selection.from_nested(snapshot_state.get("best", {}))
         with self.precision.scope():
             self._program.restore(snapshot_state["program"])
@@ -231,7 +223,7 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
                 )
         if stop % self.validation_interval == 0:
             candidates = self.candidates(stop)
-            self.selection.best = self.selection.after(candidates)
+            self.selection.best, self.selection.step = self.selection.after(candidates), stop
             if writer is not None:
                 seen = [candidates[index].metrics for index in running]
                 writer.write_scalars(stop, mean_metrics("validation", seen))

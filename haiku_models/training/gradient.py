@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import jmp
 import optax
 
-from haiku_models.errors import require
+from haiku_models.errors import UsageError, require
 from haiku_models.nets import dropout
 from haiku_models.training import averaging, optimizers, schedule
 from haiku_models.training.experiment import Experiment
@@ -58,6 +58,11 @@ class GradientExperiment(Experiment):
 
     def check_config(self) -> None:
         super().check_config()
+        if "accumulation_steps" not in self.config:
+            raise UsageError(
+                f"--config: {type(self).__name__} learns by gradient descent, so it needs a config "
+                "that starts from haiku_models.config.base.gradient_config."
+            )
         optimizers.check(self.config.optimizer)
         steps = self.config.accumulation_steps
         require(steps >= 1, "accumulation_steps", "1 or more", steps)

@@ -143,6 +143,8 @@ class Program:
         keys = jax.vmap(_keys)(seeds)
 
         def one_step(step: jax.Array, carry: tuple[State, Tally]) -> tuple[State, Tally]:
+            step = jnp.asarray(step, jnp.int32)  # With jit turned off, it comes as a Python int.
+
             def one_seed(state: State, tally: Tally, keys: Any) -> tuple[State, Tally]:
                 step_key, shuffle_keys = keys
                 batch = self._batch(data, shuffle_keys, step, rows)

@@ -21,7 +21,7 @@ def conclude(experiment: Experiment, last_step: int) -> Outcome:
     experiment's own selection, so that a run that is later lengthened equals an unbroken one.
     """
     bests, rows = experiment.selection.best, []
-    if last_step % experiment.validation_interval or not bests:
+    if experiment.selection.step != last_step or not bests:
         candidates = experiment.candidates(last_step)
         bests = experiment.selection.after(candidates)
         rows.append(mean_metrics("validation", [candidate.metrics for candidate in candidates]))

@@ -4,6 +4,7 @@ This lives on the host, where validation metrics are computed, and so takes no d
 """
 
 import json
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -11,6 +12,8 @@ from typing import NamedTuple
 from haiku_models.errors import UsageError, suggestion
 from haiku_models.runs import trees
 from haiku_models.training.state import Weights
+
+logger = logging.getLogger(__name__)
 
 _HIGHER_IS_BETTER = ("accuracy", "roc_auc", "return")
 
@@ -33,13 +36,17 @@ class Selection:
       patience: validations without improvement after which a seed stops, or None.
     """
 
-    def __init__(self, metric: str, higher_is_better: bool | None, patience: int | None) -> None:
-        self._metric = metric.removeprefix("validation/")
+    def __init__(
+        self, metric: str | None, higher_is_better: bool | None, patience: int | None
+    ) -> None:
+        self._metric = (metric or "").removeprefix("validation/")
         if higher_is_better is None:
             higher_is_better = self._metric.startswith(_HIGHER_IS_BETTER)
         self._sign = 1 if higher_is_better else -1
         self._patience = math.inf if patience is None else patience
         self.best: list[Best] = []
+        self.step = 0
+        """The last step whose weights were considered."""
 
     @property
     def all_stopped(self) -> bool:
@@ -57,13 +64,18 @@ class Selection:
                 f"best_model_eval_metric: validation has no metric {self._metric!r}. "
                 + suggestion(self._metric, candidates[0].metrics)
             )
+        if not self.best and self._metric and self._score(candidates[0]) == -math.inf:
+            logger.warning(
+                "validation/%s is not finite. While it stays so, the newest weights count as best.",
+                self._metric,
+            )
         if not self.best or not self._metric:
             return list(candidates)
         chosen = []
         for index, (old, new) in enumerate(zip(self.best, candidates, strict=True)):
             if self.has_stopped(index):
                 chosen.append(old)
-            elif self._score(new) > self._score(old):
+            elif self._score(new) > self._score(old) or self._score(old) == -math.inf:
                 chosen.append(new)
             else:
                 chosen.append(old._replace(stale=old.stale + 1))

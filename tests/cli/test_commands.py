@@ -1,4 +1,4 @@
-"""The command as a user runs it: in processes of its own, or through `main` where that is enough."""
+"""The command as a user runs it: in its own process, or through `main` where that is enough."""
 
 import json
 import os
@@ -47,7 +47,7 @@ def test_list_shows_recipes_models_and_keys(capsys):
         ([*TRAIN, "--jaxline_mode=evall"], "Did you mean 'eval'?"),
         ([*TRAIN, "--jaxline_mode=eval", "--restart"], "cannot go with an eval mode"),
         ([*TRAIN, "--config.data.path=none.csv"], "none.csv: no such file"),
-        ([*TRAIN, "--experiment=none.py:A"], "there is no file none.py"),
+        ([*TRAIN, "--experiment=none.py:A"], "none.py."),
         (["predict", "nowhere", "x.csv"], "is not a run folder"),
     ],
 )
@@ -57,6 +57,16 @@ def test_a_wrong_command_exits_with_2_in_one_line(capsys, words, message):
     assert (out, err.count("\n")) == ("", 1)
     assert message in err
     assert not Path("run").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["table_gln", "table_mlp"])
+def test_without_pmap_and_jit_the_numbers_are_the_same(recipe):
+    size = "output_sizes" if recipe == "table_gln" else "hidden_sizes"
+    words = ["train", f"--config={recipe}", f"--config.model.{size}=2", "--config.training_steps=2"]
+    assert main([*words, "--config.checkpoint_dir=eager", "--jaxline_disable_pmap_jit"]) == 0
+    assert main([*words, "--config.checkpoint_dir=run"]) == 0
+    assert metric_rows("eager")[0] == pytest.approx(metric_rows("run")[0], rel=1e-4)
 
 
 def test_help_imports_nothing_heavy():

@@ -15,8 +15,9 @@ case "$1 $2" in
   "-m venv") rm -rf "$4"; mkdir -p "$4/bin"; cp "$0" "$4/bin/python"; echo venv >>"$CALLS" ;;
   "-m pip")
     echo pip >>"$CALLS"
-    printf '#!/bin/sh\\nbasename "$PWD"; printf "%%s\\\\n" "$@"; exit 7\\n' >"$(dirname "$0")/haiku-models"
-    chmod +x "$(dirname "$0")/haiku-models"
+    tool=$(dirname "$0")/haiku-models
+    printf '#!/bin/sh\\nbasename "$PWD"; printf "%%s\\\\n" "$@"; exit 7\\n' >"$tool"
+    chmod +x "$tool"
     [ -z "${{BREAK:-}}" ] ;;
   *) exec "{sys.executable}" "$@" ;;
 esac

@@ -46,7 +46,9 @@ OPTIONAL = {
     **dict.fromkeys(("best_model_eval_metric_higher_is_better", "data.header"), False),
     **dict.fromkeys(("checkpoint_dir", "data.validation_path", "data.test_path"), "007"),
     **dict.fromkeys(("data.target", "data.features", "data.ignore", "data.categorical"), "1,2"),
-    **dict.fromkeys(("data.group", "data.time", "data.missing", "data.delimiter"), "1"),
+    **dict.fromkeys(
+        ("data.group", "data.time", "data.missing", "data.not_missing", "data.delimiter"), "1"
+    ),
     **dict.fromkeys(("data.encoding", "data.decimal", "data.date_order", "data.task"), "x"),
     "data.target_transform": "log",
     "checkpoint_interval_type": "steps",
@@ -136,6 +138,16 @@ def test_a_users_config_file_takes_an_argument_and_its_errors_name_the_line():
         resolve("mine.py")
     with pytest.raises(UsageError, match="Did you mean 'table_mlp'"):
         resolve("table-mlp")
+
+
+def test_a_misspelt_key_in_a_config_file_is_refused():
+    Path("mine.py").write_text(
+        "from haiku_models.configs import table_mlp\n"
+        "def get_config():\n"
+        "    table_mlp.get_config().experiment_kwargs.config.batchsize = 8\n"
+    )
+    with pytest.raises(UsageError, match=r'(?s)line 3: .*Did you mean "batch_size"'):
+        resolve("mine.py")
 
 
 def test_a_plain_jaxline_config_keeps_its_own_keys():

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -6,7 +7,6 @@ import pytest
 
 from haiku_models.data.tables import builtin, dataset, targets
 from haiku_models.data.tables.encoder import TableEncoder
-from haiku_models.data.tables.files import read_table
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import ReadOptions
 from haiku_models.errors import UsageError
@@ -23,7 +23,7 @@ def kinds(loaded):
 
 def encode(encoder, frame, **options):
     frame.to_csv("new.csv", index=False, **options)
-    table = read_table("new.csv", expected=encoder.header_names)
+    table = encoder.read("new.csv", ReadOptions(keep_rows=True))
     return encoder.encode(encoder.open(table, ReadOptions(), with_target=False), np.float32)
 
 
@@ -242,3 +242,42 @@ def test_real_tables(shared, caplog, path, target, rows, features):
     assert sum(len(part.rows) for part in loaded.parts.values()) == rows
     assert len(loaded.encoder.features) == features
     assert "gives the target away" not in caplog.text
+
+
+def test_a_typo_among_numbered_classes_is_dropped_and_named(houses, caplog):
+    labels = np.resize(["0", "1"], 300)
+    labels[4] = "l"
+    assert load(houses.assign(price=labels)).encoder.target.classes == ["0", "1"]
+    assert "line 6 has 'l' in column 'price'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("rows", "unreadable"),
+    [
+        ("tbd,,Ayr\n60,4,Bath\n70,5,Ayr\n", [0]),
+        ("50,3,Ayr\n,,\n\n60,4,Bath\n,,\n", [1]),
+        ("50,5,3,Ayr\n60,4,Bath\n70,5,Ayr\n", [0]),
+    ],
+)
+def test_each_new_row_keeps_its_place(houses, rows, unreadable):
+    encoder = load(houses).encoder
+    Path("new.csv").write_text("size,age,town\n" + rows)
+    table = encoder.read("new.csv", ReadOptions(keep_rows=True))
+    inputs = encoder.encode(encoder.open(table, ReadOptions(), with_target=False), np.float32)
+    assert (len(table), list(inputs.unreadable)) == (3, unreadable)
+
+
+def test_columns_may_be_named_by_numbers(houses):
+    years = houses[["size", "age", "price"]].set_axis(["2019", "2020", "2021"], axis="columns")
+    loaded = load(years, target="2021")
+    assert sum(len(part.rows) for part in loaded.parts.values()) == 300
+    test = loaded.parts["test"]
+    new = encode(loaded.encoder, years.loc[test.rows, ["2020", "2019"]])
+    np.testing.assert_array_equal(new.values, test.inputs)
+
+
+def test_binary_and_nested_parquet_columns_are_text(houses):
+    houses.assign(shape=[bytes([255, i % 256]) for i in range(300)], tags=[[1]] * 300).to_parquet(
+        "t"
+    )
+    assert set(kinds(dataset.load(TableSpec(path="t", target="price")))) == {"size", "age", "town"}

@@ -82,6 +82,16 @@ FORMS = {
     "title": lambda f: "Sales, by town\n\n" + text(f),
     "padded title": lambda f: "Sales 2024,,,,\nExported,2024,,,\n,,,,\n" + text(f),
     "comments": lambda f: "# Exported: 2024-01-01\n# a, b, c, d, e\n" + text(f),
+    "the target's name as a title": lambda f: "Price,,,,\nTarget,price\n" + text(f),
+    "the target's name as a group": lambda f: "Features,,,,Price\n" + text(f),
+    "aligned with an index": lambda f: "House price data\n" + f.to_string(),
+    "joined files with boms": lambda f: b"".join(
+        text(p).encode("utf-8-sig") for p in (f[:9], f[9:])
+    ),
+    "totals, averages and a padded footer": lambda f: (
+        f"{text(f)}Total (300),1,2,,3\nAverage,{f['size'].mean():.1f},,,\n,,,,\nSource: ours,,,,\n"
+    ),
+    "unlabelled sums": lambda f: f"{text(f)},{f['size'].sum()},,,{f.price.sum():.0f}\n",
     "group names": lambda f: "House,House,House,Place,Sale\n" + text(f),
     "units": lambda f: below_header(f, ",m2,years,,GBP"),
     "blank lines": lambda f: below_header(f, "\n   \n,,,,") + "\n\n,,,,\n",
@@ -145,6 +155,8 @@ def test_numbers_with_no_header_keep_their_first_row(line):
         ('a,b\n1,"two\nlines"\n2,"x, ""y"""\n', ["a", "b"], 2),
         ("a,b,c\n,,oak\n1,2,ash\n3,4,oak\n", ["a", "b", "c"], 3),
         ("a,b,c\n1,2,\n3,4,\n", ["a", "b", "c"], 2),
+        (",0,1\n0,2.5,3\n1,5,6\n", ["Unnamed: 0", "0", "1"], 2),
+        ("size,state\n5,good\n6,poor\n7,good\n8,poor\n9,average\n", ["size", "state"], 5),
         ("x\n1\n2\n", ["x"], 2),
         ('"a" "b"\n"1" 5 6\n"2" 7 8\n', ["Unnamed: 0", "a", "b"], 2),
     ],
@@ -184,6 +196,14 @@ REFUSALS = {
     "line 12: expected 5 cells, found 6": lambda f: with_line(f, 12, "1,9,5,3,Ayr,9"),
     "line 301: expected 5 cells, found 2": lambda f: with_line(f, 301, "1,9"),
     "line 12: a quotation mark": lambda f: with_line(f, 12, '1,9,3,Ayr,"9'),
+    "line 20: a quotation mark": lambda f: with_line(f, 20, '1,9,3,",9\n2,9,3,",9'),
+    "line 2: expected 5 cells, found 6": lambda f: with_price(
+        f, lambda v: f"{v:.2f}".replace(".", "_")
+    ).replace("_", ","),
+    "line 2, column 'at': cannot read": lambda f: text(f.assign(at="2022-07-03 10:10:00 XYZ")),
+    "column age: expected a number, got 'not asked'": lambda f: text(
+        f.assign(age=f.age.astype(object).mask(f.index % 3 > 0, "not asked"))
+    ),
     "more than one column is called 'size'": lambda f: with_line(f, 1, "id,size,size,town,price"),
     "no column 'price'. Did you mean 'prices'": lambda f: text(f).replace("price", "prices"),
     "No header row with 5 names": lambda f: text(f, header=False),

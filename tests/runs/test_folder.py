@@ -44,9 +44,10 @@ def test_the_default_folder_follows_settings_and_data_but_not_length_place_or_de
 
 
 def test_editing_a_users_model_file_starts_a_new_run():
-    Path("own_layers.py").write_text("def width():\n    return 8\n")
+    Path("own_layers.py").write_text("WIDTH = 8\n")
     Path("mine.py").write_text(
-        "from own_layers import width\nimport support\nclass Mine(support.Toy): ...\n"
+        "import support\nclass Mine(support.Toy):\n  def f(self):\n"
+        "    from own_layers import WIDTH\n"
     )
 
     def prepare():
@@ -54,8 +55,20 @@ def test_editing_a_users_model_file_starts_a_new_run():
 
     before = prepare()
     assert before.folder.path == prepare().folder.path
-    Path("own_layers.py").write_text("def width():\n    return 9\n")
+    Path("own_layers.py").write_text("WIDTH = 9\n")
     assert before.folder.path != prepare().folder.path
+
+
+def test_predict_finds_a_users_file_that_has_moved_and_notices_an_edit(caplog):
+    source = "import support\nclass Mine(support.Toy):\n  predict = lambda *_: {'id': [7]}\n"
+    Path("mine.py").write_text(source)
+    run(toy_config(experiment="mine.py:Mine"))
+    Path("mine.py").unlink()
+    with pytest.raises(UsageError, match=r"Put mine\.py in the working folder or in the run"):
+        predictor.predict("run", "x")
+    Path("run/mine.py").write_text(source + "# edited")
+    assert predictor.predict("run", "x") == {"id": [7]}
+    assert "mine.py has changed" in caplog.text
 
 
 def test_a_folder_with_someone_elses_files_under_our_names_is_refused():
@@ -79,6 +92,14 @@ def test_cutting_back_drops_later_rows_a_torn_row_and_the_old_test():
     log.write(3, {"train/a": np.nan})
     log.close()
     assert metric_rows(".") == [rows[0], {"step": 3, "train/a": None}]
+
+
+def test_images_reach_tensorboard():
+    log = MetricsLog(RunFolder("."))
+    log.write_images(1, {"picture": np.eye(4)})
+    log.close()
+    (file,) = Path("tensorboard").iterdir()
+    assert b"\x89PNG" in file.read_bytes()
 
 
 def test_text_that_a_spreadsheet_would_run_stays_text():

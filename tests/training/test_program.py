@@ -146,9 +146,9 @@ def test_epochs_and_seeds_differ_and_no_example_favours_a_place():
 
 
 def test_a_batch_that_the_devices_do_not_divide_gets_the_nearest_sizes():
-    with pytest.raises(UsageError, match="30 cannot be divided over 4 devices. Use 28 or 32"):
+    with pytest.raises(UsageError, match=r"30 cannot be divided over 4 devices\. Use 28 or 32"):
         toy(devices=4, batch_size=30)
-    with pytest.raises(UsageError, match="times 3 accumulation_steps. Use 12 or 18"):
+    with pytest.raises(UsageError, match=r"times 3 accumulation_steps\. Use 12 or 18"):
         toy(devices=2, accumulation_steps=3)
     assert str(toy(devices=None, batch_size=30).devices) == "3 CPU devices of 4"
 

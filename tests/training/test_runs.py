@@ -115,7 +115,7 @@ def test_a_longer_run_keeps_the_schedules_horizon_and_says_so(caplog):
 def test_repeating_a_finished_run_changes_nothing(caplog):
     _, first = run(toy_config(training_steps=25))
     rows = metric_rows("run")
-    _, again = run(toy_config(training_steps=25))
+    _, again = run(toy_config(training_steps=25, validation_interval=5))
     assert "already trained for 25 steps" in caplog.text
     assert (again, metric_rows("run")) == (first, rows)
     assert json.loads(Path("run/result.json").read_text()) == first
@@ -148,6 +148,11 @@ def test_a_seed_that_has_stopped_keeps_its_best_while_the_others_go_on():
 @pytest.mark.parametrize(("metric", "step"), [("validation/loss", 20), ("accuracy", 10), ("", 30)])
 def test_the_metrics_name_gives_its_direction(metric, step):
     assert run(toy_config(best_model_eval_metric=metric), scripted([3, 1, 2]))[1]["step"] == step
+
+
+def test_a_metric_that_is_never_finite_keeps_the_newest_weights(caplog):
+    assert run(toy_config(), scripted([np.nan] * 3))[1]["step"] == 30
+    assert "validation/loss is not finite" in caplog.text
 
 
 def test_an_unknown_best_metric_gets_a_suggestion():
@@ -189,7 +194,9 @@ def test_intervals_in_steps_are_exact_and_reach_tensorboard():
     while records:  # A record is its length, a checksum, an event and another checksum.
         size = int.from_bytes(records[:8], "little")
         event, records = event_pb2.Event.FromString(records[12 : 12 + size]), records[16 + size :]
-        events |= {event.step: v.simple_value for v in event.summary.value if v.tag == "train/loss"}
+        for value in event.summary.value:
+            if value.tag == "train/loss":
+                events[event.step] = value.simple_value
     assert events == pytest.approx(logged)
 
 

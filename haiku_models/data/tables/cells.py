@@ -7,8 +7,11 @@ from collections.abc import Sequence
 import pandas as pd
 
 _NO_VALUE = ("", "na", "n/a", "n.a.", "n.a", "nan", "-nan", "<na>", "nat", "null", "\\n", "?")
-_SPREADSHEET_ERRORS = ("#n/a", "#na", "#nv", "#div/0!", "#value!", "#num!", "#ref!", "#name?")
-MISSING = frozenset({*_NO_VALUE, *_SPREADSHEET_ERRORS, "#null!", "missing", "(null)", "(blank)"})
+_SPREADSHEET_ERRORS = (
+    *("#n/a", "#na", "#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!"),
+    *("#nv", "#wert!", "#zahl!", "#bezug!", "#valeur!"),
+)
+MISSING = frozenset({*_NO_VALUE, *_SPREADSHEET_ERRORS, "missing", "(null)", "(blank)"})
 """Spellings of "missing" in any column, in lower case."""
 
 MISSING_UNLESS_CLASS = frozenset(
@@ -46,10 +49,13 @@ def clean(column: pd.Series) -> pd.Series:
     return column.mask(unusual, originals.map(cleaned))
 
 
-def is_missing(column: pd.Series, extra: Sequence[str], *, classes: bool = False) -> pd.Series:
-    """Marks the cells of a cleaned column that hold no value."""
-    spellings = MISSING if classes else MISSING | MISSING_UNLESS_CLASS
-    return column.str.lower().isin([*spellings, *(clean_text(word).lower() for word in extra)])
+def is_missing(
+    column: pd.Series, more: Sequence[str], fewer: Sequence[str], *, classes: bool = False
+) -> pd.Series:
+    """Marks the cells of a cleaned column that hold no value, with the user's own spellings."""
+    added, removed = ({clean_text(word).lower() for word in words} for words in (more, fewer))
+    usual = MISSING if classes else MISSING | MISSING_UNLESS_CLASS
+    return column.str.lower().isin(list((usual - removed) | added | {""}))
 
 
 def is_missing_text(text: str) -> bool:

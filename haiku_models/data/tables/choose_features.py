@@ -94,10 +94,15 @@ def _fit_values(
     read = columns.dates(name) if is_date else columns.numbers(name, None)
     values = read.values[rows]
     distinct = np.unique(values)  # NaN counts as one value.
+    if np.isnan(values).all() and len(read.unreadable):
+        table, row = columns.table, read.unreadable[0]
+        raise UsageError(
+            f"{table.source}, {table.locate([row])}, column {name!r}: cannot read "
+            f"{table.cell(row, name)} or any other cell. Write numbers plainly and dates as "
+            "2024-01-31 12:00+01:00, or list the column in data.ignore."
+        )
     if len(distinct) == 1 and not len(read.unreadable):
         return "empty" if np.isnan(distinct[0]) else "constant"
-    if np.isnan(values).all():
-        return "empty"
     if not insist and not is_date and len(distinct) == len(rows) and (values % 1 == 0).all():
         counts_rows = read.values[0] in (0, 1) and (np.diff(read.values) == 1).all()
         if _ID_NAME.fullmatch(name) or (counts_rows and len(columns.table.names) > 2):

@@ -73,20 +73,21 @@ def read_target(columns: Columns, target: Target) -> tuple[np.ndarray, np.ndarra
                 "%s, %s: no training row has the class of these rows, so they count as mistakes.",
                 *(table.source, table.locate(unseen)),
             )
-        mistyped = []
+        mistyped = {target.names[0]: _mistyped_classes(columns, target.names[0])}
     else:
         values = _number_values(columns, target)
         usable = ~np.isnan(values).any(axis=1)
-        mistyped = [
-            f"{table.locate([row])} has {table.cell(row, name)} in column {name!r}"
-            for name in target.names
-            for row in columns.numbers(name, None).unreadable.tolist()
-        ]
+        mistyped = {name: columns.numbers(name, None).unreadable for name in target.names}
     if len(dropped := np.flatnonzero(~usable)):
+        named = [
+            f"{table.locate([row])} has {table.cell(row, name)} in column {name!r}"
+            for name, rows in mistyped.items()
+            for row in rows.tolist()
+        ]
         logger.warning(
             "%s: dropped %s without a usable target: %s.%s",
             *(table.source, counted(len(dropped), "row"), table.locate(dropped)),
-            f" Expected a number, but {listing(mistyped, 5)}." if mistyped else "",
+            f" Expected a number, but {listing(named, 5)}." if named else "",
         )
     return values, usable
 
@@ -114,8 +115,17 @@ def _evident_task(columns: Columns, spec: TableSpec, names: Sequence[str], rows:
     return "regression"
 
 
+def _mistyped_classes(columns: Columns, name: str) -> np.ndarray:
+    """The rows with a word among numbered classes, if they are too few to be a class themselves."""
+    rows = (
+        columns.numbers(name, None).unreadable if columns.kind(name) == "number" else np.arange(0)
+    )
+    return rows if len(rows) <= max(len(columns.table) // 200, 2) else rows[:0]
+
+
 def _class_text(columns: Columns, name: str) -> pd.Series:
-    text = columns.text(name, classes=True)
+    text = columns.text(name, classes=True).copy()
+    text.iloc[_mistyped_classes(columns, name)] = ""
     return text if (text == "+").any() else text.mask(text.str.fullmatch(r"[-.\u2013\u2014]+"), "")
 
 

@@ -50,7 +50,7 @@ class TableDataset:
 
 def load(spec: TableSpec, scaling: Scaling = "standard", dtype: Any = np.float32) -> TableDataset:
     """Reads, splits and encodes a table, and says how each column was understood."""
-    table = _read_whole(spec.path, spec, items(spec.target))
+    table = _whole(read_table(spec.path, spec.read_options))
     columns = Columns(table, spec.read_options)
     names = target_names(table, spec)
     assigned = _assign_parts(columns, spec)
@@ -80,8 +80,7 @@ def load(spec: TableSpec, scaling: Scaling = "standard", dtype: Any = np.float32
     return TableDataset(parts, encoder, inputs.num_continuous, fingerprints)
 
 
-def _read_whole(path: str, spec: TableSpec, expected: list[str]) -> Table:
-    table = read_table(path, spec.read_options, expected)
+def _whole(table: Table) -> Table:
     if table.broken:
         raise _bad_rows(table, table.broken, "Correct them, or set data.delimiter.")
     return table
@@ -107,7 +106,7 @@ def _bad_rows(table: Table, reasons: Mapping[int, str], advice: str) -> UsageErr
 
 
 def _load_part(path: str, spec: TableSpec, encoder: TableEncoder, dtype: Any) -> Part:
-    table = _read_whole(path, spec, encoder.header_names)
+    table = _whole(encoder.read(path, spec.read_options))
     columns = encoder.open(table, spec.read_options, with_target=True)
     values, usable = read_target(columns, encoder.target)
     inputs = _encode_whole(encoder, columns, dtype).values

@@ -5,17 +5,23 @@ import re
 import numpy as np
 import pandas as pd
 
-ORDERS = ("day_first", "month_first")
+ORDERS = ("day_first", "month_first", "year_first")
+_SERIAL_RANGE = (20_000, 80_000)  # A spreadsheet's numbers for the years 1954 to 2119.
+_SERIAL_OF_1970 = 25_569
 
 _TIME = r"(?:[T ,]+[0-9]{1,2}:[0-9]{2}.*)?"
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]{0,6}\.?"
-_YEAR_FIRST = rf"[12][0-9]{{3}}[-/.][0-9]{{1,2}}[-/.][0-9]{{1,2}}{_TIME}|[12][0-9]{{3}}-[01][0-9]"
-_YEAR_LAST = rf"([0-9]{{1,2}})([-/.])([0-9]{{1,2}})[-/.]([0-9]{{4}}|[0-9]{{2}})({_TIME})"
+_YEAR_FIRST = rf"[129][0-9]{{3}}[-/.][0-9]{{1,2}}[-/.][0-9]{{1,2}}{_TIME}|[12][0-9]{{3}}-[01][0-9]"
+_YEAR_LAST = rf"([0-9]{{1,2}})([-/.]) ?([0-9]{{1,2}})[-/.] ?([0-9]{{4}}|[0-9]{{2}})({_TIME})"
+_MONTH_AND_YEAR = r"(0[1-9]|1[0-2])[-/.]((?:19|20)[0-9]{2})"
 _NAMED = (
-    rf"(?:[A-Za-z]{{3,9}},? )?(?:[0-9]{{1,2}}\.?[ -]{_MONTH},?[ -][0-9]{{2,4}}"
+    rf"(?:[A-Za-z]{{3,9}},? )?(?:[0-9]{{1,2}}\.?[ -]?{_MONTH},?[ -]?[0-9]{{2,4}}"
     rf"|{_MONTH} [0-9]{{1,2}},? [0-9]{{4}}|{_MONTH}[ -][0-9]{{4}}){_TIME}"
 )
-_ANY = f"(?:{_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED})"
+_ANY = f"(?:{_YEAR_FIRST}|{_YEAR_LAST}|{_MONTH_AND_YEAR}|{_NAMED})"
+_SHORT_YEAR = (
+    rf"^([0-9]{{1,2}}(?:[-/.] ?[0-9]{{1,2}}[-/.] ?|\.?[ -]?{_MONTH},?[ -]?))([0-9]{{2}})({_TIME})$"
+)
 
 
 def looks_like_date(text: str) -> bool:
@@ -33,9 +39,16 @@ def needs_order(column: pd.Series) -> pd.Series:
     return column.str.fullmatch(_YEAR_LAST)
 
 
+def has_short_year(column: pd.Series) -> pd.Series:
+    """Marks dates whose year has two digits."""
+    return column.str.fullmatch(_SHORT_YEAR)
+
+
 def evident_order(column: pd.Series) -> str | None:
     """Returns the order that a number above 12 gives away, or that dots imply; else None."""
     parts = column[needs_order(column)].drop_duplicates().str.extract(_YEAR_LAST)
+    if (parts[1] == "-").all() and (parts[3].astype(int) <= 31).all():
+        return None  # 22-07-03 may also have the year first.
     day_first, month_first = (int((parts[place].astype(int) > 12).sum()) for place in (0, 2))
     if day_first or month_first:
         return "day_first" if day_first >= month_first else "month_first"
@@ -53,6 +66,12 @@ def parse(column: pd.Series, order: str | None) -> np.ndarray:
     return days[codes]
 
 
+def from_serial(numbers: np.ndarray) -> np.ndarray:
+    """Reads [N] of a spreadsheet's serial dates as days; NaN where one is out of range."""
+    in_range = (_SERIAL_RANGE[0] <= numbers) & (numbers < _SERIAL_RANGE[1])
+    return np.where(in_range, numbers - _SERIAL_OF_1970, np.nan)
+
+
 def to_days(times: pd.Series) -> np.ndarray:
     """Converts [N] times to float64 days since 1970; NaN where there is none."""
     naive = times.dt.tz_convert(None) if times.dt.tz is not None else times
@@ -66,11 +85,19 @@ def to_text(days: float) -> str:
 
 
 def _year_first(text: str, order: str | None) -> str:
-    match = re.fullmatch(_YEAR_LAST, text)
-    if match is None:
-        return text
-    first, _, second, year, time = match.groups()
-    day, month = (first, second) if order == "day_first" else (second, first)
-    if len(year) == 2:  # The POSIX rule: 69 to 99 are in the 1900s.
-        year = ("19" if int(year) >= 69 else "20") + year
-    return f"{year}-{month:0>2}-{day:0>2}{time}" if int(month) <= 12 else ""
+    text = re.sub(r" ?(?:GMT|UTC)(?=[+-])", "", text)  # dateutil would turn GMT+1 into GMT-1.
+    if match := re.fullmatch(_MONTH_AND_YEAR, text):
+        return f"{match[2]}-{match[1]}"
+    if (match := re.fullmatch(_YEAR_LAST, text)) is None:
+        return re.sub(_SHORT_YEAR, lambda short: short[1] + _full(short[2]) + short[3], text)
+    first, _, second, third, time = match.groups()
+    year, month, day = {
+        "day_first": (third, second, first),
+        "year_first": (first, second, third),
+    }.get(order or "", (third, first, second))
+    return f"{_full(year)}-{month:0>2}-{day:0>2}{time}" if int(month) <= 12 else ""
+
+
+def _full(year: str) -> str:
+    """By the POSIX rule, which unlike dateutil's does not move with today's date."""
+    return year if len(year) == 4 else f"{19 if int(year) >= 69 else 20}{year:0>2}"

@@ -6,12 +6,12 @@ import io
 import itertools
 import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pandas as pd
 
-from haiku_models.data.tables import cells, layout
+from haiku_models.data.tables import layout, numbers, totals
 from haiku_models.data.tables.layout import Record
 from haiku_models.data.tables.table import ReadOptions, Table, check_width, unique_names
 from haiku_models.errors import UsageError, counted, listing
@@ -28,11 +28,11 @@ _BYTE_ORDER_MARKS = (  # UTF-32's begins with UTF-16's, so it is tried first.
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", " ": layout.WHITESPACE, "space": layout.WHITESPACE}
-_TOTALS = re.compile(r"(grand |sub)?totals?:?|sum:?|summe|gesamt|average|mean", re.IGNORECASE)
+_MOST_LINES_OF_TEXT = 5
 
 
-def read(source: str, content: bytes, options: ReadOptions, expected: Sequence[str]) -> Table:
-    """Reads a text file's unpacked bytes. `expected` names help to find the header."""
+def read(source: str, content: bytes, options: ReadOptions) -> Table:
+    """Reads a text file's unpacked bytes."""
     encoding = _find_encoding(source, content, options.encoding)
     lines = _lines(source, content, encoding, options.skip_rows)
     sample = list(itertools.islice(lines, layout.SAMPLE_LINES))
@@ -44,7 +44,7 @@ def read(source: str, content: bytes, options: ReadOptions, expected: Sequence[s
             declared[1] if declared else layout.find_delimiter(sample)
         )
         records = layout.split_records(itertools.chain(sample, lines), delimiter)
-        return _assemble(source, records, delimiter, options.header, expected)
+        return _assemble(source, records, delimiter, options)
     except csv.Error as error:
         raise UsageError(
             f"{source}: a cell is longer than {csv.field_size_limit():,} characters. "
@@ -104,29 +104,33 @@ def _lines(source: str, content: bytes, encoding: str, skip_rows: int) -> Iterat
 
 
 def _assemble(
-    source: str,
-    records: Iterator[Record],
-    delimiter: str,
-    has_header: bool | None,
-    expected: Sequence[str],
+    source: str, records: Iterator[Record], delimiter: str, options: ReadOptions
 ) -> Table:
-    first = list(itertools.islice(records, layout.SAMPLE_LINES))
+    records, ahead = itertools.tee(records)
+    first = list(
+        itertools.islice(itertools.filterfalse(Record.is_empty, ahead), layout.SAMPLE_LINES)
+    )
+    del ahead  # It would keep every later record alive.
     if not first:
         raise UsageError(f"{source}: is empty. Expected a header and rows of data.")
     check_width(source, max(len(record.fields) for record in first))
-    where = layout.find_layout(first, has_header, expected)
+    where = layout.find_layout(first, options)
     header = None if where.header is None else first[where.header]
-    names = unique_names(source, where.names + [""] * (where.width - len(where.names)))
-    skipped = [r.line for r in first[: where.first_data] if r is not header]
+    if header is not None and where.doubt:
+        logger.warning("%s: line %d %s.", source, header.line, where.doubt)
+    names = unique_names(source, where.names)
+    above = [record.line for record in first[: where.first_data]]
+    skipped = [line for line in above if header is None or line != header.line]
 
-    rows = _data_rows(itertools.chain(first[where.first_data :], records), header, names, skipped)
+    below = (record for record in records if record.line > max(above, default=0))
+    rows = _data_rows(below, header, len(names), options.keep_rows, skipped)
     broken: dict[int, str] = {}
     lines: list[int] = []
     chunks = []
     while chunk := list(itertools.islice(rows, _CELLS_A_CHUNK // len(names) + 1)):
         fields = []
         for record in chunk:
-            if problem := _problem(record.fields, where.width, len(names), delimiter):
+            if problem := _problem(record, where.width, len(names), delimiter):
                 broken[len(lines)] = problem
             lines.append(record.line)
             kept = [] if problem else record.fields[: len(names)]
@@ -137,60 +141,78 @@ def _assemble(
     frame = pd.concat(chunks, ignore_index=True)
     while frame.columns[-1].startswith("Unnamed: ") and (frame.iloc[:, -1] == "").all():
         frame = frame.iloc[:, :-1]  # A delimiter at the end of every line.
-    if _ends_in_totals(frame):
-        frame = frame.iloc[:-1]
-        skipped.append(lines.pop())
+
+    count = len(lines) - totals.count_at_end(frame)
+    skipped += lines[count:]
+    table = Table(source, frame[:count], bool(header), np.array(lines[:count]), delimiter, broken)
     if skipped:
         logger.warning(
             "%s: skipped %s with a title, comment, units, totals or a repeated header: %s.",
-            source,
-            counted(len(skipped), "line"),
-            listing(sorted(skipped)),
+            *(source, counted(len(skipped), "line"), listing(sorted(skipped))),
         )
-    return Table(source, frame, header is not None, np.array(lines), delimiter, broken)
+    if len(inside := totals.labelled_inside(table.frame)):
+        logger.warning(
+            "%s, %s: labelled as a total, but read as data. Remove such rows if they are sums.",
+            *(source, table.locate(inside)),
+        )
+    return table
 
 
 def _data_rows(
-    records: Iterable[Record], header: Record | None, names: Sequence[str], skipped: list[int]
+    records: Iterable[Record],
+    header: Record | None,
+    width: int,
+    keep_empty: bool,
+    skipped: list[int],
 ) -> Iterator[Record]:
     """Leaves out comments, repeated headers and closing remarks, adding them to `skipped`."""
-    remarks: list[Record] = []  # Lines of one field: they are remarks only if no row follows.
+    header_text = header.text[0].strip() if header else None
+    held: list[Record] = []  # Remarks and empty rows: they are rows only if a row follows.
     for record in records:
-        is_comment = len(record.fields) != len(names) and record.is_comment()
-        if is_comment or (header is not None and record.fields == header.fields):
+        is_comment = len(record.fields) != width and record.is_comment()
+        if is_comment or record.text[0].lstrip("\ufeff").strip() == header_text:
             skipped.append(record.line)
-        elif len(record.fields) == 1 < len(names) and re.fullmatch(r"\D.*", record.fields[0]):
-            remarks.append(record)
+        elif record.is_empty():
+            held += [record] * keep_empty
+        elif _is_remark(record.fields, width):
+            held.append(record)
         else:
-            yield from remarks
-            remarks.clear()
+            yield from held
+            held.clear()
             yield record
-    skipped.extend(record.line for record in remarks)
+    skipped.extend(record.line for record in held if not record.is_empty())
 
 
-def _problem(fields: list[str], least: int, most: int, delimiter: str) -> str | None:
+def _is_remark(fields: list[str], width: int) -> bool:
+    """Whether a row reads like "Source: a survey, 2024", which a spreadsheet may have padded."""
+    if len(fields) < width:
+        return re.search(r"[^\W\d]" if len(fields) == 1 else r"^[^\W\d]+: ", fields[0]) is not None
+    return width > 2 and not any(fields[1:]) and re.search(r"[^\W\d]:? ", fields[0]) is not None
+
+
+def _problem(record: Record, least: int, most: int, delimiter: str) -> str | None:
     """Says why a row does not have from `least` to `most` cells, if it does not."""
-    # Text may hold line breaks, but hardly whole lines that each look like a row.
-    inner = [line for line in "".join(fields).split("\n")[1:-1] if line]
-    if len(inner) * (least - 1) > 3 and all(
-        least <= line.count(delimiter) + 1 <= most for line in inner
-    ):
+    fields = record.fields
+    if len(record.text) > 1 and _swallows_rows(record.text, least, most, delimiter):
         return 'a quotation mark (") is not closed, so the lines after it became part of a cell'
+    if record.is_empty():
+        return "the row is empty"
     if len(fields) < least:
-        return f"expected {least} cells, found {len(fields)}; is the line cut short?"
+        return f"expected {counted(least, 'cell')}, found {len(fields)}; is the line cut short?"
     if len(fields) > most and "".join(fields[most:]).strip():
         return (
-            f"expected {most} cells, found {len(fields)}; "
+            f"expected {counted(most, 'cell')}, found {len(fields)}; "
             "a cell that holds the delimiter needs quotation marks"
         )
     return None
 
 
-def _ends_in_totals(frame: pd.DataFrame) -> bool:
-    """Whether the last row starts with a word such as "Total" that its column has nowhere else."""
-    last = [cells.clean_text(text) for text in frame.iloc[-1]]
-    labelled = [index for index, text in enumerate(last) if _TOTALS.fullmatch(text)]
-    if len(frame) < 3 or len(labelled) != 1:
+def _swallows_rows(text: list[str], least: int, most: int, delimiter: str) -> bool:
+    """A cell's text may have line breaks, but hardly such that each line looks like a row."""
+    separator = None if delimiter == layout.WHITESPACE else delimiter
+    rows = [line.split(separator) for line in text[1:] if line.strip()]
+    fitting = [row for row in rows if least <= len(row) <= most]
+    if most < 2 or not rows or len(fitting) < 0.9 * len(rows):
         return False
-    above = cells.clean(frame.iloc[:-1, labelled[0]])
-    return not above.str.fullmatch(_TOTALS.pattern, case=False).any()
+    has_numbers = all(any(numbers.looks_like_number(f.strip()) for f in row) for row in fitting)
+    return has_numbers or len(rows) > _MOST_LINES_OF_TEXT

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from haiku_models.data.tables.columns import Columns, Conventions
 from haiku_models.data.tables.features import FEATURE_KINDS, Feature
+from haiku_models.data.tables.files import read_table
 from haiku_models.data.tables.table import ReadOptions, Table
 from haiku_models.data.tables.targets import TARGET_KINDS, Target
 from haiku_models.errors import UsageError, listing, nearest
@@ -35,10 +37,12 @@ class TableEncoder:
     has_header: bool
     conventions: Conventions
 
-    @property
-    def header_names(self) -> list[str]:
-        """The names that another table's header must have; none if columns go by position."""
-        return [feature.name for feature in self.features] if self.has_header else []
+    def read(self, path: str, options: ReadOptions) -> Table:
+        """Reads another table, which has a header if the training table had one."""
+        names = tuple(feature.name for feature in self.features) if self.has_header else ()
+        return read_table(
+            path, dataclasses.replace(options, header=self.has_header, expected=names)
+        )
 
     def open(self, table: Table, options: ReadOptions, *, with_target: bool) -> Columns:
         """Gives another table's columns the names that they had in training."""
@@ -105,17 +109,19 @@ class TableEncoder:
             repr(name) + (f" (is it {close!r}?)" if (close := nearest(name, unused)) else "")
             for name in absent[:8]
         ]
-        has = f"It has {listing(table.names, 12)}" if table.has_header else "It has no header row"
         raise UsageError(
             f"{table.source}: lacks columns that the model needs: {listing(named + absent[8:])}. "
-            f"{has}. Add or rename them; a column may be left empty."
+            f"Its header has {listing(table.names, 12)}. Add or rename them; one may be left empty."
         )
 
     def _by_place(self, table: Table, wanted: Sequence[str]) -> list[str]:
         without_target = [name for name in self.columns if name not in self.target.names]
         only_wanted = [name for name in self.columns if name in wanted]
-        for names in (list(self.columns), without_target, only_wanted):
-            if len(names) == len(table.names) and set(wanted) <= set(names):
+        # An empty last column is a missing value, or else a delimiter at the end of each line.
+        counts = [len(table.names), len(table.names) - (table.frame.iloc[:, -1] == "").all()]
+        forms = (list(self.columns), without_target, only_wanted)
+        for count, names in itertools.product(counts, forms):
+            if len(names) == count and set(wanted) <= set(names):
                 return [table.names[names.index(name)] for name in wanted]
         raise UsageError(
             f"{table.source}: has {len(table.names)} columns. The training table had no header, so "

@@ -6,7 +6,7 @@ import io
 import lzma
 import zipfile
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,10 +35,8 @@ _REFUSED = {
 }
 
 
-def read_table(
-    path: str, options: ReadOptions | None = None, expected: Sequence[str] = ()
-) -> Table:
-    """Reads a file or `builtin:NAME`. `expected` column names help to find a text file's header."""
+def read_table(path: str, options: ReadOptions | None = None) -> Table:
+    """Reads a file or `builtin:NAME`."""
     if path.startswith(builtin.PREFIX):
         return builtin.read(path)
     content = _unpacked_bytes(path)
@@ -53,7 +51,7 @@ def read_table(
     for magic, what in _REFUSED.items():
         if content.startswith(magic):
             raise _unsupported(path, what)
-    return delimited.read(path, content, options or ReadOptions(), expected)
+    return delimited.read(path, content, options or ReadOptions())
 
 
 def _unpacked_bytes(path: str) -> bytes:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from haiku_models.data.tables import cells, dates, numbers
-from haiku_models.data.tables.table import loose_name
+from haiku_models.data.tables.table import ReadOptions, loose_name
 
 WHITESPACE = "whitespace"
 SAMPLE_LINES = 200
@@ -21,6 +21,11 @@ class Record(NamedTuple):
 
     line: int
     fields: list[str]
+    text: list[str]  # its lines: several, if a quoted cell holds line breaks
+
+    def is_empty(self) -> bool:
+        """Whether no field holds anything."""
+        return not "".join(self.fields).strip()
 
     def is_comment(self) -> bool:
         """Whether the row starts with "#", and that is no spreadsheet's error value."""
@@ -35,24 +40,30 @@ class Layout(NamedTuple):
     first_data: int
     names: list[str]
     width: int  # the fewest fields that a row may have; later ones are empty throughout
+    doubt: str = ""  # what to tell the user, if the header was a guess
 
 
-def split_records(lines: Iterable[str], delimiter: str, first_line: int = 1) -> Iterator[Record]:
-    """Splits lines into fields, leaving out rows that hold nothing."""
+def split_records(lines: Iterable[str], delimiter: str) -> Iterator[Record]:
+    """Splits lines into fields, leaving out blank lines."""
     if delimiter == WHITESPACE:
         lines, delimiter = (line.replace("\t", " ").strip() + "\n" for line in lines), " "
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    line = first_line
+    parsed, seen = itertools.tee(lines)
+    reader = csv.reader(parsed, delimiter=delimiter, skipinitialspace=True)
+    done = 0
     for fields in reader:
-        if "".join(fields).strip():
-            yield Record(line, fields)
-        line = first_line + reader.line_num
+        text = list(itertools.islice(seen, reader.line_num - done))
+        if len(fields) > 1 or text[0].strip():
+            yield Record(done + 1, fields, text)
+        done = reader.line_num
 
 
 def find_delimiter(lines: Sequence[str]) -> str:
     """Returns the delimiter that splits the sample's lines most evenly."""
     lines = [line for line in lines if not line.startswith("#")] or lines
-    splits = {d: list(split_records(lines, d)) for d in (*_DELIMITERS, WHITESPACE)}
+    splits = {
+        delimiter: [record for record in split_records(lines, delimiter) if not record.is_empty()]
+        for delimiter in (*_DELIMITERS, WHITESPACE)
+    }
     evenness = {delimiter: _evenness(records) for delimiter, records in splits.items()}
     best = max(_DELIMITERS, key=lambda delimiter: evenness[delimiter])
     if evenness[best] < 0.5:
@@ -67,22 +78,28 @@ def find_delimiter(lines: Sequence[str]) -> str:
     return best
 
 
-def find_layout(records: Sequence[Record], header: bool | None, expected: Sequence[str]) -> Layout:
-    """Tells a sample's header and data from the titles, notes and units around the header.
-
-    Args:
-      records: the file's first rows; at least one.
-      header: whether there is a header, if the user has said so.
-      expected: column names to look for, if any are known.
-    """
+def find_layout(records: Sequence[Record], options: ReadOptions) -> Layout:
+    """Tells the header and the data in a file's first rows from titles, notes and units."""
     sample = _Sample(records)
-    found = None if header is False else sample.find_header(expected, insist=bool(header))
+    named = None if options.header is False else sample.find_names(options)
+    found = named
+    if named is None and options.header is not False:
+        found = sample.guess_header(insist=bool(options.header))
     if found is None:
-        names = [str(column) for column in range(sample.width)]
+        count = sample.length if options.keep_rows else sample.width
+        names = [str(column) for column in range(count)]
         return Layout(None, sample.first_row_without_header(), names, sample.width)
-    names = sample.names(found)
-    has_units = found + 1 < len(records) and sample.is_units(found + 1)
-    return Layout(found, found + 1 + has_units, names, max(sample.width, _filled_width(names)))
+
+    names, doubt = sample.names(found), ""
+    if sample.lacks_a_name_for_labels(found):
+        names, doubt = ["", *names], "has one name too few: the first column is read as row labels"
+    elif named is None and not options.header and True in sample.kinds(names):
+        doubt = (
+            "is read as the header, though it holds numbers. If it is data, set data.header=False"
+        )
+    has_units = not options.keep_rows and found + 1 < len(records) and sample.is_units(found + 1)
+    width = min(max(sample.width, _filled_width(names)), len(names))
+    return Layout(found, found + 1 + has_units, names, width, doubt)
 
 
 class _Sample:
@@ -92,18 +109,32 @@ class _Sample:
         self._records = records
         self._rows = [[cells.clean_text(field) for field in record.fields] for record in records]
         body = self._rows[len(records) // 2 :]
-        self._length = _commonest(len(row) for row in body)
-        body = [row for row in body if len(row) == self._length]
+        self.length = _commonest(len(row) for row in body)
+        body = [row for row in body if len(row) == self.length]
         self.width = max(max(_filled_width(row) for row in body), 1)
         self._numeric = [c for c in range(self.width) if _mostly_values([row[c] for row in body])]
         self._top = range(min(len(records), _MAX_PREAMBLE))
         # The first row that is surely data: a header can only be above it.
         self._start = next(filter(self._is_data, self._top), None)
 
-    def find_header(self, expected: Sequence[str], *, insist: bool) -> int | None:
-        known = _row_with_names(self._rows[: len(self._top)], expected)
-        if known is not None:
-            return known
+    def find_names(self, options: ReadOptions) -> int | None:
+        """The row with most of the expected names. A title may have one too, but has few others."""
+
+        def is_index(name: str) -> bool:
+            return re.fullmatch(r"-?[0-9]+", name) is not None and int(name) < self.width
+
+        wanted = {loose_name(n) for n in options.expected if options.header or not is_index(n)}
+
+        def fit(index: int) -> tuple[int, bool, int]:
+            row = self.names(index)
+            matches = len(wanted.intersection(map(loose_name, row)))
+            return matches, self._is_dense(row), len(set(row) - {""})
+
+        # Only the first row of numbers can be a header of numbers.
+        best = max(self._top[: None if self._start is None else self._start + 1], key=fit)
+        return best if 2 * fit(best)[0] > len(wanted) else None
+
+    def guess_header(self, *, insist: bool) -> int | None:
         first = self.first_row_without_header()
         above = self._top[: first + 1 if self._start is None else self._start]
         # A title or a row of group names has fewer distinct words than the header under it.
@@ -112,8 +143,9 @@ class _Sample:
             key=lambda i: (not self._records[i].is_comment(), len(set(self._rows[i]) - {""})),
             default=None,
         )
-        # pandas names columns 0, 1, 2, ... when it is given no names.
-        counts_up = self.width > 2 and self._rows[first] == list(map(str, range(self.width)))
+        # pandas names columns 0, 1, 2, ... when it is given no names, and its index not at all.
+        names = self._rows[first][self._rows[first][0] == "" :]
+        counts_up = len(names) > 1 and names == [str(column) for column in range(len(names))]
         return first if found is None and (insist or counts_up) else found
 
     def first_row_without_header(self) -> int:
@@ -127,26 +159,33 @@ class _Sample:
         return next(itertools.filterfalse(is_title, self._top), 0)
 
     def names(self, index: int) -> list[str]:
-        """Reads a row as a header."""
-        first, *rest = row = self._rows[index]
-        if first == "#" and len(rest) == self._length:  # numpy.savetxt's mark, as a field
+        """Reads a row as a header, without the "#" that numpy.savetxt puts before one."""
+        first, *rest = self._rows[index]
+        if first == "#" and len(rest) == self.length:
             return rest
-        if self.width == len(row) + 1 > 2 and self._has_labels_first():
-            return ["", *row]  # R's write.table gives its row labels no name.
         return [first.removeprefix("# "), *rest]
+
+    def lacks_a_name_for_labels(self, index: int) -> bool:
+        """Whether rows start with a label that the header leaves out, as R's write.table does."""
+        below = self._rows[index + 1 :]
+        if not 2 < self.width == len(self.names(index)) + 1 or len(below) < 2:
+            return False
+        labels = [row[0] for row in below]
+        if len(set(labels)) < len(labels) or any(len(row) != self.length for row in below):
+            return False
+        # Between commas, one field too many is more likely an unquoted decimal comma.
+        header, first = (self._records[i].text[0] for i in (index, index + 1))
+        if "," in header or ";" in header:
+            return first.startswith('"')
+        return 0 not in self._numeric or all(label.isdecimal() for label in labels)
 
     def is_units(self, index: int) -> bool:
         filled = [text for text in self._rows[index] if text]
         only_rules = all(re.fullmatch(r"[-=:_\u2013\u2014]+", text) for text in filled)
         has_digits = any(re.match(r"\W*[0-9]", text) and "/" not in text for text in filled)
-        return only_rules or (self._kinds(self._rows[index]) == {False} and not has_digits)
+        return only_rules or (self.kinds(self._rows[index]) == {False} and not has_digits)
 
-    def _has_labels_first(self) -> bool:
-        """Whether the first column counts the rows from 1."""
-        labels = [row[0] for row in self._rows if len(row) == self._length]
-        return labels == [str(number + 1) for number in range(len(labels))]
-
-    def _kinds(self, row: Sequence[str]) -> set[bool]:
+    def kinds(self, row: Sequence[str]) -> set[bool]:
         """For the row's cells in columns of numbers: True if any is one, False if any is a word."""
         present = (row[column] for column in self._numeric if column < len(row))
         return {_is_value(text) for text in present if not cells.is_missing_text(text)}
@@ -157,22 +196,16 @@ class _Sample:
     def _is_data(self, index: int) -> bool:
         row = self._rows[index]
         is_remark = self._records[index].is_comment() or (self.width > 2 and not any(row[2:]))
-        return self._is_dense(row) and not is_remark and self._kinds(row) == {True}
+        return self._is_dense(row) and not is_remark and self.kinds(row) == {True}
 
     def _names_columns(self, index: int) -> bool:
-        row = self.names(index)
+        row = [""] * self.lacks_a_name_for_labels(index) + self.names(index)
         if not self._is_dense(row):
             return False
         if self._numeric:
-            return False in self._kinds(row)
+            return False in self.kinds(row)
         below = [other for other in self._rows[index + 1 :] if len(other) >= self.width]
         return not any(row[c] and row[c] == other[c] for other in below for c in range(self.width))
-
-
-def _row_with_names(rows: Sequence[list[str]], expected: Sequence[str]) -> int | None:
-    wanted = {loose_name(name) for name in expected if not numbers.looks_like_number(name)}
-    matches = [len(wanted.intersection(map(loose_name, row))) for row in rows]
-    return matches.index(max(matches)) if 2 * max(matches) > len(wanted) else None
 
 
 def _is_value(text: str) -> bool:

@@ -2,20 +2,28 @@
 
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 _PLAIN = r"[+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?|(?i:inf|infinity))"
-_CURRENCY = "[$€£¥₹]"
+_CURRENCY = "(?:[A-Z]{0,2}[$]|[€£¥₹]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|SEK|NOK|DKK|PLN|Rs\\.?)"
 _DIGITS = r"(?:[0-9](?:[0-9.,' \u2019]*[0-9.])?|[.,][0-9]+)(?:[eEdD][+-]?[0-9]+)?"
+# Only after a space may a unit hold digits or a second word: "50 m2" and "5 sq ft", but not "1O5".
+_UNIT = r"(?<= )[^\W\d_][^\s()]{0,7}(?: [^\W\d_]{1,3})?|(?:°|[^\W\d_])[^\s\d()]{0,7}"
 _DECORATED = re.compile(
     rf"(?P<open>\()?(?P<sign>[+\u2013-])? ?(?P<prefix>{_CURRENCY})? ?(?P<late_sign>-)?"
-    rf"(?P<digits>{_DIGITS})(?P<trailing_sign>-)?"
-    rf" ?(?P<suffix>%|{_CURRENCY}|(?:°|[^\W\d_])[^\s\d()]{{0,7}})?(?(open)\))"
+    rf"(?P<digits>{_DIGITS})(?:,-|(?P<trailing_sign>-))?"
+    rf" ?(?P<suffix>%|{_CURRENCY}|{_UNIT})?(?(open)\))"
 )
+_SPREADSHEET_FORMS = (
+    (re.compile(r"""^'(.*)$|^="(.*)"$"""), r"\1\2"),  # a number that was forced to be text
+    (re.compile(rf"^({_CURRENCY}) ?\((.*)\)$"), r"(\1\2)"),  # accounting's negative
+    (re.compile(rf"^({_CURRENCY}) ?-$"), r"\g<1>0"),  # accounting's zero
+)
+_SCALING_UNIT = re.compile(rf"{_CURRENCY}?(?:%|[kKMB]|bn)")
 # "1,234" and "1.234" can be read either way; "0,123", "1,5" and "1234,567" cannot.
 _AMBIGUOUS = r"[^0-9.,]*[1-9][0-9]{0,2}[.,][0-9]{3}[^0-9.,]*"
 CELLS_THAT_VOTE = 2000
@@ -35,6 +43,7 @@ class Numbers(NamedTuple):
 
     values: np.ndarray  # [N] float64; NaN where the text is no number
     unit: str  # the currency or unit that the cells carry, or ""
+    unscaled: np.ndarray  # the rows that lack it, if it is one such as % that changes their meaning
 
 
 def looks_like_number(text: str) -> bool:
@@ -42,19 +51,22 @@ def looks_like_number(text: str) -> bool:
     match = _DECORATED.fullmatch(text)
     if match is None:
         return re.fullmatch(_PLAIN, text) is not None
-    return not (match["suffix"] or "").isalpha() and any(
+    return not _has_word(match) and any(
         grammar.fullmatch(match["digits"]) for grammar in _GRAMMARS.values()
     )
 
 
-def decimal_votes(column: pd.Series) -> dict[str, int]:
-    """Counts the cells that make sense only with a decimal point, or only with a decimal comma."""
+def decimal_votes(column: pd.Series, *, with_words: bool) -> dict[str, int]:
+    """Counts the cells that make sense only with a decimal point, or only with a decimal comma.
+
+    Cells such as "1.6 TDI" count only `with_words`.
+    """
     marked = column[column.str.contains("[.,]")]
     votes = dict.fromkeys(_GRAMMARS, 0)
     for text in marked[~marked.str.fullmatch(_AMBIGUOUS)].head(CELLS_THAT_VOTE):
         match = _DECORATED.fullmatch(text)
         fits = [m for m, rule in _GRAMMARS.items() if match and rule.fullmatch(match["digits"])]
-        if len(fits) == 1:
+        if match and len(fits) == 1 and (with_words or not _has_word(match)):
             votes[fits[0]] += 1
     return votes
 
@@ -86,18 +98,27 @@ def parse(column: pd.Series, decimal: str, unit: str | None = None) -> Numbers:
     # Arrow rounds correctly, so that "1.8e1" and "18.0" are the same float; pandas' parser may not.
     values[plain] = pa.array(swapped[plain]).cast(pa.float64()).to_numpy()
 
-    rest = ~plain & column.str.contains("[0-9]").to_numpy()
+    rest = ~plain & column.str.contains("[0-9-]").to_numpy()
     codes, texts = pd.factorize(column[rest])
     parsed = [_parse_decorated(text, decimal) for text in texts.tolist()]
     decorated = np.array([value for value, _ in parsed], np.float64)[codes]
-    units = np.array([found for _, found in parsed], object)[codes]
+    units = np.full(len(column), "", object)
+    units[rest] = np.array([found for _, found in parsed], object)[codes]
+    values[rest] = decorated
     if unit is None:
-        unit = _common_unit(units, plain.sum() + np.count_nonzero(~np.isnan(decorated)))
-    values[rest] = np.where((units == "") | (units == unit), decorated, np.nan)
-    return Numbers(values, unit)
+        unit = _common_unit(units, np.count_nonzero(~np.isnan(values)))
+    values[(units != "") & (units != unit)] = np.nan
+    lacking = (units == "") & (np.nan_to_num(values) != 0)
+    return Numbers(values, unit, np.flatnonzero(lacking & bool(_SCALING_UNIT.fullmatch(unit))))
+
+
+def _has_word(match: re.Match[str]) -> bool:
+    return (match["suffix"] or "")[:1].isalpha()
 
 
 def _parse_decorated(text: str, decimal: str) -> tuple[float, str]:
+    for form, usual in _SPREADSHEET_FORMS:
+        text = form.sub(usual, text)
     match = _DECORATED.fullmatch(text)
     if match is None or not _GRAMMARS[decimal].fullmatch(match["digits"]):
         return np.nan, ""
@@ -106,13 +127,14 @@ def _parse_decorated(text: str, decimal: str) -> tuple[float, str]:
         return np.nan, ""
     digits = re.sub(rf"[^0-9{decimal}eEdD+-]", "", match["digits"]).replace(",", ".")
     value = float(digits.lower().replace("d", "e"))
-    return value if signs in ([], ["+"]) else -value, (match["prefix"] or "") + (
-        match["suffix"] or ""
-    )
+    unit = (match["prefix"] or "") + re.sub(r"(?<=[a-z]{3})s$", "", match["suffix"] or "")  # years
+    return value if signs in ([], ["+"]) else -value, unit
 
 
-def _common_unit(units: np.ndarray, numbers: int) -> str:
+def _common_unit(units: np.ndarray, numbers: Any) -> str:
     counts = pd.Series(units[units != ""], dtype=object).value_counts()
-    if counts.empty or (2 * counts.iloc[0] <= numbers and not re.match(_CURRENCY, counts.index[0])):
+    if counts.empty or (
+        2 * counts.iloc[0] <= numbers and not re.fullmatch(_CURRENCY, counts.index[0])
+    ):
         return ""
     return counts.index[0]

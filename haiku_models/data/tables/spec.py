@@ -42,6 +42,7 @@ class TableSpec:
     decimal: str | None = None
     date_order: str | None = None
     missing: Listed = None
+    not_missing: Listed = None
 
     def __post_init__(self) -> None:
         for key, choices in {
@@ -93,12 +94,14 @@ class TableSpec:
             decimal=self.decimal,
             date_order=self.date_order,
             missing=tuple(items(self.missing)),
+            not_missing=tuple(items(self.not_missing)),
+            expected=tuple(items(self.target)),
         )
 
     @property
     def options_for_new_rows(self) -> ReadOptions:
         """As `read_options`, without the keys that describe the training file's own layout."""
-        return dataclasses.replace(self.read_options, delimiter=None, header=None, skip_rows=0)
+        return dataclasses.replace(self.read_options, delimiter=None, skip_rows=0, keep_rows=True)
 
 
 def items(value: Listed) -> list[str]:

@@ -18,7 +18,7 @@ MAX_UNPACKED_BYTES = 2**31
 
 @dataclasses.dataclass(frozen=True)
 class ReadOptions:
-    """What a user may say about a file where guessing is wrong or impossible. None: find out."""
+    """What is known of a file, where guessing is wrong or impossible. None means: find out."""
 
     delimiter: str | None = None
     encoding: str | None = None
@@ -27,6 +27,9 @@ class ReadOptions:
     decimal: str | None = None
     date_order: str | None = None
     missing: tuple[str, ...] = ()
+    not_missing: tuple[str, ...] = ()
+    expected: tuple[str, ...] = ()  # names that the header should have, which help to find it
+    keep_rows: bool = False  # for predicting: what might be a row is one, even if it is empty
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +88,7 @@ class Table:
                 return self.names[int(wanted)]
             raise UsageError(
                 f"{key}: {self.source} has {count} columns, so an index must be from 0 to "
-                f"{count - 1}; got {wanted}."
+                f"{count - 1}; got {wanted}. If that is a name, set data.header=True."
             )
         advice = (
             suggestion(wanted, self.names)

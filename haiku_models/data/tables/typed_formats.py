@@ -77,6 +77,11 @@ def from_columns(source: str, columns: Mapping[str, pd.Series]) -> Table:
 def _from_arrow(column: pa.ChunkedArray) -> pd.Series:
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
+    if "binary" in str(column.type) and not pa.types.is_nested(column.type):
+        texts = [(cell or b"").decode(errors="backslashreplace") for cell in column.to_pylist()]
+        return pd.Series(texts, dtype="str")
+    if isinstance(column.type, pa.BaseExtensionType) or pa.types.is_nested(column.type):
+        return pd.Series(["" if cell is None else str(cell) for cell in column.to_pylist()])
     if pa.types.is_integer(column.type) and column.null_count:
         column = column.cast(pa.string())  # As floats, long ids would lose their last digits.
     return column.to_pandas(date_as_object=False)

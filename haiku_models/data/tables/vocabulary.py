@@ -25,7 +25,8 @@ def count_values(text: pd.Series) -> tuple[dict[str, int], dict[str, str]]:
     merged = {}
     for value, count in sorted(text.value_counts().items(), key=lambda item: (-item[1], item[0])):
         leader = usual.setdefault(fold(value), value)
-        if value != leader and (count < 3 or 4 * count < counts[leader]):
+        is_rare = count < 3 or 4 * count < counts[leader]
+        if value != leader and (is_rare or fold(value) in ("true", "false", "yes", "no")):
             merged[value] = leader
         counts[merged.get(value, value)] += int(count)
     return dict(counts.most_common()), merged

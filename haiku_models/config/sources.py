@@ -1,0 +1,71 @@
+"""Finding the user's own source files behind an experiment, which are part of a run's identity."""
+
+import ast
+import hashlib
+import importlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+
+_OWN_PACKAGES = ("haiku_models", "haiku_models.configs", "haiku_models.experiments")
+
+
+def hashes(cls: type) -> dict[str, str]:
+    """Hashes the file of `cls` and all that it imports, as far as they are the user's own.
+
+    Import statements are read rather than followed, so those inside functions count too.
+    """
+    found: dict[Path, str] = {}
+    waiting = [file_of(sys.modules[base.__module__]) for base in cls.__mro__]
+    while waiting:
+        file = waiting.pop()
+        if file is not None and file not in found and is_users(file):
+            source = file.read_bytes()
+            found[file] = hashlib.sha256(source).hexdigest()
+            waiting += _imported_files(file, source)
+    names = [file.name for file in found]
+    return {
+        file.name if names.count(file.name) == 1 else f"{file.parent.name}/{file.name}": digest
+        for file, digest in found.items()
+    }
+
+
+def file_of(module: ModuleType) -> Path | None:
+    """Returns a module's Python file, if it has one."""
+    file = Path(getattr(module, "__file__", None) or "")
+    return file.resolve() if file.suffix == ".py" and file.is_file() else None
+
+
+def folder_of(package: str) -> Path:
+    """Returns the folder of one of this project's packages."""
+    return Path(str(importlib.import_module(package).__file__)).resolve().parent
+
+
+def is_users(file: Path) -> bool:
+    """Whether a file belongs neither to this project, nor to Python or an installed package."""
+    libraries = [*map(folder_of, _OWN_PACKAGES), Path(ast.__file__).resolve().parent]
+    installed = {"site-packages", "dist-packages"}.intersection(file.parts)
+    return not installed and not any(file.is_relative_to(folder) for folder in libraries)
+
+
+def _imported_files(file: Path, source: bytes) -> Iterator[Path]:
+    try:
+        statements = list(ast.walk(ast.parse(source)))
+    except SyntaxError:  # It will be reported if the file is ever imported.
+        return
+    for node in statements:
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        package, level = getattr(node, "module", None), getattr(node, "level", 0)
+        roots = file.parents[level - 1 : level] if level else [file.parent, *map(Path, sys.path)]
+        for alias in node.names:
+            parts = f"{package or ''}.{alias.name}".strip(".").split(".")
+            prefixes = [Path(*parts[:end]) for end in range(1, len(parts) + 1)]
+            forms = [form for p in prefixes for form in (Path(f"{p}.py"), p / "__init__.py")]
+            for root in roots:
+                if present := [
+                    (root / form).resolve() for form in forms if (root / form).is_file()
+                ]:
+                    yield from present
+                    break
