@@ -32,7 +32,7 @@ class TableGLN(TableExperiment):
     def default_steps(self) -> int:
         """About 10 epochs, within limits that suit small and large tables."""
         steps = 10 * len(self.data["inputs"]) / self.config.batch_size
-        return int(np.clip(round(steps, -3), 3000, 20_000))
+        return int(np.clip(round(steps, -3), 5000, 20_000))
 
     def init(self, key: jax.Array) -> State:
         example = jnp.asarray(self.data["inputs"][:1])

@@ -109,7 +109,9 @@ class _Checkpointer(DiskCheckpointer):
             self.save_best(experiment.selection.best)
 
     def save_best(self, bests: list[Best]) -> None:
-        self.series("best").save(max(best.step for best in bests), selection.to_nested(bests))
+        # Patience is left out: it would make the content depend on when the save happened.
+        stored = selection.to_nested([best._replace(stale=0) for best in bests])
+        self.series("best").save(max(best.step for best in bests), stored)
 
 
 class _Hooks:

@@ -77,7 +77,7 @@ def _gln(info: DataInfo, **arguments: Any) -> GLNRegressor | GLNClassifier:
 
 
 _GLN = {"output_sizes": (64, 32), "context_dim": 4, "offset_std": 1.0}
-_GAUSSIAN_GLN = _GLN | {"bias_max_mu": 3.0, "min_sigma_sq": 0.5}
+_GAUSSIAN_GLN = _GLN | {"bias_max_mu": 1.0, "min_sigma_sq": 0.5}
 
 MODELS = {
     "gln": Entry(

@@ -1,9 +1,12 @@
 """Writing a run's metrics to metrics.jsonl and to TensorBoard."""
 
+import importlib
 import json
+import sys
 import threading
 from collections.abc import Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -101,9 +104,7 @@ class MetricsLog:
 
     def _events(self) -> Any:
         if self._tensorboard is None:
-            import tensorboardX  # Slow to import, and not needed to predict.
-
-            self._tensorboard = tensorboardX.SummaryWriter(
+            self._tensorboard = _import_tensorboardx().SummaryWriter(
                 str(self._folder.tensorboard.resolve()), purge_step=self._purge_from, flush_secs=10
             )
         return self._tensorboard
@@ -127,6 +128,18 @@ class Writer:
             name if name.startswith(_SECTIONS) else f"{self._section}/{name}": value
             for name, value in values.items()
         }
+
+
+def _import_tensorboardx() -> ModuleType:
+    """Keeps it from importing an installed PyTorch, whose CUDA libraries can displace JAX's."""
+    hidden = "torch" not in sys.modules
+    if hidden:
+        sys.modules["torch"] = None  # type: ignore[assignment]  # This makes the import fail.
+    try:
+        return importlib.import_module("tensorboardX")
+    finally:
+        if hidden:
+            del sys.modules["torch"]
 
 
 def _number(value: Any) -> float:

@@ -114,7 +114,7 @@ def test_the_readmes_journey_on_real_data(shared):
 
 @pytest.mark.slow
 def test_signals_and_a_kill_lose_nothing():
-    flags = [*TRAIN, "--config.training_steps=60000", "--config.model.dropout_rate=0.1"]
+    flags = [*TRAIN, "--config.training_steps=40000", "--config.model.dropout_rate=0.1"]
     flags += ["--config.interval_type=steps", "--config.save_checkpoint_interval=4000"]
     assert command(*flags, "--config.checkpoint_dir=whole").returncode == 0
 
@@ -160,11 +160,13 @@ def test_a_terminal_gets_a_progress_bar():
 
 
 @pytest.mark.slow
-def test_an_experiment_runs_as_a_script_and_the_command_resumes_it():
+def test_an_experiment_runs_as_a_script_without_other_frameworks_and_the_command_resumes_it():
     flags = [f"--config={ROOT}/configs/table_mlp.py", *SMALL, "--jaxline_mode=train"]
     script = ROOT / "experiments/table_mlp.py"
-    done = python("-X", "importtime", script, *flags, "--config.training_steps=20")
-    assert done.returncode == 0, done.stderr[-2000:]
-    assert not re.search(r"\| +(tensorflow|torch)\b", done.stderr)
+    for name in ("tensorflow", "torch"):  # As if they were installed.
+        Path(f"{name}.py").write_text(f"import os; print('{name} was imported'); os.abort()")
+    variables = environment() | {"PYTHONPATH": str(Path.cwd())}
+    done = python("-u", script, *flags, "--config.training_steps=20", env=variables)
+    assert done.returncode == 0, done.stdout + done.stderr
     assert main([*TRAIN, "--config.training_steps=30"]) == 0
     assert [row["step"] for row in metric_rows("run") if "train/loss" in row] == [20, 30]

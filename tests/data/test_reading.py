@@ -13,6 +13,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from haiku_models.data.tables import dataset, delimited, table
 from haiku_models.data.tables.files import read_table
@@ -267,3 +269,19 @@ def test_a_matrix_in_an_npz_becomes_numbered_columns():
         "x_1": [1, 3, 5],
         "y": ["a", "b", "c"],
     }
+
+
+PIECES = [*',,,;\t"\n\n\n #-.', "price", "x", "1", "2.5", "1,5", "NA", "Total", "01/02/2024", "é"]
+
+
+@settings(max_examples=150)
+@given(st.lists(st.sampled_from(PIECES), max_size=12), st.integers(0, 150), st.integers(0, 150))
+def test_any_damage_gives_rows_or_a_message_and_never_a_traceback(pieces, start, length):
+    clean = "x,kind,price\n" + "".join(f"{i % 5}.5,{'ab'[i % 2]},{i}\n" for i in range(16))
+    try:
+        parts = load(clean[:start] + "".join(pieces) + clean[start + length :]).parts
+    except UsageError as error:
+        outcome = "t.csv" in str(error)
+    else:
+        outcome = all(np.isfinite(part.inputs).all() for part in parts.values())
+    assert outcome

@@ -19,6 +19,7 @@ from tensorboardX.proto import event_pb2
 from haiku_models import compat
 from haiku_models.errors import RunError, UsageError
 from haiku_models.runs.folder import RunFolder
+from haiku_models.training.program import MAX_METRICS
 from support import (
     Toy,
     advance,
@@ -85,7 +86,8 @@ def test_a_run_traces_and_compiles_its_update_once(caplog):
     with jax.log_compiles(True), caplog.at_level(logging.WARNING, "jax"):
         run(toy_config(training_steps=47, validation_interval=7, **EVERY_TEN), Counting, devices=4)
     assert len(traces) == 1
-    assert sum(m.startswith("Compiling jit(_steps)") for m in caplog.messages) == 1
+    tally = f"float32[4,1,{MAX_METRICS}]"  # Only the update takes it.
+    assert sum(m.startswith("Compiling") and tally in m for m in caplog.messages) == 1
 
 
 def test_jaxlines_own_loop_and_checkpointer_drive_an_experiment_to_the_same_bits():
