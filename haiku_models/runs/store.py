@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import shutil
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,10 @@ import numpy as np
 from haiku_models.errors import RunError
 from haiku_models.runs import trees
 from haiku_models.runs.trees import Nested
+
+with warnings.catch_warnings():  # Orbax's annotations name classes that JAX 0.12 has deprecated.
+    warnings.filterwarnings("ignore", category=DeprecationWarning, module="orbax")
+    import orbax.checkpoint as ocp
 
 logger = logging.getLogger(__name__)
 
@@ -110,8 +115,6 @@ class Series:
 
 
 def _orbax() -> Any:
-    import orbax.checkpoint as ocp  # Half a second, which the background thread can spare.
-
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
 
 
