@@ -166,3 +166,8 @@ def test_keys_add_and_remove_spellings_of_missing():
     ]
     typed = Table("t", pd.DataFrame({"c": np.float32([-999.9, 1])}))
     assert np.isnan(Columns(typed, ReadOptions(missing=("-999.9",))).numbers("c").values[0])
+
+
+def test_new_rows_may_add_a_currency_sign_but_no_other_unit():
+    assert column("$5", "$6").numbers("c", "").values.tolist() == [5, 6]
+    assert column("5 kg", "6 kg").numbers("c", "").unreadable.tolist() == [0, 1]

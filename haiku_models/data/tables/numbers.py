@@ -105,8 +105,9 @@ def parse(column: pd.Series, decimal: str, unit: str | None = None) -> Numbers:
     units = np.full(len(column), "", object)
     units[rest] = np.array([found for _, found in parsed], object)[codes]
     values[rest] = decorated
-    if unit is None:
-        unit = _common_unit(units, np.count_nonzero(~np.isnan(values)))
+    if not unit:  # A currency sign may appear on numbers that had none: it is only a cell's format.
+        common = _common_unit(units, np.count_nonzero(~np.isnan(values)))
+        unit = common if unit is None or re.fullmatch(_CURRENCY, common) else ""
     values[(units != "") & (units != unit)] = np.nan
     lacking = (units == "") & (np.nan_to_num(values) != 0)
     return Numbers(values, unit, np.flatnonzero(lacking & bool(_SCALING_UNIT.fullmatch(unit))))
