@@ -20,6 +20,11 @@ def apply() -> None:
         flags.FLAGS.mark_as_parsed()
 
 
+def host_step(global_step: Any) -> int:
+    """Returns jaxline's step as one number; it comes as that, or as a copy on each device."""
+    return int(np.ravel(global_step)[0])
+
+
 def _device_put_sharded(tree: Any, devices: Sequence[Any]) -> Any:
     """Puts row d of each leaf [devices, ...] on device d, as `jax.pmap` lays out its results."""
     mesh = jax.sharding.Mesh(np.array(devices), ("i",))

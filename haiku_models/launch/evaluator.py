@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from jaxline import train as jaxline_train
 
+from haiku_models import compat
 from haiku_models.errors import UsageError
 from haiku_models.launch.job import Job
 from haiku_models.runs.checkpointer import DiskCheckpointer, Following, NoMoreCheckpoints
@@ -73,14 +74,11 @@ def follow(
     )
     writer = _AnnouncingWriter(log, "validation")
 
-    def construct(mode: str, init_rng: Any, **kwargs: Any) -> Experiment | None:
-        return experiment
-
     if not (config.one_off_evaluate and config.eval_initial_weights):
         checkpointer = Following(checkpointer, more_expected, config.eval_initial_weights)
     with contextlib.suppress(NoMoreCheckpoints):
         jaxline_train.evaluate(
-            job.experiment_class if experiment is None else construct,
+            job.constructor(experiment),
             config,
             checkpointer,
             writer,
@@ -96,7 +94,7 @@ class _AnnouncingWriter(Writer):
 
     def write_scalars(self, global_step: Any, scalars: Any) -> None:
         super().write_scalars(global_step, scalars)
-        self.last_step = int(np.ravel(global_step)[0])
+        self.last_step = compat.host_step(global_step)
         shown = "  ".join(f"{k} {np.mean(v):.5g}" for k, v in list(scalars.items())[:3])
         logger.info("evaluated step %d  %s", self.last_step, shown)
 

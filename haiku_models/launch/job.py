@@ -45,6 +45,12 @@ class Job:
     folder: RunFolder
     checkpointer_factory: CheckpointerFactory | None = None
 
+    def constructor(self, built: Experiment | None) -> Callable[..., Any]:
+        """What jaxline calls to get its experiment: the class, unless one is already `built`."""
+        if built is None:
+            return self.experiment_class
+        return lambda mode, init_rng, **kwargs: built
+
     def jaxline_config(self) -> ConfigDict:
         """The config as jaxline's loops need it."""
         config = copy.deepcopy(self.config)

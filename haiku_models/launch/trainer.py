@@ -16,7 +16,6 @@ from haiku_models.runs.checkpointer import DiskCheckpointer
 from haiku_models.runs.metrics import MetricsLog, Writer
 from haiku_models.runs.progress import Progress
 from haiku_models.training import results, selection
-from haiku_models.training.experiment import Experiment
 from haiku_models.training.selection import Best
 
 logger = logging.getLogger(__name__)
@@ -66,10 +65,7 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
                 stop.signal_number,
             )
 
-    def construct(mode: str, init_rng: Any, **kwargs: Any) -> Experiment | None:
-        return experiment
-
-    cls = job.experiment_class if experiment is None else construct
+    cls = job.constructor(experiment)
     hooks = (_Hooks(begin, after_steps),)
     try:
         with Progress(config.training_steps, log) as progress:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from haiku_models import compat
 from haiku_models.errors import RunError
 from haiku_models.runs import files
 from haiku_models.runs.folder import RunFolder
@@ -118,10 +119,10 @@ class Writer:
         self._section = section
 
     def write_scalars(self, global_step: Any, scalars: Mapping[str, Any]) -> None:
-        self._log.write(int(np.ravel(global_step)[0]), self._named(scalars))
+        self._log.write(compat.host_step(global_step), self._named(scalars))
 
     def write_images(self, global_step: Any, images: Mapping[str, np.ndarray]) -> None:
-        self._log.write_images(int(np.ravel(global_step)[0]), self._named(images))
+        self._log.write_images(compat.host_step(global_step), self._named(images))
 
     def _named(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return {

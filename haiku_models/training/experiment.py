@@ -144,7 +144,7 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
 
     def step(self, *, global_step: Any, rng: Any = None, writer: Any = None) -> dict[str, Any]:
         """Takes exactly one step, so that jaxline's own loop can drive this experiment."""
-        start = int(np.ravel(global_step)[0])
+        start = compat.host_step(global_step)
         return self._advance(start, start + 1, 1, writer)
 
     def train_loop(
@@ -194,7 +194,7 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
 
     def candidates(self, global_step: Any) -> list[Best]:
         """Validates each seed's present weights."""
-        step = int(np.ravel(global_step)[0])
+        step = compat.host_step(global_step)
         return [
             Best(step, weights, {k: _number(v) for k, v in self.validate(weights).items()})
             for weights in self.program.shared(self.weights)
