@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from haiku_models import platform
-from haiku_models.errors import require
 from haiku_models.tasks.regression import Gaussians
 from haiku_models.tasks.table import TableExperiment
 from haiku_models.training import averaging, schedule
@@ -26,8 +25,7 @@ class TableGLN(TableExperiment):
 
     def check_config(self) -> None:
         super().check_config()
-        name = self.precision.name
-        require(name in ("float32", "float64"), "precision", "float32 or float64 for a GLN", name)
+        self.precision.require_full("a GLN")
 
     def default_steps(self) -> int:
         """About 10 epochs, within limits that suit small and large tables."""

@@ -1,11 +1,15 @@
-"""Makes jaxline 0.0.8 run on current JAX. This is the only file that patches either."""
+"""Makes jaxline 0.0.8 and Haiku run on current JAX. This is the only file that patches them."""
 
-from collections.abc import Sequence
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from absl import flags
+from haiku._src import dot
+from jax.extend import core
 from jaxline import utils
 
 _jaxline_save = utils.InMemoryCheckpointer.save
@@ -23,6 +27,31 @@ def apply() -> None:
 def host_step(global_step: Any) -> int:
     """Returns jaxline's step as one number; it comes as that, or as a copy on each device."""
     return int(np.ravel(global_step)[0])
+
+
+@contextlib.contextmanager
+def working_to_dot() -> Iterator[None]:
+    """Lets `hk.to_dot` pass through functions with their own derivative, such as ReLU.
+
+    Haiku 0.0.17 hands its tracers to the trace below its own there, which refuses them.
+    """
+
+    def call(trace: Any, primitive: Any, function: Any, *rest: Any, **options: Any) -> Any:
+        tracers = rest[2 if "vjp" in primitive.name else 1]  # They follow the derivative's rules.
+        with core.set_current_trace(trace):
+            return function.call_wrapped(*tracers)
+
+    names = ("process_custom_jvp_call", "process_custom_vjp_call")
+    originals = {name: getattr(dot.DotTrace, name) for name in names}
+    try:
+        for name in names:
+            setattr(dot.DotTrace, name, call)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "linear_util.wrap_init", DeprecationWarning)
+            yield
+    finally:
+        for name, original in originals.items():
+            setattr(dot.DotTrace, name, original)
 
 
 def _device_put_sharded(tree: Any, devices: Sequence[Any]) -> Any:

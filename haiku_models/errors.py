@@ -1,7 +1,9 @@
 """The errors that the command line tells in a few lines, and help in wording them."""
 
 import difflib
+import importlib
 from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 
 class HaikuModelsError(Exception):
@@ -20,12 +22,39 @@ class RunError(HaikuModelsError, RuntimeError):
     """A run that was rightly launched and then failed."""
 
 
+class DivergedError(RunError):
+    """A run whose numbers are no longer finite.
+
+    Attributes:
+      step: a step, counted from 1, by whose end that was so.
+      seed: the seed to which it happened.
+      symptom: what was not finite.
+    """
+
+    def __init__(self, step: int, seed: int, symptom: str, details: Sequence[str] = ()) -> None:
+        verb = "are" if ", " in symptom else "is"
+        opening = f"Training diverged at step {step} of seed {seed}: {symptom} {verb} not finite."
+        super().__init__("\n  ".join([opening, *details]))
+        self.step, self.seed, self.symptom = step, seed, symptom
+
+
 class Interrupted(HaikuModelsError):  # noqa: N818 - not a fault
     """A run that saved its work and stopped on a signal."""
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.exit_status = 128 + signal_number
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """Imports a module that one of this package's extras brings, or says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"This needs {error.name}, from the `{extra}` extra. In a checkout of haiku-models, "
+            f"run: pip install '.[{extra}]'"
+        ) from error
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:

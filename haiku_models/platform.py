@@ -8,7 +8,7 @@ from pathlib import Path
 from absl import flags as absl
 from jaxline import utils as jaxline_utils
 
-from haiku_models import compat, console
+from haiku_models import backends, compat, console
 from haiku_models.config import absl_flags, flags, resolve
 from haiku_models.launch import job, modes
 from haiku_models.runs import summary
@@ -57,7 +57,9 @@ def launch(
         absl.FLAGS[name].value = bool(getattr(arguments, name))
     mode, restart = arguments.jaxline_mode, bool(arguments.restart)
     modes.check_mode(mode, restart)
-    devices.request(arguments.devices)  # Before the recipe is run: a user's file may start JAX.
+    # Before the recipe is run: a user's file may start JAX.
+    devices.request(arguments.devices, getattr(arguments, "platform", None))
+    backends.warn_of_idle_gpu()
     config = resolve.resolve(arguments.config, arguments.overrides)
     prepared = job.prepare(config, experiment_class, arguments.devices, checkpointer_factory)
     result = jaxline_utils.debugger_fallback(modes.run)(prepared, mode, restart=restart)

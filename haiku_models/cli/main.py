@@ -5,16 +5,24 @@ from collections.abc import Sequence
 
 import haiku_models
 from haiku_models import console
-from haiku_models.cli import listing, predict, train
+from haiku_models.cli import check, doctor, listing, predict, sample, train
 from haiku_models.config.flags import Parser
 from haiku_models.errors import UsageError, suggestion
 
-_COMMANDS = {"train": train, "predict": predict, "list": listing}
+_COMMANDS = {
+    "train": train,
+    "predict": predict,
+    "sample": sample,
+    "check": check,
+    "doctor": doctor,
+    "list": listing,
+}
 _EXAMPLES = """\
 examples:
   haiku-models train --config=table_gln
   haiku-models train --config=table_mlp --config.data.path=houses.csv --config.data.target=price
   haiku-models predict runs/table_mlp-HASH new_houses.csv
+  haiku-models check my_model.py:CASE
 
 `haiku-models COMMAND --help` shows a command's flags."""
 

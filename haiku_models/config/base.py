@@ -80,6 +80,33 @@ def gradient_config(experiment: str) -> ConfigDict:
     return config
 
 
+def control_config(experiment: str, environment: str) -> ConfigDict:
+    """Returns `gradient_config` with the keys of a `ControlExperiment`, but for its algorithm's."""
+    config = gradient_config(experiment)
+    config.best_model_eval_metric = "return"
+    settings = config.experiment_kwargs.config
+    del settings["accumulation_steps"]
+    settings.env = ConfigDict(
+        {
+            "name": environment,
+            "kwargs": ConfigDict(),
+            "kwargs_as_python": "{}",
+            "steps": placeholder(int),
+            "max_steps": placeholder(int),
+            "subprocesses": False,
+        }
+    )
+    settings.model = model_section("rl_mlp")
+    settings.optimizer.warmup_steps = 0
+    settings.rollout_length = 128
+    settings.minibatch_size = 256
+    settings.discount = 0.99
+    settings.normalize_observations = settings.normalize_rewards = False
+    settings.validation_episodes = 32
+    settings.test_episodes = 100
+    return config
+
+
 def model_section(name: str) -> ConfigDict:
     """Returns the `model` keys of a registry entry."""
     return ConfigDict({"name": name, **registry.entry(name).arguments})

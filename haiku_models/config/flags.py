@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from haiku_models.errors import UsageError, nearest
 
 MODES = ("train", "eval", "train_eval_multithreaded")
+PLATFORMS = ("cpu", "gpu", "tpu")
 OVERRIDE_PREFIX = "--config."
 
 
@@ -58,6 +59,7 @@ def add_launch_flags(parser: argparse.ArgumentParser) -> None:
         help="use N local accelerators or, if there are none, N CPU devices "
         "(default: the most accelerators that divide the batch)",
     )
+    add_platform_flag(parser)
     for flag, text in {
         "--restart": "set the run folder's old content aside and start afresh",
         "--verbose": "also show the log messages of jaxline, Orbax and JAX",
@@ -65,6 +67,16 @@ def add_launch_flags(parser: argparse.ArgumentParser) -> None:
         "--jaxline_disable_pmap_jit": "run without pmap and jit, for debugging",
     }.items():
         parser.add_argument(flag, type=_boolean, nargs="?", const=True, metavar="BOOL", help=text)
+
+
+def add_platform_flag(parser: argparse.ArgumentParser) -> None:
+    """Adds the flag that asks for a kind of device."""
+    parser.add_argument(
+        "--platform",
+        choices=PLATFORMS,
+        help="run on this kind of device, and refuse to start if it is not usable "
+        "(default: an accelerator if JAX finds one)",
+    )
 
 
 def split_overrides(argv: Iterable[str]) -> tuple[dict[str, str], list[str]]:

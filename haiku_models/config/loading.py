@@ -49,7 +49,7 @@ def load_recipe(recipe: str) -> tuple[str, ConfigDict]:
     try:
         config = module.get_config(*arguments)
     except Exception as error:
-        raise _error_in_file(Path(str(module.__file__)), error) from error
+        raise error_in_file(Path(str(module.__file__)), error) from error
     if not isinstance(config, ConfigDict):
         raise UsageError(
             f"{path}: expected get_config() to return a ConfigDict, got {type(config).__name__}."
@@ -64,19 +64,26 @@ def load_recipe(recipe: str) -> tuple[str, ConfigDict]:
 def load_class(reference: str) -> type:
     """Returns the class that `FILE.py:CLASS` or `MODULE:CLASS` names."""
     where, _, name = reference.rpartition(":")
-    if where.endswith(".py"):
-        module = _load_file("experiment", Path(where))
-    else:
-        try:
-            module = importlib.import_module(where)
-        except (ImportError, ValueError) as error:
-            raise UsageError(
-                f"experiment: expected FILE.py:CLASS or MODULE:CLASS, got {reference!r} ({error})."
-            ) from error
+    module = load_module("experiment", reference, "CLASS")
     classes = {key: value for key, value in vars(module).items() if isinstance(value, type)}
     if name not in classes:
         raise UsageError(f"experiment: {where} has no class {name!r}. {suggestion(name, classes)}")
     return classes[name]
+
+
+def load_module(key: str, reference: str, kind: str) -> ModuleType:
+    """Returns the module of `FILE.py:NAME` or `MODULE:NAME`. Messages call NAME a `kind`."""
+    where = reference.rpartition(":")[0]
+    if where.endswith(".py"):
+        return _load_file(key, Path(where))
+    try:
+        return importlib.import_module(where)
+    except UsageError:  # It needs an extra.
+        raise
+    except (ImportError, TypeError, ValueError) as error:
+        raise UsageError(
+            f"{key}: expected FILE.py:{kind} or MODULE:{kind}, got {reference!r} ({error})."
+        ) from error
 
 
 def reference_to(cls: type) -> str:
@@ -111,11 +118,12 @@ def _load_file(key: str, path: Path) -> ModuleType:
         # Compiled afresh: cached bytecode can miss an edit, which the run's identity would not.
         exec(compile(file.read_bytes(), file, "exec"), vars(module))
     except Exception as error:
-        raise _error_in_file(file, error) from error
+        raise error_in_file(file, error) from error
     return module
 
 
-def _error_in_file(file: Path, error: Exception) -> UsageError:
+def error_in_file(file: Path, error: Exception) -> UsageError:
+    """Tells an exception that a user's file raised, with its line."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(file)]
     line = frames[-1].lineno if frames else getattr(error, "lineno", "?")
     return UsageError(f"{file}, line {line}: {type(error).__name__}: {error}")

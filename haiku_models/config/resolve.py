@@ -1,4 +1,4 @@
-"""The one resolver: recipe, then the model's own arguments, then flags, then checks, then lock."""
+"""The one resolver: recipe, presets, the model's own arguments, flags, checks, then lock."""
 
 import copy
 import re
@@ -9,7 +9,7 @@ from jaxline import base_config as jaxline_config
 from ml_collections import ConfigDict
 from ml_collections.config_dict import FieldReference, placeholder
 
-from haiku_models.config import loading, values
+from haiku_models.config import kwargs, loading, presets, values
 from haiku_models.errors import UsageError, check_choice, listing, nearest, require
 from haiku_models.nets import registry
 
@@ -49,9 +49,11 @@ def resolve(recipe: str | ConfigDict, overrides: Mapping[str, Any] | None = None
     config.update({key: value for key, value in launcher_keys.items() if key not in config})
 
     overrides = dict(overrides or {})
+    preset = _take_preset(config, overrides)
     _choose_model(config, overrides)
+    rest = _set_kwargs(config, overrides)
     fields = dict(_fields(config))
-    for key, value in overrides.items():
+    for key, value in (preset | rest).items():
         _assign(fields, key, value)
     _choose_length(config, overrides)
     _check(config)
@@ -123,6 +125,30 @@ def _unknown_key(key: str, fields: Mapping[str, _Field]) -> UsageError:
     return UsageError(f"--config.{key}: this recipe has no such key. {advice}")
 
 
+def _take_preset(config: ConfigDict, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Removes a recipe's presets from it, and returns the settings of the one that applies."""
+    if not isinstance(found := config.get(presets.KEY), presets.Presets):
+        return {}
+    del config[presets.KEY]
+    flags = {key.removeprefix(PREFIX): value for key, value in overrides.items()}
+    return found.chosen(config.experiment_kwargs.config, flags)
+
+
+def _set_kwargs(config: ConfigDict, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Sets `env.kwargs`, if the config is an agent's. Returns the other overrides."""
+    if (env := _environment(config)) is None:
+        return dict(overrides)
+    own = {key for key in overrides if kwargs.is_flag(key.removeprefix(PREFIX))}
+    kwargs.apply(env, {key.removeprefix(PREFIX): overrides[key] for key in own})
+    return {key: value for key, value in overrides.items() if key not in own}
+
+
+def _environment(config: ConfigDict) -> ConfigDict | None:
+    """Another project's config may have an `env` section too, and mean something else by it."""
+    found = (config.experiment_kwargs.get("config") or {}).get("env")
+    return found if isinstance(found, ConfigDict) and "kwargs_as_python" in found else None
+
+
 def _choose_model(config: ConfigDict, overrides: dict[str, Any]) -> None:
     """Gives `model` the arguments of the registry entry that it finally names."""
     settings = config.experiment_kwargs.get("config") or {}
@@ -148,16 +174,22 @@ def _choose_model(config: ConfigDict, overrides: dict[str, Any]) -> None:
 
 
 def _choose_length(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
-    """Lets a length given by flag, in steps or in epochs, replace the recipe's in either."""
+    """Lets a length given by flag, in any unit, replace the recipe's in any other."""
     settings = config.experiment_kwargs.get("config") or {}
     if "epochs" not in settings or "training_steps" not in settings:
         return
     given = {key.removeprefix(PREFIX) for key in overrides}
-    lengths = {key for key in ("training_steps", "epochs") if settings[key] is not None}
+    other = "epochs" if _environment(config) is None else "env.steps"
+    lengths = {key for key in ("training_steps", other) if settings[key] is not None}
     if len(lengths) == 2:
+        if other == "env.steps" and not lengths & given:  # Every such recipe sets env.steps.
+            given = {"training_steps"}
         if len(lengths & given) != 1:
-            raise UsageError("training_steps and epochs both set the run's length. Give only one.")
-        settings[(lengths - given).pop()] = None
+            raise UsageError(
+                f"training_steps and {other} both set the run's length. Give only one."
+            )
+        section, _, name = (lengths - given).pop().rpartition(".")
+        (settings[section] if section else settings)[name] = None
 
 
 def _check(config: ConfigDict) -> None:

@@ -4,7 +4,7 @@ import ast
 import hashlib
 import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -16,8 +16,13 @@ def hashes(cls: type) -> dict[str, str]:
 
     Import statements are read rather than followed, so those inside functions count too.
     """
+    return hashes_from([file_of(sys.modules[base.__module__]) for base in cls.__mro__])
+
+
+def hashes_from(files: Sequence[Path | None]) -> dict[str, str]:
+    """As `hashes`, from any files."""
     found: dict[Path, str] = {}
-    waiting = [file_of(sys.modules[base.__module__]) for base in cls.__mro__]
+    waiting = list(files)
     while waiting:
         file = waiting.pop()
         if file is not None and file not in found and is_users(file):

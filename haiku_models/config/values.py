@@ -26,13 +26,13 @@ def convert(key: str, value: Any, kind: type, current: Any, *, optional: bool) -
     if kind is object:
         return value
     if kind is type(None):
-        return _literal(value)
+        return literal(value)
     if issubclass(kind, enum.Enum) and isinstance(value, str):
         by_name = {member.name.lower(): member for member in kind}
         check_choice(key, value.lower(), by_name)
         return by_name[value.lower()]
     if issubclass(kind, tuple | list):
-        parsed = _literal(value)
+        parsed = literal(value)
         items = parsed if isinstance(parsed, tuple | list) else [parsed]
         kinds = {type(item) for item in current or ()} or {float}
         if len(kinds) == 1:
@@ -41,7 +41,7 @@ def convert(key: str, value: Any, kind: type, current: Any, *, optional: bool) -
             items = [convert(where, item, item_kind, None, optional=False) for item in items]
         return kind(items)
 
-    parsed = value if kind is str else _literal(value)
+    parsed = value if kind is str else literal(value)
     if kind is bool:
         parsed = _BOOLEANS.get(str(value).lower(), parsed)
     elif kind in (int, float) and type(parsed) in (int, float):
@@ -53,7 +53,8 @@ def convert(key: str, value: Any, kind: type, current: Any, *, optional: bool) -
     return parsed
 
 
-def _literal(value: Any) -> Any:
+def literal(value: Any) -> Any:
+    """Reads text as a Python literal if it is one."""
     if not isinstance(value, str):
         return value
     if value.isascii() and value.isdigit():  # Python's own syntax refuses "007".

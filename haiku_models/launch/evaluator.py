@@ -44,7 +44,7 @@ def evaluate_alone(job: Job, mode: str) -> dict[str, Any] | None:
                 raise _nothing_to_evaluate(job)
             time.sleep(_POLL_SECONDS)
     folder.check_identity(job.identity)
-    with contextlib.closing(MetricsLog(folder)) as log:
+    with contextlib.closing(job.metrics_log()) as log:
         last_step = follow(job, job.experiment, log, mode, more_expected)
     if last_step is None:
         raise _nothing_to_evaluate(job)

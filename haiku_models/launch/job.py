@@ -14,6 +14,7 @@ from haiku_models.config import loading, resolve, sources
 from haiku_models.errors import UsageError
 from haiku_models.runs import files, identity
 from haiku_models.runs.folder import RunFolder
+from haiku_models.runs.metrics import MetricsLog
 from haiku_models.training import devices
 from haiku_models.training.experiment import Experiment
 
@@ -50,6 +51,10 @@ class Job:
         if built is None:
             return self.experiment_class
         return lambda mode, init_rng, **kwargs: built
+
+    def metrics_log(self) -> MetricsLog:
+        """Opens the folder's metrics."""
+        return MetricsLog(self.folder, self.experiment and self.experiment.step_unit())
 
     def jaxline_config(self) -> ConfigDict:
         """The config as jaxline's loops need it."""

@@ -25,6 +25,14 @@ def check_mode(mode: str, restart: bool) -> None:
 def run(job: Job, mode: str = "train", *, restart: bool = False) -> dict[str, Any] | None:
     """Runs a job. Returns result.json's content, if its experiment has one."""
     check_mode(mode, restart)
+    try:
+        return _run(job, mode, restart)
+    finally:
+        if job.experiment is not None:
+            job.experiment.close()
+
+
+def _run(job: Job, mode: str, restart: bool) -> dict[str, Any] | None:
     if mode.startswith("eval"):
         return evaluator.evaluate_alone(job, mode)
     stop = StopRequest()

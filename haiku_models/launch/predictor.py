@@ -2,29 +2,43 @@
 
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 
 from ml_collections import ConfigDict
 
 from haiku_models.config import loading, sources
-from haiku_models.errors import UsageError
+from haiku_models.errors import UsageError, require
 from haiku_models.launch import job
 from haiku_models.runs import files, identity
 from haiku_models.runs.folder import RunFolder
 from haiku_models.runs.predictions import Predictions
 from haiku_models.runs.store import Series
 from haiku_models.training import selection
+from haiku_models.training.definition import SampleRequest
 from haiku_models.training.experiment import Experiment
+from haiku_models.training.selection import Best
 
 logger = logging.getLogger(__name__)
 
 
 def predict(run: str, path: str, keep: Sequence[str] = ()) -> Predictions:
     """Returns the predictions of a run's best weights for the input at `path`."""
+    experiment, bests = open_run(run)
+    return experiment.predict(bests, path, keep)
+
+
+def sample(run: str, output: str | None = None, seed: int = 0) -> str:
+    """Generates something with a run's best weights, and returns the text to print."""
+    require(0 <= seed < 2**31, "--seed", "0 to 2**31 - 1", seed)
+    experiment, bests = open_run(run)
+    return experiment.sample(bests, SampleRequest(output, seed, RunFolder(run).find_experiment))
+
+
+def open_run(run: str) -> tuple[Experiment, list[Best]]:
+    """Returns a run's experiment, without its data, and each seed's best weights."""
     folder = RunFolder(run)
     stored = folder.read_config()
     run_identity = stored.pop("identity")
-    cls = loading.load_class(_follow_move(stored["experiment"], folder))
+    cls = loading.load_class(folder.find_experiment(stored["experiment"]))
     if not issubclass(cls, Experiment):
         raise UsageError(f"{run}: {cls.__name__} is a plain jaxline experiment, with no predict.")
     if edited := identity.edited_sources(run_identity, sources.hashes(cls)):
@@ -37,19 +51,4 @@ def predict(run: str, path: str, keep: Sequence[str] = ()) -> Predictions:
     step, tree = best.load(advice="Launching its train command again rebuilds the best weights.")
     if not folder.result.exists():
         logger.warning("%s has not finished. Using its best weights so far, of step %d.", run, step)
-    return experiment.predict(selection.from_nested(tree), path, keep)
-
-
-def _follow_move(reference: str, folder: RunFolder) -> str:
-    """Finds a user's experiment file that has moved, in the working folder or the run folder."""
-    where, _, name = reference.rpartition(":")
-    if not where.endswith(".py"):
-        return reference
-    file = Path(where)
-    for place in (file, Path(file.name), folder.path / file.name):
-        if place.is_file():
-            return f"{place}:{name}"
-    raise UsageError(
-        f"{folder.path}: needs its experiment's file, which was {file}. "
-        f"Put {file.name} in the working folder or in the run folder."
-    )
+    return experiment, selection.from_nested(tree)

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxline import train as jaxline_train
 
-from haiku_models.errors import Interrupted
+from haiku_models.errors import DivergedError, Interrupted
 from haiku_models.launch.job import Job
 from haiku_models.launch.stopping import StopRequest
 from haiku_models.runs import environment, files, predictions
@@ -35,7 +35,7 @@ def claimed_folder(job: Job, restart: bool) -> Iterator[MetricsLog]:
         )
         if job.experiment is not None and (fitted := job.experiment.preprocessing()) is not None:
             files.write_json(folder.preprocessing, fitted)
-        with contextlib.closing(MetricsLog(folder)) as log:
+        with contextlib.closing(job.metrics_log()) as log:
             yield log
 
 
@@ -70,6 +70,10 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
     try:
         with Progress(config.training_steps, log) as progress:
             jaxline_train.train(cls, config, checkpointer, Writer(log, "train"), hooks)
+    except DivergedError as error:
+        from haiku_models.launch import divergence  # It brings the battery, which few runs need.
+
+        raise divergence.explained(error, job, checkpointer, stop) from None
     finally:  # Even after a crash, the last good checkpoint may still be on its way to the disk.
         checkpointer.wait_for_checkpointing_to_finish()
     if experiment is None:
@@ -98,8 +102,10 @@ class _Checkpointer(DiskCheckpointer):
         self._job = job
 
     def save(self, ckpt_series: str) -> None:
-        super().save(ckpt_series)
         experiment = self._job.experiment
+        if experiment:
+            experiment.check_state(self.get_experiment_state(ckpt_series).global_step)
+        super().save(ckpt_series)
         # A finished run's best may be from its very last step, which its selection does not hold.
         if experiment and experiment.selection.best and not self._job.folder.result.exists():
             self.save_best(experiment.selection.best)

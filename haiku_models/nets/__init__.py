@@ -1,5 +1,6 @@
 """Haiku modules and their registry. They know nothing of files, training or the command line."""
 
+from haiku_models.nets.control import ControlMLP, GridNet
 from haiku_models.nets.dropout import row_dropout
 from haiku_models.nets.gln.bernoulli import BernoulliGLN
 from haiku_models.nets.gln.gaussian import GaussianGLN
@@ -13,7 +14,9 @@ __all__ = [
     "MODELS",
     "BernoulliGLN",
     "ConstantInputSigma",
+    "ControlMLP",
     "GaussianGLN",
+    "GridNet",
     "LastNeuronAggregator",
     "MLPEnsemble",
     "NormalizedRandomNormal",

@@ -1,12 +1,17 @@
 """The one table of models, by the names that `model.name` takes."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import haiku as hk
+import numpy as np
 
+from haiku_models.case import Case
 from haiku_models.errors import UsageError, check_choice
+from haiku_models.nets import cases as small
+from haiku_models.nets.control import ControlMLP, GridNet
 from haiku_models.nets.gln.predictor import GLNClassifier, GLNRegressor
 from haiku_models.nets.mlp import MLP, MLPEnsemble
 
@@ -23,10 +28,11 @@ class Entry:
     Attributes:
       summary: one line for `haiku-models list`.
       family: the experiments that can train it ask for this.
-      tasks: "regression", "classification" or both.
+      tasks: "regression", "classification" or both; or "control".
       build: called inside a Haiku transform with a `DataInfo` and every argument; returns a
         function of inputs and `is_training`.
       defaults: its arguments.
+      cases: makes small cases for the battery, by name, from a function that builds the model.
     """
 
     summary: str
@@ -34,6 +40,7 @@ class Entry:
     tasks: tuple[str, ...]
     build: Callable[..., Any]
     defaults: Mapping[str, Any]
+    cases: small.Cases = lambda build: {}
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -76,6 +83,12 @@ def _gln(info: DataInfo, **arguments: Any) -> GLNRegressor | GLNClassifier:
     return _gaussian_gln(info, **arguments)
 
 
+def _control(info: DataInfo) -> dict[str, Any]:
+    """An agent's network gives "num_outputs"; "name" and "output_gain" tell it from its others."""
+    outputs = info.get("num_outputs") or info.get("num_classes") or info.get("num_targets", 1)
+    return {"num_outputs": outputs} | {k: info[k] for k in ("name", "output_gain") if k in info}
+
+
 _GLN = {"output_sizes": (64, 32), "context_dim": 4, "offset_std": 1.0}
 _GAUSSIAN_GLN = _GLN | {"bias_max_mu": 1.0, "min_sigma_sq": 0.5}
 
@@ -86,6 +99,7 @@ MODELS = {
         REGRESSION + CLASSIFICATION,
         _gln,
         _GAUSSIAN_GLN,
+        small.gln(small.REGRESSION),
     ),
     "gaussian_gln": Entry(
         "a Gaussian Gated Linear Network for each target",
@@ -93,6 +107,7 @@ MODELS = {
         REGRESSION,
         _gaussian_gln,
         _GAUSSIAN_GLN,
+        small.gaussian_gln,
     ),
     "bernoulli_gln": Entry(
         "a Bernoulli Gated Linear Network for each class",
@@ -100,6 +115,7 @@ MODELS = {
         CLASSIFICATION,
         _bernoulli_gln,
         _GLN,
+        small.learning_gln(small.CLASSES, np.array([0, 2, 1, 2])),
     ),
     "mlp_ensemble": Entry(
         "a small ensemble of MLPs on periodic features",
@@ -113,6 +129,7 @@ MODELS = {
             "frequency_scales": (0.05, 1.5),
             "dropout_rate": 0.0,
         },
+        small.mlp(small.REGRESSION, hidden_sizes=(small.WIDTH,), num_members=2, dropout_rate=0.2),
     ),
     "mlp_regression": Entry(
         "two ReLU layers of 100, and a Gaussian head",
@@ -120,6 +137,7 @@ MODELS = {
         REGRESSION,
         _mlp_regression,
         {"hidden_sizes": (100, 100), "dropout_rate": 0.0},
+        small.mlp(small.REGRESSION, hidden_sizes=small.LAYERS, dropout_rate=0.2),
     ),
     "mlp_regression_small": Entry(
         "one ReLU layer of 50, and a Gaussian head",
@@ -127,6 +145,7 @@ MODELS = {
         REGRESSION,
         _mlp_regression,
         {"hidden_sizes": (50,), "dropout_rate": 0.0},
+        small.mlp(small.REGRESSION, hidden_sizes=(small.WIDTH,)),
     ),
     "mlp_classification": Entry(
         "two ReLU layers of 256, and logits",
@@ -134,9 +153,31 @@ MODELS = {
         CLASSIFICATION,
         _mlp_classification,
         {"hidden_sizes": (256, 256), "dropout_rate": 0.0},
+        small.mlp(small.CLASSES, hidden_sizes=small.LAYERS),
     ),
     "logistic_regression": Entry(
-        "one linear layer of logits", "mlp", CLASSIFICATION, _logistic_regression, {}
+        "one linear layer of logits",
+        "mlp",
+        CLASSIFICATION,
+        _logistic_regression,
+        {},
+        small.mlp(small.CLASSES),
+    ),
+    "rl_mlp": Entry(
+        "an MLP for an agent's policy or values",
+        "rl",
+        ("control",),
+        lambda info, **arguments: ControlMLP(**_control(info), **arguments),
+        {"hidden_sizes": (64, 64), "activation": "tanh"},
+        small.mlp(small.CLASSES, hidden_sizes=(small.WIDTH,)),
+    ),
+    "rl_conv": Entry(
+        "a small convolutional network for an agent that sees a grid",
+        "rl",
+        ("control",),
+        lambda info, **arguments: GridNet(**_control(info), **arguments),
+        {"channels": (16,), "kernel_size": 3, "stride": 1, "hidden_sizes": (128,)},
+        small.grid,
     ),
 }
 
@@ -165,6 +206,11 @@ def build(name: str, data_info: DataInfo, **arguments: Any) -> Any:
         return found.build(data_info, **(found.arguments | arguments))
     except ValueError as error:  # A constructor has refused an argument.
         raise UsageError(f"model {name}: {error}") from error
+
+
+def cases(name: str) -> Mapping[str, Case]:
+    """Returns an entry's small cases for the battery, by what each shows."""
+    return entry(name).cases(functools.partial(build, name))
 
 
 def get_model(

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 import numpy as np
 
@@ -18,9 +18,34 @@ from haiku_models.errors import UsageError
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
     """Opens a text file that takes the place of `path` only once it is complete."""
+    with _replacing(path, "w", encoding="utf-8", newline="") as file:
+        yield file
+
+
+@contextlib.contextmanager
+def replacing_bytes(path: Path) -> Iterator[BinaryIO]:
+    """As `replacing`, for a binary file."""
+    with _replacing(path, "wb") as file:
+        yield file
+
+
+def output_path(flag: str, path: str, suffix: str) -> Path:
+    """Refuses, before any work, a place that cannot be written or is for another kind of file."""
+    file = Path(path).expanduser()
+    if file.suffix.lower() != suffix or file.is_dir():
+        raise UsageError(f"{flag}: expected a file name that ends in {suffix}, got {path!r}.")
+    if not file.parent.is_dir():
+        raise UsageError(f"{flag}: there is no folder {file.parent}. Make it first.")
+    if not os.access(file.parent, os.W_OK):
+        raise UsageError(f"{flag}: the folder {file.parent} cannot be written to. Choose another.")
+    return file
+
+
+@contextlib.contextmanager
+def _replacing(path: Path, mode: str, **options: Any) -> Iterator[Any]:
     partial = path.with_name(f".{path.name}.partial-{os.getpid()}")
     try:
-        with partial.open("w", encoding="utf-8", newline="") as file:
+        with partial.open(mode, **options) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -56,6 +56,20 @@ class RunFolder:
             )
         return stored
 
+    def find_experiment(self, reference: str) -> str:
+        """Finds a user's `FILE.py:NAME` that has moved, in the working folder or in this one."""
+        where, _, name = reference.rpartition(":")
+        if not where.endswith(".py"):
+            return reference
+        file = Path(where)
+        for place in (file, Path(file.name), self.path / file.name):
+            if place.is_file():
+                return f"{place}:{name}"
+        raise UsageError(
+            f"{self.path}: needs a file of yours, which was {file}. "
+            f"Put {file.name} in the working folder or in the run folder."
+        )
+
     def write_config(self, config: Any, run_identity: Identity) -> None:
         """Writes config.json: the resolved config, with the format version and the identity."""
         extra = {"format_version": FORMAT_VERSION, "identity": run_identity}

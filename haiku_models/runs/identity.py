@@ -11,7 +11,7 @@ _SOURCE = "source file "
 _NOT_IDENTITY = frozenset(
     {
         # Length and place
-        *("training_steps", "epochs", "recipe", "checkpoint_dir"),
+        *("training_steps", "epochs", "env.steps", "recipe", "checkpoint_dir"),
         # Intervals
         *("interval_type", "logging_interval_type", "checkpoint_interval_type"),
         *("save_checkpoint_interval", "log_tensors_interval", "log_train_data_interval"),
@@ -20,7 +20,7 @@ _NOT_IDENTITY = frozenset(
         *("log_async", "log_all_hosts", "log_all_train_data", "max_checkpoints_to_keep"),
         *("save_initial_train_checkpoint", "train_checkpoint_all_hosts"),
         *("best_checkpoint_all_hosts", "eval_initial_weights", "one_off_evaluate"),
-        *("eval_batch_size", "eval_wait_seconds"),
+        *("eval_batch_size", "eval_wait_seconds", "env.subprocesses"),
     }
 )
 

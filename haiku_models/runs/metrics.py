@@ -37,10 +37,15 @@ class MetricsLog:
 
     A row that is already in the file, by step and names, is not written again. Timings go to
     TensorBoard alone, so that metrics.jsonl is the same for every repeat of a run.
+
+    Args:
+      folder: the run's.
+      unit: a name, and how many of it make a step. Rows then give it too, and curves go by it.
     """
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, unit: tuple[str, int] | None = None) -> None:
         self._folder = folder
+        self._unit_name, self._unit_size = unit or ("", 1)
         self._lock = threading.Lock()
         self._written = {_key(row) for row in read_rows(folder.metrics)}
         self._tensorboard: Any = None
@@ -60,12 +65,14 @@ class MetricsLog:
             with files.replacing(self._folder.metrics) as file:
                 file.writelines(json.dumps(row) + "\n" for row in rows)
             self._written = {_key(row) for row in rows}
-            self._purge_from = step + 1 if step else None
+            self._purge_from = step * self._unit_size + 1 if step else None
 
     def write(self, step: int, metrics: Mapping[str, Any]) -> None:
         """Appends one row. A metric with a value for each device is logged as their mean."""
         numbers = {name: _number(value) for name, value in metrics.items()}
         row = {"step": int(step)} | {k: v for k, v in numbers.items() if k != _TIMING}
+        if self._unit_name and len(row) > 1:
+            row[f"{list(row)[1].partition('/')[0]}/{self._unit_name}"] = int(step) * self._unit_size
         with self._lock:
             self.latest = self.latest | numbers
             if len(row) == 1 or _key(row) in self._written:
@@ -76,7 +83,7 @@ class MetricsLog:
                     file.write(json.dumps(files.plain(row)) + "\n")
                 for name, value in numbers.items():
                     if np.isfinite(value):  # tensorboardX would complain on stderr.
-                        self._events().add_scalar(name, value, int(step))
+                        self._events().add_scalar(name, value, int(step) * self._unit_size)
             except OSError as error:  # jaxline's logging thread would swallow it.
                 self._error = error
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 _NOT_SHOWN = ("count", "loss", "interval_scale")
+_UNITS = {"return": "episodes", "regret": "choices"}
 _MOST_LINES = 16
 
 
@@ -18,7 +19,8 @@ def summarise(result: Mapping[str, Any] | None, folder: Path) -> str:
     names = [name for name in metrics if name.startswith(f"{part}/")]
     names = [n for n in names if not n.startswith(_NOT_SHOWN, len(part) + 1)] or names
     count = metrics.get(f"{part}/count")
-    rows = [[part if count is None else f"{part} ({count:,.0f} rows)", *columns]]
+    unit = next((unit for name, unit in _UNITS.items() if f"{part}/{name}" in metrics), "rows")
+    rows = [[part if count is None else f"{part} ({count:,.0f} {unit})", *columns]]
     rows += [
         [name.removeprefix(f"{part}/"), *(_number(column.get(name)) for column in columns.values())]
         for name in names[:_MOST_LINES]

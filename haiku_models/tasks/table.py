@@ -16,11 +16,11 @@ from haiku_models.data.tables import dataset
 from haiku_models.data.tables.encoder import TableEncoder
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.targets import ClassTarget, Scaling
-from haiku_models.errors import UsageError
 from haiku_models.nets import registry
 from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks.classification import Classification
 from haiku_models.tasks.regression import Regression
+from haiku_models.tasks.rows import Rows
 from haiku_models.training.experiment import Experiment, mean_metrics
 from haiku_models.training.selection import Best
 from haiku_models.training.state import PyTree, Weights
@@ -52,10 +52,7 @@ class TableExperiment(Experiment):
     @functools.cached_property
     def spec(self) -> TableSpec:
         """The config's `data` section."""
-        try:
-            return TableSpec(**self.config.data)
-        except TypeError as error:
-            raise UsageError(f"data: {str(error).partition('() ')[2] or error}.") from error
+        return TableSpec.from_section(self.config.data)
 
     @functools.cached_property
     def dataset(self) -> dataset.TableDataset:
@@ -108,26 +105,9 @@ class TableExperiment(Experiment):
         return {"id": part.rows.tolist(), **columns, **self._task.truth_columns(part.targets)}
 
     def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
-        if self.stored_preprocessing is None and self.mode == "predict":
-            raise UsageError("The run's preprocessing.json is missing. Copy the whole run folder.")
-        encoder, options = self.encoder, self.spec.options_for_new_rows
-        table = encoder.read(path, options)
-        kept = table.columns_named("--keep", keep)
-        inputs = encoder.encode(
-            encoder.open(table, options, with_target=False), self.precision.dtype
-        )
-
-        output: dict[str, list[Any]] = {"id": list(range(len(table)))}
-        for name, values in self._task.columns(self._pooled(bests, inputs.values)).items():
-            output[name] = [None if row in inputs.unreadable else v for row, v in enumerate(values)]
-        notes = inputs.notes | inputs.unreadable
-        output["note"] = ["; ".join(notes.get(row, ())) for row in range(len(table))]
-        for name in kept:
-            label = name
-            while label in output:
-                label = f"input_{label}"
-            output[label] = table.frame[name].astype("str").fillna("").tolist()
-        return output
+        self.require_stored_preprocessing()
+        rows = Rows.encoded(path, keep, self.encoder, self.spec, self.precision.dtype)
+        return rows.answer(self._task.columns(self._pooled(bests, rows.values)))
 
     @functools.cached_property
     def _fitted(self) -> dict[str, Any]:

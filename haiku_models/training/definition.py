@@ -3,8 +3,8 @@
 import abc
 import functools
 import hashlib
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,6 +16,20 @@ from haiku_models.training.selection import Best
 from haiku_models.training.state import Context, Metrics, PyTree, State, Weights
 
 _DEFAULT_STEPS = 1000
+
+
+class SampleRequest(NamedTuple):
+    """What `haiku-models sample` asks for.
+
+    Attributes:
+      output: the file to write, if one is named.
+      seed: decides what is random.
+      find_file: finds a user's `FILE.py:NAME` again, which may have moved with the run.
+    """
+
+    output: str | None
+    seed: int
+    find_file: Callable[[str], str]
 
 
 class Definition(abc.ABC):
@@ -38,6 +52,10 @@ class Definition(abc.ABC):
     def weights(self, shared: PyTree) -> Weights:
         """Picks, from the shared state, the weights to evaluate."""
 
+    def gradients(self, state: State, batch: PyTree, ctx: Context) -> PyTree:
+        """Returns the gradients that `update` would descend, if it has any, for `check --run`."""
+        return None
+
     # What it learns from.
 
     @abc.abstractmethod
@@ -53,6 +71,20 @@ class Definition(abc.ABC):
             shapes = jax.tree.map(np.shape, data)
             raise ValueError(f"training_data: expected arrays [N, ...] of one N, got {shapes}.")
         return data
+
+    def batch_source(self) -> Callable[[int], PyTree] | None:
+        """Returns a function that makes a step's batch on the host, if batches come from there.
+
+        It is given each step in turn, and returns arrays [seeds, batch_size, ...].
+        """
+        return None
+
+    def step_unit(self) -> tuple[str, int] | None:
+        """Returns a unit for curves to go by, and how many of it make a step."""
+        return None
+
+    def close(self) -> None:  # noqa: B027 - most have nothing to close
+        """Ends whatever the experiment has started, such as worker processes."""
 
     def data_fingerprint(self) -> dict[str, str]:
         """Returns hashes of the data. One named after a key, as "data.path", stands in for it."""
@@ -80,6 +112,10 @@ class Definition(abc.ABC):
         """Returns metrics on the test data, for one seed's best weights."""
         return {}
 
+    def test_final(self, weights: Callable[[], Weights]) -> Mapping[str, float]:
+        """Returns further test metrics, of one seed's last weights, which `weights` fetches."""
+        return {}
+
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
         """Returns, by name, the metrics of simple methods, keyed as in result.json."""
         return {}
@@ -91,3 +127,7 @@ class Definition(abc.ABC):
     def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
         """Returns predictions for a user's input, with its columns `keep` copied through."""
         raise UsageError(f"{type(self).__name__} does not define predict.")
+
+    def sample(self, bests: Sequence[Best], request: SampleRequest) -> str:
+        """Generates something with the model, and returns the text to print."""
+        raise UsageError(f"{type(self).__name__} has nothing to sample. Use predict.")

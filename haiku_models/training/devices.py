@@ -3,29 +3,27 @@
 On the devices, every leaf has a leading device axis, as `jax.pmap` wants. On the host none has.
 """
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
 import numpy as np
 
+from haiku_models import backends
 from haiku_models.errors import UsageError, counted, require
 from haiku_models.training.state import AXIS, PyTree
 
 MAX_CPU_DEVICES = 64
 
 
-def request(count: int | None) -> Sequence[Any]:
-    """Starts JAX, with `count` CPU devices if it has no accelerator, and returns local devices."""
-    if count is None:
-        return jax.local_devices()
-    require(count >= 1, "--devices", "1 or more", count)
-    if jax.config.values["jax_num_cpu_devices"] < count <= MAX_CPU_DEVICES:
-        with contextlib.suppress(RuntimeError):  # Once JAX has started, its devices are fixed.
-            jax.config.update("jax_num_cpu_devices", count)
-    available = jax.local_devices()
-    if count > len(available):
+def request(count: int | None, platform: str | None = None) -> Sequence[Any]:
+    """Starts JAX, with `count` CPU devices if it has no accelerator, and returns local devices.
+
+    It refuses to go on without a `platform` that is asked for, here or by JAX_PLATFORMS.
+    """
+    require(count is None or count >= 1, "--devices", "1 or more", count)
+    available = backends.start(count if count and count <= MAX_CPU_DEVICES else None, platform)
+    if count is not None and count > len(available):
         kind = available[0].platform.upper()
         message = f"--devices={count}: found only {counted(len(available), f'{kind} device')}."
         if kind == "CPU" and count > MAX_CPU_DEVICES:
@@ -75,6 +73,10 @@ class Devices:
     def pmap(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         """`jax.pmap` over these devices."""
         return jax.pmap(function, axis_name=AXIS, devices=self.list, **options)
+
+    def index(self) -> jax.Array | int:
+        """Inside `pmap`, which of these devices this is."""
+        return jax.lax.axis_index(AXIS) if len(self) > 1 else 0
 
     def put_whole(self, tree: PyTree) -> PyTree:
         """Copies a tree to every device with no device axis, for an argument with in_axes None."""

@@ -5,7 +5,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from jaxline import experiment as jaxline_experiment
 from ml_collections import ConfigDict
 
 from haiku_models import compat
-from haiku_models.errors import RunError, require
+from haiku_models.errors import DivergedError, UsageError, require
 from haiku_models.runs import trees
 from haiku_models.training import schedule, selection, shuffling
 from haiku_models.training.definition import Definition
@@ -41,6 +41,9 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
       stored_preprocessing: an earlier run's `preprocessing()`, for predicting without its data.
     """
 
+    TIES_GO_TO_LATER: ClassVar[bool] = False
+    """Whether, of weights with equal validation scores, the later count as the best."""
+
     def __init__(
         self,
         mode: str,
@@ -63,6 +66,7 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
             config.best_model_eval_metric,
             config.best_model_eval_metric_higher_is_better,
             config.early_stopping_patience,
+            self.TIES_GO_TO_LATER,
         )
         self._stored_horizon: int | None = None
         self._mappers: dict[Callable[..., Any], ExampleMapper] = {}
@@ -78,15 +82,17 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
 
     def check_config(self) -> None:
         """Refuses impossible settings."""
-        for key in (
-            *("seeds", "batch_size", "eval_batch_size", "training_steps", "epochs"),
-            *("validation_interval", "early_stopping_patience"),
-        ):
-            value = self.config[key]
-            require(value is None or value > 0, key, "more than 0", value)
+        self.require_positive("seeds", "batch_size", "eval_batch_size", "training_steps", "epochs")
+        self.require_positive("validation_interval", "early_stopping_patience")
         decay = self.config.ema_decay
         require(decay is None or 0 <= decay < 1, "ema_decay", "0 to below 1, or None", decay)
         schedule.check(self.config.optimizer)
+
+    def require_positive(self, *keys: str) -> None:
+        """Refuses any of these dotted keys that is set, and is not above 0."""
+        for key in keys:
+            value = self.config[key]
+            require(value is None or value > 0, key, "more than 0", value)
 
     def hyperparameters(self) -> dict[str, float]:
         """Returns the values that `update` finds in `ctx.hyper`."""
@@ -96,6 +102,11 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
             "ema_decay": self.config.ema_decay,
         }
         return hyper | {name: value for name, value in optional.items() if value is not None}
+
+    def require_stored_preprocessing(self) -> None:
+        """Refuses to predict from a run folder that has lost what was fitted to its data."""
+        if self.stored_preprocessing is None and self.mode == "predict":
+            raise UsageError("The run's preprocessing.json is missing. Copy the whole run folder.")
 
     def map_examples(
         self, function: Callable[[Weights, PyTree], PyTree], weights: Weights, inputs: PyTree
@@ -200,6 +211,12 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
             for weights in self.program.shared(self.weights)
         ]
 
+    def check_state(self, step: int) -> None:
+        """Refuses a state that is no longer finite, which a step's metrics need not show."""
+        for index, name in enumerate(self.program.spoiled()):
+            if name is not None and not self.selection.has_stopped(index):
+                raise DivergedError(step, self.seeds[index], name)
+
     @functools.cached_property
     def _program(self) -> Program:
         size = self.config.batch_size
@@ -208,19 +225,20 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
     def _advance(self, start: int, stop: int, tally_steps: int, writer: Any) -> dict[str, Any]:
         """Takes steps `start` to `stop` - 1, validates if that is due, and returns the metrics."""
         program = self.program
+        source = self.batch_source()
         with self.precision.scope():
-            program.run(start, stop, tally_steps)
+            if source is None:
+                program.run(start, stop, tally_steps)
+            else:
+                for step in range(start, stop):
+                    program.run(step, step + 1, tally_steps, source(step))
         metrics, first_bad_steps = program.metrics()
         running = [i for i in range(len(self.seeds)) if not self.selection.has_stopped(i)]
         for index in running:
             if first_bad_steps[index] != NO_STEP:
                 names = [name for name, values in metrics.items() if not np.isfinite(values[index])]
-                raise RunError(
-                    f"Training diverged at step {first_bad_steps[index] + 1} of seed "
-                    f"{self.seeds[index]}: {', '.join(names) or 'a metric'} is not finite. Earlier "
-                    "checkpoints are kept. Lower optimizer.learning_rate, or set "
-                    "optimizer.clip_norm."
-                )
+                step, symptom = int(first_bad_steps[index]) + 1, ", ".join(names) or "a metric"
+                raise DivergedError(step, self.seeds[index], symptom)
         if stop % self.validation_interval == 0:
             candidates = self.candidates(stop)
             self.selection.best, self.selection.step = self.selection.after(candidates), stop

@@ -89,7 +89,7 @@ class GradientExperiment(Experiment):
 
     def update(self, state: State, batch: PyTree, ctx: Context) -> tuple[State, Metrics]:
         old: Learner = state.shared
-        scaler = jmp.DynamicLossScale(*old.loss_scale) if old.loss_scale else jmp.NoOpLossScale()
+        scaler = _scaler(old)
         loss, gradients, model_state = self._gradients(old.weights, batch, ctx, scaler)
 
         rate = schedule.learning_rate(ctx)
@@ -108,6 +108,14 @@ class GradientExperiment(Experiment):
             metrics["grad_norm"] = jnp.where(finite, metrics["grad_norm"], 0)
             metrics["loss_scale"] = scaler.loss_scale
         return state._replace(shared=new), metrics
+
+    def gradients(self, state: State, batch: PyTree, ctx: Context) -> PyTree:
+        learner: Learner = state.shared
+        gradients = self._gradients(learner.weights, batch, ctx, _scaler(learner))[1]
+        if not learner.loss_scale:
+            return gradients
+        zeros = optax.tree.zeros_like(gradients)  # A step that overflows is skipped.
+        return jmp.select_tree(jmp.all_finite(gradients), gradients, zeros)
 
     @functools.cached_property
     def _model(self) -> hk.TransformedWithState:
@@ -159,6 +167,10 @@ class GradientExperiment(Experiment):
         # Statistics that a net has not synchronised itself must still stay the same everywhere.
         state = jax.tree.map(lambda x: jax.lax.pmean(x, AXIS) if _is_float(x) else x, state)
         return total / weight, gradients, state
+
+
+def _scaler(learner: Learner) -> Any:
+    return jmp.DynamicLossScale(*learner.loss_scale) if learner.loss_scale else jmp.NoOpLossScale()
 
 
 def _as_loss(result: jax.Array | Loss, rows: int) -> Loss:

@@ -63,7 +63,10 @@ class Program:
         self._constants = devices.put_whole((data, self._seeds))
         self._hyper: Mapping[str, jax.Array] = {}
         self._names: list[str] = []
-        self._run_steps = devices.pmap(self._steps, in_axes=(0, None, None, None), donate_argnums=0)
+        self._never_finite: list[str] = []
+        self._run_steps = devices.pmap(
+            self._steps, in_axes=(0, None, None, None, 0), donate_argnums=0
+        )
         self.carry: tuple[State, Tally] | None = None
         """What is on the devices. Each leaf has a device axis, then a seed axis."""
 
@@ -77,10 +80,14 @@ class Program:
         """Sets `ctx.hyper`. New values need no new compilation."""
         self._hyper = self._devices.put_whole({k: np.float64(v) for k, v in hyper.items()})
 
-    def run(self, start: int, stop: int, tally_steps: int) -> None:
-        """Takes steps `start` to `stop` - 1, starting a new tally every `tally_steps`."""
+    def run(self, start: int, stop: int, tally_steps: int, batch: PyTree = None) -> None:
+        """Takes steps `start` to `stop` - 1, starting a new tally every `tally_steps`.
+
+        A host `batch` [S, B, ...] takes the place of one drawn from the data.
+        """
+        given = self._devices.split(batch, axis=1)
         span = np.array([start, stop, tally_steps], np.int32)
-        self.carry = self._run_steps(self.carry, span, self._constants, self._hyper)
+        self.carry = self._run_steps(self.carry, span, self._constants, self._hyper, given)
 
     def metrics(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Waits for the steps; returns each metric's mean in the tally, and `first_bad_step`."""
@@ -93,12 +100,44 @@ class Program:
         stacked = self._devices.first(select(self._carry[0].shared))
         return [jax.tree.map(lambda x, s=s: x[s], stacked) for s in range(len(self._seeds))]
 
-    def snapshot(self) -> trees.Nested:
+    def spoiled(self) -> list[str | None]:
+        """Names, for each seed, a shared array that was finite when it was put here and is not."""
+        return [
+            next((name for name in _not_finite(shared) if name not in self._never_finite), None)
+            for shared in self.shared(lambda shared: shared)
+        ]
+
+    def state(self) -> State:
         """Returns the state as host arrays, [S, ...] and [S, B, ...], with no device axis."""
-        state, tally = self._carry
-        shared, tally = self._devices.first((state.shared, tally))
-        rows = self._devices.join(state.rows, axis=1)
-        return trees.to_nested({"state": State(shared, rows), "tally": tally})
+        state = self._carry[0]
+        return State(self._devices.first(state.shared), self._devices.join(state.rows, axis=1))
+
+    def step_from(
+        self, state: State, step: int, batch: PyTree = None, *, eagerly: bool = False
+    ) -> None:
+        """Takes up a `state()`, and takes one step. `eagerly` needs a program of one device."""
+        tally = jax.tree.map(lambda leaf: np.stack([leaf] * len(self._seeds)), _new_tally())
+        if not eagerly:
+            self._put(state, tally)
+            self.run(step, step + 1, 1, batch)
+            return
+
+        def take() -> tuple[State, Tally]:
+            one_step = self._step_function(1, self._constants, self._hyper, jax.device_put(batch))
+            return one_step(jnp.int32(step), jax.device_put((state, tally)))
+
+        self.carry = jax.vmap(take, axis_name=AXIS, axis_size=1)()
+
+    def examples(self, seed: int, step: int) -> np.ndarray:
+        """Returns which training examples [B] are a step's batch."""
+        keys, rows = _keys(jnp.uint32(seed))[1], jnp.arange(self._batch_size)
+        return np.array(self._indices(self._constants[0], keys, jnp.int32(step), rows))
+
+    def snapshot(self) -> trees.Nested:
+        """Returns `state()` and the tally, as nested dicts."""
+        return trees.to_nested(
+            {"state": self.state(), "tally": self._devices.first(self._carry[1])}
+        )
 
     def restore(self, snapshot: trees.Nested) -> None:
         """Takes up a `snapshot` from any number of devices."""
@@ -119,13 +158,13 @@ class Program:
                     f"State.rows{jax.tree_util.keystr(path)}: expected a first axis of batch_size, "
                     f"{self._batch_size}, got shape {leaf.shape[1:]}. Put it in State.shared."
                 )
+        self._never_finite = _not_finite(state.shared)  # as the log of a prior of 0 may be
         shared, tally = self._devices.replicate((state.shared, tally))
         self.carry = State(shared, self._devices.split(state.rows, axis=1)), tally
 
     def _fresh(self, seeds: jax.Array) -> tuple[State, Tally]:
         def fresh(seed: jax.Array) -> tuple[State, Tally]:
-            tally = Tally(jnp.zeros(MAX_METRICS, float), jnp.int32(0), jnp.int32(NO_STEP))
-            return self._init(_stream(seed, _INIT_STREAM)), tally
+            return self._init(_stream(seed, _INIT_STREAM)), _new_tally()
 
         return _over_seeds(fresh, seeds)
 
@@ -135,34 +174,53 @@ class Program:
         span: jax.Array,
         constants: tuple[PyTree, jax.Array],
         hyper: Mapping[str, jax.Array],
+        given: PyTree,
     ) -> tuple[State, Tally]:
-        data, seeds = constants
         start, stop, tally_steps = span
+        # The bounds are traced, so that one compilation serves ranges of every length.
+        return jax.lax.fori_loop(
+            start, stop, self._step_function(tally_steps, constants, hyper, given), carry
+        )
+
+    def _step_function(
+        self,
+        tally_steps: jax.Array | int,
+        constants: tuple[PyTree, jax.Array],
+        hyper: Mapping[str, jax.Array],
+        given: PyTree,
+    ) -> Callable[[jax.Array, tuple[State, Tally]], tuple[State, Tally]]:
+        data, seeds = constants
         local_size = self._batch_size // len(self._devices)
-        rows = jax.lax.axis_index(AXIS) * local_size + jnp.arange(local_size, dtype=jnp.int32)
+        rows = self._devices.index() * local_size + jnp.arange(local_size, dtype=jnp.int32)
         keys = jax.vmap(_keys)(seeds)
 
         def one_step(step: jax.Array, carry: tuple[State, Tally]) -> tuple[State, Tally]:
             step = jnp.asarray(step, jnp.int32)  # With jit turned off, it comes as a Python int.
 
-            def one_seed(state: State, tally: Tally, keys: Any) -> tuple[State, Tally]:
+            def one_seed(
+                state: State, tally: Tally, keys: Any, batch: PyTree
+            ) -> tuple[State, Tally]:
                 step_key, shuffle_keys = keys
-                batch = self._batch(data, shuffle_keys, step, rows)
+                batch = self._batch(data, shuffle_keys, step, rows) if batch is None else batch
                 ctx = Context(step, jax.random.fold_in(step_key, step), rows, hyper)
                 state, metrics = self._update(state, batch, ctx)
                 return state, self._count(tally, metrics, step, step % tally_steps == 0)
 
-            return _over_seeds(one_seed, *carry, keys)
+            return _over_seeds(one_seed, *carry, keys, given)
 
-        # The bounds are traced, so that one compilation serves ranges of every length.
-        return jax.lax.fori_loop(start, stop, one_step, carry)
+        return one_step
 
     def _batch(self, data: PyTree, keys: jax.Array, step: jax.Array, rows: jax.Array) -> PyTree:
         if data is None:
             return None
-        positions = step.astype(jnp.uint32) * self._batch_size + rows.astype(jnp.uint32)
-        indices = shuffling.example_indices(keys, positions, len(jax.tree.leaves(data)[0]))
+        indices = self._indices(data, keys, step, rows)
         return jax.tree.map(lambda array: array.at[indices].get(mode="promise_in_bounds"), data)
+
+    def _indices(
+        self, data: PyTree, keys: jax.Array, step: jax.Array, rows: jax.Array
+    ) -> jax.Array:
+        positions = step.astype(jnp.uint32) * self._batch_size + rows.astype(jnp.uint32)
+        return shuffling.example_indices(keys, positions, len(jax.tree.leaves(data)[0]))
 
     def _count(self, tally: Tally, metrics: Metrics, step: jax.Array, reset: jax.Array) -> Tally:
         shapes = {name: jnp.shape(value) for name, value in metrics.items()}
@@ -177,6 +235,15 @@ class Program:
             jnp.where(reset, 0, tally.steps) + 1,
             jnp.where(newly_bad, step, tally.first_bad_step),
         )
+
+
+def _not_finite(tree: PyTree) -> list[str]:
+    named = trees.items(trees.to_nested({"state": tree}))
+    return ["/".join(path[1:]) or "the state" for path, x in named if not np.isfinite(x).all()]
+
+
+def _new_tally() -> Tally:
+    return Tally(jnp.zeros(MAX_METRICS, float), jnp.int32(0), jnp.int32(NO_STEP))
 
 
 def _stream(seed: jax.Array, stream: int) -> jax.Array:

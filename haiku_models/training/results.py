@@ -1,9 +1,11 @@
 """Ending a run: choosing the final weights, testing them, and saying what came of it."""
 
+import functools
 from typing import Any, NamedTuple
 
 from haiku_models.training.experiment import Experiment, mean_metrics
 from haiku_models.training.selection import Best
+from haiku_models.training.state import Weights
 
 
 class Outcome(NamedTuple):
@@ -20,12 +22,19 @@ def conclude(experiment: Experiment, last_step: int) -> Outcome:
     Weights from a last step between two validations are considered too. They stay out of the
     experiment's own selection, so that a run that is later lengthened equals an unbroken one.
     """
+
+    def final(seed_index: int) -> Weights:
+        return experiment.program.shared(experiment.weights)[seed_index]
+
     bests, rows = experiment.selection.best, []
     if experiment.selection.step != last_step or not bests:
         candidates = experiment.candidates(last_step)
         bests = experiment.selection.after(candidates)
         rows.append(mean_metrics("validation", [candidate.metrics for candidate in candidates]))
-    tests = [experiment.test(best) for best in bests]
+    tests = [
+        {**experiment.test(best), **experiment.test_final(functools.partial(final, index))}
+        for index, best in enumerate(bests)
+    ]
     rows.append(mean_metrics("test", tests))
 
     def metrics(seeds: slice) -> dict[str, float]:

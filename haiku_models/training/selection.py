@@ -34,11 +34,17 @@ class Selection:
       metric: the validation metric to go by. With "", the newest weights are always the best.
       higher_is_better: its direction; None takes that from its name.
       patience: validations without improvement after which a seed stops, or None.
+      ties_go_to_later: whether weights that only equal the best replace it. That is no improvement.
     """
 
     def __init__(
-        self, metric: str | None, higher_is_better: bool | None, patience: int | None
+        self,
+        metric: str | None,
+        higher_is_better: bool | None,
+        patience: int | None,
+        ties_go_to_later: bool = False,
     ) -> None:
+        self._ties_go_to_later = ties_go_to_later
         self._metric = (metric or "").removeprefix("validation/")
         if higher_is_better is None:
             higher_is_better = self._metric.startswith(_HIGHER_IS_BETTER)
@@ -78,7 +84,8 @@ class Selection:
             elif self._score(new) > self._score(old) or self._score(old) == -math.inf:
                 chosen.append(new)
             else:
-                chosen.append(old._replace(stale=old.stale + 1))
+                tied = self._ties_go_to_later and self._score(new) == self._score(old)
+                chosen.append((new if tied else old)._replace(stale=old.stale + 1))
         return chosen
 
     def _score(self, best: Best) -> float:

@@ -28,18 +28,19 @@ def test_published_parameter_counts(name, shape, count, outputs):
     assert result.shape == (3, outputs)
 
 
-@pytest.mark.parametrize("name", nets.MODELS)
-def test_each_model_treats_rows_alone(name):
-    info = {"num_classes": 3} if "classification" in nets.MODELS[name].tasks else {}
-    apply, init = nets.get_model(name, info)
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=(5, 4)).astype(np.float32)
-    shapes = jax.eval_shape(lambda: init(KEY, (x, None), True))
-    variables = jax.tree.map(lambda s: rng.uniform(0, 0.1, s.shape).astype(s.dtype), shapes)
-    run = jax.jit(lambda rows: apply(*variables, None, (rows, None), False)[0])
-    whole = run(x)
-    assert not np.array_equal(whole[0], whole[1])
-    np.testing.assert_allclose(run(x[::-1])[::-1], whole, rtol=1e-5)
+def test_the_grid_nets_patches_are_a_convolution_and_its_weights_orthogonal():
+    arguments = {"channels": (3,), "kernel_size": 2, "stride": 2, "hidden_sizes": ()}
+    apply, init = nets.get_model("rl_conv", {"num_outputs": 2}, **arguments)
+    x = np.random.default_rng(0).normal(size=(2, 5, 7, 4)).astype(np.float32)
+    params, state = jax.jit(lambda: init(KEY, (x, None), True))()
+    kernel, head = params["grid_net/conv_0"]["w"], params["grid_net/~/head/output"]["w"]
+    layout = ("NHWC", "HWIO", "NHWC")
+    grid = jax.lax.conv_general_dilated(
+        x, kernel.reshape(2, 2, 4, 3), (2, 2), "VALID", None, None, layout
+    )
+    found = jax.jit(lambda: apply(params, state, None, (x, None), False)[0])()
+    np.testing.assert_allclose(found, np.maximum(grid, 0).reshape(2, -1) @ head, atol=1e-5)
+    np.testing.assert_allclose(kernel.T @ kernel, 2 * np.eye(3), atol=1e-5)
 
 
 def test_mlp_equals_numpy():

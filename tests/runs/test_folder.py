@@ -13,7 +13,8 @@ from haiku_models.launch import job, predictor
 from haiku_models.runs import predictions
 from haiku_models.runs.folder import RunFolder
 from haiku_models.runs.metrics import MetricsLog
-from support import ROOT, metric_rows, run, toy_config
+from haiku_models.runs.store import Series
+from support import ROOT, assert_same_bits, metric_rows, run, toy_config
 
 STORED = ROOT / "tests" / "runs" / "stored"
 
@@ -124,3 +125,14 @@ def test_a_stored_run_of_format_1_predicts_and_resumes(recipe, caplog):
     _, result = run(resolve(recipe, flags | {"training_steps": 30}))
     assert f"Resuming {recipe} at step 20" in caplog.text
     assert result["last_step"] == 30
+
+
+@pytest.mark.parametrize("recipe", ["rl_ppo", "rl_dqn", "rl_sac", "bandit_gln"])
+def test_a_stored_player_of_format_1_scores_as_it_did_and_its_state_is_restored(recipe):
+    shutil.copytree(STORED / "format_1" / recipe, recipe)
+    experiment, (best,) = predictor.open_run(recipe)
+    assert experiment.validate(best.weights) == pytest.approx(best.metrics, rel=1e-4)
+    step, tree = Series(Path(recipe, "checkpoints", "latest")).load()
+    experiment.restore_from_snapshot(tree["experiment"])
+    assert_same_bits(experiment.program.snapshot(), tree["experiment"]["program"])
+    assert step == 3

@@ -8,7 +8,6 @@ import time
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jaxline import experiment as jaxline_experiment
@@ -17,7 +16,7 @@ from jaxline import utils as jaxline_utils
 from tensorboardX.proto import event_pb2
 
 from haiku_models import compat
-from haiku_models.errors import RunError, UsageError
+from haiku_models.errors import UsageError
 from haiku_models.runs.folder import RunFolder
 from haiku_models.training.program import MAX_METRICS
 from support import (
@@ -160,18 +159,6 @@ def test_a_metric_that_is_never_finite_keeps_the_newest_weights(caplog):
 def test_an_unknown_best_metric_gets_a_suggestion():
     with pytest.raises(UsageError, match="Did you mean 'loss'"):
         run(toy_config(best_model_eval_metric="los"))
-
-
-def test_divergence_names_the_step_and_keeps_the_last_good_checkpoint():
-    class Breaking(Toy):
-        def update(self, state, batch, ctx):
-            spoiled = batch | {"targets": jnp.where(ctx.step == 16, jnp.inf, batch["targets"])}
-            return super().update(state, spoiled, ctx)
-
-    with pytest.raises(RunError, match=r"step 17 of seed 42: .*loss is not finite"):
-        run(toy_config(**EVERY_TEN), Breaking)
-    assert saved("run")[0] == 10
-    assert not Path("run/result.json").exists()
 
 
 def test_a_damaged_newest_checkpoint_is_named_and_the_run_still_ends_the_same(caplog):

@@ -1,7 +1,8 @@
 """The `data` section of a table recipe."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 from haiku_models.data.tables import dates, targets
 from haiku_models.data.tables.table import ReadOptions
@@ -74,6 +75,14 @@ class TableSpec:
                 "data.group and data.time are both set, but a split follows one of them. Unset "
                 "one, or split the rows yourself with data.validation_path and data.test_path."
             )
+
+    @classmethod
+    def from_section(cls, section: Mapping[str, Any]) -> Self:
+        """Reads a config's `data` section, and refuses a key that is none of these."""
+        try:
+            return cls(**section)
+        except TypeError as error:
+            raise UsageError(f"data: {str(error).partition('() ')[2] or error}.") from error
 
     @property
     def fractions(self) -> tuple[float, float]:

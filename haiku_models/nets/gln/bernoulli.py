@@ -77,6 +77,11 @@ class BernoulliGLN(GatedLinearNetwork):
         """Maps one example's inputs [d] and side information [S] to probabilities [N]."""
         return self._inference(_BernoulliNeurons(), inputs, side_info)
 
+    def rows(self, side_info: jax.Array, num_inputs: int) -> jax.Array:
+        """Maps one example's side information [S] to the row of weights of each neuron, [N]."""
+        layers = self._arrays(_BernoulliNeurons(), num_inputs, side_info)
+        return jnp.concatenate([layer.contexts(side_info) for layer in layers], axis=-1)
+
     def update(
         self,
         inputs: jax.Array,  # [d]

@@ -26,7 +26,7 @@ class LayerArrays(NamedTuple):
         # At an accelerator's default precision, rounding would flip gates with the batch size.
         projection = jnp.dot(self.hyperplanes, side_info, precision="highest")  # [n, C]
         bits = (projection > self.hyperplane_bias).astype(jnp.int32)
-        place = jnp.arange(bits.shape[-1], dtype=jnp.int32)[None, :]
+        place = jnp.broadcast_to(jnp.arange(bits.shape[-1], dtype=jnp.int32), bits.shape)
         return jnp.sum(bits << place, axis=-1, dtype=jnp.int32)
 
     def rows(self, contexts: jax.Array) -> jax.Array:

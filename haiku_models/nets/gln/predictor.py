@@ -91,8 +91,19 @@ class GLNClassifier:
         self, inputs: jax.Array, labels: jax.Array, learning_rate: Scalar, **options: Any
     ) -> tuple[hk.Params, jax.Array]:
         """Returns new parameters and losses [B, H] for class indices [B], by `batch_update`."""
-        x = inputs.reshape(len(inputs), -1)
         targets = jnp.equal(labels[:, None], jnp.arange(self._num_classes)[None, :])
+        return self.learn_shares(inputs, targets, learning_rate, **options)
+
+    def rows(self, inputs: jax.Array) -> jax.Array:
+        """Maps [B, ...] to the row of weights that each of all N neurons uses: [B, H, N]."""
+        gated = hk.vmap(lambda x: self._network.rows(x, len(x)), split_rng=False)
+        return gated(inputs.reshape(len(inputs), -1))
+
+    def learn_shares(
+        self, inputs: jax.Array, targets: jax.Array, learning_rate: Scalar, **options: Any
+    ) -> tuple[hk.Params, jax.Array]:
+        """As `learn`, for each head's own target [B, H], from 0 to 1."""
+        x = inputs.reshape(len(inputs), -1)
         params, _, losses = self._network.batch_update(
             jax.nn.sigmoid(x), x, targets, learning_rate, **options
         )

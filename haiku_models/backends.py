@@ -1,0 +1,68 @@
+"""Starting JAX on the kind of device that was asked for, or refusing to start."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from haiku_models.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+# Natively, in a container, and under WSL 2, whose own device file is the same for any maker's GPU.
+_NVIDIA_FILES = ("/dev/nvidia0", "/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")
+_KINDS = {"cuda": "gpu", "rocm": "gpu"}
+ADVICE = "`haiku-models doctor` looks for the cause; to run on the CPU, give --platform=cpu."
+
+
+def has_nvidia_gpu() -> bool:
+    """Whether the machine has one that this process is meant to see, usable or not."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and any(Path(file).exists() for file in _NVIDIA_FILES)
+
+
+def start(cpu_devices: int | None = None, platform: str | None = None) -> Sequence[Any]:
+    """Starts JAX if it has not started, and returns the local devices that it will use.
+
+    Args:
+      cpu_devices: how many CPU devices to make, at the least.
+      platform: "cpu", "gpu" or "tpu". By default, the first that JAX's own settings name, if any.
+    """
+    import jax  # Here, since `doctor` needs this module when JAX cannot be imported.
+
+    if cpu_devices and jax.config.values["jax_num_cpu_devices"] < cpu_devices:
+        with contextlib.suppress(RuntimeError):  # Once JAX has started, its devices are fixed.
+            jax.config.update("jax_num_cpu_devices", cpu_devices)
+    if platform == "cpu":
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_platform_name", "")
+    asked = f"--platform={platform}"
+    for setting in ("jax_platform_name", "jax_platforms"):
+        if platform is None and (value := jax.config.values[setting]):
+            platform, asked = value.split(",")[0], f"{setting.upper()}={value}"
+
+    try:
+        devices = jax.local_devices()
+    # JAX passes over "cuda" where it sees no GPU, and then asserts that it has a backend.
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).partition("\n")[0] or "it sees no such device"
+        where = f"{asked}: " if platform else ""
+        raise UsageError(f"{where}JAX could not start: {cause.rstrip('.')}. {ADVICE}") from error
+    found = devices[0].platform
+    if platform is not None and _KINDS.get(platform, platform) != _KINDS.get(found, found):
+        raise UsageError(
+            f"{asked}: JAX has no usable {platform.upper()}, and would run on the {found.upper()}. "
+            + ADVICE
+        )
+    return devices
+
+
+def warn_of_idle_gpu() -> None:
+    """Says so if JAX, asked for nothing in particular, has settled for the CPU beside a GPU."""
+    import jax
+
+    asked = jax.config.values["jax_platforms"] or jax.config.values["jax_platform_name"]
+    if not asked and jax.default_backend() == "cpu" and has_nvidia_gpu():
+        logger.warning("This machine has an NVIDIA GPU, but JAX cannot use it. %s", ADVICE)

@@ -1,0 +1,91 @@
+"""Host-side handling of the arrays in a tree. It uses NumPy: each eager JAX call would compile."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+PyTree = Any
+
+
+def is_array(value: object) -> bool:
+    """Whether `value` is a numeric array or a key, traced or not."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind not in "OSUMm"
+    return isinstance(value, jax.Array)
+
+
+def is_key(value: Any) -> bool:
+    """Whether `value` is an array of typed random keys, which NumPy cannot hold."""
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def is_float(value: Any) -> bool:
+    """Whether `value` is an array of real floating-point numbers, bfloat16 included."""
+    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.floating)
+
+
+def is_continuous(array: Any) -> bool:
+    """Whether a host array holds measurements, as opposed to a mask or indices kept as floats."""
+    return is_float(array) and not np.array_equal(array, np.round(array))
+
+
+def to_host(tree: PyTree) -> PyTree:
+    """Copies each array to NumPy, in the dtype that JAX would give it. Keys stay as they are."""
+
+    def copy(leaf: Any) -> Any:
+        if is_key(leaf):
+            return leaf
+        array = np.array(leaf)
+        if not is_array(array):
+            raise TypeError(not_a_tree(leaf))
+        return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+
+    return jax.tree.map(copy, tree)
+
+
+def not_a_tree(value: object) -> str:
+    """Says what to do about an object that JAX cannot look into."""
+    return (
+        f"expected arrays or a pytree of them, got a {type(value).__name__}. Use a NamedTuple, or "
+        "register the class, as with jax.tree_util.register_dataclass."
+    )
+
+
+def numbers(array: Any) -> np.ndarray:
+    """Returns a host array or key in a dtype in which differences are exact enough to measure."""
+    array = np.asarray(jax.random.key_data(array) if is_key(array) else array)
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def map_floats(function: Callable[[Any], Any], tree: PyTree) -> PyTree:
+    """`jax.tree.map` over the floating-point leaves alone."""
+    return jax.tree.map(lambda leaf: function(leaf) if is_float(leaf) else leaf, tree)
+
+
+def cast(tree: PyTree, dtype: Any) -> PyTree:
+    """Casts the floating-point leaves."""
+    return map_floats(lambda leaf: leaf.astype(dtype), tree)
+
+
+def stack(trees: Sequence[PyTree]) -> PyTree:
+    """Stacks host trees of one structure along a new first axis."""
+    return jax.tree.map(lambda *xs: jnp.stack(xs) if is_key(xs[0]) else np.stack(xs), *trees)
+
+
+def take(tree: PyTree, index: int) -> PyTree:
+    """The inverse of `stack`, for one of the trees."""
+    return jax.tree.map(lambda leaf: leaf[index, ...], tree)
+
+
+def typical_size(array: np.ndarray) -> float:
+    """The root mean square of the finite entries, or 1 if that is 0."""
+    finite = numbers(array[np.isfinite(array)])
+    return float(np.sqrt(np.mean(finite**2))) if finite.any() else 1.0
+
+
+def describe(array: Any) -> str:
+    """Returns "float32[4, 3]"."""
+    return f"{array.dtype}{list(array.shape)}"

@@ -1,0 +1,126 @@
+"""A model's graph at the level of its modules, as SVG that needs no Graphviz."""
+
+import dataclasses
+import html
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from haiku_models.battery import arrays, jaxprs, ways
+from haiku_models.battery.subject import Subject
+
+MAX_NODES = 600
+_ROW, _BOX, _MARGIN, _CHARACTER, _LANE = 58, 40, 12, 7.3, 16
+_TIP = (
+    '<marker id="tip" refX="7" refY="3.5" orient="auto" markerWidth="7" markerHeight="7">'
+    '<polygon points="0,0 7,3.5 0,7"/></marker>'
+)
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    """An input, an output, a layer, or an operation that joins the results of several."""
+
+    kind: str
+    label: str
+    shape: str = ""
+    module: str | None = None
+    sources: list["Node"] = dataclasses.field(default_factory=list)
+
+    def draw_from(self, sources: Sequence["Node"]) -> None:
+        """Adds edges from `sources`."""
+        self.sources += [node for node in sources if node is not self and node not in self.sources]
+
+
+class _Origins(jaxprs.Flow[Node | None]):
+    """Follows each array back to the node that last touched it. Parameters have none."""
+
+    def __init__(self, layers: set[str]) -> None:
+        self._layers = layers
+        self._made: dict[object, Node] = {}
+        self.nodes: list[Node] = []
+
+    def constant(self, value: Any) -> None:
+        return None
+
+    def either(self, facts: Sequence[Node | None]) -> Node | None:
+        return next(filter(None, reversed(facts)), None)
+
+    def result(self, step: jaxprs.Step, operands: Sequence[Node | None], index: int) -> Node | None:
+        sources = list(dict.fromkeys(filter(None, operands)))
+        if not sources:
+            return None
+        if step.module in self._layers:
+            node = self._node(step.module, Node("layer", str(step.module), module=step.module))
+        else:
+            for join in sources:  # Further work on a join, or on one node's result, stays with it.
+                inside = join.kind == "join" and join.module == step.module
+                if set(sources) <= {join, *(join.sources if inside else ())}:
+                    return join
+            node = self._node(tuple(step.path), Node("join", step.name, module=step.module))
+        node.draw_from(sources)
+        result = step.equation.outvars[index].aval
+        node.shape = arrays.describe(result) if hasattr(result, "dtype") else node.shape
+        return node
+
+    def _node(self, key: object, new: Node) -> Node:
+        if self._made.setdefault(key, new) is new:
+            self.nodes.append(new)
+        return self._made[key]
+
+
+def nodes(subject: Subject) -> list[Node]:
+    """The nodes between the inputs and the outputs, in the order in which they run."""
+    jaxpr, shapes, seen = subject.traced
+    point = subject.initial
+    parents = {site.caller for site in seen if site.role == "output"}
+    flow = _Origins({*point.params, *({site.module for site in seen} - parents)})
+    named = zip(subject.inputs.names, point.arrays, strict=True)
+    given = [Node("input", name, arrays.describe(array)) for name, array in named]
+    facts = flow.run(jaxpr, [*[None] * len(jax.tree.leaves(point[:3])), *given, None])
+    outputs = [
+        Node("output", str(leaf), arrays.describe(shape), sources=[fact] if fact else [])
+        for (leaf, shape), fact in zip(ways.leaves(shapes).items(), facts, strict=True)
+        if leaf.part == "output"
+    ]
+    last = {site.module: site.form for site in seen if site.role == "output"}
+    reached, pending = set(), list(outputs)
+    while pending:
+        if (node := pending.pop()) not in reached:
+            reached.add(node)
+            pending += node.sources
+            node.shape = last.get(node.label, node.shape)
+    return [node for node in (*given, *flow.nodes, *outputs) if node in reached]
+
+
+def svg(graph: Sequence[Node], at_fault: set[str]) -> str:
+    """Draws the nodes from the top down. An edge that skips some goes round them on the right."""
+    width = round(_CHARACTER * max(len(t) for n in graph for t in (n.label, n.shape))) + 2 * _MARGIN
+    row = {node: index for index, node in enumerate(graph)}
+    edges = [(row[source], row[node]) for node in graph for source in node.sources]
+    right, middle = _MARGIN + width, _MARGIN + width / 2
+    lanes: list[list[range]] = []
+    parts = []
+    for start, end in sorted(edges, key=lambda edge: abs(edge[1] - edge[0])):
+        top, bottom = (_MARGIN + _ROW * index for index in (start, end))
+        if end == start + 1:
+            parts.append(f'<path d="M{middle} {top + _BOX}V{bottom}"/>')
+            continue
+        span = range(min(start, end), max(start, end))
+        free = (i for i, used in enumerate(lanes) if not any({*span} & {*other} for other in used))
+        if (lane := next(free, len(lanes))) == len(lanes):
+            lanes.append([])
+        lanes[lane].append(span)
+        out = right + _LANE * (lane + 1.5)
+        parts.append(f'<path d="M{right} {top + _BOX * 0.7}H{out}V{bottom + _BOX * 0.3}H{right}"/>')
+    for node, index in row.items():
+        top = _MARGIN + _ROW * index
+        kind = "fault" if node.kind == "layer" and node.module in at_fault else node.kind
+        parts.append(
+            f'<g class="{kind}"><rect x="{_MARGIN}" y="{top}" width="{width}" height="{_BOX}" '
+            f'rx="6"/><text x="{middle}" y="{top + 17}">{html.escape(node.label)}</text>'
+            f'<text class="shape" x="{middle}" y="{top + 32}">{html.escape(node.shape)}</text></g>'
+        )
+    size = f'width="{right + _LANE * (len(lanes) + 2)}" height="{_ROW * len(graph) + _MARGIN}"'
+    return f'<svg role="img" aria-label="The graph of modules" {size}>{_TIP}{"".join(parts)}</svg>'

@@ -1,0 +1,154 @@
+"""Finding, in a record of a run, the first array that is wrong."""
+
+import collections
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from haiku_models.battery import arrays, tolerance
+from haiku_models.battery.recording import Event, Record
+
+Judge = Callable[[np.ndarray, np.ndarray, float, Sequence[np.ndarray]], tolerance.Gap | None]
+"""As `tolerance.gap`, for arrays inside a model that need not be equal entry for entry."""
+
+
+class Place(NamedTuple):
+    """Where a fault begins.
+
+    Attributes:
+      module: the module at fault, if it is one.
+      text: the direction, the array, and what is wrong with it.
+      event: the first wrong value.
+    """
+
+    module: str | None
+    text: str
+    event: Event
+
+
+def first_difference(
+    expected: Record,
+    found: Record,
+    nudged: Sequence[Record],
+    relative: float,
+    judge: Judge = tolerance.gap,
+) -> Place | None:
+    """Compares the events that both records have: forward first, since gradients follow from it."""
+    if judge is tolerance.gap:
+        expected, *nudged = (_with_repeats(record, found) for record in (expected, *nudged))
+    for backward in (False, True):
+        wrong = {}
+        for event, array in expected.items():
+            if event.backward == backward and event in found:
+                moved = [record[event] for record in nudged if event in record]
+                if gap := judge(array, arrays.to_host(found[event]), relative, moved):
+                    wrong[event] = gap.text
+        if wrong:
+            return _earliest(wrong, expected)
+    return None
+
+
+def first_not_finite(record: Record) -> Place | None:
+    """Returns the first NaN or infinity, passing over those that a module takes in its stride."""
+    healed = _healing_calls(record)
+    minus_is_mask = any((array == -np.inf).any() for _, array in healed)
+    wrong = {
+        event: text
+        for event, array in record.items()
+        if (text := not_finite(array, allow_minus_infinity=minus_is_mask and not event.backward))
+    }
+    last_healed = max((order for order, _ in healed), default=0)
+    later = {e: text for e, text in wrong.items() if e.backward or e.site.order > last_healed}
+    return _earliest(later or wrong, record) if wrong else None
+
+
+def not_finite(array: np.ndarray, allow_minus_infinity: bool = False) -> str | None:
+    """Says which entries of a host array are NaN or infinite, if any are."""
+    values = arrays.numbers(array)
+    bad = ~np.isfinite(values)
+    if allow_minus_infinity and not bad.all():
+        bad &= values != -np.inf
+    if not bad.any():
+        return None
+    index = tolerance.first_index(bad)
+    if not index:
+        return f"is {values[index]}"
+    count = f"{int(bad.sum()):,} of {bad.size:,} entries are not finite"
+    return f"has {values[index]} at {list(index)} ({count})"
+
+
+def joined(parts: Record, whole: Record) -> Record:
+    """Makes, of the record of a batch that was split over devices, one like the `whole` batch's.
+
+    Each device must differentiate its own mean loss, and the devices' gradients be averaged.
+    """
+    lanes: dict[Event, dict[int, np.ndarray]] = collections.defaultdict(dict)
+    for event, array in parts.items():
+        lanes[event._replace(lane=0)][event.lane] = array
+    result = {}
+    for event in lanes.keys() & whole.keys():
+        pieces, wanted = [piece for _, piece in sorted(lanes[event].items())], whole[event]
+        if pieces[0].ndim != wanted.ndim:
+            continue
+        axes = np.flatnonzero(np.not_equal(pieces[0].shape, wanted.shape))
+        if len(axes) == 0 and arrays.is_float(wanted):
+            result[event] = np.asarray(arrays.numbers(pieces).mean(axis=0), wanted.dtype)
+        elif len(axes) == 1:
+            array = np.concatenate(pieces, axes[0])
+            result[event] = (array / len(pieces)).astype(array.dtype) if event.backward else array
+    return result
+
+
+def in_any_order(
+    expected: np.ndarray, found: np.ndarray, relative: float, nudged: Sequence[np.ndarray]
+) -> tolerance.Gap | None:
+    """A `Judge` for arrays that hold the same values, laid out in a way that is not known."""
+    direct = tolerance.gap(expected, found, relative, nudged)
+    if direct is None or expected.shape != found.shape:
+        return None
+    first, second, *moved = (np.sort(array, axis=None) for array in (expected, found, *nudged))
+    return tolerance.gap(first, second, relative, moved) and direct
+
+
+def _with_repeats(record: Record, other: Record) -> Record:
+    """Repeats what `other` has computed twice, as under remat: the second go must be the same."""
+    own, theirs = (collections.Counter(event[:3] for event in r) for r in (record, other))
+    return record | {
+        event._replace(visit=event.visit + own[event[:3]]): array
+        for event, array in record.items()
+        if theirs[event[:3]] == 2 * own[event[:3]]
+    }
+
+
+def _earliest(wrong: Mapping[Event, str], record: Record) -> Place:
+    """Takes the first to arrive or, as XLA may reorder independent work, the first in the code."""
+    visits = collections.Counter(event[:3] for event in record)
+
+    def stage(event: Event) -> tuple[bool, int, int]:
+        return event.backward, event.visit, visits[event[:3]]
+
+    arrived = next(iter(wrong))
+    sign = -1 if arrived.backward else 1
+    rivals = (event for event in wrong if stage(event) == stage(arrived))
+    first = min(rivals, key=lambda event: (sign * event.site.order, event.lane))
+    module, array = first.site.blame(first.backward)
+    direction = "backward" if first.backward else "forward"
+    when = f", on visit {first.visit + 1} of {visits[first[:3]]}" if visits[first[:3]] > 1 else ""
+    return Place(module, f"{direction}{when}, {array} {wrong[first]}", first)
+
+
+def _healing_calls(record: Record) -> list[tuple[int, np.ndarray]]:
+    """Finds inputs that are not finite, of calls whose outputs are, each with the call's end."""
+    inputs = []
+    ends: dict[object, float] = {}
+    for (site, backward, _, _), array in record.items():
+        call = site.module, site.call
+        if backward or not arrays.is_float(array):
+            continue
+        finite = np.isfinite(array).all()
+        if site.role == "input" and not finite:
+            inputs.append((call, array))
+        elif site.role == "output":
+            ends[call] = max(ends.get(call, 0), site.order if finite else np.inf)
+    return [(int(ends[call]), array) for call, array in inputs if ends.get(call, np.inf) < np.inf]

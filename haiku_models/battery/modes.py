@@ -1,0 +1,50 @@
+"""The settings of JAX under which a check runs."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+_UNOPTIMISED = "jax_disable_most_optimizations"
+
+
+@contextlib.contextmanager
+def checking() -> Iterator[None]:
+    """Sets the caller's strict modes aside, so that a fault fails only its own property.
+
+    Matrix products are exact: an accelerator's default keeps three digits, which would hide faults.
+    Programs get all of XLA's rewrites but unpolished machine code, which compiles in a third of the
+    time.
+    """
+    with (
+        jax.default_matmul_precision("highest"),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.check_tracer_leaks(False),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.disable_jit(False),
+        _optimising(False),
+    ):
+        yield
+
+
+def optimised(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a jitted function compile as it would in training, even while `checking`."""
+
+    def call(*arguments: Any) -> Any:
+        with _optimising(True):
+            return function(*arguments)
+
+    return call
+
+
+@contextlib.contextmanager
+def _optimising(on: bool) -> Iterator[None]:
+    before = jax.config.values[_UNOPTIMISED]
+    jax.config.update(_UNOPTIMISED, not on)
+    try:
+        yield
+    finally:
+        jax.config.update(_UNOPTIMISED, before)

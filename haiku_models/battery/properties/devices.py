@@ -1,0 +1,146 @@
+"""Several devices give what one gives."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from haiku_models.battery import arrays, locating
+from haiku_models.battery.properties import batches
+from haiku_models.battery.report import Fault, Skip
+from haiku_models.battery.subject import Point, Subject, looped
+from haiku_models.battery.ways import Comparison, Function, Results, Way
+from haiku_models.errors import UsageError
+from haiku_models.nets import dropout
+
+MOST_DEVICES = 4
+SPLIT_HINT = (
+    "Each device sees only its own rows. Reduce over the device axis wherever rows are mixed "
+    "(cross_replica_axis in batch norm), and draw noise by global row, as nets.row_dropout does."
+)
+_OWN_AXIS = "battery"
+
+
+def pmap(subject: Subject) -> Iterator[str]:
+    """Several devices, with donated arguments, give what one device gives."""
+    devices = _several_devices()
+    for stage, build, reference, point in [
+        ("init", subject.init, subject.compiled_init, subject.start),
+        ("apply", subject.apply, subject.compiled, subject.point),
+    ]:
+        label = f"{stage} on {len(devices)} devices"
+        way = Way(label, lambda build=build: _replicas(build(), devices))
+        comparison = subject.comparison(looped(reference, "one device"), way)
+        yield from comparison.check(subject.several(len(devices), point))
+
+    if subject.case.data_parallel or subject.case.axis_name:
+        yield from _split_comparison(subject, devices).check(subject.point)
+        return
+    # Mixing rows is no fault by itself, as batch norm shows. But a user should hear of it.
+    try:
+        comparison = _split_comparison(subject, devices)
+    except (Fault, UsageError):
+        yield "each device had a whole batch: one could not be split along batch_axis"
+        return
+    try:
+        yield from comparison.check(subject.point)
+    except Fault as fault:
+        if fault.__cause__ is not None:  # It raised.
+            yield f"each device had a whole batch: splitting one gave {fault.finding.detail}"
+            return
+        where = f", from {fault.finding.module} on" if fault.finding.module else ""
+        yield (
+            f"each device had a whole batch. Splitting one over them changes the results{where}, "
+            "so training will depend on the device count. Case(data_parallel=True) demands it"
+        )
+
+
+def _several_devices() -> Sequence[Any]:
+    devices = jax.local_devices()
+    if len(devices) == 1 and devices[0].platform != "cpu":
+        try:
+            devices = jax.local_devices(backend="cpu")
+        except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
+            devices = []
+    if len(devices) < 2:
+        raise Skip(
+            "JAX has only one device. Set JAX_NUM_CPU_DEVICES=4 before it starts, or use "
+            "`haiku-models check`"
+        )
+    return devices[:MOST_DEVICES]
+
+
+def _replicas(function: Function, devices: Sequence[Any]) -> Function:
+    """Gives each device its own point, and donates it."""
+    # Returned too, so that every donated buffer has a result to be reused for.
+    mapped = jax.pmap(lambda point: (function(point), point), devices=devices, donate_argnums=0)
+    sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(devices), ("d",)), jax.P("d"))
+
+    def run(points: Point) -> Results:
+        copies = arrays.stack([points.pick(index) for index in range(len(devices))])
+        return mapped(jax.device_put(copies, sharding, may_alias=False))[0]
+
+    return run
+
+
+def _by_leaf(function: Callable[[Any, int | None], Any], tree: Any, axes: batches.Axes) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, map(function, leaves, axes))
+
+
+def _split_comparison(subject: Subject, devices: Sequence[Any]) -> Comparison:
+    """Compares the whole batch with its parts, joined as the harness joins them."""
+    axes, size = subject.inputs.axes(subject.case.batch_axis, "batch_axis")
+    count = next((n for n in range(len(devices), 1, -1) if size % n == 0), None)
+    if count is None:
+        raise UsageError(
+            f"batch_axis: expected a batch that 2 to {len(devices)} devices can share equally, "
+            f"got {size} rows. Give the case an even number."
+        )
+    found = batches.find(subject, axes, size // count)
+    name = subject.case.axis_name or _OWN_AXIS
+
+    def join(array: jax.Array, axis: int | None = None) -> jax.Array:
+        if axis is not None:
+            return jax.lax.all_gather(array, name, axis=axis, tiled=True)
+        return jax.lax.pmean(array, name) if arrays.is_float(array) else array
+
+    def joined(point: Point) -> Results:
+        lane = jax.lax.axis_index(name)
+
+        def own(array: jax.Array, axis: int | None) -> jax.Array:
+            if axis is None:
+                return array
+            length = array.shape[axis] // count
+            return jax.lax.dynamic_slice_in_dim(array, lane * length, length, axis)
+
+        state, values = _by_leaf(own, point.state, found.state), _by_leaf(own, point.arrays, axes)
+        with dropout.global_rows(own(jnp.arange(size), 0)):
+            results = subject.apply(alone=False)(
+                point._replace(state=state, arrays=values, lane=lane)
+            )
+        return {
+            "output": _by_leaf(join, results["output"], found.outputs),
+            "state": _by_leaf(join, results["state"], found.state),
+        }
+
+    def on_each(point: Point, _: jax.Array) -> Results:
+        results = subject.differentiated(joined, of_inputs=False)(point)
+        return results | {
+            part: jax.tree.map(join, results[part]) for part in {"gradient"} & {*results}
+        }
+
+    def build() -> Function:
+        mapped = jax.pmap(
+            functools.partial(on_each), name, in_axes=(None, 0), devices=devices[:count]
+        )
+        return lambda point: arrays.take(arrays.to_host(mapped(point, np.arange(count))), 0)
+
+    way = Way(f"apply with the batch split over {count} devices", build)
+    whole = subject.compiled.named("one device")
+    return subject.comparison(
+        whole, way, SPLIT_HINT, judge=locating.in_any_order, splits_batch=True
+    )

@@ -1,0 +1,205 @@
+"""The model works in bfloat16, as the harness runs it: state stays in its own dtype."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from haiku_models.battery import arrays, jaxprs, tolerance, ways
+from haiku_models.battery.report import Fault, Finding, Skip
+from haiku_models.battery.subject import VALUES, Point, Subject
+from haiku_models.battery.ways import Comparison, Function, Results, Way
+
+_CASTS = frozenset(
+    {"astype", "asarray", "array", "convert_element_type", "sum", "mean", "var", "std", "cumsum"}
+)
+# bfloat16 has two or three digits, and a sound model may lose one of them: Haiku's batch norm does
+# on a few rows. A true loss of accuracy leaves hardly any.
+_CLOSE, _WORTH_A_NOTE = 0.1, 0.03
+_PRODUCTS = ("dot_general", "conv_general_dilated")
+_PROMOTION_HINT = (
+    "bfloat16 meets a float32 array or a NumPy scalar, and all that follows runs in float32. Give "
+    "constants the input's dtype, use Python numbers, or make the cast explicit with astype."
+)
+_ACCURACY_HINT = (
+    "bfloat16 keeps under three digits. Compute statistics, long sums and differences of "
+    "near-equal numbers in float32, and cast the result back. Haiku's own batch norm needs that "
+    "if its decay is above 0.998, or a feature's mean is many times its spread."
+)
+
+
+def dtypes(subject: Subject) -> Iterator[str]:
+    """In bfloat16, results stay finite and close, and nothing is promoted silently."""
+    point = subject.point
+    if not any(map(arrays.is_float, jax.tree.leaves((point.params, point.arrays)))):
+        raise Skip("the model has no floating-point parameter or input")
+    subject.trace(subject.init(), _halved(subject, subject.start), "init in bfloat16")
+    yield from _check_promotion(subject, _halved(subject, point))
+
+    def build() -> Function:
+        function = jax.jit(subject.differentiated(subject.apply(), of_inputs=False))
+        return lambda point: function(_halved(subject, point))
+
+    half = Way("apply in bfloat16", build)
+    parts = (
+        ["gradient"] if ways.first_not_finite(subject.compiled(point), ["gradient"]) is None else []
+    )
+    ways.require_finite(half, point, [*VALUES, *parts], _ACCURACY_HINT)
+
+    narrow = subject.trace(subject.apply(), _halved(subject, point))[0]
+    if _random_bits(narrow) != _random_bits(subject.traced[0]):
+        yield "closeness was not judged: a key gives other samples in bfloat16 than in float32"
+        return
+    yield from _check_closeness(subject, half, "output")
+    try:
+        yield from _check_closeness(subject, half, "state")
+    except Fault as fault:  # A moving average whose decay is rounded is still an average.
+        yield f"state drifts in bfloat16, from {fault.finding.module} on: {fault.finding.detail}"
+
+
+def _check_closeness(subject: Subject, half: Way, part: str) -> Iterator[str]:
+    """Fails results that are further from float32's than both `_CLOSE` and nudging explain."""
+
+    def widened(function: Function) -> Function:
+        return lambda point: {part: _floats(arrays.to_host(function(point)[part]))}
+
+    full, narrow = Way("float32", widened, subject.compiled), Way(half.label, widened, half)
+    expected, found = (ways.leaves(way(subject.point)) for way in (full, narrow))
+    shares = {leaf: _share(expected[leaf], found[leaf]) for leaf in expected}
+    worst = max(shares, key=lambda leaf: shares[leaf], default=None)
+    if worst is None or shares[worst] <= _WORTH_A_NOTE:
+        return
+    if shares[worst] > _CLOSE:
+        relative = tolerance.resolution([jnp.bfloat16])
+        comparison = Comparison(
+            full, narrow, relative, _ACCURACY_HINT, judge=_judge, backward=False
+        )
+        list(comparison.check(subject.point))
+    if part == "output":
+        yield f"{worst} differs from float32's by {shares[worst]:.0%} (root mean square)"
+
+
+def _share(expected: np.ndarray, found: np.ndarray) -> float:
+    """The error's root mean square over the values', without fill values if there are others."""
+    finite = np.isfinite(expected)
+    if not np.isfinite(found[finite]).all():
+        return np.inf
+    if (ordinary := finite & (np.abs(expected) < tolerance.HUGE)).any():
+        finite = ordinary
+    error = np.linalg.norm(found[finite] - expected[finite])
+    return float(error and error / max(np.linalg.norm(expected[finite]), error * 1e-3))
+
+
+def _random_bits(jaxpr: Any) -> list[int]:
+    draws = (step for step in jaxprs.steps(jaxpr) if step.name == "random_bits")
+    return [step.equation.params["bit_width"] for step in draws]
+
+
+def _halved(subject: Subject, point: Point) -> Point:
+    return point._replace(
+        params=arrays.cast(point.params, jnp.bfloat16),
+        arrays=arrays.cast(point.arrays, jnp.bfloat16),
+    )
+
+
+def _floats(tree: Any) -> Any:
+    """Leaves out choices, such as an argmax: a near tie among them may go either way."""
+    return jax.tree.map(lambda x: arrays.numbers(x) if arrays.is_float(x) else None, tree)
+
+
+def _judge(
+    expected: Any, found: Any, relative: float, nudged: Sequence[Any]
+) -> tolerance.Gap | None:
+    if not arrays.is_float(expected):
+        return None
+    return tolerance.gap(_floats(expected), _floats(found), relative, _floats(nudged))
+
+
+class _Width(NamedTuple):
+    """What is known of an array's dtype.
+
+    Attributes:
+      meant: it is wider than bfloat16 on purpose.
+      promotion: it is wider because of this step.
+      costly: whatever it is now, this promotion widened a matrix product on the way to it.
+    """
+
+    meant: bool = False
+    promotion: jaxprs.Step | None = None
+    costly: jaxprs.Step | None = None
+
+
+class _Widths(jaxprs.Flow[_Width]):
+    def __init__(self, has_float_inputs: bool) -> None:
+        self._has_float_inputs = has_float_inputs
+
+    def constant(self, value: Any) -> _Width:
+        return _Width()
+
+    def either(self, facts: Sequence[_Width]) -> _Width:
+        meant, promotion, costly = (
+            next(filter(None, field), None) for field in zip(_Width(), *facts, strict=True)
+        )
+        return _Width(bool(meant), None if meant else promotion, costly)
+
+    def result(self, step: jaxprs.Step, operands: Sequence[_Width], index: int) -> _Width:
+        given, result = [v.aval for v in step.equation.invars], step.equation.outvars[index].aval
+        width = self.either(operands)
+        if not _is_wide(result):
+            return _Width(costly=width.costly)
+        if "initial_state" in str(step.equation.source_info.name_stack):
+            return _Width(meant=True)  # Haiku's recurrent cores start from float32 zeros.
+        if (
+            step.name == "convert_element_type"
+            and not self._has_float_inputs
+            and _is_explicit(step)
+        ):
+            return _Width(meant=True, costly=width.costly)  # It has no input's dtype to follow.
+        if any(getattr(shape, "dtype", None) == jnp.bfloat16 for shape in given):
+            mixed = any(map(_is_wide, given))
+            silent = mixed or (step.name == "convert_element_type" and not _is_explicit(step))
+            width = self.either([width, _Width(not silent, step if silent else None)])
+        if step.name in _PRODUCTS:
+            return width._replace(costly=width.costly or width.promotion)
+        return width
+
+
+def _is_wide(shape: Any) -> bool:
+    return arrays.is_float(shape) and jnp.finfo(shape.dtype).bits > 16
+
+
+def _is_explicit(step: jaxprs.Step) -> bool:
+    """A jaxpr shows every cast alike, so this asks which function of JAX's the model called."""
+    for frame in getattr(step.equation.source_info.traceback, "frames", ()):
+        if "jax" not in frame.file_name.replace("\\", "/").split("/"):
+            return False
+        if frame.function_name in _CASTS:
+            return True
+    return False
+
+
+def _check_promotion(subject: Subject, point: Point) -> Iterator[str]:
+    """Fails a promotion that reaches an output or a matrix product."""
+
+    def outputs(point: Point) -> Results:
+        return {"output": subject.apply()(point)["output"]}
+
+    jaxpr, shapes, _ = subject.trace(outputs, point, "apply in bfloat16")
+    marked = jax.tree.map(lambda _: False, point)._replace(
+        state=jax.tree.map(_is_wide, point.state)
+    )
+    flow = _Widths(any(map(arrays.is_float, point.arrays)))
+    results = flow.run(jaxpr, [_Width(meant) for meant in jax.tree.leaves(marked)])
+    named = dict(zip(ways.leaves(shapes).items(), results, strict=True))
+    for (leaf, _), width in named.items():
+        if step := width.costly or width.promotion:
+            wide = arrays.describe(step.equation.outvars[0].aval)
+            reached = leaf if width.promotion else "a matrix product"
+            detail = f"forward, a bfloat16 array becomes {wide}{step.line}, which reaches {reached}"
+            summary = "apply in bfloat16 is silently promoted"
+            raise Fault(Finding(summary, detail, step.module, _PROMOTION_HINT))
+    if kept := [(leaf, shape) for leaf, shape in named if _is_wide(shape)]:
+        leaf, shape = kept[0]
+        yield f"{leaf} is {shape.dtype}, through an explicit cast, a constant, or such state"

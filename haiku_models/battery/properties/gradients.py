@@ -1,0 +1,180 @@
+"""Gradients exist, are finite, and are the slopes of the function."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from haiku_models.battery import arrays, jaxprs, sites, tolerance, ways
+from haiku_models.battery.report import Fault, Finding, Skip
+from haiku_models.battery.slopes import Slopes, Verdict
+from haiku_models.battery.subject import VALUES, Point, Subject, objective
+from haiku_models.battery.ways import Leaf, Way
+from haiku_models.errors import listing
+
+_GRADIENTS = ("gradient", "input gradient")
+_NOT_FINITE_HINT = (
+    "sqrt, log, a norm and a division have no finite slope at 0, and jnp.where passes a NaN back "
+    "from the branch that it did not take. Make the argument safe before the operation."
+)
+_RULE_HINT = (
+    "A custom_vjp or custom_jvp rule is not the derivative of its function. If that is meant, as "
+    "in a straight-through estimator, write it with stop_gradient or skip this property."
+)
+_INDEX_HINT = (
+    "Look for an index that is out of range, such as a token beyond the vocabulary: JAX reads the "
+    "nearest entry, but drops its gradient."
+)
+_JAX = str(Path(jax.__file__).parent)
+
+
+def gradients(subject: Subject) -> Iterator[str]:
+    """Gradients are finite and agree with finite differences."""
+    ways.require_finite(subject.compiled, subject.initial, VALUES)
+    outputs = jax.tree.leaves(subject.traced[1]["output"])
+    if not any(jax.dtypes.issubdtype(output.dtype, np.inexact) for output in outputs):
+        raise Skip("the model has no floating-point output")
+    if "gradient" not in subject.compiled(subject.initial):
+        _explain_no_gradient(subject)
+    found = []
+    for point in (subject.initial, subject.point):
+        ways.require_finite(subject.compiled, point, _GRADIENTS, _NOT_FINITE_HINT)
+        results = subject.compiled(point)
+        found.append(ways.leaves({part: results.get(part) for part in _GRADIENTS}))
+    if not found[0]:
+        raise Skip("the model has neither parameters nor inputs that vary continuously")
+    unused = [
+        str(leaf).removeprefix("gradient of ")
+        for leaf in found[0]
+        if leaf.part == "gradient" and not any(at[leaf].any() for at in found)
+    ]
+    if unused:
+        yield f"these parameters get no gradient: {listing(unused, limit=40)}"
+
+    dtype = np.float64 if _runs_in_float64(subject) else np.float32
+    if dtype is np.float32:
+        yield "the model does not run in float64, so finite differences resolve only 1%"
+    with jax.enable_x64(dtype is np.float64):
+        notes = list(_finite_differences(subject, arrays.cast(subject.point, dtype)))
+    yield from notes
+
+
+def _explain_no_gradient(subject: Subject) -> None:
+    try:
+        Way("jax.grad", lambda: jax.jit(subject.with_gradients(subject.apply())))(subject.point)
+    except Fault as fault:
+        opaque = ("while", "pure_callback", "io_callback")
+        modules = (step.module for step in jaxprs.steps(subject.traced[0]) if step.name in opaque)
+        module = (
+            fault.finding.module or next(iter(_own_rules(subject)), None) or next(modules, None)
+        )
+        raise Fault(dataclasses.replace(fault.finding, module=module)) from fault
+
+
+def _runs_in_float64(subject: Subject) -> bool:
+    point = arrays.cast(subject.point, np.float64)
+    try:
+        with jax.enable_x64(True):
+            jax.eval_shape(subject.with_gradients(subject.apply()), point)
+    except Exception:  # It fixes a dtype somewhere, which is no fault.
+        return False
+    return True
+
+
+def _finite_differences(subject: Subject, point: Point) -> Iterator[str]:
+    named = {"gradient": point.params}
+    named["input gradient"] = dict(zip(subject.inputs.names, point.arrays, strict=True))
+    every = ways.leaves(named)
+    varied = [
+        leaf
+        for leaf, array in every.items()
+        if array.size
+        and (arrays.is_float if leaf.part == "gradient" else arrays.is_continuous)(array)
+    ]
+
+    def function(values: list[Any]) -> jax.Array:
+        merged = every | dict(zip(varied, values, strict=True))
+        given = {leaf.path[0].key: x for leaf, x in merged.items() if leaf.part != "gradient"}
+        params = jax.tree.map_with_path(
+            lambda path, _: merged[Leaf("gradient", path)], point.params
+        )
+        moved = point._replace(params=params, arrays=[given[name] for name in subject.inputs.names])
+        return objective(subject.apply()(jax.tree.map(jax.numpy.asarray, moved))["output"])
+
+    slopes = Slopes(function, [every[leaf] for leaf in varied], _has_halves(subject))
+    stops = [s.module for s in jaxprs.steps(subject.traced[0]) if s.name == "stop_gradient"]
+    unclear, held = [], False
+    for index, leaf in enumerate(varied):
+        verdict = slopes.verdict(index)
+        if stops and not verdict.agrees:
+            verdict = slopes.verdict_as_meant(index)
+            held |= bool(verdict.agrees)
+        if verdict.agrees is False:
+            raise Fault(_locate(subject, point, leaf, verdict, bool(stops)))
+        if verdict.agrees is None:
+            unclear.append(str(leaf).removeprefix("gradient of "))
+    if held:
+        where = listing(list(dict.fromkeys(module or "the function itself" for module in stops)))
+        yield f"stop_gradient (in {where}) was taken as meant: its results were held fixed"
+    if len(unclear) == len(varied):
+        raise Skip(
+            "gradients are finite, but the model is too rough for finite differences"
+            + (": check it in float32" if _has_halves(subject) else "")
+        )
+    if unclear:
+        yield f"finite differences were too rough to judge {listing(unclear)}"
+
+
+def _locate(subject: Subject, point: Point, leaf: Leaf, verdict: Verdict, stops: bool) -> Finding:
+    """Checks the gradient at every site, from the last one backwards."""
+    summary = "gradients disagree with finite differences"
+    rules = _own_rules(subject)
+    hint = _RULE_HINT if rules else _INDEX_HINT
+    seen: list[sites.Site] = []
+
+    def function(amounts: list[Any] | None) -> jax.Array:
+        seen.clear()
+
+        def push(site: sites.Site, array: Any) -> Any:
+            if not (isinstance(array, jax.core.Tracer) and arrays.is_float(array)):
+                return array
+            direction = np.random.default_rng(len(seen)).normal(size=array.shape)
+            seen.append(site)
+            amount = amounts[len(seen) - 1] if amounts else 0.0
+            return array + jax.numpy.asarray(amount * direction, array.dtype)
+
+        with sites.visiting(push):
+            return objective(jax.jit(subject.apply())(point)["output"])
+
+    wrong = []
+    jax.eval_shape(function, None)
+    if seen:
+        zeros = [np.zeros((), jax.numpy.result_type(float))] * len(seen)
+        slopes = Slopes(function, zeros, _has_halves(subject))
+        for index, site in reversed(list(enumerate(seen))):
+            found = slopes.verdict_as_meant(index) if stops else slopes.verdict(index)
+            if found.agrees is False:
+                module, array = site.blame(backward=True)
+                wrong.append(Finding(summary, f"backward, {array} {found}", module, hint))
+                # In a loop, what comes after the fault also comes before it.
+                if module in rules:
+                    return wrong[-1]
+    return wrong[0] if wrong else Finding(summary, f"the {leaf} {verdict}", leaf.module, hint)
+
+
+def _has_halves(subject: Subject) -> bool:
+    return subject.resolution > tolerance.resolution([np.float32])
+
+
+def _own_rules(subject: Subject) -> list[str | None]:
+    """The modules that use a derivative rule which is not one of JAX's."""
+    modules = []
+    for step in jaxprs.steps(subject.traced[0]):
+        if step.name in ("custom_vjp_call", "custom_jvp_call"):
+            called = step.equation.params["call_jaxpr"]
+            if _JAX not in getattr(called, "jaxpr", called).debug_info.func_src_info:
+                modules.append(step.module)
+    return modules

@@ -1,0 +1,121 @@
+"""All randomness comes from the key, and no key is drawn from twice."""
+
+import collections
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import haiku as hk
+import jax
+import numpy as np
+
+from haiku_models.battery import arrays, jaxprs
+from haiku_models.battery.arrays import PyTree
+from haiku_models.battery.report import OUTSIDE_MODULES, Fault, Finding
+from haiku_models.battery.subject import Point, Subject, on_device
+from haiku_models.battery.ways import Function, Way
+
+_CONSUMERS = ("random_bits", "random_split", "random_gamma")
+_SAME_KEY = ("random_wrap", "random_unwrap", "copy")
+_MOST_HASHED_ENTRIES = 64
+_KEYLESS_HINT = (
+    "Draw from hk.next_rng_key(), not from NumPy or Python, and keep counters in Haiku's state."
+)
+_REUSE_HINT = (
+    "The draws are equal or correlated. Take a new hk.next_rng_key() for each; inside a loop, that "
+    "needs hk.scan in place of jax.lax.scan."
+)
+
+
+def rng(subject: Subject) -> Iterator[str]:
+    """The same key gives the same result, and no key is used twice."""
+    # An accelerator may add up in another order each time. A CPU repeats itself bit for bit.
+    exact = {"relative": 0.0, "measured": False} if jax.default_backend() == "cpu" else {}
+    for way, point in [(subject.eager_init, subject.start), (subject.eager, subject.point)]:
+        again = Way("a second one with the same key", way.build)
+        comparison = subject.comparison(way, again, _KEYLESS_HINT, **exact)
+        yield from comparison.check(point, f"{way.label} gives two results for the same key")
+
+    _check_uses(subject, "init", subject.init(), subject.start)
+    uses = _check_uses(subject, "apply", subject.apply(), subject.point)
+    if fixed := [step for step, from_key in uses if not from_key]:
+        yield f"{fixed[0].module or OUTSIDE_MODULES} draws from a fixed key, the same at each step"
+
+    def optimized(values: list[Any]) -> PyTree:
+        return hk.experimental.optimize_rng_use(lambda: subject.forward(values))()
+
+    # It hands out other keys, so a model that draws any can be compared only with itself.
+    for stage, build, plain, point in [
+        ("init", subject.init, None, subject.start),
+        ("apply", subject.apply, None if uses else subject.compiled, subject.point),
+    ]:
+        label = f"{stage} with optimize_rng_use"
+        _check_uses(subject, label, build(optimized), point)
+        compiled = plain or Way(f"{label} under jit", lambda b=build: jax.jit(b(optimized)))
+        eager = Way(label, lambda build=build: on_device(build(optimized)))
+        yield from subject.comparison(compiled, eager).check(point)
+
+
+class _Identities(jaxprs.Flow[int]):
+    """Numbers the arrays, so that those computed in the same way from the same ones are equal."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+        self._fresh = itertools.count()
+        self.constants: set[int] = set()
+        self.uses: list[tuple[int, jaxprs.Step]] = []
+
+    def argument(self) -> int:
+        """A number for an array that is like no other."""
+        return self._number(("argument", next(self._fresh)), constant=False)
+
+    def constant(self, value: Any) -> int:
+        if np.size(value) > _MOST_HASHED_ENTRIES:
+            return self._number(("large", id(value)), constant=True)
+        return self._number(("small", np.shape(value), arrays.numbers(value).tobytes()), True)
+
+    def result(self, step: jaxprs.Step, operands: Sequence[int], index: int) -> int:
+        if step.name in _SAME_KEY:
+            return operands[0]
+        if step.name in _CONSUMERS:
+            self.uses.append((operands[0], step))
+        if step.equation.effects:
+            return self.argument()
+        return self._derived((step.name, str(step.equation.params), index), operands)
+
+    def either(self, facts: Sequence[int]) -> int:
+        return facts[0] if len(set(facts)) == 1 else self._derived("either", facts)
+
+    def element(self, fact: int, index: int) -> int:
+        return self._derived(("element", index), [fact])
+
+    def _derived(self, how: Hashable, operands: Sequence[int]) -> int:
+        return self._number((how, *operands), self.constants.issuperset(operands))
+
+    def _number(self, description: Hashable, constant: bool) -> int:
+        number = self._numbers.setdefault(description, len(self._numbers))
+        if constant:
+            self.constants.add(number)
+        return number
+
+
+def _check_uses(
+    subject: Subject, label: str, function: Function, point: Point
+) -> list[tuple[jaxprs.Step, bool]]:
+    """Fails a key that is used twice. Returns each use, and whether it hangs on an argument."""
+    flow = _Identities()
+    jaxpr = subject.trace(function, point, label)[0]
+    flow.run(jaxpr, [flow.argument() for _ in jax.tree.leaves(point)])
+    earlier: dict[int, list[jaxprs.Step]] = collections.defaultdict(list)
+    for key, step in flow.uses:
+        if first := next((other for other in earlier[key] if not other.excludes(step)), None):
+            if first.path == step.path:
+                detail = f"every iteration of a loop draws from the same key{step.line}"
+            else:
+                detail = (
+                    f"it draws from a key{step.line} that {first.module or OUTSIDE_MODULES} has "
+                    f"drawn from{first.line}"
+                )
+            raise Fault(Finding(f"{label} uses a key twice", detail, step.module, _REUSE_HINT))
+        earlier[key].append(step)
+    return [(step, key not in flow.constants) for key, step in flow.uses]

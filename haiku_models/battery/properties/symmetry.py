@@ -1,0 +1,158 @@
+"""Another form of the same inputs gives the same results: more padding, or another order."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from haiku_models.battery import arrays, inputs, locating, tolerance
+from haiku_models.battery.arrays import PyTree
+from haiku_models.battery.report import Skip
+from haiku_models.battery.subject import Point, Subject
+from haiku_models.battery.ways import Function, Results, Way
+from haiku_models.errors import UsageError
+
+_PADDING_HINT = (
+    "Mask before every sum, mean, softmax and statistic, and after every bias. Divide by the "
+    "number of real entries."
+)
+_ORDER_HINT = "Look for a position embedding, a flattening, a convolution or a tie that is broken."
+
+
+def padding(subject: Subject) -> Iterator[str]:
+    """Padding affects no real output, state or gradient."""
+    if (declared := subject.case.padding) is None:
+        raise Skip("not declared: Case(padding=Padding(...))")
+    padded = inputs.Inputs(declared.padded)
+    _require_more_padding(subject.inputs, padded)
+    shapes, structure = jax.tree.flatten(subject.traced[1]["output"])
+    masks = inputs.spread(declared.real, subject.traced[1]["output"], "padding.real")
+    masks = [_fitted(mask, shape) for mask, shape in zip(masks, shapes, strict=True)]
+
+    def real(output: PyTree) -> PyTree:
+        parts = zip(jax.tree.leaves(output), shapes, masks, strict=True)
+        cropped = ((_crop(leaf, like.shape), mask) for leaf, like, mask in parts)
+        kept = (x if mask is None else jnp.where(mask, x, jnp.zeros_like(x)) for x, mask in cropped)
+        return jax.tree.unflatten(structure, kept)
+
+    def forward(values: list[Any]) -> PyTree:
+        return subject.case.forward(*padded.arguments(values))
+
+    def with_padding(function: Function) -> Function:
+        return lambda point: function(point._replace(arrays=padded.arrays))
+
+    init = Way("init with more padding", lambda: with_padding(jax.jit(subject.init(forward))))
+    yield from subject.comparison(subject.compiled_init, init, _PADDING_HINT).check(subject.start)
+    plain = Way("the case's own inputs", lambda: _viewed(subject, subject.apply(), real))
+    more = Way(
+        "apply with more padding",
+        lambda: with_padding(_viewed(subject, subject.apply(forward), real)),
+    )
+    comparison = subject.comparison(plain, more, _PADDING_HINT, judge=_judge_padded)
+    yield from comparison.check(subject.point)
+
+
+def permutation(subject: Subject) -> Iterator[str]:
+    """Reordering the members reorders the outputs likewise, or leaves them as they are."""
+    if (declared := subject.case.permutation) is None:
+        raise Skip("not declared: Case(permutation=Permutation(...))")
+    axes, size = subject.inputs.axes(declared.axis, "permutation.axis")
+    if size < 2:
+        raise UsageError("permutation: expected inputs with 2 or more members, got 1.")
+    outputs = subject.traced[1]["output"]
+    output_axes = inputs.sized_axes(declared.output_axis, outputs, size, "permutation.output_axis")
+
+    def reordered(function: Function, order: np.ndarray) -> Function:
+        def run(point: Point) -> Results:
+            values = _take(point.arrays, order, axes)
+            if declared.relabel:
+                arguments = declared.relabel(order, *subject.inputs.arguments(values))
+                values = inputs.Inputs(arguments).arrays
+            return function(point._replace(arrays=values))
+
+        return run
+
+    def restored(order: np.ndarray) -> Function:
+        def view(output: PyTree) -> PyTree:
+            leaves, structure = jax.tree.flatten(output)
+            return jax.tree.unflatten(structure, _take(leaves, np.argsort(order), output_axes))
+
+        return reordered(_viewed(subject, subject.apply(), view), order)
+
+    # A rotation and one swap generate every permutation.
+    for order in (np.roll(np.arange(size), 1), np.array([1, 0, *range(2, size)])):
+        init = Way(
+            "init on reordered inputs", lambda f, o=order: reordered(f, o), subject.compiled_init
+        )
+        yield from subject.comparison(subject.compiled_init, init, _ORDER_HINT).check(subject.start)
+        plain = subject.compiled.named("the first order")
+        apply = Way("apply on reordered inputs", lambda order=order: restored(order))
+        comparison = subject.comparison(plain, apply, _ORDER_HINT, judge=locating.in_any_order)
+        yield from comparison.check(subject.point)
+
+
+def _viewed(subject: Subject, apply: Function, view: Callable[[PyTree], PyTree]) -> Function:
+    """Compiles `apply` with `view` of its output, and the gradients of that."""
+
+    def viewed(point: Point) -> Results:
+        results = apply(point)
+        return results | {"output": view(results["output"])}
+
+    return jax.jit(subject.differentiated(viewed, of_inputs=False))
+
+
+def _take(values: Sequence[Any], order: np.ndarray, axes: Sequence[int | None]) -> list[Any]:
+    pairs = zip(values, axes, strict=True)
+    return [array if axis is None else array.take(order, axis) for array, axis in pairs]
+
+
+def _crop(array: Any, shape: Sequence[int]) -> Any:
+    return array[tuple(map(slice, shape))] if array.ndim == len(shape) else array
+
+
+def _fitted(mask: Any, output: Any) -> np.ndarray | None:
+    if mask is None:
+        return None
+    mask = np.asarray(mask, bool)
+    if mask.shape != output.shape[: mask.ndim] or not mask.any():
+        raise UsageError(
+            f"padding.real: expected a mask over the leading axes of {arrays.describe(output)} "
+            f"with a true entry, got {arrays.describe(mask)}."
+        )
+    return mask.reshape(mask.shape + (1,) * (output.ndim - mask.ndim))
+
+
+def _require_more_padding(plain: inputs.Inputs, padded: inputs.Inputs) -> None:
+    first, second = ([arrays.describe(x) for x in given.arrays] for given in (plain, padded))
+    pairs = list(zip(plain.arrays, padded.arrays, strict=False))
+    if plain.names != padded.names or not all(
+        a.ndim == b.ndim and np.less_equal(a.shape, b.shape).all() for a, b in pairs
+    ):
+        raise UsageError(
+            f"padding.padded: expected inputs like {first}, but as large or larger; got {second}."
+        )
+    if all(np.array_equal(arrays.numbers(a), arrays.numbers(b)) for a, b in pairs):
+        raise UsageError(
+            "padding.padded: is equal to the case's inputs. Add padding, or change its values."
+        )
+
+
+def _judge_padded(
+    expected: np.ndarray, found: np.ndarray, relative: float, nudged: Sequence[np.ndarray]
+) -> tolerance.Gap | None:
+    """An array is right if its corner is, or if its values are all there, as after a reshape."""
+    if expected.ndim != found.ndim or np.greater(expected.shape, found.shape).any():
+        return None
+    if not locating.not_finite(expected, True) and (text := locating.not_finite(found, True)):
+        return tolerance.Gap(text)  # In the padding too: a product with 0 does not remove it.
+    direct = tolerance.gap(expected, _crop(found, expected.shape), relative, nudged)
+    if direct is None or expected.shape == found.shape:
+        return direct
+    pool = np.sort(found, axis=None)
+    after = np.searchsorted(pool, expected).clip(0, len(pool) - 1)
+    above, below = pool[after], pool[np.maximum(after - 1, 0)]
+    distances = [np.abs(arrays.numbers(x) - arrays.numbers(expected)) for x in (above, below)]
+    nearest = np.where(distances[0] <= distances[1], above, below)
+    return tolerance.gap(expected, nearest, relative, nudged) and direct

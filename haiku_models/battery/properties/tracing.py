@@ -1,0 +1,77 @@
+"""The model traces cleanly under JAX's strict modes."""
+
+import dataclasses
+import gc
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from haiku_models.battery import arrays, sites
+from haiku_models.battery.report import Fault
+from haiku_models.battery.subject import Point, Subject
+from haiku_models.battery.ways import Function, Results, Way
+
+
+def tracer_leaks(subject: Subject) -> None:
+    """No traced array outlives init or apply."""
+    for stage, build, point in _stages(subject):
+        try:
+            _abstractly(f"{stage} under jax.checking_leaks", build, jax.checking_leaks)(point)
+        except Fault as fault:
+            if "Leaked trace" not in fault.finding.detail:
+                raise
+            finding = fault.finding
+        else:
+            continue
+        module, detail = _find_leak(build(), point) or (finding.module, finding.detail)
+        summary = f"{stage} leaks a tracer"
+        raise Fault(dataclasses.replace(finding, summary=summary, module=module, detail=detail))
+
+
+def rank_promotion(subject: Subject) -> None:
+    """No array is broadcast to a higher rank implicitly."""
+    for stage, build, point in _stages(subject):
+        label = f"{stage} with rank promotion forbidden"
+        _abstractly(label, build, lambda: jax.numpy_rank_promotion("raise"))(point)
+
+
+def _stages(subject: Subject) -> list[tuple[str, Callable[[], Function], Point]]:
+    return [("init", subject.init, subject.start), ("apply", subject.apply, subject.initial)]
+
+
+def _abstractly(label: str, build: Callable[[], Function], mode: Callable[[], Any]) -> Way:
+    def run(point: Point) -> Results:
+        with mode():
+            jax.eval_shape(build(), point)
+        return {}
+
+    return Way(label, lambda: run)
+
+
+def _find_leak(function: Function, point: Point) -> tuple[str | None, str] | None:
+    """Traces again, and looks where a tracer that is still alive was made.
+
+    Each module gets copies of what it is given, so the one that made a tracer also kept it.
+    """
+
+    def copy(site: sites.Site, array: Any) -> Any:
+        return array.copy() if isinstance(array, jax.core.Tracer) else array
+
+    before = _live_tracers()
+    with sites.visiting(copy):
+        try:
+            jax.eval_shape(function, point)
+        except jax.errors.UnexpectedTracerError:  # It uses the tracer that it leaked before.
+            return None
+    leaked = [tracer for key, tracer in _live_tracers().items() if key not in before]
+    places = [getattr(getattr(tracer, "_line_info", None), "name_stack", "") for tracer in leaked]
+    found = zip(map(sites.module_of, places), leaked, strict=True)
+    for module, tracer in sorted(found, key=lambda pair: pair[0] is None):
+        return module, f"a traced {arrays.describe(tracer)} is still held after the trace has ended"
+    return None
+
+
+def _live_tracers() -> dict[int, Any]:
+    gc.collect()
+    return {id(x): x for x in gc.get_objects() if issubclass(type(x), jax.core.Tracer)}

@@ -1,0 +1,158 @@
+"""Checking a function's gradient against finite differences."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jax.interpreters import batching, mlir
+
+from haiku_models.battery import arrays
+
+# As shares of an array's typical size. Small ones cross no kink; large ones survive a cast to
+# float32 inside the model.
+_STEPS = {"float64": (1e-6, 1e-7, 1e-5, 1e-4, 1e-3, 3e-3, 1e-2), "float32": (1e-3, 3e-3, 1e-2)}
+_RELATIVE = {"float64": 1e-4, "float32": 1e-2}
+_ROUNDINGS = 32
+_CERTAINTY = 10  # How many times its own uncertainty a difference must be, to count.
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    """About the slope along one random direction in one array.
+
+    Attributes:
+      agrees: None if the differences disagree with each other, as at a kink.
+      claimed: the slope by the gradient.
+      measured: the slope by finite differences.
+    """
+
+    agrees: bool | None
+    claimed: float
+    measured: float
+
+    def __str__(self) -> str:
+        return (
+            f"gives a slope of {self.claimed:.4g} along a random direction, and finite "
+            f"differences give {self.measured:.4g}"
+        )
+
+
+class _Estimate(NamedTuple):
+    slope: float
+    bend: float  # between the forward and the backward difference
+    rounding: float
+
+
+class Slopes:
+    """Measures a scalar function of a list of arrays, in their dtype.
+
+    Args:
+      function: the function.
+      values: host arrays of one dtype, float32 or float64.
+      stepwise: whether it rounds to half precision inside, and so may swallow a step whole.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[list[Any]], jax.Array],
+        values: Sequence[np.ndarray],
+        stepwise: bool,
+    ) -> None:
+        self._stepwise = stepwise
+        self._function, self._values = function, list(values)
+        self._dtype = self._values[0].dtype
+        self._on_device = jax.device_put(self._values)
+        self._gradients = arrays.to_host(jax.jit(jax.grad(function))(self._on_device))
+        self._plain = jax.jit(function)
+        self._centre = float(self._plain(self._on_device))
+
+    def verdict(self, index: int) -> Verdict:
+        """Checks the gradient of array number `index`."""
+        return self._verdict(index, self._plain)
+
+    def verdict_as_meant(self, index: int) -> Verdict:
+        """`verdict`, with the result of every `stop_gradient` held where it is."""
+        return self._verdict(index, functools.partial(self._held, self._on_device))
+
+    @functools.cached_property
+    def _held(self) -> Callable[..., jax.Array]:
+        traced = jax.make_jaxpr(self._function)(self._on_device)
+        holding = core.jaxpr_as_fun(_with_holds(traced))
+
+        def both(centre: list[Any], moved: list[Any]) -> jax.Array:
+            pairs = map(jnp.stack, zip(centre, moved, strict=True))
+            return jax.vmap(holding)(*pairs)[0][1]
+
+        return jax.jit(both)
+
+    def _verdict(self, index: int, function: Callable[..., jax.Array]) -> Verdict:
+        value, rng = self._values[index], np.random.default_rng(index)
+        direction = rng.uniform(0.5, 1.5, value.shape) * rng.choice([-1, 1], value.shape)
+        direction *= arrays.typical_size(value)
+        claimed = float(np.sum(self._gradients[index] * direction))
+
+        def at(step: float) -> float:
+            moved = list(self._on_device)
+            moved[index] = jax.device_put(np.asarray(value + step * direction, self._dtype))
+            return float(function(moved))
+
+        estimates = {}
+        for step in _STEPS[self._dtype.name]:
+            above, below = at(step), at(-step)
+            size = max(abs(above), abs(below), abs(claimed))
+            found = estimates[step] = _Estimate(
+                slope=(above - below) / (2 * step),
+                bend=abs(above - 2 * self._centre + below) / step,
+                rounding=_ROUNDINGS * float(np.finfo(self._dtype).eps) * size / step,
+            )
+            allowed = _RELATIVE[self._dtype.name] * abs(claimed) + found.rounding
+            if abs(found.slope - claimed) <= allowed:
+                return Verdict(True, claimed, found.slope)
+        return _judge(claimed, [estimates[step] for step in sorted(estimates)], self._stepwise)
+
+
+def _judge(claimed: float, estimates: Sequence[_Estimate], stepwise: bool) -> Verdict:
+    """No step has confirmed the gradient. It is wrong if two of them agree on something else."""
+    if stepwise or any(estimate.slope for estimate in estimates):  # Otherwise it is truly flat.
+        estimates = [estimate for estimate in estimates if estimate.slope]
+    doubts = {
+        first.slope: abs(first.slope - second.slope) + first.bend + first.rounding
+        for first, second in itertools.pairwise(estimates)
+        if np.isfinite([*first, *second]).all()
+    }
+    if not doubts:
+        return Verdict(None, claimed, np.nan)
+    best = min(doubts, key=lambda slope: doubts[slope])
+    return Verdict(
+        False if abs(best - claimed) > _CERTAINTY * doubts[best] else None, claimed, best
+    )
+
+
+# The identity. Under vmap, it gives every entry the value of the first.
+_hold = core.Primitive("hold")
+_hold.def_abstract_eval(lambda shape: shape)
+mlir.register_lowering(_hold, lambda context, value: [value])
+batching.primitive_batchers[_hold] = lambda values, axes: (jnp.take(values[0], 0, axes[0]), None)
+
+
+def _with_holds(value: Any) -> Any:
+    """Puts `_hold` in place of `stop_gradient`, in a jaxpr or in an operation's parameter."""
+    if type(value) is tuple:
+        return tuple(map(_with_holds, value))
+    if isinstance(value, core.Jaxpr):
+        return value.replace(eqns=[_equation_with_holds(equation) for equation in value.eqns])
+    if isinstance(value, core.ClosedJaxpr):
+        return value.replace(jaxpr=_with_holds(value.jaxpr))
+    return value
+
+
+def _equation_with_holds(equation: Any) -> Any:
+    if equation.primitive.name == "stop_gradient":
+        return equation.replace(primitive=_hold)
+    return equation.replace(params={k: _with_holds(v) for k, v in equation.params.items()})

@@ -1,0 +1,59 @@
+"""Check a model's properties, or replay a run's steps, and name the module at fault."""
+
+import argparse
+import sys
+
+from haiku_models.config import flags
+from haiku_models.errors import RunError, UsageError
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Declares the command's flags."""
+    parser.add_argument(
+        "model",
+        nargs="?",
+        metavar="MODEL | FILE.py:CASE",
+        help="a model that `haiku-models list` shows, or a battery.Case in a file of yours",
+    )
+    parser.add_argument("--only", metavar="NAMES", help="these properties, separated by commas")
+    parser.add_argument(
+        "--page", metavar="FILE.html", help="also write the results, summary and graph as a page"
+    )
+    parser.add_argument("--run", metavar="RUN", help="replay steps of this run instead")
+    parser.add_argument("--steps", type=int, metavar="N", help="how many to replay (default: 3)")
+    parser.add_argument(
+        "--devices", type=int, metavar="N", help="compare N devices with one (default: up to 4)"
+    )
+    flags.add_platform_flag(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Runs the command."""
+    if (arguments.model is None) == (arguments.run is None):
+        raise UsageError("check: give one of MODEL, FILE.py:CASE and --run=RUN.")
+    if arguments.model is not None and arguments.steps is not None:
+        raise UsageError("--steps goes only with --run.")
+    for flag in ("only", "page"):
+        if arguments.run is not None and getattr(arguments, flag) is not None:
+            raise UsageError(f"--{flag} does not go with --run.")
+    from haiku_models.launch import checks
+
+    checks.start_devices(arguments.devices, arguments.platform)
+    if arguments.run is not None:
+        reports = checks.of_run(arguments.run, arguments.devices, arguments.steps, _announce)
+    else:
+        only = None if arguments.only is None else arguments.only.replace(",", " ").split()
+        reports = checks.of_model(arguments.model, only, arguments.page, _announce)
+    failed: list[str] = []
+    for index, report in enumerate(reports):
+        _announce("")
+        print("\n" * bool(index) + str(report), flush=True)
+        failed += report.failed
+    if failed:
+        raise RunError(f"the check failed: {', '.join(dict.fromkeys(failed))}.")
+
+
+def _announce(name: str) -> None:
+    """Shows, on a terminal, what is being checked."""
+    if sys.stderr.isatty():
+        print("\r\x1b[K" + (name and f"Checking {name}..."), end="", file=sys.stderr, flush=True)

@@ -1,0 +1,43 @@
+"""Settings that a recipe picks by the value of one key, as an algorithm does by its environment."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+KEY = "presets"
+
+
+@dataclasses.dataclass(frozen=True)
+class Presets:
+    """What a recipe keeps under `config.presets`, until the resolver takes it out.
+
+    Attributes:
+      key: the dotted key that chooses. "gymnasium:" before its value makes no difference.
+      table: for each of its values, settings by dotted key.
+      defaults: the recipe's own values of those keys.
+    """
+
+    key: str
+    table: Mapping[str, Mapping[str, Any]]
+    defaults: Mapping[str, Any]
+
+    def chosen(self, settings: ConfigDict, flags: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the settings to apply. What a flag or a config file has changed stays so."""
+        name = str(flags.get(self.key, settings[self.key])).removeprefix("gymnasium:")
+        model = flags.get("model.name", settings.model.name)
+        return {
+            key: value
+            for key, value in self.table.get(name, {}).items()
+            if key not in flags
+            and (model == self.defaults["model.name"] or not key.startswith("model."))
+            and settings[key] == self.defaults[key]
+        }
+
+
+def attach(config: ConfigDict, key: str, table: Mapping[str, Mapping[str, Any]]) -> None:
+    """Gives a recipe presets. Call it last, once the recipe's own values are set."""
+    settings = config.experiment_kwargs.config
+    keys = {"model.name", *(name for preset in table.values() for name in preset)}
+    config[KEY] = Presets(key, table, {name: settings[name] for name in keys})

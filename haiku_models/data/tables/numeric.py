@@ -1,0 +1,56 @@
+"""Reading a table whose columns are known to be numbers, such as an environment's observations."""
+
+import collections
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from haiku_models.data.tables.columns import Columns
+from haiku_models.data.tables.files import read_table
+from haiku_models.data.tables.table import ReadOptions, Table
+from haiku_models.errors import UsageError, counted, listing
+
+logger = logging.getLogger(__name__)
+
+
+class Numeric(NamedTuple):
+    """A table's N rows of D numbers."""
+
+    table: Table
+    kept: list[str]  # the columns that are to be copied through
+    values: np.ndarray  # [N, D], with 0 where there is no number
+    unreadable: dict[int, list[str]]  # by row: why it cannot be used
+
+
+def read(path: str, names: Sequence[str], keep: Sequence[str] = ()) -> Numeric:
+    """Reads the columns `names` or, if the table has others, all but `keep`, in its own order."""
+    options = ReadOptions(keep_rows=True)
+    table = read_table(path, options)
+    kept = table.columns_named("--keep", keep)
+    found = [table.find(name) for name in names] if table.has_header else [None]
+    chosen = [name for name in found if name is not None]
+    if len(chosen) < len(names):
+        others = [name for name in table.names if name not in kept]
+        if others and (table.frame[others[-1]] == "").all() and len(others) > len(names):
+            others.pop()  # Each line ends in a delimiter.
+        fitting = [form for form in (table.names, others) if len(form) == len(names)]
+        if chosen or not fitting:
+            raise UsageError(
+                f"{table.source}: expected the columns {listing(names)}, or any "
+                f"{counted(len(names), 'column')} in that order; got {listing(table.names)}. Name "
+                "further columns in --keep."
+            )
+        chosen = fitting[0]
+        if table.has_header:
+            pairs = [f"{given} as {name}" for given, name in zip(chosen, names, strict=True)]
+            logger.warning("%s: read by position: %s.", table.source, listing(pairs))
+    columns = Columns(table, options)
+    values = np.stack([columns.numbers(name, None).values for name in chosen], axis=1)
+    unreadable = collections.defaultdict(list)
+    for row, index in np.argwhere(np.isnan(values)).tolist():
+        name = chosen[index]
+        unreadable[row].append(f"{name}: expected a number, got {table.cell(row, name)}")
+    broken = {row: [why] for row, why in table.broken.items()}
+    return Numeric(table, kept, np.nan_to_num(values), dict(unreadable) | broken)

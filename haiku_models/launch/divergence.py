@@ -1,0 +1,156 @@
+"""Finding where a run's numbers stopped being finite, by replaying it from its last checkpoint.
+
+The training program only notes the step, which costs nothing. A step depends on the state, the
+seed and its number alone, so it can be taken again with every module watched.
+"""
+
+import logging
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from haiku_models.battery import arrays, locating, ways
+from haiku_models.errors import DivergedError, RunError
+from haiku_models.launch import stepping
+from haiku_models.launch.job import Job
+from haiku_models.launch.stopping import StopRequest
+from haiku_models.training.experiment import Experiment
+from haiku_models.training.pacing import Pacing
+from haiku_models.training.program import NO_STEP
+
+logger = logging.getLogger(__name__)
+
+_ADVICE = (
+    "Lower optimizer.learning_rate, or set optimizer.clip_norm. If that does not help, look for a "
+    "log, a root or a division."
+)
+_RESULTS = ("metric", "update", "state", "training state")
+
+
+def explained(
+    error: DivergedError, job: Job, checkpointer: Any, stop: StopRequest
+) -> DivergedError:
+    """Returns the error with its first step, its first bad module or input, and what is kept."""
+    experiment, step = job.experiment, error.step
+    details: list[str] = []
+    if experiment is None:
+        return error
+    checkpointer.wait_for_checkpointing_to_finish()
+    kept = checkpointer.restore_path("latest")
+    try:
+        if experiment.batch_source() is not None:
+            raise RunError(f"batches from the host cannot be made again. {_ADVICE}")
+        with experiment.precision.scope():
+            start = _rewind(experiment, checkpointer)
+            logger.info("Step %d is not finite. Replaying from step %d to find why.", step, start)
+            step = _run_up_to_fault(job, experiment, error, start, stop)
+            details.extend(_examine(experiment, error.seed, step))
+    except Exception as failure:  # The run's own error matters more.
+        details.append(f"Its cause was not found: {failure}")
+    closing = f"The last good checkpoint is {kept}." if kept else "No checkpoint was saved yet."
+    return DivergedError(step, error.seed, error.symptom, [*details, closing])
+
+
+def _rewind(experiment: Experiment, checkpointer: Any) -> int:
+    if not checkpointer.can_be_restored("latest"):
+        experiment.program.initialize()
+        return 0
+    checkpointer.restore("latest")
+    return int(checkpointer.get_experiment_state("latest").global_step)
+
+
+def _run_up_to_fault(
+    job: Job, experiment: Experiment, error: DivergedError, good: int, stop: StopRequest
+) -> int:
+    """Leaves the state as it was before the first bad step, whose number from 1 it returns."""
+    program, bad = experiment.program, error.step
+    snapshot, probe = program.snapshot(), bad - 1  # Mostly, the first probe settles it.
+    while bad - good > 1:
+        pacing, step = Pacing(job.jaxline_config(), probe, probe), good
+        while step < probe:
+            if stop.signal_number is not None:
+                raise RunError("the replay was stopped.")
+            began, until = time.perf_counter(), pacing.next_stop(step)
+            program.run(step, until, 1)
+            first_bad_steps = program.metrics()[1]
+            pacing.record(until - step, time.perf_counter() - began)
+            step = until
+        index = experiment.seeds.index(error.seed)
+        if program.spoiled()[index] is None and first_bad_steps[index] == NO_STEP:
+            good, snapshot = probe, program.snapshot()
+        else:
+            bad = probe
+            program.restore(snapshot)
+        probe = (good + bad) // 2
+    return bad
+
+
+def _examine(experiment: Experiment, seed: int, step: int) -> Iterator[str]:
+    before = stepping.moment(experiment, seed, step - 1)
+    way = stepping.step_way("the step", experiment, seed, experiment.devices)
+    if bad_input := _bad_input(experiment, seed, way, before):
+        yield f"First bad input: {bad_input}."
+        yield "Mend that example, or leave it out."
+        return
+    if not (records := way.records([before])):
+        raise RunError("the step could not be run with its modules watched.")
+    results, record = records[0]
+    if shown := _newly_bad(experiment, before, results):
+        yield from _origin(results, locating.first_not_finite(record), shown)
+        yield _ADVICE
+    else:
+        yield "The step is finite when it is taken again with its modules watched."
+        yield "So it hangs on rounding, or the run does not repeat, which `check --run` would show."
+
+
+def _newly_bad(
+    experiment: Experiment, before: stepping.Moment, results: ways.Results
+) -> tuple[ways.Leaf, str] | None:
+    old = {"state": experiment.weights(before.state.shared).state, "training state": before.state}
+    excused = {leaf for leaf, array in ways.leaves(old).items() if locating.not_finite(array)}
+    found = ways.leaves({part: results[part] for part in _RESULTS})
+    texts = ((leaf, locating.not_finite(x)) for leaf, x in found.items() if leaf not in excused)
+    return next(((leaf, text) for leaf, text in texts if text), None)
+
+
+def _origin(
+    results: ways.Results, place: locating.Place | None, shown: tuple[ways.Leaf, str]
+) -> Iterator[str]:
+    loss = results["metric"].get("loss", 0.0)
+    if not np.isfinite(loss) and (place is None or place.event.backward):
+        yield f"First bad value: the loss is {loss}, though every module's output is finite."
+    elif place is None:
+        yield f"First bad value: {shown[0]} {shown[1]}, though every module's arrays are finite."
+    if place is not None and place.module is not None:
+        yield f"First bad module: {place.module}: {place.text}."
+    elif place is not None:
+        yield f"First bad array: {place.text}."
+
+
+def _bad_input(
+    experiment: Experiment, seed: int, way: ways.Way, before: stepping.Moment
+) -> str | None:
+    """Names a value of the batch without which the step is finite. A masked NaN is not one."""
+    if experiment.data is None:
+        return None
+    examples = experiment.program.examples(seed, before.step)
+    named, structure = jax.tree.flatten_with_path(experiment.data)
+    batch = arrays.to_host([array[examples] for _, array in named])
+    suspects = [index for index, array in enumerate(batch) if locating.not_finite(array)]
+    for mended in [[index] for index in suspects] + [suspects] * (len(suspects) > 1):
+        other = [_mended(array) if i in mended else array for i, array in enumerate(batch)]
+        trial = before._replace(batch=jax.tree.unflatten(structure, other))
+        if _newly_bad(experiment, before, way(trial)) is None:
+            texts = zip(examples, map(locating.not_finite, batch[mended[0]]), strict=True)
+            example, text = next(pair for pair in texts if pair[1])
+            name = jax.tree_util.keystr(named[mended[0]][0])
+            return f"batch{name}: training example {example} (from 0) {text}"
+    return None
+
+
+def _mended(array: np.ndarray) -> np.ndarray:
+    finite = np.isfinite(array)
+    return np.where(finite, array, array[finite][0] if finite.any() else 1).astype(array.dtype)

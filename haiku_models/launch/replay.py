@@ -1,0 +1,137 @@
+"""Checking a run: a few of its real steps, taken in several ways that should agree."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from haiku_models import compat
+from haiku_models.battery import locating, modes, report, tolerance, ways
+from haiku_models.battery.properties.devices import SPLIT_HINT
+from haiku_models.battery.report import Report, Skip
+from haiku_models.battery.ways import Comparison, Way
+from haiku_models.config import loading
+from haiku_models.errors import UsageError, counted
+from haiku_models.launch import job, stepping
+from haiku_models.runs import identity
+from haiku_models.runs.checkpointer import DiskCheckpointer
+from haiku_models.runs.folder import RunFolder
+from haiku_models.training.devices import Devices
+from haiku_models.training.experiment import Experiment
+
+STEPS = 3
+
+_EAGER_HINT = (
+    "Compiled, Python code runs once, on arrays with no values. Look for NumPy's or Python's "
+    "random numbers, and for counters and other side effects."
+)
+_FINITE_HINT = "The run diverges here. Launching it again names the first bad module or input."
+_REPEAT_HINT = (
+    "Draw random numbers from the step's key alone. On a GPU, also set "
+    "XLA_FLAGS=--xla_gpu_deterministic_ops=true."
+)
+
+
+def check_run(
+    run: str,
+    device_count: int | None = None,
+    steps: int = STEPS,
+    announce: Callable[[str], None] = lambda name: None,
+) -> Report:
+    """Replays `steps` of the first seed from the newest checkpoint, and writes nothing.
+
+    Each step starts from the same state in every way, so that rounding cannot add up.
+    """
+    experiment, start, remarks = _open(RunFolder(run), device_count)
+    seed, several = experiment.seeds[0], experiment.devices
+    one = Devices(several.list[:1])
+    relative = tolerance.resolution([experiment.precision.policy.compute_dtype])
+
+    def way(label: str, devices: Devices, eagerly: bool = False) -> Way:
+        plain = stepping.step_way(label, experiment, seed, devices, eagerly=eagerly, gradients=True)
+        return plain if eagerly else Way(label, modes.optimised, plain)
+
+    compiled = way("the compiled step on one device", one)
+    split = way(f"the step on {len(several)} devices", several) if len(several) > 1 else None
+    first = split or compiled
+
+    @functools.cache
+    def moments() -> list[stepping.Moment]:
+        found = [stepping.moment(experiment, seed, start)]
+        while True:
+            named = compiled.named(f"step {found[-1].step + 1}")
+            ways.require_finite(named, found[-1], ("gradient", "update", "metric"), _FINITE_HINT)
+            if len(found) == steps:
+                return found
+            state, step = compiled(found[-1])["training state"], found[-1].step + 1
+            found.append(stepping.Moment(state, step, stepping.host_batch(experiment, seed, step)))
+
+    def agree(reference: Way, other: Way | None, hint: str, **options: object) -> Iterator[str]:
+        if other is None:
+            raise Skip("there is one device, or no other number of them divides the batch")
+        settings = {"relative": relative, "hint": hint, "names_result": True} | options
+        comparison = Comparison(reference, other, **settings)  # type: ignore[arg-type]
+        for moment in moments():
+            summary = f"at step {moment.step + 1}, {other.label} differs from {reference.label}"
+            yield from comparison.check(moment, summary)
+
+    checks = {
+        "jit": (
+            "compiled equals eager",
+            lambda: agree(compiled, way("the eager step", one, eagerly=True), _EAGER_HINT),
+        ),
+        "pmap": (
+            f"{len(several)} devices equal one",
+            lambda: agree(
+                compiled, split, SPLIT_HINT, judge=locating.in_any_order, splits_batch=True
+            ),
+        ),
+        "repeat": (
+            "traced and run again, it gives the same bits",
+            lambda: agree(
+                first,
+                way("a second go", several),
+                _REPEAT_HINT,
+                relative=0.0,
+                measured=False,
+            ),
+        ),
+    }
+    results = []
+    with contextlib.closing(experiment), experiment.precision.scope(), modes.checking():
+        for name, (claim, check) in checks.items():
+            announce(name)
+            results.append(report.outcome(name, claim, check))
+    title = f"{counted(steps, 'step')} of {run}, from step {start:,} of seed {seed}"
+    return Report(title, tuple(results), " ".join([tolerance.explanation(relative), *remarks]))
+
+
+def _open(folder: RunFolder, device_count: int | None) -> tuple[Experiment, int, list[str]]:
+    """Returns the run's experiment at its newest checkpoint, that step, and what has changed."""
+    compat.apply()
+    stored = folder.read_config()
+    run_identity = stored.pop("identity")
+    del stored["format_version"]
+    cls = loading.load_class(folder.find_experiment(stored["experiment"]))
+    if not issubclass(cls, Experiment):
+        raise UsageError(
+            f"{folder.path}: {cls.__name__} is a plain jaxline experiment, whose steps cannot be "
+            "replayed. Check its model instead, with `haiku-models check FILE.py:CASE`."
+        )
+    prepared = job.prepare(ConfigDict(stored), cls, device_count)
+    experiment, step = prepared.experiment, 0
+    assert experiment is not None
+    # Edited code is welcome, as it may be the mend. So is other data, if the weights still fit.
+    changed = [
+        line.partition(": ")[0] for line in identity.differences(run_identity, prepared.identity)
+    ]
+    remarks = [f"Changed since the run was trained: {', '.join(changed)}."] if changed else []
+    checkpointer = DiskCheckpointer(folder.checkpoints, keep=1)
+    if checkpointer.can_be_restored("latest"):
+        state = checkpointer.get_experiment_state("latest")
+        state.experiment_module = experiment
+        checkpointer.restore("latest")
+        step = int(np.asarray(state.global_step))
+    return experiment, step, remarks

@@ -1,0 +1,97 @@
+"""One real training step of an experiment, as a way of running that the battery can examine."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from haiku_models.battery import arrays, recording
+from haiku_models.battery.ways import Function, Results, Way
+from haiku_models.training.devices import Devices
+from haiku_models.training.experiment import Experiment
+from haiku_models.training.program import Program
+from haiku_models.training.state import Context, Metrics, PyTree, State
+
+
+class Moment(NamedTuple):
+    """One seed's state on the host, before the step that has `step` others before it."""
+
+    state: State
+    step: int
+    batch: PyTree = None  # if it comes from the host
+
+
+def moment(experiment: Experiment, seed: int, step: int) -> Moment:
+    """The experiment's present state, for one of its seeds."""
+    state = arrays.take(experiment.program.state(), experiment.seeds.index(seed))
+    return Moment(state, step, host_batch(experiment, seed, step))
+
+
+def host_batch(experiment: Experiment, seed: int, step: int) -> PyTree:
+    """One seed's batch for a step, if batches come from the host."""
+    source = experiment.batch_source()
+    return source and arrays.take(source(step), experiment.seeds.index(seed))
+
+
+def step_way(
+    label: str,
+    experiment: Experiment,
+    seed: int,
+    devices: Devices,
+    *,
+    eagerly: bool = False,
+    gradients: bool = False,
+) -> Way:
+    """Returns a way from a `Moment` to the step's results. Run it in the run's precision scope.
+
+    Args:
+      label: names it in a sentence.
+      experiment: whose `update` to run, in a program of its own.
+      seed: whose batches and keys to use.
+      devices: those to divide the batch over.
+      eagerly: whether to run each operation by itself, on one device.
+      gradients: whether to compute the experiment's `gradients` as well.
+    """
+
+    def build() -> Function:
+        has_gradients = False
+
+        def update(state: State, batch: PyTree, ctx: Context) -> tuple[State, Metrics]:
+            nonlocal has_gradients
+            shared, slot = state.shared
+            own = state._replace(shared=shared)
+            with recording.lane(devices.index()):
+                new, metrics = experiment.update(own, batch, ctx)
+                with recording.paused():  # It repeats the work of `update`.
+                    found = experiment.gradients(own, batch, ctx) if gradients else None
+            has_gradients = found is not None
+            return new._replace(shared=(new.shared, found if has_gradients else slot)), metrics
+
+        size = experiment.config.batch_size
+        program = Program(experiment.init, update, experiment.data, [seed], size, devices)
+        program.set_hyperparameters(experiment.hyperparameters())
+
+        def run(before: Moment) -> Results:
+            old = experiment.weights(before.state.shared).params
+            state = before.state._replace(shared=(before.state.shared, old if gradients else None))
+            state, batch = arrays.stack([(state, before.batch)])
+            program.step_from(state, before.step, batch, eagerly=eagerly)
+            after = arrays.take(program.state(), 0)
+            shared, found = after.shared
+            weights = experiment.weights(shared)
+            return {
+                "state": weights.state,
+                "gradient": found if has_gradients else None,
+                "update": jax.tree.map(_change, weights.params, old),
+                "metric": {name: values[0] for name, values in program.metrics()[0].items()},
+                "training state": after._replace(shared=shared),
+            }
+
+        return run
+
+    return Way(label, build)
+
+
+def _change(new: np.ndarray, old: np.ndarray) -> Any:
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.where(new == old, 0, new - old) if arrays.is_float(new) else new

@@ -1,0 +1,65 @@
+"""Every model of the registry has the battery's properties, and keeps its parameters' names."""
+
+import json
+from pathlib import Path
+
+import haiku as hk
+import jax
+import numpy as np
+import pytest
+
+from haiku_models import battery, nets
+from haiku_models.battery import arrays
+from haiku_models.nets import registry
+
+CASES = {
+    f"{name} {kind}": case for name in nets.MODELS for kind, case in registry.cases(name).items()
+}
+SNAPSHOT = Path(__file__).with_name("parameters.json")
+
+test_property = pytest.mark.slow(battery.as_tests(CASES))
+
+
+def classes_used(case):
+    used = set()
+
+    def note(method, args, kwargs, context):
+        used.add(type(context.module))
+        return method(*args, **kwargs)
+
+    subject = battery.Battery(case).subject
+    with hk.intercept_methods(note):
+        jax.eval_shape(subject.init(), subject.start)
+    return used
+
+
+def test_every_entry_and_every_exported_module_has_a_case():
+    assert [name for name in nets.MODELS if not registry.cases(name)] == []
+    exported = [getattr(nets, name) for name in nets.__all__]
+    modules = {item for item in exported if isinstance(item, type) and issubclass(item, hk.Module)}
+    assert nets.MLP in modules
+    assert modules - set().union(*map(classes_used, CASES.values())) == set()
+
+
+def variables(name, info):
+    _, init = nets.get_model(name, info)
+    batch = (np.zeros((2, 5, 5, 4) if name == "rl_conv" else (2, 5), np.float32), None)
+    params, state = jax.eval_shape(lambda: init(jax.random.key(0), batch, True))
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): arrays.describe(leaf)
+        for path, leaf in jax.tree.leaves_with_path({"params": params, "state": state})
+    }
+
+
+def test_parameter_names_and_shapes_are_those_that_checkpoints_hold():
+    """For a new model, add its part of `parameters.new.json`. A change needs a migration."""
+    infos = {"regression": {"num_targets": 2}, "classification": {"num_classes": 3}}
+    infos["control"] = {"num_outputs": 3}
+    found = {
+        f"{name} for {task}": variables(name, infos[task])
+        for name, entry in nets.MODELS.items()
+        for task in entry.tasks
+    }
+    new = Path("parameters.new.json").resolve()
+    new.write_text(json.dumps(found, indent=2) + "\n")
+    assert found == json.loads(SNAPSHOT.read_text()), f"today's are in {new}"
