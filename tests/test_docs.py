@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from jaxline import base_config
 
-from haiku_models import nets
+from haiku_models import battery, nets
 from haiku_models.cli.main import main
 from haiku_models.config import loading
 from haiku_models.config.resolve import resolve, short_keys
@@ -36,6 +36,22 @@ def test_the_gln_example_passes_its_own_assertion():
     assert names["predictions"].shape == (64, 17, 2)
 
 
+def test_the_battery_example_prints_what_the_page_shows(capsys):
+    exec(example("battery.md"), {})
+    shown = page("battery.md").split("```")[3].replace("...", "")
+    assert " ".join(shown.split()) in " ".join(capsys.readouterr().out.split())
+
+
+def test_every_property_is_documented():
+    assert [name for name in battery.PROPERTIES if f"| `{name}" not in page("battery.md")] == []
+
+
+def test_the_approximator_example_passes_its_own_assertion():
+    names = {}
+    exec(example("rl.md"), names)
+    assert names["q"].modeltype == 2
+
+
 def test_the_config_file_resolves():
     Path("mine.py").write_text(example("configuration.md"))
     assert resolve("mine.py").experiment_kwargs.config.data.path == "builtin:iris"
@@ -43,7 +59,7 @@ def test_the_config_file_resolves():
 
 @pytest.mark.parametrize("recipe", loading.recipes())
 def test_every_key_that_jaxline_lacks_is_documented(recipe):
-    text = page("configuration.md") + page("tables.md")
+    text = "".join(map(page, ("configuration.md", "tables.md", "rl.md", "bandits.md")))
     keys = set(short_keys(resolve(recipe).to_dict())) - set(base_config.get_base_config())
     own = {key for key in keys - {"recipe", "experiment"} if not key.startswith("model.")}
     assert {key for key in own if f"`{key}`" not in text} == set()

@@ -1,0 +1,39 @@
+"""Soft actor-critic, for continuous actions within bounds.
+
+    haiku-models train --config=rl_sac [--config.env.name=FILE.py:CLASS]
+
+With no flags it trains on Pendulum-v1, in under a minute on two CPU cores, to a test return of
+about -140. It needs the `rl` extra.
+"""
+
+from ml_collections import ConfigDict
+
+from haiku_models.config import base, presets
+
+_PRESETS = {
+    "Pendulum-v1": {
+        "env.steps": 20_000,
+        "model.hidden_sizes": (64, 64),
+        "optimizer.learning_rate": 2e-3,
+    }
+}
+
+
+def get_config() -> ConfigDict:
+    """Returns the recipe."""
+    config = base.control_config("haiku_models.experiments.rl_sac:SACExperiment", "Pendulum-v1")
+    config.log_train_data_interval = 20.0
+    settings = config.experiment_kwargs.config
+    settings.env.steps = 100_000
+    settings.model.activation = "relu"
+    settings.model.hidden_sizes = (128, 128)
+    settings.batch_size = 4
+    settings.rollout_length = 8
+    settings.minibatch_size = 128
+    settings.normalize_observations = True
+    settings.optimizer.learning_rate = 1e-3
+    settings.optimizer.final_fraction = 0.1
+    settings.replay = ConfigDict({"capacity": 100_000, "start": 1000, "updates": 32})
+    settings.sac = ConfigDict({"tau": 0.005, "temperature": 1.0, "learn_temperature": True})
+    presets.attach(config, "env.name", _PRESETS)
+    return config.lock()

@@ -1,0 +1,43 @@
+"""Double DQN."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from haiku_models import platform
+from haiku_models.errors import UsageError, require
+from haiku_models.rl.actions import Actions
+from haiku_models.rl.approximators import Approximator, Q
+from haiku_models.rl.dqn import DQN
+from haiku_models.tasks.control import ControlExperiment
+
+
+class DQNExperiment(ControlExperiment):
+    """One network gives the value of every action."""
+
+    AGENT = DQN
+
+    def check_config(self) -> None:
+        super().check_config()
+        self.require_positive("replay.capacity", "replay.updates", "dqn.target_period")
+        for key in ("dqn.final_epsilon", "dqn.exploration_fraction"):
+            require(0 <= self.config[key] <= 1, key, "0 to 1", self.config[key])
+
+    def check_actions(self, actions: Actions) -> None:
+        if not actions.discrete:
+            raise UsageError(
+                f"rl_dqn needs discrete actions, and {self.config.env.name} has {actions.space}. "
+                f"Use {'rl_sac or ' if actions.bounded else ''}rl_ppo."
+            )
+
+    def approximators(self, features: Any, actions: Any) -> Mapping[str, Approximator]:
+        def q(S: jax.Array, is_training: bool) -> jax.Array:
+            return self.network("q", int(actions.n))(S, is_training)
+
+        return {"q": Q(q, features, actions)}
+
+
+if __name__ == "__main__":
+    platform.main(DQNExperiment, sys.argv)

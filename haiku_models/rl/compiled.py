@@ -1,0 +1,245 @@
+"""A gymnax-style environment, stepped inside the compiled program.
+
+Axes: T steps of a rollout, B environments.
+"""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from haiku_models.errors import UsageError, import_extra
+from haiku_models.rl import spaces
+from haiku_models.rl.actions import Actions
+from haiku_models.rl.spaces import Observation, kinds
+from haiku_models.rl.transitions import Transitions
+from haiku_models.training.state import PyTree
+
+logger = logging.getLogger(__name__)
+
+
+class Situation(NamedTuple):
+    """Where an environment stands."""
+
+    state: PyTree
+    observation: Observation
+    age: jax.Array  # steps into its episode
+
+
+class Outcome(NamedTuple):
+    """What a step leads to, before any reset."""
+
+    situation: Situation
+    reward: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array
+
+
+class CompiledEnvironment:
+    """Pure functions over an environment and its parameters.
+
+    Args:
+      environment: has `observation_space(params)` and `action_space(params)`, and either
+        `reset_env` and `step_env`, or `reset` and `step` as in gymnax 1.
+      params: its parameters.
+      max_steps: truncates episodes, beside any limit of the environment's own.
+    """
+
+    def __init__(self, environment: Any, params: Any, max_steps: int | None = None) -> None:
+        self.environment, self.params, self._max_steps = environment, params, max_steps
+        self._name = type(environment).__name__
+        # gymnax's own `step` draws a new episode each time, which a rollout can do ahead in bulk.
+        self._own_step = _is_own(environment, "step")
+        needed = ("reset", "step") if self._own_step else ("reset_env", "step_env")
+        for method in ("observation_space", "action_space", *needed):
+            if not callable(getattr(environment, method, None)):
+                raise UsageError(f"env.name: {self._name} must define {method}, as in gymnax.")
+        if _is_own(environment, "is_terminal") and not _is_own(environment, "is_terminated"):
+            logger.warning(
+                "%s has is_terminal but no is_terminated, as before gymnax 1. If its time limit "
+                "makes step_env say done, it is learned as a true end: leave that to is_truncated.",
+                self._name,
+            )
+        self.observation_space = _as_gymnasium(environment.observation_space(params))
+        self.actions = Actions(_as_gymnasium(environment.action_space(params)))
+
+    def reset(self, key: jax.Array) -> Situation:
+        """Starts one episode."""
+        return self._steady(self._reset(key))
+
+    def step(self, key: jax.Array, before: Situation, action: jax.Array) -> Outcome:
+        """Takes one action of the environment's own space."""
+        outcome = self._step(key, before, action)
+        return outcome._replace(situation=self._steady(outcome.situation))
+
+    def rollout(
+        self,
+        act: Callable[[Observation, PyTree], jax.Array],
+        situations: Situation,
+        noise: PyTree,
+        keys: jax.Array,
+    ) -> tuple[Situation, Transitions]:
+        """Steps B environments, with `keys` [B], once for each entry of `noise` [B, T, ...]."""
+        length = jax.tree.leaves(noise)[0].shape[1]
+        keys = jax.vmap(lambda key: jax.random.split(key, (2, length)), out_axes=2)(keys)
+        fresh = jax.vmap(jax.vmap(self.reset))(keys[0])  # [T, B, ...]
+
+        def one_step(before: Situation, given: Any) -> tuple[Situation, Transitions]:
+            step_keys, restart, step_noise = given
+            action = act(before.observation, step_noise)
+            after, reward, terminated, truncated = jax.vmap(self.step)(
+                step_keys, before, self.actions.for_environment(action)
+            )
+            seen = Transitions(
+                before.observation,
+                action,
+                reward,
+                after.observation,
+                terminated,
+                truncated,
+                before.age == 0,
+            )
+            return _select(terminated | truncated, restart, after), seen
+
+        situations, seen = jax.lax.scan(one_step, situations, (keys[1], fresh, _swap(noise)))
+        return situations, _swap(seen)
+
+    def play(
+        self, policy: Callable[[Observation], jax.Array], key: jax.Array, count: int, limit: int
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Plays `count` episodes of up to `limit` steps: returns, lengths, and which ended."""
+        start, onwards = jax.random.split(key)
+
+        def one_step(carry: Any) -> Any:
+            step, before, returns, ended = carry
+            keys = jax.random.split(jax.random.fold_in(onwards, step), count)
+            actions = self.actions.for_environment(policy(before.observation))
+            after, reward, terminated, truncated = jax.vmap(self.step)(keys, before, actions)
+            returns += jnp.where(ended, 0, reward)
+            return step + 1, _select(ended, before, after), returns, ended | terminated | truncated
+
+        first = jax.vmap(self.reset)(jax.random.split(start, count))
+        _, last, returns, ended = jax.lax.while_loop(
+            lambda carry: (carry[0] < limit) & ~carry[3].all(),
+            one_step,
+            (0, first, jnp.zeros(count), jnp.zeros(count, bool)),
+        )
+        return returns, last.age, ended
+
+    def own_state(self, situation: Situation) -> PyTree:
+        """The environment's state as it made it."""
+        pairs = zip(situation.state, jax.tree.leaves(self._like), strict=True)
+        leaves = (jax.random.wrap_key_data(x) if _is_key(like) else x for x, like in pairs)
+        return jax.tree.unflatten(jax.tree.structure(self._like), leaves)
+
+    @functools.cached_property
+    def _like(self) -> PyTree:
+        """The state's lasting form. A reset may give 0 for what only some steps make a float."""
+
+        def settled(key: jax.Array) -> PyTree:
+            action = self.actions.for_environment(self.actions.blank(1))[0]
+            state = jax.tree.map(jnp.asarray, self._reset(key).state)
+            for _ in range(len(jax.tree.leaves(state)) + 1):
+                before, state = (
+                    state,
+                    jax.tree.map(_wider, self._advance(key, state, action)[1], state),
+                )
+                if [x.dtype for x in jax.tree.leaves(state)] == [
+                    x.dtype for x in jax.tree.leaves(before)
+                ]:
+                    break
+            return state
+
+        return jax.eval_shape(settled, jax.random.key(0))
+
+    def _steady(self, situation: Situation) -> Situation:
+        """Holds the state as a list of plain arrays, which a loop and a checkpoint can carry."""
+        pairs = zip(jax.tree.leaves(situation.state), jax.tree.leaves(self._like), strict=True)
+        state = [
+            jax.random.key_data(x)
+            if _is_key(like)
+            else jnp.asarray(x, like.dtype).reshape(like.shape)
+            for x, like in pairs
+        ]
+        return situation._replace(state=state)
+
+    def _reset(self, key: jax.Array) -> Situation:
+        reset = self.environment.reset if self._own_step else self.environment.reset_env
+        observation, state = reset(key, self.params)
+        return Situation(state, self._split(observation), jnp.int32(0))
+
+    def _step(self, key: jax.Array, before: Situation, action: jax.Array) -> Outcome:
+        observation, state, *rest = self._advance(key, self.own_state(before), action)
+        reward, terminated, truncated = (jnp.reshape(value, ()) for value in rest)
+        age = before.age + 1
+        if self._max_steps is not None:
+            truncated |= age >= self._max_steps
+        after = Situation(state, self._split(observation), age)
+        return Outcome(after, reward.astype(float), terminated.astype(bool), truncated.astype(bool))
+
+    def _advance(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[Any, ...]:
+        """Returns the true next observation, the state, the reward, terminated and truncated."""
+        environment, params = self.environment, self.params
+        if self._own_step:
+            result = environment.step(key, state, action, params)
+            if len(result) != 6 or "final_observation" not in result[5]:
+                raise UsageError(
+                    f"env.name: expected {self._name}.step to return observation, state, reward, "
+                    "terminated, truncated and an info with 'final_observation', as in gymnax 1. "
+                    "One `done` cannot tell a time limit from an end. Or define step_env instead."
+                )
+            return result[5]["final_observation"], *result[1:5]
+        observation, state, reward, terminated, _ = environment.step_env(key, state, action, params)
+        is_truncated = getattr(environment, "is_truncated", lambda state, params: False)
+        return observation, state, reward, terminated, is_truncated(state, params)
+
+    def _split(self, observation: Any) -> Observation:
+        return [jnp.asarray(part) for part in spaces.split(self.observation_space, observation)]
+
+
+def _is_own(environment: Any, name: str) -> bool:
+    """Whether it has such a method, other than from gymnax's base class."""
+    method = getattr(type(environment), name, None)
+    return method is not None and method.__module__ != "gymnax.environments.environment"
+
+
+def _as_gymnasium(space: Any) -> Any:
+    if isinstance(space, kinds.Space):
+        return space
+    theirs = import_extra("gymnax.environments.spaces", "rl")
+    if isinstance(space, theirs.Box):  # Its bounds need not have its shape, or fit its dtype.
+        shape = tuple(np.atleast_1d(space.shape).astype(int).tolist())
+        low, high = (np.resize(np.asarray(x, np.float32), shape) for x in (space.low, space.high))
+        if np.dtype(space.dtype) == np.uint8:
+            return kinds.Box(low.astype(np.uint8), high.astype(np.uint8), shape, np.uint8)
+        return kinds.Box(low, high, shape)
+    if isinstance(space, theirs.Dict):
+        return kinds.Dict({key: _as_gymnasium(part) for key, part in space.spaces.items()})
+    if isinstance(space, theirs.Tuple):
+        return kinds.Tuple(map(_as_gymnasium, space.spaces))
+    if isinstance(space, theirs.Discrete):
+        return kinds.Discrete(int(space.n))
+    raise UsageError(f"env.name: expected a space of gymnax or Gymnasium, got {space!r}.")
+
+
+def _wider(new: Any, old: jax.Array) -> jax.Array:
+    new = jnp.asarray(new)
+    return new if _is_key(new) else new.astype(jnp.result_type(new, old))
+
+
+def _is_key(like: Any) -> bool:
+    return jnp.issubdtype(like.dtype, jax.dtypes.prng_key)
+
+
+def _select(mask: jax.Array, chosen: PyTree, other: PyTree) -> PyTree:
+    return jax.tree.map(
+        lambda a, b: jnp.where(mask.reshape(-1, *[1] * (a.ndim - 1)), a, b), chosen, other
+    )
+
+
+def _swap(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda array: array.swapaxes(0, 1), tree)

@@ -1,0 +1,138 @@
+"""Playing one episode, and drawing it as a GIF."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
+
+import jax
+import numpy as np
+from PIL import Image
+
+from haiku_models.errors import UsageError, import_extra
+from haiku_models.rl import spaces
+from haiku_models.rl.compiled import CompiledEnvironment
+from haiku_models.rl.sources import Source
+
+MAX_FRAMES = 1000
+Policy = Callable[[spaces.Observation], Any]
+"""Maps an observation [1, ...] to the environment's action [1, ...]."""
+Frames = Iterator[tuple[np.ndarray, float]]
+"""Pictures [H, W, 3] of bytes, each with the reward that led to it."""
+
+_MOST_PIXELS = 480
+_LEAST_PIXELS = 240
+_COLOURS = np.array(
+    [
+        *([20, 24, 32], [86, 180, 233], [240, 228, 66], [150, 140, 70], [213, 94, 0]),
+        *([0, 158, 115], [204, 121, 167], [0, 114, 178], [230, 159, 0], [255, 255, 255]),
+    ],
+    np.uint8,
+)
+
+
+def compiled_episode(environment: CompiledEnvironment, policy: Policy, seed: int) -> Frames:
+    """Plays a gymnax-style environment."""
+    draw, step = _painter(environment), jax.jit(environment.step)
+    key = jax.random.key(seed)
+    situation = jax.jit(environment.reset)(key)
+    yield draw(situation), 0.0
+    for index in range(MAX_FRAMES):
+        action = policy([np.asarray(part)[None] for part in situation.observation])[0]
+        situation, reward, *ends = step(jax.random.fold_in(key, index), situation, action)
+        yield draw(situation), float(reward)
+        if any(ends):
+            return
+
+
+def hosted_episode(source: Source, policy: Policy, seed: int) -> Frames:
+    """Plays a Gymnasium environment."""
+    _use_no_screen()
+    with source.make() as plain:
+        if "rgb_array" not in plain.metadata.get("render_modes", ()):
+            raise _cannot_draw(source.name, "list 'rgb_array' in metadata['render_modes']")
+    with source.make(render_mode="rgb_array") as environment:
+        observation, reward, ends = environment.reset(seed=seed)[0], 0.0, [False]
+        for _ in range(MAX_FRAMES + 1):
+            if (picture := environment.render()) is None:
+                raise _cannot_draw(source.name, "take render_mode, and return pixels from render()")
+            yield np.asarray(picture), float(reward)
+            if any(ends):
+                return
+            parts = spaces.split(environment.observation_space, observation)
+            action = np.asarray(
+                policy([part[None] for part in parts]), environment.action_space.dtype
+            )
+            observation, reward, *ends, _ = environment.step(action[0])
+
+
+def write_gif(file: BinaryIO, frames: Frames) -> list[float]:
+    """Writes the frames, and returns the reward of each step."""
+    pictures, rewards = [], []
+    small = False
+    for pixels, reward in frames:
+        picture = Image.fromarray(np.asarray(pixels, np.uint8)).convert("RGB")
+        small = max(picture.size) < _LEAST_PIXELS
+        if small:
+            times = -(-_LEAST_PIXELS // max(picture.size))
+            picture = picture.resize(
+                (picture.width * times, picture.height * times), Image.Resampling.NEAREST
+            )
+        picture.thumbnail((_MOST_PIXELS, _MOST_PIXELS))
+        pictures.append(picture.quantize(64, Image.Quantize.FASTOCTREE))
+        rewards.append(reward)
+    pictures[0].save(
+        file,
+        "GIF",
+        save_all=True,
+        append_images=pictures[1:],
+        duration=100 if small else 30,
+        loop=0,
+    )
+    return rewards[1:]
+
+
+def _painter(compiled: CompiledEnvironment) -> Callable[[Any], np.ndarray]:
+    environment, params = compiled.environment, compiled.params
+    name = str(getattr(environment, "name", type(environment).__name__))
+    homes = [base.__module__ for base in type(environment).__mro__]
+    if any(home.startswith("gymnax.environments.classic_control") for home in homes):
+        _use_no_screen()
+        render = import_extra("gymnax.visualize.vis_gym", "rl").render_gym_frame
+        return lambda situation: render(name, compiled.own_state(situation), params)
+    shapes = [part.shape for _, part in spaces.parts(compiled.observation_space)]
+    is_grid = len(shapes) == 1 and len(shapes[0]) == 3
+    if hasattr(environment, "render") and not (is_grid and name.endswith("-misc")):
+        import_extra("matplotlib", "rl").use("agg")
+        return lambda situation: _pixels(environment.render(compiled.own_state(situation), params))
+    if is_grid:
+        return lambda situation: _grid(np.asarray(situation.observation[0]))
+    raise _cannot_draw(name, "define render(state, params), which returns pixels or a figure")
+
+
+def _grid(channels: np.ndarray) -> np.ndarray:
+    """Colours each cell of [H, W, C] by the last of its channels that is set."""
+    top = ((channels > 0) * np.arange(1, channels.shape[2] + 1)).max(axis=2)
+    return _COLOURS[np.where(top, (top - 1) % (len(_COLOURS) - 1) + 1, 0)]
+
+
+def _pixels(drawn: Any) -> np.ndarray:
+    figure = drawn[0] if isinstance(drawn, tuple) else drawn
+    if not hasattr(figure, "canvas"):
+        return np.asarray(figure)
+    figure.canvas.draw()
+    pixels = np.array(figure.canvas.buffer_rgba())
+    import_extra("matplotlib.pyplot", "rl").close(figure)
+    return pixels
+
+
+def _use_no_screen() -> None:
+    for name, value in {
+        "SDL_VIDEODRIVER": "dummy",
+        "SDL_AUDIODRIVER": "dummy",
+        "PYGAME_HIDE_SUPPORT_PROMPT": "1",
+    }.items():
+        os.environ.setdefault(name, value)
+
+
+def _cannot_draw(name: str, advice: str) -> UsageError:
+    return UsageError(f"{name} cannot be drawn. For that, it must {advice}.")

@@ -1,0 +1,99 @@
+"""Soft actor-critic with a learned temperature (Haarnoja et al. 2018), for bounded actions.
+
+The actor, the critics and the temperature take their steps together, from one loss in which each
+sees the others as constants. Densities are over actions scaled to [-1, 1].
+
+Axes: T steps of a rollout, U updates, N transitions, A numbers of an action.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from haiku_models.rl import distributions
+from haiku_models.rl.agent import LEARNING, Learner, flatten, row_keys
+from haiku_models.rl.approximators import soft_update
+from haiku_models.rl.replay import Memory, ReplayAgent
+from haiku_models.rl.spaces import Observation
+from haiku_models.training.state import Context, Metrics, PyTree, Weights
+
+CRITICS = ("q1", "q2")
+
+
+class SAC(ReplayAgent):
+    """Its approximators are "policy", a `Policy` before tanh, and "q1" and "q2", each a `Q`."""
+
+    SECTION = "sac"
+
+    def more_params(self) -> PyTree:
+        return {"temperature": {"log": jnp.array(math.log(self.settings.temperature), float)}}
+
+    def target(self, params: PyTree) -> PyTree:
+        return self.owned(params, *CRITICS)
+
+    def noise(self, key: jax.Array, ctx: Context) -> tuple[jax.Array, jax.Array]:
+        """Normal noise [T, A], and whether to act uniformly at random instead, [T]."""
+        length = self.config.rollout_length
+        normal = jax.random.normal(key, (length, self.actions.size))
+        return normal, jnp.full(length, self.is_filling(ctx.step))
+
+    def act(self, weights: Weights, observation: Observation, noise: PyTree) -> jax.Array:
+        normal, at_random = noise
+        policy = self.run("policy", weights.params, self.features(weights, observation))
+        uniform = jax.lax.erf(normal / math.sqrt(2))
+        return jnp.where(at_random[:, None], uniform, distributions.squashed(policy, normal)[0])
+
+    def greedy(self, weights: Weights, observation: Observation) -> jax.Array:
+        return jnp.tanh(
+            self.run("policy", weights.params, self.features(weights, observation))["mu"]
+        )
+
+    def update_noise(self, ctx: Context, shape: tuple[int, int]) -> jax.Array:
+        """For the present and the next action: [U, N, 2, A]."""
+        draw = jax.vmap(lambda key: jax.random.normal(key, (*shape, 2, self.actions.size)), 0, 1)
+        return jax.vmap(flatten)(draw(row_keys(ctx, LEARNING)))
+
+    def targets(
+        self, learner: Learner, batch: Memory, noise: jax.Array, discount: jax.Array
+    ) -> jax.Array:
+        """The reward, and the soft value of the present policy's next action: [N]."""
+        params, after = learner.weights.params, batch.next_observation
+        action, log_density = distributions.squashed(self.run("policy", params, after), noise)
+        later = self._lower(learner.target, after, action) - _temperature(params) * log_density
+        return batch.reward + discount * jnp.where(batch.terminated, 0, later)
+
+    def update(
+        self, learner: Learner, batch: Memory, noise: jax.Array, ctx: Context
+    ) -> tuple[Learner, Metrics]:
+        fixed, inputs = learner.weights.params, batch.observation
+        targets = self.targets(learner, batch, noise[:, 1], ctx.hyper["discount"])
+
+        def loss(params: PyTree) -> tuple[jax.Array, Metrics]:
+            errors = (self.run(role, params, inputs, batch.action) - targets for role in CRITICS)
+            critics = sum(jnp.mean(error**2) for error in errors) / 2
+            action, log_density = distributions.squashed(
+                self.run("policy", params, inputs), noise[:, 0]
+            )
+            value = self._lower(fixed, inputs, action)
+            actor = jnp.mean(_temperature(fixed) * log_density - value)
+            entropy = -jax.lax.stop_gradient(log_density).mean()
+            # It falls while the entropy is above its target, which is -1 for each number.
+            temperature = params["temperature"]["log"] * (entropy + self.actions.size)
+            return critics + actor + temperature * self.settings.learn_temperature, {
+                "value_loss": critics,
+                "value": value.mean(),
+                "entropy": entropy,
+                "temperature": _temperature(fixed),
+            }
+
+        learner, metrics = self.descend(learner, loss, ctx)
+        target = soft_update(learner.target, self.target(learner.weights.params), ctx.hyper["tau"])
+        return learner._replace(target=target), metrics
+
+    def _lower(self, params: PyTree, inputs: jax.Array, action: jax.Array) -> jax.Array:
+        return jnp.minimum(*(self.run(role, params, inputs, action) for role in CRITICS))
+
+
+def _temperature(params: PyTree) -> jax.Array:
+    return jnp.exp(params["temperature"]["log"])

@@ -1,0 +1,163 @@
+"""Finding the environment that `env.name` names. It imports no JAX, as worker processes use it."""
+
+import dataclasses
+import difflib
+import functools
+import inspect
+import sys
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from haiku_models.config import loading
+from haiku_models.errors import UsageError, import_extra, listing, suggestion
+
+HOST_PREFIX = "gymnasium:"
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """An environment's name and keyword arguments, from which to make any number of it."""
+
+    name: str
+    kwargs: Mapping[str, Any]
+    max_steps: int | None = None
+
+    @property
+    def file(self) -> Path | None:
+        """The user's file that defines it, if one does."""
+        where = self.name.rpartition(":")[0]
+        return Path(where).expanduser().resolve() if where.endswith(".py") else None
+
+    def make(self, **more: Any) -> Any:
+        """Returns a Gymnasium environment, or a pair of a gymnax-style one and its parameters.
+
+        Of `more` arguments, it gets those that it takes.
+        """
+        gymnasium = import_extra("gymnasium", "rl")
+        if self.name.startswith(HOST_PREFIX):
+            return self._wrapped(self._registered(gymnasium, {**self.kwargs, **more}))
+        factory = self._factory
+        if hasattr(factory, "default_params"):  # Its constructor takes some, its parameters others.
+            own = {key: value for key, value in self.kwargs.items() if key in _named(factory)}
+            made = self._call(factory, own)
+            rest = {key: value for key, value in self.kwargs.items() if key not in own}
+            return made, self._parameters(made.default_params, rest)
+        taken = inspect.signature(factory).parameters
+        takes_all = any(argument.kind is argument.VAR_KEYWORD for argument in taken.values())
+        more = {key: value for key, value in more.items() if takes_all or key in taken}
+        made = self._call(factory, {**self.kwargs, **more})
+        if isinstance(made, gymnasium.Env):
+            return self._wrapped(made)
+        if isinstance(made, tuple) and len(made) == 2:
+            return made
+        if hasattr(made, "default_params"):
+            return made, made.default_params
+        raise UsageError(
+            f"env.name: expected {self.name} to give one gymnasium.Env or one gymnax-style "
+            f"environment, got a {type(made).__name__}. The harness makes the copies itself."
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Source, (self.name, self.kwargs, self.max_steps)  # A worker loads the file itself.
+
+    @functools.cached_property
+    def _factory(self) -> Any:
+        return self._users() if ":" in self.name or self.name.endswith(".py") else self._gymnax()
+
+    def _wrapped(self, environment: Any) -> Any:
+        tidied = import_extra("haiku_models.rl.tidy", "rl").Tidy(environment)
+        limit = import_extra("gymnasium.wrappers", "rl").TimeLimit
+        return limit(tidied, self.max_steps) if self.max_steps else tidied
+
+    def _registered(self, gymnasium: Any, kwargs: Mapping[str, Any]) -> Any:
+        wanted = self.name.removeprefix(HOST_PREFIX)
+        if ":" not in wanted and wanted not in gymnasium.registry:
+            raise self._unknown(wanted, [])
+        if ":" in wanted and str(Path.cwd()) not in sys.path:  # Its module may be the user's own.
+            sys.path.append(str(Path.cwd()))
+        try:
+            with warnings.catch_warnings():  # That a newer version exists is no news to the user.
+                warnings.filterwarnings("ignore", ".*is out of date", DeprecationWarning)
+                return gymnasium.make(wanted, **kwargs)
+        except (gymnasium.error.Error, ImportError, TypeError) as error:
+            cause = str(error).partition(" was raised from")[0]
+            raise UsageError(f"env.name: {self.name} could not be made: {cause}") from error
+
+    def _gymnax(self) -> Any:
+        gymnax = import_extra("gymnax", "rl")
+        if self.name not in gymnax.registered_envs:
+            raise self._unknown(self.name, list(gymnax.registered_envs))
+
+        def make(**kwargs: Any) -> Any:
+            plain, params = gymnax.make(self.name)
+            own = _named(type(plain))
+            if arguments := {key: kwargs.pop(key) for key in list(kwargs) if key in own}:
+                plain, params = gymnax.make(self.name, **arguments)
+            return plain, self._parameters(params, kwargs)
+
+        return make
+
+    def _users(self) -> Any:
+        names = vars(loading.load_module("env.name", self.name, "NAME"))
+        where, _, wanted = self.name.rpartition(":")
+        if not callable(names.get(wanted)):
+            known = [key for key, value in names.items() if callable(value)]
+            raise UsageError(
+                f"env.name: {where} has no class or function {wanted!r}. "
+                + suggestion(wanted, known)
+            )
+        return names[wanted]
+
+    def _call(self, factory: Any, kwargs: Mapping[str, Any]) -> Any:
+        try:
+            return factory(**kwargs)
+        except UsageError:
+            raise
+        except Exception as error:
+            if isinstance(error, TypeError) and "argument" in str(error):
+                raise UsageError(f"env.kwargs: do not fit {self.name}: {error}.") from error
+            if self.file is not None:
+                raise loading.error_in_file(self.file, error) from error
+            raise
+
+    def _parameters(self, params: Any, changes: Mapping[str, Any]) -> Any:
+        for key in changes:
+            if key not in _fields(params):
+                raise UsageError(
+                    f"env.kwargs: {self.name} has no argument or parameter {key!r}. "
+                    + suggestion(key, _fields(params))
+                )
+        if not changes:
+            return params
+        if dataclasses.is_dataclass(params):
+            return dataclasses.replace(params, **changes)  # type: ignore[type-var]
+        return params._replace(**changes)
+
+    def _unknown(self, wanted: str, compiled: list[str]) -> UsageError:
+        hosted = [HOST_PREFIX + key for key in import_extra("gymnasium", "rl").registry]
+        known = {key.removeprefix(HOST_PREFIX).casefold(): key for key in [*hosted, *compiled]}
+        close = difflib.get_close_matches(wanted.casefold(), known, n=3, cutoff=0.6)
+        advice = (
+            f"Did you mean {' or '.join(known[key] for key in close)}?"
+            if close
+            else f"Give a {'gymnax' if compiled else 'Gymnasium'} id, such as "
+            f"{listing((compiled or hosted)[:4])}; or gymnasium:ID, or FILE.py:CLASS."
+        )
+        return UsageError(f"env.name: there is no environment {self.name!r}. {advice}")
+
+
+def _named(cls: Any) -> set[str]:
+    """The arguments of a constructor, and of those to which it may pass its **kwargs on."""
+    constructors = (vars(base).get("__init__") for base in getattr(cls, "__mro__", ()))
+    found = (
+        inspect.signature(init).parameters for init in constructors if inspect.isfunction(init)
+    )
+    return {name for names in found for name in names}
+
+
+def _fields(params: Any) -> list[str]:
+    if dataclasses.is_dataclass(params):
+        return [field.name for field in dataclasses.fields(params)]
+    return list(getattr(params, "_fields", ()))

@@ -1,0 +1,249 @@
+"""What every experiment on an environment shares: its state, evaluation, `predict` and `sample`.
+
+A step is one rollout of every environment, and the learning from it. `batch_size` is the number of
+environments: they are the rows that the devices share.
+"""
+
+import abc
+import dataclasses
+import functools
+import hashlib
+import json
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from haiku_models.config import kwargs, sources
+from haiku_models.errors import UsageError, counted, require
+from haiku_models.nets import registry
+from haiku_models.rl import drawing, spaces, tidy, world
+from haiku_models.rl.actions import Actions
+from haiku_models.rl.agent import Agent
+from haiku_models.rl.approximators import Approximator
+from haiku_models.rl.sources import Source
+from haiku_models.runs import files
+from haiku_models.runs.predictions import Predictions
+from haiku_models.tasks import observations
+from haiku_models.training import optimizers
+from haiku_models.training.definition import SampleRequest
+from haiku_models.training.experiment import Experiment
+from haiku_models.training.selection import Best
+from haiku_models.training.state import Context, Metrics, PyTree, State, Weights
+
+logger = logging.getLogger(__name__)
+
+LONGEST_EPISODE = 10_000
+
+
+class ControlExperiment(Experiment):
+    """An agent in the environment that `config.env` names. A subclass says which, on what nets."""
+
+    AGENT: ClassVar[type[Agent]]
+    TIES_GO_TO_LATER = True  # The first policy to reach a perfect score is the least sure of it.
+
+    @abc.abstractmethod
+    def approximators(self, features: Any, actions: Any) -> Mapping[str, Approximator]:
+        """Returns the agent's approximators by role, over these two Gymnasium spaces."""
+
+    def check_actions(self, actions: Actions) -> None:
+        """Refuses an action space that the algorithm cannot handle."""
+
+    def network(self, name: str, num_outputs: int, output_gain: float = 1.0) -> Any:
+        """Builds the config's model under a name of its own. Call it inside a Haiku function."""
+        info = {"name": name, "num_outputs": num_outputs, "output_gain": output_gain}
+        return registry.build(data_info=info, **self.config.model)
+
+    # Settings.
+
+    def check_config(self) -> None:
+        config = self.config
+        require(
+            config.epochs is None, "epochs", "None: give env.steps, or ppo.epochs", config.epochs
+        )
+        require(config.ema_decay is None, "ema_decay", "None for an agent", config.ema_decay)
+        super().check_config()
+        optimizers.check(config.optimizer)
+        registry.check_fits(config.model.name, "rl", "control")
+        self.precision.require_full("an agent")
+        require(0 <= config.discount <= 1, "discount", "0 to 1", config.discount)
+        self.require_positive("rollout_length", "validation_episodes", "test_episodes")
+        self.require_positive("minibatch_size", "env.steps", "env.max_steps")
+        if config.minibatch_size % config.batch_size:
+            raise UsageError(
+                f"minibatch_size: expected a multiple of batch_size, {config.batch_size}, as each "
+                f"environment gives an equal share; got {config.minibatch_size}."
+            )
+
+    def hyperparameters(self) -> dict[str, float]:
+        own = {k: v for k, v in self.config[self.AGENT.SECTION].items() if isinstance(v, float)}
+        shared = optimizers.hyperparameters(self.config.optimizer)
+        return super().hyperparameters() | shared | own | {"discount": self.config.discount}
+
+    def step_unit(self) -> tuple[str, int]:
+        return "env_steps", self.config.batch_size * self.config.rollout_length
+
+    def default_steps(self) -> int:
+        steps = self.config.env.steps
+        return super().default_steps() if steps is None else math.ceil(steps / self.step_unit()[1])
+
+    # The environment.
+
+    @functools.cached_property
+    def source(self) -> Source:
+        """The config's environment."""
+        env = self.config.env
+        name = (self.stored_preprocessing or {}).get("environment", env.name)
+        return Source(name, kwargs.exact(env), env.max_steps)
+
+    @functools.cached_property
+    def world(self) -> world.World:
+        """The environment, made."""
+        with self.precision.scope():
+            return world.open_world(self.source, self.config)
+
+    @functools.cached_property
+    def agent(self) -> Agent:
+        """The algorithm. With a stored run's spaces, it needs no environment."""
+        if stored := self.stored_preprocessing:
+            observed = spaces.from_json(stored["observation_space"])
+            actions = Actions(spaces.from_json(stored["action_space"]))
+        else:
+            observed, actions = self.world.observation_space, self.world.actions
+        self.check_actions(actions)
+        with self.precision.scope():
+            try:
+                functions = self.approximators(spaces.feature_space(observed), actions.own_space)
+            except (TypeError, ValueError) as error:
+                raise UsageError(f"{self.config.env.name}: {error}") from error
+            return self.AGENT(self.config, observed, actions, functions)
+
+    def training_data(self) -> None:
+        agent, hosted = self.agent, isinstance(self.world, world.HostedWorld)
+        # Traced once, so that it is refused before anything is written.
+        with self.precision.scope():
+            jax.eval_shape(lambda: (self.world.init(jax.random.key(0)), agent.memory()))
+        logger.info(
+            "%s: %s, stepped %s, for %s a step. Actions: %s.",
+            self.config.env.name,
+            counted(self.config.batch_size, "environment"),
+            "on the host" if hosted else "in the compiled program",
+            counted(self.step_unit()[1], "environment step"),
+            agent.actions.space,
+        )
+
+    def data_fingerprint(self) -> dict[str, str]:
+        if (file := self.source.file) is None:
+            return {}
+        content = [self.source.name.rpartition(":")[2], sorted(sources.hashes_from([file]).items())]
+        return {"env.name": hashlib.sha256(json.dumps(content).encode()).hexdigest()}
+
+    def preprocessing(self) -> Any:
+        file, name = self.source.file, self.source.name
+        return {
+            "environment": name if file is None else f"{file}:{name.rpartition(':')[2]}",
+            "observation_space": spaces.to_json(self.agent.observation_space),
+            "action_space": spaces.to_json(self.agent.actions.space),
+            "columns": observations.column_names(self.agent.observation_space)[:1000],
+        }
+
+    def close(self) -> None:
+        if "world" in vars(self):
+            self.world.close()
+
+    # Learning.
+
+    def init(self, key: jax.Array) -> State:
+        for_agent, for_world = jax.random.split(key)
+        learner, own = self.agent.init(for_agent, self.hyperparameters())
+        return State(learner, {"agent": own, "environment": self.world.init(for_world)})
+
+    def batch_source(self) -> Callable[[int], PyTree] | None:
+        if not isinstance(hosted := self.world, world.HostedWorld):
+            return None
+        return lambda step: hosted.collect(
+            self.agent, self.program.shared(self.weights), self.seeds, step, self.hyperparameters()
+        )
+
+    def update(self, state: State, batch: PyTree, ctx: Context) -> tuple[State, Metrics]:
+        weights, held = state.shared.weights, state.rows["environment"]
+        held, seen = self.world.experience(self.agent, weights, held, batch, ctx)
+        learner, own, metrics = self.agent.learn(state.shared, state.rows["agent"], seen, ctx)
+        return State(learner, {"agent": own, "environment": held}), metrics
+
+    def weights(self, shared: PyTree) -> Weights:
+        return shared.weights
+
+    # Judging and using a policy.
+
+    def validate(self, weights: Weights) -> Mapping[str, float]:
+        return self._score(weights, world.VALIDATION, self.config.validation_episodes)
+
+    def test(self, best: Best) -> Mapping[str, float]:
+        return self._score(best.weights, world.TEST, self.config.test_episodes)
+
+    def test_final(self, weights: Callable[[], Weights]) -> Mapping[str, float]:
+        return {"final_return": self.test(Best(0, weights(), {}))["return"]}
+
+    def actions(self, weights: Weights, observation: spaces.Observation) -> jax.Array:
+        """Maps an observation [B, ...], as from `spaces.split`, to the environment's actions."""
+        return self.agent.actions.for_environment(self.agent.greedy(weights, observation))
+
+    def policy(self, bests: Sequence[Best]) -> Callable[[Any], Any]:
+        """Returns the best seed's policy, from one observation as the environment gives it."""
+        act, space = self._batch_policy(bests), self.agent.observation_space
+
+        def policy(observation: Any) -> Any:
+            with self.precision.scope():
+                action = act([part[None] for part in spaces.split(space, observation)])[0]
+            return tidy.within_bounds(self.agent.actions.space, action)
+
+        return policy
+
+    def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
+        self.require_stored_preprocessing()
+        with self.precision.scope():
+            rows, observation = observations.read(path, self.agent.observation_space, keep)
+        chosen = self.map_examples(self.actions, _best_seed(bests), observation)
+        return rows.answer(observations.action_columns(chosen))
+
+    def sample(self, bests: Sequence[Best], request: SampleRequest) -> str:
+        self.require_stored_preprocessing()
+        path = files.output_path("--output", request.output or "episode.gif", ".gif")
+        if self.source.file is not None:
+            self.source = dataclasses.replace(self.source, name=request.find_file(self.source.name))
+        with self.precision.scope(), files.replacing_bytes(path) as file:
+            frames = self.world.episode(self._batch_policy(bests), request.seed)
+            rewards = drawing.write_gif(file, frames)
+        return (
+            f"Wrote {path}: {counted(len(rewards), 'step')}, with a return of {sum(rewards):.6g}."
+        )
+
+    def _batch_policy(self, bests: Sequence[Best]) -> drawing.Policy:
+        with self.precision.scope():
+            weights, act = jax.device_put(_best_seed(bests)), jax.jit(self.actions)
+        return lambda observation: np.array(act(weights, observation))
+
+    def _score(self, weights: Weights, stream: int, count: int) -> dict[str, float]:
+        limit = self.config.env.max_steps or LONGEST_EPISODE
+        with self.precision.scope():
+            returns, lengths, ended = self.world.play(self.agent, weights, stream, count, limit)
+        if stream == world.TEST and not ended.all():
+            logger.warning(
+                "%s had not ended after %d steps, and were cut there. env.max_steps sets a limit.",
+                *(counted(int((~ended).sum()), "test episode"), limit),
+            )
+        return {
+            "return": float(np.mean(returns, dtype=np.float64)),
+            "return_std": float(np.std(returns, dtype=np.float64)),
+            "episode_length": float(np.mean(lengths)),
+            "count": count,
+        }
+
+
+def _best_seed(bests: Sequence[Best]) -> Weights:
+    """The mean of two good policies need not be a good one, so one is chosen, by validation."""
+    return max(bests, key=lambda best: np.nan_to_num(best.metrics["return"], nan=-np.inf)).weights
