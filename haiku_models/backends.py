@@ -1,8 +1,10 @@
 """Starting JAX on the kind of device that was asked for, or refusing to start."""
 
 import contextlib
+import ctypes
 import logging
 import os
+import platform as platform_module
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,8 @@ logger = logging.getLogger(__name__)
 # Natively, in a container, and under WSL 2, whose own device file is the same for any maker's GPU.
 _NVIDIA_FILES = ("/dev/nvidia0", "/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")
 _KINDS = {"cuda": "gpu", "rocm": "gpu"}
+# M_TRIM_THRESHOLD, M_MMAP_MAX and M_ARENA_MAX. A thread's own arena would map each large block.
+_MALLOC_OPTIONS = {-1: 2**31 - 1, -4: 0, -8: 1}
 ADVICE = "`haiku-models doctor` looks for the cause; to run on the CPU, give --platform=cpu."
 
 
@@ -57,6 +61,20 @@ def start(cpu_devices: int | None = None, platform: str | None = None) -> Sequen
             + ADVICE
         )
     return devices
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse large blocks instead of giving each back, if JAX computes on the CPU.
+
+    XLA allocates a step's scratch memory anew at every dispatch, and the kernel would otherwise
+    map and zero it each time. A user's own MALLOC_ settings are left alone.
+    """
+    import jax
+
+    chosen = "GLIBC_TUNABLES" in os.environ or any(key.startswith("MALLOC_") for key in os.environ)
+    if jax.default_backend() == "cpu" and platform_module.libc_ver()[0] == "glibc" and not chosen:
+        for option, value in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def warn_of_idle_gpu() -> None:

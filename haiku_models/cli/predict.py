@@ -8,8 +8,14 @@ from haiku_models.errors import counted
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     """Declares the command's flags."""
-    parser.add_argument("run", metavar="RUN", help="a run folder")
-    parser.add_argument("input", metavar="INPUT", help="a table with the training table's columns")
+    parser.add_argument(
+        "run",
+        metavar="RUN",
+        help="a run folder; or pretrained weights, as hub:NAME or FILE.safetensors",
+    )
+    parser.add_argument(
+        "input", metavar="INPUT", help="a table like the training table, or a file or folder"
+    )
     parser.add_argument("--output", metavar="FILE", help="write to this file instead of stdout")
     parser.add_argument(
         "--keep", metavar="COLUMNS", help="input columns to copy through, separated by commas"

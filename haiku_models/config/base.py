@@ -107,6 +107,29 @@ def control_config(experiment: str, environment: str) -> ConfigDict:
     return config
 
 
+def image_config(experiment: str) -> ConfigDict:
+    """Returns `gradient_config` with the keys of an `ImageExperiment`, but for `model`."""
+    config = gradient_config(experiment)
+    config.best_model_eval_metric = "accuracy"
+    config.log_train_data_interval = 20.0
+    settings = config.experiment_kwargs.config
+    settings.eval_batch_size = 128
+    settings.optimizer.reference_batch_size = placeholder(int)
+    settings.pretrained = placeholder(str)
+    settings.init_from = placeholder(str)
+    settings.freeze_backbone = False
+    settings.label_smoothing = 0.0
+    settings.augment = ConfigDict(
+        {
+            "pad": placeholder(int),
+            "flip": placeholder(bool),
+            "least_area": placeholder(float),
+            "mixup": 0.0,
+        }
+    )
+    return config
+
+
 def model_section(name: str) -> ConfigDict:
     """Returns the `model` keys of a registry entry."""
     return ConfigDict({"name": name, **registry.entry(name).arguments})

@@ -6,6 +6,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from haiku_models.config import values
+
 KEY = "presets"
 
 
@@ -25,8 +27,11 @@ class Presets:
 
     def chosen(self, settings: ConfigDict, flags: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the settings to apply. What a flag or a config file has changed stays so."""
-        name = str(flags.get(self.key, settings[self.key])).removeprefix("gymnasium:")
-        model = flags.get("model.name", settings.model.name)
+        choice, kind = flags.get(self.key, settings[self.key]), type(settings[self.key])
+        if kind is bool:  # A flag may spell it in several ways.
+            choice = values.convert(self.key, choice, bool, None, optional=False)
+        name = str(choice).removeprefix("gymnasium:")
+        model = flags.get("model.name", _model_name(settings))
         return {
             key: value
             for key, value in self.table.get(name, {}).items()
@@ -39,5 +44,9 @@ class Presets:
 def attach(config: ConfigDict, key: str, table: Mapping[str, Mapping[str, Any]]) -> None:
     """Gives a recipe presets. Call it last, once the recipe's own values are set."""
     settings = config.experiment_kwargs.config
-    keys = {"model.name", *(name for preset in table.values() for name in preset)}
-    config[KEY] = Presets(key, table, {name: settings[name] for name in keys})
+    defaults = {name: settings[name] for preset in table.values() for name in preset}
+    config[KEY] = Presets(key, table, defaults | {"model.name": _model_name(settings)})
+
+
+def _model_name(settings: ConfigDict) -> str | None:
+    return settings.model.name if "model" in settings else None

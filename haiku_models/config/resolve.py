@@ -45,6 +45,8 @@ def resolve(recipe: str | ConfigDict, overrides: Mapping[str, Any] | None = None
         "experiment": placeholder(str),
         "checkpoint_dir": placeholder(str),
         "eval_wait_seconds": _EVAL_WAIT_SECONDS,
+        "profile_start": placeholder(int),
+        "profile_steps": placeholder(int),
     }
     config.update({key: value for key, value in launcher_keys.items() if key not in config})
 
@@ -197,6 +199,8 @@ def _check(config: ConfigDict) -> None:
     require(seed is not None and 0 <= seed < 2**31, "random_seed", "0 to 2**31 - 1", seed)
     keep = config.max_checkpoints_to_keep
     require(keep >= 1, "max_checkpoints_to_keep", "1 or more", keep)
+    for key, least in (("profile_start", 0), ("profile_steps", 1)):
+        require(config[key] is None or config[key] >= least, key, f"{least} or more", config[key])
     for type_key, key in (
         ("logging_interval_type", "log_train_data_interval"),
         ("logging_interval_type", "log_tensors_interval"),

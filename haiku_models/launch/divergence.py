@@ -42,7 +42,7 @@ def explained(
     kept = checkpointer.restore_path("latest")
     try:
         if experiment.batch_source() is not None:
-            raise RunError(f"batches from the host cannot be made again. {_ADVICE}")
+            raise RunError(f"batches from a live source cannot be made again. {_ADVICE}")
         with experiment.precision.scope():
             start = _rewind(experiment, checkpointer)
             logger.info("Step %d is not finite. Replaying from step %d to find why.", step, start)
@@ -74,7 +74,7 @@ def _run_up_to_fault(
             if stop.signal_number is not None:
                 raise RunError("the replay was stopped.")
             began, until = time.perf_counter(), pacing.next_stop(step)
-            program.run(step, until, 1)
+            experiment.run_steps(step, until)
             first_bad_steps = program.metrics()[1]
             pacing.record(until - step, time.perf_counter() - began)
             step = until

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ml_collections import ConfigDict
 
-from haiku_models.config import loading, sources
+from haiku_models.config import loading, resolve, sources
 from haiku_models.errors import UsageError, require
 from haiku_models.launch import job
 from haiku_models.runs import files, identity
@@ -22,7 +22,8 @@ logger = logging.getLogger(__name__)
 
 def predict(run: str, path: str, keep: Sequence[str] = ()) -> Predictions:
     """Returns the predictions of a run's best weights for the input at `path`."""
-    experiment, bests = open_run(run)
+    is_pretrained = run.startswith("hub:") or run.lower().endswith(".safetensors")
+    experiment, bests = _open_pretrained(run) if is_pretrained else open_run(run)
     return experiment.predict(bests, path, keep)
 
 
@@ -31,6 +32,12 @@ def sample(run: str, output: str | None = None, seed: int = 0) -> str:
     require(0 <= seed < 2**31, "--seed", "0 to 2**31 - 1", seed)
     experiment, bests = open_run(run)
     return experiment.sample(bests, SampleRequest(output, seed, RunFolder(run).find_experiment))
+
+
+def _open_pretrained(weights: str) -> tuple[Experiment, list[Best]]:
+    """An image experiment with no run behind it, which then predicts with the weights' own head."""
+    config = resolve.resolve("image_finetune", {"pretrained": weights})
+    return job.build(loading.load_class(config.experiment), "predict", config), []
 
 
 def open_run(run: str) -> tuple[Experiment, list[Best]]:

@@ -29,8 +29,7 @@ def moment(experiment: Experiment, seed: int, step: int) -> Moment:
 
 def host_batch(experiment: Experiment, seed: int, step: int) -> PyTree:
     """One seed's batch for a step, if batches come from the host."""
-    source = experiment.batch_source()
-    return source and arrays.take(source(step), experiment.seeds.index(seed))
+    return arrays.take(experiment.host_batch(step), experiment.seeds.index(seed))
 
 
 def step_way(

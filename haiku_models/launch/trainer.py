@@ -11,7 +11,7 @@ from jaxline import train as jaxline_train
 from haiku_models.errors import DivergedError, Interrupted
 from haiku_models.launch.job import Job
 from haiku_models.launch.stopping import StopRequest
-from haiku_models.runs import environment, files, predictions
+from haiku_models.runs import environment, files, predictions, profiling
 from haiku_models.runs.checkpointer import DiskCheckpointer
 from haiku_models.runs.metrics import MetricsLog, Writer
 from haiku_models.runs.progress import Progress
@@ -43,6 +43,7 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
     """Trains, or resumes, to the end. Returns result.json's content, if the experiment has one."""
     config, experiment = job.jaxline_config(), job.experiment
     own_checkpointer = _Checkpointer(job)
+    profiler = profiling.Profiler(config, job.folder.tensorboard)
     factory = job.checkpointer_factory
     checkpointer = factory(config, "train") if factory else own_checkpointer
 
@@ -52,10 +53,12 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
             for stale in (job.folder.result, job.folder.test_predictions):
                 stale.unlink(missing_ok=True)
         logger.info("%s", _opening(job, step))
+        profiler.begin(step)
 
     def after_steps(step: int) -> None:
         log.check()
         progress.show(step)
+        profiler.after(step)
         if stop.signal_number is not None:
             checkpointer.save("latest")
             checkpointer.wait_for_checkpointing_to_finish()
@@ -68,7 +71,7 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
     cls = job.constructor(experiment)
     hooks = (_Hooks(begin, after_steps),)
     try:
-        with Progress(config.training_steps, log) as progress:
+        with Progress(config.training_steps, log) as progress, contextlib.closing(profiler):
             jaxline_train.train(cls, config, checkpointer, Writer(log, "train"), hooks)
     except DivergedError as error:
         from haiku_models.launch import divergence  # It brings the battery, which few runs need.

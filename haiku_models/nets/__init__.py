@@ -1,26 +1,67 @@
 """Haiku modules and their registry. They know nothing of files, training or the command line."""
 
 from haiku_models.nets.control import ControlMLP, GridNet
+from haiku_models.nets.convolution import Conv2D
 from haiku_models.nets.dropout import row_dropout
 from haiku_models.nets.gln.bernoulli import BernoulliGLN
 from haiku_models.nets.gln.gaussian import GaussianGLN
 from haiku_models.nets.gln.layer import NormalizedRandomNormal
 from haiku_models.nets.gln.wrappers import ConstantInputSigma, LastNeuronAggregator
+from haiku_models.nets.lenet import LeNet
 from haiku_models.nets.mlp import MLP, MLPEnsemble, gaussian_head
+from haiku_models.nets.norms import BatchNorm, FilterResponseNorm
 from haiku_models.nets.registry import MODELS, get_model
+from haiku_models.nets.resnet.network import ResNet
+from haiku_models.nets.resnet.sizes import (
+    resnet1,
+    resnet18,
+    resnet20,
+    resnet20_frn,
+    resnet20_frn_swish,
+    resnet34,
+    resnet50,
+    resnet101,
+    resnet152,
+    resnet200,
+    resnext50_32x4d,
+    resnext101_32x8d,
+    resnext101_64x4d,
+    wide_resnet50_2,
+    wide_resnet101_2,
+)
 
 __all__ = [
     "MLP",
     "MODELS",
+    "BatchNorm",
     "BernoulliGLN",
     "ConstantInputSigma",
     "ControlMLP",
+    "Conv2D",
+    "FilterResponseNorm",
     "GaussianGLN",
     "GridNet",
     "LastNeuronAggregator",
+    "LeNet",
     "MLPEnsemble",
     "NormalizedRandomNormal",
+    "ResNet",
     "gaussian_head",
     "get_model",
+    "resnet1",
+    "resnet18",
+    "resnet20",
+    "resnet20_frn",
+    "resnet20_frn_swish",
+    "resnet34",
+    "resnet50",
+    "resnet101",
+    "resnet152",
+    "resnet200",
+    "resnext50_32x4d",
+    "resnext101_32x8d",
+    "resnext101_64x4d",
     "row_dropout",
+    "wide_resnet50_2",
+    "wide_resnet101_2",
 ]

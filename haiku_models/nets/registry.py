@@ -1,6 +1,5 @@
 """The one table of models, by the names that `model.name` takes."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,40 +11,10 @@ from haiku_models.case import Case
 from haiku_models.errors import UsageError, check_choice
 from haiku_models.nets import cases as small
 from haiku_models.nets.control import ControlMLP, GridNet
+from haiku_models.nets.entries import images
+from haiku_models.nets.entries.entry import CLASSIFICATION, REGRESSION, DataInfo, Entry
 from haiku_models.nets.gln.predictor import GLNClassifier, GLNRegressor
 from haiku_models.nets.mlp import MLP, MLPEnsemble
-
-DataInfo = Mapping[str, Any]
-"""What a model must know of its data: "num_classes" to classify, else "num_targets" (default 1)."""
-
-REGRESSION, CLASSIFICATION = ("regression",), ("classification",)
-
-
-@dataclasses.dataclass(frozen=True)
-class Entry:
-    """A model.
-
-    Attributes:
-      summary: one line for `haiku-models list`.
-      family: the experiments that can train it ask for this.
-      tasks: "regression", "classification" or both; or "control".
-      build: called inside a Haiku transform with a `DataInfo` and every argument; returns a
-        function of inputs and `is_training`.
-      defaults: its arguments.
-      cases: makes small cases for the battery, by name, from a function that builds the model.
-    """
-
-    summary: str
-    family: str
-    tasks: tuple[str, ...]
-    build: Callable[..., Any]
-    defaults: Mapping[str, Any]
-    cases: small.Cases = lambda build: {}
-
-    @property
-    def arguments(self) -> dict[str, Any]:
-        """A fresh copy of the defaults."""
-        return dict(self.defaults)
 
 
 def _gaussian_outputs(info: DataInfo) -> int:
@@ -179,6 +148,7 @@ MODELS = {
         {"channels": (16,), "kernel_size": 3, "stride": 1, "hidden_sizes": (128,)},
         small.grid,
     ),
+    **images.ENTRIES,
 }
 
 
@@ -201,7 +171,9 @@ def build(name: str, data_info: DataInfo, **arguments: Any) -> Any:
     """Builds a model, inside a Haiku transform. Call the result with inputs and `is_training`."""
     found = entry(name)
     for key in arguments:
-        check_choice(f"model (arguments of {name})", key, found.defaults)
+        check_choice(
+            f"model (arguments of {name})", key, [*found.defaults, *found.python_arguments]
+        )
     try:
         return found.build(data_info, **(found.arguments | arguments))
     except ValueError as error:  # A constructor has refused an argument.

@@ -21,6 +21,9 @@ _NOT_IDENTITY = frozenset(
         *("save_initial_train_checkpoint", "train_checkpoint_all_hosts"),
         *("best_checkpoint_all_hosts", "eval_initial_weights", "one_off_evaluate"),
         *("eval_batch_size", "eval_wait_seconds", "env.subprocesses"),
+        *("profile_start", "profile_steps"),
+        # How data is found and fed
+        *("data.tfds_dir", "data.stream", "data.workers", "data.skip_corrupt"),
     }
 )
 

@@ -31,10 +31,10 @@ class Classification:
     def score(self, predicted: np.ndarray, truth: np.ndarray) -> dict[str, float]:
         """Returns the metrics for class indices `truth` [N], in which -1 is an unknown class."""
         given = np.where(truth < 0, 0, predicted[np.arange(len(truth)), truth])
-        nll = float(-np.log(np.maximum(given, _LEAST_PROBABILITY)).mean())
+        nll = log_loss(given)
         metrics = {"accuracy": float(np.mean(predicted.argmax(axis=1) == truth))}
         if len(self._classes) == 2:
-            metrics["roc_auc"] = _roc_auc(predicted[:, 1], truth == 1)
+            metrics["roc_auc"] = roc_auc(predicted[:, 1], truth == 1)
         return metrics | {"nll": nll, "loss": nll, "count": len(truth)}
 
     def columns(self, predicted: np.ndarray) -> Predictions:
@@ -67,7 +67,13 @@ class Classification:
         return np.mean(seeds, axis=0)
 
 
-def _roc_auc(scores: np.ndarray, positive: np.ndarray) -> float:
+def log_loss(given: np.ndarray) -> float:
+    """The mean negative log of the probabilities [N] that the true classes were `given`."""
+    return float(-np.log(np.maximum(given, _LEAST_PROBABILITY)).mean())
+
+
+def roc_auc(scores: np.ndarray, positive: np.ndarray) -> float:
+    """The area under the ROC curve of `scores` [N], or NaN unless both classes occur."""
     from sklearn import metrics
 
     if positive.all() or not positive.any() or not np.isfinite(scores).all():

@@ -14,6 +14,7 @@ from haiku_models.runs import trees
 from haiku_models.runs.predictions import Predictions
 from haiku_models.training.selection import Best
 from haiku_models.training.state import Context, Metrics, PyTree, State, Weights
+from haiku_models.training.streaming import Stream
 
 _DEFAULT_STEPS = 1000
 
@@ -52,6 +53,10 @@ class Definition(abc.ABC):
     def weights(self, shared: PyTree) -> Weights:
         """Picks, from the shared state, the weights to evaluate."""
 
+    def warm_start(self, shared: PyTree) -> PyTree:
+        """Changes a fresh shared state on the host, where large arrays need no compiling."""
+        return shared
+
     def gradients(self, state: State, batch: PyTree, ctx: Context) -> PyTree:
         """Returns the gradients that `update` would descend, if it has any, for `check --run`."""
         return None
@@ -72,8 +77,12 @@ class Definition(abc.ABC):
             raise ValueError(f"training_data: expected arrays [N, ...] of one N, got {shapes}.")
         return data
 
+    def training_stream(self) -> Stream | None:
+        """Returns examples that stay on the host, in place of `training_data`."""
+        return None
+
     def batch_source(self) -> Callable[[int], PyTree] | None:
-        """Returns a function that makes a step's batch on the host, if batches come from there.
+        """Returns a function that makes a step's batch on the host, if it is the experiment's own.
 
         It is given each step in turn, and returns arrays [seeds, batch_size, ...].
         """
@@ -82,9 +91,6 @@ class Definition(abc.ABC):
     def step_unit(self) -> tuple[str, int] | None:
         """Returns a unit for curves to go by, and how many of it make a step."""
         return None
-
-    def close(self) -> None:  # noqa: B027 - most have nothing to close
-        """Ends whatever the experiment has started, such as worker processes."""
 
     def data_fingerprint(self) -> dict[str, str]:
         """Returns hashes of the data. One named after a key, as "data.path", stands in for it."""

@@ -24,8 +24,7 @@ from haiku_models.training.precision import Precision
 from haiku_models.training.program import NO_STEP, Program
 from haiku_models.training.selection import Best, Selection
 from haiku_models.training.state import PyTree, Weights
-
-_VALIDATIONS_A_RUN = 50
+from haiku_models.training.streaming import Prefetcher
 
 
 class Experiment(Definition, jaxline_experiment.AbstractExperiment):
@@ -43,6 +42,8 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
 
     TIES_GO_TO_LATER: ClassVar[bool] = False
     """Whether, of weights with equal validation scores, the later count as the best."""
+    VALIDATIONS_A_RUN: ClassVar[int] = 50
+    """How many there are, unless the config gives an interval."""
 
     def __init__(
         self,
@@ -75,7 +76,8 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
         """Returns an experiment that shares this one's loaded data, but has a state of its own."""
         twin = copy.copy(self)
         twin.mode, twin.selection, twin._mappers = mode, copy.copy(self.selection), {}
-        twin.__dict__.pop("_program", None)
+        for name in ("_program", "_prefetcher"):
+            twin.__dict__.pop(name, None)
         return twin
 
     # For subclasses to extend or to use.
@@ -88,6 +90,11 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
         require(decay is None or 0 <= decay < 1, "ema_decay", "0 to below 1, or None", decay)
         schedule.check(self.config.optimizer)
 
+    def close(self) -> None:
+        """Ends whatever the experiment has started, such as threads and worker processes."""
+        if prefetcher := self.__dict__.get("_prefetcher"):
+            prefetcher.close()
+
     def require_positive(self, *keys: str) -> None:
         """Refuses any of these dotted keys that is set, and is not above 0."""
         for key in keys:
@@ -97,6 +104,8 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
     def hyperparameters(self) -> dict[str, float]:
         """Returns the values that `update` finds in `ctx.hyper`."""
         hyper = schedule.hyperparameters(self.config.optimizer, self.horizon)
+        if reference := self.config.optimizer.get("reference_batch_size"):
+            hyper["learning_rate"] *= self.config.batch_size / reference
         optional = {
             "clip_norm": self.config.optimizer.clip_norm,
             "ema_decay": self.config.ema_decay,
@@ -123,14 +132,16 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
     @property
     def num_examples(self) -> int | None:
         """How many training examples there are, if there is training data."""
-        return None if self.data is None else len(jax.tree.leaves(self.data)[0])
+        if self.data is None:
+            return self._prefetcher and self._prefetcher.stream.size
+        return len(jax.tree.leaves(self.data)[0])
 
     @property
     def training_steps(self) -> int:
         """The run's length."""
         steps, epochs = self.config.training_steps, self.config.epochs
         if steps is None and epochs is not None:
-            require(self.data is not None, "epochs", "None, as there is no data set", epochs)
+            require(bool(self.num_examples), "epochs", "None, as there is no data set", epochs)
             steps = math.ceil(epochs * (self.num_examples or 0) / self.config.batch_size)
         steps = steps or self.default_steps()
         most = min(shuffling.MAX_EXAMPLES_SEEN // self.config.batch_size, 2**31 - 1)
@@ -146,7 +157,7 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
     def validation_interval(self) -> int:
         """Steps between validations: by default, a share of the schedule or of a longer run."""
         length = max(self.horizon, self.training_steps)
-        return self.config.validation_interval or max(length // _VALIDATIONS_A_RUN, 10)
+        return self.config.validation_interval or max(length // self.VALIDATIONS_A_RUN, 10)
 
     # jaxline's interface.
 
@@ -211,6 +222,21 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
             for weights in self.program.shared(self.weights)
         ]
 
+    def host_batch(self, step: int) -> PyTree:
+        """A step's batch [seeds, batch_size, ...], if batches come from the host."""
+        source = self.batch_source() or self._prefetcher
+        return source and source(step)
+
+    def run_steps(self, start: int, stop: int, tally_steps: int = 1) -> None:
+        """Dispatches steps `start` to `stop` - 1, without waiting for them."""
+        program = self.program
+        with self.precision.scope():
+            if not (self.batch_source() or self._prefetcher):
+                program.run(start, stop, tally_steps)
+                return
+            for step in range(start, stop):
+                program.run(step, step + 1, tally_steps, self.host_batch(step))
+
     def check_state(self, step: int) -> None:
         """Refuses a state that is no longer finite, which a step's metrics need not show."""
         for index, name in enumerate(self.program.spoiled()):
@@ -219,20 +245,18 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
 
     @functools.cached_property
     def _program(self) -> Program:
-        size = self.config.batch_size
-        return Program(self.init, self.update, self.data, self.seeds, size, self.devices)
+        arguments = self.data, self.seeds, self.config.batch_size, self.devices, self.warm_start
+        return Program(self.init, self.update, *arguments)
+
+    @functools.cached_property
+    def _prefetcher(self) -> Prefetcher | None:
+        stream = self.training_stream()
+        return stream and Prefetcher(stream, self.seeds, self.config.batch_size)
 
     def _advance(self, start: int, stop: int, tally_steps: int, writer: Any) -> dict[str, Any]:
         """Takes steps `start` to `stop` - 1, validates if that is due, and returns the metrics."""
-        program = self.program
-        source = self.batch_source()
-        with self.precision.scope():
-            if source is None:
-                program.run(start, stop, tally_steps)
-            else:
-                for step in range(start, stop):
-                    program.run(step, step + 1, tally_steps, source(step))
-        metrics, first_bad_steps = program.metrics()
+        self.run_steps(start, stop, tally_steps)
+        metrics, first_bad_steps = self.program.metrics()
         running = [i for i in range(len(self.seeds)) if not self.selection.has_stopped(i)]
         for index in running:
             if first_bad_steps[index] != NO_STEP:

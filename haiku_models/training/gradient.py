@@ -11,10 +11,11 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 import jmp
+import numpy as np
 import optax
 
 from haiku_models.errors import UsageError, require
-from haiku_models.nets import dropout
+from haiku_models.nets import dropout, norms
 from haiku_models.training import averaging, optimizers, schedule
 from haiku_models.training.experiment import Experiment
 from haiku_models.training.state import AXIS, Context, Metrics, PyTree, State, Weights
@@ -52,6 +53,25 @@ class GradientExperiment(Experiment):
     def loss(self, outputs: PyTree, batch: PyTree) -> jax.Array | Loss:
         """Returns losses [B, ...], not their mean."""
 
+    def augment(self, batch: PyTree, ctx: Context) -> PyTree:
+        """Changes a training batch on the device, before the model sees it."""
+        return batch
+
+    def initial_weights(self) -> Weights | None:
+        """Returns modules' parameters and state to start from, in place of random ones."""
+        return None
+
+    def is_frozen(self, module: str) -> bool:
+        """Whether the parameters and state of the module with this name stay as they begin."""
+        return False
+
+    def example_inputs(self) -> PyTree:
+        """Returns a small batch of inputs, to make parameters of the right shapes."""
+        if self.data is None and (stream := self.training_stream()):
+            example = stream.read(0, np.random.default_rng(0))["inputs"]
+            return jax.tree.map(lambda array: np.stack([array] * 2), example)
+        return jax.tree.map(lambda array: array[:2], self.data["inputs"])
+
     def outputs(self, weights: Weights, inputs: PyTree) -> PyTree:
         """Runs the model for evaluation, in the run's precision. Pass it to `map_examples`."""
         return self._apply(weights, jax.random.key(0), inputs, is_training=False)[0]
@@ -71,18 +91,29 @@ class GradientExperiment(Experiment):
         return super().hyperparameters() | optimizers.hyperparameters(self.config.optimizer)
 
     def init(self, key: jax.Array) -> State:
-        inputs = jax.tree.map(lambda array: jnp.asarray(array[:2]), self.data["inputs"])
-        weights = Weights(*self._model.init(key, self.precision.policy.cast_to_param(inputs), True))
+        weights = self._fresh_weights(key)
         optimizer = optimizers.build(self.config.optimizer.name, self.hyperparameters(), 0.0)
         scale = jnp.float32(_FIRST_LOSS_SCALE), jnp.int32(0)
         return State(
             Learner(
                 weights,
-                optimizer.init(weights.params),
+                optimizer.init(self._learning(weights.params)),
                 ema=None if self.config.ema_decay is None else weights,
                 loss_scale=scale if self.precision.scales_loss else None,
             )
         )
+
+    def weight_shapes(self) -> Weights:
+        """Returns the shapes and dtypes of the model's parameters and state."""
+        with self.precision.scope():
+            return jax.eval_shape(lambda: self._fresh_weights(jax.random.key(0)))
+
+    def warm_start(self, shared: Learner) -> Learner:
+        if (given := self.initial_weights()) is None:
+            return shared
+        merged = Weights(*map(hk.data_structures.merge, shared.weights, given))
+        weights = jax.tree.map(lambda new, old: new.astype(old.dtype), merged, shared.weights)
+        return shared._replace(weights=weights, ema=shared.ema and weights)
 
     def weights(self, shared: Learner) -> Weights:
         return shared.ema or shared.weights
@@ -94,8 +125,9 @@ class GradientExperiment(Experiment):
 
         rate = schedule.learning_rate(ctx)
         optimizer = optimizers.build(self.config.optimizer.name, ctx.hyper, rate)
-        changes, optimizer_state = optimizer.update(gradients, old.optimizer, old.weights.params)
-        weights = Weights(optax.apply_updates(old.weights.params, changes), model_state)
+        params = self._learning(old.weights.params)
+        changes, optimizer_state = optimizer.update(gradients, old.optimizer, params)
+        weights = Weights(old.weights.params | optax.apply_updates(params, changes), model_state)
         ema = averaging.update(old.ema, weights, ctx)
         new = Learner(weights, optimizer_state, ema, old.loss_scale)
         metrics = {"loss": loss, "grad_norm": optax.tree.norm(gradients), "learning_rate": rate}
@@ -112,14 +144,23 @@ class GradientExperiment(Experiment):
     def gradients(self, state: State, batch: PyTree, ctx: Context) -> PyTree:
         learner: Learner = state.shared
         gradients = self._gradients(learner.weights, batch, ctx, _scaler(learner))[1]
+        zeros = optax.tree.zeros_like(learner.weights.params)
+        gradients = zeros | gradients
         if not learner.loss_scale:
             return gradients
-        zeros = optax.tree.zeros_like(gradients)  # A step that overflows is skipped.
+        # A step that overflows is skipped.
         return jmp.select_tree(jmp.all_finite(gradients), gradients, zeros)
 
     @functools.cached_property
     def _model(self) -> hk.TransformedWithState:
         return hk.transform_with_state(self.forward)
+
+    def _fresh_weights(self, key: jax.Array) -> Weights:
+        inputs = jax.tree.map(jnp.asarray, self.example_inputs())
+        return Weights(*self._model.init(key, self.precision.policy.cast_to_param(inputs), True))
+
+    def _learning(self, modules: PyTree) -> PyTree:
+        return {name: arrays for name, arrays in modules.items() if not self.is_frozen(name)}
 
     def _apply(
         self, weights: Weights, key: jax.Array, inputs: PyTree, is_training: bool
@@ -134,11 +175,13 @@ class GradientExperiment(Experiment):
         self, weights: Weights, batch: PyTree, ctx: Context, scaler: Any
     ) -> tuple[jax.Array, PyTree, PyTree]:
         """Returns the global batch's weighted mean loss, its gradients, and the new Haiku state."""
-        steps = self.config.accumulation_steps
+        steps, learning = self.config.accumulation_steps, self._learning(weights.params)
+        batch = self.augment(batch, ctx)
 
         def objective(params: PyTree, state: PyTree, part: PyTree, rows: jax.Array) -> Any:
-            with dropout.global_rows(rows):
-                outputs, state = self._apply(Weights(params, state), ctx.key, part["inputs"], True)
+            whole = Weights(weights.params | params, state)
+            with dropout.global_rows(rows), norms.synchronised(AXIS):
+                outputs, state = self._apply(whole, ctx.key, part["inputs"], True)
             values, mask = _as_loss(self.loss(outputs, part), len(rows))
             # Means over the part keep float16 in range. All parts are the same size, so the ratio
             # of these two, each summed over parts and devices, is the batch's weighted mean.
@@ -147,7 +190,7 @@ class GradientExperiment(Experiment):
             return scaler.scale(total), (state, means)
 
         def one_part(state: PyTree, part: PyTree, rows: jax.Array) -> tuple[PyTree, PyTree]:
-            gradients, aux = jax.grad(objective, has_aux=True)(weights.params, state, part, rows)
+            gradients, aux = jax.grad(objective, has_aux=True)(learning, state, part, rows)
             return aux[0], (gradients, aux[1])
 
         def add_part(carry: PyTree, part_and_rows: PyTree) -> tuple[PyTree, None]:
@@ -158,7 +201,7 @@ class GradientExperiment(Experiment):
             state, sums = one_part(weights.state, batch, ctx.rows)
         else:
             parts = jax.tree.map(lambda x: x.reshape(steps, -1, *x.shape[1:]), (batch, ctx.rows))
-            zeros = optax.tree.zeros_like(weights.params), jnp.zeros(2, self.precision.dtype)
+            zeros = optax.tree.zeros_like(learning), jnp.zeros(2, self.precision.dtype)
             (state, sums), _ = jax.lax.scan(add_part, (weights.state, zeros), parts)
 
         gradients, (total, weight) = jax.lax.psum(sums, AXIS)
@@ -166,7 +209,7 @@ class GradientExperiment(Experiment):
         gradients = jax.tree.map(lambda gradient: gradient / weight, scaler.unscale(gradients))
         # Statistics that a net has not synchronised itself must still stay the same everywhere.
         state = jax.tree.map(lambda x: jax.lax.pmean(x, AXIS) if _is_float(x) else x, state)
-        return total / weight, gradients, state
+        return total / weight, gradients, weights.state | self._learning(state)
 
 
 def _scaler(learner: Learner) -> Any:

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from haiku_models.errors import check_choice, require
 from haiku_models.training.state import PyTree
 
-_SPARED_NAMES = frozenset({"b", "bias", "offset", "scale", "frequencies"})
+_SPARED_NAMES = frozenset({"b", "bias", "offset", "scale", "threshold", "frequencies"})
 
 Hyper = Mapping[str, Any]
 

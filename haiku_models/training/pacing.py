@@ -4,6 +4,8 @@ import itertools
 
 from ml_collections import ConfigDict
 
+from haiku_models.runs import profiling
+
 _SECONDS_A_DISPATCH = 0.5  # Signals, timed checkpoints and the progress bar wait at most this long.
 _MOST_GROWTH = 16
 
@@ -21,6 +23,7 @@ class Pacing:
         self._last_step = last_step
         self._ratios = config.periodic_action_growth_ratios or ()
         self._intervals = [validation_interval]
+        self._marks = profiling.window(config) or ()
         self._size = 1
         self.tally_steps = 1
         """How many steps a logged training metric is the mean of."""
@@ -38,7 +41,8 @@ class Pacing:
         due = [step - step % interval + interval for interval in self._intervals]
         powers = (10**exponent for exponent in range(len(str(step)) + 1))
         growth = (round(ratio * power) for power, ratio in itertools.product(powers, self._ratios))
-        return min(self._last_step, step + self._size, *due, *(s for s in growth if s > step))
+        marks = (*growth, *self._marks)
+        return min(self._last_step, step + self._size, *due, *(s for s in marks if s > step))
 
     def record(self, steps: int, seconds: float) -> None:
         """Learns from how long a dispatch took."""

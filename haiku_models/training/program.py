@@ -45,6 +45,7 @@ class Program:
       seeds: S whole numbers.
       batch_size: B.
       devices: those to divide B over.
+      warm_start: changes one seed's fresh shared state on the host, as by loading weights.
     """
 
     def __init__(
@@ -55,8 +56,9 @@ class Program:
         seeds: Sequence[int],
         batch_size: int,
         devices: Devices,
+        warm_start: Callable[[PyTree], PyTree] = lambda shared: shared,
     ) -> None:
-        self._init, self._update = init, update
+        self._init, self._update, self._warm_start = init, update, warm_start
         self._seeds = np.array(seeds, np.uint32)
         self._batch_size = batch_size
         self._devices = devices
@@ -74,7 +76,9 @@ class Program:
         """Makes a fresh state."""
         # It runs once: full optimisation would triple the wait, for the same result.
         fresh = jax.jit(self._fresh, compiler_options={"xla_backend_optimization_level": 1})
-        self._put(*jax.device_get(fresh(self._seeds)))
+        state, tally = jax.device_get(fresh(self._seeds))
+        seeds = map(self._warm_start, self._each_seed(state.shared))
+        self._put(state._replace(shared=jax.tree.map(lambda *xs: np.stack(xs), *seeds)), tally)
 
     def set_hyperparameters(self, hyper: Mapping[str, float]) -> None:
         """Sets `ctx.hyper`. New values need no new compilation."""
@@ -97,8 +101,7 @@ class Program:
 
     def shared(self, select: Callable[[PyTree], PyTree]) -> list[PyTree]:
         """Copies the part of the shared state that `select` picks to the host, for each seed."""
-        stacked = self._devices.first(select(self._carry[0].shared))
-        return [jax.tree.map(lambda x, s=s: x[s], stacked) for s in range(len(self._seeds))]
+        return self._each_seed(self._devices.first(select(self._carry[0].shared)))
 
     def spoiled(self) -> list[str | None]:
         """Names, for each seed, a shared array that was finite when it was put here and is not."""
@@ -150,6 +153,9 @@ class Program:
         if self.carry is None:
             raise RuntimeError("The program has no state: call initialize or restore first.")
         return self.carry
+
+    def _each_seed(self, stacked: PyTree) -> list[PyTree]:
+        return [jax.tree.map(lambda x, s=s: x[s], stacked) for s in range(len(self._seeds))]
 
     def _put(self, state: State, tally: Tally) -> None:
         for path, leaf in jax.tree.leaves_with_path(state.rows):
@@ -235,6 +241,11 @@ class Program:
             jnp.where(reset, 0, tally.steps) + 1,
             jnp.where(newly_bad, step, tally.first_bad_step),
         )
+
+
+def shuffle_keys(seed: int) -> np.ndarray:
+    """Returns what `shuffling.example_indices` needs to put examples in a seed's order."""
+    return np.array(_keys(jnp.uint32(seed))[1])
 
 
 def _not_finite(tree: PyTree) -> list[str]:

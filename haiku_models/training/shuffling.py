@@ -1,7 +1,10 @@
 """Which examples a step trains on: a function of the seed and the step, with no iterator."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 MAX_EXAMPLES_SEEN = 2**32
 _ROUNDS = 6
@@ -12,18 +15,18 @@ def round_keys(key: jax.Array) -> jax.Array:
     return jax.random.bits(key, (_ROUNDS,), jnp.uint32)
 
 
-def example_indices(keys: jax.Array, positions: jax.Array, count: int) -> jax.Array:
+def example_indices(keys: Any, positions: Any, count: int) -> Any:
     """Maps uint32 `positions` [B] in the endless stream of examples to indices below `count`.
 
     Each run of `count` positions is an epoch, and holds every example once in an order of its own.
     The order is a Feistel permutation of the next power of two, applied again to any result that
-    is out of range, so its cost does not grow with the data.
+    is out of range, so its cost does not grow with the data. Given NumPy arrays, it runs on the host.
     """
-    size = jnp.uint32(count)
+    size = np.uint32(count)
     epoch = _mix(positions // size)
     bits = max((count - 1).bit_length(), 4)
 
-    def permute(x: jax.Array) -> jax.Array:
+    def permute(x: Any) -> Any:
         low_bits = bits // 2
         for index in range(_ROUNDS):
             high_bits = bits - low_bits
@@ -32,16 +35,19 @@ def example_indices(keys: jax.Array, positions: jax.Array, count: int) -> jax.Ar
             x, low_bits = (low << high_bits) | (high ^ noise), high_bits
         return x
 
-    indices = jax.lax.while_loop(
-        lambda x: jnp.any(x >= size),
-        lambda x: jnp.where(x >= size, permute(x), x),
-        permute(positions % size),
-    )
+    indices = permute(positions % size)
+    if isinstance(indices, np.ndarray):
+        while (indices >= size).any():
+            indices = np.where(indices >= size, permute(indices), indices)
+    else:
+        indices = jax.lax.while_loop(
+            lambda x: jnp.any(x >= size), lambda x: jnp.where(x >= size, permute(x), x), indices
+        )
     return indices.astype(jnp.int32)
 
 
-def _mix(x: jax.Array) -> jax.Array:
+def _mix(x: Any) -> Any:
     """Scrambles uint32s, with the constants of MurmurHash3's finaliser."""
-    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)

@@ -1,0 +1,1 @@
+"""Images in folders, arrays and tensorflow-datasets, to pixels."""

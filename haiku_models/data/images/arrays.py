@@ -1,0 +1,211 @@
+"""Image sets that come as arrays: .npz and .npy files, IDX files, and scikit-learn's digits.
+
+Axes: N images, H height, W width, C channels.
+"""
+
+import gzip
+import math
+import re
+import struct
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from haiku_models.data.images.decoding import UnreadableError
+from haiku_models.data.images.folders import PART_NAMES
+from haiku_models.data.images.sources import NO_LABEL, Source
+from haiku_models.errors import UsageError, check_choice, listing
+
+MAX_BYTES = 2**33
+_MOST_CHANNELS = 4
+_IMAGE_WORDS = frozenset({"x", "image", "images", "imgs", "data", "inputs"})
+_LABEL_WORDS = frozenset({"y", "label", "labels", "target", "targets"})
+_IDX_NAME = re.compile(r".*images.idx[34].ubyte(\.gz)?", re.IGNORECASE)
+_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+_DAMAGE = (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile, struct.error)
+
+
+class Arrays(Source):
+    """Images [N, H, W, C] in memory, which `read` multiplies by `scale`."""
+
+    def __init__(self, title: str, images: np.ndarray, labels: np.ndarray | None) -> None:
+        self.title, self.images = title, _as_images(title, images)
+        self.classes, self.labels = (), np.full(len(images), NO_LABEL)
+        if labels is not None:
+            self.classes, self.labels = _as_labels(title, labels, len(images))
+        self.scale = 1.0
+        if self.images.dtype != np.uint8:  # Guess the value of white, to make it 255.
+            finite = np.isfinite(self.images)
+            low, high = (f(where=finite, initial=0) for f in (self.images.min, self.images.max))
+            wide = 1 / 257 if self.images.dtype == np.uint16 and high > 255 else 1.0
+            self.scale = 255.0 if low >= 0 and high <= 1 else wide
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def read(self, index: int) -> tuple[np.ndarray, int]:
+        pixels = self.images[index]
+        if pixels.dtype != np.uint8:
+            pixels = pixels.astype(np.float32) * np.float32(self.scale)
+            if not np.isfinite(pixels).all():
+                raise UnreadableError("has pixels that are not finite")
+        return pixels, int(self.labels[index])
+
+
+def builtin(key: str, path: str) -> dict[str, Source]:
+    """The 1,797 handwritten digits of 8 by 8 pixels that ship in scikit-learn."""
+    from sklearn import datasets  # Takes over a second to import.
+
+    check_choice(key, path, ["builtin:digits"])
+    digits = datasets.load_digits()
+    return {"train": Arrays(path, (digits.images * 255 / 16).round().astype("u1"), digits.target)}
+
+
+def numpy_file(path: Path, *, labelled: bool = True) -> dict[str, Source]:
+    """Returns the parts of a file with arrays named as `x` and `y`, or `train_images` and so on."""
+    named = _load(path)
+    found: dict[tuple[str, str], np.ndarray] = {}
+    for name, array in named.items():
+        words = set(re.split(r"[^a-z0-9]+", name.lower()))
+        part = next((PART_NAMES[word] for word in sorted(words) if word in PART_NAMES), "train")
+        if words & _LABEL_WORDS or name == "arr_1":
+            role = "names" if "names" in words else "labels"
+        else:
+            role = "images" if words & _IMAGE_WORDS or name == "arr_0" or len(named) == 1 else ""
+        if role and found.setdefault((part, role), array) is not array:
+            raise UsageError(f"{path}: has two arrays of {part} {role}, one of them {name!r}.")
+    present = [part for part, role in found if role == "images"]
+    if not present or (labelled and any((part, "labels") not in found for part in present)):
+        raise UsageError(
+            f"{path}: expected arrays named `images` and `labels`, `x` and `y`, or `x_train`, "
+            f"`y_train`, `x_test` and `y_test`; it has {listing(list(named)) or 'none'}."
+        )
+    return {
+        part: Arrays(
+            f"{path} ({part})" if len(present) > 1 else str(path),
+            found[part, "images"],
+            found[part, "labels"] if labelled else None,
+        )
+        for part in present
+    }
+
+
+def idx_files(path: Path) -> list[Path]:
+    """The IDX image files in a folder, or the one that `path` is. A packed copy yields to a plain."""
+    files = sorted(path.glob("*[uU][bB][yY][tT][eE]*")) if path.is_dir() else [path]
+    return [
+        file
+        for file in files
+        if _IDX_NAME.fullmatch(file.name)
+        and file.is_file()
+        and not (
+            file.suffix == ".gz"
+            and file.with_suffix("") in files
+            and file.with_suffix("").is_file()
+        )
+    ]
+
+
+def idx(files: list[Path], *, labelled: bool = True) -> dict[str, Source]:
+    """Returns the parts that IDX image files are, each with the label file beside it."""
+    parts: dict[str, Source] = {}
+    for file in files:
+        part = "test" if len(files) > 1 and re.search("t10k|test", file.name.lower()) else "train"
+        if part in parts:
+            raise UsageError(
+                f"{file.parent}: holds several sets ({listing([f.name for f in files])}). Give one "
+                "file of images as data.path, and another as data.test_path."
+            )
+        stem = re.sub(r"images(.)idx.", r"labels\1idx1", file.name.removesuffix(".gz"))
+        beside = [f for f in (file.with_name(stem), file.with_name(f"{stem}.gz")) if f.is_file()]
+        if labelled and not beside:
+            raise UsageError(f"{file}: expected its labels beside it, in {stem} or {stem}.gz.")
+        parts[part] = Arrays(str(file), _idx(file), _idx(beside[0]) if labelled else None)
+    return parts
+
+
+def _idx(path: Path) -> np.ndarray:
+    try:
+        with path.open("rb") as raw:
+            # By content: a browser may unpack a download, and keep its name.
+            file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            zero, kind, rank = struct.unpack(">HBB", file.read(4))
+            if zero or kind not in _IDX_TYPES:
+                raise ValueError("it does not begin as one")
+            shape = struct.unpack(f">{rank}I", file.read(4 * rank))
+            dtype = np.dtype(_IDX_TYPES[kind])
+            size = _check_size(path, math.prod(shape) * dtype.itemsize)
+            if len(data := file.read(size + 1)) != size:
+                raise ValueError(f"its header promises {size:,} bytes, and it has another number")
+    except UsageError:
+        raise
+    except _DAMAGE as error:
+        raise UsageError(f"{path}: is no whole IDX file: {error}. Fetch it again.") from error
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def _load(path: Path) -> Mapping[str, np.ndarray]:
+    try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                _check_size(path, sum(member.file_size for member in archive.infolist()))
+        with path.open("rb") as file:
+            _check_size(path, path.stat().st_size)
+            loaded = np.load(file, allow_pickle=False)
+            return {"images": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+    except UsageError:
+        raise
+    except (*_DAMAGE, MemoryError) as error:
+        cause = (
+            "it holds pickled objects, which could run code" if "pickle" in str(error) else error
+        )
+        raise UsageError(
+            f"{path}: cannot be read: {cause}. Save plain arrays, with np.savez(file, "
+            "images=..., labels=...)."
+        ) from error
+
+
+def _check_size(path: Path, size: int) -> int:
+    if size > MAX_BYTES:
+        raise UsageError(
+            f"{path}: unpacks to {size / 2**30:,.1f} GiB, and arrays may have {MAX_BYTES // 2**30}. "
+            "Save the images in class folders or as a tensorflow-datasets set, which are streamed."
+        )
+    return size
+
+
+def _as_images(title: str, array: np.ndarray) -> np.ndarray:
+    if array.ndim == 2 and (side := math.isqrt(array.shape[1])) ** 2 == array.shape[1]:
+        array = array.reshape(len(array), side, side)
+    if array.ndim not in (3, 4) or not array.size or array.dtype.kind not in "buif":
+        raise UsageError(
+            f"{title}: expected images as numbers [count, height, width] or [count, height, width, "
+            f"channels], got {array.dtype} {list(array.shape)}."
+        )
+    if array.ndim == 3:
+        return array[..., None]
+    channels_first = array.shape[1] <= _MOST_CHANNELS < array.shape[3]
+    return np.moveaxis(array, 1, 3) if channels_first else array
+
+
+def _as_labels(title: str, array: np.ndarray, count: int) -> tuple[tuple[str, ...], np.ndarray]:
+    if array.ndim == 2 and array.shape[1] == 1:
+        array = array[:, 0]
+    elif array.ndim == 2 and np.isin(array, (0, 1)).all() and (array.sum(axis=1) == 1).all():
+        array = array.argmax(axis=1)
+    if array.shape != (count,):
+        raise UsageError(
+            f"{title}: expected one label for each of {count:,} images, got {list(array.shape)}."
+        )
+    if array.dtype.kind == "f":
+        if len(odd := np.flatnonzero(~np.isfinite(array) | (array != array.round()))):
+            raise UsageError(
+                f"{title}: expected classes as labels, got {array[odd[0]]} for image {odd[0]}."
+            )
+        array = array.astype(np.int64)
+    values, labels = np.unique(array, return_inverse=True)
+    names = (v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values)
+    return tuple(names), labels

@@ -1,0 +1,200 @@
+"""A labelled image set: opened, checked, and divided into parts. No pixels are kept.
+
+Axes: N images of a part, H height, W width, C channels.
+"""
+
+import dataclasses
+import hashlib
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from haiku_models.data import parallel, splits
+from haiku_models.data.images import opening, survey, tfds
+from haiku_models.data.images.arrays import Arrays
+from haiku_models.data.images.decoding import UnreadableError
+from haiku_models.data.images.sources import NO_LABEL, Source
+from haiku_models.data.images.spec import ImageSpec
+from haiku_models.data.images.survey import Survey
+from haiku_models.data.images.views import View
+from haiku_models.errors import RunError, UsageError, counted, listing
+
+logger = logging.getLogger(__name__)
+
+_MOST_NAMED = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """The images `indices` [N] of a source, with their `labels` [N] among the training classes."""
+
+    source: Source
+    indices: np.ndarray
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def take(self, rows: np.ndarray) -> "Part":
+        """Some of these."""
+        return Part(self.source, self.indices[rows], self.labels[rows])
+
+    def image(
+        self, row: int, view: View, crop: tuple[float, np.random.Generator] | None = None
+    ) -> np.ndarray:
+        """Returns one image's centre [H, W, C], or a random `crop` of at least the given area."""
+        index = int(self.indices[row])
+        try:
+            stored, _ = self.source.read(index)
+            return view.centre(stored) if crop is None else view.random(stored, *crop)
+        except UnreadableError as error:
+            place = self.source.place(index)
+            raise RunError(f"{place} {error}, though it was whole at the start.") from error
+
+    def images(self, view: View, workers: int) -> Iterator[np.ndarray]:
+        """Yields every image's centre."""
+        workers = 1 if isinstance(self.source, Arrays) else workers
+        return parallel.in_threads(lambda row: self.image(row, view), range(len(self)), workers)
+
+    def stacked(self, view: View, workers: int) -> np.ndarray:
+        """Returns every image's centre, [N, H, W, C]."""
+        images = parallel.tracked(self.images(view, workers), len(self), "Loading images")
+        return np.fromiter(images, np.dtype((view.dtype, view.shape)), len(self))
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageDataset:
+    """What `load` found.
+
+    Attributes:
+      parts: by their names in `splits.PARTS`; there may be no test part.
+      classes: the training set's.
+      survey: of the set that the training part is from.
+      scale: what its numbers were multiplied by, if it is an array of other than bytes.
+      fingerprints: hashes of the content, by the config key that named it.
+    """
+
+    parts: Mapping[str, Part]
+    classes: Sequence[str]
+    survey: Survey
+    scale: float | None
+    fingerprints: dict[str, str]
+
+
+def load(spec: ImageSpec) -> ImageDataset:
+    """Opens the sets that `spec` names, and splits off the parts that they lack."""
+    sources, keys = _open(spec)
+    train = sources["train"]
+    scale = train.scale if isinstance(train, Arrays) and train.images.dtype != np.uint8 else None
+    surveys = {}
+    for name, source in sources.items():
+        rescale(source, scale)
+        surveys[name] = survey.of(source, spec.threads)
+    _report_corrupt(sources, surveys, spec.skip_corrupt)
+
+    parts = {}
+    for name, source in sources.items():
+        if len(part := _part(source, surveys[name], train)):
+            parts[name] = part
+        elif name == "train" or keys[name] != "data.path":
+            raise UsageError(f"{keys[name]}: {source.title} has no readable image with a label.")
+        else:
+            logger.warning("%s has no readable image with a label: it is left out.", source.title)
+    if len(np.unique(parts["train"].labels)) < 2:
+        only = train.classes[parts["train"].labels[0]]
+        raise UsageError(f"data.path: expected 2 or more classes; {train.title} has only {only!r}.")
+
+    digests = {key: hashlib.sha256() for key in keys.values()}
+    for name in sorted(sources):
+        digests[keys[name]].update(f"{name} {surveys[name].digest}".encode())
+    fingerprints = {key: digest.hexdigest() for key, digest in digests.items()}
+    return ImageDataset(_split(parts, spec), train.classes, surveys["train"], scale, fingerprints)
+
+
+def rescale(source: Source, scale: float | None) -> None:
+    """Makes an array's numbers mean what the training array's did."""
+    if scale is not None and isinstance(source, Arrays):
+        source.scale = scale
+
+
+def _open(spec: ImageSpec) -> tuple[dict[str, Source], dict[str, str]]:
+    """Returns each part's source, and the key that names it."""
+    if spec.path is None:
+        raise UsageError(
+            "This recipe needs images: give --config.data.path=FOLDER, with a folder for each "
+            "class in it, or tfds:NAME."
+        )
+    sources = opening.labelled("data.path", spec.path, spec)
+    if "train" not in sources:
+        raise UsageError(f"data.path: {spec.path} has only {' and '.join(sources)} images.")
+    if not isinstance(sources["train"], tfds.Split):
+        for key in ("train_split", "validation_split", "test_split", "target"):
+            if getattr(spec, key) is not None:
+                raise UsageError(f"data.{key}: applies only to tfds: sets, not to {spec.path}.")
+    keys = dict.fromkeys(sources, "data.path")
+    for name in ("validation", "test"):
+        if (path := getattr(spec, f"{name}_path")) is not None:
+            keys[name] = f"data.{name}_path"
+            found = opening.labelled(keys[name], path, spec)
+            if name not in found and len(found) > 1:
+                raise UsageError(f"{keys[name]}: {path} has {' and '.join(found)} parts. Name one.")
+            sources[name] = found.get(name) or next(iter(found.values()))
+    return sources, keys
+
+
+def _report_corrupt(
+    sources: Mapping[str, Source], surveys: Mapping[str, Survey], skip: bool
+) -> None:
+    lines = [
+        f"\n  {sources[name].place(index)} {reason}"
+        for name, found in surveys.items()
+        for index, reason in found.unreadable.items()
+    ]
+    named = "".join(lines[:_MOST_NAMED])
+    named += f"\n  and {len(lines) - _MOST_NAMED:,} more" if len(lines) > _MOST_NAMED else ""
+    if lines and skip:
+        logger.warning("Skipping %s:%s", counted(len(lines), "corrupt image"), named)
+    elif lines:
+        raise UsageError(
+            f"Found {counted(len(lines), 'corrupt image')}:{named}\nMend or remove them, or give "
+            "--config.data.skip_corrupt to leave them out."
+        )
+
+
+def _part(source: Source, found: Survey, train: Source) -> Part:
+    indices = np.flatnonzero(found.labels != NO_LABEL).astype(np.int32)
+    if len(indices) and (unlabelled := len(source) - len(indices) - len(found.unreadable)):
+        logger.warning(
+            "%s: leaving out %s with no label.", source.title, counted(unlabelled, "image")
+        )
+    numbers = {name: number for number, name in enumerate(train.classes)}
+    if unknown := [
+        source.classes[n]
+        for n in np.unique(found.labels[indices])
+        if source.classes[n] not in numbers
+    ]:
+        raise UsageError(
+            f"{source.title}: has classes that {train.title} lacks: {listing(unknown)}. Those are "
+            f"{listing(train.classes)}. Rename or remove them."
+        )
+    renumbered = np.array([numbers.get(name, NO_LABEL) for name in source.classes], np.int32)
+    return Part(source, indices, renumbered[found.labels[indices]])
+
+
+def _split(given: Mapping[str, Part], spec: ImageSpec) -> dict[str, Part]:
+    whole = given["train"]
+    fractions = (
+        0.0 if "validation" in given else spec.validation_fraction,
+        0.0 if "test" in given else spec.test_fraction,
+    )
+    assigned = splits.at_random(len(whole), fractions, spec.split_seed)
+    parts = {name: whole.take(assigned == index) for index, name in enumerate(splits.PARTS)}
+    parts = {name: part for name, part in parts.items() if name == "train" or len(part)}
+    parts |= {name: part for name, part in given.items() if name != "train"}
+    if not len(parts["train"]) or "validation" not in parts:
+        raise UsageError(
+            f"data.path: {counted(len(whole), 'image')} are too few to split. Add more, or give "
+            "data.validation_path and data.test_path."
+        )
+    return parts

@@ -1,0 +1,105 @@
+"""An image file's bytes to the picture that a viewer would show, whatever the file is called."""
+
+import io
+import math
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+MAX_PIXELS = 2**27
+MAX_FILE_BYTES = 2**30
+# Not all that Pillow knows: it would hand an EPS file to Ghostscript.
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
+
+_GREY = ("1", "L", "LA", "La")
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+# Pillow warns of odd metadata that leaves the pixels whole. `catch_warnings` is not thread-safe.
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+class UnreadableError(ValueError):
+    """Why one image cannot be used, in words that follow its name."""
+
+
+class Picture(NamedTuple):
+    """Pixels [H, W, C] on the scale 0 to 255, and the height and width that the file has."""
+
+    pixels: np.ndarray  # uint8, or float32 if the file holds more than 8 bits
+    shape: tuple[int, int]
+
+
+def is_image(path: Path) -> bool:
+    """Whether a file begins as an image does."""
+    try:
+        with Image.open(path, formats=FORMATS):
+            return True
+    except Image.DecompressionBombError:
+        return True
+    except Exception:  # Pillow's plugins raise errors of many kinds.
+        return False
+
+
+def decode(data: bytes, background: int = 255, least_side: float | None = None) -> Picture:
+    """Returns the upright first frame, grey or RGB, over a grey `background` if it is see-through.
+
+    A JPEG may be decoded at a half, a quarter or an eighth of its size, which is much faster, as
+    long as its sides stay `least_side` or more.
+    """
+    if not data:
+        raise UnreadableError("is empty")
+    try:
+        image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
+        width, height = image.size
+        if width * height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        if least_side is not None:
+            image.draft(None, (math.ceil(least_side),) * 2)
+        before = image.size
+        image.load()  # This turns a TIFF upright by itself.
+        if (turn := _turn(image)) is not None:
+            image = image.transpose(turn)
+        pixels = _pixels(image, background)
+    except UnidentifiedImageError as error:
+        if data[4:8] == b"ftyp":
+            raise UnreadableError(
+                "is HEIC or a video, which cannot be read: save as JPEG"
+            ) from error
+        raise UnreadableError(f"is none of {', '.join(FORMATS)}") from error
+    except Image.DecompressionBombError as error:
+        raise UnreadableError(f"has over {MAX_PIXELS:,} pixels: make it smaller") from error
+    except Exception as error:
+        raise UnreadableError(f"is damaged ({error})") from error
+    if pixels.dtype != np.uint8 and not np.isfinite(pixels).all():
+        raise UnreadableError("has pixels that are not finite")
+    shape = (height, width) if image.size == before else (width, height)
+    return Picture(pixels.reshape(*pixels.shape[:2], -1), shape)
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    try:
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Viewers too pass over metadata that is damaged.
+        return None
+
+
+def _pixels(image: Image.Image, background: int) -> np.ndarray:
+    if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion would clip these.
+        return np.asarray(image, np.float32) / np.float32(1 if image.mode == "F" else 257)
+    mode = "L" if image.mode in _GREY else "RGB"
+    if image.has_transparency_data:
+        canvas = Image.new("RGBA", image.size, (*[background] * 3, 255))
+        image = Image.alpha_composite(canvas, image.convert("RGBA"))
+    return np.asarray(image if image.mode == mode else image.convert(mode))

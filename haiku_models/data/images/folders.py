@@ -1,0 +1,160 @@
+"""Image files in folders: one for each class, with or without train/ and test/ above them."""
+
+import logging
+import os
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from haiku_models.data.images import decoding
+from haiku_models.data.images.decoding import UnreadableError
+from haiku_models.data.images.sources import NO_LABEL, Source, files_stamp
+from haiku_models.errors import UsageError, counted, listing
+
+logger = logging.getLogger(__name__)
+
+# A file with one of these endings is meant as an image, so it is named if it is none.
+_ENDINGS = frozenset(
+    f".{ending}"
+    for ending in "jpg jpeg jpe jfif png webp bmp gif tif tiff ppm pgm pbm avif jp2 heic heif".split()  # noqa: SIM905
+)
+_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+PART_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+class Files(Source):
+    """Image files below `root`. Their names are packed into one array, as there may be millions."""
+
+    def __init__(
+        self, root: Path, names: Sequence[str], labels: Sequence[int], classes: Sequence[str] = ()
+    ) -> None:
+        self.title, self.classes, self._root = str(root), classes, root
+        self._names = np.array([os.fsencode(name) for name in names], np.bytes_)
+        self._labels = np.array(labels, np.int32)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def read(self, index: int) -> tuple[bytes, int]:
+        try:
+            with self._path(index).open("rb") as file:
+                if os.fstat(file.fileno()).st_size > decoding.MAX_FILE_BYTES:
+                    raise UnreadableError("is over 1 GiB: make it smaller")
+                return file.read(), int(self._labels[index])
+        except OSError as error:
+            raise UnreadableError(f"cannot be read ({error.strerror})") from error
+
+    def name(self, index: int) -> str:
+        return _text(os.fsdecode(self._names[index]))
+
+    def place(self, index: int) -> str:
+        return _text(str(self._path(index)))
+
+    def stamp(self) -> str:
+        return f"{self._root.absolute()} {files_stamp(map(self._path, range(len(self))))}"
+
+    def _path(self, index: int) -> Path:
+        return self._root / os.fsdecode(self._names[index])
+
+
+def unlabelled(path: Path) -> Files:
+    """One file, or all the images at any depth of a folder."""
+    if not path.is_dir():
+        return Files(path.parent, [path.name], [NO_LABEL])
+    if not (names := list(_images(path))):
+        raise UsageError(f"{path}: holds no image. Expected {', '.join(decoding.FORMATS)} files.")
+    return Files(path, names, [NO_LABEL] * len(names))
+
+
+def parts(key: str, root: Path) -> dict[str, Source]:
+    """Returns a folder's parts by their names in `splits.PARTS`; if it has none, as "train"."""
+    folders = _subfolders(root)
+    if key == "data.path" and len(folders) == 1 and _subfolders(folders[0]):
+        return parts(key, folders[0])  # An archive often unpacks into a folder of its own.
+    named: dict[str, Path] = {}
+    for folder in folders:
+        if (part := PART_NAMES.get(folder.name.lower())) and named.setdefault(
+            part, folder
+        ) != folder:
+            raise UsageError(
+                f"{key}: {named[part]} and {folder} are both the {part} part. Move one."
+            )
+    # Trains are a class, too: CIFAR-100 and Pascal VOC have it.
+    if "train" not in named or not (len(named) > 1 or _subfolders(named["train"])):
+        return {"train": _classes(key, root)}
+    if others := [folder.name for folder in folders if folder not in named.values()]:
+        logger.warning("%s: leaving out %s, beside the parts.", root, listing(others))
+    found: dict[str, Source] = {}
+    for part, folder in named.items():
+        if part == "train" or _subfolders(folder):
+            found[part] = _classes(key, folder)
+        else:
+            logger.warning(
+                "%s: has no class folders, so it is left out. Use predict on it.", folder
+            )
+    return found
+
+
+def _classes(key: str, root: Path) -> Files:
+    names: list[str] = []
+    labels: list[int] = []
+    classes: dict[str, int] = {}
+    for folder in _subfolders(root):
+        if found := [f"{folder.name}/{name}" for name in _images(folder)]:
+            names += found
+            # macOS stores accents apart from their letters, and other systems joined.
+            name = unicodedata.normalize("NFC", _text(folder.name))
+            labels += [classes.setdefault(name, len(classes))] * len(found)
+        else:
+            logger.warning("%s: holds no image, so it is no class.", _text(str(folder)))
+    loose = sum(entry.is_file() and _is_image(entry) for entry in _entries(root))
+    if not names:
+        found_text = f"{counted(loose, 'image')} in no class folder" if loose else "no image"
+        raise UsageError(
+            f"{key}: {root} holds {found_text}. Expected a folder for each class, as in "
+            "cats/1.jpg and dogs/2.jpg, or IDX files."
+        )
+    if loose:
+        logger.warning("%s: leaving out %s in no class folder.", root, counted(loose, "image"))
+    return Files(root, names, labels, tuple(classes))
+
+
+def _images(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[str]:
+    """Yields their paths from `folder`, in order. Links are followed, but not round in a circle."""
+    if (real := folder.resolve()) in above:
+        return
+    for entry in _entries(folder):
+        if entry.is_dir():
+            yield from (f"{entry.name}/{name}" for name in _images(Path(entry), above | {real}))
+        elif _is_image(entry):
+            yield entry.name
+
+
+def _is_image(entry: os.DirEntry[str]) -> bool:
+    if Path(entry.name).suffix.lower() in _ENDINGS:
+        return entry.is_file() or not Path(entry).exists()  # A broken link is named, but no pipe.
+    return entry.is_file() and decoding.is_image(Path(entry))
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return [Path(entry) for entry in _entries(folder) if entry.is_dir()]
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            shown = [e for e in entries if e.name[0] != "." and e.name not in _SYSTEM_FOLDERS]
+    except OSError as error:
+        raise UsageError(f"{folder}: cannot be listed: {error.strerror}.") from error
+    return sorted(shown, key=lambda entry: unicodedata.normalize("NFC", entry.name))
+
+
+def _text(name: str) -> str:
+    """A file's name may hold bytes that are no UTF-8."""
+    return os.fsencode(name).decode(errors="backslashreplace")

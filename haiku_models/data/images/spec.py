@@ -1,0 +1,56 @@
+"""The `data` section of an image recipe."""
+
+import dataclasses
+
+from haiku_models.data import parallel
+from haiku_models.data.images.views import INTERPOLATIONS, MAX_SIDE
+from haiku_models.errors import check_choice, require
+
+_MOST_WORKERS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageSpec:
+    """Which images to learn from, and how. docs/images.md explains each key."""
+
+    path: str | None = "builtin:digits"
+    validation_path: str | None = None
+    test_path: str | None = None
+    validation_fraction: float = 0.1
+    test_fraction: float = 0.1
+    split_seed: int = 0
+
+    tfds_dir: str | None = None
+    train_split: str | None = None
+    validation_split: str | None = None
+    test_split: str | None = None
+    target: str | None = None
+
+    size: int | None = None
+    crop_fraction: float | None = None
+    interpolation: str | None = None
+    background: int = 255
+
+    skip_corrupt: bool = False
+    stream: bool | None = None
+    workers: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.interpolation is not None:
+            check_choice("data.interpolation", self.interpolation, INTERPOLATIONS)
+        validation, test, crop = self.validation_fraction, self.test_fraction, self.crop_fraction
+        for key, holds, expected in [
+            ("validation_fraction", 0 < validation < 1, "a share above 0 and below 1"),
+            ("test_fraction", 0 <= test < 1 - validation, "0 to below the rest"),
+            ("split_seed", self.split_seed >= 0, "0 or more"),
+            ("size", self.size is None or 1 <= self.size <= MAX_SIDE, f"1 to {MAX_SIDE}"),
+            ("crop_fraction", crop is None or 0.1 <= crop <= 1, "0.1 to 1"),
+            ("background", 0 <= self.background <= 255, "a grey from 0 to 255"),
+            ("workers", self.workers is None or 1 <= self.workers <= 1024, "1 to 1024"),
+        ]:
+            require(holds, f"data.{key}", expected, getattr(self, key))
+
+    @property
+    def threads(self) -> int:
+        """How many images to decode at once."""
+        return self.workers or min(parallel.cores(), _MOST_WORKERS)

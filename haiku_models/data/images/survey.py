@@ -1,0 +1,93 @@
+"""One pass over a set before training: its labels, its hash, and every image that is corrupt."""
+
+import collections
+import hashlib
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+import PIL
+
+from haiku_models.data import cache, parallel
+from haiku_models.data.images import decoding
+from haiku_models.data.images.decoding import UnreadableError
+from haiku_models.data.images.sources import NO_LABEL, Source
+
+_CACHE_VERSION = 1
+
+
+class Survey(NamedTuple):
+    """What a set holds.
+
+    Attributes:
+      labels: [N], with `NO_LABEL` for an image that has none or is unreadable.
+      unreadable: why, by index.
+      digest: a hash of the images as they are stored and their classes, in order.
+      shape: the height and width of all images, if they have one.
+      short_side: the median of their shorter sides.
+      channels: the most that any has.
+      is_deep: whether any does not fit 8 bits.
+    """
+
+    labels: np.ndarray
+    unreadable: dict[int, str]
+    digest: str
+    shape: tuple[int, int] | None
+    short_side: int
+    channels: int
+    is_deep: bool
+
+
+def of(source: Source, workers: int) -> Survey:
+    """Decodes every image, unless these very files have been surveyed before."""
+    if (stamp := source.stamp()) is None:
+        found = _scan(source, 1)
+    else:
+        key = f"{_CACHE_VERSION} {PIL.__version__} {source.classes!r} {stamp!r}"
+        found = cache.arrays("images", key, lambda: _scan(source, workers))
+    facts = json.loads(str(found["facts"]))
+    facts["unreadable"] = dict(facts["unreadable"])
+    facts["shape"] = facts["shape"] and tuple(facts["shape"])
+    return Survey(found["labels"], **facts)
+
+
+def _scan(source: Source, workers: int) -> cache.Arrays:
+    def examine(index: int) -> Any:
+        try:
+            stored, label = source.read(index)
+            if isinstance(stored, bytes):
+                pixels, shape = decoding.decode(stored, least_side=1)
+            else:
+                pixels, shape, stored = stored, stored.shape[:2], stored.tobytes()
+        except UnreadableError as error:
+            return str(error)
+        if label >= len(source.classes):
+            return f"has the label {label}, of {len(source.classes)} classes"
+        return label, hashlib.sha256(stored).digest(), shape, pixels.shape[2], pixels.dtype != "u1"
+
+    count = len(source)
+    labels, unreadable, digest = np.full(count, NO_LABEL, np.int32), [], hashlib.sha256()
+    shapes: set[tuple[int, int]] = set()
+    sides: collections.Counter[int] = collections.Counter()
+    channels, is_deep = 0, False
+    results = parallel.in_threads(examine, range(count), workers, chunk=64)
+    for index, result in enumerate(parallel.tracked(results, count, "Checking images")):
+        if isinstance(result, str):
+            unreadable.append((index, result))
+            continue
+        labels[index], content, shape, its_channels, its_deep = result
+        digest.update(content)
+        sides[min(shape)] += 1
+        if len(shapes) < 2:
+            shapes.add(shape)
+        channels, is_deep = max(channels, its_channels), is_deep or its_deep
+    digest.update(labels.tobytes() + repr((source.classes, len(shapes) == 1 and shapes)).encode())
+    facts = {
+        "unreadable": unreadable,
+        "digest": digest.hexdigest(),
+        "shape": shapes.pop() if len(shapes) == 1 else None,
+        "short_side": int(np.median(list(sides.elements()) or [0])),
+        "channels": channels,
+        "is_deep": is_deep,
+    }
+    return {"labels": labels, "facts": np.array(json.dumps(facts))}

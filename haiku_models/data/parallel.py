@@ -1,0 +1,56 @@
+"""Working through many items on all cores, in order, with a progress bar."""
+
+import collections
+import concurrent.futures
+import itertools
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import rich.console
+import rich.progress
+
+logger = logging.getLogger(__name__)
+
+Item, Result = TypeVar("Item"), TypeVar("Result")
+_SECONDS_BETWEEN_LINES = 10.0
+
+
+def cores() -> int:
+    """How many this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_threads(
+    function: Callable[[Item], Result], items: Iterable[Item], workers: int, chunk: int = 16
+) -> Iterator[Result]:
+    """Yields `function` of each item, and holds only a few chunks of results at a time."""
+    pending: collections.deque[concurrent.futures.Future[list[Result]]] = collections.deque()
+    remaining = iter(items)
+    pool = concurrent.futures.ThreadPoolExecutor(workers)
+    try:
+        while some := list(itertools.islice(remaining, chunk)):
+            pending.append(pool.submit(list, map(function, some)))
+            if len(pending) > 2 * workers:
+                yield from pending.popleft().result()
+        while pending:
+            yield from pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def tracked(items: Iterable[Item], total: int, doing: str) -> Iterator[Item]:
+    """Yields the items, under a bar on a terminal, and otherwise with a line now and then."""
+    if sys.stderr.isatty():
+        console = rich.console.Console(stderr=True)
+        yield from rich.progress.track(items, doing, total, console=console, transient=True)
+        return
+    last_line = time.monotonic()
+    for done, item in enumerate(items):
+        if time.monotonic() > last_line + _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            logger.info("%s: %s of %s", doing, f"{done:,}", f"{total:,}")
+        yield item

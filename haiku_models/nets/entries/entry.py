@@ -1,0 +1,41 @@
+"""What the registry knows of a model."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from haiku_models.nets.cases import Cases
+
+DataInfo = Mapping[str, Any]
+"""What a model must know of its data: "num_classes" to classify, else "num_targets" (default 1)."""
+
+REGRESSION, CLASSIFICATION = ("regression",), ("classification",)
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A model.
+
+    Attributes:
+      summary: one line for `haiku-models list`.
+      family: the experiments that can train it ask for this.
+      tasks: "regression", "classification" or both; or "control".
+      build: called inside a Haiku transform with a `DataInfo` and every argument; returns a
+        function of inputs and `is_training`.
+      defaults: its arguments.
+      cases: makes small cases for the battery, by name, from a function that builds the model.
+      python_arguments: further arguments, which are no config keys.
+    """
+
+    summary: str
+    family: str
+    tasks: tuple[str, ...]
+    build: Callable[..., Any]
+    defaults: Mapping[str, Any]
+    cases: Cases = lambda build: {}
+    python_arguments: Collection[str] = ()
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """A fresh copy of the defaults."""
+        return dict(self.defaults)

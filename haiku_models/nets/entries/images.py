@@ -1,0 +1,127 @@
+"""The models for images."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import haiku as hk
+import numpy as np
+
+from haiku_models.case import Case
+from haiku_models.nets.cases import CLASSES, Build, Cases
+from haiku_models.nets.entries.entry import CLASSIFICATION, DataInfo, Entry
+from haiku_models.nets.lenet import LeNet
+from haiku_models.nets.resnet import sizes
+from haiku_models.nets.resnet.network import ResNet
+
+_RESNET_ARGUMENTS = tuple(
+    set(inspect.signature(ResNet.__init__).parameters) - {"self", "num_classes"}
+)
+_OPTIONS = {"resnet_v2": False, "zero_init_residual": False}
+_IMAGENET_OPTIONS = _OPTIONS | {"stem": "imagenet", "replace_stride_with_dilation": (False,) * 3}
+_WIDTH = 4
+
+
+def _images(height: int, width: int) -> np.ndarray:
+    return np.random.default_rng(0).normal(size=(4, height, width, _WIDTH)).astype(np.float32)
+
+
+def _one_block(size: sizes.Size, **more: Any) -> Cases:
+    """The model cut down to one narrow block. Models that differ only in size share this form."""
+    arguments = size.arguments
+    bottleneck, has_frn = arguments.get("bottleneck", True), arguments.get("norm") == "frn"
+    options = {
+        "blocks_per_group": (1,),
+        "channels_per_group": (_WIDTH,),
+        "use_projection": (False,),
+        "initial_conv_config": {"output_channels": _WIDTH, "kernel_shape": 3},
+        "logits_config": {"w_init": hk.initializers.RandomNormal()},
+        "bn_config": {"cross_replica_axis": "i"},
+    }
+    if bottleneck:
+        groups = min(arguments["groups"], 2)
+        options |= {"groups": groups, "width_per_group": 256 // groups}
+
+    def cases(build: Build) -> dict[str, Case]:
+        case = Case(
+            lambda x, is_training: build(CLASSES, **(options | more))(x, is_training),
+            (_images(*((3, 5) if arguments.get("stem") == "small" else (9, 12))), True),
+            batch_independence=has_frn,
+            axis_name="i",
+        )
+        return {"training": case}
+
+    return cases
+
+
+def _published(name: str, size: sizes.Size) -> Entry:
+    def build(info: DataInfo, **arguments: Any) -> ResNet:
+        return size(info["num_classes"], **arguments)
+
+    depths = size.arguments["blocks_per_group"]
+    summary = f"a ResNet of {'+'.join(map(str, depths))} blocks"
+    if (groups := size.arguments.get("groups", 1)) > 1:
+        summary += f", whose convolutions have {groups} groups"
+    elif "wide" in name:
+        summary += ", twice as wide inside"
+    elif "frn" in name:
+        summary += ", with filter response norm" + " and swish" * ("swish" in name)
+    stem = size.arguments.get("stem", "imagenet")
+    summary += " (for small images)" * (stem == "small")
+    defaults = _IMAGENET_OPTIONS if len(depths) == 4 else _OPTIONS | {"stem": stem}
+    return _entry(summary, build, defaults, _one_block(size))
+
+
+def _any_resnet(
+    info: DataInfo, *, bottleneck: bool, channels_per_group: tuple[int, ...], **arguments: Any
+) -> ResNet:
+    if not channels_per_group:
+        raise ValueError("channels_per_group: expected a number for each group, got none.")
+    stem = {"initial_conv_config": {"output_channels": max(channels_per_group[0] // 4, 1)}}
+    wide = sizes.Size({"channels_per_group": channels_per_group, **stem})
+    size = wide if bottleneck else sizes.plain(channels_per_group)
+    return size(info["num_classes"], **arguments)
+
+
+def _entry(
+    summary: str, build: Callable[..., ResNet], defaults: Mapping[str, Any], cases: Cases
+) -> Entry:
+    return Entry(summary, "image", CLASSIFICATION, build, defaults, cases, _RESNET_ARGUMENTS)
+
+
+def _lenet_cases(build: Build) -> dict[str, Case]:
+    case = Case(
+        lambda x, is_training: build(CLASSES, channels=(_WIDTH,), hidden_size=5)(x, is_training),
+        (_images(3, 5), True),
+        batch_independence=True,
+        data_parallel=True,
+    )
+    return {"training": case}
+
+
+ENTRIES = {
+    **{name: _published(name, size) for name, size in sizes.SIZES.items()},
+    "resnet": _entry(
+        "a ResNet of any depths and widths",
+        _any_resnet,
+        _OPTIONS
+        | {
+            "blocks_per_group": (1, 1, 1),
+            "channels_per_group": (16, 32, 64),
+            "bottleneck": False,
+            "groups": 1,
+            "width_per_group": 64,
+            "stem": "small",
+        },
+        # This form has what the others lack.
+        _one_block(sizes.resnet20, resnet_v2=True, strides=(2,), use_projection=(True,)),
+    ),
+    "lenet": Entry(
+        "LeNet-5: three convolutions and two linear layers",
+        "image",
+        CLASSIFICATION,
+        lambda info, **arguments: LeNet(info["num_classes"], **arguments),
+        {"channels": (6, 16, 120), "hidden_size": 84},
+        _lenet_cases,
+    ),
+}

@@ -1,0 +1,35 @@
+"""LeNet-5 as Izmailov et al. (2021) use it."""
+
+import haiku as hk
+import jax
+
+from haiku_models.nets.convolution import Conv2D
+from haiku_models.nets.pooling import max_pool
+
+
+class LeNet(hk.Module):
+    """Maps images [B, H, W, C] to logits [B, K]: convolutions that each pool, then two layers."""
+
+    def __init__(
+        self,
+        num_classes: int,
+        channels: tuple[int, ...] = (6, 16, 120),
+        hidden_size: int = 84,
+        name: str = "lenet",
+    ) -> None:
+        super().__init__(name=name)
+        if min(*channels, hidden_size) < 1:
+            raise ValueError(f"Expected positive sizes, got {channels} and {hidden_size}.")
+        self._num_classes, self._channels, self._hidden_size = num_classes, channels, hidden_size
+
+    def __call__(self, inputs: jax.Array, is_training: bool) -> jax.Array:
+        least = 2 ** (len(self._channels) + 1) - 1
+        if min(inputs.shape[1:3]) < least:
+            raise ValueError(
+                f"lenet: expected images of at least {least} by {least}, got {list(inputs.shape)}."
+            )
+        x = inputs
+        for index, channels in enumerate(self._channels):
+            x = max_pool(jax.nn.relu(Conv2D(channels, 5, name=f"conv_{index}")(x)), 3, 2)
+        x = jax.nn.relu(hk.Linear(self._hidden_size, name="hidden")(x.reshape(len(x), -1)))
+        return hk.Linear(self._num_classes, name="logits")(x)

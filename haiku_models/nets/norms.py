@@ -1,0 +1,146 @@
+"""Batch norm that can be trusted on several devices and in half precision, and FRN.
+
+Axes: C channels, which come last.
+"""
+
+import contextlib
+import contextvars
+import math
+from collections.abc import Iterator
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+_AXIS: contextvars.ContextVar[str | None] = contextvars.ContextVar("axis", default=None)
+
+
+@contextlib.contextmanager
+def synchronised(axis_name: str) -> Iterator[None]:
+    """Makes each `BatchNorm` inside that names no device axis take its statistics over this one."""
+    token = _AXIS.set(axis_name)
+    try:
+        yield
+    finally:
+        _AXIS.reset(token)
+
+
+class BatchNorm(hk.Module):
+    """Normalises each channel of [..., C] over all other axes (Ioffe and Szegedy 2015).
+
+    Statistics are float32 at the least, and the variance is taken about the mean, so it survives a
+    mean far above the spread. The running `mean` and `variance` start at 0 and 1. They are plain
+    averages of the first batches, and moving averages once `count` has grown.
+
+    Args:
+      create_scale: whether to learn a factor.
+      create_offset: whether to learn a shift.
+      decay_rate: of the running statistics; one minus PyTorch's momentum.
+      eps: added to the variance.
+      scale_init: by default ones.
+      cross_replica_axis: the device axis to take statistics over. The harness supplies its own.
+      name: the module's name.
+    """
+
+    def __init__(
+        self,
+        create_scale: bool = True,
+        create_offset: bool = True,
+        decay_rate: float = 0.9,
+        eps: float = 1e-5,
+        *,
+        scale_init: hk.initializers.Initializer | None = None,
+        cross_replica_axis: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        if not 0 <= decay_rate < 1:
+            raise ValueError(f"decay_rate: expected 0 to below 1, got {decay_rate}.")
+        self._create_scale, self._create_offset = create_scale, create_offset
+        self._decay_rate, self._eps = decay_rate, eps
+        self._scale_init, self._axis = scale_init or jnp.ones, cross_replica_axis
+
+    def __call__(
+        self,
+        inputs: jax.Array,
+        is_training: bool,
+        test_local_stats: bool = False,
+        *,
+        mask: jax.Array | None = None,
+    ) -> jax.Array:
+        """Normalises `inputs`. Entries at which `mask` [...] is false enter no statistic."""
+        shape = (1,) * (inputs.ndim - 1) + inputs.shape[-1:]
+        x = inputs.astype(jnp.promote_types(inputs.dtype, jnp.float32))
+        mean = hk.get_state("mean", shape, x.dtype, jnp.zeros)
+        variance = hk.get_state("variance", shape, x.dtype, jnp.ones)
+        count = hk.get_state("count", (), jnp.int32, jnp.zeros)
+        if is_training or test_local_stats:
+            axis = None if hk.running_init() else self._axis or _AXIS.get()
+            old = {"mean": mean, "variance": variance}
+            mean, variance, has_entries = _moments(x, mask, axis)
+        if is_training:
+            share = jnp.maximum(1 - self._decay_rate, 1 / (count.astype(x.dtype) + 1)) * has_entries
+            for key, new in {"mean": mean, "variance": variance}.items():
+                hk.set_state(key, (old[key] + share * (new - old[key])).astype(old[key].dtype))
+            hk.set_state("count", count + has_entries)
+
+        factor = lax.rsqrt(variance + self._eps)
+        if self._create_scale:
+            factor *= hk.get_parameter("scale", shape, inputs.dtype, self._scale_init).astype(
+                x.dtype
+            )
+        y = (x - mean) * factor
+        if self._create_offset:
+            y += hk.get_parameter("offset", shape, inputs.dtype, jnp.zeros).astype(x.dtype)
+        return y.astype(inputs.dtype)
+
+
+def _moments(
+    x: jax.Array, mask: jax.Array | None, axis_name: str | None
+) -> tuple[jax.Array, jax.Array, jax.Array | bool]:
+    """Returns the mean and variance [1, ..., C], and whether any entry counted."""
+    axes = tuple(range(x.ndim - 1))
+    devices = 1 if axis_name is None else lax.axis_size(axis_name)
+
+    def total(*arrays: jax.Array) -> jax.Array:
+        kept = arrays if mask is None else [jnp.where(mask[..., None], a, 0) for a in arrays]
+        sums = jnp.stack([array.sum(axes, keepdims=True) for array in kept])
+        return lax.psum(sums, axis_name) if devices > 1 else sums
+
+    if mask is None:
+        entries = math.prod(x.shape[:-1]) * devices
+        divisor: jax.Array | int = entries
+    else:
+        entries = total(jnp.ones_like(x[..., :1])).sum()
+        divisor = jnp.maximum(entries, 1)
+    # The results do not depend on this first guess at the mean, so it needs no gradient.
+    guess = total(lax.stop_gradient(x))[0] / divisor
+    error, square = total(x - guess, (x - guess) ** 2) / divisor
+    return guess + error, jnp.maximum(square - error**2, 0), entries > 0
+
+
+class FilterResponseNorm(hk.Module):
+    """Scales each channel of each image [B, H, W, C] to a mean square of 1, with a learned floor.
+
+    Singh and Krishnan (2020). It has no state, and does not mix the examples of a batch.
+    """
+
+    def __init__(
+        self,
+        eps: float = 1e-6,
+        *,
+        scale_init: hk.initializers.Initializer | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        self._eps, self._scale_init = eps, scale_init or jnp.ones
+
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        shape = (1, 1, 1, inputs.shape[-1])
+        scale = hk.get_parameter("scale", shape, inputs.dtype, self._scale_init)
+        offset = hk.get_parameter("offset", shape, inputs.dtype, jnp.zeros)
+        threshold = hk.get_parameter("threshold", shape, inputs.dtype, jnp.zeros)
+        x = inputs.astype(jnp.promote_types(inputs.dtype, jnp.float32))
+        x *= lax.rsqrt(jnp.mean(x**2, axis=(1, 2), keepdims=True) + self._eps)
+        return jnp.maximum(scale * x.astype(inputs.dtype) + offset, threshold)

@@ -1,0 +1,1 @@
+"""The ResNet family: one network, its published sizes, and weights trained elsewhere."""

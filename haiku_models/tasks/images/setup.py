@@ -1,0 +1,89 @@
+"""All that turns an image into a model's input and its output into a class: fitted, or inherited.
+
+Axes: C channels.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from haiku_models.data.images.dataset import ImageDataset, Part
+from haiku_models.data.images.spec import ImageSpec
+from haiku_models.data.images.views import View
+
+KIND = "images"
+_LARGEST_SIDE = {"imagenet": 224, "small": 64}
+_SAMPLED_IMAGES = 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What a run saves as preprocessing.json.
+
+    Attributes:
+      model: the registry entry's name and arguments.
+      classes: their names, in the order of the logits.
+      view: how an image becomes pixels.
+      mean: [C], of pixels from 0 to 255.
+      std: likewise.
+      scale: what the training array's numbers were multiplied by, if they were no bytes.
+    """
+
+    model: Mapping[str, Any]
+    classes: Sequence[str]
+    view: View
+    mean: Sequence[float]
+    std: Sequence[float]
+    scale: float | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        """The inverse of `from_json`."""
+        return {"kind": KIND, **dataclasses.asdict(self)}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        """Reads preprocessing.json."""
+        fields = {key: value for key, value in stored.items() if key != "kind"}
+        return cls(**fields | {"view": View(**stored["view"])})
+
+
+def fit(
+    data: ImageDataset, spec: ImageSpec, model: Mapping[str, Any], earlier: Setup | None
+) -> Setup:
+    """Takes the view and the statistics from the `earlier` weights, or else from the data."""
+    found = data.survey
+    if earlier is not None:
+        view = earlier.view
+    else:
+        largest = _LARGEST_SIDE.get(model.get("stem", "small"), 64)
+        side = min(largest, found.short_side)
+        shape = found.shape if found.shape and max(found.shape) <= largest else (side, side)
+        view = View(*shape, found.channels)
+    given = {
+        "height": spec.size,
+        "width": spec.size,
+        "crop_fraction": spec.crop_fraction,
+        "interpolation": spec.interpolation,
+        "background": spec.background,
+        "dtype": "float32" if found.is_deep else "uint8",
+    }
+    changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+    view = dataclasses.replace(view, **changes)
+    mean, std = (
+        (earlier.mean, earlier.std) if earlier else _moments(data.parts["train"], view, spec)
+    )
+    return Setup(model, data.classes, view, mean, std, data.scale)
+
+
+def _moments(train: Part, view: View, spec: ImageSpec) -> tuple[list[float], list[float]]:
+    """Each channel's mean and standard deviation, over a fixed sample of the images."""
+    order = np.random.PCG64(0).random_raw(len(train)).argsort()
+    pixels = (
+        image.reshape(-1, view.channels).astype(np.float64)
+        for image in train.take(order[:_SAMPLED_IMAGES]).images(view, spec.threads)
+    )
+    means, variances = np.array([(x.mean(axis=0), x.var(axis=0)) for x in pixels]).swapaxes(0, 1)
+    std = np.sqrt(variances.mean(axis=0) + means.var(axis=0))
+    return means.mean(axis=0).tolist(), np.where(std > 0, std, 1).tolist()

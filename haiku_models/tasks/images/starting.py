@@ -1,0 +1,102 @@
+"""The weights that an image run starts from: pretrained ones, or an earlier run's."""
+
+import dataclasses
+import logging
+import re
+from typing import Any, NamedTuple
+
+from haiku_models.data import safetensors_files
+from haiku_models.data.images.views import INTERPOLATIONS, View
+from haiku_models.errors import UsageError
+from haiku_models.nets.resnet import torch_names
+from haiku_models.tasks.images.setup import KIND, Setup
+from haiku_models.training import transfer
+from haiku_models.training.state import Weights
+
+logger = logging.getLogger(__name__)
+
+# Others, such as resnetblur50, have the same tensors and compute something else with them.
+_PLAIN = re.compile(r"((tv|ssl|swsl|ig)_)?(resnet\d+|wide_resnet\d+_2|resnext\d+_\d+x\d+d)")
+_TORCHVISION = {
+    "input_size": (3, 224, 224),
+    "crop_pct": 0.875,
+    "interpolation": "bilinear",
+    "mean": (0.485, 0.456, 0.406),
+    "std": (0.229, 0.224, 0.225),
+}
+_IMAGENET_CLASSES = 1000
+_HAS_IMAGENET_NAMES = "microsoft/resnet-50"
+
+
+class Start(NamedTuple):
+    """Weights with their hash and their setup, and the config key that named them."""
+
+    key: str
+    weights: Weights
+    digest: str
+    setup: Setup
+
+
+def is_head(module: str) -> bool:
+    """Whether a module is the last layer, which belongs to one set of classes."""
+    return module.rpartition("/")[2] == "logits"
+
+
+def earlier_run(run: str) -> Start:
+    """A run's best weights."""
+    earlier = transfer.earlier_run(run, KIND)
+    return Start(
+        "init_from", earlier.weights, earlier.digest, Setup.from_json(earlier.preprocessing)
+    )
+
+
+def pretrained(name: str, *, with_names: bool = False) -> Start:
+    """A ResNet from timm or torchvision. Its classes are looked up only `with_names`."""
+    found = safetensors_files.load("pretrained", name)
+    try:
+        architecture = str(found.config.get("architecture", "resnet0"))
+        if not _PLAIN.fullmatch(architecture):
+            raise ValueError(f"it is a {architecture}")
+        arguments, params, state = torch_names.convert(found.tensors)
+    except ValueError as error:
+        raise UsageError(
+            f"pretrained: expected a ResNet, ResNeXt or wide ResNet in timm's or torchvision's "
+            f"naming, such as timm/resnet50.a1_in1k. {name} is none: {error}."
+        ) from error
+    if "pretrained_cfg" not in found.config:
+        logger.info("%s has no config.json of timm's beside it: taking torchvision's.", name)
+    try:
+        setup = _setup(arguments, _TORCHVISION | found.config.get("pretrained_cfg", {}))
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"pretrained: the pretrained_cfg of {name} is wrong: {error}.") from error
+    if with_names:
+        if "b" not in (head := params.get("resnet/logits", {})):
+            raise UsageError(f"{name}: has no last layer, so it can only be fine-tuned.")
+        setup = dataclasses.replace(setup, classes=_class_names(found, len(head["b"])))
+    return Start("pretrained", Weights(params, state), found.digest, setup)
+
+
+def _setup(arguments: dict[str, Any], config: dict[str, Any]) -> Setup:
+    channels, height, width = map(int, config["input_size"])
+    crop, method = float(config["crop_pct"]), config["interpolation"]
+    mean, std = ([255 * float(value) for value in config[key]] for key in ("mean", "std"))
+    if method not in INTERPOLATIONS or not 0 < crop <= 1 or {len(mean), len(std)} != {channels}:
+        raise ValueError({key: config[key] for key in _TORCHVISION})
+    view = View(height, width, channels, "uint8", crop, method)
+    return Setup({"name": "resnet", **arguments}, (), view, mean, std)
+
+
+def _class_names(found: safetensors_files.Checkpoint, count: int) -> list[str]:
+    """The config's own. timm keeps ImageNet's in its code, so another model's config lends them."""
+    if len(names := found.config.get("label_names") or ()) == count:
+        return [str(name) for name in names]
+    is_imagenet = "in1k" in str(found.config.get("pretrained_cfg", {}).get("tag"))
+    if found.from_hub and is_imagenet and count == _IMAGENET_CLASSES:
+        try:
+            file = safetensors_files.hub_file("class names", _HAS_IMAGENET_NAMES, "config.json")
+            labels = safetensors_files.read_config(file)["id2label"]
+            return [labels[str(index)] for index in range(count)]
+        except (UsageError, KeyError) as error:
+            logger.warning("%s", error)
+    logger.info("The classes are given by number: a config.json could list them as label_names.")
+    return [str(index) for index in range(count)]

@@ -1,0 +1,100 @@
+"""Batches of examples that stay on the host, read ahead in threads by Grain.
+
+The order is the one that data on the devices has, so a run does not depend on where its data is.
+
+Axes: S seeds, B rows of the global batch.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from haiku_models.training import program, shuffling
+from haiku_models.training.state import PyTree
+
+_BATCHES_AHEAD = 2
+
+
+class Stream(NamedTuple):
+    """Examples by index.
+
+    Attributes:
+      size: how many there are.
+      read: maps an index to that example's arrays. It is called in threads, with a generator that
+        depends on the seed, the step and the row alone.
+      workers: how many threads.
+    """
+
+    size: int
+    read: Callable[[int, np.random.Generator], PyTree]
+    workers: int = 1
+
+
+class Prefetcher:
+    """Returns any step's batch, and is quick when it is asked for one step after another.
+
+    Args:
+      stream: the examples.
+      seeds: S whole numbers.
+      batch_size: B.
+      host: which of how many hosts this is; by default JAX's. It reads only its own share of rows.
+    """
+
+    def __init__(
+        self,
+        stream: Stream,
+        seeds: Sequence[int],
+        batch_size: int,
+        host: tuple[int, int] | None = None,
+    ) -> None:
+        index, count = host or (jax.process_index(), jax.process_count())
+        self.stream, self._seeds, self._batch_size = stream, seeds, batch_size
+        self._rows = np.split(np.arange(batch_size, dtype=np.uint32), count)[index]
+        self._examples: Any = None
+        self._next_step: int | None = None
+
+    def __call__(self, step: int) -> PyTree:
+        """Returns arrays [S, this host's rows, ...]."""
+        if step != self._next_step:
+            self.close()
+            self._examples = self._from(step)
+        self._next_step = None
+        shape = len(self._seeds), len(self._rows)
+        examples = [next(self._examples) for _ in range(shape[0] * shape[1])]
+        if failed := [example for example in examples if isinstance(example, Exception)]:
+            raise failed[0]
+        self._next_step = step + 1
+        return jax.tree.map(lambda *xs: np.stack(xs).reshape(*shape, *np.shape(xs[0])), *examples)
+
+    def close(self) -> None:
+        """Stops the threads."""
+        if self._examples is not None:
+            self._examples.close()
+        self._examples = self._next_step = None
+
+    def _from(self, first_step: int) -> Any:
+        import grain  # Takes about a second to import.
+
+        keys = [program.shuffle_keys(seed) for seed in self._seeds]
+        shape = shuffling.MAX_EXAMPLES_SEEN // self._batch_size, len(keys), len(self._rows)
+
+        @functools.lru_cache(maxsize=2 * _BATCHES_AHEAD * len(keys))
+        def indices(step: int, seed: int) -> np.ndarray:
+            positions = np.uint32(step * self._batch_size) + self._rows
+            return shuffling.example_indices(keys[seed], positions, self.stream.size)
+
+        def read(position: int) -> Any:
+            step, seed, row = map(int, np.unravel_index(position, shape))
+            rng = np.random.default_rng([self._seeds[seed], step, int(self._rows[row])])
+            try:
+                return self.stream.read(int(indices(step, seed)[row]), rng)
+            except Exception as error:  # Raised as it is, and only if its batch is needed.
+                return error
+
+        each = shape[1] * shape[2]
+        ahead = max(_BATCHES_AHEAD * each, self.stream.workers)
+        examples = grain.MapDataset.range(first_step * each, shape[0] * each).map(read)
+        return iter(examples.to_iter_dataset(grain.ReadOptions(self.stream.workers, ahead)))
