@@ -33,7 +33,9 @@ def harness(devices: int) -> Callable[[int], Any]:
 
     with tempfile.TemporaryDirectory() as folder:
         np.savez(path := f"{folder}/images.npz", images=IMAGES, labels=LABELS)
-        experiment = job.prepare(resolve("image_cifar10", {"data.path": path}), None, devices).experiment
+        experiment = job.prepare(
+            resolve("image_cifar10", {"data.path": path}), None, devices
+        ).experiment
     return lambda step: (experiment.run_steps(step, step + 1), experiment.program.metrics())
 
 

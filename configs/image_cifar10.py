@@ -14,11 +14,13 @@ from haiku_models.configs import image_resnet
 def get_config() -> ConfigDict:
     """Returns the recipe."""
     config = image_resnet.get_config()
-    config.training_steps = 1600
+    config.training_steps = 1450
     settings = config.experiment_kwargs.config
     settings.data.path = "tfds:cifar10"
     settings.data.validation_fraction = 0.05
     settings.batch_size = 128
-    settings.augment.pad = 4
+    settings.model.zero_init_residual = True
+    settings.optimizer.weight_decay = 2e-3
+    settings.augment.pad = 2
     settings.augment.flip = True
     return config

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib.util
 import logging
 import os
 import platform as platform_module
@@ -47,6 +48,8 @@ def start(cpu_devices: int | None = None, platform: str | None = None) -> Sequen
         if platform is None and (value := jax.config.values[setting]):
             platform, asked = value.split(",")[0], f"{setting.upper()}={value}"
 
+    if platform == "cpu" or (platform is None and not _may_have_accelerator()):
+        _keep_freed_memory()
     try:
         devices = jax.local_devices()
     # JAX passes over "cuda" where it sees no GPU, and then asserts that it has a backend.
@@ -63,18 +66,21 @@ def start(cpu_devices: int | None = None, platform: str | None = None) -> Sequen
     return devices
 
 
-def keep_freed_memory() -> None:
-    """Has glibc reuse large blocks instead of giving each back, if JAX computes on the CPU.
+def _keep_freed_memory() -> None:
+    """Has glibc reuse large blocks instead of giving each back. Call it before threads start.
 
-    XLA allocates a step's scratch memory anew at every dispatch, and the kernel would otherwise
-    map and zero it each time. A user's own MALLOC_ settings are left alone.
+    On a CPU, XLA allocates a step's scratch memory anew at every dispatch, and the kernel would map
+    and zero it each time: a quarter of a ResNet's step. A user's own settings are left alone.
     """
-    import jax
-
     chosen = "GLIBC_TUNABLES" in os.environ or any(key.startswith("MALLOC_") for key in os.environ)
-    if jax.default_backend() == "cpu" and platform_module.libc_ver()[0] == "glibc" and not chosen:
+    if platform_module.libc_ver()[0] == "glibc" and not chosen:
         for option, value in _MALLOC_OPTIONS.items():
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def _may_have_accelerator() -> bool:
+    """JAX reaches GPUs and TPUs through one of these packages."""
+    return any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
 
 
 def warn_of_idle_gpu() -> None:

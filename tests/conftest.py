@@ -39,6 +39,7 @@ def compilation_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HAIKU_MODELS_CACHE", str(tmp_path / ".cache"))
     logger = logging.getLogger("haiku_models")
     logger.handlers, logger.propagate = [], True  # An earlier test may have run a command.
     caplog.set_level(logging.INFO, "haiku_models")

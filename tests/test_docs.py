@@ -36,6 +36,12 @@ def test_the_gln_example_passes_its_own_assertion():
     assert names["predictions"].shape == (64, 17, 2)
 
 
+def test_the_resnet_example_passes_its_own_assertion():
+    names = {}
+    exec(example("images.md"), names)
+    assert names["features"].shape == (1, 28, 28, 2048)
+
+
 def test_the_battery_example_prints_what_the_page_shows(capsys):
     exec(example("battery.md"), {})
     shown = page("battery.md").split("```")[3].replace("...", "")
@@ -59,14 +65,15 @@ def test_the_config_file_resolves():
 
 @pytest.mark.parametrize("recipe", loading.recipes())
 def test_every_key_that_jaxline_lacks_is_documented(recipe):
-    text = "".join(map(page, ("configuration.md", "tables.md", "rl.md", "bandits.md")))
+    text = "".join(map(page, ("configuration.md", "tables.md", "rl.md", "bandits.md", "images.md")))
     keys = set(short_keys(resolve(recipe).to_dict())) - set(base_config.get_base_config())
     own = {key for key in keys - {"recipe", "experiment"} if not key.startswith("model.")}
     assert {key for key in own if f"`{key}`" not in text} == set()
 
 
 def test_every_model_is_documented_with_its_arguments():
-    rows = {line.split("`")[1]: line for line in page("models.md").split("\n") if line[:3] == "| `"}
+    lines = [line for line in page("models.md").split("\n") if line[:3] == "| `"]
+    rows = {name: line for line in lines for name in line.split("|")[1].split("`")[1::2]}
     for name, entry in nets.MODELS.items():
         row = rows["gaussian_gln" if name == "gln" else name]
         assert all(f"`{argument}`" in row for argument in entry.defaults)

@@ -67,7 +67,7 @@ def hub_file(key: str, repository: str, name: str) -> Path:
     except Exception as error:  # The client's errors come from several HTTP libraries.
         cause = str(error).partition("\n")[0].partition(" (Request ID")[0]
         raise UsageError(
-            f"{key}: {name} of {repository} could not be fetched from the Hugging Face hub: {cause} "
+            f"{key}: {name} of {repository} could not be fetched from the model hub: {cause} "
             "Check the name and the network, or download the file and give its path."
         ) from error
 

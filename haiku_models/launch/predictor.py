@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 def predict(run: str, path: str, keep: Sequence[str] = ()) -> Predictions:
     """Returns the predictions of a run's best weights for the input at `path`."""
     is_pretrained = run.startswith("hub:") or run.lower().endswith(".safetensors")
-    experiment, bests = _open_pretrained(run) if is_pretrained else open_run(run)
+    experiment, bests = open_pretrained(run) if is_pretrained else open_run(run)
     return experiment.predict(bests, path, keep)
 
 
@@ -34,7 +34,7 @@ def sample(run: str, output: str | None = None, seed: int = 0) -> str:
     return experiment.sample(bests, SampleRequest(output, seed, RunFolder(run).find_experiment))
 
 
-def _open_pretrained(weights: str) -> tuple[Experiment, list[Best]]:
+def open_pretrained(weights: str) -> tuple[Experiment, list[Best]]:
     """An image experiment with no run behind it, which then predicts with the weights' own head."""
     config = resolve.resolve("image_finetune", {"pretrained": weights})
     return job.build(loading.load_class(config.experiment), "predict", config), []

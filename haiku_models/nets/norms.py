@@ -78,7 +78,9 @@ class BatchNorm(hk.Module):
         if is_training or test_local_stats:
             axis = None if hk.running_init() else self._axis or _AXIS.get()
             old = {"mean": mean, "variance": variance}
-            mean, variance, has_entries = _moments(x, mask, axis)
+            centred, mean, variance, has_entries = _moments(x, mask, axis)
+        else:
+            centred = x - mean
         if is_training:
             share = jnp.maximum(1 - self._decay_rate, 1 / (count.astype(x.dtype) + 1)) * has_entries
             for key, new in {"mean": mean, "variance": variance}.items():
@@ -90,7 +92,7 @@ class BatchNorm(hk.Module):
             factor *= hk.get_parameter("scale", shape, inputs.dtype, self._scale_init).astype(
                 x.dtype
             )
-        y = (x - mean) * factor
+        y = centred * factor
         if self._create_offset:
             y += hk.get_parameter("offset", shape, inputs.dtype, jnp.zeros).astype(x.dtype)
         return y.astype(inputs.dtype)
@@ -98,8 +100,8 @@ class BatchNorm(hk.Module):
 
 def _moments(
     x: jax.Array, mask: jax.Array | None, axis_name: str | None
-) -> tuple[jax.Array, jax.Array, jax.Array | bool]:
-    """Returns the mean and variance [1, ..., C], and whether any entry counted."""
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | bool]:
+    """Returns x less its mean, the mean and variance [1, ..., C], and whether any entry counted."""
     axes = tuple(range(x.ndim - 1))
     devices = 1 if axis_name is None else lax.axis_size(axis_name)
 
@@ -117,7 +119,7 @@ def _moments(
     # The results do not depend on this first guess at the mean, so it needs no gradient.
     guess = total(lax.stop_gradient(x))[0] / divisor
     error, square = total(x - guess, (x - guess) ** 2) / divisor
-    return guess + error, jnp.maximum(square - error**2, 0), entries > 0
+    return x - guess - error, guess + error, jnp.maximum(square - error**2, 0), entries > 0
 
 
 class FilterResponseNorm(hk.Module):

@@ -19,5 +19,9 @@ def max_pool(x: jax.Array, size: int, stride: int, padding: int = 0) -> jax.Arra
         x[:, top : top + height : stride, left : left + width : stride]
         for top, left in itertools.product(range(size), repeat=2)
     ]
-    # Of equal values the first gets the whole gradient, as on an accelerator.
-    return functools.reduce(lambda best, view: jnp.where(~(view <= best), view, best), views)
+    return functools.reduce(_larger, views)
+
+
+def _larger(best: jax.Array, view: jax.Array) -> jax.Array:
+    """As `jnp.maximum`, but of equal values the first gets the whole gradient, as elsewhere."""
+    return jnp.where((view > best) | jnp.isnan(view), view, best)

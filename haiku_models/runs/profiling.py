@@ -31,7 +31,7 @@ class Profiler:
         """Call it before the first step of a launch."""
         if self._window and not step <= self._window[0] < self._last_step:
             logger.warning(
-                "No profile is taken: profile_start is %d, and this launch goes from step %d to %d.",
+                "No profile is taken: profile_start is %d, and this launch takes steps %d to %d.",
                 *(self._window[0], step, self._last_step),
             )
         self.after(step)

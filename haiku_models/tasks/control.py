@@ -151,6 +151,7 @@ class ControlExperiment(Experiment):
         }
 
     def close(self) -> None:
+        super().close()
         if "world" in vars(self):
             self.world.close()
 

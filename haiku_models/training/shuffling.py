@@ -20,7 +20,8 @@ def example_indices(keys: Any, positions: Any, count: int) -> Any:
 
     Each run of `count` positions is an epoch, and holds every example once in an order of its own.
     The order is a Feistel permutation of the next power of two, applied again to any result that
-    is out of range, so its cost does not grow with the data. Given NumPy arrays, it runs on the host.
+    is out of range, so its cost does not grow with the data.
+    Given NumPy arrays, it runs on the host.
     """
     size = np.uint32(count)
     epoch = _mix(positions // size)

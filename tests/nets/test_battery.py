@@ -1,6 +1,9 @@
 """Every model of the registry has the battery's properties, and keeps its parameters' names."""
 
+import dataclasses
+import hashlib
 import json
+import re
 from pathlib import Path
 
 import haiku as hk
@@ -12,9 +15,27 @@ from haiku_models import battery, nets
 from haiku_models.battery import arrays
 from haiku_models.nets import registry
 
-CASES = {
-    f"{name} {kind}": case for name in nets.MODELS for kind, case in registry.cases(name).items()
-}
+
+def computation(case):
+    subject = battery.Battery(case).subject
+    start = subject.start
+    params, state = jax.eval_shape(subject.init(), start).values()
+    jaxpr = jax.make_jaxpr(subject.apply())(start._replace(params=params, state=state))
+    jaxpr = re.sub("0x[0-9a-f]+", "", str(jaxpr))
+    return jaxpr, repr(dataclasses.replace(case, forward=len, inputs=()))
+
+
+def distinct_cases():
+    """ResNets that differ only in size have small forms that compute the same: one is checked."""
+    found = {}
+    for name, entry in nets.MODELS.items():
+        for kind, case in registry.cases(name).items():
+            form = computation(case) if entry.family == "image" else (name, kind)
+            found.setdefault(form, (f"{name} {kind}", case))
+    return dict(found.values())
+
+
+CASES = distinct_cases()
 SNAPSHOT = Path(__file__).with_name("parameters.json")
 
 test_property = pytest.mark.slow(battery.as_tests(CASES))
@@ -43,12 +64,15 @@ def test_every_entry_and_every_exported_module_has_a_case():
 
 def variables(name, info):
     _, init = nets.get_model(name, info)
-    batch = (np.zeros((2, 5, 5, 4) if name == "rl_conv" else (2, 5), np.float32), None)
-    params, state = jax.eval_shape(lambda: init(jax.random.key(0), batch, True))
-    return {
+    is_image = nets.MODELS[name].family == "image"
+    shape = (16, 16, 3) if is_image else (5, 5, 4) if name == "rl_conv" else (5,)
+    batch = (np.zeros((2, *shape), np.float32), None)
+    params, state = jax.eval_shape(lambda: init(jax.random.key(0), batch, not is_image))
+    found = {
         jax.tree_util.keystr(path, simple=True, separator="/"): arrays.describe(leaf)
         for path, leaf in jax.tree.leaves_with_path({"params": params, "state": state})
     }
+    return found if len(found) < 50 else hashlib.sha256(json.dumps(found).encode()).hexdigest()
 
 
 def test_parameter_names_and_shapes_are_those_that_checkpoints_hold():

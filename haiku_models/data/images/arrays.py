@@ -94,19 +94,10 @@ def numpy_file(path: Path, *, labelled: bool = True) -> dict[str, Source]:
 
 
 def idx_files(path: Path) -> list[Path]:
-    """The IDX image files in a folder, or the one that `path` is. A packed copy yields to a plain."""
+    """The IDX image files in a folder, or the one that `path` is, less packed copies."""
     files = sorted(path.glob("*[uU][bB][yY][tT][eE]*")) if path.is_dir() else [path]
-    return [
-        file
-        for file in files
-        if _IDX_NAME.fullmatch(file.name)
-        and file.is_file()
-        and not (
-            file.suffix == ".gz"
-            and file.with_suffix("") in files
-            and file.with_suffix("").is_file()
-        )
-    ]
+    found = [file for file in files if _IDX_NAME.fullmatch(file.name) and file.is_file()]
+    return [file for file in found if file.suffix != ".gz" or file.with_suffix("") not in found]
 
 
 def idx(files: list[Path], *, labelled: bool = True) -> dict[str, Source]:
@@ -171,7 +162,7 @@ def _load(path: Path) -> Mapping[str, np.ndarray]:
 def _check_size(path: Path, size: int) -> int:
     if size > MAX_BYTES:
         raise UsageError(
-            f"{path}: unpacks to {size / 2**30:,.1f} GiB, and arrays may have {MAX_BYTES // 2**30}. "
+            f"{path}: unpacks to {size / 2**30:,.1f} GiB, and the limit is {MAX_BYTES // 2**30}. "
             "Save the images in class folders or as a tensorflow-datasets set, which are streamed."
         )
     return size

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,9 +17,8 @@ from haiku_models.errors import UsageError, counted, listing
 logger = logging.getLogger(__name__)
 
 # A file with one of these endings is meant as an image, so it is named if it is none.
-_ENDINGS = frozenset(
-    f".{ending}"
-    for ending in "jpg jpeg jpe jfif png webp bmp gif tif tiff ppm pgm pbm avif jp2 heic heif".split()  # noqa: SIM905
+_ENDING = re.compile(
+    r".*\.(jp(e?g|e|2)|jfif|png|webp|bmp|gif|tiff?|p[pgb]m|avif|hei[cf])", re.I | re.S
 )
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 PART_NAMES = {
@@ -137,7 +137,7 @@ def _images(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[str]
 
 
 def _is_image(entry: os.DirEntry[str]) -> bool:
-    if Path(entry.name).suffix.lower() in _ENDINGS:
+    if _ENDING.fullmatch(entry.name):
         return entry.is_file() or not Path(entry).exists()  # A broken link is named, but no pipe.
     return entry.is_file() and decoding.is_image(Path(entry))
 

@@ -73,7 +73,7 @@ class View:
         return self._resized(pixels, (xs[0], ys[0], xs[1], ys[1]))
 
     def random(self, stored: Stored, least_area: float, rng: np.random.Generator) -> np.ndarray:
-        """Cuts out `least_area` to all of an image, stretched by up to 4:3 (Szegedy et al. 2015)."""
+        """Cuts out `least_area` to all of an image, stretched up to 4:3 (Szegedy et al. 2015)."""
         pixels = self._pixels(stored, math.sqrt(least_area))
         height, width = pixels.shape[:2]
         for _ in range(_TRIES):

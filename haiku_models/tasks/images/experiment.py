@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from haiku_models import backends
 from haiku_models.data import parallel
 from haiku_models.data.images import dataset, opening
 from haiku_models.data.images.decoding import UnreadableError
@@ -109,7 +108,6 @@ class ImageExperiment(GradientExperiment):
             "streamed" if self._streams else "in memory",
             ", ".join(f"{len(part):,} {name}" for name, part in parts.items()),
         )
-        backends.keep_freed_memory()
         if self._streams:
             return None
         train = parts["train"]

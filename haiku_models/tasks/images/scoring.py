@@ -39,7 +39,7 @@ class Verdicts(NamedTuple):
         return cls(*map(np.concatenate, zip(*batches, strict=True)))
 
     def metrics(self, truth: np.ndarray, num_classes: int) -> dict[str, float]:
-        """Returns accuracy and log loss; also top-5 accuracy or ROC-AUC, where they say something."""
+        """Returns accuracy and log loss, and top-5 accuracy or ROC-AUC where they apply."""
         metrics = {"accuracy": float(np.mean(self.rank == 0))}
         if num_classes > _TOP:
             metrics["accuracy_top5"] = float(np.mean(self.rank < _TOP))

@@ -1,0 +1,90 @@
+"""Pretrained accuracy, the ImageNet recipe's first steps, and the memory of a streamed set.
+
+    .venv/bin/python benchmarks/images.py pretrained SAMPLE
+    .venv/bin/python benchmarks/images.py imagenet SAMPLE
+    .venv/bin/python benchmarks/images.py memory SAMPLE
+
+SAMPLE is a folder with images.tar.gz, of ImageNet photographs, and labels.csv, with their `file`,
+`class_index` and `wnid`.
+"""
+
+import argparse
+import csv
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from pathlib import Path
+
+Labels = list[dict[str, str]]
+
+
+def pretrained(scratch: Path, labels: Labels) -> None:
+    """Counts the photographs that each model classifies rightly."""
+    from haiku_models.launch import predictor
+
+    for name in ("timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"):
+        experiment, bests = predictor.open_pretrained(name)
+        found = experiment.predict(bests, str(scratch / "images"), ())
+        truth = {row["file"]: experiment.setup.classes[int(row["class_index"])] for row in labels}
+        right = sum(truth[f] == p for f, p in zip(found["id"], found["prediction"], strict=True))
+        print(f"{name}: {right} of {len(truth)}")
+
+
+def imagenet(scratch: Path, labels: Labels) -> None:
+    """Takes three steps of the recipe at a batch that a CPU can hold, and evaluates."""
+    folder = class_folders(scratch, labels, copies=1)
+    train(
+        scratch, "image_imagenet", folder, "training_steps=3", "batch_size=16", "eval_batch_size=32"
+    )
+
+
+def memory(scratch: Path, labels: Labels) -> None:
+    """Streams sets of two sizes through a small model, with a tenth of each for validation."""
+    flags = ("model.name=resnet1", "precision=float32", "batch_size=32", "eval_batch_size=32")
+    for copies in (10, 100):
+        folder = class_folders(scratch, labels, copies)
+        flags_here = (*flags, "data.stream=True", "training_steps=60", "validation_interval=60")
+        train(scratch, "image_imagenet", folder, *flags_here)
+
+
+def class_folders(scratch: Path, labels: Labels, copies: int) -> Path:
+    """Links each photograph into its class's folder, `copies` times."""
+    root = scratch / f"{copies * len(labels)} images"
+    for row in labels:
+        (root / row["wnid"]).mkdir(parents=True)
+        for copy in range(copies):
+            (root / row["wnid"] / f"{copy}.jpg").symlink_to(scratch / "images" / row["file"])
+    return root
+
+
+def train(scratch: Path, recipe: str, data: Path, *settings: str) -> None:
+    """Runs the command, and prints its time and peak memory."""
+    flags = [f"--config.{setting}" for setting in (f"data.path={data}", *settings)]
+    command = [sys.executable, "-m", "haiku_models", "train", f"--config={recipe}", *flags]
+    environment = os.environ | {"HAIKU_MODELS_CACHE": str(scratch / "cache")}
+    began = time.perf_counter()
+    _, status, usage = os.wait4(subprocess.Popen(command, cwd=scratch, env=environment).pid, 0)
+    if status:
+        sys.exit("The run failed.")
+    print(f"{data.name}: {time.perf_counter() - began:.0f} s, {usage.ru_maxrss / 1024:,.0f} MB")
+
+
+def main() -> None:
+    """Unpacks the sample, and runs one benchmark."""
+    benchmarks = {function.__name__: function for function in (pretrained, imagenet, memory)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("benchmark", choices=benchmarks)
+    parser.add_argument("sample", type=Path)
+    arguments = parser.parse_args()
+    labels = list(csv.DictReader((arguments.sample / "labels.csv").read_text().splitlines()))
+    with tempfile.TemporaryDirectory() as scratch:
+        with tarfile.open(arguments.sample / "images.tar.gz") as archive:
+            archive.extractall(Path(scratch, "images"), filter="data")
+        benchmarks[arguments.benchmark](Path(scratch), labels)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,148 @@
+"""Convolution, pooling and norms, against JAX's own operations and NumPy."""
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from haiku_models import nets
+from haiku_models.nets import convolution, norms, pooling
+from haiku_models.nets.convolution import Window
+from support import jitted
+
+RNG = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return RNG.normal(size=shape).astype(np.float32)
+
+
+def derivatives(function, *arguments):
+    """The value, a forward derivative and the gradients."""
+
+    def all_three(*arguments):
+        value, tangent = jax.jvp(function, arguments, tuple(map(jnp.cos, arguments)))
+        return value, tangent, jax.vjp(function, *arguments)[1](jnp.sin(value))
+
+    return jax.jit(all_three)(*arguments)
+
+
+def assert_rounding(found, expected):
+    """Sums of up to a few hundred float32 terms of size 1, in another order."""
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=5e-5), found, expected)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "window"),
+    [
+        ((3, 3), Window(1, ((1, 1), (1, 1)))),
+        ((3, 3), Window(2, ((1, 1), (1, 1)), groups=2)),
+        ((7, 7), Window(2, ((3, 3), (3, 3)))),
+        ((1, 1), Window(2, ((0, 0), (0, 0)))),
+        ((3, 3), Window(1, ((2, 2), (2, 2)), dilation=2, groups=2)),
+        ((2, 3), Window(3, ((0, 1), (0, 0)), dilation=2)),
+    ],
+)
+def test_the_cpu_derivative_is_jaxs_own(kernel, window):
+    def stock(x, w):
+        rates, layout = [window.dilation] * 2, ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(
+            x, w, [window.stride] * 2, window.padding, None, rates, layout, window.groups
+        )
+
+    x, w = normal(2, 7, 10, 4), normal(*kernel, 4 // window.groups, 6)
+    found = derivatives(lambda x, w: convolution.convolve(x, w, window), x, w)
+    assert_rounding(found, derivatives(stock, x, w))
+
+
+def test_an_accelerator_gets_none_of_the_cpus_rewriting(monkeypatch):
+    def program():
+        def loss(x, w):
+            y = convolution.convolve(x, w, Window(2, ((1, 1), (1, 1))))
+            return pooling.max_pool(y, 3, 2, 1).sum()
+
+        return str(jax.make_jaxpr(jax.grad(loss, (0, 1)))(normal(1, 8, 8, 2), normal(3, 3, 2, 2)))
+
+    marks = ["optimization_barrier", "dot_general", "slice"]
+    assert [mark for mark in marks if mark in program()] == marks
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert [mark for mark in marks if mark in program()] == []
+
+
+def test_max_pool_equals_reduce_window_with_ties_and_negative_edges():
+    def stock(x):
+        padding = ((0, 0), (1, 1), (1, 1), (0, 0))
+        return jax.lax.reduce_window(x, -np.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), padding)
+
+    x = normal(2, 6, 7, 3).round() - 3
+    found, expected = (derivatives(f, x) for f in (lambda x: pooling.max_pool(x, 3, 2, 1), stock))
+    assert_rounding(found, expected)
+
+
+def test_max_pool_passes_on_a_nan_wherever_it_is():
+    x = np.where(np.eye(4), np.nan, 1).astype(np.float32).reshape(4, 2, 2, 1)
+    assert np.isnan(jax.jit(lambda x: pooling.max_pool(x, 2, 2))(x)).all()
+
+
+def trained(norm, *batches):
+    """The last output, and the state."""
+    model = jitted(norm)
+    params, state = model.init(jax.random.key(0), *batches[0])
+    for batch in batches:
+        y, state = model.apply(params, state, None, *batch)
+    return np.asarray(y, np.float64), next(iter(jax.device_get(state).values()))
+
+
+def test_batch_norm_is_accurate_when_the_mean_dwarfs_the_spread():
+    x = 1e4 + 0.1 * normal(64, 8, 8, 2)
+    exact = x.astype(np.float64)
+    variance = exact.var(axis=(0, 1, 2), keepdims=True)
+    expected = (exact - exact.mean(axis=(0, 1, 2))) / np.sqrt(variance + 1e-5)
+    y, state = trained(lambda x: nets.BatchNorm()(x, True), (x,))
+    np.testing.assert_allclose(state["variance"], variance, rtol=1e-5)
+    np.testing.assert_allclose(y, expected, atol=1e-4)
+    stock, _ = trained(lambda x: hk.BatchNorm(True, True, 0.9)(x, True), (x,))
+    assert not np.allclose(stock, expected, atol=0.1)
+
+
+def test_running_statistics_are_an_average_and_then_a_moving_one():
+    batches = [(normal(16, 3) + level,) for level in range(4)]
+    means = [x.mean(axis=0) for (x,) in batches]
+    _, state = trained(lambda x: nets.BatchNorm(decay_rate=0.6)(x, True), *batches)
+    expected = 0.6 * (0.6 * (means[0] + means[1]) / 2 + 0.4 * means[2]) + 0.4 * means[3]
+    np.testing.assert_allclose(state["mean"][0], expected, rtol=1e-5)
+
+
+def test_statistics_stay_float32_in_half_precision():
+    x = jnp.asarray(100 + 2 * normal(512, 2), jnp.bfloat16)
+    y, state = trained(lambda x: nets.BatchNorm(decay_rate=0.999)(x, True), (x,))
+    assert state["mean"].dtype == state["variance"].dtype == np.float32
+    np.testing.assert_allclose(state["variance"][0], np.array(x, float).var(axis=0), rtol=1e-5)
+    np.testing.assert_allclose(y.std(axis=0), 1, atol=2**-8)
+
+
+def test_masked_entries_enter_no_statistic_on_any_device():
+    x, mask = normal(8, 3) + 2, np.array([1, 0, 0, 0, 1, 1, 0, 1], bool)
+    model = hk.transform_with_state(lambda x, mask: nets.BatchNorm()(x, True, mask=mask))
+    variables = jax.jit(model.init)(jax.random.key(0), x, mask)
+
+    def share(x, mask):
+        with norms.synchronised("d"):
+            return model.apply(*variables, None, x, mask)
+
+    y, state = jax.pmap(share, "d")(
+        np.where(mask[:, None], x, 1e6).reshape(4, 2, 3), mask.reshape(4, 2)
+    )
+    real = x[mask]
+    expected = (real - real.mean(axis=0)) / np.sqrt(real.var(axis=0) + 1e-5)
+    np.testing.assert_allclose(np.reshape(y, (8, 3))[mask], expected, atol=1e-5)
+    np.testing.assert_allclose(np.array(state["batch_norm"]["mean"])[1, 0], real.mean(0), rtol=1e-6)
+
+
+def test_filter_response_norm_follows_its_formula():
+    x, (scale, offset, floor) = normal(2, 3, 4, 5), normal(3, 1, 1, 1, 5)
+    params = {"filter_response_norm": {"scale": scale, "offset": offset, "threshold": floor}}
+    found, _ = jitted(lambda x: nets.FilterResponseNorm()(x)).apply(params, {}, None, x)
+    nu2 = (x**2).mean(axis=(1, 2), keepdims=True)
+    assert_rounding(found, np.maximum(scale * x / np.sqrt(nu2 + 1e-6) + offset, floor))
