@@ -44,7 +44,9 @@ class ImageClassifier(ImageExperiment):
         shifting, mixing = jax.random.split(jax.random.fold_in(ctx.key, _AUGMENTATION_STREAM))
         # Grey images are often of writing, which a mirror changes.
         flip = self.dataset.survey.channels > 1 if options.flip is None else options.flip
-        pixels = augmentation.shift_and_flip(shifting, ctx.rows, batch["inputs"], self._pad, flip)
+        pixels = augmentation.crop_and_flip(
+            shifting, ctx.rows, batch["inputs"], self._pad, flip, options.crop
+        )
         targets = jax.nn.one_hot(batch["targets"], len(self.setup.classes))
         batch = {
             "inputs": self.normalised(pixels),
@@ -62,9 +64,13 @@ class ImageClassifier(ImageExperiment):
 
     @functools.cached_property
     def _pad(self) -> int:
-        side, pad = min(self.setup.view.shape[:2]), self.config.augment.pad
-        if pad is None:
-            return side // 8 if self.config.augment.least_area is None else 0
+        side, options = min(self.setup.view.shape[:2]), self.config.augment
+        if (crop := options.crop) is not None:
+            require(1 <= crop <= side, "augment.crop", f"1 to the images' side, {side}", crop)
+            is_resnet = self.setup.model["name"] != "lenet"
+            require(is_resnet, "augment.crop", "None, as lenet takes images of one size", crop)
+        if (pad := options.pad) is None:
+            return side // 8 if options.least_area is None and crop is None else 0
         require(0 <= pad < side, "augment.pad", f"0 to below the images' side, {side}", pad)
         return pad
 

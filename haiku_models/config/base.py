@@ -122,7 +122,9 @@ def image_config(experiment: str) -> ConfigDict:
     settings.augment = ConfigDict(
         {
             "pad": placeholder(int),
+            "crop": placeholder(int),
             "flip": placeholder(bool),
+            "flip_in_evaluation": False,
             "least_area": placeholder(float),
             "mixup": 0.0,
         }

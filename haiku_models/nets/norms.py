@@ -7,6 +7,7 @@ import contextlib
 import contextvars
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import haiku as hk
 import jax
@@ -69,7 +70,7 @@ class BatchNorm(hk.Module):
         *,
         mask: jax.Array | None = None,
     ) -> jax.Array:
-        """Normalises `inputs`. Entries at which `mask` [...] is false enter no statistic."""
+        """Normalises `inputs`. Each entry counts in the statistics by its `mask` [...], or weight."""
         shape = (1,) * (inputs.ndim - 1) + inputs.shape[-1:]
         x = inputs.astype(jnp.promote_types(inputs.dtype, jnp.float32))
         mean = hk.get_state("mean", shape, x.dtype, jnp.zeros)
@@ -102,24 +103,32 @@ def _moments(
     x: jax.Array, mask: jax.Array | None, axis_name: str | None
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | bool]:
     """Returns x less its mean, the mean and variance [1, ..., C], and whether any entry counted."""
-    axes = tuple(range(x.ndim - 1))
-    devices = 1 if axis_name is None else lax.axis_size(axis_name)
+    weights = None if mask is None else mask[..., None].astype(x.dtype)
 
-    def total(*arrays: jax.Array) -> jax.Array:
-        kept = arrays if mask is None else [jnp.where(mask[..., None], a, 0) for a in arrays]
-        sums = jnp.stack([array.sum(axes, keepdims=True) for array in kept])
-        return lax.psum(sums, axis_name) if devices > 1 else sums
+    def total(array: jax.Array) -> jax.Array:
+        if weights is not None:
+            array = jnp.where(weights > 0, array, 0) * weights
+        return array.sum(tuple(range(x.ndim - 1)), keepdims=True)
 
-    if mask is None:
-        entries = math.prod(x.shape[:-1]) * devices
-        divisor: jax.Array | int = entries
-    else:
-        entries = total(jnp.ones_like(x[..., :1])).sum()
-        divisor = jnp.maximum(entries, 1)
+    def mean(sums: jax.Array, entries: Any) -> jax.Array:
+        return sums / jnp.where(entries > 0, entries, 1)
+
+    entries: Any = math.prod(x.shape[:-1]) if weights is None else weights.sum()
     # The results do not depend on this first guess at the mean, so it needs no gradient.
-    guess = total(lax.stop_gradient(x))[0] / divisor
-    error, square = total(x - guess, (x - guess) ** 2) / divisor
-    return x - guess - error, guess + error, jnp.maximum(square - error**2, 0), entries > 0
+    own_guess = guess = lax.stop_gradient(mean(total(x), entries))
+    first, second = total(x - guess), total((x - guess) ** 2)
+    if axis_name is not None and lax.axis_size(axis_name) > 1:
+        # One exchange: each device's sums are then moved from its own guess to a common one.
+        own = jnp.stack([jnp.full_like(guess, entries), guess, first, second])
+        counts, guesses, firsts, seconds = lax.all_gather(own, axis_name, axis=1)
+        entries = counts.sum(axis=0).max()
+        guess = lax.stop_gradient(mean((counts * guesses).sum(axis=0), entries))
+        shifts = guesses - guess[None]
+        first = (firsts + counts * shifts).sum(axis=0)
+        second = (seconds + shifts * (2 * firsts + counts * shifts)).sum(axis=0)
+    error = mean(first, entries)
+    variance = jnp.maximum(mean(second, entries) - error**2, 0)
+    return x - own_guess - (guess - own_guess + error), guess + error, variance, entries > 0
 
 
 class FilterResponseNorm(hk.Module):

@@ -9,24 +9,27 @@ import jax.numpy as jnp
 from haiku_models.training.state import AXIS, PyTree
 
 
-def shift_and_flip(
-    key: jax.Array, rows: jax.Array, images: jax.Array, pad: int, flip: bool
+def crop_and_flip(
+    key: jax.Array, rows: jax.Array, images: jax.Array, pad: int, flip: bool, side: int | None
 ) -> jax.Array:
-    """Reflects `pad` pixels at each edge, crops back to [B, H, W, C], and mirrors half of them."""
+    """Reflects `pad` pixels at each edge of [B, H, W, C], crops at random, and mirrors half.
 
-    def source(length: int, shift: jax.Array) -> jax.Array:
-        places = jnp.abs(jnp.arange(length) + shift)
-        return length - 1 - jnp.abs(length - 1 - places)
+    The crop is a square of `side`, or by default H by W.
+    """
+
+    def source(key: jax.Array, length: int) -> jax.Array:
+        size = side or length
+        start = jax.random.randint(key, (), -pad, length + pad - size + 1, jnp.int32)
+        return length - 1 - jnp.abs(length - 1 - jnp.abs(jnp.arange(size) + start))
 
     def one(row: jax.Array, image: jax.Array) -> jax.Array:
-        shift_key, flip_key = jax.random.split(jax.random.fold_in(key, row))
-        down, across = jax.random.randint(shift_key, (2,), -pad, pad + 1, jnp.int32)
-        ys, xs = source(image.shape[0], down), source(image.shape[1], across)
+        down, across, mirror = jax.random.split(jax.random.fold_in(key, row), 3)
+        ys, xs = source(down, image.shape[0]), source(across, image.shape[1])
         if flip:
-            xs = jnp.where(jax.random.bits(flip_key, (), jnp.uint32) % 2 == 1, xs[::-1], xs)
+            xs = jnp.where(jax.random.bits(mirror, (), jnp.uint32) % 2 == 1, xs[::-1], xs)
         return image[ys][:, xs]
 
-    return jax.vmap(one)(rows, images) if pad or flip else images
+    return jax.vmap(one)(rows, images) if pad or flip or side else images
 
 
 def mixup(key: jax.Array, rows: jax.Array, batch: PyTree, alpha: float) -> PyTree:

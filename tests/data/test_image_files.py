@@ -36,7 +36,8 @@ def test_real_awkward_files(shared):
     view = View(64, 64, 3, background=0)
     seen = {f.name: view.centre(f.read_bytes()) for f in (shared / "images/awkward").iterdir()}
     assert len(seen) == 9
-    assert gap(seen["cmyk_pytorch.jpg"], seen["rgb_pytorch.jpg"]) < 2
+    # The two were compressed apart, and differ by 2 of 255. Inverted inks would give over 200.
+    assert gap(seen["cmyk_pytorch.jpg"], seen["rgb_pytorch.jpg"]) < 5
     grey = View(64, 64, 1).centre(awkward(shared, "rgb_pytorch.jpg"))
     assert gap(seen["grayalpha_pytorch.png"], grey) < 2
     assert gap(seen["Portrait_6.jpg"], seen["Portrait_1.jpg"]) < 2

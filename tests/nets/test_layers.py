@@ -64,7 +64,7 @@ def test_an_accelerator_gets_none_of_the_cpus_rewriting(monkeypatch):
 
         return str(jax.make_jaxpr(jax.grad(loss, (0, 1)))(normal(1, 8, 8, 2), normal(3, 3, 2, 2)))
 
-    marks = ["optimization_barrier", "dot_general", "slice"]
+    marks = ["optimization_barrier", "dot_general", "select_n"]
     assert [mark for mark in marks if mark in program()] == marks
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert [mark for mark in marks if mark in program()] == []

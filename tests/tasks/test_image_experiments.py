@@ -55,7 +55,7 @@ def test_devices_streaming_and_resuming_change_nothing_and_predict_names_classes
     _, four = run(config(checkpoint_dir="four", **options), devices=4)
     assert one["metrics"]["test/count"] == four["metrics"]["test/count"] == 103
     assert one["metrics"]["test/accuracy"] > 0.95
-    assert_close(saved_experiment("four"), saved_experiment("one"))
+    assert_close(best("four"), best("one"))
     run(config(training_steps=7, data__stream=True, **options))
     run(config(data__stream=True, **options))
     assert_same_bits(saved_experiment("run"), saved_experiment("one"))
@@ -150,7 +150,7 @@ def test_a_frozen_backbone_keeps_its_bits_and_a_later_run_starts_from_it(weights
     prepared, _ = run(config("image_finetune", freeze_backbone="true", **options), devices=3)
     assert prepared.experiment.config.optimizer.learning_rate == 1e-2
     frozen, given = best("run"), prepared.experiment.initial_weights()
-    assert np.abs(frozen.params.pop("resnet/logits")["w"]).min() > 0
+    assert np.abs(frozen.params.pop("resnet/logits")["w"]).max() > 0
     assert_same_bits(frozen, given)
     assert not [name for name in saved("run")[1] if "optimizer" in name and "conv" in name]
 

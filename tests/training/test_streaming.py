@@ -81,15 +81,16 @@ def test_a_streamed_and_resumed_run_equals_one_on_the_devices():
     assert_same_bits(saved_experiment("run"), saved_experiment("devices"))
 
 
-def test_a_shift_is_a_crop_of_the_reflected_image_and_all_occur():
+@pytest.mark.parametrize(("pad", "flip", "side"), [(2, False, None), (2, True, None), (0, True, 3)])
+def test_the_crops_are_all_those_of_the_reflected_image(pad, flip, side):
     image = np.arange(30, dtype=np.uint8).reshape(5, 6, 1)
-    padded = np.pad(image, ((2, 2), (2, 2), (0, 0)), "reflect")
-    crops = [padded[y : y + 5, x : x + 6] for y in range(5) for x in range(5)]
-    shift = jax.jit(augmentation.shift_and_flip, static_argnums=(3, 4))
-    for flip in (False, True):
-        found = np.array(shift(jax.random.key(0), np.arange(600), np.stack([image] * 600), 2, flip))
-        expected = crops + [crop[:, ::-1] for crop in crops] * flip
-        assert {x.tobytes() for x in found} == {crop.tobytes() for crop in expected}
+    padded = np.pad(image[..., 0], pad, "reflect")
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (side or 5, side or 6))
+    crops = list(np.concatenate(windows))
+    crop = jax.jit(augmentation.crop_and_flip, static_argnums=(3, 4, 5))
+    found = crop(jax.random.key(0), np.arange(600), np.stack([image] * 600), pad, flip, side)
+    expected = crops + [crop[:, ::-1] for crop in crops] * flip
+    assert {x.tobytes() for x in np.array(found)} == {x.tobytes() for x in expected}
 
 
 def test_mixup_blends_images_and_labels_alike_on_any_device_count():

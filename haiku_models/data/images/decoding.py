@@ -78,7 +78,7 @@ def decode(data: bytes, background: int = 255, least_side: float | None = None) 
                 "is HEIC or a video, which cannot be read: save as JPEG"
             ) from error
         raise UnreadableError(f"is none of {', '.join(FORMATS)}") from error
-    except Image.DecompressionBombError as error:
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise UnreadableError(f"has over {MAX_PIXELS:,} pixels: make it smaller") from error
     except Exception as error:
         raise UnreadableError(f"is damaged ({error})") from error

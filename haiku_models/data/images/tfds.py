@@ -49,7 +49,7 @@ class Split(Source):
         if missing := [s.filename for s in self._shards if not Path(s.filename).is_file()]:
             raise UsageError(f"{key}: {listing(missing, 3)}: missing. Copy the whole set.")
         self._files = [_records(shard) for shard in self._shards]
-        self._starts = np.cumsum([0, *(shard.num_examples for shard in self._shards)])
+        self._starts = np.cumsum([0, *(shard.take for shard in self._shards)])
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -98,7 +98,7 @@ def parts(key: str, path: str, spec: ImageSpec) -> dict[str, Source]:
 
 def _refuse_overlap(opened: dict[str, Split]) -> None:
     spans = [
-        (part, shard.filename, shard.skip, shard.skip + shard.num_examples)
+        (part, shard.filename, shard.skip, shard.skip + shard.take)
         for part, split in opened.items()
         for shard in split._shards
     ]

@@ -253,7 +253,11 @@ class ImageExperiment(GradientExperiment):
             )
 
     def _probabilities(self, weights: Weights, pixels: jax.Array) -> jax.Array:
-        return jax.nn.softmax(self.outputs(weights, self.normalised(pixels)))
+        inputs = self.normalised(pixels)
+        if not self.config.augment.flip_in_evaluation:
+            return jax.nn.softmax(self.outputs(weights, inputs))
+        both = self.outputs(weights, jnp.concatenate([inputs, inputs[:, :, ::-1]]))
+        return jax.nn.softmax(both.reshape(2, len(inputs), -1)).mean(axis=0)
 
     def _test(self, bests: Sequence[Best]) -> Verdicts:
         part = self.dataset.parts["test"]
