@@ -35,7 +35,7 @@ set_up() {
       python3 -m venv --clear "$venv" >&2
     fi
     rm -f "$stamp"
-    if ! "$venv/bin/python" -m pip install --disable-pip-version-check --editable "${root}[rl,test]" \
+    if ! "$venv/bin/python" -m pip install --disable-pip-version-check --editable "${root}[crystals,molecules,rl,test]" \
       >"$venv/set-up.log" 2>&1; then
       tail -n 20 "$venv/set-up.log" >&2
       echo "run.sh: the set-up failed; see $venv/set-up.log. Run it again to retry." >&2

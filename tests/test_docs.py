@@ -42,6 +42,12 @@ def test_the_resnet_example_passes_its_own_assertion():
     assert names["features"].shape == (1, 28, 28, 2048)
 
 
+def test_the_graph_example_passes_its_own_assertion():
+    names = {}
+    exec(example("graphs.md"), names)
+    assert names["from_edges"].shape == (2, 1)
+
+
 def test_the_battery_example_prints_what_the_page_shows(capsys):
     exec(example("battery.md"), {})
     shown = page("battery.md").split("```")[3].replace("...", "")
@@ -65,7 +71,11 @@ def test_the_config_file_resolves():
 
 @pytest.mark.parametrize("recipe", loading.recipes())
 def test_every_key_that_jaxline_lacks_is_documented(recipe):
-    text = "".join(map(page, ("configuration.md", "tables.md", "rl.md", "bandits.md", "images.md")))
+    text = "".join(
+        map(
+            page, ("configuration.md", "tables.md", "rl.md", "bandits.md", "images.md", "graphs.md")
+        )
+    )
     keys = set(short_keys(resolve(recipe).to_dict())) - set(base_config.get_base_config())
     own = {key for key in keys - {"recipe", "experiment"} if not key.startswith("model.")}
     assert {key for key in own if f"`{key}`" not in text} == set()

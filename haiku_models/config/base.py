@@ -132,6 +132,19 @@ def image_config(experiment: str) -> ConfigDict:
     return config
 
 
+def graph_config(experiment: str) -> ConfigDict:
+    """Returns `gradient_config` with a `GraphExperiment`'s keys, but for `data` and `model`."""
+    config = gradient_config(experiment)
+    settings = config.experiment_kwargs.config
+    settings.eval_batch_size = 256
+    settings.init_from = placeholder(str)
+    settings.freeze_backbone = False
+    settings.regression_loss = "mse"
+    settings.optimizer.beta2 = 0.99
+    settings.optimizer.clip_norm = 1.0
+    return config
+
+
 def model_section(name: str) -> ConfigDict:
     """Returns the `model` keys of a registry entry."""
     return ConfigDict({"name": name, **registry.entry(name).arguments})

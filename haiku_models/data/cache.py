@@ -4,11 +4,12 @@ The cache only saves time: an entry that is missing, damaged or cannot be writte
 """
 
 import contextlib
+import functools
 import hashlib
 import logging
 import os
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -25,23 +26,35 @@ def folder() -> Path:
     return Path(os.environ.get(VARIABLE) or Path(home, "haiku-models")).expanduser()
 
 
-def arrays(kind: str, key: str, make: Callable[[], Arrays]) -> Arrays:
-    """Returns what `make` returned for this `key`, which must cover all that it depends on."""
-    file = folder() / f"{kind}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.npz"
+def get(kind: str, key: str) -> Arrays | None:
+    """Returns what was `put` under this `key`, which must cover all that it depends on."""
     with (
         contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile),
-        file.open("rb") as opened,
+        _file(kind, key).open("rb") as opened,
     ):
         return dict(np.load(opened, allow_pickle=False))  # A zip file checks its content's CRC.
-    made = make()
+    return None
+
+
+def put(kind: str, key: str, arrays: Arrays) -> None:
+    """Stores an entry whole, or not at all."""
+    file = _file(kind, key)
     partial = file.with_name(f".{os.getpid()}-{file.name}")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(partial, allow_pickle=False, **made)
+        np.savez(partial, allow_pickle=False, **arrays)
         partial.replace(file)
     except OSError as error:
-        logger.warning("Cannot cache in %s: %s. Set %s.", file.parent, error.strerror, VARIABLE)
+        _warn_once(file.parent, error.strerror)
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
-    return made
+
+
+def _file(kind: str, key: str) -> Path:
+    return folder() / f"{kind}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.npz"
+
+
+@functools.cache
+def _warn_once(place: Path, cause: str | None) -> None:
+    logger.warning("Cannot cache in %s: %s. Set %s to another folder.", place, cause, VARIABLE)

@@ -42,14 +42,21 @@ def in_threads(
         pool.shutdown(cancel_futures=True)
 
 
-def tracked(items: Iterable[Item], total: int, doing: str) -> Iterator[Item]:
-    """Yields the items, under a bar on a terminal, and otherwise with a line now and then."""
+def tracked(
+    items: Iterable[Item], total: int, doing: str, size: Callable[[Item], int] = lambda item: 1
+) -> Iterator[Item]:
+    """Yields items whose sizes add up to `total`, under a bar, or with a line now and then."""
     if sys.stderr.isatty():
         console = rich.console.Console(stderr=True)
-        yield from rich.progress.track(items, doing, total, console=console, transient=True)
+        with rich.progress.Progress(console=console, transient=True, redirect_stdout=False) as bar:
+            task = bar.add_task(doing, total=total)
+            for item in items:
+                bar.advance(task, size(item))
+                yield item
         return
-    last_line = time.monotonic()
-    for done, item in enumerate(items):
+    done, last_line = 0, time.monotonic()
+    for item in items:
+        done += size(item)
         if time.monotonic() > last_line + _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
             logger.info("%s: %s of %s", doing, f"{done:,}", f"{total:,}")

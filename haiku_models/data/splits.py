@@ -30,6 +30,23 @@ def by_group(groups: np.ndarray, fractions: tuple[float, float], seed: int) -> n
     return at_random(groups.max() + 1, fractions, seed)[groups]
 
 
+def largest_groups_first(groups: np.ndarray, fractions: tuple[float, float]) -> np.ndarray:
+    """Fills the parts in turn with whole `groups` [N], so that the rarest are held out.
+
+    This is MoleculeNet's scaffold split. Groups are numbered in order of first appearance, and of
+    two that are equally large the later comes first.
+    """
+    sizes = np.bincount(groups)
+    limits = len(groups) * (1 - np.array([sum(fractions), fractions[1]])) + 1e-9
+    parts, train, validation = np.full(len(sizes), TEST if fractions[1] else VALIDATION), 0, 0
+    for group in np.argsort(sizes, kind="stable")[::-1]:
+        if train + sizes[group] <= limits[0]:
+            parts[group], train = TRAIN, train + sizes[group]
+        elif fractions[0] and train + validation + sizes[group] <= limits[1]:
+            parts[group], validation = VALIDATION, validation + sizes[group]
+    return parts[groups]
+
+
 def by_time(times: np.ndarray, fractions: tuple[float, float]) -> np.ndarray:
     """Makes the latest `times` [N] the test part, and the next latest the validation part.
 

@@ -66,8 +66,8 @@ def step_way(
             has_gradients = found is not None
             return new._replace(shared=(new.shared, found if has_gradients else slot)), metrics
 
-        size = experiment.config.batch_size
-        program = Program(experiment.init, update, experiment.data, [seed], size, devices)
+        data, size = experiment.sampler() or experiment.data, experiment.config.batch_size
+        program = Program(experiment.init, update, data, [seed], size, devices)
         program.set_hyperparameters(experiment.hyperparameters())
 
         def run(before: Moment) -> Results:

@@ -7,6 +7,9 @@ from haiku_models.nets.gln.bernoulli import BernoulliGLN
 from haiku_models.nets.gln.gaussian import GaussianGLN
 from haiku_models.nets.gln.layer import NormalizedRandomNormal
 from haiku_models.nets.gln.wrappers import ConstantInputSigma, LastNeuronAggregator
+from haiku_models.nets.graphs.cgcnn import CGCNN, get_model_fn_t
+from haiku_models.nets.graphs.gcn import PadGCN, PadGCNPredicator, SparseGCN, SparseGCNPredicator
+from haiku_models.nets.graphs.gcn_layers import PadGCNLayer, SparseGCNLayer
 from haiku_models.nets.lenet import LeNet
 from haiku_models.nets.mlp import MLP, MLPEnsemble, gaussian_head
 from haiku_models.nets.norms import BatchNorm, FilterResponseNorm
@@ -31,6 +34,7 @@ from haiku_models.nets.resnet.sizes import (
 )
 
 __all__ = [
+    "CGCNN",
     "MLP",
     "MODELS",
     "BatchNorm",
@@ -45,9 +49,16 @@ __all__ = [
     "LeNet",
     "MLPEnsemble",
     "NormalizedRandomNormal",
+    "PadGCN",
+    "PadGCNLayer",
+    "PadGCNPredicator",
     "ResNet",
+    "SparseGCN",
+    "SparseGCNLayer",
+    "SparseGCNPredicator",
     "gaussian_head",
     "get_model",
+    "get_model_fn_t",
     "resnet1",
     "resnet18",
     "resnet20",

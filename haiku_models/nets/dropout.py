@@ -25,8 +25,6 @@ def row_dropout(key: jax.Array, rate: float, x: jax.Array) -> jax.Array:
 
     The harness supplies the rows. Without it they are 0 to B - 1.
     """
-    if not 0 <= rate < 1:
-        raise ValueError(f"dropout_rate: expected 0 to below 1, got {rate}.")
     rows = _ROWS.get()
     if rows is None:
         rows = jnp.arange(len(x))
@@ -35,9 +33,23 @@ def row_dropout(key: jax.Array, rate: float, x: jax.Array) -> jax.Array:
             f"row_dropout: expected the batch's {len(rows)} rows as the first axis, got shape "
             f"{list(x.shape)}. Move the batch axis to the front."
         )
+    return _dropped(jax.vmap(jax.random.fold_in, (None, 0))(key, rows), rate, x)
 
-    def mask(row: jax.Array) -> jax.Array:
-        uniform = jax.random.uniform(jax.random.fold_in(key, row), x.shape[1:], jnp.float32)
-        return uniform >= rate
 
-    return jnp.where(jax.vmap(mask)(rows), x / (1 - rate), 0)
+def member_dropout(
+    key: jax.Array, rate: float, x: jax.Array, examples: jax.Array, places: jax.Array
+) -> jax.Array:
+    """As `row_dropout` for members x [N, ...], such as nodes, of the batch's `examples` [N].
+
+    A member's mask depends on its example's global row, and on its place [N] in that example.
+    """
+    rows = examples if (known := _ROWS.get()) is None else jnp.take(known, examples, mode="clip")
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
+    return _dropped(jax.vmap(jax.random.fold_in)(keys, places), rate, x)
+
+
+def _dropped(keys: jax.Array, rate: float, x: jax.Array) -> jax.Array:
+    if not 0 <= rate < 1:
+        raise ValueError(f"dropout_rate: expected 0 to below 1, got {rate}.")
+    uniform = jax.vmap(lambda key: jax.random.uniform(key, x.shape[1:], jnp.float32))(keys)
+    return jnp.where(uniform >= rate, x / (1 - rate), 0)

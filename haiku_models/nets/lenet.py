@@ -26,7 +26,8 @@ class LeNet(hk.Module):
         least = 2 ** (len(self._channels) + 1) - 1
         if min(inputs.shape[1:3]) < least:
             raise ValueError(
-                f"lenet: expected images of at least {least} by {least}, got {list(inputs.shape)}."
+                f"lenet: expected images of at least {least} by {least}, got {list(inputs.shape)}. "
+                "Resize them, or take fewer layers of channels."
             )
         x = inputs
         for index, channels in enumerate(self._channels):

@@ -70,7 +70,7 @@ class BatchNorm(hk.Module):
         *,
         mask: jax.Array | None = None,
     ) -> jax.Array:
-        """Normalises `inputs`. Each entry counts in the statistics by its `mask` [...], or weight."""
+        """Normalises `inputs`. Each entry counts in the statistics by its weight `mask` [...]."""
         shape = (1,) * (inputs.ndim - 1) + inputs.shape[-1:]
         x = inputs.astype(jnp.promote_types(inputs.dtype, jnp.float32))
         mean = hk.get_state("mean", shape, x.dtype, jnp.zeros)

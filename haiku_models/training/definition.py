@@ -12,6 +12,7 @@ import numpy as np
 from haiku_models.errors import UsageError
 from haiku_models.runs import trees
 from haiku_models.runs.predictions import Predictions
+from haiku_models.training.program import Sampler
 from haiku_models.training.selection import Best
 from haiku_models.training.state import Context, Metrics, PyTree, State, Weights
 from haiku_models.training.streaming import Stream
@@ -79,6 +80,10 @@ class Definition(abc.ABC):
 
     def training_stream(self) -> Stream | None:
         """Returns examples that stay on the host, in place of `training_data`."""
+        return None
+
+    def sampler(self) -> Sampler | None:
+        """Returns data for the devices that is no array of rows, in place of `training_data`."""
         return None
 
     def batch_source(self) -> Callable[[int], PyTree] | None:

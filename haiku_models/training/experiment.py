@@ -133,7 +133,8 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
     def num_examples(self) -> int | None:
         """How many training examples there are, if there is training data."""
         if self.data is None:
-            return self._prefetcher and self._prefetcher.stream.size
+            source = self.sampler() or self.training_stream()
+            return source and source.size
         return len(jax.tree.leaves(self.data)[0])
 
     @property
@@ -245,8 +246,10 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
 
     @functools.cached_property
     def _program(self) -> Program:
-        arguments = self.data, self.seeds, self.config.batch_size, self.devices, self.warm_start
-        return Program(self.init, self.update, *arguments)
+        data, size = self.sampler() or self.data, self.config.batch_size
+        return Program(
+            self.init, self.update, data, self.seeds, size, self.devices, self.warm_start
+        )
 
     @functools.cached_property
     def _prefetcher(self) -> Prefetcher | None:

@@ -104,9 +104,14 @@ class GradientExperiment(Experiment):
         )
 
     def weight_shapes(self) -> Weights:
-        """Returns the shapes and dtypes of the model's parameters and state."""
-        with self.precision.scope():
-            return jax.eval_shape(lambda: self._fresh_weights(jax.random.key(0)))
+        """Returns the shapes of the weights, or says why the model cannot be built."""
+        try:
+            with self.precision.scope():
+                return jax.eval_shape(lambda: self._fresh_weights(jax.random.key(0)))
+        except UsageError:
+            raise
+        except ValueError as error:
+            raise UsageError(f"model: {error}") from error
 
     def warm_start(self, shared: Learner) -> Learner:
         if (given := self.initial_weights()) is None:
@@ -121,7 +126,7 @@ class GradientExperiment(Experiment):
     def update(self, state: State, batch: PyTree, ctx: Context) -> tuple[State, Metrics]:
         old: Learner = state.shared
         scaler = _scaler(old)
-        loss, gradients, model_state = self._gradients(old.weights, batch, ctx, scaler)
+        loss, gradients, model_state = self.loss_and_gradients(old.weights, batch, ctx, scaler)
 
         rate = schedule.learning_rate(ctx)
         optimizer = optimizers.build(self.config.optimizer.name, ctx.hyper, rate)
@@ -143,7 +148,7 @@ class GradientExperiment(Experiment):
 
     def gradients(self, state: State, batch: PyTree, ctx: Context) -> PyTree:
         learner: Learner = state.shared
-        gradients = self._gradients(learner.weights, batch, ctx, _scaler(learner))[1]
+        gradients = self.loss_and_gradients(learner.weights, batch, ctx, _scaler(learner))[1]
         zeros = optax.tree.zeros_like(learner.weights.params)
         gradients = zeros | gradients
         if not learner.loss_scale:
@@ -171,7 +176,7 @@ class GradientExperiment(Experiment):
         state = jax.tree.map(lambda new, old: new.astype(old.dtype), state, weights.state)
         return policy.cast_to_output(outputs), state
 
-    def _gradients(
+    def loss_and_gradients(
         self, weights: Weights, batch: PyTree, ctx: Context, scaler: Any
     ) -> tuple[jax.Array, PyTree, PyTree]:
         """Returns the global batch's weighted mean loss, its gradients, and the new Haiku state."""

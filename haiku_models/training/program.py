@@ -33,6 +33,21 @@ class Tally(NamedTuple):
     first_bad_step: Any  # [S], the first with a metric that was not finite, or NO_STEP
 
 
+class Sampler(NamedTuple):
+    """Training data that stays on the devices, and is drawn from in a way of its own.
+
+    Attributes:
+      size: how many examples it has.
+      arrays: any NumPy arrays.
+      draw: makes one device's batch inside the pmap, from the arrays, a seed's keys for
+        `shuffling.example_indices`, the step, and the device's rows of the global batch.
+    """
+
+    size: int
+    arrays: PyTree
+    draw: Callable[[PyTree, jax.Array, jax.Array, jax.Array], PyTree]
+
+
 class Program:
     """Runs `update` for any range of steps, giving the same bits however the range is cut.
 
@@ -41,7 +56,7 @@ class Program:
     Args:
       init: makes one seed's state from a key.
       update: takes one step for one seed on one device.
-      data: arrays [N, ...] to draw batches from, or None for an `update` that needs none.
+      data: arrays [N, ...] to draw batches from, a `Sampler`, or None if `update` needs none.
       seeds: S whole numbers.
       batch_size: B.
       devices: those to divide B over.
@@ -62,6 +77,7 @@ class Program:
         self._seeds = np.array(seeds, np.uint32)
         self._batch_size = batch_size
         self._devices = devices
+        data, self._draw = data[1:] if isinstance(data, Sampler) else (data, self._batch)
         self._constants = devices.put_whole((data, self._seeds))
         self._hyper: Mapping[str, jax.Array] = {}
         self._names: list[str] = []
@@ -207,7 +223,7 @@ class Program:
                 state: State, tally: Tally, keys: Any, batch: PyTree
             ) -> tuple[State, Tally]:
                 step_key, shuffle_keys = keys
-                batch = self._batch(data, shuffle_keys, step, rows) if batch is None else batch
+                batch = self._draw(data, shuffle_keys, step, rows) if batch is None else batch
                 ctx = Context(step, jax.random.fold_in(step_key, step), rows, hyper)
                 state, metrics = self._update(state, batch, ctx)
                 return state, self._count(tally, metrics, step, step % tally_steps == 0)

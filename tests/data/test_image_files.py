@@ -38,8 +38,9 @@ def test_real_awkward_files(shared):
     assert len(seen) == 9
     # The two were compressed apart, and differ by 2 of 255. Inverted inks would give over 200.
     assert gap(seen["cmyk_pytorch.jpg"], seen["rgb_pytorch.jpg"]) < 5
-    grey = View(64, 64, 1).centre(awkward(shared, "rgb_pytorch.jpg"))
-    assert gap(seen["grayalpha_pytorch.png"], grey) < 2
+    grey, alpha = np.array(Image.open(shared / "images/awkward/grayalpha_pytorch.png"), float).T
+    found = decode(awkward(shared, "grayalpha_pytorch.png")).pixels.T[0]
+    np.testing.assert_allclose(found, 255 + (grey - 255) * alpha / 255, atol=0.5)
     assert gap(seen["Portrait_6.jpg"], seen["Portrait_1.jpg"]) < 2
     assert gap(seen["Portrait_6.jpg"], np.rot90(seen["Portrait_1.jpg"])) > 20
     assert decode(awkward(shared, "Portrait_6.jpg"), least_side=1).shape == (1800, 1200)

@@ -38,7 +38,17 @@ def distinct_cases():
 CASES = distinct_cases()
 SNAPSHOT = Path(__file__).with_name("parameters.json")
 
-test_property = pytest.mark.slow(battery.as_tests(CASES))
+# A graph model's second case differs from its first only in the mode of batch norm.
+AGAIN = {
+    name: CASES[name] for name, case in CASES.items() if case.padding and case.batch_independence
+}
+
+test_property = pytest.mark.slow(
+    battery.as_tests({k: v for k, v in CASES.items() if k not in AGAIN})
+)
+test_declared_property = pytest.mark.slow(
+    battery.as_tests(AGAIN, only=["batch_independence", "padding", "permutation"])
+)
 
 
 def classes_used(case):
@@ -62,12 +72,39 @@ def test_every_entry_and_every_exported_module_has_a_case():
     assert modules - set().union(*map(classes_used, CASES.values())) == set()
 
 
+def inputs(name):
+    def zeros(*shape, dtype="f"):
+        return np.zeros(shape, dtype)
+
+    ids, counts = zeros(4, dtype=int), zeros(2, dtype=int)
+    special = {
+        "rl_conv": zeros(2, 5, 5, 4),
+        "pad_gcn": {"node_feats": zeros(2, 4, 5), "adj": zeros(2, 4, 4)},
+        "sparse_gcn": {
+            "node_feats": zeros(4, 5),
+            "adj": zeros(2, 3, dtype=int),
+            "graph_idx": ids,
+            "num_nodes": counts,
+        },
+        "cgcnn": {
+            "neighbor_indices": zeros(4, 3, dtype=int),
+            "atom_features": zeros(4, 92),
+            "bond_features": zeros(4, 3, 41),
+            "num_atoms": counts,
+            "segment_ids": ids,
+        },
+    }
+    return special.get(
+        name, zeros(2, 16, 16, 3) if nets.MODELS[name].family == "image" else zeros(2, 5)
+    )
+
+
 def variables(name, info):
     _, init = nets.get_model(name, info)
-    is_image = nets.MODELS[name].family == "image"
-    shape = (16, 16, 3) if is_image else (5, 5, 4) if name == "rl_conv" else (5,)
-    batch = (np.zeros((2, *shape), np.float32), None)
-    params, state = jax.eval_shape(lambda: init(jax.random.key(0), batch, not is_image))
+    is_training = nets.MODELS[name].family != "image"  # It is quicker to trace without.
+    params, state = jax.eval_shape(
+        lambda: init(jax.random.key(0), (inputs(name), None), is_training)
+    )
     found = {
         jax.tree_util.keystr(path, simple=True, separator="/"): arrays.describe(leaf)
         for path, leaf in jax.tree.leaves_with_path({"params": params, "state": state})

@@ -40,11 +40,12 @@ class Survey(NamedTuple):
 
 def of(source: Source, workers: int) -> Survey:
     """Decodes every image, unless these very files have been surveyed before."""
-    if (stamp := source.stamp()) is None:
-        found = _scan(source, 1)
-    else:
-        key = f"{_CACHE_VERSION} {PIL.__version__} {source.classes!r} {stamp!r}"
-        found = cache.arrays("images", key, lambda: _scan(source, workers))
+    stamp = source.stamp()
+    key = f"{_CACHE_VERSION} {PIL.__version__} {source.classes!r} {stamp!r}"
+    if (found := cache.get("images", key) if stamp else None) is None:
+        found = _scan(source, workers if stamp else 1)
+        if stamp:
+            cache.put("images", key, found)
     facts = json.loads(str(found["facts"]))
     facts["unreadable"] = dict(facts["unreadable"])
     facts["shape"] = facts["shape"] and tuple(facts["shape"])

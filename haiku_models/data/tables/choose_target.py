@@ -58,11 +58,13 @@ def choose_target(
     return _fit_classes(columns, names[0], rows)
 
 
-def read_target(columns: Columns, target: Target) -> tuple[np.ndarray, np.ndarray]:
+def read_target(
+    columns: Columns, target: Target, *, masks_missing: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
     """Returns every row's target, and [N] whether it is usable. Says which rows are not.
 
     Numbers come as [N, T] in their own units, and classes as [N] indices: -1 for a class that
-    the training rows lack.
+    the training rows lack. If the caller `masks_missing` labels, only mistyped ones are told.
     """
     table = columns.table
     if isinstance(target, ClassTarget):
@@ -78,12 +80,14 @@ def read_target(columns: Columns, target: Target) -> tuple[np.ndarray, np.ndarra
         values = _number_values(columns, target)
         usable = ~np.isnan(values).any(axis=1)
         mistyped = {name: columns.numbers(name, None).unreadable for name in target.names}
-    if len(dropped := np.flatnonzero(~usable)):
-        named = [
-            f"{table.locate([row])} has {table.cell(row, name)} in column {name!r}"
-            for name, rows in mistyped.items()
-            for row in rows.tolist()
-        ]
+    named = [
+        f"{table.locate([row])} has {table.cell(row, name)} in column {name!r}"
+        for name, rows in mistyped.items()
+        for row in rows.tolist()
+    ]
+    if masks_missing and named:
+        logger.warning("%s: %s. That counts as no label.", table.source, listing(named, 5))
+    elif not masks_missing and len(dropped := np.flatnonzero(~usable)):
         logger.warning(
             "%s: dropped %s without a usable target: %s.%s",
             *(table.source, counted(len(dropped), "row"), table.locate(dropped)),

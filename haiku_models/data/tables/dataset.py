@@ -53,7 +53,7 @@ def load(spec: TableSpec, scaling: Scaling = "standard", dtype: Any = np.float32
     table = _whole(read_table(spec.path, spec.read_options))
     columns = Columns(table, spec.read_options)
     names = target_names(table, spec)
-    assigned = _assign_parts(columns, spec)
+    assigned = assign_parts(columns, spec)
     training = np.flatnonzero(assigned == splits.TRAIN)
     _check_part(spec, "train", training, table)
 
@@ -113,7 +113,7 @@ def _load_part(path: str, spec: TableSpec, encoder: TableEncoder, dtype: Any) ->
     return Part(table, np.flatnonzero(usable), inputs[usable], values[usable])
 
 
-def _assign_parts(columns: Columns, spec: TableSpec) -> np.ndarray:
+def assign_parts(columns: Columns, spec: TableSpec) -> np.ndarray:
     """Returns each row's index into `splits.PARTS`."""
     table = columns.table
     if groups := table.columns_named("data.group", items(spec.group)):

@@ -29,6 +29,7 @@ _BYTE_ORDER_MARKS = (  # UTF-32's begins with UTF-16's, so it is tried first.
 )
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", " ": layout.WHITESPACE, "space": layout.WHITESPACE}
 _MOST_LINES_OF_TEXT = 5
+_LONGEST_FILE_IN_A_CELL = 2**26
 
 
 def read(source: str, content: bytes, options: ReadOptions) -> Table:
@@ -39,7 +40,9 @@ def read(source: str, content: bytes, options: ReadOptions) -> Table:
     declared = re.fullmatch(r'"?sep=(.)"?\s*', sample[0]) if sample else None
     if declared:  # Excel's way of saying the delimiter.
         sample[0] = "\n"
+    usual_limit = csv.field_size_limit()
     try:
+        csv.field_size_limit(_LONGEST_FILE_IN_A_CELL if options.holds_files else usual_limit)
         delimiter = _given_delimiter(options.delimiter) or (
             declared[1] if declared else layout.find_delimiter(sample)
         )
@@ -50,6 +53,8 @@ def read(source: str, content: bytes, options: ReadOptions) -> Table:
             f"{source}: a cell is longer than {csv.field_size_limit():,} characters. "
             'Look for a quotation mark (") that is never closed.'
         ) from error
+    finally:
+        csv.field_size_limit(usual_limit)
 
 
 def _given_delimiter(given: str | None) -> str | None:
@@ -130,7 +135,7 @@ def _assemble(
     while chunk := list(itertools.islice(rows, _CELLS_A_CHUNK // len(names) + 1)):
         fields = []
         for record in chunk:
-            if problem := _problem(record, where.width, len(names), delimiter):
+            if problem := _problem(record, where.width, len(names), delimiter, options):
                 broken[len(lines)] = problem
             lines.append(record.line)
             kept = [] if problem else record.fields[: len(names)]
@@ -190,10 +195,13 @@ def _is_remark(fields: list[str], width: int) -> bool:
     return width > 2 and not any(fields[1:]) and re.search(r"[^\W\d]:? ", fields[0]) is not None
 
 
-def _problem(record: Record, least: int, most: int, delimiter: str) -> str | None:
+def _problem(
+    record: Record, least: int, most: int, delimiter: str, options: ReadOptions
+) -> str | None:
     """Says why a row does not have from `least` to `most` cells, if it does not."""
     fields = record.fields
-    if len(record.text) > 1 and _swallows_rows(record.text, least, most, delimiter):
+    is_suspect = len(record.text) > 1 and not options.holds_files
+    if is_suspect and _swallows_rows(record.text, least, most, delimiter):
         return 'a quotation mark (") is not closed, so the lines after it became part of a cell'
     if record.is_empty():
         return "the row is empty"

@@ -30,6 +30,7 @@ class ReadOptions:
     not_missing: tuple[str, ...] = ()
     expected: tuple[str, ...] = ()  # names that the header should have, which help to find it
     keep_rows: bool = False  # for predicting: what might be a row is one, even if it is empty
+    holds_files: bool = False  # a cell may be a file's whole text, of any lines and length
 
 
 @dataclasses.dataclass(frozen=True)

@@ -239,12 +239,7 @@ class ImageExperiment(GradientExperiment):
         return starting.is_head(module) and list(before) != list(self.setup.classes)
 
     def _check_model(self) -> None:
-        try:
-            shapes = self.weight_shapes()
-        except UsageError:
-            raise
-        except ValueError as error:
-            raise UsageError(f"model: {error} Set data.size, or choose another model.") from error
+        shapes = self.weight_shapes()
         if self._start and (given := self.initial_weights()):
             advice = "--config=image_finetune takes the model from the weights."
             advice = advice if "model" in self.config else "The file may be incomplete."

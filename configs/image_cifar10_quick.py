@@ -1,0 +1,26 @@
+"""ResNet-20 on CIFAR-10 within 20 minutes on two CPU cores.
+
+    haiku-models train --config=image_cifar10_quick --devices=2 [--config.data.path=FOLDER]
+
+It trains on crops of 28 pixels, at a high rate. docs/benchmarks.md has its score.
+"""
+
+from ml_collections import ConfigDict
+
+from haiku_models.configs import image_resnet
+
+
+def get_config() -> ConfigDict:
+    """Returns the recipe."""
+    config = image_resnet.get_config()
+    config.training_steps = 1900
+    settings = config.experiment_kwargs.config
+    settings.data.path = "tfds:cifar10"
+    settings.data.validation_fraction = 0.04
+    settings.batch_size = 128
+    settings.validation_interval = 475
+    settings.optimizer.learning_rate = 0.3
+    settings.optimizer.weight_decay = 1e-3
+    settings.augment.crop = 28
+    settings.augment.flip = settings.augment.flip_in_evaluation = True
+    return config

@@ -1,0 +1,1 @@
+"""CIF and POSCAR files to periodic graphs."""

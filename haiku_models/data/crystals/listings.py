@@ -1,0 +1,129 @@
+"""Finding crystals: a folder with id_prop.csv, a table with a `cif` column, or plain files."""
+
+import dataclasses
+import gzip
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import pandas as pd
+
+from haiku_models.data.graphs.listings import Listing
+from haiku_models.data.graphs.spec import GraphSpec
+from haiku_models.data.graphs.store import BadEntryError
+from haiku_models.data.tables import cells
+from haiku_models.data.tables.files import read_table
+from haiku_models.data.tables.table import ReadOptions, Table
+from haiku_models.errors import UsageError, listing
+
+MAX_FILE_BYTES = 2**26
+_INDEX = "id_prop.csv"
+_ENDINGS = (".cif", "", ".CIF", ".cif.gz", ".vasp", ".poscar", "/CONTCAR", "/POSCAR")
+_FILE_NAME = re.compile(r"(.*\.(cif|vasp|poscar)|.*(POS|CONT)CAR.*)(\.gz)?", re.IGNORECASE)
+_COLUMNS = ("cif", "poscar", "structure", "file", "filename", "path")
+
+
+def labelled(path: str, spec: GraphSpec) -> Listing:
+    """The crystals that a table lists. A folder stands for its id_prop.csv."""
+    place = Path(path).expanduser()
+    if place.is_dir():
+        if not (place / _INDEX).is_file():
+            inside = [str(index.parent) for index in place.glob(f"*/{_INDEX}")]
+            raise UsageError(
+                f"{path}: has no {_INDEX}. "
+                + (
+                    f"Did you mean {listing(inside)}?"
+                    if inside
+                    else "Write one, with a line NAME,VALUE for each NAME.cif."
+                )
+            )
+        path = str(place / _INDEX)
+    return _from_table(path, spec.table.read_options, spec.column, unique=True)
+
+
+def unlabelled(path: str, spec: GraphSpec, column: str) -> Listing:
+    """The crystals to predict for: a file, the files at any depth of a folder, or a table's."""
+    place = Path(path).expanduser()
+    if place.is_dir():
+        root, names = place, list(_files(place))
+        if not names:
+            raise UsageError(f"{path}: holds no file named *.cif, *.vasp, POSCAR* or CONTCAR*.")
+    elif place.is_file() and _FILE_NAME.fullmatch(place.name) and not _is_table(place.name):
+        root, names = place.parent, [place.name]
+    else:
+        options = dataclasses.replace(spec.table.options_for_new_rows, header=None, expected=())
+        return _from_table(path, options, None, unique=False, usual=column)
+    ids = [os.fsencode(name).decode(errors="backslashreplace") for name in names]
+    table = Table(path, pd.DataFrame({"file": ids}))
+    return Listing(table, "file", ids, lambda row: _read(root / names[row]))
+
+
+def _from_table(
+    path: str, options: ReadOptions, wanted: str | None, *, unique: bool, usual: str = "cif"
+) -> Listing:
+    table = read_table(path, dataclasses.replace(options, holds_files=True))
+    named = next(filter(None, map(table.find, (usual, *_COLUMNS))), None)
+    column = table.column_named("data.column", wanted) if wanted else named or table.names[0]
+    texts = table.frame[column].astype("str").fillna("").tolist()
+    if any("\n" in text.strip() for text in texts):
+        return Listing(table, column, range(len(table)), lambda row: texts[row].encode())
+    names = [cells.clean_text(text) for text in texts]
+    return Listing(
+        table, column, names, _file_reader(table, Path(path).expanduser().parent, names, unique)
+    )
+
+
+def _file_reader(
+    table: Table, folder: Path, names: list[str], unique: bool
+) -> Callable[[int], bytes]:
+    first_rows: dict[str, int] = {}
+
+    def read(row: int) -> bytes:
+        if not names[row]:
+            raise BadEntryError("names no file")
+        # A table that was written on Windows has backslashes.
+        stem = os.path.join(folder, names[row].replace("\\", "/"))  # noqa: PTH118 - it is faster
+        file = next(filter(os.path.isfile, (stem + ending for ending in _ENDINGS)), None)
+        if file is None:
+            has_ending = _FILE_NAME.fullmatch(names[row])
+            raise BadEntryError(
+                f"is missing: there is no {names[row]}{'' if has_ending else '.cif'}"
+            )
+        if unique and (first := first_rows.setdefault(os.path.normpath(file), row)) != row:
+            raise BadEntryError(f"is a duplicate of {table.locate([first])}")
+        return _read(Path(file))
+
+    return read
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as raw:
+            if raw.peek(2)[:2] == b"\x1f\x8b":
+                content = gzip.GzipFile(fileobj=raw).read(MAX_FILE_BYTES + 1)
+            else:
+                content = raw.read(min(os.fstat(raw.fileno()).st_size, MAX_FILE_BYTES + 1))
+    except (OSError, EOFError, zlib.error) as error:
+        raise BadEntryError(f"cannot be read ({getattr(error, 'strerror', 0) or error})") from error
+    if len(content) > MAX_FILE_BYTES:
+        raise BadEntryError(f"is over {MAX_FILE_BYTES // 2**20} MiB, the limit")
+    return content
+
+
+def _files(root: Path) -> Iterator[str]:
+    for folder, folders, files in os.walk(root):
+        folders[:] = sorted(name for name in folders if name[0] != "." and name != "__MACOSX")
+        for name in sorted(files):
+            is_special = (file := Path(folder, name)).exists() and not file.is_file()
+            if (
+                name[0] != "."
+                and _FILE_NAME.fullmatch(name)
+                and not (is_special or _is_table(name))
+            ):
+                yield file.relative_to(root).as_posix()
+
+
+def _is_table(name: str) -> bool:
+    return name.lower().removesuffix(".gz").endswith((".csv", ".tsv", ".parquet"))

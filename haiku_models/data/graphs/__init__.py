@@ -1,0 +1,1 @@
+"""Labelled sets of graphs, whatever they are graphs of."""

@@ -1,0 +1,60 @@
+"""Finding the SMILES in a table."""
+
+import dataclasses
+
+from haiku_models.data.graphs.listings import Listing
+from haiku_models.data.graphs.store import BadEntryError
+from haiku_models.data.molecules import features
+from haiku_models.data.tables import cells
+from haiku_models.data.tables.files import read_table
+from haiku_models.data.tables.spec import TableSpec
+from haiku_models.data.tables.table import ReadOptions, Table, loose_name
+from haiku_models.errors import UsageError, listing
+
+_SAMPLE_ROWS = 20
+
+
+def read(path: str, options: ReadOptions, wanted: str | None, usual: str = "smiles") -> Listing:
+    """Takes the column `wanted`, or else the `usual`, one named for SMILES, or one that parses."""
+    named = dataclasses.replace(options, expected=(*options.expected, wanted or usual))
+    table = read_table(path, named)
+    column = _column(table, wanted, usual)
+    # In a file of nothing but text, only chemistry tells the first row from a header.
+    may_be_data = table.has_header and (len(column) > 1 or len(table.names) == 1)
+    if options.header is None and may_be_data and _is_smiles(column):
+        table = read_table(path, dataclasses.replace(options, header=False))
+        column = _column(table, wanted, usual)
+    texts = [cells.clean_text(text) for text in table.frame[column].astype("str").fillna("")]
+    return Listing(table, column, range(len(table)), lambda row: texts[row].encode())
+
+
+def to_predict(path: str, spec: TableSpec, usual: str) -> Listing:
+    """As `read`, for a file that may be laid out otherwise than the training table."""
+    options = dataclasses.replace(spec.options_for_new_rows, header=None, expected=())
+    return read(path, options, None, usual)
+
+
+def _column(table: Table, wanted: str | None, usual: str) -> str:
+    if wanted:
+        return table.column_named("data.column", wanted)
+    if table.has_header and (found := table.find(usual) or table.find("smiles")):
+        return found
+    fitting = [name for name in table.names if "smiles" in loose_name(name)] or [
+        name
+        for name, column in table.frame.head(_SAMPLE_ROWS).items()
+        if len(table.names) == 1 or 2 * sum(_is_smiles(str(text)) for text in column) >= len(column)
+    ]
+    if len(fitting) != 1:
+        raise UsageError(
+            f"{table.source}: expected one column of SMILES, found {listing(fitting) or 'none'} "
+            f"among {listing(table.names, 20)}. Name it 'smiles', or in training set data.column."
+        )
+    return fitting[0]
+
+
+def _is_smiles(text: str) -> bool:
+    try:
+        features.parse(text)
+    except BadEntryError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""What experiments on crystals and molecules share."""

@@ -1,0 +1,97 @@
+"""Graphs of any sizes into arrays of a fixed size, on the host or on a device.
+
+Axes: G stored graphs, B graphs of a pack, N its room for nodes, E its room for edges.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from haiku_models.data.graphs.store import Graphs
+
+NO_GRAPH = -1
+
+
+class Room(NamedTuple):
+    """N and E."""
+
+    nodes: int
+    edges: int
+
+
+class Pack(NamedTuple):
+    """B graphs, concatenated and padded.
+
+    Attributes:
+      nodes: arrays [N, ...].
+      edges: arrays [E, ...], with "ends" [E, 2] among these N nodes. A padded edge's are -1.
+      graph: [N], which of the B a node belongs to; B for padding.
+      num_nodes: [B].
+    """
+
+    nodes: dict[str, Any]
+    edges: dict[str, Any]
+    graph: Any
+    num_nodes: Any
+
+
+def arrays(graphs: Graphs) -> dict[str, Any]:
+    """What `pack` takes graphs from. A last row stands in where there is no node or edge."""
+
+    def kind(members: dict[str, np.ndarray], counts: np.ndarray) -> dict[str, Any]:
+        spare = {
+            k: np.concatenate([v, np.zeros((1, *v.shape[1:]), v.dtype)]) for k, v in members.items()
+        }
+        return {
+            "members": spare,
+            "counts": counts,
+            "starts": np.cumsum(counts, dtype="i4") - counts,
+        }
+
+    return {
+        "nodes": kind(graphs.nodes, graphs.num_nodes),
+        "edges": kind(graphs.edges, graphs.num_edges),
+    }
+
+
+def counts(stored: dict[str, Any], ids: Any) -> Any:
+    """How many nodes or edges each of the graphs `ids` [B] has."""
+    return stored["counts"][ids] * (ids != NO_GRAPH)
+
+
+def pack(stored: dict[str, Any], ids: Any, room: Room) -> Pack:
+    """Gathers the graphs `ids` [B], which must fit. It takes NumPy's arrays or JAX's."""
+    xp = ids.__array_namespace__()
+
+    def gather(kind: str, size: int) -> tuple[dict[str, Any], Any, Any]:
+        sizes = counts(stored[kind], ids)
+        firsts, slots = xp.cumsum(sizes) - sizes, xp.arange(size)
+        graph = xp.searchsorted(firsts + sizes, slots, side="right").astype("int32")
+        shift = (stored[kind]["starts"][ids] - firsts)[xp.minimum(graph, len(ids) - 1)]
+        rows = xp.where(graph < len(ids), slots + shift, -1)
+        return {name: array[rows] for name, array in stored[kind]["members"].items()}, graph, firsts
+
+    nodes, graph, firsts = gather("nodes", room.nodes)
+    edges, edge_graph, _ = gather("edges", room.edges)
+    shifted = edges["ends"] + firsts[xp.minimum(edge_graph, len(ids) - 1)][:, None]
+    edges["ends"] = xp.where(edge_graph[:, None] < len(ids), shifted, -1).astype("int32")
+    return Pack(nodes, edges, graph, counts(stored["nodes"], ids).astype("int32"))
+
+
+def in_order(graphs: Graphs, room: Room, size: int) -> Iterator[tuple[np.ndarray, Room]]:
+    """Yields ids [`size`] that fill `room` in turn, then each larger graph with its own room."""
+    sizes = np.stack([graphs.num_nodes, graphs.num_edges], axis=1)
+    fits = (sizes <= room).all(axis=1)
+
+    def padded(ids: np.ndarray) -> np.ndarray:
+        return np.pad(ids, (0, size - len(ids)), constant_values=NO_GRAPH).astype(np.int32)
+
+    remaining = np.flatnonzero(fits & (graphs.num_nodes > 0))
+    while len(remaining):
+        count = (np.cumsum(sizes[remaining[:size]], axis=0) <= room).all(axis=1).sum()
+        yield padded(remaining[:count]), room
+        remaining = remaining[count:]
+    for index in np.flatnonzero(~fits):
+        factor = 2 ** int(np.ceil(np.log2((sizes[index] / room).max())))
+        yield padded(np.array([index])), Room(room.nodes * factor, room.edges * factor)

@@ -1,0 +1,101 @@
+"""Batches of graphs that are all nearly one size, so that they need little padding.
+
+The graphs are sorted by size and cut into B strata, and a batch takes one graph from each, in an
+order of the stratum's own. So an epoch has every graph once, a batch is the same on any device
+count, and its size hardly varies. Only the largest few graphs can make it vary much, and then the
+batches without them get smaller shapes of their own.
+
+Axes: B rows of the global batch, S steps of an epoch, D devices.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from haiku_models.tasks.graphs.packing import NO_GRAPH, Room
+from haiku_models.training import shuffling
+
+MOST_SHAPES = 3
+_ENOUGH_PADDING = 0.12  # A further shape takes as long to compile as the first.
+_COST_OF_A_SHAPE = 0.01
+_SIMULATED_STEPS = 512
+_CUTS = 32
+
+
+class Plan(NamedTuple):
+    """How batches lie on some number of devices.
+
+    Attributes:
+      strata: [B], the stratum that each row draws from.
+      rooms: the shapes of one device's share, smallest first. The last holds any.
+      padding: the share of nodes or of edges that is expected to be padding, whichever is more.
+    """
+
+    strata: np.ndarray
+    rooms: list[Room]
+    padding: float
+
+
+class Strata:
+    """The `table` [B, S] of graphs by stratum, for graphs with these numbers of nodes and edges."""
+
+    def __init__(self, num_nodes: np.ndarray, num_edges: np.ndarray, batch_size: int) -> None:
+        sizes = np.stack([num_nodes, num_edges], axis=1)
+        self._weights = 1 / np.maximum(sizes.mean(axis=0), 1)
+        ties = np.random.PCG64(0).random_raw(len(sizes))
+        order = np.lexsort((ties, sizes @ self._weights))
+        spare = np.full(-len(order) % batch_size, NO_GRAPH)
+        self.table = np.concatenate([spare, order]).reshape(batch_size, -1).astype(np.int32)
+        self._sizes = sizes[self.table] * (self.table != NO_GRAPH)[..., None]  # [B, S, 2]
+        self.plan = functools.cache(self._plan)
+
+    def _plan(self, devices: int) -> Plan:
+        """Balances the devices for the largest batch or for the usual one, whichever pads less."""
+        plans = (self._balanced(devices, f(self._sizes, axis=1)) for f in (np.max, np.median))
+        return min(plans, key=lambda plan: plan.padding + _COST_OF_A_SHAPE * len(plan.rooms))
+
+    def _balanced(self, devices: int, sizes: np.ndarray) -> Plan:
+        largest = self._sizes.max(axis=1)
+        shares: list[list[int]] = [[] for _ in range(devices)]
+        loads = np.zeros(devices)
+        for stratum in reversed(
+            range(len(largest))
+        ):  # Each goes to the emptiest device with a row.
+            has_row = [len(share) < len(largest) // devices for share in shares]
+            device = np.where(has_row, loads, np.inf).argmin()
+            shares[device].append(stratum)
+            loads[device] += sizes[stratum] @ self._weights
+        strata = np.sort(shares, axis=1)  # [D, B/D]
+
+        raw = np.random.PCG64(0).random_raw((_SIMULATED_STEPS, *strata.shape))
+        needs = self._sizes[strata, raw % self._sizes.shape[1]].sum(axis=2).max(axis=1)
+        needs = needs[np.argsort(needs @ self._weights, kind="stable")]  # [steps, 2]
+        real = self._sizes.mean(axis=1).sum(axis=0) / devices
+
+        def padding(rooms: list[np.ndarray]) -> float:
+            chosen = np.array(rooms)[
+                (needs[:, None] <= np.array(rooms)[None]).all(axis=2).argmax(1)
+            ]
+            return float((1 - real / np.maximum(chosen.mean(axis=0), 1))[real > 0].max())
+
+        def with_room(room: np.ndarray) -> list[np.ndarray]:
+            return [*sorted([room, *rooms[:-1]], key=lambda r: r @ self._weights), rooms[-1]]
+
+        rooms = [largest[strata].sum(axis=1).max(axis=0)]
+        candidates = np.maximum.accumulate(needs)[:: -_SIMULATED_STEPS // _CUTS]
+        while len(rooms) < MOST_SHAPES and padding(rooms) > _ENOUGH_PADDING:
+            better = min(map(with_room, candidates), key=padding)
+            if padding(better) > padding(rooms) - _COST_OF_A_SHAPE:
+                break
+            rooms = better
+        return Plan(
+            strata.ravel(), [Room(*np.maximum(r, 1).tolist()) for r in rooms], padding(rooms)
+        )
+
+
+def draw(table: Any, keys: Any, step: Any, strata: Any) -> Any:
+    """The graphs of a step in the given `strata`, by a seed's shuffling `keys`."""
+    own_keys = keys[:, None] ^ (strata.astype("uint32") * np.uint32(0x9E3779B9))[None]
+    positions = step.astype("uint32") + 0 * own_keys[0]
+    return table[strata, shuffling.example_indices(own_keys, positions, table.shape[1])]

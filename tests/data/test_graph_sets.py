@@ -1,0 +1,165 @@
+"""Folders and tables of crystals and molecules, to checked and divided sets."""
+
+import gzip
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from rdkit import Chem
+from rdkit.Chem import Crippen
+from rdkit.Chem.Scaffolds import MurckoScaffold
+
+import cells
+from haiku_models.data.crystals import listings as crystals
+from haiku_models.data.crystals import neighbors
+from haiku_models.data.graphs import building, dataset
+from haiku_models.data.graphs.spec import GraphSpec
+from haiku_models.data.graphs.store import BadEntryError
+from haiku_models.data.molecules import features
+from haiku_models.data.molecules import listings as molecules
+from haiku_models.errors import UsageError
+from support import assert_same_bits
+
+BUILDER = neighbors.CrystalBuilder(12, 8.0, frozenset(range(1, 101)))
+
+
+def load_crystals(path, **options):
+    spec = GraphSpec(str(path), **options)
+    return dataset.load(spec, lambda p: crystals.labelled(p, spec), BUILDER, "crystal")
+
+
+def load_molecules(path, **options):
+    spec = GraphSpec(str(path), skip_corrupt=True, **options)
+    builder = features.MoleculeBuilder(spec.split == "scaffold")
+    return dataset.load(
+        spec, lambda p: molecules.read(p, spec.table.read_options, spec.column), builder, "molecule"
+    )
+
+
+def contents(data):
+    return {name: (part.graphs.to_arrays(), part.targets) for name, part in data.parts.items()}
+
+
+def test_a_folder_and_tables_of_texts_or_paths_give_one_set():
+    values = cells.folder("set", 30)
+    data = load_crystals("set")
+    assert [len(part.ids) for part in data.parts.values()] == [24, 3, 3]
+    for part in data.parts.values():
+        assert part.targets[:, 0].tolist() == [values[name] for name in part.ids]
+        assert part.graphs.num_nodes.tolist() == [1 + (int(n[1:]) % 4 > 0) for n in part.ids]
+    texts = [
+        Path("set", f"{name}.cif").read_text() + "# remark, long\n" * 10_000 for name in values
+    ]
+    pd.DataFrame({"y": values.values(), "cif": texts}).to_csv("texts.csv", index=False)
+    paths = [f"set\\{name}.cif" for name in values]
+    pd.DataFrame({"cif": paths, "y": values.values()}).to_parquet("paths.parquet")
+    shutil.copytree("set", "headed")
+    pd.Series(values, name="y").rename_axis("material_id").to_csv("headed/id_prop.csv", sep=";")
+    Path("headed/m3.cif.gz").write_bytes(gzip.compress(Path("headed/m3.cif").read_bytes()))
+    Path("headed/m3.cif").unlink()
+    for path in ("texts.csv", "paths.parquet", "headed"):
+        assert_same_bits(contents(load_crystals(path)), contents(data))
+
+
+def test_missing_unreadable_and_duplicate_entries_are_named_together():
+    cells.folder("set", 30)
+    Path("set/m4.cif").unlink()
+    Path("set/m5.cif").write_text("<html>")
+    Path("set/m6.cif").write_text(cells.cif(4, ["Lr 0 0 0 1"]))
+    with Path("set/id_prop.csv").open("a") as file:
+        file.write("m1.cif,7\n")
+    lines = (
+        "4 of 31",
+        "line 5: 'm4' is missing",
+        "'m5' is neither",
+        "'m6' holds Lr",
+        "duplicate of line 2",
+    )
+    with pytest.raises(UsageError, match="(?s)" + ".*".join(lines)):
+        load_crystals("set")
+    assert sum(len(p.ids) for p in load_crystals("set", skip_corrupt=True).parts.values()) == 27
+
+
+def test_graphs_are_cached_by_content_and_processes_build_the_same(monkeypatch):
+    cells.folder("set", 30)
+    monkeypatch.setattr(building, "CHUNK", 8)
+    monkeypatch.setattr(building, "_LEAST_FOR_PROCESSES", 1)
+    first = load_crystals("set", workers=2)
+    shutil.move("set", "moved")
+    parsed, parse = [], neighbors.parse
+    monkeypatch.setattr(neighbors, "parse", lambda text: parsed.append(text) or parse(text))
+    assert load_crystals("moved", workers=1).fingerprints == first.fingerprints
+    assert not parsed
+    with Path("moved/m9.cif").open("a") as file:
+        file.write("# edited\n")
+    edited = load_crystals("moved", workers=1)
+    assert len(parsed) == 8
+    assert edited.fingerprints != first.fingerprints
+    assert_same_bits(contents(edited), contents(first))
+
+
+def test_no_composition_is_in_two_parts():
+    cells.folder("set")
+    Path("set/m0.cif").write_text(cells.cif(6, ["Na1 0 0 0 1", "Na2 .5 .5 .5 1"]))
+    parts = load_crystals("set", split="composition", validation_fraction=0.2).parts.values()
+    groups = [set(part.graphs.groups) for part in parts]
+    assert sum(map(len, groups)) == len(set.union(*groups)) == 6
+
+
+def test_a_molecules_graph_is_its_heavy_atoms_and_bonds():
+    graph = features.MoleculeBuilder(True)(b" CC(=O)Nc1ccccc1.[Na+] ")
+    assert graph.nodes["elements"].tolist() == [6, 6, 8, 7, *[6] * 6, 11]
+    assert len(graph.edges["ends"]) == 20
+    assert {(0, 1), (1, 0), (4, 9)} < set(map(tuple, graph.edges["ends"].tolist()))
+    assert graph.group == "c1ccccc1"
+    logp = features.MoleculeBuilder()(b"ClC(Cl)(Cl)Br").nodes["features"][:, -3].sum()
+    assert logp == pytest.approx(Crippen.MolLogP(Chem.MolFromSmiles("ClC(Cl)(Cl)Br")), abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("smiles", "reason"),
+    [
+        ("", "empty"),
+        ("C1CC", "cannot parse"),
+        ("CC O", "holds ' '"),
+        ("CCé", "holds 'é'"),
+        ("CN(C)(C)C", "valence"),
+        ("C" * 2001, "the limit is 2,000"),
+    ],
+    ids=lambda value: value[:9],
+)
+def test_a_wrong_smiles_says_why(smiles, reason):
+    with pytest.raises(BadEntryError, match=reason):
+        features.parse(smiles)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "CCO\nC#N\nNO\n",
+        "CCO ethanol\nC#N cyanide\nNO amine\n",
+        "name,Canonical SMILES\na,CCO\nb,C#N\nc,NO\n",
+        "id;mol\n1;CCO\n2;C#N\n3;NO\n",
+        "smiles\r\nCCO \r\nC#N\r\nNO",
+    ],
+)
+def test_the_smiles_are_found_with_or_without_a_header(text):
+    Path("new.csv").write_text(text)
+    found = molecules.to_predict("new.csv", GraphSpec().table, "smiles")
+    assert list(found.contents()) == [b"CCO", b"C#N", b"NO"]
+
+
+def test_the_scaffold_split_of_bbbp(shared, caplog):
+    path = shared / "molecules/bbbp/BBBP.csv"
+    data = load_molecules(path, target="p_np", split="scaffold")
+    assert "Leaving out 11 of 2,050 molecules" in caplog.text
+    assert [len(part.ids) for part in data.parts.values()] == [1631, 204, 204]
+    smiles = pd.read_csv(path)["smiles"]
+    scaffolds = [
+        set(smiles[part.ids].map(MurckoScaffold.MurckoScaffoldSmiles))
+        for part in data.parts.values()
+    ]
+    assert sum(map(len, scaffolds)) == len(set.union(*scaffolds))
+    assert np.unique(data.parts["test"].targets).tolist() == [0, 1]

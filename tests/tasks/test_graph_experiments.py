@@ -1,0 +1,186 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.spatial.transform import Rotation
+from sklearn import metrics
+
+import cells
+from haiku_models.config.resolve import resolve
+from haiku_models.errors import UsageError
+from haiku_models.launch import job, predictor
+from haiku_models.tasks.graphs import strata
+from haiku_models.training import program
+from support import assert_close, assert_same_bits, run, saved_experiment
+
+SMALL = {
+    "crystal_cgcnn": {"model.num_atom_features": 8, "model.num_convs": 1, "data.path": "set"},
+    "molecule_gcn": {"model.hidden_feats": (16,), "data.path": "set.csv", "data.target": "a,b"},
+}
+
+
+def config(recipe, **overrides):
+    settings = SMALL[recipe] | {"training_steps": 20, "batch_size": 8, "checkpoint_dir": "run"}
+    return resolve(recipe, settings | {k.replace("__", "."): v for k, v in overrides.items()})
+
+
+def best(folder):
+    return predictor.open_run(folder)[1][0].weights
+
+
+@pytest.mark.parametrize("devices", [1, 2, 4, 8])
+@pytest.mark.parametrize("giants", [0, 3])
+def test_an_epoch_has_every_graph_once_in_few_shapes_with_little_padding(devices, giants):
+    rng = np.random.default_rng(0)
+    nodes = np.r_[rng.lognormal(3, 0.7, 5003).clip(1, 200).astype(int), [3000] * giants]
+    sizes = np.stack([nodes, (nodes * rng.uniform(12, 14, len(nodes))).astype(int)], axis=1)
+    table = strata.Strata(*sizes.T, batch_size=128)
+    plan, keys, steps = table.plan(devices), program.shuffle_keys(0), table.table.shape[1]
+    ids = np.array(
+        [strata.draw(table.table, keys, np.int32(s), plan.strata) for s in range(2 * steps)]
+    )
+    first, second = ids[:steps], ids[steps:]
+    assert sorted(first[first >= 0]) == sorted(second[second >= 0]) == [*range(len(nodes))]
+    assert not {frozenset(batch) for batch in first} & {frozenset(batch) for batch in second}
+    alone = strata.draw(table.table, keys, np.int32(5), table.plan(1).strata)
+    assert sorted(alone) == sorted(ids[5])
+    needs = (sizes[first] * (first >= 0)[..., None]).reshape(steps, devices, -1, 2).sum(2).max(1)
+    rooms = [next(room for room in plan.rooms if (need <= room).all()) for need in needs]
+    assert len(plan.rooms) <= 3
+    padding = (1 - sizes.sum(axis=0) / (devices * np.sum(rooms, axis=0))).max()
+    # A giant fills one device while the others wait, whatever the shapes.
+    unavoidable = giants * (devices - 1) * 3000 / (devices * np.sum(rooms, axis=0)[0])
+    assert padding < 0.15 + unavoidable
+
+
+@pytest.mark.slow
+def test_crystals_from_training_to_screening_and_fine_tuning():
+    cells.folder("set", 120)
+    _, result = run(config("crystal_cgcnn", training_steps=400, optimizer__learning_rate=0.02))
+    assert result["metrics"]["test/mae"] < result["baselines"]["constant"]["test/mae"] / 5
+
+    # Unlike atoms tie for the last places in this cell.
+    cell = (
+        np.eye(3) * 4.0,
+        [[0, 0, 0], [0.5, 0, 0], [0, 0.5, 0], [0.5, 0.5, 0.5]],
+        ["Na", "Fe", "Cs", "Cl"],
+    )
+    turned = cell[0] @ Rotation.random(rng=0).as_matrix()
+    forms = [
+        cell,
+        (turned, np.array(cell[1])[::-1] + 0.377, cell[2][::-1]),
+        cells.supercell(*cell, np.array([[2, 1, 0], [0, 1, 1], [0, 0, 3]])),
+        cells.supercell(*cell, np.array([[1, 0, 0], [4, 1, 0], [-3, 2, 1]])),
+    ]
+    grid = np.stack(np.meshgrid(*[np.arange(9)] * 3), -1).reshape(-1, 1, 3)
+    forms.append((cell[0] * 9, ((grid + cell[1]) / 9).reshape(-1, 3), cell[2] * 9**3))
+    Path("new/deep").mkdir(parents=True)
+    for index, form in enumerate(forms):
+        Path(f"new/POSCAR_{index}").write_text(cells.poscar(*form))
+    Path("new/notes.txt").write_text("no crystal")
+    for name, atoms in {"a": ["Na 0 0 0 .5", "Au 0 0 0 .5"], "b": ["Qq 0 0 0 1"]}.items():
+        Path(f"new/deep/{name}.cif").write_text(cells.cif(40, atoms))
+    found = predictor.predict("run", "new")
+    assert found["id"][4:] == ["POSCAR_4", "deep/a.cif", "deep/b.cif"]
+    np.testing.assert_allclose(found["prediction"][:5], found["prediction"][0], rtol=1e-6)
+    assert found["lower"][0] < found["prediction"][0] < found["upper"][0]
+    assert found["note"][4:6] == ["", "no training crystal has Au"]
+    assert found["prediction"][6] is None
+    assert "'Qq', which is no element" in found["note"][6]
+
+    pd.DataFrame(
+        {"cif": [f"set/m{i}" for i in range(60)], "metal": ["sodium", "iron", "caesium"] * 20}
+    ).to_csv("few.csv", index=False)
+    options = {"init_from": "run", "freeze_backbone": True, "graph__radius": 5.0}
+    tuned, _ = run(config("crystal_cgcnn", data__path="few.csv", checkpoint_dir="tuned", **options))
+    assert tuned.experiment.featurisation["radius"] == 8
+    before, after = best("run"), best("tuned")
+    assert after.params.pop("cgcnn/output")["w"].shape == (128, 3)
+    assert not np.array_equal(
+        after.params.pop("cgcnn/hidden_0")["w"], before.params["cgcnn/hidden_0"]["w"]
+    )
+    assert_same_bits(
+        after, before._replace(params={name: before.params[name] for name in after.params})
+    )
+    with pytest.raises(UsageError, match=r"does not fit the model.*model.num_convs=1"):
+        job.prepare(config("crystal_cgcnn", init_from="run", model__num_convs=2))
+
+
+def test_a_shared_site_mixes_the_features_of_atom_init_json():
+    cells.folder("set", 20)
+    Path("set/m0.cif").write_text(cells.cif(4, ["Fe 0 0 0 0.5", "Na 0 0 0 0.25"]))
+    own = {"11": [4, 0], "26": [0, 2], "17": [1, 1], "55": [3, 3]}
+    Path("set/atom_init.json").write_text(json.dumps(own))
+    Path("test.csv").write_text("set/m1,1\nset/m2,2\n")
+    options = {"data__validation_path": "test.csv", "data__test_path": "test.csv"}
+    inputs = job.prepare(config("crystal_cgcnn", **options)).experiment.example_inputs()
+    assert inputs["atom_features"].tolist() == [[1, 1]]
+    expected = np.exp(-((4 - np.arange(41) * 0.2) ** 2) / 0.2**2)
+    np.testing.assert_allclose(inputs["bond_features"][0], expected, atol=1e-5)
+
+
+def molecules():
+    """Chains with made-up labels, of which some are missing; one is very long, and one is wrong."""
+    rng = np.random.default_rng(0)
+    smiles = ["".join(rng.choice([*"CCCCNO"], rng.integers(1, 9))) for _ in range(150)]
+    smiles[:2] = "C" * 90, "C" * 91
+    frame = pd.DataFrame({"smiles": smiles, "name": [f"m{i}" for i in range(150)]})
+    frame["a"] = frame["smiles"].str.contains("N").astype(float).mask(rng.random(150) < 0.3)
+    frame["b"] = frame["smiles"].str.contains("O").astype(float).mask(np.arange(150) % 7 == 3)
+    frame.loc[9, "smiles"] = "C1CC"
+    frame.to_csv("set.csv", index=False)
+
+
+@pytest.mark.slow
+def test_molecules_agree_on_any_device_count_in_both_forms_and_when_resumed():
+    molecules()
+    options = {
+        "optimizer__name": "sgd",
+        "optimizer__learning_rate": 0.05,
+        "optimizer__decay_steps": 20,
+    }
+    prepared, _ = run(config("molecule_gcn", checkpoint_dir="one", **options))
+    assert len(prepared.experiment.strata.plan(1).rooms) > 1
+    run(config("molecule_gcn", checkpoint_dir="four", model__name="pad_gcn", **options), devices=4)
+    assert_close(best("four"), best("one"))
+    for steps in (7, 20):
+        run(config("molecule_gcn", training_steps=steps, **options))
+    assert_same_bits(saved_experiment("run"), saved_experiment("one"))
+
+
+@pytest.mark.slow
+def test_missing_labels_are_masked_and_a_wrong_smiles_keeps_its_row():
+    molecules()
+    _, result = run(config("molecule_gcn", training_steps=800, data__test_fraction=0.3, seeds=2))
+    assert result["metrics"]["test/roc_auc"] > 0.99
+    tested = pd.read_csv("run/test_predictions.csv")
+    known = tested.dropna(subset="target_a")
+    assert 0 < len(known) == result["metrics"]["test/count_a"] < len(tested)
+    assert metrics.roc_auc_score(known["target_a"], known["positive_a"]) > 0.99
+
+    Path("new.csv").write_text("name,SMILES\nx,CCN\ny,C1CC\nz,\nw,C[Se]C\n")
+    found = predictor.predict("run", "new.csv", ["name"])
+    assert found["name"] == [*"xyzw"]
+    assert [None if p is None else float(p) for p in found["prediction_a"][:3]] == [1, None, None]
+    assert ["cannot parse" in found["note"][1], "empty" in found["note"][2]] == [True, True]
+    assert found["note"][3] == "no training molecule has Se"
+
+
+@pytest.mark.parametrize(
+    ("recipe", "overrides", "message"),
+    [
+        ("crystal_cgcnn", {"data__path": None}, "needs crystals: give --config.data.path"),
+        ("crystal_cgcnn", {"data__path": "."}, "has no id_prop.csv"),
+        ("crystal_cgcnn", {"data__split": "scaffold"}, "unknown value 'scaffold'"),
+        ("molecule_gcn", {"data__target": None}, "say which column"),
+        ("molecule_gcn", {"data__column": "name"}, "Check data.column"),
+        ("molecule_gcn", {"data__split": "scaffold"}, "change data.split"),
+        ("molecule_gcn", {"model__pooling_method": "median"}, "expected one of mean"),
+    ],
+)
+def test_wrong_settings_are_refused(recipe, overrides, message):
+    molecules()
+    with pytest.raises(UsageError, match=message):
+        job.prepare(config(recipe, **overrides))
