@@ -1,6 +1,6 @@
 """ResNet-20's training step at batch 128: through the harness, in stock Haiku, and in PyTorch.
 
-    python benchmarks/resnet_step.py [--peer-python=PYTHON_WITH_TORCH] [--rounds=3]
+    .venv/bin/python benchmarks/resnet_step.py [--peer=PYTHON_WITH_TORCH] [--rounds=3]
 
 Each is timed in a process of its own, in turn. The harness's step includes drawing and augmenting
 the batch, weight decay and metrics; the others have a fixed batch and plain momentum.
@@ -88,7 +88,7 @@ def milliseconds(step: Callable[[int], Any]) -> float:
 def main() -> None:
     """Prints each one's median, range and ratio to the harness."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peer-python")
+    parser.add_argument("--peer")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", type=int, help="time the harness on N devices, or with 0 Haiku")
     arguments = parser.parse_args()
@@ -97,9 +97,9 @@ def main() -> None:
         return
     names = {"harness": 1, "harness, 2 CPU devices": 2, "stock Haiku": 0}
     commands = {name: [sys.executable, __file__, f"--only={n}"] for name, n in names.items()}
-    if arguments.peer_python:
+    if arguments.peer:
         peer = Path(__file__).with_name("resnet_step_peer.py")
-        commands["PyTorch"] = [arguments.peer_python, str(peer), str(STEPS)]
+        commands["PyTorch"] = [arguments.peer, str(peer), str(STEPS)]
     times: dict[str, list[float]] = {name: [] for name in commands}
     for _ in range(arguments.rounds):
         for name, command in commands.items():

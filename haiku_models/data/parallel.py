@@ -15,7 +15,8 @@ import rich.progress
 
 logger = logging.getLogger(__name__)
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 _SECONDS_BETWEEN_LINES = 10.0
 
 
@@ -33,7 +34,7 @@ def in_threads(
     pool = concurrent.futures.ThreadPoolExecutor(workers)
     try:
         while some := list(itertools.islice(remaining, chunk)):
-            pending.append(pool.submit(list, map(function, some)))
+            pending.append(pool.submit(lambda part: list(map(function, part)), some))
             if len(pending) > 2 * workers:
                 yield from pending.popleft().result()
         while pending:

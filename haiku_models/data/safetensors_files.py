@@ -28,6 +28,7 @@ class Checkpoint(NamedTuple):
 
 def load(key: str, name: str) -> Checkpoint:
     """Reads a file, a folder that holds model.safetensors, or the hub's `[hub:]OWNER/NAME`."""
+    import huggingface_hub.errors
     import safetensors.numpy
 
     path, repository = Path(name).expanduser(), name.removeprefix(HUB_PREFIX)
@@ -40,10 +41,15 @@ def load(key: str, name: str) -> Checkpoint:
     looks_local = path.exists() or path.suffix.lower() == ".safetensors" or name.startswith(".")
     from_hub = not looks_local and bool(_REPOSITORY.fullmatch(repository))
     if from_hub:
-        file, config = (hub_file(key, repository, wanted) for wanted in (_WEIGHTS, _CONFIG))
+        file = hub_file(key, repository, _WEIGHTS)
+        try:
+            hub_file(key, repository, _CONFIG)
+        except UsageError as error:
+            if not isinstance(error.__cause__, huggingface_hub.errors.RemoteEntryNotFoundError):
+                raise
     else:
         file = path / _WEIGHTS if path.is_dir() else path
-        config = file.with_name(_CONFIG)
+    config = file.with_name(_CONFIG)
     if not file.is_file():
         raise UsageError(
             f"{key}: there is no file {file}. Expected a .safetensors file, or a name on the "

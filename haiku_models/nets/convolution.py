@@ -115,12 +115,13 @@ def _derivative(
 ) -> tuple[jax.Array, jax.Array]:
     (x, w), (dx, dw) = primals, tangents
     y, terms = _on_cpu(x, w, window), []
+    size = y.shape[1], y.shape[2]
     if not isinstance(dx, jax.custom_derivatives.SymbolicZero):
-        terms.append(_linear_in_input(dx, w, window, y.shape[1:3]))
+        terms.append(_linear_in_input(dx, w, window, size))
     if not isinstance(dw, jax.custom_derivatives.SymbolicZero):
         # Without the checkpoint, its copies of the input would be kept for the backward pass.
         linear = jax.checkpoint(_linear_in_kernel, static_argnums=(2, 3), prevent_cse=False)
-        terms.append(linear(x, dw, window, y.shape[1:3]))
+        terms.append(linear(x, dw, window, size))
     return y, functools.reduce(jnp.add, terms)
 
 

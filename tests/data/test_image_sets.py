@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from haiku_models.data import cache
-from haiku_models.data.images import arrays, dataset, decoding
+from haiku_models.data.images import arrays, dataset, decoding, opening
 from haiku_models.data.images.spec import ImageSpec
 from haiku_models.data.images.views import View
 from haiku_models.errors import UsageError
@@ -86,6 +86,49 @@ def test_parts_in_folders_share_the_training_classes(caplog):
         load("set")
 
 
+@pytest.mark.parametrize(
+    ("train", "test"), [("training_set", "test_set"), ("train/train", "test/test"), (".", "test")]
+)
+def test_parts_as_downloads_name_them(train, test):
+    class_folders(f"set/{train}")
+    class_folders(f"set/{test}", 6, seed=1)
+    data = load("set")
+    assert data.classes == ("blue", "green", "red")
+    assert sizes(data) == {"train": 27, "validation": 3, "test": 6}
+
+
+def test_images_in_two_parts_are_reported(caplog):
+    class_folders("set")
+    load("set")
+    assert "flatters" not in caplog.text
+    load("set", test_path="set")
+    assert "27 of the 30 test images are also in the train part" in caplog.text
+
+
+def test_a_passing_fault_is_not_remembered(monkeypatch):
+    class_folders("set")
+    with monkeypatch.context() as patch:
+        patch.setattr(decoding, "FORMATS", ["JPEG"])
+        with pytest.raises(UsageError, match="30 corrupt"):
+            load("set")
+    assert sizes(load("set"))["train"] == 24
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [
+        ((9, 7, 3), (1, 9, 7, 3)),
+        ((16, 16), (1, 16, 16, 1)),
+        ((5, 64), (5, 8, 8, 1)),
+        ((5, 8, 8), (5, 8, 8, 1)),
+        ((2, 13, 8, 8), (2, 8, 8, 13)),
+    ],
+)
+def test_an_array_may_be_one_image_or_several(stored, expected):
+    np.save("new.npy", np.zeros(stored))
+    assert opening.unlabelled("new.npy", (8, 8, 1)).images.shape == expected
+
+
 def test_train_may_be_a_class():
     class_folders("set", names=("bus", "train"))
     assert load("set").classes == ("bus", "train")
@@ -127,6 +170,8 @@ def test_arrays_as_people_save_them_equal_plain_ones():
     ]:
         np.savez_compressed("variant.npz", **variant)
         assert contents(load("variant.npz")) == expected, list(variant)
+    np.savez("named.npz", images=images, labels=labels, image_ids=labels, classes=[*"xyz"])
+    assert load("named.npz").classes == ("x", "y", "z")
 
 
 def test_a_dark_test_array_is_scaled_as_the_training_array_is():
@@ -217,6 +262,7 @@ def test_tfds_splits_are_used_once(prepared):
     for options, message in [
         ({"validation_split": "train[90%:]"}, "share examples"),
         ({"train_split": "trian"}, "Unknown split 'trian'"),
+        ({"train_split": "train[50:10]"}, "selects no example"),
         ({"target": "labl"}, "Did you mean 'label'"),
         ({"tfds_dir": "empty"}, "tfds build cifar10_small --data_dir=empty"),
     ]:

@@ -4,6 +4,7 @@ Axes: N images, H height, W width, C channels.
 """
 
 import gzip
+import logging
 import math
 import re
 import struct
@@ -19,8 +20,11 @@ from haiku_models.data.images.folders import PART_NAMES
 from haiku_models.data.images.sources import NO_LABEL, Source
 from haiku_models.errors import UsageError, check_choice, listing
 
+logger = logging.getLogger(__name__)
+
 MAX_BYTES = 2**33
 _MOST_CHANNELS = 4
+_OVERSHOOT = 0.25  # Resizing takes values a little beyond black and white.
 _IMAGE_WORDS = frozenset({"x", "image", "images", "imgs", "data", "inputs"})
 _LABEL_WORDS = frozenset({"y", "label", "labels", "target", "targets"})
 _IDX_NAME = re.compile(r".*images.idx[34].ubyte(\.gz)?", re.IGNORECASE)
@@ -41,7 +45,7 @@ class Arrays(Source):
             finite = np.isfinite(self.images)
             low, high = (f(where=finite, initial=0) for f in (self.images.min, self.images.max))
             wide = 1 / 257 if self.images.dtype == np.uint16 and high > 255 else 1.0
-            self.scale = 255.0 if low >= 0 and high <= 1 else wide
+            self.scale = 255.0 if low >= -_OVERSHOOT and high <= 1 + _OVERSHOOT else wide
 
     def __len__(self) -> int:
         return len(self.images)
@@ -64,33 +68,70 @@ def builtin(key: str, path: str) -> dict[str, Source]:
     return {"train": Arrays(path, (digits.images * 255 / 16).round().astype("u1"), digits.target)}
 
 
-def numpy_file(path: Path, *, labelled: bool = True) -> dict[str, Source]:
+def numpy_file(path: Path) -> dict[str, Source]:
     """Returns the parts of a file with arrays named as `x` and `y`, or `train_images` and so on."""
     named = _load(path)
-    found: dict[tuple[str, str], np.ndarray] = {}
-    for name, array in named.items():
-        words = set(re.split(r"[^a-z0-9]+", name.lower()))
-        part = next((PART_NAMES[word] for word in sorted(words) if word in PART_NAMES), "train")
-        if words & _LABEL_WORDS or name == "arr_1":
-            role = "names" if "names" in words else "labels"
-        else:
-            role = "images" if words & _IMAGE_WORDS or name == "arr_0" or len(named) == 1 else ""
-        if role and found.setdefault((part, role), array) is not array:
-            raise UsageError(f"{path}: has two arrays of {part} {role}, one of them {name!r}.")
-    present = [part for part, role in found if role == "images"]
-    if not present or (labelled and any((part, "labels") not in found for part in present)):
+    found = _roles(path, named)
+    present = [part for part, role in found if role == "images" and (part, "labels") in found]
+    if not present:
         raise UsageError(
             f"{path}: expected arrays named `images` and `labels`, `x` and `y`, or `x_train`, "
             f"`y_train`, `x_test` and `y_test`; it has {listing(list(named)) or 'none'}."
         )
-    return {
-        part: Arrays(
-            f"{path} ({part})" if len(present) > 1 else str(path),
-            found[part, "images"],
-            found[part, "labels"] if labelled else None,
+    parts = {}
+    for part in present:
+        title = f"{path} ({part})" if len(present) > 1 else str(path)
+        parts[part] = Arrays(title, named[found[part, "images"]], named[found[part, "labels"]])
+    used = {name for (part, role), name in found.items() if part in present and role != "names"}
+    if key := found.get(("train", "names")):
+        names = dict(enumerate(_texts(named[key].ravel())))
+        if all(
+            label.isdigit() and int(label) in names for p in parts.values() for label in p.classes
+        ):
+            used.add(key)
+            for source in parts.values():
+                source.classes = tuple(names[int(label)] for label in source.classes)
+    if unused := [name for name in named if name not in used]:
+        logger.warning("%s: not using the arrays %s.", path, listing(unused))
+    return dict(parts)
+
+
+def unlabelled_numpy_file(path: Path, shape: tuple[int, int, int]) -> Source:
+    """Returns a file's one array of images, or its one image, for a model that takes `shape`."""
+    named = _load(path)
+    names = [name for (_, role), name in _roles(path, named).items() if role == "images"]
+    if len(names) != 1:
+        raise UsageError(
+            f"{path}: expected one array, or one named `images`; it has {listing(list(named))}."
         )
-        for part in present
-    }
+    array = named[names[0]]
+    is_flattened = array.ndim == 2 and array.shape[1] == shape[0] * shape[1] != shape[1]
+    has_channels = (
+        array.ndim == 3 and array.shape[2] in (1, 3, shape[2]) and array.shape[1:] != shape[:2]
+    )
+    is_single = (array.ndim == 2 and not is_flattened) or has_channels
+    return Arrays(str(path), array[None] if is_single else array, None)
+
+
+def _roles(path: Path, named: Mapping[str, np.ndarray]) -> dict[tuple[str, str], str]:
+    """The arrays' names, by their part and by whether they are "images", "labels" or "names"."""
+    found: dict[tuple[str, str], str] = {}
+    for name in named:
+        words = set(re.split(r"[^a-z0-9]+", name.lower()))
+        part = next((PART_NAMES[word] for word in sorted(words) if word in PART_NAMES), "train")
+        if name == "classes" or ("names" in words and words & {*_LABEL_WORDS, "class"}):
+            role = "names"
+        elif words & _LABEL_WORDS or name == "arr_1":
+            role = "labels"
+        elif named[name].ndim > 1 and (words & _IMAGE_WORDS or name == "arr_0" or len(named) == 1):
+            role = "images"
+        else:
+            continue
+        if found.setdefault((part, role), name) != name:
+            raise UsageError(
+                f"{path}: both {found[part, role]} and {name} could be the {part} {role}."
+            )
+    return found
 
 
 def idx_files(path: Path) -> list[Path]:
@@ -178,7 +219,8 @@ def _as_images(title: str, array: np.ndarray) -> np.ndarray:
         )
     if array.ndim == 3:
         return array[..., None]
-    channels_first = array.shape[1] <= _MOST_CHANNELS < array.shape[3]
+    _, first, middle, last = array.shape
+    channels_first = last > _MOST_CHANNELS and (first <= _MOST_CHANNELS or first != middle == last)
     return np.moveaxis(array, 1, 3) if channels_first else array
 
 
@@ -198,5 +240,8 @@ def _as_labels(title: str, array: np.ndarray, count: int) -> tuple[tuple[str, ..
             )
         array = array.astype(np.int64)
     values, labels = np.unique(array, return_inverse=True)
-    names = (v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values)
-    return tuple(names), labels
+    return _texts(values), labels
+
+
+def _texts(values: np.ndarray) -> tuple[str, ...]:
+    return tuple(v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values)

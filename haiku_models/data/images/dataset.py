@@ -5,6 +5,7 @@ Axes: N images of a part, H height, W width, C channels.
 
 import dataclasses
 import hashlib
+import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -92,6 +93,8 @@ def load(spec: ImageSpec) -> ImageDataset:
         rescale(source, scale)
         surveys[name] = survey.of(source, spec.threads)
     _report_corrupt(sources, surveys, spec.skip_corrupt)
+    for name, found in surveys.items():
+        require_channels(sources[name].title, found.channels, surveys["train"].channels)
 
     parts = {}
     for name, source in sources.items():
@@ -109,7 +112,18 @@ def load(spec: ImageSpec) -> ImageDataset:
     for name in sorted(sources):
         digests[keys[name]].update(f"{name} {surveys[name].digest}".encode())
     fingerprints = {key: digest.hexdigest() for key, digest in digests.items()}
-    return ImageDataset(_split(parts, spec), train.classes, surveys["train"], scale, fingerprints)
+    parts = _split(parts, spec)
+    _warn_of_copies(parts, {sources[name]: found.hashes for name, found in surveys.items()})
+    return ImageDataset(parts, train.classes, surveys["train"], scale, fingerprints)
+
+
+def require_channels(title: str, found: int, wanted: int) -> None:
+    """Refuses images whose channels cannot be made the model's. Grey and RGB can."""
+    if found and found != wanted and {found, wanted} != {1, 3}:
+        raise UsageError(
+            f"{title}: has {counted(found, 'channel')}, where the model takes {wanted}. Save it "
+            "with those, as images[..., :3] drops transparency."
+        )
 
 
 def rescale(source: Source, scale: float | None) -> None:
@@ -136,7 +150,8 @@ def _open(spec: ImageSpec) -> tuple[dict[str, Source], dict[str, str]]:
     for name in ("validation", "test"):
         if (path := getattr(spec, f"{name}_path")) is not None:
             keys[name] = f"data.{name}_path"
-            found = opening.labelled(keys[name], path, spec)
+            unset = {f"{part}_split": None for part in splits.PARTS if part != name}
+            found = opening.labelled(keys[name], path, dataclasses.replace(spec, **unset))  # type: ignore[arg-type]
             if name not in found and len(found) > 1:
                 raise UsageError(f"{keys[name]}: {path} has {' and '.join(found)} parts. Name one.")
             sources[name] = found.get(name) or next(iter(found.values()))
@@ -180,6 +195,19 @@ def _part(source: Source, found: Survey, train: Source) -> Part:
         )
     renumbered = np.array([numbers.get(name, NO_LABEL) for name in source.classes], np.int32)
     return Part(source, indices, renumbered[found.labels[indices]])
+
+
+def _warn_of_copies(parts: Mapping[str, Part], hashes: Mapping[Source, np.ndarray]) -> None:
+    own = {name: hashes[part.source][part.indices] for name, part in parts.items()}
+    for earlier, later in itertools.combinations([name for name in splits.PARTS if name in own], 2):
+        if len(copies := np.flatnonzero(np.isin(own[later], own[earlier]))):
+            part = parts[later]
+            logger.warning(
+                "%s of the %s %s images are also in the %s part, which flatters the score. "
+                "One is %s.",
+                *(f"{len(copies):,}", f"{len(part):,}", later, earlier),
+                part.source.place(int(part.indices[copies[0]])),
+            )
 
 
 def _split(given: Mapping[str, Part], spec: ImageSpec) -> dict[str, Part]:

@@ -44,7 +44,8 @@ class Picture(NamedTuple):
 def is_image(path: Path) -> bool:
     """Whether a file begins as an image does."""
     try:
-        with Image.open(path, formats=FORMATS):
+        # A text can begin as a PPM file does.
+        with Image.open(path, formats=[name for name in FORMATS if name != "PPM"]):
             return True
     except Image.DecompressionBombError:
         return True
@@ -80,6 +81,8 @@ def decode(data: bytes, background: int = 255, least_side: float | None = None) 
         raise UnreadableError(f"is none of {', '.join(FORMATS)}") from error
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise UnreadableError(f"has over {MAX_PIXELS:,} pixels: make it smaller") from error
+    except MemoryError:
+        raise
     except Exception as error:
         raise UnreadableError(f"is damaged ({error})") from error
     if pixels.dtype != np.uint8 and not np.isfinite(pixels).all():
@@ -97,7 +100,8 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
 
 def _pixels(image: Image.Image, background: int) -> np.ndarray:
     if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion would clip these.
-        return np.asarray(image, np.float32) / np.float32(1 if image.mode == "F" else 257)
+        has_16_bits = ";16" in image.mode or image.format == "PPM"
+        return np.asarray(image, np.float32) / np.float32(257 if has_16_bits else 1)
     mode = "L" if image.mode in _GREY else "RGB"
     if image.has_transparency_data:
         canvas = Image.new("RGBA", image.size, (*[background] * 3, 255))

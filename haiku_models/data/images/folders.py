@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 _ENDING = re.compile(
     r".*\.(jp(e?g|e|2)|jfif|png|webp|bmp|gif|tiff?|p[pgb]m|avif|hei[cf])", re.I | re.S
 )
+_MOST_WRAPPERS = 3
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 PART_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -74,26 +75,35 @@ def unlabelled(path: Path) -> Files:
 
 def parts(key: str, root: Path) -> dict[str, Source]:
     """Returns a folder's parts by their names in `splits.PARTS`; if it has none, as "train"."""
+    root = _unwrapped(root) if key == "data.path" else root
     folders = _subfolders(root)
-    if key == "data.path" and len(folders) == 1 and _subfolders(folders[0]):
-        return parts(key, folders[0])  # An archive often unpacks into a folder of its own.
     named: dict[str, Path] = {}
     for folder in folders:
-        if (part := PART_NAMES.get(folder.name.lower())) and named.setdefault(
-            part, folder
-        ) != folder:
+        if (part := _part_name(folder)) and named.setdefault(part, folder) != folder:
             raise UsageError(
                 f"{key}: {named[part]} and {folder} are both the {part} part. Move one."
             )
+    others = [folder for folder in folders if folder not in named.values()]
     # Trains are a class, too: CIFAR-100 and Pascal VOC have it.
-    if "train" not in named or not (len(named) > 1 or _subfolders(named["train"])):
-        return {"train": _classes(key, root)}
-    if others := [folder.name for folder in folders if folder not in named.values()]:
-        logger.warning("%s: leaving out %s, beside the parts.", root, listing(others))
-    found: dict[str, Source] = {}
+    if "train" not in named or not _subfolders(named["train"]):
+        if len(named) > 1 and not others:
+            raise _no_classes(key, named.get("train", root))
+        named = {part: folder for part, folder in named.items() if _subfolders(folder)}
+        rest = [folder for folder in folders if folder not in named.values()]
+        found: dict[str, Source] = {"train": _classes(key, root, rest)}
+    else:
+        train = _unwrapped(named.pop("train"))
+        found = {"train": _classes(key, train, _subfolders(train))}
+        if others:
+            logger.warning(
+                "%s: leaving out %s, beside the parts.", root, listing([f.name for f in others])
+            )
     for part, folder in named.items():
-        if part == "train" or _subfolders(folder):
-            found[part] = _classes(key, folder)
+        is_wrapped = [_part_name(inner) for inner in _subfolders(folder)] == [part]
+        folder = _unwrapped(folder) if is_wrapped else folder
+        classes = _subfolders(folder)
+        if len(classes) > 1 or any(_class_name(f) in found["train"].classes for f in classes):
+            found[part] = _classes(key, folder, classes)
         else:
             logger.warning(
                 "%s: has no class folders, so it is left out. Use predict on it.", folder
@@ -101,28 +111,54 @@ def parts(key: str, root: Path) -> dict[str, Source]:
     return found
 
 
-def _classes(key: str, root: Path) -> Files:
+def _part_name(folder: Path) -> str | None:
+    """Reads "train", and above class folders also "training_set" and "seg_test"."""
+    words = re.split(r"[^a-z]+", folder.name.lower())
+    found = {PART_NAMES[word] for word in words if word in PART_NAMES}
+    return found.pop() if len(found) == 1 and (len(words) == 1 or _subfolders(folder)) else None
+
+
+def _unwrapped(folder: Path) -> Path:
+    """An archive often unpacks into a folder of its own."""
+    for _ in range(_MOST_WRAPPERS):
+        if len(inner := _subfolders(folder)) == 1 and _subfolders(inner[0]):
+            folder = inner[0]
+    return folder
+
+
+def _class_name(folder: Path) -> str:
+    """macOS stores accents apart from their letters, and other systems joined."""
+    return unicodedata.normalize("NFC", _text(folder.name))
+
+
+def _classes(key: str, root: Path, folders: Sequence[Path]) -> Files:
     names: list[str] = []
     labels: list[int] = []
     classes: dict[str, int] = {}
-    for folder in _subfolders(root):
+    for folder in folders:
         if found := [f"{folder.name}/{name}" for name in _images(folder)]:
             names += found
-            # macOS stores accents apart from their letters, and other systems joined.
-            name = unicodedata.normalize("NFC", _text(folder.name))
-            labels += [classes.setdefault(name, len(classes))] * len(found)
+            labels += [classes.setdefault(_class_name(folder), len(classes))] * len(found)
         else:
             logger.warning("%s: holds no image, so it is no class.", _text(str(folder)))
-    loose = sum(entry.is_file() and _is_image(entry) for entry in _entries(root))
     if not names:
-        found_text = f"{counted(loose, 'image')} in no class folder" if loose else "no image"
-        raise UsageError(
-            f"{key}: {root} holds {found_text}. Expected a folder for each class, as in "
-            "cats/1.jpg and dogs/2.jpg, or IDX files."
-        )
-    if loose:
+        raise _no_classes(key, root)
+    if loose := _loose_images(root):
         logger.warning("%s: leaving out %s in no class folder.", root, counted(loose, "image"))
     return Files(root, names, labels, tuple(classes))
+
+
+def _no_classes(key: str, root: Path) -> UsageError:
+    loose = _loose_images(root)
+    found = f"{counted(loose, 'image')} in no class folder" if loose else "no image"
+    return UsageError(
+        f"{key}: {root} holds {found}. Expected a folder for each class, as in cats/1.jpg and "
+        "dogs/2.jpg, or IDX files."
+    )
+
+
+def _loose_images(folder: Path) -> int:
+    return sum(entry.is_file() and _is_image(entry) for entry in _entries(folder))
 
 
 def _images(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[str]:

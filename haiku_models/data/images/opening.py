@@ -33,7 +33,7 @@ def labelled(key: str, path: str, spec: ImageSpec) -> dict[str, Source]:
     )
 
 
-def unlabelled(path: str) -> Source:
+def unlabelled(path: str, shape: tuple[int, int, int]) -> Source:
     """Returns the images to predict for: a file, a folder at any depth, or an array of them."""
     place = _existing("", path)
     if place.is_dir():
@@ -42,10 +42,7 @@ def unlabelled(path: str) -> Source:
         return arrays.idx(files, labelled=False)["train"]
     if place.suffix.lower() not in _NUMPY:
         return folders.unlabelled(place)
-    parts = arrays.numpy_file(place, labelled=False)
-    if len(parts) > 1:
-        raise UsageError(f"{path}: holds {' and '.join(parts)} images. Save one part by itself.")
-    return next(iter(parts.values()))
+    return arrays.unlabelled_numpy_file(place, shape)
 
 
 def _existing(prefix: str, path: str) -> Path:

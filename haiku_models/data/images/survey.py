@@ -1,6 +1,7 @@
 """One pass over a set before training: its labels, its hash, and every image that is corrupt."""
 
 import collections
+import functools
 import hashlib
 import json
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from haiku_models.data.images import decoding
 from haiku_models.data.images.decoding import UnreadableError
 from haiku_models.data.images.sources import NO_LABEL, Source
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 
 
 class Survey(NamedTuple):
@@ -21,6 +22,7 @@ class Survey(NamedTuple):
 
     Attributes:
       labels: [N], with `NO_LABEL` for an image that has none or is unreadable.
+      hashes: [N], 64 bits of each image as it is stored.
       unreadable: why, by index.
       digest: a hash of the images as they are stored and their classes, in order.
       shape: the height and width of all images, if they have one.
@@ -30,6 +32,7 @@ class Survey(NamedTuple):
     """
 
     labels: np.ndarray
+    hashes: np.ndarray
     unreadable: dict[int, str]
     digest: str
     shape: tuple[int, int] | None
@@ -46,38 +49,50 @@ def of(source: Source, workers: int) -> Survey:
         found = _scan(source, workers if stamp else 1)
         if stamp:
             cache.put("images", key, found)
+    elif any(
+        isinstance(_examine(source, i), tuple)
+        for i, _ in json.loads(str(found["facts"]))["unreadable"]
+    ):
+        found = _scan(source, workers)  # The fault was a passing one, as of a network disk.
+        cache.put("images", key, found)
     facts = json.loads(str(found["facts"]))
     facts["unreadable"] = dict(facts["unreadable"])
     facts["shape"] = facts["shape"] and tuple(facts["shape"])
-    return Survey(found["labels"], **facts)
+    return Survey(found["labels"], found["hashes"], **facts)
+
+
+def _examine(source: Source, index: int) -> Any:
+    """Returns an image's label, hash, shape, channels and depth, or why it is unreadable."""
+    try:
+        stored, label = source.read(index)
+        if isinstance(stored, bytes):
+            pixels, shape = decoding.decode(stored, least_side=1)
+        else:
+            pixels, shape, stored = stored, stored.shape[:2], stored.tobytes()
+    except UnreadableError as error:
+        return str(error)
+    if label >= len(source.classes):
+        return f"has the label {label}, of {len(source.classes)} classes"
+    return label, hashlib.sha256(stored).digest(), shape, pixels.shape[2], pixels.dtype != "u1"
 
 
 def _scan(source: Source, workers: int) -> cache.Arrays:
-    def examine(index: int) -> Any:
-        try:
-            stored, label = source.read(index)
-            if isinstance(stored, bytes):
-                pixels, shape = decoding.decode(stored, least_side=1)
-            else:
-                pixels, shape, stored = stored, stored.shape[:2], stored.tobytes()
-        except UnreadableError as error:
-            return str(error)
-        if label >= len(source.classes):
-            return f"has the label {label}, of {len(source.classes)} classes"
-        return label, hashlib.sha256(stored).digest(), shape, pixels.shape[2], pixels.dtype != "u1"
-
     count = len(source)
     labels, unreadable, digest = np.full(count, NO_LABEL, np.int32), [], hashlib.sha256()
+    hashes = np.zeros(count, np.uint64)
     shapes: set[tuple[int, int]] = set()
     sides: collections.Counter[int] = collections.Counter()
     channels, is_deep = 0, False
-    results = parallel.in_threads(examine, range(count), workers, chunk=64)
+    results = parallel.in_threads(
+        functools.partial(_examine, source), range(count), workers, chunk=64
+    )
     for index, result in enumerate(parallel.tracked(results, count, "Checking images")):
         if isinstance(result, str):
             unreadable.append((index, result))
             continue
         labels[index], content, shape, its_channels, its_deep = result
         digest.update(content)
+        hashes[index] = int.from_bytes(content[:8])
         sides[min(shape)] += 1
         if len(shapes) < 2:
             shapes.add(shape)
@@ -91,4 +106,4 @@ def _scan(source: Source, workers: int) -> cache.Arrays:
         "channels": channels,
         "is_deep": is_deep,
     }
-    return {"labels": labels, "facts": np.array(json.dumps(facts))}
+    return {"labels": labels, "hashes": hashes, "facts": np.array(json.dumps(facts))}

@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import re
+import resource
 import shlex
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from haiku_models.errors import UsageError, check_choice, listing, nearest
 logger = logging.getLogger(__name__)
 
 PREFIX = "tfds:"
+_OPEN_FILES = 10_240
 _INFO = "dataset_info.json"
 _VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
 
@@ -39,12 +41,12 @@ class Split(Source):
         self.classes = tuple(builder.info.features[self._label_key].names)
         try:
             self._shards = builder.info.splits[split].file_instructions
-        except (ValueError, KeyError, AssertionError) as error:
+        except (ValueError, KeyError, AssertionError, NotImplementedError) as error:
             raise UsageError(
                 f"{key}: {str(error).splitlines()[0].partition(' See format')[0]} Write a split as "
                 "train, train[:80%], train[100:200] or train+test."
             ) from error
-        if not self._shards:
+        if min((shard.take for shard in self._shards), default=0) < 1:
             raise UsageError(f"{key}: {split!r} selects no example of {builder.name}.")
         if missing := [s.filename for s in self._shards if not Path(s.filename).is_file()]:
             raise UsageError(f"{key}: {listing(missing, 3)}: missing. Copy the whole set.")
@@ -104,7 +106,7 @@ def _refuse_overlap(opened: dict[str, Split]) -> None:
     ]
     spans.sort(key=lambda span: span[1:])
     for (part, file, _, stop), (other, next_file, start, _) in zip(spans, spans[1:], strict=False):  # noqa: RUF007
-        if part != other and file == next_file and start < stop:
+        if file == next_file and start < stop:
             raise UsageError(
                 f"data.{part}_split and data.{other}_split share examples ({opened[part].title}; "
                 f"{opened[other].title}). Give each its own, as train[:90%] and train[90%:]."
@@ -182,6 +184,12 @@ def _records(shard: Any) -> Any:
         raise UsageError(f"{path}: expected the file format tfrecord or array_record.")
     from array_record.python.array_record_data_source import ArrayRecordDataSource
 
+    # Each shard stays open, and ImageNet has more of them than the usual soft limit allows.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _OPEN_FILES:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (_OPEN_FILES if hard < 0 else min(_OPEN_FILES, hard), hard)
+        )
     try:
         records = ArrayRecordDataSource(str(path))
         if len(records) != shard.examples_in_shard:

@@ -97,7 +97,8 @@ class View:
         if pixels.shape[:2] != (self.height, self.width) or box != (0, 0, *size):
             whole = pixels.dtype == np.uint8 and pixels.shape[2] == 3
             planes = [pixels] if whole else np.moveaxis(pixels, 2, 0)
-            pixels = np.dstack([Image.fromarray(p).resize(size, method, box) for p in planes])
+            resized = (Image.fromarray(plane).resize(size, method, box) for plane in planes)
+            pixels = np.dstack([np.asarray(plane) for plane in resized])
         found = pixels.shape[2]
         if (found, self.channels) == (3, 1):
             pixels = (pixels @ _LUMA)[..., None]

@@ -30,7 +30,7 @@ def _one_block(size: sizes.Size, **more: Any) -> Cases:
     """The model cut down to one narrow block. Models that differ only in size share this form."""
     arguments = size.arguments
     bottleneck, has_frn = arguments.get("bottleneck", True), arguments.get("norm") == "frn"
-    options = {
+    options: dict[str, Any] = {
         "blocks_per_group": (1,),
         "channels_per_group": (_WIDTH,),
         "use_projection": (False,),

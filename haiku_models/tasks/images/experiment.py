@@ -155,7 +155,8 @@ class ImageExperiment(GradientExperiment):
         return self._last_test[1].metrics(part.labels, len(self.setup.classes))
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
-        parts, scores = self.dataset.parts, {}
+        parts = self.dataset.parts
+        scores: dict[str, float] = {}
         for name in ("validation", "test")[: len(parts) - 1]:
             labels = parts["train"].labels, parts[name].labels
             scores |= mean_metrics(name, [scoring.constant(*labels, len(self.setup.classes))])
@@ -176,13 +177,13 @@ class ImageExperiment(GradientExperiment):
     def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
         if keep:
             raise UsageError("--keep: images have no columns. Each row's id is its file's name.")
-        source = opening.unlabelled(path)
         weights = [best.weights for best in bests]
         if weights:
             self.require_stored_preprocessing()
         elif self._start:  # There is no run: these are pretrained weights, with their own head.
             self._check_model()
             weights = [self._start.weights]
+        source = opening.unlabelled(path, self.setup.view.shape)
         dataset.rescale(source, self.setup.scale)
         view, notes = self.setup.view, [""] * len(source)
 
@@ -274,7 +275,7 @@ class ImageExperiment(GradientExperiment):
                         pixels, (max(count, size // _BATCHES_AT_ONCE), *pixels.shape[1:])
                     )
                 each = [self.map_examples(self._probabilities, w, pixels)[:count] for w in seeds]
-                yield Verdicts.of(np.mean(each, 0, np.float64), truth[start : start + size])
+                yield Verdicts.of(np.stack(each).mean(0, float), truth[start : start + size])
 
         return Verdicts.joined(chunks())
 

@@ -4,18 +4,23 @@ Axes: C channels.
 """
 
 import dataclasses
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
+from haiku_models.data.images import dataset
 from haiku_models.data.images.dataset import ImageDataset, Part
 from haiku_models.data.images.spec import ImageSpec
 from haiku_models.data.images.views import View
 
+logger = logging.getLogger(__name__)
+
 KIND = "images"
 _LARGEST_SIDE = {"imagenet": 224, "small": 64}
-_SAMPLED_IMAGES = 1000
+_SAMPLED_IMAGES = 500
+_MOST_CONTRAST = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +50,8 @@ class Setup:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         """Reads preprocessing.json."""
-        fields = {key: value for key, value in stored.items() if key != "kind"}
-        return cls(**fields | {"view": View(**stored["view"])})
+        fields = {key: value for key, value in stored.items() if key not in ("kind", "view")}
+        return cls(**fields, view=View(**stored["view"]))
 
 
 def fit(
@@ -71,9 +76,16 @@ def fit(
     }
     changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     view = dataclasses.replace(view, **changes)
-    mean, std = (
-        (earlier.mean, earlier.std) if earlier else _moments(data.parts["train"], view, spec)
-    )
+    dataset.require_channels(str(spec.path), found.channels, view.channels)
+    mean, std = _moments(data.parts["train"], view, spec)
+    if earlier is not None:
+        if not 1 / _MOST_CONTRAST < np.mean(std) / np.mean(earlier.std) < _MOST_CONTRAST:
+            logger.warning(
+                "These pixels have a mean of %.3g and a spread of %.3g, and the weights expect "
+                "%.3g and %.3g. Scale the images to 0 to 255.",
+                *map(np.mean, (mean, std, earlier.mean, earlier.std)),
+            )
+        mean, std = list(earlier.mean), list(earlier.std)
     return Setup(model, data.classes, view, mean, std, data.scale)
 
 

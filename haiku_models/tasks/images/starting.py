@@ -24,6 +24,7 @@ _TORCHVISION = {
     "mean": (0.485, 0.456, 0.406),
     "std": (0.229, 0.224, 0.225),
 }
+_USUAL = {"global_pool": "avg", "crop_mode": "center", "model_args": {}}
 _IMAGENET_CLASSES = 1000
 _HAS_IMAGENET_NAMES = "microsoft/resnet-50"
 
@@ -53,20 +54,25 @@ def earlier_run(run: str) -> Start:
 def pretrained(name: str, *, with_names: bool = False) -> Start:
     """A ResNet from timm or torchvision. Its classes are looked up only `with_names`."""
     found = safetensors_files.load("pretrained", name)
+    # timm's older files have the preprocessing at the top.
+    config = found.config.get("pretrained_cfg") or found.config
     try:
         architecture = str(found.config.get("architecture", "resnet0"))
         if not _PLAIN.fullmatch(architecture):
             raise ValueError(f"it is a {architecture}")
+        for key, usual in _USUAL.items():
+            if (value := (found.config | config).get(key) or usual) != usual:
+                raise ValueError(f"its config.json has {key}={value}")
         arguments, params, state = torch_names.convert(found.tensors)
     except ValueError as error:
         raise UsageError(
             f"pretrained: expected a ResNet, ResNeXt or wide ResNet in timm's or torchvision's "
             f"naming, such as timm/resnet50.a1_in1k. {name} is none: {error}."
         ) from error
-    if "pretrained_cfg" not in found.config:
+    if "mean" not in config:
         logger.info("%s has no config.json of timm's beside it: taking torchvision's.", name)
     try:
-        setup = _setup(arguments, _TORCHVISION | found.config.get("pretrained_cfg", {}))
+        setup = _setup(arguments, _TORCHVISION | config)
     except (TypeError, ValueError) as error:
         raise UsageError(f"pretrained: the pretrained_cfg of {name} is wrong: {error}.") from error
     if with_names:
@@ -89,7 +95,7 @@ def _setup(arguments: dict[str, Any], config: dict[str, Any]) -> Setup:
 def _class_names(found: safetensors_files.Checkpoint, count: int) -> list[str]:
     """The config's own. timm keeps ImageNet's in its code, so another model's config lends them."""
     if len(names := found.config.get("label_names") or ()) == count:
-        return [str(name) for name in names]
+        return [str(name) for name in (names.values() if isinstance(names, dict) else names)]
     is_imagenet = "in1k" in str(found.config.get("pretrained_cfg", {}).get("tag"))
     if found.from_hub and is_imagenet and count == _IMAGENET_CLASSES:
         try:
