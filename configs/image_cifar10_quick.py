@@ -13,12 +13,12 @@ from haiku_models.configs import image_resnet
 def get_config() -> ConfigDict:
     """Returns the recipe."""
     config = image_resnet.get_config()
-    config.training_steps = 1900
+    config.training_steps = 1400
     settings = config.experiment_kwargs.config
     settings.data.path = "tfds:cifar10"
     settings.data.validation_fraction = 0.04
     settings.batch_size = 128
-    settings.validation_interval = 475
+    settings.validation_interval = 700
     settings.optimizer.learning_rate = 0.3
     settings.optimizer.weight_decay = 1e-3
     settings.augment.crop = 28

@@ -67,7 +67,7 @@ class CrystalCGCNN(GraphExperiment):
     def evaluation_room(self) -> Room:
         return Room(_ATOMS_AT_ONCE, _ATOMS_AT_ONCE * (self.featurisation["max_neighbors"] + 2))
 
-    def model_inputs(self, pack: Pack, largest: int) -> PyTree:
+    def model_inputs(self, pack: Pack, largest: int | None) -> PyTree:
         radius, step = self.featurisation["radius"], self.featurisation["step"]
         centres = (step * np.arange(int(radius / step + 1e-6) + 1)).astype(self.precision.dtype)
         each = jnp.asarray(self._atom_features)[pack.nodes["elements"]]  # [N, K, I]

@@ -4,6 +4,8 @@ Axes: B molecules, N atoms of a pack, W atoms of a padded molecule, E bonds, F f
 """
 
 import sys
+from collections.abc import Mapping
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +20,10 @@ from haiku_models.training.state import PyTree
 
 
 class MoleculeGCN(GraphExperiment):
-    """Packs molecules as one list of edges, and spreads that into matrices for `pad_gcn`."""
+    """Packs molecules as one list of edges, and spreads that into matrices to train `pad_gcn`.
+
+    Either model is evaluated in the sparse form, whose memory does not grow with a size squared.
+    """
 
     NOUN = "molecule"
     SPLITS = ("random", "scaffold")
@@ -43,12 +48,12 @@ class MoleculeGCN(GraphExperiment):
     def evaluation_room(self) -> Room:
         return Room(2048, 4608)
 
-    def padded_width(self, largest: int) -> int:
-        return max(2 ** (largest - 1).bit_length(), 64) if self._pads else 1
+    def model_section(self, inputs: PyTree) -> Mapping[str, Any]:
+        return {**self.config.model, **({"name": "sparse_gcn"} if "graph_idx" in inputs else {})}
 
-    def model_inputs(self, pack: Pack, largest: int) -> PyTree:
+    def model_inputs(self, pack: Pack, largest: int | None) -> PyTree:
         nodes, edges = pack.nodes["features"].astype(self.precision.dtype), pack.edges["ends"].T
-        if not self._pads:
+        if largest is None or self.config.model.name != "pad_gcn":
             return {
                 "node_feats": nodes,
                 "adj": edges,
@@ -64,10 +69,6 @@ class MoleculeGCN(GraphExperiment):
             "adj": matrices.at[graph, place[edges[1]], place[edges[0]]].set(1, mode="drop"),
             "node_mask": jnp.arange(largest)[None] < pack.num_nodes[:, None],
         }
-
-    @property
-    def _pads(self) -> bool:
-        return self.config.model.name == "pad_gcn"
 
 
 if __name__ == "__main__":

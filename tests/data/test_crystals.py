@@ -58,6 +58,8 @@ def test_rock_salt_however_it_is_saved():
         ("# Å\n" + SALT).encode("latin-1"),
         SALT.encode("utf-16"),
         SALT.replace(FCC, "_space_group_IT_number 225").encode(),
+        SALT.replace(FCC, "_space_group.name_H-M_ref Fm-3m").encode(),
+        SALT.replace(FCC, "_space_group_name_Hall 'not known'\n" + FCC).encode(),
         ("data_global\n_journal_year 1913\n" + SALT).encode(),
         cells.cif("5.640(2)", everything, FCC).encode(),
         b"Na Cl\n1 2 4\n5.64 0 0\n0 2.82 0\n0 0 1.41\n4 4\nSelective\nDirect\n"
@@ -80,6 +82,37 @@ def test_a_shared_site_is_one_site_and_rounded_thirds_are_one_atom():
 
 
 @pytest.mark.parametrize(
+    ("symmetry", "atoms"),
+    [
+        ("_space_group_IT_number 166\n_cell_angle_gamma 120", 3),
+        ("_space_group_name_H-M_alt 'R -3 m H'\n_cell_angle_gamma 120", 3),
+        ("_space_group_IT_number 166", 1),  # A cube is a rhombohedral cell.
+        ("_space_group_name_H-M_alt 'R -3 m'", 1),
+        ("_space_group_name_H-M_alt 'F d -3 m S'", 8),
+        ("_space_group_name_H-M_alt 'F d -3 m Z'", 16),
+        ("_space_group_name_H-M_alt 'P 21/c'", 2),
+        ("_symmetry_cell_setting cubic\n_space_group_name_H-M_alt ?", 1),
+    ],
+)
+def test_the_origin_has_the_multiplicity_of_the_international_tables(symmetry, atoms):
+    assert parse(cells.cif(6, ["Bi 0 0 0 1"], symmetry)).contents() == {"Bi": atoms}
+
+
+def test_partly_occupied_atoms_count_once_when_the_whole_cell_is_listed():
+    centred = "_space_group_name_H-M_alt 'I m -3 m'"
+    corner, centre = "Fe 0 0 0 0.5", "Fe .5 .5 .5 0.5"
+    assert parse(cells.cif(3, [corner, centre], centred)).contents() == {"Fe": 1}
+    assert parse(cells.cif(3, [corner, corner, centre, centre], centred)).contents() == {"Fe": 2}
+
+
+def test_the_formula_decides_what_a_label_in_capitals_is():
+    atoms = ["HO1 0 0 0 1", "CA .5 0 0 1", "NH4 0 .5 0 1"]
+    for formula, expected in [("H C N", "H C N"), ("C Ca H Ho N", "N Ca Ho")]:
+        found = parse(cells.cif(6, atoms, f"_chemical_formula_sum '{formula}'"))
+        assert list(found.contents()) == expected.split()
+
+
+@pytest.mark.parametrize(
     ("text", "reason"),
     [
         (" \n", "is empty"),
@@ -90,7 +123,10 @@ def test_a_shared_site_is_one_site_and_rounded_thirds_are_one_atom():
         (SALT.replace("Na1", "Qq1"), "'Qq1', which is no element"),
         (SALT.replace("0.5 0.5 0.5", "0.5 ? 0.5"), "atom Cl1 coordinates"),
         (SALT.replace("0.5 0.5 0.5", "0 0 0"), r"at \(0, 0, 0\): 1 Na \+ 1 Cl"),
-        (SALT.replace("F m", "F d"), "two origins"),
+        (SALT.replace("F m", "F d"), "leaves the origin or the axes open"),
+        (SALT.replace(FCC, "_space_group_IT_number 62"), "leaves the origin or the axes open"),
+        (SALT.replace("F m -3 m", "P 6/m m m"), "does not fit the cell"),
+        (SALT.replace(FCC, "_space_group_magn.name_BNS Fm-3m"), "name_bns is not understood"),
         (SALT.replace("F m", "Z z"), "no known space group"),
         (SALT.replace("5.64", "0.564"), "angstroms"),
         (SALT.replace("5.64", "5640"), "the limit is 1,000"),

@@ -59,8 +59,36 @@ def test_a_folder_and_tables_of_texts_or_paths_give_one_set():
     pd.Series(values, name="y").rename_axis("material_id").to_csv("headed/id_prop.csv", sep=";")
     Path("headed/m3.cif.gz").write_bytes(gzip.compress(Path("headed/m3.cif").read_bytes()))
     Path("headed/m3.cif").unlink()
-    for path in ("texts.csv", "paths.parquet", "headed"):
+    pd.DataFrame({"y": values.values(), "cif": texts}).to_csv("texts.tsv", sep="\t")
+    pd.DataFrame({"y": values.values(), "name": values.keys()}).to_csv("set/indexed.csv")
+    for path in ("texts.csv", "texts.tsv", "paths.parquet", "headed", "set/indexed.csv"):
         assert_same_bits(contents(load_crystals(path)), contents(data))
+
+
+def test_a_first_row_that_names_a_crystal_is_data_and_row_numbers_are_no_ids():
+    for name in range(4):
+        Path(f"{name}.cif").write_text(cells.cif(4 + name, ["Na 0 0 0 1"]))
+    for text, ids in [
+        ("0,1\n1,0\n2,1\n3,0\n", "0123"),
+        ("3,failed\n1,0.5\n2,1.5\n0,2.5\n", "3120"),
+        (",id,y\n0,3,0.5\n1,2,1.5\n2,1,2.5\n3,0,3.5\n", "3210"),
+    ]:
+        Path("id_prop.csv").write_text(text)
+        assert crystals.labelled(".", GraphSpec()).ids == [*ids]
+    shutil.copy("0.cif", "downloaded.txt")
+    assert crystals.unlabelled("downloaded.txt", GraphSpec(), "cif").ids == ["downloaded.txt"]
+
+
+def test_copies_in_two_parts_are_named_and_train_size_counts_labelled_rows(caplog):
+    rows = [f"{'C' * n}O,{n + 0.5 if n % 2 else ''}\n" for n in range(1, 21)]
+    Path("train.csv").write_text("smiles,y\n" + "".join(rows))
+    Path("other.csv").write_text("smiles,y\nN,1\nOCCC,2\n")
+    paths = {"validation_path": "other.csv", "test_fraction": 0.0}
+    assert len(load_molecules("train.csv", train_size=10, **paths).parts["train"].ids) == 10
+    assert "copies of 1 validation molecule, by id: 1 = 2." in caplog.text
+    Path("other.csv").write_text("smiles,price\nN,1\nOCCC,2\n")
+    with pytest.raises(UsageError, match=r"'y'"):
+        load_molecules("train.csv", **paths)
 
 
 def test_missing_unreadable_and_duplicate_entries_are_named_together():
@@ -149,6 +177,14 @@ def test_the_smiles_are_found_with_or_without_a_header(text):
     Path("new.csv").write_text(text)
     found = molecules.to_predict("new.csv", GraphSpec().table, "smiles")
     assert list(found.contents()) == [b"CCO", b"C#N", b"NO"]
+
+
+@pytest.mark.parametrize("first", ["C", "C1CC(", "[Xx]O"])
+def test_a_first_smiles_is_no_header_even_if_it_is_short_or_wrong(first):
+    Path("new.csv").write_text(f"{first},first\nCCO,second\nC#N,third\n")
+    assert next(molecules.to_predict("new.csv", GraphSpec().table, "smiles").contents()) == (
+        first.encode()
+    )
 
 
 def test_the_scaffold_split_of_bbbp(shared, caplog):

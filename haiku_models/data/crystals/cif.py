@@ -1,19 +1,16 @@
 """Reading a CIF file's structure, with its symmetry expanded."""
 
-import functools
+import math
 import re
 from typing import Any
 
 import numpy as np
 
-from haiku_models.data.crystals import structure
-from haiku_models.data.crystals.structure import Structure
+from haiku_models.data.crystals import structure, symmetry
+from haiku_models.data.crystals.structure import SAME_PLACE, Structure
 from haiku_models.data.graphs.store import BadEntryError
 
-# Rounded coordinates, as 0.333 is, put an atom's own images this close, in angstroms.
-_SAME_IMAGE = 0.1
 _CELL_TAGS = ("length_a", "length_b", "length_c", "angle_alpha", "angle_beta", "angle_gamma")
-_MOST_OPERATIONS = 10_000
 
 
 def is_cif(text: str) -> bool:
@@ -40,12 +37,12 @@ def parse(text: str) -> Structure:
     block = blocks[0]
     lattice, atoms = _lattice(block), _atoms(block)
     labels = [label for label, *_ in atoms]
-    numbers = np.array([structure.atomic_number(label) for label in labels])
+    numbers = _elements(labels, block)
     if not numbers.all():
         raise BadEntryError(f"has the atom {labels[numbers.argmin()]!r}, which is no element")
     values = np.array([values for _, *values in atoms]).reshape(-1, 4)
     structure.check_cell(lattice, len(values))
-    operations = _operations(block)
+    operations = symmetry.operations(block, lattice)
     if len(operations) == 1:
         return Structure.of_atoms(lattice, values[:, :3], numbers, values[:, 3])
 
@@ -55,17 +52,40 @@ def parse(text: str) -> Structure:
         if (total := sum(map(len, orbits))) > structure.MAX_SITES:
             structure.check_cell(lattice, total)
     origin, positions = np.repeat(np.arange(len(orbits)), list(map(len, orbits))), np.vstack(orbits)
-    # Some programs list every atom of the cell and the symmetry too, and so each atom many times.
-    places = structure.first_at_place(lattice, positions, _SAME_IMAGE)
-    facts = np.column_stack([places, numbers[origin], values[origin, 3]])
-    _, first, which, copies = np.unique(facts, True, True, True, axis=0)
-    kept = (first[which] == np.arange(len(which))) | (copies[which] * facts[:, 2] <= 1)
-    return Structure.of_atoms(lattice, positions[kept], numbers[origin[kept]], facts[kept, 2])
+    facts = np.column_stack([numbers[origin], values[origin, 3]])
+    listed_at = structure.first_at_place(lattice, values[:, :3], SAME_PLACE)[origin]
+    kept = _once(structure.first_at_place(lattice, positions, SAME_PLACE), listed_at, facts)
+    return Structure.of_atoms(lattice, positions[kept], numbers[origin[kept]], facts[kept, 1])
+
+
+def _once(places: np.ndarray, listed_at: np.ndarray, facts: np.ndarray) -> np.ndarray:
+    """Which of N images to keep, by their place, their atom's, and `facts`: element and occupancy.
+
+    Some programs list every atom of the cell and the symmetry too, and so each atom many times.
+    Equal atoms that are listed at one place, as Fe2+ and Fe3+ may be, both count if there is room.
+    """
+    _, first, which = np.unique(np.column_stack([places, facts]), True, True, axis=0)
+    is_own = listed_at == listed_at[first[which]]
+    has_room = np.bincount(which, is_own)[which] * facts[:, 1] <= 1
+    return (first[which] == np.arange(len(which))) | (is_own & has_room)
+
+
+def _elements(labels: list[str], block: Any) -> np.ndarray:
+    """A label such as HO1 is holmium, unless the block's formula has hydrogen and no holmium."""
+    stated = [*block.find_values("_atom_type_symbol"), *block.find_values("_chemical_formula_sum")]
+    present = set(map(structure.atomic_number, re.findall("[A-Za-z]+", " ".join(stated))))
+
+    def element(label: str) -> int:
+        whole, initial = structure.atomic_number(label), structure.atomic_number(label[:1])
+        is_initial = label[1:2].isupper() and whole not in present and initial in present
+        return initial if is_initial else whole
+
+    return np.array([element(label) for label in labels])
 
 
 def _orbit(lattice: np.ndarray, images: np.ndarray) -> np.ndarray:
     """The distinct images of an atom. Those that nearly coincide give their mean."""
-    first = structure.first_at_place(lattice, images, _SAME_IMAGE)
+    first = structure.first_at_place(lattice, images, SAME_PLACE)
     distinct, which, counts = np.unique(first, return_inverse=True, return_counts=True)
     gaps, shifts = images - images[first], np.zeros((len(distinct), 3))
     np.add.at(shifts, which, gaps - gaps.round())
@@ -94,8 +114,9 @@ def _atoms(block: Any) -> list[tuple[Any, ...]]:
         if not share >= 0:
             raise BadEntryError(f"gives the atom {label or kind} the occupancy {occupancy}")
         if share and flag != "dum":
-            atoms.append((kind or label, *map(_number, position), share))
-            if not np.isfinite(sum(atoms[-1][1:])):
+            place = [*map(_number, position)]
+            atoms.append((kind or label, *place, share))
+            if not math.isfinite(sum(place)):
                 raise BadEntryError(
                     f"gives the atom {label or kind} coordinates that are no numbers"
                 )
@@ -108,48 +129,3 @@ def _number(text: str) -> float:
         return float(text.strip("'\"").partition("(")[0])
     except ValueError:
         return np.nan
-
-
-def _operations(block: Any) -> np.ndarray:
-    """The symmetry as matrices [operations, 3, 4]: those listed, or else the named group's."""
-    gemmi = structure.gemmi()
-
-    def values(*tags: str) -> list[str]:
-        found = (map(gemmi.cif.as_string, block.find_values(tag)) for tag in tags)
-        return next(filter(None, (list(filter(None, texts)) for texts in found)), [])
-
-    listed = values(
-        "_space_group_symop_operation_xyz",
-        "_symmetry_equiv_pos_as_xyz",
-        "_space_group_symop.operation_xyz",
-    )
-    hall = values("_space_group_name_Hall", "_symmetry_space_group_name_Hall")
-    name = values("_space_group_name_H-M_alt", "_symmetry_space_group_name_H-M")
-    number = values("_space_group_IT_number", "_symmetry_Int_Tables_number")
-    try:
-        if len(listed) > _MOST_OPERATIONS:
-            raise ValueError(f"it lists {len(listed):,} operations")
-        if listed:
-            return np.array([_matrix(text) for text in listed])
-        if hall:
-            group = gemmi.symops_from_hall(hall[0])
-        else:
-            cell = (
-                _number(block.find_value(f"_cell_angle_{a}") or "90") for a in ("alpha", "gamma")
-            )
-            named = gemmi.find_spacegroup_by_name(wanted := (name or number or ["P 1"])[0], *cell)
-            if named is None:
-                raise ValueError(f"{wanted!r} is no known space group")
-            if named.ext in ("1", "2") and ":" not in wanted:
-                raise ValueError(
-                    f"{wanted!r} has two origins: list the operations, or add :1 or :2"
-                )
-            group = named.operations()
-    except (ValueError, RuntimeError) as error:
-        raise BadEntryError(f"has a symmetry that cannot be read: {error}") from error
-    return np.array([operation.float_seitz()[:3] for operation in group])
-
-
-@functools.lru_cache(maxsize=4096)
-def _matrix(operation: str) -> list[list[float]]:
-    return structure.gemmi().Op(operation).float_seitz()[:3]

@@ -5,16 +5,18 @@ import gzip
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import pandas as pd
 
+from haiku_models.data.crystals import neighbors
 from haiku_models.data.graphs.listings import Listing
 from haiku_models.data.graphs.spec import GraphSpec
 from haiku_models.data.graphs.store import BadEntryError
 from haiku_models.data.tables import cells
 from haiku_models.data.tables.files import read_table
+from haiku_models.data.tables.spec import items
 from haiku_models.data.tables.table import ReadOptions, Table
 from haiku_models.errors import UsageError, listing
 
@@ -23,6 +25,7 @@ _INDEX = "id_prop.csv"
 _ENDINGS = (".cif", "", ".CIF", ".cif.gz", ".vasp", ".poscar", "/CONTCAR", "/POSCAR")
 _FILE_NAME = re.compile(r"(.*\.(cif|vasp|poscar)|.*(POS|CONT)CAR.*)(\.gz)?", re.IGNORECASE)
 _COLUMNS = ("cif", "poscar", "structure", "file", "filename", "path")
+_SAMPLE_ROWS = 50
 
 
 def labelled(path: str, spec: GraphSpec) -> Listing:
@@ -40,7 +43,8 @@ def labelled(path: str, spec: GraphSpec) -> Listing:
                 )
             )
         path = str(place / _INDEX)
-    return _from_table(path, spec.table.read_options, spec.column, unique=True)
+    usual = [name for name in _COLUMNS if name not in map(str.lower, items(spec.target))]
+    return _from_table(path, spec.table.read_options, spec.column, usual, unique=True)
 
 
 def unlabelled(path: str, spec: GraphSpec, column: str) -> Listing:
@@ -50,29 +54,54 @@ def unlabelled(path: str, spec: GraphSpec, column: str) -> Listing:
         root, names = place, list(_files(place))
         if not names:
             raise UsageError(f"{path}: holds no file named *.cif, *.vasp, POSCAR* or CONTCAR*.")
-    elif place.is_file() and _FILE_NAME.fullmatch(place.name) and not _is_table(place.name):
+    elif place.is_file() and _is_crystal(place):
         root, names = place.parent, [place.name]
     else:
         options = dataclasses.replace(spec.table.options_for_new_rows, header=None, expected=())
-        return _from_table(path, options, None, unique=False, usual=column)
+        return _from_table(path, options, None, [column, *_COLUMNS], unique=False)
     ids = [os.fsencode(name).decode(errors="backslashreplace") for name in names]
     table = Table(path, pd.DataFrame({"file": ids}))
     return Listing(table, "file", ids, lambda row: _read(root / names[row]))
 
 
 def _from_table(
-    path: str, options: ReadOptions, wanted: str | None, *, unique: bool, usual: str = "cif"
+    path: str, options: ReadOptions, wanted: str | None, usual: Sequence[str], *, unique: bool
 ) -> Listing:
-    table = read_table(path, dataclasses.replace(options, holds_files=True))
-    named = next(filter(None, map(table.find, (usual, *_COLUMNS))), None)
-    column = table.column_named("data.column", wanted) if wanted else named or table.names[0]
+    folder, options = Path(path).expanduser().parent, dataclasses.replace(options, holds_files=True)
+    table = read_table(path, options)
+    column = _column(table, folder, wanted, usual)
+    # A first row such as "mp-1,failed" or "0,1" looks like a header, but names a crystal.
+    if options.header is None and table.has_header and _find(folder, column):
+        table = read_table(path, dataclasses.replace(options, header=False))
+        column = _column(table, folder, wanted, usual)
     texts = table.frame[column].astype("str").fillna("").tolist()
     if any("\n" in text.strip() for text in texts):
         return Listing(table, column, range(len(table)), lambda row: texts[row].encode())
     names = [cells.clean_text(text) for text in texts]
-    return Listing(
-        table, column, names, _file_reader(table, Path(path).expanduser().parent, names, unique)
-    )
+    return Listing(table, column, names, _file_reader(table, folder, names, unique))
+
+
+def _column(table: Table, folder: Path, wanted: str | None, usual: Sequence[str]) -> str:
+    """The column asked for, or one of a usual name, or else the first that names files."""
+    if wanted:
+        return table.column_named("data.column", wanted)
+    if table.has_header and (named := next(filter(None, map(table.find, usual)), None)):
+        return named
+
+    def crystals(name: str) -> int:
+        texts = set(table.frame[name].head(_SAMPLE_ROWS).astype("str").fillna(""))
+        return sum("\n" in t.strip() or bool(_find(folder, cells.clean_text(t))) for t in texts)
+
+    # pandas' row numbers may name files too, but the ids beside them are what is meant.
+    names = sorted(table.names, key=lambda n: len(table.names) > 2 and n.startswith("Unnamed: "))
+    counts = {name: crystals(name) for name in names}
+    return next(name for name in names if 2 * counts[name] >= max(counts.values()))
+
+
+def _find(folder: Path, name: str) -> str | None:
+    # A table that was written on Windows has backslashes.
+    stem = os.path.join(folder, name.replace("\\", "/"))  # noqa: PTH118 - it is faster
+    return next(filter(os.path.isfile, (stem + end for end in _ENDINGS if name)), None)
 
 
 def _file_reader(
@@ -83,10 +112,7 @@ def _file_reader(
     def read(row: int) -> bytes:
         if not names[row]:
             raise BadEntryError("names no file")
-        # A table that was written on Windows has backslashes.
-        stem = os.path.join(folder, names[row].replace("\\", "/"))  # noqa: PTH118 - it is faster
-        file = next(filter(os.path.isfile, (stem + ending for ending in _ENDINGS)), None)
-        if file is None:
+        if (file := _find(folder, names[row])) is None:
             has_ending = _FILE_NAME.fullmatch(names[row])
             raise BadEntryError(
                 f"is missing: there is no {names[row]}{'' if has_ending else '.cif'}"
@@ -123,6 +149,17 @@ def _files(root: Path) -> Iterator[str]:
                 and not (is_special or _is_table(name))
             ):
                 yield file.relative_to(root).as_posix()
+
+
+def _is_crystal(file: Path) -> bool:
+    """By its name if that tells, and else by its content."""
+    if _is_table(file.name) or _FILE_NAME.fullmatch(file.name):
+        return not _is_table(file.name)
+    try:
+        neighbors.parse(_read(file))
+    except BadEntryError:
+        return False
+    return True
 
 
 def _is_table(name: str) -> bool:

@@ -39,7 +39,9 @@ class CrystalBuilder:
                 f"holds {symbol(min(unknown))}, for which there are no atom features"
             )
         nodes = {"elements": found.elements, "occupancies": found.occupancies}
-        return Graph(nodes, edges(found, self.max_neighbors, self.radius), found.composition())
+        bonds, group = edges(found, self.max_neighbors, self.radius), found.composition()
+        lengths = np.sort(bonds["distances"]).round(3)
+        return Graph(nodes, bonds, group, group.encode() + lengths.tobytes())
 
     def __repr__(self) -> str:
         versions = [importlib.metadata.version(name) for name in ("gemmi", "pymatgen-core")]

@@ -14,8 +14,8 @@ from haiku_models.errors import import_extra
 
 MAX_SITES = 10_000
 MAX_LENGTH = 1000.0
+SAME_PLACE = 0.1  # Rounded coordinates, as 0.333 is, put an atom's own images this far apart.
 _LEAST_VOLUME_OF_A_SITE = 0.5
-_SAME_PLACE = 0.01
 _MOST_OCCUPANCY = 1.05  # Rounded shares, and refinements, add up to a little over 1.
 
 
@@ -42,7 +42,7 @@ class Structure(NamedTuple):
         check_cell(lattice, len(positions))
         if not np.isfinite(positions).all():
             raise BadEntryError("has an atom whose coordinates are no numbers")
-        first = first_at_place(lattice, positions, _SAME_PLACE)
+        first = first_at_place(lattice, positions, SAME_PLACE)
         places, site = np.unique(first, return_inverse=True)
         if abs(np.linalg.det(lattice)) < _LEAST_VOLUME_OF_A_SITE * len(places):
             raise BadEntryError("is far too dense: lengths must be in angstroms")
@@ -93,6 +93,8 @@ def atomic_number(label: str) -> int:
     letters = re.match("[A-Za-z]*", label)[0]  # type: ignore[index]
     if letters.lower() in ("wat", "water"):
         return 8
+    if letters == "NH":  # Ammonium or an amine, and not nihonium.
+        return 7
     return next(filter(None, (gemmi().Element(letters[:n]).atomic_number for n in (2, 1))), 0)
 
 

@@ -20,7 +20,7 @@ from haiku_models.data.graphs.store import Graphs
 from haiku_models.data.tables import dataset as tables
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.targets import Target
-from haiku_models.errors import UsageError, counted
+from haiku_models.errors import UsageError, counted, listing
 
 logger = logging.getLogger(__name__)
 
@@ -58,12 +58,12 @@ def load(
     paths = {"train": spec.path, "validation": spec.validation_path, "test": spec.test_path}
     listings = {part: list_entries(path) for part, path in paths.items() if path is not None}
     names = labels.names(listings["train"], spec)
-    files = {part: _build(listing, builder, spec) for part, listing in listings.items()}
+    files = {part: _build(entries, builder, spec) for part, entries in listings.items()}
     _report_unreadable(list(files.values()), noun, spec.skip_corrupt)
 
     main = files["train"]
     columns = Columns(main.listing.table, spec.table.read_options)
-    assigned = _assign_parts(main.graphs, columns, spec)
+    assigned = _assign_parts(main.graphs, columns, names, spec)
     targets = labels.choose(
         columns, spec, names, _require_rows(assigned == splits.TRAIN, "train", spec)
     )
@@ -73,10 +73,11 @@ def load(
         if index and name in files:
             file, table = files[name], files[name].listing.table
             own = Columns(table, spec.table.read_options, columns.conventions)
-            found = labels.read(own, targets, labels.names(file.listing, spec))
+            found = labels.read(own, targets, labels.names_beside(file.listing, main.listing, spec))
             parts[name] = _part(file, found, file.graphs.errors == "", name, spec)
         elif name != "test" or spec.test_fraction:
             parts[name] = _part(main, values, assigned == index, name, spec)
+    _report_copies(parts, noun, spec.path)
 
     how = "by group" if spec.group else "by time" if spec.time else f"by {spec.split}"
     logger.info(
@@ -90,22 +91,22 @@ def load(
     return GraphDataset(parts, targets, main.listing.column, fingerprints)
 
 
-def _build(listing: Listing, builder: building.Builder, spec: GraphSpec) -> _File:
-    digest = hashlib.sha256(listing.table.fingerprint().encode())
+def _build(entries: Listing, builder: building.Builder, spec: GraphSpec) -> _File:
+    digest = hashlib.sha256(entries.table.fingerprint().encode())
 
     def hashed(content: building.Content) -> building.Content:
         digest.update(hashlib.sha256(content if isinstance(content, bytes) else b"").digest())
         return content
 
-    contents = map(hashed, listing.contents())
-    chunks = building.chunks(builder, contents, len(listing.table), spec.workers, cached=True)
-    return _File(listing, Graphs.joined(list(chunks)), digest.hexdigest())
+    contents = map(hashed, entries.contents())
+    chunks = building.chunks(builder, contents, len(entries.table), spec.workers, cached=True)
+    return _File(entries, Graphs.joined(list(chunks)), digest.hexdigest())
 
 
 def _report_unreadable(files: Sequence[_File], noun: str, skip: bool) -> None:
     bad = [(file, row) for file in files for row in np.flatnonzero(file.graphs.errors != "")]
     named = "".join(
-        f"\n  {file.listing.table.source}, {file.listing.place(row)} {file.graphs.errors[row]}"
+        f"\n  {file.listing.table.source}, {file.listing.place(int(row))} {file.graphs.errors[row]}"
         for file, row in bad[:_MOST_NAMED]
     )
     named += f"\n  and {len(bad) - _MOST_NAMED:,} more" if len(bad) > _MOST_NAMED else ""
@@ -121,7 +122,22 @@ def _report_unreadable(files: Sequence[_File], noun: str, skip: bool) -> None:
         logger.warning("Leaving out %s:%s", count, named)
 
 
-def _assign_parts(graphs: Graphs, columns: Columns, spec: GraphSpec) -> np.ndarray:
+def _report_copies(parts: Mapping[str, Part], noun: str, source: str | None) -> None:
+    """Copies are kept, as public benchmarks have them, but they flatter a score."""
+    train = dict(zip(parts["train"].graphs.digests, parts["train"].ids, strict=True))
+    for name, (graphs, ids, _) in parts.items():
+        pairs = zip(ids, graphs.digests, strict=True)
+        copies = [f"{own} = {train[digest]}" for own, digest in pairs if digest in train]
+        if copies and name != "train":
+            logger.warning(
+                "%s: the training part has copies of %s, by id: %s.",
+                *(source, counted(len(copies), f"{name} {noun}"), listing(copies, 5)),
+            )
+
+
+def _assign_parts(
+    graphs: Graphs, columns: Columns, targets: Sequence[str], spec: GraphSpec
+) -> np.ndarray:
     """Returns each row's index into `splits.PARTS`, or -1."""
     readable, fractions = graphs.errors == "", spec.table.fractions
     groups = pd.factorize(graphs.groups[readable])[0]
@@ -133,7 +149,8 @@ def _assign_parts(graphs: Graphs, columns: Columns, spec: GraphSpec) -> np.ndarr
     else:
         assigned[readable] = tables.assign_parts(columns, spec.table)[readable]
     if spec.train_size is not None:
-        train = np.flatnonzero(assigned == splits.TRAIN)
+        has_label = np.any([columns.text(name) != "" for name in targets], axis=0)
+        train = np.flatnonzero((assigned == splits.TRAIN) & has_label)
         order = np.random.PCG64(spec.split_seed + 1).random_raw(len(train)).argsort()
         assigned[train[order[spec.train_size :]]] = -1
     return assigned

@@ -24,13 +24,22 @@ def names(entries: Listing, spec: GraphSpec) -> list[str]:
     """The target columns: those asked for, or the only one beside the entries'."""
     table = entries.table
     others = [n for n in table.names if n != entries.column and (table.frame[n] != "").any()]
-    if not items(spec.target) and len(others) == 1:
-        return others
+    unindexed = [name for name in others if not name.startswith("Unnamed: ")] or others
+    if not items(spec.target) and len(unindexed) == 1:
+        return unindexed
     found = choose_target.target_names(table, spec.table)
     if entries.column in found:
         raise UsageError(
             f"data.target: {entries.column!r} holds the inputs. Choose from {listing(others)}."
         )
+    return found
+
+
+def names_beside(entries: Listing, training: Listing, spec: GraphSpec) -> list[str]:
+    """The target columns of a validation or test file, which must be the training file's."""
+    found, expected = names(entries, spec), names(training, spec)
+    if entries.table.has_header and training.table.has_header:
+        return entries.table.columns_named("data.target", expected)
     return found
 
 

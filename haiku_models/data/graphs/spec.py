@@ -54,4 +54,4 @@ class GraphSpec:
         """The keys that a table has too."""
         shared = {field.name for field in dataclasses.fields(TableSpec)}
         keys = {name: value for name, value in dataclasses.asdict(self).items() if name in shared}
-        return TableSpec(**keys | {"path": self.path or ""})
+        return TableSpec.from_section(keys | {"path": self.path or ""})

@@ -4,13 +4,14 @@ Axes: G graphs, N nodes, E edges.
 """
 
 import dataclasses
+import hashlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
 Arrays = dict[str, np.ndarray]
-_LISTS = ("num_nodes", "num_edges", "groups", "errors")
+_LISTS = ("num_nodes", "num_edges", "groups", "digests", "errors")
 
 
 class BadEntryError(ValueError):
@@ -24,11 +25,13 @@ class Graph(NamedTuple):
       nodes: arrays [N, ...], with the atomic numbers as "elements".
       edges: arrays [E, ...], with "ends" [E, 2]: the sender and the receiver among these nodes.
       group: its composition or scaffold, which a split can keep together.
+      identity: equal for copies of one crystal or molecule, however they are written.
     """
 
     nodes: Arrays
     edges: Arrays
     group: str = ""
+    identity: bytes = b""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Graphs:
     num_nodes: np.ndarray
     num_edges: np.ndarray
     groups: np.ndarray
+    digests: np.ndarray  # of each identity
     errors: np.ndarray
 
     def __len__(self) -> int:
@@ -55,6 +59,7 @@ class Graphs:
             np.array([len(graph.nodes.get("elements", ())) for graph in graphs], np.int32),
             np.array([len(graph.edges.get("ends", ())) for graph in graphs], np.int32),
             np.array([graph.group for graph in graphs], str),
+            np.array([hashlib.sha256(graph.identity).digest() for graph in graphs], "S12"),
             np.array([entry if isinstance(entry, str) else "" for entry in entries], str),
         )
 

@@ -44,10 +44,11 @@ class MoleculeBuilder:
         ends = np.argwhere(_rdkit().GetAdjacencyMatrix(molecule))[:, ::-1].astype(np.int16)
         elements = np.array([atom.GetAtomicNum() for atom in atoms], np.uint8)
         nodes = {"elements": elements, "features": _features(molecule, atoms)}
+        graph = Graph(nodes, {"ends": ends}, identity=_rdkit().MolToSmiles(molecule).encode())
         if not self.with_scaffold:
-            return Graph(nodes, {"ends": ends})
+            return graph
         scaffolds = import_extra("rdkit.Chem.Scaffolds.MurckoScaffold", "molecules")
-        return Graph(nodes, {"ends": ends}, scaffolds.MurckoScaffoldSmiles(mol=molecule))
+        return graph._replace(group=scaffolds.MurckoScaffoldSmiles(mol=molecule))
 
     def __repr__(self) -> str:
         version = import_extra("rdkit", "molecules").__version__

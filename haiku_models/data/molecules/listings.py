@@ -1,6 +1,7 @@
 """Finding the SMILES in a table."""
 
 import dataclasses
+import re
 
 from haiku_models.data.graphs.listings import Listing
 from haiku_models.data.graphs.store import BadEntryError
@@ -12,6 +13,8 @@ from haiku_models.data.tables.table import ReadOptions, Table, loose_name
 from haiku_models.errors import UsageError, listing
 
 _SAMPLE_ROWS = 20
+# The characters of a SMILES string, right or wrong, with an atom first.
+_LIKE_SMILES = re.compile(r"(?=[A-Za-z*\[])(\[[^]]*]|Cl|Br|[BCNOPSFIbcnops0-9=#:/\\().%*-])+")
 
 
 def read(path: str, options: ReadOptions, wanted: str | None, usual: str = "smiles") -> Listing:
@@ -20,8 +23,8 @@ def read(path: str, options: ReadOptions, wanted: str | None, usual: str = "smil
     table = read_table(path, named)
     column = _column(table, wanted, usual)
     # In a file of nothing but text, only chemistry tells the first row from a header.
-    may_be_data = table.has_header and (len(column) > 1 or len(table.names) == 1)
-    if options.header is None and may_be_data and _is_smiles(column):
+    may_be_data = table.has_header and not wanted and column != usual
+    if options.header is None and may_be_data and _LIKE_SMILES.fullmatch(column):
         table = read_table(path, dataclasses.replace(options, header=False))
         column = _column(table, wanted, usual)
     texts = [cells.clean_text(text) for text in table.frame[column].astype("str").fillna("")]

@@ -43,8 +43,10 @@ def read(source: str, content: bytes, options: ReadOptions) -> Table:
     usual_limit = csv.field_size_limit()
     try:
         csv.field_size_limit(_LONGEST_FILE_IN_A_CELL if options.holds_files else usual_limit)
+        # The lines inside a quoted file say nothing of the table around it.
+        quotes_file = options.holds_files and any(line.count('"') % 2 for line in sample[1:2])
         delimiter = _given_delimiter(options.delimiter) or (
-            declared[1] if declared else layout.find_delimiter(sample)
+            declared[1] if declared else layout.find_delimiter(sample[: 1 if quotes_file else None])
         )
         records = layout.split_records(itertools.chain(sample, lines), delimiter)
         return _assemble(source, records, delimiter, options)

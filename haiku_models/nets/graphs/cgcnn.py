@@ -176,8 +176,10 @@ def get_model_fn_t(*sizes: Any, **named_sizes: Any) -> hk.TransformedWithState:
 
 def call(model: CGCNN, batch: Mapping[str, jax.Array], is_training: bool) -> jax.Array:
     """Calls a model with a dict of the arguments of either of its forms. Other keys are ignored."""
-    rest = [batch[key] for key in ("atom_features", "bond_features", "num_atoms", "segment_ids")]
+    keys = "atom_features", "bond_features", "num_atoms", "segment_ids"
+    shared: dict[str, Any] = {key: batch[key] for key in keys} | {"is_training": is_training}
     if "edges" in batch:
-        return model.on_edges(batch["edges"], batch["edge_weights"], *rest, is_training)  # type: ignore[call-arg, arg-type]
-    weights = batch.get("neighbor_weights")
-    return model(batch["neighbor_indices"], *rest, is_training, neighbor_weights=weights)  # type: ignore[call-arg, arg-type]
+        return model.on_edges(batch["edges"], batch["edge_weights"], **shared)
+    return model(
+        batch["neighbor_indices"], **shared, neighbor_weights=batch.get("neighbor_weights")
+    )

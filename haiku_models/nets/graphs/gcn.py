@@ -47,7 +47,7 @@ class _Stack(hk.Module):
             raise ValueError(
                 f"hidden_feats: expected one or more positive sizes, got {hidden_feats}."
             )
-        self._layers = [
+        self._layers: list[dict[str, Any]] = [
             {
                 "in_feats": [in_feats, *hidden_feats][index],
                 "out_feats": size,

@@ -34,8 +34,8 @@ class PackedExperiment(GradientExperiment):
         """Returns G graphs, and their targets [G, T] on the model's scale, NaN where missing."""
 
     @abc.abstractmethod
-    def model_inputs(self, pack: Pack, largest: int) -> PyTree:
-        """Makes what `forward` takes, on the device. No graph has over `largest` nodes."""
+    def model_inputs(self, pack: Pack, largest: int | None) -> PyTree:
+        """Makes what `forward` takes, on the device. In training, `largest` bounds the nodes."""
 
     @abc.abstractmethod
     def evaluation_room(self) -> Room:
@@ -99,15 +99,9 @@ class PackedExperiment(GradientExperiment):
                 packs = jax.tree.map(
                     lambda *xs: np.stack(xs), *(packing.pack(stored, i, room) for i in ids)
                 )
-                # Its shape tells the compiled function how many nodes a graph may have.
-                width = np.zeros((len(ids), self.padded_width(int(packs.num_nodes.max()))), bool)
-                found = self._mapper(weights, (packs, width))
+                found = self._mapper(weights, packs)
                 outputs[ids[ids != NO_GRAPH]] = found[ids != NO_GRAPH]
         return outputs
-
-    def padded_width(self, largest: int) -> int:
-        """The `largest` for `model_inputs` in evaluation. Each value is compiled for."""
-        return 1
 
     @functools.cached_property
     def _training(self) -> tuple[Graphs, np.ndarray]:
@@ -127,8 +121,8 @@ class PackedExperiment(GradientExperiment):
 
     @functools.cached_property
     def _mapper(self) -> ExampleMapper:
-        def one_pack(weights: Weights, packed: tuple[Pack, jax.Array]) -> jax.Array:
-            pack, width = jax.tree.map(lambda array: array[0], packed)
-            return self.outputs(weights, self.model_inputs(pack, len(width)))[None]
+        def one_pack(weights: Weights, packs: Pack) -> jax.Array:
+            pack = jax.tree.map(lambda array: array[0], packs)
+            return self.outputs(weights, self.model_inputs(pack, None))[None]
 
         return ExampleMapper(one_pack, self.devices, len(self.devices))

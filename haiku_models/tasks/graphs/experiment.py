@@ -61,6 +61,10 @@ class GraphExperiment(PackedExperiment):
         """Returns, as JSON, what `builder` and `model_inputs` will find as `featurisation`."""
         return {}
 
+    def model_section(self, inputs: PyTree) -> Mapping[str, Any]:
+        """The name and arguments of the model that takes these inputs."""
+        return self.config.model
+
     def check_config(self) -> None:
         super().check_config()
         check_choice("data.split", self.spec.split, self.SPLITS)
@@ -116,7 +120,7 @@ class GraphExperiment(PackedExperiment):
 
     def forward(self, inputs: PyTree, is_training: bool) -> jax.Array:
         info = {"num_outputs": self.heads.num_outputs}
-        model = registry.build(data_info=info, **self.config.model)
+        model = registry.build(data_info=info, **self.model_section(inputs))
         return model(inputs, is_training and not self.config.freeze_backbone)
 
     def loss(self, outputs: jax.Array, batch: PyTree) -> Loss:

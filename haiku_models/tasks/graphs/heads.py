@@ -109,7 +109,7 @@ class Heads:
 
     def columns(self, predicted: Predicted) -> Predictions:
         """Returns the output columns. Of two classes, the second's probability is `positive`."""
-        found = {}
+        found: dict[str, Any] = {}
         for task, suffix, guess in zip(self._tasks, self._suffixes, predicted, strict=True):
             found |= {name + suffix: column for name, column in task.columns(guess).items()}
             if self.classifies and guess.shape[1] == 2:
