@@ -18,8 +18,9 @@ def get_config() -> ConfigDict:
     settings = config.experiment_kwargs.config
     settings.data = base.section(GraphSpec(skip_corrupt=True))
     settings.model = base.model_section("sparse_gcn")
+    settings.regression_loss = "huber"
     settings.batch_size = 64
     settings.ema_decay = 0.99
-    settings.optimizer.learning_rate = 2e-3
+    settings.optimizer.learning_rate = 5e-3
     settings.optimizer.weight_decay = 0.05
     return config.lock()

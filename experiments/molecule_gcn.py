@@ -32,7 +32,7 @@ class MoleculeGCN(GraphExperiment):
     def default_steps(self) -> int:
         """About 50 epochs, within limits that suit small and large tables."""
         steps = 50 * (self.num_examples or 0) / self.config.batch_size
-        return int(np.clip(round(steps, -2), 1500, 50_000))
+        return int(np.clip(round(steps, -2), 3000, 50_000))
 
     def list_entries(self, path: str, *, labelled: bool) -> Listing:
         if labelled:

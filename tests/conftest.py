@@ -12,6 +12,8 @@ import pytest
 
 # Compiling is most of the suite's time. The processes that tests start are optimised as usual.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):  # This halves it again. XLA aborts on a flag that it has lost.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")

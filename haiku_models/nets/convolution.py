@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax import lax
 
 Pair = tuple[int, int]
+_NARROW = 16  # XLA keeps its quickest convolution for more channels than this.
 
 
 class Window(NamedTuple):
@@ -104,9 +105,25 @@ def _plain(x: jax.Array, w: jax.Array, window: Window, kernel_axes: str = "HWIO"
     )
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _on_cpu(x: jax.Array, w: jax.Array, window: Window) -> jax.Array:
-    return _plain(x, w, window)
+def _narrow(x: jax.Array, w: jax.Array, window: Window) -> jax.Array:
+    """A narrow layer computes a few neighbouring pixels at once, as the channels of one."""
+    if (count := _pixels_at_once(x.shape[2], w.shape, window)) == 1:
+        return _plain(x, w, window)
+    shifted = jnp.concatenate([_pad(w, {1: (i, count - 1 - i)}) for i in range(count)], -1)
+    axes = "NHWC", "HWIO", "NHWC"
+    y = lax.conv_general_dilated(x, shifted, (1, count), window.padding, dimension_numbers=axes)
+    return y.reshape(*y.shape[:2], -1, w.shape[-1])
+
+
+def _pixels_at_once(width: int, kernel: tuple[int, ...], window: Window) -> int:
+    _, taps, inputs, outputs = kernel
+    count = 2 if inputs > _NARROW // 2 else 4
+    is_plain = window.stride == window.dilation == window.groups == 1
+    fits = taps > 1 and (width + sum(window.padding[1]) - taps + 1) % count == 0
+    return count if is_plain and fits and max(inputs, outputs) <= _NARROW < count * outputs else 1
+
+
+_on_cpu = jax.custom_jvp(_narrow, nondiff_argnums=(2,))
 
 
 @functools.partial(_on_cpu.defjvp, symbolic_zeros=True)
@@ -117,7 +134,7 @@ def _derivative(
     y, terms = _on_cpu(x, w, window), []
     size = y.shape[1], y.shape[2]
     if not isinstance(dx, jax.custom_derivatives.SymbolicZero):
-        terms.append(_linear_in_input(dx, w, window, size))
+        terms.append(_linear_in_input(dx, w, window, y))
     if not isinstance(dw, jax.custom_derivatives.SymbolicZero):
         # Without the checkpoint, its copies of the input would be kept for the backward pass.
         linear = jax.checkpoint(_linear_in_kernel, static_argnums=(2, 3), prevent_cse=False)
@@ -125,12 +142,21 @@ def _derivative(
     return y, functools.reduce(jnp.add, terms)
 
 
-def _linear_in_input(x: jax.Array, w: jax.Array, window: Window, size: Pair) -> jax.Array:
+def _linear_in_input(x: jax.Array, w: jax.Array, window: Window, y: jax.Array) -> jax.Array:
     """Transposing a convolution swaps the kernel's channel axes. Here they start out swapped.
 
     XLA's quick path takes only the usual layout, and the barrier keeps it from undoing the swap.
+    A narrow layer is written as the transpose of its transpose, which is then a narrow layer too.
     """
-    x, w, window = _without_stride(x, w, window, size)
+    vertical, horizontal = (
+        (taps - 1 - low, taps - 1 - high)
+        for taps, (low, high) in zip(w.shape, window.padding, strict=False)
+    )
+    back, mirrored = window._replace(padding=(vertical, horizontal)), w.swapaxes(2, 3)
+    if _pixels_at_once(y.shape[2], mirrored.shape, back) > 1:
+        transposed = functools.partial(_narrow, w=mirrored[::-1, ::-1], window=back)
+        return jax.linear_transpose(transposed, y)(x)[0]
+    x, w, window = _without_stride(x, w, window, (y.shape[1], y.shape[2]))
     return _plain(x, lax.optimization_barrier(w.swapaxes(2, 3)), window, "HWOI")
 
 

@@ -56,6 +56,23 @@ def test_the_cpu_derivative_is_jaxs_own(kernel, window):
     assert_rounding(found, derivatives(stock, x, w))
 
 
+@pytest.mark.parametrize(
+    ("kernel", "padding"),
+    [((3, 3, 3, 16), ((1, 1), (1, 1))), ((2, 5, 12, 9), ((0, 1), (0, 0)))],
+)
+def test_a_narrow_layer_computes_pixels_together_and_gives_the_same(kernel, padding):
+    def stock(x, w):
+        layout = ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(x, w, (1, 1), padding, dimension_numbers=layout)
+
+    def ours(x, w):
+        return convolution.convolve(x, w, Window(1, padding))
+
+    x, w = normal(2, 3, 8, kernel[2]), normal(*kernel) / 2
+    assert "window_strides=(1, 1)" not in str(jax.make_jaxpr(ours)(x, w))
+    assert_rounding(derivatives(ours, x, w), derivatives(stock, x, w))
+
+
 def test_an_accelerator_gets_none_of_the_cpus_rewriting(monkeypatch):
     def program():
         def loss(x, w):

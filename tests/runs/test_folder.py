@@ -136,3 +136,25 @@ def test_a_stored_player_of_format_1_scores_as_it_did_and_its_state_is_restored(
     experiment.restore_from_snapshot(tree["experiment"])
     assert_same_bits(experiment.program.snapshot(), tree["experiment"]["program"])
     assert step == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "data", "column"),
+    [
+        ("image_resnet", "images.npz", "probability"),
+        ("crystal_cgcnn", "crystals.csv", "upper"),
+        ("molecule_gcn", "molecules.csv", "upper"),
+    ],
+)
+def test_a_stored_image_or_graph_run_of_format_1_predicts_and_is_restored(recipe, data, column):
+    shutil.copytree(STORED / "format_1", ".", dirs_exist_ok=True)
+    with Path(recipe, "test_predictions.csv").open() as file:
+        expected = {row["id"]: float(row[column]) for row in csv.DictReader(file)}
+    predicted = predictor.predict(recipe, data)
+    found = dict(zip(map(str, predicted["id"]), predicted[column], strict=True))
+    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-4)
+    experiment, _ = predictor.open_run(recipe)
+    _, tree = Series(Path(recipe, "checkpoints", "latest")).load()
+    experiment.restore_from_snapshot(tree["experiment"])
+    assert_same_bits(experiment.program.snapshot(), tree["experiment"]["program"])

@@ -137,6 +137,8 @@ def molecules():
 def test_molecules_agree_on_any_device_count_in_both_forms_and_when_resumed():
     molecules()
     options = {
+        "model__batch_norm": True,
+        "model__dropout": 0.1,
         "optimizer__name": "sgd",
         "optimizer__learning_rate": 0.05,
         "optimizer__decay_steps": 20,
@@ -153,7 +155,8 @@ def test_molecules_agree_on_any_device_count_in_both_forms_and_when_resumed():
 @pytest.mark.slow
 def test_missing_labels_are_masked_and_a_wrong_smiles_keeps_its_row():
     molecules()
-    _, result = run(config("molecule_gcn", training_steps=800, data__test_fraction=0.3, seeds=2))
+    options = {"data__test_fraction": 0.3, "model__pooling_method": "max"}
+    _, result = run(config("molecule_gcn", training_steps=800, seeds=2, **options))
     assert result["metrics"]["test/roc_auc"] > 0.99
     tested = pd.read_csv("run/test_predictions.csv")
     known = tested.dropna(subset="target_a")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gzip
+import io
 import os
 import re
 import zlib
@@ -119,18 +120,17 @@ def _file_reader(
             )
         if unique and (first := first_rows.setdefault(os.path.normpath(file), row)) != row:
             raise BadEntryError(f"is a duplicate of {table.locate([first])}")
-        return _read(Path(file))
+        return _read(file)
 
     return read
 
 
-def _read(path: Path) -> bytes:
+def _read(path: str | Path) -> bytes:
     try:
-        with path.open("rb") as raw:
-            if raw.peek(2)[:2] == b"\x1f\x8b":
-                content = gzip.GzipFile(fileobj=raw).read(MAX_FILE_BYTES + 1)
-            else:
-                content = raw.read(min(os.fstat(raw.fileno()).st_size, MAX_FILE_BYTES + 1))
+        with open(path, "rb", buffering=0) as raw:  # noqa: PTH123 - a Path takes as long as the read
+            content = raw.read(min(os.fstat(raw.fileno()).st_size, MAX_FILE_BYTES + 1))
+        if content[:2] == b"\x1f\x8b" and len(content) <= MAX_FILE_BYTES:
+            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_FILE_BYTES + 1)
     except (OSError, EOFError, zlib.error) as error:
         raise BadEntryError(f"cannot be read ({getattr(error, 'strerror', 0) or error})") from error
     if len(content) > MAX_FILE_BYTES:

@@ -28,8 +28,10 @@ def chunks(
     """Yields the graphs of `count` entries in order, a chunk at a time, and holds few at once."""
     import joblib
 
+    method = repr(builder)
+
     def look_up(some: Sequence[Content]) -> tuple[Sequence[Content], str | None, Graphs | None]:
-        key = f"{builder!r} {digest(some)}" if cached else None
+        key = f"{method} {digest(some)}" if cached else None
         found = cache.get("graphs", key) if key else None
         return some, key, Graphs.from_arrays(found) if found else None
 

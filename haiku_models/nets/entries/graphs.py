@@ -23,11 +23,11 @@ _PYTHON_ARGUMENTS = ("cross_replica_axis",)
 _SIZES = np.array([3, 2, 3, 1])
 _GCN = {
     "hidden_feats": (128, 128, 128),
-    "batch_norm": True,
-    "dropout": 0.1,
+    "batch_norm": False,
+    "dropout": 0.0,
     "pooling_method": "sum",
     "predicator_hidden_feats": 128,
-    "predicator_dropout": 0.1,
+    "predicator_dropout": 0.05,
 }
 
 
@@ -145,8 +145,8 @@ def _cases(form: Callable[..., Arrays], arrays: int, **arguments: Any) -> Cases:
 
 
 def _gcn_entry(summary: str, form: Callable[..., Arrays]) -> Entry:
-    # Dropout of nodes goes by their place, so with it no reordering would leave results alone.
-    cases = _cases(form, 3, hidden_feats=(WIDTH,), predicator_hidden_feats=WIDTH, dropout=0.0)
+    # It has no dropout of nodes, which goes by their place and so would follow any reordering.
+    cases = _cases(form, 3, hidden_feats=(WIDTH,), predicator_hidden_feats=WIDTH, batch_norm=True)
     build = _gcn(is_sparse=form is _as_sparse)
     return Entry(
         summary, "molecule", REGRESSION + CLASSIFICATION, build, _GCN, cases, _PYTHON_ARGUMENTS

@@ -34,6 +34,7 @@ def _one_block(size: sizes.Size, **more: Any) -> Cases:
         "blocks_per_group": (1,),
         "channels_per_group": (_WIDTH,),
         "use_projection": (False,),
+        "replace_stride_with_dilation": (),
         "initial_conv_config": {"output_channels": _WIDTH, "kernel_shape": 3},
         "logits_config": {"w_init": hk.initializers.RandomNormal()},
         "bn_config": {"cross_replica_axis": "i"},

@@ -164,6 +164,12 @@ class GraphExperiment(PackedExperiment):
 
     # How it is judged.
 
+    @property
+    def validation_interval(self) -> int:
+        """By default, long enough that validating takes about a tenth of the time at most."""
+        least = 3 * len(self.dataset.parts["validation"].ids) // self.config.batch_size
+        return self.config.validation_interval or max(super().validation_interval, least)
+
     def validate(self, weights: Weights) -> Mapping[str, float]:
         part = self.dataset.parts["validation"]
         return self.heads.metrics(
