@@ -1,5 +1,6 @@
 """Every test runs on four CPU devices, with implicit rank promotion and warnings as errors."""
 
+import gc
 import logging
 import os
 from pathlib import Path
@@ -17,6 +18,7 @@ if jax.__version_info__ < (0, 11):  # This halves it again. XLA aborts on a flag
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+gc.set_threshold(100_000, 20, 20)  # Tracing makes many objects, and JAX's caches keep them.
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, max_examples=40, deadline=None, database=None

@@ -121,7 +121,8 @@ def metric_rows(folder):
 
 
 def environment():
-    return os.environ | {"PYTHONPATH": str(ROOT / "tests"), "JAX_PLATFORMS": "cpu", "XLA_FLAGS": ""}
+    usual = {"XLA_FLAGS": "", "PYTHONDONTWRITEBYTECODE": ""}
+    return os.environ | usual | {"PYTHONPATH": str(ROOT / "tests"), "JAX_PLATFORMS": "cpu"}
 
 
 def python(*words, **options):

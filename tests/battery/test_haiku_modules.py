@@ -7,8 +7,10 @@ from haiku_models import battery
 
 pytestmark = pytest.mark.slow
 
-# The other nets take minutes, and are left to benchmarks/battery.py.
-CASES = LAYERS | {name: NETS[name] for name in ("LSTM", "VectorQuantizerEMA")}
+# benchmarks/battery.py has them all: the nets that take minutes, and layers much like these.
+ALIKE = ("Bias", "MLP", "Sequential", "Conv1D", "Conv3D", "Conv1DTranspose", "DepthwiseConv2D")
+CASES = {name: case for name, case in LAYERS.items() if name not in ALIKE}
+CASES |= {name: NETS[name] for name in ("LSTM", "VectorQuantizerEMA")}
 ALWAYS = set(battery.PROPERTIES[:12])
 
 

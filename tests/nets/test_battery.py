@@ -42,13 +42,16 @@ SNAPSHOT = Path(__file__).with_name("parameters.json")
 AGAIN = {
     name: CASES[name] for name, case in CASES.items() if case.padding and case.batch_independence
 }
+# Each of these is another case less a feature: ResNeXt's groups, or swish.
+SIMPLER = {name: CASES[name] for name in ("resnet50 training", "resnet20_frn training")}
 
 test_property = pytest.mark.slow(
-    battery.as_tests({k: v for k, v in CASES.items() if k not in AGAIN})
+    battery.as_tests({k: v for k, v in CASES.items() if k not in AGAIN | SIMPLER})
 )
 test_declared_property = pytest.mark.slow(
     battery.as_tests(AGAIN, only=["batch_independence", "padding", "permutation"])
 )
+test_simpler_form = pytest.mark.slow(battery.as_tests(SIMPLER, only=["gradients", "dtypes"]))
 
 
 def classes_used(case):

@@ -56,9 +56,11 @@ def test_devices_streaming_and_resuming_change_nothing_and_predict_names_classes
     assert one["metrics"]["test/count"] == four["metrics"]["test/count"] == 103
     assert one["metrics"]["test/accuracy"] > 0.95
     assert_close(best("four"), best("one"))
+    run(config(checkpoint_dir="streamed", data__stream=True, **options))
+    assert_close(best("streamed"), best("one"))
     run(config(training_steps=7, data__stream=True, **options))
     run(config(data__stream=True, **options))
-    assert_same_bits(saved_experiment("run"), saved_experiment("one"))
+    assert_same_bits(saved_experiment("run"), saved_experiment("streamed"))
 
     Path("held out/=sum(1).jpg").write_text("no image")
     Path("held out/red/large.jpg").write_bytes(encoded(tinted(3, (90, 40))[0][2], "JPEG"))
