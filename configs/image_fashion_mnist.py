@@ -1,6 +1,6 @@
 """A shallow ResNet on Fashion-MNIST, as Debian's dataset-fashion-mnist installs it.
 
-    haiku-models train --config=image_fashion_mnist [--config.data.path=FOLDER]
+    haiku-models train --config=image_fashion_mnist --devices=2 [--config.data.path=FOLDER]
 
 It reaches a test accuracy of 92% within 10 minutes on two CPU cores.
 """
@@ -20,6 +20,7 @@ def get_config() -> ConfigDict:
     with settings.unlocked():
         settings.model = base.model_section("resnet")
     settings.epochs = 4.0
+    settings.validation_interval = 1200
     settings.augment.pad = 0
-    settings.augment.flip = True
+    settings.augment.flip = settings.augment.flip_in_evaluation = True
     return config
