@@ -1,4 +1,4 @@
-"""ResNet-20 on CIFAR-10 within 20 minutes on two CPU cores.
+"""ResNet-20 on CIFAR-10 in about 20 minutes on two CPU cores.
 
     haiku-models train --config=image_cifar10_quick --devices=2 [--config.data.path=FOLDER]
 

@@ -2,7 +2,7 @@
 
     haiku-models train --config=image_resnet [--config.data.path=FOLDER | tfds:NAME | FILE.npz]
 
-With no flags it trains on builtin:digits, in about a minute on two CPU cores, to a test accuracy
+With no flags it trains on builtin:digits, within 90 s on two CPU cores, to a test accuracy
 of 98% or more. For photographs, image_finetune does far better with few examples.
 """
 

@@ -40,10 +40,10 @@ class CrystalCGCNN(GraphExperiment):
         super().check_config()
 
     def default_steps(self) -> int:
-        """40 epochs of 2,000 crystals; more of fewer, and fewer of more."""
+        """30 epochs of 2,000 crystals; more of fewer, and fewer of more."""
         count = self.num_examples or 1
-        epochs = np.clip(40 * (2000 / count) ** 0.3, 15, 200)
-        return max(int(round(epochs * count / self.config.batch_size, -2)), 200)
+        epochs = max(30 * (2000 / count) ** 0.18, 15)
+        return max(int(round(epochs * count / self.config.batch_size, -2)), 1000)
 
     def fit_featurisation(self) -> dict[str, Any]:
         place = Path(self.spec.path or "").expanduser()
