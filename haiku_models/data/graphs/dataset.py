@@ -73,7 +73,10 @@ def load(
         if index and name in files:
             file, table = files[name], files[name].listing.table
             own = Columns(table, spec.table.read_options, columns.conventions)
-            found = labels.read(own, targets, labels.names_beside(file.listing, main.listing, spec))
+            own_names = labels.names(file.listing, spec)
+            if table.has_header and main.listing.table.has_header:  # Then the names must agree.
+                own_names = table.columns_named("data.target", names)
+            found = labels.read(own, targets, own_names)
             parts[name] = _part(file, found, file.graphs.errors == "", name, spec)
         elif name != "test" or spec.test_fraction:
             parts[name] = _part(main, values, assigned == index, name, spec)
@@ -125,10 +128,11 @@ def _report_unreadable(files: Sequence[_File], noun: str, skip: bool) -> None:
 def _report_copies(parts: Mapping[str, Part], noun: str, source: str | None) -> None:
     """Copies are kept, as public benchmarks have them, but they flatter a score."""
     train = dict(zip(parts["train"].graphs.digests, parts["train"].ids, strict=True))
-    for name, (graphs, ids, _) in parts.items():
+    for name in list(parts)[1:]:
+        graphs, ids, _ = parts[name]
         pairs = zip(ids, graphs.digests, strict=True)
         copies = [f"{own} = {train[digest]}" for own, digest in pairs if digest in train]
-        if copies and name != "train":
+        if copies:
             logger.warning(
                 "%s: the training part has copies of %s, by id: %s.",
                 *(source, counted(len(copies), f"{name} {noun}"), listing(copies, 5)),

@@ -35,14 +35,6 @@ def names(entries: Listing, spec: GraphSpec) -> list[str]:
     return found
 
 
-def names_beside(entries: Listing, training: Listing, spec: GraphSpec) -> list[str]:
-    """The target columns of a validation or test file, which must be the training file's."""
-    found, expected = names(entries, spec), names(training, spec)
-    if entries.table.has_header and training.table.has_header:
-        return entries.table.columns_named("data.target", expected)
-    return found
-
-
 def choose(
     columns: Columns, spec: GraphSpec, wanted: Sequence[str], rows: np.ndarray
 ) -> list[Target]:
