@@ -145,6 +145,21 @@ def graph_config(experiment: str) -> ConfigDict:
     return config
 
 
+def language_config(experiment: str) -> ConfigDict:
+    """Returns `gradient_config` with a `LanguageExperiment`'s keys, but for `data` and `model`."""
+    config = gradient_config(experiment)
+    config.log_train_data_interval = 50.0
+    settings = config.experiment_kwargs.config
+    settings.init_from = placeholder(str)
+    settings.sequence_length = settings.memory_length = 32
+    settings.eval_memory_length = 128
+    settings.eval_batch_size = 16
+    settings.optimizer.beta2 = 0.99
+    settings.optimizer.clip_norm = 1.0
+    settings.optimizer.weight_decay = 0.1
+    return config
+
+
 def model_section(name: str) -> ConfigDict:
     """Returns the `model` keys of a registry entry."""
     return ConfigDict({"name": name, **registry.entry(name).arguments})

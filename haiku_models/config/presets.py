@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 from haiku_models.config import values
 
 KEY = "presets"
+OTHERWISE = "*"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Presets:
 
     Attributes:
       key: the dotted key that chooses. "gymnasium:" before its value makes no difference.
-      table: for each of its values, settings by dotted key.
+      table: for each of its values, settings by dotted key. Those under OTHERWISE serve the rest.
       defaults: the recipe's own values of those keys.
     """
 
@@ -34,7 +35,7 @@ class Presets:
         model = flags.get("model.name", _model_name(settings))
         return {
             key: value
-            for key, value in self.table.get(name, {}).items()
+            for key, value in self.table.get(name, self.table.get(OTHERWISE, {})).items()
             if key not in flags
             and (model == self.defaults["model.name"] or not key.startswith("model."))
             and settings[key] == self.defaults[key]

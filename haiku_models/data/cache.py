@@ -6,13 +6,18 @@ The cache only saves time: an entry that is missing, damaged or cannot be writte
 import contextlib
 import functools
 import hashlib
+import json
 import logging
 import os
+import tempfile
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
+
+from haiku_models.errors import RunError
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +54,55 @@ def put(kind: str, key: str, arrays: Arrays) -> None:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def get_mapped(kind: str, key: str) -> tuple[np.ndarray, Any] | None:
+    """Returns what `put_mapped` was given, once the array's file has matched its checksum."""
+    if (entry := get(kind, key)) is not None:
+        stored = json.loads(entry["json"].tobytes())
+        with contextlib.suppress(OSError), _file(kind, key).with_suffix(".bin").open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() == stored["sha256"]:
+                return np.memmap(file, stored["dtype"], "r"), stored["facts"]
+    return None
+
+
+def put_mapped(kind: str, key: str, blocks: Iterable[np.ndarray], facts: Any) -> np.ndarray:
+    """Stores an array too large for memory, with some JSON, and returns it mapped from the disk."""
+    digest = hashlib.sha256()
+    with scratch(named=True) as file:
+        for block in blocks:
+            file.write(block.data)
+            digest.update(block.data)
+        file.flush()
+        with contextlib.suppress(OSError):
+            Path(file.name).replace(_file(kind, key).with_suffix(".bin"))
+        stored = {"sha256": digest.hexdigest(), "dtype": block.dtype.str, "facts": facts}
+        put(kind, key, {"json": np.frombuffer(json.dumps(stored).encode(), np.uint8)})
+        return np.memmap(file, block.dtype, "r")
+
+
+@contextlib.contextmanager
+def scratch(*, named: bool = False) -> Iterator[IO[bytes]]:
+    """Opens a temporary file on the cache's disk, or where there is none, on the system's."""
+    with contextlib.suppress(OSError):
+        folder().mkdir(parents=True, exist_ok=True)
+    place = folder() if folder().is_dir() and os.access(folder(), os.W_OK) else None
+    name = None
+    try:
+        handle, name = tempfile.mkstemp(".partial", ".", place)
+        os.close(handle)
+        with Path(name).open("w+b") as file:
+            if not named:
+                Path(name).unlink()  # So even a kill leaves nothing.
+            yield file
+    except OSError as error:
+        raise RunError(
+            f"{place or tempfile.gettempdir()}: cannot be written to: {error.strerror}. Make room "
+            f"there, or set {VARIABLE} to another folder."
+        ) from error
+    finally:
+        if name:
+            Path(name).unlink(missing_ok=True)
 
 
 def _file(kind: str, key: str) -> Path:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -27,11 +28,16 @@ def predict(run: str, path: str, keep: Sequence[str] = ()) -> Predictions:
     return experiment.predict(bests, path, keep)
 
 
-def sample(run: str, output: str | None = None, seed: int = 0) -> str:
-    """Generates something with a run's best weights, and returns the text to print."""
+def sample(run: str, output: str | None = None, seed: int = 0, **text: Any) -> str:
+    """Generates something with a run's best weights, and returns the text to print.
+
+    For a language model, `text` may hold prompt, graph, length, temperature, top_k and top_p.
+    """
     require(0 <= seed < 2**31, "--seed", "0 to 2**31 - 1", seed)
     experiment, bests = open_run(run)
-    return experiment.sample(bests, SampleRequest(output, seed, RunFolder(run).find_experiment))
+    given = {name: value for name, value in text.items() if value is not None}
+    request = SampleRequest(output, seed, RunFolder(run).find_experiment, given)
+    return experiment.sample(bests, request)
 
 
 def open_pretrained(weights: str) -> tuple[Experiment, list[Best]]:

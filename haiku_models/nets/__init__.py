@@ -32,18 +32,33 @@ from haiku_models.nets.resnet.sizes import (
     wide_resnet50_2,
     wide_resnet101_2,
 )
+from haiku_models.nets.text.cnn_lstm import CNNLSTM
+from haiku_models.nets.text.conditioned import Bow2TextTransformer, Graph2TextTransformer
+from haiku_models.nets.text.graph_encoder import GraphsTuple, pad_graphs
+from haiku_models.nets.text.sampling import (
+    Bow2TextTransformerSampler,
+    Graph2TextTransformerSampler,
+    TransformerXLSampler,
+)
+from haiku_models.nets.text.transformer_xl import TransformerXL
 
 __all__ = [
     "CGCNN",
+    "CNNLSTM",
     "MLP",
     "MODELS",
     "BatchNorm",
     "BernoulliGLN",
+    "Bow2TextTransformer",
+    "Bow2TextTransformerSampler",
     "ConstantInputSigma",
     "ControlMLP",
     "Conv2D",
     "FilterResponseNorm",
     "GaussianGLN",
+    "Graph2TextTransformer",
+    "Graph2TextTransformerSampler",
+    "GraphsTuple",
     "GridNet",
     "LastNeuronAggregator",
     "LeNet",
@@ -56,9 +71,12 @@ __all__ = [
     "SparseGCN",
     "SparseGCNLayer",
     "SparseGCNPredicator",
+    "TransformerXL",
+    "TransformerXLSampler",
     "gaussian_head",
     "get_model",
     "get_model_fn_t",
+    "pad_graphs",
     "resnet1",
     "resnet18",
     "resnet20",

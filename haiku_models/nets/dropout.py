@@ -3,9 +3,12 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator
+from typing import Any
 
+import haiku as hk
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 _ROWS: contextvars.ContextVar[jax.Array | None] = contextvars.ContextVar("rows", default=None)
 
@@ -25,6 +28,35 @@ def row_dropout(key: jax.Array, rate: float, x: jax.Array) -> jax.Array:
 
     The harness supplies the rows. Without it they are 0 to B - 1.
     """
+    return _dropped(_row_keys(key, x), rate, x)
+
+
+def hashed_dropout(rate: float, x: jax.Array) -> jax.Array:
+    """As `row_dropout` with Haiku's next key, for large arrays. With a rate of 0 it takes no key.
+
+    Each entry's number is hashed with its row's key. On a CPU, drawing from JAX's generator would
+    take longer than a transformer's layers do.
+    """
+    _check_rate(rate)
+    if not rate:
+        return x
+    seeds = jax.vmap(lambda key: jax.random.bits(key, (2,), jnp.uint32))(
+        _row_keys(hk.next_rng_key(), x)
+    )
+    first, second = (seed.reshape(-1, *[1] * (x.ndim - 1)) for seed in seeds.T)
+    places = jnp.arange(x[0].size, dtype=jnp.uint32).reshape(1, *x.shape[1:])
+    bits = scrambled(scrambled(places + first) ^ second)
+    return jnp.where(bits >= np.uint32(rate * 2**32), x / (1 - rate), 0)
+
+
+def scrambled(x: Any) -> Any:
+    """Permutes the uint32s, of JAX or NumPy, with the constants of MurmurHash3's finaliser."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def _row_keys(key: jax.Array, x: jax.Array) -> jax.Array:
     rows = _ROWS.get()
     if rows is None:
         rows = jnp.arange(len(x))
@@ -33,7 +65,7 @@ def row_dropout(key: jax.Array, rate: float, x: jax.Array) -> jax.Array:
             f"row_dropout: expected the batch's {len(rows)} rows as the first axis, got shape "
             f"{list(x.shape)}. Move the batch axis to the front."
         )
-    return _dropped(jax.vmap(jax.random.fold_in, (None, 0))(key, rows), rate, x)
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
 
 
 def member_dropout(
@@ -48,8 +80,12 @@ def member_dropout(
     return _dropped(jax.vmap(jax.random.fold_in)(keys, places), rate, x)
 
 
-def _dropped(keys: jax.Array, rate: float, x: jax.Array) -> jax.Array:
+def _check_rate(rate: float) -> None:
     if not 0 <= rate < 1:
         raise ValueError(f"dropout_rate: expected 0 to below 1, got {rate}.")
+
+
+def _dropped(keys: jax.Array, rate: float, x: jax.Array) -> jax.Array:
+    _check_rate(rate)
     uniform = jax.vmap(lambda key: jax.random.uniform(key, x.shape[1:], jnp.float32))(keys)
     return jnp.where(uniform >= rate, x / (1 - rate), 0)

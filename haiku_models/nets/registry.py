@@ -11,7 +11,7 @@ from haiku_models.case import Case
 from haiku_models.errors import UsageError, check_choice
 from haiku_models.nets import cases as small
 from haiku_models.nets.control import ControlMLP, GridNet
-from haiku_models.nets.entries import graphs, images
+from haiku_models.nets.entries import graphs, images, text
 from haiku_models.nets.entries.entry import CLASSIFICATION, REGRESSION, DataInfo, Entry
 from haiku_models.nets.gln.predictor import GLNClassifier, GLNRegressor
 from haiku_models.nets.mlp import MLP, MLPEnsemble
@@ -150,6 +150,7 @@ MODELS = {
     ),
     **images.ENTRIES,
     **graphs.ENTRIES,
+    **text.ENTRIES,
 }
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 _NOT_SHOWN = ("count", "loss", "interval_scale")
-_UNITS = {"return": "episodes", "regret": "choices"}
+_UNITS = {"return": "episodes", "regret": "choices", "perplexity": "tokens"}
 _MOST_LINES = 16
 
 
@@ -17,7 +17,8 @@ def summarise(result: Mapping[str, Any] | None, folder: Path) -> str:
     part = "test" if any(name.startswith("test/") for name in metrics) else "validation"
     columns = {"model": metrics, **result.get("baselines", {})}
     names = [name for name in metrics if name.startswith(f"{part}/")]
-    names = [n for n in names if not n.startswith(_NOT_SHOWN, len(part) + 1)] or names
+    hidden = ("count",) if f"{part}/perplexity" in metrics else _NOT_SHOWN
+    names = [n for n in names if not n.startswith(hidden, len(part) + 1)] or names
     count = metrics.get(f"{part}/count")
     unit = next((unit for name, unit in _UNITS.items() if f"{part}/{name}" in metrics), "rows")
     rows = [[part if count is None else f"{part} ({count:,.0f} {unit})", *columns]]

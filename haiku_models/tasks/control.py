@@ -213,6 +213,8 @@ class ControlExperiment(Experiment):
 
     def sample(self, bests: Sequence[Best], request: SampleRequest) -> str:
         self.require_stored_preprocessing()
+        for flag, value in request.text.items():
+            raise UsageError(f"--{flag}={value}: is for language models. This run is an agent's.")
         path = files.output_path("--output", request.output or "episode.gif", ".gif")
         if self.source.file is not None:
             self.source = dataclasses.replace(self.source, name=request.find_file(self.source.name))

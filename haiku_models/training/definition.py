@@ -3,6 +3,7 @@
 import abc
 import functools
 import hashlib
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -27,11 +28,13 @@ class SampleRequest(NamedTuple):
       output: the file to write, if one is named.
       seed: decides what is random.
       find_file: finds a user's `FILE.py:NAME` again, which may have moved with the run.
+      text: the flags for drawing text that were given, by name, such as "prompt".
     """
 
     output: str | None
     seed: int
     find_file: Callable[[str], str]
+    text: Mapping[str, Any] = types.MappingProxyType({})
 
 
 class Definition(abc.ABC):

@@ -65,6 +65,13 @@ class GradientExperiment(Experiment):
         """Whether the parameters and state of the module with this name stay as they begin."""
         return False
 
+    def has_row_state(self, module: str) -> bool:
+        """Whether a module's Haiku state is a memory [B, ...], which goes into `State.rows`.
+
+        Each row starts as the first example's does in `init`. Evaluation is given no such state.
+        """
+        return False
+
     def example_inputs(self) -> PyTree:
         """Returns a small batch of inputs, to make parameters of the right shapes."""
         if self.data is None and (stream := self.training_stream()):
@@ -74,7 +81,11 @@ class GradientExperiment(Experiment):
 
     def outputs(self, weights: Weights, inputs: PyTree) -> PyTree:
         """Runs the model for evaluation, in the run's precision. Pass it to `map_examples`."""
-        return self._apply(weights, jax.random.key(0), inputs, is_training=False)[0]
+        return self.outputs_and_state(weights, inputs)[0]
+
+    def outputs_and_state(self, weights: Weights, inputs: PyTree) -> tuple[PyTree, PyTree]:
+        """As `outputs`, with the Haiku state that the call leaves."""
+        return self._apply(weights, jax.random.key(0), inputs, is_training=False)
 
     def check_config(self) -> None:
         super().check_config()
@@ -91,7 +102,7 @@ class GradientExperiment(Experiment):
         return super().hyperparameters() | optimizers.hyperparameters(self.config.optimizer)
 
     def init(self, key: jax.Array) -> State:
-        weights = self._fresh_weights(key)
+        weights, memory = self._fresh_weights(key)
         optimizer = optimizers.build(self.config.optimizer.name, self.hyperparameters(), 0.0)
         scale = jnp.float32(_FIRST_LOSS_SCALE), jnp.int32(0)
         return State(
@@ -100,14 +111,15 @@ class GradientExperiment(Experiment):
                 optimizer.init(self._learning(weights.params)),
                 ema=None if self.config.ema_decay is None else weights,
                 loss_scale=scale if self.precision.scales_loss else None,
-            )
+            ),
+            jax.tree.map(lambda x: x[:1].repeat(self.config.batch_size, axis=0), memory) or None,
         )
 
     def weight_shapes(self) -> Weights:
         """Returns the shapes of the weights, or says why the model cannot be built."""
         try:
             with self.precision.scope():
-                return jax.eval_shape(lambda: self._fresh_weights(jax.random.key(0)))
+                return jax.eval_shape(lambda: self._fresh_weights(jax.random.key(0))[0])
         except UsageError:
             raise
         except ValueError as error:
@@ -126,7 +138,10 @@ class GradientExperiment(Experiment):
     def update(self, state: State, batch: PyTree, ctx: Context) -> tuple[State, Metrics]:
         old: Learner = state.shared
         scaler = _scaler(old)
-        loss, gradients, model_state = self.loss_and_gradients(old.weights, batch, ctx, scaler)
+        loss, gradients, model_state = self.loss_and_gradients(
+            self._whole(state), batch, ctx, scaler
+        )
+        memory, model_state = self._memory_and_rest(model_state)
 
         rate = schedule.learning_rate(ctx)
         optimizer = optimizers.build(self.config.optimizer.name, ctx.hyper, rate)
@@ -144,11 +159,11 @@ class GradientExperiment(Experiment):
             new = new._replace(loss_scale=(scaler.loss_scale, scaler.counter))
             metrics["grad_norm"] = jnp.where(finite, metrics["grad_norm"], 0)
             metrics["loss_scale"] = scaler.loss_scale
-        return state._replace(shared=new), metrics
+        return State(new, state.rows | memory if memory else state.rows), metrics
 
     def gradients(self, state: State, batch: PyTree, ctx: Context) -> PyTree:
         learner: Learner = state.shared
-        gradients = self.loss_and_gradients(learner.weights, batch, ctx, _scaler(learner))[1]
+        gradients = self.loss_and_gradients(self._whole(state), batch, ctx, _scaler(learner))[1]
         zeros = optax.tree.zeros_like(learner.weights.params)
         gradients = zeros | gradients
         if not learner.loss_scale:
@@ -160,9 +175,20 @@ class GradientExperiment(Experiment):
     def _model(self) -> hk.TransformedWithState:
         return hk.transform_with_state(self.forward)
 
-    def _fresh_weights(self, key: jax.Array) -> Weights:
+    def _fresh_weights(self, key: jax.Array) -> tuple[Weights, PyTree]:
         inputs = jax.tree.map(jnp.asarray, self.example_inputs())
-        return Weights(*self._model.init(key, self.precision.policy.cast_to_param(inputs), True))
+        params, state = self._model.init(key, self.precision.policy.cast_to_param(inputs), True)
+        memory, state = self._memory_and_rest(state)
+        return Weights(params, state), memory
+
+    def _memory_and_rest(self, state: PyTree) -> tuple[PyTree, PyTree]:
+        memory = {name: arrays for name, arrays in state.items() if self.has_row_state(name)}
+        return memory, {name: arrays for name, arrays in state.items() if name not in memory}
+
+    def _whole(self, state: State) -> Weights:
+        """The weights with the rows' memory. A subclass may keep other things in `State.rows`."""
+        weights, rows = state.shared.weights, state.rows if isinstance(state.rows, dict) else {}
+        return weights._replace(state=weights.state | self._memory_and_rest(rows)[0])
 
     def _learning(self, modules: PyTree) -> PyTree:
         return {name: arrays for name, arrays in modules.items() if not self.is_frozen(name)}
@@ -173,8 +199,9 @@ class GradientExperiment(Experiment):
         policy = self.precision.policy
         params, inputs = policy.cast_to_compute((weights.params, inputs))
         outputs, state = self._model.apply(params, weights.state, key, inputs, is_training)
-        state = jax.tree.map(lambda new, old: new.astype(old.dtype), state, weights.state)
-        return policy.cast_to_output(outputs), state
+        given = {name: state[name] for name in weights.state}
+        given = jax.tree.map(lambda new, old: new.astype(old.dtype), given, weights.state)
+        return policy.cast_to_output(outputs), state | given
 
     def loss_and_gradients(
         self, weights: Weights, batch: PyTree, ctx: Context, scaler: Any
@@ -194,27 +221,31 @@ class GradientExperiment(Experiment):
             means = jnp.stack([total, jnp.mean(mask, dtype=total.dtype)])
             return scaler.scale(total), (state, means)
 
-        def one_part(state: PyTree, part: PyTree, rows: jax.Array) -> tuple[PyTree, PyTree]:
-            gradients, aux = jax.grad(objective, has_aux=True)(learning, state, part, rows)
-            return aux[0], (gradients, aux[1])
+        def one_part(state: PyTree, part: PyTree, rows: jax.Array, memory: PyTree) -> Any:
+            gradients, aux = jax.grad(objective, has_aux=True)(learning, state | memory, part, rows)
+            memory, state = self._memory_and_rest(aux[0])
+            return (state, (gradients, aux[1])), memory
 
-        def add_part(carry: PyTree, part_and_rows: PyTree) -> tuple[PyTree, None]:
-            state, sums = one_part(carry[0], *part_and_rows)
-            return (state, optax.tree.add(carry[1], sums)), None
+        def add_part(carry: PyTree, part: PyTree) -> tuple[PyTree, PyTree]:
+            (state, sums), memory = one_part(carry[0], *part)
+            return (state, optax.tree.add(carry[1], sums)), memory
 
+        memory, state = self._memory_and_rest(weights.state)
         if steps == 1:
-            state, sums = one_part(weights.state, batch, ctx.rows)
+            (state, sums), memory = one_part(state, batch, ctx.rows, memory)
         else:
-            parts = jax.tree.map(lambda x: x.reshape(steps, -1, *x.shape[1:]), (batch, ctx.rows))
+            by_row = batch, ctx.rows, memory
+            parts = jax.tree.map(lambda x: x.reshape(steps, -1, *x.shape[1:]), by_row)
             zeros = optax.tree.zeros_like(learning), jnp.zeros(2, self.precision.dtype)
-            (state, sums), _ = jax.lax.scan(add_part, (weights.state, zeros), parts)
+            (state, sums), memory = jax.lax.scan(add_part, (state, zeros), parts)
+            memory = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), memory)
 
         gradients, (total, weight) = jax.lax.psum(sums, AXIS)
         weight = jnp.where(weight > 0, weight, 1)
         gradients = jax.tree.map(lambda gradient: gradient / weight, scaler.unscale(gradients))
         # Statistics that a net has not synchronised itself must still stay the same everywhere.
         state = jax.tree.map(lambda x: jax.lax.pmean(x, AXIS) if _is_float(x) else x, state)
-        return total / weight, gradients, weights.state | self._learning(state)
+        return total / weight, gradients, weights.state | self._learning(state) | memory
 
 
 def _scaler(learner: Learner) -> Any:

@@ -10,7 +10,9 @@ from ml_collections import ConfigDict
 from haiku_models.errors import check_choice, require
 from haiku_models.training.state import PyTree
 
-_SPARED_NAMES = frozenset({"b", "bias", "offset", "scale", "threshold", "frequencies"})
+_SPARED_NAMES = frozenset(
+    {"b", "bias", "offset", "scale", "threshold", "frequencies", "r_w_bias", "r_r_bias"}
+)
 
 Hyper = Mapping[str, Any]
 

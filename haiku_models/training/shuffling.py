@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from haiku_models.nets.dropout import scrambled
+
 MAX_EXAMPLES_SEEN = 2**32
 _ROUNDS = 6
 
@@ -24,7 +26,7 @@ def example_indices(keys: Any, positions: Any, count: int) -> Any:
     Given NumPy arrays, it runs on the host.
     """
     size = np.uint32(count)
-    epoch = _mix(positions // size)
+    epoch = scrambled(positions // size)
     bits = max((count - 1).bit_length(), 4)
 
     def permute(x: Any) -> Any:
@@ -32,7 +34,7 @@ def example_indices(keys: Any, positions: Any, count: int) -> Any:
         for index in range(_ROUNDS):
             high_bits = bits - low_bits
             high, low = x >> low_bits, x & (2**low_bits - 1)
-            noise = _mix(low + (keys[index] ^ epoch)) & (2**high_bits - 1)
+            noise = scrambled(low + (keys[index] ^ epoch)) & (2**high_bits - 1)
             x, low_bits = (low << high_bits) | (high ^ noise), high_bits
         return x
 
@@ -45,10 +47,3 @@ def example_indices(keys: Any, positions: Any, count: int) -> Any:
             lambda x: jnp.any(x >= size), lambda x: jnp.where(x >= size, permute(x), x), indices
         )
     return indices.astype(jnp.int32)
-
-
-def _mix(x: Any) -> Any:
-    """Scrambles uint32s, with the constants of MurmurHash3's finaliser."""
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)

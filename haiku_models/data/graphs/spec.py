@@ -52,6 +52,4 @@ class GraphSpec:
     @functools.cached_property
     def table(self) -> TableSpec:
         """The keys that a table has too."""
-        shared = {field.name for field in dataclasses.fields(TableSpec)}
-        keys = {name: value for name, value in dataclasses.asdict(self).items() if name in shared}
-        return TableSpec.from_section(keys | {"path": self.path or ""})
+        return TableSpec.sharing(self)

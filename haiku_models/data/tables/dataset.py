@@ -50,12 +50,12 @@ class TableDataset:
 
 def load(spec: TableSpec, scaling: Scaling = "standard", dtype: Any = np.float32) -> TableDataset:
     """Reads, splits and encodes a table, and says how each column was understood."""
-    table = _whole(read_table(spec.path, spec.read_options))
+    table = whole(read_table(spec.path, spec.read_options))
     columns = Columns(table, spec.read_options)
     names = target_names(table, spec)
     assigned = assign_parts(columns, spec)
     training = np.flatnonzero(assigned == splits.TRAIN)
-    _check_part(spec, "train", training, table)
+    check_part(spec, "train", training, table)
 
     target = choose_target(columns, spec, names, training, scaling)
     values, usable = read_target(columns, target)
@@ -72,7 +72,7 @@ def load(spec: TableSpec, scaling: Scaling = "standard", dtype: Any = np.float32
             rows = np.flatnonzero((assigned == index) & usable)
             parts[part] = Part(table, rows, inputs.values[rows], values[rows])
     for part, loaded in parts.items():
-        _check_part(spec, part, loaded.rows, loaded.table)
+        check_part(spec, part, loaded.rows, loaded.table)
 
     logger.info("%s", _describe(spec, encoder, ignored, parts))
     leaks.warn_of_giveaways(columns, features, parts["train"].rows, parts["train"].targets)
@@ -80,7 +80,8 @@ def load(spec: TableSpec, scaling: Scaling = "standard", dtype: Any = np.float32
     return TableDataset(parts, encoder, inputs.num_continuous, fingerprints)
 
 
-def _whole(table: Table) -> Table:
+def whole(table: Table) -> Table:
+    """Refuses a table with rows that could not be split into their cells."""
     if table.broken:
         raise _bad_rows(table, table.broken, "Correct them, or set data.delimiter.")
     return table
@@ -106,7 +107,7 @@ def _bad_rows(table: Table, reasons: Mapping[int, str], advice: str) -> UsageErr
 
 
 def _load_part(path: str, spec: TableSpec, encoder: TableEncoder, dtype: Any) -> Part:
-    table = _whole(encoder.read(path, spec.read_options))
+    table = whole(encoder.read(path, spec.read_options))
     columns = encoder.open(table, spec.read_options, with_target=True)
     values, usable = read_target(columns, encoder.target)
     inputs = _encode_whole(encoder, columns, dtype).values
@@ -152,7 +153,8 @@ def _read_times(columns: Columns, names: list[str]) -> np.ndarray:
     return read.values
 
 
-def _check_part(spec: TableSpec, part: str, rows: np.ndarray, table: Table) -> None:
+def check_part(spec: TableSpec, part: str, rows: np.ndarray, table: Table) -> None:
+    """Refuses a part with too few of the table's `rows`."""
     if len(rows) < (2 if part == "train" else 1):
         units = "groups" if spec.group else "different times" if spec.time else "rows"
         raise UsageError(

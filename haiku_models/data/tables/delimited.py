@@ -1,6 +1,5 @@
 """Reading CSV, TSV and whitespace-separated text into a `Table` of raw cells."""
 
-import codecs
 import csv
 import io
 import itertools
@@ -11,6 +10,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pandas as pd
 
+from haiku_models.data import decoding
 from haiku_models.data.tables import layout, numbers, totals
 from haiku_models.data.tables.layout import Record
 from haiku_models.data.tables.table import ReadOptions, Table, check_width, unique_names
@@ -20,13 +20,6 @@ logger = logging.getLogger(__name__)
 
 MAX_LINE_CHARACTERS = 2**22
 _CELLS_A_CHUNK = 500_000
-_BYTE_ORDER_MARKS = (  # UTF-32's begins with UTF-16's, so it is tried first.
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", " ": layout.WHITESPACE, "space": layout.WHITESPACE}
 _MOST_LINES_OF_TEXT = 5
 _LONGEST_FILE_IN_A_CELL = 2**26
@@ -34,7 +27,10 @@ _LONGEST_FILE_IN_A_CELL = 2**26
 
 def read(source: str, content: bytes, options: ReadOptions) -> Table:
     """Reads a text file's unpacked bytes."""
-    encoding = _find_encoding(source, content, options.encoding)
+    if (encoding := decoding.find_encoding(source, content, options.encoding, whole=True)) is None:
+        raise UsageError(
+            f"{source}: holds binary data, not a table. Save it as CSV, TSV, Parquet or .npz."
+        )
     lines = _lines(source, content, encoding, options.skip_rows)
     sample = list(itertools.islice(lines, layout.SAMPLE_LINES))
     declared = re.fullmatch(r'"?sep=(.)"?\s*', sample[0]) if sample else None
@@ -42,13 +38,18 @@ def read(source: str, content: bytes, options: ReadOptions) -> Table:
         sample[0] = "\n"
     usual_limit = csv.field_size_limit()
     try:
-        csv.field_size_limit(_LONGEST_FILE_IN_A_CELL if options.holds_files else usual_limit)
+        is_long = options.holds_files or options.prose
+        csv.field_size_limit(_LONGEST_FILE_IN_A_CELL if is_long else usual_limit)
         # The lines inside a quoted file say nothing of the table around it.
         quotes_file = options.holds_files and any(line.count('"') % 2 for line in sample[1:2])
         delimiter = _given_delimiter(options.delimiter) or (
             declared[1] if declared else layout.find_delimiter(sample[: 1 if quotes_file else None])
         )
-        records = layout.split_records(itertools.chain(sample, lines), delimiter)
+        rows: Iterable[str] = itertools.chain(sample, lines)
+        if options.prose and delimiter == "\t":
+            rows = list(rows)
+            rows = rows if _quotes_are_whole(rows) else map(_quoted_cells, rows)
+        records = layout.split_records(rows, delimiter)
         return _assemble(source, records, delimiter, options)
     except csv.Error as error:
         raise UsageError(
@@ -59,6 +60,22 @@ def read(source: str, content: bytes, options: ReadOptions) -> Table:
         csv.field_size_limit(usual_limit)
 
 
+def _quotes_are_whole(lines: list[str]) -> bool:
+    """Whether quotation marks enclose whole cells, as in CSV. Much TSV has them as mere text."""
+    try:
+        widths = {len(row) for row in csv.reader(lines, delimiter="\t", strict=True) if row}
+    except csv.Error:
+        return False
+    return len(widths) == 1 or len({line.count("\t") for line in lines if line.strip()}) > 1
+
+
+def _quoted_cells(line: str) -> str:
+    if '"' not in line:
+        return line
+    cells = line.removesuffix("\n").replace('"', '""').split("\t")
+    return "\t".join(f'"{cell}"' for cell in cells) + "\n"
+
+
 def _given_delimiter(given: str | None) -> str | None:
     delimiter = _DELIMITER_NAMES.get(given or "", given)
     if delimiter and delimiter != layout.WHITESPACE and (len(delimiter) > 1 or delimiter in '"\n'):
@@ -66,34 +83,9 @@ def _given_delimiter(given: str | None) -> str | None:
     return delimiter
 
 
-def _find_encoding(source: str, content: bytes, given: str | None) -> str:
-    marked = next((name for mark, name in _BYTE_ORDER_MARKS if content.startswith(mark)), None)
-    if marked or given:
-        return marked or str(given)
-    start = content[:4096]
-    if start.count(0) > len(start) // 4:  # UTF-16 with no mark: every other byte is zero.
-        even, odd = start[::2].count(0), start[1::2].count(0)
-        if min(even, odd) < max(even, odd) // 10:
-            return "utf-16-be" if even > odd else "utf-16-le"
-    if sum(byte < 9 or 13 < byte < 27 for byte in start) > max(len(start) // 20, 4):
-        raise UsageError(
-            f"{source}: holds binary data, not a table. Save it as CSV, TSV, Parquet or .npz."
-        )
-    try:
-        content.decode("utf-8")
-    except UnicodeDecodeError:
-        logger.warning(
-            "%s is not UTF-8, so it is read as Windows-1252. "
-            "If its text looks wrong, set data.encoding.",
-            source,
-        )
-        return "cp1252"
-    return "utf-8"
-
-
 def _lines(source: str, content: bytes, encoding: str, skip_rows: int) -> Iterator[str]:
     """Yields each line. Those to skip, and Markdown fences, come blank: the numbering holds."""
-    try:
+    with decoding.decoded_as(source, encoding):
         stream = io.TextIOWrapper(io.BytesIO(content), encoding=encoding)
         for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_CHARACTERS), ""), 1):
             if len(line) >= MAX_LINE_CHARACTERS:
@@ -102,12 +94,6 @@ def _lines(source: str, content: bytes, encoding: str, skip_rows: int) -> Iterat
                     f"{MAX_LINE_CHARACTERS:,} characters. Expected one example a line."
                 )
             yield "\n" if number <= skip_rows or line.startswith(("```", "\x1a")) else line
-    except LookupError as error:
-        raise UsageError(f"data.encoding: {encoding!r} is not a known text encoding.") from error
-    except UnicodeError as error:
-        raise UsageError(
-            f"{source}: cannot be read as {encoding}. Save it as UTF-8, or set data.encoding."
-        ) from error
 
 
 def _assemble(
@@ -149,7 +135,7 @@ def _assemble(
     while frame.columns[-1].startswith("Unnamed: ") and (frame.iloc[:, -1] == "").all():
         frame = frame.iloc[:, :-1]  # A delimiter at the end of every line.
 
-    count = len(lines) - totals.count_at_end(frame)
+    count = len(lines) - (0 if options.prose else totals.count_at_end(frame))
     skipped += lines[count:]
     table = Table(source, frame[:count], bool(header), np.array(lines[:count]), delimiter, broken)
     if skipped:
@@ -157,7 +143,7 @@ def _assemble(
             "%s: skipped %s with a title, comment, units, totals or a repeated header: %s.",
             *(source, counted(len(skipped), "line"), listing(sorted(skipped))),
         )
-    if len(inside := totals.labelled_inside(table.frame)):
+    if not options.prose and len(inside := totals.labelled_inside(table.frame)):
         logger.warning(
             "%s, %s: labelled as a total, but read as data. Remove such rows if they are sums.",
             *(source, table.locate(inside)),

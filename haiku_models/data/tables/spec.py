@@ -84,6 +84,13 @@ class TableSpec:
         except TypeError as error:
             raise UsageError(f"data: {str(error).partition('() ')[2] or error}.") from error
 
+    @classmethod
+    def sharing(cls, other: Any) -> Self:
+        """Takes from another kind of data's section the keys that a table has too."""
+        shared = {field.name for field in dataclasses.fields(cls)}
+        keys = {name: value for name, value in dataclasses.asdict(other).items() if name in shared}
+        return cls.from_section(keys | {"path": other.path or ""})
+
     @property
     def fractions(self) -> tuple[float, float]:
         """The shares of `path` to split off for validation and for the test."""

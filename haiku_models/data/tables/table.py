@@ -31,6 +31,7 @@ class ReadOptions:
     expected: tuple[str, ...] = ()  # names that the header should have, which help to find it
     keep_rows: bool = False  # for predicting: what might be a row is one, even if it is empty
     holds_files: bool = False  # a cell may be a file's whole text, of any lines and length
+    prose: bool = False  # a cell may be sentences, which say "total" or open with a quotation
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,35 @@
+"""A language model of a text file or a folder of them, with Transformer-XL.
+
+    haiku-models train --config=text_transformer_xl --config.data.path=FILE
+        [--config.data.tokenizer=words]
+
+docs/benchmarks.md has the times and scores on Tiny Shakespeare and the Penn Treebank.
+"""
+
+from ml_collections import ConfigDict
+
+from haiku_models.config import base, presets
+from haiku_models.data.text.spec import CorpusSpec
+
+_LARGER_PIECES = {
+    "model.emb_dim": 192,
+    "model.num_layers": 2,
+    "model.dense_dim": 512,
+    "model.dropout_prob": 0.1,
+    "batch_size": 32,
+    "optimizer.learning_rate": 2e-3,
+}
+
+
+def get_config() -> ConfigDict:
+    """Returns the recipe."""
+    config = base.language_config("haiku_models.experiments.text_transformer_xl:TextTransformerXL")
+    settings = config.experiment_kwargs.config
+    settings.data = base.section(CorpusSpec())
+    settings.model = base.model_section("transformer_xl")
+    settings.model.num_layers = 4
+    settings.model.dropout_prob = 0.0
+    settings.batch_size = 12
+    settings.optimizer.learning_rate = 2e-3
+    presets.attach(config, "data.tokenizer", {"characters": {}, presets.OTHERWISE: _LARGER_PIECES})
+    return config.lock()

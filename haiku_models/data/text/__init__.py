@@ -1,0 +1,1 @@
+"""Text: corpora, texts about graphs, and labelled texts."""

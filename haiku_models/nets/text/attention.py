@@ -1,0 +1,90 @@
+"""Attention by content and by relative position (Dai et al. 2019), over a memory and a segment.
+
+Axes: B rows, T queries, K keys (the memory, then the segment), E extra inputs, D features,
+H heads, W features of a head.
+"""
+
+from typing import NamedTuple
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from haiku_models.nets import products
+from haiku_models.nets.dropout import hashed_dropout
+
+
+class Shared(NamedTuple):
+    """What every block of one call attends with."""
+
+    allowed: jax.Array  # [B, T, K + E]
+    positions: jax.Array  # [K, D], the codes of the distances K - 1 down to 0
+    content_bias: jax.Array  # [1, 1, H, W]
+    position_bias: jax.Array  # [1, 1, H, W]
+    extra: jax.Array | None  # [B, E, any width]
+
+
+def position_codes(keys: int, dim: int, clamp: int | None) -> np.ndarray:
+    """Returns `Shared.positions`: all the sines, then all the cosines."""
+    distances = np.arange(keys)[::-1].clip(max=clamp)
+    angles = np.outer(distances, 10_000.0 ** (-np.arange(0, dim, 2) / dim))
+    return np.concatenate([np.sin(angles), np.cos(angles)], axis=1)
+
+
+class RelativeAttention(hk.Module):
+    """Five matrices with no biases, and two more for extra inputs, which share the one softmax."""
+
+    def __init__(self, init_scale: float, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self._init = hk.initializers.RandomNormal(init_scale)
+
+    def __call__(self, x: jax.Array, memory: jax.Array, shared: Shared, rate: float) -> jax.Array:
+        """Maps x [B, T, D] to [B, T, D], given the memory [B, K - T, D] and the dropout's rate."""
+        (rows, steps, dim), (heads, width) = x.shape, shared.content_bias.shape[2:]
+        sources = [("", memory), ("", x)] + [("extra_", e) for e in [shared.extra] if e is not None]
+
+        def weights(name: str, inputs: jax.Array) -> jax.Array:
+            return hk.get_parameter(name, (inputs.shape[-1], dim), x.dtype, self._init)
+
+        def by_head(name: str, inputs: jax.Array) -> jax.Array:
+            projected = products.matmul(inputs, weights(name, inputs))
+            return projected.reshape(*inputs.shape[:-1], heads, width).swapaxes(-2, -3)
+
+        # One query, as in sampling, is cheaper to take through a matrix than the whole memory is.
+        def scores(queries: jax.Array, name: str, inputs: jax.Array) -> jax.Array:
+            if steps > 1:
+                return products.matmul(queries, by_head(name, inputs).mT)
+            matrix = weights(name, inputs).reshape(-1, heads, width)
+            return (jnp.einsum("bhw,dhw->bhd", queries[:, :, 0], matrix) @ inputs.mT)[:, :, None]
+
+        def mixed(shares: jax.Array, name: str, inputs: jax.Array) -> jax.Array:
+            if steps > 1:
+                return products.matmul(shares, by_head(name, inputs))
+            matrix = weights(name, inputs).reshape(-1, heads, width)
+            return jnp.einsum("bhd,dhw->bhw", shares[:, :, 0] @ inputs, matrix)[:, :, None]
+
+        queries = by_head("query", x) * width**-0.5  # [B, H, T, W]
+        u, v = (b.swapaxes(1, 2) * width**-0.5 for b in (shared.content_bias, shared.position_bias))
+        codes = shared.positions
+        codes = hk.dropout(hk.next_rng_key(), rate, codes) if rate else codes  # for all rows alike
+        flat = (queries + v).swapaxes(0, 1).reshape(heads, rows * steps, width)
+        by_distance = products.matmul(flat, by_head("position", codes).mT)
+        by_key = _by_key(by_distance.reshape(heads, rows, steps, -1)).swapaxes(0, 1)
+        parts = [scores(queries if own else queries + u, f"{own}key", y) for own, y in sources]
+        logits = jnp.concatenate([jnp.concatenate(parts[:2], -1) + by_key, *parts[2:]], -1)
+        logits = jnp.where(shared.allowed[:, None], logits, jnp.finfo(logits.dtype).min / 2)
+        shares = hashed_dropout(rate, jax.nn.softmax(logits))
+
+        cuts = np.cumsum([y.shape[1] for _, y in sources[:-1]])
+        each = zip(jnp.split(shares, cuts, -1), sources, strict=True)
+        first, *rest = (mixed(part, f"{own}value", y) for part, (own, y) in each)
+        values = sum(rest, first).swapaxes(1, 2).reshape(x.shape)
+        return hashed_dropout(rate, products.matmul(values, weights("output", x)))
+
+
+def _by_key(by_distance: jax.Array) -> jax.Array:
+    """Moves row t of [..., T, K] left by T - 1 - t. What wraps round lands on later keys."""
+    *lead, queries, keys = by_distance.shape
+    padded = jnp.pad(by_distance, [(0, 0)] * (len(lead) + 1) + [(1, 0)])
+    return padded.reshape(*lead, -1)[..., queries:].reshape(*lead, queries, keys)

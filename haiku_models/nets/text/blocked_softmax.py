@@ -1,0 +1,113 @@
+"""A softmax over many words for a few tokens at a time, and only for the tokens that need it.
+
+The wanted tokens are moved to the front, and a loop runs over as many blocks as they fill. Its
+length is known only when it runs, so the derivative is written out: it computes each block again.
+
+Axes: N tokens, C tokens of a block, S words, D features.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from haiku_models.nets import products
+
+_BLOCK, _SPARSE_BLOCK = 256, 64
+
+
+def label_log_probs(
+    h: jax.Array, table: jax.Array, bias: jax.Array, labels: jax.Array, wanted: jax.Array | None
+) -> jax.Array:
+    """Returns log softmax(h @ table.T + bias) at `labels` [N], and 0 where it is not `wanted` [N].
+
+    Takes h [N, D], table [S, D] and bias [S]. The result has at least float32's precision.
+    """
+    return _label_log_probs(h, table, bias, labels, *_blocks(len(h), wanted))
+
+
+@jax.jit
+def likeliest(
+    h: jax.Array, table: jax.Array, bias: jax.Array, wanted: jax.Array | None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns each token's largest logit, its word, and the log of the sum, each [N]."""
+    h, table, bias = jax.lax.stop_gradient((h, table, bias))
+
+    def block(rows: jax.Array, found: Any) -> Any:
+        logits = _logits(_take(h, rows), table, bias)
+        own = logits.max(axis=1), logits.argmax(axis=1), jax.nn.logsumexp(logits, axis=1)
+        return tuple(_put(whole, rows, part) for whole, part in zip(found, own, strict=True))
+
+    zeros = jnp.zeros(len(h), _wide(h))
+    return _over_blocks(block, *_blocks(len(h), wanted), (zeros, zeros.astype(jnp.int32), zeros))
+
+
+def _blocks(count: int, wanted: jax.Array | None) -> tuple[jax.Array, Any]:
+    """Returns tokens [blocks, C], in which N stands for none, and how many blocks are in use."""
+    blocks = max(-(-count // (_BLOCK if wanted is None else _SPARSE_BLOCK)), min(count, 2))
+    size = -(-count // blocks)
+    if wanted is None:
+        return jnp.arange(blocks * size).reshape(blocks, size), jnp.int32(blocks)
+    (rows,) = jnp.nonzero(wanted, size=blocks * size, fill_value=count)
+    return rows.reshape(blocks, size), -(-wanted.sum(dtype=jnp.int32) // size)
+
+
+def _over_blocks(block: Callable[..., Any], rows: jax.Array, used: jax.Array, start: Any) -> Any:
+    return jax.lax.fori_loop(jnp.int32(0), used, lambda i, carry: block(rows[i], carry), start)
+
+
+@jax.jit
+def _forward(*arguments: jax.Array) -> tuple[jax.Array, Any]:
+    h, table, bias, labels, rows, used = arguments
+
+    def block(rows: jax.Array, found: Any) -> Any:
+        logits = _logits(_take(h, rows), table, bias)
+        log_sum = jax.nn.logsumexp(logits, axis=1)
+        picked = jnp.take_along_axis(logits, _take(labels, rows)[:, None], axis=1)[:, 0]
+        return _put(found[0], rows, picked - log_sum), _put(found[1], rows, log_sum)
+
+    log_probs, log_sums = _over_blocks(block, rows, used, (jnp.zeros(len(h), _wide(h)),) * 2)
+    return log_probs, (arguments, log_sums)
+
+
+@jax.jit
+def _backward(saved: Any, slopes: jax.Array) -> tuple[jax.Array | None, ...]:
+    (h, table, bias, labels, rows, used), log_sums = saved
+
+    def block(rows: jax.Array, sums: Any) -> Any:
+        x = _take(h, rows)
+        log_probs = _logits(x, table, bias) - _take(log_sums, rows, jnp.inf)[:, None]
+        is_label = _take(labels, rows)[:, None] == jnp.arange(len(table))[None]
+        of_logits = (is_label - jnp.exp(log_probs)) * _take(slopes, rows)[:, None]  # [C, S]
+        narrow = of_logits.astype(h.dtype)
+        of_table = products.transposed_matmul(x, narrow)
+        return _put(sums[0], rows, narrow @ table), sums[1] + of_table, sums[2] + of_logits.sum(0)
+
+    zeros = (
+        jnp.zeros_like(h),
+        jnp.zeros(table.shape[::-1], _wide(h)),
+        jnp.zeros_like(bias, _wide(h)),
+    )
+    of_h, of_table, of_bias = _over_blocks(block, rows, used, zeros)
+    return of_h, of_table.T.astype(table.dtype), of_bias.astype(bias.dtype), None, None, None
+
+
+_label_log_probs = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0])
+_label_log_probs.defvjp(_forward, _backward)
+
+
+def _logits(x: jax.Array, table: jax.Array, bias: jax.Array) -> jax.Array:
+    return jnp.einsum("cd,sd->cs", x, table).astype(_wide(x)) + bias[None]
+
+
+def _wide(x: jax.Array) -> Any:
+    return jnp.promote_types(x.dtype, jnp.float32)
+
+
+def _take(array: jax.Array, rows: jax.Array, fill: float = 0) -> jax.Array:
+    return array.at[rows].get(mode="fill", fill_value=fill)
+
+
+def _put(array: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
+    return array.at[rows].set(values.astype(array.dtype), mode="drop")

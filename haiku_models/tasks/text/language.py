@@ -1,0 +1,194 @@
+"""Training and scoring a language model whose rows each carry a memory.
+
+The training text is a ring of segments. The rows start evenly spaced on it, and each step moves
+every row on by one segment, so a batch depends on the seed and the step alone.
+
+Axes: B rows, S segments, T tokens of a segment, N texts, V words.
+"""
+
+import abc
+import collections
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from haiku_models.data.text.vocabulary import PADDING, UNKNOWN
+from haiku_models.errors import require
+from haiku_models.nets import registry
+from haiku_models.tasks.text.experiment import TextExperiment
+from haiku_models.training import program
+from haiku_models.training.gradient import Loss
+from haiku_models.training.state import PyTree, Weights
+
+MAX_LENGTH = 2**14
+_MOST_TOKENS_ON_DEVICES = 2**26
+
+
+class Ring(NamedTuple):
+    """The training text.
+
+    Attributes:
+      tokens: [S, T].
+      labels: [S, T]; PADDING is not learnt from.
+      owners: [S], which of the `conditions` a segment has.
+      conditions: arrays with one first axis, or None.
+    """
+
+    tokens: Any
+    labels: Any
+    owners: Any = None
+    conditions: PyTree = None
+
+    def batch(self, segments: Any) -> PyTree:
+        """Returns the batch of these segments [B], from NumPy's arrays or JAX's."""
+        inputs = {name: getattr(self, name)[segments].astype("i4") for name in ("tokens", "labels")}
+        if self.conditions is not None:
+            owners = self.owners[segments]
+            inputs["condition"] = jax.tree.map(lambda array: array[owners], self.conditions)
+        return {"inputs": inputs}
+
+
+class Text(NamedTuple):
+    """Tokens to feed, and the label of each; one that is PADDING is not scored."""
+
+    tokens: np.ndarray
+    labels: np.ndarray
+
+
+class LanguageExperiment(TextExperiment):
+    """A model of the next token. Its inputs are "tokens", "labels" and maybe a "condition"."""
+
+    @abc.abstractmethod
+    def make_ring(self) -> Ring:
+        """Returns the training text."""
+
+    def conditioned(self, condition: PyTree) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Turns the rows' conditions into the model's inputs and `DataInfo`, on the device."""
+        return {}, {}
+
+    def check_config(self) -> None:
+        super().check_config()
+        for key in ("sequence_length", "memory_length", "eval_memory_length"):
+            length = self.config[key]
+            require(1 <= length <= MAX_LENGTH, key, f"1 to {MAX_LENGTH:,} tokens", length)
+
+    # How it learns.
+
+    def forward(self, inputs: PyTree, is_training: bool) -> jax.Array:
+        more, info = self.conditioned(inputs["condition"]) if "condition" in inputs else ({}, {})
+        memory = self.config.memory_length if is_training else self.config.eval_memory_length
+        info |= {"vocab_size": self.vocabulary.size, "memory_length": memory}
+        return registry.build(data_info=info, **self.config.model)(inputs | more, is_training)
+
+    def has_row_state(self, module: str) -> bool:
+        return True
+
+    def loss(self, outputs: jax.Array, batch: PyTree) -> Loss:
+        return Loss(-outputs, (batch["inputs"]["labels"] != PADDING).astype(outputs.dtype))
+
+    @functools.cached_property
+    def ring(self) -> Ring:
+        """`make_ring()`, once."""
+        return self.make_ring()
+
+    @property
+    def num_examples(self) -> int:
+        return len(self.ring.tokens)
+
+    def steps_for(self, tokens: float) -> int:
+        """How many steps train on so many tokens."""
+        return max(round(tokens / (self.config.batch_size * self.config.sequence_length)), 1)
+
+    def training_data(self) -> PyTree:
+        self.check_model()
+        return None
+
+    def example_inputs(self) -> PyTree:
+        return self.ring.batch(np.zeros(1, int))["inputs"]
+
+    def sampler(self) -> program.Sampler | None:
+        def draw(ring: Ring, keys: jax.Array, step: jax.Array, rows: jax.Array) -> PyTree:
+            return ring.batch(self._segments(keys, step, jnp.asarray(self._starts)[rows]))
+
+        return None if self._is_streamed else program.Sampler(self.num_examples, self.ring, draw)
+
+    def batch_source(self) -> Callable[[int], PyTree] | None:
+        def read(step: int) -> PyTree:
+            each = [self._segments(keys, np.uint32(step), self._starts) for keys in self._keys]
+            return self.ring.batch(np.stack(each))
+
+        return read if self._is_streamed else None
+
+    # How it is judged.
+
+    def log_probs(
+        self, weights: Weights, texts: Sequence[Text], conditions: PyTree = None
+    ) -> np.ndarray:
+        """Returns each text's summed log-probability [N], from an empty memory.
+
+        Texts are grouped by their own lengths alone, so none depends on another.
+        """
+        length, sums = self.config.sequence_length, np.zeros(len(texts))
+        groups = collections.defaultdict(list)
+        for index, text in enumerate(texts):
+            groups[2 ** (max(len(text.tokens) - 1, 0) // length).bit_length()].append(index)
+        for count, chosen in groups.items():
+            padded = np.zeros((2, len(chosen), count * length), np.int32)
+            for row, index in enumerate(chosen):
+                padded[:, row, : len(texts[index].tokens)] = texts[index]
+            own = jax.tree.map(lambda array, rows=chosen: array[rows], conditions)
+            inputs = *padded.reshape(2, len(chosen), count, length), own
+            sums[chosen] = self.map_examples(self._through, weights, inputs).sum(1, np.float64)
+        return sums
+
+    def _through(self, weights: Weights, inputs: PyTree) -> jax.Array:
+        """Feeds segments [B, S, T] in turn, and returns the sum of each [B, S]."""
+        tokens, labels, condition = inputs
+        fixed = {} if condition is None else {"condition": condition}
+
+        def step(memory: PyTree, segment: PyTree) -> tuple[PyTree, jax.Array]:
+            found, memory = self.outputs_and_state(weights._replace(state=memory), segment | fixed)
+            return memory, jnp.where(segment["labels"] != PADDING, found, 0).sum(axis=1)
+
+        segments = {"tokens": tokens.swapaxes(0, 1), "labels": labels.swapaxes(0, 1)}
+        first = jax.tree.map(lambda array: array[0], segments)
+        empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, {}, first)[0])
+        return jax.lax.scan(step, empty, segments)[1].T
+
+    @property
+    def _is_streamed(self) -> bool:
+        asked = self.config.data.get("stream", False)
+        return self.ring.tokens.size > _MOST_TOKENS_ON_DEVICES if asked is None else asked
+
+    @functools.cached_property
+    def _starts(self) -> np.ndarray:
+        size = self.config.batch_size
+        return (np.arange(size) * self.num_examples // size).astype(np.uint32)
+
+    @functools.cached_property
+    def _keys(self) -> list[np.ndarray]:
+        return [program.shuffle_keys(seed) for seed in self.seeds]
+
+    def _segments(self, keys: Any, step: Any, starts: Any) -> Any:
+        count = np.uint32(self.num_examples)
+        return ((keys[0] % count + step.astype("u4") % count) % count + starts) % count
+
+
+def scores(log_prob: float, counts: np.ndarray) -> dict[str, float]:
+    """The metrics of a part that has each token `counts` [V] times."""
+    count = int(counts.sum())
+    with np.errstate(over="ignore"):
+        perplexity = float(np.exp(-log_prob / count))
+    unknown = counts[UNKNOWN] / count
+    return {"loss": -log_prob / count, "perplexity": perplexity, "unknown": unknown, "count": count}
+
+
+def unigram_baseline(counts: Mapping[str, np.ndarray]) -> dict[str, dict[str, float]]:
+    """Scores the held-out parts by how often the training part has each token, plus one."""
+    log_probs = np.log((counts["train"] + 1) / (counts["train"] + 1).sum())
+    found = {p: scores(own @ log_probs, own) for p, own in counts.items() if p != "train"}
+    return {"unigram": {f"{p}/{name}": v for p, own in found.items() for name, v in own.items()}}

@@ -1,0 +1,110 @@
+"""`haiku-models sample` for a language model.
+
+Axes: B texts, L tokens.
+"""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from haiku_models.data.text.vocabulary import BEGIN, Vocabulary
+from haiku_models.errors import require
+from haiku_models.nets.text.sampling import Sampler
+from haiku_models.runs import predictions
+from haiku_models.tasks.text.experiment import unknown_note
+from haiku_models.tasks.text.language import LanguageExperiment
+from haiku_models.training.definition import SampleRequest
+from haiku_models.training.selection import Best
+from haiku_models.training.state import PyTree
+
+logger = logging.getLogger(__name__)
+
+MAX_TOKENS = 1_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The command's flags for text."""
+
+    length: int
+    prompt: str = ""
+    graph: str | None = None
+    temperature: float = 0.8
+    top_k: int | None = None
+    top_p: float | None = None
+
+    @classmethod
+    def of(cls, request: SampleRequest, length: int) -> Self:
+        """Checks what was asked for. `length` is the default."""
+        own = cls(**{"length": length, **request.text})
+        require(1 <= own.length <= MAX_TOKENS, "--length", f"1 to {MAX_TOKENS:,}", own.length)
+        require(0 <= own.temperature < np.inf, "--temperature", "0 or more", own.temperature)
+        require(own.top_k is None or own.top_k >= 1, "--top_k", "1 or more", own.top_k)
+        require(own.top_p is None or 0 < own.top_p <= 1, "--top_p", "above 0, up to 1", own.top_p)
+        return own
+
+
+class Writer:
+    """Continues a prompt with the weights of the seed that validated best.
+
+    Args:
+      experiment: whose model to run.
+      bests: each seed's weights.
+      options: the prompt, and how to draw.
+      seed: decides the draws.
+      banned: tokens that are never drawn. If BEGIN is not among them, it ends a text.
+    """
+
+    def __init__(
+        self,
+        experiment: LanguageExperiment,
+        bests: Sequence[Best],
+        options: Options,
+        seed: int,
+        banned: Sequence[int],
+    ) -> None:
+        def model(condition: PyTree, tokens: jax.Array) -> jax.Array:
+            given = {} if condition is None else {"condition": condition}
+            return experiment.forward({"tokens": tokens, **given}, False)
+
+        self._experiment, self._options = experiment, options
+        self._params = min(bests, key=lambda best: best.metrics["loss"]).weights.params
+        choices: dict[str, Any] = {"top_k": options.top_k, "top_p": options.top_p, "banned": banned}
+        self._sampler = Sampler(model, options.temperature, rng=jax.random.key(seed), **choices)
+        if note := unknown_note(experiment.vocabulary.unknown(options.prompt)):
+            logger.warning("--prompt: %s.", note)
+
+    def write(self, opening: Sequence[int], conditions: PyTree = None) -> list[str]:
+        """Returns a text for each of `conditions` [B, ...], or one. `opening` is fed, not shown."""
+        experiment, options = self._experiment, self._options
+        given = [*opening, *experiment.vocabulary.encode(options.prompt)]
+        rows = 1 if conditions is None else len(jax.tree.leaves(conditions)[0])
+        x = np.tile([*given, *[-1] * options.length], (rows, 1))
+        with experiment.precision.scope():
+            params = experiment.precision.policy.cast_to_compute(self._params)
+            drawn = np.array(self._sampler.fill(params, x, conditions))[:, len(given) :]
+        return [_continued(experiment.vocabulary, options.prompt, row.tolist()) for row in drawn]
+
+
+def delivered(text: str, output: str | None) -> str:
+    """Returns what to print: the text, or where it was saved."""
+    if output is None:
+        return text
+    with predictions.destination(output, "") as file:
+        file.write(text + "\n")
+    return f"Wrote {output}."
+
+
+def _continued(vocabulary: Vocabulary, prompt: str, tokens: list[int]) -> str:
+    """The prompt as it was typed, and then what the tokenizer would put after it."""
+    before = list(vocabulary.split(prompt))
+    after = vocabulary.pieces_of(tokens[: tokens.index(BEGIN) if BEGIN in tokens else None])
+    shown, whole = (vocabulary.tokenizer.join(pieces) for pieces in (before, before + after))
+    if not whole.startswith(shown):
+        return whole
+    rest = whole.removeprefix(shown)
+    return prompt + (rest.removeprefix(" ") if prompt[-1:] == " " != shown[-1:] else rest)
