@@ -35,12 +35,14 @@ set_up() {
       python3 -m venv --clear "$venv" >&2
     fi
     rm -f "$stamp"
-    if ! "$venv/bin/python" -m pip install --disable-pip-version-check --editable "${root}[crystals,molecules,rl,test]" \
-      >"$venv/set-up.log" 2>&1; then
+    if ! "$venv/bin/python" -m pip install --disable-pip-version-check --no-compile \
+      --editable "${root}[crystals,molecules,rl,test]" >"$venv/set-up.log" 2>&1; then
       tail -n 20 "$venv/set-up.log" >&2
       echo "run.sh: the set-up failed; see $venv/set-up.log. Run it again to retry." >&2
       exit 1
     fi
+    # pip would do this on one core, and for the packages' own tests too. It only saves time later.
+    "$venv/bin/python" -m compileall -qq -j 0 -x '/site-packages/.*/tests/' "$venv/lib" >&2 || true
     echo "$wanted" >"$stamp"
   fi
   exec 9>&-

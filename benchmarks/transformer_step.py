@@ -23,7 +23,7 @@ from resnet_step import KEEP_MEMORY
 from haiku_models.config.resolve import resolve
 from haiku_models.launch import job
 
-STEPS, FUSED, ROUNDS = 50, 5, 3
+STEPS, FUSED, ROUNDS = 30, 5, 3
 
 
 def milliseconds(experiment: Any) -> float:

@@ -28,6 +28,7 @@ def get_config() -> ConfigDict:
     settings.data = base.section(CorpusSpec())
     settings.model = base.model_section("transformer_xl")
     settings.model.num_layers = 4
+    settings.model.dense_dim = 448
     settings.model.dropout_prob = 0.0
     settings.batch_size = 12
     settings.optimizer.learning_rate = 2e-3

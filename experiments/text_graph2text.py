@@ -31,7 +31,7 @@ from haiku_models.training.state import PyTree, Weights
 
 logger = logging.getLogger(__name__)
 
-_EPOCHS, _FEWEST_TOKENS, _MOST_TOKENS = 6, 500_000, 50_000_000
+_EPOCHS, _FEWEST_TOKENS, _MOST_TOKENS = 3, 500_000, 50_000_000
 _TEXTS_AT_ONCE = 32
 
 
@@ -75,7 +75,7 @@ class GraphToText(LanguageExperiment):
         return Ring(tokens, labels, owners.astype(np.int32), graphs)
 
     def default_steps(self) -> int:
-        """Six epochs, within limits."""
+        """Three epochs, within limits."""
         return self.steps_for(
             np.clip(_EPOCHS * self.ring.tokens.size, _FEWEST_TOKENS, _MOST_TOKENS)
         )

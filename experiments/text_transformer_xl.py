@@ -59,8 +59,8 @@ class TextTransformerXL(LanguageExperiment):
         return Ring(tokens[:size].reshape(-1, length), tokens[1 : size + 1].reshape(-1, length))
 
     def default_steps(self) -> int:
-        """One and a half epochs of characters, or eight of larger pieces, within limits."""
-        epochs = 1.5 if self.vocabulary.tokenizer.name == "characters" else 8
+        """One and a half epochs of characters, or six of larger pieces, within limits."""
+        epochs = 1.5 if self.vocabulary.tokenizer.name == "characters" else 6
         return self.steps_for(np.clip(epochs * self.ring.tokens.size, _FEWEST_TOKENS, _MOST_TOKENS))
 
     @property

@@ -48,6 +48,12 @@ def test_the_graph_example_passes_its_own_assertion():
     assert names["from_edges"].shape == (2, 1)
 
 
+def test_the_text_example_passes_its_own_assertion():
+    names = {}
+    exec(example("text.md"), names)
+    assert names["drawn"].shape == (1, 6)
+
+
 def test_the_battery_example_prints_what_the_page_shows(capsys):
     exec(example("battery.md"), {})
     shown = page("battery.md").split("```")[3].replace("...", "")
@@ -71,11 +77,7 @@ def test_the_config_file_resolves():
 
 @pytest.mark.parametrize("recipe", loading.recipes())
 def test_every_key_that_jaxline_lacks_is_documented(recipe):
-    text = "".join(
-        map(
-            page, ("configuration.md", "tables.md", "rl.md", "bandits.md", "images.md", "graphs.md")
-        )
-    )
+    text = "".join(page(file.name) for file in (ROOT / "docs").glob("*.md"))
     keys = set(short_keys(resolve(recipe).to_dict())) - set(base_config.get_base_config())
     own = {key for key in keys - {"recipe", "experiment"} if not key.startswith("model.")}
     assert {key for key in own if f"`{key}`" not in text} == set()
@@ -86,4 +88,5 @@ def test_every_model_is_documented_with_its_arguments():
     rows = {name: line for line in lines for name in line.split("|")[1].split("`")[1::2]}
     for name, entry in nets.MODELS.items():
         row = rows["gaussian_gln" if name == "gln" else name]
+        row += rows["transformer_xl"] * ("those of `transformer_xl`" in row)
         assert all(f"`{argument}`" in row for argument in entry.defaults)

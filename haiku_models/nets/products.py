@@ -30,7 +30,9 @@ def transposed_matmul(a: jax.Array, b: jax.Array) -> jax.Array:
 class Linear(hk.Module):
     """As `hk.Linear`, with the same parameters."""
 
-    def __init__(self, size: int, w_init: Callable[..., Any] | None = None, name: str | None = None) -> None:
+    def __init__(
+        self, size: int, w_init: Callable[..., Any] | None = None, name: str | None = None
+    ) -> None:
         super().__init__(name=name)
         self._size, self._init = size, w_init
 
@@ -38,7 +40,9 @@ class Linear(hk.Module):
         """Maps [..., any width] to [..., size]."""
         init = self._init or hk.initializers.TruncatedNormal(x.shape[-1] ** -0.5)
         y = matmul(x, hk.get_parameter("w", (x.shape[-1], self._size), x.dtype, init))
-        return y + jnp.broadcast_to(hk.get_parameter("b", [self._size], x.dtype, jnp.zeros), y.shape)
+        return y + jnp.broadcast_to(
+            hk.get_parameter("b", [self._size], x.dtype, jnp.zeros), y.shape
+        )
 
 
 def _backward(operands: tuple[jax.Array, jax.Array], slopes: jax.Array) -> tuple[jax.Array, ...]:

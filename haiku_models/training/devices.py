@@ -84,7 +84,9 @@ class Devices:
 
     def replicate(self, tree: PyTree) -> PyTree:
         """Gives each device its own copy of a host tree, which it may donate."""
-        return self._put(jax.tree.map(lambda leaf: np.stack([leaf] * len(self)), tree))
+        return self._put(
+            jax.tree.map(lambda x: np.broadcast_to(x, (len(self), *np.shape(x))), tree)
+        )
 
     def split(self, tree: PyTree, axis: int = 0) -> PyTree:
         """Gives each device an equal share of a host tree's `axis`."""

@@ -198,6 +198,7 @@ class GradientExperiment(Experiment):
     ) -> tuple[PyTree, PyTree]:
         policy = self.precision.policy
         params, inputs = policy.cast_to_compute((weights.params, inputs))
+        state: PyTree
         outputs, state = self._model.apply(params, weights.state, key, inputs, is_training)
         given = {name: state[name] for name in weights.state}
         given = jax.tree.map(lambda new, old: new.astype(old.dtype), given, weights.state)
@@ -240,7 +241,10 @@ class GradientExperiment(Experiment):
             (state, sums), memory = jax.lax.scan(add_part, (state, zeros), parts)
             memory = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), memory)
 
-        gradients, (total, weight) = jax.lax.psum(sums, AXIS)
+        # On one device, XLA would still copy every gradient.
+        gradients, (total, weight) = (
+            jax.lax.psum(sums, AXIS) if jax.lax.axis_size(AXIS) > 1 else sums
+        )
         weight = jnp.where(weight > 0, weight, 1)
         gradients = jax.tree.map(lambda gradient: gradient / weight, scaler.unscale(gradients))
         # Statistics that a net has not synchronised itself must still stay the same everywhere.

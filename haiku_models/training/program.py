@@ -94,7 +94,7 @@ class Program:
         fresh = jax.jit(self._fresh, compiler_options={"xla_backend_optimization_level": 1})
         state, tally = jax.device_get(fresh(self._seeds))
         seeds = map(self._warm_start, self._each_seed(state.shared))
-        self._put(state._replace(shared=jax.tree.map(lambda *xs: np.stack(xs), *seeds)), tally)
+        self._put(state._replace(shared=jax.tree.map(_stacked, *seeds)), tally)
 
     def set_hyperparameters(self, hyper: Mapping[str, float]) -> None:
         """Sets `ctx.hyper`. New values need no new compilation."""
@@ -262,6 +262,11 @@ class Program:
 def shuffle_keys(seed: int) -> np.ndarray:
     """Returns what `shuffling.example_indices` needs to put examples in a seed's order."""
     return np.array(_keys(jnp.uint32(seed))[1])
+
+
+def _stacked(*arrays: np.ndarray) -> np.ndarray:
+    """Makes no copy of a lone array, which may be a large model's."""
+    return np.stack(arrays) if len(arrays) > 1 else np.asarray(arrays[0])[None]
 
 
 def _not_finite(tree: PyTree) -> list[str]:

@@ -7,10 +7,10 @@ from haiku_models import battery
 
 pytestmark = pytest.mark.slow
 
-# benchmarks/battery.py has them all: the nets that take minutes, and layers much like these.
-ALIKE = ("Bias", "MLP", "Sequential", "Conv1D", "Conv3D", "Conv1DTranspose", "DepthwiseConv2D")
-CASES = {name: case for name, case in LAYERS.items() if name not in ALIKE}
-CASES |= {name: NETS[name] for name in ("LSTM", "VectorQuantizerEMA")}
+# One of each kind. benchmarks/battery.py has them all.
+KINDS = ("Linear", "BatchApply", "Conv2D", "MaxPool", "BatchNorm", "GroupNorm", "SpectralNorm")
+KINDS += ("Embed", "MultiHeadAttention", "LSTM", "VectorQuantizerEMA")
+CASES = {name: (LAYERS | NETS)[name] for name in KINDS}
 ALWAYS = set(battery.PROPERTIES[:12])
 
 

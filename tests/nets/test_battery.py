@@ -14,6 +14,7 @@ import pytest
 from haiku_models import battery, nets
 from haiku_models.battery import arrays
 from haiku_models.nets import registry
+from haiku_models.nets.entries import graphs
 
 
 def computation(case):
@@ -40,18 +41,26 @@ SNAPSHOT = Path(__file__).with_name("parameters.json")
 
 # A graph model's second case differs from its first only in the mode of batch norm.
 AGAIN = {
-    name: CASES[name] for name, case in CASES.items() if case.padding and case.batch_independence
+    name: case
+    for name, case in CASES.items()
+    if case.padding and case.batch_independence and name.split()[0] in graphs.ENTRIES
 }
-# Each of these is another case less a feature: ResNeXt's groups, or swish.
-SIMPLER = {name: CASES[name] for name in ("resnet50 training", "resnet20_frn training")}
+# Each of these is another case less a feature: ResNeXt's groups, swish, or pooling.
+SIMPLER = ("resnet50 training", "resnet20_frn training", "smooth_cnn_lstm training")
+SIMPLER = {name: CASES[name] for name in SIMPLER}
+# These put an encoder before transformer_xl. `benchmarks/battery.py --registry` has every property.
+CONDITIONED = {name: CASES[name] for name in ("bow2text predicting", "graph2text predicting")}
 
 test_property = pytest.mark.slow(
-    battery.as_tests({k: v for k, v in CASES.items() if k not in AGAIN | SIMPLER})
+    battery.as_tests({k: v for k, v in CASES.items() if k not in AGAIN | SIMPLER | CONDITIONED})
 )
 test_declared_property = pytest.mark.slow(
     battery.as_tests(AGAIN, only=["batch_independence", "padding", "permutation"])
 )
 test_simpler_form = pytest.mark.slow(battery.as_tests(SIMPLER, only=["gradients", "dtypes"]))
+test_conditioned_form = pytest.mark.slow(
+    battery.as_tests(CONDITIONED, only=["dtypes", "batch_independence", "padding", "causality"])
+)
 
 
 def classes_used(case):
@@ -79,9 +88,16 @@ def inputs(name):
     def zeros(*shape, dtype="f"):
         return np.zeros(shape, dtype)
 
-    ids, counts = zeros(4, dtype=int), zeros(2, dtype=int)
+    ids, counts, tokens = zeros(4, dtype=int), zeros(2, dtype=int), zeros(2, 8, dtype=int)
     special = {
         "rl_conv": zeros(2, 5, 5, 4),
+        **dict.fromkeys(("cnn_lstm", "smooth_cnn_lstm"), tokens),
+        "transformer_xl": {"tokens": tokens},
+        "bow2text": {"tokens": tokens, "bow": zeros(2, 5)},
+        "graph2text": {
+            "tokens": tokens[:1],
+            "graphs": nets.GraphsTuple(zeros(4, 5), zeros(4, 3), ids, ids, None, counts, None),
+        },
         "pad_gcn": {"node_feats": zeros(2, 4, 5), "adj": zeros(2, 4, 4)},
         "sparse_gcn": {
             "node_feats": zeros(4, 5),
@@ -118,7 +134,7 @@ def variables(name, info):
 def test_parameter_names_and_shapes_are_those_that_checkpoints_hold():
     """For a new model, add its part of `parameters.new.json`. A change needs a migration."""
     infos = {"regression": {"num_targets": 2}, "classification": {"num_classes": 3}}
-    infos["control"] = {"num_outputs": 3}
+    infos |= {"control": {"num_outputs": 3}, "text": {"vocab_size": 5000}, "triples": {}}
     found = {
         f"{name} for {task}": variables(name, infos[task])
         for name, entry in nets.MODELS.items()

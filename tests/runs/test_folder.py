@@ -140,6 +140,27 @@ def test_a_stored_player_of_format_1_scores_as_it_did_and_its_state_is_restored(
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
+    ("recipe", "data"),
+    [
+        ("text_transformer_xl", "words.txt"),
+        ("text_graph2text", "triples.jsonl"),
+        ("text_cnn_lstm", "texts.csv"),
+    ],
+)
+def test_a_stored_text_run_of_format_1_predicts_and_is_restored(recipe, data):
+    shutil.copytree(STORED / "format_1", ".", dirs_exist_ok=True)
+    ((column, expected),) = json.loads(Path("predicted.json").read_text())[recipe].items()
+    assert list(predictor.predict(recipe, data)[column]) == pytest.approx(expected, rel=1e-4)
+    flags = json.loads(Path("flags.json").read_text())[recipe]
+    prepared = job.prepare(resolve(recipe, flags))
+    prepared.folder.check_identity(prepared.identity)
+    _, tree = Series(Path(recipe, "checkpoints", "latest")).load()
+    prepared.experiment.restore_from_snapshot(tree["experiment"])
+    assert_same_bits(prepared.experiment.program.snapshot(), tree["experiment"]["program"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
     ("recipe", "data", "column"),
     [
         ("image_resnet", "images.npz", "probability"),

@@ -136,7 +136,8 @@ class _Sample:
 
     def guess_header(self, *, insist: bool) -> int | None:
         first = self.first_row_without_header()
-        above = self._top[: first + 1 if self._start is None else self._start]
+        filled = next((i for i in self._top[first:] if any(self._rows[i][1:])), first)
+        above = self._top[: filled + 1 if self._start is None else self._start]
         # A title or a row of group names has fewer distinct words than the header under it.
         found = max(
             filter(self._names_columns, above),

@@ -86,7 +86,8 @@ def _tokenise(
                 parallel.cores(),
                 chunk=1,
             ):
-                scratch.write(np.fromiter(map(numbers.__getitem__, pieces), np.int32, len(pieces)))
+                block = np.fromiter(map(numbers.__getitem__, pieces), np.int32, len(pieces))
+                scratch.write(block.data)
                 end += len(pieces)
                 if len(numbers) > MAX_DISTINCT_PIECES:
                     raise UsageError(

@@ -73,7 +73,7 @@ def load(spec: LabelledSpec) -> LabelledTexts:
             parts[part] = _labelled(own, names[0], dataclasses.replace(target, names=names[1:]))
         elif part != "test" or spec.test_fraction:
             chosen = np.flatnonzero(assigned[whole.rows] == index)
-            texts = [whole.texts[row] for row in chosen]
+            texts = [whole.texts[row] for row in chosen.tolist()]
             parts[part] = Part(whole.rows[chosen], texts, whole.labels[chosen])
     for part, loaded in parts.items():
         tables.check_part(table_spec, part, loaded.rows, found.get(part, main.table))
@@ -94,9 +94,8 @@ def to_predict(path: str, spec: LabelledSpec, column: str | None) -> tuple[Table
         options = dataclasses.replace(options, delimiter="," if _is_csv(path) else "\t")
     elif lines and not _is_table(path, lines, column):
         frame = pd.DataFrame({column or "text": lines}, dtype="str")
-        return (table := Table(path, frame, False, np.arange(len(lines)) + 1)), texts_of(
-            table, table.names[0]
-        )
+        table = Table(path, frame, False, np.arange(len(lines)) + 1)
+        return table, texts_of(table, table.names[0])
     table = read_table(path, with_column(options, column))
     return table, texts_of(table, (column and table.find(column)) or wordiest(table, table.names))
 
@@ -133,7 +132,7 @@ def wordiest(table: Table, among: Sequence[str]) -> str:
 
 
 def _columns(table: Table, spec: LabelledSpec) -> tuple[str, str]:
-    """The texts' column and the classes'. Of just two columns, neither need be named."""
+    """The texts' column, and the classes': by default the only other one, or "label"."""
     names = [name for name in table.names if not name.startswith("Unnamed: ")]
     asked = table.columns_named("data.target", items(spec.target))
     if len(asked) > 1 or len(names) < 2:
@@ -147,9 +146,8 @@ def _columns(table: Table, spec: LabelledSpec) -> tuple[str, str]:
         else wordiest(table, [name for name in names if name not in asked])
     )
     others = [name for name in names if name != column]
-    (name,) = asked or (
-        others if len(others) == 1 else choose_target.target_names(table, spec.table)
-    )
+    likely = [name for name in others if len(others) == 1 or loose_name(name) == "label"]
+    (name,) = asked or likely[:1] or choose_target.target_names(table, spec.table)
     if name == column:
         raise UsageError(f"data.target: {name!r} holds the texts. Choose from {listing(others)}.")
     return column, name

@@ -1,6 +1,7 @@
 """Cutting text into pieces and joining them again: characters, words, or a `tokenizer.json`."""
 
 import functools
+import json
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -71,23 +72,22 @@ class FromFile(Tokenizer):
         import tokenizers
 
         try:
-            self._own = tokenizers.Tokenizer.from_str(definition)
+            stored = json.loads(definition) | {"padding": None, "truncation": None}
+            if stored["model"].get("dropout"):  # It would cut a text anew each time.
+                stored["model"]["dropout"] = None
+            self._own = tokenizers.Tokenizer.from_str(json.dumps(stored)).compile()
         except Exception as error:  # It raises no narrower kind.
             raise UsageError(
                 f"data.tokenizer: {source} is not a Hugging Face tokenizer.json ({error}). "
                 "A model's folder has one, and `tokenizer.save_pretrained` writes one."
             ) from error
-        self._own.no_padding()
-        self._own.no_truncation()
-        if getattr(self._own.model, "dropout", None):  # It would cut a text anew each time.
-            self._own.model.dropout = None
         self.definition, self._numbers = definition, self._own.get_vocab()
         self._by_number = {number: piece for piece, number in self._numbers.items()}
         self.pieces = sorted(self._numbers)
 
     def split(self, text: str) -> Sequence[str]:
         try:  # The form for batches lets other threads run.
-            (found,) = self._own.encode_batch_fast([text], add_special_tokens=False)
+            (found,) = self._own.encode_batch([text], add_special_tokens=False)
         except Exception as error:
             raise UsageError(f"data.tokenizer: cannot cut {text[:30]!r}: {error}.") from error
         return [self._by_number[number] for number in found.ids]

@@ -107,7 +107,7 @@ def _from_json(name: str, blocks: Iterator[str], is_array: bool) -> Iterator[Ent
 def _json_entry(place: str, record: Any) -> Entry:
     fields = {key.lower(): v for key, v in record.items()} if isinstance(record, dict) else {}
     triples = next((fields[key] for key in _TRIPLES_KEYS if key in fields), None)
-    texts = next((fields[key] for key in _TEXT_KEYS if fields.get(key)), [])
+    texts: Any = next((fields[key] for key in _TEXT_KEYS if fields.get(key)), [])
     texts = [texts] if isinstance(texts, str) else texts
     if not isinstance(triples, list):
         return Entry(place, (), (), 'has no list called "triples"')

@@ -2,7 +2,8 @@
 
 A language model takes a dict of "tokens" [B, T] and, as it needs them, "bow" [B, any size] or
 "graphs", whose last is a dummy. With "labels" [B, T] it returns their log-probabilities, and
-otherwise every word's. Its `DataInfo` has "vocab_size", "memory_length" and "max_nodes".
+otherwise every word's. Its `DataInfo` has "vocab_size", "memory_length", "max_nodes",
+and "max_distance", which a `relative_pos_clamp_len` of 0 stands for.
 """
 
 from collections.abc import Callable, Mapping
@@ -33,7 +34,7 @@ _TRANSFORMER = {
     "dense_init_scale": 0.02,
     "cutoffs": (1000, 4000, 20_000),
     "tail_shrink_factor": 1,
-    "relative_pos_clamp_len": 48,
+    "relative_pos_clamp_len": 0,
     "remat": False,
 }
 _CNN_LSTM = {
@@ -48,7 +49,8 @@ _WORDS, _DIM = 7, 4
 
 def _language_model(cls: Any, condition: Callable[[Arrays, DataInfo], Any], **fixed: Any) -> Any:
     def build(info: DataInfo, *, cutoffs: tuple[int, ...], **arguments: Any) -> Any:
-        size = info.get("vocab_size", 256)
+        size, clamp = info.get("vocab_size", 256), "relative_pos_clamp_len"
+        arguments[clamp] = arguments[clamp] or info.get("max_distance")
         network = cls(size, cutoffs=[c for c in cutoffs if c < size], **arguments, **fixed)
 
         def model(batch: Arrays, is_training: bool) -> jax.Array:
@@ -86,6 +88,7 @@ def _node_rows(places: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _as_graphs(x: jax.Array, is_real: jax.Array) -> Arrays:
     """Each graph has one edge, from its first node to its last. The padding is the dummy's."""
+    is_real = jnp.asarray(is_real).at[:, 0].set(True)
     sizes, order = is_real.sum(axis=1), jnp.argsort(~is_real.ravel(), stable=True)
     last, n_node = jnp.cumsum(sizes) - 1, jnp.append(sizes, (~is_real).sum())
     nodes = x.reshape(is_real.size, -1)[order]
@@ -98,7 +101,7 @@ def _as_bow(x: jax.Array, is_real: jax.Array) -> Arrays:
 
 def _language_cases(form: Callable[..., Arrays] | None, **arguments: Any) -> Cases:
     """The plain model's case has the blocked softmax and dropout, and the others' every word."""
-    small = {"emb_dim": _DIM, "num_layers": 1, "num_heads": 2, "dense_dim": _DIM}
+    small: dict[str, Any] = {"emb_dim": _DIM, "num_layers": 1, "num_heads": 2, "dense_dim": _DIM}
     small |= {"self_att_init_scale": 0.5, "dense_init_scale": 0.5, "dropout_prob": 0.2}
 
     def cases(build: Build) -> dict[str, Case]:

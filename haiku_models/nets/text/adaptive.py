@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from haiku_models.nets.text import blocked_softmax
 
 _PADDING_PENALTY = 10.0
+_MOST_KEPT_LOGITS = 2**22
 
 
 class AdaptiveEmbedding(hk.Module):
@@ -82,7 +83,11 @@ class AdaptiveEmbedding(hk.Module):
             in_head = jnp.where(inside, size + index - 1, in_head)
             own = jnp.where(inside, labels - start, 0)
             total += blocked_softmax.label_log_probs(*self._cluster(index, h), own, inside)
-        total += blocked_softmax.label_log_probs(h, *self._head(), in_head, None)
+        table, bias = self._head()
+        if len(self._spans) > 1 and len(h) * len(table) <= _MOST_KEPT_LOGITS:
+            total += blocked_softmax.in_one_block(h, table, bias, in_head)
+        else:
+            total += blocked_softmax.label_log_probs(h, table, bias, in_head, None)
         return jnp.where(self._is_word(labels), total, jnp.nan)
 
     def likeliest(self, h: jax.Array) -> jax.Array:
@@ -127,7 +132,7 @@ class AdaptiveEmbedding(hk.Module):
     def _bias(self, index: int) -> jax.Array:
         start, stop = self._spans[index]
         bias = hk.get_parameter("bias", [self._spans[-1][1]], jnp.float32, jnp.zeros)[start:stop]
-        return bias if index else bias.at[0].add(-_PADDING_PENALTY)
+        return bias if index else jnp.asarray(bias).at[0].add(-_PADDING_PENALTY)
 
     def _cluster_weights(self) -> tuple[jax.Array, jax.Array]:
         if (tails := len(self._spans) - 1) == 0:

@@ -27,7 +27,7 @@ class Shared(NamedTuple):
 
 def position_codes(keys: int, dim: int, clamp: int | None) -> np.ndarray:
     """Returns `Shared.positions`: all the sines, then all the cosines."""
-    distances = np.arange(keys)[::-1].clip(max=clamp)
+    distances = np.arange(keys)[::-1].clip(max=clamp or keys)
     angles = np.outer(distances, 10_000.0 ** (-np.arange(0, dim, 2) / dim))
     return np.concatenate([np.sin(angles), np.cos(angles)], axis=1)
 

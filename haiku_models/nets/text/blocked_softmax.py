@@ -27,6 +27,13 @@ def label_log_probs(
     return _label_log_probs(h, table, bias, labels, *_blocks(len(h), wanted))
 
 
+def in_one_block(h: jax.Array, table: jax.Array, bias: jax.Array, labels: jax.Array) -> jax.Array:
+    """As `label_log_probs` of every token, but the logits [N, S] are kept for the derivative."""
+    logits = products.matmul(h, table.T).astype(_wide(h)) + bias[None]
+    picked = jnp.where(labels[:, None] == jnp.arange(len(table))[None], logits, 0).sum(axis=1)
+    return picked - jax.nn.logsumexp(logits, axis=1)
+
+
 @jax.jit
 def likeliest(
     h: jax.Array, table: jax.Array, bias: jax.Array, wanted: jax.Array | None

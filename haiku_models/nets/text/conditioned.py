@@ -42,7 +42,7 @@ class Bow2TextTransformer(hk.Module):
                 f"got {bow_embedding_dim} and {bow_n_tokens}."
             )
         self._shape = bow_n_tokens, bow_embedding_dim
-        self._transformer = TransformerXL(*args, **kwargs)
+        self._transformer: Any = TransformerXL(*args, **kwargs)
 
     def __call__(self, bow: Array, x: Array, *args: Any, **kwargs: Any) -> Array:
         """Returns log-probabilities [B, T, V]."""
@@ -92,7 +92,7 @@ class Graph2TextTransformer(hk.Module):
         super().__init__(name=name)
         self._check_sizes = check_sizes
         self._encoder = graph_encoder.GraphEncoder(gnn_embed_dim, gnn_num_layers, gnn_layer_norm)
-        self._transformer = TransformerXL(*args, **kwargs)
+        self._transformer: Any = TransformerXL(*args, **kwargs)
 
     def __call__(
         self, graphs: Any, pad_n_nodes: int, batch_padded: bool, x: Array, *args: Any, **kwargs: Any

@@ -114,9 +114,13 @@ class GraphEncoder(hk.Module):
         )
         for index in range(self._num_layers):
             ends = [nodes[graphs.senders], nodes[graphs.receivers], edges]
-            messages = products.Linear(2 * self._dim, name=f"message_{index}")(jnp.concatenate(ends, 1))
+            messages = products.Linear(2 * self._dim, name=f"message_{index}")(
+                jnp.concatenate(ends, 1)
+            )
             sums = jax.ops.segment_sum(jax.nn.relu(messages), graphs.receivers, len(nodes))
-            change = products.Linear(self._dim, name=f"update_{index}")(jnp.concatenate([nodes, sums], 1))
+            change = products.Linear(self._dim, name=f"update_{index}")(
+                jnp.concatenate([nodes, sums], 1)
+            )
             nodes += _norm(change, f"update_norm_{index}") if self._layer_norm else change
         sizes = jnp.asarray(graphs.n_node)[:count, None]
         place = jnp.arange(places)[None]

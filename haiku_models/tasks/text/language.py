@@ -82,6 +82,8 @@ class LanguageExperiment(TextExperiment):
         more, info = self.conditioned(inputs["condition"]) if "condition" in inputs else ({}, {})
         memory = self.config.memory_length if is_training else self.config.eval_memory_length
         info |= {"vocab_size": self.vocabulary.size, "memory_length": memory}
+        # Evaluation's memory is longer. Beyond what training has often seen, all places look alike.
+        info["max_distance"] = self.config.memory_length + self.config.sequence_length // 2
         return registry.build(data_info=info, **self.config.model)(inputs | more, is_training)
 
     def has_row_state(self, module: str) -> bool:
