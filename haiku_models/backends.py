@@ -19,6 +19,11 @@ _NVIDIA_FILES = ("/dev/nvidia0", "/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.
 _KINDS = {"cuda": "gpu", "rocm": "gpu"}
 # M_TRIM_THRESHOLD, M_MMAP_MAX and M_ARENA_MAX. A thread's own arena would map each large block.
 _MALLOC_OPTIONS = {-1: 2**31 - 1, -4: 0, -8: 1}
+_DETERMINISTIC = (
+    "--xla_gpu_deterministic_ops=true",
+    "--xla_gpu_exclude_nondeterministic_ops=true",
+    "--xla_gpu_autotune_level=0",
+)
 ADVICE = "`haiku-models doctor` looks for the cause; to run on the CPU, give --platform=cpu."
 
 
@@ -64,6 +69,17 @@ def start(cpu_devices: int | None = None, platform: str | None = None) -> Sequen
             + ADVICE
         )
     return devices
+
+
+def make_deterministic(*, has_started: bool) -> None:
+    """Has XLA on a GPU avoid atomics, and not pick kernels by timing them. A CPU does neither."""
+    given = os.environ.get("XLA_FLAGS", "").split()
+    if missing := [flag for flag in _DETERMINISTIC if flag not in given]:
+        if has_started:
+            raise UsageError(
+                f"--deterministic: JAX has already started. Set XLA_FLAGS='{' '.join(missing)}'."
+            )
+        os.environ["XLA_FLAGS"] = " ".join(given + missing)  # The last of two wins.
 
 
 def _keep_freed_memory() -> None:

@@ -1,16 +1,28 @@
-"""Makes jaxline 0.0.8 and Haiku run on current JAX. This is the only file that patches them."""
+"""Makes jaxline 0.0.8 and Haiku run on current JAX. This is the only file that patches them.
+
+It is a pytest plugin too: `pytest -p haiku_models.compat` applies it before any test.
+"""
 
 import contextlib
+import functools
+import importlib
+import pkgutil
+import sys
+import types
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jaxline
 import numpy as np
 from absl import flags
 from haiku._src import dot
+from jax._src import xla_bridge
 from jax.extend import core
 from jaxline import utils
+
+from haiku_models import legacy
 
 _jaxline_save = utils.InMemoryCheckpointer.save
 
@@ -18,10 +30,40 @@ _jaxline_save = utils.InMemoryCheckpointer.save
 def apply() -> None:
     """Replaces the parts of jaxline that call removed JAX functions. It may be called again."""
     utils.bcast_local_devices = _bcast_local_devices
-    utils._device_put_sharded = _device_put_sharded
+    utils._device_put_sharded = put_sharded
     utils.InMemoryCheckpointer.save = _save_in_memory
     if not flags.FLAGS.is_parsed():  # jaxline reads its own flags, which absl refuses until then.
         flags.FLAGS.mark_as_parsed()
+
+
+def stand_in_for_platform(module: types.ModuleType) -> None:
+    """Has an import of `jaxline.platform`, which needs TensorFlow, give this module instead."""
+    jaxline.platform = sys.modules.setdefault("jaxline.platform", module)
+
+
+def restore_legacy_names() -> None:
+    """Puts back those of `legacy`'s names that are gone or deprecated."""
+    for old, new in legacy.MODULES.items():
+        with contextlib.suppress(ImportError):  # Its new place may have gone too.
+            _define(old, sys.modules.setdefault(old, importlib.import_module(new)))
+    for old, new in legacy.NAMES.items():
+        _define(old, pkgutil.resolve_name(new) if isinstance(new, str) else new)
+    vars(sys.modules.setdefault("jax.config", types.ModuleType("jax.config")))["config"] = (
+        jax.config
+    )
+    _define("jax.numpy.clip", _with_old_bounds(jax.numpy.clip), replace=True)
+
+
+def pytest_configure() -> None:
+    """Applies all of this for a test suite that was written for jaxline."""
+    apply()
+    restore_legacy_names()
+    importlib.import_module("haiku_models.platform")
+
+
+def jax_has_started() -> bool:
+    """Whether it is too late to set XLA's flags."""
+    return xla_bridge.backends_are_initialized()
 
 
 def host_step(global_step: Any) -> int:
@@ -54,10 +96,26 @@ def working_to_dot() -> Iterator[None]:
             setattr(dot.DotTrace, name, original)
 
 
-def _device_put_sharded(tree: Any, devices: Sequence[Any]) -> Any:
+def put_sharded(tree: Any, devices: Sequence[Any]) -> Any:
     """Puts row d of each leaf [devices, ...] on device d, as `jax.pmap` lays out its results."""
     mesh = jax.sharding.Mesh(np.array(devices), ("i",))
     return jax.device_put(tree, jax.NamedSharding(mesh, jax.P("i")))
+
+
+def _define(name: str, value: Any, *, replace: bool = False) -> None:
+    module, _, attribute = name.rpartition(".")
+    names = vars(importlib.import_module(module))
+    if replace or attribute not in names:
+        names[attribute] = value
+
+
+def _with_old_bounds(clip: Any) -> Any:
+    @functools.wraps(clip)
+    def either(*arguments: Any, **keywords: Any) -> Any:
+        first = [keywords.pop("a")] if "a" in keywords else []
+        return clip(*first, *arguments, **{k.removeprefix("a_"): v for k, v in keywords.items()})
+
+    return clip if getattr(clip, "__code__", None) is either.__code__ else either
 
 
 def _bcast_local_devices(tree: Any) -> Any:
@@ -66,7 +124,7 @@ def _bcast_local_devices(tree: Any) -> Any:
     def repeat(leaf: Any) -> jax.Array:
         return jax.numpy.broadcast_to(leaf, (len(devices), *np.shape(leaf)))
 
-    return _device_put_sharded(jax.tree.map(repeat, tree), devices)
+    return put_sharded(jax.tree.map(repeat, tree), devices)
 
 
 def _save_in_memory(self: Any, ckpt_series: str) -> None:

@@ -1,5 +1,6 @@
 """What a command shows on stderr, and how it ends."""
 
+import errno
 import logging
 import os
 import sys
@@ -8,11 +9,13 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
+from haiku_models import hosts, legacy
 from haiku_models.errors import HaikuModelsError
 
 WORKER_THREAD_PREFIX = "haiku-models-"
 _SIGINT_STATUS = 130
 _SIGPIPE_STATUS = 141
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class _Handler(logging.Handler):
@@ -42,6 +45,18 @@ def set_up(*, verbose: bool = False) -> None:
     logging.getLogger("absl").addFilter(_is_not_jaxline_noise)
 
 
+def show_users_logs() -> None:
+    """Shows what a user's own files log through absl, as jaxline's launcher does."""
+    logger = logging.getLogger("absl")
+    if logger.level == logging.ERROR:
+        logger.setLevel(logging.INFO)
+        logger.addFilter(_is_users_or_grave)
+
+
+def _is_users_or_grave(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR or "-packages" not in record.pathname
+
+
 def run_command(command: Callable[[], object]) -> int:
     """Runs `command`, tells its error if it has one, and returns the exit status."""
     for stream in (sys.stdout, sys.stderr):
@@ -59,17 +74,29 @@ def run_command(command: Callable[[], object]) -> int:
     except BrokenPipeError:  # As under `| head`. Python would report it again on exit.
         status = _SIGPIPE_STATUS
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except Exception:
+    except Exception as error:
         status = 1
-        traceback.print_exc()
+        _tell_unexpected(error)
     else:
         return 0
     sys.stderr.flush()
-    if any(thread.name.startswith(WORKER_THREAD_PREFIX) for thread in threading.enumerate()):
-        exit_now(
-            status
-        )  # A thread may be deep in compiled code: a normal exit would wait or crash.
+    # A normal exit would wait for a thread that is deep in compiled code, or for the other hosts.
+    has_workers = any(t.name.startswith(WORKER_THREAD_PREFIX) for t in threading.enumerate())
+    if has_workers or (hosts.has_joined() and status < 128):
+        exit_now(status)
     return status
+
+
+def _tell_unexpected(error: Exception) -> None:
+    if hosts.is_loss(error):
+        cause = str(error).partition("\n")[0][:200]
+        print(f"error: {hosts.LOST}\n  ({cause})", file=sys.stderr)
+    elif isinstance(error, OSError) and error.errno in _NO_ROOM:
+        print(f"error: {error}. Make room on the disk, and launch it again.", file=sys.stderr)
+    else:
+        traceback.print_exc()
+        if advice := legacy.advice(error):
+            print(advice, file=sys.stderr)
 
 
 def exit_now(status: int) -> NoReturn:

@@ -1,20 +1,24 @@
-"""The launcher: it stands in for `jaxline.platform`, without TensorFlow."""
+"""The launcher. It stands in for `jaxline.platform`, under that name too, without TensorFlow."""
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-from absl import flags as absl
 from jaxline import utils as jaxline_utils
+from ml_collections import ConfigDict
 
-from haiku_models import backends, compat, console
-from haiku_models.config import absl_flags, flags, resolve
-from haiku_models.launch import job, modes
+from haiku_models import compat, console, hosts
+from haiku_models.config import absl_flags, flags, loading, resolve
+from haiku_models.launch import job, modes, process
+from haiku_models.launch.stopping import StopRequest
 from haiku_models.runs import summary
-from haiku_models.training import devices
+from haiku_models.runs.checkpointer import DiskCheckpointer
+from haiku_models.runs.folder import RunFolder
+from haiku_models.runs.metrics import MetricsLog, Writer, section_of
 
-absl_flags.declare()
+_given_to_run: dict[str, Any] = {}  # the flags of `haiku-models run`, which its script never sees
 
 
 def main(
@@ -33,34 +37,98 @@ def main(
     """
     words = list(sys.argv if argv is None else argv)
     program = Path(words.pop(0)).name if words and not words[0].startswith("-") else "experiment"
-    parser = flags.Parser(prog=program)
-    flags.add_launch_flags(parser)
+    factory = None if checkpointer_factory is create_checkpointer else checkpointer_factory
 
     def command() -> None:
-        under_absl = absl_flags.were_parsed() and not any(w.startswith("--config") for w in words)
-        arguments = parser.parse(sys.argv[1:], others=True) if under_absl else parser.parse(words)
-        launch(arguments, experiment_class, checkpointer_factory)
+        if absl_flags.were_parsed() and not any(word.startswith("--config") for word in words):
+            launch(_under_absl(), experiment_class, factory, config=absl_flags.parsed_config())
+        else:
+            launch(_parsed(program, words), experiment_class, factory)
 
-    if status := console.run_command(command):
-        sys.exit(status)
+    _or_exit(command)
 
 
 def launch(
     arguments: argparse.Namespace,
     experiment_class: type | None = None,
     checkpointer_factory: job.CheckpointerFactory | None = None,
+    *,
+    config: ConfigDict | None = None,
+    stop: StopRequest | None = None,
 ) -> None:
-    """Runs what parsed launch flags ask for, and prints the summary."""
-    console.set_up(verbose=bool(arguments.verbose))
-    compat.apply()
-    for name in ("jaxline_post_mortem", "jaxline_disable_pmap_jit"):
-        absl.FLAGS[name].value = bool(getattr(arguments, name))
-    mode, restart = arguments.jaxline_mode, bool(arguments.restart)
-    modes.check_mode(mode, restart)
-    # Before the recipe is run: a user's file may start JAX.
-    devices.request(arguments.devices, getattr(arguments, "platform", None))
-    backends.warn_of_idle_gpu()
-    config = resolve.resolve(arguments.config, arguments.overrides)
-    prepared = job.prepare(config, experiment_class, arguments.devices, checkpointer_factory)
-    result = jaxline_utils.debugger_fallback(modes.run)(prepared, mode, restart=restart)
-    print(summary.summarise(result, prepared.folder.path))
+    """Runs what parsed launch flags ask for, or a `config` in place of theirs; prints a summary."""
+    stop, mode, restart = stop or StopRequest(), arguments.jaxline_mode, bool(arguments.restart)
+    with stop.watching(getattr(arguments, "time_limit", None)):
+        modes.check_mode(mode, restart)
+        process.start(arguments)
+        config = config or resolve.resolve(arguments.config, arguments.overrides)
+        absl_flags.publish(config, mode)
+        if experiment_class is None and config.experiment:
+            experiment_class = loading.load_class(config.experiment)
+        if (unknown := getattr(arguments, "unknown", None)) is not None:
+            absl_flags.parse_others(unknown.words, unknown.refuse)
+        prepared = job.prepare(config, experiment_class, arguments.devices, checkpointer_factory)
+        absl_flags.publish(prepared.config, mode)
+        if prepared.experiment is None:
+            console.show_users_logs()
+        result = jaxline_utils.debugger_fallback(modes.run)(
+            prepared, mode, restart=restart, stop=stop
+        )
+    if hosts.is_chief():
+        print(summary.summarise(result, prepared.folder.path))
+
+
+def run_script(arguments: argparse.Namespace, words: Sequence[str]) -> None:
+    """Runs SCRIPT.py or -m MODULE, with its own `words`, once the compatibility layer is there."""
+    _given_to_run.update(
+        {k: v for k, v in vars(arguments).items() if v is not None and k != "overrides"}
+    )
+    if set(_given_to_run) - {"legacy_jax", "rest"}:
+        process.start(arguments)
+    compat.apply()  # Otherwise JAX is left unstarted, for flags that come after the script's name.
+    if arguments.legacy_jax:
+        compat.restore_legacy_names()
+    process.run_as_main(words)
+
+
+def create_checkpointer(config: ConfigDict, mode: str) -> DiskCheckpointer:
+    """As jaxline's, but on the disk, in `config.checkpoint_dir`."""
+    folder = RunFolder(config.checkpoint_dir)
+    return DiskCheckpointer(folder.checkpoints, config.max_checkpoints_to_keep, mode)
+
+
+def create_writer(config: ConfigDict, mode: str) -> Writer:
+    """As jaxline's, but for the metrics.jsonl and TensorBoard of `config.checkpoint_dir`."""
+    return Writer(MetricsLog(RunFolder(config.checkpoint_dir)), section_of(mode))
+
+
+TensorBoardLogger = create_writer
+
+
+def _parsed(program: str, words: Sequence[str], *, others: bool = False) -> argparse.Namespace:
+    flags.add_launch_flags(parser := flags.Parser(prog=program))
+    parser.set_defaults(**_given_to_run)
+    return parser.parse(words, others=others)
+
+
+def _under_absl() -> argparse.Namespace:
+    return _parsed(Path(sys.argv[0]).name, absl_flags.without_users(sys.argv[1:]), others=True)
+
+
+def _config_under_absl() -> ConfigDict:
+    def resolved() -> ConfigDict:
+        process.start(arguments := _under_absl())
+        return resolve.resolve(arguments.config, arguments.overrides)
+
+    return _or_exit(resolved)
+
+
+def _or_exit(function: Callable[[], Any]) -> Any:
+    results: list[Any] = []
+    if status := console.run_command(lambda: results.append(function())):
+        sys.exit(status)
+    return results[0]
+
+
+absl_flags.declare(_config_under_absl)
+compat.stand_in_for_platform(sys.modules[__name__])

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 import haiku_models
 from haiku_models import console
-from haiku_models.cli import check, doctor, listing, predict, sample, train
+from haiku_models.cli import check, doctor, listing, predict, sample, script, train
 from haiku_models.config.flags import Parser
 from haiku_models.errors import UsageError, suggestion
 
 _COMMANDS = {
     "train": train,
+    "run": script,
     "predict": predict,
     "sample": sample,
     "check": check,
@@ -48,6 +49,8 @@ def _dispatch(words: list[str]) -> None:
         command = _COMMANDS[name]
         parser = Parser(prog=f"haiku-models {name}", description=command.__doc__)
         command.add_flags(parser)
-        arguments = parser.parse(words[1:])
+        own, rest = script.split(words[1:]) if command is script else (words[1:], [])
+        arguments = parser.parse(own)
+        arguments.rest = rest
         console.set_up(verbose=bool(getattr(arguments, "verbose", False)))
         command.run(arguments)

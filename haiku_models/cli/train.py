@@ -3,6 +3,7 @@
 import argparse
 
 from haiku_models.config import flags
+from haiku_models.launch.stopping import StopRequest
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -15,8 +16,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Runs the command."""
-    from haiku_models import platform
-
     if arguments.experiment:
         arguments.overrides["experiment"] = arguments.experiment
-    platform.launch(arguments)
+    with (stop := StopRequest()).watching(arguments.time_limit):
+        from haiku_models import platform
+
+        platform.launch(arguments, stop=stop)

@@ -1,37 +1,56 @@
-"""Lets a launch's flags through absl, for scripts that start with `app.run`, as jaxline's do.
+"""A launch's flags in absl, where jaxline's scripts and experiments look for them.
 
-absl only has to accept them: `platform.main` reads the command line itself.
+absl only has to accept most of them: `platform.main` reads the command line itself.
 """
 
 import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
 from absl import flags
+from ml_collections import ConfigDict
 
-from haiku_models.config.flags import split_overrides
+from haiku_models.config import sources
+from haiku_models.config.flags import Parser, add_launch_flags, split_overrides
+from haiku_models.errors import UsageError
+
+_HELP = "See `haiku-models train --help`."
 
 
 class _ConfigFlag(flags.Flag):
-    """`--config`. absl must know every flag by name, so this declares the `--config.KEY` ones."""
+    """`--config`, whose value is the resolved config from when it is first asked for."""
+
+    resolve: Callable[[], ConfigDict] | None = None
+
+    @property
+    def value(self) -> Any:
+        if self.present and isinstance(self._value, str) and self.resolve:
+            self._value = self.resolve()
+        return self._value
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        self._value = value
 
     def parse(self, argument: str | None) -> None:
-        for word in sys.argv:
+        """absl must know every flag by name, so this declares the `--config.KEY` ones."""
+        for word, following in zip(sys.argv, [*sys.argv[1:], "--"], strict=True):
             for key in split_overrides([word])[0]:
-                _declare(f"config.{key}", takes_value="=" in word)
+                _declare(f"config.{key}", takes_value="=" in word or following[:2] != "--")
         super().parse(argument)
 
 
-def declare() -> None:
+def declare(resolve: Callable[[], ConfigDict] | None = None) -> None:
     """Declares the launch flags. A script's own flag of the same name takes their place."""
     if "config" not in flags.FLAGS:
         parser, serializer = flags.ArgumentParser[str](), flags.ArgumentSerializer[str]()
-        text = "A recipe's name or a config file."
-        flags.DEFINE_flag(
-            _ConfigFlag(parser, serializer, "config", None, text, allow_override=True)
-        )
-    for name in ("jaxline_mode", "devices"):
-        _declare(name, takes_value=True)
-    for name in ("restart", "verbose"):
-        _declare(name, takes_value=False)
+        flag = _ConfigFlag(parser, serializer, "config", None, _HELP, allow_override=True)
+        flag.resolve = resolve
+        flags.DEFINE_flag(flag)
+    add_launch_flags(launch := Parser())
+    for name, is_switch in launch.names().items():
+        _declare(name, takes_value=not is_switch, default="train" * (name == "jaxline_mode"))
 
 
 def were_parsed() -> bool:
@@ -39,10 +58,57 @@ def were_parsed() -> bool:
     return "config" in flags.FLAGS and bool(flags.FLAGS["config"].present)
 
 
-def _declare(name: str, *, takes_value: bool) -> None:
+def parsed_config() -> ConfigDict | None:
+    """`FLAGS.config` with whatever a script has done to it, unless that flag is the script's."""
+    return flags.FLAGS.config if isinstance(flags.FLAGS["config"], _ConfigFlag) else None
+
+
+def publish(config: ConfigDict, mode: str) -> None:
+    """Sets `FLAGS.config` and `FLAGS.jaxline_mode`."""
+    flags.FLAGS["config"].value, flags.FLAGS["jaxline_mode"].value = config, mode
+
+
+def without_users(words: Sequence[str]) -> list[str]:
+    """Drops the flags that the user's own files define. Their values are left as stray words."""
+    own = set(_users_flags()) - {"config"}
+    return [word for word in words if word.partition("=")[0].removeprefix("--") not in own]
+
+
+def parse_others(words: Sequence[str], refuse: Callable[[str], UsageError]) -> None:
+    """Gives absl the flags that a launch lacks, once the user's files have defined theirs."""
+    if not words and not _users_flags():
+        return
+    try:
+        stray = flags.FLAGS(["haiku-models", *words])[1:]
+    except flags.UnrecognizedFlagError as error:
+        raise refuse(f"--{error.flagname}") from error
+    except flags.Error as error:
+        raise UsageError(str(error)) from error
+    if stray:
+        raise UsageError(
+            f"unrecognized arguments: {' '.join(stray)}. See `haiku-models train --help`."
+        )
+
+
+def given_by_user() -> dict[str, Any]:
+    """The values of the user's own flags that are not at their defaults, as "--NAME"."""
+    own = _users_flags().items()
+    return {f"--{name}": f.value for name, f in own if name != "config" and f.value != f.default}
+
+
+def _users_flags() -> dict[str, Any]:
+    found = {}
+    for name, defined in flags.FLAGS.flags_by_module_dict().items():
+        module = sys.modules.get(name)  # absl files a script's flags under its path.
+        file = sources.file_of(module) if module else Path(name).resolve()
+        if file is not None and file.is_file() and sources.is_users(file):
+            found |= {flag.name: flag for flag in defined if flag.help != _HELP}
+    return found
+
+
+def _declare(name: str, *, takes_value: bool, default: str = "") -> None:
     if name not in flags.FLAGS:
-        text = "See `haiku-models train --help`."
         if takes_value:
-            flags.DEFINE_string(name, None, text, allow_override=True)
+            flags.DEFINE_string(name, default or None, _HELP, allow_override=True)
         else:
-            flags.DEFINE_bool(name, False, text, allow_override=True)
+            flags.DEFINE_bool(name, False, _HELP, allow_override=True)

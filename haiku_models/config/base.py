@@ -55,6 +55,7 @@ def base_config(experiment: str) -> ConfigDict:
     settings.early_stopping_patience = placeholder(int)
     settings.ema_decay = placeholder(float)
     settings.precision = "float32"
+    settings.parallelism = "pmap"
     settings.optimizer = ConfigDict(
         {
             "learning_rate": 1e-3,

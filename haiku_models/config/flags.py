@@ -1,14 +1,23 @@
 """The flags of a launch. It imports nothing heavy, so that `--help` answers at once."""
 
 import argparse
-from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 from haiku_models.errors import UsageError, nearest
 
 MODES = ("train", "eval", "train_eval_multithreaded")
 PLATFORMS = ("cpu", "gpu", "tpu")
 OVERRIDE_PREFIX = "--config."
+_UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+class Unknown(NamedTuple):
+    """Flags that a user's files may yet define, and the error for one that they do not."""
+
+    words: list[str]
+    refuse: Callable[[str], UsageError]
 
 
 class Parser(argparse.ArgumentParser):
@@ -20,24 +29,38 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
+    def names(self) -> dict[str, bool]:
+        """Whether each flag is a switch, by its name with no dashes."""
+        return {a.dest: a.type is _boolean for a in self._actions if a.dest != "help"}
+
     def parse(self, argv: Sequence[str], *, others: bool = False) -> argparse.Namespace:
         """Parses `argv`, passing over unknown flags only if they may be `others`.
 
-        `--config.KEY=VALUE` flags, if this parser has `--config`, are gathered as `overrides`.
+        `--config.KEY=VALUE` flags, if this parser has `--config`, are gathered as `overrides`. If
+        it also names a Python file, unknown flags are gathered as `unknown`.
         """
-        known = [flag for action in self._actions for flag in action.option_strings]
-        overrides, rest = split_overrides(argv) if "--config" in known else ({}, list(argv))
+        is_launch = "--config" in self._flags()
+        overrides, rest = split_overrides(argv) if is_launch else ({}, list(argv))
         namespace = argparse.Namespace(overrides=overrides)
         if others:
             return self.parse_known_args(rest, namespace)[0]
+        if is_launch and any(".py" in w or w.startswith("--experiment") for w in rest):
+            namespace.unknown = Unknown(self.parse_known_args(rest, namespace)[1], self._unknown)
+            return namespace
         for flag in (word.partition("=")[0] for word in rest if word.startswith("--")):
-            if flag in (*known, "--"):
-                continue
-            if close := nearest(flag, known):
-                raise UsageError(f"unknown flag {flag}. Did you mean {close}?")
-            setting = f"; a setting is given as {OVERRIDE_PREFIX}{flag[2:]}=VALUE"
-            self.error(f"unknown flag {flag}{setting if '--config' in known else ''}")
+            if flag not in (*self._flags(), "--"):
+                raise self._unknown(flag)
         return self.parse_args(rest, namespace)
+
+    def _flags(self) -> list[str]:
+        return [flag for action in self._actions for flag in action.option_strings]
+
+    def _unknown(self, flag: str) -> UsageError:
+        if close := nearest(flag, self._flags()):
+            return UsageError(f"unknown flag {flag}. Did you mean {close}?")
+        setting = f"; a setting is given as {OVERRIDE_PREFIX}{flag[2:]}=VALUE"
+        setting *= "--config" in self._flags()
+        return UsageError(f"unknown flag {flag}{setting}. See `{self.prog} --help`.")
 
 
 def add_launch_flags(parser: argparse.ArgumentParser) -> None:
@@ -52,6 +75,12 @@ def add_launch_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--jaxline_mode", default="train", metavar="MODE", help=f"one of {', '.join(MODES)}"
     )
+    _add_switches(parser, {"--restart": "set the run folder's old content aside and start afresh"})
+    add_process_flags(parser)
+
+
+def add_process_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that say where and how a process runs."""
     parser.add_argument(
         "--devices",
         type=int,
@@ -60,13 +89,25 @@ def add_launch_flags(parser: argparse.ArgumentParser) -> None:
         "(default: the most accelerators that divide the batch)",
     )
     add_platform_flag(parser)
-    for flag, text in {
-        "--restart": "set the run folder's old content aside and start afresh",
+    parser.add_argument(
+        "--time_limit",
+        type=_seconds,
+        metavar="TIME",
+        help="save and stop after this long, such as 90s, 45m, 12h or 11:50:00",
+    )
+    parser.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    parser.add_argument("--num_processes", type=int, metavar="N", help="one for each host")
+    parser.add_argument("--process_id", type=int, metavar="K", help="which this is, from 0")
+    switches = {
+        "--distributed": "ask Slurm, MPI or the TPU for the three flags above",
+        "--deterministic": "have a GPU give the same bits in every run, more slowly",
+        "--legacy_jax": "restore removed names, such as jax.tree_map, for old code",
         "--verbose": "also show the log messages of jaxline, Orbax and JAX",
         "--jaxline_post_mortem": "open the debugger on an exception",
         "--jaxline_disable_pmap_jit": "run without pmap and jit, for debugging",
-    }.items():
-        parser.add_argument(flag, type=_boolean, nargs="?", const=True, metavar="BOOL", help=text)
+        "--jaxline_ensure_tpu": "the same as --platform=tpu",
+    }
+    _add_switches(parser, switches)
 
 
 def add_platform_flag(parser: argparse.ArgumentParser) -> None:
@@ -95,6 +136,22 @@ def split_overrides(argv: Iterable[str]) -> tuple[dict[str, str], list[str]]:
         else:
             rest.append(word)
     return overrides, rest
+
+
+def _add_switches(parser: argparse.ArgumentParser, switches: dict[str, str]) -> None:
+    for flag, text in switches.items():
+        parser.add_argument(flag, type=_boolean, nargs="?", const=True, metavar="BOOL", help=text)
+
+
+def _seconds(text: str) -> float:
+    seconds = 0.0
+    if clock := re.fullmatch(r"([0-9]+):([0-5][0-9]):([0-5][0-9])", text):
+        seconds = 3600 * int(clock[1]) + 60 * int(clock[2]) + int(clock[3])
+    elif amount := re.fullmatch(r"([0-9]*\.?[0-9]+)([smhd]?)", text):
+        seconds = float(amount[1]) * _UNIT_SECONDS[amount[2]]
+    if not seconds:
+        raise argparse.ArgumentTypeError(f"expected a time like 90s, 45m or 11:50:00, got {text!r}")
+    return seconds
 
 
 def _boolean(text: str) -> bool:

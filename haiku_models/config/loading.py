@@ -11,11 +11,13 @@ from types import ModuleType
 
 from ml_collections import ConfigDict
 
-from haiku_models.config import sources
+from haiku_models import legacy
+from haiku_models.config import packages, sources
 from haiku_models.errors import UsageError, suggestion
 
 _RECIPES = "haiku_models.configs"
 _EXPERIMENTS = "haiku_models.experiments"
+_SOURCE = "__source__"
 
 
 def recipes() -> dict[str, str]:
@@ -82,7 +84,8 @@ def load_module(key: str, reference: str, kind: str) -> ModuleType:
         raise
     except (ImportError, TypeError, ValueError) as error:
         raise UsageError(
-            f"{key}: expected FILE.py:{kind} or MODULE:{kind}, got {reference!r} ({error})."
+            legacy.advice(error)
+            or f"{key}: expected FILE.py:{kind} or MODULE:{kind}, got {reference!r} ({error})."
         ) from error
 
 
@@ -108,17 +111,25 @@ def _load_file(key: str, path: Path) -> ModuleType:
     file = path.expanduser().resolve()
     if not file.is_file():
         raise UsageError(f"{key}: there is no file {file}.")
-    # Not its own name: a recipe and its experiment often share one, and may share a library's.
-    name = f"{file.stem}_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__ = str(file)
-    if sources.is_users(file) and str(file.parent) not in sys.path:
-        sys.path.append(str(file.parent))  # It may import the files beside it.
+    source = file.read_bytes()
+    # Run twice, as when a config imports its experiment's file, it would have two of each enum.
+    for module in list(sys.modules.values()):
+        names = vars(module) if type(module) is ModuleType else {}
+        is_it = names.get("__file__") and Path(names["__file__"]).name == file.name
+        if is_it and sources.file_of(module) == file and names.get(_SOURCE, source) == source:
+            return module
     try:
+        if sources.is_users(file) and (dotted := packages.prepare(file)):
+            return importlib.import_module(dotted)
+        # Not its own name: a recipe and its experiment often share one, and may share a library's.
+        name = f"{file.stem}_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
+        module = sys.modules[name] = ModuleType(name)
+        vars(module).update({"__file__": str(file), _SOURCE: None})
         # Compiled afresh: cached bytecode can miss an edit, which the run's identity would not.
-        exec(compile(file.read_bytes(), file, "exec"), vars(module))
+        exec(compile(source, file, "exec"), vars(module))
     except Exception as error:
         raise error_in_file(file, error) from error
+    vars(module)[_SOURCE] = source
     return module
 
 
@@ -126,4 +137,5 @@ def error_in_file(file: Path, error: Exception) -> UsageError:
     """Tells an exception that a user's file raised, with its line."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(file)]
     line = frames[-1].lineno if frames else getattr(error, "lineno", "?")
-    return UsageError(f"{file}, line {line}: {type(error).__name__}: {error}")
+    told = f"{file}, line {line}: {type(error).__name__}: {error}"
+    return UsageError("\n".join(filter(None, [told, legacy.advice(error)])))

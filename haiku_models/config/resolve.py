@@ -145,18 +145,24 @@ def _set_kwargs(config: ConfigDict, overrides: Mapping[str, Any]) -> dict[str, A
     return {key: value for key, value in overrides.items() if key not in own}
 
 
+def _own_settings(config: ConfigDict) -> Any:
+    """The experiment's keys, unless they are another project's and so mean something else."""
+    settings = config.experiment_kwargs.get("config")
+    is_own = isinstance(settings, ConfigDict) and {"seeds", "validation_interval"} <= {*settings}
+    return settings if is_own else {}
+
+
 def _environment(config: ConfigDict) -> ConfigDict | None:
-    """Another project's config may have an `env` section too, and mean something else by it."""
-    found = (config.experiment_kwargs.get("config") or {}).get("env")
+    found = _own_settings(config).get("env")
     return found if isinstance(found, ConfigDict) and "kwargs_as_python" in found else None
 
 
 def _choose_model(config: ConfigDict, overrides: dict[str, Any]) -> None:
     """Gives `model` the arguments of the registry entry that it finally names."""
-    settings = config.experiment_kwargs.get("config") or {}
+    settings = _own_settings(config)
     model = settings.get("model")
     if not isinstance(model, ConfigDict) or model.get("name") not in registry.MODELS:
-        return  # Another project's config may mean something else by these keys.
+        return
     name = overrides.get("model.name", overrides.get(f"{PREFIX}model.name", model.name))
     arguments = registry.entry(name).arguments
     if name == model.name:  # Otherwise the recipe's values were meant for another model.
@@ -177,7 +183,7 @@ def _choose_model(config: ConfigDict, overrides: dict[str, Any]) -> None:
 
 def _choose_length(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
     """Lets a length given by flag, in any unit, replace the recipe's in any other."""
-    settings = config.experiment_kwargs.get("config") or {}
+    settings = _own_settings(config)
     if "epochs" not in settings or "training_steps" not in settings:
         return
     given = {key.removeprefix(PREFIX) for key in overrides}

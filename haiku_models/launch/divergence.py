@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from haiku_models import hosts
 from haiku_models.battery import arrays, locating, ways
 from haiku_models.errors import DivergedError, RunError
 from haiku_models.launch import stepping
@@ -41,6 +42,8 @@ def explained(
     checkpointer.wait_for_checkpointing_to_finish()
     kept = checkpointer.restore_path("latest")
     try:
+        if hosts.count() > 1:
+            raise RunError("that takes a replay, which a launch on one host would make.")
         if experiment.batch_source() is not None:
             raise RunError(f"batches from a live source cannot be made again. {_ADVICE}")
         with experiment.precision.scope():

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from jaxline import train as jaxline_train
 
-from haiku_models import compat
+from haiku_models import compat, hosts
 from haiku_models.errors import UsageError
 from haiku_models.launch.job import Job
+from haiku_models.runs import identity
 from haiku_models.runs.checkpointer import DiskCheckpointer, Following, NoMoreCheckpoints
-from haiku_models.runs.metrics import MetricsLog, Writer
+from haiku_models.runs.metrics import MetricsLog, Writer, section_of
 from haiku_models.training import results
 from haiku_models.training.experiment import Experiment
 
@@ -37,13 +38,20 @@ def evaluate_alone(job: Job, mode: str) -> dict[str, Any] | None:
             return True
         return not folder.result.exists() and time.monotonic() < deadline
 
-    if not folder.config.exists():
-        logger.info("Waiting up to %g s for a trainer to start in %s.", wait, folder.path)
+    def find_run() -> None:
+        if not folder.config.exists():
+            logger.info("Waiting up to %g s for a trainer to start in %s.", wait, folder.path)
         while not folder.config.exists():
             if not more_expected():
                 raise _nothing_to_evaluate(job)
             time.sleep(_POLL_SECONDS)
-    folder.check_identity(job.identity)
+        if job.experiment is not None:
+            folder.check_identity(job.identity)
+        elif changed := identity.differences(folder.read_config()["identity"], job.identity):
+            # jaxline's users often give an evaluator settings of its own.
+            logger.warning("%s was trained otherwise: %s.", folder.path, "; ".join(changed[:5]))
+
+    hosts.from_chief(find_run)
     with contextlib.closing(job.metrics_log()) as log:
         last_step = follow(job, job.experiment, log, mode, more_expected)
     if last_step is None:
@@ -70,9 +78,9 @@ def follow(
     checkpointer: Any = (
         factory(config, mode)
         if factory
-        else DiskCheckpointer(job.folder.checkpoints, config.max_checkpoints_to_keep)
+        else DiskCheckpointer(job.folder.checkpoints, config.max_checkpoints_to_keep, mode)
     )
-    writer = _AnnouncingWriter(log, "validation")
+    writer = _AnnouncingWriter(log, section_of(mode))
 
     if not (config.one_off_evaluate and config.eval_initial_weights):
         checkpointer = Following(checkpointer, more_expected, config.eval_initial_weights)

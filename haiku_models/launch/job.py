@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,8 @@ from typing import Any
 from jaxline import experiment as jaxline_experiment
 from ml_collections import ConfigDict
 
-from haiku_models import compat
-from haiku_models.config import loading, resolve, sources
+from haiku_models import compat, hosts
+from haiku_models.config import absl_flags, loading, resolve, sources
 from haiku_models.errors import UsageError
 from haiku_models.runs import files, identity
 from haiku_models.runs.folder import RunFolder
@@ -46,11 +47,39 @@ class Job:
     folder: RunFolder
     checkpointer_factory: CheckpointerFactory | None = None
 
-    def constructor(self, built: Experiment | None) -> Callable[..., Any]:
-        """What jaxline calls to get its experiment: the class, unless one is already `built`."""
-        if built is None:
+    def constructor(
+        self, built: Experiment | None, actions: list[Any] | None = None
+    ) -> Callable[..., Any]:
+        """What jaxline calls to get its experiment: the class, unless one is already `built`.
+
+        Given a list, a plain experiment logs before it saves, and puts its `actions` there.
+        """
+        if built is not None:
+            return lambda mode, init_rng, **kwargs: built
+        if actions is None:
             return self.experiment_class
-        return lambda mode, init_rng, **kwargs: built
+
+        def construct(*arguments: Any, **kwargs: Any) -> Any:
+            experiment = self.experiment_class(*arguments, **kwargs)
+            loop = experiment.train_loop
+
+            def train_loop(config: Any, state: Any, periodic: Any, writer: Any = None) -> None:
+                actions.extend(periodic)
+                loop(config, state, periodic[::-1], writer)
+
+            experiment.train_loop = train_loop
+            return experiment
+
+        # jaxline looks there for `init_rng`.
+        vars(construct)["__signature__"] = inspect.signature(self.experiment_class)
+        return construct
+
+    @property
+    def agreed_save_seconds(self) -> float | None:
+        """The time between saves, if there are several hosts, whose clocks must not each decide."""
+        config = self.config
+        by_time = (config.checkpoint_interval_type or config.interval_type) == "secs"
+        return (config.save_checkpoint_interval or None) if by_time and hosts.count() > 1 else None
 
     def metrics_log(self) -> MetricsLog:
         """Opens the folder's metrics."""
@@ -61,6 +90,10 @@ class Job:
         config = copy.deepcopy(self.config)
         if config.log_train_data_interval is None:  # jaxline offers None, but then fails on it.
             config.log_train_data_interval = _NEVER
+        if hosts.count() > 1:
+            config.train_checkpoint_all_hosts, config.best_checkpoint_all_hosts = True, False
+            if self.agreed_save_seconds:
+                config.save_checkpoint_interval = 0
         if self.experiment is not None:  # It picks its best weights itself, while it trains.
             config.best_model_eval_metric = ""
         return config
@@ -95,6 +128,8 @@ def prepare(
             "devices. Hide the others, as with CUDA_VISIBLE_DEVICES."
         )
     settings = resolve.short_keys(files.plain(config))
+    if experiment is None:
+        settings |= files.plain(absl_flags.given_by_user())
     run_identity = identity.identify(settings, fingerprint, sources.hashes(cls))
     if not config.checkpoint_dir:
         name = f"{config.recipe}-{identity.short_hash(run_identity)}"

@@ -1,14 +1,16 @@
 """jaxline's three modes."""
 
 import queue
+import re
+import signal
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from haiku_models import console
+from haiku_models import console, hosts
 from haiku_models.config.flags import MODES
 from haiku_models.errors import UsageError, check_choice
-from haiku_models.launch import evaluator, trainer
+from haiku_models.launch import agreement, evaluator, trainer
 from haiku_models.launch.job import Job
 from haiku_models.launch.stopping import StopRequest
 from haiku_models.runs.metrics import MetricsLog
@@ -16,26 +18,34 @@ from haiku_models.runs.metrics import MetricsLog
 
 def check_mode(mode: str, restart: bool) -> None:
     """Refuses an unknown mode. As in jaxline, any that starts with "eval_" evaluates."""
-    if not mode.startswith("eval_"):
+    if not re.fullmatch(r"eval_[\w.-]*", mode):
         check_choice("--jaxline_mode", mode, MODES)
     if restart and mode.startswith("eval"):
         raise UsageError("--restart starts training afresh, so it cannot go with an eval mode.")
 
 
-def run(job: Job, mode: str = "train", *, restart: bool = False) -> dict[str, Any] | None:
+def run(
+    job: Job, mode: str = "train", *, restart: bool = False, stop: StopRequest | None = None
+) -> dict[str, Any] | None:
     """Runs a job. Returns result.json's content, if its experiment has one."""
     check_mode(mode, restart)
     try:
-        return _run(job, mode, restart)
+        return _run(job, mode, restart, stop or StopRequest())
     finally:
         if job.experiment is not None:
             job.experiment.close()
 
 
-def _run(job: Job, mode: str, restart: bool) -> dict[str, Any] | None:
+def _run(job: Job, mode: str, restart: bool, stop: StopRequest) -> dict[str, Any] | None:
+    agreement.check_same_job(job)
     if mode.startswith("eval"):
         return evaluator.evaluate_alone(job, mode)
-    stop = StopRequest()
+    if mode != "train" and hosts.count() > 1:
+        raise UsageError(
+            f"--jaxline_mode={mode}: two threads cannot keep several hosts in step. Use train, and "
+            "if you need one, an evaluator beside it."
+        )
+    stop.before_exit = job.folder.lock.release
     with trainer.claimed_folder(job, restart) as log, stop.on_signals():
         if mode == "train":
             return trainer.train(job, log, stop)
@@ -69,6 +79,6 @@ def _train_and_evaluate(job: Job, log: MetricsLog, stop: StopRequest) -> dict[st
             if name == "train":
                 over.set()
     finally:
-        stop.set()
+        stop.set(stop.signal_number or signal.SIGTERM)
         over.set()
     return returned["train"]

@@ -30,7 +30,7 @@ _EAGER_HINT = (
 _FINITE_HINT = "The run diverges here. Launching it again names the first bad module or input."
 _REPEAT_HINT = (
     "Draw random numbers from the step's key alone. On a GPU, also set "
-    "XLA_FLAGS=--xla_gpu_deterministic_ops=true."
+    "XLA_FLAGS=--xla_gpu_deterministic_ops=true, as `train --deterministic` does."
 )
 
 

@@ -1,41 +1,157 @@
-"""Asking a training loop to save and stop: on a signal, or because another thread has failed."""
+"""Asking a run to save and stop: on a signal, at a time limit, or because a thread has failed.
+
+It imports nothing heavy, so that a command can listen from its first moment.
+"""
 
 import contextlib
+import multiprocessing
+import os
+import select
 import signal
+import socket
+import sys
 import threading
-from collections.abc import Iterator
-from types import FrameType
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from haiku_models import console
+from haiku_models.errors import Interrupted
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+TIME_LIMIT = signal.SIGALRM
+"""What the end of the time limit counts as."""
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_POLL_SECONDS = 0.02
+
+Ending = Callable[[], str]
+"""Saves whatever there is to save, and says how to go on."""
 
 
 class StopRequest:
-    """A flag that the loop reads between dispatches, when its state is whole."""
+    """A flag that the loop reads between dispatches, when its state is whole.
+
+    Reading data, compiling and validating can each take minutes. While they do, the run `allow`s
+    another thread to end the process.
+    """
 
     def __init__(self) -> None:
         self.signal_number: int | None = None
+        self.before_exit: Callable[[], None] = lambda: None
+        self._ending: Ending | None = lambda: "Nothing was lost: the same command starts it again."
+        self._lock = threading.Lock()
+        self._is_watching = False
 
     def set(self, signal_number: int = signal.SIGTERM) -> None:
         """Asks the loop to stop."""
         self.signal_number = signal_number
 
+    def allow(self, ending: Ending | None) -> None:
+        """Says how another thread may end the run from now on. With None, only the loop may."""
+        with self._lock:
+            self._ending = ending
+
     @contextlib.contextmanager
-    def on_signals(self) -> Iterator[None]:
-        """Sets the flag on Ctrl-C or SIGTERM. A second Ctrl-C does not wait for the save."""
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
-
-        def handle(signal_number: int, frame: FrameType | None) -> None:
-            if self.signal_number is not None and signal_number == signal.SIGINT:
-                console.exit_now(128 + signal_number)  # Saves are atomic, so none is left torn.
-            self.set(signal_number)
-
-        before = {number: signal.signal(number, handle) for number in _SIGNALS}
+    def allowing(self, ending: Ending) -> Iterator[None]:
+        """As `allow`, for a stage in which the state does not change."""
+        self.allow(ending)
         try:
             yield
         finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+            self.allow(None)
+
+    def error(self, advice: str) -> Interrupted:
+        """Returns what a run that has stopped raises."""
+        number = self.signal_number or signal.SIGTERM
+        cause = "the time limit" if number == TIME_LIMIT else signal.Signals(number).name
+        return Interrupted(f"Stopped by {cause}. {advice}", number)
+
+    @contextlib.contextmanager
+    def on_signals(self) -> Iterator[None]:
+        """Sets the flag on Ctrl-C, SIGTERM or SIGUSR1. A second Ctrl-C does not wait for a save."""
+        with contextlib.nullcontext() if self._is_watching else _handled(self._hear):
+            yield
+
+    @contextlib.contextmanager
+    def watching(self, time_limit: float | None = None) -> Iterator[None]:
+        """As `on_signals`, for a command: where that is allowed, it ends the process at once."""
+        if self._is_watching:
+            yield
+            return
+        # Python runs a handler only once the main thread is back from XLA. This socket hears now.
+        reader, writer = socket.socketpair()
+        writer.setblocking(False)
+        watcher = threading.Thread(target=self._watch, args=(reader, time_limit), daemon=True)
+        with reader, writer, _handled(lambda number: None, writer.fileno()):
+            self._is_watching = True
+            watcher.start()
+            try:
+                yield
+            finally:
+                self.allow(None)
+                self._is_watching = False
+                writer.send(b"\0")
+                watcher.join()
+
+    def _hear(self, signal_number: int) -> None:
+        if self.signal_number is not None and signal_number == signal.SIGINT:
+            console.exit_now(128 + signal_number)  # Saves are atomic, so none is left torn.
+        self.set(signal_number)
+
+    def _watch(self, reader: socket.socket, seconds: float | None) -> None:
+        deadline = None if seconds is None else time.monotonic() + seconds
+        while True:
+            wait = None if deadline is None else min(max(deadline - time.monotonic(), 0), 3600)
+            heard = reader.recv(1)[0] if select.select([reader], [], [], wait)[0] else None
+            if heard == 0:
+                return
+            was_running = self.signal_number is None
+            if heard in _SIGNALS:
+                self._hear(heard)
+            elif deadline is not None and time.monotonic() >= deadline:
+                deadline, self.signal_number = None, self.signal_number or TIME_LIMIT
+            if was_running and self.signal_number is not None:
+                threading.Thread(target=self._end, daemon=True).start()
+
+    def _end(self) -> None:
+        is_interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
+        while self._is_watching and not is_interactive:
+            with self._lock:
+                if (ending := self._ending) is not None:
+                    status = console.run_command(lambda e=ending: _raise(self.error(e())))
+                    self.before_exit()
+                    for worker in multiprocessing.active_children():
+                        worker.kill()
+                    console.exit_now(status)
+            time.sleep(_POLL_SECONDS)
+
+
+def _raise(error: Exception) -> None:
+    raise error
+
+
+_restorers: list[Callable[[], None]] = []
+
+
+@contextlib.contextmanager
+def _handled(hear: Callable[[int], None], wakeup: int | None = None) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before: dict[int, Any] = {n: signal.signal(n, lambda n, frame: hear(n)) for n in _SIGNALS}
+    earlier_wakeup = None if wakeup is None else signal.set_wakeup_fd(wakeup)
+
+    def restore() -> None:
+        if earlier_wakeup is not None:
+            signal.set_wakeup_fd(earlier_wakeup)
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    _restorers.append(restore)
+    try:
+        yield
+    finally:
+        _restorers.pop()()
+
+
+# A data loader's forked worker must die of the SIGTERM that is meant for it, and not pass it on.
+os.register_at_fork(after_in_child=lambda: [restore() for restore in reversed(_restorers)])

@@ -2,13 +2,14 @@
 
 import contextlib
 import logging
-import signal
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxline import train as jaxline_train
 
-from haiku_models.errors import DivergedError, Interrupted
+from haiku_models import hosts
+from haiku_models.errors import DivergedError
+from haiku_models.launch.agreement import Agreement
 from haiku_models.launch.job import Job
 from haiku_models.launch.stopping import StopRequest
 from haiku_models.runs import environment, files, predictions, profiling
@@ -16,6 +17,7 @@ from haiku_models.runs.checkpointer import DiskCheckpointer
 from haiku_models.runs.metrics import MetricsLog, Writer
 from haiku_models.runs.progress import Progress
 from haiku_models.training import results, selection
+from haiku_models.training.experiment import Experiment
 from haiku_models.training.selection import Best
 
 logger = logging.getLogger(__name__)
@@ -25,50 +27,68 @@ logger = logging.getLogger(__name__)
 def claimed_folder(job: Job, restart: bool) -> Iterator[MetricsLog]:
     """Takes the job's folder for training, unless it holds another run, and describes the run."""
     folder = job.folder
-    with folder.locked():
+
+    def claim() -> None:
+        stack.enter_context(folder.locked())
         if restart:
             folder.set_aside()
         folder.check_identity(job.identity)
         folder.write_config(job.config, job.identity)
-        files.write_json(
-            folder.environment, environment.describe(job.devices, job.data_fingerprint)
-        )
+        described = environment.describe(job.devices, job.data_fingerprint)
+        files.write_json(folder.environment, described)
         if job.experiment is not None and (fitted := job.experiment.preprocessing()) is not None:
             files.write_json(folder.preprocessing, fitted)
-        with contextlib.closing(job.metrics_log()) as log:
-            yield log
+
+    with contextlib.ExitStack() as stack:
+        hosts.from_chief(claim)
+        yield stack.enter_context(contextlib.closing(job.metrics_log()))
 
 
 def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None:
     """Trains, or resumes, to the end. Returns result.json's content, if the experiment has one."""
     config, experiment = job.jaxline_config(), job.experiment
-    own_checkpointer = _Checkpointer(job)
+    own_checkpointer = _Checkpointer(job, log)
     profiler = profiling.Profiler(config, job.folder.tensorboard)
     factory = job.checkpointer_factory
     checkpointer = factory(config, "train") if factory else own_checkpointer
+    agreement = Agreement(stop, job.agreed_save_seconds)
+
+    def last_step() -> int:
+        return int(checkpointer.get_experiment_state("latest").global_step)
+
+    def saved(step: int) -> str:
+        checkpointer.wait_for_checkpointing_to_finish()
+        where = f"Step {step:,} is saved in {job.folder.path}" if step else "No step was taken"
+        return f"{where}: the same command, without --restart, resumes."
+
+    def save() -> str:
+        checkpointer.save("latest")
+        return saved(last_step())
 
     def begin(step: int) -> None:
         log.cut_back(step)
-        if experiment is None or experiment.should_run_step(step, config):
+        if hosts.is_chief() and (experiment is None or experiment.should_run_step(step, config)):
             for stale in (job.folder.result, job.folder.test_predictions):
                 stale.unlink(missing_ok=True)
         logger.info("%s", _opening(job, step))
+        stop.allow(lambda: saved(step))  # The first step is mostly compiling.
         profiler.begin(step)
 
     def after_steps(step: int) -> None:
+        stop.allow(None)
         log.check()
+        own_checkpointer.check()
         progress.show(step)
         profiler.after(step)
-        if stop.signal_number is not None:
+        must_stop, must_save = agreement.at(step)
+        if must_stop:
+            raise stop.error(save())
+        if must_save:
             checkpointer.save("latest")
-            checkpointer.wait_for_checkpointing_to_finish()
-            raise Interrupted(
-                f"Stopped by {signal.Signals(stop.signal_number).name}. Step {step:,} is saved in "
-                f"{job.folder.path}: the same command, without --restart, resumes.",
-                stop.signal_number,
-            )
 
-    cls = job.constructor(experiment)
+    if experiment is not None and hosts.count() == 1:  # Several hosts can only save together.
+        experiment.while_validating = lambda: stop.allowing(save)
+    cls = job.constructor(experiment, own_checkpointer.follows)
     hooks = (_Hooks(begin, after_steps),)
     try:
         with Progress(config.training_steps, log) as progress, contextlib.closing(profiler):
@@ -76,36 +96,49 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
     except DivergedError as error:
         from haiku_models.launch import divergence  # It brings the battery, which few runs need.
 
+        stop.allow(lambda error=error: str(error))  # type: ignore[misc]
         raise divergence.explained(error, job, checkpointer, stop) from None
     finally:  # Even after a crash, the last good checkpoint may still be on its way to the disk.
         checkpointer.wait_for_checkpointing_to_finish()
-    if experiment is None:
-        log.check()
-        return None
-
-    last_step = checkpointer.get_experiment_state("latest").global_step
-    outcome = results.conclude(experiment, last_step)
-    own_checkpointer.save_best(outcome.bests)
-    for row in outcome.closing_rows:
-        log.write(last_step, row)
+    stop.allow(lambda: saved(last_step()))
     log.check()
-    if (predicted := experiment.test_predictions(outcome.bests)) is not None:
-        with files.replacing(job.folder.test_predictions) as file:
-            predictions.write_csv(file, predicted)
-    own_checkpointer.wait_for_checkpointing_to_finish()
-    files.write_json(job.folder.result, outcome.result)  # Last: it says that the run is complete.
+    return experiment and _conclude(job, experiment, last_step(), own_checkpointer, log)
+
+
+def _conclude(
+    job: Job, experiment: Experiment, step: int, checkpointer: "_Checkpointer", log: MetricsLog
+) -> dict[str, Any]:
+    outcome = results.conclude(experiment, step)
+    predicted = experiment.test_predictions(outcome.bests)
+    if hosts.is_chief():
+        job.folder.lock.check()
+        checkpointer.save_best(outcome.bests)
+        for row in outcome.closing_rows:
+            log.write(step, row)
+        log.check()
+        if predicted is not None:
+            with files.replacing(job.folder.test_predictions) as file:
+                predictions.write_csv(file, predicted)
+        checkpointer.wait_for_checkpointing_to_finish()
+        files.write_json(job.folder.result, outcome.result)  # Last: it says the run is complete.
     return outcome.result
 
 
 class _Checkpointer(DiskCheckpointer):
-    """Also writes the best weights by themselves with each save, for `predict` to load."""
+    """Never gets ahead of the log, and also writes the best weights for `predict` to load."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, log: MetricsLog) -> None:
         super().__init__(job.folder.checkpoints, job.config.max_checkpoints_to_keep)
-        self._job = job
+        self._job, self._log = job, log
+        self.follows: list[Any] = []
+        """Periodic actions that may still be logging in the background."""
 
     def save(self, ckpt_series: str) -> None:
         experiment = self._job.experiment
+        for action in self.follows:
+            action.wait_to_finish()
+        self._log.sync()
+        self._job.folder.lock.check()
         if experiment:
             experiment.check_state(self.get_experiment_state(ckpt_series).global_step)
         super().save(ckpt_series)
@@ -116,7 +149,8 @@ class _Checkpointer(DiskCheckpointer):
     def save_best(self, bests: list[Best]) -> None:
         # Patience is left out: it would make the content depend on when the save happened.
         stored = selection.to_nested([best._replace(stale=0) for best in bests])
-        self.series("best").save(max(best.step for best in bests), stored)
+        if hosts.is_chief():
+            self.series("best").save(max(best.step for best in bests), stored)
 
 
 class _Hooks:

@@ -1,19 +1,24 @@
 """jaxline's `Checkpointer` interface, on disk."""
 
+import contextlib
+import json
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxline import utils
 from ml_collections import ConfigDict
 
-from haiku_models.runs import trees
+from haiku_models import hosts
+from haiku_models.runs import containers, replicas, trees
 from haiku_models.runs.store import Series
 
 _POLL_SECONDS = 0.1
+_RNG = "train_step_rng"
 
 
 class NoMoreCheckpoints(Exception):  # noqa: N818 - it ends a loop, as StopIteration does
@@ -23,21 +28,26 @@ class NoMoreCheckpoints(Exception):  # noqa: N818 - it ends a loop, as StopItera
 class DiskCheckpointer:
     """Saves each series of jaxline's state under `path`.
 
+    Of several hosts, all must call it for the "latest" series. The chief alone uses the disk.
+
     Args:
       path: a run's checkpoints folder.
       keep: how many checkpoints of the "latest" series to keep; of any other, one is kept.
+      mode: jaxline's. Each `eval_NAME` has a "best" series of its own, as it has its own scores.
     """
 
-    def __init__(self, path: Path, keep: int) -> None:
+    def __init__(self, path: Path, keep: int, mode: str = "train") -> None:
         self._path = path
         self._keep = keep
+        self._best = f"best-{mode}" if mode.startswith("eval_") else "best"
         self._states: dict[str, ConfigDict] = {}
         self._series: dict[str, Series] = {}
 
     def series(self, name: str) -> Series:
         """Returns a series' store."""
         if name not in self._series:
-            self._series[name] = Series(self._path / name, self._keep if name == "latest" else 1)
+            folder = self._path / (self._best if name == "best" else name)
+            self._series[name] = Series(folder, self._keep if name == "latest" else 1)
         return self._series[name]
 
     def get_experiment_state(self, ckpt_series: str) -> ConfigDict:
@@ -45,33 +55,44 @@ class DiskCheckpointer:
 
     def save(self, ckpt_series: str) -> None:
         state = dict(self.get_experiment_state(ckpt_series).items())
-        snapshot = state.pop("experiment_module").snapshot_state()
-        state["train_step_rng"] = utils.get_first(state.get("train_step_rng"))
-        tree = trees.to_nested({"experiment": snapshot, "jaxline": state})
-        tree["only_dicts"] = trees.is_nested(snapshot)
-        # Copied now: the next update will donate these buffers while the save is under way.
-        self.series(ckpt_series).save(state["global_step"], jax.tree.map(_copy_to_host, tree))
+        experiment = state.pop("experiment_module")
+        is_pmapped = _has_device_axis(state.get(_RNG))
+        if is_pmapped:
+            state[_RNG] = utils.get_first(state[_RNG])
+        # This copies the arrays: the next update will donate them while the save is under way.
+        whole = {"experiment": experiment.snapshot_state(), "jaxline": state}
+        tree, outline = containers.take_apart(whole)
+        tree["outline"], tree["rng_is_pmapped"] = json.dumps(outline), is_pmapped
+        tree["devices"] = replicas.differing(experiment, on_all_hosts=ckpt_series == "latest")
+        if hosts.is_chief():
+            self.series(ckpt_series).save(state["global_step"], tree)
 
     def restore(self, ckpt_series: str) -> None:
-        _, tree = self.series(ckpt_series).load()
+        is_shared, series = ckpt_series == "latest", self.series(ckpt_series)
+        tree = _chiefs(series) if is_shared and hosts.count() > 1 else series.load()[1]
         state = self.get_experiment_state(ckpt_series)
-        experiment, snapshot = state.experiment_module, tree.get("experiment", {})
-        if not tree["only_dicts"]:
-            snapshot = trees.from_nested(experiment.snapshot_state(), snapshot)
-        experiment.restore_from_snapshot(snapshot)
-        for key, value in tree["jaxline"].items():
-            state[key] = utils.bcast_local_devices(value) if key == "train_step_rng" else value
+        experiment, whole = state.experiment_module, _rebuilt(tree, state.experiment_module)
+        experiment.restore_from_snapshot(whole["experiment"])
+        replicas.put_back(experiment, tree.get("devices", {}), on_all_hosts=is_shared)
+        for key, value in whole["jaxline"].items():
+            is_pmapped = key == _RNG and tree.get("rng_is_pmapped", True)
+            state[key] = utils.bcast_local_devices(value) if is_pmapped else value
 
     def can_be_restored(self, ckpt_series: str) -> bool:
-        return bool(self.series(ckpt_series).steps())
+        return self.restore_path(ckpt_series) is not None
 
     def restore_path(self, ckpt_series: str) -> str | None:
         series = self.series(ckpt_series)
-        steps = series.steps()
+        steps = hosts.from_chief(series.steps) if ckpt_series == "latest" else series.steps()
         return str(series.path / str(steps[-1])) if steps else None
 
-    def wait_for_checkpointing_to_finish(self) -> None:
+    def check(self) -> None:
+        """Raises the error of a background save that has failed."""
         for series in self._series.values():
+            series.check()
+
+    def wait_for_checkpointing_to_finish(self) -> None:
+        for series in list(self._series.values()):
             series.wait()
 
 
@@ -102,7 +123,8 @@ class Following:
             self._initial_weights = False
             return None
         while True:
-            expected = self._more_expected()  # Asked first, or a last checkpoint could be missed.
+            # Asked first, or a last checkpoint could be missed.
+            expected = hosts.from_chief(self._more_expected)
             path = self._checkpointer.restore_path(ckpt_series)
             if path is not None and path != self._last:
                 self._last = path
@@ -112,5 +134,41 @@ class Following:
             time.sleep(_POLL_SECONDS)
 
 
-def _copy_to_host(leaf: Any) -> Any:
-    return np.array(leaf) if isinstance(leaf, jax.Array | np.ndarray) else leaf
+def _has_device_axis(key: Any) -> bool:
+    """An experiment may override `initialize_train_step_rng` to keep just one key."""
+    if key is None:
+        return False
+    return key.ndim > (0 if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else 1)
+
+
+def _rebuilt(tree: trees.Nested, experiment: Any) -> dict[str, Any]:
+    if "outline" not in tree:  # Then only the experiment's present state can tell the containers.
+        snapshot = tree.get("experiment", {})
+        if not tree["only_dicts"]:
+            snapshot = trees.from_nested(experiment.snapshot_state(), snapshot)
+        return {"experiment": snapshot, "jaxline": tree["jaxline"]}
+    outline, present = json.loads(tree["outline"]), {}
+    if containers.needs_present(outline):
+        with contextlib.suppress(Exception):  # It may have no state before its first step.
+            present["experiment"] = experiment.snapshot_state()
+    return containers.put_together(tree, outline, present)
+
+
+def _chiefs(series: Series) -> trees.Nested:
+    """Has the chief load the newest checkpoint, and send it to the other hosts."""
+    arrays: list[np.ndarray] = []
+
+    def described() -> list[Any]:
+        leaves = list(trees.items(series.load()[1]))
+        own = [(p, np.asarray(x)) for p, x in leaves if isinstance(x, np.ndarray | np.generic)]
+        arrays.extend(array for _, array in own)
+        values = [(p, x) for p, x in leaves if not isinstance(x, np.ndarray | np.generic)]
+        return [values, [(path, array.shape, array.dtype.name) for path, array in own]]
+
+    leaves, shapes = hosts.from_chief(described)
+    content, start = hosts.chiefs_bytes(b"".join(array.tobytes() for array in arrays)), 0
+    for path, shape, dtype in shapes:
+        flat = np.frombuffer(content, jnp.dtype(dtype), int(np.prod(shape)), start)
+        leaves.append((path, flat.reshape(shape).copy()))
+        start += flat.nbytes
+    return trees.from_items(leaves)

@@ -1,6 +1,7 @@
 """A record of what a run was launched on."""
 
 import importlib.metadata
+import os
 import platform
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,7 @@ def describe(devices: Sequence[Any], data_fingerprint: Mapping[str, str]) -> dic
         "system": platform.platform(),
         "versions": {name: _version(name) for name in _PACKAGES},
         "devices": [device.device_kind for device in devices],
+        "xla_flags": os.environ.get("XLA_FLAGS", ""),
         "git_commit": _git_commit(),
         "data_fingerprint": dict(data_fingerprint),
     }

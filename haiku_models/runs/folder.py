@@ -1,23 +1,20 @@
 """The run folder: which files it has, whose they are, and who may write them."""
 
 import contextlib
-import errno
-import fcntl
 import itertools
 import logging
-import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from haiku_models.errors import UsageError, listing, nearest
 from haiku_models.runs import files, identity
 from haiku_models.runs.identity import Identity
+from haiku_models.runs.lock import Lock
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_LOCK_ATTEMPTS = 10  # An evaluator that looks for the trainer holds the lock for an instant.
 
 
 class RunFolder:
@@ -33,7 +30,7 @@ class RunFolder:
         self.test_predictions = self.path / "test_predictions.csv"
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
-        self._lock = self.path / ".lock"
+        self.lock = Lock(self.path / ".lock")
 
     def read_config(self) -> dict[str, Any]:
         """Returns config.json, having checked that this release can read the run."""
@@ -102,47 +99,24 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Makes the folder and keeps other trainers out. The lock ends with its process."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            file = self._lock.open("a")
-        except OSError as error:
-            raise UsageError(
-                f"{self.path}: cannot be used as the run folder: {error.strerror}. "
-                "Choose another with --config.checkpoint_dir."
-            ) from error
-        with file:
-            for _ in range(_LOCK_ATTEMPTS):
-                if _try_lock(file, fcntl.LOCK_EX):
-                    break
-                time.sleep(0.05)
-            else:
+        """Makes the folder and keeps other trainers out."""
+        with contextlib.ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(self.lock.held())
+            except OSError as error:
                 raise UsageError(
-                    f"{self.path}: another process is training in this folder. Wait for it, stop "
-                    "it, or choose another checkpoint_dir."
-                )
+                    f"{self.path}: cannot be used as the run folder: {error.strerror}. "
+                    "Choose another with --config.checkpoint_dir."
+                ) from error
             yield
 
     def has_trainer(self) -> bool:
         """Whether a process holds the folder for training."""
-        if not self._lock.exists():
-            return False
-        with self._lock.open() as file:
-            return not _try_lock(file, fcntl.LOCK_SH)
+        return self.lock.is_in_use()
 
     def _entries(self) -> list[Path]:
         """The run's files that exist, config.json last: it is what marks a run folder."""
         owned = [self.result, self.test_predictions, self.checkpoints, self.tensorboard]
         owned += [self.metrics, self.preprocessing, self.environment, self.config]
         return [entry for entry in owned if entry.exists()]
-
-
-def _try_lock(file: TextIO, kind: int) -> bool:
-    try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError as error:  # Some cluster file systems are mounted without locks.
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-            raise
-    return True

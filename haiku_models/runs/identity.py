@@ -23,7 +23,7 @@ _NOT_IDENTITY = frozenset(
         *("eval_batch_size", "eval_wait_seconds", "env.subprocesses"),
         *("profile_start", "profile_steps"),
         # How data is found and fed
-        *("data.tfds_dir", "data.stream", "data.workers", "data.skip_corrupt"),
+        *("data.tfds_dir", "data.stream", "data.workers", "data.skip_corrupt", "parallelism"),
     }
 )
 

@@ -1,19 +1,18 @@
 """Writing a run's metrics to metrics.jsonl and to TensorBoard."""
 
-import importlib
 import json
-import sys
+import os
 import threading
 from collections.abc import Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from haiku_models import compat
+from haiku_models import compat, hosts
 from haiku_models.errors import RunError
 from haiku_models.runs import files
+from haiku_models.runs.events import EventFile
 from haiku_models.runs.folder import RunFolder
 
 _SECTIONS = ("train/", "validation/", "test/")
@@ -32,8 +31,13 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
     return rows
 
 
+def section_of(mode: str) -> str:
+    """What the names of a mode's metrics start with."""
+    return "validation" if mode == "eval" else mode
+
+
 class MetricsLog:
-    """The metrics of one run. Threads may share it.
+    """The metrics of one run. Threads and processes may share it; of hosts, the chief's writes.
 
     A row that is already in the file, by step and names, is not written again. Timings go to
     TensorBoard alone, so that metrics.jsonl is the same for every repeat of a run.
@@ -47,15 +51,17 @@ class MetricsLog:
         self._folder = folder
         self._unit_name, self._unit_size = unit or ("", 1)
         self._lock = threading.Lock()
-        self._written = {_key(row) for row in read_rows(folder.metrics)}
-        self._tensorboard: Any = None
-        self._purge_from: int | None = None
+        self._written: set[tuple[int, int]] = set()
+        self._size = 0  # of the file, when `_written` was last true of it
+        self._events = EventFile(folder.tensorboard)
         self._error: OSError | None = None
         self.latest: dict[str, float] = {}
         """The newest value of each metric."""
 
     def cut_back(self, step: int) -> None:
         """Drops what was logged after the checkpoint at `step`, and any earlier ending's test."""
+        if not hosts.is_chief():
+            return
         with self._lock:
             rows = [
                 row
@@ -64,36 +70,28 @@ class MetricsLog:
             ]
             with files.replacing(self._folder.metrics) as file:
                 file.writelines(json.dumps(row) + "\n" for row in rows)
-            self._written = {_key(row) for row in rows}
-            self._purge_from = step * self._unit_size + 1 if step else None
+            self._size = -1
+            self._events.purge_from = step * self._unit_size + 1 if step else None
 
     def write(self, step: int, metrics: Mapping[str, Any]) -> None:
         """Appends one row. A metric with a value for each device is logged as their mean."""
-        numbers = {name: _number(value) for name, value in metrics.items()}
+        numbers = {k: _number(v) for k, v in metrics.items() if not isinstance(v, str | None)}
         row = {"step": int(step)} | {k: v for k, v in numbers.items() if k != _TIMING}
         if self._unit_name and len(row) > 1:
             row[f"{list(row)[1].partition('/')[0]}/{self._unit_name}"] = int(step) * self._unit_size
         with self._lock:
             self.latest = self.latest | numbers
-            if len(row) == 1 or _key(row) in self._written:
-                return
-            self._written.add(_key(row))
             try:
-                with self._folder.metrics.open("a", encoding="utf-8") as file:
-                    file.write(json.dumps(files.plain(row)) + "\n")
-                for name, value in numbers.items():
-                    if np.isfinite(value):  # tensorboardX would complain on stderr.
-                        self._events().add_scalar(name, value, int(step) * self._unit_size)
+                if len(row) > 1 and hosts.is_chief() and self._append(row):
+                    self._events.add_scalars(int(step) * self._unit_size, numbers)
             except OSError as error:  # jaxline's logging thread would swallow it.
                 self._error = error
 
     def write_images(self, step: int, images: Mapping[str, np.ndarray]) -> None:
-        """Writes images, [H, W] or [B, H, W, C], to TensorBoard."""
+        """Writes images, [H, W], [H, W, C] or [B, H, W, C], to TensorBoard."""
         with self._lock:
-            for name, batch in images.items():
-                pixels = np.asarray(batch)
-                pixels = pixels[None, ..., None] if pixels.ndim == 2 else pixels
-                self._events().add_images(name, pixels, int(step), dataformats="NHWC")
+            for name, pixels in images.items() if hosts.is_chief() else ():
+                self._events.add_images(int(step), name, np.asarray(pixels))
 
     def check(self) -> None:
         """Raises the error of a write that failed."""
@@ -103,19 +101,32 @@ class MetricsLog:
                 "Remove the cause, and the same command resumes."
             )
 
-    def close(self) -> None:
-        """Flushes TensorBoard's events."""
-        with self._lock:
-            if self._tensorboard is not None:
-                self._tensorboard.close()
-                self._tensorboard = None
+    def sync(self) -> None:
+        """Makes sure that every row so far is on the disk, as it must be before a checkpoint."""
+        self.check()
+        if self._size > 0:
+            with self._folder.metrics.open("ab") as file:
+                os.fsync(file.fileno())
 
-    def _events(self) -> Any:
-        if self._tensorboard is None:
-            self._tensorboard = _import_tensorboardx().SummaryWriter(
-                str(self._folder.tensorboard.resolve()), purge_step=self._purge_from, flush_secs=10
-            )
-        return self._tensorboard
+    def close(self) -> None:
+        """Closes TensorBoard's file."""
+        with self._lock:
+            self._events.close()
+
+    def _append(self, row: Mapping[str, Any]) -> bool:
+        self._folder.path.mkdir(parents=True, exist_ok=True)
+        with self._folder.metrics.open("a+b") as file:
+            start = b""
+            if (size := file.tell()) != self._size:  # Another process has written to it.
+                self._written = set(map(_key, read_rows(self._folder.metrics)))
+                is_torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
+                start = b"\n" if is_torn else b""
+            is_new = _key(row) not in self._written
+            added = start + (json.dumps(files.plain(row)) + "\n").encode() * is_new
+            file.write(added)
+        self._written.add(_key(row))
+        self._size = size + len(added)
+        return is_new
 
 
 class Writer:
@@ -136,18 +147,6 @@ class Writer:
             name if name.startswith(_SECTIONS) else f"{self._section}/{name}": value
             for name, value in values.items()
         }
-
-
-def _import_tensorboardx() -> ModuleType:
-    """Keeps it from importing an installed PyTorch, whose CUDA libraries can displace JAX's."""
-    hidden = "torch" not in sys.modules
-    if hidden:
-        sys.modules["torch"] = None  # type: ignore[assignment]  # This makes the import fail.
-    try:
-        return importlib.import_module("tensorboardX")
-    finally:
-        if hidden:
-            del sys.modules["torch"]
 
 
 def _number(value: Any) -> float:

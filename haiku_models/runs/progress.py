@@ -9,6 +9,7 @@ from typing import Self
 import rich.console
 import rich.progress
 
+from haiku_models import hosts
 from haiku_models.runs.metrics import MetricsLog
 
 logger = logging.getLogger(__name__)
@@ -38,7 +39,9 @@ class Progress:
             refresh_per_second=4,
         )
         self._task = self._bar.add_task("compiling", total=total)
-        self._has_bar = sys.stderr.isatty() and self._bar.console.is_interactive
+        self._has_bar = (
+            hosts.is_chief() and sys.stderr.isatty() and self._bar.console.is_interactive
+        )
 
     def __enter__(self) -> Self:
         if self._has_bar:
@@ -59,11 +62,11 @@ class Progress:
         due = self._last_line + _SECONDS_BETWEEN_LINES
         if self._has_bar:
             self._bar.update(self._task, completed=step, description=self._metrics(most=2))
-        elif self._log.latest and (step == self._total or time.monotonic() > due):
+        elif (self._log.latest and step == self._total) or time.monotonic() > due:
             self._last_line = time.monotonic()
             logger.info("step %d/%d  %s", step, self._total, self._metrics(most=len(_SHOWN)))
 
     def _metrics(self, most: int) -> str:
         latest = self._log.latest
-        names = [name for name in _SHOWN if name in latest][:most]
+        names = [name for name in _SHOWN if name in latest][:most] or list(latest)[:2]
         return "  ".join(f"{name} {latest[name]:.5g}" for name in names)

@@ -1,17 +1,22 @@
 """Checkpoints on disk: Orbax arrays with checksums, written atomically and in the background."""
 
 import concurrent.futures
+import contextlib
+import fcntl
 import hashlib
 import json
 import logging
 import os
 import shutil
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
+from haiku_models import hosts
 from haiku_models.errors import RunError
 from haiku_models.runs import trees
 from haiku_models.runs.trees import Nested
@@ -58,6 +63,11 @@ class Series:
         if step != self._whole_step:
             self._pending = self._worker.submit(self._write, step, tree)
 
+    def check(self) -> None:
+        """As `wait`, but only if the save has ended."""
+        if self._pending is not None and self._pending.done():
+            self.wait()
+
     def wait(self) -> None:
         """Waits for the save in progress, and raises its error if it failed."""
         pending, self._pending = self._pending, None
@@ -75,8 +85,9 @@ class Series:
         while steps := [step for step in self.steps() if step not in damaged]:
             folder = self.path / str(steps[-1])
             try:
-                tree = _read(folder)
-            except (_DamagedError, OSError, ValueError) as error:
+                with _locked(folder, fcntl.LOCK_SH):
+                    tree = _read(folder)
+            except Exception as error:  # Orbax has many kinds.
                 if folder.exists():  # Otherwise a trainer has just replaced it with a newer one.
                     damaged[steps[-1]] = f"{folder} is damaged: {error}"
                 continue
@@ -100,7 +111,10 @@ class Series:
             self._whole_step = step
             # Later steps are from a past that this run has left: it resumed from before them.
             kept = [other for other in self.steps() if other <= step][-self._keep :]
-            self._discard([other for other in self.steps() if other not in kept])
+            for other in set(self.steps()) - set(kept):
+                with _locked(self.path / str(other), fcntl.LOCK_EX | fcntl.LOCK_NB) as is_unread:
+                    # One that is being read is left for the next save to clear.
+                    self._discard([other] if is_unread or other > step else [])
         finally:
             self._clear_temporary()
 
@@ -115,7 +129,25 @@ class Series:
 
 
 def _orbax() -> Any:
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
+    """Orbax for this process alone. By default it would wait for the other hosts."""
+    options = {}
+    if hosts.count() > 1:
+        own = jax.process_index()
+        options["multiprocessing_options"] = ocp.options.MultiprocessingOptions(own, {own})
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options), **options)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, kind: int) -> Iterator[bool]:
+    """Yields False if another has a lock in the way. Without locks, a reader has to try again."""
+    with contextlib.ExitStack() as stack:
+        is_free = True
+        try:
+            mode = "rb" if kind == fcntl.LOCK_SH else "r+b"
+            fcntl.flock(stack.enter_context((folder / _CHECKSUMS).open(mode)), kind)
+        except OSError as error:
+            is_free = not isinstance(error, BlockingIOError)
+        yield is_free
 
 
 def _write_content(folder: Path, tree: Nested) -> None:

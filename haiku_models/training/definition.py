@@ -92,7 +92,8 @@ class Definition(abc.ABC):
     def batch_source(self) -> Callable[[int], PyTree] | None:
         """Returns a function that makes a step's batch on the host, if it is the experiment's own.
 
-        It is given each step in turn, and returns arrays [seeds, batch_size, ...].
+        It is given each step in turn, and returns arrays [seeds, batch_size, ...], or only the rows
+        of `devices.share(batch_size)`.
         """
         return None
 

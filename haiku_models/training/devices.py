@@ -9,7 +9,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from haiku_models import backends
+from haiku_models import backends, hosts
 from haiku_models.errors import UsageError, counted, require
 from haiku_models.training.state import AXIS, PyTree
 
@@ -35,40 +35,54 @@ def request(count: int | None, platform: str | None = None) -> Sequence[Any]:
 
 
 class Devices:
-    """The local devices that share a run's batch."""
+    """The devices that share a run's batch, host after host."""
 
     def __init__(self, devices: Sequence[Any]) -> None:
         self.list = tuple(devices)
-        mesh = jax.sharding.Mesh(np.array(devices), (AXIS,))
+        self._local = [d for d in devices if d.process_index == jax.process_index()]
+        self.hosts = len(self.list) // len(self._local)
+        mesh = jax.sharding.Mesh(np.array(self._local), (AXIS,))
         self._split = jax.NamedSharding(mesh, jax.P(AXIS))
         self._whole = jax.NamedSharding(mesh, jax.P())
 
     @classmethod
     def for_batch(cls, batch_size: int, accumulation_steps: int, count: int | None) -> Self:
-        """Takes `count` devices, or by default the most that divide the batch."""
-        available = request(count)
+        """Takes `count` devices of each host, or by default the most that divide the batch."""
+        available, parts = request(count), hosts.count() * accumulation_steps
         if count is None:
-            sizes = range(len(available), 0, -1)
-            count = next((n for n in sizes if batch_size % (n * accumulation_steps) == 0), 1)
-        multiple = count * accumulation_steps
+            count = next(
+                (n for n in range(len(available), 0, -1) if batch_size % (n * parts) == 0), 1
+            )
+        chosen = [d for host in range(hosts.count()) for d in jax.local_devices(host)[:count]]
+        multiple = count * parts
         if batch_size % multiple:
             below = batch_size // multiple * multiple
             near = " or ".join(str(size) for size in (below, below + multiple) if size)
-            parts = counted(count, "device") + (
+            over = counted(len(chosen), "device") + (
                 f" times {accumulation_steps} accumulation_steps" if accumulation_steps > 1 else ""
             )
-            raise UsageError(
-                f"batch_size: {batch_size} cannot be divided over {parts}. Use {near}."
-            )
-        return cls(available[:count])
+            raise UsageError(f"batch_size: {batch_size} cannot be divided over {over}. Use {near}.")
+        return cls(chosen)
 
     def __len__(self) -> int:
         return len(self.list)
 
     def __str__(self) -> str:
-        used, present = len(self), jax.local_device_count()
+        used, present = len(self), jax.device_count()
         text = counted(used, f"{self.list[0].platform.upper()} device")
-        return text if used == present else f"{text} of {present}"
+        text = text if used == present else f"{text} of {present}"
+        return text if self.hosts == 1 else f"{text} in {self.hosts} processes"
+
+    @property
+    def lanes(self) -> int:
+        """The size of the device axis that a mapped function sees."""
+        return len(self)
+
+    def share(self, count: int) -> slice:
+        """Which of `count` rows are for this host's devices."""
+        size = count // self.hosts
+        start = self.list.index(self._local[0]) // len(self._local) * size
+        return slice(start, start + size)
 
     def pmap(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         """`jax.pmap` over these devices."""
@@ -76,21 +90,51 @@ class Devices:
 
     def index(self) -> jax.Array | int:
         """Inside `pmap`, which of these devices this is."""
-        return jax.lax.axis_index(AXIS) if len(self) > 1 else 0
+        return jax.lax.axis_index(AXIS) if self.lanes > 1 else 0
+
+    def create(self, function: Callable[..., PyTree], *arguments: Any) -> PyTree:
+        """Returns what a function that runs once makes, on the host."""
+        # Full optimisation would triple the wait, for the same result.
+        once = jax.jit(function, compiler_options={"xla_backend_optimization_level": 1})
+        return jax.device_get(once(*arguments))
+
+    def usable(self, stored: PyTree) -> PyTree:
+        """Inside `pmap`, the arrays of what `replicate`, `split` or `put_weights` has stored."""
+        return stored
+
+    def stored_like(self, stored: PyTree, tree: PyTree) -> PyTree:
+        """The inverse of `usable`, for a `tree` that takes the place of `stored`."""
+        return tree
+
+    def by_row(self, batch: PyTree) -> PyTree:
+        """Inside `pmap`, marks arrays whose first axis the devices should share."""
+        return batch
 
     def put_whole(self, tree: PyTree) -> PyTree:
         """Copies a tree to every device with no device axis, for an argument with in_axes None."""
         return jax.device_put(tree, self._whole)
 
+    def put_weights(self, weights: PyTree) -> PyTree:
+        """As `put_whole`, for arrays that may be too large for that."""
+        return self.put_whole(weights)
+
     def replicate(self, tree: PyTree) -> PyTree:
         """Gives each device its own copy of a host tree, which it may donate."""
-        return self._put(
-            jax.tree.map(lambda x: np.broadcast_to(x, (len(self), *np.shape(x))), tree)
-        )
+        count = len(self._local)
+        return self._put(jax.tree.map(lambda x: np.broadcast_to(x, (count, *np.shape(x))), tree))
 
     def split(self, tree: PyTree, axis: int = 0) -> PyTree:
         """Gives each device an equal share of a host tree's `axis`."""
-        return self._put(jax.tree.map(lambda x: np.stack(np.split(x, len(self), axis)), tree))
+
+        def own(leaf: np.ndarray) -> np.ndarray:
+            return leaf[(slice(None),) * axis + (self.share(leaf.shape[axis]),)]
+
+        return self.split_share(jax.tree.map(own, tree), axis)
+
+    def split_share(self, tree: PyTree, axis: int = 0) -> PyTree:
+        """As `split`, of a tree that has only this host's `share`."""
+        count = len(self._local)
+        return self._put(jax.tree.map(lambda x: np.stack(np.split(x, count, axis)), tree))
 
     def first(self, tree: PyTree) -> PyTree:
         """The inverse of `replicate`."""
@@ -98,8 +142,9 @@ class Devices:
         return jax.tree.map(lambda leaf: np.array(leaf.addressable_data(0))[0, ...], tree)
 
     def join(self, tree: PyTree, axis: int = 0) -> PyTree:
-        """The inverse of `split`."""
-        return jax.tree.map(lambda leaf: np.concatenate(np.array(leaf), axis), tree)
+        """The inverse of `split`. Every host gets the whole."""
+        own = jax.tree.map(lambda leaf: np.concatenate(np.array(leaf), axis), tree)
+        return own if self.hosts == 1 else jax.tree.map(lambda x: hosts.joined(x, axis), own)
 
     def _put(self, tree: PyTree) -> PyTree:
         # On CPU, device_put may adopt NumPy's memory, and XLA cannot take that as a donation.

@@ -25,7 +25,9 @@ class ExampleMapper:
     def __init__(
         self, function: Callable[[Weights, PyTree], PyTree], devices: Devices, batch_size: int
     ) -> None:
-        self._mapped = devices.pmap(function, in_axes=(None, 0))
+        self._mapped = devices.pmap(
+            lambda *given: function(*devices.usable(given)), in_axes=(None, 0)
+        )
         self._devices = devices
         self._batch_size = batch_size
 
@@ -35,7 +37,7 @@ class ExampleMapper:
         # A power of two, so that parts of similar size share one compilation.
         wanted = min(self._batch_size, 2 ** (count - 1).bit_length())
         size = -(-wanted // len(self._devices)) * len(self._devices)
-        on_devices = self._devices.put_whole(weights)
+        on_devices = self._devices.put_weights(weights)
 
         def run(start: int) -> PyTree:
             rows = np.minimum(np.arange(start, start + size), count - 1)

@@ -1,7 +1,9 @@
 """The base class of every experiment: jaxline's interface around a `Definition`."""
 
+import contextlib
 import copy
 import functools
+import json
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -12,8 +14,8 @@ import numpy as np
 from jaxline import experiment as jaxline_experiment
 from ml_collections import ConfigDict
 
-from haiku_models import compat
-from haiku_models.errors import DivergedError, UsageError, require
+from haiku_models import compat, hosts
+from haiku_models.errors import DivergedError, UsageError, check_choice, require
 from haiku_models.runs import trees
 from haiku_models.training import schedule, selection, shuffling
 from haiku_models.training.definition import Definition
@@ -23,8 +25,11 @@ from haiku_models.training.pacing import Pacing
 from haiku_models.training.precision import Precision
 from haiku_models.training.program import NO_STEP, Program
 from haiku_models.training.selection import Best, Selection
+from haiku_models.training.sharded import ShardedDevices
 from haiku_models.training.state import PyTree, Weights
 from haiku_models.training.streaming import Prefetcher
+
+_PARALLELISM = {"pmap": Devices, "sharded": ShardedDevices}
 
 
 class Experiment(Definition, jaxline_experiment.AbstractExperiment):
@@ -61,7 +66,8 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
         self.precision = Precision(config.precision)
         self.check_config()
         accumulation_steps = config.get("accumulation_steps", 1)
-        self.devices = Devices.for_batch(config.batch_size, accumulation_steps, devices)
+        check_choice("parallelism", kind := config.get("parallelism", "pmap"), _PARALLELISM)
+        self.devices = _PARALLELISM[kind].for_batch(config.batch_size, accumulation_steps, devices)
         self.seeds = range(config.random_seed, config.random_seed + config.seeds)
         self.selection = Selection(
             config.best_model_eval_metric,
@@ -69,6 +75,9 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
             config.early_stopping_patience,
             self.TIES_GO_TO_LATER,
         )
+        self.while_validating: Callable[[], Any] = contextlib.nullcontext
+        """Makes a context, inside which another thread may take a snapshot."""
+        self._unlogged: dict[str, Any] | None = None  # a step's metrics, until it is validated
         self._stored_horizon: int | None = None
         self._mappers: dict[Callable[..., Any], ExampleMapper] = {}
 
@@ -168,22 +177,25 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
     def step(self, *, global_step: Any, rng: Any = None, writer: Any = None) -> dict[str, Any]:
         """Takes exactly one step, so that jaxline's own loop can drive this experiment."""
         start = compat.host_step(global_step)
-        return self._advance(start, start + 1, 1, writer)
+        self._advance(start, start + 1, 1)
+        return self._validated(start + 1, writer)
 
     def train_loop(
         self, config: ConfigDict, state: Any, periodic_actions: Sequence[Any], writer: Any = None
     ) -> None:
         """Takes many steps a dispatch, with the same result as `step` would give."""
         pacing = Pacing(config, self.validation_interval, self.training_steps)
-        while self.should_run_step(state.global_step, config):
-            start, began = state.global_step, time.perf_counter()
-            stop = pacing.next_stop(start)
-            scalars = self._advance(start, stop, pacing.tally_steps, writer)
-            pacing.record(stop - start, time.perf_counter() - began)
-            state.global_step = stop
+        while self._unlogged is not None or self.should_run_step(state.global_step, config):
+            if self._unlogged is None:  # Otherwise the run was stopped while it validated.
+                start, began = state.global_step, time.perf_counter()
+                stop = pacing.next_stop(start)
+                self._advance(start, stop, pacing.tally_steps)
+                pacing.record(stop - start, hosts.gathered(time.perf_counter() - began)[0])
+                state.global_step = stop
+            scalars = self._validated(state.global_step, writer)
             # jaxline lists saving before logging. A checkpoint must not get ahead of the log.
             for action in reversed(periodic_actions):
-                action(time.time(), stop, scalars)
+                action(time.time(), state.global_step, scalars)
                 action.wait_to_finish()
 
     def evaluate(self, *, global_step: Any, rng: Any = None, writer: Any = None) -> dict[str, Any]:
@@ -194,10 +206,13 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
         with self.precision.scope():
             snapshot: trees.Nested = {"program": self.program.snapshot(), "horizon": self.horizon}
         best, snapshot["validated_step"] = self.selection.best, self.selection.step
+        if self._unlogged is not None:
+            snapshot["unlogged"] = json.dumps(self._unlogged, default=float)
         return snapshot | ({"best": selection.to_nested(best)} if best else {})
 
     def restore_from_snapshot(self, snapshot_state: Mapping[str, Any]) -> None:
         self._stored_horizon = int(snapshot_state["horizon"])
+        self._unlogged = json.loads(snapshot_state.get("unlogged", "null"))
         self.selection.step = int(snapshot_state["validated_step"])
         self.selection.best = selection.from_nested(snapshot_state.get("best", {}))
         with self.precision.scope():
@@ -218,13 +233,13 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
     def candidates(self, global_step: Any) -> list[Best]:
         """Validates each seed's present weights."""
         step = compat.host_step(global_step)
-        return [
-            Best(step, weights, {k: _number(v) for k, v in self.validate(weights).items()})
-            for weights in self.program.shared(self.weights)
-        ]
+        seeds = self.program.shared(self.weights)
+        metrics = [{k: _number(v) for k, v in self.validate(own).items()} for own in seeds]
+        # The chief's, so that rounding cannot have hosts choose or stop differently.
+        return list(map(functools.partial(Best, step), seeds, hosts.gathered(metrics)[0]))
 
     def host_batch(self, step: int) -> PyTree:
-        """A step's batch [seeds, batch_size, ...], if batches come from the host."""
+        """A step's batch [seeds, rows, ...], if batches come from the host."""
         source = self.batch_source() or self._prefetcher
         return source and source(step)
 
@@ -256,23 +271,30 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
         stream = self.training_stream()
         return stream and Prefetcher(stream, self.seeds, self.config.batch_size)
 
-    def _advance(self, start: int, stop: int, tally_steps: int, writer: Any) -> dict[str, Any]:
-        """Takes steps `start` to `stop` - 1, validates if that is due, and returns the metrics."""
+    def _advance(self, start: int, stop: int, tally_steps: int) -> None:
+        """Takes steps `start` to `stop` - 1, and keeps their metrics for `_validated`."""
         self.run_steps(start, stop, tally_steps)
         metrics, first_bad_steps = self.program.metrics()
-        running = [i for i in range(len(self.seeds)) if not self.selection.has_stopped(i)]
+        running = self.selection.running(len(self.seeds))
         for index in running:
             if first_bad_steps[index] != NO_STEP:
                 names = [name for name, values in metrics.items() if not np.isfinite(values[index])]
                 step, symptom = int(first_bad_steps[index]) + 1, ", ".join(names) or "a metric"
                 raise DivergedError(step, self.seeds[index], symptom)
-        if stop % self.validation_interval == 0:
-            candidates = self.candidates(stop)
-            self.selection.best, self.selection.step = self.selection.after(candidates), stop
+        self._unlogged = {f"train/{k}": values[running].mean() for k, values in metrics.items()}
+
+    def _validated(self, step: int, writer: Any) -> dict[str, Any]:
+        """Validates if that is due, and returns the step's training metrics."""
+        if step % self.validation_interval == 0:
+            running = self.selection.running(len(self.seeds))
+            with self.while_validating():
+                candidates = self.candidates(step)
+            self.selection.best, self.selection.step = self.selection.after(candidates), step
             if writer is not None:
                 seen = [candidates[index].metrics for index in running]
-                writer.write_scalars(stop, mean_metrics("validation", seen))
-        return {f"train/{name}": values[running].mean() for name, values in metrics.items()}
+                writer.write_scalars(step, mean_metrics("validation", seen))
+        scalars, self._unlogged = self._unlogged or {}, None
+        return scalars
 
 
 def mean_metrics(part: str, seeds: Sequence[Mapping[str, float]]) -> dict[str, float]:

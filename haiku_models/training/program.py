@@ -86,13 +86,11 @@ class Program:
             self._steps, in_axes=(0, None, None, None, 0), donate_argnums=0
         )
         self.carry: tuple[State, Tally] | None = None
-        """What is on the devices. Each leaf has a device axis, then a seed axis."""
+        """What is on the devices. Under pmap, each leaf has a device axis, then a seed axis."""
 
     def initialize(self) -> None:
         """Makes a fresh state."""
-        # It runs once: full optimisation would triple the wait, for the same result.
-        fresh = jax.jit(self._fresh, compiler_options={"xla_backend_optimization_level": 1})
-        state, tally = jax.device_get(fresh(self._seeds))
+        state, tally = self._devices.create(self._fresh, self._seeds)
         seeds = map(self._warm_start, self._each_seed(state.shared))
         self._put(state._replace(shared=jax.tree.map(_stacked, *seeds)), tally)
 
@@ -103,9 +101,10 @@ class Program:
     def run(self, start: int, stop: int, tally_steps: int, batch: PyTree = None) -> None:
         """Takes steps `start` to `stop` - 1, starting a new tally every `tally_steps`.
 
-        A host `batch` [S, B, ...] takes the place of one drawn from the data.
+        A host `batch` [S, B or this host's share, ...] takes the place of one drawn from the data.
         """
-        given = self._devices.split(batch, axis=1)
+        is_whole = all(leaf.shape[1] == self._batch_size for leaf in jax.tree.leaves(batch))
+        given = (self._devices.split if is_whole else self._devices.split_share)(batch, axis=1)
         span = np.array([start, stop, tally_steps], np.int32)
         self.carry = self._run_steps(self.carry, span, self._constants, self._hyper, given)
 
@@ -199,10 +198,14 @@ class Program:
         given: PyTree,
     ) -> tuple[State, Tally]:
         start, stop, tally_steps = span
+        devices = self._devices
+        one_step = self._step_function(tally_steps, constants, hyper, devices.usable(given))
+
+        def body(step: jax.Array, stored: tuple[State, Tally]) -> tuple[State, Tally]:
+            return devices.stored_like(stored, one_step(step, devices.usable(stored)))
+
         # The bounds are traced, so that one compilation serves ranges of every length.
-        return jax.lax.fori_loop(
-            start, stop, self._step_function(tally_steps, constants, hyper, given), carry
-        )
+        return jax.lax.fori_loop(start, stop, body, carry)
 
     def _step_function(
         self,
@@ -212,7 +215,7 @@ class Program:
         given: PyTree,
     ) -> Callable[[jax.Array, tuple[State, Tally]], tuple[State, Tally]]:
         data, seeds = constants
-        local_size = self._batch_size // len(self._devices)
+        local_size = self._batch_size // self._devices.lanes
         rows = self._devices.index() * local_size + jnp.arange(local_size, dtype=jnp.int32)
         keys = jax.vmap(_keys)(seeds)
 
@@ -224,7 +227,8 @@ class Program:
             ) -> tuple[State, Tally]:
                 step_key, shuffle_keys = keys
                 batch = self._draw(data, shuffle_keys, step, rows) if batch is None else batch
-                ctx = Context(step, jax.random.fold_in(step_key, step), rows, hyper)
+                batch, own_rows = self._devices.by_row((batch, rows))
+                ctx = Context(step, jax.random.fold_in(step_key, step), own_rows, hyper)
                 state, metrics = self._update(state, batch, ctx)
                 return state, self._count(tally, metrics, step, step % tally_steps == 0)
 

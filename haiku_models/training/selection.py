@@ -63,6 +63,10 @@ class Selection:
         """Whether a seed has run out of patience."""
         return bool(self.best) and self.best[seed_index].stale >= self._patience
 
+    def running(self, seeds: int) -> list[int]:
+        """The indices of those of so many seeds that have not stopped."""
+        return [index for index in range(seeds) if not self.has_stopped(index)]
+
     def after(self, candidates: Sequence[Best]) -> list[Best]:
         """Returns what `best` would be after seeing one candidate for each seed."""
         if self._metric and self._metric not in candidates[0].metrics:

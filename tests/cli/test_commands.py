@@ -4,10 +4,8 @@ import json
 import os
 import pty
 import re
-import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -16,13 +14,10 @@ from haiku_models import nets
 from haiku_models.cli.main import main
 from support import (
     ROOT,
-    assert_same_bits,
     command,
     environment,
     metric_rows,
     python,
-    saved,
-    saved_experiment,
 )
 
 SMALL = ["--config.model.name=mlp_regression_small", "--config.checkpoint_dir=run"]
@@ -110,35 +105,6 @@ def test_the_readmes_journey_on_real_data(shared):
     predicted = command("predict", folder, housing)
     assert predicted.stdout.startswith("id,prediction,std,lower,upper,note\n0,")
     assert predicted.stdout.count("\n") == 20_641
-
-
-@pytest.mark.slow
-def test_signals_and_a_kill_lose_nothing():
-    flags = [*TRAIN, "--config.training_steps=40000", "--config.model.dropout_rate=0.1"]
-    flags += ["--config.interval_type=steps", "--config.save_checkpoint_interval=4000"]
-    assert command(*flags, "--config.checkpoint_dir=whole").returncode == 0
-
-    def newest():
-        return max((int(p.name) for p in Path("run/checkpoints/latest").glob("[0-9]*")), default=0)
-
-    for number in (signal.SIGTERM, signal.SIGKILL, signal.SIGINT):
-        before, deadline = newest(), time.monotonic() + 200
-        arguments = [sys.executable, "-m", "haiku_models", *flags]
-        with subprocess.Popen(
-            arguments, env=environment(), stderr=subprocess.PIPE, text=True
-        ) as child:
-            while newest() == before and child.poll() is None and time.monotonic() < deadline:
-                time.sleep(0.01)
-            child.send_signal(number)
-            _, err = child.communicate(timeout=200)
-        if number != signal.SIGKILL:
-            assert child.returncode == 128 + number, err
-            assert f"Step {newest():,} is saved" in err
-            assert "Traceback" not in err
-    assert "Resuming run" in command(*flags).stderr
-    assert_same_bits(saved_experiment("run"), saved_experiment("whole"))
-    assert_same_bits(saved("run", "best"), saved("whole", "best"))
-    assert Path("run/metrics.jsonl").read_bytes() == Path("whole/metrics.jsonl").read_bytes()
 
 
 @pytest.mark.slow

@@ -104,6 +104,19 @@ def test_a_full_disk_is_reported_by_the_next_save_and_the_older_checkpoint_survi
     assert_same_bits(series.load(), (1, tree(1)))
 
 
+def test_a_checkpoint_that_is_being_read_is_kept_until_a_later_save(monkeypatch):
+    trainer, read = series_with(1, keep=1), store._read
+
+    def overtaken(folder):
+        trainer.save(2, tree(2))
+        trainer.wait()
+        return read(folder)
+
+    monkeypatch.setattr(store, "_read", overtaken)
+    assert_same_bits(store.Series(Path("series")).load(), (1, tree(1)))
+    assert series_with(3, keep=1).steps() == [3]
+
+
 def test_what_a_killed_save_left_is_cleared():
     Path("series/.temporary-new/arrays").mkdir(parents=True)
     series_with(1)

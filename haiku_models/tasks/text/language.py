@@ -120,7 +120,8 @@ class LanguageExperiment(TextExperiment):
 
     def batch_source(self) -> Callable[[int], PyTree] | None:
         def read(step: int) -> PyTree:
-            each = [self._segments(keys, np.uint32(step), self._starts) for keys in self._keys]
+            starts = self._starts[self.devices.share(len(self._starts))]
+            each = [self._segments(keys, np.uint32(step), starts) for keys in self._keys]
             return self.ring.batch(np.stack(each))
 
         return read if self._is_streamed else None

@@ -1,0 +1,142 @@
+"""Several hosts, on JAX's distributed runtime: joining them, and having them agree.
+
+Process 0 is the chief, and alone touches the run folder. A function that passes values between
+hosts must be called by all of them, in the same order. With one host it passes nothing.
+"""
+
+import ctypes
+import json
+import os
+import re
+import signal
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from haiku_models import errors
+from haiku_models.errors import RunError, UsageError, require
+
+SILENT_SECONDS = 30
+"""How long a host may give no sign of life."""
+LOST = (
+    "Another process of this run has ended or cannot be reached; its own log may say why. Launch "
+    "them all again with the same command, which resumes from the last checkpoint."
+)
+_SIGNS_OF_LOSS = re.compile("gloo|nccl|coordination|distributed service", re.IGNORECASE)
+_CHUNK_BYTES = 2**24
+
+
+def join(coordinator: str | None, processes: int | None, process: int | None) -> None:
+    """Waits for all processes to connect. What is None is asked of Slurm, MPI or the TPU."""
+    import jax
+
+    if has_joined():
+        return
+    options: dict[str, Any] = {"heartbeat_timeout_seconds": SILENT_SECONDS}
+    if coordinator is not None:
+        host, _, port = coordinator.rpartition(":")
+        is_address = bool(host) and port.isdecimal() and int(port) < 2**16
+        require(is_address, "--coordinator", "HOST:PORT", coordinator)
+        if coordinator.startswith(("localhost:", "127.", "[::1]:")):  # JAX would listen to all.
+            options["coordinator_bind_address"] = coordinator
+    if processes is not None and process is not None:
+        require(processes >= 1, "--num_processes", "1 or more", processes)
+        require(0 <= process < processes, "--process_id", f"0 to {processes - 1}", process)
+    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
+    ctypes.CDLL(None).signal(signal.SIGABRT, _on_abort)  # Python's own handlers come too late.
+    try:
+        jax.distributed.initialize(coordinator, processes, process, **options)
+    except ValueError as error:
+        raise UsageError(
+            f"--distributed: found no Slurm, MPI or TPU job ({error}) Launch it with srun or "
+            "mpirun, or give --coordinator, --num_processes and --process_id."
+        ) from error
+    except RuntimeError as error:
+        raise RunError(f"This process could not join the others: {error}") from error
+
+
+def has_joined() -> bool:
+    """Whether this process is one of several. It starts nothing."""
+    distributed = getattr(sys.modules.get("jax"), "distributed", None)
+    return distributed is not None and distributed.is_initialized()
+
+
+def count() -> int:
+    """How many hosts there are."""
+    return sys.modules["jax"].process_count() if has_joined() else 1
+
+
+def is_chief() -> bool:
+    """Whether this is process 0."""
+    return not has_joined() or sys.modules["jax"].process_index() == 0
+
+
+def is_loss(error: BaseException) -> bool:
+    """Whether an error only says that another process has gone."""
+    return has_joined() and bool(_SIGNS_OF_LOSS.search(str(error)))
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_int)
+def _on_abort(signal_number: int) -> None:
+    """JAX's runtime aborts, from a thread of its own, when it misses a host. It has no hook."""
+    time.sleep(2)  # If this process is about to fail for the same cause, that message is better.
+    os.write(2, f"error: JAX has aborted, most likely for this reason. {LOST}\n".encode())
+    os._exit(RunError.exit_status)
+
+
+def gathered(value: Any) -> list[Any]:
+    """Returns each host's `value`, which must be JSON's."""
+    if count() == 1:
+        return [value]
+    import numpy as np
+    from jax.experimental.multihost_utils import process_allgather
+
+    text = json.dumps(value).encode()
+    longest = int(process_allgather(np.int32(len(text))).max())
+    padded = text.ljust(max(2 ** longest.bit_length(), 256))  # Each size is compiled.
+    return [json.loads(row.tobytes()) for row in process_allgather(np.frombuffer(padded, np.uint8))]
+
+
+def from_chief(compute: Callable[[], Any]) -> Any:
+    """Calls a function on the chief alone. All hosts get its JSON result, or raise its error."""
+    if count() == 1:
+        return compute()
+    answer: dict[str, Any] = {}
+    try:
+        answer = {"value": compute()} if is_chief() else {}
+    except (UsageError, RunError) as error:
+        kind = UsageError if isinstance(error, UsageError) else RunError
+        answer = {"error": kind.__name__, "message": str(error)}
+    answer = gathered(answer)[0]
+    if "error" in answer:
+        raise getattr(errors, answer["error"])(answer["message"])
+    return answer["value"]
+
+
+def joined(array: Any, axis: int = 0) -> Any:
+    """Concatenates each host's NumPy array, bit for bit. They must have one shape."""
+    if count() == 1:
+        return array
+    import numpy as np
+    from jax.experimental.multihost_utils import process_allgather
+
+    own = np.frombuffer(array.tobytes(), np.uint8)  # JAX would narrow 64 bits to 32.
+    chunks = np.array_split(own, len(own) // _CHUNK_BYTES + 1)
+    each = np.hstack(
+        [process_allgather(c) if len(c) else np.empty((count(), 0), "B") for c in chunks]
+    )
+    return np.concatenate([row.view(array.dtype).reshape(array.shape) for row in each], axis)
+
+
+def chiefs_bytes(content: bytes) -> bytes:
+    """Returns the chief's `content` on every host."""
+    import numpy as np
+    from jax.experimental.multihost_utils import broadcast_one_to_all
+
+    size = from_chief(lambda: len(content))
+    step, chunks = min(2 ** size.bit_length(), _CHUNK_BYTES), []
+    for start in range(0, size, step):
+        chunk = np.frombuffer(content[start : start + step].ljust(step, b"\0"), np.uint8)
+        chunks.append(np.asarray(broadcast_one_to_all(chunk), np.uint8)[: size - start].tobytes())
+    return b"".join(chunks)

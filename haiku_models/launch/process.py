@@ -1,0 +1,62 @@
+"""Readying a process for a launch. It comes before any file of the user's, which may start JAX."""
+
+import argparse
+import logging
+import runpy
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+from absl import flags as absl
+
+from haiku_models import backends, compat, console, hosts
+from haiku_models.config import packages
+from haiku_models.errors import UsageError
+from haiku_models.training import devices
+
+_HOST_FLAGS = ("coordinator", "num_processes", "process_id")
+
+
+def start(arguments: argparse.Namespace) -> None:
+    """Acts on the flags of `config.flags.add_process_flags`. It may be called again."""
+    asked = vars(arguments)
+    console.set_up(verbose=bool(asked.get("verbose")))
+    compat.apply()
+    if asked.get("legacy_jax"):
+        compat.restore_legacy_names()
+    for name in ("jaxline_post_mortem", "jaxline_disable_pmap_jit"):
+        absl.FLAGS[name].value = bool(asked.get(name))
+    if asked.get("deterministic"):
+        backends.make_deterministic(has_started=compat.jax_has_started())
+
+    given = {name: asked.get(name) for name in _HOST_FLAGS}
+    missing = [f"--{name}" for name, value in given.items() if value is None]
+    if 0 < len(missing) < len(given) and not asked.get("distributed"):
+        raise UsageError(f"Several hosts also need {' and '.join(missing)}, or --distributed.")
+    if asked.get("distributed") or not missing:
+        hosts.join(*given.values())
+    platform = "tpu" if asked.get("jaxline_ensure_tpu") else asked.get("platform")
+    devices.request(asked.get("devices"), platform)
+    backends.warn_of_idle_gpu()
+    if len(set(counts := hosts.gathered(jax.local_device_count()))) > 1:
+        raise UsageError(f"--devices: expected as many on each host, but they have {counts}.")
+    if not hosts.is_chief():
+        logging.getLogger("haiku_models").setLevel(logging.WARNING)
+
+
+def run_as_main(words: Sequence[str]) -> None:
+    """Does what `python WORDS...` would, for SCRIPT.py or -m MODULE, but in this process."""
+    if words[0] == "-m":
+        sys.path.insert(0, str(Path.cwd()))
+        module, sys.argv = words[1], list(words[1:])
+    else:
+        if not (file := Path(words[0]).expanduser().resolve()).is_file():
+            raise UsageError(f"run: there is no file {file}.")
+        sys.path.insert(0, str(file.parent))
+        sys.argv = list(words)
+        if (dotted := packages.prepare(file)) is None:
+            runpy.run_path(str(file), run_name="__main__")
+            return
+        module = dotted
+    runpy.run_module(module, run_name="__main__", alter_sys=True)

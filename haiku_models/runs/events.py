@@ -1,0 +1,72 @@
+"""A file of events for TensorBoard.
+
+Each is written at once. tensorboardX's background writer would lose the last ones to a kill, and
+block for ever on a full disk.
+"""
+
+import contextlib
+import importlib
+import os
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+class EventFile:
+    """Opens its file in `folder` at the first event."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._writer: Any = None
+        self.purge_from: int | None = None
+        """The step from which TensorBoard should forget what earlier files say."""
+
+    def add_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
+        """Writes those that are finite."""
+        for name, value in scalars.items():
+            if np.isfinite(value):  # tensorboardX would complain on stderr.
+                self._add(step, summary=_library().summary.scalar(name, value))
+        if self._writer is not None:
+            self._writer.flush()
+
+    def add_images(self, step: int, name: str, pixels: np.ndarray) -> None:
+        """Writes [H, W], [H, W, C] or [B, H, W, C], of bytes or of numbers from 0 to 1."""
+        pixels = pixels[..., None] if pixels.ndim == 2 else pixels
+        pixels = pixels[None] if pixels.ndim == 3 else pixels
+        pixels = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32).clip(0, 1)
+        self._add(step, summary=_library().summary.image(name, pixels, dataformats="NHWC"))
+        self._writer.flush()
+
+    def close(self) -> None:
+        """Closes the file. A write that failed has already said so."""
+        if self._writer is not None:
+            with contextlib.suppress(OSError):
+                self._writer.close()
+            self._writer = None
+
+    def _add(self, step: int, **content: Any) -> None:
+        events = _library().proto.event_pb2
+        if self._writer is None:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            prefix, suffix = self._folder.resolve() / "events", f".{os.getpid()}.{id(self):x}"
+            self._writer = _library().event_file_writer.EventsWriter(str(prefix), suffix)
+            if self.purge_from is not None:
+                start = events.SessionLog(status=events.SessionLog.START)
+                self._add(self.purge_from, session_log=start)
+        self._writer.write_event(events.Event(wall_time=time.time(), step=step, **content))
+
+
+def _library() -> Any:
+    """Keeps it from importing an installed PyTorch, whose CUDA libraries can displace JAX's."""
+    hidden = "torch" not in sys.modules and "tensorboardX" not in sys.modules
+    if hidden:
+        sys.modules["torch"] = None  # type: ignore[assignment]  # This makes the import fail.
+    try:
+        return importlib.import_module("tensorboardX")
+    finally:
+        if hidden:
+            del sys.modules["torch"]

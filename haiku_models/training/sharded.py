@@ -1,0 +1,153 @@
+"""Devices that each hold a share of the parameters and the optimiser's state.
+
+The program is written as for one device, with a device axis of size one, and `jax.jit` divides it
+over a mesh. So `update` sees the whole batch, and its collectives change nothing.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+
+from haiku_models.training.devices import Devices
+from haiku_models.training.state import AXIS, PyTree
+
+_MESH_AXIS = "devices"
+_FEWEST_NUMBERS = 256
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Divided:
+    """An array whose `axis` is padded from `length`, so that the devices' shares are equal."""
+
+    array: Any
+    axis: int | None = dataclasses.field(metadata={"static": True})
+    length: int = dataclasses.field(metadata={"static": True})
+
+    def whole(self) -> Any:
+        if self.axis is None:
+            return self.array
+        return self.array[(slice(None),) * self.axis + (slice(self.length),)]
+
+
+class ShardedDevices(Devices):
+    """As `Devices`, but a leaf has no device axis, and is divided along one of its own."""
+
+    def __init__(self, devices: Sequence[Any]) -> None:
+        super().__init__(devices)
+        kinds = (jax.sharding.AxisType.Auto,)
+        self._mesh = jax.sharding.Mesh(np.array(devices), (_MESH_AXIS,), axis_types=kinds)
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, sharded"
+
+    @property
+    def lanes(self) -> int:
+        return 1
+
+    def pmap(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        def alone(*arguments: PyTree) -> PyTree:
+            # Nothing is mapped, so a `cond` still runs one branch.
+            bound = jax.vmap(lambda: function(*arguments), axis_name=AXIS, axis_size=1)
+            return jax.tree.map(lambda leaf: leaf[0], bound())
+
+        return jax.jit(alone, donate_argnums=options.get("donate_argnums", ()))
+
+    def create(self, function: Callable[..., PyTree], *arguments: Any) -> PyTree:
+        def divided() -> PyTree:
+            made = function(*arguments)
+            return jax.tree.map(lambda x: self._held(x, self._axis_for(x.shape)), made)
+
+        return self.first(jax.jit(divided)())
+
+    def usable(self, stored: PyTree) -> PyTree:
+        return _each(_Divided.whole, stored)
+
+    def stored_like(self, stored: PyTree, tree: PyTree) -> PyTree:
+        return _each(lambda like, leaf: self._held(leaf, like.axis), stored, tree)
+
+    def by_row(self, batch: PyTree) -> PyTree:
+        def divided(leaf: jax.Array) -> jax.Array:
+            fits = jnp.ndim(leaf) and len(leaf) % len(self) == 0
+            return jax.lax.with_sharding_constraint(leaf, self._along(0)) if fits else leaf
+
+        return jax.tree.map(divided, batch)
+
+    def put_whole(self, tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda leaf: self._place(np.asarray(leaf), None), tree)
+
+    def put_weights(self, weights: PyTree) -> PyTree:
+        return self.replicate(weights)
+
+    def replicate(self, tree: PyTree) -> PyTree:
+        def put(leaf: np.ndarray) -> _Divided:
+            axis = self._axis_for(leaf.shape)
+            padded = np.pad(leaf, room) if (room := self._padding(leaf.shape, axis)) else leaf
+            return _Divided(self._place(padded, axis), axis, _length(leaf, axis))
+
+        return jax.tree.map(lambda leaf: put(np.asarray(leaf)), tree)
+
+    def split_share(self, tree: PyTree, axis: int = 0) -> PyTree:
+        def put(leaf: np.ndarray) -> _Divided:
+            shares = dict(zip(self._local, np.split(leaf, len(self._local), axis), strict=True))
+            length = leaf.shape[axis] * self.hosts
+            shape = *leaf.shape[:axis], length, *leaf.shape[axis + 1 :]
+            return _Divided(_assembled(shape, self._along(axis), shares), axis, length)
+
+        return jax.tree.map(put, tree)
+
+    def first(self, tree: PyTree) -> PyTree:
+        def fetch(leaf: Any) -> np.ndarray:
+            if isinstance(leaf, _Divided):
+                return dataclasses.replace(leaf, array=fetch(leaf.array)).whole()
+            if leaf.is_fully_addressable:
+                return np.array(leaf)
+            return np.array(multihost_utils.process_allgather(leaf, tiled=True))
+
+        return _each(fetch, tree)
+
+    def join(self, tree: PyTree, axis: int = 0) -> PyTree:
+        return self.first(tree)
+
+    def _axis_for(self, shape: Sequence[int]) -> int | None:
+        """The axis that needs the least padding, and of those the longest."""
+        if math.prod(shape) < _FEWEST_NUMBERS:
+            return None
+        return min(range(len(shape)), key=lambda a: (-shape[a] % len(self) / shape[a], -shape[a]))
+
+    def _padding(self, shape: Sequence[int], axis: int | None) -> list[tuple[int, int]] | None:
+        if axis is None or shape[axis] % len(self) == 0:
+            return None
+        return [(0, -size % len(self) * (own == axis)) for own, size in enumerate(shape)]
+
+    def _along(self, axis: int | None) -> jax.NamedSharding:
+        spec = () if axis is None else (*[None] * axis, _MESH_AXIS)
+        return jax.NamedSharding(self._mesh, jax.P(*spec))
+
+    def _held(self, leaf: jax.Array, axis: int | None) -> _Divided:
+        padded = jnp.pad(leaf, room) if (room := self._padding(leaf.shape, axis)) else leaf
+        array = jax.lax.with_sharding_constraint(padded, self._along(axis))
+        return _Divided(array, axis, _length(leaf, axis))
+
+    def _place(self, leaf: np.ndarray, axis: int | None) -> jax.Array:
+        places = self._along(axis).addressable_devices_indices_map(leaf.shape).items()
+        return _assembled(leaf.shape, self._along(axis), {d: leaf[index] for d, index in places})
+
+
+def _assembled(shape: Sequence[int], sharding: Any, shares: dict[Any, np.ndarray]) -> jax.Array:
+    parts = [jax.device_put(share, device, may_alias=False) for device, share in shares.items()]
+    return jax.make_array_from_single_device_arrays(tuple(shape), sharding, parts)
+
+
+def _length(leaf: Any, axis: int | None) -> int:
+    return 0 if axis is None else leaf.shape[axis]
+
+
+def _each(function: Callable[..., Any], tree: PyTree, *others: PyTree) -> PyTree:
+    return jax.tree.map(function, tree, *others, is_leaf=lambda leaf: isinstance(leaf, _Divided))
