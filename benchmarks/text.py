@@ -31,8 +31,8 @@ def peak() -> str:
     return f"a peak of {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB"
 
 
-def large_model(scratch: Path, arguments: argparse.Namespace) -> None:
-    """Steps of AdamW on WikiText-103's sizes, through the harness. The words follow Zipf's law."""
+def large_settings(scratch: Path) -> dict[str, Any]:
+    """Writes words that follow Zipf's law, and returns settings with WikiText-103's sizes."""
     count, rng = 267_732, np.random.default_rng(0)
     words = np.r_[np.arange(count - 1), np.exp(rng.uniform(0, np.log(count - 1), 10**6)) - 1]
     words = np.r_[rng.permutation(words), words[-(10**6) : -800_000]].astype(int)
@@ -44,7 +44,14 @@ def large_model(scratch: Path, arguments: argparse.Namespace) -> None:
     settings |= {"sequence_length": 128, "memory_length": 128, "data.tokenizer": "words"}
     settings |= {"data.min_count": 1, "data.max_vocabulary": 10**6, "data.test_fraction": 0}
     settings |= {"data.path": f"{scratch}/words.txt", "data.validation_path": f"{scratch}/few.txt"}
-    experiment: Any = job.prepare(resolve("text_transformer_xl", settings)).experiment
+    return settings
+
+
+def large_model(scratch: Path, arguments: argparse.Namespace) -> None:
+    """Steps of AdamW, through the harness."""
+    experiment: Any = job.prepare(
+        resolve("text_transformer_xl", large_settings(scratch))
+    ).experiment
     for step in range(3):
         began = time.perf_counter()
         experiment.run_steps(step, step + 1)

@@ -4,13 +4,12 @@ It is a pytest plugin too: `pytest -p haiku_models.compat` applies it before any
 """
 
 import contextlib
-import functools
 import importlib
 import pkgutil
 import sys
 import types
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -24,7 +23,7 @@ from jaxline import utils
 
 from haiku_models import legacy
 
-_jaxline_save = utils.InMemoryCheckpointer.save
+_jaxline_save, _jax_clip = utils.InMemoryCheckpointer.save, jax.numpy.clip
 
 
 def apply() -> None:
@@ -51,7 +50,7 @@ def restore_legacy_names() -> None:
     vars(sys.modules.setdefault("jax.config", types.ModuleType("jax.config")))["config"] = (
         jax.config
     )
-    _define("jax.numpy.clip", _with_old_bounds(jax.numpy.clip), replace=True)
+    vars(jax.numpy)["clip"] = _clip
 
 
 def pytest_configure() -> None:
@@ -102,20 +101,14 @@ def put_sharded(tree: Any, devices: Sequence[Any]) -> Any:
     return jax.device_put(tree, jax.NamedSharding(mesh, jax.P("i")))
 
 
-def _define(name: str, value: Any, *, replace: bool = False) -> None:
+def _define(name: str, value: Any) -> None:
     module, _, attribute = name.rpartition(".")
-    names = vars(importlib.import_module(module))
-    if replace or attribute not in names:
-        names[attribute] = value
+    vars(importlib.import_module(module)).setdefault(attribute, value)
 
 
-def _with_old_bounds(clip: Any) -> Any:
-    @functools.wraps(clip)
-    def either(*arguments: Any, **keywords: Any) -> Any:
-        first = [keywords.pop("a")] if "a" in keywords else []
-        return clip(*first, *arguments, **{k.removeprefix("a_"): v for k, v in keywords.items()})
-
-    return clip if getattr(clip, "__code__", None) is either.__code__ else either
+def _clip(a: Any, *bounds: Any, **named: Any) -> jax.Array:
+    """`jnp.clip`, whose bounds were once called a_min and a_max."""
+    return _jax_clip(a, *bounds, **{key.removeprefix("a_"): x for key, x in named.items()})
 
 
 def _bcast_local_devices(tree: Any) -> Any:

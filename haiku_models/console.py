@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from haiku_models import hosts, legacy
 from haiku_models.errors import HaikuModelsError
@@ -26,9 +26,15 @@ class _Handler(logging.Handler):
         print(prefix + record.getMessage(), file=sys.stderr, flush=True)
 
 
-def _is_not_jaxline_noise(record: logging.LogRecord) -> bool:
-    """Drops jaxline's second copy of an exception that is on its way up anyway."""
-    return not str(record.msg).startswith("[jaxline]")
+def _is_not_a_second_copy(record: logging.LogRecord) -> bool:
+    """Drops what jaxline and Orbax log of an exception that is on its way up anyway."""
+    return not str(record.msg).startswith("[jaxline]") and "/orbax/" not in record.pathname
+
+
+def _tell_unraisable(event: Any) -> None:
+    """Once a save has failed, each of its other writes complains that Orbax has stopped waiting."""
+    if str(event.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(event)
 
 
 def set_up(*, verbose: bool = False) -> None:
@@ -42,7 +48,9 @@ def set_up(*, verbose: bool = False) -> None:
         return
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # XLA's C++ logging reads this.
     logging.getLogger("absl").setLevel(logging.ERROR)
-    logging.getLogger("absl").addFilter(_is_not_jaxline_noise)
+    logging.getLogger("absl").addFilter(_is_not_a_second_copy)
+    if sys.unraisablehook is sys.__unraisablehook__:
+        sys.unraisablehook = _tell_unraisable
 
 
 def show_users_logs() -> None:

@@ -12,7 +12,7 @@ _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
     ["haiku_models.platform", "haiku_models.experiments.table_mlp", "grain"]
 )
-PATIENCE = 240
+PATIENCE = 120
 
 
 def _child(words, folder, variables, outputs, first):

@@ -97,7 +97,7 @@ def given_by_user() -> dict[str, Any]:
 
 
 def _users_flags() -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for name, defined in flags.FLAGS.flags_by_module_dict().items():
         module = sys.modules.get(name)  # absl files a script's flags under its path.
         file = sources.file_of(module) if module else Path(name).resolve()

@@ -4,6 +4,7 @@ It imports nothing heavy, so that a command can listen from its first moment.
 """
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import select
@@ -116,17 +117,16 @@ class StopRequest:
         is_interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
         while self._is_watching and not is_interactive:
             with self._lock:
-                if (ending := self._ending) is not None:
-                    status = console.run_command(lambda e=ending: _raise(self.error(e())))
+                if self._ending is not None:
+                    status = console.run_command(functools.partial(self._interrupt, self._ending))
                     self.before_exit()
                     for worker in multiprocessing.active_children():
                         worker.kill()
                     console.exit_now(status)
             time.sleep(_POLL_SECONDS)
 
-
-def _raise(error: Exception) -> None:
-    raise error
+    def _interrupt(self, ending: Ending) -> None:
+        raise self.error(ending())
 
 
 _restorers: list[Callable[[], None]] = []

@@ -51,7 +51,7 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
     profiler = profiling.Profiler(config, job.folder.tensorboard)
     factory = job.checkpointer_factory
     checkpointer = factory(config, "train") if factory else own_checkpointer
-    agreement = Agreement(stop, job.agreed_save_seconds)
+    agreement, first_step = Agreement(stop, job.agreed_save_seconds), 0
 
     def last_step() -> int:
         return int(checkpointer.get_experiment_state("latest").global_step)
@@ -66,16 +66,18 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
         return saved(last_step())
 
     def begin(step: int) -> None:
+        nonlocal first_step
         log.cut_back(step)
         if hosts.is_chief() and (experiment is None or experiment.should_run_step(step, config)):
             for stale in (job.folder.result, job.folder.test_predictions):
                 stale.unlink(missing_ok=True)
         logger.info("%s", _opening(job, step))
+        first_step = step
         stop.allow(lambda: saved(step))  # The first step is mostly compiling.
         profiler.begin(step)
 
     def after_steps(step: int) -> None:
-        stop.allow(None)
+        stop.allow(None if step > first_step else lambda: saved(step))
         log.check()
         own_checkpointer.check()
         progress.show(step)
@@ -145,6 +147,11 @@ class _Checkpointer(DiskCheckpointer):
         # A finished run's best may be from its very last step, which its selection does not hold.
         if experiment and experiment.selection.best and not self._job.folder.result.exists():
             self.save_best(experiment.selection.best)
+
+    def restore(self, ckpt_series: str) -> None:
+        super().restore(ckpt_series)
+        if self._job.experiment and self._job.experiment.is_amid_a_step:
+            self.series(ckpt_series).outdate()
 
     def save_best(self, bests: list[Best]) -> None:
         # Patience is left out: it would make the content depend on when the save happened.

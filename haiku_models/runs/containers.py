@@ -28,7 +28,9 @@ logger = logging.getLogger(__name__)
 
 Outline = dict[str, Any]
 _ABSENT = object()
-_PLAIN = {kind.__name__: kind for kind in (dict, list, tuple, set, frozenset, int, float, str)}
+_PLAIN: dict[str, Any] = {
+    kind.__name__: kind for kind in (dict, list, tuple, set, frozenset, int, float, str)
+}
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 
 
@@ -121,7 +123,7 @@ def _opened(value: Any) -> tuple[Outline, list[tuple[Any, Any]]] | None:
     if isinstance(value, Mapping | ConfigDict) and not dataclasses.is_dataclass(cls):
         items = list(value.items())
         outline = {"kind": "dict"} if cls is dict else {"kind": "mapping", **_reference(cls)}
-        if cls is collections.defaultdict:
+        if isinstance(value, collections.defaultdict):
             outline["default"] = getattr(value.default_factory, "__name__", None)
         if [name for name, _ in _named(items)] != [key for key, _ in items]:
             outline["keys"] = take_apart([key for key, _ in items])
@@ -235,6 +237,7 @@ def _find(outline: Outline, fits: Callable[[type], bool], present: Any = None) -
 
 
 def _subclasses(cls: type) -> Iterator[type]:
+    subclass: type
     for subclass in type.__subclasses__(cls):
         if subclass.__base__ is cls:
             yield subclass

@@ -7,6 +7,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 import shutil
 import warnings
 from collections.abc import Iterator
@@ -63,6 +64,10 @@ class Series:
         if step != self._whole_step:
             self._pending = self._worker.submit(self._write, step, tree)
 
+    def outdate(self) -> None:
+        """Lets the next save replace the checkpoint that was loaded, even at the same step."""
+        self._whole_step = None
+
     def check(self) -> None:
         """As `wait`, but only if the save has ended."""
         if self._pending is not None and self._pending.done():
@@ -72,8 +77,10 @@ class Series:
         """Waits for the save in progress, and raises its error if it failed."""
         pending, self._pending = self._pending, None
         if pending is not None and (error := pending.exception()):
+            code = re.search(r"os_error_code='(\d+)'", str(error))  # in a page of TensorStore's
+            cause = os.strerror(int(code[1])) if code else error
             raise RunError(
-                f"{self.path}: a checkpoint could not be saved ({error}). The earlier ones are "
+                f"{self.path}: a checkpoint could not be saved ({cause}). The earlier ones are "
                 "intact: remove the cause, and the same command resumes."
             ) from error
 

@@ -171,6 +171,11 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
 
     # jaxline's interface.
 
+    @property
+    def is_amid_a_step(self) -> bool:
+        """Whether the last step is yet to be validated and logged, as after a stop in between."""
+        return self._unlogged is not None
+
     def should_run_step(self, global_step: int, config: ConfigDict) -> bool:
         return global_step < self.training_steps and not self.selection.all_stopped
 
@@ -185,8 +190,8 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
     ) -> None:
         """Takes many steps a dispatch, with the same result as `step` would give."""
         pacing = Pacing(config, self.validation_interval, self.training_steps)
-        while self._unlogged is not None or self.should_run_step(state.global_step, config):
-            if self._unlogged is None:  # Otherwise the run was stopped while it validated.
+        while self.is_amid_a_step or self.should_run_step(state.global_step, config):
+            if not self.is_amid_a_step:
                 start, began = state.global_step, time.perf_counter()
                 stop = pacing.next_stop(start)
                 self._advance(start, stop, pacing.tally_steps)
@@ -206,7 +211,7 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
         with self.precision.scope():
             snapshot: trees.Nested = {"program": self.program.snapshot(), "horizon": self.horizon}
         best, snapshot["validated_step"] = self.selection.best, self.selection.step
-        if self._unlogged is not None:
+        if self.is_amid_a_step:
             snapshot["unlogged"] = json.dumps(self._unlogged, default=float)
         return snapshot | ({"best": selection.to_nested(best)} if best else {})
 

@@ -1,10 +1,11 @@
 """The compiled training program, which holds the state on the devices.
 
-    pmap(fori_loop over steps(vmap over seeds(update))), with the state donated
+    pmap(vmap over seeds(fori_loop over steps(update))), with the state donated
 
 Axes: S seeds, B rows of the global batch, N training examples.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -141,8 +142,10 @@ class Program:
             return
 
         def take() -> tuple[State, Tally]:
-            one_step = self._step_function(1, self._constants, self._hyper, jax.device_put(batch))
-            return one_step(jnp.int32(step), jax.device_put((state, tally)))
+            data, seeds = self._constants
+            one_step = functools.partial(self._step_function(1, data, self._hyper), step)
+            carry, given = jax.device_put(((state, tally), batch))
+            return _over_seeds(one_step, carry, jax.vmap(_keys)(seeds), given)
 
         self.carry = jax.vmap(take, axis_name=AXIS, axis_size=1)()
 
@@ -197,42 +200,39 @@ class Program:
         hyper: Mapping[str, jax.Array],
         given: PyTree,
     ) -> tuple[State, Tally]:
-        start, stop, tally_steps = span
-        devices = self._devices
-        one_step = self._step_function(tally_steps, constants, hyper, devices.usable(given))
+        (start, stop, tally_steps), (data, seeds), devices = span, constants, self._devices
+        one_step = self._step_function(tally_steps, data, hyper)
 
-        def body(step: jax.Array, stored: tuple[State, Tally]) -> tuple[State, Tally]:
-            return devices.stored_like(stored, one_step(step, devices.usable(stored)))
+        # The seeds are outside the loop. Inside it, a lone seed's axis would come and go at each
+        # step, and XLA would then copy the whole state where it can now update it in place.
+        def loop(carry: PyTree, seed: jax.Array, batch: PyTree) -> PyTree:
+            keys = _keys(seed)
 
-        # The bounds are traced, so that one compilation serves ranges of every length.
-        return jax.lax.fori_loop(start, stop, body, carry)
+            def body(step: jax.Array, stored: PyTree) -> PyTree:
+                new = one_step(step, devices.usable(stored), keys, devices.usable(batch))
+                return devices.stored_like(stored, new)
+
+            # The bounds are traced, so that one compilation serves ranges of every length.
+            return jax.lax.fori_loop(start, stop, body, carry)
+
+        return _over_seeds(loop, carry, seeds, given)
 
     def _step_function(
-        self,
-        tally_steps: jax.Array | int,
-        constants: tuple[PyTree, jax.Array],
-        hyper: Mapping[str, jax.Array],
-        given: PyTree,
-    ) -> Callable[[jax.Array, tuple[State, Tally]], tuple[State, Tally]]:
-        data, seeds = constants
+        self, tally_steps: jax.Array | int, data: PyTree, hyper: Mapping[str, jax.Array]
+    ) -> Callable[..., tuple[State, Tally]]:
         local_size = self._batch_size // self._devices.lanes
         rows = self._devices.index() * local_size + jnp.arange(local_size, dtype=jnp.int32)
-        keys = jax.vmap(_keys)(seeds)
 
-        def one_step(step: jax.Array, carry: tuple[State, Tally]) -> tuple[State, Tally]:
+        def one_step(
+            step: jax.Array, carry: tuple[State, Tally], keys: Any, batch: PyTree
+        ) -> tuple[State, Tally]:
             step = jnp.asarray(step, jnp.int32)  # With jit turned off, it comes as a Python int.
-
-            def one_seed(
-                state: State, tally: Tally, keys: Any, batch: PyTree
-            ) -> tuple[State, Tally]:
-                step_key, shuffle_keys = keys
-                batch = self._draw(data, shuffle_keys, step, rows) if batch is None else batch
-                batch, own_rows = self._devices.by_row((batch, rows))
-                ctx = Context(step, jax.random.fold_in(step_key, step), own_rows, hyper)
-                state, metrics = self._update(state, batch, ctx)
-                return state, self._count(tally, metrics, step, step % tally_steps == 0)
-
-            return _over_seeds(one_seed, *carry, keys, given)
+            (state, tally), (step_key, shuffle_keys) = carry, keys
+            batch = self._draw(data, shuffle_keys, step, rows) if batch is None else batch
+            batch, own_rows = self._devices.by_row((batch, rows))
+            ctx = Context(step, jax.random.fold_in(step_key, step), own_rows, hyper)
+            state, metrics = self._update(state, batch, ctx)
+            return state, self._count(tally, metrics, step, step % tally_steps == 0)
 
         return one_step
 

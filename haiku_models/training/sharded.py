@@ -24,7 +24,10 @@ _FEWEST_NUMBERS = 256
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Divided:
-    """An array whose `axis` is padded from `length`, so that the devices' shares are equal."""
+    """An array whose `axis` is padded from `length`, so that the devices' shares are equal.
+
+    The axis counts from the end, so it holds for one seed's part of the array too.
+    """
 
     array: Any
     axis: int | None = dataclasses.field(metadata={"static": True})
@@ -33,7 +36,7 @@ class _Divided:
     def whole(self) -> Any:
         if self.axis is None:
             return self.array
-        return self.array[(slice(None),) * self.axis + (slice(self.length),)]
+        return self.array[(..., slice(self.length), *[slice(None)] * (-1 - self.axis))]
 
 
 class ShardedDevices(Devices):
@@ -62,7 +65,7 @@ class ShardedDevices(Devices):
     def create(self, function: Callable[..., PyTree], *arguments: Any) -> PyTree:
         def divided() -> PyTree:
             made = function(*arguments)
-            return jax.tree.map(lambda x: self._held(x, self._axis_for(x.shape)), made)
+            return jax.tree.map(lambda x: self._held(x, self._axis_for(x.shape[1:])), made)
 
         return self.first(jax.jit(divided)())
 
@@ -75,7 +78,9 @@ class ShardedDevices(Devices):
     def by_row(self, batch: PyTree) -> PyTree:
         def divided(leaf: jax.Array) -> jax.Array:
             fits = jnp.ndim(leaf) and len(leaf) % len(self) == 0
-            return jax.lax.with_sharding_constraint(leaf, self._along(0)) if fits else leaf
+            return (
+                jax.lax.with_sharding_constraint(leaf, self._along(0, leaf.ndim)) if fits else leaf
+            )
 
         return jax.tree.map(divided, batch)
 
@@ -83,22 +88,19 @@ class ShardedDevices(Devices):
         return jax.tree.map(lambda leaf: self._place(np.asarray(leaf), None), tree)
 
     def put_weights(self, weights: PyTree) -> PyTree:
-        return self.replicate(weights)
+        return jax.tree.map(lambda x: self._divided(x, self._axis_for(np.shape(x))), weights)
 
     def replicate(self, tree: PyTree) -> PyTree:
-        def put(leaf: np.ndarray) -> _Divided:
-            axis = self._axis_for(leaf.shape)
-            padded = np.pad(leaf, room) if (room := self._padding(leaf.shape, axis)) else leaf
-            return _Divided(self._place(padded, axis), axis, _length(leaf, axis))
-
-        return jax.tree.map(lambda leaf: put(np.asarray(leaf)), tree)
+        """The first axis, which is the seeds', is never the one that is divided."""
+        return jax.tree.map(lambda x: self._divided(x, self._axis_for(np.shape(x)[1:])), tree)
 
     def split_share(self, tree: PyTree, axis: int = 0) -> PyTree:
         def put(leaf: np.ndarray) -> _Divided:
             shares = dict(zip(self._local, np.split(leaf, len(self._local), axis), strict=True))
             length = leaf.shape[axis] * self.hosts
             shape = *leaf.shape[:axis], length, *leaf.shape[axis + 1 :]
-            return _Divided(_assembled(shape, self._along(axis), shares), axis, length)
+            array = _assembled(shape, self._along(axis, leaf.ndim), shares)
+            return _Divided(array, axis - leaf.ndim, length)
 
         return jax.tree.map(put, tree)
 
@@ -119,25 +121,34 @@ class ShardedDevices(Devices):
         """The axis that needs the least padding, and of those the longest."""
         if math.prod(shape) < _FEWEST_NUMBERS:
             return None
-        return min(range(len(shape)), key=lambda a: (-shape[a] % len(self) / shape[a], -shape[a]))
+        return min(
+            range(-len(shape), 0), key=lambda a: (-shape[a] % len(self) / shape[a], -shape[a])
+        )
 
     def _padding(self, shape: Sequence[int], axis: int | None) -> list[tuple[int, int]] | None:
         if axis is None or shape[axis] % len(self) == 0:
             return None
-        return [(0, -size % len(self) * (own == axis)) for own, size in enumerate(shape)]
+        return [
+            (0, -size % len(self) * (own == axis)) for own, size in enumerate(shape, -len(shape))
+        ]
 
-    def _along(self, axis: int | None) -> jax.NamedSharding:
-        spec = () if axis is None else (*[None] * axis, _MESH_AXIS)
+    def _along(self, axis: int | None, rank: int) -> jax.NamedSharding:
+        spec = () if axis is None else (*[None] * (axis % rank), _MESH_AXIS)
         return jax.NamedSharding(self._mesh, jax.P(*spec))
 
     def _held(self, leaf: jax.Array, axis: int | None) -> _Divided:
         padded = jnp.pad(leaf, room) if (room := self._padding(leaf.shape, axis)) else leaf
-        array = jax.lax.with_sharding_constraint(padded, self._along(axis))
+        array = jax.lax.with_sharding_constraint(padded, self._along(axis, leaf.ndim))
         return _Divided(array, axis, _length(leaf, axis))
 
+    def _divided(self, leaf: np.ndarray, axis: int | None) -> _Divided:
+        padded = np.pad(leaf, room) if (room := self._padding(np.shape(leaf), axis)) else leaf
+        return _Divided(self._place(np.asarray(padded), axis), axis, _length(leaf, axis))
+
     def _place(self, leaf: np.ndarray, axis: int | None) -> jax.Array:
-        places = self._along(axis).addressable_devices_indices_map(leaf.shape).items()
-        return _assembled(leaf.shape, self._along(axis), {d: leaf[index] for d, index in places})
+        sharding = self._along(axis, leaf.ndim)
+        places = sharding.addressable_devices_indices_map(leaf.shape).items()
+        return _assembled(leaf.shape, sharding, {d: leaf[index] for d, index in places})
 
 
 def _assembled(shape: Sequence[int], sharding: Any, shares: dict[Any, np.ndarray]) -> jax.Array:

@@ -9,7 +9,7 @@ import pytest
 
 from haiku_models import legacy
 from processes import Launch, newest, on_hosts
-from support import assert_same_bits, metric_rows, python, saved, saved_experiment
+from support import assert_same_bits, metric_rows, saved, saved_experiment
 
 pytestmark = pytest.mark.slow
 
@@ -162,7 +162,7 @@ def test_the_deterministic_switch_gives_xla_flags_that_it_knows():
 
 
 def test_jaxlines_own_suite_passes_but_for_a_test_of_jax_itself():
-    """That one expects pmap over no devices to raise ZeroDivisionError, and JAX has a ValueError."""
+    """That one expects a ZeroDivisionError from pmap over no devices."""
     words = ["--pyargs", "jaxline", "-p", "haiku_models.compat", "-p", "no:cacheprovider", "-q"]
     done = Launch(first=f"import pytest, sys; sys.exit(pytest.main({words}))")
     assert "1 failed, 42 passed" in done.done(1).stdout
