@@ -4,7 +4,7 @@ Axes: B molecules, N atoms of a pack, W atoms of a padded molecule, E bonds, F f
 """
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ class MoleculeGCN(GraphExperiment):
     Either model is evaluated in the sparse form, whose memory does not grow with a size squared.
     """
 
+    TAKES_TEXTS = True
     NOUN = "molecule"
     SPLITS = ("random", "scaffold")
     EXAMPLE = "--config.data.path=TABLE, with a column of SMILES, and --config.data.target=COLUMN"
@@ -38,6 +39,9 @@ class MoleculeGCN(GraphExperiment):
         if labelled:
             return listings.read(path, self.spec.table.read_options, self.spec.column)
         return listings.to_predict(path, self.spec.table, self.fitted["column"])
+
+    def input_columns(self) -> Sequence[Sequence[str]]:
+        return [["smiles"]]
 
     def builder(self) -> features.MoleculeBuilder:
         return features.MoleculeBuilder(self.spec.split == "scaffold" and self.mode != "predict")

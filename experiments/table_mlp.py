@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from haiku_models import nets, platform
+from haiku_models.config import own_models
 from haiku_models.tasks.regression import Gaussians
 from haiku_models.tasks.table import TableExperiment
 from haiku_models.training.gradient import GradientExperiment
@@ -21,6 +22,14 @@ class TableMLP(TableExperiment, GradientExperiment):
     """Each member descends its own negative log-likelihood; predictions are their mixture."""
 
     MODEL_FAMILY = "mlp"
+
+    def training_data(self) -> PyTree:
+        data = super().training_data()
+        if own_models.is_own(self.config.model.name):  # Refuse it before anything is written.
+            jax.eval_shape(
+                lambda x: self._model.init(jax.random.key(0), x, True), data["inputs"][:2]
+            )
+        return data
 
     def default_steps(self) -> int:
         """About 30 epochs, within limits that suit small and large tables."""

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 import optax
 
-from haiku_models import platform
+from haiku_models import hosts, platform
 from haiku_models.data.tables.targets import ClassTarget
 from haiku_models.data.text import labelled
 from haiku_models.data.text.spec import LabelledSpec
@@ -24,9 +24,11 @@ from haiku_models.errors import counted
 from haiku_models.nets import registry
 from haiku_models.nets.text import cnn_lstm
 from haiku_models.runs.predictions import Predictions
+from haiku_models.tasks import classification, portable
 from haiku_models.tasks.classification import Classification
 from haiku_models.tasks.rows import Rows
-from haiku_models.tasks.text.experiment import TextExperiment
+from haiku_models.tasks.text.experiment import TOKENS, TextExperiment
+from haiku_models.training.definition import Exportable
 from haiku_models.training.experiment import mean_metrics
 from haiku_models.training.selection import Best
 from haiku_models.training.state import PyTree, Weights
@@ -127,6 +129,26 @@ class TextClassifier(TextExperiment):
         notes = {row: note for row, own in enumerate(rows) if (note := self._notes(own))}
         answer = Rows(table, kept, np.empty((len(rows), 0)), unreadable, notes).answer
         return answer(self._task.columns(self._pooled(bests, rows)))
+
+    def input_columns(self) -> Sequence[Sequence[str]]:
+        return [[self.fitted["column"] or "text"]]
+
+    def exportable(self, bests: Sequence[Best]) -> Exportable:
+        def function(tokens: jax.Array) -> dict[str, jax.Array]:
+            each = [jax.nn.softmax(self.outputs(best.weights, tokens)) for best in bests]
+            return portable.classes(sum(each[1:], each[0]) / len(each))
+
+        example = self._framed(np.zeros(self.spec.max_length, np.int32))[None]
+        how = "1, 1, the text's tokens, 1 until their number divides by 4, then 1, 1, then zeros"
+        about = {"tokens": f"{how}. {TOKENS}", "classes": self.fitted["target"]["classes"]}
+        return Exportable(function, (example,), about)
+
+    def illustrations(self, bests: Sequence[Best]) -> Mapping[str, Any] | None:
+        if (part := self.dataset.parts.get("test")) is None or hosts.count() > 1:
+            return None
+        found = self._pooled(bests, self._tokens["test"])
+        worst = classification.worst_mistakes(found.argmax(axis=1), found.max(axis=1), part.labels)
+        return {"texts": {str(part.rows[row]): part.texts[row][:500] for row in worst}}
 
     @functools.cached_property
     def _task(self) -> Classification:

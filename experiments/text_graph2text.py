@@ -163,6 +163,20 @@ class GraphToText(LanguageExperiment):
         lines = [" ".join(text.split("\n")) for text in texts[: len(entries)]]
         return writing.delivered("\n".join(lines), request.output)
 
+    def exportable(self, bests: Sequence[Best]) -> None:
+        return None
+
+    def illustrations(self, bests: Sequence[Best]) -> Mapping[str, Any] | None:
+        if self.devices.lanes < len(self.devices):  # One device may not hold the weights.
+            return None
+        entries = self._loaded[0]["validation"]
+        entries = entries[:: max(len(entries) // 5, 1)][:5]
+        options = writing.Options(100, temperature=0)
+        writer = writing.Writer(self, bests, options, seed=0, banned=(PADDING, UNKNOWN))
+        texts = writer.write([BEGIN], self.words.arrays(entries))
+        given = ("; ".join(map(" | ".join, entry.triples)) for entry in entries)
+        return {"samples": [{"given": g, "text": t} for g, t in zip(given, texts, strict=True)]}
+
     @functools.cached_property
     def _loaded(self) -> tuple[dict[str, list[Entry]], dict[str, str]]:
         return described.load(self.spec)

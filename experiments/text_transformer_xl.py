@@ -18,9 +18,9 @@ from haiku_models.data.text.vocabulary import BEGIN, PADDING, RESERVED, UNKNOWN,
 from haiku_models.errors import UsageError, require
 from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks.text import language, writing
-from haiku_models.tasks.text.experiment import unknown_note
+from haiku_models.tasks.text.experiment import TOKENS, unknown_note
 from haiku_models.tasks.text.language import LanguageExperiment, Ring, Text
-from haiku_models.training.definition import SampleRequest
+from haiku_models.training.definition import Exportable, SampleRequest
 from haiku_models.training.selection import Best
 from haiku_models.training.state import Weights
 
@@ -99,6 +99,22 @@ class TextTransformerXL(LanguageExperiment):
             raise UsageError("--graph: this run was trained without graphs. Give a --prompt.")
         writer = writing.Writer(self, bests, options, request.seed, banned=RESERVED)
         return writing.delivered(writer.write([self._opening])[0], request.output)
+
+    def exportable(self, bests: Sequence[Best]) -> Exportable:
+        weights = self.selection.best_seed(bests).weights
+        example = np.zeros((1, self.config.eval_memory_length), np.int32)
+        return Exportable(
+            lambda tokens: {"log_probs": self.outputs(weights, {"tokens": tokens})},
+            (example,),
+            {"tokens": f"{self._opening}, then the text's tokens, then zeros. {TOKENS}"},
+        )
+
+    def illustrations(self, bests: Sequence[Best]) -> Mapping[str, Any] | None:
+        if self.devices.lanes < len(self.devices):  # One device may not hold the weights.
+            return None
+        length = 300 if self.vocabulary.tokenizer.name == "characters" else 80
+        writer = writing.Writer(self, bests, writing.Options(length), seed=0, banned=RESERVED)
+        return {"samples": [{"text": writer.write([self._opening])[0]} for _ in range(3)]}
 
     @functools.cached_property
     def _opening(self) -> int:

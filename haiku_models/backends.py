@@ -6,6 +6,8 @@ import importlib.util
 import logging
 import os
 import platform as platform_module
+import warnings
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -69,6 +71,25 @@ def start(cpu_devices: int | None = None, platform: str | None = None) -> Sequen
             + ADVICE
         )
     return devices
+
+
+def keep_compilations(folder: Path) -> None:
+    """Has JAX keep what it compiles in a folder, unless the user has said where or whether to."""
+    import jax
+
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        return
+    # Code for a CPU uses all that it can do, and a home folder may be shared with lesser ones.
+    kind = platform_module.machine()
+    with contextlib.suppress(OSError, StopIteration), Path("/proc/cpuinfo").open() as file:
+        kind += next(line for line in file if line.startswith(("flags", "Features")))
+    folder /= f"compiled-{zlib.crc32(kind.encode()):08x}"
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if os.access(folder, os.W_OK):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
 
 
 def make_deterministic(*, has_started: bool) -> None:

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from haiku_models import compat, console, hosts
 from haiku_models.config import absl_flags, flags, loading, resolve
-from haiku_models.launch import job, modes, process
+from haiku_models.launch import job, modes, process, runner
 from haiku_models.launch.stopping import StopRequest
 from haiku_models.runs import summary
 from haiku_models.runs.checkpointer import DiskCheckpointer
@@ -67,15 +67,18 @@ def launch(
             experiment_class = loading.load_class(config.experiment)
         if (unknown := getattr(arguments, "unknown", None)) is not None:
             absl_flags.parse_others(unknown.words, unknown.refuse)
-        prepared = job.prepare(config, experiment_class, arguments.devices, checkpointer_factory)
-        absl_flags.publish(prepared.config, mode)
-        if prepared.experiment is None:
-            console.show_users_logs()
-        result = jaxline_utils.debugger_fallback(modes.run)(
-            prepared, mode, restart=restart, stop=stop
-        )
+
+        def prepare(own: ConfigDict) -> job.Job:
+            prepared = job.prepare(own, experiment_class, arguments.devices, checkpointer_factory)
+            absl_flags.publish(prepared.config, mode)
+            if prepared.experiment is None:
+                console.show_users_logs()
+            return prepared
+
+        run = jaxline_utils.debugger_fallback(runner.run)
+        finished = run(config, prepare, mode, restart=restart, stop=stop)
     if hosts.is_chief():
-        print(summary.summarise(result, prepared.folder.path))
+        print(summary.summarise(finished.result, finished.folder))
 
 
 def run_script(arguments: argparse.Namespace, words: Sequence[str]) -> None:

@@ -2,8 +2,11 @@
 
 import json
 import re
+import shlex
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 from jaxline import base_config
 
@@ -23,11 +26,26 @@ def example(name):
     return code
 
 
-def test_the_own_experiment_learns():
-    Path("sine.py").write_text(example("experiments.md"))
-    assert main(["train", "--config=sine.py", "--devices=2"]) == 0
-    (result,) = Path("runs").glob("sine-*/result.json")
-    assert json.loads(result.read_text())["metrics"]["validation/mae"] < 0.02
+@pytest.mark.slow
+def test_the_tutorial_runs_as_written(capsys):
+    text = page("tutorial.md")
+    for name, code in re.findall(r"as `(\w+\.py)`.*?```python\n(.*?)```", text, re.DOTALL):
+        Path(name).write_text(code)
+    for command in re.findall(r"^haiku-models (.*)", text, re.MULTILINE):
+        assert main(shlex.split(command)) == 0
+    out, err = capsys.readouterr()
+    assert "Resuming runs/sine at step 1,000" in err
+    assert re.search(r"To repeat it:\n.* --config.width=32\n", out)
+    assert json.loads(Path("runs/sine/result.json").read_text())["metrics"]["validation/mae"] < 0.02
+    program = jax.export.deserialize(bytearray(Path("exported/model.jax").read_bytes()))
+    assert program.call(np.ones((1, 1), "f"))[0, 0] == pytest.approx(np.sin(1), abs=0.05)
+
+
+@pytest.mark.slow
+def test_the_notebook_example_passes_its_own_assertions():
+    names = {}
+    exec(example("using.md"), names)
+    assert names["predicted"].shape == (150, 4)
 
 
 def test_the_gln_example_passes_its_own_assertion():

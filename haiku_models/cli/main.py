@@ -5,7 +5,18 @@ from collections.abc import Sequence
 
 import haiku_models
 from haiku_models import console
-from haiku_models.cli import check, doctor, listing, predict, sample, script, train
+from haiku_models.cli import (
+    check,
+    doctor,
+    export,
+    listing,
+    predict,
+    report,
+    sample,
+    script,
+    sweep,
+    train,
+)
 from haiku_models.config.flags import Parser
 from haiku_models.errors import UsageError, suggestion
 
@@ -14,6 +25,9 @@ _COMMANDS = {
     "run": script,
     "predict": predict,
     "sample": sample,
+    "sweep": sweep,
+    "report": report,
+    "export": export,
     "check": check,
     "doctor": doctor,
     "list": listing,

@@ -28,12 +28,16 @@ def run(arguments: argparse.Namespace) -> None:
     from haiku_models.runs import predictions
 
     keep = arguments.keep.split(",") if arguments.keep else []
+    count = noted = 0
     with predictions.destination(arguments.output, arguments.input) as file:
-        predicted = predictor.predict(arguments.run, arguments.input, keep)
-        predictions.write_csv(file, predicted)
-    noted = sum(map(bool, predicted.get("note", ())))
+        for index, part in enumerate(
+            predictor.predict_in_parts(arguments.run, arguments.input, keep)
+        ):
+            predictions.write_csv(file, part, header=index == 0)
+            count += len(next(iter(part.values())))
+            noted += sum(map(bool, part.get("note", ())))
     if arguments.output or noted:
-        rows = counted(len(next(iter(predicted.values()))), "row")
+        rows = counted(count, "row")
         where = f" to {arguments.output}" if arguments.output else ""
         print(
             f"Wrote {rows}{where}" + (f"; {noted:,} with a note." if noted else "."),

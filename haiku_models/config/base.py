@@ -9,6 +9,7 @@ from jaxline import base_config as jaxline_config
 from ml_collections import ConfigDict
 from ml_collections.config_dict import FieldReference, placeholder
 
+from haiku_models.config import own_models
 from haiku_models.nets import registry
 
 _SHARED_WITH_EXPERIMENT = (
@@ -162,7 +163,8 @@ def language_config(experiment: str) -> ConfigDict:
 
 
 def model_section(name: str) -> ConfigDict:
-    """Returns the `model` keys of a registry entry."""
+    """Returns the `model` keys of a registry entry, or of a user's FILE.py:NAME."""
+    name = own_models.register(name) if own_models.is_own(name) else name
     return ConfigDict({"name": name, **registry.entry(name).arguments})
 
 

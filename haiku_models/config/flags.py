@@ -44,7 +44,9 @@ class Parser(argparse.ArgumentParser):
         namespace = argparse.Namespace(overrides=overrides)
         if others:
             return self.parse_known_args(rest, namespace)[0]
-        if is_launch and any(".py" in w or w.startswith("--experiment") for w in rest):
+        if "--jaxline_mode" in self._flags() and any(
+            ".py" in w or w.startswith("--experiment") for w in rest
+        ):
             namespace.unknown = Unknown(self.parse_known_args(rest, namespace)[1], self._unknown)
             return namespace
         for flag in (word.partition("=")[0] for word in rest if word.startswith("--")):
@@ -79,7 +81,7 @@ def add_launch_flags(parser: argparse.ArgumentParser) -> None:
     add_process_flags(parser)
 
 
-def add_process_flags(parser: argparse.ArgumentParser) -> None:
+def add_process_flags(parser: argparse.ArgumentParser, *, several_hosts: bool = True) -> None:
     """Adds the flags that say where and how a process runs."""
     parser.add_argument(
         "--devices",
@@ -95,11 +97,12 @@ def add_process_flags(parser: argparse.ArgumentParser) -> None:
         metavar="TIME",
         help="save and stop after this long, such as 90s, 45m, 12h or 11:50:00",
     )
-    parser.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
-    parser.add_argument("--num_processes", type=int, metavar="N", help="one for each host")
-    parser.add_argument("--process_id", type=int, metavar="K", help="which this is, from 0")
+    if several_hosts:
+        parser.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+        parser.add_argument("--num_processes", type=int, metavar="N", help="one for each host")
+        parser.add_argument("--process_id", type=int, metavar="K", help="which this is, from 0")
+        _add_switches(parser, {"--distributed": "ask Slurm, MPI or the TPU for those three"})
     switches = {
-        "--distributed": "ask Slurm, MPI or the TPU for the three flags above",
         "--deterministic": "have a GPU give the same bits in every run, more slowly",
         "--legacy_jax": "restore removed names, such as jax.tree_map, for old code",
         "--verbose": "also show the log messages of jaxline, Orbax and JAX",

@@ -9,7 +9,7 @@ from jaxline import base_config as jaxline_config
 from ml_collections import ConfigDict
 from ml_collections.config_dict import FieldReference, placeholder
 
-from haiku_models.config import kwargs, loading, presets, values
+from haiku_models.config import kwargs, loading, own_models, presets, values
 from haiku_models.errors import UsageError, check_choice, listing, nearest, require
 from haiku_models.nets import registry
 
@@ -161,11 +161,15 @@ def _choose_model(config: ConfigDict, overrides: dict[str, Any]) -> None:
     """Gives `model` the arguments of the registry entry that it finally names."""
     settings = _own_settings(config)
     model = settings.get("model")
-    if not isinstance(model, ConfigDict) or model.get("name") not in registry.MODELS:
+    if not isinstance(model, ConfigDict):
         return
-    name = overrides.get("model.name", overrides.get(f"{PREFIX}model.name", model.name))
+    if model.get("name") not in registry.MODELS and not own_models.is_own(model.get("name")):
+        return
+    name = overrides.pop("model.name", overrides.pop(f"{PREFIX}model.name", model.name))
+    is_the_recipes = name == model.name
+    name = own_models.register(name) if own_models.is_own(name) else name
     arguments = registry.entry(name).arguments
-    if name == model.name:  # Otherwise the recipe's values were meant for another model.
+    if is_the_recipes:  # Otherwise the recipe's values were meant for another model.
         for key, value in model.items():
             if key in arguments:
                 default = arguments[key]

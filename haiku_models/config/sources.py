@@ -11,12 +11,13 @@ from types import ModuleType
 _OWN_PACKAGES = ("haiku_models", "haiku_models.configs", "haiku_models.experiments")
 
 
-def hashes(cls: type) -> dict[str, str]:
-    """Hashes the file of `cls` and all that it imports, as far as they are the user's own.
+def hashes(cls: type, model_file: Path | None = None) -> dict[str, str]:
+    """Hashes the files of `cls` and of its model, and all that they import of the user's own.
 
     Import statements are read rather than followed, so those inside functions count too.
     """
-    return hashes_from([file_of(sys.modules[base.__module__]) for base in cls.__mro__])
+    modules = [sys.modules[base.__module__] for base in cls.__mro__]
+    return hashes_from([*map(file_of, modules), model_file])
 
 
 def hashes_from(files: Sequence[Path | None]) -> dict[str, str]:

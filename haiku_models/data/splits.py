@@ -1,9 +1,13 @@
 """Dividing N rows into training, validation and test parts. No split looks at the target."""
 
+import heapq
+from typing import NamedTuple
+
 import numpy as np
 
 PARTS = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST = range(3)
+NO_PART = -1
 _BLOCK = 10
 
 
@@ -59,3 +63,35 @@ def by_time(times: np.ndarray, fractions: tuple[float, float]) -> np.ndarray:
             size = min(max(round(fraction * len(times)), 1), len(rest))
             parts[(parts == TRAIN) & (times >= rest[-size])] = part
     return parts
+
+
+class Fold(NamedTuple):
+    """One of `folds` in a cross-validation. `validation` is a share of the rows outside it."""
+
+    number: int
+    folds: int
+    validation: float
+    seed: int
+
+    def by_group(self, groups: np.ndarray) -> np.ndarray:
+        """Returns [N] indices into PARTS. Each of the `groups` [N] is tested in one fold."""
+        sizes = np.bincount(groups)
+        order = np.lexsort((np.random.PCG64(self.seed).random_raw(len(sizes)), -sizes))
+        parts, filled = np.full(len(sizes), TEST), [(0, fold) for fold in range(self.folds)]
+        for group in order.tolist():  # The largest first, each to the emptiest fold.
+            rows, fold = filled[0]
+            heapq.heapreplace(filled, (rows + sizes[group], fold))
+            parts[group] = TEST if fold == self.number else TRAIN
+        if len(rest := np.flatnonzero(parts == TRAIN)):
+            parts[rest] = at_random(len(rest), (self.validation, 0), self.seed + self.number)
+        return parts[groups]
+
+    def by_time(self, times: np.ndarray) -> np.ndarray:
+        """Cuts `times` [N] into one period more than there are folds, and tests the one after ours.
+
+        A model sees only what came before, so the first period is never tested.
+        """
+        period = np.searchsorted(np.sort(times), times) * (self.folds + 1) // max(len(times), 1)
+        parts = np.where(period == self.number + 1, TEST, NO_PART)
+        parts[period <= self.number] = by_time(times[period <= self.number], (self.validation, 0))
+        return parts

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from jaxline import experiment as jaxline_experiment
 from ml_collections import ConfigDict
 
 from haiku_models import compat, hosts
-from haiku_models.config import absl_flags, loading, resolve, sources
+from haiku_models.config import absl_flags, loading, own_models, resolve, sources
 from haiku_models.errors import UsageError
 from haiku_models.runs import files, identity
 from haiku_models.runs.folder import RunFolder
@@ -130,7 +130,9 @@ def prepare(
     settings = resolve.short_keys(files.plain(config))
     if experiment is None:
         settings |= files.plain(absl_flags.given_by_user())
-    run_identity = identity.identify(settings, fingerprint, sources.hashes(cls))
+    if model_file := experiment and own_models.file_of(settings.get("model.name")):
+        settings["model.name"] = ":" + settings["model.name"].rpartition(":")[2]  # It may be moved.
+    run_identity = identity.identify(settings, fingerprint, sources.hashes(cls, model_file))
     if not config.checkpoint_dir:
         name = f"{config.recipe}-{identity.short_hash(run_identity)}"
         config.checkpoint_dir = str(Path("runs", name))
@@ -148,6 +150,15 @@ def build(cls: type[Experiment], mode: str, config: ConfigDict, **options: Any) 
             "haiku_models.config.base's functions, or from a recipe."
         )
     return cls(mode, **config.experiment_kwargs, **options)
+
+
+def find_model(folder: RunFolder, stored: Mapping[str, Any]) -> Path | None:
+    """Registers the user's own network, if a stored config names one, and returns its file."""
+    name = resolve.short_keys(stored).get("model.name", "")
+    if not own_models.is_own(name):
+        return None
+    own_models.register(name, found := folder.find_experiment(name))
+    return own_models.file_of(found)
 
 
 def _named_class(config: ConfigDict) -> type:

@@ -1,7 +1,7 @@
 """Predicting from a run folder, which need not be where it was trained or have its data."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -23,9 +23,19 @@ logger = logging.getLogger(__name__)
 
 def predict(run: str, path: str, keep: Sequence[str] = ()) -> Predictions:
     """Returns the predictions of a run's best weights for the input at `path`."""
-    is_pretrained = run.startswith("hub:") or run.lower().endswith(".safetensors")
-    experiment, bests = open_pretrained(run) if is_pretrained else open_run(run)
+    experiment, bests = _open(run)
     return experiment.predict(bests, path, keep)
+
+
+def predict_in_parts(run: str, path: str, keep: Sequence[str] = ()) -> Iterator[Predictions]:
+    """As `predict`, some rows at a time where the experiment can."""
+    experiment, bests = _open(run)
+    return experiment.predict_in_parts(bests, path, keep)
+
+
+def _open(run: str) -> tuple[Experiment, list[Best]]:
+    is_pretrained = run.startswith("hub:") or run.lower().endswith(".safetensors")
+    return open_pretrained(run) if is_pretrained else open_run(run)
 
 
 def sample(run: str, output: str | None = None, seed: int = 0, **text: Any) -> str:
@@ -51,10 +61,16 @@ def open_run(run: str) -> tuple[Experiment, list[Best]]:
     folder = RunFolder(run)
     stored = folder.read_config()
     run_identity = stored.pop("identity")
+    if folder.fold(0).config.exists():
+        raise UsageError(
+            f"{run}: is a cross-validation, with a model for each fold. Give one, such as "
+            f"{folder.fold(0).path}, or train on all rows without data.folds."
+        )
+    model_file = job.find_model(folder, stored)
     cls = loading.load_class(folder.find_experiment(stored["experiment"]))
     if not issubclass(cls, Experiment):
         raise UsageError(f"{run}: {cls.__name__} is a plain jaxline experiment, with no predict.")
-    if edited := identity.edited_sources(run_identity, sources.hashes(cls)):
+    if edited := identity.edited_sources(run_identity, sources.hashes(cls, model_file)):
         logger.warning("%s has changed since this run was trained.", ", ".join(edited))
     best = Series(folder.checkpoints / "best")
     if not best.steps():

@@ -12,6 +12,7 @@ from absl import flags as absl
 
 from haiku_models import backends, compat, console, hosts
 from haiku_models.config import packages
+from haiku_models.data import cache
 from haiku_models.errors import UsageError
 from haiku_models.training import devices
 
@@ -27,6 +28,7 @@ def start(arguments: argparse.Namespace) -> None:
         compat.restore_legacy_names()
     for name in ("jaxline_post_mortem", "jaxline_disable_pmap_jit"):
         absl.FLAGS[name].value = bool(asked.get(name))
+    backends.keep_compilations(cache.folder())
     if asked.get("deterministic"):
         backends.make_deterministic(has_started=compat.jax_has_started())
 

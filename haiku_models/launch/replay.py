@@ -114,6 +114,7 @@ def _open(folder: RunFolder, device_count: int | None) -> tuple[Experiment, int,
     stored = folder.read_config()
     run_identity = stored.pop("identity")
     del stored["format_version"]
+    job.find_model(folder, stored)
     cls = loading.load_class(folder.find_experiment(stored["experiment"]))
     if not issubclass(cls, Experiment):
         raise UsageError(

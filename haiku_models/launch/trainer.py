@@ -69,7 +69,7 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
         nonlocal first_step
         log.cut_back(step)
         if hosts.is_chief() and (experiment is None or experiment.should_run_step(step, config)):
-            for stale in (job.folder.result, job.folder.test_predictions):
+            for stale in (job.folder.result, job.folder.test_predictions, job.folder.illustrations):
                 stale.unlink(missing_ok=True)
         logger.info("%s", _opening(job, step))
         first_step = step

@@ -12,7 +12,7 @@ from haiku_models.errors import UsageError, check_choice
 from haiku_models.nets import cases as small
 from haiku_models.nets.control import ControlMLP, GridNet
 from haiku_models.nets.entries import graphs, images, text
-from haiku_models.nets.entries.entry import CLASSIFICATION, REGRESSION, DataInfo, Entry
+from haiku_models.nets.entries.entry import CLASSIFICATION, OWN, REGRESSION, DataInfo, Entry
 from haiku_models.nets.gln.predictor import GLNClassifier, GLNRegressor
 from haiku_models.nets.mlp import MLP, MLPEnsemble
 
@@ -154,8 +154,18 @@ MODELS = {
 }
 
 
+_ADDED: dict[str, Entry] = {}
+
+
+def add(name: str, own: Entry) -> None:
+    """Lets `entry` find a user's network. It is not listed among the `MODELS`."""
+    _ADDED[name] = own
+
+
 def entry(name: str) -> Entry:
     """Returns the entry called `name`."""
+    if name in _ADDED:
+        return _ADDED[name]
     check_choice("model.name", name, MODELS)
     return MODELS[name]
 
@@ -163,6 +173,8 @@ def entry(name: str) -> Entry:
 def check_fits(name: str, family: str, task: str) -> None:
     """Refuses a model that an experiment for `family` cannot train on `task`."""
     found = entry(name)
+    if found.family == OWN and family != "gln":
+        return
     if found.family != family or task not in found.tasks:
         fitting = [key for key, e in MODELS.items() if e.family == family and task in e.tasks]
         why = f"is not for {task}" if found.family == family else "needs another recipe"

@@ -28,9 +28,17 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.result = self.path / "result.json"
         self.test_predictions = self.path / "test_predictions.csv"
+        self.seed_metrics = self.path / "seeds.jsonl"
+        self.timings = self.path / "timings.jsonl"
+        self.illustrations = self.path / "illustrations.json"
+        self.report = self.path / "report.html"
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
         self.lock = Lock(self.path / ".lock")
+
+    def fold(self, index: int) -> "RunFolder":
+        """The run of one fold, if this is a cross-validation."""
+        return RunFolder(self.path / f"fold-{index}")
 
     def read_config(self) -> dict[str, Any]:
         """Returns config.json, having checked that this release can read the run."""
@@ -75,7 +83,8 @@ class RunFolder:
     def check_identity(self, given: Identity) -> None:
         """Refuses a folder that holds another run, or other files under this run's names."""
         if not self.config.exists():
-            if clashing := [entry.name for entry in self._entries()]:
+            clashing = [entry.name for entry in self._entries() if entry.name[:5] != "fold-"]
+            if clashing:
                 raise UsageError(
                     f"{self.path}: holds {listing(clashing)} but no config.json, so it is not a "
                     "run to resume. Choose another checkpoint_dir, or add --restart."
@@ -118,5 +127,7 @@ class RunFolder:
     def _entries(self) -> list[Path]:
         """The run's files that exist, config.json last: it is what marks a run folder."""
         owned = [self.result, self.test_predictions, self.checkpoints, self.tensorboard]
+        owned += [self.seed_metrics, self.timings, self.illustrations, self.report]
+        owned += [config.parent for config in self.path.glob("fold-*/config.json")]
         owned += [self.metrics, self.preprocessing, self.environment, self.config]
         return [entry for entry in owned if entry.exists()]

@@ -3,7 +3,7 @@
 import json
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,7 @@ class MetricsLog:
     """The metrics of one run. Threads and processes may share it; of hosts, the chief's writes.
 
     A row that is already in the file, by step and names, is not written again. Timings go to
-    TensorBoard alone, so that metrics.jsonl is the same for every repeat of a run.
+    a file of their own, so that metrics.jsonl is the same for every repeat of a run.
 
     Args:
       folder: the run's.
@@ -63,13 +63,12 @@ class MetricsLog:
         if not hosts.is_chief():
             return
         with self._lock:
-            rows = [
-                row
-                for row in read_rows(self._folder.metrics)
-                if row["step"] <= step and not any(name.startswith("test/") for name in row)
-            ]
-            with files.replacing(self._folder.metrics) as file:
-                file.writelines(json.dumps(row) + "\n" for row in rows)
+            beside = (self._folder.seed_metrics, self._folder.timings)
+            for path in (self._folder.metrics, *filter(Path.exists, beside)):
+                rows = [row for row in read_rows(path) if row["step"] <= step]
+                rows = [row for row in rows if not any(name.startswith("test/") for name in row)]
+                with files.replacing(path) as file:
+                    file.writelines(json.dumps(row) + "\n" for row in rows)
             self._size = -1
             self._events.purge_from = step * self._unit_size + 1 if step else None
 
@@ -84,8 +83,15 @@ class MetricsLog:
             try:
                 if len(row) > 1 and hosts.is_chief() and self._append(row):
                     self._events.add_scalars(int(step) * self._unit_size, numbers)
+                    if _TIMING in numbers:
+                        _note(self._folder.timings, {"step": int(step), _TIMING: numbers[_TIMING]})
             except OSError as error:  # jaxline's logging thread would swallow it.
                 self._error = error
+
+    def write_seeds(self, step: int, metrics: Mapping[str, Sequence[float]]) -> None:
+        """Appends each seed's own values to seeds.jsonl. A step's last row counts."""
+        if hosts.is_chief():
+            _note(self._folder.seed_metrics, {"step": step, **metrics})
 
     def write_images(self, step: int, images: Mapping[str, np.ndarray]) -> None:
         """Writes images, [H, W], [H, W, C] or [B, H, W, C], to TensorBoard."""
@@ -139,6 +145,10 @@ class Writer:
     def write_scalars(self, global_step: Any, scalars: Mapping[str, Any]) -> None:
         self._log.write(compat.host_step(global_step), self._named(scalars))
 
+    def write_seeds(self, global_step: int, metrics: Mapping[str, Sequence[float]]) -> None:
+        """Not jaxline's: a value for each seed, where `write_scalars` has their mean."""
+        self._log.write_seeds(global_step, self._named(metrics))
+
     def write_images(self, global_step: Any, images: Mapping[str, np.ndarray]) -> None:
         self._log.write_images(compat.host_step(global_step), self._named(images))
 
@@ -147,6 +157,11 @@ class Writer:
             name if name.startswith(_SECTIONS) else f"{self._section}/{name}": value
             for name, value in values.items()
         }
+
+
+def _note(path: Path, row: Mapping[str, Any]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(files.plain(row)) + "\n")
 
 
 def _number(value: Any) -> float:

@@ -15,6 +15,7 @@ from haiku_models.runs import files
 Predictions = Mapping[str, Sequence[Any]]
 """Columns of equal length, by name. None or NaN is an empty cell."""
 
+MISTAKES_SHOWN = 12
 _FORMULA = re.compile(r"[\t\r]|\s*[=@]|\s*[+-](?![0-9.,]*(?:[eE][+-]?[0-9]+)?%?\s*$)")
 
 
@@ -42,11 +43,17 @@ def destination(output: str | None, source: str) -> Iterator[TextIO]:
         raise UsageError(f"--output: cannot write {output}: {error.strerror}.") from error
 
 
-def write_csv(file: TextIO, predictions: Predictions) -> None:
+def write_csv(file: TextIO, predictions: Predictions, *, header: bool = True) -> None:
     """Writes a header and the rows. Text that a spreadsheet would run gets an apostrophe first."""
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(map(_cell, predictions))
+    if header:
+        writer.writerow(map(_cell, predictions))
     writer.writerows(zip(*(map(_cell, column) for column in predictions.values()), strict=True))
+
+
+def unguarded(cell: str) -> str:
+    """A cell's text without the apostrophe that `write_csv` may have put first."""
+    return cell[1:] if cell[:1] == "'" and _FORMULA.match(cell, 1) else cell
 
 
 def _cell(value: Any) -> Any:

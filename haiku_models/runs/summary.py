@@ -1,6 +1,7 @@
 """The few lines with which a run ends."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,34 +14,67 @@ def summarise(result: Mapping[str, Any] | None, folder: Path) -> str:
     """Sets out a run's result.json: its test metrics beside the baselines', and where it is."""
     if result is None:
         return f"Run folder: {folder}"
-    metrics = result["metrics"]
+    return "\n".join(
+        [f"{opening(result)}:", "", *aligned(table(result)), "", f"Run folder: {folder}"]
+    )
+
+
+def opening(result: Mapping[str, Any]) -> str:
+    """Says how long a run trained, and what its figures are of."""
+    ending = "Stopped early after" if result["stopped_early"] else "Trained for"
+    which = f"Validation chose the weights of step {result['step']:,}"
+    for several in {"seeds", "folds"} & {*result}:
+        which = f"Means over {len(result[several])} {several}"
+        which += ", with 95% intervals" * ("intervals" in result)
+    return f"{ending} {result['last_step']:,} steps. {which}"
+
+
+def table(result: Mapping[str, Any]) -> list[list[str]]:
+    """A header, and a row for each metric with the model's value and each baseline's."""
+    metrics, baselines = result["metrics"], result.get("baselines", {})
     part = "test" if any(name.startswith("test/") for name in metrics) else "validation"
-    columns = {"model": metrics, **result.get("baselines", {})}
     names = [name for name in metrics if name.startswith(f"{part}/")]
     hidden = ("count",) if f"{part}/perplexity" in metrics else _NOT_SHOWN
     names = [n for n in names if not n.startswith(hidden, len(part) + 1)] or names
     count = metrics.get(f"{part}/count")
     unit = next((unit for name, unit in _UNITS.items() if f"{part}/{name}" in metrics), "rows")
-    rows = [[part if count is None else f"{part} ({count:,.0f} {unit})", *columns]]
-    rows += [
-        [name.removeprefix(f"{part}/"), *(_number(column.get(name)) for column in columns.values())]
-        for name in names[:_MOST_LINES]
-    ]
+    rows = [[part if count is None else f"{part} ({count:,.0f} {unit})", "model", *baselines]]
+    for name in names[:_MOST_LINES]:
+        own = with_interval(metrics[name], *result.get("intervals", {}).get(name, (None, None)))
+        others = (number(baseline.get(name)) for baseline in baselines.values())
+        rows.append([name.removeprefix(f"{part}/"), own, *others])
+    return rows
+
+
+def aligned(rows: Sequence[Sequence[str]], left: int = 1) -> list[str]:
+    """Lines of a table, whose first `left` columns are flush left."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = [
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    return [
+        "  ".join(
+            cell.ljust(width) if index < left else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
     ]
-    ending = "Stopped early after" if result["stopped_early"] else "Trained for"
-    which = (
-        f"Means over {len(result['seeds'])} seeds, each with the weights that validation chose"
-        if "seeds" in result
-        else f"Validation chose the weights of step {result['step']:,}"
-    )
-    head = f"{ending} {result['last_step']:,} steps. {which}:"
-    return "\n".join([head, "", *table, "", f"Run folder: {folder}"])
 
 
-def _number(value: float | None) -> str:
+def is_higher_better(metric: str) -> bool:
+    """Goes by the metric's name, with or without its section."""
+    return metric.rpartition("/")[2].startswith(("accuracy", "roc_auc", "return"))
+
+
+def with_interval(value: float | None, lower: float | None, upper: float | None) -> str:
+    """A value with its interval, if it has one: as ± where that is even on both sides."""
+    if value is None or lower is None or upper is None or not math.isfinite(upper - lower):
+        return number(value)
+    if math.isclose(value - lower, upper - value, rel_tol=1e-6):
+        return f"{number(value)} ± {number(upper - value, 2)}"
+    return f"{number(value)} ({number(lower)} to {number(upper)})"
+
+
+def number(value: float | None, digits: int = 4) -> str:
+    """A metric, to a few digits."""
     if value is None:
         return "-"
-    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:#.4g}"
+    is_large = 10 ** (digits - 1) <= abs(value) < 1e12
+    return f"{value:,.0f}" if is_large else f"{value:#.{digits}g}"

@@ -22,7 +22,9 @@ from haiku_models.data.tables.targets import ClassTarget
 from haiku_models.errors import UsageError, check_choice, listing, require
 from haiku_models.rl import linear_bandits
 from haiku_models.runs.predictions import Predictions
+from haiku_models.tasks import portable
 from haiku_models.tasks.rows import Rows
+from haiku_models.training.definition import Exportable
 from haiku_models.training.experiment import Experiment
 from haiku_models.training.selection import Best
 from haiku_models.training.state import AXIS, Context, Metrics, PyTree, State, Weights
@@ -203,6 +205,24 @@ class BanditExperiment(Experiment):
         chosen = [self.payoffs.actions[action] for action in estimates.argmax(axis=1)]
         answers = {"prediction": chosen, "reward": estimates.max(axis=1).round(6).tolist()}
         return rows.answer(answers)
+
+    def input_columns(self) -> Sequence[Sequence[str]]:
+        return [bandits.WHEEL_COLUMNS] if self._is_wheel else self._encoder.layouts
+
+    def exportable(self, bests: Sequence[Best]) -> Exportable | None:
+        if self._is_wheel:  # It is a benchmark, with nothing to deploy.
+            return None
+
+        def function(raw: jax.Array) -> dict[str, jax.Array]:
+            inputs = portable.encode(self._encoder, raw)
+            rewards = jnp.mean(
+                jnp.stack([self.estimates(b.weights, inputs) for b in bests]), axis=0
+            )
+            return {"prediction": rewards.argmax(axis=1), "rewards": rewards}
+
+        about = {"columns": portable.columns(self._encoder), "actions": self.payoffs.actions}
+        example = np.zeros((1, len(self._encoder.features)), self.precision.dtype)
+        return Exportable(function, (example,), about)
 
     def _held_out(self, weights: Weights, part: str) -> dict[str, float]:
         """The regret of a choice without exploring, on contexts that were never played."""

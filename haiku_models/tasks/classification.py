@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from haiku_models.data.tables.targets import ClassTarget
-from haiku_models.runs.predictions import Predictions
+from haiku_models.runs.predictions import MISTAKES_SHOWN, Predictions
 
 _LEAST_PROBABILITY = 1e-7  # It is what a class that training never saw is taken to get.
 
@@ -70,6 +70,12 @@ class Classification:
 def log_loss(given: np.ndarray) -> float:
     """The mean negative log of the probabilities [N] that the true classes were `given`."""
     return float(-np.log(np.maximum(given, _LEAST_PROBABILITY)).mean())
+
+
+def worst_mistakes(choices: np.ndarray, confidences: np.ndarray, truth: np.ndarray) -> list[int]:
+    """The rows that a report may show: of those [N] that are wrong, the surest."""
+    wrong = np.flatnonzero(choices != truth)
+    return wrong[np.argsort(-confidences[wrong], kind="stable")[: 2 * MISTAKES_SHOWN]].tolist()
 
 
 def roc_auc(scores: np.ndarray, positive: np.ndarray) -> float:

@@ -29,7 +29,7 @@ from haiku_models.runs import files
 from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks import observations
 from haiku_models.training import optimizers
-from haiku_models.training.definition import SampleRequest
+from haiku_models.training.definition import Exportable, SampleRequest
 from haiku_models.training.experiment import Experiment
 from haiku_models.training.selection import Best
 from haiku_models.training.state import Context, Metrics, PyTree, State, Weights
@@ -210,6 +210,19 @@ class ControlExperiment(Experiment):
             rows, observation = observations.read(path, self.agent.observation_space, keep)
         chosen = self.map_examples(self.actions, _best_seed(bests), observation)
         return rows.answer(observations.action_columns(chosen))
+
+    def input_columns(self) -> Sequence[Sequence[str]]:
+        return [observations.column_names(self.agent.observation_space)]
+
+    def exportable(self, bests: Sequence[Best]) -> Exportable:
+        self.require_stored_preprocessing()
+        weights, space = _best_seed(bests), self.agent.observation_space
+        names = ["/".join(map(str, ("observation", *path))) for path, _ in spaces.parts(space)]
+        return Exportable(
+            lambda *parts: {"prediction": self.actions(weights, list(parts))},
+            tuple(spaces.blank(space, 1)),
+            {"arguments": names},
+        )
 
     def sample(self, bests: Sequence[Best], request: SampleRequest) -> str:
         self.require_stored_preprocessing()

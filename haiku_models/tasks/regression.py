@@ -12,9 +12,9 @@ from haiku_models.data.tables.targets import NumberTargets
 from haiku_models.runs.predictions import Predictions
 
 COVERAGE = 0.9
-_Z = 1.6448536269514722  # A normal holds COVERAGE within this many standard deviations.
+Z = 1.6448536269514722  # A normal holds COVERAGE within this many standard deviations.
 _LEAST_SCALE = 1e-9  # A perfect fit would otherwise give a density of infinity.
-_NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
+NODES, NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
 
 
 class Gaussians(NamedTuple):
@@ -41,14 +41,14 @@ class Regression:
         rank 0.9 (N + 1), which a new error stays below with probability 0.9.
         """
         errors = np.abs(self._target.encode(truth) - predicted.mean) / np.sqrt(predicted.variance)
-        scales = np.quantile(errors, COVERAGE, axis=0, method="weibull") / _Z
+        scales = np.quantile(errors, COVERAGE, axis=0, method="weibull") / Z
         fitted = self._named("interval_scale", np.maximum(scales, _LEAST_SCALE))
         return self.score(self.calibrate(predicted, fitted), truth) | fitted
 
     def calibrate(self, predicted: Gaussians, validation: Mapping[str, float]) -> Gaussians:
         """Widens or narrows predictions by the scale that `validate` found."""
         scales = np.array([validation[f"interval_scale{suffix}"] for suffix in self._suffixes])
-        return Gaussians(predicted.mean, predicted.variance * scales**2)
+        return Gaussians(predicted.mean, predicted.variance * scales[None] ** 2)
 
     def score(self, predicted: Gaussians, truth: np.ndarray) -> dict[str, float]:
         """Returns the metrics of calibrated predictions of `truth` [N, T]."""
@@ -119,15 +119,15 @@ class Regression:
         return {name + suffix: float(v) for suffix, v in zip(self._suffixes, values, strict=True)}
 
     def _interval(self, predicted: Gaussians) -> tuple[np.ndarray, np.ndarray]:
-        reach = _Z * np.sqrt(predicted.variance)
+        reach = Z * np.sqrt(predicted.variance)
         return self._target.decode(predicted.mean - reach), self._target.decode(
             predicted.mean + reach
         )
 
     def _std(self, predicted: Gaussians) -> np.ndarray:
         """The standard deviation in the target's units, by Gauss-Hermite quadrature."""
-        points = predicted.mean[None] + _NODES[:, None, None] * np.sqrt(predicted.variance)[None]
+        points = predicted.mean[None] + NODES[:, None, None] * np.sqrt(predicted.variance)[None]
         values = self._target.decode(points)
         with np.errstate(over="ignore", invalid="ignore"):
-            deviations = values - np.average(values, axis=0, weights=_NODE_WEIGHTS)
-            return np.sqrt(np.average(deviations**2, axis=0, weights=_NODE_WEIGHTS))
+            deviations = values - np.average(values, axis=0, weights=NODE_WEIGHTS)
+            return np.sqrt(np.average(deviations**2, axis=0, weights=NODE_WEIGHTS))

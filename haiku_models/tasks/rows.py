@@ -1,11 +1,11 @@
 """`predict` on a table: reading its rows, and answering each, whatever became of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from haiku_models.data.tables import numeric
+from haiku_models.data.tables import files, numeric
 from haiku_models.data.tables.encoder import TableEncoder
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import Table
@@ -33,14 +33,27 @@ class Rows(NamedTuple):
         return cls(table, kept, inputs.values, inputs.unreadable, inputs.notes)
 
     @classmethod
+    def in_parts(
+        cls, path: str, keep: Sequence[str], encoder: TableEncoder, spec: TableSpec, dtype: Any
+    ) -> Iterator[Self]:
+        """As `encoded`, some rows at a time. What one part shows of its conventions holds on."""
+        options = spec.options_for_new_rows
+        for table in files.read_in_parts(path, encoder.with_own_header(options)):
+            kept = table.columns_named("--keep", keep)
+            columns = encoder.open(table, options, with_target=False)
+            inputs = encoder.encode(columns, dtype)
+            yield cls(table, kept, inputs.values, inputs.unreadable, inputs.notes)
+            encoder = encoder.having_seen(columns.conventions)
+
+    @classmethod
     def of_numbers(cls, path: str, keep: Sequence[str], names: Sequence[str]) -> Self:
         """Reads columns of plain numbers."""
         return cls(*numeric.read(path, names, keep), notes={})
 
-    def answer(self, columns: Predictions) -> Predictions:
+    def answer(self, columns: Predictions, first_id: int = 0) -> Predictions:
         """Adds ids, notes and the kept columns, and empties the rows that were unreadable."""
         numbers = range(len(self.table))
-        output: dict[str, list[Any]] = {"id": list(numbers)}
+        output: dict[str, list[Any]] = {"id": [first_id + row for row in numbers]}
         for name, values in columns.items():
             output[name] = [None if row in self.unreadable else v for row, v in enumerate(values)]
         reasons = {**self.notes, **self.unreadable}

@@ -5,7 +5,7 @@ Axes: B batch, N rows, D encoded inputs, T targets, K classes.
 
 import abc
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import haiku as hk
@@ -18,9 +18,11 @@ from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.targets import ClassTarget, Scaling
 from haiku_models.nets import registry
 from haiku_models.runs.predictions import Predictions
+from haiku_models.tasks import portable
 from haiku_models.tasks.classification import Classification
 from haiku_models.tasks.regression import Regression
 from haiku_models.tasks.rows import Rows
+from haiku_models.training.definition import Exportable
 from haiku_models.training.experiment import Experiment, mean_metrics
 from haiku_models.training.selection import Best
 from haiku_models.training.state import PyTree, Weights
@@ -108,6 +110,41 @@ class TableExperiment(Experiment):
         self.require_stored_preprocessing()
         rows = Rows.encoded(path, keep, self.encoder, self.spec, self.precision.dtype)
         return rows.answer(self._task.columns(self._pooled(bests, rows.values)))
+
+    def predict_in_parts(
+        self, bests: Sequence[Best], path: str, keep: Sequence[str]
+    ) -> Iterator[Predictions]:
+        if type(self).predict is not TableExperiment.predict:  # A subclass has its own.
+            yield self.predict(bests, path, keep)
+            return
+        self.require_stored_preprocessing()
+        done = 0
+        for rows in Rows.in_parts(path, keep, self.encoder, self.spec, self.precision.dtype):
+            yield rows.answer(self._task.columns(self._pooled(bests, rows.values)), first_id=done)
+            done += len(rows.table)
+
+    def input_columns(self) -> Sequence[Sequence[str]]:
+        return self.encoder.layouts
+
+    def exportable(self, bests: Sequence[Best]) -> Exportable:
+        self.require_stored_preprocessing()
+        encoder, target = self.encoder, self.encoder.target
+
+        def function(raw: jax.Array) -> dict[str, jax.Array]:
+            inputs = portable.encode(encoder, raw)
+            each = [self.distribution(best.weights, inputs) for best in bests]
+            each = [
+                self._task.calibrate(own, b.metrics) for own, b in zip(each, bests, strict=True)
+            ]
+            pooled = jax.tree.map(lambda *seeds: sum(seeds) / len(seeds), *each)
+            if isinstance(target, ClassTarget):
+                return portable.classes(pooled)
+            return portable.numbers(target, *pooled)
+
+        about: dict[str, Any] = {"columns": portable.columns(encoder), "targets": target.names}
+        about |= {"classes": target.classes} if isinstance(target, ClassTarget) else {}
+        example = np.zeros((1, len(encoder.features)), self.precision.dtype)
+        return Exportable(function, (example,), about)
 
     @functools.cached_property
     def _fitted(self) -> dict[str, Any]:

@@ -4,8 +4,8 @@ import abc
 import functools
 import hashlib
 import types
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -37,8 +37,25 @@ class SampleRequest(NamedTuple):
     text: Mapping[str, Any] = types.MappingProxyType({})
 
 
+class Exportable(NamedTuple):
+    """A model for `haiku-models export`.
+
+    Attributes:
+      function: a pure function of arrays [B, ...] that treats each row by itself.
+      inputs: examples of its arguments.
+      about: JSON that tells a user what they mean.
+    """
+
+    function: Callable[..., PyTree]
+    inputs: tuple[PyTree, ...]
+    about: Mapping[str, Any] = types.MappingProxyType({})
+
+
 class Definition(abc.ABC):
     """The methods that an experiment fills in: two pure functions, its data and its evaluation."""
+
+    TAKES_TEXTS: ClassVar[bool] = False
+    """Whether strings that are given to a predictor in Python are inputs, and not paths."""
 
     # How it learns.
 
@@ -142,6 +159,24 @@ class Definition(abc.ABC):
     def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
         """Returns predictions for a user's input, with its columns `keep` copied through."""
         raise UsageError(f"{type(self).__name__} does not define predict.")
+
+    def predict_in_parts(
+        self, bests: Sequence[Best], path: str, keep: Sequence[str]
+    ) -> Iterator[Predictions]:
+        """Yields `predict`'s rows some at a time, for an input that need not fit in memory."""
+        yield self.predict(bests, path, keep)
+
+    def input_columns(self) -> Sequence[Sequence[str]]:
+        """If `predict` reads tables, the columns that an array may stand for: the usual first."""
+        return ()
+
+    def exportable(self, bests: Sequence[Best]) -> Exportable | None:
+        """Returns the model with its weights, if its inputs have a fixed shape."""
+        return None
+
+    def illustrations(self, bests: Sequence[Best]) -> Mapping[str, Any] | None:
+        """Returns JSON for the report: "samples" of text, or by id some "texts" or "images"."""
+        return None
 
     def sample(self, bests: Sequence[Best], request: SampleRequest) -> str:
         """Generates something with the model, and returns the text to print."""

@@ -212,7 +212,7 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
             snapshot: trees.Nested = {"program": self.program.snapshot(), "horizon": self.horizon}
         best, snapshot["validated_step"] = self.selection.best, self.selection.step
         if self.is_amid_a_step:
-            snapshot["unlogged"] = json.dumps(self._unlogged, default=float)
+            snapshot["unlogged"] = json.dumps(self._unlogged)
         return snapshot | ({"best": selection.to_nested(best)} if best else {})
 
     def restore_from_snapshot(self, snapshot_state: Mapping[str, Any]) -> None:
@@ -286,20 +286,23 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
                 names = [name for name, values in metrics.items() if not np.isfinite(values[index])]
                 step, symptom = int(first_bad_steps[index]) + 1, ", ".join(names) or "a metric"
                 raise DivergedError(step, self.seeds[index], symptom)
-        self._unlogged = {f"train/{k}": values[running].mean() for k, values in metrics.items()}
+        self._unlogged = {f"train/{name}": values.tolist() for name, values in metrics.items()}
 
     def _validated(self, step: int, writer: Any) -> dict[str, Any]:
         """Validates if that is due, and returns the step's training metrics."""
+        running, each = self.selection.running(len(self.seeds)), self._unlogged or {}
         if step % self.validation_interval == 0:
-            running = self.selection.running(len(self.seeds))
             with self.while_validating():
                 candidates = self.candidates(step)
             self.selection.best, self.selection.step = self.selection.after(candidates), step
+            seen = [candidate.metrics for candidate in candidates]
             if writer is not None:
-                seen = [candidates[index].metrics for index in running]
-                writer.write_scalars(step, mean_metrics("validation", seen))
-        scalars, self._unlogged = self._unlogged or {}, None
-        return scalars
+                writer.write_scalars(step, mean_metrics("validation", [seen[i] for i in running]))
+            if len(seen) > 1 and hasattr(writer, "write_seeds"):
+                own = {f"validation/{name}": [m[name] for m in seen] for name in seen[0]}
+                writer.write_seeds(step, each | own)
+        self._unlogged, dtype = None, self.precision.dtype
+        return {name: np.array(values, dtype)[running].mean() for name, values in each.items()}
 
 
 def mean_metrics(part: str, seeds: Sequence[Mapping[str, float]]) -> dict[str, float]:

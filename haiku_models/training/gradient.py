@@ -5,6 +5,7 @@ Axes: B rows of a batch on one device.
 
 import abc
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import haiku as hk
@@ -17,7 +18,9 @@ import optax
 from haiku_models.errors import UsageError, require
 from haiku_models.nets import dropout, norms
 from haiku_models.training import averaging, optimizers, schedule
+from haiku_models.training.definition import Exportable
 from haiku_models.training.experiment import Experiment
+from haiku_models.training.selection import Best
 from haiku_models.training.state import AXIS, Context, Metrics, PyTree, State, Weights
 
 _FIRST_LOSS_SCALE = 2.0**15
@@ -86,6 +89,11 @@ class GradientExperiment(Experiment):
     def outputs_and_state(self, weights: Weights, inputs: PyTree) -> tuple[PyTree, PyTree]:
         """As `outputs`, with the Haiku state that the call leaves."""
         return self._apply(weights, jax.random.key(0), inputs, is_training=False)
+
+    def exportable(self, bests: Sequence[Best]) -> Exportable | None:
+        """By default, `outputs` of the seed that validated best."""
+        weights = self.selection.best_seed(bests).weights
+        return Exportable(functools.partial(self.outputs, weights), (self.example_inputs(),))
 
     def check_config(self) -> None:
         super().check_config()

@@ -3,6 +3,7 @@
 import functools
 from typing import Any, NamedTuple
 
+from haiku_models.runs import intervals
 from haiku_models.training.experiment import Experiment, mean_metrics
 from haiku_models.training.selection import Best
 from haiku_models.training.state import Weights
@@ -41,7 +42,7 @@ def conclude(experiment: Experiment, last_step: int) -> Outcome:
         validation = mean_metrics("validation", [best.metrics for best in bests[seeds]])
         return mean_metrics("test", tests[seeds]) | validation
 
-    result = {
+    result: dict[str, Any] = {
         "step": max(best.step for best in bests),
         "metrics": metrics(slice(None)),
         "last_step": last_step,
@@ -53,4 +54,5 @@ def conclude(experiment: Experiment, last_step: int) -> Outcome:
             {"seed": seed, "step": best.step, "metrics": metrics(slice(index, index + 1))}
             for index, (seed, best) in enumerate(zip(experiment.seeds, bests, strict=True))
         ]
+        result["intervals"] = intervals.of_metrics([seed["metrics"] for seed in result["seeds"]])
     return Outcome(bests, result, rows)

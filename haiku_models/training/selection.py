@@ -11,11 +11,10 @@ from typing import NamedTuple
 
 from haiku_models.errors import UsageError, suggestion
 from haiku_models.runs import trees
+from haiku_models.runs.summary import is_higher_better
 from haiku_models.training.state import Weights
 
 logger = logging.getLogger(__name__)
-
-_HIGHER_IS_BETTER = ("accuracy", "roc_auc", "return")
 
 
 class Best(NamedTuple):
@@ -47,7 +46,7 @@ class Selection:
         self._ties_go_to_later = ties_go_to_later
         self._metric = (metric or "").removeprefix("validation/")
         if higher_is_better is None:
-            higher_is_better = self._metric.startswith(_HIGHER_IS_BETTER)
+            higher_is_better = is_higher_better(self._metric)
         self._sign = 1 if higher_is_better else -1
         self._patience = math.inf if patience is None else patience
         self.best: list[Best] = []
@@ -91,6 +90,10 @@ class Selection:
                 tied = self._ties_go_to_later and self._score(new) == self._score(old)
                 chosen.append((new if tied else old)._replace(stale=old.stale + 1))
         return chosen
+
+    def best_seed(self, bests: Sequence[Best]) -> Best:
+        """The seed that validated best, or with no metric the first."""
+        return max(bests, key=self._score) if self._metric else bests[0]
 
     def _score(self, best: Best) -> float:
         score = self._sign * best.metrics[self._metric]

@@ -42,7 +42,7 @@ def test_flags_in_each_form_with_and_without_the_prefix():
 OPTIONAL = {
     **dict.fromkeys(("training_steps", "validation_interval", "early_stopping_patience"), 7),
     **dict.fromkeys(("optimizer.warmup_steps", "optimizer.decay_steps"), 7),
-    **dict.fromkeys(("profile_start", "profile_steps"), 7),
+    **dict.fromkeys(("profile_start", "profile_steps", "data.folds", "data.fold"), 7),
     **dict.fromkeys(("epochs", "ema_decay"), 0.5),
     **dict.fromkeys(("best_model_eval_metric_higher_is_better", "data.header"), False),
     **dict.fromkeys(("checkpoint_dir", "data.validation_path", "data.test_path"), "007"),

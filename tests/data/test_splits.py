@@ -34,3 +34,21 @@ def test_by_time_the_parts_follow_one_another(times):
     assert (np.diff(parts[times.argsort()]) >= 0).all()
     assert all(len(set(parts[times == time])) == 1 for time in times)
     assert np.sum(parts == splits.TEST) >= round(0.1 * len(times))
+
+
+def test_folds_test_each_group_once_and_are_balanced():
+    groups = np.repeat(np.arange(60), np.arange(60) % 7 + 1)
+    parts = np.array([splits.Fold(k, 5, 0.2, seed=0).by_group(groups) for k in range(5)])
+    assert ((parts == splits.TEST).sum(axis=0) == 1).all()
+    assert np.ptp((parts == splits.TEST).sum(axis=1)) <= 1
+    assert all(len({*zip(groups, own, strict=True)}) == 60 and len({*own}) == 3 for own in parts)
+
+
+def test_folds_by_time_never_train_on_the_future():
+    times = np.random.default_rng(0).integers(0, 50, 400)
+    parts = np.array([splits.Fold(k, 3, 0.2, seed=0).by_time(times) for k in range(3)])
+    for own in parts:
+        train, validation, test = (times[own == part] for part in range(3))
+        assert train.max() < validation.min() <= validation.max() < test.min()
+    assert (parts == splits.TEST).sum(axis=1) == pytest.approx([100] * 3, abs=15)
+    assert (parts == splits.TEST).sum(axis=0).max() == 1

@@ -146,10 +146,10 @@ def _assign_parts(
     readable, fractions = graphs.errors == "", spec.table.fractions
     groups = pd.factorize(graphs.groups[readable])[0]
     assigned = np.full(len(graphs), -1)
-    if spec.split == "scaffold":
+    if spec.split == "scaffold" and not spec.folds:
         assigned[readable] = splits.largest_groups_first(groups, fractions)
-    elif spec.split == "composition":
-        assigned[readable] = splits.by_group(groups, fractions, spec.split_seed)
+    elif spec.split in ("scaffold", "composition"):
+        assigned[readable] = tables.assign_groups(groups, spec.table)
     else:
         assigned[readable] = tables.assign_parts(columns, spec.table)[readable]
     if spec.train_size is not None:

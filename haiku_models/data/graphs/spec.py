@@ -41,6 +41,9 @@ class GraphSpec:
     skip_corrupt: bool = False
     workers: int | None = None
 
+    folds: int | None = None
+    fold: int | None = None
+
     def __post_init__(self) -> None:
         _ = self.table
         size, workers = self.train_size, self.workers

@@ -25,7 +25,6 @@ from haiku_models.errors import UsageError, counted, listing
 
 logger = logging.getLogger(__name__)
 
-_NO_PART = -1
 _COLUMNS_SHOWN = 40
 
 
@@ -116,27 +115,34 @@ def _load_part(path: str, spec: TableSpec, encoder: TableEncoder, dtype: Any) ->
 
 def assign_parts(columns: Columns, spec: TableSpec) -> np.ndarray:
     """Returns each row's index into `splits.PARTS`."""
-    table = columns.table
+    table, fold = columns.table, spec.folding
     if groups := table.columns_named("data.group", items(spec.group)):
         keys = pd.DataFrame({name: columns.text(name).map(vocabulary.fold) for name in groups})
         known = (keys != "").all(axis=1).to_numpy()
         codes = keys[known].groupby(groups, sort=False).ngroup().to_numpy()
-        parts = splits.by_group(codes, spec.fractions, spec.split_seed) if known.any() else codes
+        parts = assign_groups(codes, spec) if known.any() else codes
     elif time := table.columns_named("data.time", items(spec.time)):
         times = _read_times(columns, time)
         known = ~np.isnan(times)
-        parts = splits.by_time(times[known], spec.fractions)
+        parts = fold.by_time(times[known]) if fold else splits.by_time(times[known], spec.fractions)
     else:
-        return splits.at_random(len(table), spec.fractions, spec.split_seed)
+        return assign_groups(np.arange(len(table)), spec)
     if len(dropped := np.flatnonzero(~known)):
         logger.warning(
             "%s: dropped %s with no %s to split by: %s.",
             *(table.source, counted(len(dropped), "row"), "group" if groups else "time"),
             table.locate(dropped),
         )
-    assigned = np.full(len(table), _NO_PART)
+    assigned = np.full(len(table), splits.NO_PART)
     assigned[known] = parts
     return assigned
+
+
+def assign_groups(groups: np.ndarray, spec: TableSpec) -> np.ndarray:
+    """As `assign_parts`, for `groups` [N] that are numbered in order of first appearance."""
+    if spec.folding:
+        return spec.folding.by_group(groups)
+    return splits.by_group(groups, spec.fractions, spec.split_seed)
 
 
 def _read_times(columns: Columns, names: list[str]) -> np.ndarray:
@@ -160,7 +166,7 @@ def check_part(spec: TableSpec, part: str, rows: np.ndarray, table: Table) -> No
         raise UsageError(
             f"{table.source}: the {part} part gets {counted(len(rows), 'usable row')} of "
             f"{len(table):,}. Give more {units}, or change data.validation_fraction and "
-            "data.test_fraction."
+            f"data.{'folds' if spec.folds else 'test_fraction'}."
         )
 
 

@@ -6,6 +6,7 @@ import itertools
 import logging
 import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -27,11 +28,24 @@ _LONGEST_FILE_IN_A_CELL = 2**26
 
 def read(source: str, content: bytes, options: ReadOptions) -> Table:
     """Reads a text file's unpacked bytes."""
-    if (encoding := decoding.find_encoding(source, content, options.encoding, whole=True)) is None:
+    (table,) = _tables(source, io.BytesIO(content), content, options, in_parts=False)
+    return table
+
+
+def read_in_parts(source: str, stream: Any, start: bytes, options: ReadOptions) -> Iterator[Table]:
+    """As `read`, some rows at a time. The encoding is told from the `start` of the stream."""
+    return _tables(source, stream, start, options, in_parts=True)
+
+
+def _tables(
+    source: str, stream: Any, start: bytes, options: ReadOptions, *, in_parts: bool
+) -> Iterator[Table]:
+    encoding = decoding.find_encoding(source, start, options.encoding, whole=not in_parts)
+    if encoding is None:
         raise UsageError(
             f"{source}: holds binary data, not a table. Save it as CSV, TSV, Parquet or .npz."
         )
-    lines = _lines(source, content, encoding, options.skip_rows)
+    lines = _lines(source, stream, encoding, options.skip_rows)
     sample = list(itertools.islice(lines, layout.SAMPLE_LINES))
     declared = re.fullmatch(r'"?sep=(.)"?\s*', sample[0]) if sample else None
     if declared:  # Excel's way of saying the delimiter.
@@ -50,7 +64,7 @@ def read(source: str, content: bytes, options: ReadOptions) -> Table:
             rows = list(rows)
             rows = rows if _quotes_are_whole(rows) else map(_quoted_cells, rows)
         records = layout.split_records(rows, delimiter)
-        return _assemble(source, records, delimiter, options)
+        yield from _assemble(source, records, delimiter, options, in_parts)
     except csv.Error as error:
         raise UsageError(
             f"{source}: a cell is longer than {csv.field_size_limit():,} characters. "
@@ -83,10 +97,10 @@ def _given_delimiter(given: str | None) -> str | None:
     return delimiter
 
 
-def _lines(source: str, content: bytes, encoding: str, skip_rows: int) -> Iterator[str]:
+def _lines(source: str, content: Any, encoding: str, skip_rows: int) -> Iterator[str]:
     """Yields each line. Those to skip, and Markdown fences, come blank: the numbering holds."""
     with decoding.decoded_as(source, encoding):
-        stream = io.TextIOWrapper(io.BytesIO(content), encoding=encoding)
+        stream = io.TextIOWrapper(content, encoding=encoding)
         for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_CHARACTERS), ""), 1):
             if len(line) >= MAX_LINE_CHARACTERS:
                 raise UsageError(
@@ -97,8 +111,8 @@ def _lines(source: str, content: bytes, encoding: str, skip_rows: int) -> Iterat
 
 
 def _assemble(
-    source: str, records: Iterator[Record], delimiter: str, options: ReadOptions
-) -> Table:
+    source: str, records: Iterator[Record], delimiter: str, options: ReadOptions, in_parts: bool
+) -> Iterator[Table]:
     records, ahead = itertools.tee(records)
     first = list(
         itertools.islice(itertools.filterfalse(Record.is_empty, ahead), layout.SAMPLE_LINES)
@@ -119,8 +133,22 @@ def _assemble(
     rows = _data_rows(below, header, len(names), options.keep_rows, skipped)
     broken: dict[int, str] = {}
     lines: list[int] = []
-    chunks = []
-    while chunk := list(itertools.islice(rows, _CELLS_A_CHUNK // len(names) + 1)):
+    chunks: list[pd.DataFrame] = []
+
+    def table_of(frame: pd.DataFrame, its_lines: list[int]) -> Table:
+        table = Table(source, frame, bool(header), np.array(its_lines), delimiter, dict(broken))
+        if not options.prose and len(inside := totals.labelled_inside(frame)):
+            logger.warning(
+                "%s, %s: labelled as a total, but read as data. Remove such rows if they are sums.",
+                *(source, table.locate(inside)),
+            )
+        return table
+
+    size = _CELLS_A_CHUNK // len(names) + 1
+    while chunk := list(itertools.islice(rows, size)):
+        if in_parts and chunks and len(chunk) == size:  # The last part is never just the totals.
+            yield table_of(chunks.pop(), lines)
+            lines, broken = [], {}
         fields = []
         for record in chunk:
             if problem := _problem(record, where.width, len(names), delimiter, options):
@@ -137,18 +165,12 @@ def _assemble(
 
     count = len(lines) - (0 if options.prose else totals.count_at_end(frame))
     skipped += lines[count:]
-    table = Table(source, frame[:count], bool(header), np.array(lines[:count]), delimiter, broken)
     if skipped:
         logger.warning(
             "%s: skipped %s with a title, comment, units, totals or a repeated header: %s.",
             *(source, counted(len(skipped), "line"), listing(sorted(skipped))),
         )
-    if not options.prose and len(inside := totals.labelled_inside(table.frame)):
-        logger.warning(
-            "%s, %s: labelled as a total, but read as data. Remove such rows if they are sums.",
-            *(source, table.locate(inside)),
-        )
-    return table
+    yield table_of(frame[:count], lines[:count])
 
 
 def _data_rows(

@@ -39,10 +39,30 @@ class TableEncoder:
 
     def read(self, path: str, options: ReadOptions) -> Table:
         """Reads another table, which has a header if the training table had one."""
+        return read_table(path, self.with_own_header(options))
+
+    def with_own_header(self, options: ReadOptions) -> ReadOptions:
+        """The options for another table, by whose header this one's columns are to be found."""
         names = tuple(feature.name for feature in self.features) if self.has_header else ()
-        return read_table(
-            path, dataclasses.replace(options, header=self.has_header, expected=names)
-        )
+        return dataclasses.replace(options, header=self.has_header, expected=names)
+
+    def having_seen(self, found: Conventions) -> Self:
+        """A copy that settles doubts about the rest of a file by what its start has shown."""
+        shown = found if found.decimal else self.conventions
+        order = found.date_order or self.conventions.date_order
+        new = Conventions(shown.delimiter, shown.decimal, order)
+        return dataclasses.replace(self, conventions=new)
+
+    @property
+    def layouts(self) -> list[list[str]]:
+        """The columns that a table with no header may have: the features, more, or all."""
+        features = {feature.name for feature in self.features}
+        without_target = [name for name in self.columns if name not in self.target.names]
+        return [
+            [name for name in self.columns if name in features],
+            without_target,
+            [*self.columns],
+        ]
 
     def open(self, table: Table, options: ReadOptions, *, with_target: bool) -> Columns:
         """Gives another table's columns the names that they had in training."""

@@ -105,6 +105,11 @@ class DateFeature(NumberFeature):
 
     kind: ClassVar[str] = "date"
 
+    @property
+    def periods(self) -> list[float]:
+        """Those that the training rows span, in days."""
+        return [days for days in (1, 7, _DAYS_A_YEAR) if days <= self.high - self.low]
+
     @staticmethod
     def _read(columns: Columns, name: str, unit: str | None) -> Values:
         return columns.dates(name)
@@ -114,7 +119,7 @@ class DateFeature(NumberFeature):
         return dates.to_text(value)
 
     def _continuous(self, values: np.ndarray) -> np.ndarray:
-        periods = np.array([days for days in (1, 7, _DAYS_A_YEAR) if days <= self.high - self.low])
+        periods = np.array(self.periods)
         angles = 2 * np.pi * (values[:, None] % periods[None, :]) / periods[None, :]
         return np.hstack([super()._continuous(values), np.sin(angles), np.cos(angles) - 1])
 

@@ -2,6 +2,7 @@
 
 import io
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from haiku_models.data import decoding
@@ -10,6 +11,7 @@ from haiku_models.data.tables.table import ReadOptions, Table, check_size
 from haiku_models.errors import UsageError
 
 _BLOCK_BYTES = 2**24
+_MOST_BYTES_AT_ONCE = 2**22
 _REFUSED = {
     **decoding.NOT_TEXT,
     **dict.fromkeys((b'{"', b'[{"', b"[\n  {", b"{\n"), "JSON"),
@@ -34,6 +36,22 @@ def read_table(path: str, options: ReadOptions | None = None) -> Table:
         if content.startswith(magic):
             raise _unsupported(path, what)
     return delimited.read(path, content, options or ReadOptions())
+
+
+def read_in_parts(path: str, options: ReadOptions) -> Iterator[Table]:
+    """As `read_table`, but a large text or Parquet file comes some rows at a time, at any size."""
+    if (file := Path(path).expanduser()).is_file():
+        with decoding.explained(path), file.open("rb") as raw:
+            start = decoding.unpacked(raw).read(_MOST_BYTES_AT_ONCE)
+            raw.seek(0)
+            if start.startswith(b"PAR1") and raw.peek(4).startswith(b"PAR1"):
+                yield from typed_formats.read_parquet_in_parts(path, raw)
+                return
+            is_text = not start.startswith((b"PAR1", b"PK", *_REFUSED))
+            if is_text and len(start) == _MOST_BYTES_AT_ONCE:
+                yield from delimited.read_in_parts(path, decoding.unpacked(raw), start, options)
+                return
+    yield read_table(path, options)
 
 
 def _unpacked_bytes(path: str) -> bytes:

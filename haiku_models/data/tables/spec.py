@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+from haiku_models.data import splits
 from haiku_models.data.tables import dates, targets
 from haiku_models.data.tables.table import ReadOptions
 from haiku_models.errors import UsageError, check_choice, require
@@ -45,6 +46,9 @@ class TableSpec:
     missing: Listed = None
     not_missing: Listed = None
 
+    folds: int | None = None
+    fold: int | None = None
+
     def __post_init__(self) -> None:
         for key, choices in {
             "task": ("regression", "classification"),
@@ -70,6 +74,15 @@ class TableSpec:
             require(ordered, "data.target_bounds", "a lower and a higher number", bounds)
             transform = self.target_transform
             require(transform in (None, "logit"), "data.target_transform", "logit", transform)
+        if self.folds is not None or self.fold is not None:
+            require(2 <= (self.folds or 0) <= 100, "data.folds", "2 to 100", self.folds)
+            last = (self.folds or 0) - 1
+            require(0 <= (self.fold or 0) <= last, "data.fold", f"0 to {last}", self.fold)
+            is_unused = self.test_path is None and self.test_fraction > 0
+            given = self.test_path or self.test_fraction
+            require(
+                is_unused, "data.test_path and data.test_fraction", "neither, with folds", given
+            )
         if self.group is not None and self.time is not None:
             raise UsageError(
                 "data.group and data.time are both set, but a split follows one of them. Unset "
@@ -98,6 +111,13 @@ class TableSpec:
             0.0 if self.validation_path else self.validation_fraction,
             0.0 if self.test_path else self.test_fraction,
         )
+
+    @property
+    def folding(self) -> splits.Fold | None:
+        """Which fold is the test part, if any."""
+        if self.folds is None:
+            return None
+        return splits.Fold(self.fold or 0, self.folds, self.fractions[0], self.split_seed)
 
     @property
     def read_options(self) -> ReadOptions:

@@ -13,7 +13,7 @@ from scipy import special
 Scaling = Literal["standard", "range"]
 """To mean 0 and variance 1, or from the training range to [-1, 1]."""
 
-_EDGE = 0.005  # Values at a bound move this far inside, where their logit is finite.
+EDGE = 0.005  # Values at a bound move this far inside, where their logit is finite.
 
 
 class Transform(NamedTuple):
@@ -27,7 +27,7 @@ class Transform(NamedTuple):
 
 
 def _inside(share: np.ndarray) -> np.ndarray:
-    return _EDGE + (1 - 2 * _EDGE) * share
+    return EDGE + (1 - 2 * EDGE) * share
 
 
 TRANSFORMS = {
@@ -42,8 +42,8 @@ TRANSFORMS = {
     ),
     "logit": Transform(
         lambda y: special.logit(_inside(y)),
-        lambda z: np.clip((special.expit(z) - _EDGE) / (1 - 2 * _EDGE), 0, 1),
-        lambda y: (1 - 2 * _EDGE) / (_inside(y) * (1 - _inside(y))),
+        lambda z: np.clip((special.expit(z) - EDGE) / (1 - 2 * EDGE), 0, 1),
+        lambda y: (1 - 2 * EDGE) / (_inside(y) * (1 - _inside(y))),
         lambda y: (y >= 0) & (y <= 1),
         "within data.target_bounds",
     ),

@@ -1,9 +1,11 @@
 """Reading Parquet and .npz, whose columns have types, into a `Table`."""
 
+import contextlib
 import io
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import BinaryIO
 
 import numpy as np
 import pandas as pd
@@ -13,16 +15,36 @@ import pyarrow.parquet as pq
 from haiku_models.data.tables.table import Table, check_size, check_width, unique_names
 from haiku_models.errors import UsageError, listing
 
+_CELLS_A_PART = 500_000
+
 
 def read_parquet(source: str, content: bytes) -> Table:
     """Reads a Parquet file's bytes."""
-    try:
-        file = pq.ParquetFile(io.BytesIO(content))
-        check_width(source, file.metadata.num_columns)
+    with _parquet(source, io.BytesIO(content)) as file:
         check_size(source, 8 * file.metadata.num_rows * file.metadata.num_columns)
-        arrow = file.read()
+        return _from_parquet(source, file.read())
+
+
+def read_parquet_in_parts(source: str, stream: BinaryIO) -> Iterator[Table]:
+    """Reads an open Parquet file some rows at a time."""
+    with _parquet(source, stream) as file:
+        if not file.metadata.num_rows:
+            raise UsageError(f"{source}: has no rows of data.")
+        for batch in file.iter_batches(_CELLS_A_PART // max(file.metadata.num_columns, 1)):
+            yield _from_parquet(source, pa.Table.from_batches([batch]))
+
+
+@contextlib.contextmanager
+def _parquet(source: str, stream: BinaryIO) -> Iterator[pq.ParquetFile]:
+    try:
+        file = pq.ParquetFile(stream, pre_buffer=False, buffer_size=2**20)
+        check_width(source, file.metadata.num_columns)
+        yield file
     except (pa.ArrowException, OSError) as error:
         raise UsageError(f"{source}: is a damaged Parquet file ({error}).") from error
+
+
+def _from_parquet(source: str, arrow: pa.Table) -> Table:
     names = unique_names(source, arrow.column_names)
     columns = {
         name: _from_arrow(column)

@@ -9,6 +9,8 @@ from haiku_models.nets.cases import Cases
 DataInfo = Mapping[str, Any]
 """What a model must know of its data: "num_classes" to classify, else "num_targets" (default 1)."""
 
+OWN = "own"
+"""The family of a user's network, which any experiment that descends a gradient may train."""
 REGRESSION, CLASSIFICATION = ("regression",), ("classification",)
 
 

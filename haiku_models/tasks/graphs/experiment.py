@@ -220,6 +220,9 @@ class GraphExperiment(PackedExperiment):
         rows = Rows(entries.table, kept, np.empty((count, 0)), unreadable, notes)
         return {**rows.answer(columns), "id": entries.ids}
 
+    def exportable(self, bests: Sequence[Best]) -> None:
+        return None
+
     @functools.cached_property
     def _earlier(self) -> transfer.Earlier | None:
         run = self.config.init_from

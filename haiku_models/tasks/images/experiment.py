@@ -15,16 +15,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from haiku_models.data import parallel
-from haiku_models.data.images import dataset, opening
+from haiku_models.data.images import dataset, opening, thumbnails
 from haiku_models.data.images.decoding import UnreadableError
 from haiku_models.data.images.spec import ImageSpec
 from haiku_models.errors import UsageError, counted, require
 from haiku_models.nets import registry
 from haiku_models.runs import files
 from haiku_models.runs.predictions import Predictions
+from haiku_models.tasks import classification, portable
 from haiku_models.tasks.images import scoring, setup, starting
 from haiku_models.tasks.images.scoring import Verdicts
 from haiku_models.training import transfer
+from haiku_models.training.definition import Exportable
 from haiku_models.training.experiment import mean_metrics
 from haiku_models.training.gradient import GradientExperiment
 from haiku_models.training.selection import Best
@@ -168,6 +170,7 @@ class ImageExperiment(GradientExperiment):
         tested, verdicts = getattr(self, "_last_test", (None, None))
         if verdicts is None or len(bests) > 1 or bests[0] is not tested:
             verdicts = self._test(bests)
+        self._predicted = verdicts
         return {
             "id": [part.source.name(int(index)) for index in part.indices],
             **self._columns(verdicts),
@@ -205,6 +208,26 @@ class ImageExperiment(GradientExperiment):
             },
             "note": notes,
         }
+
+    def exportable(self, bests: Sequence[Best]) -> Exportable:
+        def function(pixels: jax.Array) -> dict[str, jax.Array]:
+            each = [self._probabilities(best.weights, pixels) for best in bests]
+            return portable.classes(sum(each[1:], each[0]) / len(each))
+
+        self.require_stored_preprocessing()
+        how = "0 to 255, resized and cropped as `view` in preprocessing.json says"
+        return Exportable(
+            function, (self.example_inputs(),), {"pixels": how, "classes": self.setup.classes}
+        )
+
+    def illustrations(self, bests: Sequence[Best]) -> Mapping[str, Any] | None:
+        if (verdicts := getattr(self, "_predicted", None)) is None:
+            return None
+        part, view = self.dataset.parts["test"], self.setup.view
+        worst = classification.worst_mistakes(verdicts.choice, verdicts.confidence, part.labels)
+        names = (part.source.name(int(part.indices[row])) for row in worst)
+        pictures = (thumbnails.as_text(part.image(row, view)) for row in worst)
+        return {"images": dict(zip(map(str, names), pictures, strict=True))}
 
     @functools.cached_property
     def _start(self) -> starting.Start | None:

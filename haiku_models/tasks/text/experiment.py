@@ -14,6 +14,8 @@ from haiku_models.training import transfer
 from haiku_models.training.gradient import GradientExperiment
 from haiku_models.training.state import Weights
 
+TOKENS = "Token 2 is unknown, and 3 + K is piece K of the vocabulary in preprocessing.json."
+
 
 class TextExperiment(GradientExperiment):
     """An experiment on the text that `config.data` names."""
@@ -26,6 +28,7 @@ class TextExperiment(GradientExperiment):
     EXAMPLE: ClassVar[str]
     """The flags to give, for a user who has given none."""
     VALIDATIONS_A_RUN = 10
+    TAKES_TEXTS = True
 
     @abc.abstractmethod
     def fit(self) -> dict[str, Any]:

@@ -1,0 +1,117 @@
+"""`haiku_models.train` and `haiku_models.load`, for scripts and notebooks."""
+
+import functools
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from ml_collections import ConfigDict
+
+from haiku_models.config import resolve
+from haiku_models.errors import UsageError
+from haiku_models.launch import exporter, inputs, job, predictor, runner
+from haiku_models.runs import summary
+from haiku_models.training.devices import request
+
+
+class Result(dict[str, Any], os.PathLike[str]):
+    """result.json's content. It is also the path of its run `folder`, and prints as a summary."""
+
+    def __init__(self, finished: runner.Finished) -> None:
+        super().__init__(finished.result or {})
+        self.folder = finished.folder
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def __str__(self) -> str:
+        return summary.summarise(self or None, self.folder)
+
+
+def train(
+    config: str | os.PathLike[str] | ConfigDict,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    experiment: type | None = None,
+    devices: int | None = None,
+    restart: bool = False,
+) -> Result:
+    """Does what `haiku-models train` does, and so resumes a run that has begun.
+
+    Args:
+      config: a recipe's name, a config file, or a config.
+      overrides: values by dotted key, as `--config.KEY=VALUE` gives them.
+      experiment: a class to run in place of the one that the config names.
+      devices: how many to use. CPU devices can be made only before JAX has started.
+      restart: whether to set the folder's run aside.
+    """
+    request(devices)  # A user's file may start JAX.
+    given = {
+        k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in (overrides or {}).items()
+    }
+    resolved = resolve.resolve(
+        os.fspath(config) if isinstance(config, os.PathLike) else config, given
+    )
+    prepare = functools.partial(job.prepare, experiment_class=experiment, device_count=devices)
+    return Result(runner.run(resolved, prepare, restart=restart))
+
+
+class Predictor:
+    """A run's best weights, ready to use.
+
+    Attributes:
+      experiment: the run's, with no data loaded.
+      seeds: each seed's `Weights`. `predict` averages over them.
+      params: the Haiku parameters of the seed that validated best.
+      state: its Haiku state.
+    """
+
+    def __init__(self, run: str | os.PathLike[str]) -> None:
+        self._run = os.fspath(run)
+        self.experiment, self._bests = predictor.open_run(self._run)
+        self.seeds = [best.weights for best in self._bests]
+        self.params, self.state = self.experiment.selection.best_seed(self._bests).weights
+
+    def predict(self, given: Any, keep: str | Sequence[str] = ()) -> pd.DataFrame:
+        """Returns the columns of `haiku-models predict`, with a DataFrame's own index.
+
+        Args:
+          given: a path or a list of them; a DataFrame; an array or a list of rows, in the order of
+            the training columns; an array of images; or a list of texts or of SMILES.
+          keep: input columns to copy through.
+        """
+        keep = keep.split(",") if isinstance(keep, str) else keep
+        if isinstance(given, str | os.PathLike):
+            return pd.DataFrame(self.experiment.predict(self._bests, os.fspath(given), keep))
+        if isinstance(given, list | tuple) and given and self._are_paths(given):
+            return pd.concat([self.predict(path, keep) for path in given], ignore_index=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            file = inputs.as_file(given, self.experiment.input_columns(), Path(scratch))
+            try:
+                found = self.predict(file, keep)
+            except UsageError as error:
+                raise UsageError(str(error).replace(str(file), "the input")) from None
+        return found.set_axis(given.index) if isinstance(given, pd.DataFrame | pd.Series) else found
+
+    __call__ = predict
+
+    def sample(self, output: str | None = None, seed: int = 0, **text: Any) -> str:
+        """As `haiku-models sample`, whose flags are the keywords."""
+        return predictor.sample(self._run, output, seed, **text)
+
+    def export(self, output: str | os.PathLike[str]) -> None:
+        """As `haiku-models export`."""
+        exporter.export(self._run, os.fspath(output))
+
+    def _are_paths(self, items: Sequence[Any]) -> bool:
+        """A text may happen to be a file's name, so a model of texts takes only `Path`s as such."""
+        kinds = os.PathLike if self.experiment.TAKES_TEXTS else str | os.PathLike
+        return all(isinstance(item, kinds) for item in items)
+
+
+def load(run: str | os.PathLike[str]) -> Predictor:
+    """Opens a run folder, or what `train` returned."""
+    return Predictor(run)

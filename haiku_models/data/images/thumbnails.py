@@ -1,0 +1,18 @@
+"""Small copies of images, for a report."""
+
+import base64
+import io
+
+import numpy as np
+from PIL import Image
+
+_SIDE = 96
+
+
+def as_text(pixels: np.ndarray) -> str:
+    """Returns [H, W, C] from 0 to 255 as a PNG file in Base64: in colour, or its first channel."""
+    shown = pixels[..., :3] if pixels.shape[2] in (3, 4) else pixels[..., 0]
+    image, file = Image.fromarray(shown.clip(0, 255).astype(np.uint8)), io.BytesIO()
+    image.thumbnail((_SIDE, _SIDE))
+    image.save(file, "PNG")
+    return base64.b64encode(file.getvalue()).decode()

@@ -1,0 +1,94 @@
+"""A run's model as files that need neither this package nor Haiku."""
+
+import importlib.metadata
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+
+from haiku_models.errors import UsageError, listing
+from haiku_models.launch import predictor
+from haiku_models.runs import files, trees
+from haiku_models.training.definition import Exportable
+from haiku_models.training.selection import Best
+
+logger = logging.getLogger(__name__)
+
+PROGRAM, WEIGHTS, PREPROCESSING, ABOUT = _FILES = (
+    *("model.jax", "weights.safetensors", "preprocessing.json", "export.json"),
+)
+MAX_PROGRAM_BYTES = 2**31 - 2**26  # FlatBuffers holds 2 GiB, and the program holds the weights.
+
+
+def export(run: str, output: str) -> list[Path]:
+    """Writes the files into a folder that is new, empty or an earlier export, and returns them."""
+    folder = _checked(output)
+    experiment, bests = predictor.open_run(run)
+    tensors, program = _tensors(bests), None
+    about: dict[str, Any] = {"steps": [best.step for best in bests]}
+    about["versions"] = {name: importlib.metadata.version(name) for name in ("haiku-models", "jax")}
+    with experiment.precision.scope():
+        if (found := experiment.exportable(bests)) is None:
+            logger.warning("This model's inputs have no fixed shape, so no %s is made.", PROGRAM)
+        elif sum(tensor.nbytes for tensor in tensors.values()) > MAX_PROGRAM_BYTES:
+            logger.warning("These weights are over 2 GB, so no %s is made.", PROGRAM)
+        else:
+            exported = _exported(found)
+            program = bytes(exported.serialize())
+            outputs = jax.tree.unflatten(exported.out_tree, map(str, exported.out_avals))
+            about |= {
+                "inputs": list(map(str, exported.in_avals)),
+                "outputs": outputs,
+                **found.about,
+            }
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        files.write_json(folder / ABOUT, about)  # First: it marks the folder as an export.
+        files.write_json(folder / PREPROCESSING, experiment.stored_preprocessing or {})
+        (folder / PROGRAM).unlink(missing_ok=True)
+        for name, content in {WEIGHTS: safetensors.numpy.save(tensors), PROGRAM: program}.items():
+            if content is not None:
+                with files.replacing_bytes(folder / name) as file:
+                    file.write(content)
+    except OSError as error:
+        raise UsageError(f"--output: cannot write to {folder}: {error.strerror}.") from error
+    return [folder / name for name in _FILES if (folder / name).exists()]
+
+
+def _checked(output: str) -> Path:
+    folder = Path(output).expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"--output: expected a folder, but {folder} is a file.")
+    clashing = [name for name in _FILES if (folder / name).exists()]
+    if clashing and ABOUT not in clashing:
+        raise UsageError(f"--output: {folder} has {listing(clashing)}, which would be lost.")
+    return folder
+
+
+def _tensors(bests: Sequence[Best]) -> dict[str, np.ndarray]:
+    """Named "params/MODULE/NAME" or "state/…", after "seed_K/" if there are several."""
+    return {
+        f"seed_{index}/" * (len(bests) > 1) + "/".join(path): np.array(leaf, order="C")
+        for index, best in enumerate(bests)
+        for path, leaf in trees.items(trees.to_nested(best.weights))
+    }
+
+
+def _exported(found: Exportable) -> Any:
+    # Traced for one row, as a model may take `len` of its batch, which a free size does not have.
+    def one_row(*row: jax.Array) -> Any:
+        outputs = found.function(*jax.tree.map(lambda array: array[None], row))
+        return jax.tree.map(lambda array: array[0], outputs)
+
+    (size,) = jax.export.symbolic_shape("batch")
+    shapes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(
+            (size, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype)
+        ),
+        found.inputs,
+    )
+    return jax.export.export(jax.jit(jax.vmap(one_row)), platforms=("cpu", "cuda", "tpu"))(*shapes)

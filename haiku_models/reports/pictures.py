@@ -1,0 +1,141 @@
+"""What a field looks at: errors and intervals, confusions and mistakes, or samples of text.
+
+Axes: N test rows.
+"""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from haiku_models.reports import charts, markup
+from haiku_models.reports.markup import Html, tag
+from haiku_models.reports.records import Record
+from haiku_models.runs import files
+from haiku_models.runs.predictions import MISTAKES_SHOWN
+
+_MOST_TARGETS, _MOST_POINTS, _MOST_CLASSES, _BINS = 4, 1500, 20, 10
+
+
+def of_run(record: Record) -> Html:
+    """The sections for a run's test predictions and its illustrations."""
+    path, columns = record.folder.illustrations, record.predictions
+    shown = files.read_json(path) if path.exists() else {}
+    suffixes = [name.removeprefix("target") for name in columns if name.startswith("target")]
+    parts = []
+    for suffix in suffixes[:_MOST_TARGETS]:
+        known = [row for row, cell in enumerate(columns[f"target{suffix}"]) if cell]
+        names = ("target", "prediction", "lower", "upper", "probability")
+        own = {name: columns[name + suffix] for name in names if name + suffix in columns}
+        own = {
+            k: [cells[row] for row in known] for k, cells in (own | {"id": columns["id"]}).items()
+        }
+        if known:
+            parts += [tag("h3", suffix[1:])] if suffix else []
+            parts.append(_numbers(own) if "lower" in own else _classes(own, shown))
+    if len(suffixes) > _MOST_TARGETS:
+        parts.append(
+            markup.aside(f"These are the first {_MOST_TARGETS} of {len(suffixes)} targets.")
+        )
+    samples = [
+        markup.joined(
+            [markup.aside(sample["given"]) if "given" in sample else "", tag("pre", sample["text"])]
+        )
+        for sample in shown.get("samples", ())
+    ]
+    return markup.joined(
+        [markup.section("Test predictions", *parts), markup.section("Samples", *samples)]
+    )
+
+
+def _numbers(columns: Mapping[str, Sequence[str]]) -> Html:
+    names = ("target", "prediction", "lower", "upper")
+    values = np.array([[float(cell or "nan") for cell in columns[name]] for name in names])
+    truth, guess, lower, upper = values[:, np.isfinite(values[:2]).all(axis=0)]
+    if not len(truth):
+        return markup.aside("No prediction is finite.")
+    covered = (lower <= truth) & (truth <= upper)
+    some = np.random.default_rng(0).permutation(len(truth))[:_MOST_POINTS]
+
+    def scatter(axes: Any, x: np.ndarray, y: np.ndarray, labels: tuple[str, str]) -> None:
+        size = 4.5 if len(some) < 200 else 2.5
+        for inside, colour in zip((True, False), charts.COLOURS, strict=False):
+            rows = some[covered[some] == inside]
+            axes.plot(x[rows], y[rows], "o", color=colour, ms=size, alpha=0.6, mew=0)
+        axes.set(xlabel=labels[0], ylabel=labels[1])
+
+    def against_truth(axes: Any) -> None:
+        axes.axline((truth[0], truth[0]), slope=1, color=charts.GREY, linewidth=1)
+        scatter(axes, truth, guess, ("true", "predicted"))
+
+    def residuals(axes: Any) -> None:
+        axes.axhline(0, color=charts.GREY, linewidth=1)
+        scatter(axes, guess, truth - guess, ("predicted", "true less predicted"))
+
+    def coverage(axes: Any) -> None:
+        bins = np.array_split(np.argsort(guess), int(np.clip(len(guess) // 20, 1, _BINS)))
+        shares = [100 * covered[rows].mean() for rows in bins]
+        axes.bar(np.arange(len(bins)) + 1, shares, color=charts.COLOURS[0], alpha=0.8, width=0.7)
+        axes.axhline(90, color=charts.COLOURS[1], linewidth=1.2)
+        axes.set(xticks=np.arange(len(bins)) + 1, xlim=(0, len(bins) + 1), ylim=(0, 100))
+        axes.set(xlabel="equal groups of rows, by rising prediction", ylabel="% inside")
+
+    legend = markup.joined(map(markup.key, charts.COLOURS, ("inside its interval", "outside")))
+    count = f"{len(some):,} of {len(truth):,} rows" if len(some) < len(truth) else "every test row"
+    return markup.grid(
+        [
+            charts.figure("Predicted against true", legend, against_truth),
+            charts.figure("Residuals", count, residuals),
+            charts.figure(
+                "Coverage of the 90% intervals", f"{covered.mean():.1%} in all", coverage
+            ),
+        ]
+    )
+
+
+def _classes(columns: Mapping[str, Sequence[str]], shown: Mapping[str, Any]) -> Html:
+    pairs = list(zip(columns["target"], columns["prediction"], strict=True))
+    wrong = [row for row, (truth, guess) in enumerate(pairs) if truth != guess]
+    sureness = [float(cell or 0) for cell in columns["probability"]]
+    wrong = sorted(wrong, key=lambda row: -sureness[row])[:MISTAKES_SHOWN]
+    mistakes = [(columns["id"][row], *pairs[row], f"{sureness[row]:.1%}") for row in wrong]
+    if not mistakes:
+        worst = markup.aside("There are none.")
+    elif images := shown.get("images"):
+        worst = markup.grid([_pictured(images.get(own[0]), *own) for own in mistakes], "gallery")
+    else:
+        texts = shown.get("texts", {})
+        header = ["id", "true", "predicted", "probability", "text" * bool(texts)]
+        worst = markup.table([header, *([*own, texts.get(own[0], "")] for own in mistakes)])
+    return markup.joined([_confusions(pairs), tag("h3", "The surest mistakes"), worst])
+
+
+def _pictured(image: str | None, name: str, truth: str, guess: str, sureness: str) -> Html:
+    picture = tag("img", src=f"data:image/png;base64,{image}", alt=name) if image else ""
+    caption = tag("b", truth), f"taken for {guess}, {sureness}", markup.aside(name)
+    return tag("figure", picture, tag("figcaption", *caption))
+
+
+def _confusions(pairs: Sequence[tuple[str, str]]) -> Html:
+    counts, sizes = collections.Counter(pairs), collections.Counter(truth for truth, _ in pairs)
+    classes = sorted(
+        {name for pair in counts for name in pair},
+        key=lambda c: c.zfill(12) if c.isdecimal() else c,
+    )
+    if len(classes) > _MOST_CLASSES:
+        common = [[*pair, n] for pair, n in counts.most_common() if pair[0] != pair[1]]
+        note = markup.aside(f"The commonest confusions among {len(classes):,} classes.")
+        return markup.joined([note, markup.table([["true", "predicted", "rows"], *common[:15]])])
+
+    def cell(truth: str, guess: str) -> Html:
+        share = counts[truth, guess] / max(sizes[truth], 1)
+        shade, tint = (share, "26, 95, 180") if truth == guess else (share**0.6, "230, 97, 0")
+        style = (
+            f"background: rgba({tint}, {shade:.2f}); color: {'#fff' if shade > 0.6 else '#1c2430'}"
+        )
+        return tag("span", f"{counts[truth, guess]:,}" if share else "·", style=style)
+
+    rows = [[truth, *(cell(truth, guess) for guess in classes)] for truth in classes]
+    note = markup.aside("Each row is a true class, and each column what was predicted for it.")
+    return markup.joined([note, markup.table([["", *classes], *rows], "numbers matrix")])

@@ -1,0 +1,136 @@
+"""What a run folder says about its run, finished or not."""
+
+import collections
+import csv
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from haiku_models.config.resolve import short_keys
+from haiku_models.runs import files, metrics, summary
+from haiku_models.runs.folder import RunFolder
+from haiku_models.runs.predictions import unguarded
+
+_HEADLINES = ("return", "regret", "rmse", "accuracy", "perplexity", "loss")
+_UNIT = "env_steps"
+
+
+class Curve(NamedTuple):
+    """A metric's finite values [X], at rising steps or environment steps [X]."""
+
+    x: np.ndarray
+    y: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Copy:
+    """One seed's or one fold's part of a run: its metrics so far, and its curves."""
+
+    label: str
+    metrics: Mapping[str, float | None]
+    curves: Mapping[str, Curve]
+
+
+class Record:
+    """Reads a run's files as they are needed."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        stored = folder.read_config()
+        self.identity: dict[str, Any] = stored.pop("identity")
+        self.config = short_keys(stored)
+        self.result = files.read_json(folder.result) if folder.result.exists() else None
+        folds = map(folder.fold, range(self.config.get("data.folds") or 0))
+        self.folds = [Record(fold) for fold in folds if fold.config.exists()]
+
+    @functools.cached_property
+    def rows(self) -> list[dict[str, Any]]:
+        """Those of metrics.jsonl."""
+        return metrics.read_rows(self.folder.metrics)
+
+    @functools.cached_property
+    def unit_size(self) -> int | None:
+        """How many environment steps make a step, if this is an agent's run."""
+        sizes = (v // row["step"] for row in self.rows for k, v in row.items() if k.endswith(_UNIT))
+        return next(sizes, None)
+
+    @functools.cached_property
+    def copies(self) -> list[Copy]:
+        """Its folds, or else its seeds. Where only their mean was logged, each has that curve."""
+        if self.folds:
+            return [Copy(f"fold {i}", f.metrics, f.curves) for i, f in enumerate(self.folds)]
+        count, first = self.config.get("seeds"), self.config["random_seed"]
+        if not isinstance(count, int) or count == 1:
+            return [Copy(f"seed {first}", self.metrics, self.curves)]
+        rows, ends = metrics.read_rows(self.folder.seed_metrics), (self.result or {}).get("seeds")
+        found = []
+        for index in range(count):
+            own = [{k: v if k == "step" else v[index] for k, v in row.items()} for row in rows]
+            curves = self.curves | self._curves(own)
+            final = ends[index]["metrics"] if ends else self._so_far(curves)
+            found.append(Copy(f"seed {first + index}", final, curves))
+        return found
+
+    @functools.cached_property
+    def curves(self) -> dict[str, Curve]:
+        """Each metric's, and the throughput's."""
+        return self._curves(self.rows + metrics.read_rows(self.folder.timings))
+
+    @property
+    def metrics(self) -> Mapping[str, float | None]:
+        """Those of the result, or until there is one, of the best validation so far."""
+        return self.result["metrics"] if self.result else self._so_far(self.curves)
+
+    @property
+    def selection(self) -> tuple[str, bool]:
+        """The validation metric that picks the best weights, and whether higher is better."""
+        name = self.config["best_model_eval_metric"] or headline(self.curves or self.metrics)
+        higher = self.config["best_model_eval_metric_higher_is_better"]
+        if higher is None or not self.config["best_model_eval_metric"]:
+            higher = summary.is_higher_better(name)
+        return "validation/" + name.removeprefix("validation/"), higher
+
+    @property
+    def state(self) -> str:
+        """How far it has come, if it has no result."""
+        if self.folds:
+            done = sum(fold.result is not None for fold in self.folds)
+            return "" if self.result else f"{done} of {self.config['data.folds']} folds done"
+        step, total = max((r["step"] for r in self.rows), default=0), self.config["training_steps"]
+        return "" if self.result or step == total else f"at step {step:,} of {total or 0:,}"
+
+    @functools.cached_property
+    def predictions(self) -> dict[str, list[str]]:
+        """The columns of test_predictions.csv, as text."""
+        if not self.folder.test_predictions.exists():
+            return {}
+        with self.folder.test_predictions.open(encoding="utf-8", newline="") as file:
+            columns = zip(*csv.reader(file), strict=False)
+            return {name: list(map(unguarded, cells)) for name, *cells in columns}
+
+    def _curves(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Curve]:
+        points: dict[str, dict[int, float]] = collections.defaultdict(dict)
+        for row in rows:
+            for name, value in row.items():
+                if "/" in name and value is not None and not name.endswith(_UNIT):
+                    points[name][row["step"] * (self.unit_size or 1)] = value
+        return {name: Curve(*np.array(sorted(own.items())).T) for name, own in points.items()}
+
+    def _so_far(self, curves: Mapping[str, Curve]) -> dict[str, float]:
+        name, higher = self.selection if curves else ("", False)
+        if name not in curves:
+            return {}
+        step = curves[name].x[np.argmax(curves[name].y * (1 if higher else -1))]
+        own = {k: c for k, c in curves.items() if k.startswith("validation/") and step in c.x}
+        return {k: float(c.y[c.x == step][0]) for k, c in own.items()}
+
+
+def headline(names: Any) -> str:
+    """The metric that a field quotes, of those with these full `names`; without its section."""
+    held_out = [
+        name.partition("/")[2] for name in names if name.startswith(("test/", "validation/"))
+    ]
+    return next((name for name in (*_HEADLINES, *held_out) if name in held_out), "loss")

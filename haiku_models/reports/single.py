@@ -1,0 +1,121 @@
+"""The report of one run."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+from haiku_models.reports import charts, markup, pictures, records
+from haiku_models.reports.markup import Html, tag
+from haiku_models.reports.records import Record
+from haiku_models.runs import files, intervals, summary
+from haiku_models.runs.folder import RunFolder
+
+_THROUGHPUT = "steps_per_sec"
+_USUAL = ("loss", "roc_auc", "learning_rate", "grad_norm", "entropy", "episode_length")
+_MOST_CHARTS = 6
+
+
+def write(folder: RunFolder, output: Path | None = None) -> Path:
+    """Writes the page, by default into the run's folder, and returns where."""
+    text = page(Record(folder))
+    with files.replacing(path := output or folder.report) as file:
+        file.write(text)
+    return path
+
+
+def page(record: Record) -> str:
+    """The result first, then what explains it."""
+    config, result = record.config, record.result
+    what = [config.get(key) for key in ("model.name", "data.path", "env.name")]
+    about = " on ".join(Path(str(name)).name or str(name) for name in what if name)
+    status = summary.opening(result) if result else f"This run has no result yet: {record.state}"
+    return markup.document(
+        f"{config['recipe']}: {about}" if about else config["recipe"],
+        markup.aside(
+            f"{record.folder.path.resolve().name}. {status}." if result or record.state else ""
+        ),
+        _result(record),
+        pictures.of_run(record),
+        markup.section("Learning curves", *_curves(record)),
+        markup.section("Settings", _settings(record), _environment(record)),
+    )
+
+
+def _result(record: Record) -> Html:
+    if (result := record.result) is None:
+        return Html()
+    name = records.headline(result["metrics"])
+    name = f"test/{name}" if f"test/{name}" in result["metrics"] else f"validation/{name}"
+    bounds = result.get("intervals", {}).get(name, (None, None))
+    own = summary.with_interval(result["metrics"].get(name), *bounds)
+    tiles = [tag("div", name.replace("/", " "), tag("b", own))] + [
+        tag("div", f"{baseline.replace('_', ' ')} baseline", tag("b", summary.number(scores[name])))
+        for baseline, scores in result.get("baselines", {}).items()
+        if name in scores
+    ]
+    each = [[copy.label, summary.number(copy.metrics.get(name))] for copy in record.copies]
+    return markup.joined(
+        [
+            tag("div", *tiles, kind="tiles"),
+            markup.table(summary.table(result), "numbers"),
+            markup.folded(
+                "Each by itself", markup.table([["", name], *each], "numbers") if each[1:] else ""
+            ),
+        ]
+    )
+
+
+def _curves(record: Record) -> Sequence[Html]:
+    copies, unit = record.copies, "environment steps" if record.unit_size else "steps"
+    known = [n for n in copies[0].curves if not n.startswith("test/") and "/count" not in n]
+    pool = functools.partial(intervals.mean, are_folds=bool(record.folds))
+
+    def chart(metric: str) -> Html:
+        own = [name for name in known if name.partition("/")[2] == metric]
+        own.sort(key=lambda name: name.startswith("train/"))
+        labels = {name: name.partition("/")[0] for name in own}
+        if metric == "regret":  # A bandit's baselines play beside it.
+            rivals = [name for name in known if name.startswith("validation/regret_")]
+            labels = dict.fromkeys(own, "model") | {n: n.partition("_")[2] for n in rivals}
+        each = [
+            charts.pooled(label, colour, [c.curves[name] for c in copies if name in c.curves], pool)
+            for (name, label), colour in zip(labels.items(), charts.COLOURS, strict=False)
+        ]
+        return charts.lines(
+            "throughput, in steps a second" if metric == _THROUGHPUT else metric, each, unit
+        )
+
+    metrics = list(dict.fromkeys(name.partition("/")[2] for name in known))
+    first = [m for m in dict.fromkeys((records.headline(known), *_USUAL)) if m in metrics]
+    first = (first if len(first) > 1 else [m for m in metrics if m != _THROUGHPUT])[
+        : _MOST_CHARTS - 1
+    ]
+    first += [_THROUGHPUT] * (_THROUGHPUT in metrics)
+    several = "folds" if record.folds else "seeds"
+    note = f"Lines are means over {len(copies)} {several}, and bands their 95% intervals."
+    return [
+        markup.aside(note) if first and copies[1:] else Html(),
+        markup.grid([*map(chart, first)]),
+    ]
+
+
+def _settings(record: Record) -> Html:
+    """The experiment's own keys are shown, and the launcher's are a click away."""
+    values = {key: value for key, value in sorted(record.config.items()) if value is not None}
+    is_own = {key: key in record.identity or key == "training_steps" for key in values}
+    own, rest = ([[k, v] for k, v in values.items() if is_own[k] == want] for want in (True, False))
+    half = (len(own) + 1) // 2
+    halves = [
+        markup.table([["key", "value"], *rows], "settings") for rows in (own[:half], own[half:])
+    ]
+    others = markup.folded("Other keys", markup.table([["key", "value"], *rest], "settings"))
+    return markup.joined([markup.grid(halves, "charts large"), others])
+
+
+def _environment(record: Record) -> Html:
+    if not (path := (record.folds or [record])[0].folder.environment).exists():
+        return Html()
+    found = files.read_json(path)
+    found |= found.pop("versions", {}) | found.pop("data_fingerprint", {})
+    rows = [["", ""], *([name, value] for name, value in found.items() if value)]
+    return markup.folded("Versions, devices and data", markup.table(rows, "settings"))

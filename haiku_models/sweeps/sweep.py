@@ -1,0 +1,176 @@
+"""Running a sweep's trials, one after another in this process."""
+
+import contextlib
+import functools
+import logging
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from haiku_models.config import resolve
+from haiku_models.errors import (
+    DivergedError,
+    HaikuModelsError,
+    Interrupted,
+    RunError,
+    UsageError,
+    import_extra,
+    require,
+)
+from haiku_models.launch import job, runner
+from haiku_models.launch.stopping import StopRequest
+from haiku_models.runs import files, identity
+from haiku_models.sweeps import trials
+from haiku_models.sweeps.space import Space, Values
+from haiku_models.sweeps.trials import Trial
+
+logger = logging.getLogger(__name__)
+
+_MOST_TRIED_FOR_A_NAME = 20
+
+
+class Sweep:
+    """A recipe, the overrides that all trials share, and a `Space`. It finds its own folder.
+
+    Args:
+      recipe: as for `--config`.
+      overrides: by dotted key. `checkpoint_dir` is the sweep's folder.
+      over: the `--over` flags.
+      metric: the validation metric to rank by; by default, that which picks a run's best weights.
+      devices: how many each trial uses.
+      **search: `Space`'s.
+    """
+
+    def __init__(
+        self,
+        recipe: str,
+        overrides: Mapping[str, Any],
+        over: Sequence[str],
+        metric: str | None = None,
+        devices: int | None = None,
+        **search: Any,
+    ) -> None:
+        self._recipe, self._metric = recipe, metric and metric.removeprefix("validation/")
+        require("test/" not in (metric or ""), "--metric", "a validation metric", metric)
+        self._shared = {key.removeprefix(resolve.PREFIX): v for key, v in overrides.items()}
+        given = self._shared.pop("checkpoint_dir", None)
+        self._prepare = functools.partial(job.prepare, device_count=devices)
+        plain = resolve.resolve(recipe)
+        self.space = Space(over, resolve.short_keys(plain.to_dict()), **search)
+        for key in {*self._shared, "checkpoint_dir"} & {*self.space.axes}:
+            raise UsageError(f"--over={key}: that key is fixed for the whole sweep. Give it once.")
+        if self.space.search == "optuna":
+            import_extra("optuna", "optuna")
+        self._identity = self._identify()
+        name = f"{plain.recipe}-sweep-{identity.short_hash(self._identity)}"
+        self.folder = Path(given).expanduser() if given else Path("runs", name)
+
+    def run(self, only: int | None = None, stop: StopRequest | None = None) -> str:
+        """Runs the trials that are left, or `only` one, and returns the ranking so far."""
+        count = self.space.trials
+        require(only is None or 0 <= only < count, "--trial", f"0 to {count - 1}", only)
+        self._claim()
+        logger.info("Sweeping over %s in %s.", ", ".join(self.space.axes), self.folder)
+        numbers = range(count) if only is None else [only]
+        with _said_once():
+            for number in numbers:
+                self._run(Trial(self.folder, number), stop)
+        found = self._trials()
+        command = ["haiku-models", "train", f"--config={self._recipe}"]
+        command += [f"--config.{key}={value}" for key, value in self._shared.items()]
+        ranking = trials.conclude(self.folder, found, self._metric, command)
+        if all(found[number].error and not found[number].record for number in numbers):
+            raise RunError(
+                f"{'Every trial' if only is None else f'Trial {only}'} failed.\n{ranking}"
+            )
+        return ranking
+
+    def _run(self, trial: Trial, stop: StopRequest | None) -> None:
+        if trial.is_settled:
+            return
+        if trial.folder.has_trainer():
+            logger.info("Trial %d is being trained by another process.", trial.number)
+            return
+        values = trial.values or self.space.values(trial.number, self._losses())
+        trial.note(values)
+        said = " ".join(f"{key}={value}" for key, value in values.items())
+        logger.info("Trial %d of 0 to %d: %s", trial.number, self.space.trials - 1, said)
+        try:
+            config = self._config(values, trial.folder.path)
+            result = runner.run(config, self._prepare, stop=stop).result
+        except Interrupted:
+            raise
+        except Exception as error:
+            is_told = isinstance(error, HaikuModelsError)
+            message = str(error) if is_told else f"{error!r}\n{traceback.format_exc()}"
+            logger.warning("Trial %d failed: %s", trial.number, message)
+            if not trial.folder.has_trainer():  # Otherwise another process came first.
+                trial.note(values, message, is_final=isinstance(error, DivergedError))
+            return
+        if result is None:
+            raise UsageError("A plain jaxline experiment has no result, so it cannot be ranked.")
+        Trial(self.folder, trial.number).loss(self._metric)  # A wrong --metric should show now.
+
+    def _trials(self) -> list[Trial]:
+        return [Trial(self.folder, number) for number in range(self.space.trials)]
+
+    def _losses(self) -> list[tuple[Values, float]]:
+        """A trial that failed counts as the worst, so that the search keeps away from it."""
+        if self.space.search != "optuna":
+            return []
+        ended = [trial for trial in self._trials() if trial.record or trial.error]
+        return [(trial.values or {}, trial.loss(self._metric)) for trial in ended]
+
+    def _config(self, values: Values, folder: Path | None = None) -> ConfigDict:
+        place = {"checkpoint_dir": str(folder)} if folder else {}
+        return resolve.resolve(self._recipe, self._shared | values | place)
+
+    def _identify(self) -> identity.Identity:
+        """That of the first trial which can be prepared, so new data or code is a new sweep."""
+        errors = []
+        for number in range(min(self.space.trials, _MOST_TRIED_FOR_A_NAME)):
+            try:
+                config = self._config(self.space.values(number))
+                found = runner.identify(config, self._prepare)
+            except UsageError as error:
+                errors.append(error)
+                continue
+            flat = resolve.short_keys(config.to_dict())
+            lengths = {key: flat.get(key) for key in ("training_steps", "epochs", "env.steps")}
+            search = {"over": repr(self.space.axes), "search": self.space.search}
+            return files.plain(found | lengths | search | {"seed": self.space.seed})
+        raise errors[0]
+
+    def _claim(self) -> None:
+        file = self.folder / "sweep.json"
+        # Looked at first, as the jobs of an array may all be starting.
+        is_empty = all(entry.name.startswith(".") for entry in self.folder.glob("*"))
+        if file.exists():
+            if different := identity.differences(files.read_json(file)["identity"], self._identity):
+                raise UsageError(
+                    f"{self.folder}: holds another sweep ({'; '.join(different[:5])}). Use its "
+                    "settings, or choose another checkpoint_dir."
+                )
+        elif not is_empty:
+            raise UsageError(f"{self.folder}: is no sweep's folder. Choose a new or empty one.")
+        else:
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                files.write_json(file, {"format_version": 1, "identity": self._identity})
+            except OSError as error:
+                raise UsageError(f"{self.folder}: cannot be used: {error.strerror}.") from error
+
+
+@contextlib.contextmanager
+def _said_once() -> Iterator[None]:
+    """What there is to say about the data was said when the sweep was named."""
+    data = logging.getLogger("haiku_models.data")
+    level = data.level
+    data.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        data.setLevel(level)

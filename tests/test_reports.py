@@ -1,0 +1,135 @@
+"""Pages from made-up run folders, whose figures are known."""
+
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from scipy import stats
+
+from haiku_models.cli.main import main
+from haiku_models.config.resolve import resolve
+from haiku_models.reports import charts
+from haiku_models.reports.comparison import Comparison
+from haiku_models.runs import predictions
+from haiku_models.runs.folder import RunFolder
+from support import ROOT
+
+HOSTILE = "</td></svg><script>document.title='run'</script><img src=x> $x^$ =é"
+
+
+def made_up(path, scores, *, metric="rmse", unit=None, finished=True, columns=None, **keys):
+    """A run whose seeds' curves rise in a straight line to their `scores`, at step 100."""
+    Path(path).mkdir(parents=True)
+    folder, keys = RunFolder(path), {"random_seed": 0, "seeds": len(scores)} | keys
+    settings = keys | {"training_steps": 100, "best_model_eval_metric": metric}
+    folder.write_config(resolve("table_mlp", settings), keys)
+    name, steps = f"validation/{metric}", (20, 60, 100)[: 3 if finished else 2]
+    each = [{"step": step, name: [score * step / 100 for score in scores]} for step in steps]
+    means = [row | {name: np.mean(row[name])} for row in each]
+    means = [row | ({"validation/env_steps": row["step"] * unit} if unit else {}) for row in means]
+    for file, rows in ((folder.metrics, means), (folder.seed_metrics, each)):
+        file.write_text("".join(json.dumps(row) + "\n" for row in rows) + '{"step": 1')
+    if finished:
+        seeds = [{"metrics": {name: score, f"test/{metric}": score + 1}} for score in scores]
+        metrics = {name: np.mean(scores), f"test/{metric}": np.mean(scores) + 1}
+        result = {"step": 100, "last_step": 100, "stopped_early": False, "metrics": metrics}
+        folder.result.write_text(json.dumps(result | ({"seeds": seeds} if scores[1:] else {})))
+    if columns:
+        with folder.test_predictions.open("w", encoding="utf-8") as file:
+            predictions.write_csv(file, {"id": range(len(columns["target"])), **columns})
+
+
+def test_seeds_are_pooled_however_they_were_launched_and_only_differences_are_shown(capsys):
+    made_up("runs/a", [5.0, 6.0], batch_size=8)
+    made_up("runs/b", [8.0], batch_size=8, random_seed=2)
+    made_up("runs/b-again", [8.0], batch_size=8, random_seed=2)
+    made_up("runs/c", [1.0, 2.0, 2.5], batch_size=16)
+    made_up("runs/d", [99.0], batch_size=32, finished=False)
+    assert main(["report", "runs", "runs/a"]) == 0
+    lines = [re.split(r"  +", line) for line in capsys.readouterr().out.splitlines()]
+    assert [line[:3] for line in lines[1:4]] == [
+        ["#1", "batch_size=16", "3 seeds"],
+        ["#2", "batch_size=8", "3 seeds"],
+        ["#3", "batch_size=32", "1 seed"],
+    ]
+    assert lines[3][3:] == ["19.80", "-", "at step 60 of 100"]
+    welch = stats.ttest_ind([1, 2, 2.5], [5, 6, 8], equal_var=False).confidence_interval()
+    assert lines[6] == ["#1 less #2", f"-4.500 ± {np.ptp(welch) / 2:.1f}", "clear", "seeds"]
+    assert Path("comparison.html").read_text().count("<svg") == 1
+
+
+def test_agents_are_aligned_on_environment_steps_with_the_interquartile_mean():
+    made_up("ppo", [0.0, 100.0, 120.0, 9000.0], metric="return", unit=1000, batch_size=8)
+    made_up("dqn", [200.0, 210.0, 220.0, 230.0], metric="return", unit=50, batch_size=4)
+    comparison = Comparison(["ppo", "dqn"])
+    ends = []
+    for setting in comparison.settings:
+        curves = [copy.curves["validation/return"] for copy in setting.copies]
+        line = charts.pooled("", "", curves, setting.pool)
+        ends.append((line.x[-1], line.y.value[-1]))
+    assert ends == [(5000, 215), (100_000, 110)]
+    assert re.search(r"#1 less #2 +105.0 \(", comparison.text())
+
+
+def test_two_single_runs_are_compared_over_their_test_rows():
+    truth, errors = np.arange(400.0), np.random.default_rng(0).normal(size=400)
+    for name, scale in (("a", 1), ("b", 2)):
+        columns = {"target": truth, "prediction": truth + scale * errors}
+        made_up(name, [float(scale)], batch_size=8 * scale, columns=columns)
+    row = Comparison(["a", "b"]).text().splitlines()[-1]
+    value, lower, upper = map(float, re.findall(r"-[0-9.]+", row))
+    assert value == pytest.approx(-np.sqrt(np.mean(errors**2)), rel=1e-3)
+    assert upper - lower == pytest.approx(2 * 1.96 / np.sqrt(2 * 400), rel=0.15)
+    assert row.endswith("test rows, not seeds")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["nowhere"], "is not a run folder"),
+        (["a", "--metric=rsme"], "Did you mean 'rmse'"),
+        (["a", "--output=a/config.json"], "ends in .html"),
+    ],
+)
+def test_a_wrong_request_is_refused(words, message, capsys):
+    made_up("a", [1.0])
+    assert main(["report", *words]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("recipe", ["table_gln", "rl_ppo", "bandit_gln", "image_resnet"])
+def test_a_stored_run_of_format_1_gets_a_report(recipe):
+    run = ROOT / "tests/runs/stored/format_1" / recipe
+    assert main(["report", str(run), "--output=page.html"]) == 0
+    assert 'class="tiles"' in Path("page.html").read_text()
+    assert "<svg" in Path("page.html").read_text()
+
+
+@pytest.mark.slow
+def test_in_a_browser_the_page_is_drawn_and_a_users_words_stay_text():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium")
+    columns = {"target": [HOSTILE, "=b", "=b"], "prediction": ["=b"] * 3, "probability": [0.9] * 3}
+    made_up("run", [0.5, 0.6], metric="accuracy", columns=columns, **{"data.target": HOSTILE})
+    Path("run/illustrations.json").write_text(json.dumps({"samples": [{"text": HOSTILE}]}))
+    assert main(["report", "run"]) == 0
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+    flags += ["--disable-background-networking", "--disable-component-update"]
+    flags += ["--host-resolver-rules=MAP * ~NOTFOUND", "--user-data-dir=profile"]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)
+    flags += ["--dump-dom", "--screenshot=page.png", "--window-size=1100,1400"]
+    address = Path("run/report.html").resolve().as_uri()
+    dom = subprocess.check_output(
+        [chromium, *flags, address], stderr=subprocess.DEVNULL, timeout=120
+    ).decode()
+    assert dom.count(html.escape(HOSTILE, quote=False)) == 5
+    assert not re.search("<script|<img|'=b", dom)
+    pixels = np.array(Image.open("page.png").convert("RGB"))[700:]
+    assert (pixels == [0x1A, 0x5F, 0xB4]).all(axis=2).sum() > 50  # the curve
