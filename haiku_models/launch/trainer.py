@@ -117,6 +117,8 @@ def _conclude(
         checkpointer.save_best(outcome.bests)
         for row in outcome.closing_rows:
             log.write(step, row)
+        if outcome.closing_seeds and len(outcome.bests) > 1:
+            log.write_seeds(step, outcome.closing_seeds)
         log.check()
         if predicted is not None:
             with files.replacing(job.folder.test_predictions) as file:

@@ -51,7 +51,9 @@ def figure(title: object, note: object, draw: Callable[[Any], None], wide: bool 
         left = 0.12 if wide else 0.175
         axes = chart.add_axes((left, 0.16, 0.96 - left, 0.8))
         for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
+            axis.set_major_locator(
+                ticker.MaxNLocator(5 if axis is axes.xaxis else 6, steps=[1, 2, 2.5, 5, 10])
+            )
             axis.set_major_formatter(_short)
         draw(axes)
         chart.savefig(
@@ -84,7 +86,9 @@ def _limits(each: Sequence[Line]) -> tuple[float, float] | None:
     if not (span := np.ptp(later) or np.ptp(values)):
         return None
     low, high = max(values.min(), later.min() - span), min(values.max(), later.max() + span)
-    return low - 0.08 * (high - low), high + 0.08 * (high - low)
+    bands = [np.median(np.nan_to_num(line.y.upper - line.y.lower)) for line in each]
+    margin = np.clip(0.7 * max(bands), 0.05 * (high - low), high - low)
+    return low - margin, high + margin
 
 
 def _short(value: float, position: float) -> str:

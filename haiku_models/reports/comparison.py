@@ -87,6 +87,11 @@ class Comparison:
             return " ".join([_recipe(setting), *named, "…" * (len(keys) > len(named))]).strip()
         return " ".join(f"{key}={_value(setting, key)}" for key in self.keys)
 
+    def _legend(self, index: int) -> str:
+        values = ", ".join(_value(self.settings[index], key) for key in self.keys)
+        short = values if len(values) <= 24 else _recipe(self.settings[index])
+        return f"#{index + 1} {short}"
+
     def _ranking(self) -> list[list[str]]:
         names = list(dict.fromkeys((self.ranked_by, f"validation/{self.headline}", self.compared)))
         rows = [["", "setting", "copies", *names, ""]]
@@ -114,9 +119,11 @@ class Comparison:
 
     def _warnings(self) -> list[str]:
         other = [key for key in self.keys if key.startswith(_ABOUT_DATA) and key != "env.steps"]
-        return [
-            f"The runs differ in {', '.join(other)}: their scores may not be comparable."
-        ] * bool(other)
+        said = [f"The runs differ in {', '.join(other)}: their scores may not be comparable."]
+        is_few = any(s.is_agent and 1 < len(s.copies) < 10 for s in self.settings)
+        return (
+            said * bool(other) + ["With under ten seeds, these intervals are too narrow."] * is_few
+        )
 
     def _curves(self) -> list[Html]:
         shown = self.settings[: len(charts.COLOURS)]
@@ -126,7 +133,7 @@ class Comparison:
         for name in dict.fromkeys(names):
             each = [[copy.curves[name] for copy in s.copies if name in copy.curves] for s in shown]
             lines = [
-                charts.pooled(f"#{index + 1}", _colour(index), curves, setting.pool)
+                charts.pooled(self._legend(index), _colour(index), curves, setting.pool)
                 for index, (setting, curves) in enumerate(zip(shown, each, strict=True))
                 if curves
             ]

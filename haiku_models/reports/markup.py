@@ -9,7 +9,7 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff; m
   margin: 2rem auto; padding: 0 1.2rem; overflow-wrap: anywhere }
 h1 { font-size: 1.6rem; margin: 0 } h2 { font-size: 1.15rem; margin: 2.2rem 0 .7rem;
   padding-top: 1rem; border-top: 1px solid #dde2e8 } h3 { font-size: 1rem; margin: 1rem 0 .4rem }
-.aside { color: #5d6775; margin: .3rem 0 } .wide { overflow-x: auto }
+.aside { color: #5d6775; margin: .3rem 0 .7rem } .wide { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: normal }
 th, td { padding: .28rem 1.1rem .28rem 0; text-align: left; vertical-align: top;
   border-bottom: 1px solid #e8ecf0 } th { font-weight: 600 }
@@ -25,7 +25,7 @@ th, td { padding: .28rem 1.1rem .28rem 0; text-align: left; vertical-align: top;
 .tiles b { display: block; font-size: 1.55rem; font-weight: 600; color: #1c2430 }
 .tiles div:first-child { background: #e5eefa } .tiles div:first-child b { color: #1a5fb4 }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(20rem, 1fr)); gap: 1.2rem }
-.large { grid-template-columns: repeat(auto-fill, minmax(26rem, 1fr)) }
+.large { grid-template-columns: repeat(auto-fit, minmax(26rem, 33rem)) }
 figure { margin: 0 } figcaption b { display: block; font-weight: 600 }
 figcaption { font-size: .9rem } svg { width: 100%; height: auto }
 .key { white-space: nowrap; margin-right: .8rem; display: inline-block }

@@ -66,9 +66,13 @@ class Record:
         if not isinstance(count, int) or count == 1:
             return [Copy(f"seed {first}", self.metrics, self.curves)]
         rows, ends = metrics.read_rows(self.folder.seed_metrics), (self.result or {}).get("seeds")
+        differing = {k for row in rows for k, v in row.items() if k != "step" and len({*v}) > 1}
         found = []
         for index in range(count):
-            own = [{k: v if k == "step" else v[index] for k, v in row.items()} for row in rows]
+            own = [
+                {k: row[k][index] for k in differing & {*row}} | {"step": row["step"]}
+                for row in rows
+            ]
             curves = self.curves | self._curves(own)
             final = ends[index]["metrics"] if ends else self._so_far(curves)
             found.append(Copy(f"seed {first + index}", final, curves))

@@ -32,7 +32,7 @@ def page(record: Record) -> str:
     return markup.document(
         f"{config['recipe']}: {about}" if about else config["recipe"],
         markup.aside(
-            f"{record.folder.path.resolve().name}. {status}." if result or record.state else ""
+            f"Run {record.folder.path.resolve().name}. {status}." if result or record.state else ""
         ),
         _result(record),
         pictures.of_run(record),
@@ -73,6 +73,8 @@ def _curves(record: Record) -> Sequence[Html]:
     def chart(metric: str) -> Html:
         own = [name for name in known if name.partition("/")[2] == metric]
         own.sort(key=lambda name: name.startswith("train/"))
+        if "validation/rmse" in known:  # Then the two losses are different measures.
+            own = own[-1:]
         labels = {name: name.partition("/")[0] for name in own}
         if metric == "regret":  # A bandit's baselines play beside it.
             rivals = [name for name in known if name.startswith("validation/regret_")]
@@ -86,10 +88,9 @@ def _curves(record: Record) -> Sequence[Html]:
         )
 
     metrics = list(dict.fromkeys(name.partition("/")[2] for name in known))
-    first = [m for m in dict.fromkeys((records.headline(known), *_USUAL)) if m in metrics]
-    first = (first if len(first) > 1 else [m for m in metrics if m != _THROUGHPUT])[
-        : _MOST_CHARTS - 1
-    ]
+    usual = [m for m in dict.fromkeys((records.headline(known), *_USUAL)) if m in metrics]
+    others = [m for m in metrics if m not in (*usual, _THROUGHPUT) and m[:7] != "regret_"]
+    first = (usual + others)[: _MOST_CHARTS - 1]
     first += [_THROUGHPUT] * (_THROUGHPUT in metrics)
     several = "folds" if record.folds else "seeds"
     note = f"Lines are means over {len(copies)} {several}, and bands their 95% intervals."

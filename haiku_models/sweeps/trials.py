@@ -10,6 +10,7 @@ from haiku_models.errors import UsageError, suggestion
 from haiku_models.reports import markup, records
 from haiku_models.reports.comparison import Comparison
 from haiku_models.reports.records import Record
+from haiku_models.reports.settings import Setting
 from haiku_models.runs import files, predictions, summary
 from haiku_models.runs.folder import RunFolder
 
@@ -55,8 +56,16 @@ class Trial:
         if self.record is None:
             return math.inf
         name, higher = self.ranked_by(metric)
-        score = self.record.metrics.get(name)
+        score = self.score(name)[0]
         return math.inf if score is None else -score if higher else score
+
+    def score(self, name: str) -> tuple[Any, Any, Any]:
+        """A metric over its seeds or folds, as reports pool it, with its bounds; or three Nones."""
+        setting = Setting({}, [self.record] if self.record else [])
+        if not self.record or not (values := setting.values(name)):
+            return None, None, None
+        value, lower, upper = map(float, setting.pool(values))
+        return value, lower, upper
 
 
 def conclude(
@@ -101,11 +110,7 @@ def _status(trial: Trial) -> str:
 
 
 def _cells(trial: Trial, names: Sequence[str]) -> list[str]:
-    result = (trial.record and trial.record.result) or {"metrics": {}}
-    bounds = result.get("intervals", {})
-    scores = (
-        summary.with_interval(result["metrics"].get(n), *bounds.get(n, (None, None))) for n in names
-    )
+    scores = (summary.with_interval(*trial.score(name)) for name in names)
     return [*scores, "" if trial.record else _status(trial)]
 
 
@@ -117,9 +122,9 @@ def _columns(ranked: Sequence[Trial], keys: Sequence[str], first: Sequence[str])
         [*first, *(name for result in results for name in result["metrics"])]
     ):
         columns[name] = [result["metrics"].get(name) for result in results]
-        if name in first and any("intervals" in result for result in results):
-            bounds = [result.get("intervals", {}).get(name, (None, None)) for result in results]
-            columns[f"{name}_lower"], columns[f"{name}_upper"] = zip(*bounds, strict=True)
+        if name in first:
+            pooled = zip(*(trial.score(name) for trial in ranked), strict=True)
+            columns |= dict(zip((name, f"{name}_lower", f"{name}_upper"), pooled, strict=True))
     return columns | {
         "status": list(map(_status, ranked)),
         "error": [None if trial.record else trial.error for trial in ranked],

@@ -299,8 +299,7 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
             if writer is not None:
                 writer.write_scalars(step, mean_metrics("validation", [seen[i] for i in running]))
             if len(seen) > 1 and hasattr(writer, "write_seeds"):
-                own = {f"validation/{name}": [m[name] for m in seen] for name in seen[0]}
-                writer.write_seeds(step, each | own)
+                writer.write_seeds(step, each | by_seed("validation", seen))
         self._unlogged, dtype = None, self.precision.dtype
         return {name: np.array(values, dtype)[running].mean() for name, values in each.items()}
 
@@ -312,6 +311,11 @@ def mean_metrics(part: str, seeds: Sequence[Mapping[str, float]]) -> dict[str, f
         values = [_number(metrics[name]) for metrics in seeds]
         means[f"{part}/{name}"] = values[0] if len(set(values)) == 1 else float(np.mean(values))
     return means
+
+
+def by_seed(part: str, seeds: Sequence[Mapping[str, float]]) -> dict[str, list[float]]:
+    """As `mean_metrics`, but with each seed's value."""
+    return {f"{part}/{name}": [metrics[name] for metrics in seeds] for name in seeds[0]}
 
 
 def _number(value: Any) -> float:

@@ -1,10 +1,12 @@
 """Ending a run: choosing the final weights, testing them, and saying what came of it."""
 
 import functools
+import types
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from haiku_models.runs import intervals
-from haiku_models.training.experiment import Experiment, mean_metrics
+from haiku_models.training.experiment import Experiment, by_seed, mean_metrics
 from haiku_models.training.selection import Best
 from haiku_models.training.state import Weights
 
@@ -15,6 +17,7 @@ class Outcome(NamedTuple):
     bests: list[Best]
     result: dict[str, Any]  # the content of result.json
     closing_rows: list[dict[str, float]]  # for metrics.jsonl, at the last step
+    closing_seeds: Mapping[str, list[float]] = types.MappingProxyType({})  # for seeds.jsonl
 
 
 def conclude(experiment: Experiment, last_step: int) -> Outcome:
@@ -27,11 +30,12 @@ def conclude(experiment: Experiment, last_step: int) -> Outcome:
     def final(seed_index: int) -> Weights:
         return experiment.program.shared(experiment.weights)[seed_index]
 
-    bests, rows = experiment.selection.best, []
+    bests, rows, each = experiment.selection.best, [], {}
     if experiment.selection.step != last_step or not bests:
         candidates = experiment.candidates(last_step)
         bests = experiment.selection.after(candidates)
         rows.append(mean_metrics("validation", [candidate.metrics for candidate in candidates]))
+        each = by_seed("validation", [candidate.metrics for candidate in candidates])
     tests = [
         {**experiment.test(best), **experiment.test_final(functools.partial(final, index))}
         for index, best in enumerate(bests)
@@ -55,4 +59,4 @@ def conclude(experiment: Experiment, last_step: int) -> Outcome:
             for index, (seed, best) in enumerate(zip(experiment.seeds, bests, strict=True))
         ]
         result["intervals"] = intervals.of_metrics([seed["metrics"] for seed in result["seeds"]])
-    return Outcome(bests, result, rows)
+    return Outcome(bests, result, rows, each)
