@@ -40,6 +40,12 @@ def compilation_cache(tmp_path_factory):
         os.environ[f"JAX_{name.upper()}"] = str(value)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def old_objects_are_not_searched():
+    """The battery's search for leaked tracers goes through every object that may be garbage."""
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)

@@ -39,6 +39,10 @@ def command(kind, *settings):
     return ["train", f"--config={recipe}", *(f"--config.{word}" for word in (*own, *settings))]
 
 
+def steps(kind):
+    return int(_KINDS[kind].split()[1].removeprefix("training_steps="))
+
+
 def write_data():
     rng = np.random.default_rng(0)
     pictures.class_folders("photos", 60)

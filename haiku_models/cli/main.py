@@ -1,5 +1,6 @@
 """The `haiku-models` command. Each command imports its heavy parts only once it runs."""
 
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -45,6 +46,8 @@ examples:
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command that `argv` gives, by default the process's, and returns the exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
+    if argv is None:  # Importing, tracing and reading rows make many objects, and few cycles.
+        gc.set_threshold(100_000, 20, 20)
     return console.run_command(lambda: _dispatch(words))
 
 

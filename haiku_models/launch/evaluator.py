@@ -1,18 +1,18 @@
 """jaxline's `eval` mode: evaluating each checkpoint that a trainer writes, or has written."""
 
 import contextlib
+import itertools
 import logging
 import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from jaxline import train as jaxline_train
 
 from haiku_models import compat, hosts
 from haiku_models.errors import UsageError
 from haiku_models.launch.job import Job
-from haiku_models.runs import identity
+from haiku_models.runs import identity, in_memory, metrics
 from haiku_models.runs.checkpointer import DiskCheckpointer, Following, NoMoreCheckpoints
 from haiku_models.runs.metrics import MetricsLog, Writer, section_of
 from haiku_models.training import results
@@ -39,7 +39,11 @@ def evaluate_alone(job: Job, mode: str) -> dict[str, Any] | None:
         return not folder.result.exists() and time.monotonic() < deadline
 
     def find_run() -> None:
+        nonlocal deadline
         if not folder.config.exists():
+            if _needs_no_trainer(job):
+                deadline = 0 if job.config.one_off_evaluate else deadline
+                return
             logger.info("Waiting up to %g s for a trainer to start in %s.", wait, folder.path)
         while not folder.config.exists():
             if not more_expected():
@@ -53,6 +57,7 @@ def evaluate_alone(job: Job, mode: str) -> dict[str, Any] | None:
 
     hosts.from_chief(find_run)
     with contextlib.closing(job.metrics_log()) as log:
+        log.by_value = job.experiment is None
         last_step = follow(job, job.experiment, log, mode, more_expected)
     if last_step is None:
         raise _nothing_to_evaluate(job)
@@ -78,7 +83,12 @@ def follow(
     checkpointer: Any = (
         factory(config, mode)
         if factory
-        else DiskCheckpointer(job.folder.checkpoints, config.max_checkpoints_to_keep, mode)
+        else DiskCheckpointer(
+            job.folder.checkpoints,
+            config.max_checkpoints_to_keep,
+            mode,
+            in_memory_too=job.is_foreign_script,
+        )
     )
     writer = _AnnouncingWriter(log, section_of(mode))
 
@@ -103,8 +113,15 @@ class _AnnouncingWriter(Writer):
     def write_scalars(self, global_step: Any, scalars: Any) -> None:
         super().write_scalars(global_step, scalars)
         self.last_step = compat.host_step(global_step)
-        shown = "  ".join(f"{k} {np.mean(v):.5g}" for k, v in list(scalars.items())[:3])
+        shown = "  ".join(f"{k} {v:.5g}" for k, v in itertools.islice(metrics.numbers(scalars), 3))
         logger.info("evaluated step %d  %s", self.last_step, shown)
+
+
+def _needs_no_trainer(job: Job) -> bool:
+    """Whether a plain experiment has weights from elsewhere, or is to evaluate its first ones."""
+    is_given = job.is_foreign_script and in_memory.given("latest") is not None
+    has_weights = is_given or job.checkpointer_factory or job.config.eval_initial_weights
+    return job.experiment is None and bool(has_weights)
 
 
 def _nothing_to_evaluate(job: Job) -> UsageError:

@@ -75,6 +75,11 @@ class Job:
         return construct
 
     @property
+    def is_foreign_script(self) -> bool:
+        """Whether a script's own `main` has launched a plain jaxline experiment."""
+        return self.experiment is None and absl_flags.were_parsed()
+
+    @property
     def agreed_save_seconds(self) -> float | None:
         """The time between saves, if there are several hosts, whose clocks must not each decide."""
         config = self.config
@@ -130,6 +135,7 @@ def prepare(
     settings = resolve.short_keys(files.plain(config))
     if experiment is None:
         settings |= files.plain(absl_flags.given_by_user())
+    settings |= identity.insides(resolve.short_keys(config.to_dict()))
     if model_file := experiment and own_models.file_of(settings.get("model.name")):
         settings["model.name"] = ":" + settings["model.name"].rpartition(":")[2]  # It may be moved.
     run_identity = identity.identify(settings, fingerprint, sources.hashes(cls, model_file))

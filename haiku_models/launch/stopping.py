@@ -4,7 +4,6 @@ It imports nothing heavy, so that a command can listen from its first moment.
 """
 
 import contextlib
-import functools
 import multiprocessing
 import os
 import select
@@ -24,8 +23,8 @@ TIME_LIMIT = signal.SIGALRM
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _POLL_SECONDS = 0.02
 
-Ending = Callable[[], str]
-"""Saves whatever there is to save, and says how to go on."""
+Ending = Callable[[], str | None]
+"""Saves whatever there is to save, and says how to go on. None leaves that to the loop."""
 
 
 class StopRequest:
@@ -117,16 +116,16 @@ class StopRequest:
         is_interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
         while self._is_watching and not is_interactive:
             with self._lock:
-                if self._ending is not None:
-                    status = console.run_command(functools.partial(self._interrupt, self._ending))
+                if status := console.run_command(self._interrupt):
                     self.before_exit()
                     for worker in multiprocessing.active_children():
                         worker.kill()
                     console.exit_now(status)
             time.sleep(_POLL_SECONDS)
 
-    def _interrupt(self, ending: Ending) -> None:
-        raise self.error(ending())
+    def _interrupt(self) -> None:
+        if self._ending is not None and (advice := self._ending()) is not None:
+            raise self.error(advice)
 
 
 _restorers: list[Callable[[], None]] = []

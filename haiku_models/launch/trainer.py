@@ -58,8 +58,16 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
 
     def saved(step: int) -> str:
         checkpointer.wait_for_checkpointing_to_finish()
-        where = f"Step {step:,} is saved in {job.folder.path}" if step else "No step was taken"
+        if factory and not isinstance(checkpointer, DiskCheckpointer):
+            return f"Step {step:,} was left to the script's own checkpointer_factory."
+        is_there = step and (
+            factory or own_checkpointer.series("latest").steps() or not hosts.is_chief()
+        )
+        where = f"Step {step:,} is saved in {job.folder.path}" if is_there else "No step was taken"
         return f"{where}: the same command, without --restart, resumes."
+
+    def if_nothing_is_new() -> str | None:
+        return saved(first_step) if last_step() == first_step else None
 
     def save() -> str:
         checkpointer.save("latest")
@@ -67,17 +75,17 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
 
     def begin(step: int) -> None:
         nonlocal first_step
-        log.cut_back(step)
+        log.cut_back(step, keep_tests=experiment is None)
         if hosts.is_chief() and (experiment is None or experiment.should_run_step(step, config)):
             for stale in (job.folder.result, job.folder.test_predictions, job.folder.illustrations):
                 stale.unlink(missing_ok=True)
         logger.info("%s", _opening(job, step))
         first_step = step
-        stop.allow(lambda: saved(step))  # The first step is mostly compiling.
+        stop.allow(if_nothing_is_new)  # The first step is mostly compiling.
         profiler.begin(step)
 
     def after_steps(step: int) -> None:
-        stop.allow(None if step > first_step else lambda: saved(step))
+        stop.allow(if_nothing_is_new)
         log.check()
         own_checkpointer.check()
         progress.show(step)
@@ -132,7 +140,8 @@ class _Checkpointer(DiskCheckpointer):
     """Never gets ahead of the log, and also writes the best weights for `predict` to load."""
 
     def __init__(self, job: Job, log: MetricsLog) -> None:
-        super().__init__(job.folder.checkpoints, job.config.max_checkpoints_to_keep)
+        keep = job.config.max_checkpoints_to_keep
+        super().__init__(job.folder.checkpoints, keep, in_memory_too=job.is_foreign_script)
         self._job, self._log = job, log
         self.follows: list[Any] = []
         """Periodic actions that may still be logging in the background."""
@@ -186,6 +195,8 @@ def _opening(job: Job, step: int) -> str:
             f"{where} stopped early at step {step:,}, so there is nothing to train. To go further, "
             "raise early_stopping_patience, which starts a new run."
         )
+    if total is None:  # Then the experiment's own `should_run_step` ends it.
+        return f"Resuming {where} at step {step:,}." if step else f"Training {where}."
     if step >= total:
         return f"{where} has already trained for {step:,} steps. --restart starts it afresh."
     text = f"Resuming {where} at step {step:,} of" if step else f"Training {where} for"

@@ -14,10 +14,11 @@ from jaxline import utils
 from ml_collections import ConfigDict
 
 from haiku_models import hosts
-from haiku_models.runs import containers, replicas, trees
+from haiku_models.runs import containers, in_memory, replicas, trees
 from haiku_models.runs.store import Series
 
 _POLL_SECONDS = 0.1
+_IN_MEMORY = "in memory"
 _RNG = "train_step_rng"
 
 
@@ -34,9 +35,14 @@ class DiskCheckpointer:
       path: a run's checkpoints folder.
       keep: how many checkpoints of the "latest" series to keep; of any other, one is kept.
       mode: jaxline's. Each `eval_NAME` has a "best" series of its own, as it has its own scores.
+      in_memory_too: whether to start from jaxline's in-memory checkpoint while the disk has none,
+        and to keep the newest there.
     """
 
-    def __init__(self, path: Path, keep: int, mode: str = "train") -> None:
+    def __init__(
+        self, path: Path, keep: int, mode: str = "train", *, in_memory_too: bool = False
+    ) -> None:
+        self._in_memory_too = in_memory_too
         self._path = path
         self._keep = keep
         self._best = f"best-{mode}" if mode.startswith("eval_") else "best"
@@ -56,11 +62,16 @@ class DiskCheckpointer:
     def save(self, ckpt_series: str) -> None:
         state = dict(self.get_experiment_state(ckpt_series).items())
         experiment = state.pop("experiment_module")
+        snapshot = experiment.snapshot_state()
+        if self._in_memory_too:
+            in_memory.mirror(ckpt_series, state | {"experiment_module": snapshot})
+        if ckpt_series != "latest":  # An evaluator saves only what is better, at whatever step.
+            self.series(ckpt_series).outdate()
         is_pmapped = _has_device_axis(state.get(_RNG))
         if is_pmapped:
             state[_RNG] = utils.get_first(state[_RNG])
         # This copies the arrays: the next update will donate them while the save is under way.
-        whole = {"experiment": experiment.snapshot_state(), "jaxline": state}
+        whole = {"experiment": snapshot, "jaxline": state}
         tree, outline = containers.take_apart(whole)
         tree["outline"], tree["rng_is_pmapped"] = json.dumps(outline), is_pmapped
         tree["devices"] = replicas.differing(experiment, on_all_hosts=ckpt_series == "latest")
@@ -69,6 +80,14 @@ class DiskCheckpointer:
 
     def restore(self, ckpt_series: str) -> None:
         is_shared, series = ckpt_series == "latest", self.series(ckpt_series)
+        if self.restore_path(ckpt_series) == _IN_MEMORY:
+            state, given = (
+                self.get_experiment_state(ckpt_series),
+                in_memory.given(ckpt_series) or {},
+            )
+            state.experiment_module.restore_from_snapshot(given.pop("experiment_module"))
+            state.update(given)
+            return
         tree = _chiefs(series) if is_shared and hosts.count() > 1 else series.load()[1]
         state = self.get_experiment_state(ckpt_series)
         experiment, whole = state.experiment_module, _rebuilt(tree, state.experiment_module)
@@ -84,6 +103,8 @@ class DiskCheckpointer:
     def restore_path(self, ckpt_series: str) -> str | None:
         series = self.series(ckpt_series)
         steps = hosts.from_chief(series.steps) if ckpt_series == "latest" else series.steps()
+        if not steps and self._in_memory_too and in_memory.given(ckpt_series):
+            return _IN_MEMORY
         return str(series.path / str(steps[-1])) if steps else None
 
     def check(self) -> None:

@@ -42,6 +42,8 @@ def take_apart(value: Any, where: str = "") -> tuple[Any, Outline]:
         _warn_once(where.lstrip("/"), type(value).__name__)
         return {}, {"kind": "unsaved", "type": type(value).__name__}
     (outline, children), stored = opened, {}
+    if outline.get("default") not in (None, *_PLAIN):
+        _warn_once(f"the default of {where.lstrip('/')}", "function")
     outline["children"] = {}
     for name, child in _named(children):
         stored[name], outline["children"][name] = take_apart(child, f"{where}/{name}")
@@ -147,7 +149,8 @@ def _closed(outline: Outline, children: list[Any], present: Any) -> Any:
         keys = put_together(*outline["keys"]) if "keys" in outline else names
         items = dict(zip(keys, children, strict=True))
         if "default" in outline:
-            return collections.defaultdict(_PLAIN.get(outline["default"]), items)
+            own = getattr(present, "default_factory", None)
+            return collections.defaultdict(own or _PLAIN.get(outline["default"]), items)
         if kind == "dict":
             return items
         return _find(outline, lambda cls: issubclass(cls, Mapping | ConfigDict), present)(items)

@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+import re
+import types
 from collections.abc import Mapping
 from typing import Any
 
 Identity = dict[str, Any]
 
-_SOURCE = "source file "
+_SOURCE, _INSIDE = "source file ", "inside of "
+_DEEPEST = 6
 _NOT_IDENTITY = frozenset(
     {
         # Length and place
@@ -46,6 +49,34 @@ def identify(
     return identity | {key: _content(digest) for key, digest in hashes.items()}
 
 
+def insides(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Hashes the values that do not show what they hold, such as a schedule with its rate."""
+    return {
+        _INSIDE + key: _content(hashlib.sha256(repr(_opened(value, 0)).encode()).hexdigest())
+        for key, value in settings.items()
+        if " at 0x" in repr(value) and not isinstance(value, str)
+    }
+
+
+def _opened(value: Any, depth: int) -> Any:
+    """Only plain numbers and words count, and only near the top: the rest may be a cache."""
+    held: Any = ()
+    if isinstance(value, types.FunctionType):
+        cells = [
+            cell.cell_contents for cell in value.__closure__ or () if "empty" not in repr(cell)
+        ]
+        held = [*cells, *(value.__defaults__ or ())]
+    elif isinstance(value, list | tuple):
+        held = value
+    elif isinstance(value, dict):
+        held = list(value.items())
+    elif type(value).__repr__ is object.__repr__ and depth < 2:
+        held = list(getattr(value, "__dict__", {}).items())
+    elif isinstance(value, int | float | str) or depth == 0:
+        return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+    return [_opened(item, depth + 1) for item in held] if depth < _DEEPEST else []
+
+
 def short_hash(identity: Identity) -> str:
     """The part of a default run folder's name that tells it from the recipe's other runs."""
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]
@@ -56,7 +87,7 @@ def differences(stored: Identity, given: Identity) -> list[str]:
     return [
         f"{key}: {stored.get(key)} there, {given.get(key)} here"
         for key in sorted({*stored, *given})
-        if stored.get(key) != given.get(key)
+        if stored.get(key) != given.get(key) and (key in stored or not key.startswith(_INSIDE))
     ]
 
 

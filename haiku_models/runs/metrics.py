@@ -1,9 +1,11 @@
 """Writing a run's metrics to metrics.jsonl and to TensorBoard."""
 
+import functools
 import json
+import logging
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,8 @@ from haiku_models.errors import RunError
 from haiku_models.runs import files
 from haiku_models.runs.events import EventFile
 from haiku_models.runs.folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 _SECTIONS = ("train/", "validation/", "test/")
 _TIMING = "train/steps_per_sec"
@@ -55,18 +59,20 @@ class MetricsLog:
         self._size = 0  # of the file, when `_written` was last true of it
         self._events = EventFile(folder.tensorboard)
         self._error: OSError | None = None
+        self.by_value = False
+        """Whether a row with other values is a new one, as from an evaluator with other data."""
         self.latest: dict[str, float] = {}
         """The newest value of each metric."""
 
-    def cut_back(self, step: int) -> None:
-        """Drops what was logged after the checkpoint at `step`, and any earlier ending's test."""
+    def cut_back(self, step: int, *, keep_tests: bool = False) -> None:
+        """Drops what was logged after the checkpoint at `step`, and an earlier ending's test."""
         if not hosts.is_chief():
             return
         with self._lock:
             beside = (self._folder.seed_metrics, self._folder.timings)
             for path in (self._folder.metrics, *filter(Path.exists, beside)):
                 rows = [row for row in read_rows(path) if row["step"] <= step]
-                rows = [row for row in rows if not any(name.startswith("test/") for name in row)]
+                rows = [r for r in rows if keep_tests or not any(k.startswith("test/") for k in r)]
                 with files.replacing(path) as file:
                     file.writelines(json.dumps(row) + "\n" for row in rows)
             self._size = -1
@@ -74,17 +80,17 @@ class MetricsLog:
 
     def write(self, step: int, metrics: Mapping[str, Any]) -> None:
         """Appends one row. A metric with a value for each device is logged as their mean."""
-        numbers = {k: _number(v) for k, v in metrics.items() if not isinstance(v, str | None)}
-        row = {"step": int(step)} | {k: v for k, v in numbers.items() if k != _TIMING}
+        found = dict(numbers(metrics))
+        row = {"step": int(step)} | {k: v for k, v in found.items() if k != _TIMING}
         if self._unit_name and len(row) > 1:
             row[f"{list(row)[1].partition('/')[0]}/{self._unit_name}"] = int(step) * self._unit_size
         with self._lock:
-            self.latest = self.latest | numbers
+            self.latest = self.latest | found
             try:
                 if len(row) > 1 and hosts.is_chief() and self._append(row):
-                    self._events.add_scalars(int(step) * self._unit_size, numbers)
-                    if _TIMING in numbers:
-                        _note(self._folder.timings, {"step": int(step), _TIMING: numbers[_TIMING]})
+                    self._events.add_scalars(int(step) * self._unit_size, found)
+                    if _TIMING in found:
+                        _note(self._folder.timings, {"step": int(step), _TIMING: found[_TIMING]})
             except OSError as error:  # jaxline's logging thread would swallow it.
                 self._error = error
 
@@ -119,18 +125,21 @@ class MetricsLog:
         with self._lock:
             self._events.close()
 
+    def _key(self, row: Mapping[str, Any]) -> tuple[int, int]:
+        return row["step"], hash(json.dumps(files.plain(row)) if self.by_value else frozenset(row))
+
     def _append(self, row: Mapping[str, Any]) -> bool:
         self._folder.path.mkdir(parents=True, exist_ok=True)
         with self._folder.metrics.open("a+b") as file:
             start = b""
             if (size := file.tell()) != self._size:  # Another process has written to it.
-                self._written = set(map(_key, read_rows(self._folder.metrics)))
+                self._written = set(map(self._key, read_rows(self._folder.metrics)))
                 is_torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
                 start = b"\n" if is_torn else b""
-            is_new = _key(row) not in self._written
+            is_new = self._key(row) not in self._written
             added = start + (json.dumps(files.plain(row)) + "\n").encode() * is_new
             file.write(added)
-        self._written.add(_key(row))
+        self._written.add(self._key(row))
         self._size = size + len(added)
         return is_new
 
@@ -164,9 +173,20 @@ def _note(path: Path, row: Mapping[str, Any]) -> None:
         file.write(json.dumps(files.plain(row)) + "\n")
 
 
-def _number(value: Any) -> float:
-    return value if isinstance(value, int | float) else float(np.mean(value))
+def numbers(metrics: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    """Yields each metric as one number, by name. Those in a dict get their path as their name."""
+    for name, value in metrics.items():
+        if isinstance(value, Mapping):
+            yield from numbers(value, f"{prefix}{name}/")
+        elif isinstance(value, int | float):
+            yield f"{prefix}{name}", value
+        else:
+            try:
+                yield f"{prefix}{name}", float(np.mean(value))
+            except (TypeError, ValueError):
+                _warn_once(f"{prefix}{name}")
 
 
-def _key(row: Mapping[str, Any]) -> tuple[int, int]:
-    return row["step"], hash(frozenset(row))
+@functools.cache
+def _warn_once(name: str) -> None:
+    logger.warning("%s is no number, so it is not logged.", name)

@@ -24,7 +24,7 @@ class Profiler:
     """Records the config's `window` into `folder`, as it is told how many steps are done."""
 
     def __init__(self, config: ConfigDict, folder: Path) -> None:
-        self._window, self._last_step = window(config), config.training_steps
+        self._window, self._last_step = window(config), config.training_steps or 2**31
         self._folder, self._is_on = folder, False
 
     def begin(self, step: int) -> None:

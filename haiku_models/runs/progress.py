@@ -24,7 +24,7 @@ _SHOWN = (
 class Progress:
     """A context in which `show` reports the step, out of `total`, with `log`'s newest metrics."""
 
-    def __init__(self, total: int, log: MetricsLog) -> None:
+    def __init__(self, total: int | None, log: MetricsLog) -> None:
         self._total = total
         self._log = log
         self._last_line = time.monotonic()
@@ -64,7 +64,7 @@ class Progress:
             self._bar.update(self._task, completed=step, description=self._metrics(most=2))
         elif (self._log.latest and step == self._total) or time.monotonic() > due:
             self._last_line = time.monotonic()
-            logger.info("step %d/%d  %s", step, self._total, self._metrics(most=len(_SHOWN)))
+            logger.info("step %d/%s  %s", step, self._total or "?", self._metrics(most=len(_SHOWN)))
 
     def _metrics(self, most: int) -> str:
         latest = self._log.latest

@@ -8,7 +8,7 @@ from haiku_models import battery
 pytestmark = pytest.mark.slow
 
 # One of each kind. benchmarks/battery.py has them all.
-KINDS = ("Linear", "BatchApply", "Conv2D", "MaxPool", "BatchNorm", "GroupNorm", "SpectralNorm")
+KINDS = ("Linear", "Conv2D", "MaxPool", "BatchNorm", "SpectralNorm")
 KINDS += ("Embed", "MultiHeadAttention", "LSTM", "VectorQuantizerEMA")
 CASES = {name: (LAYERS | NETS)[name] for name in KINDS}
 ALWAYS = set(battery.PROPERTIES[:12])

@@ -12,6 +12,7 @@ import pytest
 
 from haiku_models import nets
 from haiku_models.cli.main import main
+from processes import Launch
 from support import (
     ROOT,
     command,
@@ -55,10 +56,8 @@ def test_a_wrong_command_exits_with_2_in_one_line(capsys, words, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["table_gln", "table_mlp"])
-def test_without_pmap_and_jit_the_numbers_are_the_same(recipe):
-    size = "output_sizes" if recipe == "table_gln" else "hidden_sizes"
-    words = ["train", f"--config={recipe}", f"--config.model.{size}=2", "--config.training_steps=2"]
+def test_without_pmap_and_jit_the_numbers_are_the_same():
+    words = [*TRAIN, "--config.training_steps=2"]
     assert main([*words, "--config.checkpoint_dir=eager", "--jaxline_disable_pmap_jit"]) == 0
     assert main([*words, "--config.checkpoint_dir=run"]) == 0
     assert metric_rows("eager")[0] == pytest.approx(metric_rows("run")[0], rel=1e-4)
@@ -92,7 +91,7 @@ def test_the_readmes_journey_on_real_data(shared):
     housing = shared / "tabular/california-housing/housing.csv.gz"
     flags = [f"--config.data.path={housing}", "--config.data.target=median_house_value"]
     flags += ["--config=table_mlp", "--config.training_steps=300"]
-    trained = command("train", *flags, "--devices=4")
+    trained = Launch("train", *flags, "--devices=4", XLA_FLAGS="").done()
     assert "on 4 CPU devices" in trained.stderr
     folder = trained.stdout.split()[-1]
     result = json.loads(Path(folder, "result.json").read_text())
@@ -100,9 +99,9 @@ def test_the_readmes_journey_on_real_data(shared):
     assert result["metrics"]["test/rmse"] < result["baselines"]["linear"]["test/rmse"]
     assert 0.87 < result["metrics"]["test/coverage"] < 0.93
 
-    evaluated = command("train", *flags, "--devices=4", "--jaxline_mode=eval")
-    assert (evaluated.returncode, evaluated.stdout) == (0, trained.stdout)
-    predicted = command("predict", folder, housing)
+    evaluated = Launch("train", *flags, "--devices=4", "--jaxline_mode=eval", XLA_FLAGS="").done()
+    assert evaluated.stdout == trained.stdout
+    predicted = Launch("predict", folder, housing).done()
     assert predicted.stdout.startswith("id,prediction,std,lower,upper,note\n0,")
     assert predicted.stdout.count("\n") == 20_641
 

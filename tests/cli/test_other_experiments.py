@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from haiku_models.cli.main import main
-from support import command, metric_rows, python, saved
+from processes import Launch
+from support import metric_rows, python, saved
 
 CRASHING = """
 import time
@@ -68,8 +69,7 @@ if __name__ == "__main__":
 def test_a_crash_in_either_thread_ends_the_process_with_that_error(thread):
     Path("crashing.py").write_text(CRASHING.format(crashes=thread))
     flags = ["--config=crashing.py", "--jaxline_mode=train_eval_multithreaded"]
-    done = command("train", *flags, "--config.save_initial_train_checkpoint")
-    assert done.returncode == 1
+    done = Launch("train", *flags, "--config.save_initial_train_checkpoint").done(1)
     assert done.stderr.endswith("ZeroDivisionError: the planted fault\n")
     assert done.stderr.count("Traceback") == 1
 

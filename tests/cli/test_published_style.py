@@ -167,3 +167,61 @@ def test_jaxlines_own_suite_passes_but_for_a_test_of_jax_itself():
     done = Launch(first=f"import pytest, sys; sys.exit(pytest.main({words}))")
     assert "1 failed, 42 passed" in done.done(1).stdout
     assert "FAILED utils_test.py::TreePsumTest::testEmpty - ValueError" in done.stdout
+
+
+OPEN_ENDED = """
+import threading
+import optax
+from absl import app, flags
+from jaxline import base_config, experiment, platform, utils
+from ml_collections import ConfigDict
+
+def get_config(rate):
+    config = base_config.get_base_config()
+    config.update(checkpoint_dir="run", interval_type="steps", log_train_data_interval=1)
+    config.training_steps, config.schedule = None, optax.cosine_decay_schedule(float(rate), 9)
+    return config
+
+class Experiment(experiment.AbstractExperiment):
+    NON_BROADCAST_CHECKPOINT_ATTRS = {"_w": "w"}
+
+    def __init__(self, mode, init_rng):
+        self._w = 0
+
+    def should_run_step(self, global_step, config):
+        return global_step < 12
+
+    def step(self, **unused):
+        self._w += 1
+        return {"test/w": self._w, "parts": {"a": 1}}
+
+    def evaluate(self, **unused):
+        return {"remark": "words", "w": self._w + flags.FLAGS.config.random_seed}
+
+def main(argv):
+    state = ConfigDict(dict(global_step=10, experiment_module={"w": 100}))
+    utils.GLOBAL_CHECKPOINT_DICT["latest"] = utils.CheckpointNT(
+        threading.local(), [utils.SnapshotNT(0, state)])
+    platform.main(Experiment, argv)
+    newest = utils.GLOBAL_CHECKPOINT_DICT["latest"].history[-1]
+    print("kept", newest.pickle_nest.experiment_module.w)
+
+if __name__ == "__main__":
+    app.run(main)
+"""
+
+
+def test_a_script_that_restores_and_ends_its_run_by_itself():
+    Path("own.py").write_text(OPEN_ENDED)
+    words = ["run", "own.py", "--config=own.py:0.1"]
+    once = ["--jaxline_mode=eval", "--config.one_off_evaluate", "--config.checkpoint_dir=none"]
+    assert "evaluated step 10  w 142" in Launch(*words, *once).done().stderr
+    assert "kept 102" in Launch(*words).done().stdout
+    assert "Resuming run at step 12" in Launch(*words).done().stderr
+    for seed in (0, 1):
+        Launch(*words, "--jaxline_mode=eval", f"--config.random_seed={seed}").done()
+    assert metric_rows("run") == [
+        *({"step": step, "test/w": 90 + step, "train/parts/a": 1} for step in (11, 12)),
+        *({"step": 12, "validation/w": w} for w in (102, 103)),
+    ]
+    assert "inside of schedule" in Launch(*words[:2], "--config=own.py:0.5").done(2).stderr

@@ -39,28 +39,43 @@ def distinct_cases():
 CASES = distinct_cases()
 SNAPSHOT = Path(__file__).with_name("parameters.json")
 
-# A graph model's second case differs from its first only in the mode of batch norm.
-AGAIN = {
-    name: case
+# CI has no time for every property of a case that is another one but for a detail. Such a case gets
+# those that the detail bears on. `benchmarks/battery.py --registry` runs them all.
+DECLARED = ["batch_independence", "padding", "causality", "permutation"]
+OTHER_MODE = [  # of batch norm, than in the model's first case
+    name
     for name, case in CASES.items()
     if case.padding and case.batch_independence and name.split()[0] in graphs.ENTRIES
-}
-# Each of these is another case less a feature: ResNeXt's groups, swish, or pooling.
-SIMPLER = ("resnet50 training", "resnet20_frn training", "smooth_cnn_lstm training")
-SIMPLER = {name: CASES[name] for name in SIMPLER}
-# These put an encoder before transformer_xl. `benchmarks/battery.py --registry` has every property.
-CONDITIONED = {name: CASES[name] for name in ("bow2text predicting", "graph2text predicting")}
+]
+LESS_A_FEATURE = [
+    *("resnet50 training", "resnet20_frn training", "smooth_cnn_lstm training"),
+    *("mlp_classification training", "mlp_regression_small training", "resnet1 training"),
+    *("logistic_regression training", "gln predicting", "bernoulli_gln predicting"),
+    *("gaussian_gln last neuron", "resnet training"),
+]
+WITH_AN_ENCODER = ["bow2text predicting", "graph2text predicting"]
 
-test_property = pytest.mark.slow(
-    battery.as_tests({k: v for k, v in CASES.items() if k not in AGAIN | SIMPLER | CONDITIONED})
+
+def as_tests(names, only=None):
+    return pytest.mark.slow(battery.as_tests({name: CASES[name] for name in names}, only=only))
+
+
+test_property = as_tests(
+    [name for name in CASES if name not in OTHER_MODE + LESS_A_FEATURE + WITH_AN_ENCODER]
 )
-test_declared_property = pytest.mark.slow(
-    battery.as_tests(AGAIN, only=["batch_independence", "padding", "permutation"])
-)
-test_simpler_form = pytest.mark.slow(battery.as_tests(SIMPLER, only=["gradients", "dtypes"]))
-test_conditioned_form = pytest.mark.slow(
-    battery.as_tests(CONDITIONED, only=["dtypes", "batch_independence", "padding", "causality"])
-)
+test_declared_property = as_tests(OTHER_MODE, DECLARED)
+test_simpler_form = as_tests(LESS_A_FEATURE, ["gradients", "dtypes"])
+test_conditioned_form = as_tests(WITH_AN_ENCODER, ["dtypes", *DECLARED])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def nothing_is_worth_caching(compilation_cache):
+    """No other test compiles these programs, and writing them down takes time."""
+    key = "jax_persistent_cache_min_compile_time_secs"
+    before = jax.config.values[key]
+    jax.config.update(key, 60)
+    yield
+    jax.config.update(key, before)
 
 
 def classes_used(case):

@@ -102,11 +102,11 @@ def test_any_table_of_classes_is_played_and_predicted(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("file", "target"),
-    [("mushroom/agaricus-lepiota.data.gz", 0), ("statlog-shuttle/shuttle.trn.gz", 9)],
-)
-def test_regret_on_real_data_is_under_a_tenth_of_uniform_plays(shared, file, target):
-    settings = {"data.path": str(shared / "bandits" / file), "data.target": target}
+def test_regret_on_real_data_is_under_a_tenth_of_uniform_plays(shared):
+    """benchmarks/rl_returns.py has the mushrooms too."""
+    settings = {
+        "data.path": str(shared / "bandits/statlog-shuttle/shuttle.trn.gz"),
+        "data.target": 9,
+    }
     _, result = run(resolve("bandit_gln", settings))
     assert result["metrics"]["test/regret_share"] < 0.1

@@ -15,12 +15,14 @@ pytestmark = pytest.mark.slow
 
 EXPERIMENT = """
 import hashlib, os, pathlib
+from haiku_models import nets
 from haiku_models.config import base
 from support import Toy
 
 def get_config():
     config = base.gradient_config("slow.py:Slow")
     config.training_steps, config.checkpoint_dir, config.log_train_data_interval = 60, "run", 5.0
+    config.experiment_kwargs.config.width = 8
     return config
 
 def stage(name):
@@ -34,6 +36,9 @@ class Slow(Toy):
     def training_data(self):
         stage("reading")
         return super().training_data()
+
+    def forward(self, inputs, is_training):
+        return nets.MLP([self.config.width], 1, dropout_rate=0.2)(inputs, is_training)[:, 0]
 
     def update(self, *arguments):
         stage("compiling")
@@ -60,7 +65,12 @@ def slow(in_scratch_folder):
 def test_a_killed_run_ends_as_an_unbroken_one_does(kind):
     """benchmarks/kills.py has many more."""
     kinds.write_data()
-    words = kinds.command(kind, "save_checkpoint_interval=0.05", "checkpoint_dir=run")
+    length = f"training_steps={kinds.steps(kind) // 3}"
+    words = kinds.command(kind, length, "checkpoint_dir=run")
+    words += [
+        "--config.interval_type=steps",
+        f"--config.save_checkpoint_interval={kinds.steps(kind) // 20}",
+    ]
     with Launch(*words) as victim:
         victim.until(
             lambda: newest("run") and Path("run/checkpoints/latest/.temporary-new").exists()
@@ -68,7 +78,7 @@ def test_a_killed_run_ends_as_an_unbroken_one_does(kind):
         time.sleep(random.Random(kind).uniform(0, 0.02))
         victim.send(signal.SIGKILL).done(-signal.SIGKILL)
     assert "Resuming run at step" in Launch(*words).done().stderr
-    Launch(*kinds.command(kind, "checkpoint_dir=whole")).done()
+    Launch(*kinds.command(kind, length, "checkpoint_dir=whole")).done()
     assert_same_bits(kinds.outcome("run"), kinds.outcome("whole"))
 
 
@@ -113,7 +123,8 @@ def test_the_time_limit_and_a_signal_stop_a_run_between_steps():
 def test_a_full_disk_is_reported_and_loses_nothing(most_bytes, message):
     flags = ["--config.optimizer.decay_steps=600", "--config.validation_interval=100"]
     if "checkpoint" in message:
-        flags += ["--config.seeds=64", "--config.log_train_data_interval=300"]
+        flags += ["--config.width=999", "--config.log_train_data_interval=300"]
+        flags += ["--config.batch_size=4"]
     Launch(*SLOW, *flags, "--config.training_steps=300").done()
     flags += ["--config.training_steps=600"]
     limit = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, [{most_bytes}] * 2)"

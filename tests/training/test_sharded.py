@@ -53,7 +53,7 @@ def test_the_modes_agree_and_a_run_crosses_between_them_and_between_device_count
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", kinds.NAMES[1:])
+@pytest.mark.parametrize("kind", ["graphs", "memory", "replay"])
 def test_each_kind_of_experiment_takes_the_same_steps_in_both_modes(kind):
     kinds.write_data()
     overrides, (_, recipe) = split_overrides(kinds.command(kind, "optimizer.name=sgd"))
