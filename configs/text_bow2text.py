@@ -2,7 +2,7 @@
 
     haiku-models train --config=text_bow2text --config.data.path=WEBNLG_OR_JSON_LINES
 
-docs/benchmarks.md has the time and score on WebNLG.
+WebNLG takes about 5 minutes on two CPU cores, to a validation loss of about 1.1.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,7 @@
 
     haiku-models train --config=text_cnn_lstm --config.data.path=TABLE [--config.data.target=COLUMN]
 
-docs/benchmarks.md has the time and score on SST-2.
+SST-2 takes about a minute on two CPU cores, to a test accuracy of about 80%.
 """
 
 from ml_collections import ConfigDict

@@ -2,8 +2,8 @@
 
     haiku-models train --config=text_graph2text --config.data.path=WEBNLG_OR_JSON_LINES
 
-model.name=transformer_xl is the same model without the graphs. docs/benchmarks.md has the times
-and scores on WebNLG.
+WebNLG takes about 6 minutes on two CPU cores, to a validation loss of about 1.1. Without the
+graphs, which model.name=transformer_xl leaves out, it is 1.5.
 """
 
 from ml_collections import ConfigDict

@@ -3,7 +3,8 @@
     haiku-models train --config=text_transformer_xl --config.data.path=FILE
         [--config.data.tokenizer=words]
 
-docs/benchmarks.md has the times and scores on Tiny Shakespeare and the Penn Treebank.
+On two CPU cores, a megabyte of characters takes under 5 minutes, to a test loss of 1.8 on
+Tiny Shakespeare. The Penn Treebank by words takes under 20, to a perplexity of about 92.
 """
 
 from ml_collections import ConfigDict

@@ -53,12 +53,17 @@ def test_random_draws_fill_their_ranges_and_do_not_depend_on_the_budget():
     assert Space(flags, present, trials=9, seed=1).values(7) != space.values(7)
 
 
-def test_optuna_closes_in_on_a_minimum_and_away_from_failures():
-    space, losses = Space(["x=0.0..10.0", "unused=a,b"], {}, "optuna", 40), []
-    for trial in range(40):
-        x = float((values := space.values(trial, losses))["x"])
-        losses.append((values, abs(x - 2) if x < 5 else np.inf))
-    assert np.median([loss for _, loss in losses[20:]]) < 1  # At random, half would fail.
+def test_optuna_keeps_nearer_a_minimum_and_further_from_failures_than_chance_does():
+    def later_losses(search):
+        space, losses = Space(["x=0.0..10.0", "unused=a,b"], {}, search, 60), []
+        for trial in range(60):
+            x = float((values := space.values(trial, losses))["x"])
+            losses.append((values, abs(x - 2) if x < 5 else np.inf))
+        return np.array([loss for _, loss in losses[10:]])
+
+    guided, random = later_losses("optuna"), later_losses("random")
+    assert np.isinf(guided).sum() < np.isinf(random).sum() / 2
+    assert (guided < 1).sum() > 1.5 * (random < 1).sum()
 
 
 @pytest.mark.parametrize(

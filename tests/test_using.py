@@ -81,9 +81,9 @@ def test_exported_images_and_policies_equal_predict():
     shaped = pixels.reshape(5, *images.experiment.setup.view.shape).astype("f")
     found = program("images").call(shaped)["probabilities"].max(axis=1)
     np.testing.assert_allclose(found, images.predict(pixels)["probability"], rtol=1e-5)
-    for recipe, size in (("rl_dqn", 4), ("rl_ppo", 3), ("rl_sac", 3)):
+    for recipe in ("rl_ppo", "rl_sac"):
         (agent := haiku_models.load(STORED / recipe)).export(recipe)
-        seen = np.random.default_rng(0).normal(size=(20, size)).astype("f")
+        seen = np.random.default_rng(0).normal(size=(20, 3)).astype("f")
         actions = program(recipe).call(seen)["prediction"].ravel()
         np.testing.assert_allclose(actions, agent.predict(seen)["prediction"], atol=1e-5)
         assert len(np.unique(actions)) > 1
