@@ -65,15 +65,22 @@ class Predictor:
     Attributes:
       experiment: the run's, with no data loaded.
       seeds: each seed's `Weights`. `predict` averages over them.
-      params: the Haiku parameters of the seed that validated best.
-      state: its Haiku state.
     """
 
     def __init__(self, run: str | os.PathLike[str]) -> None:
         self._run = os.fspath(run)
         self.experiment, self._bests = predictor.open_run(self._run)
         self.seeds = [best.weights for best in self._bests]
-        self.params, self.state = self.experiment.selection.best_seed(self._bests).weights
+
+    @property
+    def params(self) -> Any:
+        """The Haiku parameters of the seed that validated best."""
+        return self.experiment.selection.best_seed(self._bests).weights.params
+
+    @property
+    def state(self) -> Any:
+        """That seed's Haiku state."""
+        return self.experiment.selection.best_seed(self._bests).weights.state
 
     def predict(self, given: Any, keep: str | Sequence[str] = ()) -> pd.DataFrame:
         """Returns the columns of `haiku-models predict`, with a DataFrame's own index.
@@ -84,6 +91,8 @@ class Predictor:
           keep: input columns to copy through.
         """
         keep = keep.split(",") if isinstance(keep, str) else keep
+        if isinstance(given, str) and self.experiment.TAKES_TEXTS and not _may_exist(given):
+            raise UsageError(f"predict: there is no file {given[:60]!r}. Give texts in a list.")
         if isinstance(given, str | os.PathLike):
             return pd.DataFrame(self.experiment.predict(self._bests, os.fspath(given), keep))
         if isinstance(given, list | tuple) and given and self._are_paths(given):
@@ -98,18 +107,25 @@ class Predictor:
 
     __call__ = predict
 
-    def sample(self, output: str | None = None, seed: int = 0, **text: Any) -> str:
+    def sample(
+        self, prompt: str | None = None, *, output: str | None = None, seed: int = 0, **text: Any
+    ) -> str:
         """As `haiku-models sample`, whose flags are the keywords."""
-        return predictor.sample(self._run, output, seed, **text)
+        opened = self._run, self.experiment, self._bests
+        return predictor.sample_from(*opened, output, seed, prompt=prompt, **text)
 
     def export(self, output: str | os.PathLike[str]) -> None:
-        """As `haiku-models export`."""
-        exporter.export(self._run, os.fspath(output))
+        """As `haiku-models export`, of the weights that were loaded."""
+        exporter.export(self.experiment, self._bests, os.fspath(output))
 
     def _are_paths(self, items: Sequence[Any]) -> bool:
         """A text may happen to be a file's name, so a model of texts takes only `Path`s as such."""
         kinds = os.PathLike if self.experiment.TAKES_TEXTS else str | os.PathLike
         return all(isinstance(item, kinds) for item in items)
+
+
+def _may_exist(path: str) -> bool:
+    return path.startswith(("~", "builtin:")) or os.path.lexists(path)
 
 
 def load(run: str | os.PathLike[str]) -> Predictor:

@@ -1,6 +1,7 @@
 """Pages from made-up run folders, whose figures are known."""
 
 import html
+import itertools
 import json
 import os
 import re
@@ -15,6 +16,7 @@ from scipy import stats
 
 from haiku_models.cli.main import main
 from haiku_models.config.resolve import resolve
+from haiku_models.errors import UsageError
 from haiku_models.reports import charts
 from haiku_models.reports.comparison import Comparison
 from haiku_models.runs import predictions
@@ -63,6 +65,29 @@ def test_seeds_are_pooled_however_they_were_launched_and_only_differences_are_sh
     welch = stats.ttest_ind([1, 2, 2.5], [5, 6, 8], equal_var=False).confidence_interval()
     assert lines[6] == ["#1 less #2", f"-4.500 ± {np.ptp(welch) / 2:.1f}", "clear", "seeds"]
     assert Path("comparison.html").read_text().count("<svg") == 1
+
+
+def test_a_metric_of_unknown_direction_needs_one():
+    made_up("a", [0.1], metric="r2", batch_size=8)
+    made_up("b", [0.9], metric="r2", batch_size=4, best_model_eval_metric_higher_is_better=True)
+    with pytest.raises(UsageError, match="as r2:max or r2:min"):
+        Comparison(["a", "b"], "r2")
+    assert [
+        Comparison(["a", "b"], m).settings[0].keys["batch_size"] for m in ("r2:max", "r2:min")
+    ] == [4, 8]
+
+
+def test_folds_that_were_launched_one_by_one_are_pooled_with_their_seeds_averaged():
+    for fold, seed in itertools.product(range(3), range(2)):
+        made_up(
+            f"runs/{fold}-{seed}",
+            [fold + seed / 2],
+            random_seed=seed,
+            **{"data.folds": 3, "data.fold": fold},
+        )
+    (setting,) = Comparison(["runs"]).settings
+    assert setting.are_folds
+    assert setting.values("validation/rmse") == [0.25, 1.25, 2.25]
 
 
 def test_agents_are_aligned_on_environment_steps_with_the_interquartile_mean():

@@ -10,6 +10,7 @@ import pytest
 from haiku_models.cli.main import main
 from haiku_models.errors import UsageError
 from haiku_models.sweeps.space import Space
+from haiku_models.sweeps.sweep import Sweep
 from support import Toy, metric_rows
 
 RECIPE = """
@@ -43,7 +44,7 @@ def test_a_grid_has_each_combination_once_and_brackets_hold_a_list():
 
 
 def test_random_draws_fill_their_ranges_and_do_not_depend_on_the_budget():
-    flags, present = ["rate=1e-4..1:log", "size=1..4", "decay=0..1"], {"size": 2, "decay": 0.0}
+    flags, present = ["rate=1e-4..1:log", "size=1..4", "decay=0..1"], {"size": int, "decay": float}
     space = Space(flags, present, trials=2000)
     rates, sizes, decays = np.array([[*space.values(t).values()] for t in range(2000)], float).T
     assert np.histogram(np.log10(rates), 4, (-4, 0))[0] == pytest.approx([500] * 4, abs=70)
@@ -51,6 +52,27 @@ def test_random_draws_fill_their_ranges_and_do_not_depend_on_the_budget():
     assert decays.std() == pytest.approx(12**-0.5, abs=0.01)
     assert Space(flags, present, trials=9).values(7) == space.values(7)
     assert Space(flags, present, trials=9, seed=1).values(7) != space.values(7)
+
+
+def test_a_random_search_over_choices_tries_none_twice():
+    space = Space(["a=1,2,3", "b=x,y"], {}, "random", 9)
+    assert (
+        len({tuple(space.values(trial).values()) for trial in range(space.trials)})
+        == space.trials
+        == 6
+    )
+
+
+def test_an_edit_to_any_swept_file_makes_a_new_sweep(houses):
+    def folder():
+        return Sweep("table_mlp", {"data.target": "price"}, ["data.path=a.csv,b.csv"]).folder
+
+    houses.to_csv("a.csv")
+    houses.to_csv("b.csv")
+    before = folder()
+    assert folder() == before
+    houses[1:].to_csv("b.csv")
+    assert folder() != before
 
 
 def test_optuna_keeps_nearer_a_minimum_and_further_from_failures_than_chance_does():

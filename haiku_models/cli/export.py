@@ -11,6 +11,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Runs the command."""
-    from haiku_models.launch import exporter
+    from haiku_models.launch import exporter, predictor
 
-    print(*exporter.export(arguments.run, arguments.output), sep="\n")
+    print(*exporter.export(*predictor.open_run(arguments.run), arguments.output), sep="\n")

@@ -80,6 +80,11 @@ def short_keys(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     }
 
 
+def key_types(config: ConfigDict) -> dict[str, type]:
+    """The declared type of each key, which an unset one has too, by its short dotted name."""
+    return {k.removeprefix(PREFIX): f.parent.get_type(f.name) for k, f in _fields(config)}
+
+
 def _fields(config: ConfigDict, prefix: str = "") -> Iterator[tuple[str, _Field]]:
     for name, value in config.items(preserve_field_references=True):
         if isinstance(config[name], ConfigDict):

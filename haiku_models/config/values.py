@@ -5,6 +5,8 @@ import enum
 import math
 from typing import Any
 
+import numpy as np
+
 from haiku_models.errors import UsageError, check_choice
 
 _BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
@@ -23,6 +25,7 @@ def convert(key: str, value: Any, kind: type, current: Any, *, optional: bool) -
     """
     if optional and (value is None or (isinstance(value, str) and value == "None")):
         return None
+    value = value.item() if isinstance(value, np.generic) else value
     if kind is object:
         return value
     if kind is type(None):

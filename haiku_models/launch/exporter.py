@@ -11,9 +11,9 @@ import numpy as np
 import safetensors.numpy
 
 from haiku_models.errors import UsageError, listing
-from haiku_models.launch import predictor
 from haiku_models.runs import files, trees
 from haiku_models.training.definition import Exportable
+from haiku_models.training.experiment import Experiment
 from haiku_models.training.selection import Best
 
 logger = logging.getLogger(__name__)
@@ -24,13 +24,13 @@ PROGRAM, WEIGHTS, PREPROCESSING, ABOUT = _FILES = (
 MAX_PROGRAM_BYTES = 2**31 - 2**26  # FlatBuffers holds 2 GiB, and the program holds the weights.
 
 
-def export(run: str, output: str) -> list[Path]:
+def export(experiment: Experiment, bests: Sequence[Best], output: str) -> list[Path]:
     """Writes the files into a folder that is new, empty or an earlier export, and returns them."""
     folder = _checked(output)
-    experiment, bests = predictor.open_run(run)
     tensors, program = _tensors(bests), None
     about: dict[str, Any] = {"steps": [best.step for best in bests]}
     about["versions"] = {name: importlib.metadata.version(name) for name in ("haiku-models", "jax")}
+    about["needs_jax_enable_x64"] = experiment.precision.name == "float64"
     with experiment.precision.scope():
         if (found := experiment.exportable(bests)) is None:
             logger.warning("This model's inputs have no fixed shape, so no %s is made.", PROGRAM)

@@ -27,7 +27,9 @@ def as_file(value: Any, layouts: Sequence[Sequence[str]], folder: Path) -> Path:
         raise UsageError("predict: this model takes no table. Give paths, an array or a list.")
     elif all(isinstance(item, Mapping) for item in value):
         (file := folder / "inputs.jsonl").write_text("\n".join(map(json.dumps, value)))
-    elif all(isinstance(item, str) for item in value):
+    elif any(isinstance(item, str) for item in value):
+        if other := [index for index, text in enumerate(value) if not isinstance(text, str)]:
+            raise UsageError(f"predict: expected texts, but input {other[0]} is none.")
         if broken := [index for index, text in enumerate(value) if {"\n", "\r"} & {*text}]:
             raise UsageError(f"predict: scores lines, but text {broken[0]} has a line break.")
         (file := folder / "inputs.txt").write_text("\n".join(value) + "\n", "utf-8")
@@ -37,7 +39,9 @@ def as_file(value: Any, layouts: Sequence[Sequence[str]], folder: Path) -> Path:
 
 
 def _frame(value: Any, layouts: Sequence[Sequence[str]]) -> pd.DataFrame:
-    if isinstance(value, pd.DataFrame | Mapping) or isinstance(next(iter(value)), Mapping):
+    if isinstance(value, Mapping) and all(np.ndim(cell) == 0 for cell in value.values()):
+        frame = pd.DataFrame([value])
+    elif isinstance(value, pd.DataFrame | Mapping) or isinstance(next(iter(value)), Mapping):
         frame = pd.DataFrame(value)
     else:
         rows = np.asarray(value, None if hasattr(value, "dtype") else object)
@@ -51,5 +55,7 @@ def _frame(value: Any, layouts: Sequence[Sequence[str]]) -> pd.DataFrame:
             )
         frame = frame.set_axis(list(fitting[0]), axis="columns")
     frame = frame.infer_objects().rename(columns=str)
+    if len(repeated := frame.columns[frame.columns.duplicated()]):
+        raise UsageError(f"predict: more than one column is called {repeated[0]!r}.")
     mixed = [name for name, dtype in frame.dtypes.items() if dtype == np.dtype(object)]
     return frame.astype(dict.fromkeys(mixed, "str"))

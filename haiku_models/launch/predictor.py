@@ -43,8 +43,19 @@ def sample(run: str, output: str | None = None, seed: int = 0, **text: Any) -> s
 
     For a language model, `text` may hold prompt, graph, length, temperature, top_k and top_p.
     """
+    return sample_from(run, *open_run(run), output, seed, **text)
+
+
+def sample_from(
+    run: str,
+    experiment: Experiment,
+    bests: Sequence[Best],
+    output: str | None,
+    seed: int,
+    **text: Any,
+) -> str:
+    """As `sample`, for a run that is open."""
     require(0 <= seed < 2**31, "--seed", "0 to 2**31 - 1", seed)
-    experiment, bests = open_run(run)
     given = {name: value for name, value in text.items() if value is not None}
     request = SampleRequest(output, seed, RunFolder(run).find_experiment, given)
     return experiment.sample(bests, request)

@@ -30,7 +30,7 @@ class Comparison:
     def __init__(self, paths: Sequence[str], metric: str | None = None) -> None:
         found = settings.find(paths)
         known = {name for s in found for c in s.copies for name in (*c.metrics, *c.curves)}
-        short = metric.removeprefix("validation/").removeprefix("test/") if metric else None
+        short = metric and metric.rpartition("/")[2].partition(":")[0]
         if short and f"validation/{short}" not in known:
             choices = sorted(n.partition("/")[2] for n in known if n.startswith("validation/"))
             raise UsageError(
@@ -38,8 +38,12 @@ class Comparison:
             )
         self.headline = short or records.headline(sorted(known))
         own = {record.selection for setting in found for record in setting.records}
+        shared = own.pop() if len(own) == 1 else None
         by_name = f"validation/{self.headline}", summary.is_higher_better(self.headline)
-        self.ranked_by, higher = own.pop() if len(own) == 1 and not short else by_name
+        self.ranked_by, higher = (
+            summary.chosen_metric(metric, shared) if metric else shared or by_name
+        )
+        self.direction = "highest" if higher else "lowest"
         tested = f"test/{self.headline}"
         self.compared = tested if tested in known else f"validation/{self.headline}"
 
@@ -53,7 +57,7 @@ class Comparison:
     def text(self) -> str:
         """The ranking and the differences, for a terminal."""
         tables = summary.aligned(self._ranking(), left=2), summary.aligned(self._differences())
-        return "\n\n".join(["\n".join(table) for table in tables if table] + self._warnings())
+        return "\n\n".join(["\n".join(table) for table in tables if table] + self.warnings())
 
     def write(self, path: Path, title: str, *more: Html) -> None:
         """Writes the page, with `more` sections after the ranking."""
@@ -61,12 +65,13 @@ class Comparison:
         coloured = [[markup.key(_colour(i), row[0]), *row[1:]] for i, row in enumerate(rows)]
         kind = "interquartile means with bootstrap" if self.settings[0].is_agent else "means with"
         runs = counted(sum(len(setting.records) for setting in self.settings), "run")
-        about = f"{counted(len(rows), 'setting')} in {runs}, ranked by {self.ranked_by}."
+        about = f"{counted(len(rows), 'setting')} in {runs}"
+        about += f", the {self.direction} {self.ranked_by} first."
         differences = self._differences()
         page = markup.document(
             title,
             markup.aside(f"{about} Figures are {kind} 95% intervals."),
-            *(markup.tag("p", markup.tag("b", warning)) for warning in self._warnings()),
+            *(markup.tag("p", markup.tag("b", warning)) for warning in self.warnings()),
             markup.table([header, *coloured], "numbers ranking"),
             *more,
             markup.section(
@@ -117,7 +122,8 @@ class Comparison:
                 )
         return [["", self.compared, "", "interval over"], *rows] if rows else []
 
-    def _warnings(self) -> list[str]:
+    def warnings(self) -> list[str]:
+        """What should temper trust in the ranking."""
         other = [key for key in self.keys if key.startswith(_ABOUT_DATA) and key != "env.steps"]
         said = [f"The runs differ in {', '.join(other)}: their scores may not be comparable."]
         is_few = any(s.is_agent and 1 < len(s.copies) < 10 for s in self.settings)

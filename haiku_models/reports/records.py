@@ -47,6 +47,17 @@ class Record:
         self.folds = [Record(fold) for fold in folds if fold.config.exists()]
 
     @functools.cached_property
+    def trial(self) -> dict[str, Any]:
+        """If it is a sweep's, its "values" and any "error"."""
+        path = self.folder.path / "trial.json"
+        return files.read_json(path) if path.exists() else {}
+
+    @property
+    def parts(self) -> list["Record"]:
+        """The runs of single folds that this one is, or holds."""
+        return [self] if self.config.get("data.fold") is not None else self.folds
+
+    @functools.cached_property
     def rows(self) -> list[dict[str, Any]]:
         """Those of metrics.jsonl."""
         return metrics.read_rows(self.folder.metrics)
@@ -100,6 +111,8 @@ class Record:
     @property
     def state(self) -> str:
         """How far it has come, if it has no result."""
+        if self.trial.get("error") and not self.result:
+            return "failed"
         if self.folds:
             done = sum(fold.result is not None for fold in self.folds)
             return "" if self.result else f"{done} of {self.config['data.folds']} folds done"

@@ -19,7 +19,7 @@ from haiku_models.runs.intervals import Estimate
 
 logger = logging.getLogger(__name__)
 
-_NO_SETTING = ("random_seed", "seeds")
+_NO_SETTING = ("random_seed", "seeds", "data.fold")
 
 
 @dataclasses.dataclass
@@ -33,14 +33,17 @@ class Setting:
     def copies(self) -> list[Copy]:
         """Each seed once, even if launched twice. Finished ones are not mixed with others."""
         finished = [record for record in self.records if not record.state]
-        if self.are_folds:  # More seeds on the same folds are no new folds.
-            return (finished or self.records)[0].copies
-        return list({c.label: c for r in finished or self.records for c in r.copies}.values())
+        if not self.are_folds:
+            return _each_once([copy for r in finished or self.records for copy in r.copies])
+        folds: dict[int, list[Copy]] = {}
+        for part in (part for record in finished or self.records for part in record.parts):
+            folds.setdefault(part.config["data.fold"], []).extend(part.copies)
+        return [_averaged(f"fold {fold}", _each_once(folds[fold])) for fold in sorted(folds)]
 
     @property
     def are_folds(self) -> bool:
-        """Whether the copies are a cross-validation's."""
-        return bool(self.records[0].folds)
+        """Whether the copies are a cross-validation's folds, each with the mean of its seeds."""
+        return bool(self.records[0].parts)
 
     @property
     def is_agent(self) -> bool:
@@ -75,8 +78,10 @@ def find(paths: Sequence[str]) -> list[Setting]:
                 raise
             logger.warning("Leaving out a run: %s", error)
             continue
-        keys = {key: value for key, value in record.identity.items() if key not in _NO_SETTING}
-        keys["training_steps"] = record.config["training_steps"]
+        config = (record.parts or [record])[0].config
+        also = ("training_steps", "validation_interval", *(record.trial.get("values") or ()))
+        keys = {key: config.get(key) for key in also} | record.identity
+        keys = {k: v for k, v in keys.items() if k not in _NO_SETTING and v is not None}
         pools.setdefault(json.dumps(keys, sort_keys=True), Setting(keys, [])).records.append(record)
     if not pools:
         raise UsageError(f"{paths[0]}: holds no run that can be read.")
@@ -112,15 +117,36 @@ def difference(first: Setting, second: Setting, metric: str) -> tuple[Estimate, 
     return Estimate(gap, math.nan, math.nan), "nothing: add seeds"
 
 
+def _each_once(copies: Sequence[Copy]) -> list[Copy]:
+    kept: dict[str, Copy] = {}
+    for copy in copies:
+        if kept.setdefault(copy.label, copy).metrics != copy.metrics:
+            logger.warning("One setting has two results for %s. The first is used.", copy.label)
+    return list(kept.values())
+
+
+def _averaged(label: str, seeds: Sequence[Copy]) -> Copy:
+    each: Any = {name: [seed.metrics.get(name) for seed in seeds] for name in seeds[0].metrics}
+    means = {name: None if None in own else float(np.mean(own)) for name, own in each.items()}
+    return Copy(label, means, seeds[0].curves)
+
+
 def _same_rows(first: Setting, second: Setting) -> bool:
-    ours, theirs = (setting.records[0].predictions for setting in (first, second))
-    names = [name for name in ours if name in ("id", "fold") or name.startswith("target")]
+    if first.are_folds and [c.label for c in first.copies] != [c.label for c in second.copies]:
+        return False
+    ours, theirs = (_first_run(setting).predictions for setting in (first, second))
+    names = [name for name in ours if name == "id" or name.startswith("target")]
     return bool(names) and all(ours[name] == theirs.get(name) for name in names)
+
+
+def _first_run(setting: Setting) -> Record:
+    parts = [part for record in setting.records for part in record.parts]
+    return min(parts, key=lambda part: part.config["data.fold"], default=setting.records[0])
 
 
 def _over_rows(first: Setting, second: Setting, metric: str) -> Estimate | None:
     """A paired bootstrap, where both predicted one target for the same rows."""
-    pair = [setting.records[0].predictions for setting in (first, second)]
+    pair = [_first_run(setting).predictions for setting in (first, second)]
     if metric not in ("test/rmse", "test/mae", "test/accuracy") or not _same_rows(first, second):
         return None
     if not all(all(own.get(name, [""])) for own in pair for name in ("target", "prediction")):

@@ -4,10 +4,24 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from haiku_models.errors import UsageError
-from haiku_models.reports import single
+from haiku_models.reports import markup, single
 from haiku_models.reports.comparison import Comparison
 from haiku_models.runs import files
 from haiku_models.runs.folder import RunFolder
+
+WINNER = "winner.txt"
+
+
+def sweep_sections(folder: Path) -> list[markup.Html]:
+    """The winner's command and the trials that failed, if the folder is a sweep's."""
+    noted = sorted(folder.glob("trial-*/trial.json"))
+    errors = [(f.parent.name, files.read_json(f)["error"]) for f in noted]
+    failed = [own for own in errors if own[1] and not (folder / own[0] / "result.json").exists()]
+    repeat = (folder / WINNER).read_text("utf-8") if (folder / WINNER).exists() else ""
+    return [
+        markup.section("To repeat the winner", repeat and markup.tag("pre", repeat)),
+        markup.section("Failed trials", failed and markup.table([("trial", "error"), *failed])),
+    ]
 
 
 def report(paths: Sequence[str], output: str | None = None, metric: str | None = None) -> str:
@@ -20,7 +34,11 @@ def report(paths: Sequence[str], output: str | None = None, metric: str | None =
         if is_alone and first.config.exists():
             single.write(first, path)
         else:
-            comparison.write(path, first.path.resolve().name if is_alone else "Comparison of runs")
+            comparison.write(
+                path,
+                first.path.resolve().name if is_alone else "Comparison of runs",
+                *sweep_sections(first.path) if is_alone else (),
+            )
     except OSError as error:
         raise UsageError(f"{path}: cannot be written: {error.strerror}. Give --output.") from error
     return f"{comparison.text()}\n\nReport: {path}"

@@ -1,10 +1,10 @@
 """What a sweep tries: `--over` flags, and each trial's values. A value is text, as in a flag."""
 
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -50,7 +50,7 @@ class Space:
 
     Args:
       flags: each KEY=A,B,C or KEY=LOW..HIGH[:log].
-      present: the recipe's values, by dotted key, which tell whole numbers from others.
+      types: the recipe's, by dotted key, which tell whole numbers from others.
       search: one of SEARCHES; by default a grid, unless there is a range.
       trials: the budget; for a grid, by default all of it.
       seed: decides the random draws.
@@ -59,7 +59,7 @@ class Space:
     def __init__(
         self,
         flags: Sequence[str],
-        present: Mapping[str, Any],
+        types: Mapping[str, type],
         search: str | None = None,
         trials: int | None = None,
         seed: int = 0,
@@ -70,7 +70,7 @@ class Space:
             key = key.removeprefix("config.").removeprefix(PREFIX)
             require(bool(key and equals and text), "--over", "KEY=A,B,C or KEY=LOW..HIGH", flag)
             require(key not in self.axes, "--over", "each key once", flag)
-            self.axes[key] = _axis(key, text, present.get(key))
+            self.axes[key] = _axis(key, text, types.get(key))
         ranges = [key for key, axis in self.axes.items() if isinstance(axis, Range)]
         self.search, self.seed = search or ("random" if ranges else "grid"), seed
         check_choice("--search", self.search, SEARCHES)
@@ -81,6 +81,8 @@ class Space:
             trials = size if trials is None else min(trials, size)
         elif trials is None:
             raise UsageError(f"A {self.search} search needs a budget: give --trials=N.")
+        elif self.search == "random" and not ranges:
+            trials = min(trials, math.prod(self._sizes()))
         require(1 <= trials <= MAX_TRIALS, "--trials", f"1 to {MAX_TRIALS:,}", trials)
         self.trials = trials
 
@@ -88,8 +90,8 @@ class Space:
         """A trial's values. Only Optuna's depend on the `losses` of other trials."""
         if self.search == "optuna" and len(losses) >= _RANDOM_FIRST:
             return self._suggested(trial, losses)
-        if self.search == "grid":
-            sizes = self._sizes()
+        if len(sizes := self._sizes()) == len(self.axes) and self.search != "optuna":
+            trial = trial if self.search == "grid" else self._shuffled[trial]
             places = [trial // math.prod(sizes[i + 1 :]) % size for i, size in enumerate(sizes)]
             shares = [(place + 0.5) / size for place, size in zip(places, sizes, strict=True)]
         else:
@@ -99,6 +101,15 @@ class Space:
             key: axis.at(share) if isinstance(axis, Range) else axis[int(share * len(axis))]
             for (key, axis), share in zip(self.axes.items(), shares, strict=True)
         }
+
+    @functools.cached_property
+    def _shuffled(self) -> list[int]:
+        """Points of the grid at random, none twice."""
+        bits, size = np.random.PCG64(self.seed), math.prod(self._sizes())
+        drawn: dict[int, None] = {}
+        while len(drawn) < self.trials:
+            drawn[int(bits.random_raw()) % size] = None
+        return list(drawn)
 
     def _sizes(self) -> list[int]:
         return [len(axis) for axis in self.axes.values() if isinstance(axis, list)]
@@ -130,7 +141,7 @@ class Space:
         }
 
 
-def _axis(key: str, text: str, present: Any) -> list[str] | Range:
+def _axis(key: str, text: str, kind: type | None) -> list[str] | Range:
     if not (found := _RANGE.fullmatch(text)):
         choices = [item.strip() for item in _ITEM.findall(text)]
         if not choices or any(re.match(rf"{_NUMBER}\.\.", choice) for choice in choices):
@@ -140,7 +151,7 @@ def _axis(key: str, text: str, present: Any) -> list[str] | Range:
     require(low < high < math.inf, f"--over={key}", "a lower and then a higher number", text)
     require(low > 0 or not log, f"--over={key}", "a range above 0, with :log", text)
     looks_whole = not set(found[1] + found[2]) & set(".eE")
-    is_whole = type(present) is int or (looks_whole and not isinstance(present, float))
+    is_whole = kind is int or (looks_whole and kind is not float)
     if is_whole:
         require(low % 1 == high % 1 == 0, f"--over={key}", "whole numbers", text)
     return Range(int(low), int(high), log, True) if is_whole else Range(low, high, log, False)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import os
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -59,7 +60,7 @@ class Sweep:
         given = self._shared.pop("checkpoint_dir", None)
         self._prepare = functools.partial(job.prepare, device_count=devices)
         plain = resolve.resolve(recipe)
-        self.space = Space(over, resolve.short_keys(plain.to_dict()), **search)
+        self.space = Space(over, resolve.key_types(plain), **search)
         for key in {*self._shared, "checkpoint_dir"} & {*self.space.axes}:
             raise UsageError(f"--over={key}: that key is fixed for the whole sweep. Give it once.")
         if self.space.search == "optuna":
@@ -112,7 +113,7 @@ class Sweep:
             return
         if result is None:
             raise UsageError("A plain jaxline experiment has no result, so it cannot be ranked.")
-        Trial(self.folder, trial.number).loss(self._metric)  # A wrong --metric should show now.
+        trials.ranked_by([Trial(self.folder, trial.number)], self._metric)  # Refuse a wrong one.
 
     def _trials(self) -> list[Trial]:
         return [Trial(self.folder, number) for number in range(self.space.trials)]
@@ -122,7 +123,8 @@ class Sweep:
         if self.space.search != "optuna":
             return []
         ended = [trial for trial in self._trials() if trial.record or trial.error]
-        return [(trial.values or {}, trial.loss(self._metric)) for trial in ended]
+        metric = trials.ranked_by(ended, self._metric)
+        return [(trial.values or {}, trial.loss(metric)) for trial in ended]
 
     def _config(self, values: Values, folder: Path | None = None) -> ConfigDict:
         place = {"checkpoint_dir": str(folder)} if folder else {}
@@ -141,8 +143,21 @@ class Sweep:
             flat = resolve.short_keys(config.to_dict())
             lengths = {key: flat.get(key) for key in ("training_steps", "epochs", "env.steps")}
             search = {"over": repr(self.space.axes), "search": self.space.search}
+            search |= self._other_files(self.space.values(number))
             return files.plain(found | lengths | search | {"seed": self.space.seed})
         raise errors[0]
+
+    def _other_files(self, first: Values) -> dict[str, str]:
+        """Hashes what the first trial would be with each other file that is among the choices."""
+        found = {}
+        for key, axis in self.space.axes.items():
+            for choice in axis if isinstance(axis, list) else ():
+                where = choice.partition(":")[0].replace("~", str(Path.home()), choice[:1] == "~")
+                if choice != first[key] and os.path.lexists(where):
+                    with contextlib.suppress(UsageError), _said_once():
+                        own = runner.identify(self._config(first | {key: choice}), self._prepare)
+                        found[f"{key}={choice}"] = identity.short_hash(own)
+        return found
 
     def _claim(self) -> None:
         file = self.folder / "sweep.json"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from haiku_models.errors import UsageError, suggestion
-from haiku_models.reports import markup, records
+from haiku_models.reports import records, writing
 from haiku_models.reports.comparison import Comparison
 from haiku_models.reports.records import Record
 from haiku_models.reports.settings import Setting
@@ -15,6 +15,10 @@ from haiku_models.runs import files, predictions, summary
 from haiku_models.runs.folder import RunFolder
 
 _MOST_SHOWN = 20
+_REPEATS = ("random_seed", "data.fold")
+
+Metric = tuple[str, bool]
+"""A validation metric's full name, and whether higher is better."""
 
 
 class Trial:
@@ -41,23 +45,11 @@ class Trial:
         self.folder.path.mkdir(parents=True, exist_ok=True)
         files.write_json(self._file, {"values": values, "error": error, "is_final": is_final})
 
-    def ranked_by(self, metric: str | None) -> tuple[str, bool]:
-        """Of a finished trial: the validation metric to go by, and whether higher is better."""
-        assert self.record is not None
-        if metric is None or f"validation/{metric}" == self.record.selection[0]:
-            return self.record.selection
-        known = [n.partition("/")[2] for n in self.record.metrics if n.startswith("validation/")]
-        if metric not in known:
-            raise UsageError(f"--metric: validation has no {metric!r}. {suggestion(metric, known)}")
-        return f"validation/{metric}", summary.is_higher_better(metric)
-
-    def loss(self, metric: str | None) -> float:
+    def loss(self, metric: Metric | None) -> float:
         """Its score, turned so that lower is better. Without one, infinity."""
-        if self.record is None:
+        if metric is None or (score := self.score(metric[0])[0]) is None:
             return math.inf
-        name, higher = self.ranked_by(metric)
-        score = self.score(name)[0]
-        return math.inf if score is None else -score if higher else score
+        return -score if metric[1] else score
 
     def score(self, name: str) -> tuple[Any, Any, Any]:
         """A metric over its seeds or folds, as reports pool it, with its bounds; or three Nones."""
@@ -68,16 +60,25 @@ class Trial:
         return value, lower, upper
 
 
-def conclude(
-    sweep: Path, trials: Sequence[Trial], metric: str | None, command: Sequence[str]
-) -> str:
+def ranked_by(trials: Sequence[Trial], flag: str | None) -> Metric | None:
+    """One metric for all: that of `--metric`, or else that which picks the first's best weights."""
+    if (record := next((trial.record for trial in trials if trial.record), None)) is None:
+        return None
+    known = [n.partition("/")[2] for n in record.metrics if n.startswith("validation/")]
+    if flag and (short := flag.partition(":")[0]) not in known:
+        raise UsageError(f"--metric: validation has no {short!r}. {suggestion(short, known)}")
+    return summary.chosen_metric(flag, record.selection) if flag else record.selection
+
+
+def conclude(sweep: Path, trials: Sequence[Trial], flag: str | None, command: Sequence[str]) -> str:
     """Writes results.csv and report.html, and returns the ranking with the winner's command."""
+    metric = ranked_by(trials, flag)
     ranked = sorted((t for t in trials if t.values is not None), key=lambda t: t.loss(metric))
     best, keys = ranked[0], list(ranked[0].values or ())
     names = []
-    if best.record is not None:
+    if best.record is not None and metric is not None:
         headline = records.headline(best.record.metrics)
-        wanted = (best.ranked_by(metric)[0], f"validation/{headline}", f"test/{headline}")
+        wanted = (metric[0], f"validation/{headline}", f"test/{headline}")
         names = [name for name in dict.fromkeys(wanted) if name in best.record.metrics]
     with files.replacing(sweep / "results.csv") as file:
         predictions.write_csv(file, _columns(ranked, keys, names))
@@ -91,18 +92,26 @@ def conclude(
     failures = [[t.number, t.error] for t in trials if t.error and t.record is None]
     lines += [""] * bool(failures)
     lines += [f"Trial {n}: {str(error).splitlines()[0]}" for n, error in failures[:_MOST_SHOWN]]
-    if best.loss(metric) < math.inf:
-        own = (f"--config.{key}={value}" for key, value in (best.values or {}).items())
-        repeat = shlex.join([*command, *own])
-        lines += ["", f"The best by {names[0]} is {best.folder.path}. To repeat it:", f"  {repeat}"]
-        failed = [markup.table([["trial", "error"], *failures])] if failures else []
-        Comparison([str(sweep)], metric).write(
-            sweep / "report.html",
-            sweep.resolve().name,
-            markup.section("To repeat the winner", markup.tag("pre", repeat)),
-            markup.section("Failed trials", *failed),
-        )
+    if metric is not None and best.loss(metric) < math.inf:
+        lines += ["", *_winner(sweep, ranked, metric, command)]
     return "\n".join([*lines, "", f"Sweep folder: {sweep}"])
+
+
+def _winner(
+    sweep: Path, ranked: Sequence[Trial], metric: Metric, command: Sequence[str]
+) -> list[str]:
+    comparison = Comparison([str(sweep)], f"{metric[0]}:{'max' if metric[1] else 'min'}")
+    best, lines = ranked[0], comparison.warnings()
+    if {*_REPEATS} & {*(best.values or ())}:  # The luckiest seed is no winner: they are pooled.
+        folders = [record.folder.path for record in comparison.settings[0].records]
+        best, lines = next(t for t in ranked if t.folder.path in folders), [comparison.text(), ""]
+    own = (f"--config.{k}={v}" for k, v in (best.values or {}).items() if k not in _REPEATS)
+    repeat = shlex.join([*command, *own])
+    with files.replacing(sweep / writing.WINNER) as file:
+        file.write(repeat + "\n")
+    comparison.write(sweep / "report.html", sweep.resolve().name, *writing.sweep_sections(sweep))
+    said = f"The {comparison.direction} {metric[0]} is that of {best.folder.path}. To repeat it:"
+    return [*lines, said, f"  {repeat}"]
 
 
 def _status(trial: Trial) -> str:

@@ -103,6 +103,14 @@ def test_the_memory_is_the_same_on_any_device_count_when_streamed_and_when_resum
     assert_close(streamed.program.state(), one.experiment.program.state())
 
 
+@pytest.mark.parametrize("recipe", ["text_transformer_xl", "text_cnn_lstm"])
+def test_in_float64_every_parameter_is(recipe):
+    shapes = job.prepare(config(recipe, precision="float64")).experiment.weight_shapes()
+    assert {leaf.dtype.name for own in shapes.params.values() for leaf in own.values()} == {
+        "float64"
+    }
+
+
 def test_each_row_continues_its_own_stream_and_an_epoch_has_each_segment():
     Path("a.txt").write_text(" ".join(map(str, range(400))))
     keys = {"data__tokenizer": "words", "data__min_count": 1, "data__validation_fraction": 0.098}

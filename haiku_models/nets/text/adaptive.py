@@ -131,16 +131,18 @@ class AdaptiveEmbedding(hk.Module):
 
     def _bias(self, index: int) -> jax.Array:
         start, stop = self._spans[index]
-        bias = hk.get_parameter("bias", [self._spans[-1][1]], jnp.float32, jnp.zeros)[start:stop]
+        bias = hk.get_parameter("bias", [self._spans[-1][1]], jnp.result_type(float), jnp.zeros)[
+            start:stop
+        ]
         return bias if index else jnp.asarray(bias).at[0].add(-_PADDING_PENALTY)
 
     def _cluster_weights(self) -> tuple[jax.Array, jax.Array]:
         if (tails := len(self._spans) - 1) == 0:
             dtype = self._table(0).dtype
             return jnp.zeros((self._dim, 0), dtype), jnp.zeros(0, dtype)
-        bias = hk.get_parameter("cluster_bias", [tails], jnp.float32, jnp.zeros)
+        bias = hk.get_parameter("cluster_bias", [tails], jnp.result_type(float), jnp.zeros)
         return _normal("cluster_weights", (self._dim, tails), 0.02), bias
 
 
 def _normal(name: str, shape: Sequence[int], std: float) -> jax.Array:
-    return hk.get_parameter(name, shape, jnp.float32, hk.initializers.RandomNormal(std))
+    return hk.get_parameter(name, shape, jnp.result_type(float), hk.initializers.RandomNormal(std))

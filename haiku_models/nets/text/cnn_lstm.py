@@ -60,7 +60,7 @@ class CNNLSTM(hk.Module):
         tokens = jnp.asarray(tokens, jnp.int32)
         tokens = jnp.pad(tokens, [(0, 0), (0, max(KERNEL - 1 + pool - tokens.shape[1], 0))])
         init = hk.initializers.TruncatedNormal(self._std)
-        table = hk.get_parameter("embeddings", self._table_shape, jnp.float32, init)
+        table = hk.get_parameter("embeddings", self._table_shape, jnp.result_type(float), init)
         x = jnp.where((tokens != 0)[..., None], jnp.take(table, tokens, axis=0), 0)
         x = hashed_dropout(rate, x)
 
