@@ -45,9 +45,10 @@ def join(coordinator: str | None, processes: int | None, process: int | None) ->
         require(0 <= process < processes, "--process_id", f"0 to {processes - 1}", process)
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
     ctypes.CDLL(None).signal(signal.SIGABRT, _on_abort)  # Python's own handlers come too late.
-    if sys.stdout and sys.stdout is sys.__stdout__:  # Gloo would chat there, among our results.
-        sys.stdout.flush()
-        sys.stdout = os.fdopen(os.dup(1), "w", 1, sys.stdout.encoding, "backslashreplace")
+    usual: Any = sys.stdout
+    if usual is sys.__stdout__:  # Gloo would chat there, among our results.
+        usual.flush()
+        sys.stdout = os.fdopen(os.dup(1), "w", 1, usual.encoding, "backslashreplace")
         os.dup2(2, 1)
     try:
         jax.distributed.initialize(coordinator, processes, process, **options)

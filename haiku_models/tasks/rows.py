@@ -44,6 +44,7 @@ class Rows(NamedTuple):
             inputs = encoder.encode(columns, dtype)
             yield cls(table, kept, inputs.values, inputs.unreadable, inputs.notes)
             encoder = encoder.having_seen(columns.conventions)
+            vars(columns).clear()  # Its caches refer back to it, and would wait for the collector.
 
     @classmethod
     def of_numbers(cls, path: str, keep: Sequence[str], names: Sequence[str]) -> Self:

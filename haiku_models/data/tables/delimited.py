@@ -151,6 +151,10 @@ def _assemble(
             lines, broken = [], {}
         fields = []
         for record in chunk:
+            if _is_plain(record, len(names)):
+                lines.append(record.line)
+                fields.append(record.fields)
+                continue
             if problem := _problem(record, where.width, len(names), delimiter, options):
                 broken[len(lines)] = problem
             lines.append(record.line)
@@ -184,6 +188,13 @@ def _data_rows(
     header_text = header.text[0].strip() if header else None
     held: list[Record] = []  # Remarks and empty rows: they are rows only if a row follows.
     for record in records:
+        if (
+            not held
+            and _is_plain(record, width)
+            and record.text[0].lstrip("\ufeff").strip() != header_text
+        ):
+            yield record
+            continue
         is_comment = len(record.fields) != width and record.is_comment()
         if is_comment or record.text[0].lstrip("\ufeff").strip() == header_text:
             skipped.append(record.line)
@@ -196,6 +207,15 @@ def _data_rows(
             held.clear()
             yield record
     skipped.extend(record.line for record in held if not record.is_empty())
+
+
+def _is_plain(record: Record, width: int) -> bool:
+    """Whether a row is one full line, as nearly all are. Such a row needs no other look."""
+    return (
+        len(record.fields) == width > 1
+        and len(record.text) == 1
+        and bool(record.fields[-1].strip())
+    )
 
 
 def _is_remark(fields: list[str], width: int) -> bool:
