@@ -45,9 +45,8 @@ def join(coordinator: str | None, processes: int | None, process: int | None) ->
         require(0 <= process < processes, "--process_id", f"0 to {processes - 1}", process)
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
     ctypes.CDLL(None).signal(signal.SIGABRT, _on_abort)  # Python's own handlers come too late.
-    usual: Any = sys.stdout
-    if usual is sys.__stdout__:  # Gloo would chat there, among our results.
-        usual.flush()
+    if (usual := sys.__stdout__) is not None and usual is sys.stdout:
+        usual.flush()  # Gloo would chat there, among our results.
         sys.stdout = os.fdopen(os.dup(1), "w", 1, usual.encoding, "backslashreplace")
         os.dup2(2, 1)
     try:
