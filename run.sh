@@ -36,7 +36,7 @@ set_up() {
     fi
     rm -f "$stamp"
     if ! "$venv/bin/python" -m pip install --disable-pip-version-check --no-compile \
-      --editable "${root}[crystals,molecules,optuna,rl,test]" >"$venv/set-up.log" 2>&1; then
+      --editable "${root}[crystals,molecules,optuna,rl,video,test]" >"$venv/set-up.log" 2>&1; then
       tail -n 20 "$venv/set-up.log" >&2
       echo "run.sh: the set-up failed; see $venv/set-up.log. Run it again to retry." >&2
       exit 1

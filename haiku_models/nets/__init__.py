@@ -1,5 +1,6 @@
 """Haiku modules and their registry. They know nothing of files, training or the command line."""
 
+from haiku_models.nets.byol import BYOL
 from haiku_models.nets.control import ControlMLP, GridNet
 from haiku_models.nets.convolution import Conv2D
 from haiku_models.nets.dropout import row_dropout
@@ -13,6 +14,7 @@ from haiku_models.nets.graphs.gcn_layers import PadGCNLayer, SparseGCNLayer
 from haiku_models.nets.lenet import LeNet
 from haiku_models.nets.mlp import MLP, MLPEnsemble, gaussian_head
 from haiku_models.nets.norms import BatchNorm, FilterResponseNorm
+from haiku_models.nets.points import PointMLP, chamfer_distance
 from haiku_models.nets.registry import MODELS, get_model
 from haiku_models.nets.resnet.network import ResNet
 from haiku_models.nets.resnet.sizes import (
@@ -32,6 +34,7 @@ from haiku_models.nets.resnet.sizes import (
     wide_resnet50_2,
     wide_resnet101_2,
 )
+from haiku_models.nets.resnet.stochastic import StochasticResNet, resnet50_fsvi
 from haiku_models.nets.text.cnn_lstm import CNNLSTM
 from haiku_models.nets.text.conditioned import Bow2TextTransformer, Graph2TextTransformer
 from haiku_models.nets.text.graph_encoder import GraphsTuple, pad_graphs
@@ -41,12 +44,15 @@ from haiku_models.nets.text.sampling import (
     TransformerXLSampler,
 )
 from haiku_models.nets.text.transformer_xl import TransformerXL
+from haiku_models.nets.video.s3d import S3D, S3DClassifier, get_normalize_fn
 
 __all__ = [
+    "BYOL",
     "CGCNN",
     "CNNLSTM",
     "MLP",
     "MODELS",
+    "S3D",
     "BatchNorm",
     "BernoulliGLN",
     "Bow2TextTransformer",
@@ -67,15 +73,20 @@ __all__ = [
     "PadGCN",
     "PadGCNLayer",
     "PadGCNPredicator",
+    "PointMLP",
     "ResNet",
+    "S3DClassifier",
     "SparseGCN",
     "SparseGCNLayer",
     "SparseGCNPredicator",
+    "StochasticResNet",
     "TransformerXL",
     "TransformerXLSampler",
+    "chamfer_distance",
     "gaussian_head",
     "get_model",
     "get_model_fn_t",
+    "get_normalize_fn",
     "pad_graphs",
     "resnet1",
     "resnet18",
@@ -84,6 +95,7 @@ __all__ = [
     "resnet20_frn_swish",
     "resnet34",
     "resnet50",
+    "resnet50_fsvi",
     "resnet101",
     "resnet152",
     "resnet200",

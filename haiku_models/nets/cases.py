@@ -27,6 +27,11 @@ def _rows(columns: int = WIDTH) -> np.ndarray:
     return np.random.default_rng(0).normal(size=(4, columns)).astype(np.float32)
 
 
+def images(height: int, width: int) -> np.ndarray:
+    """Four images of four channels."""
+    return np.random.default_rng(0).normal(size=(4, height, width, 4)).astype(np.float32)
+
+
 def _predicting(build: Build, info: Mapping[str, int], **arguments: Any) -> Case:
     return Case(
         lambda x, is_training: build(info, **arguments)(x, is_training),

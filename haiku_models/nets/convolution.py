@@ -10,7 +10,8 @@ G groups, C input channels of a group, O output channels of a group.
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import haiku as hk
 import jax
@@ -74,7 +75,7 @@ class Conv2D(hk.Module):
             )
         shape = (*self._kernel, x.shape[3] // self._groups, self._channels)
         usual = hk.initializers.TruncatedNormal((shape[0] * shape[1] * shape[2]) ** -0.5)
-        w = hk.get_parameter("w", shape, x.dtype, self._w_init or usual)
+        w = self.kernel(shape, x.dtype, self._w_init or usual)
         spans = [(size - 1) * self._rate + 1 for size in self._kernel]
         vertical, horizontal = (
             [(span // 2, span // 2) for span in spans]
@@ -85,6 +86,11 @@ class Conv2D(hk.Module):
         if self._with_bias:
             y += hk.get_parameter("b", (self._channels,), x.dtype, jnp.zeros)[None, None, None]
         return y
+
+    @hk.transparent
+    def kernel(self, shape: Sequence[int], dtype: Any, init: Any) -> jax.Array:
+        """Returns the kernel, which a subclass may make in another way."""
+        return hk.get_parameter("w", shape, dtype, init)
 
 
 def convolve(x: jax.Array, w: jax.Array, window: Window) -> jax.Array:

@@ -56,16 +56,20 @@ def scrambled(x: Any) -> Any:
     return x ^ (x >> 16)
 
 
-def _row_keys(key: jax.Array, x: jax.Array) -> jax.Array:
-    rows = _ROWS.get()
-    if rows is None:
-        rows = jnp.arange(len(x))
-    elif len(rows) != len(x):
+def rows_of(x: jax.Array) -> jax.Array:
+    """Which rows [B] of the global batch x [B, ...] holds."""
+    if (rows := _ROWS.get()) is None:
+        return jnp.arange(len(x))
+    if len(rows) != len(x):
         raise ValueError(
             f"row_dropout: expected the batch's {len(rows)} rows as the first axis, got shape "
             f"{list(x.shape)}. Move the batch axis to the front."
         )
-    return jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
+    return rows
+
+
+def _row_keys(key: jax.Array, x: jax.Array) -> jax.Array:
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, rows_of(x))
 
 
 def member_dropout(

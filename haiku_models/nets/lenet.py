@@ -8,11 +8,14 @@ from haiku_models.nets.pooling import max_pool
 
 
 class LeNet(hk.Module):
-    """Maps images [B, H, W, C] to logits [B, K]: convolutions that each pool, then two layers."""
+    """Maps images [B, H, W, C] to logits [B, K]: convolutions that each pool, then two layers.
+
+    With no `num_classes`, the result is the hidden layer.
+    """
 
     def __init__(
         self,
-        num_classes: int,
+        num_classes: int | None,
         channels: tuple[int, ...] = (6, 16, 120),
         hidden_size: int = 84,
         name: str = "lenet",
@@ -33,4 +36,4 @@ class LeNet(hk.Module):
         for index, channels in enumerate(self._channels):
             x = max_pool(jax.nn.relu(Conv2D(channels, 5, name=f"conv_{index}")(x)), 3, 2)
         x = jax.nn.relu(hk.Linear(self._hidden_size, name="hidden")(x.reshape(len(x), -1)))
-        return hk.Linear(self._num_classes, name="logits")(x)
+        return x if self._num_classes is None else hk.Linear(self._num_classes, name="logits")(x)

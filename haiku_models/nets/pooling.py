@@ -1,25 +1,36 @@
 """Max pooling, written as a maximum of slices: its gradient is then fast on a CPU too."""
 
 import functools
-import itertools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 
 def max_pool(x: jax.Array, size: int, stride: int, padding: int = 0) -> jax.Array:
     """Pools [B, H, W, C] over squares of `size`, after padding every side with minus infinity."""
-    edges = (padding, padding)
-    x = jnp.pad(x, ((0, 0), edges, edges, (0, 0)), constant_values=-jnp.inf)
+    return _pooled(x, (size,) * 2, (stride,) * 2, [(padding, padding)] * 2)
+
+
+def max_pool_same(x: jax.Array, window: Sequence[int], strides: Sequence[int]) -> jax.Array:
+    """Pools [B, ..., C] over a `window` of the middle axes, with TensorFlow's "SAME" padding."""
+    return _pooled(x, window, strides, lax.padtype_to_pads(x.shape[1:-1], window, strides, "SAME"))
+
+
+def _pooled(
+    x: jax.Array, window: Sequence[int], strides: Sequence[int], edges: Sequence[tuple[int, int]]
+) -> jax.Array:
+    x = jnp.pad(x, ((0, 0), *edges, (0, 0)), constant_values=-jnp.inf)
     if jax.default_backend() != "cpu":
-        window, strides = (1, size, size, 1), (1, stride, stride, 1)
-        return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, window, strides, "VALID")
-    height, width = (length - size + 1 for length in x.shape[1:3])
-    views = [
-        x[:, top : top + height : stride, left : left + width : stride]
-        for top, left in itertools.product(range(size), repeat=2)
-    ]
-    return functools.reduce(_larger, views)
+        return lax.reduce_window(x, -jnp.inf, lax.max, (1, *window, 1), (1, *strides, 1), "VALID")
+    # One axis at a time, from the last: a tie then goes to the window's first entry.
+    for axis in range(len(window), 0, -1):
+        size, stride = window[axis - 1], strides[axis - 1]
+        span = x.shape[axis] - size + 1
+        views = [lax.slice_in_dim(x, start, start + span, stride, axis) for start in range(size)]
+        x = functools.reduce(_larger, views)
+    return x
 
 
 def _larger(best: jax.Array, view: jax.Array) -> jax.Array:

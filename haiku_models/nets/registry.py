@@ -11,7 +11,7 @@ from haiku_models.case import Case
 from haiku_models.errors import UsageError, check_choice
 from haiku_models.nets import cases as small
 from haiku_models.nets.control import ControlMLP, GridNet
-from haiku_models.nets.entries import graphs, images, text
+from haiku_models.nets.entries import graphs, images, points, stochastic, text, video
 from haiku_models.nets.entries.entry import CLASSIFICATION, OWN, REGRESSION, DataInfo, Entry
 from haiku_models.nets.gln.predictor import GLNClassifier, GLNRegressor
 from haiku_models.nets.mlp import MLP, MLPEnsemble
@@ -149,6 +149,9 @@ MODELS = {
         small.grid,
     ),
     **images.ENTRIES,
+    **stochastic.ENTRIES,
+    **video.ENTRIES,
+    **points.ENTRIES,
     **graphs.ENTRIES,
     **text.ENTRIES,
 }
@@ -160,6 +163,11 @@ _ADDED: dict[str, Entry] = {}
 def add(name: str, own: Entry) -> None:
     """Lets `entry` find a user's network. It is not listed among the `MODELS`."""
     _ADDED[name] = own
+
+
+def knows(name: str) -> bool:
+    """Whether there is an entry called `name`."""
+    return name in _ADDED or name in MODELS
 
 
 def entry(name: str) -> Entry:

@@ -33,6 +33,10 @@ figcaption { font-size: .9rem } svg { width: 100%; height: auto }
   margin-right: .3rem }
 .gallery { display: grid; grid-template-columns: repeat(auto-fill, minmax(9.5rem, 1fr)); gap: 1rem }
 .gallery img { width: 96px; image-rendering: pixelated; border-radius: 4px }
+.strips { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(30rem, 100%), 1fr));
+  gap: .6rem 2rem } .strips div { display: flex; gap: .2rem }
+.strips img { flex: 0 1 4rem; min-width: 0; image-rendering: pixelated; border-radius: 4px }
+.strips img:first-child { margin-right: .7rem }
 pre { background: #f3f5f8; border-radius: 8px; padding: .8rem 1rem; white-space: pre-wrap;
   font: 13px/1.5 ui-monospace, monospace } summary { cursor: pointer; margin: .8rem 0 }
 @media (max-width: 30rem) { .charts { grid-template-columns: 1fr } }

@@ -1,4 +1,4 @@
-"""What a field looks at: errors and intervals, confusions and mistakes, or samples of text.
+"""What a field looks at: errors and intervals, or confusions, calibration and mistakes.
 
 Axes: N test rows.
 """
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from haiku_models.reports import charts, markup
+from haiku_models.reports import charts, illustrations, markup
 from haiku_models.reports.markup import Html, tag
 from haiku_models.reports.records import Record
 from haiku_models.runs import files
@@ -38,14 +38,8 @@ def of_run(record: Record) -> Html:
         parts.append(
             markup.aside(f"These are the first {_MOST_TARGETS} of {len(suffixes)} targets.")
         )
-    samples = [
-        markup.joined(
-            [markup.aside(sample["given"]) if "given" in sample else "", tag("pre", sample["text"])]
-        )
-        for sample in shown.get("samples", ())
-    ]
     return markup.joined(
-        [markup.section("Test predictions", *parts), markup.section("Samples", *samples)]
+        [markup.section("Test predictions", *parts), illustrations.sections(shown)]
     )
 
 
@@ -108,11 +102,27 @@ def _classes(columns: Mapping[str, Sequence[str]], shown: Mapping[str, Any]) -> 
         texts = shown.get("texts", {})
         header = ["id", "true", "predicted", "probability", "text" * bool(texts)]
         worst = markup.table([header, *([*own, texts.get(own[0], "")] for own in mistakes)])
-    return markup.joined([_confusions(pairs), tag("h3", "The surest mistakes"), worst])
+    reliability = _reliability(np.array(sureness), np.array([a == b for a, b in pairs]))
+    return markup.joined([_confusions(pairs), reliability, tag("h3", "The surest mistakes"), worst])
+
+
+def _reliability(sureness: np.ndarray, is_right: np.ndarray) -> Html:
+    if (count := min(len(sureness) // 30, _BINS)) < 2:
+        return Html()
+    bins = np.array_split(np.argsort(sureness, kind="stable"), count)
+    said, found = ([100 * x[rows].mean() for rows in bins] for x in (sureness, is_right))
+
+    def draw(axes: Any) -> None:
+        axes.axline((100, 100), slope=1, color=charts.GREY, linewidth=1)
+        axes.plot(said, found, "o-", color=charts.COLOURS[0], ms=4)
+        axes.set(xlabel="probability given, in %", ylabel="% right")
+
+    chart = charts.figure("", "Equal groups of rows. Below the line, the model is too sure.", draw)
+    return markup.joined([tag("h3", "Calibration"), markup.grid([chart])])
 
 
 def _pictured(image: str | None, name: str, truth: str, guess: str, sureness: str) -> Html:
-    picture = tag("img", src=f"data:image/png;base64,{image}", alt=name) if image else ""
+    picture = illustrations.image(image, name) if image else ""
     caption = tag("b", truth), f"taken for {guess}, {sureness}", markup.aside(name)
     return tag("figure", picture, tag("figcaption", *caption))
 

@@ -14,7 +14,7 @@ from haiku_models.runs import files, metrics, summary
 from haiku_models.runs.folder import RunFolder
 from haiku_models.runs.predictions import unguarded
 
-_HEADLINES = ("return", "regret", "rmse", "accuracy", "perplexity", "loss")
+_HEADLINES = ("return", "regret", "rmse", "accuracy", "perplexity", "chamfer", "loss")
 _UNIT = "env_steps"
 
 

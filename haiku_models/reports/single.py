@@ -11,7 +11,17 @@ from haiku_models.runs import files, intervals, summary
 from haiku_models.runs.folder import RunFolder
 
 _THROUGHPUT = "steps_per_sec"
-_USUAL = ("loss", "roc_auc", "learning_rate", "grad_norm", "entropy", "episode_length")
+_USUAL = (
+    "loss",
+    "bootstrap_loss",
+    "spread",
+    "kl",
+    "roc_auc",
+    "learning_rate",
+    "grad_norm",
+    "entropy",
+    "episode_length",
+)
 _MOST_CHARTS = 6
 
 

@@ -8,9 +8,12 @@ from typing import Any
 from haiku_models.errors import UsageError
 
 _NOT_SHOWN = ("count", "loss", "interval_scale")
-_UNITS = {"return": "episodes", "regret": "choices", "perplexity": "tokens"}
+_UNITS = {"return": "episodes", "regret": "choices", "perplexity": "tokens", "chamfer": "points"}
 _MOST_LINES = 16
-_LOWER_IS_BETTER = ("loss", "rmse", "mse", "mae", "nll", "perplexity", "regret", "error")
+_LOWER_IS_BETTER = (
+    *("loss", "rmse", "mse", "mae", "nll", "perplexity", "regret", "error"),
+    *("calibration_error", "chamfer"),
+)
 
 
 def summarise(result: Mapping[str, Any] | None, folder: Path) -> str:

@@ -72,6 +72,12 @@ def log_loss(given: np.ndarray) -> float:
     return float(-np.log(np.maximum(given, _LEAST_PROBABILITY)).mean())
 
 
+def calibration_error(confidences: np.ndarray, is_right: np.ndarray, bins: int = 15) -> float:
+    """The gap between confidence [N] and accuracy, averaged over bins of equal width by size."""
+    places = np.clip(np.nan_to_num(confidences) * bins, 0, bins - 1).astype(int)
+    return float(np.abs(np.bincount(places, confidences - is_right)).sum() / len(places))
+
+
 def worst_mistakes(choices: np.ndarray, confidences: np.ndarray, truth: np.ndarray) -> list[int]:
     """The rows that a report may show: of those [N] that are wrong, the surest."""
     wrong = np.flatnonzero(choices != truth)

@@ -14,7 +14,7 @@ def crop_and_flip(
 ) -> jax.Array:
     """Reflects `pad` pixels at each edge of [B, H, W, C], crops at random, and mirrors half.
 
-    The crop is a square of `side`, or by default H by W.
+    The crop is a square of `side`, or by default H by W. The frames of [B, T, H, W, C] share one.
     """
 
     def source(key: jax.Array, length: int) -> jax.Array:
@@ -24,10 +24,10 @@ def crop_and_flip(
 
     def one(row: jax.Array, image: jax.Array) -> jax.Array:
         down, across, mirror = jax.random.split(jax.random.fold_in(key, row), 3)
-        ys, xs = source(down, image.shape[0]), source(across, image.shape[1])
+        ys, xs = source(down, image.shape[-3]), source(across, image.shape[-2])
         if flip:
             xs = jnp.where(jax.random.bits(mirror, (), jnp.uint32) % 2 == 1, xs[::-1], xs)
-        return image[ys][:, xs]
+        return image[..., ys, :, :][..., xs, :]
 
     return jax.vmap(one)(rows, images) if pad or flip or side else images
 

@@ -175,7 +175,7 @@ class Definition(abc.ABC):
         return None
 
     def illustrations(self, bests: Sequence[Best]) -> Mapping[str, Any] | None:
-        """Returns JSON for the report: "samples" of text, or by id some "texts" or "images"."""
+        """Returns JSON for the report: "texts" or "images" by id, or reports/illustrations.py's."""
         return None
 
     def sample(self, bests: Sequence[Best], request: SampleRequest) -> str:

@@ -60,6 +60,14 @@ class GradientExperiment(Experiment):
         """Changes a training batch on the device, before the model sees it."""
         return batch
 
+    def measures(self, outputs: PyTree, batch: PyTree) -> Metrics:
+        """Returns further scalars to log, of this device's rows. They are averaged over devices."""
+        return {}
+
+    def after_descent(self, weights: Weights, ctx: Context) -> Weights:
+        """Changes the weights after each step of the optimiser, as a target network needs."""
+        return weights
+
     def initial_weights(self) -> Weights | None:
         """Returns modules' parameters and state to start from, in place of random ones."""
         return None
@@ -67,6 +75,10 @@ class GradientExperiment(Experiment):
     def is_frozen(self, module: str) -> bool:
         """Whether the parameters and state of the module with this name stay as they begin."""
         return False
+
+    def descends(self, module: str) -> bool:
+        """Whether the optimiser changes a module's parameters."""
+        return not self.is_frozen(module)
 
     def has_row_state(self, module: str) -> bool:
         """Whether a module's Haiku state is a memory [B, ...], which goes into `State.rows`.
@@ -146,7 +158,7 @@ class GradientExperiment(Experiment):
     def update(self, state: State, batch: PyTree, ctx: Context) -> tuple[State, Metrics]:
         old: Learner = state.shared
         scaler = _scaler(old)
-        loss, gradients, model_state = self.loss_and_gradients(
+        metrics, gradients, model_state = self.loss_and_gradients(
             self._whole(state), batch, ctx, scaler
         )
         memory, model_state = self._memory_and_rest(model_state)
@@ -156,9 +168,10 @@ class GradientExperiment(Experiment):
         params = self._learning(old.weights.params)
         changes, optimizer_state = optimizer.update(gradients, old.optimizer, params)
         weights = Weights(old.weights.params | optax.apply_updates(params, changes), model_state)
+        weights = self.after_descent(weights, ctx)
         ema = averaging.update(old.ema, weights, ctx)
         new = Learner(weights, optimizer_state, ema, old.loss_scale)
-        metrics = {"loss": loss, "grad_norm": optax.tree.norm(gradients), "learning_rate": rate}
+        metrics |= {"grad_norm": optax.tree.norm(gradients), "learning_rate": rate}
 
         if old.loss_scale:  # An overflow is expected now and then: skip the step, lower the scale.
             finite = jmp.all_finite(gradients)
@@ -199,7 +212,7 @@ class GradientExperiment(Experiment):
         return weights._replace(state=weights.state | self._memory_and_rest(rows)[0])
 
     def _learning(self, modules: PyTree) -> PyTree:
-        return {name: arrays for name, arrays in modules.items() if not self.is_frozen(name)}
+        return {name: arrays for name, arrays in modules.items() if self.descends(name)}
 
     def _apply(
         self, weights: Weights, key: jax.Array, inputs: PyTree, is_training: bool
@@ -214,8 +227,8 @@ class GradientExperiment(Experiment):
 
     def loss_and_gradients(
         self, weights: Weights, batch: PyTree, ctx: Context, scaler: Any
-    ) -> tuple[jax.Array, PyTree, PyTree]:
-        """Returns the global batch's weighted mean loss, its gradients, and the new Haiku state."""
+    ) -> tuple[dict[str, jax.Array], PyTree, PyTree]:
+        """Returns the global batch's "loss" and `measures`, its gradients, and the Haiku state."""
         steps, learning = self.config.accumulation_steps, self._learning(weights.params)
         batch = self.augment(batch, ctx)
 
@@ -228,25 +241,26 @@ class GradientExperiment(Experiment):
             # of these two, each summed over parts and devices, is the batch's weighted mean.
             total = jnp.mean(jnp.where(mask > 0, values, 0) * mask)
             means = jnp.stack([total, jnp.mean(mask, dtype=total.dtype)])
-            return scaler.scale(total), (state, means)
+            measured = self.measures(jax.lax.stop_gradient(outputs), part)
+            return scaler.scale(total), (state, means, measured)
 
         def one_part(state: PyTree, part: PyTree, rows: jax.Array, memory: PyTree) -> Any:
             gradients, aux = jax.grad(objective, has_aux=True)(learning, state | memory, part, rows)
             memory, state = self._memory_and_rest(aux[0])
-            return (state, (gradients, aux[1])), memory
+            return (state, (gradients, aux[1])), (memory, aux[2])
 
         def add_part(carry: PyTree, part: PyTree) -> tuple[PyTree, PyTree]:
-            (state, sums), memory = one_part(carry[0], *part)
-            return (state, optax.tree.add(carry[1], sums)), memory
+            (state, sums), own = one_part(carry[0], *part)
+            return (state, optax.tree.add(carry[1], sums)), own
 
         memory, state = self._memory_and_rest(weights.state)
         if steps == 1:
-            (state, sums), memory = one_part(state, batch, ctx.rows, memory)
+            (state, sums), (memory, measured) = one_part(state, batch, ctx.rows, memory)
         else:
             by_row = batch, ctx.rows, memory
             parts = jax.tree.map(lambda x: x.reshape(steps, -1, *x.shape[1:]), by_row)
             zeros = optax.tree.zeros_like(learning), jnp.zeros(2, self.precision.dtype)
-            (state, sums), memory = jax.lax.scan(add_part, (state, zeros), parts)
+            (state, sums), (memory, measured) = jax.lax.scan(add_part, (state, zeros), parts)
             memory = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), memory)
 
         # On one device, XLA would still copy every gradient.
@@ -257,7 +271,9 @@ class GradientExperiment(Experiment):
         gradients = jax.tree.map(lambda gradient: gradient / weight, scaler.unscale(gradients))
         # Statistics that a net has not synchronised itself must still stay the same everywhere.
         state = jax.tree.map(lambda x: jax.lax.pmean(x, AXIS) if _is_float(x) else x, state)
-        return total / weight, gradients, weights.state | self._learning(state) | memory
+        state = {name: arrays for name, arrays in state.items() if not self.is_frozen(name)}
+        metrics = {"loss": total / weight} | jax.tree.map(ctx.mean, dict(measured))
+        return metrics, gradients, weights.state | state | memory
 
 
 def _scaler(learner: Learner) -> Any:

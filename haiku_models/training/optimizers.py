@@ -11,7 +11,7 @@ from haiku_models.errors import check_choice, require
 from haiku_models.training.state import PyTree
 
 _SPARED_NAMES = frozenset(
-    {"b", "bias", "offset", "scale", "threshold", "frequencies", "r_w_bias", "r_r_bias"}
+    {"b", "bias", "offset", "scale", "threshold", "frequencies", "r_w_bias", "r_r_bias", "w_logvar"}
 )
 
 Hyper = Mapping[str, Any]
@@ -25,6 +25,12 @@ def _adam(hyper: Hyper) -> list[optax.GradientTransformation]:
     return [optax.scale_by_adam(hyper["momentum"], hyper["beta2"]), _decay(hyper)]
 
 
+def _lars(hyper: Hyper) -> list[optax.GradientTransformation]:
+    """optax would apply the rate before the momentum, where BYOL's authors apply it after."""
+    masks = {"weight_decay_mask": decay_mask, "trust_ratio_mask": decay_mask}
+    return [optax.lars(-1.0, hyper["weight_decay"], momentum=hyper["momentum"], **masks)]
+
+
 # What comes between clipping and the learning rate. SGD adds the decay to the gradient, as is
 # usual for it; the adaptive methods keep it apart, as AdamW does.
 _OPTIMIZERS: dict[str, Callable[[Hyper], list[optax.GradientTransformation]]] = {
@@ -35,6 +41,7 @@ _OPTIMIZERS: dict[str, Callable[[Hyper], list[optax.GradientTransformation]]] = 
     "adabelief": lambda h: [optax.scale_by_belief(h["momentum"], h["beta2"]), _decay(h)],
     "adagrad": lambda h: [optax.scale_by_rss(), _decay(h)],
     "lamb": lambda h: [*_adam(h), optax.scale_by_trust_ratio()],
+    "lars": _lars,
     "lion": lambda h: [optax.scale_by_lion(h["momentum"], h["beta2"]), _decay(h)],
     "rmsprop": lambda h: [optax.scale_by_rms(h["beta2"]), _decay(h)],
 }

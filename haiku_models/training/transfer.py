@@ -22,19 +22,19 @@ class Earlier(NamedTuple):
     preprocessing: dict[str, Any]
 
 
-def earlier_run(run: str, kind: str) -> Earlier:
-    """Opens the run that `init_from` names, whose preprocessing must say that it is for `kind`."""
+def earlier_run(run: str, kind: str, key: str = "init_from") -> Earlier:
+    """Opens the run that `key` names, whose preprocessing must say that it is for `kind`."""
     folder = RunFolder(run)
     try:
         recipe = folder.read_config()["recipe"]
     except UsageError as error:
-        raise UsageError(f"init_from: {error}") from error
+        raise UsageError(f"{key}: {error}") from error
     fitted = files.read_json(folder.preprocessing) if folder.preprocessing.exists() else {}
     if fitted.get("kind") != kind:
-        raise UsageError(f"init_from: expected a run on {kind}; {run} is a run of {recipe}.")
+        raise UsageError(f"{key}: expected a run on {kind}; {run} is a run of {recipe}.")
     best = Series(folder.checkpoints / "best")
     if not best.steps():
-        raise UsageError(f"init_from: {run} has no validated weights yet. Let it train further.")
+        raise UsageError(f"{key}: {run} has no validated weights yet. Let it train further.")
     weights = selection.from_nested(best.load()[1])[0].weights
     digest = hashlib.sha256()
     for path, array in trees.items(trees.to_nested(weights)):

@@ -68,11 +68,17 @@ def builtin(key: str, path: str) -> dict[str, Source]:
     return {"train": Arrays(path, (digits.images * 255 / 16).round().astype("u1"), digits.target)}
 
 
-def numpy_file(path: Path) -> dict[str, Source]:
+def numpy_file(path: Path, needs_labels: bool = True) -> dict[str, Source]:
     """Returns the parts of a file with arrays named as `x` and `y`, or `train_images` and so on."""
-    named = _load(path)
+    named = load(path)
     found = _roles(path, named)
     present = [part for part, role in found if role == "images" and (part, "labels") in found]
+    if not present and not needs_labels and ("train", "images") in found:
+        return {
+            part: Arrays(str(path), named[name], None)
+            for (part, role), name in found.items()
+            if role == "images"
+        }
     if not present:
         raise UsageError(
             f"{path}: expected arrays named `images` and `labels`, `x` and `y`, or `x_train`, "
@@ -96,9 +102,9 @@ def numpy_file(path: Path) -> dict[str, Source]:
     return dict(parts)
 
 
-def unlabelled_numpy_file(path: Path, shape: tuple[int, int, int]) -> Source:
+def unlabelled_numpy_file(path: Path, shape: tuple[int, ...]) -> Source:
     """Returns a file's one array of images, or its one image, for a model that takes `shape`."""
-    named = _load(path)
+    named = load(path)
     names = [name for (_, role), name in _roles(path, named).items() if role == "images"]
     if len(names) != 1:
         raise UsageError(
@@ -179,7 +185,8 @@ def _idx(path: Path) -> np.ndarray:
     return np.frombuffer(data, dtype).reshape(shape)
 
 
-def _load(path: Path) -> Mapping[str, np.ndarray]:
+def load(path: Path) -> Mapping[str, np.ndarray]:
+    """Returns the arrays of an .npz file, or that of an .npy file as "images"."""
     try:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:

@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,10 +17,6 @@ from haiku_models.errors import UsageError, counted, listing
 
 logger = logging.getLogger(__name__)
 
-# A file with one of these endings is meant as an image, so it is named if it is none.
-_ENDING = re.compile(
-    r".*\.(jp(e?g|e|2)|jfif|png|webp|bmp|gif|tiff?|p[pgb]m|avif|hei[cf])", re.I | re.S
-)
 _MOST_WRAPPERS = 3
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 PART_NAMES = {
@@ -32,6 +29,11 @@ PART_NAMES = {
 class Files(Source):
     """Image files below `root`. Their names are packed into one array, as there may be millions."""
 
+    ENDINGS = "jp(e?g|e|2)|jfif|png|webp|bmp|gif|tiff?|p[pgb]m|avif|hei[cf]"
+    """A file with one of these is meant as an image, so it is named if it is none."""
+    FORMATS: Sequence[str] = decoding.FORMATS
+    EXAMPLE = "cats/1.jpg and dogs/2.jpg, or IDX files"
+
     def __init__(
         self, root: Path, names: Sequence[str], labels: Sequence[int], classes: Sequence[str] = ()
     ) -> None:
@@ -42,7 +44,12 @@ class Files(Source):
     def __len__(self) -> int:
         return len(self._names)
 
-    def read(self, index: int) -> tuple[bytes, int]:
+    @staticmethod
+    def recognises(path: Path) -> bool:
+        """Whether a file with another ending is one of these all the same."""
+        return decoding.is_image(path)
+
+    def read(self, index: int) -> tuple[Any, int]:
         try:
             with self._path(index).open("rb") as file:
                 if os.fstat(file.fileno()).st_size > decoding.MAX_FILE_BYTES:
@@ -64,16 +71,28 @@ class Files(Source):
         return self._root / os.fsdecode(self._names[index])
 
 
-def unlabelled(path: Path) -> Files:
+def unlabelled(path: Path, kind: type[Files] = Files) -> Files:
     """One file, or all the images at any depth of a folder."""
     if not path.is_dir():
-        return Files(path.parent, [path.name], [NO_LABEL])
-    if not (names := list(_images(path))):
-        raise UsageError(f"{path}: holds no image. Expected {', '.join(decoding.FORMATS)} files.")
-    return Files(path, names, [NO_LABEL] * len(names))
+        return kind(path.parent, [path.name], [NO_LABEL])
+    if not (names := list(_images(kind, path))):
+        raise UsageError(f"{path}: holds no {kind.NOUN}. Expected {', '.join(kind.FORMATS)} files.")
+    return kind(path, names, [NO_LABEL] * len(names))
 
 
-def parts(key: str, root: Path) -> dict[str, Source]:
+def parts_with_any_labels(key: str, root: Path) -> dict[str, Source]:
+    """As `parts`, but where images are not all in class folders, they have no labels."""
+    root = _unwrapped(root)
+    named = {part: folder for folder in _subfolders(root) if (part := _part_name(folder))}
+    train = named.get("train", root)
+    if len(_subfolders(_unwrapped(train))) > 1 and not _loose_images(Files, train):
+        return parts(key, root)
+    if "train" not in named or len(named) < len(_subfolders(root)):
+        return {"train": unlabelled(root)}
+    return {part: unlabelled(folder) for part, folder in named.items()}
+
+
+def parts(key: str, root: Path, kind: type[Files] = Files) -> dict[str, Source]:
     """Returns a folder's parts by their names in `splits.PARTS`; if it has none, as "train"."""
     root = _unwrapped(root) if key == "data.path" else root
     folders = _subfolders(root)
@@ -87,13 +106,13 @@ def parts(key: str, root: Path) -> dict[str, Source]:
     # Trains are a class, too: CIFAR-100 and Pascal VOC have it.
     if "train" not in named or not _subfolders(named["train"]):
         if len(named) > 1 and not others:
-            raise _no_classes(key, named.get("train", root))
+            raise _no_classes(kind, key, named.get("train", root))
         named = {part: folder for part, folder in named.items() if _subfolders(folder)}
         rest = [folder for folder in folders if folder not in named.values()]
-        found: dict[str, Source] = {"train": _classes(key, root, rest)}
+        found: dict[str, Source] = {"train": _classes(kind, key, root, rest)}
     else:
         train = _unwrapped(named.pop("train"))
-        found = {"train": _classes(key, train, _subfolders(train))}
+        found = {"train": _classes(kind, key, train, _subfolders(train))}
         if others:
             logger.warning(
                 "%s: leaving out %s, beside the parts.", root, listing([f.name for f in others])
@@ -103,7 +122,7 @@ def parts(key: str, root: Path) -> dict[str, Source]:
         folder = _unwrapped(folder) if is_wrapped else folder
         classes = _subfolders(folder)
         if len(classes) > 1 or any(_class_name(f) in found["train"].classes for f in classes):
-            found[part] = _classes(key, folder, classes)
+            found[part] = _classes(kind, key, folder, classes)
         else:
             logger.warning(
                 "%s: has no class folders, so it is left out. Use predict on it.", folder
@@ -131,51 +150,52 @@ def _class_name(folder: Path) -> str:
     return unicodedata.normalize("NFC", _text(folder.name))
 
 
-def _classes(key: str, root: Path, folders: Sequence[Path]) -> Files:
+def _classes(kind: type[Files], key: str, root: Path, folders: Sequence[Path]) -> Files:
     names: list[str] = []
     labels: list[int] = []
     classes: dict[str, int] = {}
     for folder in folders:
-        if found := [f"{folder.name}/{name}" for name in _images(folder)]:
+        if found := [f"{folder.name}/{name}" for name in _images(kind, folder)]:
             names += found
             labels += [classes.setdefault(_class_name(folder), len(classes))] * len(found)
         else:
-            logger.warning("%s: holds no image, so it is no class.", _text(str(folder)))
+            logger.warning("%s: holds no %s, so it is no class.", _text(str(folder)), kind.NOUN)
     if not names:
-        raise _no_classes(key, root)
-    if loose := _loose_images(root):
-        logger.warning("%s: leaving out %s in no class folder.", root, counted(loose, "image"))
-    return Files(root, names, labels, tuple(classes))
+        raise _no_classes(kind, key, root)
+    if loose := _loose_images(kind, root):
+        logger.warning("%s: leaving out %s in no class folder.", root, counted(loose, kind.NOUN))
+    return kind(root, names, labels, tuple(classes))
 
 
-def _no_classes(key: str, root: Path) -> UsageError:
-    loose = _loose_images(root)
-    found = f"{counted(loose, 'image')} in no class folder" if loose else "no image"
+def _no_classes(kind: type[Files], key: str, root: Path) -> UsageError:
+    loose = _loose_images(kind, root)
+    found = f"{counted(loose, kind.NOUN)} in no class folder" if loose else f"no {kind.NOUN}"
     return UsageError(
-        f"{key}: {root} holds {found}. Expected a folder for each class, as in cats/1.jpg and "
-        "dogs/2.jpg, or IDX files."
+        f"{key}: {root} holds {found}. Expected a folder for each class, as in {kind.EXAMPLE}."
     )
 
 
-def _loose_images(folder: Path) -> int:
-    return sum(entry.is_file() and _is_image(entry) for entry in _entries(folder))
+def _loose_images(kind: type[Files], folder: Path) -> int:
+    return sum(entry.is_file() and _is_image(kind, entry) for entry in _entries(folder))
 
 
-def _images(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[str]:
+def _images(kind: type[Files], folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[str]:
     """Yields their paths from `folder`, in order. Links are followed, but not round in a circle."""
     if (real := folder.resolve()) in above:
         return
     for entry in _entries(folder):
         if entry.is_dir():
-            yield from (f"{entry.name}/{name}" for name in _images(Path(entry), above | {real}))
-        elif _is_image(entry):
+            yield from (
+                f"{entry.name}/{name}" for name in _images(kind, Path(entry), above | {real})
+            )
+        elif _is_image(kind, entry):
             yield entry.name
 
 
-def _is_image(entry: os.DirEntry[str]) -> bool:
-    if _ENDING.fullmatch(entry.name):
+def _is_image(kind: type[Files], entry: os.DirEntry[str]) -> bool:
+    if re.fullmatch(rf".*\.({kind.ENDINGS})", entry.name, re.I | re.S):
         return entry.is_file() or not Path(entry).exists()  # A broken link is named, but no pipe.
-    return entry.is_file() and decoding.is_image(Path(entry))
+    return entry.is_file() and kind.recognises(Path(entry))
 
 
 def _subfolders(folder: Path) -> list[Path]:

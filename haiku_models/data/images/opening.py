@@ -1,9 +1,11 @@
 """Telling what kind of image set a path names."""
 
+import dataclasses
 import tarfile
 import zipfile
 from pathlib import Path
 
+from haiku_models.data import splits
 from haiku_models.data.images import arrays, folders, tfds
 from haiku_models.data.images.sources import Source
 from haiku_models.data.images.spec import ImageSpec
@@ -12,20 +14,25 @@ from haiku_models.errors import UsageError
 _NUMPY = (".npz", ".npy")
 
 
-def labelled(key: str, path: str, spec: ImageSpec) -> dict[str, Source]:
+def parts(key: str, path: str, spec: ImageSpec, needs_labels: bool) -> dict[str, Source]:
     """Returns the parts that the set at `path` comes in, by their names in `splits.PARTS`."""
+    if key != "data.path":  # Then the other parts' splits are of another set.
+        others = {f"{part}_split": None for part in splits.PARTS if key != f"data.{part}_path"}
+        spec = dataclasses.replace(spec, **others)  # type: ignore[arg-type]
+    if path.startswith(tfds.PREFIX) or _is_prepared(path):
+        return tfds.parts(key, path, spec, needs_labels)
+    for name in ("train_split", "validation_split", "test_split", "target"):
+        if key == "data.path" and getattr(spec, name) is not None:
+            raise UsageError(f"data.{name}: applies only to tfds: sets, not to {path}.")
     if path.startswith("builtin:"):
         return arrays.builtin(key, path)
-    if path.startswith(tfds.PREFIX):
-        return tfds.parts(key, path, spec)
-    place = _existing(f"{key}: ", path)
+    place = existing(f"{key}: ", path)
     if files := arrays.idx_files(place):
         return arrays.idx(files)
     if place.is_dir():
-        prepared = any(next(place.glob(f"{up}dataset_info.json"), None) for up in ("", "*.*.*/"))
-        return tfds.parts(key, path, spec) if prepared else folders.parts(key, place)
+        return (folders.parts if needs_labels else folders.parts_with_any_labels)(key, place)
     if place.suffix.lower() in _NUMPY:
-        return arrays.numpy_file(place)
+        return arrays.numpy_file(place, needs_labels)
     is_archive = place.is_file() and (zipfile.is_zipfile(place) or _is_tar(place))
     raise UsageError(
         f"{key}: expected class folders, IDX files, an .npz file, tfds:NAME or builtin:digits; "
@@ -33,9 +40,9 @@ def labelled(key: str, path: str, spec: ImageSpec) -> dict[str, Source]:
     )
 
 
-def unlabelled(path: str, shape: tuple[int, int, int]) -> Source:
+def unlabelled(path: str, shape: tuple[int, ...]) -> Source:
     """Returns the images to predict for: a file, a folder at any depth, or an array of them."""
-    place = _existing("", path)
+    place = existing("", path)
     if place.is_dir():
         return folders.unlabelled(place)
     if files := arrays.idx_files(place):
@@ -45,11 +52,17 @@ def unlabelled(path: str, shape: tuple[int, int, int]) -> Source:
     return arrays.unlabelled_numpy_file(place, shape)
 
 
-def _existing(prefix: str, path: str) -> Path:
+def existing(prefix: str, path: str) -> Path:
+    """Returns the file or folder at `path`. A message starts with `prefix`."""
     place = Path(path).expanduser()
     if not path or not place.exists():
         raise UsageError(f"{prefix}there is no file or folder {path!r}.")
     return place
+
+
+def _is_prepared(path: str) -> bool:
+    place = Path(path).expanduser()
+    return any(next(place.glob(f"{up}dataset_info.json"), None) for up in ("", "*.*.*/"))
 
 
 def _is_tar(path: Path) -> bool:

@@ -4,20 +4,34 @@ import abc
 import hashlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
-from haiku_models.data.images.views import Stored
+from haiku_models.data.images import decoding
 
 NO_LABEL = -1
 
 
+class Seen(NamedTuple):
+    """What decoding one image shows."""
+
+    label: int
+    digest: bytes  # of it as it is stored
+    shape: tuple[int, int]
+    channels: int
+    is_deep: bool  # whether it does not fit 8 bits
+
+
 class Source(abc.ABC):
-    """Images by index. It may be read from several threads.
+    """Images, or clips, by index. It may be read from several threads.
 
     Attributes:
       title: names it in messages.
       classes: the names that its labels index.
     """
 
+    NOUN: ClassVar[str] = "image"
+    AT_ONCE: ClassVar[int] = 64
+    """How many a thread decodes in one go."""
     title: str
     classes: Sequence[str]
 
@@ -25,8 +39,18 @@ class Source(abc.ABC):
     def __len__(self) -> int: ...
 
     @abc.abstractmethod
-    def read(self, index: int) -> tuple[Stored, int]:
-        """Returns an image and its label, or raises `UnreadableError`."""
+    def read(self, index: int) -> tuple[Any, int]:
+        """Returns an image, as a view takes it, and its label; or raises `UnreadableError`."""
+
+    def examine(self, index: int) -> Seen:
+        """Decodes an image, or raises `UnreadableError`."""
+        stored, label = self.read(index)
+        if isinstance(stored, bytes):
+            pixels, shape = decoding.decode(stored, least_side=1)
+        else:
+            pixels, shape, stored = stored, stored.shape[-3:-1], stored.tobytes()
+        digest = hashlib.sha256(stored).digest()
+        return Seen(label, digest, shape, pixels.shape[-1], pixels.dtype != "u1")
 
     def name(self, index: int) -> str | int:
         """An image's `id` in predictions."""
@@ -34,7 +58,7 @@ class Source(abc.ABC):
 
     def place(self, index: int) -> str:
         """Where a user finds an image."""
-        return f"{self.title}, image {index}"
+        return f"{self.title}, {self.NOUN} {index}"
 
     def stamp(self) -> str | None:
         """Text that changes whenever the files do, if what is learned of them is worth caching."""

@@ -10,8 +10,8 @@ _MOST_WORKERS = 16
 
 
 @dataclasses.dataclass(frozen=True)
-class ImageSpec:
-    """Which images to learn from, and how. docs/images.md explains each key."""
+class SetSpec:
+    """What sets of images and of clips share. docs/images.md explains each key."""
 
     path: str | None = "builtin:digits"
     validation_path: str | None = None
@@ -19,17 +19,11 @@ class ImageSpec:
     validation_fraction: float = 0.1
     test_fraction: float = 0.1
     split_seed: int = 0
-
-    tfds_dir: str | None = None
-    train_split: str | None = None
-    validation_split: str | None = None
-    test_split: str | None = None
-    target: str | None = None
+    classes: str | None = None
 
     size: int | None = None
     crop_fraction: float | None = None
     interpolation: str | None = None
-    background: int = 255
 
     skip_corrupt: bool = False
     stream: bool | None = None
@@ -45,7 +39,6 @@ class ImageSpec:
             ("split_seed", self.split_seed >= 0, "0 or more"),
             ("size", self.size is None or 1 <= self.size <= MAX_SIDE, f"1 to {MAX_SIDE}"),
             ("crop_fraction", crop is None or 0.1 <= crop <= 1, "0.1 to 1"),
-            ("background", 0 <= self.background <= 255, "a grey from 0 to 255"),
             ("workers", self.workers is None or 1 <= self.workers <= 1024, "1 to 1024"),
         ]:
             require(holds, f"data.{key}", expected, getattr(self, key))
@@ -54,3 +47,20 @@ class ImageSpec:
     def threads(self) -> int:
         """How many images to decode at once."""
         return self.workers or min(parallel.cores(), _MOST_WORKERS)
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageSpec(SetSpec):
+    """Which images to learn from, and how."""
+
+    tfds_dir: str | None = None
+    train_split: str | None = None
+    validation_split: str | None = None
+    test_split: str | None = None
+    target: str | None = None
+    background: int = 255
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        grey = self.background
+        require(0 <= grey <= 255, "data.background", "a grey from 0 to 255", grey)

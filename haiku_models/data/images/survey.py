@@ -4,15 +4,14 @@ import collections
 import functools
 import hashlib
 import json
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import PIL
 
 from haiku_models.data import cache, parallel
-from haiku_models.data.images import decoding
 from haiku_models.data.images.decoding import UnreadableError
-from haiku_models.data.images.sources import NO_LABEL, Source
+from haiku_models.data.images.sources import NO_LABEL, Seen, Source
 
 _CACHE_VERSION = 2
 
@@ -61,19 +60,15 @@ def of(source: Source, workers: int) -> Survey:
     return Survey(found["labels"], found["hashes"], **facts)
 
 
-def _examine(source: Source, index: int) -> Any:
-    """Returns an image's label, hash, shape, channels and depth, or why it is unreadable."""
+def _examine(source: Source, index: int) -> Seen | str:
+    """Returns what there is to know of an image, or why it is unreadable."""
     try:
-        stored, label = source.read(index)
-        if isinstance(stored, bytes):
-            pixels, shape = decoding.decode(stored, least_side=1)
-        else:
-            pixels, shape, stored = stored, stored.shape[:2], stored.tobytes()
+        seen = source.examine(index)
     except UnreadableError as error:
         return str(error)
-    if label >= len(source.classes):
-        return f"has the label {label}, of {len(source.classes)} classes"
-    return label, hashlib.sha256(stored).digest(), shape, pixels.shape[2], pixels.dtype != "u1"
+    if seen.label >= len(source.classes):
+        return f"has the label {seen.label}, of {len(source.classes)} classes"
+    return seen
 
 
 def _scan(source: Source, workers: int) -> cache.Arrays:
@@ -84,9 +79,9 @@ def _scan(source: Source, workers: int) -> cache.Arrays:
     sides: collections.Counter[int] = collections.Counter()
     channels, is_deep = 0, False
     results = parallel.in_threads(
-        functools.partial(_examine, source), range(count), workers, chunk=64
+        functools.partial(_examine, source), range(count), workers, chunk=source.AT_ONCE
     )
-    for index, result in enumerate(parallel.tracked(results, count, "Checking images")):
+    for index, result in enumerate(parallel.tracked(results, count, f"Checking {source.NOUN}s")):
         if isinstance(result, str):
             unreadable.append((index, result))
             continue

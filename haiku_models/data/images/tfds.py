@@ -33,12 +33,16 @@ _VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
 class Split(Source):
     """The examples that a split such as "train[:80%]" selects."""
 
-    def __init__(self, key: str, builder: Any, split: str, target: str | None) -> None:
+    def __init__(
+        self, key: str, builder: Any, split: str, target: str | None, needs_labels: bool
+    ) -> None:
         from tensorflow_datasets.proto import tf_example_pb2
 
         self.title, self._example = f"{PREFIX}{builder.name} {split}", tf_example_pb2.Example
-        self._image_key, self._label_key = _keys(builder, target)
-        self.classes = tuple(builder.info.features[self._label_key].names)
+        self._image_key, self._label_key = _keys(builder, target, needs_labels)
+        self.classes = tuple(
+            builder.info.features[self._label_key].names if self._label_key else ()
+        )
         try:
             self._shards = builder.info.splits[split].file_instructions
         except (ValueError, KeyError, AssertionError, NotImplementedError) as error:
@@ -61,7 +65,7 @@ class Split(Source):
         row = int(index - self._starts[shard]) + self._shards[shard].skip
         try:
             features = self._example.FromString(self._files[shard][row]).features.feature
-            label = features[self._label_key].int64_list.value[0]
+            label = features[self._label_key].int64_list.value[0] if self._label_key else NO_LABEL
             return features[self._image_key].bytes_list.value[0], max(label, NO_LABEL)
         except UnreadableError:
             raise
@@ -74,7 +78,7 @@ class Split(Source):
         return f"{self._shards} {self._image_key} {self._label_key} {files}"
 
 
-def parts(key: str, path: str, spec: ImageSpec) -> dict[str, Source]:
+def parts(key: str, path: str, spec: ImageSpec, needs_labels: bool) -> dict[str, Source]:
     """Returns the splits that `spec` names, and otherwise those that the set has by those names."""
     builder = _builder(key, _folder(key, path.removeprefix(PREFIX), spec.tfds_dir))
     names = list(builder.info.splits)
@@ -91,7 +95,7 @@ def parts(key: str, path: str, spec: ImageSpec) -> dict[str, Source]:
     if "train" not in splits:
         raise UsageError(f"{key}: {path} has the splits {listing(names)}. Set data.train_split.")
     opened = {
-        part: Split(f"data.{part}_split", builder, split, spec.target)
+        part: Split(f"data.{part}_split", builder, split, spec.target, needs_labels)
         for part, split in splits.items()
     }
     _refuse_overlap(opened)
@@ -155,8 +159,8 @@ def _builder(key: str, folder: Path) -> Any:
         raise UsageError(f"{key}: {folder} cannot be opened: {cause}. Prepare it again.") from error
 
 
-def _keys(builder: Any, target: str | None) -> tuple[str, str]:
-    """The names of the image feature and the class feature."""
+def _keys(builder: Any, target: str | None, needs_labels: bool) -> tuple[str, str]:
+    """The names of the image feature and the class feature, which is "" if there is none."""
     import tensorflow_datasets
 
     features, kinds = builder.info.features, tensorflow_datasets.features
@@ -164,7 +168,7 @@ def _keys(builder: Any, target: str | None) -> tuple[str, str]:
         [name for name, feature in features.items() if isinstance(feature, kind)]
         for kind in (kinds.Image, kinds.ClassLabel)
     )
-    if not images or not labels:
+    if not images or (needs_labels and not labels):
         raise UsageError(
             f"{PREFIX}{builder.name}: expected an Image and a ClassLabel among its features, got "
             f"{listing([f'{name} ({type(f).__name__})' for name, f in features.items()])}."
@@ -172,7 +176,9 @@ def _keys(builder: Any, target: str | None) -> tuple[str, str]:
     if target is not None:
         check_choice("data.target", target, labels)
     usual = [*(builder.info.supervised_keys or ()), "image", "label"]
-    image, label = (next((n for n in usual if n in names), names[0]) for names in (images, labels))
+    image, label = (
+        next((n for n in usual + names if n in names), "") for names in (images, labels)
+    )
     return image, target or label
 
 

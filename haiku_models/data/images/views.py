@@ -51,7 +51,7 @@ class View:
     background: int = 255
 
     @property
-    def shape(self) -> tuple[int, int, int]:
+    def shape(self) -> tuple[int, ...]:
         """H, W and C."""
         return self.height, self.width, self.channels
 
@@ -72,8 +72,12 @@ class View:
         ys = [y * height / tall for y in (top, top + self.height)]
         return self._resized(pixels, (xs[0], ys[0], xs[1], ys[1]))
 
-    def random(self, stored: Stored, least_area: float, rng: np.random.Generator) -> np.ndarray:
+    def random(
+        self, stored: Stored, least_area: float | None, rng: np.random.Generator
+    ) -> np.ndarray:
         """Cuts out `least_area` to all of an image, stretched up to 4:3 (Szegedy et al. 2015)."""
+        if least_area is None:
+            return self.centre(stored)
         pixels = self._pixels(stored, math.sqrt(least_area))
         height, width = pixels.shape[:2]
         for _ in range(_TRIES):

@@ -46,6 +46,11 @@ def read(path: str, names: Sequence[str], keep: Sequence[str] = ()) -> Numeric:
         if table.has_header:
             pairs = [f"{given} as {name}" for given, name in zip(chosen, names, strict=True)]
             logger.warning("%s: read by position: %s.", table.source, listing(pairs))
+    return of_columns(table, chosen, options)._replace(kept=kept)
+
+
+def of_columns(table: Table, chosen: Sequence[str], options: ReadOptions) -> Numeric:
+    """Reads the `chosen` columns of a table that is open."""
     columns = Columns(table, options)
     values = np.stack([columns.numbers(name, None).values for name in chosen], axis=1)
     unreadable = collections.defaultdict(list)
@@ -53,4 +58,4 @@ def read(path: str, names: Sequence[str], keep: Sequence[str] = ()) -> Numeric:
         name = chosen[index]
         unreadable[row].append(f"{name}: expected a number, got {table.cell(row, name)}")
     broken = {row: [why] for row, why in table.broken.items()}
-    return Numeric(table, kept, np.nan_to_num(values), dict(unreadable) | broken)
+    return Numeric(table, [], np.nan_to_num(values), dict(unreadable) | broken)

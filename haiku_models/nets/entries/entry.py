@@ -21,7 +21,8 @@ class Entry:
     Attributes:
       summary: one line for `haiku-models list`.
       family: the experiments that can train it ask for this.
-      tasks: "regression", "classification" or both; "control"; or "text", "triples" or both.
+      tasks: "regression", "classification" or both; "control"; "embedding"; or "text", "triples"
+        or both.
       build: called inside a Haiku transform with a `DataInfo` and every argument; returns a
         function of inputs and `is_training`.
       defaults: its arguments.

@@ -5,25 +5,21 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import haiku as hk
-import numpy as np
 
 from haiku_models.case import Case
-from haiku_models.nets.cases import CLASSES, Build, Cases
+from haiku_models.nets.byol import BYOL
+from haiku_models.nets.cases import CLASSES, Build, Cases, images
 from haiku_models.nets.entries.entry import CLASSIFICATION, DataInfo, Entry
 from haiku_models.nets.lenet import LeNet
 from haiku_models.nets.resnet import sizes
 from haiku_models.nets.resnet.network import ResNet
 
-_RESNET_ARGUMENTS = tuple(
+RESNET_ARGUMENTS = tuple(
     set(inspect.signature(ResNet.__init__).parameters) - {"self", "num_classes"}
 )
 _OPTIONS = {"resnet_v2": False, "zero_init_residual": False}
 _IMAGENET_OPTIONS = _OPTIONS | {"stem": "imagenet", "replace_stride_with_dilation": (False,) * 3}
 _WIDTH = 4
-
-
-def _images(height: int, width: int) -> np.ndarray:
-    return np.random.default_rng(0).normal(size=(4, height, width, _WIDTH)).astype(np.float32)
 
 
 def _one_block(size: sizes.Size, **more: Any) -> Cases:
@@ -46,7 +42,7 @@ def _one_block(size: sizes.Size, **more: Any) -> Cases:
     def cases(build: Build) -> dict[str, Case]:
         case = Case(
             lambda x, is_training: build(CLASSES, **(options | more))(x, is_training),
-            (_images(*((3, 5) if arguments.get("stem") == "small" else (9, 12))), True),
+            (images(*((3, 5) if arguments.get("stem") == "small" else (9, 12))), True),
             batch_independence=has_frn,
             axis_name="i",
         )
@@ -87,17 +83,34 @@ def _any_resnet(
 def _entry(
     summary: str, build: Callable[..., ResNet], defaults: Mapping[str, Any], cases: Cases
 ) -> Entry:
-    return Entry(summary, "image", CLASSIFICATION, build, defaults, cases, _RESNET_ARGUMENTS)
+    return Entry(summary, "image", CLASSIFICATION, build, defaults, cases, RESNET_ARGUMENTS)
 
 
 def _lenet_cases(build: Build) -> dict[str, Case]:
     case = Case(
         lambda x, is_training: build(CLASSES, channels=(_WIDTH,), hidden_size=5)(x, is_training),
-        (_images(3, 5), True),
+        (images(3, 5), True),
         batch_independence=True,
         data_parallel=True,
     )
     return {"training": case}
+
+
+def _byol(info: DataInfo, **arguments: Any) -> BYOL:
+    """`info` may give the "encoder", and say that this "is_target"."""
+    target: Any = {"name": "target", "predicts": False} if info.get("is_target") else {}
+    return BYOL(info.get("encoder", lambda: sizes.resnet50(None)), **arguments, **target)
+
+
+def _byol_cases(build: Build) -> dict[str, Case]:
+    def forward(x: Any, is_training: bool) -> Any:
+        info = {"encoder": lambda: lambda x, is_training: x.reshape(len(x), -1)}
+        options = {"hidden_size": 5, "projection_size": 5, "bn_config": {"cross_replica_axis": "i"}}
+        return build(info, **options)(x, is_training)
+
+    return {
+        "training": Case(forward, (images(4, 1).reshape(16, 1, 1, _WIDTH), True), axis_name="i")
+    }
 
 
 ENTRIES = {
@@ -124,5 +137,14 @@ ENTRIES = {
         lambda info, **arguments: LeNet(info["num_classes"], **arguments),
         {"channels": (6, 16, 120), "hidden_size": 84},
         _lenet_cases,
+    ),
+    "byol": Entry(
+        "the projector and predictor that image_byol puts on its model",
+        "byol",
+        ("embedding",),
+        _byol,
+        {"hidden_size": 4096, "projection_size": 256},
+        _byol_cases,
+        ("bn_config",),
     ),
 }

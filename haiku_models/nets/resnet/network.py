@@ -4,6 +4,7 @@ Axes: B batch, H height, W width, C channels, F features, K classes.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,10 +13,11 @@ import jax
 import jax.numpy as jnp
 
 from haiku_models.nets.convolution import Conv2D
+from haiku_models.nets.dropout import hashed_dropout
 from haiku_models.nets.norms import BatchNorm, FilterResponseNorm
 from haiku_models.nets.pooling import max_pool
 
-_ACTIVATIONS = {"relu": jax.nn.relu, "swish": jax.nn.swish}
+_ACTIVATIONS = {"relu": jax.nn.relu, "swish": jax.nn.swish, "tanh": jnp.tanh}
 _STEMS = {"imagenet": {"kernel_shape": 7, "stride": 2}, "small": {"kernel_shape": 3, "stride": 1}}
 _BASE_WIDTH = 64
 
@@ -25,13 +27,17 @@ class _Layers:
     """The kinds of layer that one network is made of, in one mode."""
 
     activation: Callable[[jax.Array], jax.Array]
-    conv_options: Mapping[str, Any]
+    convolution: Callable[..., Conv2D]
+    dropout_rate: float
     bn_config: Mapping[str, Any] | None  # None for filter response norm
     is_training: bool
     test_local_stats: bool
 
     def conv(self, x: jax.Array, name: str, **options: Any) -> jax.Array:
-        return Conv2D(**{"name": name, **self.conv_options, **options})(x)
+        return self.convolution(name=name, **options)(x)
+
+    def drop(self, x: jax.Array) -> jax.Array:
+        return hashed_dropout(self.dropout_rate, x) if self.is_training else x
 
     def norm(self, x: jax.Array, name: str, from_zero: bool = False) -> jax.Array:
         zero: dict[str, Any] = {"scale_init": jnp.zeros} if from_zero else {}
@@ -66,12 +72,13 @@ class _Block(hk.Module):
             if self._preactivates:
                 x = layers.activation(layers.norm(x, norm))
                 inputs = x if index == 0 and self._projects else inputs
+                x = layers.drop(x) if index else x
                 # No norm follows it here, so the kernel itself starts at zero.
                 zero = {"w_init": jnp.zeros} if is_last and self._from_zero else {}
                 x = layers.conv(x, conv, **options, **zero)
             else:
                 x = layers.norm(layers.conv(x, conv, **options), norm, is_last and self._from_zero)
-                x = x if is_last else layers.activation(x)
+                x = x if is_last else layers.drop(layers.activation(x))
         x += self._shortcut(inputs, x.shape[-1])
         return x if self._preactivates else layers.activation(x)
 
@@ -81,7 +88,8 @@ class _Block(hk.Module):
         if self._projects:
             options = {"output_channels": channels, "kernel_shape": 1, "stride": stride}
             x = self._layers.conv(x, "shortcut_conv", **options)
-            return x if self._preactivates else self._layers.norm(x, "shortcut_batchnorm")
+            x = x if self._preactivates else self._layers.norm(x, "shortcut_batchnorm")
+            return self._layers.drop(x)
         if channels < x.shape[-1]:
             raise ValueError(
                 f"{self.module_name}: narrows {x.shape[-1]} channels to {channels}, which needs "
@@ -125,9 +133,11 @@ class ResNet(hk.Module):
       zero_init_residual: whether each branch starts at zero, and so each block as its shortcut.
       stem: "imagenet", a 7x7 convolution and a max pool, each of stride 2; or "small", a 3x3 one.
       norm: "batch" or "frn".
-      activation: "relu" or "swish".
+      activation: "relu", "swish" or "tanh".
       with_bias: whether convolutions have one.
       w_init: of kernels; by default normal with variance 2 / fan-out.
+      dropout_rate: in training, after the stem, inside each branch, and after each projection.
+      convolution: makes each layer from `Conv2D`'s arguments.
     """
 
     def __init__(
@@ -153,6 +163,8 @@ class ResNet(hk.Module):
         activation: str = "relu",
         with_bias: bool = False,
         w_init: hk.initializers.Initializer | None = None,
+        dropout_rate: float = 0.0,
+        convolution: Callable[..., Conv2D] = Conv2D,
     ) -> None:
         super().__init__(name=name or "resnet")
         count = len(blocks_per_group)
@@ -182,7 +194,8 @@ class ResNet(hk.Module):
         self._activation = _ACTIVATIONS[activation]
         self._bn_config = dict(bn_config or {}) if norm == "batch" else None
         kernels = w_init or hk.initializers.VarianceScaling(2.0, "fan_out", "normal")
-        self._conv_options = {"with_bias": with_bias, "w_init": kernels}
+        self._convolution = functools.partial(convolution, with_bias=with_bias, w_init=kernels)
+        self._dropout_rate = dropout_rate
 
     def __call__(
         self, inputs: jax.Array, is_training: bool, test_local_stats: bool = False
@@ -197,11 +210,11 @@ class ResNet(hk.Module):
         self, inputs: jax.Array, is_training: bool, test_local_stats: bool = False
     ) -> jax.Array:
         """Returns the last group's output [B, height, width, F], before pooling."""
-        kinds = self._activation, self._conv_options, self._bn_config
+        kinds = self._activation, self._convolution, self._dropout_rate, self._bn_config
         layers = _Layers(*kinds, is_training, test_local_stats)
         x = layers.conv(inputs, **{"name": "initial_conv", **self._stem})
         if not self._v2:
-            x = layers.activation(layers.norm(x, "initial_batchnorm"))
+            x = layers.drop(layers.activation(layers.norm(x, "initial_batchnorm")))
         if self._pools:
             x = max_pool(x, 3, 2, padding=1)
         rate = 1

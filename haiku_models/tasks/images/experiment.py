@@ -1,160 +1,149 @@
-"""An experiment that classifies images: its data, its starting weights, its metrics and `predict`.
+"""An experiment that classifies images or clips: its starting weights, metrics and `predict`.
 
 Axes: B batch, N images, H height, W width, C channels, K classes.
 """
 
 import functools
-import itertools
-import logging
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
-from haiku_models.data import parallel
-from haiku_models.data.images import dataset, opening, thumbnails
-from haiku_models.data.images.decoding import UnreadableError
-from haiku_models.data.images.spec import ImageSpec
-from haiku_models.errors import UsageError, counted, require
-from haiku_models.nets import registry
+from haiku_models.data.images import thumbnails
+from haiku_models.errors import UsageError, require
 from haiku_models.runs import files
 from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks import classification, portable
 from haiku_models.tasks.images import scoring, setup, starting
+from haiku_models.tasks.images.pixels import PixelExperiment
 from haiku_models.tasks.images.scoring import Verdicts
-from haiku_models.training import transfer
+from haiku_models.training import augmentation, transfer
 from haiku_models.training.definition import Exportable
 from haiku_models.training.experiment import mean_metrics
-from haiku_models.training.gradient import GradientExperiment
 from haiku_models.training.selection import Best
-from haiku_models.training.state import PyTree, Weights
-from haiku_models.training.streaming import Stream
+from haiku_models.training.state import Context, PyTree, Weights
 
-logger = logging.getLogger(__name__)
-
-MOST_BYTES_IN_MEMORY = 2**30
-_BATCHES_AT_ONCE = 4
+_AUGMENTATION_STREAM = 0xA06
+_BINS = 20
 
 
-class ImageExperiment(GradientExperiment):
-    """An experiment on the images that `config.data` names. A subclass has the model and the loss.
+class ImageExperiment(PixelExperiment):
+    """A classifier that learns from shifted, mirrored and blended images.
 
-    A batch is a dict of "inputs", pixels [B, H, W, C] from 0 to 255, and "targets", class indices.
-    `forward` gets `normalised` inputs, and returns logits [B, K].
+    `forward` gets `normalised` inputs, and returns logits [B, K]. `loss` gets "targets" [B, K].
     """
 
     TIES_GO_TO_LATER = True
-    VALIDATIONS_A_RUN = 10
+    KIND: ClassVar[str] = "images"
+    """Of the runs that it can start from."""
 
     def check_config(self) -> None:
         super().check_config()
-        _ = self.spec
-        self.require_positive("optimizer.reference_batch_size")
-        area = self.config.augment.least_area
+        area, alpha = self.config.augment.least_area, self.config.augment.mixup
         require(area is None or 0 < area <= 1, "augment.least_area", "above 0, up to 1", area)
-        if "model" in self.config:
-            registry.check_fits(self.config.model.name, "image", "classification")
-        needs_weights = self.config.freeze_backbone or "model" not in self.config
-        if needs_weights and not (self.config.pretrained or self.config.init_from):
-            why = "freeze_backbone" if self.config.freeze_backbone else "This recipe"
-            raise UsageError(f"{why} needs trained weights: set pretrained or init_from.")
+        require(alpha >= 0, "augment.mixup", "0 or more", alpha)
+        smoothing = self.config.label_smoothing
+        require(0 <= smoothing < 1, "label_smoothing", "0 to below 1", smoothing)
+        if not self.has_start() and (why := self.needs_start()):
+            raise UsageError(why)
 
-    def build_model(self) -> Any:
-        """Builds the model for these classes. Call it inside a Haiku transform."""
-        return registry.build(
-            data_info={"num_classes": len(self.setup.classes)}, **self.setup.model
-        )
+    # Its first weights.
 
-    def normalised(self, pixels: jax.Array) -> jax.Array:
-        """Standardises each channel of [B, H, W, C], in full precision."""
-        dtype = self.precision.dtype
-        mean, std = (np.array([[[x]]], dtype) for x in (self.setup.mean, self.setup.std))
-        return (jnp.asarray(pixels, dtype) - mean) / std
+    def has_start(self) -> bool:
+        """Whether the config names trained weights."""
+        return bool(self.config.get("pretrained") or self.config.init_from)
 
-    @functools.cached_property
-    def spec(self) -> ImageSpec:
-        """The config's `data` section."""
-        return ImageSpec(**self.config.data)
+    def needs_start(self) -> str | None:
+        """Says why the config must name trained weights, if it must."""
+        if "model" in self.config and not self.config.freeze_backbone:
+            return None
+        keys = " or ".join(key for key in ("pretrained", "init_from") if key in self.config)
+        why = "freeze_backbone" if self.config.freeze_backbone else "This recipe"
+        return f"{why} needs trained weights: set {keys}."
 
     @functools.cached_property
-    def dataset(self) -> dataset.ImageDataset:
-        """The images, checked and split."""
-        return dataset.load(self.spec)
+    def start(self) -> starting.Start | None:
+        """The trained weights."""
+        if self.config.init_from:
+            return starting.earlier_run(self.config.init_from, self.KIND)
+        name = self.config.get("pretrained")
+        return starting.pretrained(name, with_names=self.mode == "predict") if name else None
 
-    @functools.cached_property
-    def setup(self) -> setup.Setup:
-        """The model, the classes and the preprocessing."""
-        if self.stored_preprocessing is not None:
-            return setup.Setup.from_json(self.stored_preprocessing)
-        earlier = self._start and self._start.setup
+    def model_section(self) -> Mapping[str, Any]:
+        """The registry entry's name and arguments."""
+        inherits = self.start and "model" not in self.config
+        return self.start.setup.model if self.start and inherits else self.config.model
+
+    def fit_setup(self) -> setup.Setup:
+        earlier = self.start and self.start.setup
         if earlier and self.mode == "predict":
             return earlier
-        model = earlier.model if earlier and "model" not in self.config else self.config.model
-        return setup.fit(self.dataset, self.spec, files.plain(model), earlier)
-
-    # What it learns from.
-
-    def training_data(self) -> PyTree:
-        view, parts = self.setup.view, self.dataset.parts
-        self._check_model()
-        logger.info(
-            "%s of %d by %d by %d in %d classes, %s: %s.",
-            *(
-                counted(sum(map(len, parts.values())), "image"),
-                *view.shape,
-                len(self.setup.classes),
-            ),
-            "streamed" if self._streams else "in memory",
-            ", ".join(f"{len(part):,} {name}" for name, part in parts.items()),
-        )
-        if self._streams:
-            return None
-        train = parts["train"]
-        return {"inputs": train.stacked(view, self.spec.threads), "targets": train.labels}
-
-    def training_stream(self) -> Stream | None:
-        train, view = self.dataset.parts["train"], self.setup.view
-        area = self.config.augment.least_area
-
-        def read(row: int, rng: np.random.Generator) -> PyTree:
-            image = train.image(row, view, None if area is None else (area, rng))
-            return {"inputs": image, "targets": train.labels[row]}
-
-        return Stream(len(train), read, self.spec.threads) if self._streams else None
-
-    def example_inputs(self) -> np.ndarray:
-        return np.zeros((2, *self.setup.view.shape), np.float32)
+        return setup.fit(self.dataset, self.spec, files.plain(self.model_section()), earlier)
 
     def initial_weights(self) -> Weights | None:
-        return self._start and transfer.without(self._start.weights, self._is_new)
+        return self.start and transfer.without(self.start.weights, self._is_new)
 
     def is_frozen(self, module: str) -> bool:
         return self.config.freeze_backbone and not starting.is_head(module)
 
-    def data_fingerprint(self) -> dict[str, str]:
-        start = {self._start.key: self._start.digest} if self._start else {}
-        return self.dataset.fingerprints | start
+    def weight_shapes(self) -> Weights:
+        shapes = super().weight_shapes()
+        if self.start and (given := self.initial_weights()):
+            advice = "--config=image_finetune takes the model from the weights."
+            advice = advice if "model" in self.config else "The file may be incomplete."
+            wanted = transfer.without(shapes, self._is_new)
+            transfer.require_fit(self.start.key, given, wanted, advice)
+        return shapes
 
-    def preprocessing(self) -> Any:
-        return self.setup.to_json()
+    # What it learns from.
+
+    def training_data(self) -> PyTree:
+        _ = self._pad
+        return super().training_data()
+
+    def data_fingerprint(self) -> dict[str, str]:
+        start = {self.start.key: self.start.digest} if self.start else {}
+        return super().data_fingerprint() | start
+
+    def default_steps(self) -> int:
+        """30 epochs from scratch and 10 from trained weights, within limits."""
+        epochs, least = (10, 100) if self.has_start() else (30, 500)
+        steps = epochs * (self.num_examples or 0) / self.config.batch_size
+        return int(np.clip(round(steps, -2), least, 100_000))
+
+    def augment(self, batch: PyTree, ctx: Context) -> PyTree:
+        options = self.config.augment
+        shifting, mixing = jax.random.split(jax.random.fold_in(ctx.key, _AUGMENTATION_STREAM))
+        # Grey images are often of writing, which a mirror changes.
+        flip = self.dataset.survey.channels > 1 if options.flip is None else options.flip
+        pixels = augmentation.crop_and_flip(
+            shifting, ctx.rows, batch["inputs"], self._pad, flip, options.crop
+        )
+        targets = jax.nn.one_hot(batch["targets"], len(self.setup.classes))
+        batch = {
+            "inputs": self.normalised(pixels),
+            "targets": optax.smooth_labels(targets, self.config.label_smoothing),  # [B, K]
+        }
+        return (
+            augmentation.mixup(mixing, ctx.rows, batch, options.mixup) if options.mixup else batch
+        )
 
     # How it is judged.
 
     def validate(self, weights: Weights) -> Mapping[str, float]:
         truth = self.dataset.parts["validation"].labels
-        images = self._validation_images
-        if images is None:
-            images = self.dataset.parts["validation"].images(self.setup.view, self.spec.threads)
-        return self._verdicts([weights], images, truth).metrics(truth, len(self.setup.classes))
+        verdicts = self._verdicts([weights], self.images_of("validation"), truth)
+        return verdicts.metrics(truth, len(self.setup.classes))
 
     def test(self, best: Best) -> Mapping[str, float]:
         if (part := self.dataset.parts.get("test")) is None:
             return {}
-        self._last_test = best, self._test([best])
-        return self._last_test[1].metrics(part.labels, len(self.setup.classes))
+        own, unseen = self._test([best])
+        metrics = own.metrics(part.labels, len(self.setup.classes))
+        return metrics | (own.against(unseen) if unseen else {})
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
         parts = self.dataset.parts
@@ -167,143 +156,93 @@ class ImageExperiment(GradientExperiment):
     def test_predictions(self, bests: Sequence[Best]) -> Predictions | None:
         if (part := self.dataset.parts.get("test")) is None:
             return None
-        tested, verdicts = getattr(self, "_last_test", (None, None))
-        if verdicts is None or len(bests) > 1 or bests[0] is not tested:
-            verdicts = self._test(bests)
-        self._predicted = verdicts
         return {
             "id": [part.source.name(int(index)) for index in part.indices],
-            **self._columns(verdicts),
+            **self.columns(self._test(bests)[0]),
             "target": [self.setup.classes[label] for label in part.labels],
         }
 
-    def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
-        if keep:
-            raise UsageError("--keep: images have no columns. Each row's id is its file's name.")
-        weights = [best.weights for best in bests]
-        if weights:
-            self.require_stored_preprocessing()
-        elif self._start:  # There is no run: these are pretrained weights, with their own head.
-            self._check_model()
-            weights = [self._start.weights]
-        source = opening.unlabelled(path, self.setup.view.shape)
-        dataset.rescale(source, self.setup.scale)
-        view, notes = self.setup.view, [""] * len(source)
-
-        def read(index: int) -> np.ndarray:
-            try:
-                return view.centre(source.read(index)[0])
-            except UnreadableError as error:
-                notes[index] = f"the image {error}"
-                return np.zeros(view.shape, view.dtype)
-
-        images = parallel.in_threads(read, range(len(source)), self.spec.threads)
-        images = parallel.tracked(images, len(source), "Predicting")
-        columns = self._columns(self._verdicts(weights, images, np.zeros(len(source), int)))
-        return {
-            "id": [source.name(index) for index in range(len(source))],
-            **{
-                k: [None if n else v for n, v in zip(notes, c, strict=True)]
-                for k, c in columns.items()
-            },
-            "note": notes,
-        }
-
-    def exportable(self, bests: Sequence[Best]) -> Exportable:
-        def function(pixels: jax.Array) -> dict[str, jax.Array]:
-            each = [self._probabilities(best.weights, pixels) for best in bests]
-            return portable.classes(sum(each[1:], each[0]) / len(each))
-
-        self.require_stored_preprocessing()
-        how = "0 to 255, resized and cropped as `view` in preprocessing.json says"
-        return Exportable(
-            function, (self.example_inputs(),), {"pixels": how, "classes": self.setup.classes}
-        )
-
-    def illustrations(self, bests: Sequence[Best]) -> Mapping[str, Any] | None:
-        if (verdicts := getattr(self, "_predicted", None)) is None:
-            return None
-        part, view = self.dataset.parts["test"], self.setup.view
-        worst = classification.worst_mistakes(verdicts.choice, verdicts.confidence, part.labels)
-        names = (part.source.name(int(part.indices[row])) for row in worst)
-        pictures = (thumbnails.as_text(part.image(row, view)) for row in worst)
-        return {"images": dict(zip(map(str, names), pictures, strict=True))}
-
-    @functools.cached_property
-    def _start(self) -> starting.Start | None:
-        if self.config.init_from:
-            return starting.earlier_run(self.config.init_from)
-        name = self.config.pretrained
-        return starting.pretrained(name, with_names=self.mode == "predict") if name else None
-
-    @functools.cached_property
-    def _streams(self) -> bool:
-        if self.config.augment.least_area is not None:  # Such crops are cut from the originals.
-            stream = self.spec.stream
-            require(
-                stream is not False, "data.stream", "True, as augment.least_area is set", stream
-            )
-            return True
-        return not self._fits("train")
-
-    @functools.cached_property
-    def _validation_images(self) -> Iterable[np.ndarray] | None:
-        part = self.dataset.parts["validation"]
-        return (
-            part.stacked(self.setup.view, self.spec.threads) if self._fits("validation") else None
-        )
-
-    def _fits(self, part: str) -> bool:
-        view = self.setup.view
-        size = len(self.dataset.parts[part]) * math.prod(view.shape) * np.dtype(view.dtype).itemsize
-        return size <= MOST_BYTES_IN_MEMORY if self.spec.stream is None else not self.spec.stream
-
-    def _is_new(self, module: str) -> bool:
-        before = self._start.setup.classes if self._start else ()
-        return starting.is_head(module) and list(before) != list(self.setup.classes)
-
-    def _check_model(self) -> None:
-        shapes = self.weight_shapes()
-        if self._start and (given := self.initial_weights()):
-            advice = "--config=image_finetune takes the model from the weights."
-            advice = advice if "model" in self.config else "The file may be incomplete."
-            transfer.require_fit(
-                self._start.key, given, transfer.without(shapes, self._is_new), advice
-            )
-
-    def _probabilities(self, weights: Weights, pixels: jax.Array) -> jax.Array:
-        inputs = self.normalised(pixels)
-        if not self.config.augment.flip_in_evaluation:
-            return jax.nn.softmax(self.outputs(weights, inputs))
-        both = self.outputs(weights, jnp.concatenate([inputs, inputs[:, :, ::-1]]))
-        return jax.nn.softmax(both.reshape(2, len(inputs), -1)).mean(axis=0)
-
-    def _test(self, bests: Sequence[Best]) -> Verdicts:
-        part = self.dataset.parts["test"]
-        images = part.images(self.setup.view, self.spec.threads)
-        return self._verdicts([best.weights for best in bests], images, part.labels)
-
-    def _verdicts(
-        self, seeds: Sequence[Weights], images: Iterable[np.ndarray], truth: np.ndarray
-    ) -> Verdicts:
-        """Averages the seeds' probabilities for N `images`, of which it holds a few batches."""
-
-        def chunks() -> Iterator[Verdicts]:
-            remaining, size = iter(images), self.config.eval_batch_size * _BATCHES_AT_ONCE
-            for start in range(0, len(truth), size):
-                pixels = np.stack(list(itertools.islice(remaining, size)))
-                count = len(pixels)
-                if start:  # A short last chunk would otherwise get a program of its own.
-                    pixels = np.resize(
-                        pixels, (max(count, size // _BATCHES_AT_ONCE), *pixels.shape[1:])
-                    )
-                each = [self.map_examples(self._probabilities, w, pixels)[:count] for w in seeds]
-                yield Verdicts.of(np.stack(each).mean(0, float), truth[start : start + size])
-
-        return Verdicts.joined(chunks())
-
-    def _columns(self, verdicts: Verdicts) -> dict[str, list[Any]]:
+    def columns(self, verdicts: Verdicts) -> dict[str, list[Any]]:
+        """The columns that `predict` writes."""
         return {
             "prediction": [self.setup.classes[choice] for choice in verdicts.choice],
             "probability": verdicts.confidence.tolist(),
         }
+
+    def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
+        weights = [best.weights for best in bests]
+        if weights:
+            self.require_stored_preprocessing()
+        elif self.start:  # There is no run: these are pretrained weights, with their own head.
+            self.weight_shapes()
+            weights = [self.start.weights]
+        return self.answer(path, keep, lambda images: self.columns(self._verdicts(weights, images)))
+
+    def exportable(self, bests: Sequence[Best]) -> Exportable:
+        def function(pixels: jax.Array) -> dict[str, jax.Array]:
+            each = [self._probabilities(best.weights, (pixels,)) for best in bests]
+            return portable.classes(sum(each[1:], each[0]) / len(each))
+
+        self.require_stored_preprocessing()
+        about = {"pixels": setup.HOW_TO_GIVE_PIXELS, "classes": self.setup.classes}
+        return Exportable(function, (self.example_inputs(),), about)
+
+    def illustrations(self, bests: Sequence[Best]) -> Mapping[str, Any] | None:
+        if not hasattr(self, "_tested"):
+            return None
+        (own, unseen), part, view = self._tested[1:], self.dataset.parts["test"], self.setup.view
+        worst = classification.worst_mistakes(own.choice, own.confidence, part.labels)
+        names = (part.source.name(int(part.indices[row])) for row in worst)
+        pictures = (thumbnails.as_text(part.image(row, view)) for row in worst)
+        shown: dict[str, Any] = {"images": dict(zip(map(str, names), pictures, strict=True))}
+        if unseen:
+            edges = np.linspace(0, np.log(len(self.setup.classes)) + 1e-6, _BINS + 1)
+            each = {"its own classes": own, "unseen classes": unseen}
+            counts = {k: np.histogram(v.entropy, edges)[0].tolist() for k, v in each.items()}
+            shown["entropies"] = {"edges": edges.tolist(), "counts": counts}
+        return shown
+
+    @functools.cached_property
+    def _pad(self) -> int:
+        side, options = min(self.setup.view.height, self.setup.view.width), self.config.augment
+        if (crop := options.crop) is not None:
+            require(1 <= crop <= side, "augment.crop", f"1 to the images' side, {side}", crop)
+            is_resnet = self.setup.model["name"] != "lenet"
+            require(is_resnet, "augment.crop", "None, as lenet takes images of one size", crop)
+        if (pad := options.pad) is None:
+            return side // 8 if options.least_area is None and crop is None else 0
+        require(0 <= pad < side, "augment.pad", f"0 to below the images' side, {side}", pad)
+        return pad
+
+    def _is_new(self, module: str) -> bool:
+        before = self.start.setup.classes if self.start else ()
+        return starting.is_head(module) and list(before) != list(self.setup.classes)
+
+    def _probabilities(self, weights: Weights, given: tuple[jax.Array, ...]) -> jax.Array:
+        inputs = self.normalised(given[0])
+        if not self.config.augment.flip_in_evaluation:
+            return jax.nn.softmax(self.outputs(weights, inputs))
+        both = self.outputs(weights, jnp.concatenate([inputs, inputs[..., ::-1, :]]))
+        return jax.nn.softmax(both.reshape(2, len(inputs), -1)).mean(axis=0)
+
+    def _test(self, bests: Sequence[Best]) -> tuple[Verdicts, Verdicts | None]:
+        """On the test part, and on unseen classes. A lone seed's are asked for twice."""
+        if len(bests) > 1 or getattr(self, "_tested", (None,))[0] is not bests[0]:
+            seeds, unseen = [best.weights for best in bests], self.dataset.unseen
+            own = self._verdicts(seeds, self.images_of("test"), self.dataset.parts["test"].labels)
+            images = unseen and unseen.images(self.setup.view, self.spec.threads)
+            others = self._verdicts(seeds, images) if images else None
+            self._tested = bests[0] if len(bests) == 1 else None, own, others
+        return self._tested[1:]
+
+    def _verdicts(
+        self, seeds: Sequence[Weights], images: Iterable[np.ndarray], truth: Any = None
+    ) -> Verdicts:
+        """Averages the seeds' probabilities for N `images`, whose classes may be known."""
+        return Verdicts.joined(
+            Verdicts.of(
+                np.stack(each).mean(0, float),
+                np.zeros(len(each[0]), int) if truth is None else truth[rows],
+            )
+            for rows, each in self.in_chunks(self._probabilities, seeds, images)
+        )

@@ -5,6 +5,7 @@ Axes: C channels.
 
 import dataclasses
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -12,15 +13,18 @@ import numpy as np
 
 from haiku_models.data.images import dataset
 from haiku_models.data.images.dataset import ImageDataset, Part
-from haiku_models.data.images.spec import ImageSpec
+from haiku_models.data.images.spec import SetSpec
 from haiku_models.data.images.views import View
+from haiku_models.data.video.spec import VideoSpec
+from haiku_models.data.video.views import ClipView
 
 logger = logging.getLogger(__name__)
 
-KIND = "images"
+HOW_TO_GIVE_PIXELS = "0 to 255, resized and cropped as `view` in preprocessing.json says"
 _LARGEST_SIDE = {"imagenet": 224, "small": 64}
 _SAMPLED_IMAGES = 500
 _MOST_CONTRAST = 8
+_LARGEST_CLIP_SIDE = 112
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,22 +49,30 @@ class Setup:
 
     def to_json(self) -> dict[str, Any]:
         """The inverse of `from_json`."""
-        return {"kind": KIND, **dataclasses.asdict(self)}
+        return {
+            "kind": "clips" if isinstance(self.view, ClipView) else "images",
+            **dataclasses.asdict(self),
+        }
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         """Reads preprocessing.json."""
         fields = {key: value for key, value in stored.items() if key not in ("kind", "view")}
-        return cls(**fields, view=View(**stored["view"]))
+        return cls(
+            **fields, view=(ClipView if stored["kind"] == "clips" else View)(**stored["view"])
+        )
 
 
 def fit(
-    data: ImageDataset, spec: ImageSpec, model: Mapping[str, Any], earlier: Setup | None
+    data: ImageDataset, spec: SetSpec, model: Mapping[str, Any], earlier: Setup | None
 ) -> Setup:
     """Takes the view and the statistics from the `earlier` weights, or else from the data."""
     found = data.survey
     if earlier is not None:
         view = earlier.view
+    elif isinstance(spec, VideoSpec):
+        side = min(_LARGEST_CLIP_SIDE, found.short_side)
+        view = ClipView(side, side, found.channels)
     else:
         largest = _LARGEST_SIDE.get(model.get("stem", "small"), 64)
         side = min(largest, found.short_side)
@@ -71,9 +83,8 @@ def fit(
         "width": spec.size,
         "crop_fraction": spec.crop_fraction,
         "interpolation": spec.interpolation,
-        "background": spec.background,
         "dtype": "float32" if found.is_deep else "uint8",
-    }
+    } | {key: getattr(spec, key, None) for key in ("background", "frames", "frame_rate")}
     changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     view = dataclasses.replace(view, **changes)
     dataset.require_channels(str(spec.path), found.channels, view.channels)
@@ -89,12 +100,13 @@ def fit(
     return Setup(model, data.classes, view, mean, std, data.scale)
 
 
-def _moments(train: Part, view: View, spec: ImageSpec) -> tuple[list[float], list[float]]:
+def _moments(train: Part, view: View, spec: SetSpec) -> tuple[list[float], list[float]]:
     """Each channel's mean and standard deviation, over a fixed sample of the images."""
     order = np.random.PCG64(0).random_raw(len(train)).argsort()
+    sample = train.take(order[: _SAMPLED_IMAGES // math.isqrt(math.prod(view.shape[:-3]))])
     pixels = (
         image.reshape(-1, view.channels).astype(np.float64)
-        for image in train.take(order[:_SAMPLED_IMAGES]).images(view, spec.threads)
+        for image in sample.images(view, spec.threads)
     )
     means, variances = np.array([(x.mean(axis=0), x.var(axis=0)) for x in pixels]).swapaxes(0, 1)
     std = np.sqrt(variances.mean(axis=0) + means.var(axis=0))

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from haiku_models.data import safetensors_files
 from haiku_models.data.images.views import INTERPOLATIONS, View
 from haiku_models.errors import UsageError
+from haiku_models.nets import byol
 from haiku_models.nets.resnet import torch_names
-from haiku_models.tasks.images.setup import KIND, Setup
+from haiku_models.tasks.images.setup import Setup
 from haiku_models.training import transfer
 from haiku_models.training.state import Weights
 
@@ -43,12 +44,14 @@ def is_head(module: str) -> bool:
     return module.rpartition("/")[2] == "logits"
 
 
-def earlier_run(run: str) -> Start:
-    """A run's best weights."""
-    earlier = transfer.earlier_run(run, KIND)
-    return Start(
-        "init_from", earlier.weights, earlier.digest, Setup.from_json(earlier.preprocessing)
-    )
+def earlier_run(run: str, kind: str, key: str = "init_from") -> Start:
+    """A run's best weights; of a BYOL run, those of its online encoder."""
+    weights, digest, fitted = transfer.earlier_run(run, kind, key)
+    setup = Setup.from_json(fitted)
+    if "online/projector/output" in weights.params:
+        weights = Weights(*map(byol.encoder_of, weights))
+        setup = dataclasses.replace(setup, classes=())
+    return Start(key, weights, digest, setup)
 
 
 def pretrained(name: str, *, with_names: bool = False) -> Start:

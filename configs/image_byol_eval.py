@@ -1,0 +1,31 @@
+"""A linear head on a BYOL run's encoder, or fine-tuning of it, on labelled images.
+
+    haiku-models train --config=image_byol_eval --config.checkpoint_to_evaluate=RUN
+        [--config.data.path=FOLDER] [--config.freeze_backbone=False]
+
+With `--config.allow_train_from_scratch` in place of a run, the encoder is random. On 15,000 images
+of CIFAR-10 a linear head takes about 2 minutes on two CPU cores; docs/benchmarks.md has its scores.
+"""
+
+from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
+
+from haiku_models.config import base, presets
+from haiku_models.configs import image_byol
+from haiku_models.data.images.spec import ImageSpec
+
+
+def get_config() -> ConfigDict:
+    """Returns the recipe."""
+    config = base.image_config("haiku_models.experiments.image_byol_eval:ByolEvaluation")
+    settings = config.experiment_kwargs.config
+    del settings["pretrained"]
+    settings.data = base.section(ImageSpec())
+    settings.model = image_byol.encoder()
+    settings.checkpoint_to_evaluate = placeholder(str)
+    settings.allow_train_from_scratch = False
+    settings.freeze_backbone = True
+    settings.optimizer.update(name="nesterov", learning_rate=0.2, reference_batch_size=256)
+    settings.optimizer.update(warmup_steps=0, final_fraction=0.0)
+    presets.attach(config, "freeze_backbone", {"False": {"optimizer.learning_rate": 0.05}})
+    return config.lock()

@@ -1,0 +1,145 @@
+"""BYOL (Grill et al. 2020): from one view of an image, predict a slow copy's projection of another.
+
+Axes: B batch, N images, S a view's side, C channels, P the projection's size, K classes.
+"""
+
+import functools
+import logging
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from haiku_models import platform
+from haiku_models.errors import require
+from haiku_models.nets import byol, registry
+from haiku_models.tasks.images.embedding import EmbeddingExperiment
+from haiku_models.training.selection import Best
+from haiku_models.training.state import AXIS, Context, Metrics, PyTree, Weights
+from haiku_models.training.two_views import Views
+
+logger = logging.getLogger(__name__)
+
+_VIEWS_STREAM = 0xB701
+_COLLAPSED = 0.05
+
+
+class Byol(EmbeddingExperiment):
+    """The target network is a second set of modules, which follows the first and has no gradient.
+
+    Where images have labels, a linear probe learns them from the embedding, which it cannot change.
+    """
+
+    def check_config(self) -> None:
+        super().check_config()
+        _, decay = self._views, self.config.target_decay
+        require(0 <= decay <= 1, "target_decay", "0 to 1", decay)
+
+    def default_steps(self) -> int:
+        """20 epochs, within limits."""
+        steps = 20 * (self.num_examples or 0) / self.config.batch_size
+        return int(np.clip(round(steps, -2), 500, 100_000))
+
+    def hyperparameters(self) -> dict[str, float]:
+        return super().hyperparameters() | {"target_decay": self.config.target_decay}
+
+    def example_inputs(self) -> np.ndarray:
+        side = self._views.size or min(self.setup.view.shape[:2])
+        return np.zeros((2, 2, side, side, self.setup.view.channels), np.float32)
+
+    def augment(self, batch: PyTree, ctx: Context) -> PyTree:
+        views = self._views(jax.random.fold_in(ctx.key, _VIEWS_STREAM), ctx.rows, batch["inputs"])
+        return batch | {"inputs": self.normalised(views)}
+
+    def forward(self, inputs: jax.Array, is_training: bool) -> PyTree:
+        """Takes two views [B, 2, S, S, C], which pass through separately, or plain images."""
+        online, outputs = self._network(is_target=False), {}
+        if inputs.ndim == 4:
+            embedding = online(inputs, is_training).embedding
+        else:
+            target, views = self._network(is_target=True), inputs.swapaxes(0, 1)
+            own, its = ([network(x, is_training) for x in views] for network in (online, target))
+            embedding = own[0].embedding
+            outputs["predictions"] = jnp.stack([jnp.asarray(x.prediction) for x in own], axis=1)
+            outputs["targets"] = jnp.stack([view.projection for view in its], axis=1)  # [B, 2, P]
+        if count := len(self.setup.classes):
+            outputs["logits"] = hk.Linear(count, name="probe")(jax.lax.stop_gradient(embedding))
+        return outputs | {"embedding": embedding}
+
+    def loss(self, outputs: PyTree, batch: PyTree) -> jax.Array:
+        loss = byol.loss(outputs["predictions"], outputs["targets"])
+        if "logits" not in outputs:
+            return loss
+        labels = jax.nn.one_hot(batch["targets"], len(self.setup.classes))  # Zeros, for no label.
+        return loss + optax.softmax_cross_entropy(outputs["logits"], labels)
+
+    def measures(self, outputs: PyTree, batch: PyTree) -> Metrics:
+        directions = byol.unit(outputs["targets"][:, 0])
+        mean = jax.lax.pmean(directions.mean(axis=0, keepdims=True), AXIS)
+        variance = jax.lax.pmean(((directions - mean) ** 2).mean(axis=0), AXIS)
+        loss = byol.loss(outputs["predictions"], outputs["targets"]).mean()
+        return {"bootstrap_loss": loss, "spread": _spread(variance)}
+
+    def descends(self, module: str) -> bool:
+        return not module.startswith("target/")
+
+    def after_descent(self, weights: Weights, ctx: Context) -> Weights:
+        kept = byol.target_decay(ctx.hyper["target_decay"], ctx.step, ctx.hyper["decay_steps"])
+        target = {name: own for name, own in weights.params.items() if not self.descends(name)}
+        online = {name: weights.params[name.replace("target", "online", 1)] for name in target}
+        moved = optax.incremental_update(online, target, 1 - kept)
+        return weights._replace(params=weights.params | moved)
+
+    def embed(self, weights: Weights, inputs: jax.Array) -> jax.Array:
+        return self.outputs(weights, inputs)["embedding"]
+
+    def validate(self, weights: Weights) -> Mapping[str, float]:
+        return self._score(weights, "validation")
+
+    def test(self, best: Best) -> Mapping[str, float]:
+        if best.metrics["spread"] < _COLLAPSED and best.metrics["count"] > 1:
+            logger.warning(
+                "The projections have collapsed to a point, so the low loss means nothing. Lower "
+                "optimizer.learning_rate, or raise target_decay."
+            )
+        return self._score(best.weights, "test") if "test" in self.dataset.parts else {}
+
+    @functools.cached_property
+    def _views(self) -> Views:
+        return Views(**self.config.views)
+
+    def _network(self, is_target: bool) -> byol.BYOL:
+        info = {"encoder": lambda: self.build_model(with_head=False), "is_target": is_target}
+        return registry.build("byol", info, **self.config.heads)
+
+    def _score(self, weights: Weights, part: str) -> dict[str, float]:
+        chunks = [own for _, (own,) in self.in_chunks(self._judge, [weights], self.images_of(part))]
+        found = jax.tree.map(lambda *arrays: np.concatenate(arrays), *chunks)
+        labels, loss = self.dataset.parts[part].labels, found["loss"].mean(dtype=float)
+        metrics = {"bootstrap_loss": loss, "spread": _spread(found["direction"].var(0, float))}
+        if (is_known := labels >= 0).any():
+            metrics = {"accuracy": np.mean((found["choice"] == labels)[is_known])} | metrics
+        return {name: float(value) for name, value in metrics.items()} | {"count": len(labels)}
+
+    def _judge(self, weights: Weights, given: tuple[jax.Array, jax.Array]) -> dict[str, jax.Array]:
+        """An image has the same two views at every validation. The probe sees it whole."""
+        pixels, numbers = given
+        views = self.normalised(self._views(jax.random.key(0), numbers, pixels))
+        both, whole = self.outputs(weights, views), self.outputs(weights, self.normalised(pixels))
+        loss, direction = byol.loss(both["predictions"], both["targets"]), both["targets"][:, 0]
+        probed = {"choice": whole["logits"].argmax(axis=1)} if "logits" in whole else {}
+        return {"loss": loss, "direction": byol.unit(direction), **probed}
+
+
+def _spread(variance: Any) -> Any:
+    """Of directions with these variances [P]: 1 if they point every way, and 0 if all one way."""
+    return (variance**0.5).mean() * len(variance) ** 0.5
+
+
+if __name__ == "__main__":
+    platform.main(Byol, sys.argv)

@@ -1,0 +1,106 @@
+"""Variational inference for a ResNet, in function space (Rudner et al. 2022) or in weight space.
+
+Axes: B batch, M context inputs, G images that make one of them, F features, K classes.
+"""
+
+import sys
+from typing import Any
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import optax
+
+from haiku_models import platform
+from haiku_models.errors import check_choice, require
+from haiku_models.nets import dropout
+from haiku_models.nets.resnet import stochastic
+from haiku_models.tasks.images.experiment import ImageExperiment
+from haiku_models.tasks.images.scoring import Verdicts
+from haiku_models.training.state import AXIS, Metrics, PyTree
+
+_CONTEXTS = ("blend", "noise", "image")
+_MOST_SAMPLES = 1000
+
+
+class StochasticClassifier(ImageExperiment):
+    """Descends the cross-entropy under one draw of the weights, plus a KL divergence from a prior.
+
+    If only the last layer is stochastic, the divergence is between the logits at context inputs.
+    """
+
+    FAMILY = "stochastic"
+
+    def check_config(self) -> None:
+        super().check_config()
+        config, context = self.config, self.config.context
+        self.require_positive("prior_variance", "context.every", "num_samples")
+        most, scale = _MOST_SAMPLES, config.kl_scale
+        require(config.num_samples <= most, "num_samples", f"at most {most:,}", config.num_samples)
+        require(scale >= 0, "kl_scale", "0 or more", scale)
+        check_choice("context.kind", context.kind, _CONTEXTS)
+        name = config.model.name
+        require(":" not in name, "model.name", "resnet_fsvi or resnet50_fsvi", name)
+
+    def forward(self, inputs: jax.Array, is_training: bool) -> Any:
+        """In evaluation, the log of the mean probabilities. In training, logits and the penalty."""
+        model, options = self.build_model(), self.config.model
+        if not is_training:
+            count = self.config.num_samples if options.stochastic_parameters else 1
+            return jnp.log(model.sample(inputs, count).mean)
+        learns = not self.config.freeze_backbone
+        if hk.running_init() or not options.stochastic_parameters:
+            return model(inputs, learns), jnp.zeros(())
+        prior, dtype = self.config.prior_variance, self.precision.dtype
+        if not options.linear_model:
+            logits, weights = model(inputs, learns), optax.tree.cast(model.distributions(), dtype)
+            return logits, stochastic.weight_space_kl(weights, prior) / (self.num_examples or 1)
+
+        # Contexts join the batch, so that batch norm treats them as it does any other image.
+        contexts, own_rows = self._contexts(inputs)
+        with dropout.global_rows(jnp.concatenate([dropout.rows_of(inputs), own_rows])):
+            features, last = model.linearised(jnp.concatenate([inputs, contexts]), learns)
+        at_contexts = jax.lax.all_gather(features[len(inputs) :], AXIS, tiled=True)  # [M, F + 1]
+        kl = stochastic.function_space_kl(
+            at_contexts.astype(dtype), optax.tree.cast(last, dtype), prior
+        )
+        return features[: len(inputs)] @ last.draw(True), kl / len(at_contexts)
+
+    def loss(self, outputs: PyTree, batch: PyTree) -> jax.Array:
+        logits, kl = outputs
+        return optax.softmax_cross_entropy(logits, batch["targets"]) + self.config.kl_scale * kl
+
+    def measures(self, outputs: PyTree, batch: PyTree) -> Metrics:
+        logits, kl = outputs
+        return {"nll": optax.softmax_cross_entropy(logits, batch["targets"]).mean(), "kl": kl}
+
+    def columns(self, verdicts: Verdicts) -> dict[str, list[Any]]:
+        return super().columns(verdicts) | {"entropy": verdicts.entropy.tolist()}
+
+    def training_data(self) -> PyTree:
+        config, options = self.config, self.config.model
+        if options.stochastic_parameters and options.linear_model:
+            share = config.batch_size // self.devices.lanes // config.accumulation_steps
+            expected = f"a divisor of the {share} images that a device takes at once"
+            require(
+                share % config.context.every == 0, "context.every", expected, config.context.every
+            )
+        return super().training_data()
+
+    def _contexts(self, inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """One input from each G images, and a row for it beyond the batch's."""
+        every, kind = self.config.context.every, self.config.context.kind
+        rows = self.config.batch_size + dropout.rows_of(inputs)[::every]
+        groups = inputs.reshape(-1, every, *inputs.shape[1:])  # [M, G, ...]
+        if kind == "noise":
+            keys = jax.vmap(jax.random.fold_in, (None, 0))(hk.next_rng_key(), rows)
+            noise = jax.vmap(lambda key: jax.random.normal(key, inputs.shape[1:], jnp.float32))(
+                keys
+            )
+            return noise.astype(inputs.dtype), rows
+        # The square root keeps the contrast that a mean would lose.
+        return groups.sum(axis=1) / every**0.5 if kind == "blend" else groups[:, 0], rows
+
+
+if __name__ == "__main__":
+    platform.main(StochasticClassifier, sys.argv)

@@ -1,0 +1,32 @@
+"""Moving a source cloud onto a target, by descending the Chamfer distance between them.
+
+Axes: B rows of the batch on this device, D coordinates.
+"""
+
+import functools
+import sys
+
+import jax
+
+from haiku_models import platform
+from haiku_models.nets.points import squared_distances
+from haiku_models.tasks.points import PointExperiment
+from haiku_models.training.state import AXIS, PyTree
+
+
+class ChamferRegression(PointExperiment):
+    """Each device moves its own points, and looks for their nearest among those of all devices."""
+
+    def forward(self, inputs: jax.Array, is_training: bool) -> jax.Array:
+        return self.build_model()(inputs, is_training)
+
+    def loss(self, outputs: jax.Array, batch: PyTree) -> jax.Array:
+        whole = functools.partial(jax.lax.all_gather, axis_name=AXIS, tiled=True)
+        targets, weights = batch["targets"], (batch["input_weights"], batch["target_weights"])
+        there = squared_distances(outputs, whole(targets), whole(weights[1]) > 0)
+        back = squared_distances(targets, whole(outputs), whole(weights[0]) > 0)
+        return weights[0] * there + weights[1] * back
+
+
+if __name__ == "__main__":
+    platform.main(ChamferRegression, sys.argv)

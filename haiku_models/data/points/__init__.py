@@ -1,0 +1,1 @@
+"""Clouds of points, from .npy, .xyz and .csv files."""

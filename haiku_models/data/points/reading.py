@@ -1,0 +1,126 @@
+"""One cloud from its file.
+
+Axes: N points, D coordinates.
+"""
+
+import logging
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from haiku_models.data import decoding
+from haiku_models.data.points import shapes
+from haiku_models.data.tables import files, numeric
+from haiku_models.data.tables.numeric import Numeric
+from haiku_models.data.tables.table import ReadOptions, Table, check_size
+from haiku_models.errors import UsageError, counted, listing
+
+logger = logging.getLogger(__name__)
+
+MAX_POINTS = 2_000_000
+AXES = ("x", "y", "z")
+_MOLECULE = re.compile(r"\s*[0-9]+[\s,;]*\n[^\n]*\n\s*[A-Za-z]\w{0,3}(\s+\S+){3}")
+_COUNT = re.compile(r"\s*[0-9]+[\s,;]*\n")
+_START_BYTES = 2**16
+
+
+class _Opening(NamedTuple):
+    lines_to_skip: int = 0
+    has_elements: bool = False
+
+
+def read(key: str, path: str, dimensions: int | None = None) -> Numeric:
+    """Returns a file's points [N, D] as float64, and which of its rows are none.
+
+    Args:
+      key: the config key that gave the path, or "".
+      path: a table, an .npy file or `builtin:NAME`.
+      dimensions: D, if it is known. Otherwise it is 3, or 2 where the file has no more.
+    """
+    array = shapes.builtin(key, path) if path.startswith("builtin:") else _array(path)
+    opening = _opening(path) if array is None else _Opening()
+    header = False if opening.has_elements else None
+    options = ReadOptions(skip_rows=opening.lines_to_skip, header=header)
+    if array is None:
+        table = files.read_table(path, options)
+    else:
+        table = Table(path, pd.DataFrame(array).rename(columns=str), has_header=False)
+    if len(table) > MAX_POINTS:
+        raise UsageError(
+            f"{path}: has {len(table):,} points, and the limit is {MAX_POINTS:,}. Thin it out."
+        )
+    names = _coordinates(table, table.names[opening.has_elements :], dimensions)
+    return numeric.of_columns(table, names, options)
+
+
+def whole(key: str, path: str, dimensions: int | None = None) -> np.ndarray:
+    """As `read`, for a cloud to learn from: it refuses one with a row that is no point."""
+    found = read(key, path, dimensions)
+    if rows := sorted(found.unreadable):
+        raise UsageError(
+            f"{key}: {path}, {found.table.locate(rows)}: {found.unreadable[rows[0]][0]}. Mend or "
+            f"remove {'that row' if len(rows) == 1 else f'those {len(rows):,} rows'}."
+        )
+    return found.values
+
+
+def _coordinates(table: Table, names: list[str], dimensions: int | None) -> list[str]:
+    """The columns called x, y and z, as also in "//X" or "x (m)"; or else the first ones."""
+    named = [[n for n in names if re.fullmatch(rf"(?i)\W*{x}(\s*[(\[].*)?", n)] for x in AXES]
+    if named[0] and named[1] and max(map(len, named)) == 1:
+        chosen = [found[0] for found in named if found]
+    else:
+        chosen = [name for name in names if not name.startswith("Unnamed: ")][: len(AXES)]
+        if len(chosen) < len(names):
+            logger.warning(
+                "%s: has %s, and none called x, y and z. The coordinates are taken to be %s.",
+                *(table.source, counted(len(names), "column"), listing(chosen)),
+            )
+    if len(chosen) < 2 or len(chosen) != (dimensions or len(chosen)):
+        raise UsageError(
+            f"{table.source}: expected {dimensions or '2 or 3'} coordinates on each row, got "
+            f"{len(chosen)}. Save one point a row, with columns called x, y and z."
+        )
+    return chosen
+
+
+def _array(path: str) -> np.ndarray | None:
+    with decoding.explained(path):
+        if (file := Path(path).expanduser()).is_dir() or not file.stat().st_size:
+            return None
+        with file.open("rb") as raw:
+            if not raw.peek(6).startswith(b"\x93NUMPY"):
+                return None
+    check_size(path, file.stat().st_size)
+    try:
+        array = np.load(file, mmap_mode="r", allow_pickle=False)
+    except ValueError as error:
+        raise UsageError(
+            f"{path}: is cut short, or holds objects, which are never unpickled. Save the points "
+            "as numbers, with np.save."
+        ) from error
+    if array.ndim == 3 and len(array) == 1:
+        array = array[0]
+    if array.ndim != 2 or not array.size or array.dtype.kind not in "uif":
+        raise UsageError(
+            f"{path}: expected numbers [points, 3] or [points, 2], got {array.dtype} "
+            f"{list(array.shape)}."
+        )
+    is_transposed = len(array) in (2, 3) and array.shape[1] > 4 * len(AXES)
+    return np.array(array.T if is_transposed else array, np.float64)
+
+
+def _opening(path: str) -> _Opening:
+    """A scanner's file may open with its count; chemists' has a comment too, and then elements."""
+    if (file := Path(path).expanduser()).is_dir():
+        return _Opening()
+    with decoding.explained(path), file.open("rb") as raw:
+        start = decoding.unpacked(raw).read(_START_BYTES)
+    # Only ASCII matters here, so this serves for UTF-16 too.
+    text = re.sub(r"\r\n?", "\n", start.replace(b"\0", b"").decode("ascii", "ignore"))
+    if text.startswith("ply\n"):
+        raise UsageError(f"{path}: is a PLY file. Save its points as .xyz, .csv or .npy.")
+    return _Opening(2, True) if _MOLECULE.match(text) else _Opening(bool(_COUNT.match(text)))

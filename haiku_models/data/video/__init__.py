@@ -1,0 +1,1 @@
+"""Clips, from video files or arrays. They are listed, checked and split as images are."""

@@ -1,0 +1,126 @@
+"""A video file to the pictures that a player would show at given times, through PyAV."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from haiku_models.data.images.decoding import UnreadableError
+from haiku_models.errors import import_extra
+
+MAX_FRAMES = 100_000
+MAX_PIXELS = 2**25
+FORMATS = ("MP4", "MOV", "AVI", "Matroska", "WebM", "MPEG", "FLV", "WMV", "Ogg", "GIF")
+# Not all that FFmpeg knows: a playlist or a script would have it open other files and addresses.
+_DEMUXERS = "mov,avi,matroska,mpeg,mpegts,mpegvideo,flv,asf,ogg,gif"
+_USUAL_RATE = 25
+_LEAST_SHARE = 0.9  # of the length that its header declares, which is often a frame or two out
+_SLACK = 1e-6
+
+
+class Timing(NamedTuple):
+    """How many frames a clip has, and how many seconds they last."""
+
+    frames: int
+    seconds: float
+
+
+def timing(path: Path) -> Timing:
+    """Reads the packets' times, without decoding them."""
+    with _opened(path) as (container, stream):
+        packets = (packet for packet in container.demux(stream) if packet.size)
+        stamps = [
+            packet.dts if packet.pts is None else packet.pts
+            for packet in itertools.islice(packets, MAX_FRAMES + 1)
+            if not packet.is_discard
+        ]
+        if not stamps:
+            raise UnreadableError("has no frames")
+        if len(stamps) > MAX_FRAMES:
+            raise UnreadableError(f"has over {MAX_FRAMES:,} frames: cut it into shorter clips")
+        known = np.unique([stamp for stamp in stamps if stamp is not None]) * float(
+            stream.time_base
+        )
+        if len(known) < max(len(stamps) // 2, 2):
+            return Timing(len(stamps), len(stamps) / _rate(stream))
+        found = Timing(len(stamps), float(np.ptp(known) + np.median(np.diff(known))))
+        promised = stream.frames / _rate(stream)
+        if (
+            found.frames + 2 < _LEAST_SHARE * stream.frames
+            and found.seconds < _LEAST_SHARE * promised
+        ):
+            raise UnreadableError(f"is cut short, at frame {found.frames:,} of {stream.frames:,}")
+        return found
+
+
+def pictures(
+    path: Path, times: Sequence[float], convert: Callable[[np.ndarray], np.ndarray]
+) -> list[np.ndarray]:
+    """Converts the upright RGB picture that shows at each of the rising `times`, in seconds.
+
+    The first frame is at 0, and the last one stays. A time of infinity has every frame decoded.
+    """
+    found: list[np.ndarray] = []
+    with _opened(path) as (container, stream):
+        frames = _timed(container.decode(stream), _rate(stream))
+        for (_, frame), (ends, _) in itertools.pairwise(itertools.chain(frames, [(None, None)])):
+            due = len(times) if ends is None else int(np.searchsorted(times, ends - _SLACK))
+            if due > len(found):
+                found += [convert(_as_shown(frame, stream))] * (due - len(found))
+            if len(found) == len(times):
+                return found
+    raise UnreadableError("has no frame that can be decoded")
+
+
+def _timed(frames: Iterator[Any], rate: float) -> Iterator[tuple[float, Any]]:
+    """Frames come in the order in which they show, but an AVI file's times may be in another."""
+    first, last = None, -1 / rate
+    for frame in frames:
+        first = frame.time if first is None else first
+        own = None if frame.time is None else frame.time - first
+        last = last + 1 / rate if own is None or own <= last else own
+        yield last, frame
+
+
+def _as_shown(frame: Any, stream: Any) -> np.ndarray:
+    pixels = frame.to_ndarray(format="rgb24")
+    if (stretch := stream.sample_aspect_ratio) and stretch != 1 and 1 / 4 <= stretch <= 4:
+        size = max(round(frame.width * stretch), 1), frame.height
+        pixels = np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR))
+    return np.rot90(pixels, round(frame.rotation / 90))
+
+
+def _rate(stream: Any) -> float:
+    return float(stream.average_rate or stream.guessed_rate or _USUAL_RATE)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
+    av = import_extra("av", "video")
+    options = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "file"}
+    try:
+        if not path.stat().st_size:
+            raise UnreadableError("is empty")
+        try:
+            container = av.open(f"file:{path}", options=options, metadata_errors="ignore")
+        except (av.InvalidDataError, av.ArgumentError, av.EOFError) as error:
+            raise UnreadableError(f"is cut short, or none of {', '.join(FORMATS)}") from error
+        with container:
+            cover = av.stream.Disposition.attached_pic
+            streams = [s for s in container.streams.video if not s.disposition & cover]
+            if not streams:
+                raise UnreadableError("has no video stream")
+            if (codec := streams[0].codec_context) is None:
+                raise UnreadableError("has a codec that PyAV lacks: convert it to H.264")
+            if codec.width * codec.height > MAX_PIXELS:
+                raise UnreadableError(f"has over {MAX_PIXELS:,} pixels a frame: make it smaller")
+            codec.thread_count = 1  # Clips are decoded side by side.
+            yield container, streams[0]
+    except OSError as error:
+        raise UnreadableError(f"cannot be read ({error.strerror})") from error
+    except av.FFmpegError as error:
+        raise UnreadableError(f"is damaged ({error.strerror})") from error

@@ -1,0 +1,91 @@
+"""Sets of clips: video files in class folders, an array, or generated ones.
+
+Axes: N clips, T frames, H height, W width.
+"""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from haiku_models.data.images import arrays, folders, opening
+from haiku_models.data.images.sources import NO_LABEL, Seen, Source
+from haiku_models.data.video import decoding, motion
+from haiku_models.data.video.spec import VideoSpec
+from haiku_models.errors import UsageError, check_choice
+
+
+class VideoFiles(folders.Files):
+    """Video files below a folder. Reading one gives its path."""
+
+    NOUN, AT_ONCE = "clip", 1
+    ENDINGS = "mp4|m4v|mov|avi|mkv|webm|mpe?g|m2?ts|flv|wmv|ogv|3gp|gif"
+    FORMATS = decoding.FORMATS
+    EXAMPLE = "running/1.mp4 and walking/2.avi"
+
+    @staticmethod
+    def recognises(path: Path) -> bool:
+        """Only by its ending: pictures and sounds come in the same containers."""
+        return False
+
+    def read(self, index: int) -> tuple[Path, int]:
+        return self._path(index).absolute(), int(self._labels[index])
+
+    def examine(self, index: int) -> Seen:
+        path, label = self.read(index)
+        decoding.timing(path)
+        height, width, channels = decoding.pictures(path, [math.inf], lambda x: x)[0].shape
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").digest()
+        return Seen(label, digest, (height, width), channels, is_deep=False)
+
+
+class ClipArray(Source):
+    """Clips [N, T, H, W, 3] of bytes in memory."""
+
+    NOUN = "clip"
+
+    def __init__(
+        self, title: str, clips: np.ndarray, labels: np.ndarray, classes: Sequence[str] = ()
+    ) -> None:
+        self.title, self.classes, self._clips, self._labels = title, classes, clips, labels
+
+    def __len__(self) -> int:
+        return len(self._clips)
+
+    def read(self, index: int) -> tuple[np.ndarray, int]:
+        return self._clips[index], int(self._labels[index])
+
+
+def parts(key: str, path: str, spec: VideoSpec, needs_labels: bool) -> dict[str, Source]:
+    """Returns the parts that the set at `path` comes in, by their names in `splits.PARTS`."""
+    if path.startswith("builtin:"):
+        check_choice(key, path, ["builtin:motion"])
+        return {"train": ClipArray(path, *motion.clips(), motion.DIRECTIONS)}
+    if not (place := opening.existing(f"{key}: ", path)).is_dir():
+        raise UsageError(
+            f"{key}: expected a folder for each class, as in {VideoFiles.EXAMPLE}; got the file "
+            f"{path}. If it is an archive, unpack it."
+        )
+    return folders.parts(key, place, VideoFiles)
+
+
+def unlabelled(path: str) -> Source:
+    """Returns the clips to predict for: a file, a folder at any depth, or an array of them."""
+    if (place := opening.existing("", path)).suffix.lower() != ".npy" or place.is_dir():
+        return folders.unlabelled(place, VideoFiles)
+    (array,) = arrays.load(place).values()
+    if (
+        array.ndim not in (4, 5)
+        or array.shape[-1] != 3
+        or array.dtype != np.uint8
+        or not array.size
+    ):
+        raise UsageError(
+            f"{path}: expected clips as uint8 [count, frames, height, width, 3], or one clip; got "
+            f"{array.dtype} {list(array.shape)}."
+        )
+    array = array.reshape(-1, *array.shape[-4:])
+    return ClipArray(path, array, np.full(len(array), NO_LABEL))

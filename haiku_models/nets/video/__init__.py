@@ -1,0 +1,1 @@
+"""Networks for clips [batch, time, height, width, channels]."""
