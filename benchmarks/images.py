@@ -10,13 +10,11 @@ SAMPLE is a folder with images.tar.gz, of ImageNet photographs, and labels.csv, 
 
 import argparse
 import csv
-import os
-import subprocess
-import sys
 import tarfile
 import tempfile
-import time
 from pathlib import Path
+
+from timing import command
 
 Labels = list[dict[str, str]]
 
@@ -63,13 +61,9 @@ def class_folders(scratch: Path, labels: Labels, copies: int) -> Path:
 def train(scratch: Path, recipe: str, data: Path, *settings: str) -> None:
     """Runs the command, and prints its time and peak memory."""
     flags = [f"--config.{setting}" for setting in (f"data.path={data}", *settings)]
-    command = [sys.executable, "-m", "haiku_models", "train", f"--config={recipe}", *flags]
-    environment = os.environ | {"HAIKU_MODELS_CACHE": str(scratch / "cache")}
-    began = time.perf_counter()
-    _, status, usage = os.wait4(subprocess.Popen(command, cwd=scratch, env=environment).pid, 0)
-    if status:
-        sys.exit("The run failed.")
-    print(f"{data.name}: {time.perf_counter() - began:.0f} s, {usage.ru_maxrss / 1024:,.0f} MB")
+    flags.append(f"--config.checkpoint_dir={scratch}/run on {data.name}")
+    cost = command("train", f"--config={recipe}", *flags, HAIKU_MODELS_CACHE=f"{scratch}/cache")
+    print(f"{data.name}: {cost}")
 
 
 def main() -> None:

@@ -8,26 +8,13 @@ compile, and the second finds its programs in the cache.
 """
 
 import argparse
-import os
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import pandas as pd
+from timing import command
 
 SEEDS = 16
-
-
-def measured(*words: str, **variables: str) -> tuple[float, float]:
-    """Runs the command, and returns its seconds and its peak memory in GB."""
-    command, began = [sys.executable, "-m", "haiku_models", *words], time.perf_counter()
-    quiet = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_WRONLY, 0) for stream in (1, 2)]
-    child = os.posix_spawn(command[0], command, os.environ | variables, file_actions=quiet)
-    _, status, usage = os.wait4(child, 0)
-    if status:
-        raise SystemExit(f"This failed: {' '.join(command)}")
-    return time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e9
 
 
 def seeds(scratch: str, flags: list[str]) -> None:
@@ -35,9 +22,8 @@ def seeds(scratch: str, flags: list[str]) -> None:
 
     def launch(setting: str) -> float:
         folder = f"--config.checkpoint_dir={scratch}/{setting}"
-        return measured("train", *flags, f"--config.{setting}", folder, HAIKU_MODELS_CACHE=scratch)[
-            0
-        ]
+        words = "train", *flags, f"--config.{setting}", folder
+        return command(*words, HAIKU_MODELS_CACHE=scratch).seconds
 
     first, second = launch("random_seed=0"), launch("random_seed=1")
     together = launch(f"seeds={SEEDS}")
@@ -55,8 +41,8 @@ def predict(scratch: str, run: str, table: str) -> None:
         with path.open("w") as file:
             for start in range(0, rows, len(frame)):
                 frame[: rows - start].to_csv(file, header=not start, index=False)
-        seconds, peak = measured("predict", run, str(path), f"--output={scratch}/out.csv")
-        print(f"{rows:,} rows, {path.stat().st_size / 1e6:.0f} MB: {seconds:.1f} s, {peak:.2f} GB")
+        cost = command("predict", run, path, f"--output={scratch}/out.csv")
+        print(f"{rows:,} rows, {path.stat().st_size / 1e6:.0f} MB: {cost}")
 
 
 def main() -> None:

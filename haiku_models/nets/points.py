@@ -45,7 +45,7 @@ def squared_distances(
     """
     candidates = others if is_real is None else jnp.where(is_real[:, None], others, jnp.inf)
     nearest = _nearest(lax.stop_gradient(points), lax.stop_gradient(candidates))
-    return jnp.sum((points - others.at[nearest].get(mode="clip")) ** 2, axis=1)
+    return jnp.sum((points - jnp.take(others, nearest, axis=0, mode="clip")) ** 2, axis=1)
 
 
 def chamfer_distance(

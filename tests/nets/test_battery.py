@@ -51,7 +51,7 @@ LESS_A_FEATURE = [
     *("resnet50 training", "resnet20_frn training", "smooth_cnn_lstm training"),
     *("mlp_classification training", "mlp_regression_small training", "resnet1 training"),
     *("logistic_regression training", "gln predicting", "bernoulli_gln predicting"),
-    *("gaussian_gln last neuron", "resnet training"),
+    *("gaussian_gln last neuron", "resnet training", "resnet50_fsvi training"),
 ]
 WITH_AN_ENCODER = ["bow2text predicting", "graph2text predicting"]
 
@@ -106,6 +106,7 @@ def inputs(name):
     ids, counts, tokens = zeros(4, dtype=int), zeros(2, dtype=int), zeros(2, 8, dtype=int)
     special = {
         "rl_conv": zeros(2, 5, 5, 4),
+        "s3d": zeros(2, 4, 16, 16, 3),
         **dict.fromkeys(("cnn_lstm", "smooth_cnn_lstm"), tokens),
         "transformer_xl": {"tokens": tokens},
         "bow2text": {"tokens": tokens, "bow": zeros(2, 5)},
@@ -128,14 +129,16 @@ def inputs(name):
             "segment_ids": ids,
         },
     }
-    return special.get(
-        name, zeros(2, 16, 16, 3) if nets.MODELS[name].family == "image" else zeros(2, 5)
-    )
+    return special.get(name, zeros(2, 16, 16, 3) if takes_images(name) else zeros(2, 5))
+
+
+def takes_images(name):
+    return nets.MODELS[name].family in ("image", "stochastic", "byol")
 
 
 def variables(name, info):
     _, init = nets.get_model(name, info)
-    is_training = nets.MODELS[name].family != "image"  # It is quicker to trace without.
+    is_training = not takes_images(name) and name != "s3d"  # It is quicker to trace without.
     params, state = jax.eval_shape(
         lambda: init(jax.random.key(0), (inputs(name), None), is_training)
     )
@@ -150,6 +153,7 @@ def test_parameter_names_and_shapes_are_those_that_checkpoints_hold():
     """For a new model, add its part of `parameters.new.json`. A change needs a migration."""
     infos = {"regression": {"num_targets": 2}, "classification": {"num_classes": 3}}
     infos |= {"control": {"num_outputs": 3}, "text": {"vocab_size": 5000}, "triples": {}}
+    infos |= {"embedding": {}}
     found = {
         f"{name} for {task}": variables(name, infos[task])
         for name, entry in nets.MODELS.items()

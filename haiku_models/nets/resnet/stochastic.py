@@ -163,8 +163,9 @@ resnet50_fsvi = StochasticResNet
 def weight_space_kl(weights: Sequence[Gaussian], prior_variance: Any) -> jax.Array:
     """KL(q ‖ p) summed over all weights, for a prior p with a mean of 0."""
     total = jnp.zeros(())
-    for mean, log_variance in weights:
-        log_ratio = jnp.asarray(log_variance) - jnp.log(prior_variance)
+    for own in weights:  # A sum of millions is too much for half precision.
+        mean, log_variance = (jnp.asarray(array).astype(total.dtype) for array in own)
+        log_ratio = log_variance - jnp.log(prior_variance)
         total += jnp.sum(jnp.exp(log_ratio) + mean**2 / prior_variance - 1 - log_ratio) / 2
     return total
 
