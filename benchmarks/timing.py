@@ -1,5 +1,6 @@
 """Measuring a process, or a step, for the other benchmarks."""
 
+import json
 import os
 import statistics
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 
@@ -41,10 +43,18 @@ def command(*words: Any, **variables: str) -> Cost:
 
 
 def step_seconds(step: Callable[[int], Any], count: int) -> float:
-    """The median time of `count` calls, each with its number, after three to warm up."""
+    """The mean time of `count` calls, each with its number, after three to warm up."""
     times = []
     for number in range(3 + count):
         began = time.perf_counter()
         step(number)
         times.append(time.perf_counter() - began)
-    return statistics.median(times[3:])
+    return statistics.mean(times[3:])
+
+
+def peer_settings(model: Any = None) -> dict[str, Any]:
+    """What peer_inputs.py left in the folder that a peer is given. A PyTorch `model` must fit."""
+    settings = json.loads(Path(sys.argv[1], "settings.json").read_text())
+    if model and (count := sum(p.numel() for p in model.parameters())) != settings["parameters"]:
+        raise SystemExit(f"The peer has {count:,} parameters, not {settings['parameters']:,}.")
+    return settings

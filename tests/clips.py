@@ -27,5 +27,5 @@ def class_folders(root, count=24):
     """Clips of several lengths that grow brighter or darker."""
     for index in range(count):
         name, step = (("brighter", 1), ("darker", -1))[index % 2]
-        levels = np.linspace(40 + index, 200 - index, 4 + index % 5)[::step]
+        levels = np.linspace(40 + index % 40, 200 - index % 40, 4 + index % 5)[::step]
         write(f"{root}/{name}/{index}.mp4", levels, size=(16, 16))

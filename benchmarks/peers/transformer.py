@@ -1,19 +1,12 @@
-"""Transformer-XL's training step in plain PyTorch, for transformer_step.py.
-
-Takes a JSON file of sizes and an .npy file of tokens. Prints its count of parameters, and the
-median milliseconds of a step.
-"""
+"""Transformer-XL's training step in plain PyTorch, with the recipe's sizes, memory and dropout."""
 
 import itertools
-import json
-import statistics
 import sys
-import time
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from timing import peer_settings, step_seconds
 from torch import nn
 from torch.nn.functional import cross_entropy, dropout, linear, pad, relu
 
@@ -84,19 +77,21 @@ class Model(nn.Module):
         return (total + cross_entropy(logits, in_head, reduction="sum")) / len(labels)
 
 
-def main(sizes: dict[str, Any], batches: Any) -> None:
-    """Times a step of AdamW, with clipping, on each of the batches [steps, 2, B, T]."""
-    model, times = Model(sizes), []
+def main() -> None:
+    """Prints the seconds of a step of AdamW, with clipping."""
+    model = Model({key.removeprefix("model."): value for key, value in peer_settings().items()})
+    peer_settings(model)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    for tokens, labels in torch.from_numpy(batches).long():
-        began = time.perf_counter()
+    tokens, labels = map(torch.from_numpy, np.load(f"{sys.argv[1]}/batches.npz").values())
+
+    def step(number: int) -> None:
         optimizer.zero_grad()
-        model(tokens, labels).backward()
+        model(tokens[number], labels[number]).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
-        times.append(time.perf_counter() - began)
-    print(sum(p.numel() for p in model.parameters()), 1000 * statistics.median(times[3:]))
+
+    print(step_seconds(step, len(tokens) - 3))
 
 
 if __name__ == "__main__":
-    main(json.loads(Path(sys.argv[1]).read_text()), np.load(sys.argv[2]))
+    main()

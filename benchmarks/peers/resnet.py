@@ -1,13 +1,7 @@
-"""ResNet-20's training step in plain PyTorch, for resnet_step.py. It needs only torch.
-
-Prints the median milliseconds of a step.
-"""
-
-import statistics
-import sys
-import time
+"""ResNet-20's training step in plain PyTorch, on a fixed batch with plain momentum."""
 
 import torch
+from timing import peer_settings, step_seconds
 from torch import nn
 
 
@@ -28,27 +22,26 @@ class Block(nn.Module):
         return torch.relu(self.branch(x) + self.shortcut(x))
 
 
-def main(steps: int) -> None:
-    """Times `steps` steps of batch 128, after three to warm up."""
+def main() -> None:
+    """Prints the seconds of a step."""
     widths = [16] * 4 + [32] * 3 + [64] * 3
     model = nn.Sequential(
         *(nn.Conv2d(3, 16, 3, 1, 1), nn.BatchNorm2d(16), nn.ReLU(True)),
         *map(Block, widths, widths[1:]),
         *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)),
     ).to(memory_format=torch.channels_last)
-    assert sum(parameter.numel() for parameter in model.parameters()) == 273_258
+    size = peer_settings(model)["batch_size"]
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
-    images = torch.randn(128, 3, 32, 32).to(memory_format=torch.channels_last)
-    labels = torch.randint(10, (128,))
-    times = []
-    for _ in range(3 + steps):
-        began = time.perf_counter()
+    images = torch.randn(size, 3, 32, 32).to(memory_format=torch.channels_last)
+    labels = torch.randint(10, (size,))
+
+    def step(_: int) -> None:
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(images), labels).backward()
         optimizer.step()
-        times.append(time.perf_counter() - began)
-    print(1000 * statistics.median(times[3:]))
+
+    print(step_seconds(step, 12))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main()

@@ -1,7 +1,5 @@
-"""The Stable-Baselines3 half of rl_speed.py, which runs it. It prints steps a second."""
+"""An agent in Stable-Baselines3, with the recipe's networks and settings, and no logging."""
 
-import json
-import sys
 import time
 from typing import Any
 
@@ -9,6 +7,9 @@ import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
+from timing import peer_settings
+
+ENVIRONMENT_STEPS = {"rl_ppo": 12_000, "rl_dqn": 6000, "rl_sac": 400}
 
 
 def build(recipe: str, settings: dict[str, Any]) -> Any:
@@ -47,16 +48,16 @@ def build(recipe: str, settings: dict[str, Any]) -> Any:
 
 
 def main() -> None:
-    """Warms up, then times one thread and two, and prints the better."""
-    recipe, steps, settings = sys.argv[1], int(sys.argv[2]), json.loads(sys.argv[3])
-    model, rates = build(recipe, settings), []
+    """Prints the seconds of a rollout and its updates, on the better of one thread and two."""
+    settings, rates = peer_settings(), []
+    model = build(recipe := settings["recipe"], settings)
     model.learn(settings.get("replay.start", 0) + 100)
     for threads in (1, 2):
         torch.set_num_threads(threads)
         before, began = model.num_timesteps, time.perf_counter()
-        model.learn(steps // 2, reset_num_timesteps=False)
+        model.learn(ENVIRONMENT_STEPS[recipe], reset_num_timesteps=False)
         rates.append((model.num_timesteps - before) / (time.perf_counter() - began))
-    print(max(rates))
+    print(settings["batch_size"] * settings["rollout_length"] / max(rates))
 
 
 if __name__ == "__main__":

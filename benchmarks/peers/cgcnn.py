@@ -1,14 +1,10 @@
-"""CGCNN's training step in plain PyTorch, for cgcnn_step.py. It needs only torch and NumPy.
+"""CGCNN's training step in plain PyTorch, on one batch that is ready, with no padding."""
 
-Takes an .npz batch, and prints the median milliseconds of a step.
-"""
-
-import statistics
 import sys
-import time
 
 import numpy as np
 import torch
+from timing import peer_settings, step_seconds
 from torch import nn
 from torch.nn.functional import l1_loss, softplus
 
@@ -30,16 +26,15 @@ class Convolution(nn.Module):
         return softplus(v + self.atom_norm((gate.sigmoid() * softplus(core)).sum(dim=1)))
 
 
-def main(path: str, steps: int) -> None:
-    """Times `steps` steps of AdamW, after three to warm up."""
-    batch = {name: torch.from_numpy(array) for name, array in np.load(path).items()}
+def main() -> None:
+    """Prints the seconds of a step of AdamW."""
+    batch = {k: torch.from_numpy(x) for k, x in np.load(f"{sys.argv[1]}/batches.npz").items()}
     embedding, convolutions = nn.Linear(92, WIDTH), [Convolution() for _ in range(3)]
     head = nn.Sequential(nn.Softplus(), nn.Linear(WIDTH, 128), nn.Softplus(), nn.Linear(128, 1))
-    parameters = list(nn.ModuleList([embedding, *convolutions, head]).parameters())
-    assert sum(parameter.numel() for parameter in parameters) == 80_833
-    optimizer, counts, times = torch.optim.AdamW(parameters), batch["num_atoms"][:, None], []
-    for _ in range(3 + steps):
-        began = time.perf_counter()
+    peer_settings(model := nn.ModuleList([embedding, *convolutions, head]))
+    optimizer, counts = torch.optim.AdamW(model.parameters()), batch["num_atoms"][:, None]
+
+    def step(_: int) -> None:
         optimizer.zero_grad()
         v = embedding(batch["atom_features"])
         for convolution in convolutions:
@@ -47,9 +42,9 @@ def main(path: str, steps: int) -> None:
         pooled = torch.zeros(len(counts), WIDTH).index_add(0, batch["segment_ids"], v) / counts
         l1_loss(head(pooled), batch["targets"]).backward()
         optimizer.step()
-        times.append(time.perf_counter() - began)
-    print(1000 * statistics.median(times[3:]))
+
+    print(step_seconds(step, 60))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main()

@@ -1,0 +1,139 @@
+"""Every speed benchmark beside its peers, as the table of docs/benchmarks.md.
+
+    .venv/bin/python benchmarks/speed.py [WORK]... [--peer=PYTHON] [--rounds=3]
+        [--crystals=FOLDER] [--text=FILE] [--words=FILE]
+
+PYTHON is that of another environment, with torch and stable-baselines3. What lacks its data or its
+peer is left out. Each side runs in a process of its own, and the sides take turns. Use an idle
+machine: PyTorch above all is many times slower beside another job.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from timing import Cost, command, process
+
+HERE = Path(__file__).parent
+LOOPS = {"harness": "harness", "a bare loop": "bare", "jaxline's loop": "jaxline"}
+PATIENT = "age,sex,bmi,bp,s1,s2,s3,s4,s5,s6\n59,2,32.1,101,157,93.2,38,4,4.86,87\n"
+# The peers gain from the setting that the harness makes for itself, so they are given it too.
+KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": "2000000000", "MALLOC_MMAP_THRESHOLD_": "1000000000"}
+
+
+class Work(NamedTuple):
+    """A recipe with its settings, and whom to time beside it: other `LOOPS`, or a script."""
+
+    recipe: str
+    settings: Mapping[str, Any]
+    loops: Sequence[str] = ()
+    script: str | None = None
+    devices: int = 1
+
+
+def works(arguments: argparse.Namespace, images: str) -> dict[str, Work]:
+    """All of them, by name."""
+    bare, jaxline = ["a bare loop"], ["jaxline's loop"]
+    small = {"model.name": "mlp_regression", "model.hidden_sizes": "50,50"}
+    words = {"data.path": arguments.words, "data.tokenizer": "words"}
+    return {
+        "table": Work("table_mlp", {}, bare),
+        "small-table": Work("table_mlp", small, bare + jaxline),
+        "small-table-4": Work("table_mlp", small, jaxline, devices=4),
+        "resnet": Work("image_cifar10", {"data.path": images}, bare, "resnet"),
+        "resnet-2": Work("image_cifar10", {"data.path": images}, (), "resnet", devices=2),
+        "cgcnn": Work("crystal_cgcnn", {"data.path": arguments.crystals}, bare, "cgcnn"),
+        "text": Work("text_transformer_xl", {"data.path": arguments.text}, bare, "transformer"),
+        "words": Work("text_transformer_xl", words, (), "transformer"),
+        "ppo": Work("rl_ppo", {}, bare, "agents"),
+        "ppo-cleanrl": Work("rl_ppo", {"batch_size": 4, "minibatch_size": 128}, (), "agents"),
+        "dqn": Work("rl_dqn", {}, (), "agents"),
+        "sac": Work("rl_sac", {}, (), "agents"),
+    }
+
+
+def sides(work: Work, peer: str | None, scratch: str) -> dict[str, list[Any]]:
+    """The command of each side. It prints the seconds that one of the recipe's steps takes."""
+    given = work.recipe, json.dumps(work.settings), work.devices
+    found = {
+        name: [sys.executable, HERE / "loops.py", LOOPS[name], *given]
+        for name in ("harness", *work.loops)
+    }
+    if work.script == "resnet" and work.devices == 1:
+        found["stock Haiku"] = [sys.executable, HERE / "peers" / "stock_haiku.py"]
+    if work.script and peer:
+        process(sys.executable, HERE / "peer_inputs.py", scratch, *given[:2])
+        name = "Stable-Baselines3" if work.script == "agents" else "PyTorch"
+        found[name] = [peer, HERE / "peers" / f"{work.script}.py", scratch]
+    return found
+
+
+def rows(name: str, costs: Mapping[str, Sequence[Cost]]) -> list[str]:
+    """A row for each peer. A ratio is its time over ours in the same round, so above 1 we lead."""
+    times = {side: [1000 * float(cost.printed) for cost in own] for side, own in costs.items()}
+
+    def summary(side: str) -> str:
+        memory = max(cost.gigabytes for cost in costs[side])
+        return f"{statistics.median(times[side]):.3g} ms, {memory:.1f} GB"
+
+    found = []
+    for side in list(costs)[1:]:
+        ratios = np.divide(times[side], times["harness"])
+        spread = f"{np.median(ratios):.3g} ({ratios.min():.3g} to {ratios.max():.3g})"
+        found.append(f"| `{name}` | {summary('harness')} | {side} | {summary(side)} | {spread} |")
+    return found
+
+
+def launches(scratch: str, rounds: int) -> None:
+    """Times whole commands whose programs are in the compilation cache."""
+    Path(new := f"{scratch}/new.csv").write_text(PATIENT)
+    for recipe in ("table_gln", "table_mlp"):
+        run = f"{scratch}/{recipe}"
+        train = "train", f"--config={recipe}", f"--config.checkpoint_dir={run}", "--restart"
+        commands = (*train, "--config.training_steps=1"), ("predict", run, new)
+        seconds = [[command(*words).seconds for words in commands] for _ in range(1 + rounds)]
+        one_step, predicting = np.median(seconds[1:], axis=0)
+        print(f"{recipe}: a run of one step takes {one_step:.1f} s, predict {predicting:.1f} s.")
+
+
+def main() -> None:
+    """Prints each work's rows as soon as it has them."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="WORK")
+    for flag in ("--peer", "--crystals", "--text", "--words"):
+        parser.add_argument(flag)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_intermixed_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        pixels = np.random.default_rng(0).integers(0, 256, (640, 32, 32, 3), np.uint8)
+        np.savez(images := f"{scratch}/images.npz", images=pixels, labels=np.arange(640) % 10)
+        known = works(arguments, images)
+        if unknown := set(arguments.names) - set(known):
+            parser.error(f"expected some of {', '.join(known)}; got {', '.join(unknown)}")
+        print("| Work | A step of ours | Peer | Its step | Ratio |\n|---|---|---|---|---|")
+        for name in arguments.names or known:
+            work = known[name]
+            if (
+                None in work.settings.values()
+                or len(ran := sides(work, arguments.peer, scratch)) < 2
+            ):
+                print(f"{name} is left out, for lack of its data or its peer.", file=sys.stderr)
+                continue
+            costs: dict[str, list[Cost]] = {side: [] for side in ran}
+            for _ in range(arguments.rounds):
+                for side, words in ran.items():
+                    variables = {} if side in LOOPS else KEEP_MEMORY
+                    costs[side].append(process(*words, PYTHONPATH=str(HERE), **variables))
+            print(*rows(name, costs), sep="\n", flush=True)
+        if not arguments.names:
+            launches(scratch, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+"""Each command that the README and the docs show is run, briefly, on small generated files."""
+
+import gzip
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import pandas as pd
+import pytest
+
+import cells
+import clips
+import pictures
+from haiku_models.cli.main import main
+from support import ROOT
+
+_AGENT = "model.hidden_sizes=4 rollout_length=4 validation_episodes=1 test_episodes=1"
+_RESNET = "model.blocks_per_group=1 model.channels_per_group=4 batch_size=8"
+_TRANSFORMER = "model.emb_dim=8 model.num_layers=1 model.dense_dim=8 sequence_length=8"
+SMALLER = {
+    "table_gln": "model.output_sizes=2",
+    "table_mlp": "model.num_members=1 model.num_frequencies=0",
+    "bandit_gln": "model.output_sizes=2",
+    "rl_ppo": f"{_AGENT} minibatch_size=32",
+    "rl_sac": _AGENT,
+    "image_resnet": "model.name=lenet data.size=16",
+    "image_finetune": "data.size=32 batch_size=4 freeze_backbone=True",
+    "image_byol": _RESNET,
+    "image_byol_eval": "batch_size=8",
+    "image_fsvi": _RESNET,
+    "video_s3d": "model.final_endpoint=Conv2d_1a_7x7 data.frames=2 data.size=8",
+    "points_chamfer": "batch_size=64",
+    "crystal_cgcnn": "model.num_convs=1",
+    "molecule_gcn": "model.hidden_feats=4",
+    "text_transformer_xl": _TRANSFORMER,
+    "text_graph2text": _TRANSFORMER,
+    "text_cnn_lstm": "model.hidden_size=4",
+}
+# Each of these has a test of its own: the tutorial, run.sh, several hosts, old code and `check`.
+ELSEWHERE = r"sine|gated\.py|--coordinator|--legacy_jax|^(test|check|doctor)|^$"
+
+
+def commands(page):
+    blocks = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+    lines = re.findall(r"^(?:haiku-models|\./run\.sh) *(.*)", blocks.replace("\\\n", ""), re.M)
+    each = [shlex.split(line, comments=True) for line in lines]
+    return [words for words in each if not re.search(ELSEWHERE, " ".join(words))]
+
+
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if commands(page)]
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """The pages share this folder, so a command that comes twice finds its run finished."""
+    folder, rng = tmp_path_factory.mktemp("pages"), np.random.default_rng(0)
+    size = rng.uniform(30, 200, 60).round(1)
+    houses = pd.DataFrame({"address": "Here", "size": size, "price": rng.normal(20 * size, 300)})
+    for name in ("houses.csv", "new_houses.csv"):
+        houses.to_csv(folder / name, index=False)
+    for name in ("photos", "new_photos", "labelled"):
+        pictures.class_folders(folder / name)
+    shutil.copy(folder / "photos/blue/0000.png", folder / "photo.jpg")
+    for name in ("clips", "new_clips"):
+        clips.class_folders(folder / name)
+    for name in ("crystals", "candidates"):
+        cells.folder(folder / name, 30)
+    np.savetxt(folder / "scan.xyz", rng.normal(size=(50, 3)))
+    np.save(folder / "model.npy", rng.normal(size=(40, 3)))
+    shuttle = np.c_[rng.integers(0, 99, (60, 9)), np.arange(60) % 3]
+    with gzip.open(folder / "shuttle.trn.gz", "wt") as file:
+        np.savetxt(file, shuttle, "%d")
+    pd.DataFrame(rng.normal(size=(2, 3))).to_csv(folder / "observations.csv", index=False)
+    stored = ROOT / "tests/runs/stored/format_1"
+    molecules = pd.read_csv(stored / "molecules.csv").rename(columns={"y": "logS"})
+    molecules.to_csv(folder / "esol.csv", index=False)
+    shutil.copy(stored / "texts.csv", folder / "reviews.csv")
+    for name in ("book.txt", "lines.txt"):
+        (folder / name).write_text("Once upon a time\nthere was a book.\n" * 20)
+    (folder / "webnlg").mkdir()
+    graphs = [
+        {"triples": [[f"Aarhus_{n}", "cityServed", "Aarhus"]], "text": "It is."} for n in range(20)
+    ]
+    (folder / "webnlg/all.jsonl").write_text("\n".join(map(json.dumps, graphs)))
+    return folder
+
+
+def shortened(words, last_run):
+    found = [last_run if word == "RUN" else word for word in words]
+    found = [re.sub(r"runs/\w+-HASH", last_run, word) for word in found]
+    if words[0] in ("train", "sweep"):
+        smaller = SMALLER[words[1].removeprefix("--config=")].split()
+        found += [f"--config.{setting}" for setting in ("training_steps=2", *smaller)]
+        found += ["--devices=1"] + ["--trial=0"] * (words[0] == "sweep")
+    return found
+
+
+def need_the_hub(words):
+    if re.search("image_finetune|hub:", " ".join(words)):
+        try:
+            huggingface_hub.hf_hub_download("timm/resnet18.a1_in1k", "config.json")
+        except OSError as error:
+            pytest.skip(f"needs the model hub: {error}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_of_a_page_run_in_their_order(page, files, monkeypatch, capsys):
+    monkeypatch.chdir(files)
+    last_run = ""
+    for words in commands(page):
+        need_the_hub(words)
+        status = main(shortened(words, last_run))
+        out, err = capsys.readouterr()
+        assert status == 0, f"{words}: {err}"
+        if words[0] == "train":
+            last_run = out.split()[-1]
+            assert json.loads(Path(last_run, "result.json").read_text())["last_step"] == 2
+            assert Path(last_run, "report.html").exists(), err
+        elif output := next((w[9:] for w in words if w.startswith("--output=")), None):
+            assert Path(output).stat().st_size
+        else:
+            assert out.strip()
