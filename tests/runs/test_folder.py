@@ -145,9 +145,14 @@ def test_a_stored_player_of_format_1_scores_as_it_did_and_its_state_is_restored(
         ("text_transformer_xl", "words.txt"),
         ("text_graph2text", "triples.jsonl"),
         ("text_cnn_lstm", "texts.csv"),
+        ("image_byol", "images.npz"),
+        ("image_byol_eval", "images.npz"),
+        ("image_fsvi", "images.npz"),
+        ("video_s3d", "clips"),
+        ("points_chamfer", "source.xyz"),
     ],
 )
-def test_a_stored_text_run_of_format_1_predicts_and_is_restored(recipe, data):
+def test_a_stored_run_of_format_1_predicts_as_it_did_and_is_restored(recipe, data):
     shutil.copytree(STORED / "format_1", ".", dirs_exist_ok=True)
     ((column, expected),) = json.loads(Path("predicted.json").read_text())[recipe].items()
     assert list(predictor.predict(recipe, data)[column]) == pytest.approx(expected, rel=1e-4)
