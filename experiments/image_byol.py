@@ -16,7 +16,7 @@ import numpy as np
 import optax
 
 from haiku_models import platform
-from haiku_models.errors import require
+from haiku_models.errors import UsageError, require
 from haiku_models.nets import byol, registry
 from haiku_models.tasks.images.embedding import EmbeddingExperiment
 from haiku_models.training.selection import Best
@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 _VIEWS_STREAM = 0xB701
 _COLLAPSED = 0.05
+_SAMPLED_IMAGES = 500
 
 
 class Byol(EmbeddingExperiment):
@@ -42,8 +43,21 @@ class Byol(EmbeddingExperiment):
 
     def default_steps(self) -> int:
         """20 epochs, within limits."""
-        steps = 20 * (self.num_examples or 0) / self.config.batch_size
-        return int(np.clip(round(steps, -2), 500, 100_000))
+        return self.steps_of_epochs(20, 500, 100_000)
+
+    def weight_shapes(self) -> Weights:
+        try:
+            shapes = super().weight_shapes()
+            with self.precision.scope():
+                jax.eval_shape(self.embed, shapes, EmbeddingExperiment.example_inputs(self))
+        except UsageError:
+            raise
+        except (TypeError, ValueError) as error:
+            raise UsageError(
+                "model.name: expected a network that gives features where num_outputs is None, for "
+                f"views and for whole images alike, as a ResNet does by pooling. Got: {error}"
+            ) from error
+        return shapes
 
     def hyperparameters(self) -> dict[str, float]:
         return super().hyperparameters() | {"target_decay": self.config.target_decay}
@@ -53,8 +67,8 @@ class Byol(EmbeddingExperiment):
         return np.zeros((2, 2, side, side, self.setup.view.channels), np.float32)
 
     def augment(self, batch: PyTree, ctx: Context) -> PyTree:
-        views = self._views(jax.random.fold_in(ctx.key, _VIEWS_STREAM), ctx.rows, batch["inputs"])
-        return batch | {"inputs": self.normalised(views)}
+        key = jax.random.fold_in(ctx.key, _VIEWS_STREAM)
+        return batch | {"inputs": self._two_views(key, ctx.rows, batch["inputs"])}
 
     def forward(self, inputs: jax.Array, is_training: bool) -> PyTree:
         """Takes two views [B, 2, S, S, C], which pass through separately, or plain images."""
@@ -113,6 +127,20 @@ class Byol(EmbeddingExperiment):
     def _views(self) -> Views:
         return Views(**self.config.views)
 
+    @functools.cached_property
+    def _black_and_white(self) -> tuple[float, float]:
+        """An array that is not of bytes may be standardised, or in an instrument's units."""
+        if self.setup.view.dtype == "uint8":
+            return 0, 255
+        train = self.dataset.parts["train"]
+        some = train.take(np.arange(0, len(train), -(-len(train) // _SAMPLED_IMAGES)))
+        ends = np.array([(x.min(), x.max()) for x in some.images(self.setup.view, 1)])
+        black = min(float(ends.min()), 0)
+        return black, max(float(ends.max()), black + 1e-6)
+
+    def _two_views(self, key: jax.Array, rows: jax.Array, pixels: jax.Array) -> jax.Array:
+        return self.normalised(self._views(key, rows, pixels, *self._black_and_white))
+
     def _network(self, is_target: bool) -> byol.BYOL:
         info = {"encoder": lambda: self.build_model(with_head=False), "is_target": is_target}
         return registry.build("byol", info, **self.config.heads)
@@ -129,7 +157,7 @@ class Byol(EmbeddingExperiment):
     def _judge(self, weights: Weights, given: tuple[jax.Array, jax.Array]) -> dict[str, jax.Array]:
         """An image has the same two views at every validation. The probe sees it whole."""
         pixels, numbers = given
-        views = self.normalised(self._views(jax.random.key(0), numbers, pixels))
+        views = self._two_views(jax.random.key(0), numbers, pixels)
         both, whole = self.outputs(weights, views), self.outputs(weights, self.normalised(pixels))
         loss, direction = byol.loss(both["predictions"], both["targets"]), both["targets"][:, 0]
         probed = {"choice": whole["logits"].argmax(axis=1)} if "logits" in whole else {}

@@ -1,20 +1,17 @@
 """Judging a BYOL run's encoder on labelled images, by a linear head or by fine-tuning."""
 
+import dataclasses
 import functools
 import logging
 import sys
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-import optax
-
 from haiku_models import platform
 from haiku_models.errors import UsageError
 from haiku_models.runs import files
 from haiku_models.tasks.images import starting
 from haiku_models.tasks.images.experiment import ImageExperiment
-from haiku_models.training.state import PyTree
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +38,11 @@ class ByolEvaluation(ImageExperiment):
     @functools.cached_property
     def start(self) -> starting.Start | None:
         key = "init_from" if self.config.init_from else "checkpoint_to_evaluate"
-        return starting.earlier_run(self.config[key], self.KIND, key) if self.has_start() else None
+        if not self.has_start():
+            return None
+        start = starting.earlier_run(self.config[key], self.KIND, key)
+        # With no classes it has no head to keep, though the run be a classifier's.
+        return start._replace(setup=dataclasses.replace(start.setup, classes=()))
 
     def model_section(self) -> Mapping[str, Any]:
         if self.start is None:
@@ -52,11 +53,9 @@ class ByolEvaluation(ImageExperiment):
             )
         return model
 
-    def forward(self, inputs: jax.Array, is_training: bool) -> jax.Array:
-        return self.build_model()(inputs, is_training and not self.config.freeze_backbone)
-
-    def loss(self, outputs: jax.Array, batch: PyTree) -> jax.Array:
-        return optax.softmax_cross_entropy(outputs, batch["targets"])
+    def default_steps(self) -> int:
+        """10 epochs, also for a random encoder, which is the control."""
+        return self.steps_of_epochs(10, 100, 100_000)
 
 
 if __name__ == "__main__":

@@ -41,6 +41,8 @@ class StochasticClassifier(ImageExperiment):
         check_choice("context.kind", context.kind, _CONTEXTS)
         name = config.model.name
         require(":" not in name, "model.name", "resnet_fsvi or resnet50_fsvi", name)
+        rate, drops = config.model.dropout_rate, config.model.dropout
+        require(drops or not rate, "model.dropout_rate", "0, or model.dropout=True", rate)
 
     def forward(self, inputs: jax.Array, is_training: bool) -> Any:
         """In evaluation, the log of the mean probabilities. In training, logits and the penalty."""

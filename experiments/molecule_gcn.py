@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 from haiku_models import platform
 from haiku_models.data.graphs.listings import Listing
@@ -32,8 +31,7 @@ class MoleculeGCN(GraphExperiment):
 
     def default_steps(self) -> int:
         """About 50 epochs, within limits that suit small and large tables."""
-        steps = 50 * (self.num_examples or 0) / self.config.batch_size
-        return int(np.clip(round(steps, -2), 3000, 50_000))
+        return self.steps_of_epochs(50, 3000, 50_000)
 
     def list_entries(self, path: str, *, labelled: bool) -> Listing:
         if labelled:

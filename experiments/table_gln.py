@@ -8,7 +8,6 @@ import sys
 import haiku as hk
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from haiku_models import platform
 from haiku_models.tasks.regression import Gaussians
@@ -29,8 +28,7 @@ class TableGLN(TableExperiment):
 
     def default_steps(self) -> int:
         """About 10 epochs, within limits that suit small and large tables."""
-        steps = 10 * len(self.data["inputs"]) / self.config.batch_size
-        return int(np.clip(round(steps, -3), 5000, 20_000))
+        return self.steps_of_epochs(10, 5000, 20_000, digits=-3)
 
     def init(self, key: jax.Array) -> State:
         example = jnp.asarray(self.data["inputs"][:1])

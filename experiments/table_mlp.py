@@ -7,7 +7,6 @@ import sys
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from haiku_models import nets, platform
@@ -33,8 +32,7 @@ class TableMLP(TableExperiment, GradientExperiment):
 
     def default_steps(self) -> int:
         """About 30 epochs, within limits that suit small and large tables."""
-        steps = 30 * len(self.data["inputs"]) / self.config.batch_size
-        return int(np.clip(round(steps, -3), 2000, 20_000))
+        return self.steps_of_epochs(30, 2000, 20_000, digits=-3)
 
     def forward(self, inputs: jax.Array, is_training: bool) -> jax.Array:
         outputs = self.build_model()(inputs, is_training)

@@ -80,8 +80,7 @@ class TextClassifier(TextExperiment):
 
     def default_steps(self) -> int:
         """Eight epochs, within limits."""
-        steps = _EPOCHS * (self.num_examples or 0) / self.config.batch_size
-        return int(np.clip(round(steps, -2), 300, 30_000))
+        return self.steps_of_epochs(_EPOCHS, 300, 30_000)
 
     def forward(self, inputs: jax.Array, is_training: bool) -> jax.Array:
         classes = len(self.fitted["target"]["classes"])

@@ -3,16 +3,13 @@
 import functools
 import sys
 
-import jax
-import optax
-
 from haiku_models import platform
 from haiku_models.data.images import dataset
 from haiku_models.data.images.sources import Source
 from haiku_models.data.video import sources
 from haiku_models.data.video.spec import VideoSpec
+from haiku_models.data.video.views import ClipView
 from haiku_models.tasks.images.experiment import ImageExperiment
-from haiku_models.training.state import PyTree
 
 
 class VideoClassifier(ImageExperiment):
@@ -33,13 +30,8 @@ class VideoClassifier(ImageExperiment):
 
     def drawn_on_host(self) -> str | None:
         """At a given rate the frames cover only a window, which starts anew at each step."""
-        return "data.frame_rate" if self.spec.frame_rate else super().drawn_on_host()
-
-    def forward(self, inputs: jax.Array, is_training: bool) -> jax.Array:
-        return self.build_model()(inputs, is_training and not self.config.freeze_backbone)
-
-    def loss(self, outputs: jax.Array, batch: PyTree) -> jax.Array:
-        return optax.softmax_cross_entropy(outputs, batch["targets"])
+        has_rate = isinstance(view := self.setup.view, ClipView) and view.frame_rate
+        return "data.frame_rate" if has_rate else super().drawn_on_host()
 
 
 if __name__ == "__main__":

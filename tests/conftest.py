@@ -14,7 +14,10 @@ import pytest
 # Compiling is most of the suite's time. The processes that tests start are optimised as usual.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if jax.__version_info__ < (0, 11):  # This halves it again. XLA aborts on a flag that it has lost.
-    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+    os.environ["XLA_FLAGS"] += (
+        " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        " --xla_cpu_opt_preset=FAST_COMPILE"
+    )
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -43,6 +46,11 @@ def compilation_cache(tmp_path_factory):
 @pytest.fixture(scope="module", autouse=True)
 def old_objects_are_not_searched():
     """The battery's search for leaked tracers goes through every object that may be garbage."""
+    # Each compiled program maps memory, and XLA aborts at Linux's limit of 65,530 maps.
+    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+        gc.unfreeze()
+        gc.collect()
     gc.freeze()
 
 

@@ -76,8 +76,10 @@ def files(tmp_path_factory):
         np.savetxt(file, shuttle, "%d")
     pd.DataFrame(rng.normal(size=(2, 3))).to_csv(folder / "observations.csv", index=False)
     stored = ROOT / "tests/runs/stored/format_1"
-    molecules = pd.read_csv(stored / "molecules.csv").rename(columns={"y": "logS"})
-    molecules.to_csv(folder / "esol.csv", index=False)
+    rings = [f"C1{'C' * size}{atom}1" for size in range(2, 12) for atom in "CNO"]
+    pd.DataFrame({"smiles": rings, "logS": rng.normal(size=30)}).to_csv(
+        folder / "esol.csv", index=False
+    )
     shutil.copy(stored / "texts.csv", folder / "reviews.csv")
     for name in ("book.txt", "lines.txt"):
         (folder / name).write_text("Once upon a time\nthere was a book.\n" * 20)
@@ -89,9 +91,10 @@ def files(tmp_path_factory):
     return folder
 
 
-def shortened(words, last_run):
-    found = [last_run if word == "RUN" else word for word in words]
-    found = [re.sub(r"runs/\w+-HASH", last_run, word) for word in found]
+def shortened(words, runs):
+    """`runs` has the folder of each recipe's last run, and of the last of all as "RUN"."""
+    found = [runs["RUN"] if word == "RUN" else word for word in words]
+    found = [re.sub(r"runs/(\w+)-HASH", lambda match: runs[match[1]], word) for word in found]
     if words[0] in ("train", "sweep"):
         smaller = SMALLER[words[1].removeprefix("--config=")].split()
         found += [f"--config.{setting}" for setting in ("training_steps=2", *smaller)]
@@ -111,14 +114,14 @@ def need_the_hub(words):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_commands_of_a_page_run_in_their_order(page, files, monkeypatch, capsys):
     monkeypatch.chdir(files)
-    last_run = ""
+    runs = {}
     for words in commands(page):
         need_the_hub(words)
-        status = main(shortened(words, last_run))
+        status = main(shortened(words, runs))
         out, err = capsys.readouterr()
         assert status == 0, f"{words}: {err}"
         if words[0] == "train":
-            last_run = out.split()[-1]
+            runs["RUN"] = runs[words[1].removeprefix("--config=")] = last_run = out.split()[-1]
             assert json.loads(Path(last_run, "result.json").read_text())["last_step"] == 2
             assert Path(last_run, "report.html").exists(), err
         elif output := next((w[9:] for w in words if w.startswith("--output=")), None):

@@ -206,5 +206,9 @@ def _opening(job: Job, step: int) -> str:
     text += f" of batch {experiment.config.batch_size:,} on {experiment.devices}."
     if experiment.horizon != total and experiment.config.optimizer.schedule != "constant":
         text += f" The learning rate's schedule keeps its horizon, step {experiment.horizon:,}"
-        text += ", and stays at its final value after that." if experiment.horizon < total else "."
+        if experiment.horizon > total:
+            return text + "."
+        if experiment.config.optimizer.final_fraction:
+            return text + ", and stays at its final value after that."
+        text += ", and is 0 after that, so nothing more is learned. To learn for longer, --restart."
     return text

@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 _KIND = "points"
 _POINTS_SHOWN = 1200
+_COARSE = 1e-4  # of a cloud's radius
 
 
 class PointExperiment(GradientExperiment):
@@ -61,7 +62,12 @@ class PointExperiment(GradientExperiment):
         )
         shapes = self.weight_shapes()
         if self._start:
-            transfer.require_fit("init_from", self._start.weights, shapes, "Give the same model.")
+            transfer.require_fit(
+                "init_from",
+                self._start.weights,
+                shapes,
+                "Give the same model, and clouds of as many dimensions.",
+            )
 
     def sampler(self) -> Sampler:
         return Sampler(max(map(len, self._pair)), self._framed, self._draw)
@@ -79,7 +85,8 @@ class PointExperiment(GradientExperiment):
 
     def preprocessing(self) -> Any:
         source, target = self._frames
-        return {"kind": _KIND, "source": source._asdict(), "target": target._asdict()}
+        frames = {"source": source._asdict(), "target": target._asdict()}
+        return {"kind": _KIND, "columns": self._loaded[1], **frames}
 
     # How it is judged.
 
@@ -100,7 +107,7 @@ class PointExperiment(GradientExperiment):
     def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
         """Seeds may send a point to different places, so this goes by the best one."""
         self.require_stored_preprocessing()
-        found = reading.read("", path, self._dimensions)
+        found, _ = reading.read("", path, self.stored_preprocessing["columns"], keep_rows=True)
         rows = Rows(*found._replace(kept=found.table.columns_named("--keep", keep)), notes={})
         moved = self._moved(self.selection.best_seed(bests).weights, rows.values)
         named = zip(reading.AXES, moved.T, strict=False)
@@ -109,6 +116,12 @@ class PointExperiment(GradientExperiment):
     def exportable(self, bests: Sequence[Best]) -> Exportable:
         self.require_stored_preprocessing()
         (source, target), weights = self._frames, self.selection.best_seed(bests).weights
+        farthest = max(np.abs(frame.centre).max() / frame.radius for frame in self._frames)
+        if farthest * np.finfo(self.precision.dtype).eps > _COARSE:
+            logger.warning(
+                "These clouds lie so far from the origin that float32 blurs them, which `predict` "
+                "avoids and an exported program cannot. Train with --config.precision=float64."
+            )
         return Exportable(
             lambda x: {"prediction": target.out_of(self.outputs(weights, source.into(x)))},
             (self.example_inputs(),),
@@ -123,8 +136,12 @@ class PointExperiment(GradientExperiment):
         return {"clouds": {name: cloud.tolist() for name, cloud in clouds.items()}}
 
     @functools.cached_property
-    def _pair(self) -> Pair:
+    def _loaded(self) -> tuple[Pair, list[str]]:
         return Pair.load(PairSpec(**self.config.data))
+
+    @property
+    def _pair(self) -> Pair:
+        return self._loaded[0]
 
     @functools.cached_property
     def _start(self) -> transfer.Earlier | None:
@@ -132,7 +149,7 @@ class PointExperiment(GradientExperiment):
 
     @functools.cached_property
     def _frames(self) -> tuple[Frame, Frame]:
-        if stored := self.stored_preprocessing or (self._start and self._start.preprocessing):
+        if stored := self.stored_preprocessing:
             return Frame(**stored["source"]), Frame(**stored["target"])
         return Frame.of(self._pair.source), Frame.of(self._pair.target)
 

@@ -95,9 +95,17 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
         """Refuses impossible settings."""
         self.require_positive("seeds", "batch_size", "eval_batch_size", "training_steps", "epochs")
         self.require_positive("validation_interval", "early_stopping_patience")
+        patience = self.config.early_stopping_patience
+        is_judged = patience is None or bool(self.config.best_model_eval_metric)
+        require(is_judged, "early_stopping_patience", "None, as no metric picks a best", patience)
         decay = self.config.ema_decay
         require(decay is None or 0 <= decay < 1, "ema_decay", "0 to below 1, or None", decay)
         schedule.check(self.config.optimizer)
+
+    def steps_of_epochs(self, epochs: float, least: int, most: int, digits: int = -2) -> int:
+        """A round number of steps for `default_steps`."""
+        steps = epochs * (self.num_examples or 0) / self.config.batch_size
+        return min(max(int(round(steps, digits)), least), most)
 
     def close(self) -> None:
         """Ends whatever the experiment has started, such as threads and worker processes."""

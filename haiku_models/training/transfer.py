@@ -1,7 +1,8 @@
 """Starting from weights that were trained before."""
 
 import hashlib
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from haiku_models.runs.folder import RunFolder
 from haiku_models.runs.store import Series
 from haiku_models.training import selection
 from haiku_models.training.state import Weights
+
+logger = logging.getLogger(__name__)
 
 
 class Earlier(NamedTuple):
@@ -35,7 +38,11 @@ def earlier_run(run: str, kind: str, key: str = "init_from") -> Earlier:
     best = Series(folder.checkpoints / "best")
     if not best.steps():
         raise UsageError(f"{key}: {run} has no validated weights yet. Let it train further.")
-    weights = selection.from_nested(best.load()[1])[0].weights
+    weights, *others = (seed.weights for seed in selection.from_nested(best.load()[1]))
+    if others:
+        logger.warning("%s: %s has several seeds. Only the first one's weights are used.", key, run)
+    if not folder.result.exists():
+        logger.warning("%s: %s has not finished. Its best weights so far are used.", key, run)
     digest = hashlib.sha256()
     for path, array in trees.items(trees.to_nested(weights)):
         digest.update(repr(path).encode() + np.ascontiguousarray(array).tobytes())
@@ -45,6 +52,11 @@ def earlier_run(run: str, kind: str, key: str = "init_from") -> Earlier:
 def without(weights: Weights, leave_out: Callable[[str], bool]) -> Weights:
     """Drops the modules whose names `leave_out` picks."""
     return Weights(*({k: v for k, v in part.items() if not leave_out(k)} for part in weights))
+
+
+def that_run_has(model: Mapping[str, Any]) -> str:
+    """Advice for `require_fit`, from an earlier run's `model` section."""
+    return f"That run has {listing([f'model.{key}={value}' for key, value in model.items()], 20)}."
 
 
 def require_fit(key: str, given: Weights, wanted: Weights, advice: str) -> None:

@@ -13,10 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import random
 
+from haiku_models.data.images.views import LUMA, MOST_STRETCH
 from haiku_models.errors import require
 
-_LUMA = (0.299, 0.587, 0.114)
-_MOST_STRETCH = 4 / 3
 _JITTER = (0.4, 0.4, 0.2, 0.1)  # brightness, contrast, saturation, hue
 _JITTERED, _GREY = 0.8, 0.2
 _BLURRED, _SOLARISED = (1.0, 0.1), (0.0, 0.2)  # in each view
@@ -38,16 +37,23 @@ class Views:
         require(0 < self.least_area <= 1, "views.least_area", "above 0, up to 1", self.least_area)
         require(0 <= self.colour <= 2.5, "views.colour", "0 to 2.5", self.colour)
 
-    def __call__(self, key: jax.Array, rows: jax.Array, images: jax.Array) -> jax.Array:
-        """Maps pixels [B, H, W, C] from 0 to 255 to [B, 2, S, S, C], by `key` and global row."""
+    def __call__(
+        self,
+        key: jax.Array,
+        rows: jax.Array,
+        images: jax.Array,
+        black: float = 0,
+        white: float = 255,
+    ) -> jax.Array:
+        """Maps pixels [B, H, W, C] to [B, 2, S, S, C], by `key` and global row."""
 
         def both(row: jax.Array, image: jax.Array) -> jax.Array:
-            planes = jnp.moveaxis(image, 2, 0).astype(jnp.float32) / 255
+            planes = (jnp.moveaxis(image, 2, 0).astype(jnp.float32) - black) / (white - black)
             chances = jnp.array([_BLURRED, _SOLARISED], jnp.float32).T
             keys = random.split(random.fold_in(key, row))
             return jax.vmap(self._view, (0, 0, None))(keys, chances, planes)
 
-        return 255 * jnp.moveaxis(jax.vmap(both)(rows, images), 2, 4)
+        return black + (white - black) * jnp.moveaxis(jax.vmap(both)(rows, images), 2, 4)
 
     def _view(self, key: jax.Array, chances: jax.Array, x: jax.Array) -> jax.Array:
         draws = random.uniform(key, (18,), jnp.float32)
@@ -69,7 +75,7 @@ class Views:
 def _box(draws: jax.Array, height: int, width: int, least_area: float) -> jax.Array:
     """Top, left, height and width, from four uniform numbers. What would stick out is cut off."""
     area = height * width * (least_area + draws[0] * (1 - least_area))
-    stretch = jnp.exp((draws[1] - 0.5) * math.log(_MOST_STRETCH))
+    stretch = jnp.exp((draws[1] - 0.5) * math.log(MOST_STRETCH))
     whole = jnp.array([height, width], draws.dtype)
     sides = jnp.minimum(jnp.sqrt(area) * jnp.stack([1 / stretch, stretch]), whole)
     return jnp.concatenate([draws[2:] * (whole - sides), sides])
@@ -112,7 +118,7 @@ def jittered(x: jax.Array, changes: jax.Array, order: jax.Array) -> jax.Array:
     hue_place = jnp.argmax(order)
     for place in range(3):
         x = blend(x, order[place], place < hue_place)
-    x = _turned(x, changes[3]) if len(x) == len(_LUMA) else x
+    x = _turned(x, changes[3]) if len(x) == len(LUMA) else x
     for place in range(1, 4):
         x = blend(x, order[place], place > hue_place)
     return x
@@ -134,9 +140,9 @@ def _turned(x: jax.Array, turn: jax.Array) -> jax.Array:
 
 
 def _grey(x: jax.Array) -> jax.Array:
-    if len(x) != len(_LUMA):
+    if len(x) != len(LUMA):
         return x
-    return (_LUMA[0] * x[0] + _LUMA[1] * x[1] + _LUMA[2] * x[2])[None]
+    return (LUMA[0] * x[0] + LUMA[1] * x[1] + LUMA[2] * x[2])[None]
 
 
 def _filtered(x: jax.Array, down: jax.Array, across: jax.Array) -> jax.Array:

@@ -81,3 +81,12 @@ def test_generated_clips_move_as_their_labels_say():
             for name, shift in shifts.items()
         }
         assert max(matches, key=matches.get) == motion.DIRECTIONS[label]
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.mkv", "mpeg4"), ("a.flv", "flv")])
+def test_a_cut_is_noticed_in_containers_that_do_not_count_their_frames(name, codec):
+    file = clips.write(name, range(0, 250, 2), codec=codec)
+    decoding.require_whole(file)
+    file.write_bytes(file.read_bytes()[: file.stat().st_size * 2 // 3])
+    with pytest.raises(decoding.UnreadableError, match=r"cut short, at .* of 12\.5 seconds"):
+        decoding.require_whole(file)

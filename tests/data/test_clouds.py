@@ -1,4 +1,5 @@
 import gzip
+import os
 from pathlib import Path
 
 import numpy as np
@@ -29,13 +30,13 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_a_cloud_is_the_same_however_it_was_saved(name):
     Path(name).write_bytes(FILES[name])
-    np.testing.assert_allclose(reading.whole("data.path", name), POINTS, rtol=1e-15)
+    np.testing.assert_allclose(reading.whole("data.path", name)[0], POINTS, rtol=1e-15)
 
 
 @pytest.mark.parametrize("array", [POINTS, POINTS.T, POINTS[None]])
 def test_an_array_may_lie_either_way(array):
     np.save("a.npy", array)
-    np.testing.assert_array_equal(reading.whole("data.path", "a.npy"), POINTS)
+    np.testing.assert_array_equal(reading.whole("data.path", "a.npy")[0], POINTS)
 
 
 def test_what_is_no_cloud_is_refused_with_its_cause(monkeypatch):
@@ -54,4 +55,23 @@ def test_what_is_no_cloud_is_refused_with_its_cause(monkeypatch):
         "missing.xyz": "missing.xyz",
     }.items():
         with pytest.raises(UsageError, match=message):
-            reading.whole("data.path", name, 3)
+            reading.whole("data.path", name, reading.AXES)
+
+
+def test_columns_go_by_the_names_of_the_first_cloud_and_an_empty_row_keeps_its_place(caplog):
+    Path("first.csv").write_text("east,north,up\n" + rows("{},{},{}"))
+    Path("second.csv").write_text("up,east,north\n,,\n" + rows("{2},{0},{1}"))
+    found, _ = reading.read("", "second.csv", reading.whole("", "first.csv")[1], keep_rows=True)
+    np.testing.assert_array_equal(found.values[1:], POINTS)
+    assert [*found.unreadable] == [0]
+    Path("flat.csv").write_text("x,y,elevation\n" + rows("{},{},{}"))
+    assert reading.whole("", "flat.csv")[1] == ["x", "y"]
+    assert "elevation" in caplog.text
+
+
+def test_a_pipe_is_read_whole():
+    outlet, inlet = os.pipe()
+    with os.fdopen(inlet, "wb") as file:
+        file.write(FILES["plain.xyz"])
+    np.testing.assert_array_equal(reading.whole("", f"/dev/fd/{outlet}")[0], POINTS)
+    os.close(outlet)

@@ -52,7 +52,9 @@ LESS_A_FEATURE = [
     *("mlp_classification training", "mlp_regression_small training", "resnet1 training"),
     *("logistic_regression training", "gln predicting", "bernoulli_gln predicting"),
     *("gaussian_gln last neuron", "resnet training", "resnet50_fsvi training"),
+    *("resnext50_32x4d training", "resnet20_frn_swish training"),
 ]
+MORE_OF_THE_SAME = ["s3d with a mixed block"]
 WITH_AN_ENCODER = ["bow2text predicting", "graph2text predicting"]
 
 
@@ -60,9 +62,9 @@ def as_tests(names, only=None):
     return pytest.mark.slow(battery.as_tests({name: CASES[name] for name in names}, only=only))
 
 
-test_property = as_tests(
-    [name for name in CASES if name not in OTHER_MODE + LESS_A_FEATURE + WITH_AN_ENCODER]
-)
+IN_PART = OTHER_MODE + LESS_A_FEATURE + MORE_OF_THE_SAME + WITH_AN_ENCODER
+test_property = as_tests([name for name in CASES if name not in IN_PART])
+test_longer_form = as_tests(MORE_OF_THE_SAME, ["dtypes"])
 test_declared_property = as_tests(OTHER_MODE, DECLARED)
 test_simpler_form = as_tests(LESS_A_FEATURE, ["gradients", "dtypes"])
 test_conditioned_form = as_tests(WITH_AN_ENCODER, ["dtypes", *DECLARED])

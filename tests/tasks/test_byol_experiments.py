@@ -5,11 +5,13 @@ import numpy as np
 import pytest
 
 from haiku_models.config.resolve import resolve
+from haiku_models.data.images import folders
 from haiku_models.errors import UsageError
 from haiku_models.launch import job, predictor
 from haiku_models.nets import byol
+from haiku_models.training.state import Context
 from pictures import class_folders, encoded, tinted
-from support import advance, assert_close, assert_same_bits, run, shared_state
+from support import ROOT, advance, assert_close, assert_same_bits, run, shared_state
 
 TINY = {"model.blocks_per_group": (1,), "model.channels_per_group": (4,), "batch_size": 16}
 HEADS = {"heads.hidden_size": 8, "heads.projection_size": 4, "views.size": 6}
@@ -89,3 +91,39 @@ def test_the_published_presets():
     optimizer = settings.optimizer
     found = optimizer.learning_rate, optimizer.weight_decay, settings.target_decay
     assert (*found, settings.model.name) == (0.2, 1.5e-6, 0.996, "resnet50")
+
+
+def test_views_of_a_standardised_array_keep_its_negative_pixels():
+    np.save(
+        "set.npy",
+        np.linspace(-3, 3, 40, dtype="f")[:, None, None, None] * np.ones((1, 8, 8, 1), "f"),
+    )
+    experiment = job.prepare(
+        config("image_byol", data__path="set.npy", views__colour=0.0)
+    ).experiment
+    pixels = experiment.data["inputs"][:16]
+    ctx = Context(0, jax.random.key(0), np.arange(16), {})
+    views = jax.jit(lambda x: experiment.augment({"inputs": x}, ctx))(pixels)["inputs"]
+    assert pixels.min() < -1
+    expected = experiment.normalised(pixels)[:, 0, 0, 0]
+    np.testing.assert_allclose(views[:, 0, 0, 0, 0], expected, atol=1e-5)
+
+
+def test_what_cannot_work_is_refused_before_training():
+    class_folders("set")
+    with pytest.raises(UsageError, match="no metric picks a best"):
+        job.prepare(config("image_byol", early_stopping_patience=2))
+    flat = {"data.path": "set", "model.name": "lenet", "data.size": 32, "views.size": 16}
+    with pytest.raises(UsageError, match="for views and for whole images alike"):
+        job.prepare(resolve("image_byol", flat))
+    stochastic = str(ROOT / "tests/runs/stored/format_1/image_fsvi")
+    with pytest.raises(UsageError, match="resnet_fsvi, needs another recipe"):
+        job.prepare(config("image_byol_eval", checkpoint_to_evaluate=stochastic))
+
+
+def test_flat_parts_stay_apart_beside_another_folder():
+    for part in ("train", "test", "notes"):
+        Path("set", part).mkdir(parents=True)
+        Path("set", part, "0.png").write_bytes(encoded(tinted(1)[0][0]))
+    parts = folders.parts_with_any_labels("data.path", Path("set"))
+    assert {name: len(part) for name, part in parts.items()} == {"train": 1, "test": 1}

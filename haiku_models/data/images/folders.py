@@ -87,8 +87,11 @@ def parts_with_any_labels(key: str, root: Path) -> dict[str, Source]:
     train = named.get("train", root)
     if len(_subfolders(_unwrapped(train))) > 1 and not _loose_images(Files, train):
         return parts(key, root)
-    if "train" not in named or len(named) < len(_subfolders(root)):
+    others = [folder.name for folder in _subfolders(root) if folder not in named.values()]
+    if "train" not in named or (others and len(named) == 1):
         return {"train": unlabelled(root)}
+    if others:
+        logger.warning("%s: leaving out %s, beside the parts.", root, listing(others))
     return {part: unlabelled(folder) for part, folder in named.items()}
 
 

@@ -43,7 +43,7 @@ class Survey(NamedTuple):
 def of(source: Source, workers: int) -> Survey:
     """Decodes every image, unless these very files have been surveyed before."""
     stamp = source.stamp()
-    key = f"{_CACHE_VERSION} {PIL.__version__} {source.classes!r} {stamp!r}"
+    key = f"{_CACHE_VERSION} {PIL.__version__} {source.NOUN} {source.classes!r} {stamp!r}"
     if (found := cache.get("images", key) if stamp else None) is None:
         found = _scan(source, workers if stamp else 1)
         if stamp:

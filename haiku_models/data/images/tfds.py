@@ -5,7 +5,6 @@ own search by name asks Google's cloud.
 """
 
 import json
-import logging
 import os
 import re
 import resource
@@ -21,8 +20,6 @@ from haiku_models.data.images.folders import PART_NAMES
 from haiku_models.data.images.sources import NO_LABEL, Source, files_stamp
 from haiku_models.data.images.spec import ImageSpec
 from haiku_models.errors import UsageError, check_choice, listing, nearest
-
-logger = logging.getLogger(__name__)
 
 PREFIX = "tfds:"
 _OPEN_FILES = 10_240

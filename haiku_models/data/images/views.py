@@ -19,8 +19,8 @@ INTERPOLATIONS = {
     "lanczos": Image.Resampling.LANCZOS,
     "nearest": Image.Resampling.NEAREST,
 }
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
-_MOST_STRETCH = 4 / 3
+LUMA = (0.299, 0.587, 0.114)
+MOST_STRETCH = 4 / 3
 _TRIES = 10
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom
@@ -82,7 +82,7 @@ class View:
         height, width = pixels.shape[:2]
         for _ in range(_TRIES):
             area = height * width * rng.uniform(least_area, 1)
-            aspect = self.width / self.height * _MOST_STRETCH ** rng.uniform(-1, 1)
+            aspect = self.width / self.height * MOST_STRETCH ** rng.uniform(-1, 1)
             wide, tall = math.sqrt(area * aspect), math.sqrt(area / aspect)
             if wide <= width and tall <= height:
                 left, top = rng.uniform(0, width - wide), rng.uniform(0, height - tall)
@@ -105,7 +105,7 @@ class View:
             pixels = np.dstack([np.asarray(plane) for plane in resized])
         found = pixels.shape[2]
         if (found, self.channels) == (3, 1):
-            pixels = (pixels @ _LUMA)[..., None]
+            pixels = (pixels @ np.array(LUMA, np.float32))[..., None]
         elif (found, self.channels) == (1, 3):
             pixels = pixels.repeat(3, axis=2)
         elif found != self.channels:

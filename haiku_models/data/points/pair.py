@@ -49,16 +49,16 @@ class Pair(NamedTuple):
     target: np.ndarray
 
     @classmethod
-    def load(cls, spec: PairSpec) -> Self:
-        """Reads both."""
+    def load(cls, spec: PairSpec) -> tuple[Self, list[str]]:
+        """Reads both, and also returns the names of the source's coordinates."""
         if spec.target_path is None and not spec.path.startswith("builtin:"):
             raise UsageError(
                 f"data.target_path: expected the cloud to move {spec.path} onto, as an .npy, .xyz "
                 "or .csv file."
             )
-        source = reading.whole("data.path", spec.path)
-        target = spec.target_path or "builtin:torus"
-        return cls(source, reading.whole("data.target_path", target, source.shape[1]))
+        source, columns = reading.whole("data.path", spec.path)
+        target, _ = reading.whole("data.target_path", spec.target_path or "builtin:torus", columns)
+        return cls(source, target), columns
 
     def fingerprints(self) -> dict[str, str]:
         """Hashes of the points, by the config key that named them."""

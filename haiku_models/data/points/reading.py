@@ -5,6 +5,7 @@ Axes: N points, D coordinates.
 
 import logging
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,18 +33,22 @@ class _Opening(NamedTuple):
     has_elements: bool = False
 
 
-def read(key: str, path: str, dimensions: int | None = None) -> Numeric:
-    """Returns a file's points [N, D] as float64, and which of its rows are none.
+def read(
+    key: str, path: str, like: Sequence[str] = (), *, keep_rows: bool = False
+) -> tuple[Numeric, list[str]]:
+    """Returns a file's points [N, D] as float64 with its rows that are none, and their columns.
 
     Args:
       key: the config key that gave the path, or "".
       path: a table, an .npy file or `builtin:NAME`.
-      dimensions: D, if it is known. Otherwise it is 3, or 2 where the file has no more.
+      like: the D columns of a cloud that this one goes with. Otherwise D is 3, or 2 where the file
+        has no more.
+      keep_rows: whether an empty row counts.
     """
     array = shapes.builtin(key, path) if path.startswith("builtin:") else _array(path)
     opening = _opening(path) if array is None else _Opening()
     header = False if opening.has_elements else None
-    options = ReadOptions(skip_rows=opening.lines_to_skip, header=header)
+    options = ReadOptions(skip_rows=opening.lines_to_skip, header=header, keep_rows=keep_rows)
     if array is None:
         table = files.read_table(path, options)
     else:
@@ -52,26 +57,34 @@ def read(key: str, path: str, dimensions: int | None = None) -> Numeric:
         raise UsageError(
             f"{path}: has {len(table):,} points, and the limit is {MAX_POINTS:,}. Thin it out."
         )
-    names = _coordinates(table, table.names[opening.has_elements :], dimensions)
-    return numeric.of_columns(table, names, options)
+    names = _coordinates(table, table.names[opening.has_elements :], like)
+    return numeric.of_columns(table, names, options), names
 
 
-def whole(key: str, path: str, dimensions: int | None = None) -> np.ndarray:
+def whole(key: str, path: str, like: Sequence[str] = ()) -> tuple[np.ndarray, list[str]]:
     """As `read`, for a cloud to learn from: it refuses one with a row that is no point."""
-    found = read(key, path, dimensions)
+    found, names = read(key, path, like)
     if rows := sorted(found.unreadable):
         raise UsageError(
             f"{key}: {path}, {found.table.locate(rows)}: {found.unreadable[rows[0]][0]}. Mend or "
             f"remove {'that row' if len(rows) == 1 else f'those {len(rows):,} rows'}."
         )
-    return found.values
+    return found.values, names
 
 
-def _coordinates(table: Table, names: list[str], dimensions: int | None) -> list[str]:
-    """The columns called x, y and z, as also in "//X" or "x (m)"; or else the first ones."""
+def _coordinates(table: Table, names: list[str], like: Sequence[str]) -> list[str]:
+    """The columns `like`; or those called x, y and z, as also in "//X" or "x (m)"; or the first."""
+    is_named = table.has_header and not any(name.isdigit() for name in like)
+    if like and is_named and None not in (same := [table.find(name) for name in like]):
+        return list(map(str, same))
     named = [[n for n in names if re.fullmatch(rf"(?i)\W*{x}(\s*[(\[].*)?", n)] for x in AXES]
     if named[0] and named[1] and max(map(len, named)) == 1:
         chosen = [found[0] for found in named if found]
+        if not named[2] and not like and (rest := [n for n in names if n not in chosen]):
+            logger.warning(
+                "%s: has no column z, so its points are flat. If one of %s is that, rename it.",
+                *(table.source, listing(rest)),
+            )
     else:
         chosen = [name for name in names if not name.startswith("Unnamed: ")][: len(AXES)]
         if len(chosen) < len(names):
@@ -79,9 +92,9 @@ def _coordinates(table: Table, names: list[str], dimensions: int | None) -> list
                 "%s: has %s, and none called x, y and z. The coordinates are taken to be %s.",
                 *(table.source, counted(len(names), "column"), listing(chosen)),
             )
-    if len(chosen) < 2 or len(chosen) != (dimensions or len(chosen)):
+    if len(chosen) < 2 or len(chosen) != (len(like) or len(chosen)):
         raise UsageError(
-            f"{table.source}: expected {dimensions or '2 or 3'} coordinates on each row, got "
+            f"{table.source}: expected {len(like) or '2 or 3'} coordinates on each row, got "
             f"{len(chosen)}. Save one point a row, with columns called x, y and z."
         )
     return chosen
@@ -89,7 +102,9 @@ def _coordinates(table: Table, names: list[str], dimensions: int | None) -> list
 
 def _array(path: str) -> np.ndarray | None:
     with decoding.explained(path):
-        if (file := Path(path).expanduser()).is_dir() or not file.stat().st_size:
+        if (
+            file := Path(path).expanduser()
+        ).is_dir() or not file.stat().st_size:  # A pipe has none.
             return None
         with file.open("rb") as raw:
             if not raw.peek(6).startswith(b"\x93NUMPY"):
@@ -115,7 +130,7 @@ def _array(path: str) -> np.ndarray | None:
 
 def _opening(path: str) -> _Opening:
     """A scanner's file may open with its count; chemists' has a comment too, and then elements."""
-    if (file := Path(path).expanduser()).is_dir():
+    if not (file := Path(path).expanduser()).is_file():  # A pipe can be read only once.
         return _Opening()
     with decoding.explained(path), file.open("rb") as raw:
         start = decoding.unpacked(raw).read(_START_BYTES)

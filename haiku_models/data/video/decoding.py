@@ -57,6 +57,17 @@ def timing(path: Path) -> Timing:
         return found
 
 
+def require_whole(path: Path) -> None:
+    """Matroska, WebM and FLV declare no count of frames, only how long the longest stream lasts."""
+    with _opened(path) as (container, stream):
+        if not container.duration or not container.format.name.startswith(("matroska", "flv")):
+            return
+        timed = (packet for packet in container.demux() if packet.pts is not None)
+        end = max((float((p.pts + (p.duration or 0)) * p.time_base) for p in timed), default=0)
+        if end + 2 / _rate(stream) < _LEAST_SHARE * (promised := container.duration / 1e6):
+            raise UnreadableError(f"is cut short, at {end:.1f} of {promised:.1f} seconds")
+
+
 def pictures(
     path: Path, times: Sequence[float], convert: Callable[[np.ndarray], np.ndarray]
 ) -> list[np.ndarray]:

@@ -21,7 +21,7 @@ class VideoFiles(folders.Files):
     """Video files below a folder. Reading one gives its path."""
 
     NOUN, AT_ONCE = "clip", 1
-    ENDINGS = "mp4|m4v|mov|avi|mkv|webm|mpe?g|m2?ts|flv|wmv|ogv|3gp|gif"
+    ENDINGS = "mp4|m4v|mov|avi|mkv|webm|mpe?g|(m2?)?ts|vob|flv|wmv|asf|ogv|3gp|gif"
     FORMATS = decoding.FORMATS
     EXAMPLE = "running/1.mp4 and walking/2.avi"
 
@@ -36,6 +36,7 @@ class VideoFiles(folders.Files):
     def examine(self, index: int) -> Seen:
         path, label = self.read(index)
         decoding.timing(path)
+        decoding.require_whole(path)
         height, width, channels = decoding.pictures(path, [math.inf], lambda x: x)[0].shape
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").digest()

@@ -39,7 +39,8 @@ class ClipView(View):
 
     def random(self, stored: Any, least_area: float | None, rng: np.random.Generator) -> np.ndarray:
         """Frames from a random start, which share one random crop."""
-        view, seed = View(*dataclasses.astuple(self)[:-2]), rng.integers(2**63)
+        view = View(**{field.name: getattr(self, field.name) for field in dataclasses.fields(View)})
+        seed = rng.integers(2**63)
         return self._sampled(
             stored, rng.random(), lambda x: view.random(x, least_area, np.random.default_rng(seed))
         )

@@ -21,13 +21,19 @@ def _build(info: DataInfo, norm: str, **arguments: Any) -> s3d.S3DClassifier:
 
 
 def _cases(build: Build) -> dict[str, Case]:
-    def forward(x: Any, is_training: bool) -> Any:
-        small = {"width_multiplier": 1 / 32, "first_temporal_kernel_size": 3, "dropout_rate": 0.0}
-        model = build(CLASSES, norm="cross_replica_batch_norm", final_endpoint="Mixed_3b", **small)
-        return model(x, is_training)
+    def up_to(endpoint: str) -> Case:
+        def forward(x: Any, is_training: bool) -> Any:
+            model = build(
+                CLASSES, norm="cross_replica_batch_norm", final_endpoint=endpoint, **small
+            )
+            return model(x, is_training)
 
+        return Case(forward, (clips, True), axis_name="i")
+
+    small = {"width_multiplier": 1 / 32, "first_temporal_kernel_size": 3, "dropout_rate": 0.0}
     clips = np.random.default_rng(0).normal(size=(4, 4, 10, 18, 3)).astype(np.float32)
-    return {"training": Case(forward, (clips, True), axis_name="i")}
+    # The first has every kind of layer, and the second sets them side by side.
+    return {"training": up_to("Conv2d_2c_3x3"), "with a mixed block": up_to("Mixed_3b")}
 
 
 ENTRIES = {

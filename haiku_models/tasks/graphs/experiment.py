@@ -19,7 +19,7 @@ from haiku_models.data.graphs.listings import Listing
 from haiku_models.data.graphs.spec import GraphSpec
 from haiku_models.data.graphs.store import Graphs
 from haiku_models.data.tables.targets import TARGET_KINDS
-from haiku_models.errors import UsageError, check_choice, listing
+from haiku_models.errors import UsageError, check_choice
 from haiku_models.nets import registry
 from haiku_models.runs import files
 from haiku_models.runs.predictions import Predictions
@@ -134,8 +134,7 @@ class GraphExperiment(PackedExperiment):
     def training_data(self) -> PyTree:
         wanted = transfer.without(self.weight_shapes(), _is_output)
         if self._earlier and (given := self.initial_weights()):
-            theirs = self._earlier.preprocessing["model"].items()
-            advice = f"That run has {listing([f'model.{k}={v}' for k, v in theirs])}."
+            advice = transfer.that_run_has(self._earlier.preprocessing["model"])
             transfer.require_fit("init_from", given, wanted, advice)
         plan = self.strata.plan(len(self.devices))
         shapes = " or ".join(f"{room.nodes:,}" for room in plan.rooms)

@@ -14,6 +14,7 @@ import optax
 
 from haiku_models.data.images import thumbnails
 from haiku_models.errors import UsageError, require
+from haiku_models.nets import registry
 from haiku_models.runs import files
 from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks import classification, portable
@@ -50,6 +51,12 @@ class ImageExperiment(PixelExperiment):
         if not self.has_start() and (why := self.needs_start()):
             raise UsageError(why)
 
+    def forward(self, inputs: jax.Array, is_training: bool) -> Any:
+        return self.build_model()(inputs, is_training and not self.config.freeze_backbone)
+
+    def loss(self, outputs: PyTree, batch: PyTree) -> jax.Array:
+        return optax.softmax_cross_entropy(outputs, batch["targets"])
+
     # Its first weights.
 
     def has_start(self) -> bool:
@@ -81,7 +88,17 @@ class ImageExperiment(PixelExperiment):
         earlier = self.start and self.start.setup
         if earlier and self.mode == "predict":
             return earlier
-        return setup.fit(self.dataset, self.spec, files.plain(self.model_section()), earlier)
+        model = files.plain(self.model_section())
+        if (
+            self.start
+            and ":" not in (name := model["name"])
+            and registry.entry(name).family != self.FAMILY
+        ):
+            raise UsageError(
+                f"{self.start.key}: that run's model, {name}, needs another recipe. Give it to the "
+                "recipe that trained it, as init_from."
+            )
+        return setup.fit(self.dataset, self.spec, model, earlier)
 
     def initial_weights(self) -> Weights | None:
         return self.start and transfer.without(self.start.weights, self._is_new)
@@ -92,8 +109,18 @@ class ImageExperiment(PixelExperiment):
     def weight_shapes(self) -> Weights:
         shapes = super().weight_shapes()
         if self.start and (given := self.initial_weights()):
-            advice = "--config=image_finetune takes the model from the weights."
-            advice = advice if "model" in self.config else "The file may be incomplete."
+            needs_head = self.config.freeze_backbone or self._is_new("logits")
+            if needs_head and not any(map(starting.is_head, shapes.params)):
+                raise UsageError(
+                    f'{self.start.key}: expected a network whose last layer is called "logits", to '
+                    'tell it from the backbone. Give that layer name="logits".'
+                )
+            if self.start.key != "pretrained":
+                advice = transfer.that_run_has(self.start.setup.model)
+            elif "model" in self.config:
+                advice = "--config=image_finetune takes the model from the weights."
+            else:
+                advice = "The file may be incomplete."
             wanted = transfer.without(shapes, self._is_new)
             transfer.require_fit(self.start.key, given, wanted, advice)
         return shapes
@@ -111,8 +138,7 @@ class ImageExperiment(PixelExperiment):
     def default_steps(self) -> int:
         """30 epochs from scratch and 10 from trained weights, within limits."""
         epochs, least = (10, 100) if self.has_start() else (30, 500)
-        steps = epochs * (self.num_examples or 0) / self.config.batch_size
-        return int(np.clip(round(steps, -2), least, 100_000))
+        return self.steps_of_epochs(epochs, least, 100_000)
 
     def augment(self, batch: PyTree, ctx: Context) -> PyTree:
         options = self.config.augment

@@ -52,8 +52,7 @@ class TextExperiment(GradientExperiment):
         """Refuses a model that cannot be built, or that `init_from`'s weights do not fit."""
         wanted = transfer.without(self.weight_shapes(), self.is_fresh)
         if self._earlier and (given := self.initial_weights()):
-            theirs = self._earlier.preprocessing["model"].items()
-            advice = f"That run has {listing([f'model.{k}={v}' for k, v in theirs], 20)}."
+            advice = transfer.that_run_has(self._earlier.preprocessing["model"])
             transfer.require_fit("init_from", given, wanted, advice)
 
     @functools.cached_property
