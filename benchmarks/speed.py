@@ -80,7 +80,7 @@ def rows(name: str, costs: Mapping[str, Sequence[Cost]]) -> list[str]:
 
     def summary(side: str) -> str:
         memory = max(cost.gigabytes for cost in costs[side])
-        return f"{statistics.median(times[side]):.3g} ms, {memory:.1f} GB"
+        return f"{float(f'{statistics.median(times[side]):.3g}'):,g} ms, {memory:.1f} GB"
 
     found = []
     for side in list(costs)[1:]:

@@ -26,6 +26,7 @@ _DETERMINISTIC = (
     "--xla_gpu_exclude_nondeterministic_ops=true",
     "--xla_gpu_autotune_level=0",
 )
+_YNNPACK = "--xla_cpu_experimental_ynn_fusion_type"
 ADVICE = "`haiku-models doctor` looks for the cause; to run on the CPU, give --platform=cpu."
 
 
@@ -80,9 +81,7 @@ def keep_compilations(folder: Path) -> None:
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     # Code for a CPU uses all that it can do, and a home folder may be shared with lesser ones.
-    kind = platform_module.machine()
-    with contextlib.suppress(OSError, StopIteration), Path("/proc/cpuinfo").open() as file:
-        kind += next(line for line in file if line.startswith(("flags", "Features")))
+    kind = platform_module.machine() + _cpu_features()
     folder /= f"compiled-{zlib.crc32(kind.encode()):08x}"
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
@@ -90,6 +89,26 @@ def keep_compilations(folder: Path) -> None:
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
         warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+
+
+def choose_convolutions() -> None:
+    """On an x86 CPU without AVX-512, has XLA convolve with Eigen. Call it before JAX starts.
+
+    There XLA's own choice, YNNPACK, takes twice as long. A user's own setting is left alone.
+    """
+    import jax
+
+    given, features = os.environ.get("XLA_FLAGS", ""), _cpu_features().split()
+    is_known = jax.__version_info__ < (0, 11)  # XLA aborts on a flag that it has lost.
+    if is_known and "avx2" in features and "avx512f" not in features and _YNNPACK not in given:
+        os.environ["XLA_FLAGS"] = f"{given} {_YNNPACK}=-individual_convolution".strip()
+
+
+def _cpu_features() -> str:
+    """Linux's list of what the CPU can do, or nothing."""
+    with contextlib.suppress(OSError, StopIteration), Path("/proc/cpuinfo").open() as file:
+        return next(line for line in file if line.startswith(("flags", "Features")))
+    return ""
 
 
 def make_deterministic(*, has_started: bool) -> None:

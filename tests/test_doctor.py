@@ -1,10 +1,12 @@
 """`doctor`, on this installation and on made-up ones."""
 
+import os
 import re
 import sys
 from importlib import metadata
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -149,3 +151,23 @@ def test_it_works_where_jax_cannot_be_imported():
     assert "but 0.4.1 is installed" in done.stdout
     assert "JAX cannot be imported: jaxlib is version 0.4.1" in done.stdout
     assert "Traceback" not in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("features", "given", "changes"),
+    [
+        ("avx2 fma", "--mine", True),
+        ("avx2 avx512f", "--mine", False),
+        ("asimd", "--mine", False),
+        ("avx2", "--xla_cpu_experimental_ynn_fusion_type=dot", False),
+    ],
+)
+def test_eigen_is_chosen_only_where_it_is_quicker_and_unasked(
+    features, given, changes, monkeypatch
+):
+    monkeypatch.setattr(backends, "_cpu_features", lambda: features)
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
+    monkeypatch.setenv("XLA_FLAGS", given)
+    backends.choose_convolutions()
+    first, *added = os.environ["XLA_FLAGS"].split()
+    assert (first, len(added)) == (given, changes)

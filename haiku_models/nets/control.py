@@ -12,6 +12,8 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
+from haiku_models.nets import products
+
 _ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu, "silu": jax.nn.silu}
 _HIDDEN_GAIN = math.sqrt(2)
 
@@ -106,7 +108,7 @@ class GridNet(hk.Module):
         return self._head(x, is_training, actions)
 
 
-def _linear(size: int, gain: float, name: str) -> hk.Linear:
+def _linear(size: int, gain: float, name: str) -> products.Linear:
     def orthogonal(shape: Sequence[int], dtype: Any) -> jax.Array:
         # Haiku's own promotes ranks, and fails in half precision.
         normal = jax.random.normal(hk.next_rng_key(), sorted(shape, reverse=True), jnp.float32)
@@ -114,4 +116,4 @@ def _linear(size: int, gain: float, name: str) -> hk.Linear:
         q = gain * q * jnp.sign(jnp.diagonal(r))[None, :]
         return (q.T if shape[0] < shape[1] else q).astype(dtype)
 
-    return hk.Linear(size, w_init=orthogonal, name=name)
+    return products.Linear(size, w_init=orthogonal, name=name)

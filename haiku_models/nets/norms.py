@@ -79,9 +79,9 @@ class BatchNorm(hk.Module):
         if is_training or test_local_stats:
             axis = None if hk.running_init() else self._axis or _AXIS.get()
             old = {"mean": mean, "variance": variance}
-            centred, mean, variance, has_entries = _moments(x, mask, axis)
+            centred, residue, mean, variance, has_entries = _moments(x, mask, axis)
         else:
-            centred = x - mean
+            centred, residue = x - mean, jnp.zeros_like(mean)
         if is_training:
             share = jnp.maximum(1 - self._decay_rate, 1 / (count.astype(x.dtype) + 1)) * has_entries
             for key, new in {"mean": mean, "variance": variance}.items():
@@ -93,16 +93,20 @@ class BatchNorm(hk.Module):
             factor *= hk.get_parameter("scale", shape, inputs.dtype, self._scale_init).astype(
                 x.dtype
             )
-        y = centred * factor
+        # With the residue in the shift, its gradient needs no pass of its own over the inputs.
+        shift = -residue * factor
         if self._create_offset:
-            y += hk.get_parameter("offset", shape, inputs.dtype, jnp.zeros).astype(x.dtype)
-        return y.astype(inputs.dtype)
+            shift += hk.get_parameter("offset", shape, inputs.dtype, jnp.zeros).astype(x.dtype)
+        return (centred * factor + shift).astype(inputs.dtype)
 
 
 def _moments(
     x: jax.Array, mask: jax.Array | None, axis_name: str | None
-) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | bool]:
-    """Returns x less its mean, the mean and variance [1, ..., C], and whether any entry counted."""
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array | bool]:
+    """Returns x less a guess at its mean, then [1, ..., C] what that left, the mean and variance.
+
+    The last is whether any entry counted.
+    """
     weights = None if mask is None else mask[..., None].astype(x.dtype)
 
     def total(array: jax.Array) -> jax.Array:
@@ -128,7 +132,7 @@ def _moments(
         second = (seconds + shifts * (2 * firsts + counts * shifts)).sum(axis=0)
     error = mean(first, entries)
     variance = jnp.maximum(mean(second, entries) - error**2, 0)
-    return x - own_guess - (guess - own_guess + error), guess + error, variance, entries > 0
+    return x - own_guess, guess - own_guess + error, guess + error, variance, entries > 0
 
 
 class FilterResponseNorm(hk.Module):

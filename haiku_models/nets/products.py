@@ -4,6 +4,7 @@ XLA's fast kernel there cannot take a transposed left operand, and its other one
 The gradient of a right operand is such a product, so here the transpose is made first.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -45,12 +46,21 @@ class Linear(hk.Module):
         )
 
 
-def _backward(operands: tuple[jax.Array, jax.Array], slopes: jax.Array) -> tuple[jax.Array, ...]:
-    a, b = operands
-    is_narrower = a.shape[-1] <= slopes.shape[-1]
-    of_b = transposed_matmul(a, slopes) if is_narrower else transposed_matmul(slopes, a).mT
-    return slopes @ b.mT, of_b
+_matmul = jax.custom_jvp(lambda a, b: a @ b)
 
 
-_matmul = jax.custom_vjp(lambda a, b: a @ b)
-_matmul.defvjp(lambda a, b: (a @ b, (a, b)), _backward)
+@functools.partial(_matmul.defjvp, symbolic_zeros=True)
+def _derivative(operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """A JVP, so that forward mode works too. Its term in b is the transpose of the gradient."""
+    (a, b), (da, db) = operands, tangents
+
+    def gradient(slopes: jax.Array) -> jax.Array:
+        # Without this barrier, XLA would swap the operands and bring the transpose back.
+        return jax.lax.optimization_barrier(transposed_matmul(a, slopes))
+
+    y, terms = _matmul(a, b), []
+    if not isinstance(da, jax.custom_derivatives.SymbolicZero):
+        terms.append(da @ b)
+    if not isinstance(db, jax.custom_derivatives.SymbolicZero):
+        terms += jax.linear_transpose(gradient, y)(db)
+    return y, functools.reduce(jnp.add, terms)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from haiku_models import nets
-from haiku_models.nets import convolution, norms, pooling
+from haiku_models.nets import convolution, norms, pooling, products
 from haiku_models.nets.convolution import Window
 from support import jitted
 
@@ -163,3 +163,13 @@ def test_filter_response_norm_follows_its_formula():
     found, _ = jitted(lambda x: nets.FilterResponseNorm()(x)).apply(params, {}, None, x)
     nu2 = (x**2).mean(axis=(1, 2), keepdims=True)
     assert_rounding(found, np.maximum(scale * x / np.sqrt(nu2 + 1e-6) + offset, floor))
+
+
+@pytest.mark.parametrize("shapes", [((2, 3, 4), (4, 5)), ((2, 3, 4), (2, 4, 5))])
+def test_the_quick_product_has_the_plain_ones_derivatives_in_both_modes(shapes):
+    a, b = (np.random.default_rng(0).normal(size=shape).astype("f") for shape in shapes)
+    for jacobian in (jax.jacfwd, jax.jacrev):
+        found, plain = (
+            jax.jit(jacobian(f, (0, 1)))(a, b) for f in (products.matmul, jax.numpy.matmul)
+        )
+        jax.tree.map(np.testing.assert_array_equal, found, plain)
