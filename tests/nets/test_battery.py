@@ -52,7 +52,7 @@ LESS_A_FEATURE = [
     *("mlp_classification training", "mlp_regression_small training", "resnet1 training"),
     *("logistic_regression training", "gln predicting", "bernoulli_gln predicting"),
     *("gaussian_gln last neuron", "resnet training", "resnet50_fsvi training"),
-    *("resnext50_32x4d training", "resnet20_frn_swish training"),
+    *("resnext50_32x4d training", "resnet20_frn_swish training", "gaussian_gln predicting"),
 ]
 MORE_OF_THE_SAME = ["s3d with a mixed block"]
 WITH_AN_ENCODER = ["bow2text predicting", "graph2text predicting"]

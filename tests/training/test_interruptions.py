@@ -61,9 +61,9 @@ def slow(in_scratch_folder):
     Path("slow.py").write_text(EXPERIMENT)
 
 
-@pytest.mark.parametrize("kind", kinds.NAMES)
+@pytest.mark.parametrize("kind", ["streamed images", "memory", "replay"])
 def test_a_killed_run_ends_as_an_unbroken_one_does(kind):
-    """benchmarks/kills.py has many more."""
+    """benchmarks/kills.py has many more, and tables and graphs too."""
     kinds.write_data()
     length = f"training_steps={kinds.steps(kind) // 3}"
     words = kinds.command(kind, length, "checkpoint_dir=run")
