@@ -38,10 +38,12 @@ def byol(folder: str) -> None:
 
 
 def stochastic(folder: str) -> None:
-    """The same recipe with and without a distribution over the last layer."""
+    """The same recipe with and without a distribution over the last layer, on much data and little."""
     data = f"data.path={folder}", f"data.classes={FIVE_CLASSES}"
-    train("image_fsvi", "stochastic", *data)
-    train("image_fsvi", "twin", *data, "model.stochastic_parameters=False")
+    scarce = "data.validation_fraction=0.6", "augment.pad=0", "augment.flip=False"
+    for suffix, more in {"": (), "-scarce": scarce}.items():
+        train("image_fsvi", f"stochastic{suffix}", *data, *more)
+        train("image_fsvi", f"twin{suffix}", *data, *more, "model.stochastic_parameters=False")
 
 
 def video() -> None:

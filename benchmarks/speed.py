@@ -47,7 +47,6 @@ def works(arguments: argparse.Namespace, images: str) -> dict[str, Work]:
         "small-table": Work("table_mlp", small, bare + jaxline),
         "small-table-4": Work("table_mlp", small, jaxline, devices=4),
         "resnet": Work("image_cifar10", {"data.path": images}, bare, "resnet"),
-        "resnet-2": Work("image_cifar10", {"data.path": images}, (), "resnet", devices=2),
         "cgcnn": Work("crystal_cgcnn", {"data.path": arguments.crystals}, bare, "cgcnn"),
         "text": Work("text_transformer_xl", {"data.path": arguments.text}, bare, "transformer"),
         "words": Work("text_transformer_xl", words, (), "transformer"),
@@ -65,7 +64,7 @@ def sides(work: Work, peer: str | None, scratch: str) -> dict[str, list[Any]]:
         name: [sys.executable, HERE / "loops.py", LOOPS[name], *given]
         for name in ("harness", *work.loops)
     }
-    if work.script == "resnet" and work.devices == 1:
+    if work.script == "resnet":
         found["stock Haiku"] = [sys.executable, HERE / "peers" / "stock_haiku.py"]
     if work.script and peer:
         process(sys.executable, HERE / "peer_inputs.py", scratch, *given[:2])

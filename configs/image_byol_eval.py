@@ -4,7 +4,7 @@
         [--config.data.path=FOLDER] [--config.freeze_backbone=False]
 
 With `--config.allow_train_from_scratch` in place of a run, the encoder is random. On 15,000 images
-of CIFAR-10 a linear head takes about 2 minutes on two CPU cores; docs/benchmarks.md has its scores.
+of CIFAR-10 a linear head takes a minute on two CPU cores, to about 50%, or 30% if random.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,8 @@
 
     haiku-models train --config=image_cifar10_quick --devices=2 [--config.data.path=FOLDER]
 
-It trains on crops of 28 pixels, at a high rate. docs/benchmarks.md has its score.
+It trains on crops of 28 pixels, at a high rate. From 15,000 of the training images it reaches a
+test accuracy of about 79%.
 """
 
 from ml_collections import ConfigDict

@@ -3,7 +3,8 @@
     haiku-models train --config=molecule_gcn --config.data.path=TABLE --config.data.target=COLUMNS
         [--config.data.split=scaffold]
 
-TABLE has a column of SMILES. docs/benchmarks.md has the times and scores on MoleculeNet.
+TABLE has a column of SMILES. ESOL takes half a minute on a CPU, to a test RMSE of about 0.9 on its
+scaffold split.
 """
 
 from ml_collections import ConfigDict

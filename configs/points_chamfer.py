@@ -3,7 +3,7 @@
     haiku-models train --config=points_chamfer
         [--config.data.path=SOURCE --config.data.target_path=TARGET]
 
-With no flags it moves a generated sphere onto a torus, within a minute on two CPU cores, to a
+With no flags it moves a generated sphere onto a torus, within 90 s on two CPU cores, to a
 Chamfer distance under 0.005.
 """
 

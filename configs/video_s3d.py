@@ -2,7 +2,7 @@
 
     haiku-models train --config=video_s3d [--config.data.path=FOLDER]
 
-With no flags it learns the direction of motion in generated clips, in about 3 minutes on two CPU
+With no flags it learns the direction of motion in generated clips, within 6 minutes on two CPU
 cores, to a test accuracy of 95% or more. `--config=video_s3d:full` is the published network on 64
 frames of 224 pixels, for accelerators; it has not been run to the end.
 """

@@ -115,7 +115,8 @@ def _reliability(sureness: np.ndarray, is_right: np.ndarray) -> Html:
     def draw(axes: Any) -> None:
         axes.axline((100, 100), slope=1, color=charts.GREY, linewidth=1)
         axes.plot(said, found, "o-", color=charts.COLOURS[0], ms=4)
-        axes.set(xlabel="probability given, in %", ylabel="% right")
+        span = min(*said, *found, 90) - 2, 102  # A flawless model would get axes beyond 100%.
+        axes.set(xlabel="probability given, in %", ylabel="% right", xlim=span, ylim=span)
 
     chart = charts.figure("", "Equal groups of rows. Below the line, the model is too sure.", draw)
     return markup.joined([tag("h3", "Calibration"), markup.grid([chart])])
