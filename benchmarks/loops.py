@@ -6,6 +6,7 @@ Prints the mean seconds of a step, once it has been compiled. The first two are 
 log as the recipe does and save a checkpoint inside the timed span. None validates.
 """
 
+import importlib
 import json
 import sys
 import tempfile
@@ -51,6 +52,8 @@ class Stopwatch:
 def whole_run(config: Any, devices: int, loop: Callable[..., None] | None = None) -> None:
     """Trains as the command does, or with another `loop`."""
     cls = loading.load_class(config.experiment)
+    # The first save would import it, which takes seconds, but only once in a run.
+    importlib.import_module("orbax.checkpoint")
 
     class Timed(cls):
         def train_loop(self, config: Any, state: Any, actions: Sequence[Any], writer: Any) -> None:

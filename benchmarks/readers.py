@@ -7,7 +7,6 @@ imports until the data has been read, checked, split and encoded.
 """
 
 import json
-import resource
 import sys
 import tempfile
 import time
@@ -87,7 +86,9 @@ def read(kind: str, path: str) -> None:
     from haiku_models.launch import job
 
     def peak() -> float:
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+        """Not `getrusage`, whose peak starts at the parent's."""
+        status = Path("/proc/self/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
 
     recipe, settings, _, _ = KINDS[kind]
     config = resolve.resolve(recipe, settings | {"data.path": path})
