@@ -38,7 +38,7 @@ def byol(folder: str) -> None:
 
 
 def stochastic(folder: str) -> None:
-    """The same recipe with and without a distribution over the last layer, on much data and little."""
+    """With and without a distribution over the last layer, on much data and on little."""
     data = f"data.path={folder}", f"data.classes={FIVE_CLASSES}"
     scarce = "data.validation_fraction=0.6", "augment.pad=0", "augment.flip=False"
     for suffix, more in {"": (), "-scarce": scarce}.items():

@@ -2,8 +2,8 @@
 
     haiku-models train --config=image_byol [--config.data.path=FOLDER | tfds:NAME | FILE.npy]
 
-With no flags it trains on builtin:digits, within 4 minutes on two CPU cores, and its probe reaches a
-test accuracy of about 92%. image_byol_eval judges the result.
+With no flags it trains on builtin:digits, within 4 minutes on two CPU cores, and its probe reaches
+a test accuracy of about 92%. image_byol_eval judges the result.
 """
 
 from ml_collections import ConfigDict
