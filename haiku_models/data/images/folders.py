@@ -87,11 +87,10 @@ def parts_with_any_labels(key: str, root: Path) -> dict[str, Source]:
     train = named.get("train", root)
     if len(_subfolders(_unwrapped(train))) > 1 and not _loose_images(Files, train):
         return parts(key, root)
-    others = [folder.name for folder in _subfolders(root) if folder not in named.values()]
+    others = [folder for folder in _subfolders(root) if folder not in named.values()]
     if "train" not in named or (others and len(named) == 1):
         return {"train": unlabelled(root)}
-    if others:
-        logger.warning("%s: leaving out %s, beside the parts.", root, listing(others))
+    _warn_of_others(root, others)
     return {part: unlabelled(folder) for part, folder in named.items()}
 
 
@@ -116,10 +115,7 @@ def parts(key: str, root: Path, kind: type[Files] = Files) -> dict[str, Source]:
     else:
         train = _unwrapped(named.pop("train"))
         found = {"train": _classes(kind, key, train, _subfolders(train))}
-        if others:
-            logger.warning(
-                "%s: leaving out %s, beside the parts.", root, listing([f.name for f in others])
-            )
+        _warn_of_others(root, others)
     for part, folder in named.items():
         is_wrapped = [_part_name(inner) for inner in _subfolders(folder)] == [part]
         folder = _unwrapped(folder) if is_wrapped else folder
@@ -131,6 +127,12 @@ def parts(key: str, root: Path, kind: type[Files] = Files) -> dict[str, Source]:
                 "%s: has no class folders, so it is left out. Use predict on it.", folder
             )
     return found
+
+
+def _warn_of_others(root: Path, others: list[Path]) -> None:
+    if others:
+        names = listing([folder.name for folder in others])
+        logger.warning("%s: leaving out %s, beside the parts.", root, names)
 
 
 def _part_name(folder: Path) -> str | None:

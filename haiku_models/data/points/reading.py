@@ -102,9 +102,8 @@ def _coordinates(table: Table, names: list[str], like: Sequence[str]) -> list[st
 
 def _array(path: str) -> np.ndarray | None:
     with decoding.explained(path):
-        if (
-            file := Path(path).expanduser()
-        ).is_dir() or not file.stat().st_size:  # A pipe has none.
+        file = Path(path).expanduser()
+        if file.is_dir() or not file.stat().st_size:  # A pipe has no size.
             return None
         with file.open("rb") as raw:
             if not raw.peek(6).startswith(b"\x93NUMPY"):
