@@ -1,9 +1,8 @@
-"""A CNN-LSTM that classifies the texts in a table.
+"""A CNN-LSTM that classifies or scores the texts in a table.
 
-Axes: N texts, T tokens, K classes.
+Axes: N texts, T tokens, K outputs: one for each class, or one for a score.
 """
 
-import collections
 import dataclasses
 import functools
 import logging
@@ -12,11 +11,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 from haiku_models import hosts, platform
-from haiku_models.data.tables.targets import ClassTarget
+from haiku_models.data.tables.targets import TARGET_KINDS, ClassTarget, Target
 from haiku_models.data.text import labelled
 from haiku_models.data.text.spec import LabelledSpec
 from haiku_models.data.text.vocabulary import BEGIN, UNKNOWN
@@ -26,6 +26,7 @@ from haiku_models.nets.text import cnn_lstm
 from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks import classification, portable
 from haiku_models.tasks.classification import Classification
+from haiku_models.tasks.regression import Gaussians, Regression
 from haiku_models.tasks.rows import Rows
 from haiku_models.tasks.text.experiment import TOKENS, TextExperiment
 from haiku_models.training.definition import Exportable
@@ -44,18 +45,21 @@ class TextClassifier(TextExperiment):
     SPEC = LabelledSpec
     KIND = "labelled texts"
     MODELS = "sentence", "classification"
-    EXAMPLE = "--config.data.path=TABLE, with a column of texts and one of classes"
+    EXAMPLE = "--config.data.path=TABLE, with a column of texts and one of classes or scores"
     VALIDATIONS_A_RUN = 25
+    RESUMES_AS_FITTED = True
 
     @functools.cached_property
     def dataset(self) -> labelled.LabelledTexts:
         """The texts, divided into parts."""
-        return labelled.load(self.spec)
+        stored = None if self.stored_preprocessing is None else self._target
+        return labelled.load(self.spec, stored)
 
     def fit(self) -> dict[str, Any]:
         return {
             "vocabulary": self.vocabulary_for(self.dataset.parts["train"].texts),
             "column": self.dataset.column,
+            "task": self.dataset.target.task,
             "target": dataclasses.asdict(self.dataset.target),
         }
 
@@ -73,7 +77,10 @@ class TextClassifier(TextExperiment):
         self.check_model()
         framed = list(map(self._framed, rows))
         inputs = _padded(framed, max(map(len, framed)))
-        return {"inputs": inputs, "targets": self.dataset.parts["train"].labels}
+        return {
+            "inputs": inputs,
+            "targets": self._target.encode(self.dataset.parts["train"].labels),
+        }
 
     def example_inputs(self) -> PyTree:
         return np.ones((1, 1), np.int32)
@@ -83,20 +90,23 @@ class TextClassifier(TextExperiment):
         return self.steps_of_epochs(_EPOCHS, 300, 30_000)
 
     def forward(self, inputs: jax.Array, is_training: bool) -> jax.Array:
-        classes = len(self.fitted["target"]["classes"])
-        info = {"num_classes": classes, "vocab_size": self.vocabulary.size}
+        info = {"num_classes": self._num_outputs, "vocab_size": self.vocabulary.size}
         return registry.build(data_info=info, **self.config.model)(inputs, is_training)
 
     def loss(self, outputs: jax.Array, batch: PyTree) -> jax.Array:
+        if not isinstance(self._target, ClassTarget):
+            return (outputs - batch["targets"]) ** 2
         return optax.softmax_cross_entropy_with_integer_labels(outputs, batch["targets"])
 
     def validate(self, weights: Weights) -> Mapping[str, float]:
-        return self._score(self._probabilities(weights, self._tokens["validation"]), "validation")
+        predicted = self._predicted(weights, self._tokens["validation"])
+        return self._task.validate(predicted, self.dataset.parts["validation"].labels)
 
     def test(self, best: Best) -> Mapping[str, float]:
         if "test" not in self._tokens:
             return {}
-        return self._score(self._pooled([best], self._tokens["test"]), "test")
+        predicted = self._pooled([best], self._tokens["test"])
+        return self._task.score(predicted, self.dataset.parts["test"].labels)
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
         """The linear one is on tf-idf weights of the same tokens."""
@@ -105,13 +115,16 @@ class TextClassifier(TextExperiment):
         weigher = TfidfVectorizer(analyzer=np.ndarray.tolist, norm=None, binary=True)
         inputs = weigher.fit_transform(self._tokens["train"])
         scale = 4 / np.sqrt(inputs.power(2).sum() / inputs.shape[0])
-        scores: dict[str, dict[str, float]] = collections.defaultdict(dict)
-        labels = self.dataset.parts["train"].labels
-        for name, predict in self._task.baselines(inputs * scale, labels).items():
-            for part, rows in list(self._tokens.items())[1:]:
-                found = self._score(predict(weigher.transform(rows) * scale), part)
-                scores[name] |= mean_metrics(part, [found])
-        return dict(scores)
+        task, parts = self._task, self.dataset.parts
+        held_out = {part: weigher.transform(self._tokens[part]) * scale for part in list(parts)[1:]}
+        scores = {}
+        for name, predict in task.baselines(inputs * scale, parts["train"].labels).items():
+            fitted = task.validate(predict(held_out["validation"]), parts["validation"].labels)
+            scores[name] = mean_metrics("validation", [fitted])
+            if "test" in parts:
+                predicted = task.calibrate(predict(held_out["test"]), fitted)
+                scores[name] |= mean_metrics("test", [task.score(predicted, parts["test"].labels)])
+        return scores
 
     def test_predictions(self, bests: Sequence[Best]) -> Predictions | None:
         if (part := self.dataset.parts.get("test")) is None:
@@ -134,32 +147,44 @@ class TextClassifier(TextExperiment):
 
     def exportable(self, bests: Sequence[Best]) -> Exportable:
         def function(tokens: jax.Array) -> dict[str, jax.Array]:
-            each = [jax.nn.softmax(self.outputs(best.weights, tokens)) for best in bests]
-            return portable.classes(sum(each[1:], each[0]) / len(each))
+            outputs = jnp.stack([self.outputs(best.weights, tokens) for best in bests])
+            if isinstance(target, ClassTarget):
+                return portable.classes(jax.nn.softmax(outputs).mean(axis=0))
+            scales = jnp.array([best.metrics["interval_scale"] for best in bests])
+            return portable.numbers(target, outputs.mean(axis=0), jnp.mean(scales**2))
 
+        target = self._target
         example = self._framed(np.zeros(self.spec.max_length, np.int32))[None]
         how = "1, 1, the text's tokens, 1 until their number divides by 4, then 1, 1, then zeros"
-        about = {"tokens": f"{how}. {TOKENS}", "classes": self.fitted["target"]["classes"]}
+        about: dict[str, Any] = {"tokens": f"{how}. {TOKENS}"}
+        about |= {"classes": target.classes} if isinstance(target, ClassTarget) else {}
         return Exportable(function, (example,), about)
 
     def illustrations(self, bests: Sequence[Best]) -> Mapping[str, Any] | None:
-        if (part := self.dataset.parts.get("test")) is None or hosts.count() > 1:
+        part = self.dataset.parts.get("test")
+        if part is None or hosts.count() > 1 or not isinstance(self._target, ClassTarget):
             return None
         found = self._pooled(bests, self._tokens["test"])
         worst = classification.worst_mistakes(found.argmax(axis=1), found.max(axis=1), part.labels)
         return {"texts": {str(part.rows[row]): part.texts[row][:500] for row in worst}}
 
     @functools.cached_property
-    def _task(self) -> Classification:
-        return Classification(ClassTarget(**self.fitted["target"]))
+    def _target(self) -> Target:
+        return TARGET_KINDS[self.fitted.get("task", "classification")](**self.fitted["target"])
+
+    @functools.cached_property
+    def _task(self) -> Any:
+        target = self._target
+        return Classification(target) if isinstance(target, ClassTarget) else Regression(target)
+
+    @property
+    def _num_outputs(self) -> int:
+        return len(self._target.classes) if isinstance(self._target, ClassTarget) else 1
 
     @functools.cached_property
     def _tokens(self) -> dict[str, list[np.ndarray]]:
         parts = self.dataset.parts.items()
         return {name: list(map(self.vocabulary.encode, part.texts)) for name, part in parts}
-
-    def _score(self, probabilities: np.ndarray, part: str) -> dict[str, float]:
-        return self._task.score(probabilities, self.dataset.parts[part].labels)
 
     def _notes(self, tokens: np.ndarray) -> list[str]:
         most, unknown = self.spec.max_length, int((tokens == UNKNOWN).sum())
@@ -174,18 +199,23 @@ class TextClassifier(TextExperiment):
             tokens, (margin, margin + -len(tokens) % cnn_lstm.POOL), constant_values=BEGIN
         )
 
-    def _probabilities(self, weights: Weights, rows: Sequence[np.ndarray]) -> np.ndarray:
-        """Returns [N, K]. Texts are padded to a few widths, so that few programs are compiled."""
+    def _predicted(self, weights: Weights, rows: Sequence[np.ndarray]) -> Any:
+        """Probabilities [N, K], or `Gaussians`. Padding to a few widths compiles few programs."""
         framed = list(map(self._framed, rows))
         widths = np.array([max(2 ** (len(row) - 1).bit_length(), 64) for row in framed])
-        logits = np.zeros((len(rows), len(self.fitted["target"]["classes"])))
+        logits = np.zeros((len(rows), self._num_outputs))
         for width in np.unique(widths):
             inputs = _padded([framed[row] for row in np.flatnonzero(widths == width)], width)
             logits[widths == width] = self.map_examples(self.outputs, weights, inputs)
+        if not isinstance(self._target, ClassTarget):
+            return Gaussians(logits, np.ones_like(logits))
         return np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
 
-    def _pooled(self, bests: Sequence[Best], rows: Sequence[np.ndarray]) -> np.ndarray:
-        return self._task.pool([self._probabilities(best.weights, rows) for best in bests])
+    def _pooled(self, bests: Sequence[Best], rows: Sequence[np.ndarray]) -> Any:
+        task = self._task
+        return task.pool(
+            [task.calibrate(self._predicted(b.weights, rows), b.metrics) for b in bests]
+        )
 
 
 def _padded(rows: Sequence[np.ndarray], width: int) -> np.ndarray:

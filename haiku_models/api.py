@@ -11,6 +11,7 @@ import pandas as pd
 from ml_collections import ConfigDict
 
 from haiku_models.config import resolve
+from haiku_models.data.labels import Label
 from haiku_models.errors import UsageError
 from haiku_models.launch import exporter, inputs, job, predictor, runner
 from haiku_models.runs import summary
@@ -67,9 +68,10 @@ class Predictor:
       seeds: each seed's `Weights`. `predict` averages over them.
     """
 
-    def __init__(self, run: str | os.PathLike[str]) -> None:
+    def __init__(self, run: str | os.PathLike[str], *, trust_run_code: bool = False) -> None:
         self._run = os.fspath(run)
-        self.experiment, self._bests = predictor.open_run(self._run)
+        self._trusts = trust_run_code
+        self.experiment, self._bests = predictor.open_run(self._run, trust_run_code=trust_run_code)
         self.seeds = [best.weights for best in self._bests]
 
     @property
@@ -94,7 +96,8 @@ class Predictor:
         if isinstance(given, str) and self.experiment.TAKES_TEXTS and not _may_exist(given):
             raise UsageError(f"predict: there is no file {given[:60]!r}. Give texts in a list.")
         if isinstance(given, str | os.PathLike):
-            return pd.DataFrame(self.experiment.predict(self._bests, os.fspath(given), keep))
+            columns = self.experiment.predict(self._bests, os.fspath(given), keep)
+            return pd.DataFrame({name: _own_type(column) for name, column in columns.items()})
         if isinstance(given, list | tuple) and given and self._are_paths(given):
             return pd.concat([self.predict(path, keep) for path in given], ignore_index=True)
         with tempfile.TemporaryDirectory() as scratch:
@@ -112,7 +115,9 @@ class Predictor:
     ) -> str:
         """As `haiku-models sample`, whose flags are the keywords."""
         opened = self._run, self.experiment, self._bests
-        return predictor.sample_from(*opened, output, seed, prompt=prompt, **text)
+        return predictor.sample_from(
+            *opened, output, seed, trust_run_code=self._trusts, prompt=prompt, **text
+        )
 
     def export(self, output: str | os.PathLike[str]) -> None:
         """As `haiku-models export`, of the weights that were loaded."""
@@ -124,10 +129,21 @@ class Predictor:
         return all(isinstance(item, kinds) for item in items)
 
 
+def _own_type(column: Sequence[Any]) -> Any:
+    """Gives classes the type that they had in the training data. A gap makes it a nullable one."""
+    if not any(isinstance(cell, Label) for cell in column):
+        return column
+    values = [None if cell is None else cell.value for cell in column]
+    return pd.array(values) if None in values else values
+
+
 def _may_exist(path: str) -> bool:
     return path.startswith(("~", "builtin:")) or os.path.lexists(path)
 
 
-def load(run: str | os.PathLike[str]) -> Predictor:
-    """Opens a run folder, or what `train` returned."""
-    return Predictor(run)
+def load(run: str | os.PathLike[str], *, trust_run_code: bool = False) -> Predictor:
+    """Opens a run folder, or what `train` returned.
+
+    A Python file that the run names, and that lies in its folder, runs only with `trust_run_code`.
+    """
+    return Predictor(run, trust_run_code=trust_run_code)

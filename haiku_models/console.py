@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from haiku_models import hosts, legacy
-from haiku_models.errors import HaikuModelsError
+from haiku_models.errors import HaikuModelsError, printable
 
 WORKER_THREAD_PREFIX = "haiku-models-"
 _SIGINT_STATUS = 130
@@ -23,7 +23,7 @@ class _Handler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
 def _is_not_a_second_copy(record: logging.LogRecord) -> bool:
@@ -75,7 +75,7 @@ def run_command(command: Callable[[], object]) -> int:
         sys.stdout.flush()
     except HaikuModelsError as error:
         status = error.exit_status
-        print(f"error: {error}" if status < 128 else error, file=sys.stderr)
+        print(printable(f"error: {error}" if status < 128 else str(error)), file=sys.stderr)
     except KeyboardInterrupt:
         status = _SIGINT_STATUS
         print("Interrupted.", file=sys.stderr)

@@ -2,8 +2,12 @@
 
 import difflib
 import importlib
+import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+_CONTROL_CODE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
 
 
 class HaikuModelsError(Exception):
@@ -82,6 +86,20 @@ def require(condition: bool, key: str, expected: str, value: object) -> None:
     """Refuses a config value for which `condition` does not hold."""
     if not condition:
         raise UsageError(f"{key}: expected {expected}, got {value!r}.")
+
+
+def check_local(path: object) -> None:
+    """Refuses a URL, which would otherwise be taken for a local folder called "gs:"."""
+    if match := _URL.match(str(path)):
+        raise UsageError(
+            f"{path}: expected a path on this machine, got a {match[1]}:// URL. Mount that "
+            "storage or copy from it, and give the local path."
+        )
+
+
+def printable(text: str) -> str:
+    """Writes out the control codes in a user's text, which a terminal would obey."""
+    return _CONTROL_CODE.sub(lambda code: f"\\x{ord(code[0]):02x}", text)
 
 
 def listing(items: Sequence[object], limit: int = 8) -> str:

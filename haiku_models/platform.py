@@ -115,7 +115,8 @@ def _parsed(program: str, words: Sequence[str], *, others: bool = False) -> argp
 
 
 def _under_absl() -> argparse.Namespace:
-    return _parsed(Path(sys.argv[0]).name, absl_flags.without_users(sys.argv[1:]), others=True)
+    words = absl_flags.without_users(flags.with_flagfiles(sys.argv[1:]))
+    return _parsed(Path(sys.argv[0]).name, words, others=True)
 
 
 def _config_under_absl() -> ConfigDict:

@@ -67,6 +67,7 @@ def toy(cls=Toy, devices=1, **overrides):
 def run(config, cls=None, devices=1, mode="train", restart=False):
     """Runs a config in this process; returns the job and its result."""
     prepared = job.prepare(config, cls, devices)
+    prepared = prepared if restart else job.resumed(prepared)
     return prepared, modes.run(prepared, mode, restart=restart)
 
 
@@ -79,9 +80,8 @@ def run_table(recipe, frame, target, devices=1, name="table", **overrides):
 
 def advance(experiment, *stops):
     """Runs the compiled program from step 0, ending a dispatch at each of `stops`."""
-    with experiment.precision.scope():
-        for start, stop in zip((0, *stops), stops, strict=False):
-            experiment.program.run(start, stop, 1)
+    for start, stop in zip((0, *stops), stops, strict=False):
+        experiment.run_steps(start, stop)
     return experiment
 
 

@@ -68,12 +68,12 @@ def test_seeds_are_pooled_however_they_were_launched_and_only_differences_are_sh
 
 
 def test_a_metric_of_unknown_direction_needs_one():
-    made_up("a", [0.1], metric="r2", batch_size=8)
-    made_up("b", [0.9], metric="r2", batch_size=4, best_model_eval_metric_higher_is_better=True)
-    with pytest.raises(UsageError, match="as r2:max or r2:min"):
-        Comparison(["a", "b"], "r2")
+    made_up("a", [0.1], metric="merit", batch_size=8)
+    made_up("b", [0.9], metric="merit", batch_size=4, best_model_eval_metric_higher_is_better=True)
+    with pytest.raises(UsageError, match="as merit:max or merit:min"):
+        Comparison(["a", "b"], "merit")
     assert [
-        Comparison(["a", "b"], m).settings[0].keys["batch_size"] for m in ("r2:max", "r2:min")
+        Comparison(["a", "b"], m).settings[0].keys["batch_size"] for m in ("merit:max", "merit:min")
     ] == [4, 8]
 
 

@@ -13,7 +13,7 @@ import safetensors.numpy
 
 import haiku_models
 from haiku_models.cli.main import main
-from haiku_models.data.tables import delimited, files, typed_formats
+from haiku_models.data.tables import arrow_formats, delimited, files
 from haiku_models.errors import UsageError
 from support import ROOT, SMALL_MLP, python
 
@@ -115,9 +115,9 @@ def test_a_table_that_is_read_in_parts_gives_what_it_gives_whole(name, monkeypat
     Path("new.csv.gz").write_bytes(gzip.compress("\r\n".join(lines).encode("utf-8-sig")))
     words = ["predict", str(STORED / "table_mlp"), name, f"--keep={frame.columns[0]}"]
     assert main([*words, "--output=whole.csv"]) == 0
-    monkeypatch.setattr(files, "_MOST_BYTES_AT_ONCE", 100)
-    monkeypatch.setattr(delimited, "_CELLS_A_CHUNK", 32 * frame.shape[1] - 1)
-    monkeypatch.setattr(typed_formats, "_CELLS_A_PART", 32 * frame.shape[1])
+    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 500)
+    monkeypatch.setattr(delimited, "_CHARACTERS_A_COLUMN", 1)
+    monkeypatch.setattr(arrow_formats, "CELLS_A_PART", 32 * frame.shape[1])
     assert len(list(files.read_in_parts(name, files.ReadOptions()))) > 2
     assert main([*words, "--output=parts.csv"]) == 0
     pd.testing.assert_frame_equal(pd.read_csv("parts.csv"), pd.read_csv("whole.csv"), rtol=1e-5)
@@ -160,7 +160,7 @@ def test_a_users_network_trains_in_a_recipe_and_moves_with_its_run(houses, caplo
     haiku_models.train("table_mlp", TABLE | {"model.name": "mine.py:plain", "model.width": "7"})
     expected = haiku_models.load("run").predict(houses)
     shutil.move("mine.py", "run")
-    moved = haiku_models.load(shutil.move("run", "moved"))
+    moved = haiku_models.load(shutil.move("run", "moved"), trust_run_code=True)
     pd.testing.assert_frame_equal(moved.predict(houses), expected)
     assert [layer["w"].shape[1] for layer in moved.params.values()] == [7, 2]
     assert "has changed" not in caplog.text

@@ -25,6 +25,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--devices", type=int, metavar="N", help="compare N devices with one (default: up to 4)"
     )
     flags.add_platform_flag(parser)
+    flags.add_trust_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -40,7 +41,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     checks.start_devices(arguments.devices, arguments.platform)
     if arguments.run is not None:
-        reports = checks.of_run(arguments.run, arguments.devices, arguments.steps, _announce)
+        reports = checks.of_run(
+            arguments.run, arguments.devices, arguments.steps, _announce, arguments.trust_run_code
+        )
     else:
         only = None if arguments.only is None else arguments.only.replace(",", " ").split()
         reports = checks.of_model(arguments.model, only, arguments.page, _announce)

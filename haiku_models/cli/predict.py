@@ -3,6 +3,7 @@
 import argparse
 import sys
 
+from haiku_models.config import flags
 from haiku_models.errors import counted
 
 
@@ -20,19 +21,23 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--keep", metavar="COLUMNS", help="input columns to copy through, separated by commas"
     )
+    flags.add_trust_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Runs the command."""
     from haiku_models.launch import predictor
-    from haiku_models.runs import predictions
+    from haiku_models.runs import outputs, predictions
 
     keep = arguments.keep.split(",") if arguments.keep else []
     count = noted = 0
-    with predictions.destination(arguments.output, arguments.input) as file:
-        for index, part in enumerate(
-            predictor.predict_in_parts(arguments.run, arguments.input, keep)
-        ):
+    if arguments.output:
+        outputs.check(arguments.output, arguments.run, [arguments.input])
+    with predictions.destination(arguments.output) as file:
+        parts = predictor.predict_in_parts(
+            arguments.run, arguments.input, keep, trust_run_code=arguments.trust_run_code
+        )
+        for index, part in enumerate(parts):
             predictions.write_csv(file, part, header=index == 0)
             count += len(next(iter(part.values())))
             noted += sum(map(bool, part.get("note", ())))

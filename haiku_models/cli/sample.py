@@ -3,6 +3,9 @@
 import argparse
 import sys
 
+from haiku_models.config import flags
+from haiku_models.errors import printable
+
 _TEXT_FLAGS = {
     "prompt": (str, "TEXT", "the text to continue"),
     "graph": (str, "GRAPH", "what to describe: 'subject | predicate | object; ...', or a file"),
@@ -24,6 +27,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--output", metavar="FILE", help="where to save (default: stdout, or episode.gif)"
     )
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="decides what is random")
+    flags.add_trust_flag(parser)
     for name, (kind, metavar, text) in _TEXT_FLAGS.items():
         spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
         parser.add_argument(*spellings, type=kind, metavar=metavar, help=text)
@@ -34,7 +38,13 @@ def run(arguments: argparse.Namespace) -> None:
     from haiku_models.launch import predictor
 
     text = {name: getattr(arguments, name) for name in _TEXT_FLAGS}
-    drawn = predictor.sample(arguments.run, arguments.output, arguments.seed, **text)
+    drawn = predictor.sample(
+        arguments.run,
+        arguments.output,
+        arguments.seed,
+        trust_run_code=arguments.trust_run_code,
+        **text,
+    )
     if hasattr(sys.stdout, "reconfigure") and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    print(drawn)
+    print(printable(drawn))

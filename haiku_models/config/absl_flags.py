@@ -3,6 +3,7 @@
 absl only has to accept most of them: `platform.main` reads the command line itself.
 """
 
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from absl import flags
 from ml_collections import ConfigDict
 
 from haiku_models.config import sources
-from haiku_models.config.flags import Parser, add_launch_flags, split_overrides
+from haiku_models.config.flags import Parser, add_launch_flags, split_overrides, with_flagfiles
 from haiku_models.errors import UsageError
 
 _HELP = "See `haiku-models train --help`."
@@ -35,7 +36,8 @@ class _ConfigFlag(flags.Flag):
 
     def parse(self, argument: str | None) -> None:
         """absl must know every flag by name, so this declares the `--config.KEY` ones."""
-        for word, following in zip(sys.argv, [*sys.argv[1:], "--"], strict=True):
+        words = with_flagfiles(sys.argv[1:])
+        for word, following in itertools.pairwise([*words, "--"]):
             for key in split_overrides([word])[0]:
                 _declare(f"config.{key}", takes_value="=" in word or following[:2] != "--")
         super().parse(argument)

@@ -39,6 +39,7 @@ class Parser(argparse.ArgumentParser):
         `--config.KEY=VALUE` flags, if this parser has `--config`, are gathered as `overrides`. If
         it also names a Python file, unknown flags are gathered as `unknown`.
         """
+        argv = with_flagfiles(argv)
         is_launch = "--config" in self._flags()
         overrides, rest = split_overrides(argv) if is_launch else ({}, list(argv))
         namespace = argparse.Namespace(overrides=overrides)
@@ -121,6 +122,27 @@ def add_platform_flag(parser: argparse.ArgumentParser) -> None:
         help="run on this kind of device, and refuse to start if it is not usable "
         "(default: an accelerator if JAX finds one)",
     )
+
+
+def add_trust_flag(parser: argparse.ArgumentParser) -> None:
+    """Adds the flag of the commands that open a run folder."""
+    parser.add_argument(
+        "--trust_run_code",
+        action="store_true",
+        help="let a Python file that lies in the run folder run",
+    )
+
+
+def with_flagfiles(argv: Sequence[str]) -> list[str]:
+    """Puts the flags that a `--flagfile` lists in its place, as absl does."""
+    if not any(word.startswith(("--flagfile", "-flagfile")) for word in argv):
+        return list(argv)
+    from absl import flags
+
+    try:
+        return flags.FLAGS.read_flags_from_files(argv, force_gnu=True)
+    except flags.Error as error:
+        raise UsageError(f"--flagfile: {error}") from error
 
 
 def split_overrides(argv: Iterable[str]) -> tuple[dict[str, str], list[str]]:

@@ -43,12 +43,6 @@ def register(name: str, now_at: str | None = None) -> str:
     return full
 
 
-def ensure(name: str) -> None:
-    """Registers the network that an earlier run names, if it is a user's and is not yet known."""
-    if is_own(name) and not registry.knows(name):
-        register(name)
-
-
 def _entry(network: Any, title: str) -> Entry:
     is_class = inspect.isclass(network)
     signature = inspect.signature(network.__init__ if is_class else network)

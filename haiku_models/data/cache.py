@@ -10,7 +10,6 @@ import json
 import logging
 import os
 import tempfile
-import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -33,10 +32,8 @@ def folder() -> Path:
 
 def get(kind: str, key: str) -> Arrays | None:
     """Returns what was `put` under this `key`, which must cover all that it depends on."""
-    with (
-        contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile),
-        _file(kind, key).open("rb") as opened,
-    ):
+    # A damaged archive raises errors of many kinds.
+    with contextlib.suppress(Exception), _file(kind, key).open("rb") as opened:
         return dict(np.load(opened, allow_pickle=False))  # A zip file checks its content's CRC.
     return None
 

@@ -1,18 +1,20 @@
 """From a file's bytes to its text: compression and encoding, both told from the content."""
 
 import bz2
-import codecs
 import contextlib
 import gzip
 import io
 import logging
 import lzma
+import re
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+import charset_normalizer
 
 from haiku_models.errors import UsageError, nearest
 
@@ -23,6 +25,7 @@ NOT_TEXT = {
     b"\x93NUMPY": "a .npy array",
     b"\x89HDF": "an HDF5 file",
     b"ARROW1": "an Arrow or Feather file",
+    b"FEA1\0": "a Feather file of version 1",
     b"SQLite format": "an SQLite database",
     b"%PDF": "a PDF file",
     b"\x28\xb5\x2f\xfd": "packed with Zstandard",
@@ -36,13 +39,8 @@ _PACKED: dict[bytes, Callable[..., Any]] = {
     b"\xfd7zXZ\x00": lzma.open,
     **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
 }
-_BYTE_ORDER_MARKS = (  # UTF-32's begins with UTF-16's, so it is tried first.
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_CONTROL_CODE = re.compile(r"[\x00-\x08\x0e-\x1a]")
 _DAMAGE = (gzip.BadGzipFile, EOFError, zlib.error, lzma.LZMAError)
 
 
@@ -70,27 +68,41 @@ def explained(path: str) -> Iterator[None]:
 
 
 def find_encoding(source: str, content: bytes, given: str | None, *, whole: bool) -> str | None:
-    """Returns the encoding of a file that is, or starts with, `content`; None if it is binary."""
-    marked = next((name for mark, name in _BYTE_ORDER_MARKS if content.startswith(mark)), None)
-    if marked or given:
-        return marked or given
-    start = content[:4096]
-    if start.count(0) > len(start) // 4:  # UTF-16 with no mark: every other byte is zero.
-        even, odd = start[::2].count(0), start[1::2].count(0)
-        if min(even, odd) < max(even, odd) // 10:
-            return "utf-16-be" if even > odd else "utf-16-le"
-    if sum(byte < 9 or 13 < byte < 27 for byte in start) > max(len(start) // 20, 4):
+    """Returns the encoding of a file that is, or has the part, `content`; None if it is no text.
+
+    A byte order mark outranks the `given` one, which may have been meant for another file.
+    """
+    # By default it would also refuse what is unlike prose, as a table of units and signs is.
+    found = charset_normalizer.from_bytes(
+        content if whole else _whole_characters(content),
+        cp_isolation=_ENCODINGS,
+        threshold=1.0,
+        preemptive_behaviour=False,
+    ).best()
+    if found is not None and found.bom:
+        return "utf_8_sig" if found.encoding == "utf_8" else found.encoding
+    if given or found is None:
+        return given
+    start = str(found)[:4096]
+    if len(_CONTROL_CODE.findall(start)) > max(len(start) // 20, 4):
         return None
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(content, final=whole)
-    except UnicodeDecodeError:
+    if found.encoding == "cp1252":
         logger.warning(
             "%s is not UTF-8, so it is read as Windows-1252. "
             "If its text looks wrong, set data.encoding.",
             source,
         )
-        return "cp1252"
-    return "utf-8"
+    return found.encoding
+
+
+def _whole_characters(content: bytes) -> bytes:
+    """Cuts where neither UTF-8 nor UTF-16 nor UTF-32 would be in the middle of a character."""
+    for end in range((len(content) - 1) // 4 * 4, 0, -4):
+        continues_utf_8 = 0x80 <= content[end] < 0xC0
+        awaits_surrogate = any(0xD8 <= byte < 0xDC for byte in content[end - 2 : end])
+        if not continues_utf_8 and not awaits_surrogate:
+            return content[:end]
+    return content
 
 
 @contextlib.contextmanager

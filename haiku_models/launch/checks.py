@@ -50,12 +50,16 @@ def of_model(
         logger.info("Wrote %s.", target)
 
 
-def of_run(run: str, count: int | None, steps: int | None, announce: Announce) -> Iterator[Report]:
+def of_run(
+    run: str, count: int | None, steps: int | None, announce: Announce, trust_run_code: bool = False
+) -> Iterator[Report]:
     """Yields the report of a run's replay."""
     from haiku_models.launch import replay  # It brings Orbax, which a model's check can do without.
 
     require(steps is None or steps >= 1, "--steps", "1 or more", steps)
-    yield replay.check_run(run, count, steps or replay.STEPS, announce)
+    yield replay.check_run(
+        run, count, steps or replay.STEPS, announce, trust_run_code=trust_run_code
+    )
 
 
 def find_cases(reference: str) -> dict[str, Case]:

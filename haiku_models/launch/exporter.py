@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from haiku_models.errors import UsageError, listing
-from haiku_models.runs import files, trees
+from haiku_models.runs import files, outputs, trees
 from haiku_models.training.definition import Exportable
 from haiku_models.training.experiment import Experiment
 from haiku_models.training.selection import Best
@@ -39,10 +39,10 @@ def export(experiment: Experiment, bests: Sequence[Best], output: str) -> list[P
         else:
             exported = _exported(found)
             program = bytes(exported.serialize())
-            outputs = jax.tree.unflatten(exported.out_tree, map(str, exported.out_avals))
+            shapes = jax.tree.unflatten(exported.out_tree, map(str, exported.out_avals))
             about |= {
                 "inputs": list(map(str, exported.in_avals)),
-                "outputs": outputs,
+                "outputs": shapes,
                 **found.about,
             }
     try:
@@ -63,6 +63,7 @@ def _checked(output: str) -> Path:
     folder = Path(output).expanduser()
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"--output: expected a folder, but {folder} is a file.")
+    outputs.check(folder / PREPROCESSING)
     clashing = [name for name in _FILES if (folder / name).exists()]
     if clashing and ABOUT not in clashing:
         raise UsageError(f"--output: {folder} has {listing(clashing)}, which would be lost.")
@@ -81,8 +82,8 @@ def _tensors(bests: Sequence[Best]) -> dict[str, np.ndarray]:
 def _exported(found: Exportable) -> Any:
     # Traced for one row, as a model may take `len` of its batch, which a free size does not have.
     def one_row(*row: jax.Array) -> Any:
-        outputs = found.function(*jax.tree.map(lambda array: array[None], row))
-        return jax.tree.map(lambda array: array[0], outputs)
+        batch = found.function(*jax.tree.map(lambda array: array[None], row))
+        return jax.tree.map(lambda array: array[0], batch)
 
     (size,) = jax.export.symbolic_shape("batch")
     shapes = jax.tree.map(

@@ -3,6 +3,8 @@
 import copy
 import dataclasses
 import inspect
+import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,13 +13,15 @@ from jaxline import experiment as jaxline_experiment
 from ml_collections import ConfigDict
 
 from haiku_models import compat, hosts
-from haiku_models.config import absl_flags, loading, own_models, resolve, sources
+from haiku_models.config import absl_flags, loading, notebooks, own_models, resolve, sources
 from haiku_models.errors import UsageError
-from haiku_models.runs import files, identity
+from haiku_models.runs import files, identity, user_code
 from haiku_models.runs.folder import RunFolder
 from haiku_models.runs.metrics import MetricsLog
 from haiku_models.training import devices
 from haiku_models.training.experiment import Experiment
+
+logger = logging.getLogger(__name__)
 
 CheckpointerFactory = Callable[[ConfigDict, str], Any]
 _NEVER = 2**31
@@ -36,6 +40,7 @@ class Job:
       identity: what makes it this run.
       folder: where it lives.
       checkpointer_factory: jaxline's hook, in place of checkpoints in the run folder.
+      device_count: how many devices were asked for.
     """
 
     config: ConfigDict
@@ -46,6 +51,7 @@ class Job:
     identity: identity.Identity
     folder: RunFolder
     checkpointer_factory: CheckpointerFactory | None = None
+    device_count: int | None = None
 
     def constructor(
         self, built: Experiment | None, actions: list[Any] | None = None
@@ -139,13 +145,56 @@ def prepare(
     if model_file := experiment and own_models.file_of(settings.get("model.name")):
         settings["model.name"] = ":" + settings["model.name"].rpartition(":")[2]  # It may be moved.
     run_identity = identity.identify(settings, fingerprint, sources.hashes(cls, model_file))
+    run_identity |= identity.notebook_code(notebooks.hashes(cls))
     if not config.checkpoint_dir:
         name = f"{config.recipe}-{identity.short_hash(run_identity)}"
         config.checkpoint_dir = str(Path("runs", name))
     folder = RunFolder(config.checkpoint_dir)
     return Job(
-        config, cls, experiment, available, fingerprint, run_identity, folder, checkpointer_factory
+        config,
+        cls,
+        experiment,
+        available,
+        fingerprint,
+        run_identity,
+        folder,
+        checkpointer_factory,
+        device_count,
     )
+
+
+def resumed(job: Job) -> Job:
+    """Returns the job with what its folder's run was fitted with, where a new fit differs.
+
+    A later release may read the same file better, but weights go on only with their own inputs.
+    """
+    folder, experiment = job.folder, job.experiment
+    if experiment is None or not (folder.is_run() and folder.preprocessing.exists()):
+        return job
+    if not experiment.RESUMES_AS_FITTED:
+        return job
+    if identity.differences(folder.read_config()["identity"], job.identity):
+        return job
+    stored = files.read_json(folder.preprocessing)
+    if _is_within(stored, files.plain(experiment.preprocessing())):
+        return job
+    logger.info("%s goes on reading its data as it did when it began:", folder.path)
+    experiment.close()
+    options = {"devices": job.device_count, "stored_preprocessing": stored}
+    experiment = build(type(experiment), experiment.mode, job.config, **options)
+    _ = experiment.data
+    return dataclasses.replace(job, experiment=experiment)
+
+
+def _is_within(stored: Any, fresh: Any) -> bool:
+    """Whether two JSON values are equal but for the keys that `fresh` adds, and for rounding."""
+    if isinstance(stored, dict) and isinstance(fresh, dict):
+        return all(key in fresh and _is_within(stored[key], fresh[key]) for key in stored)
+    if isinstance(stored, list) and isinstance(fresh, list):
+        return len(stored) == len(fresh) and all(map(_is_within, stored, fresh))
+    if isinstance(stored, float) and isinstance(fresh, float):
+        return math.isclose(stored, fresh, rel_tol=1e-9, abs_tol=1e-12)
+    return stored == fresh
 
 
 def build(cls: type[Experiment], mode: str, config: ConfigDict, **options: Any) -> Experiment:
@@ -158,13 +207,26 @@ def build(cls: type[Experiment], mode: str, config: ConfigDict, **options: Any) 
     return cls(mode, **config.experiment_kwargs, **options)
 
 
-def find_model(folder: RunFolder, stored: Mapping[str, Any]) -> Path | None:
-    """Registers the user's own network, if a stored config names one, and returns its file."""
-    name = resolve.short_keys(stored).get("model.name", "")
-    if not own_models.is_own(name):
-        return None
-    own_models.register(name, found := folder.find_experiment(name))
-    return own_models.file_of(found)
+def load_code(
+    folder: RunFolder, stored: Mapping[str, Any], trusted: bool
+) -> tuple[type, Path | None]:
+    """Loads a stored run's experiment class, and its user's network, whose file it returns."""
+    reference = user_code.find(folder.path, stored["experiment"], trusted=trusted)
+    model_file = None
+    for name in _model_names(folder, stored):
+        found = user_code.find(folder.path, name, trusted=trusted)
+        own_models.register(name, found)
+        model_file = model_file or own_models.file_of(found)
+    return loading.load_class(reference), model_file
+
+
+def _model_names(folder: RunFolder, stored: Mapping[str, Any]) -> list[str]:
+    """A run that began from another has that one's network, which its preprocessing names."""
+    fitted = files.read_json(folder.preprocessing) if folder.preprocessing.exists() else None
+    inherited = fitted.get("model") if isinstance(fitted, dict) else None
+    names = [resolve.short_keys(stored).get("model.name")]
+    names += [inherited.get("name")] if isinstance(inherited, dict) else []
+    return [str(name) for name in dict.fromkeys(names) if own_models.is_own(name)]
 
 
 def _named_class(config: ConfigDict) -> type:

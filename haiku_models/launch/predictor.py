@@ -1,5 +1,6 @@
 """Predicting from a run folder, which need not be where it was trained or have its data."""
 
+import functools
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from ml_collections import ConfigDict
 from haiku_models.config import loading, resolve, sources
 from haiku_models.errors import UsageError, require
 from haiku_models.launch import job
-from haiku_models.runs import files, identity
+from haiku_models.runs import files, identity, outputs, user_code
 from haiku_models.runs.folder import RunFolder
 from haiku_models.runs.predictions import Predictions
 from haiku_models.runs.store import Series
@@ -21,29 +22,37 @@ from haiku_models.training.selection import Best
 logger = logging.getLogger(__name__)
 
 
-def predict(run: str, path: str, keep: Sequence[str] = ()) -> Predictions:
+def predict(
+    run: str, path: str, keep: Sequence[str] = (), *, trust_run_code: bool = False
+) -> Predictions:
     """Returns the predictions of a run's best weights for the input at `path`."""
-    experiment, bests = _open(run)
+    experiment, bests = _open(run, trust_run_code)
     return experiment.predict(bests, path, keep)
 
 
-def predict_in_parts(run: str, path: str, keep: Sequence[str] = ()) -> Iterator[Predictions]:
+def predict_in_parts(
+    run: str, path: str, keep: Sequence[str] = (), *, trust_run_code: bool = False
+) -> Iterator[Predictions]:
     """As `predict`, some rows at a time where the experiment can."""
-    experiment, bests = _open(run)
+    experiment, bests = _open(run, trust_run_code)
     return experiment.predict_in_parts(bests, path, keep)
 
 
-def _open(run: str) -> tuple[Experiment, list[Best]]:
-    is_pretrained = run.startswith("hub:") or run.lower().endswith(".safetensors")
-    return open_pretrained(run) if is_pretrained else open_run(run)
+def _open(run: str, trust_run_code: bool) -> tuple[Experiment, list[Best]]:
+    if run.startswith("hub:") or run.lower().endswith(".safetensors"):
+        return open_pretrained(run)
+    return open_run(run, trust_run_code=trust_run_code)
 
 
-def sample(run: str, output: str | None = None, seed: int = 0, **text: Any) -> str:
+def sample(
+    run: str, output: str | None = None, seed: int = 0, *, trust_run_code: bool = False, **text: Any
+) -> str:
     """Generates something with a run's best weights, and returns the text to print.
 
     For a language model, `text` may hold prompt, graph, length, temperature, top_k and top_p.
     """
-    return sample_from(run, *open_run(run), output, seed, **text)
+    experiment, bests = open_run(run, trust_run_code=trust_run_code)
+    return sample_from(run, experiment, bests, output, seed, trust_run_code=trust_run_code, **text)
 
 
 def sample_from(
@@ -52,13 +61,17 @@ def sample_from(
     bests: Sequence[Best],
     output: str | None,
     seed: int,
+    *,
+    trust_run_code: bool = False,
     **text: Any,
 ) -> str:
     """As `sample`, for a run that is open."""
     require(0 <= seed < 2**31, "--seed", "0 to 2**31 - 1", seed)
     given = {name: value for name, value in text.items() if value is not None}
-    request = SampleRequest(output, seed, RunFolder(run).find_experiment, given)
-    return experiment.sample(bests, request)
+    if output is not None:
+        outputs.check(output, run, [given["graph"]] if "graph" in given else [])
+    find_file = functools.partial(user_code.find, RunFolder(run).path, trusted=trust_run_code)
+    return experiment.sample(bests, SampleRequest(output, seed, find_file, given))
 
 
 def open_pretrained(weights: str) -> tuple[Experiment, list[Best]]:
@@ -67,7 +80,7 @@ def open_pretrained(weights: str) -> tuple[Experiment, list[Best]]:
     return job.build(loading.load_class(config.experiment), "predict", config), []
 
 
-def open_run(run: str) -> tuple[Experiment, list[Best]]:
+def open_run(run: str, *, trust_run_code: bool = False) -> tuple[Experiment, list[Best]]:
     """Returns a run's experiment, without its data, and each seed's best weights."""
     folder = RunFolder(run)
     stored = folder.read_config()
@@ -77,8 +90,7 @@ def open_run(run: str) -> tuple[Experiment, list[Best]]:
             f"{run}: is a cross-validation, with a model for each fold. Give one, such as "
             f"{folder.fold(0).path}, or train on all rows without data.folds."
         )
-    model_file = job.find_model(folder, stored)
-    cls = loading.load_class(folder.find_experiment(stored["experiment"]))
+    cls, model_file = job.load_code(folder, stored, trust_run_code)
     if not issubclass(cls, Experiment):
         raise UsageError(f"{run}: {cls.__name__} is a plain jaxline experiment, with no predict.")
     if edited := identity.edited_sources(run_identity, sources.hashes(cls, model_file)):

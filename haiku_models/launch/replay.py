@@ -1,6 +1,7 @@
 """Checking a run: a few of its real steps, taken in several ways that should agree."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 
@@ -12,10 +13,10 @@ from haiku_models.battery import locating, modes, report, tolerance, ways
 from haiku_models.battery.properties.devices import SPLIT_HINT
 from haiku_models.battery.report import Report, Skip
 from haiku_models.battery.ways import Comparison, Way
-from haiku_models.config import loading
+from haiku_models.config import resolve
 from haiku_models.errors import UsageError, counted
 from haiku_models.launch import job, stepping
-from haiku_models.runs import identity
+from haiku_models.runs import identity, user_code
 from haiku_models.runs.checkpointer import DiskCheckpointer
 from haiku_models.runs.folder import RunFolder
 from haiku_models.training.devices import Devices
@@ -39,12 +40,14 @@ def check_run(
     device_count: int | None = None,
     steps: int = STEPS,
     announce: Callable[[str], None] = lambda name: None,
+    *,
+    trust_run_code: bool = False,
 ) -> Report:
     """Replays `steps` of the first seed from the newest checkpoint, and writes nothing.
 
     Each step starts from the same state in every way, so that rounding cannot add up.
     """
-    experiment, start, remarks = _open(RunFolder(run), device_count)
+    experiment, start, remarks = _open(RunFolder(run), device_count, trust_run_code)
     seed, several = experiment.seeds[0], experiment.devices
     one = Devices(several.list[:1])
     relative = tolerance.resolution([experiment.precision.policy.compute_dtype])
@@ -108,20 +111,25 @@ def check_run(
     return Report(title, tuple(results), " ".join([tolerance.explanation(relative), *remarks]))
 
 
-def _open(folder: RunFolder, device_count: int | None) -> tuple[Experiment, int, list[str]]:
+def _open(
+    folder: RunFolder, device_count: int | None, trust_run_code: bool
+) -> tuple[Experiment, int, list[str]]:
     """Returns the run's experiment at its newest checkpoint, that step, and what has changed."""
     compat.apply()
     stored = folder.read_config()
     run_identity = stored.pop("identity")
     del stored["format_version"]
-    job.find_model(folder, stored)
-    cls = loading.load_class(folder.find_experiment(stored["experiment"]))
+    cls, _ = job.load_code(folder, stored, trust_run_code)
     if not issubclass(cls, Experiment):
         raise UsageError(
             f"{folder.path}: {cls.__name__} is a plain jaxline experiment, whose steps cannot be "
             "replayed. Check its model instead, with `haiku-models check FILE.py:CASE`."
         )
+    environment = str(resolve.short_keys(stored).get("env.name")).removeprefix("gymnasium:")
+    if ":" in environment:
+        user_code.find(folder.path, environment, trusted=trust_run_code)
     prepared = job.prepare(ConfigDict(stored), cls, device_count)
+    prepared = job.resumed(dataclasses.replace(prepared, folder=folder))
     experiment, step = prepared.experiment, 0
     assert experiment is not None
     # Edited code is welcome, as it may be the mend. So is other data, if the weights still fit.

@@ -41,6 +41,7 @@ def run(
     """Runs the job that `prepare` makes of a config, or of each of its folds."""
 
     def run_job(prepared: job.Job, afresh: bool) -> Finished:
+        prepared = prepared if afresh else job.resumed(prepared)
         result = modes.run(prepared, mode, restart=afresh, stop=stop)
         if hosts.is_chief() and not mode.startswith("eval"):
             _report(prepared.folder, prepared)
@@ -101,10 +102,7 @@ def _closed(prepared: job.Job) -> job.Job:
 
 def _claim(whole: RunFolder, config: ConfigDict, found: identity.Identity, restart: bool) -> None:
     with whole.locked():
-        if restart:
-            whole.set_aside()
-        whole.check_identity(found)
-        whole.write_config(config, found)
+        whole.claim(config, found, restart=restart)
         whole.result.unlink(missing_ok=True)
 
 

@@ -29,11 +29,10 @@ def claimed_folder(job: Job, restart: bool) -> Iterator[MetricsLog]:
     folder = job.folder
 
     def claim() -> None:
+        if job.experiment is not None and (restart or not folder.is_run()):
+            job.experiment.selection.check_direction()
         stack.enter_context(folder.locked())
-        if restart:
-            folder.set_aside()
-        folder.check_identity(job.identity)
-        folder.write_config(job.config, job.identity)
+        folder.claim(job.config, job.identity, restart=restart)
         described = environment.describe(job.devices, job.data_fingerprint)
         files.write_json(folder.environment, described)
         if job.experiment is not None and (fitted := job.experiment.preprocessing()) is not None:
@@ -52,13 +51,16 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
     factory = job.checkpointer_factory
     checkpointer = factory(config, "train") if factory else own_checkpointer
     agreement, first_step = Agreement(stop, job.agreed_save_seconds), 0
+    # Asked for once: jaxline's checkpointers give each thread its own, and another hears a stop.
+    state = checkpointer.get_experiment_state("latest")
+    is_foreign = not isinstance(checkpointer, DiskCheckpointer)
 
     def last_step() -> int:
-        return int(checkpointer.get_experiment_state("latest").global_step)
+        return int(state.global_step)
 
     def saved(step: int) -> str:
         checkpointer.wait_for_checkpointing_to_finish()
-        if factory and not isinstance(checkpointer, DiskCheckpointer):
+        if is_foreign:
             return f"Step {step:,} was left to the script's own checkpointer_factory."
         is_there = step and (
             factory or own_checkpointer.series("latest").steps() or not hosts.is_chief()
@@ -96,7 +98,8 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
         if must_save:
             checkpointer.save("latest")
 
-    if experiment is not None and hosts.count() == 1:  # Several hosts can only save together.
+    # Several hosts can only save together, and a script's own checkpointer only from this thread.
+    if experiment is not None and hosts.count() == 1 and not is_foreign:
         experiment.while_validating = lambda: stop.allowing(save)
     cls = job.constructor(experiment, own_checkpointer.follows)
     hooks = (_Hooks(begin, after_steps),)

@@ -12,7 +12,7 @@ from haiku_models.errors import UsageError, counted, suggestion
 from haiku_models.reports import charts, markup, records, settings
 from haiku_models.reports.markup import Html
 from haiku_models.reports.settings import Setting
-from haiku_models.runs import files, summary
+from haiku_models.runs import directions, files, summary
 
 _MOST_KEYS_IN_A_LABEL = 3
 _ABOUT_DATA = ("data.", "env.", "training data")
@@ -39,9 +39,9 @@ class Comparison:
         self.headline = short or records.headline(sorted(known))
         own = {record.selection for setting in found for record in setting.records}
         shared = own.pop() if len(own) == 1 else None
-        by_name = f"validation/{self.headline}", summary.is_higher_better(self.headline)
+        by_name = f"validation/{self.headline}", bool(directions.is_higher_better(self.headline))
         self.ranked_by, higher = (
-            summary.chosen_metric(metric, shared) if metric else shared or by_name
+            directions.chosen_metric(metric, shared) if metric else shared or by_name
         )
         self.direction = "highest" if higher else "lowest"
         tested = f"test/{self.headline}"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from haiku_models.config.resolve import short_keys
-from haiku_models.runs import files, metrics, summary
+from haiku_models.runs import directions, files, metrics
 from haiku_models.runs.folder import RunFolder
 from haiku_models.runs.predictions import unguarded
 
@@ -105,7 +105,7 @@ class Record:
         name = self.config["best_model_eval_metric"] or headline(self.curves or self.metrics)
         higher = self.config["best_model_eval_metric_higher_is_better"]
         if higher is None or not self.config["best_model_eval_metric"]:
-            higher = summary.is_higher_better(name)
+            higher = bool(directions.is_higher_better(name))
         return "validation/" + name.removeprefix("validation/"), higher
 
     @property

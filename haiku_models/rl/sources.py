@@ -6,9 +6,9 @@ import functools
 import inspect
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from haiku_models.config import loading
 from haiku_models.errors import UsageError, import_extra, listing, suggestion
@@ -29,6 +29,13 @@ class Source:
         """The user's file that defines it, if one does."""
         where = self.name.rpartition(":")[0]
         return Path(where).expanduser().resolve() if where.endswith(".py") else None
+
+    def found_by(self, find_file: Callable[[str], str]) -> Self:
+        """A copy whose code, if it names any of the user's, is where `find_file` says it is."""
+        reference = self.name.removeprefix(HOST_PREFIX)
+        if ":" not in reference:
+            return self
+        return dataclasses.replace(self, name=self.name.replace(reference, find_file(reference)))
 
     def make(self, **more: Any) -> Any:
         """Returns a Gymnasium environment, or a pair of a gymnax-style one and its parameters.

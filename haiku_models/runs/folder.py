@@ -3,11 +3,13 @@
 import contextlib
 import itertools
 import logging
+import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from haiku_models.errors import UsageError, listing, nearest
+from haiku_models.errors import UsageError, check_local, listing, nearest
 from haiku_models.runs import files, identity
 from haiku_models.runs.identity import Identity
 from haiku_models.runs.lock import Lock
@@ -15,12 +17,14 @@ from haiku_models.runs.lock import Lock
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+_STEP = re.compile(r"[0-9]+|\.temporary-\w+")
 
 
 class RunFolder:
     """The paths of one run. docs/runs.md describes each file."""
 
     def __init__(self, path: str | Path) -> None:
+        check_local(path)
         self.path = Path(path).expanduser()
         self.config = self.path / "config.json"
         self.environment = self.path / "environment.json"
@@ -34,7 +38,7 @@ class RunFolder:
         self.report = self.path / "report.html"
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
-        self.lock = Lock(self.path / ".lock")
+        self.lock = Lock(self.path / ".trainer.lock")
 
     def fold(self, index: int) -> "RunFolder":
         """The run of one fold, if this is a cross-validation."""
@@ -61,19 +65,38 @@ class RunFolder:
             )
         return stored
 
-    def find_experiment(self, reference: str) -> str:
-        """Finds a user's `FILE.py:NAME` that has moved, in the working folder or in this one."""
-        where, _, name = reference.rpartition(":")
-        if not where.endswith(".py"):
-            return reference
-        file = Path(where)
-        for place in (file, Path(file.name), self.path / file.name):
-            if place.is_file():
-                return f"{place}:{name}"
-        raise UsageError(
-            f"{self.path}: needs a file of yours, which was {file}. "
-            f"Put {file.name} in the working folder or in the run folder."
+    def is_run(self) -> bool:
+        """Whether the folder has a config.json that this project wrote, in any release."""
+        stored = self._stored()
+        return "format_version" in stored and "identity" in stored
+
+    def reserves(self, path: Path) -> bool:
+        """Whether a place is, or is inside, one that a run in this folder writes."""
+        return any(path.is_relative_to(own) for own in self._places())
+
+    def sources(self) -> list[str]:
+        """The paths of the data and of the user's code that the run's config names."""
+        stored = self._stored()
+        settings = stored.get("experiment_kwargs", {}).get("config", {})
+        data = settings.get("data")
+        paths = (
+            [data[key] for key in data if key.endswith("path")] if isinstance(data, dict) else []
         )
+        sections = [settings.get(key) for key in ("model", "env")]
+        code = [section.get("name") for section in sections if isinstance(section, dict)]
+        for reference in (stored.get("experiment"), *code):
+            file = Path(str(reference).rpartition(":")[0])
+            if file.suffix == ".py":
+                paths += [str(file), file.name, str(self.path / file.name)]
+        return [path for path in paths if path and isinstance(path, str)]
+
+    def claim(self, config: Any, run_identity: Identity, *, restart: bool) -> None:
+        """Makes the folder this run's, unless it is another's. To `restart` sets that one aside."""
+        if restart and self.is_run():
+            self._set_aside()
+        else:
+            self.check_identity(run_identity)
+        self.write_config(config, run_identity)
 
     def write_config(self, config: Any, run_identity: Identity) -> None:
         """Writes config.json: the resolved config, with the format version and the identity."""
@@ -83,11 +106,11 @@ class RunFolder:
     def check_identity(self, given: Identity) -> None:
         """Refuses a folder that holds another run, or other files under this run's names."""
         if not self.config.exists():
-            clashing = [entry.name for entry in self._entries() if entry.name[:5] != "fold-"]
+            clashing = [place.name for place in self._places() if place.exists()]
             if clashing:
                 raise UsageError(
                     f"{self.path}: holds {listing(clashing)} but no config.json, so it is not a "
-                    "run to resume. Choose another checkpoint_dir, or add --restart."
+                    "run. Nothing in it is touched: choose another checkpoint_dir, or move those."
                 )
         elif different := identity.differences(self.read_config()["identity"], given):
             lines = "".join(f"\n  {line}" for line in different[:10])
@@ -95,16 +118,6 @@ class RunFolder:
                 f"{self.path}: holds another run. It differs in:{lines}\nUse its settings, choose "
                 "another checkpoint_dir, or add --restart to set the old run aside."
             )
-
-    def set_aside(self) -> None:
-        """Moves the run's files to a numbered folder inside this one, where they still work."""
-        if entries := self._entries():
-            targets = (self.path / "set-aside" / str(number) for number in itertools.count(1))
-            target = next(path for path in targets if not path.exists())
-            target.mkdir(parents=True)
-            for entry in entries:
-                entry.rename(target / entry.name)
-            logger.info("The earlier run is now in %s.", target)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -124,10 +137,50 @@ class RunFolder:
         """Whether a process holds the folder for training."""
         return self.lock.is_in_use()
 
-    def _entries(self) -> list[Path]:
-        """The run's files that exist, config.json last: it is what marks a run folder."""
-        owned = [self.result, self.test_predictions, self.checkpoints, self.tensorboard]
-        owned += [self.seed_metrics, self.timings, self.illustrations, self.report]
-        owned += [config.parent for config in self.path.glob("fold-*/config.json")]
-        owned += [self.metrics, self.preprocessing, self.environment, self.config]
-        return [entry for entry in owned if entry.exists()]
+    def _stored(self) -> dict[str, Any]:
+        with contextlib.suppress(UsageError):
+            stored = files.read_json(self.config)
+            if isinstance(stored, dict):
+                return stored
+        return {}
+
+    def _places(self) -> list[Path]:
+        """Where a run writes, config.json last: it is what marks a run folder."""
+        return [
+            self.result,
+            self.test_predictions,
+            self.checkpoints,
+            self.tensorboard,
+            self.seed_metrics,
+            self.timings,
+            self.illustrations,
+            self.report,
+            self.metrics,
+            self.preprocessing,
+            self.environment,
+            self.config,
+        ]
+
+    def _written(self) -> list[Path]:
+        """What the run has written, and nothing that its user has put among that."""
+        folds = [RunFolder(path) for path in sorted(self.path.glob("fold-*"))]
+        written = [entry for fold in folds if fold.is_run() for entry in fold._written()]
+        for series in ("latest", "best", "best-eval_*"):
+            steps = self.checkpoints.glob(f"{series}/*")
+            written += [step for step in steps if _STEP.fullmatch(step.name)]
+        written += self.tensorboard.glob("events.out.tfevents.*")
+        written += self.tensorboard.glob("plugins/profile")
+        return written + [place for place in self._places() if place.is_file()]
+
+    def _set_aside(self) -> None:
+        """Moves the run's files to a numbered folder inside this one, where they still work."""
+        targets = (self.path / "set-aside" / str(number) for number in itertools.count(1))
+        target = next(path for path in targets if not path.exists())
+        for entry in self._written():
+            inside = entry.relative_to(self.path)
+            (target / inside).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(entry, target / inside)  # checkpoints/ may be a link to another disk.
+            with contextlib.suppress(OSError):  # A folder that still holds something stays.
+                for folder in inside.parents[:-1]:
+                    (self.path / folder).rmdir()
+        logger.info("The earlier run is now in %s.", target)

@@ -58,6 +58,11 @@ def insides(settings: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
+def notebook_code(hashes: Mapping[str, str]) -> dict[str, str]:
+    """The part of an identity for classes that have no file. A run that lacks it still resumes."""
+    return {f"{_INSIDE}class {name}": _content(digest) for name, digest in hashes.items()}
+
+
 def _opened(value: Any, depth: int) -> Any:
     """Only plain numbers and words count, and only near the top: the rest may be a cache."""
     held: Any = ()

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from haiku_models.errors import UsageError
+from haiku_models.errors import UsageError, printable
 from haiku_models.runs import files
 
 Predictions = Mapping[str, Sequence[Any]]
@@ -20,18 +20,14 @@ _FORMULA = re.compile(r"[\t\r]|\s*[=@]|\s*[+-](?![0-9.,]*(?:[eE][+-]?[0-9]+)?%?\
 
 
 @contextlib.contextmanager
-def destination(output: str | None, source: str) -> Iterator[TextIO]:
+def destination(output: str | None) -> Iterator[TextIO]:
     """Opens the file `output`, which is written whole or not at all, or else stdout, as UTF-8."""
     if output is None:
         if hasattr(sys.stdout, "reconfigure"):
             sys.stdout.reconfigure(encoding="utf-8")
         yield sys.stdout
         return
-    path, input_path = Path(output).expanduser(), Path(source).expanduser()
-    if path.exists() and input_path.exists() and path.samefile(input_path):
-        raise UsageError(
-            f"--output: {output} is the input, which would be lost. Name another file."
-        )
+    path = Path(output).expanduser()
     try:
         # A pipe or a device, as /dev/stdout is, must be written to and not replaced.
         special = path.exists() and not path.is_file()
@@ -44,7 +40,7 @@ def destination(output: str | None, source: str) -> Iterator[TextIO]:
 
 
 def write_csv(file: TextIO, predictions: Predictions, *, header: bool = True) -> None:
-    """Writes a header and the rows. Text that a spreadsheet would run gets an apostrophe first."""
+    """Writes a header and the rows. Nothing in them is run by a spreadsheet or a terminal."""
     writer = csv.writer(file, lineterminator="\n")
     if header:
         writer.writerow(map(_cell, predictions))
@@ -58,7 +54,7 @@ def unguarded(cell: str) -> str:
 
 def _cell(value: Any) -> Any:
     if isinstance(value, str):
-        return "'" + value if _FORMULA.match(value) else value
+        return printable("'" + value if _FORMULA.match(value) else value)
     if isinstance(value, float):
         return "" if math.isnan(value) else f"{value:.12g}"
     return value

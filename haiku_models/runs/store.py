@@ -9,6 +9,7 @@ import logging
 import os
 import re
 import shutil
+import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 _ARRAYS, _VALUES, _CHECKSUMS = "arrays", "values.json", "checksums.json"
 _TEMPORARY = ".temporary-"
+_PLAIN_PATH = re.compile(r"(?!.*\.__lock)[A-Za-z0-9_./-]+")
 
 
 class _DamagedError(Exception):
@@ -145,6 +147,35 @@ def _orbax() -> Any:
 
 
 @contextlib.contextmanager
+def _plain_name(folder: Path) -> Iterator[Path]:
+    """Yields a path to `folder` that Orbax takes literally.
+
+    It reads brackets and stars as a pattern, a backslash as a separator and "gs:" as a bucket, and
+    then saves, without a word, what it cannot load.
+    """
+    folder = folder.resolve()
+    if _PLAIN_PATH.fullmatch(str(folder)):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        link = Path(scratch, "checkpoint")
+        link.symlink_to(folder)
+        yield link
+
+
+def _restore(arrays: Path) -> Nested:
+    """Also reads a save that lacks Orbax's last step, the merge, as one under a pattern does."""
+    unmerged = arrays / "ocdbt.process_0"
+    if (arrays / "d").exists() or not unmerged.exists():
+        return _orbax().restore(arrays)
+    with tempfile.TemporaryDirectory() as scratch:
+        entries = {entry.name: entry for entry in (*arrays.iterdir(), *unmerged.iterdir())}
+        for name, entry in entries.items():
+            Path(scratch, name).symlink_to(entry)
+        return _orbax().restore(scratch)
+
+
+@contextlib.contextmanager
 def _locked(folder: Path, kind: int) -> Iterator[bool]:
     """Yields False if another has a lock in the way. Without locks, a reader has to try again."""
     with contextlib.ExitStack() as stack:
@@ -167,7 +198,8 @@ def _write_content(folder: Path, tree: Nested) -> None:
         else:  # Orbax refuses an array with no elements.
             values.append({"path": path, "empty": {"shape": leaf.shape, "dtype": leaf.dtype.name}})
     if arrays:
-        _orbax().save(folder.resolve() / _ARRAYS, trees.from_items(arrays))
+        with _plain_name(folder) as plain:
+            _orbax().save(plain / _ARRAYS, trees.from_items(arrays))
     (folder / _VALUES).write_text(json.dumps(values), encoding="utf-8")
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     checksums = {path.relative_to(folder).as_posix(): _sha256(path) for path in files}
@@ -187,7 +219,8 @@ def _read(folder: Path) -> Nested:
         for entry in json.loads((folder / _VALUES).read_text(encoding="utf-8"))
     ]
     if any(name.startswith(_ARRAYS) for name in checksums):
-        leaves += trees.items(_orbax().restore(folder.resolve() / _ARRAYS))
+        with _plain_name(folder) as plain:
+            leaves += trees.items(_restore(plain / _ARRAYS))
     return trees.from_items(leaves)
 
 

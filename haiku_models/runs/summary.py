@@ -5,15 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from haiku_models.errors import UsageError
-
 _NOT_SHOWN = ("count", "loss", "interval_scale")
 _UNITS = {"return": "episodes", "regret": "choices", "perplexity": "tokens", "chamfer": "points"}
 _MOST_LINES = 16
-_LOWER_IS_BETTER = (
-    *("loss", "rmse", "mse", "mae", "nll", "perplexity", "regret", "error"),
-    *("calibration_error", "chamfer"),
-)
 
 
 def summarise(result: Mapping[str, Any] | None, folder: Path) -> str:
@@ -64,23 +58,6 @@ def aligned(rows: Sequence[Sequence[str]], left: int = 1) -> list[str]:
     ]
 
 
-def is_higher_better(metric: str) -> bool:
-    """Goes by the metric's name, with or without its section."""
-    return metric.rpartition("/")[2].startswith(("accuracy", "roc_auc", "return"))
-
-
-def chosen_metric(flag: str, selection: tuple[str, bool] | None = None) -> tuple[str, bool]:
-    """Reads NAME, NAME:max or NAME:min as a validation metric, and whether higher is better."""
-    short, _, way = flag.removeprefix("validation/").removeprefix("test/").partition(":")
-    name = f"validation/{short}"
-    if not way and selection and selection[0] == name:
-        return selection
-    is_known = is_higher_better(short) or short.startswith(_LOWER_IS_BETTER)
-    if way not in ("max", "min") and (way or not is_known):
-        raise UsageError(f"--metric: say which way is better, as {short}:max or {short}:min.")
-    return name, way == "max" if way else is_higher_better(short)
-
-
 def with_interval(value: float | None, lower: float | None, upper: float | None) -> str:
     """A value with its interval, if it has one: as ± where that is even on both sides."""
     if value is None or lower is None or upper is None or not math.isfinite(upper - lower):
@@ -94,5 +71,7 @@ def number(value: float | None, digits: int = 4) -> str:
     """A metric, to a few digits."""
     if value is None:
         return "-"
+    if math.isnan(value):
+        return "undefined"
     is_large = 10 ** (digits - 1) <= abs(value) < 1e12
     return f"{value:,.0f}" if is_large else f"{value:#.{digits}g}"

@@ -11,7 +11,7 @@ from haiku_models.reports import records, writing
 from haiku_models.reports.comparison import Comparison
 from haiku_models.reports.records import Record
 from haiku_models.reports.settings import Setting
-from haiku_models.runs import files, predictions, summary
+from haiku_models.runs import directions, files, predictions, summary
 from haiku_models.runs.folder import RunFolder
 
 _MOST_SHOWN = 20
@@ -67,7 +67,7 @@ def ranked_by(trials: Sequence[Trial], flag: str | None) -> Metric | None:
     known = [n.partition("/")[2] for n in record.metrics if n.startswith("validation/")]
     if flag and (short := flag.partition(":")[0]) not in known:
         raise UsageError(f"--metric: validation has no {short!r}. {suggestion(short, known)}")
-    return summary.chosen_metric(flag, record.selection) if flag else record.selection
+    return directions.chosen_metric(flag, record.selection) if flag else record.selection
 
 
 def conclude(sweep: Path, trials: Sequence[Trial], flag: str | None, command: Sequence[str]) -> str:

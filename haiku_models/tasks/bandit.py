@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from haiku_models.data import bandits
+from haiku_models.data import bandits, labels
 from haiku_models.data.tables import dataset
 from haiku_models.data.tables.encoder import TableEncoder
 from haiku_models.data.tables.spec import TableSpec
@@ -41,6 +41,8 @@ class BanditExperiment(Experiment):
 
     The baselines play the same contexts beside it. Regret is against the best expected reward.
     """
+
+    RESUMES_AS_FITTED = True
 
     @abc.abstractmethod
     def init_player(self, key: jax.Array) -> Weights:
@@ -87,7 +89,8 @@ class BanditExperiment(Experiment):
         target = self._encoder.target
         if not isinstance(target, ClassTarget):
             raise UsageError(f"data.task: a bandit needs classes, got {target.task}.")
-        return bandits.class_payoffs(target.classes, self.config.bandit.rewards)
+        classes = labels.typed(target.classes, target.label_type)
+        return bandits.class_payoffs(classes, self.config.bandit.rewards)
 
     def training_data(self) -> PyTree:
         contexts, actions = self._parts["train"], self.payoffs.actions
@@ -243,7 +246,8 @@ class BanditExperiment(Experiment):
 
     @functools.cached_property
     def _table(self) -> dataset.TableDataset:
-        return dataset.load(self._spec, dtype=self.precision.dtype)
+        stored = None if self.stored_preprocessing is None else self._encoder
+        return dataset.load(self._spec, dtype=self.precision.dtype, encoder=stored)
 
     @functools.cached_property
     def _encoder(self) -> TableEncoder:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from haiku_models.data import labels
 from haiku_models.data.tables.targets import ClassTarget
 from haiku_models.runs.predictions import MISTAKES_SHOWN, Predictions
 
@@ -18,7 +19,7 @@ class Classification:
     """The metrics and the output columns of a model of `target`, which predicts [N, K]."""
 
     def __init__(self, target: ClassTarget) -> None:
-        self._classes = target.classes
+        self._classes = labels.typed(target.classes, target.label_type)
 
     def validate(self, predicted: np.ndarray, truth: np.ndarray) -> dict[str, float]:
         """Returns the metrics; nothing is fitted to the validation data."""

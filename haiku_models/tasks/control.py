@@ -5,7 +5,6 @@ environments: they are the rows that the devices share.
 """
 
 import abc
-import dataclasses
 import functools
 import hashlib
 import json
@@ -229,8 +228,7 @@ class ControlExperiment(Experiment):
         for flag, value in request.text.items():
             raise UsageError(f"--{flag}={value}: is for language models. This run is an agent's.")
         path = files.output_path("--output", request.output or "episode.gif", ".gif")
-        if self.source.file is not None:
-            self.source = dataclasses.replace(self.source, name=request.find_file(self.source.name))
+        self.source = self.source.found_by(request.find_file)
         with self.precision.scope(), files.replacing_bytes(path) as file:
             frames = self.world.episode(self._batch_policy(bests), request.seed)
             rewards = drawing.write_gif(file, frames)

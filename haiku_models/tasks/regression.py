@@ -14,6 +14,7 @@ from haiku_models.runs.predictions import Predictions
 COVERAGE = 0.9
 Z = 1.6448536269514722  # A normal holds COVERAGE within this many standard deviations.
 _LEAST_SCALE = 1e-9  # A perfect fit would otherwise give a density of infinity.
+_PENALTY_FOR_WORDS = 16.0  # the usual 1, for rows of length 4
 NODES, NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
 
 
@@ -102,12 +103,14 @@ class Regression:
             model.fit(inputs.astype(np.float64), self._target.encode(truth))
 
             def predict(new: np.ndarray) -> Gaussians:
-                mean = model.predict(new.astype(np.float64)).reshape(len(new), -1)
+                mean = model.predict(new.astype(np.float64)).reshape(new.shape[0], -1)
                 return Gaussians(mean, np.ones_like(mean))
 
             return predict
 
         ridge = linear_model.RidgeCV(alphas=np.logspace(-6, 4, 11))
+        if not isinstance(inputs, np.ndarray):  # Sparse counts of words, too many for that search.
+            ridge = linear_model.Ridge(alpha=_PENALTY_FOR_WORDS)
         return {"linear": fit(ridge), "constant": fit(dummy.DummyRegressor())}
 
     @staticmethod

@@ -38,13 +38,13 @@ class Rows(NamedTuple):
     ) -> Iterator[Self]:
         """As `encoded`, some rows at a time. What one part shows of its conventions holds on."""
         options = spec.options_for_new_rows
+        before = None
         for table in files.read_in_parts(path, encoder.with_own_header(options)):
             kept = table.columns_named("--keep", keep)
-            columns = encoder.open(table, options, with_target=False)
+            columns = encoder.open(table, options, with_target=False, before=before)
             inputs = encoder.encode(columns, dtype)
             yield cls(table, kept, inputs.values, inputs.unreadable, inputs.notes)
-            encoder = encoder.having_seen(columns.conventions)
-            vars(columns).clear()  # Its caches refer back to it, and would wait for the collector.
+            before = columns.conventions
 
     @classmethod
     def of_numbers(cls, path: str, keep: Sequence[str], names: Sequence[str]) -> Self:
@@ -63,5 +63,5 @@ class Rows(NamedTuple):
             label = name
             while label in output:
                 label = f"input_{label}"
-            output[label] = self.table.frame[name].astype("str").fillna("").tolist()
+            output[label] = self.table.text(name).tolist()
         return output

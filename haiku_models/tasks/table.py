@@ -37,6 +37,7 @@ class TableExperiment(Experiment):
     MODEL_FAMILY: ClassVar[str]
     """The registry entries that this experiment can train."""
     TARGET_SCALING: ClassVar[Scaling] = "standard"
+    RESUMES_AS_FITTED = True
 
     @abc.abstractmethod
     def distribution(self, weights: Weights, inputs: jax.Array) -> PyTree:
@@ -59,7 +60,8 @@ class TableExperiment(Experiment):
     @functools.cached_property
     def dataset(self) -> dataset.TableDataset:
         """The table, split and encoded."""
-        loaded = dataset.load(self.spec, self.TARGET_SCALING, self.precision.dtype)
+        stored = None if self.stored_preprocessing is None else self.encoder
+        loaded = dataset.load(self.spec, self.TARGET_SCALING, self.precision.dtype, stored)
         registry.check_fits(self.config.model.name, self.MODEL_FAMILY, loaded.encoder.target.task)
         return loaded
 

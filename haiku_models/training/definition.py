@@ -13,6 +13,7 @@ import numpy as np
 from haiku_models.errors import UsageError
 from haiku_models.runs import trees
 from haiku_models.runs.predictions import Predictions
+from haiku_models.training import streaming
 from haiku_models.training.program import Sampler
 from haiku_models.training.selection import Best
 from haiku_models.training.state import Context, Metrics, PyTree, State, Weights
@@ -56,6 +57,8 @@ class Definition(abc.ABC):
 
     TAKES_TEXTS: ClassVar[bool] = False
     """Whether strings that are given to a predictor in Python are inputs, and not paths."""
+    RESUMES_AS_FITTED: ClassVar[bool] = False
+    """Whether it can also train by a `stored_preprocessing`, which a resumed run then gives it."""
 
     # How it learns.
 
@@ -84,9 +87,9 @@ class Definition(abc.ABC):
 
     # What it learns from.
 
-    @abc.abstractmethod
     def training_data(self) -> PyTree:
-        """Returns NumPy arrays [N, ...] to draw batches from, or None if `update` needs none."""
+        """Returns NumPy arrays [N, ...] to draw batches from, or None if they come otherwise."""
+        return None
 
     @functools.cached_property
     def data(self) -> PyTree:
@@ -102,6 +105,12 @@ class Definition(abc.ABC):
         """Returns examples that stay on the host, in place of `training_data`."""
         return None
 
+    @functools.cached_property
+    def _given_stream(self) -> Stream | None:
+        """`training_stream()`, asked for once. It may also be a pair of a size and a function."""
+        given = self.training_stream()
+        return None if given is None else streaming.as_stream(given)
+
     def sampler(self) -> Sampler | None:
         """Returns data for the devices that is no array of rows, in place of `training_data`."""
         return None
@@ -109,8 +118,8 @@ class Definition(abc.ABC):
     def batch_source(self) -> Callable[[int], PyTree] | None:
         """Returns a function that makes a step's batch on the host, if it is the experiment's own.
 
-        It is given each step in turn, and returns arrays [seeds, batch_size, ...], or only the rows
-        of `devices.share(batch_size)`.
+        It is given each step in turn, and returns arrays [batch_size, ...] for all seeds, or
+        [seeds, batch_size, ...]. The rows may be only those of `devices.share(batch_size)`.
         """
         return None
 

@@ -17,7 +17,7 @@ from ml_collections import ConfigDict
 from haiku_models import compat, hosts
 from haiku_models.errors import DivergedError, UsageError, check_choice, require
 from haiku_models.runs import trees
-from haiku_models.training import schedule, selection, shuffling
+from haiku_models.training import schedule, selection, shuffling, streaming
 from haiku_models.training.definition import Definition
 from haiku_models.training.devices import Devices
 from haiku_models.training.evaluation import ExampleMapper
@@ -85,7 +85,7 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
         """Returns an experiment that shares this one's loaded data, but has a state of its own."""
         twin = copy.copy(self)
         twin.mode, twin.selection, twin._mappers = mode, copy.copy(self.selection), {}
-        for name in ("_program", "_prefetcher"):
+        for name in ("_program", "_prefetcher", "_host_batches"):
             twin.__dict__.pop(name, None)
         return twin
 
@@ -150,7 +150,7 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
     def num_examples(self) -> int | None:
         """How many training examples there are, if there is training data."""
         if self.data is None:
-            source = self.sampler() or self.training_stream()
+            source = self.sampler() or self._given_stream
             return source and source.size
         return len(jax.tree.leaves(self.data)[0])
 
@@ -253,14 +253,24 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
 
     def host_batch(self, step: int) -> PyTree:
         """A step's batch [seeds, rows, ...], if batches come from the host."""
-        source = self.batch_source() or self._prefetcher
-        return source and source(step)
+        if step == 0 and "_first_host_batch" in vars(self):
+            return self.__dict__.pop("_first_host_batch")  # A source is asked for a step only once.
+        if self._host_batches is None:
+            return None
+        size = self.config.batch_size
+        row_counts = size, size // hosts.count()
+        return streaming.with_seed_axis(self._host_batches(step), len(self.seeds), row_counts)
+
+    @functools.cached_property
+    def _first_host_batch(self) -> PyTree:
+        """`host_batch(0)` ahead of its time, for its shapes."""
+        return self.host_batch(0)
 
     def run_steps(self, start: int, stop: int, tally_steps: int = 1) -> None:
         """Dispatches steps `start` to `stop` - 1, without waiting for them."""
         program = self.program
         with self.precision.scope():
-            if not (self.batch_source() or self._prefetcher):
+            if self._host_batches is None:
                 program.run(start, stop, tally_steps)
                 return
             for step in range(start, stop):
@@ -281,8 +291,13 @@ class Experiment(Definition, jaxline_experiment.AbstractExperiment):
 
     @functools.cached_property
     def _prefetcher(self) -> Prefetcher | None:
-        stream = self.training_stream()
-        return stream and Prefetcher(stream, self.seeds, self.config.batch_size)
+        return self._given_stream and Prefetcher(
+            self._given_stream, self.seeds, self.config.batch_size
+        )
+
+    @functools.cached_property
+    def _host_batches(self) -> Callable[[int], PyTree] | None:
+        return self.batch_source() or self._prefetcher
 
     def _advance(self, start: int, stop: int, tally_steps: int) -> None:
         """Takes steps `start` to `stop` - 1, and keeps their metrics for `_validated`."""

@@ -17,7 +17,7 @@ import optax
 
 from haiku_models.errors import UsageError, require
 from haiku_models.nets import dropout, norms
-from haiku_models.training import averaging, optimizers, schedule
+from haiku_models.training import averaging, broadcasting, optimizers, schedule
 from haiku_models.training.definition import Exportable
 from haiku_models.training.experiment import Experiment
 from haiku_models.training.selection import Best
@@ -89,10 +89,17 @@ class GradientExperiment(Experiment):
 
     def example_inputs(self) -> PyTree:
         """Returns a small batch of inputs, to make parameters of the right shapes."""
-        if self.data is None and (stream := self.training_stream()):
+        if self.data is not None:
+            return jax.tree.map(lambda array: array[:2], self.data["inputs"])
+        if (stream := self._given_stream) is not None:
             example = stream.read(0, np.random.default_rng(0))["inputs"]
             return jax.tree.map(lambda array: np.stack([array] * 2), example)
-        return jax.tree.map(lambda array: array[:2], self.data["inputs"])
+        if self.batch_source() is not None:
+            return jax.tree.map(lambda array: array[0, :2], self._first_host_batch["inputs"])
+        raise UsageError(
+            f"{type(self).__name__}: define training_data, training_stream or batch_source; or "
+            "with a sampler, example_inputs."
+        )
 
     def outputs(self, weights: Weights, inputs: PyTree) -> PyTree:
         """Runs the model for evaluation, in the run's precision. Pass it to `map_examples`."""
@@ -236,6 +243,7 @@ class GradientExperiment(Experiment):
             whole = Weights(weights.params | params, state)
             with dropout.global_rows(rows), norms.synchronised(AXIS):
                 outputs, state = self._apply(whole, ctx.key, part["inputs"], True)
+            broadcasting.check(self.loss, outputs, part, len(rows))
             values, mask = _as_loss(self.loss(outputs, part), len(rows))
             # Means over the part keep float16 in range. All parts are the same size, so the ratio
             # of these two, each summed over parts and devices, is the batch's weighted mean.

@@ -1,6 +1,8 @@
 """Ending a run: choosing the final weights, testing them, and saying what came of it."""
 
 import functools
+import logging
+import math
 import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,6 +11,8 @@ from haiku_models.runs import intervals
 from haiku_models.training.experiment import Experiment, by_seed, mean_metrics
 from haiku_models.training.selection import Best
 from haiku_models.training.state import Weights
+
+logger = logging.getLogger(__name__)
 
 
 class Outcome(NamedTuple):
@@ -42,6 +46,8 @@ def conclude(experiment: Experiment, last_step: int) -> Outcome:
     ]
     rows.append(mean_metrics("test", tests))
 
+    _explain_undefined(mean_metrics("validation", [best.metrics for best in bests]) | rows[-1])
+
     def metrics(seeds: slice) -> dict[str, float]:
         validation = mean_metrics("validation", [best.metrics for best in bests[seeds]])
         return mean_metrics("test", tests[seeds]) | validation
@@ -60,3 +66,15 @@ def conclude(experiment: Experiment, last_step: int) -> Outcome:
         ]
         result["intervals"] = intervals.of_metrics([seed["metrics"] for seed in result["seeds"]])
     return Outcome(bests, result, rows, each)
+
+
+def _explain_undefined(metrics: Mapping[str, float]) -> None:
+    for name, value in metrics.items():
+        part, _, short = name.partition("/")
+        if short.startswith("roc_auc") and math.isnan(value):
+            logger.warning(
+                "%s is not defined, as the %s part holds only one class. Give it more examples, "
+                "or another data.split_seed.",
+                name,
+                part,
+            )

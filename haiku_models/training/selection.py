@@ -9,9 +9,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from haiku_models.errors import UsageError, suggestion
-from haiku_models.runs import trees
-from haiku_models.runs.summary import is_higher_better
+from haiku_models.errors import UsageError, nearest, suggestion
+from haiku_models.runs import directions, trees
 from haiku_models.training.state import Weights
 
 logger = logging.getLogger(__name__)
@@ -46,12 +45,23 @@ class Selection:
         self._ties_go_to_later = ties_go_to_later
         self._metric = (metric or "").removeprefix("validation/")
         if higher_is_better is None:
-            higher_is_better = is_higher_better(self._metric)
+            higher_is_better = directions.is_higher_better(self._metric)
+        self._has_direction = higher_is_better is not None
         self._sign = 1 if higher_is_better else -1
         self._patience = math.inf if patience is None else patience
         self.best: list[Best] = []
         self.step = 0
         """The last step whose weights were considered."""
+
+    def check_direction(self) -> None:
+        """Refuses a metric of which neither its name nor the config says which way is better."""
+        if self._metric and not self._has_direction:
+            close = nearest(self._metric, directions.KNOWN)
+            raise UsageError(
+                f"best_model_eval_metric: is a higher or a lower {self._metric!r} better? Set "
+                "best_model_eval_metric_higher_is_better to True or False."
+                + (f" Did you mean {close!r}?" if close else "")
+            )
 
     @property
     def all_stopped(self) -> bool:

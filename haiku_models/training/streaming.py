@@ -6,12 +6,14 @@ Axes: S seeds, B rows of the global batch.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from haiku_models.errors import UsageError, listing
 from haiku_models.training import program, shuffling
 from haiku_models.training.state import PyTree
 
@@ -31,6 +33,35 @@ class Stream(NamedTuple):
     size: int
     read: Callable[[int, np.random.Generator], PyTree]
     workers: int = 1
+
+
+def as_stream(given: Any) -> Stream:
+    """Takes a `Stream` or its fields as a tuple, whose function may take the index alone."""
+    if not isinstance(given, tuple) or len(given) < 2 or not callable(given[1]):
+        raise UsageError(
+            "training_stream: expected Stream(size, read), where read(index, rng) returns one "
+            f"example; got a {type(given).__name__}."
+        )
+    stream = Stream(*given)
+    try:
+        inspect.signature(stream.read).bind(0, None)
+    except TypeError:
+        return stream._replace(read=lambda index, rng: given[1](index))
+    return stream
+
+
+def with_seed_axis(batch: PyTree, seeds: int, row_counts: Collection[int]) -> PyTree:
+    """Returns [S, rows, ...] from a batch of that shape, or of [rows, ...] for all seeds alike."""
+    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(batch)]
+    if all(len(shape) > 1 and shape[0] == seeds and shape[1] in row_counts for shape in shapes):
+        return batch
+    if all(shape and shape[0] in row_counts for shape in shapes):
+        return jax.tree.map(lambda leaf: np.stack([leaf] * seeds), batch)
+    rows = max(row_counts)
+    raise UsageError(
+        f"batch_source: expected arrays [{rows}, ...] or [{seeds}, {rows}, ...], by batch_size and "
+        f"seeds; got {listing([list(shape) for shape in shapes])}."
+    )
 
 
 class Prefetcher:

@@ -161,3 +161,15 @@ def test_a_plain_jaxline_config_keeps_its_own_keys():
     found = short_keys(resolve(config, flags_given).to_dict())
     assert (found["colour"], found["rate"], found["model.name"]) == (colour.BLUE, 0.5, "own")
     assert (found["random_seed"], found["experiment_kwargs.config.random_seed"]) == (3, 1)
+
+
+def test_a_flagfile_stands_for_its_flags():
+    Path("flags.txt").write_text(
+        "--config=table_mlp\n--config.training_steps=5\n--config.seeds=2\n"
+    )
+    parser = flags.Parser()
+    flags.add_launch_flags(parser)
+    arguments = parser.parse(["--flagfile", "flags.txt", "--config.seeds=3"])
+    assert arguments.overrides == {"training_steps": "5", "seeds": "3"}
+    with pytest.raises(UsageError, match=r"--flagfile: .*absent\.txt"):
+        parser.parse(["--flagfile=absent.txt"])

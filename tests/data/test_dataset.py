@@ -28,7 +28,8 @@ def encode(encoder, frame, **options):
 
 
 def test_each_column_is_understood_and_described(houses, caplog):
-    extra = {"sold": pd.date_range("2020-01-01", periods=300, freq="3D"), "same": 1, "none": None}
+    days = np.random.default_rng(0).permutation(pd.date_range("2020-01-01", periods=300, freq="3D"))
+    extra = {"sold": days, "same": 1, "none": None}
     loaded = load(houses.assign(owner=[f"no. {i}" for i in range(300)], **extra))
     assert kinds(loaded) == {"age": "number", "size": "number", "sold": "date", "town": "category"}
     lines = {line.split()[0]: " ".join(line.split()[1:]) for line in caplog.messages[0].split("\n")}

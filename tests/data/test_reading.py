@@ -198,11 +198,13 @@ REFUSALS = {
     "line 12: expected 5 cells, found 6": lambda f: with_line(f, 12, "1,9,5,3,Ayr,9"),
     "line 301: expected 5 cells, found 2": lambda f: with_line(f, 301, "1,9"),
     "line 12: a quotation mark": lambda f: with_line(f, 12, '1,9,3,Ayr,"9'),
-    "line 20: a quotation mark": lambda f: with_line(f, 20, '1,9,3,",9\n2,9,3,",9'),
+    "line 20: a quotation mark": lambda f: with_line(f, 20, '1,9,3,"Ayr,9\n2,9,3,"Ayr,9'),
     "line 2: expected 5 cells, found 6": lambda f: with_price(
         f, lambda v: f"{v:.2f}".replace(".", "_")
     ).replace("_", ","),
-    "line 2, column 'at': cannot read": lambda f: text(f.assign(at="2022-07-03 10:10:00 XYZ")),
+    "line 2, column 'at': cannot read": lambda f: text(
+        f.assign(at=[f"{1900 + i}-07-03 10:10:00 XYZ" for i in f.index])
+    ),
     "column age: expected a number, got 'not asked'": lambda f: text(
         f.assign(age=f.age.astype(object).mask(f.index % 3 > 0, "not asked"))
     ),

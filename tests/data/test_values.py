@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from haiku_models.data.tables.columns import Columns, Conventions
+from haiku_models.data.tables.columns import Columns
+from haiku_models.data.tables.conventions import Conventions
 from haiku_models.data.tables.table import ReadOptions, Table
 from haiku_models.errors import UsageError
 
@@ -106,7 +107,8 @@ def test_dates(form):
 
 def test_times_and_zones():
     cells = ("1970-01-02 06:00", "1970-01-02T08:00:00+02:00", "02.01.1970 6:00 PM")
-    assert column(*cells).dates("c").values.tolist() == [1.25, 1.25, 1.75]
+    assert column(*cells).dates("c", in_utc=True).values.tolist() == [1.25, 1.25, 1.75]
+    assert (24 * column(*cells).dates("c").values).tolist() == [30, 32, 42]
 
 
 def test_an_impossible_date_is_unreadable_and_a_doubtful_one_is_refused():
@@ -127,7 +129,7 @@ def test_more_forms_of_dates(caplog):
     assert column("01.1970", "02.1970").kind("c") == "date"
     assert column("02/1970", "2 Jan 1970 12:00:00 GMT+0600", "25571").dates(
         "c"
-    ).values.tolist() == [31, 1.25, 2]
+    ).values.tolist() == [31, 1.5, 2]
     assert column("70-01-22", date_order="year_first").dates("c").values[0] == 21
     assert "two-digit years are read as 1969 to 2068" in caplog.text
     with pytest.raises(UsageError, match="year_first"):

@@ -216,3 +216,12 @@ def test_a_memory_of_another_size_is_refused_and_a_token_out_of_range_is_not_cli
     assert np.isnan(found).any(axis=(1, 2)).tolist() == [False, True, False]
     with pytest.raises(ValueError, match=r"memory of 2 rows.*passing \{\} as the state"):
         whole.apply(params, state, None, X[:2])
+
+
+def test_the_default_arguments_build():
+    model = hk.transform_with_state(
+        lambda x: nets.TransformerXL(num_layers=1)(x, is_training=False)
+    )
+    tokens = np.ones((2, 5), np.int32)
+    params, state = jax.eval_shape(model.init, jax.random.key(0), tokens)
+    assert jax.eval_shape(model.apply, params, state, None, tokens)[0].shape == (2, 5, 256)

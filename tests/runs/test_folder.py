@@ -68,7 +68,7 @@ def test_predict_finds_a_users_file_that_has_moved_and_notices_an_edit(caplog):
     with pytest.raises(UsageError, match=r"Put mine\.py in the working folder or in the run"):
         predictor.predict("run", "x")
     Path("run/mine.py").write_text(source + "# edited")
-    assert predictor.predict("run", "x") == {"id": [7]}
+    assert predictor.predict("run", "x", trust_run_code=True) == {"id": [7]}
     assert "mine.py has changed" in caplog.text
 
 

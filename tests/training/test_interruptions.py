@@ -101,7 +101,7 @@ def test_a_signal_at_any_stage_saves_what_there_is_and_the_run_ends_the_same():
     Launch(*SLOW, "--config.checkpoint_dir=whole").done()
     assert_same_bits(kinds.outcome("run"), kinds.outcome("whole"))
     assert "experiment/unlogged" not in saved("run")[1]
-    assert Path("run/.lock").read_text() == ""
+    assert not Path("run/.trainer.lock").exists()
 
 
 def test_the_time_limit_and_a_signal_stop_a_run_between_steps():

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from haiku_models.data.crystals import structure, symmetry
+from haiku_models.data.crystals import cif_text, structure, symmetry
 from haiku_models.data.crystals.structure import SAME_PLACE, Structure
 from haiku_models.data.graphs.store import BadEntryError
+from haiku_models.errors import listing
 
 _CELL_TAGS = ("length_a", "length_b", "length_c", "angle_alpha", "angle_beta", "angle_gamma")
 
@@ -22,19 +23,7 @@ def is_cif(text: str) -> bool:
 
 def parse(text: str) -> Structure:
     """Reads the one block that has atoms. Hydrogens that are given only as a count are left out."""
-    gemmi = structure.gemmi()
-    try:
-        blocks = [b for b in gemmi.cif.read_string(text) if b.find_values("_atom_site_fract_x")]
-    except (ValueError, RuntimeError) as error:
-        cause = re.sub(r"^(string|data):(\d+)(:\d+\(\d+\))?", r"line \2", str(error))
-        raise BadEntryError(f"is no valid CIF: {cause}") from error
-    if len(blocks) != 1:
-        raise BadEntryError(
-            f"holds {len(blocks)} structures: give each a file"
-            if blocks
-            else "has no atoms with _atom_site_fract_x"
-        )
-    block = blocks[0]
+    block = _block(cif_text.undotted(text))
     lattice, atoms = _lattice(block), _atoms(block)
     labels = [label for label, *_ in atoms]
     numbers = _elements(labels, block)
@@ -56,6 +45,30 @@ def parse(text: str) -> Structure:
     listed_at = structure.first_at_place(lattice, values[:, :3], SAME_PLACE)[origin]
     kept = _once(structure.first_at_place(lattice, positions, SAME_PLACE), listed_at, facts)
     return Structure.of_atoms(lattice, positions[kept], numbers[origin[kept]], facts[kept, 1])
+
+
+def _block(text: str) -> Any:
+    try:
+        blocks = _with_atoms(text)
+    except BadEntryError:  # The fault may be in a list of authors or of bonds.
+        blocks = _with_atoms(cif_text.structure_only(text))
+    if not blocks:
+        raise BadEntryError("has no atoms with _atom_site_fract_x")
+    if len(blocks) > 1:
+        raise BadEntryError(
+            f"holds {len(blocks)} structures ({listing([block.name for block in blocks])}): "
+            f"choose one by writing #{blocks[0].name} after the file's name"
+        )
+    return blocks[0]
+
+
+def _with_atoms(text: str) -> list[Any]:
+    try:
+        blocks = structure.gemmi().cif.read_string(text)
+    except (ValueError, RuntimeError) as error:
+        cause = re.sub(r"^(string|data):(\d+)(:\d+\(\d+\))?", r"line \2", str(error))
+        raise BadEntryError(f"is no valid CIF: {cause}") from error
+    return [block for block in blocks if block.find_values("_atom_site_fract_x")]
 
 
 def _once(places: np.ndarray, listed_at: np.ndarray, facts: np.ndarray) -> np.ndarray:
@@ -107,14 +120,12 @@ def _atoms(block: Any) -> list[tuple[Any, ...]]:
     optional = ["?type_symbol", "?label", "?occupancy", "?calc_flag"]
     table, atoms = block.find("_atom_site_", ["fract_x", "fract_y", "fract_z", *optional]), []
     for row in table:
-        *position, kind, label, occupancy, flag = (
-            row.str(i) if row.has(i) else "" for i in range(7)
-        )
+        kind, label, occupancy, flag = (row.str(i) if row.has(i) else "" for i in range(3, 7))
         share = _number(occupancy) if occupancy else 1.0
         if not share >= 0:
             raise BadEntryError(f"gives the atom {label or kind} the occupancy {occupancy}")
         if share and flag != "dum":
-            place = [*map(_number, position)]
+            place = [0.0 if row[axis] == "." else _number(row[axis]) for axis in range(3)]
             atoms.append((kind or label, *place, share))
             if not math.isfinite(sum(place)):
                 raise BadEntryError(

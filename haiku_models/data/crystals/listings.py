@@ -11,12 +11,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from haiku_models.data.crystals import neighbors
+from haiku_models.data.crystals import cif_text, neighbors
 from haiku_models.data.graphs.listings import Listing
 from haiku_models.data.graphs.spec import GraphSpec
 from haiku_models.data.graphs.store import BadEntryError
 from haiku_models.data.tables import cells
-from haiku_models.data.tables.files import read_table
+from haiku_models.data.tables.files import is_table_name, read_table
 from haiku_models.data.tables.spec import items
 from haiku_models.data.tables.table import ReadOptions, Table
 from haiku_models.errors import UsageError, listing
@@ -55,7 +55,7 @@ def unlabelled(path: str, spec: GraphSpec, column: str) -> Listing:
         root, names = place, list(_files(place))
         if not names:
             raise UsageError(f"{path}: holds no file named *.cif, *.vasp, POSCAR* or CONTCAR*.")
-    elif place.is_file() and _is_crystal(place):
+    elif _is_crystal(place):
         root, names = place.parent, [place.name]
     else:
         options = dataclasses.replace(spec.table.options_for_new_rows, header=None, expected=())
@@ -75,7 +75,7 @@ def _from_table(
     if options.header is None and table.has_header and _find(folder, column):
         table = read_table(path, dataclasses.replace(options, header=False))
         column = _column(table, folder, wanted, usual)
-    texts = table.frame[column].astype("str").fillna("").tolist()
+    texts = table.text(column).tolist()
     if any("\n" in text.strip() for text in texts):
         return Listing(table, column, range(len(table)), lambda row: texts[row].encode())
     names = [cells.clean_text(text) for text in texts]
@@ -90,7 +90,7 @@ def _column(table: Table, folder: Path, wanted: str | None, usual: Sequence[str]
         return named
 
     def crystals(name: str) -> int:
-        texts = set(table.frame[name].head(_SAMPLE_ROWS).astype("str").fillna(""))
+        texts = set(table.text(name).head(_SAMPLE_ROWS))
         return sum("\n" in t.strip() or bool(_find(folder, cells.clean_text(t))) for t in texts)
 
     # pandas' row numbers may name files too, but the ids beside them are what is meant.
@@ -100,9 +100,14 @@ def _column(table: Table, folder: Path, wanted: str | None, usual: Sequence[str]
 
 
 def _find(folder: Path, name: str) -> str | None:
+    """The file that a name stands for, with "#BLOCK" after it if the name chooses one."""
     # A table that was written on Windows has backslashes.
     stem = os.path.join(folder, name.replace("\\", "/"))  # noqa: PTH118 - it is faster
-    return next(filter(os.path.isfile, (stem + end for end in _ENDINGS if name)), None)
+    found = next(filter(os.path.isfile, (stem + end for end in _ENDINGS if name)), None)
+    file, _, block = name.rpartition("#")
+    if found is None and file and (whole := _find(folder, file)):
+        return f"{whole}#{block}"
+    return found
 
 
 def _file_reader(
@@ -126,6 +131,9 @@ def _file_reader(
 
 
 def _read(path: str | Path) -> bytes:
+    file, _, block = str(path).rpartition("#")
+    if file and not Path(path).exists() and Path(file).is_file():
+        return cif_text.chosen(neighbors.as_text(_read(file)), block).encode()
     try:
         with open(path, "rb", buffering=0) as raw:  # noqa: PTH123 - a Path takes as long as the read
             content = raw.read(min(os.fstat(raw.fileno()).st_size, MAX_FILE_BYTES + 1))
@@ -146,21 +154,19 @@ def _files(root: Path) -> Iterator[str]:
             if (
                 name[0] != "."
                 and _FILE_NAME.fullmatch(name)
-                and not (is_special or _is_table(name))
+                and not (is_special or is_table_name(name))
             ):
                 yield file.relative_to(root).as_posix()
 
 
 def _is_crystal(file: Path) -> bool:
     """By its name if that tells, and else by its content."""
-    if _is_table(file.name) or _FILE_NAME.fullmatch(file.name):
-        return not _is_table(file.name)
+    if not file.is_file():
+        return "#" in file.name and _find(file.parent, file.name) is not None
+    if is_table_name(file.name) or _FILE_NAME.fullmatch(file.name):
+        return not is_table_name(file.name)
     try:
         neighbors.parse(_read(file))
     except BadEntryError:
         return False
     return True
-
-
-def _is_table(name: str) -> bool:
-    return name.lower().removesuffix(".gz").endswith((".csv", ".tsv", ".parquet"))

@@ -19,7 +19,7 @@ from haiku_models.errors import import_extra
 TIE = 0.01
 """Distances that differ by less than this many angstroms are tied in part."""
 
-_VERSION = 1  # of what is cached
+_VERSION = 2  # of what is cached
 _MOST_SKEW = 3.0
 _CLOSEST = 1e-6
 
@@ -50,12 +50,16 @@ class CrystalBuilder:
         )
 
 
-def parse(content: bytes) -> Structure:
-    """Reads either format, told by content."""
+def as_text(content: bytes) -> str:
+    """Only remarks and names can hold other characters than ASCII, and CIF allows none of them."""
     is_wide = content[:2] in (b"\xff\xfe", b"\xfe\xff")
     text = content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
-    # Only remarks and names can hold other characters, and CIF allows none of them.
-    text = text.replace("\r\n", "\n").replace("\r", "\n").encode("ascii", "replace").decode()
+    return text.replace("\r\n", "\n").replace("\r", "\n").encode("ascii", "replace").decode()
+
+
+def parse(content: bytes) -> Structure:
+    """Reads either format, told by content."""
+    text = as_text(content)
     if not text.strip():
         raise BadEntryError("is empty")
     return cif.parse(text) if cif.is_cif(text) else poscar.parse(text)

@@ -52,9 +52,16 @@ class _File(NamedTuple):
 
 
 def load(
-    spec: GraphSpec, list_entries: Callable[[str], Listing], builder: building.Builder, noun: str
+    spec: GraphSpec,
+    list_entries: Callable[[str], Listing],
+    builder: building.Builder,
+    noun: str,
+    targets: Sequence[Target] | None = None,
 ) -> GraphDataset:
-    """Builds the graphs of each file that `spec` names, and splits off the parts that it lacks."""
+    """Builds the graphs of each file that `spec` names, and splits off the parts that it lacks.
+
+    A run that is under way gives the `targets` that it has. Otherwise they are fitted.
+    """
     paths = {"train": spec.path, "validation": spec.validation_path, "test": spec.test_path}
     listings = {part: list_entries(path) for part, path in paths.items() if path is not None}
     names = labels.names(listings["train"], spec)
@@ -64,9 +71,8 @@ def load(
     main = files["train"]
     columns = Columns(main.listing.table, spec.table.read_options)
     assigned = _assign_parts(main.graphs, columns, names, spec)
-    targets = labels.choose(
-        columns, spec, names, _require_rows(assigned == splits.TRAIN, "train", spec)
-    )
+    training = _require_rows(assigned == splits.TRAIN, "train", spec)
+    targets = targets or labels.choose(columns, spec, names, training)
     values = labels.read(columns, targets, names)
     parts = {}
     for index, name in enumerate(splits.PARTS):
@@ -153,7 +159,10 @@ def _assign_parts(
     else:
         assigned[readable] = tables.assign_parts(columns, spec.table)[readable]
     if spec.train_size is not None:
-        has_label = np.any([columns.text(name) != "" for name in targets], axis=0)
+        has_label = np.any(
+            [columns.text(name, classes=not columns.holds_numbers(name)) != "" for name in targets],
+            axis=0,
+        )
         train = np.flatnonzero((assigned == splits.TRAIN) & has_label)
         order = np.random.PCG64(spec.split_seed + 1).random_raw(len(train)).argsort()
         assigned[train[order[spec.train_size :]]] = -1

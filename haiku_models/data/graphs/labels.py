@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 def names(entries: Listing, spec: GraphSpec) -> list[str]:
     """The target columns: those asked for, or the only one beside the entries'."""
     table = entries.table
-    others = [n for n in table.names if n != entries.column and (table.frame[n] != "").any()]
+    others = [n for n in table.names if n != entries.column and not table.is_blank(n)]
     unindexed = [name for name in others if not name.startswith("Unnamed: ")] or others
     if not items(spec.target) and len(unindexed) == 1:
         return unindexed

@@ -43,6 +43,7 @@ class GraphSpec:
 
     folds: int | None = None
     fold: int | None = None
+    sheet: str | None = None
 
     def __post_init__(self) -> None:
         _ = self.table

@@ -4,6 +4,7 @@ Axes: N images, H height, W width, C channels.
 """
 
 import gzip
+import hashlib
 import logging
 import math
 import re
@@ -16,17 +17,18 @@ from pathlib import Path
 import numpy as np
 
 from haiku_models.data.images.decoding import UnreadableError
+from haiku_models.data.images.depth import Levels
 from haiku_models.data.images.folders import PART_NAMES
-from haiku_models.data.images.sources import NO_LABEL, Source
+from haiku_models.data.images.sources import NO_LABEL, Seen, Source
 from haiku_models.errors import UsageError, check_choice, listing
 
 logger = logging.getLogger(__name__)
 
 MAX_BYTES = 2**33
 _MOST_CHANNELS = 4
-_OVERSHOOT = 0.25  # Resizing takes values a little beyond black and white.
 _IMAGE_WORDS = frozenset({"x", "image", "images", "imgs", "data", "inputs"})
 _LABEL_WORDS = frozenset({"y", "label", "labels", "target", "targets"})
+_LABEL_TYPES = {"b": "boolean", "i": "integer", "u": "integer", "f": "integer"}
 _IDX_NAME = re.compile(r".*images.idx[34].ubyte(\.gz)?", re.IGNORECASE)
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _DAMAGE = (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile, struct.error)
@@ -40,12 +42,9 @@ class Arrays(Source):
         self.classes, self.labels = (), np.full(len(images), NO_LABEL)
         if labels is not None:
             self.classes, self.labels = _as_labels(title, labels, len(images))
-        self.scale = 1.0
-        if self.images.dtype != np.uint8:  # Guess the value of white, to make it 255.
-            finite = np.isfinite(self.images)
-            low, high = (f(where=finite, initial=0) for f in (self.images.min, self.images.max))
-            wide = 1 / 257 if self.images.dtype == np.uint16 and high > 255 else 1.0
-            self.scale = 255.0 if low >= -_OVERSHOOT and high <= 1 + _OVERSHOOT else wide
+            self.label_type = _LABEL_TYPES.get(labels.dtype.kind, "text")
+        self.kind = "float" if self.images.dtype.kind == "f" else self.images.dtype.name
+        self.scale = 1.0 if self.kind == "uint8" else 255 / self._white()
 
     def __len__(self) -> int:
         return len(self.images)
@@ -57,6 +56,22 @@ class Arrays(Source):
             if not np.isfinite(pixels).all():
                 raise UnreadableError("has pixels that are not finite")
         return pixels, int(self.labels[index])
+
+    def examine(self, index: int) -> Seen:
+        seen = super().examine(index)
+        if self.scale in (1, 255) or self.kind == "uint16":
+            return seen
+        unscaled = self.images[index].astype(np.float32)  # as a run's identity has always had it
+        return seen._replace(digest=hashlib.sha256(unscaled.tobytes()).digest())
+
+    def _white(self) -> float:
+        """An array's type says less than a file's: bytes and masks are often kept in wider ones."""
+        finite = np.isfinite(self.images)
+        low = float(self.images.min(where=finite, initial=0))
+        high = float(self.images.max(where=finite, initial=0))
+        if self.kind == "float" or high <= 255:
+            return Levels("float", low, high).span[1]
+        return Levels(self.kind if self.kind.endswith("16") else "int32", low, high).span[1]
 
 
 def builtin(key: str, path: str) -> dict[str, Source]:
@@ -96,6 +111,7 @@ def numpy_file(path: Path, needs_labels: bool = True) -> dict[str, Source]:
         ):
             used.add(key)
             for source in parts.values():
+                source.label_type = "text"
                 source.classes = tuple(names[int(label)] for label in source.classes)
     if unused := [name for name in named if name not in used]:
         logger.warning("%s: not using the arrays %s.", path, listing(unused))

@@ -105,7 +105,7 @@ def load(
     scale = train.scale if isinstance(train, Arrays) and train.images.dtype != np.uint8 else None
     surveys = {}
     for name, source in sources.items():
-        rescale(source, scale)
+        rescale(source, scale, array_kind(train))
         surveys[name] = survey.of(source, spec.threads)
     _report_corrupt(sources, surveys, spec.skip_corrupt)
     for name, found in surveys.items():
@@ -143,9 +143,14 @@ def require_channels(title: str, found: int, wanted: int) -> None:
         )
 
 
-def rescale(source: Source, scale: float | None) -> None:
-    """Makes an array's numbers mean what the training array's did."""
-    if scale is not None and isinstance(source, Arrays):
+def array_kind(source: Source) -> str | None:
+    """The type of an array's numbers, such as "uint16" or "float"; None for files."""
+    return source.kind if isinstance(source, Arrays) else None
+
+
+def rescale(source: Source, scale: float | None, kind: str | None) -> None:
+    """Makes an array's numbers mean what the training array's did, unless of another `kind`."""
+    if scale is not None and isinstance(source, Arrays) and kind in (source.kind, None):
         source.scale = scale
 
 

@@ -3,11 +3,14 @@
 import io
 import math
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
+
+from haiku_models.data.images.depth import Levels, Span
 
 MAX_PIXELS = 2**27
 MAX_FILE_BYTES = 2**30
@@ -39,6 +42,7 @@ class Picture(NamedTuple):
 
     pixels: np.ndarray  # uint8, or float32 if the file holds more than 8 bits
     shape: tuple[int, int]
+    levels: Levels | None = None  # as the file holds them, if in more than 8 bits
 
 
 def is_image(path: Path) -> bool:
@@ -53,11 +57,17 @@ def is_image(path: Path) -> bool:
         return False
 
 
-def decode(data: bytes, background: int = 255, least_side: float | None = None) -> Picture:
+def decode(
+    data: bytes,
+    background: int = 255,
+    least_side: float | None = None,
+    spans: Mapping[str, Span] | None = None,
+) -> Picture:
     """Returns the upright first frame, grey or RGB, over a grey `background` if it is see-through.
 
     A JPEG may be decoded at a half, a quarter or an eighth of its size, which is much faster, as
-    long as its sides stay `least_side` or more.
+    long as its sides stay `least_side` or more. Deep samples go by their kind's entry in `spans`,
+    or else by their own levels.
     """
     if not data:
         raise UnreadableError("is empty")
@@ -69,10 +79,11 @@ def decode(data: bytes, background: int = 255, least_side: float | None = None) 
         if least_side is not None:
             image.draft(None, (math.ceil(least_side),) * 2)
         before = image.size
+        kind = _deep_kind(image)
         image.load()  # This turns a TIFF upright by itself.
         if (turn := _turn(image)) is not None:
             image = image.transpose(turn)
-        pixels = _pixels(image, background)
+        pixels = _pixels(image, background) if kind is None else np.asarray(image)
     except UnidentifiedImageError as error:
         if data[4:8] == b"ftyp":
             raise UnreadableError(
@@ -85,10 +96,33 @@ def decode(data: bytes, background: int = 255, least_side: float | None = None) 
         raise
     except Exception as error:
         raise UnreadableError(f"is damaged ({error})") from error
-    if pixels.dtype != np.uint8 and not np.isfinite(pixels).all():
-        raise UnreadableError("has pixels that are not finite")
+    levels = None
+    if kind is not None:
+        pixels, levels = _scaled(pixels, kind, spans or {})
     shape = (height, width) if image.size == before else (width, height)
-    return Picture(pixels.reshape(*pixels.shape[:2], -1), shape)
+    return Picture(pixels.reshape(*pixels.shape[:2], -1), shape, levels)
+
+
+def _deep_kind(image: Image.Image) -> str | None:
+    """The kind of samples that Pillow's own conversion would clip. Its mode "I" hides several."""
+    if image.mode == "F":
+        return "float"
+    if not image.mode.startswith("I"):
+        return None
+    tags = getattr(image, "tag_v2", {})
+    bits = tags.get(ExifTags.Base.BitsPerSample, (16,))[0]
+    is_signed = tags.get(ExifTags.Base.SampleFormat, (1,))[0] == 2
+    return f"int{bits}" if is_signed else f"uint{bits}"
+
+
+def _scaled(samples: np.ndarray, kind: str, spans: Mapping[str, Span]) -> tuple[np.ndarray, Levels]:
+    if not np.isfinite(samples).all():
+        raise UnreadableError("has pixels that are not finite")
+    if kind == "uint32":
+        samples = samples.view(np.uint32)  # Pillow holds them as signed.
+    levels = Levels(kind, float(samples.min()), float(samples.max()))
+    black, white = spans.get(kind, levels.span)
+    return (samples.astype(np.float32) - black) / np.float32((white - black) / 255), levels
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
@@ -99,9 +133,6 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
 
 
 def _pixels(image: Image.Image, background: int) -> np.ndarray:
-    if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion would clip these.
-        has_16_bits = ";16" in image.mode or image.format == "PPM"
-        return np.asarray(image, np.float32) / np.float32(257 if has_16_bits else 1)
     mode = "L" if image.mode in _GREY else "RGB"
     if image.has_transparency_data:
         canvas = Image.new("RGBA", image.size, (*[background] * 3, 255))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from haiku_models.data.images import decoding
+from haiku_models.data.images.depth import Levels
 
 NO_LABEL = -1
 
@@ -19,6 +20,7 @@ class Seen(NamedTuple):
     shape: tuple[int, int]
     channels: int
     is_deep: bool  # whether it does not fit 8 bits
+    levels: Levels | None = None  # of a deep file's samples
 
 
 class Source(abc.ABC):
@@ -27,6 +29,7 @@ class Source(abc.ABC):
     Attributes:
       title: names it in messages.
       classes: the names that its labels index.
+      label_type: what those were before they became names, as in `data.labels`.
     """
 
     NOUN: ClassVar[str] = "image"
@@ -34,6 +37,7 @@ class Source(abc.ABC):
     """How many a thread decodes in one go."""
     title: str
     classes: Sequence[str]
+    label_type: str = "text"
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -46,11 +50,12 @@ class Source(abc.ABC):
         """Decodes an image, or raises `UnreadableError`."""
         stored, label = self.read(index)
         if isinstance(stored, bytes):
-            pixels, shape = decoding.decode(stored, least_side=1)
+            pixels, shape, levels = decoding.decode(stored, least_side=1)
         else:
-            pixels, shape, stored = stored, stored.shape[-3:-1], stored.tobytes()
+            pixels, shape, levels = stored, stored.shape[-3:-1], None
+            stored = stored.tobytes()
         digest = hashlib.sha256(stored).digest()
-        return Seen(label, digest, shape, pixels.shape[-1], pixels.dtype != "u1")
+        return Seen(label, digest, shape, pixels.shape[-1], pixels.dtype != "u1", levels)
 
     def name(self, index: int) -> str | int:
         """An image's `id` in predictions."""

@@ -11,9 +11,10 @@ import PIL
 
 from haiku_models.data import cache, parallel
 from haiku_models.data.images.decoding import UnreadableError
+from haiku_models.data.images.depth import Levels, Span
 from haiku_models.data.images.sources import NO_LABEL, Seen, Source
 
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
 
 
 class Survey(NamedTuple):
@@ -28,6 +29,7 @@ class Survey(NamedTuple):
       short_side: the median of their shorter sides.
       channels: the most that any has.
       is_deep: whether any does not fit 8 bits.
+      spans: black and white in its deep files, by their kind of sample.
     """
 
     labels: np.ndarray
@@ -38,6 +40,7 @@ class Survey(NamedTuple):
     short_side: int
     channels: int
     is_deep: bool
+    spans: dict[str, Span]
 
 
 def of(source: Source, workers: int) -> Survey:
@@ -78,6 +81,7 @@ def _scan(source: Source, workers: int) -> cache.Arrays:
     shapes: set[tuple[int, int]] = set()
     sides: collections.Counter[int] = collections.Counter()
     channels, is_deep = 0, False
+    levels: dict[str, Levels] = {}
     results = parallel.in_threads(
         functools.partial(_examine, source), range(count), workers, chunk=source.AT_ONCE
     )
@@ -85,7 +89,9 @@ def _scan(source: Source, workers: int) -> cache.Arrays:
         if isinstance(result, str):
             unreadable.append((index, result))
             continue
-        labels[index], content, shape, its_channels, its_deep = result
+        labels[index], content, shape, its_channels, its_deep, its_levels = result
+        if its_levels is not None:
+            levels[its_levels.kind] = its_levels.joined(levels.get(its_levels.kind, its_levels))
         digest.update(content)
         hashes[index] = int.from_bytes(content[:8])
         sides[min(shape)] += 1
@@ -100,5 +106,6 @@ def _scan(source: Source, workers: int) -> cache.Arrays:
         "short_side": int(np.median(list(sides.elements()) or [0])),
         "channels": channels,
         "is_deep": is_deep,
+        "spans": {kind: whole.span for kind, whole in levels.items()},
     }
     return {"labels": labels, "hashes": hashes, "facts": np.array(json.dumps(facts))}

@@ -5,12 +5,14 @@ Axes: H height, W width, C channels.
 
 import dataclasses
 import math
+from collections.abc import Mapping
 
 import numpy as np
 from PIL import Image
 
 from haiku_models.data.images import decoding
 from haiku_models.data.images.decoding import UnreadableError
+from haiku_models.data.images.depth import Span
 
 MAX_SIDE = 4096
 INTERPOLATIONS = {
@@ -40,6 +42,7 @@ class View:
       crop_fraction: the share of the shorter side that the centre view keeps.
       interpolation: one of `INTERPOLATIONS`.
       background: the grey behind see-through pixels.
+      spans: black and white in the training files, by their kind of deep sample.
     """
 
     height: int
@@ -49,6 +52,7 @@ class View:
     crop_fraction: float = 1.0
     interpolation: str = "bilinear"
     background: int = 255
+    spans: Mapping[str, Span] = dataclasses.field(default_factory=dict, hash=False, kw_only=True)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -94,7 +98,7 @@ class View:
             return stored
         # Twice what is needed, so that the chosen filter and not JPEG's decides how it looks.
         least_side = 2 * max(self.height, self.width) / share
-        return decoding.decode(stored, self.background, least_side).pixels
+        return decoding.decode(stored, self.background, least_side, self.spans).pixels
 
     def _resized(self, pixels: np.ndarray, box: Box) -> np.ndarray:
         size, method = (self.width, self.height), INTERPOLATIONS[self.interpolation]

@@ -14,7 +14,7 @@ from haiku_models.errors import import_extra
 
 MAX_ATOMS = 2000
 MAX_CHARACTERS = 20_000
-_VERSION = 1  # of what is cached, and of the features that runs are trained on
+_VERSION = 2  # of what is cached
 
 # Each list is a one-hot group, with a last place for any other value.
 _GROUPS: dict[str, tuple[Any, ...]] = {
@@ -44,6 +44,8 @@ class MoleculeBuilder:
         ends = np.argwhere(_rdkit().GetAdjacencyMatrix(molecule))[:, ::-1].astype(np.int16)
         elements = np.array([atom.GetAtomicNum() for atom in atoms], np.uint8)
         nodes = {"elements": elements, "features": _features(molecule, atoms)}
+        if any(atom.GetAtomMapNum() for atom in atoms):
+            molecule = _unmapped(molecule)
         graph = Graph(nodes, {"ends": ends}, identity=_rdkit().MolToSmiles(molecule).encode())
         if not self.with_scaffold:
             return graph
@@ -80,6 +82,13 @@ def parse(smiles: str) -> Any:
 def symbol(number: int) -> str:
     """An element's symbol."""
     return str(_rdkit().GetPeriodicTable().GetElementSymbol(int(number)))
+
+
+def _unmapped(molecule: Any) -> Any:
+    """Written out and read again, since a mapped atom's hydrogens are fixed as well."""
+    for atom in molecule.GetAtoms():
+        atom.SetAtomMapNum(0)
+    return _rdkit().MolFromSmiles(_rdkit().MolToSmiles(molecule)) or molecule
 
 
 def _rdkit() -> Any:

@@ -1,6 +1,7 @@
 """Finding the SMILES in a table."""
 
 import dataclasses
+import logging
 import re
 
 from haiku_models.data.graphs.listings import Listing
@@ -11,6 +12,8 @@ from haiku_models.data.tables.files import read_table
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import ReadOptions, Table, loose_name
 from haiku_models.errors import UsageError, listing
+
+logger = logging.getLogger(__name__)
 
 _SAMPLE_ROWS = 20
 # The characters of a SMILES string, right or wrong, with an atom first.
@@ -27,7 +30,8 @@ def read(path: str, options: ReadOptions, wanted: str | None, usual: str = "smil
     if options.header is None and may_be_data and _LIKE_SMILES.fullmatch(column):
         table = read_table(path, dataclasses.replace(options, header=False))
         column = _column(table, wanted, usual)
-    texts = [cells.clean_text(text) for text in table.frame[column].astype("str").fillna("")]
+    _name_other_molecules(table, column)
+    texts = [cells.clean_text(text) for text in table.text(column)]
     return Listing(table, column, range(len(table)), lambda row: texts[row].encode())
 
 
@@ -42,10 +46,9 @@ def _column(table: Table, wanted: str | None, usual: str) -> str:
         return table.column_named("data.column", wanted)
     if table.has_header and (found := table.find(usual) or table.find("smiles")):
         return found
-    fitting = [name for name in table.names if "smiles" in loose_name(name)] or [
-        name
-        for name, column in table.frame.head(_SAMPLE_ROWS).items()
-        if len(table.names) == 1 or 2 * sum(_is_smiles(str(text)) for text in column) >= len(column)
+    fitting = [name for name in table.names if "smiles" in loose_name(name)]
+    fitting = fitting or [
+        n for n in table.names if len(table.names) == 1 or _holds_smiles(table, n)
     ]
     if len(fitting) != 1:
         raise UsageError(
@@ -53,6 +56,23 @@ def _column(table: Table, wanted: str | None, usual: str) -> str:
             f"among {listing(table.names, 20)}. Name it 'smiles', or in training set data.column."
         )
     return fitting[0]
+
+
+def _name_other_molecules(table: Table, column: str) -> None:
+    others = [name for name in table.names if name != column and _holds_smiles(table, name)]
+    if others:
+        logger.warning(
+            "%s: the model sees only the molecules in %r, and not those in %s. data.column "
+            "chooses which.",
+            table.source,
+            column,
+            listing([repr(name) for name in others]),
+        )
+
+
+def _holds_smiles(table: Table, name: str) -> bool:
+    sample = table.text(name).head(_SAMPLE_ROWS)
+    return 2 * sum(map(_is_smiles, sample)) >= len(sample)
 
 
 def _is_smiles(text: str) -> bool:

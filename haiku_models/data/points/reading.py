@@ -16,7 +16,7 @@ from haiku_models.data import decoding
 from haiku_models.data.points import shapes
 from haiku_models.data.tables import files, numeric
 from haiku_models.data.tables.numeric import Numeric
-from haiku_models.data.tables.table import ReadOptions, Table, check_size
+from haiku_models.data.tables.table import ReadOptions, Table, check_rows, check_size, check_width
 from haiku_models.errors import UsageError, counted, listing
 
 logger = logging.getLogger(__name__)
@@ -48,15 +48,13 @@ def read(
     array = shapes.builtin(key, path) if path.startswith("builtin:") else _array(path)
     opening = _opening(path) if array is None else _Opening()
     header = False if opening.has_elements else None
-    options = ReadOptions(skip_rows=opening.lines_to_skip, header=header, keep_rows=keep_rows)
+    options = ReadOptions(
+        skip_rows=opening.lines_to_skip, header=header, keep_rows=keep_rows, max_rows=MAX_POINTS
+    )
     if array is None:
         table = files.read_table(path, options)
     else:
         table = Table(path, pd.DataFrame(array).rename(columns=str), has_header=False)
-    if len(table) > MAX_POINTS:
-        raise UsageError(
-            f"{path}: has {len(table):,} points, and the limit is {MAX_POINTS:,}. Thin it out."
-        )
     names = _coordinates(table, table.names[opening.has_elements :], like)
     return numeric.of_columns(table, names, options), names
 
@@ -124,7 +122,10 @@ def _array(path: str) -> np.ndarray | None:
             f"{list(array.shape)}."
         )
     is_transposed = len(array) in (2, 3) and array.shape[1] > 4 * len(AXES)
-    return np.array(array.T if is_transposed else array, np.float64)
+    array = array.T if is_transposed else array
+    check_rows(path, len(array), ReadOptions(max_rows=MAX_POINTS))
+    check_width(path, array.shape[1])
+    return np.array(array, np.float64)
 
 
 def _opening(path: str) -> _Opening:

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from haiku_models.data.tables.table import Table
-from haiku_models.data.tables.typed_formats import from_columns
+from haiku_models.data.tables.typed import from_columns
 from haiku_models.errors import check_choice
 
 PREFIX = "builtin:"

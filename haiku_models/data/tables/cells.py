@@ -19,6 +19,10 @@ MISSING_UNLESS_CLASS = frozenset(
 )
 """Spellings of "missing" that can also be the name of a class, as in none, mild and severe."""
 
+NAMES = frozenset({"Na", "Nan", "Nat"})
+"""Sodium and two people. They mean "missing" only among numbers or dates."""
+
+_OF_PROGRAMS = ("", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "?", "#N/A", "\\N")
 _UNSEEN = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1f\x7f-\x9f\u200b\u200e\u200f\ufeff]")
 _TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x2212: ord("-")}
 _NEEDS_WORK = r"[^\x20-\x7e]|  "
@@ -34,6 +38,8 @@ def clean_text(text: str) -> str:
 
     NFKC would do most of this, but it also turns "10²" into "102".
     """
+    if text.isascii() and text.isprintable() and " " not in text:
+        return text
     visible = _UNSEEN.sub("", unicodedata.normalize("NFC", text))
     return " ".join(visible.translate(_TO_ASCII).split())
 
@@ -49,11 +55,18 @@ def clean(column: pd.Series) -> pd.Series:
     return column.mask(unusual, originals.map(cleaned))
 
 
+def standard_missing(fewer: Sequence[str]) -> list[str]:
+    """What programs write for a missing number, less the user's exceptions."""
+    removed = {clean_text(word).lower() for word in fewer if word}
+    return [word for word in _OF_PROGRAMS if word.lower() not in removed]
+
+
 def is_missing(
     column: pd.Series, more: Sequence[str], fewer: Sequence[str], *, classes: bool = False
 ) -> pd.Series:
     """Marks the cells of a cleaned column that hold no value, with the user's own spellings."""
-    added, removed = ({clean_text(word).lower() for word in words} for words in (more, fewer))
+    added = {clean_text(word).lower() for word in more}
+    removed = {clean_text(word).lower() for word in fewer}
     usual = MISSING if classes else MISSING | MISSING_UNLESS_CLASS
     return column.str.lower().isin(list((usual - removed) | added | {""}))
 

@@ -6,11 +6,12 @@ from collections.abc import Collection
 
 import numpy as np
 
-from haiku_models.data.tables import cells, vocabulary
+from haiku_models.data.tables import cells, rounding, vocabulary
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.features import CategoryFeature, DateFeature, Feature, NumberFeature
+from haiku_models.data.tables.kinds import Kind
 from haiku_models.data.tables.spec import TableSpec, items
-from haiku_models.data.tables.table import loose_name
+from haiku_models.data.tables.table import Table, loose_name
 from haiku_models.errors import UsageError, listing
 
 logger = logging.getLogger(__name__)
@@ -19,6 +20,7 @@ _ID_NAME = re.compile(
     r"(?i:(.*[ _.-])?(id|index|idx|key|no\.?|nr\.?)|row|#|unnamed: [0-9]+)|.*[a-z](Id|ID)"
 )
 _FEWEST_IDS = 20
+_KIND_KEYS: dict[str, Kind] = {"categorical": "text", "numeric": "number", "dates": "date"}
 
 
 def choose_features(
@@ -31,9 +33,10 @@ def choose_features(
       column that is no target is ignored.
     """
     table = columns.table
-    chosen, ignore, categorical, group, time = (
+    given_kinds = _given_kinds(table, spec)
+    chosen, ignore, group, time = (
         table.columns_named(f"data.{key}", items(getattr(spec, key)))
-        for key in ("features", "ignore", "categorical", "group", "time")
+        for key in ("features", "ignore", "group", "time")
     )
     if both := [name for name in chosen if name in targets or name in ignore]:
         raise UsageError(f"data.features: {both[0]!r} is also in data.target or data.ignore.")
@@ -48,8 +51,8 @@ def choose_features(
         elif not chosen and name in group + time:
             result = "it divides the parts"
         else:
-            insist = name in chosen or name in categorical
-            kind = "text" if name in categorical else columns.kind(name)
+            insist = name in chosen or name in given_kinds
+            kind = given_kinds.get(name) or columns.kind(name)
             if kind == "text":
                 result = _fit_text(columns, name, rows, insist, spec.max_categories)
             else:
@@ -74,16 +77,26 @@ def warn_of_merged_spellings(source: str, name: str, merged: dict[str, str]) -> 
         logger.warning("%s: in column %r, read %s.", source, name, listing(pairs, limit=5))
 
 
+def _given_kinds(table: Table, spec: TableSpec) -> dict[str, Kind]:
+    given: dict[str, Kind] = {}
+    for key, kind in _KIND_KEYS.items():
+        for name in table.columns_named(f"data.{key}", items(getattr(spec, key))):
+            if given.setdefault(name, kind) != kind:
+                raise UsageError(f"data.{key}: {name!r} is also listed as another kind. Keep one.")
+    return given
+
+
 def _fit_text(
     columns: Columns, name: str, rows: np.ndarray, insist: bool, max_categories: int
 ) -> Feature | str:
-    counts, merged = vocabulary.count_values(columns.text(name).iloc[rows])
+    text = columns.text(name, classes=True).iloc[rows]
+    distinct, present = text.nunique(), int((text != "").sum())
+    mostly_distinct = distinct > max(present / 2, _FEWEST_IDS) or distinct == len(rows)
+    if mostly_distinct and not insist:
+        return f"like an id or free text: {distinct:,} values in {present:,} rows"
+    counts, merged = vocabulary.count_values(text)
     if len(counts) == 1:
         return "empty" if "" in counts else "constant"
-    present = len(rows) - counts.get("", 0)
-    mostly_distinct = len(counts) > max(present / 2, _FEWEST_IDS) or len(counts) == len(rows)
-    if mostly_distinct and not insist:
-        return f"like an id or free text: {len(counts):,} values in {present:,} rows"
     warn_of_merged_spellings(columns.table.source, name, merged)
     return CategoryFeature.fit(name, counts, max_categories)
 
@@ -93,17 +106,20 @@ def _fit_values(
 ) -> Feature | str:
     read = columns.dates(name) if is_date else columns.numbers(name, None)
     values = read.values[rows]
-    distinct = np.unique(values)  # NaN counts as one value.
-    if np.isnan(values).all() and len(read.unreadable):
+    present = values[~np.isnan(values)]
+    if not len(present) and len(read.unreadable):
         table, row = columns.table, read.unreadable[0]
         raise UsageError(
             f"{table.source}, {table.locate([row])}, column {name!r}: cannot read "
             f"{table.cell(row, name)} or any other cell. Write numbers plainly and dates as "
             "2024-01-31 12:00+01:00, or list the column in data.ignore."
         )
-    if len(distinct) == 1 and not len(read.unreadable):
-        return "empty" if np.isnan(distinct[0]) else "constant"
-    if not insist and not is_date and len(distinct) == len(rows) and (values % 1 == 0).all():
+    if not len(present):
+        return "empty"
+    if len(present) == len(values) and not len(read.unreadable) and rounding.is_constant(present):
+        return "constant"
+    is_whole = (values == np.floor(values)).all()
+    if not insist and not is_date and is_whole and len(np.unique(values)) == len(rows):
         counts_rows = read.values[0] in (0, 1) and (np.diff(read.values) == 1).all()
         if _ID_NAME.fullmatch(name) or (counts_rows and len(columns.table.names) > 2):
             return "like an id: a different whole number in every row"

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from haiku_models.data.tables import builtin, cells, numbers, vocabulary
+from haiku_models.data import labels
+from haiku_models.data.tables import builtin, cells, numbers, rounding, vocabulary
 from haiku_models.data.tables.choose_features import warn_of_merged_spellings
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.spec import TableSpec, items
@@ -68,14 +69,17 @@ def read_target(
     """
     table = columns.table
     if isinstance(target, ClassTarget):
-        text = _class_text(columns, target.names[0])
-        values, usable = vocabulary.indices(text, target.classes), (text != "").to_numpy()
+        values = columns.lookup(target.names[0], target.classes)
+        strays = _mistyped_classes(columns, target.names[0])
+        values[strays[values[strays] < 0]] = vocabulary.MISSING
+        usable = values != vocabulary.MISSING
+        values = np.maximum(values, vocabulary.UNSEEN)
         if len(unseen := np.flatnonzero(usable & (values < 0))):
             logger.warning(
                 "%s, %s: no training row has the class of these rows, so they count as mistakes.",
                 *(table.source, table.locate(unseen)),
             )
-        mistyped = {target.names[0]: _mistyped_classes(columns, target.names[0])}
+        mistyped = {target.names[0]: strays[~usable[strays]]}
     else:
         values = _number_values(columns, target)
         usable = ~np.isnan(values).any(axis=1)
@@ -91,9 +95,20 @@ def read_target(
         logger.warning(
             "%s: dropped %s without a usable target: %s.%s",
             *(table.source, counted(len(dropped), "row"), table.locate(dropped)),
-            f" Expected a number, but {listing(named, 5)}." if named else "",
+            f" Expected a number, but {listing(named, 5)}."
+            if named
+            else _spelt(table, target, dropped),
         )
     return values, usable
+
+
+def _spelt(table: Table, target: Target, dropped: np.ndarray) -> str:
+    """Offers the key that keeps rows whose class was taken for a spelling of "missing"."""
+    if not isinstance(target, ClassTarget):
+        return ""
+    words = [word for word in table.text(target.names[0]).iloc[dropped].unique() if word.strip()]
+    quoted = listing([cells.quoted(word) for word in words], 3)
+    return f" If {quoted} is a class, list it in data.not_missing." if words else ""
 
 
 def _evident_task(columns: Columns, spec: TableSpec, names: Sequence[str], rows: np.ndarray) -> str:
@@ -101,7 +116,7 @@ def _evident_task(columns: Columns, spec: TableSpec, names: Sequence[str], rows:
     if items(usual.get("target")) == list(names):
         return usual["task"]
     categorical = columns.table.columns_named("data.categorical", items(spec.categorical))
-    if any(name in categorical or columns.kind(name) != "number" for name in names):
+    if any(name in categorical or not columns.holds_numbers(name) for name in names):
         return "classification"
     if len(names) > 1 or spec.target_transform or spec.target_bounds:
         return "regression"
@@ -121,9 +136,7 @@ def _evident_task(columns: Columns, spec: TableSpec, names: Sequence[str], rows:
 
 def _mistyped_classes(columns: Columns, name: str) -> np.ndarray:
     """The rows with a word among numbered classes, if they are too few to be a class themselves."""
-    rows = (
-        columns.numbers(name, None).unreadable if columns.kind(name) == "number" else np.arange(0)
-    )
+    rows = columns.numbers(name, None).unreadable if columns.holds_numbers(name) else np.arange(0)
     return rows if len(rows) <= max(len(columns.table) // 200, 2) else rows[:0]
 
 
@@ -148,7 +161,9 @@ def _fit_classes(columns: Columns, name: str, rows: np.ndarray) -> ClassTarget:
         logger.warning("%s: in %r, only one training row is %s.", source, name, listing(lone))
     classes = sorted(counts, key=lambda value: (vocabulary.fold(value), -counts[value]))
     as_numbers = numbers.parse(pd.Series(classes, dtype="str"), ".").values
-    return ClassTarget([name], [classes[index] for index in as_numbers.argsort(kind="stable")])
+    classes = [classes[index] for index in as_numbers.argsort(kind="stable")]
+    label_type = "text" if name in columns.table.strings else labels.type_of(classes)
+    return ClassTarget([name], classes, label_type)
 
 
 def _fit_numbers(
@@ -160,8 +175,8 @@ def _fit_numbers(
     values = _number_values(columns, target)[rows]
     values = values[~np.isnan(values).any(axis=1)]
     for name, column in zip(names, values.T, strict=True):
-        if len(distinct := np.unique(column)) < 2:
-            held = f"is always {distinct[0]:g}" if len(distinct) else "holds no number"
+        if not len(column) or rounding.is_constant(column):
+            held = f"is always {column[0]:g}" if len(column) else "holds no number"
             raise UsageError(
                 f"{source}: the target {name!r} {held} in the training rows, so there is nothing "
                 "to learn by regression. Check data.target and data.task."

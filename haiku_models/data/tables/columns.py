@@ -1,43 +1,30 @@
 """Reading a table's columns as numbers, dates or text, by the conventions of its file."""
 
-import dataclasses
-import functools
 import logging
-import re
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from haiku_models.data.tables import cells, dates, numbers
+from haiku_models.data.tables import cells, dates, kinds, numbers, vocabulary
+from haiku_models.data.tables.conventions import Conventions, Dialect
+from haiku_models.data.tables.distinct import Distinct
+from haiku_models.data.tables.kinds import Kind
 from haiku_models.data.tables.table import ReadOptions, Table
-from haiku_models.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
-Kind = Literal["number", "date", "text"]
-_SAMPLE_CELLS = 2000
-_MANY_VALUES = 20
-_DATE_NAME = re.compile(r"(?i:(?<![a-z])(date|day|datum)(?![a-z]))|[a-z]Date")
-_MOST_MISTYPED = 0.2  # With a larger share of words, a column is text that happens to hold numbers.
+_NO_ROWS = np.arange(0)
+_CELLS_THAT_SHOW_A_POINT = 10_000
 
 
 class Values(NamedTuple):
     """A column of N numbers or dates."""
 
-    values: np.ndarray  # [N] float64; NaN where missing or unreadable
+    values: np.ndarray  # [N] float64; NaN where missing or unreadable. Do not write to it.
     unreadable: np.ndarray  # the rows that hold something else
     unit: str = ""
-
-
-@dataclasses.dataclass
-class Conventions:
-    """How a file was found to write its values. It settles doubts about files like it."""
-
-    delimiter: str | None = None
-    decimal: str | None = None
-    date_order: str | None = None
 
 
 class Columns:
@@ -46,152 +33,174 @@ class Columns:
     Args:
       table: the cells.
       options: what the user has said about the file.
-      earlier: the conventions of the training file. A few new rows may not show their own.
+      earlier: the conventions of the training file, if this is another.
+      before: those of this file's earlier parts.
     """
 
     def __init__(
-        self, table: Table, options: ReadOptions, earlier: Conventions | None = None
+        self,
+        table: Table,
+        options: ReadOptions,
+        earlier: Conventions | None = None,
+        before: Conventions | None = None,
     ) -> None:
         self.table = table
-        self.conventions = Conventions(table.delimiter)
         self._options = options
-        self._earlier = earlier or Conventions(table.delimiter)
-        self._cleaned = functools.cache(lambda name: cells.clean(table.frame[name]))
-        self._present = functools.cache(lambda name: self._without_missing(self._cleaned(name)))
-        self.kind = functools.cache(self._kind)
-        self.numbers = functools.cache(self._numbers)
-        self.dates = functools.cache(self._dates)
+        self._dialect = Dialect(table, options, earlier, before)
+        self._codes = numbers.parse(pd.Series(options.missing, dtype="str").str.strip(), ".").values
+        self._kinds: dict[str, Kind] = {}
+        self._numbers: dict[tuple[str, str | None], Values] = {}
+        self._dates: dict[tuple[str, bool], Values] = {}
+        self._latest: tuple[str, Distinct] | None = None
 
-    def _kind(self, name: str) -> Kind:
-        """Tells what a column holds. A few typos, or a word that means missing, change nothing."""
-        column = self.table.frame[name]
-        if column.dtype.kind == "M":
-            return "date"
-        kind = self._kind_of_text(name) if cells.is_text(column) else "number"
-        if kind == "number" and _DATE_NAME.search(name):
-            values = self.numbers(name, None).values
-            if not np.isnan(dates.from_serial(values[~np.isnan(values)])).any():
-                return "date"
-        return kind
+    @property
+    def conventions(self) -> Conventions:
+        """What has been settled so far."""
+        return self._dialect.found
 
-    def _kind_of_text(self, name: str) -> Kind:
-        present = self._present(name)
-        present = present[present != ""]
-        sample = present.iloc[:: len(present) // _SAMPLE_CELLS + 1]
-        is_date = dates.are_dates(sample).to_numpy()
-        if len(sample) and is_date.all():  # 07.2022 is a number too.
+    def kind(self, name: str) -> Kind:
+        """Tells what a column holds."""
+        if self.holds_numbers(name) and kinds.are_dates(name, self.numbers(name).values):
             return "date"
-        is_number = max((~np.isnan(numbers.parse(sample, mark).values) for mark in ".,"), key=sum)
-        fitting: dict[Kind, np.ndarray] = {"number": is_number, "date": is_date}
-        for kind, fits in fitting.items():
-            count, others = fits.sum(), (~fits).sum()
-            are_few = count > others and others <= max(_MOST_MISTYPED * len(sample), 1)
-            if are_few or (sample[~fits].nunique() <= 2 and sample[fits].nunique() > _MANY_VALUES):
-                return kind
-            if count > others:
-                logger.warning(
-                    "%s: column %r is read as text, although most of its cells are %ss: %.0f%% "
-                    "are not. If those mean no value, list them in data.missing.",
-                    *(self.table.source, name, kind, 100 * others / len(sample)),
-                )
-        return "text"
+        return self._kinds[name]
+
+    def holds_numbers(self, name: str) -> bool:
+        """Whether a column is written as numbers, even such as stand for dates."""
+        if name not in self._kinds:
+            self._kinds[name] = self._written_kind(name)
+        return self._kinds[name] == "number"
 
     def text(self, name: str, *, classes: bool = False) -> pd.Series:
-        """Returns [N] cleaned text, "" where missing. 8, 8.0 and "8,0" are all "8"."""
-        column = self.table.frame[name]
-        text = self._cleaned(name) if cells.is_text(column) else column.astype("str").fillna("")
-        text = text.str.replace(r"^(-?[0-9]+)(?:\.0*|,00?)$", r"\1", regex=True)
-        return self._without_missing(text, classes=classes)
+        """Returns [N] cleaned text, "" where missing. 8, 8.0 and "8,0" are all "8".
 
-    def _numbers(self, name: str, unit: str | None = None) -> Values:
+        Among `classes`, "none", "unknown" and "-" are values.
+        """
+        column = self._labels(name)
+        texts = column.texts
+        is_missing = self._is_missing(texts, classes=classes)
+        is_word = texts.isin(cells.NAMES)
+        others = texts[~is_missing]
+        if len(others) and others.str.fullmatch("[A-Z]{2}").all():  # Namibia, or North America
+            is_word |= texts == "NA"
+        is_listed = texts.str.lower().isin([word.strip().lower() for word in self._options.missing])
+        return column.blanked(is_missing & (is_listed | ~is_word)).column()
+
+    def lookup(self, name: str, values: Sequence[str]) -> np.ndarray:
+        """Returns the place in `values` of each of [N] cells, or `vocabulary`'s UNSEEN or MISSING.
+
+        Each cell is looked up by itself, so the other rows have no say in it.
+        """
+        column = self._labels(name)
+        is_missing = self._is_missing(column.texts, classes=False)
+        is_number = self.table.delimiter is None and self.table.frame[name].dtype.kind in "iuf"
+        return vocabulary.indices(column.texts, values, is_missing, by_value=is_number)[
+            column.codes
+        ]
+
+    def numbers(self, name: str, unit: str | None = None) -> Values:
         """Reads numbers. Infinities count as missing. `unit` is as for `numbers.parse`."""
-        column = self.table.frame[name]
-        codes = numbers.parse(pd.Series(self._options.missing, dtype="str").str.strip(), ".").values
-        if column.dtype.kind in "iuf":
-            values, unreadable, unit = column.to_numpy(np.float64, copy=True), np.arange(0), ""
-            codes = codes.astype(column.dtype) if column.dtype.kind == "f" else codes
-        else:
-            text = self._present(name) if cells.is_text(column) else self.text(name)
-            values, unit, unscaled = numbers.parse(text, self._decimal(name, text), unit)
-            unreadable = np.flatnonzero(np.isnan(values) & (text != "").to_numpy())
-            self._warn(name, unscaled, f"a number with no {unit} is read as if it had one")
-        self._warn(name, np.flatnonzero(np.isinf(values)), "an infinite value counts as missing")
-        values[np.isinf(values) | np.isin(values, codes)] = np.nan
-        return Values(values, unreadable, unit)
+        if (name, unit) not in self._numbers:
+            read = self._read_numbers(name, unit)
+            self._numbers[name, unit] = self._numbers[name, read.unit] = read
+        return self._numbers[name, unit]
 
-    def _dates(self, name: str) -> Values:
-        """Reads dates, a spreadsheet's serial ones too, as days since 1970."""
-        column = self.table.frame[name]
-        if column.dtype.kind == "M":
-            return Values(dates.to_days(column), np.arange(0))
-        text = self.text(name)
-        days = dates.parse(text, self._date_order(name, text))
-        rest = np.isnan(days)
-        days[rest] = dates.from_serial(numbers.parse(text[rest].str.replace(",", "."), ".").values)
-        short = np.flatnonzero(dates.has_short_year(text))[:1]
-        self._warn(name, short, "two-digit years are read as 1969 to 2068")
-        return Values(days, np.flatnonzero(np.isnan(days) & (text != "").to_numpy()))
+    def dates(self, name: str, *, in_utc: bool = False) -> Values:
+        """Reads dates as days since 1970: as the clock showed them, or to order them `in_utc`."""
+        in_utc = in_utc or not self.conventions.local_times
+        if (name, in_utc) not in self._dates:
+            self._dates[name, in_utc] = self._read_dates(name, in_utc)
+        return self._dates[name, in_utc]
 
-    def _without_missing(self, text: pd.Series, *, classes: bool = False) -> pd.Series:
-        spellings = self._options.missing, self._options.not_missing
-        return text.mask(cells.is_missing(text, *spellings, classes=classes), "")
-
-    def _decimal(self, name: str, text: pd.Series) -> str:
-        """The mark that the column shows throughout, else the one that the file mostly shows."""
-        if self._options.decimal or not cells.is_text(self.table.frame[name]):
-            return self._options.decimal or "."
-        delimiter, earlier = self.table.delimiter, self._earlier
-        own = numbers.decimal_votes(text, with_words=True)
-        mark = numbers.majority_mark([own])
-        if mark is None or 2 * own[mark] < min((text != "").sum(), numbers.CELLS_THAT_VOTE):
-            mark = self._file_decimal or mark
-        if mark is None and earlier.delimiter == delimiter:
-            mark = earlier.decimal
-        if mark is None:
-            doubtful = numbers.is_ambiguous(text)
-            if delimiter != ";" and earlier.decimal != ",":  # Then the point is the usual mark,
-                doubtful &= text.str.contains(",") & (delimiter != ",")  # and in CSV the only one.
-            self._refuse_doubt(
-                name, doubtful, "have a decimal mark or a thousands separator", "decimal=. or ,"
+    def _written_kind(self, name: str) -> Kind:
+        table = self.table
+        dtype = table.frame[name].dtype
+        if dtype.kind == "M":
+            return "date"
+        is_doubtful = name in table.written and kinds.may_be_no_numbers(table.written[name]())
+        if dtype.kind in "iuf" and not is_doubtful:
+            return "number"
+        verdict = kinds.of_texts(self._present(name))
+        if verdict.nearly:
+            logger.warning(
+                "%s: column %r is read as text, although most of its cells are %ss: %.3g%% are "
+                "not. If those mean no value, list them in data.missing.",
+                table.source,
+                name,
+                verdict.nearly,
+                100 * verdict.others,
             )
-        self.conventions.decimal = self.conventions.decimal or mark
-        return mark or "."
+        return verdict.kind
 
-    @functools.cached_property
-    def _file_decimal(self) -> str | None:
-        return numbers.majority_mark(
-            numbers.decimal_votes(t, with_words=False) for t in self._texts()
+    def _read_numbers(self, name: str, unit: str | None) -> Values:
+        column, codes = self.table.frame[name], self._codes
+        is_plain = name not in self.table.written or self._dialect.trusts_points
+        if column.dtype.kind in "iuf" and is_plain:
+            read = Values(column.to_numpy(np.float64), _NO_ROWS)
+            codes = codes.astype(column.dtype) if column.dtype.kind == "f" else codes
+            start = read.values[:_CELLS_THAT_SHOW_A_POINT]
+            if (np.floor(start) < start).any():
+                self._dialect.note_plain(name)
+        else:
+            read = self._parsed_numbers(name, unit)
+        is_infinite = np.isinf(read.values)
+        self._warn(name, np.flatnonzero(is_infinite), "an infinite value counts as missing")
+        is_missing = is_infinite | np.isin(read.values, codes)
+        if is_missing.any():
+            return read._replace(values=np.where(is_missing, np.nan, read.values))
+        return read
+
+    def _parsed_numbers(self, name: str, unit: str | None) -> Values:
+        column = self._present(name)
+        marks = self._dialect.decimals(name, column)
+        usual = "," if (marks == ",").any() else "."
+        values, unit, is_unscaled = numbers.parse(column.texts, usual, unit, column.counts)
+        if self._dialect.is_new_file and not self._options.decimal:
+            # A new cell that can be read in only one way is, whichever way its neighbours are.
+            again = np.flatnonzero((np.isnan(values) | (marks != usual)) & (column.texts != ""))
+            other = "." if usual == "," else ","
+            retried = numbers.parse(column.texts.iloc[again], other, unit).values
+            values[again] = np.where(np.isnan(retried), values[again], retried)
+        self._warn(
+            name, column.rows(is_unscaled), f"a number with no {unit} is read as if it had one"
         )
+        unreadable = column.rows(np.isnan(values) & (column.texts != ""))
+        return Values(values[column.codes], unreadable, unit)
 
-    @functools.cached_property
-    def _file_date_order(self) -> str | None:
-        return next(filter(None, map(dates.evident_order, self._texts())), None)
+    def _read_dates(self, name: str, in_utc: bool) -> Values:
+        if self.table.frame[name].dtype.kind == "M":
+            return Values(dates.to_days(self.table.frame[name], in_utc=in_utc), _NO_ROWS)
+        column = self._present(name)
+        texts = column.texts
+        days = dates.parse(texts, self._dialect.date_order(name, column), in_utc=in_utc)
+        rest = np.flatnonzero(np.isnan(days))
+        figures = numbers.parse(texts.iloc[rest].str.replace(",", "."), ".", "").values
+        days[rest] = dates.from_numbers(figures)
+        is_unreadable = np.isnan(days) & (texts != "").to_numpy()
+        is_unreadable[rest[np.isin(figures, self._codes)]] = False
+        short = column.rows(dates.has_short_year(texts))[:1]
+        self._warn(name, short, "two-digit years are read as 1969 to 2068")
+        return Values(days[column.codes], column.rows(is_unreadable))
 
-    def _texts(self) -> Iterator[pd.Series]:
-        frame = self.table.frame
-        return (self._present(name) for name in frame if cells.is_text(frame[name]))
+    def _distinct(self, name: str) -> Distinct:
+        """Only the latest is kept: columns are read one after another, and may be large."""
+        if self._latest is None or self._latest[0] != name:
+            self._latest = name, Distinct.of(self.table.text(name))
+        return self._latest[1]
 
-    def _date_order(self, name: str, text: pd.Series) -> str | None:
-        doubtful = dates.needs_order(text)
-        if not doubtful.any():
-            return None
-        order = self._options.date_order or dates.evident_order(text) or self._file_date_order
-        if (order := order or self._earlier.date_order) is None:
-            setting = f"date_order={', '.join(dates.ORDERS[:-1])} or {dates.ORDERS[-1]}"
-            self._refuse_doubt(name, doubtful, "have its day and month in another order", setting)
-        self.conventions.date_order = self.conventions.date_order or order
-        return order
+    def _present(self, name: str) -> Distinct:
+        column = self._distinct(name)
+        return column.blanked(self._is_missing(column.texts, classes=False))
+
+    def _labels(self, name: str) -> Distinct:
+        column = self._distinct(name)
+        whole = column.texts.str.replace(r"^(-?[0-9]+)(?:\.0*|,00?)$", r"\1", regex=True)
+        return column._replace(texts=whole)
+
+    def _is_missing(self, texts: pd.Series, *, classes: bool) -> pd.Series:
+        options = self._options
+        return cells.is_missing(texts, options.missing, options.not_missing, classes=classes)
 
     def _warn(self, name: str, rows: np.ndarray, what: str) -> None:
         if len(rows):
             where = self.table.locate(rows)
             logger.warning("%s, %s, column %r: %s.", self.table.source, where, name, what)
-
-    def _refuse_doubt(self, name: str, doubtful: pd.Series, doubt: str, setting: str) -> None:
-        if doubtful.any():
-            row = int(doubtful.to_numpy().argmax())
-            raise UsageError(
-                f"{self.table.source}, {self.table.locate([row])}, column {name!r}: "
-                f"{self.table.cell(row, name)} could {doubt}, and no other cell shows which. "
-                f"Write it plainly, or train with --config.data.{setting}"
-            )

@@ -47,34 +47,50 @@ class TableDataset:
     fingerprints: dict[str, str]  # of each file's content, by its key in the config
 
 
-def load(spec: TableSpec, scaling: Scaling = "standard", dtype: Any = np.float32) -> TableDataset:
-    """Reads, splits and encodes a table, and says how each column was understood."""
+def load(
+    spec: TableSpec,
+    scaling: Scaling = "standard",
+    dtype: Any = np.float32,
+    encoder: TableEncoder | None = None,
+) -> TableDataset:
+    """Reads, splits and encodes a table, and says how each column was understood.
+
+    A run that is under way gives the `encoder` that it has. Otherwise one is fitted.
+    """
     table = whole(read_table(spec.path, spec.read_options))
-    columns = Columns(table, spec.read_options)
+    columns = Columns(table, spec.read_options, encoder.conventions if encoder else None)
     names = target_names(table, spec)
     assigned = assign_parts(columns, spec)
     training = np.flatnonzero(assigned == splits.TRAIN)
     check_part(spec, "train", training, table)
 
-    target = choose_target(columns, spec, names, training, scaling)
+    target = encoder.target if encoder else choose_target(columns, spec, names, training, scaling)
     values, usable = read_target(columns, target)
-    features, ignored = choose_features(columns, spec, training[usable[training]], names)
-    encoder = TableEncoder(features, target, table.names, table.has_header, columns.conventions)
-    inputs = _encode_whole(encoder, columns, dtype)
+    if encoder is None:
+        features, ignored = choose_features(columns, spec, training[usable[training]], names)
+        encoder = TableEncoder(features, target, table.names, table.has_header, columns.conventions)
+    else:
+        ignored = dict.fromkeys(table.names, "as when the run began")
 
+    # Encoded part by part, so that each part is a slice and not a copy.
+    own_rows = [np.flatnonzero((assigned == index) & usable) for index in range(len(splits.PARTS))]
+    inputs = _encode_whole(encoder, columns, dtype, np.concatenate(own_rows))
+    own_inputs = np.split(inputs.values, np.cumsum([len(rows) for rows in own_rows[:-1]]))
     parts, fingerprints = {}, {"data.path": table.fingerprint()}
-    for index, part in enumerate(splits.PARTS):
+    for part, rows, encoded in zip(splits.PARTS, own_rows, own_inputs, strict=True):
         if path := getattr(spec, f"{part}_path", None):
             parts[part] = _load_part(path, spec, encoder, dtype)
             fingerprints[f"data.{part}_path"] = parts[part].table.fingerprint()
         elif part != "test" or spec.test_fraction:
-            rows = np.flatnonzero((assigned == index) & usable)
-            parts[part] = Part(table, rows, inputs.values[rows], values[rows])
+            parts[part] = Part(table, rows, encoded, values[rows])
     for part, loaded in parts.items():
         check_part(spec, part, loaded.rows, loaded.table)
 
     logger.info("%s", _describe(spec, encoder, ignored, parts))
-    leaks.warn_of_giveaways(columns, features, parts["train"].rows, parts["train"].targets)
+    train = parts["train"]
+    leaks.warn_of_giveaways(columns, encoder.features, train.rows, train.targets)
+    if any(spec.fractions) and not (spec.time or spec.group):
+        leaks.warn_of_a_series(columns, encoder.features, train.rows, train.targets)
     _warn_of_duplicates(parts)
     return TableDataset(parts, encoder, inputs.num_continuous, fingerprints)
 
@@ -86,8 +102,8 @@ def whole(table: Table) -> Table:
     return table
 
 
-def _encode_whole(encoder: TableEncoder, columns: Columns, dtype: Any) -> Inputs:
-    inputs = encoder.encode(columns, dtype)
+def _encode_whole(encoder: TableEncoder, columns: Columns, dtype: Any, rows: np.ndarray) -> Inputs:
+    inputs = encoder.encode(columns, dtype, rows)
     if inputs.unreadable:
         raise _bad_rows(
             columns.table,
@@ -109,8 +125,8 @@ def _load_part(path: str, spec: TableSpec, encoder: TableEncoder, dtype: Any) ->
     table = whole(encoder.read(path, spec.read_options))
     columns = encoder.open(table, spec.read_options, with_target=True)
     values, usable = read_target(columns, encoder.target)
-    inputs = _encode_whole(encoder, columns, dtype).values
-    return Part(table, np.flatnonzero(usable), inputs[usable], values[usable])
+    rows = np.flatnonzero(usable)
+    return Part(table, rows, _encode_whole(encoder, columns, dtype, rows).values, values[rows])
 
 
 def assign_parts(columns: Columns, spec: TableSpec) -> np.ndarray:
@@ -149,7 +165,9 @@ def _read_times(columns: Columns, names: list[str]) -> np.ndarray:
     if len(names) > 1:
         raise UsageError(f"data.time: expected one column, got {listing(names)}.")
     table, name = columns.table, names[0]
-    read = columns.numbers(name, None) if columns.kind(name) == "number" else columns.dates(name)
+    kind = columns.kind(name)
+    is_number = kind == "number" or (kind == "text" and not len(columns.numbers(name).unreadable))
+    read = columns.numbers(name) if is_number else columns.dates(name, in_utc=True)
     if len(read.unreadable):
         reasons = {
             row: f"column {name}: expected a date or a number, got {table.cell(row, name)}"
@@ -193,11 +211,9 @@ def _describe(
         about = "classification: " + listing([cells.quoted(value) for value in target.classes])
     else:
         about = "regression" + ("" if target.transform == "none" else f", {target.transform} scale")
-    roles = (
-        dict.fromkeys(target.names, ("target", about))
-        | {name: ("ignored", why) for name, why in ignored.items()}
-        | {feature.name: (feature.kind, feature.describe()) for feature in encoder.features}
-    )
+    roles = dict.fromkeys(target.names, ("target", about))
+    roles |= {name: ("ignored", why) for name, why in ignored.items() if name not in roles}
+    roles |= {feature.name: (feature.kind, feature.describe()) for feature in encoder.features}
     shown = set(list(roles)[:_COLUMNS_SHOWN])
     width = min(max(map(len, shown)), 30)
     lines = [

@@ -1,4 +1,4 @@
-"""Dates and times as people write them, read as days since 1970 in UTC."""
+"""Dates and times as people write them, read as days since 1970."""
 
 import re
 
@@ -8,6 +8,9 @@ import pandas as pd
 ORDERS = ("day_first", "month_first", "year_first")
 _SERIAL_RANGE = (20_000, 80_000)  # A spreadsheet's numbers for the years 1954 to 2119.
 _SERIAL_OF_1970 = 25_569
+_COMPACT_RANGE = (1900_01_01, 2100_12_31)
+_MILLISECONDS_A_DAY = 86_400_000
+_MILLISECONDS_RANGE = (1e11, 4.2e12)  # from 1973, or before 1967, to 2103
 
 _TIME = r"(?:[T ,]+[0-9]{1,2}:[0-9]{2}.*)?"
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]{0,6}\.?"
@@ -18,7 +21,9 @@ _NAMED = (
     rf"(?:[A-Za-z]{{3,9}},? )?(?:[0-9]{{1,2}}\.?[ -]?{_MONTH},?[ -]?[0-9]{{2,4}}"
     rf"|{_MONTH} [0-9]{{1,2}},? [0-9]{{4}}|{_MONTH}[ -][0-9]{{4}}){_TIME}"
 )
-_ANY = f"(?:{_YEAR_FIRST}|{_YEAR_LAST}|{_MONTH_AND_YEAR}|{_NAMED})"
+_BASIC = r"[12][0-9]{3}[01][0-9][0-3][0-9]T[0-9]{4,6}(?:Z|[+-][0-9]{2,4})?"  # 20141013T000000
+_ZONE = r"([0-9]{2}:?[0-9]{2}(?:\.[0-9]+)?(?: ?[AaPp][Mm])?) ?(?:Z|UTC|GMT)?(?:[+-][0-9:]{1,8})?$"
+_ANY = f"(?:{_BASIC}|{_YEAR_FIRST}|{_YEAR_LAST}|{_MONTH_AND_YEAR}|{_NAMED})"
 _SHORT_YEAR = (
     rf"^([0-9]{{1,2}}(?:[-/.] ?[0-9]{{1,2}}[-/.] ?|\.?[ -]?{_MONTH},?[ -]?))([0-9]{{2}})({_TIME})$"
 )
@@ -32,6 +37,20 @@ def looks_like_date(text: str) -> bool:
 def are_dates(column: pd.Series) -> pd.Series:
     """Marks the cleaned cells that have the form of a date."""
     return column.str.fullmatch(_ANY)
+
+
+def are_surely_dates(column: pd.Series) -> bool:
+    """Whether cells of a date's form are no look-alikes, such as 1.2.10 or 4-4-20."""
+    is_short = has_short_year(column) & needs_order(column)
+    is_padded = column.str.fullmatch(r"[0-9]{2}\W[0-9]{2}\W.*|.*/.*")
+    if (is_short & ~is_padded).any():
+        return False
+    return any(not np.isnan(parse(column, order)).any() for order in ORDERS)
+
+
+def separators(column: pd.Series) -> str:
+    """The signs between day and month in cells that need an order."""
+    return "".join(sign for sign in "-/." if column.str.match(f"[0-9]+[{sign}]").any())
 
 
 def needs_order(column: pd.Series) -> pd.Series:
@@ -55,15 +74,51 @@ def evident_order(column: pd.Series) -> str | None:
     return "day_first" if len(parts) and (parts[1] == ".").all() else None
 
 
-def parse(column: pd.Series, order: str | None) -> np.ndarray:
-    """Reads [N] cleaned cells as days; NaN where one is no date. Times with no zone are UTC."""
-    codes, uniques = pd.factorize(column.where(are_dates(column), ""))
-    texts = pd.Series([_year_first(text, order) for text in uniques.tolist()], dtype="str")
+def parse(column: pd.Series, order: str | None, *, in_utc: bool = False) -> np.ndarray:
+    """Reads [N] cleaned cells as days; NaN where one is no date. A zone counts only `in_utc`."""
+    texts = column.where(are_dates(column), "").reset_index(drop=True)
+    is_iso = texts.str.fullmatch(r"[0-9]{4}-[0-9T :.Z+-]*|")
+    texts[~is_iso] = [_year_first(text, order) for text in texts[~is_iso].tolist()]
+    if not in_utc:
+        has_time = texts.str.contains(":|[0-9]T[0-9]")
+        texts = texts.mask(has_time, texts.str.replace(_ZONE, r"\1", regex=True))
     days = to_days(pd.to_datetime(texts, format="ISO8601", utc=True, errors="coerce"))
     rest = np.isnan(days) & ~texts.str.fullmatch(r"|[0-9-]+").to_numpy()
     # The general parser is slow, and would swap a month above 12 with the day: it comes second.
     days[rest] = to_days(pd.to_datetime(texts[rest], format="mixed", utc=True, errors="coerce"))
-    return days[codes]
+    return days
+
+
+def from_numbers(numbers: np.ndarray) -> np.ndarray:
+    """Reads [N] numbers as days, by whichever of the three forms below fits each; else NaN."""
+    days = np.fmin(from_compact(numbers), from_serial(numbers))
+    return np.fmin(days, from_milliseconds(numbers))
+
+
+def from_compact(numbers: np.ndarray) -> np.ndarray:
+    """Reads [N] numbers like 20240131 as days; NaN where one is no date."""
+    fits = (_COMPACT_RANGE[0] <= numbers) & (numbers <= _COMPACT_RANGE[1])
+    fits &= numbers == np.floor(numbers)
+    days = np.full(len(numbers), np.nan)
+    if fits.any():
+        texts = pd.Series(numbers[fits].astype(np.int64)).astype("str")
+        days[fits] = to_days(pd.to_datetime(texts, format="%Y%m%d", errors="coerce"))
+    return days
+
+
+def from_milliseconds(numbers: np.ndarray) -> np.ndarray:
+    """Reads [N] counts of milliseconds since 1970, as pandas writes to JSON; NaN if unlike one."""
+    size = np.abs(numbers)
+    fits = ((size >= _MILLISECONDS_RANGE[0]) | are_midnights(numbers)) & (
+        size < _MILLISECONDS_RANGE[1]
+    )
+    return np.where(fits, numbers / _MILLISECONDS_A_DAY, np.nan)
+
+
+def are_midnights(milliseconds: np.ndarray) -> np.ndarray:
+    """Marks the [N] counts that are whole days."""
+    days = milliseconds / _MILLISECONDS_A_DAY
+    return days == np.floor(days)
 
 
 def from_serial(numbers: np.ndarray) -> np.ndarray:
@@ -72,9 +127,11 @@ def from_serial(numbers: np.ndarray) -> np.ndarray:
     return np.where(in_range, numbers - _SERIAL_OF_1970, np.nan)
 
 
-def to_days(times: pd.Series) -> np.ndarray:
+def to_days(times: pd.Series, *, in_utc: bool = False) -> np.ndarray:
     """Converts [N] times to float64 days since 1970; NaN where there is none."""
-    naive = times.dt.tz_convert(None) if times.dt.tz is not None else times
+    if in_utc and times.dt.tz is not None:
+        times = times.dt.tz_convert("UTC")
+    naive = times.dt.tz_localize(None)
     microseconds = naive.to_numpy().astype("datetime64[us]")
     return (microseconds - np.datetime64(0, "us")) / np.timedelta64(1, "D")
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from haiku_models.data.tables.columns import Columns, Conventions
+from haiku_models.data.tables.columns import Columns
+from haiku_models.data.tables.conventions import Conventions
 from haiku_models.data.tables.features import FEATURE_KINDS, Feature
 from haiku_models.data.tables.files import read_table
 from haiku_models.data.tables.table import ReadOptions, Table
@@ -44,14 +45,12 @@ class TableEncoder:
     def with_own_header(self, options: ReadOptions) -> ReadOptions:
         """The options for another table, by whose header this one's columns are to be found."""
         names = tuple(feature.name for feature in self.features) if self.has_header else ()
-        return dataclasses.replace(options, header=self.has_header, expected=names)
-
-    def having_seen(self, found: Conventions) -> Self:
-        """A copy that settles doubts about the rest of a file by what its start has shown."""
-        shown = found if found.decimal else self.conventions
-        order = found.date_order or self.conventions.date_order
-        new = Conventions(shown.delimiter, shown.decimal, order)
-        return dataclasses.replace(self, conventions=new)
+        return dataclasses.replace(
+            options,
+            header=self.has_header,
+            expected=names,
+            usual_delimiter=self.conventions.delimiter,
+        )
 
     @property
     def layouts(self) -> list[list[str]]:
@@ -64,38 +63,47 @@ class TableEncoder:
             [*self.columns],
         ]
 
-    def open(self, table: Table, options: ReadOptions, *, with_target: bool) -> Columns:
-        """Gives another table's columns the names that they had in training."""
+    def open(
+        self,
+        table: Table,
+        options: ReadOptions,
+        *,
+        with_target: bool,
+        before: Conventions | None = None,
+    ) -> Columns:
+        """Gives another table's columns the names that they had in training.
+
+        For a later part of a file, `before` is the conventions that the earlier parts showed.
+        """
         wanted = [feature.name for feature in self.features]
         wanted += self.target.names if with_target else []
         found = self._by_name(table, wanted) if self.has_header else self._by_place(table, wanted)
-        frame = table.frame[found].set_axis(wanted, axis="columns")
-        return Columns(dataclasses.replace(table, frame=frame), options, self.conventions)
+        renamed = table.renamed(dict(zip(wanted, found, strict=True)))
+        return Columns(renamed, options, self.conventions, before)
 
-    def encode(self, columns: Columns, dtype: Any) -> Inputs:
-        """Encodes every row."""
-        blocks, size = [], 0
-        for feature in self.features:
-            blocks.append(feature.encode(columns))
-            size += blocks[-1].continuous.size + blocks[-1].flags.size
-            if size > MAX_ENCODED_VALUES:
-                raise UsageError(
-                    f"{columns.table.source}: encodes to more than {MAX_ENCODED_VALUES:,} numbers, "
-                    "the limit. Use fewer rows or columns, or lower data.max_categories."
-                )
+    def encode(self, columns: Columns, dtype: Any, rows: np.ndarray | None = None) -> Inputs:
+        """Encodes every row, or these `rows` in their order. Notes go by the table's rows."""
+        widths = np.array([feature.widths for feature in self.features])
+        count = len(columns.table) if rows is None else len(rows)
+        if len(columns.table) * int(widths.sum()) > MAX_ENCODED_VALUES:
+            raise UsageError(
+                f"{columns.table.source}: encodes to more than {MAX_ENCODED_VALUES:,} numbers, "
+                "the limit. Use fewer rows or columns, or lower data.max_categories."
+            )
+        values = np.empty((count, widths.sum()), dtype)
+        num_continuous = int(widths[:, 0].sum())
+        starts = np.cumsum(widths, axis=0) - widths + [0, num_continuous]  # [features, 2]
         notes, unreadable = collections.defaultdict(list), collections.defaultdict(list)
-        for block in blocks:
-            for row, note in block.notes.items():
+        for feature, own_starts in zip(self.features, starts, strict=True):
+            encoded = feature.encode(columns)
+            for start, block in zip(own_starts, (encoded.continuous, encoded.flags), strict=True):
+                values[:, start : start + block.shape[1]] = block if rows is None else block[rows]
+            for row, note in encoded.notes.items():
                 notes[row].append(note)
-            for row, reason in block.unreadable.items():
+            for row, reason in encoded.unreadable.items():
                 unreadable[row].append(reason)
-        continuous = [block.continuous for block in blocks]
-        return Inputs(
-            np.hstack(continuous + [block.flags for block in blocks], dtype=dtype),
-            sum(block.shape[1] for block in continuous),
-            dict(notes),
-            dict(unreadable) | {row: [why] for row, why in columns.table.broken.items()},
-        )
+        broken = {row: [why] for row, why in columns.table.broken.items()}
+        return Inputs(values, num_continuous, dict(notes), dict(unreadable) | broken)
 
     def to_json(self) -> dict[str, Any]:
         """Returns plain data that `from_json` reads back."""
@@ -116,7 +124,7 @@ class TableEncoder:
             build(TARGET_KINDS, stored["target"]),
             stored["columns"],
             stored["has_header"],
-            Conventions(**stored["conventions"]),
+            Conventions.from_json(stored["conventions"]),
         )
 
     def _by_name(self, table: Table, wanted: Sequence[str]) -> list[str]:
@@ -138,7 +146,7 @@ class TableEncoder:
         without_target = [name for name in self.columns if name not in self.target.names]
         only_wanted = [name for name in self.columns if name in wanted]
         # An empty last column is a missing value, or else a delimiter at the end of each line.
-        counts = [len(table.names), len(table.names) - (table.frame.iloc[:, -1] == "").all()]
+        counts = [len(table.names), len(table.names) - table.is_blank(table.names[-1])]
         forms = (list(self.columns), without_target, only_wanted)
         for count, names in itertools.product(counts, forms):
             if len(names) == count and set(wanted) <= set(names):

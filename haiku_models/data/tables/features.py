@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from haiku_models.data.tables import cells, dates, vocabulary
+from haiku_models.data.tables import cells, dates, rounding, vocabulary
 from haiku_models.data.tables.columns import Columns, Values
 from haiku_models.errors import counted, listing
 
@@ -51,11 +51,24 @@ class NumberFeature:
         values = read.values[rows]
         present = values[~np.isnan(values)]
         low, quartile_1, median, quartile_3, high = np.percentile(present, [0, 25, 50, 75, 100])
-        spread = (quartile_3 - quartile_1) / _IQR_OF_A_NORMAL or present.std() or 1.0
+        is_constant = rounding.is_constant(present)  # Then only its being missing says anything.
+        is_bunched = rounding.are_equal(quartile_1, quartile_3)
+        spread = present.std() if is_bunched else (quartile_3 - quartile_1) / _IQR_OF_A_NORMAL
+        spread = 1.0 if is_constant else spread or 1.0
         squashed = np.arcsinh((present - median) / (2 * spread))
+        std = 1.0 if is_constant else squashed.std() or 1.0
         missing_share = 1 - len(present) / len(values)
-        measured = (low, high, missing_share, median, spread, squashed.mean(), squashed.std() or 1)
+        measured = (low, high, missing_share, median, spread, squashed.mean(), std)
         return cls(name, read.unit, *map(float, measured))
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """How many continuous inputs it gives, and how many flags."""
+        return self._continuous(np.empty(0)).shape[1], int(self.missing_share > 0)
+
+    def read(self, columns: Columns) -> np.ndarray:
+        """Returns the column's [N] numbers, or days; NaN where there is none."""
+        return self._read(columns, self.name, self.unit).values
 
     def encode(self, columns: Columns) -> Encoded:
         """Encodes every row of the table."""
@@ -138,23 +151,29 @@ class CategoryFeature:
     @classmethod
     def fit(cls, name: str, counts: dict[str, int], max_categories: int) -> Self:
         """Keeps the most frequent of the training rows' values, which `counts` lists first."""
-        kept = sorted(list(counts)[:max_categories], key=lambda v: (vocabulary.fold(v), -counts[v]))
+        kept = vocabulary.in_order(dict(list(counts.items())[:max_categories]))
         total = sum(counts.values())
         return cls(name, kept, [counts[value] / total for value in kept], len(counts) - len(kept))
 
+    @property
+    def widths(self) -> tuple[int, int]:
+        """How many continuous inputs it gives, and how many flags."""
+        return 0, len(self.values)
+
     def encode(self, columns: Columns) -> Encoded:
         """Encodes every row of the table."""
-        text = columns.text(self.name)
-        found = vocabulary.indices(text, self.values)
-        one_hot = found[:, None] == np.arange(len(self.values))[None, :]
-        flags = np.where(found[:, None] < 0, 0, one_hot - np.array(self.shares, np.float32)[None])
+        found = columns.lookup(self.name, self.values)
+        flags = np.tile(-np.array(self.shares, np.float32), (len(found), 1))
+        flags[np.flatnonzero(found >= 0), found[found >= 0]] += 1
+        unseen = np.flatnonzero(found < 0)
+        flags[unseen] = 0
         how = "was rare or unseen in training" if self.num_rare else "was not seen in training"
-        unseen = np.flatnonzero(found < 0).tolist()
+        texts = columns.text(self.name, classes=True).iloc[unseen].tolist() if len(unseen) else []
         notes = {
             row: f"{self.name} {cells.quoted(value) if value else '(missing)'} {how}"
-            for row, value in zip(unseen, text.iloc[unseen].tolist(), strict=True)
+            for row, value in zip(unseen.tolist(), texts, strict=True)
         }
-        return Encoded(np.empty((len(text), 0)), flags, notes, {})
+        return Encoded(np.empty((len(found), 0)), flags, notes, {})
 
     def describe(self) -> str:
         """Says in a few words what the training rows held."""

@@ -1,82 +1,175 @@
 """Opening a table by its path. The format is told from the content, not from the name."""
 
+import contextlib
 import io
+import re
 import zipfile
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 from haiku_models.data import decoding
-from haiku_models.data.tables import builtin, delimited, typed_formats
+from haiku_models.data.tables import arrow_formats, builtin, delimited, npz, sheets, text_formats
 from haiku_models.data.tables.table import ReadOptions, Table, check_size
-from haiku_models.errors import UsageError
+from haiku_models.errors import UsageError, check_local, listing
 
-_BLOCK_BYTES = 2**24
-_MOST_BYTES_AT_ONCE = 2**22
+_START_BYTES = 2**16
+_BLOCK_BYTES = 2**20
+_ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _REFUSED = {
     **decoding.NOT_TEXT,
-    **dict.fromkeys((b'{"', b'[{"', b"[\n  {", b"{\n"), "JSON"),
+    b"\xd0\xcf\x11\xe0": "an old (.xls) or encrypted Excel workbook",
     **dict.fromkeys((b"<!DOCTYPE", b"<!doctype", b"<html", b"<?xml"), "HTML or XML"),
 }
+_TABLE_NAME = re.compile(
+    r"(?i).*\.(csv|tsv|tab|xlsx|jsonl?|ndjson|arff|parquet|feather|arrow|npz)(\.(gz|bz2|xz))?"
+)
+_NO_TABLE = re.compile(r"(?i)[._].*|~\$.*|thumbs\.db|(readme|licen[cs]e)\b.*")
 
 
 def read_table(path: str, options: ReadOptions | None = None) -> Table:
-    """Reads a file or `builtin:NAME`."""
-    if path.startswith(builtin.PREFIX):
-        return builtin.read(path)
-    content = _unpacked_bytes(path)
-    if content.startswith(b"PAR1"):
-        return typed_formats.read_parquet(path, content)
-    if content.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        members = _zip_members(path, content)
-        if all(name.endswith(".npy") for name in members):
-            return typed_formats.read_npz(path, content)
-        is_workbook = "[Content_Types].xml" in members or "mimetype" in members
-        raise _unsupported(path, "a spreadsheet workbook" if is_workbook else "a zip archive")
-    for magic, what in _REFUSED.items():
-        if content.startswith(magic):
-            raise _unsupported(path, what)
-    return delimited.read(path, content, options or ReadOptions())
+    """Reads a file, a folder of Parquet files, or `builtin:NAME`."""
+    (table,) = _read(path, options or ReadOptions(), in_parts=False)
+    return table
 
 
 def read_in_parts(path: str, options: ReadOptions) -> Iterator[Table]:
-    """As `read_table`, but a large text or Parquet file comes some rows at a time, at any size."""
-    if (file := Path(path).expanduser()).is_file():
-        with decoding.explained(path), file.open("rb") as raw:
-            start = decoding.unpacked(raw).read(_MOST_BYTES_AT_ONCE)
-            raw.seek(0)
-            if start.startswith(b"PAR1") and raw.peek(4).startswith(b"PAR1"):
-                yield from typed_formats.read_parquet_in_parts(path, raw)
-                return
-            is_text = not start.startswith((b"PAR1", b"PK", *_REFUSED))
-            if is_text and len(start) == _MOST_BYTES_AT_ONCE:
-                yield from delimited.read_in_parts(path, decoding.unpacked(raw), start, options)
-                return
-    yield read_table(path, options)
+    """As `read_table`, but text, Parquet and Feather come some rows at a time, at any size."""
+    return _read(path, options, in_parts=True)
 
 
-def _unpacked_bytes(path: str) -> bytes:
-    file = Path(path).expanduser()
+def is_table_name(name: str) -> bool:
+    """Whether a file is named as a table is."""
+    return _TABLE_NAME.fullmatch(name) is not None
+
+
+def _read(path: str, options: ReadOptions, *, in_parts: bool) -> Iterator[Table]:
+    if path.startswith(builtin.PREFIX):
+        yield builtin.read(path)
+        return
+    check_local(path)
+    place = Path(path).expanduser()
     with decoding.explained(path):
-        if file.is_dir():
-            raise UsageError(f"{path}: is a folder. Give the path of one table file.")
-        check_size(path, file.stat().st_size)
-        with file.open("rb") as raw:
-            stream, content = decoding.unpacked(raw), io.BytesIO()
-            while block := stream.read(_BLOCK_BYTES):
-                content.write(block)
-                check_size(path, content.tell())
-            return content.getvalue()
+        if place.is_dir():
+            yield from arrow_formats.read_folder(path, place, options, in_parts=in_parts)
+            return
+        if not in_parts:
+            check_size(path, place.stat().st_size)
+        with place.open("rb") as raw:
+            stream = raw if raw.seekable() else io.BufferedReader(_held(path, raw))
+            yield from _from_stream(path, stream, options, in_parts=in_parts)
 
 
-def _zip_members(path: str, content: bytes) -> list[str]:
-    with decoding.explained(path):
-        members = zipfile.ZipFile(io.BytesIO(content)).infolist()
-    check_size(path, sum(member.file_size for member in members))
-    return [member.filename for member in members]
+def _from_stream(
+    source: str, raw: Any, options: ReadOptions, *, in_parts: bool, in_archive: bool = False
+) -> Iterator[Table]:
+    stream = decoding.unpacked(raw)
+    start = stream.read(_START_BYTES)
+    stream.seek(0)
+    if start.startswith((*arrow_formats.MAGIC, *_ZIP)):
+        if in_archive or stream is not raw:  # These formats are read from their end.
+            _scan(source, stream, is_limited=True)
+            stream = _held(source, stream)
+        if start.startswith(_ZIP):
+            yield from _from_zip(source, stream, options, in_parts=in_parts, is_inner=in_archive)
+        else:
+            yield from arrow_formats.read(source, stream, options, in_parts=in_parts)
+        return
+    if start[257:262] == b"ustar":
+        raise _unsupported(source, "a tar archive")
+    for magic, what in _REFUSED.items():
+        if start.startswith(magic):
+            raise _unsupported(source, what)
+    yield from _from_text(source, stream, options, in_parts=in_parts)
+
+
+def _from_text(
+    source: str, stream: Any, options: ReadOptions, *, in_parts: bool
+) -> Iterator[Table]:
+    size, sample = _scan(source, stream, is_limited=not in_parts)
+    encoding = decoding.find_encoding(source, sample, options.encoding, whole=len(sample) == size)
+    if encoding is None:
+        raise UsageError(
+            f"{source}: holds binary data, or text that is neither Unicode nor Windows-1252. Save "
+            "it as CSV in UTF-8, or set data.encoding."
+        )
+    with decoding.decoded_as(source, encoding), io.TextIOWrapper(stream, encoding) as text:
+        read_other = text_formats.reader_for(text.read(_START_BYTES))
+        text.seek(0)
+        if read_other is None:
+            yield from delimited.read(source, text, options, in_parts=in_parts)
+        else:
+            check_size(source, size)
+            yield read_other(source, text, size, options)
+
+
+def _scan(source: str, stream: Any, *, is_limited: bool) -> tuple[int, bytes]:
+    """Returns the unpacked size, and the first block that is not ASCII, or else the first."""
+    size, sample = 0, b""
+    while block := stream.read(_BLOCK_BYTES):
+        if not sample or (sample.isascii() and not block.isascii()):
+            block += stream.read(_START_BYTES)  # What made it so may be at its very end.
+            sample = block
+        size += len(block)
+        if is_limited:
+            check_size(source, size)
+    stream.seek(0)
+    return size, sample
+
+
+def _held(source: str, stream: Any) -> Any:
+    """A copy in memory of a pipe or a packed stream, in which it is quick to move about."""
+    content = io.BytesIO()
+    while block := stream.read(_BLOCK_BYTES):
+        check_size(source, content.tell() + len(block))
+        content.write(block)
+    content.seek(0)
+    return content
+
+
+def _from_zip(
+    source: str, stream: Any, options: ReadOptions, *, in_parts: bool, is_inner: bool
+) -> Iterator[Table]:
+    archive = zipfile.ZipFile(stream)
+    names = archive.namelist()
+    is_npz = all(name.endswith(".npy") for name in names)
+    if is_npz or "[Content_Types].xml" in names:
+        check_size(source, sum(member.file_size for member in archive.infolist()))
+        yield npz.read(source, archive) if is_npz else sheets.read(source, stream, options)
+        return
+    if "mimetype" in names:
+        raise _unsupported(source, "an OpenDocument file")
+    if is_inner:
+        raise _unsupported(source, "an archive inside another")
+    member = archive.getinfo(_only_table(source, names))
+    if not in_parts:
+        check_size(source, member.file_size)
+    with contextlib.ExitStack() as stack:
+        try:
+            opened = stack.enter_context(archive.open(member))
+        except RuntimeError as error:  # It is encrypted, or packed in a way that Python lacks.
+            raise UsageError(f"{source}: cannot be unpacked ({error}). Unpack it.") from error
+        yield from _from_stream(source, opened, options, in_parts=in_parts, in_archive=True)
+
+
+def _only_table(source: str, names: list[str]) -> str:
+    files = [
+        name
+        for name in names
+        if not name.endswith("/") and not any(map(_NO_TABLE.fullmatch, PurePosixPath(name).parts))
+    ]
+    tables = [name for name in files if is_table_name(name) or name.endswith((".dat", ".data"))]
+    tables = tables or files
+    if len(tables) != 1:
+        raise UsageError(
+            f"{source}: expected a zip archive with one table, found {listing(tables) or 'none'}. "
+            "Unpack it, and give the path of one."
+        )
+    return tables[0]
 
 
 def _unsupported(path: str, what: str) -> UsageError:
     return UsageError(
-        f"{path}: is {what}. Expected CSV, TSV or whitespace-separated text (also gzipped), "
-        "Parquet or .npz: save the table as one of those."
+        f"{path}: is {what}. Expected CSV, TSV or whitespace-separated text, .xlsx, JSON, JSON "
+        "Lines, ARFF, Parquet, Feather or .npz: save the table as one of those."
     )

@@ -1,36 +1,23 @@
 """Finding the table in a text file: its delimiter, its header, and the lines that are neither."""
 
 import collections
-import csv
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
-from haiku_models.data.tables import cells, dates, numbers
+from haiku_models.data.tables import cells, dates, numbers, records
+from haiku_models.data.tables.records import WHITESPACE, Record
 from haiku_models.data.tables.table import ReadOptions, loose_name
 
-WHITESPACE = "whitespace"
-SAMPLE_LINES = 200
 _MAX_PREAMBLE = 50
+_SAMPLE_ROWS = 200
+_SAMPLE_CHARACTERS = 2**18
+_SAMPLE_COLUMNS = 50
+_LONG_ROW = 2**10
 _DELIMITERS = ("\t", ";", ",", "|")  # Ties go to the first: "1,5;2,5" splits evenly at both.
 
-
-class Record(NamedTuple):
-    """One row of a text file."""
-
-    line: int
-    fields: list[str]
-    text: list[str]  # its lines: several, if a quoted cell holds line breaks
-
-    def is_empty(self) -> bool:
-        """Whether no field holds anything."""
-        return not "".join(self.fields).strip()
-
-    def is_comment(self) -> bool:
-        """Whether the row starts with "#", and that is no spreadsheet's error value."""
-        first = self.fields[0].strip()
-        return first.startswith("#") and not cells.is_missing_text(first)
+T = TypeVar("T")
 
 
 class Layout(NamedTuple):
@@ -43,28 +30,31 @@ class Layout(NamedTuple):
     doubt: str = ""  # what to tell the user, if the header was a guess
 
 
-def split_records(lines: Iterable[str], delimiter: str) -> Iterator[Record]:
-    """Splits lines into fields, leaving out blank lines."""
-    if delimiter == WHITESPACE:
-        lines, delimiter = (line.replace("\t", " ").strip() + "\n" for line in lines), " "
-    parsed, seen = itertools.tee(lines)
-    reader = csv.reader(parsed, delimiter=delimiter, skipinitialspace=True)
-    done = 0
-    for fields in reader:
-        text = list(itertools.islice(seen, reader.line_num - done))
-        if len(fields) > 1 or text[0].strip():
-            yield Record(done + 1, fields, text)
-        done = reader.line_num
+def sample(rows: Iterable[T], size: Callable[[T], int]) -> Iterator[T]:
+    """Yields a file's first rows: fewer of long ones, but enough that most are not titles."""
+    characters = long_rows = 0
+    for count, row in enumerate(itertools.islice(rows, _SAMPLE_ROWS), 1):
+        yield row
+        characters += size(row)
+        long_rows += size(row) >= _LONG_ROW
+        if characters >= _SAMPLE_CHARACTERS and 2 * long_rows >= count + 6:
+            return
 
 
-def find_delimiter(lines: Sequence[str]) -> str:
+def find_delimiter(lines: Sequence[str], options: ReadOptions) -> str:
     """Returns the delimiter that splits the sample's lines most evenly."""
     lines = [line for line in lines if not line.startswith("#")] or lines
     splits = {
-        delimiter: [record for record in split_records(lines, delimiter) if not record.is_empty()]
+        delimiter: [record for record in records.split(lines, delimiter) if not record.is_empty()]
         for delimiter in (*_DELIMITERS, WHITESPACE)
     }
-    evenness = {delimiter: _evenness(records) for delimiter, records in splits.items()}
+    usual = options.usual_delimiter
+    if usual in splits and _has_names(splits[usual], options.expected):
+        return usual
+    # The lines inside a quoted cell say nothing of the table around it.
+    if len(lines) > 1 and lines[1].count('"') % 2 and options.holds_files:
+        return find_delimiter(lines[:1], options)
+    evenness = {delimiter: _evenness(rows) for delimiter, rows in splits.items()}
     best = max(_DELIMITERS, key=lambda delimiter: evenness[delimiter])
     if evenness[best] < 0.5:
         return WHITESPACE if evenness[WHITESPACE] > max(evenness[best], 0.5) else best
@@ -78,42 +68,49 @@ def find_delimiter(lines: Sequence[str]) -> str:
     return best
 
 
-def find_layout(records: Sequence[Record], options: ReadOptions) -> Layout:
+def _has_names(rows: Sequence[Record], expected: Sequence[str]) -> bool:
+    wanted = set(map(loose_name, expected))
+    return bool(rows and wanted) and wanted <= set(map(loose_name, rows[0].fields))
+
+
+def find_layout(rows: Sequence[Record], options: ReadOptions) -> Layout:
     """Tells the header and the data in a file's first rows from titles, notes and units."""
-    sample = _Sample(records)
-    named = None if options.header is False else sample.find_names(options)
+    first = _Sample(rows)
+    named = None if options.header is False else first.find_names(options)
     found = named
     if named is None and options.header is not False:
-        found = sample.guess_header(insist=bool(options.header))
+        found = first.guess_header(insist=bool(options.header))
     if found is None:
-        count = sample.length if options.keep_rows else sample.width
+        count = first.length if options.keep_rows else first.width
         names = [str(column) for column in range(count)]
-        return Layout(None, sample.first_row_without_header(), names, sample.width)
+        return Layout(None, first.first_row_without_header(), names, first.width)
 
-    names, doubt = sample.names(found), ""
-    if sample.lacks_a_name_for_labels(found):
+    names, doubt = first.names(found), ""
+    if first.lacks_a_name_for_labels(found):
         names, doubt = ["", *names], "has one name too few: the first column is read as row labels"
-    elif named is None and not options.header and True in sample.kinds(names):
+    elif named is None and not options.header and True in first.kinds(names):
         doubt = (
             "is read as the header, though it holds numbers. If it is data, set data.header=False"
         )
-    has_units = not options.keep_rows and found + 1 < len(records) and sample.is_units(found + 1)
-    width = min(max(sample.width, _filled_width(names)), len(names))
+    has_units = not options.keep_rows and found + 1 < len(rows) and first.is_units(found + 1)
+    width = min(max(first.width, _filled_width(names)), len(names))
     return Layout(found, found + 1 + has_units, names, width, doubt)
 
 
 class _Sample:
     """A file's first rows. The later half shows how wide the data is, and where it has numbers."""
 
-    def __init__(self, records: Sequence[Record]) -> None:
-        self._records = records
-        self._rows = [[cells.clean_text(field) for field in record.fields] for record in records]
-        body = self._rows[len(records) // 2 :]
+    def __init__(self, rows: Sequence[Record]) -> None:
+        self._records = rows
+        self._rows = [list(map(cells.clean_text, record.fields)) for record in rows]
+        body = self._rows[len(rows) // 2 :]
         self.length = _commonest(len(row) for row in body)
         body = [row for row in body if len(row) == self.length]
         self.width = max(max(_filled_width(row) for row in body), 1)
-        self._numeric = [c for c in range(self.width) if _mostly_values([row[c] for row in body])]
-        self._top = range(min(len(records), _MAX_PREAMBLE))
+        stride = self.width // _SAMPLE_COLUMNS + 1
+        looked_at = sorted({*range(0, self.width, stride), self.width - 1})
+        self._numeric = [c for c in looked_at if _mostly_values([row[c] for row in body])]
+        self._top = range(min(len(rows), _MAX_PREAMBLE))
         # The first row that is surely data: a header can only be above it.
         self._start = next(filter(self._is_data, self._top), None)
 
@@ -181,10 +178,22 @@ class _Sample:
         return 0 not in self._numeric or all(label.isdecimal() for label in labels)
 
     def is_units(self, index: int) -> bool:
-        filled = [text for text in self._rows[index] if text]
-        only_rules = all(re.fullmatch(r"[-=:_\u2013\u2014]+", text) for text in filled)
-        has_digits = any(re.match(r"\W*[0-9]", text) and "/" not in text for text in filled)
-        return only_rules or (self.kinds(self._rows[index]) == {False} and not has_digits)
+        """Whether a row is rules, or has words above the numbers and is like no row below."""
+        row = self._rows[index]
+        filled = {column: text for column, text in enumerate(row) if text}
+        if all(re.fullmatch(r"[-=:_\u2013\u2014]+", text) for text in filled.values()):
+            return True
+        has_digits = any(
+            re.match(r"\W*[0-9]", text) and "/" not in text for text in filled.values()
+        )
+        if has_digits or self.kinds(row) != {False}:
+            return False
+        words = {c: text for c, text in filled.items() if not cells.is_missing_text(text)}
+        below = self._rows[index + 1 :]
+        if any(other[c : c + 1] == [text] for other in below for c, text in words.items()):
+            return False
+        above_text = [text for column, text in words.items() if column not in self._numeric]
+        return len(words) - len(above_text) > 1 or all(text[0] in "([" for text in above_text)
 
     def kinds(self, row: Sequence[str]) -> set[bool]:
         """For the row's cells in columns of numbers: True if any is one, False if any is a word."""
@@ -226,9 +235,9 @@ def _commonest(values: Iterable[int]) -> int:
     return collections.Counter(values).most_common(1)[0][0]
 
 
-def _evenness(records: Sequence[Record]) -> float:
+def _evenness(rows: Sequence[Record]) -> float:
     """The share of rows that have as many fields as is usual further down; 0 if that is one."""
-    lengths = [len(record.fields) for record in records]
+    lengths = [len(record.fields) for record in rows]
     if not lengths or (usual := _commonest(lengths[len(lengths) // 2 :])) == 1:
         return 0.0
     return lengths.count(usual) / len(lengths)

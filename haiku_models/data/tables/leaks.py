@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from haiku_models.data.tables.columns import Columns
-from haiku_models.data.tables.features import CategoryFeature, Feature
+from haiku_models.data.tables.features import CategoryFeature, DateFeature, Feature
 
 logger = logging.getLogger(__name__)
 
@@ -15,17 +15,62 @@ _GIVES_AWAY = 0.997  # the share of the target that one column must explain
 _FEWEST_ROWS = 20
 _MOST_ROWS = 5000
 _ROWS_A_CATEGORY = 5  # With fewer, any column of categories can memorise the target.
+_ROWS_HASHED_AT_ONCE = 2**16
+_FEWEST_DATES = 10
+_ALIKE_IN_TIME = 0.3  # the correlation between targets that follow each other
 
 
 def repeated_rows(
     train: tuple[np.ndarray, np.ndarray], other: tuple[np.ndarray, np.ndarray]
 ) -> np.ndarray:
     """Marks the rows of `other` whose inputs [N, D] and target equal those of a training row."""
-    seen, asked = (
-        pd.util.hash_pandas_object(pd.DataFrame(np.column_stack(part)), index=False)
-        for part in (train, other)
-    )
-    return asked.isin(seen).to_numpy()
+    return pd.Series(_hashes(*other)).isin(_hashes(*train)).to_numpy()
+
+
+def _hashes(inputs: np.ndarray, target: np.ndarray) -> np.ndarray:
+    weights = np.random.PCG64(0).random_raw(inputs.shape[1] + target[0].size) | 1
+    hashes = []
+    for start in range(0, len(inputs), _ROWS_HASHED_AT_ONCE):
+        rows = slice(start, start + _ROWS_HASHED_AT_ONCE)
+        block = np.column_stack([inputs[rows], target[rows]]).astype(np.float64)
+        each = pd.util.hash_array(block.ravel()).reshape(block.shape)
+        hashes.append((each * weights).sum(axis=1))
+    return np.concatenate(hashes)
+
+
+def warn_of_a_series(
+    columns: Columns, features: Sequence[Feature], rows: np.ndarray, target: np.ndarray
+) -> None:
+    """For a random split: names a column of dates along which the rows, or the `target`, run."""
+    for feature in features:
+        if not isinstance(feature, DateFeature):
+            continue
+        days = feature.read(columns)[rows]
+        known = np.flatnonzero(~np.isnan(days))
+        if len(np.unique(days[known])) < _FEWEST_DATES:
+            continue
+        steps = np.diff(days[known])
+        is_sorted = (steps >= 0).all() or (steps <= 0).all()
+        shuffled = np.random.default_rng(0).permutation(known)  # Ties are in no order.
+        in_time = target[shuffled[days[shuffled].argsort(kind="stable")]]
+        if is_sorted or _likeness_of_neighbours(in_time) > _ALIKE_IN_TIME:
+            logger.warning(
+                "%s: the rows are a series in %r, but are split at random, so the score is for "
+                "filling gaps and will flatter a forecast. To split by time, set data.time=%s.",
+                columns.table.source,
+                feature.name,
+                feature.name,
+            )
+            return
+
+
+def _likeness_of_neighbours(target: np.ndarray) -> float:
+    """0 if each value is no more like the next than like any other, and 1 if it equals it."""
+    if target.ndim == 1:
+        by_chance = 1 - np.sum((np.bincount(target) / len(target)) ** 2)
+        return _share_removed(np.mean(target[1:] != target[:-1]), by_chance)
+    ranks = _centred_ranks(target)
+    return max(map(_share_removed, np.mean(np.diff(ranks, axis=0) ** 2, axis=0), 2 * ranks.var(0)))
 
 
 def warn_of_giveaways(
@@ -39,10 +84,11 @@ def warn_of_giveaways(
     rows, target = rows[sample], target[sample]
     for feature in features:
         if isinstance(feature, CategoryFeature):
-            values = pd.factorize(columns.text(feature.name).iloc[rows])[0]
+            values = pd.factorize(columns.text(feature.name, classes=True).iloc[rows])[0]
             explained = _explained_by_categories(values, target)
         else:
-            explained = _explained_by_order(feature.encode(columns).continuous[rows, 0], target)
+            values = np.nan_to_num(feature.read(columns)[rows], nan=feature.median)
+            explained = _explained_by_order(values, target)
         if explained >= _GIVES_AWAY:
             logger.warning(
                 "%s: column %r by itself gives the target away. If it will not be known when "
@@ -66,8 +112,14 @@ def _explained_by_order(values: np.ndarray, target: np.ndarray) -> float:
         runs = 1 + np.count_nonzero(np.diff(target[values.argsort(kind="stable")]))
         counts = np.bincount(target)
         return _share_removed(int(runs - np.count_nonzero(counts)), len(target) - counts.max())
-    ranks = pd.DataFrame(np.column_stack([values, target])).rank()
-    return float(np.nan_to_num(ranks.corr().to_numpy()[0, 1:] ** 2).max())
+    ranks = _centred_ranks(np.column_stack([values, target]))
+    products, squares = ranks[:, 0] @ ranks[:, 1:], np.sum(ranks**2, axis=0)
+    return float(np.max(products**2 / np.maximum(squares[0] * squares[1:], 1e-300)))
+
+
+def _centred_ranks(values: np.ndarray) -> np.ndarray:
+    """For each column of [N, C]. Equal values share their mean rank."""
+    return pd.DataFrame(values).rank().to_numpy() - (len(values) + 1) / 2
 
 
 def _share_removed(error: float, error_of_a_constant: float) -> float:

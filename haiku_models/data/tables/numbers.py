@@ -1,12 +1,14 @@
 """Numbers as people write them: decimal commas, thousands separators, signs and units."""
 
+import contextlib
 import re
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 _PLAIN = r"[+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?|(?i:inf|infinity))"
 _CURRENCY = "(?:[A-Z]{0,2}[$]|[€£¥₹]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|SEK|NOK|DKK|PLN|Rs\\.?)"
@@ -26,7 +28,8 @@ _SPREADSHEET_FORMS = (
 _SCALING_UNIT = re.compile(rf"{_CURRENCY}?(?:%|[kKMB]|bn)")
 # "1,234" and "1.234" can be read either way; "0,123", "1,5" and "1234,567" cannot.
 _AMBIGUOUS = r"[^0-9.,]*[1-9][0-9]{0,2}[.,][0-9]{3}[^0-9.,]*"
-CELLS_THAT_VOTE = 2000
+CELLS_THAT_VOTE = 200
+_CELLS_TO_TRY = 64
 
 
 def _grammar(decimal: str, thousands: str) -> re.Pattern[str]:
@@ -43,7 +46,27 @@ class Numbers(NamedTuple):
 
     values: np.ndarray  # [N] float64; NaN where the text is no number
     unit: str  # the currency or unit that the cells carry, or ""
-    unscaled: np.ndarray  # the rows that lack it, if it is one such as % that changes their meaning
+    unscaled: (
+        np.ndarray
+    )  # [N], which cells lack it, if it is one such as % that changes the meaning
+
+
+def of_plain_column(text: pa.ChunkedArray, blanks: Sequence[str]) -> np.ndarray | None:
+    """Returns [N] float64 if each cell is a number as programs write them, or one of `blanks`."""
+    # Arrow rounds correctly, so that "1.8e1" and "18.0" are the same float; pandas' parser may not.
+    # Each cell that it cannot cast takes it long, so a few go first.
+    if len(text) > _CELLS_TO_TRY**2 and _cast(text[:_CELLS_TO_TRY], blanks) is None:
+        return None
+    values = _cast(text, blanks)
+    return None if values is None or values.null_count == len(values) else values.to_numpy()
+
+
+def _cast(cells: pa.ChunkedArray, blanks: Sequence[str]) -> pa.ChunkedArray | None:
+    with contextlib.suppress(pa.ArrowInvalid):
+        return cells.cast(pa.float64())
+    with contextlib.suppress(pa.ArrowInvalid):
+        return pc.if_else(pc.is_in(cells, pa.array(blanks)), None, cells).cast(pa.float64())
+    return None
 
 
 def looks_like_number(text: str) -> bool:
@@ -83,7 +106,14 @@ def is_ambiguous(column: pd.Series) -> pd.Series:
     return column.str.fullmatch(_AMBIGUOUS)
 
 
-def parse(column: pd.Series, decimal: str, unit: str | None = None) -> Numbers:
+def is_word(unit: str) -> bool:
+    """Whether what follows a number is letters, which may as well make it a name: "2Story"."""
+    return unit[:1].isalpha() and not re.fullmatch(_CURRENCY, unit)
+
+
+def parse(
+    column: pd.Series, decimal: str, unit: str | None = None, counts: np.ndarray | None = None
+) -> Numbers:
     """Reads cleaned text as numbers.
 
     Args:
@@ -91,11 +121,11 @@ def parse(column: pd.Series, decimal: str, unit: str | None = None) -> Numbers:
       decimal: "." or ",".
       unit: the one unit that cells may carry. By default, the one that most of them do carry, so
         that a lone "12kg" or "1O" among plain numbers is no number.
+      counts: [N], how many cells each text stands for.
     """
     swapped = column if decimal == "." else column.str.replace(".", "_").str.replace(",", ".")
     plain = swapped.str.fullmatch(_PLAIN).to_numpy()
     values = np.full(len(column), np.nan)
-    # Arrow rounds correctly, so that "1.8e1" and "18.0" are the same float; pandas' parser may not.
     values[plain] = pa.array(swapped[plain]).cast(pa.float64()).to_numpy()
 
     rest = ~plain & column.str.contains("[0-9-]").to_numpy()
@@ -105,12 +135,15 @@ def parse(column: pd.Series, decimal: str, unit: str | None = None) -> Numbers:
     units = np.full(len(column), "", object)
     units[rest] = np.array([found for _, found in parsed], object)[codes]
     values[rest] = decorated
-    if not unit:  # A currency sign may appear on numbers that had none: it is only a cell's format.
-        common = _common_unit(units, np.count_nonzero(~np.isnan(values)))
-        unit = common if unit is None or re.fullmatch(_CURRENCY, common) else ""
+    if unit is None:
+        weights = np.ones(len(column)) if counts is None else counts
+        unit = _common_unit(units, weights * ~np.isnan(values))
+    elif not unit:  # A currency sign may appear on numbers that had none: it is a cell's format.
+        signs = [found for _, found in parsed if re.fullmatch(_CURRENCY, found)]
+        units[np.isin(units, list(set(signs)))] = ""
     values[(units != "") & (units != unit)] = np.nan
     lacking = (units == "") & (np.nan_to_num(values) != 0)
-    return Numbers(values, unit, np.flatnonzero(lacking & bool(_SCALING_UNIT.fullmatch(unit))))
+    return Numbers(values, unit, lacking & bool(_SCALING_UNIT.fullmatch(unit)))
 
 
 def _has_word(match: re.Match[str]) -> bool:
@@ -132,10 +165,10 @@ def _parse_decorated(text: str, decimal: str) -> tuple[float, str]:
     return value if signs in ([], ["+"]) else -value, unit
 
 
-def _common_unit(units: np.ndarray, numbers: Any) -> str:
-    counts = pd.Series(units[units != ""], dtype=object).value_counts()
-    if counts.empty or (
-        2 * counts.iloc[0] <= numbers and not re.fullmatch(_CURRENCY, counts.index[0])
-    ):
+def _common_unit(units: np.ndarray, weights: np.ndarray) -> str:
+    has_one = units != ""
+    if not has_one.any():
         return ""
-    return counts.index[0]
+    totals = pd.Series(weights[has_one]).groupby(units[has_one]).sum()
+    is_most = 2 * totals.max() > weights.sum()
+    return totals.idxmax() if is_most or re.fullmatch(_CURRENCY, totals.idxmax()) else ""

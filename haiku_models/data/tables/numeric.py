@@ -33,7 +33,7 @@ def read(path: str, names: Sequence[str], keep: Sequence[str] = ()) -> Numeric:
     chosen = [name for name in found if name is not None]
     if len(chosen) < len(names):
         others = [name for name in table.names if name not in kept]
-        if others and (table.frame[others[-1]] == "").all() and len(others) > len(names):
+        if others and table.is_blank(others[-1]) and len(others) > len(names):
             others.pop()  # Each line ends in a delimiter.
         fitting = [form for form in (table.names, others) if len(form) == len(names)]
         if chosen or not fitting:

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from haiku_models.data import splits
-from haiku_models.data.tables import dates, targets
+from haiku_models.data.tables import targets
+from haiku_models.data.tables.dates import ORDERS
 from haiku_models.data.tables.table import ReadOptions
 from haiku_models.errors import UsageError, check_choice, require
 
@@ -49,12 +50,16 @@ class TableSpec:
     folds: int | None = None
     fold: int | None = None
 
+    sheet: str | None = None
+    numeric: Listed = None
+    dates: Listed = None
+
     def __post_init__(self) -> None:
         for key, choices in {
             "task": ("regression", "classification"),
             "target_transform": tuple(targets.TRANSFORMS),
             "decimal": (".", ","),
-            "date_order": dates.ORDERS,
+            "date_order": ORDERS,
         }.items():
             if getattr(self, key) is not None:
                 check_choice(f"data.{key}", getattr(self, key), choices)
@@ -132,6 +137,7 @@ class TableSpec:
             missing=tuple(items(self.missing)),
             not_missing=tuple(items(self.not_missing)),
             expected=tuple(items(self.target)),
+            sheet=None if self.sheet is None else str(self.sheet),
         )
 
     @property

@@ -4,10 +4,13 @@ import collections
 import dataclasses
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from haiku_models.data.tables import cells
 from haiku_models.errors import UsageError, listing, suggestion
@@ -32,19 +35,24 @@ class ReadOptions:
     keep_rows: bool = False  # for predicting: what might be a row is one, even if it is empty
     holds_files: bool = False  # a cell may be a file's whole text, of any lines and length
     prose: bool = False  # a cell may be sentences, which say "total" or open with a quotation
+    sheet: str | None = None
+    usual_delimiter: str | None = None  # the training file's, which is tried first
+    max_rows: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """Named columns of N cells each: raw text, or numbers and times where the format has types.
+    """Named columns of N cells each: numbers or times where all cells plainly are, and else text.
 
     Attributes:
       source: the path, as the user gave it.
       frame: the cells, indexed 0 to N - 1. Without a header, columns are named "0", "1", ...
       has_header: whether the file named its columns.
-      lines: [N], the line of a text file on which each row starts; None for other formats.
+      lines: [N], the line of a text file or a sheet on which each row starts; else None.
       delimiter: that of a text file.
       broken: why a row could not be split into its cells, by row. Its cells are empty.
+      written: for each column of numbers that was text in the file, what fetches that text.
+      strings: the columns whose format says that they are text, whatever they look like.
     """
 
     source: str
@@ -53,6 +61,8 @@ class Table:
     lines: np.ndarray | None = None
     delimiter: str | None = None
     broken: dict[int, str] = dataclasses.field(default_factory=dict)
+    written: Mapping[str, Callable[[], pa.ChunkedArray]] = dataclasses.field(default_factory=dict)
+    strings: set[str] = dataclasses.field(default_factory=set)
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -68,9 +78,31 @@ class Table:
         numbers = np.asarray(rows) if self.lines is None else self.lines[np.asarray(rows)]
         return f"{unit}{'s' if len(numbers) > 1 else ''} {listing(numbers.tolist())}"
 
+    def text(self, name: str) -> pd.Series:
+        """Returns a column's [N] cells as they were written."""
+        if name in self.written:
+            return self.written[name]().to_pandas()
+        return self.frame[name].astype("str").fillna("")
+
     def cell(self, row: int, name: str) -> str:
         """Quotes a cell for a message."""
+        if name in self.written:
+            return cells.quoted(self.written[name]()[row].as_py())
         return cells.quoted(str(self.frame[name].iloc[row]))
+
+    def is_blank(self, name: str) -> bool:
+        """Whether a column of text has nothing in any cell."""
+        return cells.is_text(self.frame[name]) and not (self.frame[name] != "").any()
+
+    def renamed(self, old_names: Mapping[str, str]) -> Self:
+        """Returns some of the columns, under the keys of `old_names`."""
+        pairs = old_names.items()
+        return dataclasses.replace(
+            self,
+            frame=self.frame[list(old_names.values())].set_axis(list(old_names), axis="columns"),
+            written={new: self.written[old] for new, old in pairs if old in self.written},
+            strings={new for new, old in pairs if old in self.strings},
+        )
 
     def find(self, name: str) -> str | None:
         """Returns the column called `name`, forgiving case, spaces and underscores."""
@@ -116,11 +148,22 @@ class Table:
         digest = hashlib.sha256()
         for name, column in self.frame.items():
             digest.update(f"{name}\0".encode())
-            if cells.is_text(column):
-                digest.update("\0".join(column.tolist()).encode())
+            if name in self.written:
+                digest.update(_joined(self.written[name]()))
+            elif cells.is_text(column):
+                digest.update(_joined(pa.chunked_array(pa.array(column))))
+            elif isinstance(column.dtype, pd.DatetimeTZDtype):
+                digest.update(column.dt.tz_convert(None).to_numpy().tobytes())
             else:
                 digest.update(column.to_numpy().tobytes())
         return digest.hexdigest()
+
+
+def _joined(text: pa.ChunkedArray) -> pa.Buffer:
+    """The cells in UTF-8, with a zero byte between each two."""
+    whole = text.cast(pa.large_string()).combine_chunks()
+    as_one_list = pa.LargeListArray.from_arrays([0, len(whole)], whole)
+    return pc.binary_join(as_one_list, pa.scalar("\0", pa.large_string()))[0].as_buffer()
 
 
 def loose_name(name: str) -> str:
@@ -134,6 +177,14 @@ def check_width(source: str, count: int) -> None:
         raise UsageError(
             f"{source}: has {count:,} columns; the limit is {MAX_COLUMNS:,}. "
             "If rows and columns are swapped, save it with one example a row."
+        )
+
+
+def check_rows(source: str, count: int, options: ReadOptions) -> None:
+    """Refuses more rows than the caller can take."""
+    if options.max_rows is not None and count > options.max_rows:
+        raise UsageError(
+            f"{source}: has too many rows: the limit is {options.max_rows:,}. Thin it out."
         )
 
 

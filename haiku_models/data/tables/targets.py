@@ -106,6 +106,7 @@ class ClassTarget:
 
     names: Sequence[str]
     classes: Sequence[str]
+    label_type: str | None = None  # as in `data.labels`; None leaves it to their look
 
     def encode(self, labels: np.ndarray) -> np.ndarray:
         """Class indices [N] are what a model learns from as they are."""

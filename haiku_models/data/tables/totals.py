@@ -1,56 +1,105 @@
-"""Finding the rows of totals that spreadsheets put under a table."""
+"""Finding the rows of totals that spreadsheets put under a table.
 
+A row is dropped only on two signs together: a label or a gap, and the sums themselves.
+"""
+
+import logging
 import re
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-from haiku_models.data.tables import cells, numbers
+from haiku_models.data.tables import cells, dates, numbers
+from haiku_models.data.tables.table import Table
 
+logger = logging.getLogger(__name__)
+
+MOST_ROWS = 3
 _TOTAL = r"(?i:(?:grand |sub-?)?totals?|sum|summe|gesamt)(?: \(.*\))?:?"
 _AVERAGE = r"(?i:average|mean|mittelwert):?"
-_MOST_ROWS = 3
 _MOST_COLUMNS = 50
 _FEWEST_ABOVE = 4
+_ROUNDING_ABOVE = 5e-3  # The cells above a labelled total may each have been rounded.
+
+Column = Callable[[int], pa.ChunkedArray]
 
 
-def count_at_end(frame: pd.DataFrame) -> int:
-    """Returns how many of the last rows sum up the others."""
-    for count in range(min(_MOST_ROWS, len(frame) - 2), 0, -1):
-        above = frame.iloc[:-count]
-        if all(_sums_up(row, above) for _, row in frame.iloc[-count:].iterrows()):
+def count_at_end(column: Column, width: int, last_rows: Sequence[Sequence[str]]) -> int:
+    """Returns how many of the `last_rows` sum up the others. `column` gives any column's text."""
+    total = len(column(0))
+    for count in range(min(len(last_rows), total - 2), 0, -1):
+
+        def above(index: int, rows: int = total - count) -> pd.Series:
+            return cells.clean(column(index)[:rows].to_pandas())
+
+        if all(_sums_up(row, above) for row in last_rows[-count:]):
             return count
     return 0
 
 
-def labelled_inside(frame: pd.DataFrame) -> np.ndarray:
-    """Returns the rows whose first cell says that they are a total."""
-    return np.flatnonzero(frame.iloc[:, 0].str.strip().str.fullmatch(_TOTAL))
+def warn_of_those_kept(table: Table) -> None:
+    """Names the rows whose first cell says that they are a total, unless that is a usual value."""
+    first = table.frame.iloc[:, 0]
+    if not cells.is_text(first):
+        return
+    rows = np.flatnonzero(first.str.strip().str.fullmatch(_TOTAL))
+    if 0 < len(rows) <= max(len(table) // 4, 1):
+        logger.warning(
+            "%s, %s: labelled as a total, but read as data. Remove such rows if they are sums.",
+            table.source,
+            table.locate(rows),
+        )
 
 
-def _sums_up(row: pd.Series, above: pd.DataFrame) -> bool:
-    filled = {name: text for name, cell in row.items() if (text := cells.clean_text(cell))}
-    name, label = next(iter(filled.items()), (None, ""))
-    if re.fullmatch(_TOTAL, label):
-        return not above[name].str.strip().str.fullmatch(_TOTAL).any()
-    is_average = re.fullmatch(_AVERAGE, label) is not None
-    values = {key: text for key, text in filled.items() if numbers.looks_like_number(text)}
-    if len(above) < _FEWEST_ABOVE or (not is_average and len(values) < len(filled)):
+def _sums_up(row: Sequence[str], above: Callable[[int], pd.Series]) -> bool:
+    texts = [cells.clean_text(cell) for cell in row]
+    filled = [index for index, text in enumerate(texts) if text]
+    if not filled:
         return False
-    checked = list(values)[:_MOST_COLUMNS]
-    matches = sum(_equals(values[key], above[key], is_average) for key in checked)
-    return matches >= (1 if is_average else 2) and 2 * matches > len(checked)
+    numeric = [index for index in filled if numbers.looks_like_number(texts[index])]
+    figures = {index: texts[index] for index in numeric[:_MOST_COLUMNS]}
+    label = texts[filled[0]]
+    if re.fullmatch(f"{_TOTAL}|{_AVERAGE}", label):
+        return _is_labelled_summary(label, above(filled[0]), figures, above)
+    gaps = [index for index, text in enumerate(texts) if not text][:_MOST_COLUMNS]
+    if numeric != filled or len(figures) < 2 or not any((above(i) != "").all() for i in gaps):
+        return False
+    exact = sum("sum" in _roles(text, above(i), 0) for i, text in figures.items())
+    return exact >= 2 and 2 * exact > len(figures) and len(above(0)) >= _FEWEST_ABOVE
 
 
-def _equals(text: str, column: pd.Series, average: bool) -> bool:
-    """Whether `text` is the column's mean or sum, to the rounding of a printed number."""
+def _is_labelled_summary(
+    label: str, labels: pd.Series, figures: dict[int, str], above: Callable[[int], pd.Series]
+) -> bool:
+    if (labels == label).any():
+        return False
+    sample = labels[labels != ""].head(50)
+    if len(sample) and all(
+        numbers.looks_like_number(t) or dates.looks_like_date(t) for t in sample
+    ):
+        return True  # Among numbers or dates, the word cannot be a value.
+    is_data = ~labels.str.fullmatch(_TOTAL)  # Subtotals do not count twice.
+    roles = [_roles(text, above(i)[is_data], _ROUNDING_ABOVE) for i, text in figures.items()]
+    wanted = "sum" if re.fullmatch(_TOTAL, label) else "mean"
+    return any(wanted in own for own in roles) and 2 * sum(map(bool, roles)) >= len(roles)
+
+
+def _roles(text: str, column: pd.Series, tolerance: float) -> set[str]:
+    """Which of the column's "sum" and "mean" a number is, to the digits that it shows."""
+    found = set()
     for mark in ".,":
         value = numbers.parse(pd.Series([text], dtype="str"), mark).values[0]
-        start = numbers.parse(cells.clean(column.head(50)), mark).values
-        if not np.isfinite(value) or (not average and not abs(value) > np.nanmax([0, *abs(start)])):
-            continue  # This spares reading the whole column for an ordinary last row.
-        values = numbers.parse(cells.clean(column), mark).values
+        if not np.isfinite(value):
+            continue
+        values = numbers.parse(column, mark).values
         values = values[np.isfinite(values)]
-        if len(values) and np.isclose(value, values.mean() if average else values.sum(), rtol=5e-3):
-            return True
-    return False
+        if np.count_nonzero(values) < 2:
+            continue
+        decimals = re.search(rf"[{mark}]([0-9]+)", text)
+        half_a_digit = 0.5 * 10.0 ** -len(decimals[1] if decimals else "")
+        for role, figure in {"sum": values.sum(), "mean": values.mean()}.items():
+            if np.isclose(value, figure, rtol=tolerance + 1e-12, atol=half_a_digit):
+                found.add(role)
+    return found

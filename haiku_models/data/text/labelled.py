@@ -1,4 +1,4 @@
-"""A table of texts and their classes, divided into parts."""
+"""A table of texts and their classes or scores, divided into parts."""
 
 import contextlib
 import dataclasses
@@ -15,10 +15,10 @@ from haiku_models.data import splits
 from haiku_models.data.tables import choose_target
 from haiku_models.data.tables import dataset as tables
 from haiku_models.data.tables.columns import Columns
-from haiku_models.data.tables.files import read_table
+from haiku_models.data.tables.files import is_table_name, read_table
 from haiku_models.data.tables.spec import items
 from haiku_models.data.tables.table import ReadOptions, Table, loose_name
-from haiku_models.data.tables.targets import ClassTarget
+from haiku_models.data.tables.targets import ClassTarget, Target
 from haiku_models.data.text import reading, sources
 from haiku_models.data.text.spec import LabelledSpec
 from haiku_models.errors import UsageError, counted, listing
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 class Part(NamedTuple):
-    """N texts, with their rows in their table and their class indices."""
+    """N texts, with their rows in their table and their class indices [N] or scores [N, 1]."""
 
     rows: np.ndarray
     texts: Sequence[str]
@@ -39,18 +39,21 @@ class LabelledTexts:
     """What `load` found. `column` is the texts' name in a header, if there was one."""
 
     parts: Mapping[str, Part]
-    target: ClassTarget
+    target: Target
     column: str | None
     fingerprints: dict[str, str]
 
 
-def load(spec: LabelledSpec) -> LabelledTexts:
-    """Reads each table that `spec` names, and splits off the parts that it lacks."""
+def load(spec: LabelledSpec, target: Target | None = None) -> LabelledTexts:
+    """Reads each table that `spec` names, and splits off the parts that it lacks.
+
+    A run that is under way gives the `target` that it has. Otherwise one is fitted.
+    """
     paths = sources.by_part(spec.path or "", spec.validation_path, spec.test_path)
     if several := [own for own in paths.values() if len(own) > 1]:
         raise UsageError(f"{spec.path}: expected one table a part, got {listing(several[0])}.")
     own_paths = {f"{part}_path": own[0] for part, own in paths.items() if part != "train"}
-    table_spec = dataclasses.replace(spec.table, task="classification", **own_paths)  # type: ignore[arg-type]
+    table_spec = dataclasses.replace(spec.table, **own_paths)  # type: ignore[arg-type]
     options = with_column(table_spec.read_options, spec.column)
     found = {part: tables.whole(read_table(own[0], options)) for part, own in paths.items()}
 
@@ -58,8 +61,9 @@ def load(spec: LabelledSpec) -> LabelledTexts:
     column, name = _columns(main.table, spec)
     assigned = tables.assign_parts(main, table_spec)
     training = np.flatnonzero(assigned == splits.TRAIN)
-    target = choose_target.choose_target(main, table_spec, [name], training, "standard")
-    assert isinstance(target, ClassTarget)
+    if target is None:
+        with_task = dataclasses.replace(table_spec, task=spec.task or _evident_task(main, name))
+        target = choose_target.choose_target(main, with_task, [name], training, "standard")
     whole, parts = _labelled(main, column, target), {}
     for index, part in enumerate(splits.PARTS):
         if index and part in found:
@@ -100,6 +104,14 @@ def to_predict(path: str, spec: LabelledSpec, column: str | None) -> tuple[Table
     return table, texts_of(table, (column and table.find(column)) or wordiest(table, table.names))
 
 
+def _evident_task(columns: Columns, name: str) -> str:
+    """Texts often have many numbered classes, so only fractions show that a target is scores."""
+    if not columns.holds_numbers(name):
+        return "classification"
+    values = columns.numbers(name).values
+    return "regression" if (np.floor(values) < values).any() else "classification"
+
+
 def _is_csv(path: str) -> bool:
     return ".csv" in Path(path).name.lower()
 
@@ -108,7 +120,9 @@ def _is_table(path: str, lines: Sequence[str], column: str | None) -> bool:
     """Sentences have commas too, so a table shows by its name, its tabs or its header."""
     header = map(loose_name, re.split('[,;|"]', lines[0]))
     has_tabs = 2 * sum("\t" in line.strip() for line in lines) > len(lines)
-    return _is_csv(path) or has_tabs or bool(column and loose_name(column) in header)
+    return (
+        is_table_name(Path(path).name) or has_tabs or bool(column and loose_name(column) in header)
+    )
 
 
 def with_column(options: ReadOptions, column: str | None) -> ReadOptions:
@@ -118,14 +132,14 @@ def with_column(options: ReadOptions, column: str | None) -> ReadOptions:
 
 def texts_of(table: Table, column: str) -> list[str]:
     """A column's cells, each on one line."""
-    return [" ".join(text.split()) for text in table.frame[column].astype("str").fillna("")]
+    return [" ".join(text.split()) for text in table.text(column)]
 
 
 def wordiest(table: Table, among: Sequence[str]) -> str:
     """The column whose cells have the most words, or else the most characters."""
 
     def length(name: str) -> tuple[int, int]:
-        sample = " ".join(table.frame[name].head(1000).astype("str").fillna(""))
+        sample = " ".join(table.text(name).head(1000))
         return round(len(sample.split()) / min(len(table), 1000)), len(sample)
 
     return max(among, key=length)
@@ -137,7 +151,7 @@ def _columns(table: Table, spec: LabelledSpec) -> tuple[str, str]:
     asked = table.columns_named("data.target", items(spec.target))
     if len(asked) > 1 or len(names) < 2:
         raise UsageError(
-            f"{table.source}: expected a column of texts and one target of classes, got "
+            f"{table.source}: expected a column of texts and one target, got "
             f"{listing(asked if len(asked) > 1 else names)}. Check data.target and data.delimiter."
         )
     column = (
@@ -153,7 +167,7 @@ def _columns(table: Table, spec: LabelledSpec) -> tuple[str, str]:
     return column, name
 
 
-def _labelled(columns: Columns, column: str, target: ClassTarget) -> Part:
+def _labelled(columns: Columns, column: str, target: Target) -> Part:
     labels, usable = choose_target.read_target(columns, target)
     table, texts = columns.table, texts_of(columns.table, column)
     has_text = np.array([bool(text) for text in texts])
@@ -164,11 +178,14 @@ def _labelled(columns: Columns, column: str, target: ClassTarget) -> Part:
     return Part(rows, [texts[row] for row in rows], labels[rows])
 
 
-def _describe(parts: Mapping[str, Part], column: str, target: ClassTarget, source: str) -> None:
+def _describe(parts: Mapping[str, Part], column: str, target: Target, source: str) -> None:
+    about = f"Regression of column {target.names[0]!r}"
+    if isinstance(target, ClassTarget):
+        about = f"Classes of column {target.names[0]!r}: {listing(target.classes)}"
     logger.info(
-        "%s: %s texts in column %r. Classes of column %r: %s.",
+        "%s: %s texts in column %r. %s.",
         *(source, ", ".join(f"{len(own.rows):,} {part}" for part, own in parts.items()), column),
-        *(target.names[0], listing(target.classes)),
+        about,
     )
     train = set(parts["train"].texts)
     for part, own in list(parts.items())[1:]:

@@ -67,7 +67,7 @@ class TriplesSpec(TextSpec):
 
 @dataclasses.dataclass(frozen=True)
 class LabelledSpec(TextSpec):
-    """A table with a column of texts and one of classes."""
+    """A table with a column of texts and one of classes or scores."""
 
     lowercase: bool = True
     max_vocabulary: int = 20_000
@@ -85,6 +85,8 @@ class LabelledSpec(TextSpec):
     date_order: str | None = None
     missing: Listed = None
     not_missing: Listed = None
+    sheet: str | None = None
+    task: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

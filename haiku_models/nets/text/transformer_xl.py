@@ -16,6 +16,7 @@ from haiku_models.nets.text import attention
 from haiku_models.nets.text.adaptive import AdaptiveEmbedding
 
 PADDING, BEGIN = 0, 1
+_USUAL_CUTOFFS = (20001, 40001, 200001)
 Array = jax.Array
 
 
@@ -38,7 +39,8 @@ class TransformerXL(hk.Module):
       self_att_init_scale: the spread of attention's first weights.
       dense_init_scale: that of the feed-forward layers'.
       dense_dim: their hidden width.
-      cutoffs: the first word of each tail cluster of the adaptive embedding and softmax.
+      cutoffs: the first word of each tail cluster of the adaptive embedding and softmax. By default
+        WikiText-103's, as far as the vocabulary reaches.
       tail_shrink_factor: how many times narrower each cluster's vectors are than the last one's.
       relative_pos_clamp_len: the distance beyond which all positions look alike.
       name: the module's.
@@ -56,7 +58,7 @@ class TransformerXL(hk.Module):
         self_att_init_scale: float = 0.02,
         dense_init_scale: float = 0.02,
         dense_dim: int = 2100,
-        cutoffs: Sequence[int] = (20001, 40001, 200001),
+        cutoffs: Sequence[int] | None = None,
         tail_shrink_factor: int = 1,
         relative_pos_clamp_len: int | None = None,
         name: str | None = None,
@@ -82,6 +84,8 @@ class TransformerXL(hk.Module):
             raise ValueError(
                 f"relative_pos_clamp_len: expected 1 or more, got {relative_pos_clamp_len}."
             )
+        if cutoffs is None:
+            cutoffs = [cutoff for cutoff in _USUAL_CUTOFFS if cutoff < vocab_size]
         self._embedding = AdaptiveEmbedding(
             vocab_size, emb_dim, cutoffs, tail_shrink_factor, name="embedding"
         )

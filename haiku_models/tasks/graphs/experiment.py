@@ -18,7 +18,7 @@ from haiku_models.data.graphs import building, dataset
 from haiku_models.data.graphs.listings import Listing
 from haiku_models.data.graphs.spec import GraphSpec
 from haiku_models.data.graphs.store import Graphs
-from haiku_models.data.tables.targets import TARGET_KINDS
+from haiku_models.data.tables.targets import TARGET_KINDS, Target
 from haiku_models.errors import UsageError, check_choice
 from haiku_models.nets import registry
 from haiku_models.runs import files
@@ -44,6 +44,7 @@ class GraphExperiment(PackedExperiment):
     EXAMPLE: ClassVar[str]
     """The flags to give, for a user who has given none."""
     VALIDATIONS_A_RUN = 25
+    RESUMES_AS_FITTED = True
 
     @abc.abstractmethod
     def list_entries(self, path: str, *, labelled: bool) -> Listing:
@@ -90,13 +91,13 @@ class GraphExperiment(PackedExperiment):
     def dataset(self) -> dataset.GraphDataset:
         """The graphs, checked and split."""
         entries = functools.partial(self.list_entries, labelled=True)
-        return dataset.load(self.spec, entries, self.builder(), self.NOUN)
+        stored = None if self.stored_preprocessing is None else self._targets()
+        return dataset.load(self.spec, entries, self.builder(), self.NOUN, stored)
 
     @functools.cached_property
     def heads(self) -> Heads:
         """What the outputs mean."""
-        stored = self.fitted["targets"]
-        return Heads([TARGET_KINDS[stored["task"]](**each) for each in stored["columns"]])
+        return Heads(self._targets())
 
     @functools.cached_property
     def fitted(self) -> dict[str, Any]:
@@ -226,6 +227,10 @@ class GraphExperiment(PackedExperiment):
     def _earlier(self) -> transfer.Earlier | None:
         run = self.config.init_from
         return transfer.earlier_run(run, f"{self.NOUN}s") if run else None
+
+    def _targets(self) -> list[Target]:
+        stored = self.fitted["targets"]
+        return [TARGET_KINDS[stored["task"]](**each) for each in stored["columns"]]
 
     def _predicted(self, weights: Weights, graphs: Graphs) -> Predicted:
         return self.heads.predicted(self.graph_outputs(weights, graphs, self.heads.num_outputs))

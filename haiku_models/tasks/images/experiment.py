@@ -13,6 +13,7 @@ import numpy as np
 import optax
 
 from haiku_models.data.images import thumbnails
+from haiku_models.data.labels import typed
 from haiku_models.errors import UsageError, require
 from haiku_models.nets import registry
 from haiku_models.runs import files
@@ -190,8 +191,9 @@ class ImageExperiment(PixelExperiment):
 
     def columns(self, verdicts: Verdicts) -> dict[str, list[Any]]:
         """The columns that `predict` writes."""
+        classes = typed(self.setup.classes, self.setup.label_type)
         return {
-            "prediction": [self.setup.classes[choice] for choice in verdicts.choice],
+            "prediction": [classes[choice] for choice in verdicts.choice],
             "probability": verdicts.confidence.tolist(),
         }
 

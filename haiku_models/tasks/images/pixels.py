@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from haiku_models.config import own_models
 from haiku_models.data import parallel
 from haiku_models.data.images import dataset, opening
 from haiku_models.data.images.decoding import UnreadableError
@@ -44,6 +43,7 @@ class PixelExperiment(GradientExperiment):
     VALIDATIONS_A_RUN = 10
     FAMILY: ClassVar[str] = "image"
     """Of the registry's models that it can train."""
+    RESUMES_AS_FITTED = True
 
     def check_config(self) -> None:
         super().check_config()
@@ -56,7 +56,6 @@ class PixelExperiment(GradientExperiment):
 
     def build_model(self, with_head: bool = True) -> Any:
         """Builds the model, inside a Haiku transform. Without its head it gives features."""
-        own_models.ensure(self.setup.model["name"])
         info = {"num_classes": len(self.setup.classes) if with_head else None}
         return registry.build(data_info=info, **self.setup.model)
 
@@ -113,7 +112,7 @@ class PixelExperiment(GradientExperiment):
             raise UsageError(
                 f"--keep: {source.NOUN}s have no columns. Each row's id is its file's name."
             )
-        dataset.rescale(source, self.setup.scale)
+        dataset.rescale(source, self.setup.scale, self.setup.array_kind)
         view, notes = self.setup.view, [""] * len(source)
 
         def read(index: int) -> np.ndarray:
@@ -163,6 +162,8 @@ class PixelExperiment(GradientExperiment):
 
     def training_data(self) -> PyTree:
         view, parts, classes = self.setup.view, self.dataset.parts, self.setup.classes
+        for part in parts.values():  # A resumed run keeps its scale.
+            dataset.rescale(part.source, self.setup.scale, self.setup.array_kind)
         self.weight_shapes()
         logger.info(
             "%s of %s %s, %s: %s.",

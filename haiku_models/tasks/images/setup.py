@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from haiku_models.data.images import dataset
+from haiku_models.data.images import dataset, depth
 from haiku_models.data.images.dataset import ImageDataset, Part
 from haiku_models.data.images.spec import SetSpec
 from haiku_models.data.images.views import View
@@ -38,6 +38,8 @@ class Setup:
       mean: [C], of pixels from 0 to 255.
       std: likewise.
       scale: what the training array's numbers were multiplied by, if they were no bytes.
+      array_kind: the type of those numbers.
+      label_type: what the classes were before they became names.
     """
 
     model: Mapping[str, Any]
@@ -46,6 +48,8 @@ class Setup:
     mean: Sequence[float]
     std: Sequence[float]
     scale: float | None = None
+    array_kind: str | None = None
+    label_type: str = "text"
 
     def to_json(self) -> dict[str, Any]:
         """The inverse of `from_json`."""
@@ -58,9 +62,10 @@ class Setup:
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         """Reads preprocessing.json."""
         fields = {key: value for key, value in stored.items() if key not in ("kind", "view")}
-        return cls(
-            **fields, view=(ClipView if stored["kind"] == "clips" else View)(**stored["view"])
-        )
+        view = dict(stored["view"])
+        if view.get("dtype") == "float32":
+            view.setdefault("spans", depth.FORMAT_1_SPANS)
+        return cls(**fields, view=(ClipView if stored["kind"] == "clips" else View)(**view))
 
 
 def fit(
@@ -86,7 +91,7 @@ def fit(
         "dtype": "float32" if found.is_deep else "uint8",
     } | {key: getattr(spec, key, None) for key in ("background", "frames", "frame_rate")}
     changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
-    view = dataclasses.replace(view, **changes)
+    view = dataclasses.replace(view, **changes, spans={**found.spans, **view.spans})
     dataset.require_channels(str(spec.path), found.channels, view.channels)
     mean, std = _moments(data.parts["train"], view, spec)
     if earlier is not None:
@@ -97,7 +102,9 @@ def fit(
                 *map(np.mean, (mean, std, earlier.mean, earlier.std)),
             )
         mean, std = list(earlier.mean), list(earlier.std)
-    return Setup(model, data.classes, view, mean, std, data.scale)
+    source = data.parts["train"].source
+    kind = dataset.array_kind(source)
+    return Setup(model, data.classes, view, mean, std, data.scale, kind, source.label_type)
 
 
 def _moments(train: Part, view: View, spec: SetSpec) -> tuple[list[float], list[float]]:

@@ -3,13 +3,16 @@
 import dataclasses
 import logging
 import re
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from haiku_models.config import own_models
 from haiku_models.data import safetensors_files
 from haiku_models.data.images.views import INTERPOLATIONS, View
 from haiku_models.errors import UsageError
-from haiku_models.nets import byol
+from haiku_models.nets import byol, registry
 from haiku_models.nets.resnet import torch_names
+from haiku_models.runs import user_code
 from haiku_models.tasks.images.setup import Setup
 from haiku_models.training import transfer
 from haiku_models.training.state import Weights
@@ -48,6 +51,9 @@ def earlier_run(run: str, kind: str, key: str = "init_from") -> Start:
     """A run's best weights; of a BYOL run, those of its online encoder."""
     weights, digest, fitted = transfer.earlier_run(run, kind, key)
     setup = Setup.from_json(fitted)
+    name = setup.model["name"]
+    if own_models.is_own(name) and not registry.knows(name):
+        own_models.register(name, user_code.find(Path(run).expanduser(), name))
     if "online/projector/output" in weights.params:
         weights = Weights(*map(byol.encoder_of, weights))
         setup = dataclasses.replace(setup, classes=())

@@ -94,7 +94,7 @@ def delivered(text: str, output: str | None) -> str:
     """Returns what to print: the text, or where it was saved."""
     if output is None:
         return text
-    with predictions.destination(output, "") as file:
+    with predictions.destination(output) as file:
         file.write(text + "\n")
     return f"Wrote {output}."
 

@@ -1,0 +1,74 @@
+"""A CIF file's text, cut down before gemmi parses it: to one block, or to the structure's items."""
+
+import re
+from collections.abc import Iterator
+
+from haiku_models.data.graphs.store import BadEntryError
+from haiku_models.errors import listing
+
+_STRUCTURE = re.compile(
+    r"(?i)_(cell_|atom_site_(?!aniso)|atom_type_symbol|symmetry|space_group|chemical_formula_sum)"
+)
+_HAS_ATOMS = re.compile(r"(?i)_atom_site[_.]fract_x")
+
+
+def undotted(text: str) -> str:
+    """Spells the newer dictionaries' `_cell.length_a` as `_cell_length_a`."""
+    if not re.search(r"(?i)_(cell\.length_a|atom_site\.fract_x)", text):
+        return text
+    return re.sub(r"(?<!\S)(_\w+)\.(?=\w)", r"\1_", text)
+
+
+def structures(text: str) -> list[tuple[str, str]]:
+    """The name and text of each block that has atoms. Blank lines keep the file's numbering."""
+    blocks: list[tuple[str, list[str]]] = []
+    for number, (line, word) in enumerate(_lines(text)):
+        if word.lower().startswith("data_"):
+            blocks.append((word[5:], ["\n" * number]))
+        if blocks:
+            blocks[-1][1].append(line)
+    joined = [(name, "".join(lines)) for name, lines in blocks]
+    return [(name, block) for name, block in joined if _HAS_ATOMS.search(block)]
+
+
+def chosen(text: str, wanted: str) -> str:
+    """The structure whose block has the `wanted` name, or that place, counted from 0."""
+    found = structures(text)
+    named = [block for name, block in found if name.lower() == wanted.lower()]
+    if len(named) == 1:
+        return named[0]
+    if wanted.isdecimal() and int(wanted) < len(found):
+        return found[int(wanted)][1]
+    names = listing([name for name, _ in found]) or "none"
+    raise BadEntryError(f"has {len(named)} structures called {wanted!r}; its blocks are {names}")
+
+
+def structure_only(text: str) -> str:
+    """Blanks the items and loops that say nothing of the cell, the atoms or the symmetry."""
+    items: list[list[str]] = [[]]
+    is_wanted = [True]
+    in_loop_header = False
+    for line, word in _lines(text):
+        is_tag = word.startswith("_")
+        is_loop = word.lower() == "loop_"
+        is_block = word.lower().startswith("data_")
+        if is_loop or is_block or (is_tag and not in_loop_header):
+            items.append([])
+            is_wanted.append(is_block)
+        items[-1].append(line)
+        if is_tag or is_loop:
+            is_wanted[-1] |= _STRUCTURE.search(line) is not None
+        if word:
+            in_loop_header = is_loop or (is_tag and in_loop_header)
+    kept = zip(items, is_wanted, strict=True)
+    return "".join("".join(lines) if wanted else "\n" * len(lines) for lines, wanted in kept)
+
+
+def _lines(text: str) -> Iterator[tuple[str, str]]:
+    """Each line with its first word: none in a comment, and ";" in a field of several lines."""
+    in_field = False
+    for line in text.splitlines(keepends=True):
+        is_edge = line.startswith(";")
+        words = [";"] if in_field or is_edge else line.partition("#")[0].split()
+        in_field ^= is_edge
+        yield line, words[0] if words else ""

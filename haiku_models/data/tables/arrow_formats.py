@@ -1,0 +1,134 @@
+"""Reading Parquet, a folder of Parquet, and Feather (Arrow's own format), through pyarrow."""
+
+import contextlib
+import logging
+import re
+import urllib.parse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from haiku_models.data.tables import typed
+from haiku_models.data.tables.table import ReadOptions, Table, check_size, check_width
+from haiku_models.errors import UsageError, listing
+
+logger = logging.getLogger(__name__)
+
+_PARQUET, _FEATHER, _ARROW_STREAM = MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
+CELLS_A_PART = 500_000
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+
+
+def read(source: str, stream: BinaryIO, options: ReadOptions, *, in_parts: bool) -> Iterator[Table]:
+    """Yields an open file's whole table, or else some rows at a time."""
+    is_parquet = stream.read(len(_PARQUET)) == _PARQUET
+    stream.seek(0)
+    blocks = _parquet(source, stream, in_parts) if is_parquet else _feather(source, stream)
+    return _tables(source, blocks, options, in_parts)
+
+
+def read_folder(
+    source: str, folder: Path, options: ReadOptions, *, in_parts: bool
+) -> Iterator[Table]:
+    """As `read`, for the Parquet files at any depth. A folder named `KEY=VALUE` adds a column."""
+    return _tables(source, _folder(source, folder, in_parts), options, in_parts)
+
+
+def _tables(
+    source: str, blocks: Iterator[pa.Table], options: ReadOptions, in_parts: bool
+) -> Iterator[Table]:
+    if not in_parts:
+        yield typed.joined(source, blocks, options)
+        return
+    is_empty = True
+    for block in filter(len, blocks):
+        is_empty = False
+        yield typed.joined(source, [block], options)
+    if is_empty:
+        raise UsageError(f"{source}: has no rows of data.")
+
+
+def _parquet(source: str, stream: BinaryIO, in_parts: bool) -> Iterator[pa.Table]:
+    with _explained(source, "Parquet"):
+        file = pq.ParquetFile(stream)
+        about = file.metadata
+        check_width(source, about.num_columns)
+        if not in_parts:
+            groups = map(about.row_group, range(about.num_row_groups))
+            check_size(source, sum(group.total_byte_size for group in groups))
+            check_size(source, 8 * about.num_rows * about.num_columns)
+        # Texts stay in their dictionary until it is known how large they are written out.
+        texts = [field.name for field in file.schema_arrow if "string" in str(field.type)[:12]]
+        file = pq.ParquetFile(stream, read_dictionary=texts, pre_buffer=False, buffer_size=2**20)
+        for batch in file.iter_batches(CELLS_A_PART // max(about.num_columns, 1)):
+            yield pa.Table.from_batches([batch])
+
+
+def _feather(source: str, stream: BinaryIO) -> Iterator[pa.Table]:
+    with _explained(source, "Feather"):
+        is_file = stream.read(len(_FEATHER)) == _FEATHER
+        stream.seek(0)
+        reader = pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
+        check_width(source, len(reader.schema))
+        batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
+        for batch in batches:
+            yield pa.Table.from_batches([batch])
+
+
+def _folder(source: str, folder: Path, in_parts: bool) -> Iterator[pa.Table]:
+    first: tuple[Path, set[str]] | None = None
+    for file in _parquet_files(source, folder):
+        keys = [part.partition("=") for part in file.relative_to(folder).parts[:-1] if "=" in part]
+        with file.open("rb") as stream:
+            for block in _parquet(str(file), stream, in_parts):
+                for key, _, value in keys:
+                    block = _with_constant(block, key, value)
+                names = {n for n in block.column_names if not n.startswith("__index_level_")}
+                first = first or (file, names)
+                if names != first[1]:
+                    raise UsageError(
+                        f"{source}: {file} and {first[0]} differ in the columns "
+                        f"{listing(sorted(names ^ first[1]))}. Keep one table's files in a folder."
+                    )
+                yield block
+
+
+def _with_constant(block: pa.Table, key: str, value: str) -> pa.Table:
+    """Adds a column as Hive spells it. Its type is left open, as a CSV's is."""
+    name = urllib.parse.unquote(key)
+    if name in block.column_names:
+        return block
+    text = "" if value == _NO_VALUE else urllib.parse.unquote(value)
+    return block.append_column(name, pa.repeat(text, len(block)))
+
+
+def _parquet_files(source: str, folder: Path) -> list[Path]:
+    """In the order of their names, with 2 before 10. Spark's and Dask's own files start with _."""
+    found: list[Path] = []
+    others: list[Path] = []
+    for path in folder.rglob("*"):
+        parts = path.relative_to(folder).parts
+        if path.is_file() and not any(p.startswith((".", "_")) and "=" not in p for p in parts):
+            with path.open("rb") as file:
+                is_parquet = file.read(len(_PARQUET)) == _PARQUET
+            (found if is_parquet or path.suffix == ".parquet" else others).append(path)
+    names = listing(sorted(path.name for path in others))
+    if not found:
+        raise UsageError(
+            f"{source}: is a folder with no Parquet file. Give the path of one table file"
+            + (f", such as {names}." if others else ".")
+        )
+    if others:
+        logger.warning("%s: leaving out what is not Parquet: %s.", source, names)
+    return sorted(found, key=lambda path: re.sub("[0-9]+", lambda n: n[0].zfill(20), str(path)))
+
+
+@contextlib.contextmanager
+def _explained(source: str, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:
+        raise UsageError(f"{source}: is a damaged {kind} file ({error}).") from error

@@ -1,0 +1,186 @@
+"""What "1,234" and "01/02/2024" mean in a file: by its other cells, or by the training file's."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+
+from haiku_models.data.tables import cells, dates, numbers
+from haiku_models.data.tables.distinct import Distinct
+from haiku_models.data.tables.table import ReadOptions, Table
+from haiku_models.errors import UsageError
+
+_MOST_VOTES = 2000
+
+
+class Style(NamedTuple):
+    """How one column was written."""
+
+    reading: str  # its decimal mark, or the order of its dates
+    marks: str  # the punctuation that its cells showed, whose meaning is therefore known
+
+
+@dataclasses.dataclass
+class Conventions:
+    """How a file was found to write its values. A run stores its training file's.
+
+    Attributes:
+      delimiter: None for a format that has none.
+      decimal: the mark of the file as a whole.
+      date_order: likewise.
+      styles: each column's own, by name.
+      local_times: whether a time with a zone is taken as the clock showed it, or else in UTC.
+    """
+
+    delimiter: str | None = None
+    decimal: str | None = None
+    date_order: str | None = None
+    styles: dict[str, Style] = dataclasses.field(default_factory=dict)
+    local_times: bool = True
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        """A run that does not say how it took times took them in UTC."""
+        styles = {name: Style(*style) for name, style in stored.get("styles", {}).items()}
+        return cls(**{"local_times": False, **stored, "styles": styles})
+
+
+class Dialect:
+    """Settles the doubts about one table, and notes in `found` what it settled.
+
+    Args:
+      table: the cells.
+      options: what the user has said, which comes first.
+      training: the training file's conventions, if this is another. They hold wherever they cover
+        a cell, so that a row reads the same alone and among others.
+      before: what the parts of this file before this one showed.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        options: ReadOptions,
+        training: Conventions | None,
+        before: Conventions | None,
+    ) -> None:
+        self.is_new_file = training is not None
+        self._table = table
+        self._options = options
+        self._training = training or Conventions(table.delimiter)
+        self._before = before or Conventions()
+        self.found = Conventions(
+            table.delimiter,
+            self._before.decimal,
+            self._before.date_order,
+            local_times=self._training.local_times,
+        )
+
+    @functools.cached_property
+    def trusts_points(self) -> bool:
+        """Whether the columns that a program would read as numbers surely mean those numbers."""
+        if self._table.delimiter is None or self._options.decimal:
+            return self._table.delimiter is None or self._options.decimal == "."
+        marks = [style.reading for style in self._training.styles.values()]
+        marks += [self._training.decimal or ".", self._before.decimal or "."]
+        texts = [name for name in self._table.names if name not in self._table.written]
+        return self._table.delimiter != ";" and "," not in [*marks, self._shown_decimal(texts)]
+
+    def note_plain(self, name: str) -> None:
+        """Records that a column has fractions, after a point."""
+        self.found.styles[name] = Style(".", ".")
+        if name in self._table.written:
+            self.found.decimal = self.found.decimal or "."
+
+    def decimals(self, name: str, column: Distinct) -> np.ndarray:
+        """Returns the decimal mark by which to read each of a column's [K] texts."""
+        texts = column.texts
+        if self._options.decimal:
+            return np.full(len(texts), self._options.decimal)
+        doubtful = numbers.is_ambiguous(texts)
+        style = self._training.styles.get(name)
+        delimiters = {self._table.delimiter, self._training.delimiter}
+        # Another delimiter often comes with another decimal mark.
+        if style is None or style.reading not in ".," or len(delimiters - {None}) > 1:
+            style = Style(".", "")
+        is_known = doubtful & texts.str.contains(f"[{style.marks}\0]")
+        mark = self._decimal(name, column, doubtful & ~is_known)
+        shown = "".join(own for own in ".," if texts.str.contains(own, regex=False).any())
+        if shown:
+            self.found.styles[name] = Style(mark, shown)
+        return np.where(is_known, style.reading, mark)
+
+    def date_order(self, name: str, column: Distinct) -> str | None:
+        """Returns the order of a column's dates, if any of them needs one."""
+        doubtful = dates.needs_order(column.texts)
+        if not doubtful.any():
+            return None
+        marks = dates.separators(column.texts[doubtful])
+        style = self._training.styles.get(name, Style("", ""))
+        known = (
+            style.reading if style.reading in dates.ORDERS and {*marks} & {*style.marks} else None
+        )
+        order = self._options.date_order or known or dates.evident_order(column.texts)
+        order = order or self._file_date_order or self._before.date_order
+        order = order or self._training.date_order
+        if order is None:
+            setting = f"date_order={', '.join(dates.ORDERS[:-1])} or {dates.ORDERS[-1]}"
+            doubt = "have its day and month in another order"
+            self._refuse(name, column.rows(doubtful), doubt, setting)
+        else:
+            self.found.styles[name] = Style(order, marks)
+        self.found.date_order = self.found.date_order or order
+        return order
+
+    def _decimal(self, name: str, column: Distinct, doubtful: pd.Series) -> str:
+        """The mark that the column shows throughout, else the one that the file mostly shows."""
+        texts, delimiter = column.texts, self._table.delimiter
+        own = numbers.decimal_votes(texts, with_words=True)
+        mark = numbers.majority_mark([own])
+        if mark is None or 2 * own[mark] < min((texts != "").sum(), numbers.CELLS_THAT_VOTE):
+            mark = self._file_decimal or mark
+        mark = mark or self._before.decimal
+        if mark is None and self._training.delimiter == delimiter:
+            mark = self._training.decimal
+        if mark is None:
+            if delimiter != ";" and self._training.decimal != ",":
+                # Then the point is the usual mark, and in CSV the only one.
+                doubtful = doubtful & texts.str.contains(",") & (delimiter != ",")
+            doubt = "have a decimal mark or a thousands separator"
+            self._refuse(name, column.rows(doubtful), doubt, "decimal=. or ,")
+        self.found.decimal = self.found.decimal or mark
+        return mark or "."
+
+    @functools.cached_property
+    def _file_decimal(self) -> str | None:
+        return self._shown_decimal(self._table.names)
+
+    def _shown_decimal(self, names: list[str]) -> str | None:
+        votes = []
+        for texts in self._texts(names):
+            votes.append(numbers.decimal_votes(texts, with_words=False))
+            if sum(sum(own.values()) for own in votes) > _MOST_VOTES:
+                break
+        return numbers.majority_mark(votes)
+
+    @functools.cached_property
+    def _file_date_order(self) -> str | None:
+        names = [name for name in self._table.names if name not in self._table.written]
+        return next(filter(None, map(dates.evident_order, self._texts(names))), None)
+
+    def _texts(self, names: list[str]) -> Iterator[pd.Series]:
+        table = self._table
+        for name in names:
+            if name in table.written or cells.is_text(table.frame[name]):
+                yield Distinct.of(table.text(name)).texts
+
+    def _refuse(self, name: str, rows: np.ndarray, doubt: str, setting: str) -> None:
+        if len(rows):
+            table = self._table
+            raise UsageError(
+                f"{table.source}, {table.locate(rows[:1])}, column {name!r}: "
+                f"{table.cell(int(rows[0]), name)} could {doubt}, and no other cell shows which. "
+                f"Write it plainly, or train with --config.data.{setting}"
+            )

@@ -1,0 +1,31 @@
+"""Telling numbers that differ from numbers that were only rounded differently."""
+
+import numpy as np
+
+_DOUBLE_ULPS = 8  # A sum of a few terms may be off by this many.
+_SINGLE_ULPS = 2
+
+
+def are_equal(low: float, high: float) -> bool:
+    """Whether two numbers differ in their last bits at most, as float64 or as float32."""
+    if low == high:
+        return True
+    if low % 1 == 0 and high % 1 == 0:  # Whole numbers are exact.
+        return False
+    size = max(abs(low), abs(high))
+    if high - low <= _DOUBLE_ULPS * np.spacing(size):
+        return True
+    return _is_single(low) and _is_single(high) and high - low <= _SINGLE_ULPS * size * 2.0**-23
+
+
+def is_constant(values: np.ndarray) -> bool:
+    """Whether [N] numbers, none of them NaN, are all equal but for rounding."""
+    low, high = float(values.min()), float(values.max())
+    return are_equal(low, high) and len(np.unique(values)) <= 2 * _DOUBLE_ULPS
+
+
+def _is_single(value: float) -> bool:
+    """Whether it is a float32, or how one is printed."""
+    with np.errstate(over="ignore"):
+        single = np.float32(value)
+    return value in (float(single), float(str(single)))

@@ -1,0 +1,117 @@
+"""Reading a sheet of an .xlsx workbook, through openpyxl, as the CSV that it would export."""
+
+import contextlib
+import datetime
+import itertools
+import logging
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, BinaryIO
+
+from haiku_models.data.tables import layout
+from haiku_models.data.tables.assembly import Assembler
+from haiku_models.data.tables.records import Record
+from haiku_models.data.tables.table import ReadOptions, Table, check_size, loose_name
+from haiku_models.errors import HaikuModelsError, UsageError, listing, suggestion
+
+logger = logging.getLogger(__name__)
+
+_CELLS_A_BLOCK = 500_000
+_ROWS_ABOVE_THE_DATA = 50
+
+
+def read(source: str, stream: BinaryIO, options: ReadOptions) -> Table:
+    """Reads the sheet that `options` names, or else the first with the expected columns."""
+    import openpyxl
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="openpyxl")  # of styles that it drops
+            workbook = openpyxl.load_workbook(stream, read_only=True, data_only=True)
+            with contextlib.closing(workbook):
+                sheet = _chosen(source, workbook.worksheets, options)
+                return of_rows(source, _rows(sheet), options)
+    except (HaikuModelsError, MemoryError):
+        raise
+    except Exception as error:  # openpyxl has many kinds.
+        raise UsageError(
+            f"{source}: is not a spreadsheet workbook that can be read ({error}). Save it again "
+            "as .xlsx, or as CSV."
+        ) from error
+
+
+def of_rows(source: str, rows: Iterable[Sequence[Any]], options: ReadOptions) -> Table:
+    """Makes a table of rows of values, which may lack their last cells."""
+    numbered = itertools.islice(enumerate(rows, 1), options.skip_rows, None)
+    ragged, ahead = itertools.tee(Record(line, _texts(row), []) for line, row in numbered)
+    first = list(layout.sample(itertools.filterfalse(Record.is_empty, ahead), Record.size))
+    del ahead  # It would keep every later row alive.
+    width = max((len(record.fields) for record in first), default=0)
+    margin = min((_indent(record.fields) for record in first), default=0)
+
+    def padded(record: Record) -> Record:
+        fields = record.fields + [""] * (width - len(record.fields))
+        fields = fields[min(margin, _indent(fields)) :] or [""]
+        return Record(record.line, fields, ["\t".join(fields)])
+
+    table = Assembler(source, list(map(padded, first)), options, delimiter=None)
+    below = (padded(record) for record in ragged if record.line >= table.first_line)
+    while block := list(itertools.islice(below, _CELLS_A_BLOCK // width + 1)):
+        check_size(source, 8 * width * (len(table) + len(block)))
+        table.add_records(block)
+    return table.last_part()
+
+
+def _rows(sheet: Any) -> Iterator[Sequence[Any]]:
+    sheet.reset_dimensions()  # Some programs state a wrong size, and rows would be cut to it.
+    return sheet.iter_rows(values_only=True)
+
+
+def _chosen(source: str, sheets: Sequence[Any], options: ReadOptions) -> Any:
+    by_title = {sheet.title: sheet for sheet in sheets}
+    if options.sheet in by_title:
+        return by_title[options.sheet]
+    if options.sheet is not None and not options.keep_rows:  # New rows may be on any sheet.
+        if options.sheet.isdecimal() and int(options.sheet) < len(sheets):
+            return sheets[int(options.sheet)]
+        advice = suggestion(options.sheet, by_title)
+        raise UsageError(f"data.sheet: {source} has no sheet {options.sheet!r}. {advice}")
+    expected = set(map(loose_name, options.expected))
+    shown = [sheet for sheet in sheets if sheet.sheet_state == "visible"] or sheets
+    words = {sheet.title: _first_words(sheet) for sheet in shown}
+    filled = [sheet for sheet in shown if words[sheet.title]] or shown[:1]
+    best = max(filled, key=lambda sheet: len(expected & words[sheet.title]))
+    if len(filled) > 1:
+        logger.warning(
+            "%s: reading the sheet %r, and not %s. data.sheet chooses another.",
+            source,
+            best.title,
+            listing([repr(sheet.title) for sheet in filled if sheet is not best]),
+        )
+    return best
+
+
+def _first_words(sheet: Any) -> set[str]:
+    rows = itertools.islice(_rows(sheet), _ROWS_ABOVE_THE_DATA)
+    return {loose_name(text) for row in rows for text in _texts(row) if text}
+
+
+def _texts(row: Sequence[Any]) -> list[str]:
+    texts = [_text(value) for value in row]
+    while texts and not texts[-1]:
+        texts.pop()
+    return texts
+
+
+def _text(value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, datetime.timedelta):
+        return str(value.total_seconds())
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return str(value.date())
+    return str(value)
+
+
+def _indent(fields: Sequence[str]) -> int:
+    return next((index for index, text in enumerate(fields) if text), len(fields))

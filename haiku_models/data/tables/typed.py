@@ -1,0 +1,110 @@
+"""Making a `Table` of columns that have types. What is neither a number nor a time becomes text."""
+
+import collections
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from haiku_models.data.tables.table import (
+    ReadOptions,
+    Table,
+    check_rows,
+    check_size,
+    check_width,
+    unique_names,
+)
+from haiku_models.errors import UsageError
+
+
+def from_columns(source: str, columns: Mapping[str, pd.Series]) -> Table:
+    """Makes a table of pandas' columns."""
+    frame = pd.DataFrame({name: _plain(column) for name, column in columns.items()}, copy=False)
+    if frame.empty:
+        raise UsageError(f"{source}: has no rows of data.")
+    return Table(source, frame.reset_index(drop=True))
+
+
+def from_arrow(source: str, arrow: pa.Table) -> Table:
+    """Makes a table of Arrow's columns, less pandas' row labels."""
+    names = unique_names(source, arrow.column_names)
+    named = zip(names, arrow.columns, strict=True)
+    columns = {name: column for name, column in named if not name.startswith("__index_level_")}
+    table = from_columns(source, {name: _to_pandas(column) for name, column in columns.items()})
+    table.strings.update(name for name, column in columns.items() if _is_string(column.type))
+    return table
+
+
+def joined(source: str, blocks: Iterable[pa.Table], options: ReadOptions) -> Table:
+    """Makes one table of blocks of rows, and stops at the first that passes a limit.
+
+    A block may lack columns. Where blocks have types that do not mix, the column becomes text.
+    """
+    kept: list[pa.Table] = []
+    types = collections.defaultdict(set)
+    rows = size = 0
+    for block in blocks:
+        unique_names(source, block.column_names)
+        for field in block.schema:
+            types[field.name].add(field.type)
+        rows += len(block)
+        size += sum(map(_unpacked_bytes, block.columns))
+        check_width(source, len(types))
+        check_rows(source, rows, options)
+        check_size(source, max(size, 8 * rows * len(types)))
+        kept.append(block)
+    if not rows:
+        raise UsageError(f"{source}: has no rows of data.")
+    mixed = [name for name, own in types.items() if not _can_mix(own)]
+    same = [_with_text(block, mixed) for block in kept]
+    return from_arrow(source, pa.concat_tables(same, promote_options="permissive"))
+
+
+def _can_mix(types: set[pa.DataType]) -> bool:
+    try:
+        pa.unify_schemas([pa.schema([("", own)]) for own in types], promote_options="permissive")
+    except pa.ArrowException:
+        return False
+    return True
+
+
+def _with_text(block: pa.Table, names: Sequence[str]) -> pa.Table:
+    for name in set(names).intersection(block.column_names):
+        text = _to_pandas(block[name]).astype("str").fillna("")
+        block = block.set_column(block.column_names.index(name), name, pa.array(text))
+    return block
+
+
+def _unpacked_bytes(column: pa.ChunkedArray) -> int:
+    """A dictionary keeps a long text once, however many rows have it."""
+    if not pa.types.is_dictionary(column.type) or not _is_string(column.type):
+        return column.nbytes
+    lengths = (pc.binary_length(chunk.dictionary).take(chunk.indices) for chunk in column.chunks)
+    return sum(pc.sum(own).as_py() or 0 for own in lengths)
+
+
+def _is_string(kind: pa.DataType) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return pa.types.is_string(kind) or pa.types.is_large_string(kind)
+
+
+def _to_pandas(column: pa.ChunkedArray) -> pd.Series:
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    if "binary" in str(column.type) and not pa.types.is_nested(column.type):
+        texts = [(cell or b"").decode(errors="backslashreplace") for cell in column.to_pylist()]
+        return pd.Series(texts, dtype="str")
+    if isinstance(column.type, pa.BaseExtensionType) or pa.types.is_nested(column.type):
+        return pd.Series(["" if cell is None else str(cell) for cell in column.to_pylist()])
+    if pa.types.is_integer(column.type) and column.null_count:
+        column = column.cast(pa.string())  # As floats, long ids would lose their last digits.
+    return column.to_pandas(date_as_object=False)
+
+
+def _plain(column: pd.Series) -> pd.Series:
+    if column.dtype.kind == "m":
+        return column.dt.total_seconds()
+    is_number = isinstance(column.dtype, np.dtype) and column.dtype.kind in "iuf"
+    return column if is_number or column.dtype.kind == "M" else column.astype("str").fillna("")

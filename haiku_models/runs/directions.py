@@ -1,0 +1,46 @@
+"""Which way each metric is better, told from its name."""
+
+import re
+
+from haiku_models.errors import UsageError
+
+_HIGHER = """
+    accuracy acc roc_auc auc auroc auprc average_precision ap map precision recall f1 mcc kappa
+    r2 r_squared explained_variance pearson spearman correlation log_likelihood elbo
+    return reward success iou miou dice psnr ssim bleu rouge ndcg
+"""
+_LOWER = """
+    loss error err rmse rmsle mse mae mape smape nll negative_log_likelihood cross_entropy crps
+    brier ece kl perplexity ppl bits bpc regret cost chamfer distance wer cer fid
+"""
+KNOWN = dict.fromkeys(_HIGHER.split(), True) | dict.fromkeys(_LOWER.split(), False)
+
+
+def is_higher_better(metric: str) -> bool | None:
+    """Returns None for a name that does not say, such as "score".
+
+    A known word may stand anywhere in it, as in "top5_accuracy". The first counts, since a target's
+    name may follow ("rmse_return"), but "dice_loss" is a loss and "neg_mse" is turned round.
+    """
+    name = re.sub(r"[^a-z0-9]+", "_", metric.rpartition("/")[2].lower())
+    places = {word: f"_{name}_".find(f"_{word}_") for word in KNOWN}
+    found = sorted((word for word in KNOWN if places[word] >= 0), key=places.__getitem__)
+    if not found:
+        return None
+    first = found[0]
+    if name.endswith(("_loss", "_error")) and KNOWN[first]:
+        return False
+    is_negated = re.search(r"(^|_)(neg|negative|minus)_$", name[: places[first]]) is not None
+    return KNOWN[first] != is_negated
+
+
+def chosen_metric(flag: str, selection: tuple[str, bool] | None = None) -> tuple[str, bool]:
+    """Reads NAME, NAME:max or NAME:min as a validation metric, and whether higher is better."""
+    short, _, direction = flag.removeprefix("validation/").removeprefix("test/").partition(":")
+    name = f"validation/{short}"
+    if not direction and selection and selection[0] == name:
+        return selection
+    higher = {"max": True, "min": False, "": is_higher_better(short)}.get(direction)
+    if higher is None:
+        raise UsageError(f"--metric: say which way is better, as {short}:max or {short}:min.")
+    return name, higher
