@@ -9,6 +9,7 @@ import pytest
 import cells
 from haiku_models.data.crystals import elements, neighbors
 from haiku_models.data.graphs.store import BadEntryError
+from support import assert_same_bits
 
 FCC = "_symmetry_space_group_name_H-M 'F m -3 m'"
 SALT = cells.cif(5.64, ["Na1 0 0 0 1", "Cl1 0.5 0.5 0.5 1"], FCC)
@@ -190,3 +191,19 @@ def test_built_in_features_tell_the_elements_apart():
     assert table.shape == (118, 92)
     assert (table[[0, 7, 25, 57, 78]].sum(axis=1) == 9).all()
     assert len(np.unique(table[:94], axis=0)) == 94
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        SALT + "\nloop_\n_geom_bond_atom_site_label_1\n_geom_bond_distance\nNa1 2.8 Cl1\n",
+        SALT.replace("_cell_length_a", "_title 'It's open\n_year 1\n_year 2\n_cell_length_a"),
+        SALT.replace("loop_", "loop_\n_author_name\n_author_town\n;\n_cell_x\n;\nloop_", 1),
+        SALT.replace("Na1 0 0 0", "Na1 . . ."),
+        SALT.replace("_cell_", "_cell.").replace("_atom_site_", "_atom_site."),
+        "data_global\n_journal_year 1999\n" + SALT,
+    ],
+)
+def test_a_cif_with_a_blemish_beside_its_structure_gives_the_structure(text):
+    assert text != SALT
+    assert_same_bits(parse(text), parse(SALT))

@@ -199,3 +199,33 @@ def test_the_scaffold_split_of_bbbp(shared, caplog):
     ]
     assert sum(map(len, scaffolds)) == len(set.union(*scaffolds))
     assert np.unique(data.parts["test"].targets).tolist() == [0, 1]
+
+
+def test_a_block_of_a_cif_is_chosen_after_the_files_name():
+    blocks = [cells.cif(4.0, [f"{element}1 0 0 0 1"], "") for element in ("Na", "Fe")]
+    Path("two.cif").write_text(blocks[0] + blocks[1].replace("made_up", "iron"))
+    Path("t.csv").write_text("file,y\ntwo.cif#iron,1\ntwo#0,2\ntwo.cif#tin,3\ntwo.cif,4\n")
+    spec = GraphSpec("t.csv")
+    iron, sodium, tin, both = crystals.labelled("t.csv", spec).contents()
+    assert [neighbors.parse(own).composition() for own in (iron, sodium)] == [
+        neighbors.parse(block.encode()).composition() for block in blocks[::-1]
+    ]
+    assert "its blocks are made_up, iron" in str(tin)
+    with pytest.raises(BadEntryError, match="choose one by writing #made_up after"):
+        neighbors.parse(both)
+    assert list(crystals.unlabelled("two.cif#iron", spec, "file").contents()) == [iron]
+
+
+def test_atom_map_numbers_change_neither_a_scaffold_nor_what_is_a_copy():
+    builder = features.MoleculeBuilder(with_scaffold=True)
+    plain = builder(b"CC1CCCCC1c1ccccc1")
+    mapped = builder(b"[CH3:1][CH:2]1[CH2:3]CCC[CH:9]1[c:4]1[cH:5]cccc1")
+    assert (mapped.group, mapped.identity) == (plain.group, plain.identity)
+    assert plain.group == Chem.CanonSmiles("C1CCCCC1c1ccccc1")
+
+
+def test_a_second_column_of_molecules_is_named(caplog):
+    frame = pd.DataFrame({"smiles": ["CCO", "CCN"], "solvent": ["O", "CO"], "y": [1.5, 2]})
+    frame.to_csv("t.csv", index=False)
+    assert molecules.read("t.csv", GraphSpec().table.read_options, None).column == "smiles"
+    assert "only the molecules in 'smiles', and not those in 'solvent'" in caplog.text

@@ -105,3 +105,40 @@ def test_random_crops_span_the_areas_and_stretches_asked_for():
     assert 0.9 < (heights * widths).max() < 1.001
     assert 0.749 < (widths / heights).min() < 0.77
     assert 1.3 < (widths / heights).max() < 1.334
+
+
+def tiff(samples):
+    """Pillow writes neither signed 16-bit nor unsigned 32-bit samples, so this does."""
+    sample_format = {"u": 1, "i": 2, "f": 3}[samples.dtype.kind]
+    tags = {256: samples.shape[1], 257: len(samples), 258: 8 * samples.itemsize, 262: 1, 273: 8}
+    tags |= {279: samples.nbytes, 339: sample_format}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    start = b"II*\0" + struct.pack("<I", 8 + samples.nbytes)
+    return start + samples.tobytes() + struct.pack("<H", len(tags)) + entries + bytes(4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "black", "white"),
+    [
+        ("<u2", 0, 2**16 - 1),
+        ("<i2", 0, 2**15 - 1),
+        ("<i2", -(2**15), 2**15 - 1),
+        ("<i4", 0, 255),
+        ("<i4", 0, 2**16 - 1),
+        ("<i4", 0, 2**31 - 1),
+        ("<i4", -(2**31), 2**31 - 1),
+        ("<u4", 0, 2**32 - 1),
+        ("<f4", 0, 1),
+        ("<f4", 0, 255),
+    ],
+)
+def test_the_same_picture_gives_the_same_pixels_at_any_depth(dtype, black, white):
+    grey = IMAGE[..., 0]
+    samples = (black + grey / 255 * (white - black)).astype(dtype)
+    np.testing.assert_array_equal(View(6, 10, 1).centre(tiff(samples))[..., 0], grey)
+
+
+def test_a_dark_picture_is_scaled_as_the_training_files_of_its_kind_were():
+    dark = tiff(np.array([[0, 257]], "<i4") // 2)
+    view = View(1, 2, 1, "float32", spans={"int32": (0, 2**16 - 1)})
+    assert view.centre(dark).max() == pytest.approx(128 / 257)

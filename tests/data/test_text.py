@@ -241,3 +241,17 @@ def test_the_texts_and_classes_of_a_table_are_found(form):
         for row, text, label in zip(*part, strict=True)
     }
     assert found == dict(enumerate(zip(texts, labels, strict=True)))
+
+
+@pytest.mark.parametrize("suffix", [".bin", ".npz"])
+def test_a_token_cache_that_is_cut_short_or_damaged_anywhere_is_rebuilt(suffix):
+    Path("a.txt").write_text(TEXT)
+    expected = np.array(load("a.txt").parts["train"])
+    (file,) = cache.folder().glob(f"*{suffix}")
+    whole = file.read_bytes()
+    places = [*range(0, len(whole), 97), *range(len(whole) - 80, len(whole), 2)]
+    flipped = [whole[:at] + bytes([whole[at] ^ 0xFF]) + whole[at + 1 :] for at in places]
+    for content in [whole[:at] for at in places[::4]] + flipped:
+        file.unlink()
+        file.write_bytes(content)
+        np.testing.assert_array_equal(load("a.txt").parts["train"], expected)

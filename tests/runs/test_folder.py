@@ -184,3 +184,23 @@ def test_a_stored_image_or_graph_run_of_format_1_predicts_and_is_restored(recipe
     _, tree = Series(Path(recipe, "checkpoints", "latest")).load()
     experiment.restore_from_snapshot(tree["experiment"])
     assert_same_bits(experiment.program.snapshot(), tree["experiment"]["program"])
+
+
+def test_a_stored_run_goes_on_reading_its_table_as_it_did_though_a_new_run_would_not(caplog):
+    """Its table has zones, dates as 20240131, "Na", "none", "36 months" and "007"."""
+    shutil.copytree(STORED / "format_1" / "reread", "reread")
+    shutil.copy(STORED / "format_1" / "reread.csv", ".")
+    expected = json.loads((STORED / "format_1" / "reread.json").read_text())
+    predicted = predictor.predict("reread", "reread.csv")["prediction"]
+    assert predicted[:8] == pytest.approx(expected["predictions"], abs=1e-5)
+
+    resumed, _ = run(resolve("table_mlp", expected["flags"] | {"training_steps": 30}))
+    assert "Resuming reread at step 20" in caplog.text
+    losses = [row["train/loss"] for row in metric_rows("reread") if "train/loss" in row]
+    assert losses[-1] == pytest.approx(expected["loss_at_30"], rel=1e-4)
+    fresh = job.prepare(resolve("table_mlp", expected["flags"]))
+    kinds = [[f.kind for f in own.experiment.encoder.features] for own in (resumed, fresh)]
+    assert kinds == [
+        ["date", "number", "number", "category", "number"],
+        ["date", "category", "date", "category", "category"],
+    ]

@@ -11,6 +11,7 @@ import safetensors.numpy
 from scipy import signal, special
 from sklearn import metrics
 
+import haiku_models
 from haiku_models.cli.main import main
 from haiku_models.config.resolve import resolve
 from haiku_models.data import safetensors_files
@@ -210,3 +211,25 @@ def test_the_hubs_resnet18_scores_as_it_does_in_pytorch(shared):
     assert truth["n01443537_goldfish.JPEG"].startswith("goldfish")
     right = sum(truth[f] == p for f, p in zip(found["id"], found["prediction"], strict=True))
     assert abs(right - 164) <= 1
+
+
+def test_an_array_of_another_depth_gets_the_same_predictions_in_the_labels_own_type():
+    images, labels = tinted(30)
+    np.savez("set.npz", images=images / 255, labels=10 * labels)
+    run(config(data__path="set.npz", training_steps=2))
+    model = haiku_models.load("run")
+    expected = model.predict(images)
+    assert expected.prediction.dtype == np.int64
+    assert set(expected.prediction) <= {0, 10, 20}
+    for dtype, white in (("u2", 2**16 - 1), ("i2", 2**15 - 1), ("i4", 2**31 - 1)):
+        found = model.predict((images / 255 * white).round().astype(dtype))
+        np.testing.assert_allclose(found.probability, expected.probability, atol=1e-4)
+
+
+def test_a_set_of_deep_files_has_one_scale_however_dark_one_of_them_is():
+    for index in range(12):
+        file = Path("set", "ab"[index % 2], f"{index}.tif")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(encoded(np.full((8, 8), 200 + 3000 * index, np.int32), "TIFF"))
+    view = job.prepare(config()).experiment.setup.view
+    assert view.centre(Path("set/a/0.tif").read_bytes()).max() == pytest.approx(200 / 257)

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import haiku_models
 from haiku_models.cli.main import main
 from haiku_models.config.resolve import resolve
 from haiku_models.launch import predictor
@@ -130,3 +131,35 @@ def test_defaults_beat_the_linear_baseline_on_a_real_table(shared, recipe):
     assert result["metrics"]["test/rmse"] < result["baselines"]["linear"]["test/rmse"]
     recorded = json.loads(job.folder.environment.read_text())
     assert recorded["data_fingerprint"] == job.data_fingerprint
+
+
+@pytest.mark.parametrize(
+    ("classes", "name", "dtype", "with_a_gap"),
+    [
+        ([3, 10], "t.csv", "int64", "Int64"),
+        ([False, True], "t.parquet", "bool", "boolean"),
+        (["007", "012"], "t.csv", "str", "str"),
+        (["1", "2"], "t.parquet", "str", "str"),
+    ],
+)
+def test_predictions_have_the_labels_own_type(houses, classes, name, dtype, with_a_gap):
+    frame = houses[["size"]].assign(big=np.array(classes)[(houses["size"] > 110).astype(int)])
+    frame.to_csv("t.csv", index=False)
+    frame.to_parquet("t.parquet")
+    settings = {"data.path": name, "data.target": "big"} | SMALL["table_gln"]
+    model = haiku_models.load(haiku_models.train("table_gln", settings, devices=1))
+    predicted = model.predict(frame).prediction
+    assert predicted.dtype == dtype
+    assert (predicted == frame.big).mean() > 0.9
+    assert model.predict(pd.DataFrame({"size": [50, "x"]})).prediction.dtype == with_a_gap
+
+
+def test_a_test_part_of_one_class_is_said_to_have_no_auc(houses, caplog):
+    frame = houses[["size"]].assign(big=houses["size"] > 110)
+    frame.to_csv("t.csv", index=False)
+    frame[frame.big].to_csv("test.csv", index=False)
+    settings = {"data.path": "t.csv", "data.test_path": "test.csv", "data.target": "big"}
+    result = haiku_models.train("table_gln", settings | SMALL["table_gln"], devices=1)
+    assert "test/roc_auc is not defined, as the test part holds only one class" in caplog.text
+    assert "validation/roc_auc is not" not in caplog.text
+    assert "roc_auc undefined" in " ".join(str(result).split())

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import haiku_models
 from haiku_models.cli.main import main
 from haiku_models.config.resolve import resolve
 from haiku_models.errors import UsageError
@@ -183,3 +184,25 @@ def test_texts_are_classified():
 def test_wrong_settings_are_refused(recipe, overrides, message):
     with pytest.raises(UsageError, match=message):
         job.prepare(config(recipe, **overrides))
+
+
+@pytest.mark.slow
+def test_scores_are_a_regression():
+    rng = np.random.default_rng(0)
+    words = rng.choice(["poor", "fair", "fine"], 300)
+    scores = np.select([words == "poor", words == "fair"], [1.5, 3.0], 4.5) + rng.normal(
+        0, 0.1, 300
+    )
+    texts = [f"{rng.choice(NAMES)} found {rng.choice(TOWNS)} {word}" for word in words]
+    pd.DataFrame({"text": texts, "stars": scores.round(1)}).to_excel("a.xlsx", index=False)
+    options = {"training_steps": 200, "optimizer__learning_rate": 0.01, "model__dropout_rate": 0.0}
+    _, result = run(config("text_cnn_lstm", data__path="a.xlsx", **options))
+    errors = {name: own["test/rmse"] for name, own in result["baselines"].items()}
+    assert max(result["metrics"]["test/rmse"], errors["linear"]) < 0.2 < 1 < errors["constant"]
+    model = haiku_models.load("run")
+    predicted = model.predict(["Bo found Ayr poor", "Cy found Oslo fine"])
+    assert predicted.prediction.tolist() == pytest.approx([1.5, 4.5], abs=0.3)
+    assert (predicted.lower < predicted.upper).all()
+    assert len(model.predict("a.xlsx")) == 300
+    model.export("exported")
+    assert "upper" in json.loads(Path("exported/export.json").read_text())["outputs"]

@@ -7,7 +7,8 @@ from haiku_models.data.graphs.store import BadEntryError
 from haiku_models.errors import listing
 
 _STRUCTURE = re.compile(
-    r"(?i)_(cell_|atom_site_(?!aniso)|atom_type_symbol|symmetry|space_group|chemical_formula_sum)"
+    r"(?i)(?<!\S)_(cell_|atom_site_(?!aniso)|atom_type_symbol|chemical_formula_sum"
+    r"|symmetry|space_group)"
 )
 _HAS_ATOMS = re.compile(r"(?i)_atom_site[_.]fract_x")
 

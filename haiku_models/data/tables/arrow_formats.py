@@ -26,7 +26,7 @@ def read(source: str, stream: BinaryIO, options: ReadOptions, *, in_parts: bool)
     """Yields an open file's whole table, or else some rows at a time."""
     is_parquet = stream.read(len(_PARQUET)) == _PARQUET
     stream.seek(0)
-    blocks = _parquet(source, stream, in_parts) if is_parquet else _feather(source, stream)
+    blocks = (_parquet if is_parquet else _feather)(source, stream, in_parts)
     return _tables(source, blocks, options, in_parts)
 
 
@@ -57,9 +57,7 @@ def _parquet(source: str, stream: BinaryIO, in_parts: bool) -> Iterator[pa.Table
         about = file.metadata
         check_width(source, about.num_columns)
         if not in_parts:
-            groups = map(about.row_group, range(about.num_row_groups))
-            check_size(source, sum(group.total_byte_size for group in groups))
-            check_size(source, 8 * about.num_rows * about.num_columns)
+            check_size(source, _stated_bytes(about))
         # Texts stay in their dictionary until it is known how large they are written out.
         texts = [field.name for field in file.schema_arrow if "string" in str(field.type)[:12]]
         file = pq.ParquetFile(stream, read_dictionary=texts, pre_buffer=False, buffer_size=2**20)
@@ -67,20 +65,37 @@ def _parquet(source: str, stream: BinaryIO, in_parts: bool) -> Iterator[pa.Table
             yield pa.Table.from_batches([batch])
 
 
-def _feather(source: str, stream: BinaryIO) -> Iterator[pa.Table]:
+def _stated_bytes(about: pq.FileMetaData) -> int:
+    groups = map(about.row_group, range(about.num_row_groups))
+    return max(sum(own.total_byte_size for own in groups), 8 * about.num_rows * about.num_columns)
+
+
+def _feather(source: str, stream: BinaryIO, in_parts: bool) -> Iterator[pa.Table]:
     with _explained(source, "Feather"):
         is_file = stream.read(len(_FEATHER)) == _FEATHER
         stream.seek(0)
         reader = pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
         check_width(source, len(reader.schema))
+        if is_file and not in_parts:
+            check_size(source, 8 * _count_rows(stream) * len(reader.schema))
         batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
         for batch in batches:
             yield pa.Table.from_batches([batch])
 
 
+def _count_rows(stream: BinaryIO) -> int:
+    """From the batches' headers, with nothing unpacked."""
+    import pyarrow.dataset
+
+    return pyarrow.dataset.IpcFileFormat().make_fragment(stream).count_rows()
+
+
 def _folder(source: str, folder: Path, in_parts: bool) -> Iterator[pa.Table]:
     first: tuple[Path, set[str]] | None = None
-    for file in _parquet_files(source, folder):
+    files = _parquet_files(source, folder)
+    if not in_parts:
+        check_size(source, sum(map(_stated_bytes_of, files)))
+    for file in files:
         keys = [part.partition("=") for part in file.relative_to(folder).parts[:-1] if "=" in part]
         with file.open("rb") as stream:
             for block in _parquet(str(file), stream, in_parts):
@@ -94,6 +109,11 @@ def _folder(source: str, folder: Path, in_parts: bool) -> Iterator[pa.Table]:
                         f"{listing(sorted(names ^ first[1]))}. Keep one table's files in a folder."
                     )
                 yield block
+
+
+def _stated_bytes_of(file: Path) -> int:
+    with file.open("rb") as stream, _explained(str(file), "Parquet"):
+        return _stated_bytes(pq.read_metadata(stream))
 
 
 def _with_constant(block: pa.Table, key: str, value: str) -> pa.Table:
@@ -130,5 +150,7 @@ def _parquet_files(source: str, folder: Path) -> list[Path]:
 def _explained(source: str, kind: str) -> Iterator[None]:
     try:
         yield
+    except MemoryError:
+        raise
     except (pa.ArrowException, OSError) as error:
         raise UsageError(f"{source}: is a damaged {kind} file ({error}).") from error

@@ -92,7 +92,7 @@ class Columns:
         """
         column = self._labels(name)
         is_missing = self._is_missing(column.texts, classes=False)
-        is_number = self.table.delimiter is None and self.table.frame[name].dtype.kind in "iuf"
+        is_number = self.table.is_typed_number(name)
         return vocabulary.indices(column.texts, values, is_missing, by_value=is_number)[
             column.codes
         ]
@@ -133,8 +133,8 @@ class Columns:
 
     def _read_numbers(self, name: str, unit: str | None) -> Values:
         column, codes = self.table.frame[name], self._codes
-        is_plain = name not in self.table.written or self._dialect.trusts_points
-        if column.dtype.kind in "iuf" and is_plain:
+        is_plain = name in self.table.written and self._dialect.trusts_points
+        if self.table.is_typed_number(name) or is_plain:
             read = Values(column.to_numpy(np.float64), _NO_ROWS)
             codes = codes.astype(column.dtype) if column.dtype.kind == "f" else codes
             start = read.values[:_CELLS_THAT_SHOW_A_POINT]

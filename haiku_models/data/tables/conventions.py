@@ -81,8 +81,8 @@ class Dialect:
     @functools.cached_property
     def trusts_points(self) -> bool:
         """Whether the columns that a program would read as numbers surely mean those numbers."""
-        if self._table.delimiter is None or self._options.decimal:
-            return self._table.delimiter is None or self._options.decimal == "."
+        if self._options.decimal:
+            return self._options.decimal == "."
         marks = [style.reading for style in self._training.styles.values()]
         marks += [self._training.decimal or ".", self._before.decimal or "."]
         texts = [name for name in self._table.names if name not in self._table.written]

@@ -61,7 +61,7 @@ def find_delimiter(lines: Sequence[str], options: ReadOptions) -> str:
     # Numbers parted by a mix of tabs and spaces also split evenly at the tabs alone.
     by_space = splits[WHITESPACE]
     only_numbers = all(numbers.looks_like_number(f) for r in by_space[1:] for f in r.fields)
-    if only_numbers and evenness[WHITESPACE] == 1:
+    if only_numbers and evenness[WHITESPACE] == 1 and (len(by_space) > 1 or not options.expected):
         filled = max(sum(bool(field.strip()) for field in r.fields) for r in splits[best])
         if evenness[best] < 1 or len(by_space[0].fields) > filled:
             return WHITESPACE

@@ -54,7 +54,7 @@ def split(lines: Iterable[str], delimiter: str, first_line: int = 1) -> Iterator
     done = 0
     for fields in reader:
         text = list(itertools.islice(seen, reader.line_num - done))
-        if (len(fields) > 1 or text[0].strip()) and not text[0].startswith(_NO_ROW):
+        if len(fields) > 1 or (text[0].strip() and not text[0].startswith(_NO_ROW)):
             yield Record(first_line + done, fields, text)
         done = reader.line_num
 

@@ -42,8 +42,14 @@ def read(source: str, stream: BinaryIO, options: ReadOptions) -> Table:
 
 def of_rows(source: str, rows: Iterable[Sequence[Any]], options: ReadOptions) -> Table:
     """Makes a table of rows of values, which may lack their last cells."""
+    with_numbers: set[int] = set()
+
+    def as_record(line: int, row: Sequence[Any]) -> Record:
+        with_numbers.update(i for i, value in enumerate(row) if isinstance(value, int | float))
+        return Record(line, _texts(row), [])
+
     numbered = itertools.islice(enumerate(rows, 1), options.skip_rows, None)
-    ragged, ahead = itertools.tee(Record(line, _texts(row), []) for line, row in numbered)
+    ragged, ahead = itertools.tee(itertools.starmap(as_record, numbered))
     first = list(layout.sample(itertools.filterfalse(Record.is_empty, ahead), Record.size))
     del ahead  # It would keep every later row alive.
     width = max((len(record.fields) for record in first), default=0)
@@ -54,12 +60,14 @@ def of_rows(source: str, rows: Iterable[Sequence[Any]], options: ReadOptions) ->
         fields = fields[min(margin, _indent(fields)) :] or [""]
         return Record(record.line, fields, ["\t".join(fields)])
 
-    table = Assembler(source, list(map(padded, first)), options, delimiter=None)
-    below = (padded(record) for record in ragged if record.line >= table.first_line)
+    found = Assembler(source, list(map(padded, first)), options, delimiter=None)
+    below = (padded(record) for record in ragged if record.line >= found.first_line)
     while block := list(itertools.islice(below, _CELLS_A_BLOCK // width + 1)):
-        check_size(source, 8 * width * (len(table) + len(block)))
-        table.add_records(block)
-    return table.last_part()
+        check_size(source, 8 * width * (len(found) + len(block)))
+        found.add_records(block)
+    table = found.last_part()
+    table.strings.update(n for i, n in enumerate(table.names, margin) if i not in with_numbers)
+    return table
 
 
 def _rows(sheet: Any) -> Iterator[Sequence[Any]]:

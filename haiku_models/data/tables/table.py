@@ -90,6 +90,11 @@ class Table:
             return cells.quoted(self.written[name]()[row].as_py())
         return cells.quoted(str(self.frame[name].iloc[row]))
 
+    def is_typed_number(self, name: str) -> bool:
+        """Whether a column is numbers by its format, and not just by how its text looks."""
+        is_number = self.frame[name].dtype.kind in "iuf"
+        return is_number and self.delimiter is None and name not in self.strings
+
     def is_blank(self, name: str) -> bool:
         """Whether a column of text has nothing in any cell."""
         return cells.is_text(self.frame[name]) and not (self.frame[name] != "").any()

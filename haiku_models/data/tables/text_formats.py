@@ -141,12 +141,15 @@ def _array(values: Any) -> pa.Array:
 def _read_arff(source: str, text: TextIO, size: int, options: ReadOptions) -> Table:
     import arff
 
+    numbers = itertools.count(1)
+    lines = (line for line, _ in zip(text, numbers, strict=False))
     try:
-        found = arff.load(_with_plain_types(text), return_type=arff.DENSE_GEN)
+        found = arff.load(_with_plain_types(lines), return_type=arff.DENSE_GEN)
         names = [name for name, _ in found["attributes"]]
         check_width(source, len(names))
         return typed.joined(source, _blocks_of_rows(found["data"], names), options)
-    except (arff.ArffException, TypeError) as error:
+    except arff.ArffException as error:
+        error.line = next(numbers) - 1  # It counts only the header's lines.
         raise UsageError(f"{source}: is no valid ARFF: {error}") from error
 
 

@@ -5,15 +5,17 @@ import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
-from haiku_models.data.text import reading
+from haiku_models.data import decoding
+from haiku_models.data.text import reading, sources
 from haiku_models.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
-MAX_CHARACTERS = 2**30
+MAX_BYTES = 2**30
 EXAMPLE = '{"triples": [["Aarhus", "country", "Denmark"]], "text": "Aarhus is in Denmark."}'
 _TRIPLES_KEYS, _TEXT_KEYS = ("triples", "input"), ("text", "texts", "target", "references")
 _PREDICATE_KEYS = ("predicate", "property", "relation")
@@ -32,10 +34,11 @@ class Entry(NamedTuple):
 
 def read(paths: Sequence[str], encoding: str | None) -> list[Entry]:
     """Returns every entry, in the files' order. In a folder, other files are named and left out."""
+    _check_sizes(paths)
     entries: list[Entry] = []
     for name, blocks in reading.documents(paths, encoding):
         first = next(blocks, "")
-        blocks = _limited(name, itertools.chain([first], blocks))
+        blocks = itertools.chain([first], blocks)
         if first.lstrip().startswith("<"):
             entries += _from_xml(name, blocks)
         elif first.lstrip().startswith(("{", "[")):
@@ -54,12 +57,18 @@ def from_text(text: str) -> Entry:
     return _entry("--graph", [part for part in re.split("[;\n]", text) if part.strip()], [])
 
 
-def _limited(name: str, blocks: Iterator[str]) -> Iterator[str]:
-    size = 0
-    for block in blocks:
-        if (size := size + len(block)) > MAX_CHARACTERS:
-            raise UsageError(f"{name}: has over {MAX_CHARACTERS:,} characters, the limit.")
-        yield block
+def _check_sizes(paths: Sequence[str]) -> None:
+    """A first pass, which keeps nothing. A pipe cannot have one."""
+    for member in sources.members([path for path in paths if not Path(path).is_fifo()]):
+        size = 0
+        with decoding.explained(member.name):
+            while block := member.stream.read(sources.SAMPLE_BYTES):
+                size += len(block)
+                if size > MAX_BYTES:
+                    raise UsageError(
+                        f"{member.name}: unpacks to more than {MAX_BYTES / 2**30:g} GiB, the limit "
+                        "for a file of graphs. Split it."
+                    )
 
 
 def _from_xml(name: str, blocks: Iterator[str]) -> Iterator[Entry]:
