@@ -1,9 +1,9 @@
-"""How each reader's time and memory grow from a usual amount of data to ten times as much.
+"""The readers' time and memory: for CSV beside pandas, and for each kind at ten times the data.
 
-    .venv/bin/python benchmarks/readers.py [KIND]...
+    .venv/bin/python benchmarks/readers.py [csv | KIND]...
 
 The data is generated. Each figure is of a new process with an empty cache, from the end of its
-imports until the data has been read, checked, split and encoded.
+imports until a CSV has been parsed, or until a kind has been read, checked, split and encoded.
 """
 
 import json
@@ -80,15 +80,53 @@ KINDS: dict[str, tuple[str, dict[str, str], Callable[[str, int], object], int]] 
 }
 
 
+CSV_SHAPES = ((100_000, 20), (1_000_000, 20), (2000, 2000))
+REPEATS = 5
+
+
+def peak() -> float:
+    """In gigabytes. Not `getrusage`, whose peak starts at the parent's."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
+
+
+def parse(reader: str, path: str) -> None:
+    """Prints the seconds that parsing a CSV takes, and the gigabytes that it adds to the peak."""
+    from haiku_models.data.tables.files import read_table
+
+    before = peak()
+    began = time.perf_counter()
+    frame = pd.read_csv(path) if reader == "pandas" else read_table(path).frame
+    print(time.perf_counter() - began, peak() - before)
+    assert set(frame.dtypes) == {np.dtype(float)}
+
+
+def compare_with_pandas() -> None:
+    """Prints a row for each shape of a table of floats: the medians of alternating runs."""
+    print("| Rows by columns | Ours | pandas | Ratio | Our memory, over the arrays' |")
+    print("|---|---|---|---|---|")
+    for rows, columns in CSV_SHAPES:
+        with tempfile.TemporaryDirectory() as scratch:
+            path = f"{scratch}/data.csv"
+            frame = pd.DataFrame(rng.normal(size=(rows, columns)).round(6)).add_prefix("x")
+            frame.to_csv(path, index=False)
+            printed = [
+                [
+                    process(sys.executable, __file__, "--parse", r, path).printed.split()
+                    for r in both
+                ]
+                for both in [("ours", "pandas")] * REPEATS
+            ]
+        (ours, gigabytes), (theirs, _) = np.median(np.array(printed, float), axis=0)
+        memory = f"{gigabytes:.2f} GB, {gigabytes * 1e9 / (8 * rows * columns):.1f}"
+        times = f"{ours:.2f} s | {theirs:.2f} s | {ours / theirs:.1f}"
+        print(f"| {rows:,} by {columns:,} | {times} | {memory} |", flush=True)
+
+
 def read(kind: str, path: str) -> None:
     """Prints the seconds that reading takes, and the gigabytes that it adds to the peak."""
     from haiku_models.config import loading, resolve
     from haiku_models.launch import job
-
-    def peak() -> float:
-        """Not `getrusage`, whose peak starts at the parent's."""
-        status = Path("/proc/self/status").read_text()
-        return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
 
     recipe, settings, _, _ = KINDS[kind]
     config = resolve.resolve(recipe, settings | {"data.path": path})
@@ -98,10 +136,10 @@ def read(kind: str, path: str) -> None:
     print(f"{time.perf_counter() - began:.1f} s, {peak() - before:.2f} GB")
 
 
-def main(kinds: list[str]) -> None:
+def scale_up(kinds: list[str]) -> None:
     """Prints a row for each kind."""
     print("| Data | Usual | Ten times |\n|---|---|---|")
-    for kind in kinds or KINDS:
+    for kind in kinds:
         _, _, write, usual = KINDS[kind]
         found = []
         for count in (usual, 10 * usual):
@@ -112,8 +150,18 @@ def main(kinds: list[str]) -> None:
         print(f"| {usual:,} {kind} | {' | '.join(found)} |", flush=True)
 
 
+def main(wanted: list[str]) -> None:
+    """Prints the tables."""
+    if "csv" in wanted:
+        compare_with_pandas()
+    if kinds := [kind for kind in wanted if kind != "csv"]:
+        scale_up(kinds)
+
+
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--read"]:
         read(*sys.argv[2:])
+    elif sys.argv[1:2] == ["--parse"]:
+        parse(*sys.argv[2:])
     else:
-        main(sys.argv[1:])
+        main(sys.argv[1:] or ["csv", *KINDS])

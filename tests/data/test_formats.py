@@ -134,6 +134,7 @@ def tar(file):
         (b'{"train": [{"a": 1}], "test": [{"a": 1}]}', "several tables: train, test"),
         (b'{"a": [1, 2], "b": [1]}', "columns of one length, got a 2, b 1"),
         (b'[{"a": 1}, 2]', "expected an object for each row"),
+        (b'// Exported\n[{"a": 1}]', "line 1: is no valid JSON"),
         (b"[]", "no rows of data"),
         (b"[" * 100_000, "no JSON that can be read"),
         (b"@relation t\n@attribute a real\n@data\n1\n2,3\n", "no valid ARFF.* line 5"),

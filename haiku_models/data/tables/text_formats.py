@@ -16,7 +16,8 @@ from haiku_models.errors import UsageError, listing
 MAX_DOCUMENT_BYTES = 2**28  # Parsed, JSON takes about ten times its size.
 _CHARACTERS_A_BLOCK = 2**22
 _CELLS_A_BLOCK = 500_000
-_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{\]])')
+# A fence or a comment above JSON is an error, which is then told as JSON's.
+_JSON = re.compile(r'(\s*(```|//|#)[^\n]*\n)*+\s*(\{\s*["}]|\[\s*[\[{\]])')
 _ARFF = re.compile(r"(?i)(\s*%[^\n]*\n)*+\s*@relation\s")
 # CSV has neither type. liac-arff knows no dates, and would cut the fraction off an "integer".
 _ARFF_TYPES = {
