@@ -42,7 +42,14 @@ class MoleculeGCN(GraphExperiment):
         return [["smiles"]]
 
     def builder(self) -> features.MoleculeBuilder:
-        return features.MoleculeBuilder(self.spec.split == "scaffold" and self.mode != "predict")
+        with_scaffold = self.spec.split == "scaffold" and self.mode != "predict"
+        stored = self.stored_preprocessing
+        return features.MoleculeBuilder(with_scaffold, stored is None or "revision" in stored)
+
+    def preprocessing(self) -> Any:
+        """A run with no revision was split by scaffolds that had atom-map numbers, and stays so."""
+        is_new = self.stored_preprocessing is None and self.spec.split == "scaffold"
+        return self.fitted | ({"revision": 2} if is_new else {})
 
     def symbol(self, atomic_number: int) -> str:
         return features.symbol(atomic_number)

@@ -43,6 +43,7 @@ def zipped(write, name):
         with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
             archive.write("inner", f"data/{name}")
             archive.writestr(f"__MACOSX/data/._{name}", b"\0\5")
+            archive.writestr("metadata.json", "{}")
             archive.writestr("README.txt", "About the data.")
 
     return packed

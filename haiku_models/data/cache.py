@@ -21,6 +21,7 @@ from haiku_models.errors import RunError
 logger = logging.getLogger(__name__)
 
 VARIABLE = "HAIKU_MODELS_CACHE"
+_COUNT = "number of arrays"
 Arrays = Mapping[str, np.ndarray]
 
 
@@ -34,7 +35,9 @@ def get(kind: str, key: str) -> Arrays | None:
     """Returns what was `put` under this `key`, which must cover all that it depends on."""
     # A damaged archive raises errors of many kinds.
     with contextlib.suppress(Exception), _file(kind, key).open("rb") as opened:
-        return dict(np.load(opened, allow_pickle=False))  # A zip file checks its content's CRC.
+        arrays = dict(np.load(opened, allow_pickle=False))  # A zip file checks its content's CRC,
+        if arrays.pop(_COUNT) == len(arrays):  # but not its list, which may read as empty.
+            return arrays
     return None
 
 
@@ -44,7 +47,7 @@ def put(kind: str, key: str, arrays: Arrays) -> None:
     partial = file.with_name(f".{os.getpid()}-{file.name}")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(partial, allow_pickle=False, **arrays)
+        np.savez(partial, allow_pickle=False, **arrays, **{_COUNT: len(arrays)})
         partial.replace(file)
     except OSError as error:
         _warn_once(file.parent, error.strerror)

@@ -6,6 +6,7 @@ import gzip
 import io
 import logging
 import lzma
+import math
 import re
 import tarfile
 import zipfile
@@ -39,7 +40,7 @@ _PACKED: dict[bytes, Callable[..., Any]] = {
     b"\xfd7zXZ\x00": lzma.open,
     **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
 }
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_ENCODINGS = ["utf_8", "cp1252", "utf_32", "utf_16", "utf_16_le", "utf_16_be"]  # by preference
 _CONTROL_CODE = re.compile(r"[\x00-\x08\x0e-\x1a]")
 _DAMAGE = (gzip.BadGzipFile, EOFError, zlib.error, lzma.LZMAError)
 
@@ -72,20 +73,18 @@ def find_encoding(source: str, content: bytes, given: str | None, *, whole: bool
 
     A byte order mark outranks the `given` one, which may have been meant for another file.
     """
-    # By default it would also refuse what is unlike prose, as a table of units and signs is.
-    found = charset_normalizer.from_bytes(
+    # The library ranks readings by how much they are like prose, which a table of codes is not.
+    matches = charset_normalizer.from_bytes(
         content if whole else _whole_characters(content),
         cp_isolation=_ENCODINGS,
-        threshold=1.0,
+        threshold=math.inf,
         preemptive_behaviour=False,
-    ).best()
+    )
+    found = min(filter(_is_text, matches), key=_rank, default=None)
     if found is not None and found.bom:
         return "utf_8_sig" if found.encoding == "utf_8" else found.encoding
     if given or found is None:
         return given
-    start = str(found)[:4096]
-    if len(_CONTROL_CODE.findall(start)) > max(len(start) // 20, 4):
-        return None
     if found.encoding == "cp1252":
         logger.warning(
             "%s is not UTF-8, so it is read as Windows-1252. "
@@ -93,6 +92,19 @@ def find_encoding(source: str, content: bytes, given: str | None, *, whole: bool
             source,
         )
     return found.encoding
+
+
+def _is_text(match: charset_normalizer.CharsetMatch) -> bool:
+    """Most pairs of bytes are some character in UTF-16, so it must also have a line's end."""
+    text = str(match)
+    if match.encoding.startswith("utf_16") and not match.bom and not re.search("[\r\n]", text):
+        return False
+    start = text[:4096]
+    return len(_CONTROL_CODE.findall(start)) <= max(len(start) // 20, 2)
+
+
+def _rank(match: charset_normalizer.CharsetMatch) -> tuple[bool, int]:
+    return not match.bom, min(map(_ENCODINGS.index, match.could_be_from_charset))
 
 
 def _whole_characters(content: bytes) -> bytes:

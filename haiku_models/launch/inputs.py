@@ -54,8 +54,16 @@ def _frame(value: Any, layouts: Sequence[Sequence[str]]) -> pd.DataFrame:
                 f"{listing(layouts[0])}. Got the shape {list(frame.shape)}."
             )
         frame = frame.set_axis(list(fitting[0]), axis="columns")
-    frame = frame.infer_objects().rename(columns=str)
+    frame = frame.rename(columns=str)
     if len(repeated := frame.columns[frame.columns.duplicated()]):
         raise UsageError(f"predict: more than one column is called {repeated[0]!r}.")
-    mixed = [name for name, dtype in frame.dtypes.items() if dtype == np.dtype(object)]
+    wrapped = (pd.CategoricalDtype, pd.SparseDtype)
+    unwrapped = [name for name, dtype in frame.dtypes.items() if isinstance(dtype, wrapped)]
+    frame = frame.assign(**{name: np.asarray(frame[name]) for name in unwrapped}).infer_objects()
+    mixed = [name for name, dtype in frame.dtypes.items() if not _is_plain(dtype)]
     return frame.astype(dict.fromkeys(mixed, "str"))
+
+
+def _is_plain(dtype: Any) -> bool:
+    """Whether it is numbers, truth values or times. A period is the text that CSV would have."""
+    return dtype.kind in "iufbMm"

@@ -147,8 +147,7 @@ def prepare(
     run_identity = identity.identify(settings, fingerprint, sources.hashes(cls, model_file))
     run_identity |= identity.notebook_code(notebooks.hashes(cls))
     if not config.checkpoint_dir:
-        name = f"{config.recipe}-{identity.short_hash(run_identity)}"
-        config.checkpoint_dir = str(Path("runs", name))
+        config.checkpoint_dir = str(RunFolder.by_default(config.recipe, run_identity).path)
     folder = RunFolder(config.checkpoint_dir)
     return Job(
         config,
@@ -167,6 +166,7 @@ def resumed(job: Job) -> Job:
     """Returns the job with what its folder's run was fitted with, where a new fit differs.
 
     A later release may read the same file better, but weights go on only with their own inputs.
+    A change that shows in no fitted value is marked by a "revision".
     """
     folder, experiment = job.folder, job.experiment
     if experiment is None or not (folder.is_run() and folder.preprocessing.exists()):
@@ -176,7 +176,8 @@ def resumed(job: Job) -> Job:
     if identity.differences(folder.read_config()["identity"], job.identity):
         return job
     stored = files.read_json(folder.preprocessing)
-    if _is_within(stored, files.plain(experiment.preprocessing())):
+    fresh = files.plain(experiment.preprocessing())
+    if _is_within(stored, fresh) and stored.get("revision") == fresh.get("revision"):
         return job
     logger.info("%s goes on reading its data as it did when it began:", folder.path)
     experiment.close()

@@ -90,8 +90,9 @@ def _whole(config: ConfigDict, prepare: Prepare) -> tuple[RunFolder, identity.Id
     finally:
         logging.disable(logging.NOTSET)
     found = {key: value for key, value in first.identity.items() if key != "data.fold"}
-    name = f"{config.recipe}-{identity.short_hash(found)}"
-    return RunFolder(config.checkpoint_dir or Path("runs", name)), found
+    if config.checkpoint_dir:
+        return RunFolder(config.checkpoint_dir), found
+    return RunFolder.by_default(config.recipe, found), found
 
 
 def _closed(prepared: job.Job) -> job.Job:

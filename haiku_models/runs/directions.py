@@ -23,14 +23,14 @@ def is_higher_better(metric: str) -> bool | None:
     name may follow ("rmse_return"), but "dice_loss" is a loss and "neg_mse" is turned round.
     """
     name = re.sub(r"[^a-z0-9]+", "_", metric.rpartition("/")[2].lower())
-    places = {word: f"_{name}_".find(f"_{word}_") for word in KNOWN}
-    found = sorted((word for word in KNOWN if places[word] >= 0), key=places.__getitem__)
+    matches = {word: re.search(rf"(?<![^_]){word}(e?s|[0-9]+)?(?![^_])", name) for word in KNOWN}
+    found = {word: match for word, match in matches.items() if match}
     if not found:
         return None
-    first = found[0]
-    if name.endswith(("_loss", "_error")) and KNOWN[first]:
+    first = min(found, key=lambda word: found[word].start())
+    if name[found[first].end() :] in ("_loss", "_error"):
         return False
-    is_negated = re.search(r"(^|_)(neg|negative|minus)_$", name[: places[first]]) is not None
+    is_negated = re.search(r"(^|_)(neg|negative|minus)_$", name[: found[first].start()]) is not None
     return KNOWN[first] != is_negated
 
 

@@ -40,6 +40,16 @@ class RunFolder:
         self.tensorboard = self.path / "tensorboard"
         self.lock = Lock(self.path / ".trainer.lock")
 
+    @classmethod
+    def by_default(cls, recipe: str, run_identity: Identity) -> "RunFolder":
+        """Where a run lives unless it is told. A notebook's may be named without its code."""
+        named = (identity.without_notebook_code(run_identity), run_identity)
+        older, usual = (cls(Path("runs", f"{recipe}-{identity.short_hash(own)}")) for own in named)
+        is_there = older.is_run() and not identity.differences(
+            older._stored()["identity"], run_identity
+        )
+        return older if is_there else usual
+
     def fold(self, index: int) -> "RunFolder":
         """The run of one fold, if this is a cross-validation."""
         return RunFolder(self.path / f"fold-{index}")
@@ -92,7 +102,7 @@ class RunFolder:
 
     def claim(self, config: Any, run_identity: Identity, *, restart: bool) -> None:
         """Makes the folder this run's, unless it is another's. To `restart` sets that one aside."""
-        if restart and self.is_run():
+        if restart and (self.is_run() or self._has_lost_its_config()):
             self._set_aside()
         else:
             self.check_identity(run_identity)
@@ -138,11 +148,11 @@ class RunFolder:
         return self.lock.is_in_use()
 
     def _stored(self) -> dict[str, Any]:
-        with contextlib.suppress(UsageError):
-            stored = files.read_json(self.config)
-            if isinstance(stored, dict):
-                return stored
-        return {}
+        return _json_object(self.config) or {}
+
+    def _has_lost_its_config(self) -> bool:
+        is_ours = "data_fingerprint" in (_json_object(self.environment) or {})
+        return is_ours and _json_object(self.config) is None
 
     def _places(self) -> list[Path]:
         """Where a run writes, config.json last: it is what marks a run folder."""
@@ -184,3 +194,11 @@ class RunFolder:
                 for folder in inside.parents[:-1]:
                     (self.path / folder).rmdir()
         logger.info("The earlier run is now in %s.", target)
+
+
+def _json_object(path: Path) -> dict[str, Any] | None:
+    with contextlib.suppress(UsageError):
+        stored = files.read_json(path)
+        if isinstance(stored, dict):
+            return stored
+    return None

@@ -63,6 +63,11 @@ def notebook_code(hashes: Mapping[str, str]) -> dict[str, str]:
     return {f"{_INSIDE}class {name}": _content(digest) for name, digest in hashes.items()}
 
 
+def without_notebook_code(identity: Identity) -> Identity:
+    """The identity that format 1 first gave such a run."""
+    return {key: value for key, value in identity.items() if not key.startswith(f"{_INSIDE}class ")}
+
+
 def _opened(value: Any, depth: int) -> Any:
     """Only plain numbers and words count, and only near the top: the rest may be a cache."""
     held: Any = ()

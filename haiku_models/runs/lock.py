@@ -6,6 +6,7 @@ otherwise once the file has stood still for a while. No two clocks are compared.
 """
 
 import contextlib
+import fcntl
 import functools
 import logging
 import time
@@ -31,6 +32,7 @@ class Lock:
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Holds it, or says who does."""
+        self._check_first_release()
         self._acquire()
         try:
             yield
@@ -75,6 +77,20 @@ class Lock:
             thread_local=False,
         )
 
+    def _check_first_release(self) -> None:
+        """A trainer of format 1's first release holds `flock` on another file."""
+        with contextlib.suppress(OSError), self._path.with_name(".lock").open("rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise self._taken("of an earlier release") from None
+
+    def _taken(self, holder: str) -> UsageError:
+        return UsageError(
+            f"{self._path.parent}: another process is training in this folder ({holder}). Wait for "
+            "it, stop it, or choose another checkpoint_dir."
+        )
+
     def _acquire(self) -> None:
         if self._try(BEAT_SECONDS / 4):  # An evaluator that looks for a trainer holds it briefly.
             return
@@ -85,10 +101,7 @@ class Lock:
             if self._try(BEAT_SECONDS / 4):
                 return
             if self._last_beat() not in (beat, None):
-                raise UsageError(
-                    f"{self._path.parent}: another process is training in this folder "
-                    f"({self._holder()}). Wait for it, stop it, or choose another checkpoint_dir."
-                )
+                raise self._taken(self._holder())
         raise UsageError(f"{self._path}: is damaged. If nothing is training there, delete it.")
 
     def _try(self, seconds: float) -> bool:

@@ -1,51 +1,94 @@
-"""Catching a loss that sets each row against every other, as [B, 1] minus [B] does.
+"""Catching a loss that sets each row's output against every row's target, as [B, 1] minus [B] does.
 
-Its result may have the right shape again, after a mean. So the loss is traced once more, for a
-number of rows that no other axis is likely to have, and JAX reports the ranks that it promotes.
+Its result may have the right shape again, after a mean. So its jaxpr is searched for an operation
+between a column and a row of the batch, of which one comes from the outputs and the other does not.
+A ranking loss pairs outputs with outputs, and targets with targets, and is left alone.
 """
 
 import contextlib
-import re
-import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 
 from haiku_models.errors import UsageError
 from haiku_models.training.state import PyTree
 
-_ROWS = 1009
-_ROWS_AGAINST_ROWS = re.compile(rf"for (\w+) on shapes (?=.*\({_ROWS}, 1\))(?=.*\({_ROWS},\))")
+_UNUSUAL_ROWS = 1009  # No other axis is likely to have this size.
+
+
+class _Value(NamedTuple):
+    sources: frozenset[str]  # of "outputs" and "batch"
+    axis: int | None = None  # if it is [B, B] only by broadcasting, the axis along which it varies
 
 
 def check(loss: Callable[..., Any], outputs: PyTree, batch: PyTree, rows: int) -> None:
     """Refuses a `loss` of `outputs` and `batch`, of so many `rows`, that broadcasts over rows."""
-
-    def resized(array: Any) -> jax.ShapeDtypeStruct:
-        shape = jnp.shape(array)
-        shape = (_ROWS, *shape[1:]) if shape[:1] == (rows,) else shape
-        return jax.ShapeDtypeStruct(shape, jnp.result_type(array))
-
-    def traces() -> bool:
-        with contextlib.suppress(Exception):  # It may also be written for one size of batch.
-            jax.eval_shape(lambda *both: loss(*both), *jax.tree.map(resized, (outputs, batch)))
-            return True
-        return False
-
-    with jax.numpy_rank_promotion("raise"):
-        if traces():
-            return
-    # Without jit, since a jitted function warns only the first time that it is traced.
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        with jax.numpy_rank_promotion("warn"), jax.disable_jit():
-            traces()
-    for warning in caught:
-        if match := _ROWS_AGAINST_ROWS.search(str(warning.message)):
+    for size in (_UNUSUAL_ROWS, rows):  # It may be written for one size of batch.
+        shapes = _resized((outputs, batch), rows, size)
+        if size == 1 or (jaxpr := _traced(loss, shapes, "allow")) is None:
+            continue
+        values = [_Value(frozenset({"outputs"}))] * len(jax.tree.leaves(outputs))
+        values += [_Value(frozenset({"batch"}))] * len(jax.tree.leaves(batch))
+        found = list(_crossings(jaxpr, values, size))
+        # Axes that are written out mean pairs. `jnp.where` never shows whether they were.
+        if found and ("select_n" in found or _traced(loss, shapes, "raise") is None):
             raise UsageError(
-                f"loss: `{match[1]}` is given shapes [{rows}, 1] and [{rows}], which broadcast to "
-                f"[{rows}, {rows}]: every row meets every other row's value. Give both one shape, "
+                f"loss: combines shapes [{rows}, 1] and [{rows}], which broadcast to [{rows}, "
+                f"{rows}]: every row's output meets every other row's target. Give both one shape, "
                 "as with outputs[:, 0]. For pairs of rows, write x[:, None] and y[None, :]."
             )
+        return
+
+
+def _resized(tree: PyTree, rows: int, size: int) -> PyTree:
+    def resized(array: Any) -> jax.ShapeDtypeStruct:
+        shape = jnp.shape(array)
+        shape = (size, *shape[1:]) if shape[:1] == (rows,) else shape
+        return jax.ShapeDtypeStruct(shape, jnp.result_type(array))
+
+    return jax.tree.map(resized, tree)
+
+
+def _traced(loss: Callable[..., Any], shapes: PyTree, promotion: str) -> core.Jaxpr | None:
+    with contextlib.suppress(Exception), jax.numpy_rank_promotion(promotion):
+        return jax.make_jaxpr(lambda *both: loss(*both))(*shapes).jaxpr
+    return None
+
+
+def _crossings(jaxpr: core.Jaxpr, inputs: Sequence[_Value], rows: int) -> Iterator[str]:
+    """Yields the name of each operation that crosses outputs with the batch."""
+    known = dict(zip(jaxpr.invars, inputs, strict=True))
+    for equation in jaxpr.eqns:
+        operands = [_value_of(atom, known, rows) for atom in equation.invars]
+        columns, lines = (
+            {"outputs" in own.sources for own in operands if own.axis == axis and own.sources}
+            for axis in (0, 1)
+        )
+        inner = equation.params.get("jaxpr")
+        if equation.primitive.name == "jit" and inner is not None:
+            yield from _crossings(inner.jaxpr, operands, rows)
+        elif columns and lines and columns != lines and equation.primitive.name != "dot_general":
+            yield equation.primitive.name
+        result = _Value(frozenset().union(*(own.sources for own in operands)))
+        if equation.primitive.name == "broadcast_in_dim":
+            result = result._replace(axis=_kept_axis(equation, rows))
+        known |= dict.fromkeys(equation.outvars, result)
+
+
+def _value_of(atom: Any, known: dict[Any, _Value], rows: int) -> _Value:
+    value = _Value(frozenset()) if isinstance(atom, core.Literal) else known.get(atom)
+    value = value or _Value(frozenset())
+    shape: Any = getattr(atom.aval, "shape", ())
+    if shape == (rows, rows):
+        return value
+    return value._replace(axis={(rows, 1): 0, (1, rows): 1}.get(shape))
+
+
+def _kept_axis(broadcast: Any, rows: int) -> int | None:
+    sizes = broadcast.invars[0].aval.shape
+    axes = zip(broadcast.params["broadcast_dimensions"], sizes, strict=True)
+    kept = [axis for axis, size in axes if size == rows]
+    return kept[0] if len(kept) == 1 else None

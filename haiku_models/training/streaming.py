@@ -43,11 +43,19 @@ def as_stream(given: Any) -> Stream:
             f"example; got a {type(given).__name__}."
         )
     stream = Stream(*given)
+    if _takes_a_generator(stream.read, is_declared=isinstance(given, Stream)):
+        return stream
+    return stream._replace(read=lambda index, rng: given[1](index))
+
+
+def _takes_a_generator(read: Callable[..., PyTree], *, is_declared: bool) -> bool:
+    """A `Stream` declares that its function does, if it can. A pair's must ask for one."""
     try:
-        inspect.signature(stream.read).bind(0, None)
-    except TypeError:
-        return stream._replace(read=lambda index, rng: given[1](index))
-    return stream
+        bound = inspect.signature(read).bind(0, None)
+    except (TypeError, ValueError):  # A list's `__getitem__` has no signature.
+        return False
+    second = bound.signature.parameters[list(bound.arguments)[-1]]
+    return is_declared or second.default is second.empty or second.name == "rng"
 
 
 def with_seed_axis(batch: PyTree, seeds: int, row_counts: Collection[int]) -> PyTree:

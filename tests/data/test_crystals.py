@@ -199,6 +199,8 @@ def test_built_in_features_tell_the_elements_apart():
         SALT + "\nloop_\n_geom_bond_atom_site_label_1\n_geom_bond_distance\nNa1 2.8 Cl1\n",
         SALT.replace("_cell_length_a", "_title 'It's open\n_year 1\n_year 2\n_cell_length_a"),
         SALT.replace("loop_", "loop_\n_author_name\n_author_town\n;\n_cell_x\n;\nloop_", 1),
+        SALT.replace("_cell_length_a", "loop_\n_publ_author_name\n_cell_length_a"),
+        SALT + "\nloop_\n_atom_type_symbol\n_atom_type_scat_source\nNa Int Tables\n",
         SALT.replace("Na1 0 0 0", "Na1 . . ."),
         SALT.replace("_cell_", "_cell.").replace("_atom_site_", "_atom_site."),
         "data_global\n_journal_year 1999\n" + SALT,

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from formats import DIALECTS, FORMATS, WRITERS, in_bytes, xlsx
@@ -78,12 +79,12 @@ def test_json_dates_in_milliseconds_and_objects_inside_rows(sales):
 def test_arff_as_weka_writes_it():
     Path("t.arff").write_text(
         "% About it\n\n@RELATION t\n@ATTRIBUTE 'the day'\tDATE \"yyyy-MM-dd\"\n"
-        "@attribute n integer [0,9]\n@attribute kind {a, 'b c'}\n@data\n"
+        "@attribute 'a real n' integer [0,9]\n@attribute kind{a, 'b c'}\n@data\n"
         "2024-01-31,1.5,'b c'\n% A remark\n?,?,a\n{1 4}\n"
     )
     table = read_table("t.arff")
     assert table.text("the day")[0] == "2024-01-31"
-    np.testing.assert_array_equal(table.frame.n, [1.5, np.nan, 4])
+    np.testing.assert_array_equal(table.frame["a real n"], [1.5, np.nan, 4])
     assert table.text("kind").tolist() == ["b c", "a", "a"]
 
 
@@ -137,10 +138,12 @@ def tar(file):
         (b'// Exported\n[{"a": 1}]', "line 1: is no valid JSON"),
         (b"[]", "no rows of data"),
         (b"[" * 100_000, "no JSON that can be read"),
-        (b"@relation t\n@attribute a real\n@data\n1\n2,3\n", "no valid ARFF.* line 5"),
+        (b"@relation t\n@attribute a real\n@data\n1\n2,3\n", "line 5: is no valid ARFF"),
+        (b"@relation t\n@attribute a real\n@data\n1,5%\n", "line 4: is no valid ARFF"),
+        (b'{"columns": ["a", "a"], "data": [[1, 2]]}', "more than one column"),
         (in_bytes(pd.DataFrame({"a": [1]}).to_feather)[:60], "damaged Feather"),
         (b"\xd0\xcf\x11\xe0" + bytes(600), r"an old \(\.xls\)"),
-        ("a,b\nОмск,5\nТомск,6\nКурск,7\n".encode("cp1251") * 9, "set data.encoding"),
+        ("a,b\n東京、大阪,5\n".encode("shift_jis") * 9, "set data.encoding"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -165,6 +168,50 @@ def test_a_sheets_title_and_total_are_skipped_and_named_by_row(houses, caplog):
     xlsx(pd.concat([houses, total]), "t.xlsx", startrow=1)
     assert len(read_table("t.xlsx")) == 300
     assert "totals or a repeated header: 303." in caplog.text
+
+
+@pytest.mark.parametrize("name", ["xlsx", "jsonl"])
+def test_a_typed_number_is_never_read_by_another_columns_decimal_mark(name):
+    values = 1 + np.arange(1, 41) / 8
+    frame = pd.DataFrame({"a": [*values, "-"], "b": "12,50 €"})
+    WRITERS[name](frame, "t")
+    read = Columns(read_table("t"), ReadOptions()).numbers("a")
+    np.testing.assert_array_equal(read.values, [*values, np.nan])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '["a", "b"]\n[1, 2]\n[3, 4]\n',
+        '{"result": {"records": [{"a": 1, "b": 2}, {"a": 3, "b": 4}]}}',
+        '{"a": [1, 3], "b": [{"c": 2}, {"c": 4}]}',
+        '{"a": 1, "b": {"c": 2, "d": 5}}\n{"a": 3, "b": {"c": 4, "d": "n/a"}}',
+        '{"source": "lab"}\na,b\n1,2\n3,4\n',
+    ],
+)
+def test_further_layouts_of_json(content):
+    Path("t").write_text(content)
+    assert read_table("t").frame.iloc[:, :2].to_numpy().tolist() == [[1, 2], [3, 4]]
+
+
+def test_columns_of_unusual_types_are_text(houses):
+    times = pa.array(np.arange(300), pa.time64("ns"))
+    frame = houses.assign(band=pd.cut(houses["size"], 3), at=pd.arrays.ArrowExtensionArray(times))
+    frame.astype({"band": "interval"}).to_feather("t")
+    assert read_table("t").text("band").nunique() == 3
+
+
+@given(
+    st.text("éèàÖäíçñßøÅ£€°µ½ aN", min_size=1, max_size=5),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]),
+    st.sampled_from([1, 30]),
+)
+@settings(max_examples=200, suppress_health_check=list(HealthCheck))
+def test_any_western_word_survives_any_encoding(word, encoding, rows):
+    content = ("x,c\n" + f"1,{word}.\n" * rows).encode(encoding)
+    assume(encoding != "cp1252" or "\ufffd" in content.decode(errors="replace"))
+    Path("t").write_bytes(content)
+    assert read_table("t").text("c").tolist() == [f"{word}.".lstrip(" ")] * rows
 
 
 WORDS = st.sampled_from(
@@ -221,7 +268,7 @@ def assert_comes_back(frame, table, options):
 
 
 @pytest.mark.parametrize("name", WRITERS)
-@settings(max_examples=int(os.environ.get("EXAMPLES", 20)), suppress_health_check=list(HealthCheck))
+@settings(max_examples=20, suppress_health_check=list(HealthCheck))
 @given(frame=frames())
 def test_any_frame_comes_back_with_every_row_and_value(name, frame):
     WRITERS[name](frame, "t")
@@ -239,7 +286,7 @@ def test_that_check_notices_a_lost_row_and_a_changed_value(houses):
 
 
 @settings(suppress_health_check=list(HealthCheck))
-@given(frames(), st.sampled_from(list(DIALECTS)), st.integers(1, 60))
+@given(frames(), st.sampled_from(list(DIALECTS)), st.integers(1, 200))
 def test_the_result_does_not_depend_on_where_blocks_end_or_who_splits_them(frame, name, size):
     DIALECTS[name](frame, "t")
     options = ReadOptions(expected=(frame.columns[-1],))
@@ -249,6 +296,7 @@ def test_the_result_does_not_depend_on_where_blocks_end_or_who_splits_them(frame
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(delimited, "BLOCK_CHARACTERS", size)
         patch.setattr(delimited, "_CHARACTERS_A_COLUMN", 0)
+        patch.setattr(delimited, "_SMALL_BLOCKS", 8)
         in_blocks = read_table("t", options)
         parts = list(files.read_in_parts("t", options))
     assert in_blocks.fingerprint() == by_csv.fingerprint()

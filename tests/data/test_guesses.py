@@ -45,6 +45,7 @@ def rows_of(*lines):
 def test_rows_that_only_resemble_totals_are_kept():
     assert rows_of("a,b", *(f"{2**i},{3 * 2**i}" for i in range(20))) == 20
     assert rows_of("a,b", "1,1", *(f"{2**i},{2**i}" for i in range(9))) == 10
+    assert rows_of("a,b,y", "1,1,5", "-1,1,6", "1,-1,7", "-1,-1,8", "0,0,") == 5
     for last in ("sum,4,7", "total,2,2", "mean,9,9"):
         assert rows_of("op,a,b", "min,1,2", "max,2,3", "mul,3,1", "div,2,2", last) == 5
     assert rows_of("op,a,b", "sum,1,2", "max,2,3", "mul,3,1", "sum,6,6") == 4
@@ -120,7 +121,8 @@ def test_dates_with_no_separators(houses, form):
 
 def test_numbers_that_only_resemble_dates_stay_numbers(houses):
     assert feature(houses, np.arange(20240101, 20240201)).kind == "number"
-    salaries = houses.assign(cost_per_day=np.linspace(21_000, 70_000, 300))
+    amounts = np.linspace(21_000, 70_000, 300)
+    salaries = houses.assign(cost_per_day=amounts, sales_to_date=amounts, runtime=1e7 * amounts + 1)
     assert {f.kind for f in load(salaries).encoder.features} == {"number", "category"}
 
 
@@ -170,6 +172,25 @@ def test_one_column_of_new_rows_is_not_split_at_its_spaces():
     assert encoded(encoder, "new.csv").values.argmax(axis=1).tolist() == [0, 1] * 3
 
 
+def test_a_new_row_is_no_total_and_takes_no_decimal_mark_from_another_column():
+    frame = pd.DataFrame({"kind": np.resize(["Good", "Average", "1,2", "sum"], 60)})
+    frame = frame.assign(n=np.arange(60) % 9, w=np.arange(60) / 8, price=np.arange(60) % 7)
+    loaded = load(frame)
+    encoder = stored(loaded)
+    assert encoder.features[-1].high < 8
+    for last in ("Average,2.125,3.0", "sum,8.5,6"):
+        Path("new.csv").write_text("kind,n,w\n" + 'Good,2.125,2\n"1,2",2.125,4\n' * 2 + last)
+        rows = encoded(encoder, "new.csv")
+        assert len(rows.values) == 5
+        assert not rows.notes
+
+
+def test_measurements_with_a_unit_stay_numbers_as_a_target_or_when_many(houses):
+    days = [f"{count} days" for count in range(2, 7)]
+    assert load(houses.assign(price=np.resize(days, 300))).encoder.target.task == "regression"
+    assert feature(houses, [f"{kilos} kg" for kilos in range(60, 75)]).high == 74
+
+
 POOLS = {
     "amount": ["1.234", "12.500", "1.234,5", "7", "0,25", "", "n/a", "2.000.000"],
     "day": ["01/02/2024", "03/04/2024", "25/12/2023", "12/11/2024", ""],
@@ -193,7 +214,7 @@ def fitted(tmp_path_factory):
 
 
 @settings(
-    max_examples=int(__import__("os").environ.get("EXAMPLES", 30)),
+    max_examples=30,
     suppress_health_check=list(HealthCheck),
 )
 @given(st.lists(NEW_ROWS, min_size=2, max_size=5), st.sampled_from(["semicolons", "jsonl", "xlsx"]))

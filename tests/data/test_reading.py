@@ -2,7 +2,6 @@
 
 import bz2
 import gzip
-import io
 import lzma
 import pickle
 import re
@@ -16,6 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from formats import in_bytes
 from haiku_models.data.tables import dataset, delimited, table
 from haiku_models.data.tables.files import read_table
 from haiku_models.data.tables.spec import TableSpec
@@ -43,12 +43,6 @@ def below_header(frame, line):
 
 def with_price(frame, write, **options):
     return text(frame.assign(price=frame.price.map(write)), **options)
-
-
-def in_bytes(write):
-    file = io.BytesIO()
-    write(file)
-    return file.getvalue()
 
 
 def as_npz(frame):
@@ -159,6 +153,7 @@ def test_numbers_with_no_header_keep_their_first_row(line):
         ("a,b,c\n1,2,\n3,4,\n", ["a", "b", "c"], 2),
         (",0,1\n0,2.5,3\n1,5,6\n", ["Unnamed: 0", "0", "1"], 2),
         ("size,state\n5,good\n6,poor\n7,good\n8,poor\n9,average\n", ["size", "state"], 5),
+        ("[[0]],1\n[[1]],2\n[[0]],3\n", ["0", "1"], 3),
         ("x\n1\n2\n", ["x"], 2),
         ('"a" "b"\n"1" 5 6\n"2" 7 8\n', ["Unnamed: 0", "a", "b"], 2),
     ],

@@ -251,7 +251,8 @@ def test_a_token_cache_that_is_cut_short_or_damaged_anywhere_is_rebuilt(suffix):
     whole = file.read_bytes()
     places = [*range(0, len(whole), 97), *range(len(whole) - 80, len(whole), 2)]
     flipped = [whole[:at] + bytes([whole[at] ^ 0xFF]) + whole[at + 1 :] for at in places]
-    for content in [whole[:at] for at in places[::4]] + flipped:
+    zeroed = [whole[:-count] + bytes(count) for count in (14, 18, 100)]
+    for content in [whole[:at] for at in places[::4]] + flipped + zeroed:
         file.unlink()
         file.write_bytes(content)
         np.testing.assert_array_equal(load("a.txt").parts["train"], expected)

@@ -11,7 +11,7 @@ import pytest
 import haiku_models as hm
 from haiku_models.cli.main import main
 from haiku_models.errors import UsageError
-from haiku_models.runs import store
+from haiku_models.runs import outputs, store
 from haiku_models.runs.store import Series
 from support import ROOT, assert_same_bits, run, saved, saved_experiment, toy_config
 
@@ -157,7 +157,7 @@ def test_a_users_own_run_opens_and_says_which_file_runs(caplog):
 def test_code_that_lies_in_the_run_folder_needs_consent_however_it_is_named(capsys, monkeypatch):
     Path("mine.py").rename("run/mine.py")
     monkeypatch.syspath_prepend(Path.cwd())
-    stored = json.loads(Path("run/config.json").read_text())
+    stored = json.loads(Path("run/config.json").read_text()) | {"checkpoint_dir": "/their/folder"}
     commands = (["predict", "run", "x"], ["sample", "run"], ["export", "run", "--output=out"])
     for where in ("run.mine", "run/mine.py", Path("run/mine.py").resolve(), "/gone/mine.py"):
         Path("run/config.json").write_text(json.dumps(stored | {"experiment": f"{where}:Mine"}))
@@ -167,3 +167,32 @@ def test_code_that_lies_in_the_run_folder_needs_consent_however_it_is_named(caps
     assert not Path("ran").exists()
     assert main(["predict", "run", "x", "--trust_run_code"]) == 0
     assert Path("ran").exists()
+
+
+def test_a_run_that_lies_where_it_was_trained_beside_its_own_file_opens_until_it_is_copied():
+    Path("run").mkdir()
+    Path("run/mine.py").write_text(MINE)
+    run(toy_config(experiment="run/mine.py:Mine", training_steps=1))
+    assert hm.load("run").predict("x").id.tolist() == [7]
+    shutil.copytree("run", "copy/fold-0")
+    shutil.copy("run/config.json", "copy")
+    shutil.rmtree("run")
+    Path("copy/fold-0/mine.py").rename("copy/mine.py")
+    stored = json.loads(Path("copy/config.json").read_text()) | {"experiment": "copy/mine.py:Mine"}
+    Path("copy/fold-0/config.json").write_text(json.dumps(stored))
+    with pytest.raises(UsageError, match="trust_run_code"):
+        hm.load("copy/fold-0")
+
+
+def test_restart_rescues_a_run_whose_config_is_damaged():
+    run(toy_config(training_steps=2))
+    Path("run/config.json").write_text("")
+    run(toy_config(training_steps=1), restart=True)
+    assert (saved("run")[0], saved("run/set-aside/1")[0]) == (1, 2)
+
+
+def test_an_output_is_never_a_sweeps_file():
+    Path("trial-000").mkdir()
+    Path("sweep.json").touch()
+    with pytest.raises(UsageError, match="belongs to a sweep"):
+        outputs.check("trial-000/trial.json")

@@ -10,7 +10,7 @@ from sklearn import metrics
 import cells
 from haiku_models.config.resolve import resolve
 from haiku_models.errors import UsageError
-from haiku_models.launch import job, predictor
+from haiku_models.launch import job, predictor, trainer
 from haiku_models.tasks.graphs import strata
 from haiku_models.training import program
 from support import assert_close, assert_same_bits, run, saved_experiment
@@ -187,3 +187,18 @@ def test_wrong_settings_are_refused(recipe, overrides, message):
     molecules()
     with pytest.raises(UsageError, match=message):
         job.prepare(config(recipe, **overrides))
+
+
+def test_a_run_that_was_split_with_atom_map_numbers_keeps_that_split():
+    rings = [f"C1{'C' * size}C1" for size in range(1, 16)]
+    smiles = [form for ring in rings for form in (ring, ring.replace("C1", "[CH2:1]1", 1))]
+    pd.DataFrame({"smiles": smiles, "y": np.arange(30) % 2}).to_csv("mapped.csv", index=False)
+    settings = {"data.path": "mapped.csv", "data.split": "scaffold", "checkpoint_dir": "run"}
+    fresh = job.prepare(resolve("molecule_gcn", settings | {"batch_size": 8}))
+    with trainer.claimed_folder(fresh, restart=False):
+        assert job.resumed(fresh) is fresh
+    stored = json.loads(Path("run/preprocessing.json").read_text())
+    del stored["revision"]
+    Path("run/preprocessing.json").write_text(json.dumps(stored))
+    tested = [own.experiment.dataset.parts["test"].ids for own in (fresh, job.resumed(fresh))]
+    assert tested == [[0, 1, 2, 3], [0, 1, 2]]

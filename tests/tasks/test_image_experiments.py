@@ -221,8 +221,9 @@ def test_an_array_of_another_depth_gets_the_same_predictions_in_the_labels_own_t
     expected = model.predict(images)
     assert expected.prediction.dtype == np.int64
     assert set(expected.prediction) <= {0, 10, 20}
-    for dtype, white in (("u2", 2**16 - 1), ("i2", 2**15 - 1), ("i4", 2**31 - 1)):
-        found = model.predict((images / 255 * white).round().astype(dtype))
+    spans = [("u2", 0, 2**16 - 1), ("i2", 0, 2**15 - 1), ("i2", -(2**15), 2**15 - 1)]
+    for dtype, black, white in [*spans, ("i4", 0, 2**31 - 1), ("u4", 0, 2**32 - 1)]:
+        found = model.predict((black + images / 255 * (white - black)).round().astype(dtype))
         np.testing.assert_allclose(found.probability, expected.probability, atol=1e-4)
 
 

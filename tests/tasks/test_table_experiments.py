@@ -148,7 +148,12 @@ def test_predictions_have_the_labels_own_type(houses, classes, name, dtype, with
     frame.to_parquet("t.parquet")
     settings = {"data.path": name, "data.target": "big"} | SMALL["table_gln"]
     model = haiku_models.load(haiku_models.train("table_gln", settings, devices=1))
-    predicted = model.predict(frame).prediction
+    unused = {
+        "band": pd.cut(frame["size"], 3),
+        "z": 1j,
+        "few": pd.arrays.SparseArray(frame["size"]),
+    }
+    predicted = model.predict(frame.assign(**unused)).prediction
     assert predicted.dtype == dtype
     assert (predicted == frame.big).mean() > 0.9
     assert model.predict(pd.DataFrame({"size": [50, "x"]})).prediction.dtype == with_a_gap

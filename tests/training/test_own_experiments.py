@@ -4,6 +4,7 @@ import signal
 from pathlib import Path
 
 import haiku as hk
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -26,34 +27,58 @@ from support import (
 )
 
 CELL = """
-import support
-SCALE = 1.0
-def helper(x):
-    return x * SCALE
+import functools, numpy as np, support
+SCALE, HP = 1.0, {"power": 2}
+def helper(x, factor):
+    return x * SCALE * factor
+class Squash:
+    def __init__(self, width):
+        self.width = width
+    def __call__(self, x):
+        return x / self.width
+squash, doubled = Squash(3), functools.partial(helper, factor=5)
 class Mine(support.Toy):
-    dropout_rate = 0.1
+    dropout_rate, shift, history = 0.1, np.array([7.0]), []
     def loss(self, outputs, batch):
-        return helper(outputs - batch["targets"]) ** 2
+        self.history.append(len(outputs))
+        return squash(doubled(outputs - batch["targets"] + self.shift)) ** HP["power"]
 """
 
 
-def folder_of_cell(source):
+def cell(source=CELL):
     names = {"__name__": "__main__"}
     exec(source, names)
-    return job.prepare(toy_config(checkpoint_dir=None), names["Mine"]).folder.path
+    return names["Mine"]
+
+
+def folder_of(cls):
+    return job.prepare(toy_config(checkpoint_dir=None), cls).folder.path
 
 
 def test_editing_a_notebooks_class_or_what_it_uses_starts_a_new_run():
-    first = folder_of_cell(CELL)
-    assert folder_of_cell(f"# A remark.\nunused = 3\n{CELL}") == first
-    edits = [("** 2", "** 4"), ("x * SCALE", "x / SCALE"), ("1.0", "2.0"), ("0.1", "0.2")]
-    assert len({first, *(folder_of_cell(CELL.replace(*edit)) for edit in edits)}) == 5
+    first = folder_of(cell())
+    assert folder_of(cell(f"# A remark.\nunused = 3\n{CELL}\nMine.history.append(1)")) == first
+    edits = [(": 2", ": 4"), ("x * S", "x / S"), ("1.0", "2.0"), ("0.1", "0.2"), ("7.0", "8.0")]
+    edits += [("(3)", "(4)"), ("=5", "=6"), ("x / self", "x * self"), ("+ self", "- self")]
+    assert len({first, *(folder_of(cell(CELL.replace(*edit))) for edit in edits)}) == 10
+
+
+def test_a_notebooks_run_that_was_named_without_its_code_is_found(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(job.notebooks, "hashes", lambda cls: {})
+        older, _ = run(toy_config(checkpoint_dir=None, training_steps=1), cell())
+    assert (
+        run(toy_config(checkpoint_dir=None, training_steps=1), cell())[0].folder.path
+        == older.folder.path
+    )
+    assert folder_of(cell()) == older.folder.path != folder_of(cell(CELL.replace("0.1", "0.2")))
 
 
 @pytest.mark.parametrize(
     ("higher", "names"),
     [
         (True, "r2 validation/R2 top5_accuracy f1_macro roc_auc_SR-p53 neg_mse log_likelihood"),
+        (True, "returns accuracy5 roc_auc_hearing_loss"),
         (False, "rmse_return dice_loss negative_log_likelihood calibration_error greedy_regret"),
         (None, "score coverage mapping"),
     ],
@@ -89,6 +114,8 @@ def with_loss(function):
     [
         lambda column, y: (column - y) ** 2,
         lambda column, y: jnp.abs(y - column * jnp.ones(1)).mean(axis=-1),
+        lambda column, y: jnp.where(y > 0, -column, column),
+        lambda column, y: (column.reshape(16, 1) - y) ** 2,
     ],
 )
 def test_a_loss_that_sets_a_column_against_a_row_is_refused(loss):
@@ -97,8 +124,17 @@ def test_a_loss_that_sets_a_column_against_a_row_is_refused(loss):
             advance(with_loss(loss), 1)
 
 
-def test_a_loss_over_pairs_that_is_written_out_is_allowed():
-    experiment = advance(with_loss(lambda column, y: (column - y[None, :]) ** 2), 1)
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda column, y: (column - y[None, :]) ** 2,
+        lambda column, y: (jnp.exp(column.T - column) * (y[:, None] > y)).mean(axis=1),
+        lambda column, y: jnp.abs(column * jnp.arange(16.0) - y[:, None]),
+    ],
+)
+def test_a_loss_that_means_pairs_or_has_another_axis_of_that_size_is_allowed(loss):
+    with jax.numpy_rank_promotion("allow"):
+        experiment = advance(with_loss(loss), 1)
     assert np.isfinite(experiment.program.metrics()[0]["loss"]).all()
 
 
@@ -120,7 +156,14 @@ class WithoutData(GradientExperiment):
         return {"loss": 0.0}
 
 
-@pytest.mark.parametrize("stream", [(103, example), Stream(103, lambda i, rng: example(i))])
+@pytest.mark.parametrize(
+    "stream",
+    [
+        (103, example),
+        (103, list(map(example, range(103))).__getitem__),
+        Stream(103, lambda i, rng: example(i)),
+    ],
+)
 def test_a_stream_alone_trains_as_the_same_data_on_the_devices_does(stream):
     streamed = toy(type("Mine", (WithoutData,), {"training_stream": lambda self: stream}))
     weights = [shared_state(advance(own, 5)).weights for own in (streamed, toy(Linear))]

@@ -7,7 +7,7 @@ from haiku_models.data.graphs.store import BadEntryError
 from haiku_models.errors import listing
 
 _STRUCTURE = re.compile(
-    r"(?i)(?<!\S)_(cell_|atom_site_(?!aniso)|atom_type_symbol|chemical_formula_sum"
+    r"(?i)(?<!\S)_(cell_(length|angle)_|atom_site_(?!aniso)|chemical_formula_sum"
     r"|symmetry|space_group)"
 )
 _HAS_ATOMS = re.compile(r"(?i)_atom_site[_.]fract_x")
@@ -51,6 +51,7 @@ def structure_only(text: str) -> str:
     in_loop_header = False
     for line, word in _lines(text):
         is_tag = word.startswith("_")
+        in_loop_header &= not is_tag or all(own[0] in "_#" for own in line.split()[:2])
         is_loop = word.lower() == "loop_"
         is_block = word.lower().startswith("data_")
         if is_loop or is_block or (is_tag and not in_loop_header):

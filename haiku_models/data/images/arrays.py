@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from haiku_models.data.images.decoding import UnreadableError
-from haiku_models.data.images.depth import Levels
+from haiku_models.data.images.depth import BYTE, Levels, Span
 from haiku_models.data.images.folders import PART_NAMES
 from haiku_models.data.images.sources import NO_LABEL, Seen, Source
 from haiku_models.errors import UsageError, check_choice, listing
@@ -35,7 +35,7 @@ _DAMAGE = (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile, struct
 
 
 class Arrays(Source):
-    """Images [N, H, W, C] in memory, which `read` multiplies by `scale`."""
+    """Images [N, H, W, C] in memory, which `read` maps from their `span` to 0 to 255."""
 
     def __init__(self, title: str, images: np.ndarray, labels: np.ndarray | None) -> None:
         self.title, self.images = title, _as_images(title, images)
@@ -44,15 +44,20 @@ class Arrays(Source):
             self.classes, self.labels = _as_labels(title, labels, len(images))
             self.label_type = _LABEL_TYPES.get(labels.dtype.kind, "text")
         self.kind = "float" if self.images.dtype.kind == "f" else self.images.dtype.name
-        self.scale = 1.0 if self.kind == "uint8" else 255 / self._white()
+        self.span = BYTE if self.kind == "uint8" else self._evident_span()
 
     def __len__(self) -> int:
         return len(self.images)
 
+    @property
+    def scale(self) -> float:
+        """What its numbers are multiplied by."""
+        return 255 / (self.span[1] - self.span[0])
+
     def read(self, index: int) -> tuple[np.ndarray, int]:
         pixels = self.images[index]
         if pixels.dtype != np.uint8:
-            pixels = pixels.astype(np.float32) * np.float32(self.scale)
+            pixels = (pixels.astype(np.float32) - self.span[0]) * np.float32(self.scale)
             if not np.isfinite(pixels).all():
                 raise UnreadableError("has pixels that are not finite")
         return pixels, int(self.labels[index])
@@ -64,14 +69,14 @@ class Arrays(Source):
         unscaled = self.images[index].astype(np.float32)  # as a run's identity has always had it
         return seen._replace(digest=hashlib.sha256(unscaled.tobytes()).digest())
 
-    def _white(self) -> float:
+    def _evident_span(self) -> Span:
         """An array's type says less than a file's: bytes and masks are often kept in wider ones."""
         finite = np.isfinite(self.images)
         low = float(self.images.min(where=finite, initial=0))
         high = float(self.images.max(where=finite, initial=0))
         if self.kind == "float" or high <= 255:
-            return Levels("float", low, high).span[1]
-        return Levels(self.kind if self.kind.endswith("16") else "int32", low, high).span[1]
+            return Levels("float", low, high).span
+        return Levels(self.kind.replace("64", "32"), low, high).span
 
 
 def builtin(key: str, path: str) -> dict[str, Source]:

@@ -17,6 +17,7 @@ from haiku_models.data import parallel, splits
 from haiku_models.data.images import opening, survey
 from haiku_models.data.images.arrays import Arrays
 from haiku_models.data.images.decoding import UnreadableError
+from haiku_models.data.images.depth import Span
 from haiku_models.data.images.sources import NO_LABEL, Source
 from haiku_models.data.images.spec import SetSpec
 from haiku_models.data.images.survey import Survey
@@ -105,7 +106,7 @@ def load(
     scale = train.scale if isinstance(train, Arrays) and train.images.dtype != np.uint8 else None
     surveys = {}
     for name, source in sources.items():
-        rescale(source, scale, array_kind(train))
+        rescale(source, array_spans(train))
         surveys[name] = survey.of(source, spec.threads)
     _report_corrupt(sources, surveys, spec.skip_corrupt)
     for name, found in surveys.items():
@@ -143,15 +144,17 @@ def require_channels(title: str, found: int, wanted: int) -> None:
         )
 
 
-def array_kind(source: Source) -> str | None:
-    """The type of an array's numbers, such as "uint16" or "float"; None for files."""
-    return source.kind if isinstance(source, Arrays) else None
+def array_spans(source: Source) -> dict[str, Span]:
+    """Black and white in an array of other than bytes, by the type of its numbers."""
+    if isinstance(source, Arrays) and source.kind != "uint8":
+        return {source.kind: source.span}
+    return {}
 
 
-def rescale(source: Source, scale: float | None, kind: str | None) -> None:
-    """Makes an array's numbers mean what the training array's did, unless of another `kind`."""
-    if scale is not None and isinstance(source, Arrays) and kind in (source.kind, None):
-        source.scale = scale
+def rescale(source: Source, spans: Mapping[str, Span]) -> None:
+    """Makes an array's numbers mean what those of its type did in training."""
+    if isinstance(source, Arrays):
+        source.span = spans.get(source.kind, spans.get("any", source.span))
 
 
 def _open(

@@ -37,6 +37,7 @@ class MoleculeBuilder:
     """Makes a SMILES string's graph, with node "features" [N, F], and its scaffold as its group."""
 
     with_scaffold: bool = False
+    ignores_maps: bool = True
 
     def __call__(self, content: bytes) -> Graph:
         molecule = parse(content.decode(errors="replace"))
@@ -44,7 +45,7 @@ class MoleculeBuilder:
         ends = np.argwhere(_rdkit().GetAdjacencyMatrix(molecule))[:, ::-1].astype(np.int16)
         elements = np.array([atom.GetAtomicNum() for atom in atoms], np.uint8)
         nodes = {"elements": elements, "features": _features(molecule, atoms)}
-        if any(atom.GetAtomMapNum() for atom in atoms):
+        if self.ignores_maps and any(atom.GetAtomMapNum() for atom in atoms):
             molecule = _unmapped(molecule)
         graph = Graph(nodes, {"ends": ends}, identity=_rdkit().MolToSmiles(molecule).encode())
         if not self.with_scaffold:
@@ -54,7 +55,7 @@ class MoleculeBuilder:
 
     def __repr__(self) -> str:
         version = import_extra("rdkit", "molecules").__version__
-        return f"molecule {_VERSION} {version} {self.with_scaffold}"
+        return f"molecule {_VERSION} {version} {self.with_scaffold} {self.ignores_maps}"
 
 
 def parse(smiles: str) -> Any:

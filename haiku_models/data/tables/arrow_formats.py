@@ -152,5 +152,5 @@ def _explained(source: str, kind: str) -> Iterator[None]:
         yield
     except MemoryError:
         raise
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, TypeError) as error:
         raise UsageError(f"{source}: is a damaged {kind} file ({error}).") from error

@@ -83,7 +83,7 @@ class Assembler:
             raise UsageError(f"{self._source}: has a header but no rows of data.")
         count = len(self)
         if not self._options.prose:
-            count -= totals.count_at_end(self._spool.column, self.width, self._last_rows)
+            count -= totals.count_at_end(self._spool.column, self._last_rows, self._options.values)
         self._skipped += np.concatenate(self._lines)[count:].tolist()
         self._skipped += [record.line for record in self._held if not record.is_empty()]
         if self._skipped:

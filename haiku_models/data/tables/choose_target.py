@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from haiku_models.data import labels
-from haiku_models.data.tables import builtin, cells, numbers, rounding, vocabulary
+from haiku_models.data.tables import builtin, cells, kinds, numbers, rounding, vocabulary
 from haiku_models.data.tables.choose_features import warn_of_merged_spellings
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.spec import TableSpec, items
@@ -116,7 +116,7 @@ def _evident_task(columns: Columns, spec: TableSpec, names: Sequence[str], rows:
     if items(usual.get("target")) == list(names):
         return usual["task"]
     categorical = columns.table.columns_named("data.categorical", items(spec.categorical))
-    if any(name in categorical or not columns.holds_numbers(name) for name in names):
+    if any(name in categorical or not _is_quantity(columns, name) for name in names):
         return "classification"
     if len(names) > 1 or spec.target_transform or spec.target_bounds:
         return "regression"
@@ -132,6 +132,16 @@ def _evident_task(columns: Columns, spec: TableSpec, names: Sequence[str], rows:
         *(names[0], len(distinct)),
     )
     return "regression"
+
+
+def _is_quantity(columns: Columns, name: str) -> bool:
+    """A few values like "3 days" are categories as an input, but as a target have an order."""
+    if columns.holds_numbers(name):
+        return True
+    texts = columns.text(name).drop_duplicates()
+    if texts.str.fullmatch("[0-9]*").all():
+        logger.info("%r is read as codes. If it is a number, set data.task=regression.", name)
+    return kinds.are_spaced(texts) and not len(columns.numbers(name).unreadable)
 
 
 def _mistyped_classes(columns: Columns, name: str) -> np.ndarray:

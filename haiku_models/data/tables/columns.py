@@ -60,7 +60,9 @@ class Columns:
 
     def kind(self, name: str) -> Kind:
         """Tells what a column holds."""
-        if self.holds_numbers(name) and kinds.are_dates(name, self.numbers(name).values):
+        if self.holds_numbers(name) and kinds.are_dates(
+            name, self.numbers(name).values, self.table.is_json
+        ):
             return "date"
         return self._kinds[name]
 
@@ -154,11 +156,13 @@ class Columns:
         marks = self._dialect.decimals(name, column)
         usual = "," if (marks == ",").any() else "."
         values, unit, is_unscaled = numbers.parse(column.texts, usual, unit, column.counts)
+        again = marks != usual
         if self._dialect.is_new_file and not self._options.decimal:
             # A new cell that can be read in only one way is, whichever way its neighbours are.
-            again = np.flatnonzero((np.isnan(values) | (marks != usual)) & (column.texts != ""))
+            again |= np.isnan(values) & (column.texts != "").to_numpy()
+        if again.any():
             other = "." if usual == "," else ","
-            retried = numbers.parse(column.texts.iloc[again], other, unit).values
+            retried = numbers.parse(column.texts[again], other, unit).values
             values[again] = np.where(np.isnan(retried), values[again], retried)
         self._warn(
             name, column.rows(is_unscaled), f"a number with no {unit} is read as if it had one"

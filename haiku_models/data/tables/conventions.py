@@ -14,6 +14,7 @@ from haiku_models.data.tables.table import ReadOptions, Table
 from haiku_models.errors import UsageError
 
 _MOST_VOTES = 2000
+_LEAST_NUMBERS = 0.8  # the share of a column's texts, for it to have a vote
 
 
 class Style(NamedTuple):
@@ -86,7 +87,9 @@ class Dialect:
         marks = [style.reading for style in self._training.styles.values()]
         marks += [self._training.decimal or ".", self._before.decimal or "."]
         texts = [name for name in self._table.names if name not in self._table.written]
-        return self._table.delimiter != ";" and "," not in [*marks, self._shown_decimal(texts)]
+        if self._training_decimal is None:
+            marks += ["," if self._table.delimiter == ";" else self._shown_decimal(texts) or "."]
+        return "," not in marks
 
     def note_plain(self, name: str) -> None:
         """Records that a column has fractions, after a point."""
@@ -97,6 +100,13 @@ class Dialect:
     def decimals(self, name: str, column: Distinct) -> np.ndarray:
         """Returns the decimal mark by which to read each of a column's [K] texts."""
         texts = column.texts
+        if name in self._table.mixed:  # Its true numbers were written out here, with a point.
+            has_comma = texts.str.contains(",")
+            others = column.blanked(~has_comma)
+            mark = self._options.decimal or self._decimal(
+                name, others, numbers.is_ambiguous(others.texts)
+            )
+            return np.where(has_comma, mark, ".")
         if self._options.decimal:
             return np.full(len(texts), self._options.decimal)
         doubtful = numbers.is_ambiguous(texts)
@@ -140,18 +150,21 @@ class Dialect:
         own = numbers.decimal_votes(texts, with_words=True)
         mark = numbers.majority_mark([own])
         if mark is None or 2 * own[mark] < min((texts != "").sum(), numbers.CELLS_THAT_VOTE):
-            mark = self._file_decimal or mark
+            mark = self._training_decimal or self._file_decimal or mark
         mark = mark or self._before.decimal
-        if mark is None and self._training.delimiter == delimiter:
-            mark = self._training.decimal
         if mark is None:
             if delimiter != ";" and self._training.decimal != ",":
                 # Then the point is the usual mark, and in CSV the only one.
                 doubtful = doubtful & texts.str.contains(",") & (delimiter != ",")
+                doubtful &= ~texts.str.contains("[$£]")
             doubt = "have a decimal mark or a thousands separator"
             self._refuse(name, column.rows(doubtful), doubt, "decimal=. or ,")
         self.found.decimal = self.found.decimal or mark
         return mark or "."
+
+    @property
+    def _training_decimal(self) -> str | None:
+        return self._training.decimal if self._training.delimiter == self._table.delimiter else None
 
     @functools.cached_property
     def _file_decimal(self) -> str | None:
@@ -160,6 +173,9 @@ class Dialect:
     def _shown_decimal(self, names: list[str]) -> str | None:
         votes = []
         for texts in self._texts(names):
+            sample = [text for text in texts.head(20) if not cells.is_missing_text(text)]
+            if sum(map(numbers.looks_like_number, sample)) < _LEAST_NUMBERS * len(sample):
+                continue  # "1,2" among "A,B" is a choice of two.
             votes.append(numbers.decimal_votes(texts, with_words=False))
             if sum(sum(own.values()) for own in votes) > _MOST_VOTES:
                 break

@@ -27,6 +27,7 @@ _ANY = f"(?:{_BASIC}|{_YEAR_FIRST}|{_YEAR_LAST}|{_MONTH_AND_YEAR}|{_NAMED})"
 _SHORT_YEAR = (
     rf"^([0-9]{{1,2}}(?:[-/.] ?[0-9]{{1,2}}[-/.] ?|\.?[ -]?{_MONTH},?[ -]?))([0-9]{{2}})({_TIME})$"
 )
+_USUAL_FORMS = ("%Y-%m-%d %I:%M:%S %p", "%Y-%m-%d %I:%M %p", "%d %b %Y %H:%M", "%d %b %Y %H:%M:%S")
 
 
 def looks_like_date(text: str) -> bool:
@@ -83,9 +84,14 @@ def parse(column: pd.Series, order: str | None, *, in_utc: bool = False) -> np.n
         has_time = texts.str.contains(":|[0-9]T[0-9]")
         texts = texts.mask(has_time, texts.str.replace(_ZONE, r"\1", regex=True))
     days = to_days(pd.to_datetime(texts, format="ISO8601", utc=True, errors="coerce"))
-    rest = np.isnan(days) & ~texts.str.fullmatch(r"|[0-9-]+").to_numpy()
-    # The general parser is slow, and would swap a month above 12 with the day: it comes second.
-    days[rest] = to_days(pd.to_datetime(texts[rest], format="mixed", utc=True, errors="coerce"))
+    has_more = ~texts.str.fullmatch(r"|[0-9-]+").to_numpy()
+    # The general parser is slow, and would swap a month above 12 with the day: it comes last.
+    for form in (*_USUAL_FORMS, "mixed"):
+        rest = np.isnan(days) & has_more
+        if rest.any():
+            days[rest] = to_days(
+                pd.to_datetime(texts[rest], format=form, utc=True, errors="coerce")
+            )
     return days
 
 

@@ -1,7 +1,7 @@
 """Reading CSV, TSV and whitespace-separated text, a block of lines at a time.
 
-pyarrow splits a block in which every line is a row. Any other block, as with a comment, a blank
-line, a broken row or a cell of several lines, goes through Python's `csv`, which knows its lines.
+pyarrow splits a block in which every line is a row. A small block around anything else, such as a
+comment, a broken row or a cell of several lines, goes through Python's `csv`, which counts lines.
 """
 
 import csv
@@ -24,6 +24,7 @@ from haiku_models.errors import UsageError
 MAX_LINE_CHARACTERS = 2**22
 BLOCK_CHARACTERS = 2**22
 _CHARACTERS_A_COLUMN = 2**13  # Each column of a block has a fixed cost, so wide ones are larger.
+_SMALL_BLOCKS = 128  # A block with an odd line is taken again as so many.
 _THREADS = 4
 _LEAST_BYTES = 2**16  # for each of them
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", " ": WHITESPACE, "space": WHITESPACE}
@@ -43,7 +44,7 @@ def read(source: str, text: TextIO, options: ReadOptions, *, in_parts: bool) -> 
         while block := lines.block(size):
             if in_parts and len(rows) and len(block) >= size:  # The last is never just the totals.
                 yield rows.part()
-            _add(rows, block, lines, delimiter)
+            _add(rows, block, lines, delimiter, size // _SMALL_BLOCKS)
     except csv.Error as error:
         raise UsageError(
             f"{source}: a cell is longer than {records.MAX_CELL_CHARACTERS:,} characters. "
@@ -65,11 +66,14 @@ class _Lines:
         return iter(self._line, "")
 
     def put_back(self, lines: list[str]) -> None:
-        self._again = io.StringIO("".join(lines) + self._again.read())
+        self.put_back_block("".join(lines))
         self.count -= len(lines)
 
+    def put_back_block(self, block: str) -> None:
+        self._again = io.StringIO(block + self._again.read())
+
     def block(self, size: int) -> str:
-        """Whole lines of about `size` characters. Count them with `count +=`."""
+        """Whole lines of about `size` characters. They are not yet counted."""
         start = self._again.read(size)
         start += self._text.read(size - len(start))
         return start + self._rest_of_line(start)
@@ -144,19 +148,24 @@ def _started(source: str, lines: _Lines, delimiter: str, options: ReadOptions) -
     return rows
 
 
-def _add(rows: Assembler, block: str, lines: _Lines, delimiter: str) -> None:
+def _add(rows: Assembler, block: str, lines: _Lines, delimiter: str, small: int) -> None:
     first_line = lines.count + 1
     count = block.count("\n") + (not block.endswith("\n"))
-    lines.count += count
-    columns = None
-    if delimiter != WHITESPACE and not rows.has_header_in(block):
-        columns = _plain_columns(block, count, rows.width, delimiter)
+    columns = (
+        None if rows.has_header_in(block) else _plain_columns(block, count, rows.width, delimiter)
+    )
     if columns is not None:
+        lines.count += count
         rows.add_columns(columns, first_line)
-        return
-    # The last row may go on beyond the block, inside a quoted cell.
-    found = records.split(itertools.chain(io.StringIO(block), lines), delimiter, first_line)
-    rows.add_records(_up_to(found, first_line + count))
+    elif small and len(block) > 2 * small:
+        lines.put_back_block(block)
+        while lines.count + 1 < first_line + count:
+            _add(rows, lines.block(small), lines, delimiter, 0)
+    else:
+        lines.count += count
+        # The last row may go on beyond the block, inside a quoted cell.
+        found = records.split(itertools.chain(io.StringIO(block), lines), delimiter, first_line)
+        rows.add_records(_up_to(found, first_line + count))
 
 
 def _up_to(found: Iterator[Record], end_line: int) -> Iterator[Record]:
@@ -168,6 +177,11 @@ def _up_to(found: Iterator[Record], end_line: int) -> Iterator[Record]:
 
 def _plain_columns(block: str, count: int, width: int, delimiter: str) -> list[pa.Array] | None:
     """Splits `count` lines into columns of text, if each is a full row that needs no other look."""
+    has_quotes = '"' in block
+    if delimiter == WHITESPACE:
+        if has_quotes or not block.isascii():
+            return None
+        block, delimiter = _single_spaced(block), " "
     content = block.encode()
     names = [str(index) for index in range(width)]
     try:
@@ -176,7 +190,7 @@ def _plain_columns(block: str, count: int, width: int, delimiter: str) -> list[p
             pyarrow.csv.ReadOptions(
                 block_size=len(content) // _THREADS + _LEAST_BYTES, column_names=names
             ),
-            pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values='"' in block),
+            pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=has_quotes),
             pyarrow.csv.ConvertOptions(
                 check_utf8=False, column_types=dict.fromkeys(names, pa.string())
             ),
@@ -190,8 +204,15 @@ def _plain_columns(block: str, count: int, width: int, delimiter: str) -> list[p
     if columns[-1][-1].as_py().endswith("\n"):  # Its quotation mark closes in the next block.
         return None
     if " " in block and any(pc.starts_with(cells, " ").true_count for cells in columns):
-        return None  # Spaces may stand before a quotation mark.
+        if has_quotes:  # The spaces may be inside them, or stand before one.
+            return None
+        columns = [pc.utf8_ltrim(cells, " ") for cells in columns]
     return None if _has_padded_row(columns) else columns
+
+
+def _single_spaced(block: str) -> str:
+    text = pc.replace_substring_regex(pa.scalar(block), r"[ \t]{2,}|\t", " ").as_py()
+    return text.replace("\n ", "\n").replace(" \n", "\n").strip(" ")
 
 
 def _has_padded_row(columns: list[pa.Array]) -> bool:

@@ -10,10 +10,10 @@ import numpy as np
 
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.conventions import Conventions
-from haiku_models.data.tables.features import FEATURE_KINDS, Feature
+from haiku_models.data.tables.features import FEATURE_KINDS, CategoryFeature, Feature
 from haiku_models.data.tables.files import read_table
 from haiku_models.data.tables.table import ReadOptions, Table
-from haiku_models.data.tables.targets import TARGET_KINDS, Target
+from haiku_models.data.tables.targets import TARGET_KINDS, ClassTarget, Target
 from haiku_models.errors import UsageError, listing, nearest
 
 MAX_ENCODED_VALUES = 2**30
@@ -45,11 +45,14 @@ class TableEncoder:
     def with_own_header(self, options: ReadOptions) -> ReadOptions:
         """The options for another table, by whose header this one's columns are to be found."""
         names = tuple(feature.name for feature in self.features) if self.has_header else ()
+        values = [v for f in self.features if isinstance(f, CategoryFeature) for v in f.values]
+        values += self.target.classes if isinstance(self.target, ClassTarget) else []
         return dataclasses.replace(
             options,
             header=self.has_header,
             expected=names,
             usual_delimiter=self.conventions.delimiter,
+            values=frozenset(values),
         )
 
     @property

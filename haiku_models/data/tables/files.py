@@ -9,7 +9,15 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from haiku_models.data import decoding
-from haiku_models.data.tables import arrow_formats, builtin, delimited, npz, sheets, text_formats
+from haiku_models.data.tables import (
+    arrow_formats,
+    builtin,
+    delimited,
+    json_files,
+    npz,
+    sheets,
+    weka,
+)
 from haiku_models.data.tables.table import ReadOptions, Table, check_size
 from haiku_models.errors import UsageError, check_local, listing
 
@@ -24,7 +32,7 @@ _REFUSED = {
 _TABLE_NAME = re.compile(
     r"(?i).*\.(csv|tsv|tab|xlsx|jsonl?|ndjson|arff|parquet|feather|arrow|npz)(\.(gz|bz2|xz))?"
 )
-_NO_TABLE = re.compile(r"(?i)[._].*|~\$.*|thumbs\.db|(readme|licen[cs]e)\b.*")
+_NO_TABLE = re.compile(r"(?i)\..*|__MACOSX|~\$.*|thumbs\.db|(readme|licen[cs]e)(\.\w+)?")
 
 
 def read_table(path: str, options: ReadOptions | None = None) -> Table:
@@ -94,13 +102,16 @@ def _from_text(
             "it as CSV in UTF-8, or set data.encoding."
         )
     with decoding.decoded_as(source, encoding), io.TextIOWrapper(stream, encoding) as text:
-        read_other = text_formats.reader_for(text.read(_START_BYTES))
+        start = text.read(_START_BYTES)
         text.seek(0)
-        if read_other is None:
-            yield from delimited.read(source, text, options, in_parts=in_parts)
-        else:
+        if json_files.starts(source, start):
             check_size(source, size)
-            yield read_other(source, text, size, options)
+            yield json_files.read(source, text, size, options)
+        elif weka.starts(start):
+            check_size(source, size)
+            yield weka.read(source, text, options)
+        else:
+            yield from delimited.read(source, text, options, in_parts=in_parts)
 
 
 def _scan(source: str, stream: Any, *, is_limited: bool) -> tuple[int, bytes]:
@@ -158,8 +169,9 @@ def _only_table(source: str, names: list[str]) -> str:
         for name in names
         if not name.endswith("/") and not any(map(_NO_TABLE.fullmatch, PurePosixPath(name).parts))
     ]
-    tables = [name for name in files if is_table_name(name) or name.endswith((".dat", ".data"))]
-    tables = tables or files
+    named = [name for name in files if is_table_name(name) or name.endswith((".dat", ".data"))]
+    tables = [name for name in named if not name.endswith(".json")]  # That may describe the others.
+    tables = tables or [name for name in files if name.endswith((".json", ".txt"))] or files
     if len(tables) != 1:
         raise UsageError(
             f"{source}: expected a zip archive with one table, found {listing(tables) or 'none'}. "

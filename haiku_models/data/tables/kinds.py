@@ -18,11 +18,12 @@ from haiku_models.data.tables.distinct import Distinct
 Kind = Literal["number", "date", "text"]
 
 FEW_VALUES = 20
+_MOST_NAMED_SIZES = 10  # With more than these, "60 kg" is a measurement and no longer a name.
 _SAMPLE_TEXTS = 2000
 _MOST_MISTYPED = 0.2  # With a larger share of words, a column is text that happens to hold numbers.
 _ZERO_PADDED = r"^0[0-9]+$"
-_DATE_NAME = re.compile(r"(?i:(?<![a-z])(date|datum)(?![a-z])|^day$)|[a-z]Date")
-_TIME_NAME = re.compile(r"(?i)time|modified|_at$")
+_DATE_NAME = re.compile(r"(?i:(?<![a-z])(?<!to.)(date|datum)(?![a-z])|^day$)|[a-z](?<!To)Date")
+_TIME_NAME = re.compile(r"(?i)timestamp|datetime|modified|_at$|(^|[ _])time$")
 _FEWEST_UNNAMED_DATES = 5
 
 
@@ -57,12 +58,19 @@ def of_texts(column: Distinct) -> Verdict:
     each = (numbers.parse(texts, mark, counts=counts) for mark in ".,")
     read = max(each, key=lambda own: counts[~np.isnan(own.values)].sum())
     is_number = ~np.isnan(read.values)
-    if repeats and (numbers.is_word(read.unit) or texts.str.contains(_ZERO_PADDED).any()):
+    is_measure = len(texts) > _MOST_NAMED_SIZES and is_number.all() and are_spaced(texts)
+    has_words = numbers.is_word(read.unit) and not is_measure
+    if repeats and (has_words or texts.str.contains(_ZERO_PADDED).any()):
         return Verdict("text")
     if counts[is_date].sum() > counts[is_number].sum():
         return _by_share("date", is_date, counts, repeats)
     are_codes = (~is_number).sum() > FEW_VALUES and not (read.values[is_number] % 1).any()
     return Verdict("text") if are_codes else _by_share("number", is_number, counts, repeats)
+
+
+def are_spaced(texts: pd.Series) -> bool:
+    """Whether each is like "12 days", as measurements are, and not like "2Story" or "1. Poor"."""
+    return bool(texts.str.fullmatch(r"|.*[0-9] .*").all())
 
 
 def _by_share(kind: Kind, fits: np.ndarray, counts: np.ndarray, repeats: bool) -> Verdict:
@@ -77,7 +85,7 @@ def _by_share(kind: Kind, fits: np.ndarray, counts: np.ndarray, repeats: bool) -
     return Verdict("text", kind, others / counts.sum()) if fitting > others else Verdict("text")
 
 
-def are_dates(name: str, values: np.ndarray) -> bool:
+def are_dates(name: str, values: np.ndarray, is_json: bool) -> bool:
     """Whether [N] numbers are dates: 20240131, a spreadsheet's serials, or JSON's milliseconds."""
     is_named = _DATE_NAME.search(name) is not None
     for some in (values[:_SAMPLE_TEXTS], values):  # Most columns are ruled out by their start.
@@ -91,4 +99,5 @@ def are_dates(name: str, values: np.ndarray) -> bool:
     distinct = len(pd.unique(present))
     if is_named or (is_instant and _TIME_NAME.search(name)):
         return bool(present.any())
-    return bool(is_compact or are_midnights) and distinct >= _FEWEST_UNNAMED_DATES
+    are_seconds = is_json and is_instant and not (present % 1000).any()
+    return bool(is_compact or are_midnights or are_seconds) and distinct >= _FEWEST_UNNAMED_DATES

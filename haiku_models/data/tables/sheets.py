@@ -55,9 +55,13 @@ def of_rows(source: str, rows: Iterable[Sequence[Any]], options: ReadOptions) ->
     width = max((len(record.fields) for record in first), default=0)
     margin = min((_indent(record.fields) for record in first), default=0)
 
+    notes: list[int] = []
+
     def padded(record: Record) -> Record:
         fields = record.fields + [""] * (width - len(record.fields))
-        fields = fields[min(margin, _indent(fields)) :] or [""]
+        if len(fields) > width:
+            notes.append(record.line)
+        fields = fields[min(margin, _indent(fields)) : width] or [""]
         return Record(record.line, fields, ["\t".join(fields)])
 
     found = Assembler(source, list(map(padded, first)), options, delimiter=None)
@@ -65,8 +69,11 @@ def of_rows(source: str, rows: Iterable[Sequence[Any]], options: ReadOptions) ->
     while block := list(itertools.islice(below, _CELLS_A_BLOCK // width + 1)):
         check_size(source, 8 * width * (len(found) + len(block)))
         found.add_records(block)
+    if notes:
+        logger.warning("%s: left out cells beside the table, on line %s.", source, listing(notes))
     table = found.last_part()
     table.strings.update(n for i, n in enumerate(table.names, margin) if i not in with_numbers)
+    table.mixed.update(set(table.names) - table.strings - set(table.written))
     return table
 
 

@@ -37,6 +37,7 @@ class ReadOptions:
     prose: bool = False  # a cell may be sentences, which say "total" or open with a quotation
     sheet: str | None = None
     usual_delimiter: str | None = None  # the training file's, which is tried first
+    values: frozenset[str] = frozenset()  # the training file's categories, which label no total
     max_rows: int | None = None
 
 
@@ -53,6 +54,8 @@ class Table:
       broken: why a row could not be split into its cells, by row. Its cells are empty.
       written: for each column of numbers that was text in the file, what fetches that text.
       strings: the columns whose format says that they are text, whatever they look like.
+      mixed: the columns of text in which some cells were numbers by their format.
+      is_json: whether it was, as that counts times in milliseconds.
     """
 
     source: str
@@ -63,6 +66,8 @@ class Table:
     broken: dict[int, str] = dataclasses.field(default_factory=dict)
     written: Mapping[str, Callable[[], pa.ChunkedArray]] = dataclasses.field(default_factory=dict)
     strings: set[str] = dataclasses.field(default_factory=set)
+    mixed: set[str] = dataclasses.field(default_factory=set)
+    is_json: bool = False
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -107,6 +112,7 @@ class Table:
             frame=self.frame[list(old_names.values())].set_axis(list(old_names), axis="columns"),
             written={new: self.written[old] for new, old in pairs if old in self.written},
             strings={new for new, old in pairs if old in self.strings},
+            mixed={new for new, old in pairs if old in self.mixed},
         )
 
     def find(self, name: str) -> str | None:

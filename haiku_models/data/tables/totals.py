@@ -5,7 +5,7 @@ A row is dropped only on two signs together: a label or a gap, and the sums them
 
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import pandas as pd
@@ -26,15 +26,23 @@ _ROUNDING_ABOVE = 5e-3  # The cells above a labelled total may each have been ro
 Column = Callable[[int], pa.ChunkedArray]
 
 
-def count_at_end(column: Column, width: int, last_rows: Sequence[Sequence[str]]) -> int:
-    """Returns how many of the `last_rows` sum up the others. `column` gives any column's text."""
+def count_at_end(
+    column: Column, last_rows: Sequence[Sequence[str]], values: Collection[str]
+) -> int:
+    """Returns how many of the `last_rows` sum up the others.
+
+    Args:
+      column: gives any column's text.
+      last_rows: the cells of the last few rows.
+      values: words that are known to be data.
+    """
     total = len(column(0))
     for count in range(min(len(last_rows), total - 2), 0, -1):
 
         def above(index: int, rows: int = total - count) -> pd.Series:
             return cells.clean(column(index)[:rows].to_pandas())
 
-        if all(_sums_up(row, above) for row in last_rows[-count:]):
+        if all(_sums_up(row, above, values) for row in last_rows[-count:]):
             return count
     return 0
 
@@ -53,7 +61,9 @@ def warn_of_those_kept(table: Table) -> None:
         )
 
 
-def _sums_up(row: Sequence[str], above: Callable[[int], pd.Series]) -> bool:
+def _sums_up(
+    row: Sequence[str], above: Callable[[int], pd.Series], values: Collection[str]
+) -> bool:
     texts = [cells.clean_text(cell) for cell in row]
     filled = [index for index, text in enumerate(texts) if text]
     if not filled:
@@ -62,7 +72,9 @@ def _sums_up(row: Sequence[str], above: Callable[[int], pd.Series]) -> bool:
     figures = {index: texts[index] for index in numeric[:_MOST_COLUMNS]}
     label = texts[filled[0]]
     if re.fullmatch(f"{_TOTAL}|{_AVERAGE}", label):
-        return _is_labelled_summary(label, above(filled[0]), figures, above)
+        return label not in values and _is_labelled_summary(
+            label, above(filled[0]), figures, above, len(filled) == 1 < len(row)
+        )
     gaps = [index for index, text in enumerate(texts) if not text][:_MOST_COLUMNS]
     if numeric != filled or len(figures) < 2 or not any((above(i) != "").all() for i in gaps):
         return False
@@ -71,7 +83,11 @@ def _sums_up(row: Sequence[str], above: Callable[[int], pd.Series]) -> bool:
 
 
 def _is_labelled_summary(
-    label: str, labels: pd.Series, figures: dict[int, str], above: Callable[[int], pd.Series]
+    label: str,
+    labels: pd.Series,
+    figures: dict[int, str],
+    above: Callable[[int], pd.Series],
+    is_alone: bool,
 ) -> bool:
     if (labels == label).any():
         return False
@@ -82,8 +98,13 @@ def _is_labelled_summary(
         return True  # Among numbers or dates, the word cannot be a value.
     is_data = ~labels.str.fullmatch(_TOTAL)  # Subtotals do not count twice.
     roles = [_roles(text, above(i)[is_data], _ROUNDING_ABOVE) for i, text in figures.items()]
-    wanted = "sum" if re.fullmatch(_TOTAL, label) else "mean"
-    return any(wanted in own for own in roles) and 2 * sum(map(bool, roles)) >= len(roles)
+    is_total = re.fullmatch(_TOTAL, label) is not None
+    if is_total and any("sum" in own for own in roles):
+        return 2 * sum(map(bool, roles)) >= len(roles)
+    # A mean is a likely value, and more so when it is rounded to a whole number.
+    has_decimals = any(re.search(r"[.,][0-9]", text) for text in figures.values())
+    is_sure = has_decimals or (not is_total and len(labels) >= _FEWEST_ABOVE)
+    return is_alone or (is_sure and bool(roles) and all("mean" in own for own in roles))
 
 
 def _roles(text: str, column: pd.Series, tolerance: float) -> set[str]:
@@ -99,7 +120,9 @@ def _roles(text: str, column: pd.Series, tolerance: float) -> set[str]:
             continue
         decimals = re.search(rf"[{mark}]([0-9]+)", text)
         half_a_digit = 0.5 * 10.0 ** -len(decimals[1] if decimals else "")
-        for role, figure in {"sum": values.sum(), "mean": values.mean()}.items():
+        figures = {"sum": values.sum()} if tolerance or abs(value) > np.abs(values).max() else {}
+        figures |= {"mean": values.mean()} if np.ptp(values) else {}
+        for role, figure in figures.items():
             if np.isclose(value, figure, rtol=tolerance + 1e-12, atol=half_a_digit):
                 found.add(role)
     return found

@@ -2,12 +2,14 @@
 
 import collections
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from haiku_models.data.tables import cells
 from haiku_models.data.tables.table import (
     ReadOptions,
     Table,
@@ -17,6 +19,22 @@ from haiku_models.data.tables.table import (
     unique_names,
 )
 from haiku_models.errors import UsageError
+
+_MIXED = {b"mixed": b""}
+
+
+def block_of(columns: Mapping[str, Sequence[Any]]) -> pa.Table:
+    """Makes a block of Python's values. A column of several types becomes text, and is marked."""
+    fields, arrays = [], []
+    for name, values in columns.items():
+        try:
+            array, marks = pa.array(values, from_pandas=True), None
+        except (pa.ArrowException, OverflowError):
+            texts = pd.Series(values, dtype=object).map(str, na_action="ignore")
+            array, marks = pa.array(texts, pa.string()), _MIXED
+        fields.append(pa.field(name, array.type, metadata=marks))
+        arrays.append(array)
+    return pa.Table.from_arrays(arrays, schema=pa.schema(fields))
 
 
 def from_columns(source: str, columns: Mapping[str, pd.Series]) -> Table:
@@ -44,11 +62,14 @@ def joined(source: str, blocks: Iterable[pa.Table], options: ReadOptions) -> Tab
     """
     kept: list[pa.Table] = []
     types = collections.defaultdict(set)
+    marked = set()
     rows = size = 0
     for block in blocks:
         unique_names(source, block.column_names)
         for field in block.schema:
             types[field.name].add(field.type)
+            if field.metadata == _MIXED:
+                marked.add(field.name)
         rows += len(block)
         size += sum(map(_unpacked_bytes, block.columns))
         check_width(source, len(types))
@@ -59,7 +80,10 @@ def joined(source: str, blocks: Iterable[pa.Table], options: ReadOptions) -> Tab
         raise UsageError(f"{source}: has no rows of data.")
     mixed = [name for name, own in types.items() if not _can_mix(own)]
     same = [_with_text(block, mixed) for block in kept]
-    return from_arrow(source, pa.concat_tables(same, promote_options="permissive"))
+    table = from_arrow(source, pa.concat_tables(same, promote_options="permissive"))
+    table.mixed.update(map(cells.clean_text, marked.union(mixed)))
+    table.strings.difference_update(table.mixed)
+    return table
 
 
 def _can_mix(types: set[pa.DataType]) -> bool:
@@ -92,7 +116,10 @@ def _is_string(kind: pa.DataType) -> bool:
 
 def _to_pandas(column: pa.ChunkedArray) -> pd.Series:
     if pa.types.is_dictionary(column.type):
-        column = column.cast(column.type.value_type)
+        chunks = [chunk.dictionary_decode() for chunk in column.chunks]
+        column = pa.chunked_array(chunks, column.type.value_type)
+    if column.type == pa.time64("ns"):
+        column = column.cast(pa.time64("us"), safe=False)  # Python's times go no finer.
     if "binary" in str(column.type) and not pa.types.is_nested(column.type):
         texts = [(cell or b"").decode(errors="backslashreplace") for cell in column.to_pylist()]
         return pd.Series(texts, dtype="str")

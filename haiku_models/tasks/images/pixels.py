@@ -112,7 +112,7 @@ class PixelExperiment(GradientExperiment):
             raise UsageError(
                 f"--keep: {source.NOUN}s have no columns. Each row's id is its file's name."
             )
-        dataset.rescale(source, self.setup.scale, self.setup.array_kind)
+        dataset.rescale(source, self.setup.array_spans)
         view, notes = self.setup.view, [""] * len(source)
 
         def read(index: int) -> np.ndarray:
@@ -163,7 +163,7 @@ class PixelExperiment(GradientExperiment):
     def training_data(self) -> PyTree:
         view, parts, classes = self.setup.view, self.dataset.parts, self.setup.classes
         for part in parts.values():  # A resumed run keeps its scale.
-            dataset.rescale(part.source, self.setup.scale, self.setup.array_kind)
+            dataset.rescale(part.source, self.setup.array_spans)
         self.weight_shapes()
         logger.info(
             "%s of %s %s, %s: %s.",

@@ -38,7 +38,7 @@ class Setup:
       mean: [C], of pixels from 0 to 255.
       std: likewise.
       scale: what the training array's numbers were multiplied by, if they were no bytes.
-      array_kind: the type of those numbers.
+      array_spans: black and white in training, by the type of number, or for "any".
       label_type: what the classes were before they became names.
     """
 
@@ -48,7 +48,7 @@ class Setup:
     mean: Sequence[float]
     std: Sequence[float]
     scale: float | None = None
-    array_kind: str | None = None
+    array_spans: Mapping[str, depth.Span] = dataclasses.field(default_factory=dict)
     label_type: str = "text"
 
     def to_json(self) -> dict[str, Any]:
@@ -62,6 +62,8 @@ class Setup:
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         """Reads preprocessing.json."""
         fields = {key: value for key, value in stored.items() if key not in ("kind", "view")}
+        if stored.get("scale"):
+            fields.setdefault("array_spans", {"any": (0, 255 / stored["scale"])})
         view = dict(stored["view"])
         if view.get("dtype") == "float32":
             view.setdefault("spans", depth.FORMAT_1_SPANS)
@@ -91,7 +93,9 @@ def fit(
         "dtype": "float32" if found.is_deep else "uint8",
     } | {key: getattr(spec, key, None) for key in ("background", "frames", "frame_rate")}
     changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
-    view = dataclasses.replace(view, **changes, spans={**found.spans, **view.spans})
+    source = data.parts["train"].source
+    spans = found.spans | dataset.array_spans(source)
+    view = dataclasses.replace(view, **changes, spans={**spans, **view.spans})
     dataset.require_channels(str(spec.path), found.channels, view.channels)
     mean, std = _moments(data.parts["train"], view, spec)
     if earlier is not None:
@@ -102,9 +106,7 @@ def fit(
                 *map(np.mean, (mean, std, earlier.mean, earlier.std)),
             )
         mean, std = list(earlier.mean), list(earlier.std)
-    source = data.parts["train"].source
-    kind = dataset.array_kind(source)
-    return Setup(model, data.classes, view, mean, std, data.scale, kind, source.label_type)
+    return Setup(model, data.classes, view, mean, std, data.scale, spans, source.label_type)
 
 
 def _moments(train: Part, view: View, spec: SetSpec) -> tuple[list[float], list[float]]:
