@@ -102,7 +102,7 @@ def test_texts_and_molecules_are_lists_and_an_export_never_overwrites_a_run(capl
     assert molecules.predict(["CCO", "C1"])["prediction"].isna().tolist() == [False, True]
     molecules.export("graphs")
     assert "no model.jax is made" in caplog.text
-    with pytest.raises(UsageError, match=r"preprocessing\.json, which would be lost"):
+    with pytest.raises(UsageError, match=r"preprocessing\.json belongs to the run"):
         molecules.export("run")
 
 

@@ -51,6 +51,7 @@ OPTIONAL = {
         ("data.group", "data.time", "data.missing", "data.not_missing", "data.delimiter"), "1"
     ),
     **dict.fromkeys(("data.encoding", "data.decimal", "data.date_order", "data.task"), "x"),
+    **dict.fromkeys(("data.numeric", "data.dates", "data.sheet"), "2024"),
     "data.target_transform": "log",
     "checkpoint_interval_type": "steps",
     "data.target_bounds": (0.0, 1.5),

@@ -228,6 +228,8 @@ def test_built_in_sets_need_no_other_key(name):
     ("path", "target", "rows", "features"),
     [
         ("tabular/california-housing/housing.csv.gz", "median_house_value", 20_640, 9),
+        ("tabular/regression/ames.csv.gz", "SalePrice", 1460, 79),
+        ("tabular/regression/abalone.csv.gz", 8, 4177, 8),
         ("tabular/auto-mpg/mpg.csv", "mpg", 398, 7),
         ("tabular/penguins/penguins.csv", "species", 344, 6),
         ("tabular/uci-concrete/data.txt.gz", 8, 1030, 8),

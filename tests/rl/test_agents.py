@@ -119,7 +119,8 @@ def test_a_users_gymnasium_environment_trains_resumes_predicts_and_is_drawn(caps
     assert "expected the columns colour, noise_0, noise_1" in capsys.readouterr().err
 
     Path("elsewhere.txt").rename("run/mine.py")
-    assert main(["sample", "run", "--output=it.gif"]) == 0
+    assert main(["sample", "run", "--output=it.gif"]) == 2
+    assert main(["sample", "run", "--output=it.gif", "--trust_run_code"]) == 0
     assert capsys.readouterr().out == "Wrote it.gif: 1 step, with a return of 1.\n"
     with Image.open("it.gif") as picture:
         assert picture.n_frames == 2

@@ -4,12 +4,14 @@ pyarrow splits a block in which every line is a row. A small block around anythi
 comment, a broken row or a cell of several lines, goes through Python's `csv`, which counts lines.
 """
 
+import collections
 import csv
 import io
 import itertools
 import re
 from collections.abc import Iterator
-from typing import TextIO
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, TextIO
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -22,12 +24,13 @@ from haiku_models.data.tables.table import ReadOptions, Table
 from haiku_models.errors import UsageError
 
 MAX_LINE_CHARACTERS = 2**22
-BLOCK_CHARACTERS = 2**22
-_CHARACTERS_A_COLUMN = 2**13  # Each column of a block has a fixed cost, so wide ones are larger.
+BLOCK_CHARACTERS = 2**21
+_CHARACTERS_A_COLUMN = 2**11  # Each column of a block has a fixed cost, so wide ones are larger.
 _SMALL_BLOCKS = 128  # A block with an odd line is taken again as so many.
-_THREADS = 4
-_LEAST_BYTES = 2**16  # for each of them
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", " ": WHITESPACE, "space": WHITESPACE}
+_THREADS = 3
+
+_Columns = list[pa.Array]
 
 
 def read(source: str, text: TextIO, options: ReadOptions, *, in_parts: bool) -> Iterator[Table]:
@@ -41,16 +44,26 @@ def read(source: str, text: TextIO, options: ReadOptions, *, in_parts: bool) -> 
     try:
         rows = _started(source, lines, delimiter, options)
         size = max(BLOCK_CHARACTERS, _CHARACTERS_A_COLUMN * rows.width)
-        while block := lines.block(size):
-            if in_parts and len(rows) and len(block) >= size:  # The last is never just the totals.
+        small = max(BLOCK_CHARACTERS // _SMALL_BLOCKS, _CHARACTERS_A_COLUMN * rows.width // 8)
+        for block, columns in _split_ahead(lines, rows, delimiter, size):
+            if in_parts and len(rows) and len(block.text) >= size:  # The last is never just totals.
                 yield rows.part()
-            _add(rows, block, lines, delimiter, size // _SMALL_BLOCKS)
+            if columns is not None:
+                rows.add_columns(columns, block.first_line)
+            else:
+                _add_in_small_blocks(rows, block, lines, delimiter, small + 1)
     except csv.Error as error:
         raise UsageError(
             f"{source}: a cell is longer than {records.MAX_CELL_CHARACTERS:,} characters. "
             'Look for a quotation mark (") that is never closed.'
         ) from error
     yield rows.last_part()
+
+
+class _Block(NamedTuple):
+    text: str
+    first_line: int
+    num_lines: int
 
 
 class _Lines:
@@ -65,18 +78,18 @@ class _Lines:
     def __iter__(self) -> Iterator[str]:
         return iter(self._line, "")
 
-    def put_back(self, lines: list[str]) -> None:
-        self.put_back_block("".join(lines))
-        self.count -= len(lines)
+    def put_back(self, text: str) -> None:
+        self._again = io.StringIO(text + self._again.read())
+        self.count -= _count_lines(text)
 
-    def put_back_block(self, block: str) -> None:
-        self._again = io.StringIO(block + self._again.read())
-
-    def block(self, size: int) -> str:
-        """Whole lines of about `size` characters. They are not yet counted."""
+    def block(self, size: int) -> _Block | None:
+        """Whole lines of about `size` characters."""
         start = self._again.read(size)
         start += self._text.read(size - len(start))
-        return start + self._rest_of_line(start)
+        text = start + self._rest_of_line(start)
+        block = _Block(text, self.count + 1, _count_lines(text))
+        self.count += block.num_lines
+        return block if text else None
 
     def _line(self) -> str:
         line = self._rest_of_line("")
@@ -94,10 +107,14 @@ class _Lines:
         return rest
 
 
+def _count_lines(text: str) -> int:
+    return text.count("\n") + (bool(text) and not text.endswith("\n"))
+
+
 def _delimiter(lines: _Lines, options: ReadOptions) -> str:
     sample = list(layout.sample(lines, len))
     declared = re.fullmatch(r'"?sep=(.)"?\s*', sample[0]) if sample else None  # Excel's way
-    lines.put_back(sample[1:] if declared else sample)
+    lines.put_back("".join(sample[1:] if declared else sample))
     if options.delimiter:
         return _given_delimiter(options.delimiter)
     return declared[1] if declared else layout.find_delimiter(sample, options)
@@ -110,11 +127,11 @@ def _given_delimiter(given: str) -> str:
     return delimiter
 
 
-def _with_quotes_as_meant(lines: list[str]) -> list[str]:
+def _with_quotes_as_meant(lines: list[str]) -> str:
     """Much TSV has quotation marks as mere text. Then each cell is quoted, as CSV would have it."""
     if _quotes_are_whole(lines):
-        return lines
-    return [_quoted_cells(line) if '"' in line else line for line in lines]
+        return "".join(lines)
+    return "".join(_quoted_cells(line) if '"' in line else line for line in lines)
 
 
 def _quotes_are_whole(lines: list[str]) -> bool:
@@ -144,28 +161,42 @@ def _started(source: str, lines: _Lines, delimiter: str, options: ReadOptions) -
         Record.is_empty, records.split(remembered(), delimiter, first_line)
     )
     rows = Assembler(source, list(layout.sample(filled, Record.size)), options, delimiter)
-    lines.put_back(seen[max(rows.first_line - first_line, 0) :])
+    lines.put_back("".join(seen[max(rows.first_line - first_line, 0) :]))
     return rows
 
 
-def _add(rows: Assembler, block: str, lines: _Lines, delimiter: str, small: int) -> None:
-    first_line = lines.count + 1
-    count = block.count("\n") + (not block.endswith("\n"))
-    columns = (
-        None if rows.has_header_in(block) else _plain_columns(block, count, rows.width, delimiter)
-    )
-    if columns is not None:
-        lines.count += count
-        rows.add_columns(columns, first_line)
-    elif small and len(block) > 2 * small:
-        lines.put_back_block(block)
-        while lines.count + 1 < first_line + count:
-            _add(rows, lines.block(small), lines, delimiter, 0)
-    else:
-        lines.count += count
+def _split_ahead(
+    lines: _Lines, rows: Assembler, delimiter: str, size: int
+) -> Iterator[tuple[_Block, _Columns | None]]:
+    """Yields blocks, split in threads. After one that is not plain, the `lines` are at its end."""
+    threads = _THREADS if size == BLOCK_CHARACTERS else 1  # Wide blocks take much memory.
+    pending: collections.deque[tuple[_Block, Future[_Columns | None]]] = collections.deque()
+    with ThreadPoolExecutor(threads) as pool:
+        while True:
+            while len(pending) < threads and (block := lines.block(size)):
+                pending.append((block, pool.submit(_plain_columns, block, rows, delimiter)))
+            if not pending:
+                return
+            block, future = pending.popleft()
+            while future.result() is None and pending:
+                lines.put_back(pending.pop()[0].text)
+            yield block, future.result()
+
+
+def _add_in_small_blocks(
+    rows: Assembler, whole: _Block, lines: _Lines, delimiter: str, size: int
+) -> None:
+    end = lines.count
+    lines.put_back(whole.text)
+    while lines.count < end and (block := lines.block(size)):
+        columns = _plain_columns(block, rows, delimiter)
+        if columns is not None:
+            rows.add_columns(columns, block.first_line)
+            continue
         # The last row may go on beyond the block, inside a quoted cell.
-        found = records.split(itertools.chain(io.StringIO(block), lines), delimiter, first_line)
-        rows.add_records(_up_to(found, first_line + count))
+        onwards = itertools.chain(io.StringIO(block.text), lines)
+        found = records.split(onwards, delimiter, block.first_line)
+        rows.add_records(_up_to(found, block.first_line + block.num_lines))
 
 
 def _up_to(found: Iterator[Record], end_line: int) -> Iterator[Record]:
@@ -175,20 +206,24 @@ def _up_to(found: Iterator[Record], end_line: int) -> Iterator[Record]:
             return
 
 
-def _plain_columns(block: str, count: int, width: int, delimiter: str) -> list[pa.Array] | None:
-    """Splits `count` lines into columns of text, if each is a full row that needs no other look."""
-    has_quotes = '"' in block
+def _plain_columns(block: _Block, rows: Assembler, delimiter: str) -> _Columns | None:
+    """Splits lines into columns of text, if each is a full row that needs no other look."""
+    text = block.text
+    if rows.has_header_in(text):
+        return None
+    has_quotes = '"' in text
     if delimiter == WHITESPACE:
-        if has_quotes or not block.isascii():
+        if has_quotes or not text.isascii():
             return None
-        block, delimiter = _single_spaced(block), " "
-    content = block.encode()
-    names = [str(index) for index in range(width)]
+        text = _single_spaced(text)
+        delimiter = " "
+    content = text.encode()
+    names = [str(index) for index in range(rows.width)]
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(content),
             pyarrow.csv.ReadOptions(
-                block_size=len(content) // _THREADS + _LEAST_BYTES, column_names=names
+                use_threads=False, block_size=len(content) + 1, column_names=names
             ),
             pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=has_quotes),
             pyarrow.csv.ConvertOptions(
@@ -197,13 +232,13 @@ def _plain_columns(block: str, count: int, width: int, delimiter: str) -> list[p
         )
     except ValueError:  # A row of another width, or a delimiter that is not ASCII.
         return None
-    if len(table) != count or block.startswith("\ufeff"):  # pyarrow would drop that mark.
+    if len(table) != block.num_lines or text.startswith("\ufeff"):  # pyarrow would drop that mark.
         return None
     (batch,) = table.combine_chunks().to_batches()
     columns = batch.columns
     if columns[-1][-1].as_py().endswith("\n"):  # Its quotation mark closes in the next block.
         return None
-    if " " in block and any(pc.starts_with(cells, " ").true_count for cells in columns):
+    if " " in text and any(pc.starts_with(cells, " ").true_count for cells in columns):
         if has_quotes:  # The spaces may be inside them, or stand before one.
             return None
         columns = [pc.utf8_ltrim(cells, " ") for cells in columns]
@@ -215,7 +250,7 @@ def _single_spaced(block: str) -> str:
     return text.replace("\n ", "\n").replace(" \n", "\n").strip(" ")
 
 
-def _has_padded_row(columns: list[pa.Array]) -> bool:
+def _has_padded_row(columns: _Columns) -> bool:
     """Whether a row has nothing after its first cell, as an empty row or a footnote has not."""
     is_padded = pa.repeat(True, len(columns[0]))
     for cells in reversed(columns[1:]):

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from haiku_models.errors import RunError
 
-_MOST_BYTES_IN_MEMORY = 2**24
+_MOST_BYTES_IN_MEMORY = 2**22
 _SCHEMA = pa.schema([("cells", pa.string())])
 
 
