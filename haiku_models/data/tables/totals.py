@@ -21,9 +21,12 @@ _TOTAL = r"(?i:(?:grand |sub-?)?totals?|sum|summe|gesamt)(?: \(.*\))?:?"
 _AVERAGE = r"(?i:average|mean|mittelwert):?"
 _MOST_COLUMNS = 50
 _FEWEST_ABOVE = 4
+_FIRST_CELLS = 50
 _ROUNDING_ABOVE = 5e-3  # The cells above a labelled total may each have been rounded.
 
 Column = Callable[[int], pa.ChunkedArray]
+Above = Callable[..., pd.Series]
+"""Maps a column's index, and optionally a count, to its cells above the totals."""
 
 
 def count_at_end(
@@ -39,8 +42,8 @@ def count_at_end(
     total = len(column(0))
     for count in range(min(len(last_rows), total - 2), 0, -1):
 
-        def above(index: int, rows: int = total - count) -> pd.Series:
-            return cells.clean(column(index)[:rows].to_pandas())
+        def above(index: int, most: int = total, rows: int = total - count) -> pd.Series:
+            return cells.clean(column(index)[: min(most, rows)].to_pandas())
 
         if all(_sums_up(row, above, values) for row in last_rows[-count:]):
             return count
@@ -61,9 +64,7 @@ def warn_of_those_kept(table: Table) -> None:
         )
 
 
-def _sums_up(
-    row: Sequence[str], above: Callable[[int], pd.Series], values: Collection[str]
-) -> bool:
+def _sums_up(row: Sequence[str], above: Above, values: Collection[str]) -> bool:
     texts = [cells.clean_text(cell) for cell in row]
     filled = [index for index, text in enumerate(texts) if text]
     if not filled:
@@ -76,7 +77,11 @@ def _sums_up(
             label, above(filled[0]), figures, above, len(filled) == 1 < len(row)
         )
     gaps = [index for index, text in enumerate(texts) if not text][:_MOST_COLUMNS]
-    if numeric != filled or len(figures) < 2 or not any((above(i) != "").all() for i in gaps):
+    if numeric != filled or len(figures) < 2 or not gaps:
+        return False
+    # An ordinary last row is told by the first cells, which spares reading whole columns.
+    large = sum(_exceeds(text, above(i, _FIRST_CELLS)) for i, text in figures.items())
+    if 2 * large <= len(figures) or not any((above(i) != "").all() for i in gaps):
         return False
     exact = sum("sum" in _roles(text, above(i), 0) for i, text in figures.items())
     return exact >= 2 and 2 * exact > len(figures) and len(above(0)) >= _FEWEST_ABOVE
@@ -86,12 +91,12 @@ def _is_labelled_summary(
     label: str,
     labels: pd.Series,
     figures: dict[int, str],
-    above: Callable[[int], pd.Series],
+    above: Above,
     is_alone: bool,
 ) -> bool:
     if (labels == label).any():
         return False
-    sample = labels[labels != ""].head(50)
+    sample = labels[labels != ""].head(_FIRST_CELLS)
     if len(sample) and all(
         numbers.looks_like_number(t) or dates.looks_like_date(t) for t in sample
     ):
@@ -107,6 +112,12 @@ def _is_labelled_summary(
     return is_alone or (is_sure and bool(roles) and all("mean" in own for own in roles))
 
 
+def _exceeds(text: str, column: pd.Series) -> bool:
+    both = pd.concat([pd.Series([text], dtype="str"), column], ignore_index=True)
+    sizes = (np.abs(np.nan_to_num(numbers.parse(both, mark).values)) for mark in ".,")
+    return any(own[0] > own[1:].max() for own in sizes)
+
+
 def _roles(text: str, column: pd.Series, tolerance: float) -> set[str]:
     """Which of the column's "sum" and "mean" a number is, to the digits that it shows."""
     found = set()
@@ -120,7 +131,7 @@ def _roles(text: str, column: pd.Series, tolerance: float) -> set[str]:
             continue
         decimals = re.search(rf"[{mark}]([0-9]+)", text)
         half_a_digit = 0.5 * 10.0 ** -len(decimals[1] if decimals else "")
-        figures = {"sum": values.sum()} if tolerance or abs(value) > np.abs(values).max() else {}
+        figures = {"sum": values.sum()}
         figures |= {"mean": values.mean()} if np.ptp(values) else {}
         for role, figure in figures.items():
             if np.isclose(value, figure, rtol=tolerance + 1e-12, atol=half_a_digit):
