@@ -25,12 +25,11 @@ from haiku_models.nets import registry
 from haiku_models.nets.text import cnn_lstm
 from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks import classification, portable
-from haiku_models.tasks.classification import Classification
-from haiku_models.tasks.regression import Gaussians, Regression
+from haiku_models.tasks.regression import Gaussians
 from haiku_models.tasks.rows import Rows
+from haiku_models.tasks.targets import baseline_scores, task_of
 from haiku_models.tasks.text.experiment import TOKENS, TextExperiment
 from haiku_models.training.definition import Exportable
-from haiku_models.training.experiment import mean_metrics
 from haiku_models.training.selection import Best
 from haiku_models.training.state import PyTree, Weights
 
@@ -115,16 +114,11 @@ class TextClassifier(TextExperiment):
         weigher = TfidfVectorizer(analyzer=np.ndarray.tolist, norm=None, binary=True)
         inputs = weigher.fit_transform(self._tokens["train"])
         scale = 4 / np.sqrt(inputs.power(2).sum() / inputs.shape[0])
-        task, parts = self._task, self.dataset.parts
-        held_out = {part: weigher.transform(self._tokens[part]) * scale for part in list(parts)[1:]}
-        scores = {}
-        for name, predict in task.baselines(inputs * scale, parts["train"].labels).items():
-            fitted = task.validate(predict(held_out["validation"]), parts["validation"].labels)
-            scores[name] = mean_metrics("validation", [fitted])
-            if "test" in parts:
-                predicted = task.calibrate(predict(held_out["test"]), fitted)
-                scores[name] |= mean_metrics("test", [task.score(predicted, parts["test"].labels)])
-        return scores
+        parts = {}
+        for name, part in self.dataset.parts.items():
+            weighted = inputs if name == "train" else weigher.transform(self._tokens[name])
+            parts[name] = weighted * scale, part.labels
+        return baseline_scores(self._task, parts)
 
     def test_predictions(self, bests: Sequence[Best]) -> Predictions | None:
         if (part := self.dataset.parts.get("test")) is None:
@@ -174,8 +168,7 @@ class TextClassifier(TextExperiment):
 
     @functools.cached_property
     def _task(self) -> Any:
-        target = self._target
-        return Classification(target) if isinstance(target, ClassTarget) else Regression(target)
+        return task_of(self._target)
 
     @property
     def _num_outputs(self) -> int:

@@ -16,6 +16,7 @@ from haiku_models.battery.ways import Comparison, Way
 from haiku_models.config import resolve
 from haiku_models.errors import UsageError, counted
 from haiku_models.launch import job, stepping
+from haiku_models.rl.sources import Source
 from haiku_models.runs import identity, user_code
 from haiku_models.runs.checkpointer import DiskCheckpointer
 from haiku_models.runs.folder import RunFolder
@@ -125,9 +126,9 @@ def _open(
             f"{folder.path}: {cls.__name__} is a plain jaxline experiment, whose steps cannot be "
             "replayed. Check its model instead, with `haiku-models check FILE.py:CASE`."
         )
-    environment = str(resolve.short_keys(stored).get("env.name")).removeprefix("gymnasium:")
-    if ":" in environment:
-        user_code.find(folder.path, environment, trusted=trust_run_code)
+    if name := resolve.short_keys(stored).get("env.name"):  # for its announcement and consent
+        find_file = functools.partial(user_code.find, folder.path, trusted=trust_run_code)
+        Source(name, {}).found_by(find_file)
     prepared = job.prepare(ConfigDict(stored), cls, device_count)
     prepared = job.resumed(dataclasses.replace(prepared, folder=folder))
     experiment, step = prepared.experiment, 0

@@ -19,11 +19,10 @@ from haiku_models.data.tables.targets import ClassTarget, Scaling
 from haiku_models.nets import registry
 from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks import portable
-from haiku_models.tasks.classification import Classification
-from haiku_models.tasks.regression import Regression
 from haiku_models.tasks.rows import Rows
+from haiku_models.tasks.targets import baseline_scores, task_of
 from haiku_models.training.definition import Exportable
-from haiku_models.training.experiment import Experiment, mean_metrics
+from haiku_models.training.experiment import Experiment
 from haiku_models.training.selection import Best
 from haiku_models.training.state import PyTree, Weights
 
@@ -91,16 +90,8 @@ class TableExperiment(Experiment):
         return self._task.score(self._pooled([best], part.inputs), part.targets) if part else {}
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
-        task, parts = self._task, self.dataset.parts
-        validation, test = parts["validation"], parts.get("test")
-        scores = {}
-        for name, predict in task.baselines(parts["train"].inputs, parts["train"].targets).items():
-            metrics = task.validate(predict(validation.inputs), validation.targets)
-            scores[name] = mean_metrics("validation", [metrics])
-            if test is not None:
-                predicted = task.calibrate(predict(test.inputs), metrics)
-                scores[name] |= mean_metrics("test", [task.score(predicted, test.targets)])
-        return scores
+        parts = {name: (part.inputs, part.targets) for name, part in self.dataset.parts.items()}
+        return baseline_scores(self._task, parts)
 
     def test_predictions(self, bests: Sequence[Best]) -> Predictions | None:
         if (part := self.dataset.parts.get("test")) is None:
@@ -163,8 +154,7 @@ class TableExperiment(Experiment):
 
     @functools.cached_property
     def _task(self) -> Any:
-        target = self.encoder.target
-        return Classification(target) if isinstance(target, ClassTarget) else Regression(target)
+        return task_of(self.encoder.target)
 
     def _predicted(self, weights: Weights, inputs: np.ndarray) -> PyTree:
         predicted = self.map_examples(self.distribution, weights, inputs)

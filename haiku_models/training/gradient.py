@@ -94,7 +94,7 @@ class GradientExperiment(Experiment):
         if (stream := self._given_stream) is not None:
             example = stream.read(0, np.random.default_rng(0))["inputs"]
             return jax.tree.map(lambda array: np.stack([array] * 2), example)
-        if self.batch_source() is not None:
+        if self._host_batches is not None:
             return jax.tree.map(lambda array: array[0, :2], self._first_host_batch["inputs"])
         raise UsageError(
             f"{type(self).__name__}: define training_data, training_stream or batch_source; or "

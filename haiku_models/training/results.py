@@ -46,8 +46,6 @@ def conclude(experiment: Experiment, last_step: int) -> Outcome:
     ]
     rows.append(mean_metrics("test", tests))
 
-    _explain_undefined(mean_metrics("validation", [best.metrics for best in bests]) | rows[-1])
-
     def metrics(seeds: slice) -> dict[str, float]:
         validation = mean_metrics("validation", [best.metrics for best in bests[seeds]])
         return mean_metrics("test", tests[seeds]) | validation
@@ -59,6 +57,7 @@ def conclude(experiment: Experiment, last_step: int) -> Outcome:
         "stopped_early": experiment.selection.all_stopped,
         "baselines": experiment.baselines(),
     }
+    _explain_undefined(result["metrics"])
     if len(bests) > 1:
         result["seeds"] = [
             {"seed": seed, "step": best.step, "metrics": metrics(slice(index, index + 1))}

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from haiku_models.data.graphs.store import BadEntryError
 from haiku_models.errors import listing
@@ -13,6 +14,12 @@ _STRUCTURE = re.compile(
 _HAS_ATOMS = re.compile(r"(?i)_atom_site[_.]fract_x")
 
 
+class _Block(NamedTuple):
+    name: str
+    lines_before: int
+    lines: list[str]
+
+
 def undotted(text: str) -> str:
     """Spells the newer dictionaries' `_cell.length_a` as `_cell_length_a`."""
     if not re.search(r"(?i)_(cell\.length_a|atom_site\.fract_x)", text):
@@ -20,28 +27,33 @@ def undotted(text: str) -> str:
     return re.sub(r"(?<!\S)(_\w+)\.(?=\w)", r"\1_", text)
 
 
-def structures(text: str) -> list[tuple[str, str]]:
-    """The name and text of each block that has atoms. Blank lines keep the file's numbering."""
-    blocks: list[tuple[str, list[str]]] = []
+def chosen(text: str, wanted: str) -> str:
+    """The structure whose block has the `wanted` name, or that place, counted from 0.
+
+    Blank lines before it keep the file's numbering.
+    """
+    found = _structures(text)
+    named = [block for block in found if block.name.lower() == wanted.lower()]
+    if len(named) == 1:
+        block = named[0]
+    elif wanted.isdecimal() and int(wanted) < len(found):
+        block = found[int(wanted)]
+    else:
+        names = listing([block.name for block in found]) or "none"
+        raise BadEntryError(
+            f"has {len(named)} structures called {wanted!r}; its blocks are {names}"
+        )
+    return "\n" * block.lines_before + "".join(block.lines)
+
+
+def _structures(text: str) -> list[_Block]:
+    blocks: list[_Block] = []
     for number, (line, word) in enumerate(_lines(text)):
         if word.lower().startswith("data_"):
-            blocks.append((word[5:], ["\n" * number]))
+            blocks.append(_Block(word[5:], number, []))
         if blocks:
-            blocks[-1][1].append(line)
-    joined = [(name, "".join(lines)) for name, lines in blocks]
-    return [(name, block) for name, block in joined if _HAS_ATOMS.search(block)]
-
-
-def chosen(text: str, wanted: str) -> str:
-    """The structure whose block has the `wanted` name, or that place, counted from 0."""
-    found = structures(text)
-    named = [block for name, block in found if name.lower() == wanted.lower()]
-    if len(named) == 1:
-        return named[0]
-    if wanted.isdecimal() and int(wanted) < len(found):
-        return found[int(wanted)][1]
-    names = listing([name for name, _ in found]) or "none"
-    raise BadEntryError(f"has {len(named)} structures called {wanted!r}; its blocks are {names}")
+            blocks[-1].lines.append(line)
+    return [block for block in blocks if any(map(_HAS_ATOMS.search, block.lines))]
 
 
 def structure_only(text: str) -> str:

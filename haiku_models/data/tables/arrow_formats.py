@@ -17,7 +17,9 @@ from haiku_models.errors import UsageError, listing
 
 logger = logging.getLogger(__name__)
 
-_PARQUET, _FEATHER, _ARROW_STREAM = MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
+_PARQUET = b"PAR1"
+_FEATHER = b"ARROW1"
+MAGIC = (_PARQUET, _FEATHER, b"\xff\xff\xff\xff")  # The last begins an Arrow stream.
 CELLS_A_PART = 500_000
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 

@@ -57,7 +57,7 @@ class Assembler:
         self._start_part()
 
     def __len__(self) -> int:
-        return sum(map(len, self._lines))
+        return self._count
 
     def has_header_in(self, block: str) -> bool:
         """Whether some lines may repeat the header, as files that were joined do."""
@@ -105,6 +105,7 @@ class Assembler:
     def _start_part(self) -> None:
         self._spool = Spool(self.width)
         self._lines: list[np.ndarray] = []
+        self._count = 0
         self._broken: dict[int, str] = {}
         self._last_rows: list[list[str]] = []
 
@@ -149,6 +150,7 @@ class Assembler:
         check_rows(self._source, len(self) + len(lines), self._options)
         self._spool.append(columns)
         self._lines.append(lines)
+        self._count += len(lines)
         ends = (column[-totals.MOST_ROWS :].to_pylist() for column in columns)
         self._last_rows += map(list, zip(*ends, strict=True))
         del self._last_rows[: -totals.MOST_ROWS]

@@ -46,9 +46,7 @@ class Numbers(NamedTuple):
 
     values: np.ndarray  # [N] float64; NaN where the text is no number
     unit: str  # the currency or unit that the cells carry, or ""
-    unscaled: (
-        np.ndarray
-    )  # [N], which cells lack it, if it is one such as % that changes the meaning
+    unscaled: np.ndarray  # [N], the cells that lack it, if like % it changes their meaning
 
 
 def of_plain_column(text: pa.ChunkedArray, blanks: Sequence[str]) -> np.ndarray | None:

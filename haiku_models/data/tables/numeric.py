@@ -54,7 +54,7 @@ def of_columns(table: Table, chosen: Sequence[str], options: ReadOptions) -> Num
     columns = Columns(table, options)
     values = np.stack([columns.numbers(name, None).values for name in chosen], axis=1)
     unreadable = collections.defaultdict(list)
-    for row, index in np.argwhere(np.isnan(values)).tolist():
+    for index, row in np.argwhere(np.isnan(values).T).tolist():  # A column's text is fetched once.
         name = chosen[index]
         unreadable[row].append(f"{name}: expected a number, got {table.cell(row, name)}")
     broken = {row: [why] for row, why in table.broken.items()}

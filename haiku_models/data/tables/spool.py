@@ -24,9 +24,11 @@ class Spool:
         weakref.finalize(self, self._file.close)
         self._places: list[list[tuple[int, int]]] = [[] for _ in range(width)]
         self._end = 0
+        self._latest: tuple[int, pa.ChunkedArray] | None = None
 
     def append(self, columns: Sequence[pa.Array]) -> None:
         """Adds a block."""
+        self._latest = None
         try:
             self._file.seek(self._end)
             for places, cells in zip(self._places, columns, strict=True):
@@ -41,10 +43,15 @@ class Spool:
             ) from error
 
     def column(self, index: int, rows: int | None = None) -> pa.ChunkedArray:
-        """Returns a column, or its first `rows`."""
+        """Returns a column, or its first `rows`. The latest stays in memory."""
+        if self._latest is None or self._latest[0] != index:
+            self._latest = index, self._read(index)
+        return self._latest[1].slice(0, rows)
+
+    def _read(self, index: int) -> pa.ChunkedArray:
         chunks = []
         for start, size in self._places[index]:
             self._file.seek(start)
             message = pa.py_buffer(self._file.read(size))
             chunks.append(pa.ipc.read_record_batch(message, _SCHEMA).column(0))
-        return pa.chunked_array(chunks, pa.string()).slice(0, rows)
+        return pa.chunked_array(chunks, pa.string())

@@ -14,8 +14,8 @@ from scipy import special
 
 from haiku_models.data.tables.targets import ClassTarget, Target
 from haiku_models.runs.predictions import Predictions
-from haiku_models.tasks.classification import Classification
-from haiku_models.tasks.regression import Gaussians, Regression
+from haiku_models.tasks.regression import Gaussians
+from haiku_models.tasks.targets import task_of
 from haiku_models.training.gradient import Loss
 
 LOSSES = {
@@ -34,9 +34,7 @@ class Heads:
     def __init__(self, targets: Sequence[Target]) -> None:
         self._targets = targets
         self.classifies = isinstance(targets[0], ClassTarget)
-        self._tasks: list[Any] = [
-            Classification(t) if isinstance(t, ClassTarget) else Regression(t) for t in targets
-        ]
+        self._tasks = [task_of(target) for target in targets]
         self._suffixes = [f"_{t.names[0]}" for t in targets] if len(targets) > 1 else [""]
         self._ends = np.cumsum([len(getattr(t, "classes", "1")) for t in targets]).tolist()
         self.num_outputs = self._ends[-1]
