@@ -2,7 +2,9 @@
 
 import gzip
 import json
+import os
 import sys
+import threading
 import zipfile
 from pathlib import Path
 
@@ -13,6 +15,9 @@ import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 
+from haiku_models.data.points import reading
+from haiku_models.data.text import triples
+from haiku_models.errors import UsageError
 from support import environment, python
 
 # The cap is on what the process adds to the memory that it has after its imports.
@@ -109,3 +114,16 @@ def test_each_limit_holds_with_400_mib_to_spare():
     said = json.loads(finished.stdout)
     assert {call: said.get(call) for call in said if expected[call] not in said[call]} == {}
     assert said.keys() == expected.keys()
+
+
+def test_limits_hold_for_an_npz_cloud_and_for_graphs_from_a_pipe(monkeypatch):
+    monkeypatch.setattr(reading, "MAX_POINTS", 30)
+    np.savez("cloud.npz", points=np.ones((31, 3)))
+    with pytest.raises(UsageError, match="the limit is 30"):
+        reading.read("", "cloud.npz")
+    monkeypatch.setattr(triples, "MAX_BYTES", 100)
+    os.mkfifo("pipe")
+    lines = f"{triples.EXAMPLE}\n" * 3
+    threading.Thread(target=Path("pipe").write_text, args=(lines,), daemon=True).start()
+    with pytest.raises(UsageError, match="the limit for a file of graphs"):
+        triples.read(["pipe"], None)

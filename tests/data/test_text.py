@@ -256,3 +256,11 @@ def test_a_token_cache_that_is_cut_short_or_damaged_anywhere_is_rebuilt(suffix):
         file.unlink()
         file.write_bytes(content)
         np.testing.assert_array_equal(load("a.txt").parts["train"], expected)
+
+
+def test_a_tsv_with_no_tabs_is_a_text_a_line_and_json_lines_are_a_table():
+    Path("new.tsv").write_text("so good, really\nvery bad\n")
+    Path("new.jsonl").write_text('{"body": "so good, really"}\n{"body": "very bad"}\n')
+    for path in ("new.tsv", "new.jsonl"):
+        texts = labelled.to_predict(path, LabelledSpec(), "review")[1]
+        assert texts == ["so good, really", "very bad"]

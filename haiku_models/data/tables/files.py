@@ -18,7 +18,7 @@ from haiku_models.data.tables import (
     sheets,
     weka,
 )
-from haiku_models.data.tables.table import ReadOptions, Table, check_size
+from haiku_models.data.tables.table import ReadOptions, Table, check_rows, check_size
 from haiku_models.errors import UsageError, check_local, listing
 
 _START_BYTES = 2**16
@@ -37,7 +37,9 @@ _NO_TABLE = re.compile(r"(?i)\..*|__MACOSX|~\$.*|thumbs\.db|(readme|licen[cs]e)(
 
 def read_table(path: str, options: ReadOptions | None = None) -> Table:
     """Reads a file, a folder of Parquet files, or `builtin:NAME`."""
-    (table,) = _read(path, options or ReadOptions(), in_parts=False)
+    options = options or ReadOptions()
+    (table,) = _read(path, options, in_parts=False)
+    check_rows(path, len(table), options)  # Most formats have stopped sooner.
     return table
 
 

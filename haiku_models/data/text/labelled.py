@@ -15,7 +15,7 @@ from haiku_models.data import splits
 from haiku_models.data.tables import choose_target
 from haiku_models.data.tables import dataset as tables
 from haiku_models.data.tables.columns import Columns
-from haiku_models.data.tables.files import is_table_name, read_table
+from haiku_models.data.tables.files import read_table
 from haiku_models.data.tables.spec import items
 from haiku_models.data.tables.table import ReadOptions, Table, loose_name
 from haiku_models.data.tables.targets import ClassTarget, Target
@@ -24,6 +24,8 @@ from haiku_models.data.text.spec import LabelledSpec
 from haiku_models.errors import UsageError, counted, listing
 
 logger = logging.getLogger(__name__)
+
+_RECORDS_NAME = re.compile(r"(?i)\.(jsonl?|ndjson|arff)(\.(gz|bz2|xz))?$")
 
 
 class Part(NamedTuple):
@@ -120,9 +122,8 @@ def _is_table(path: str, lines: Sequence[str], column: str | None) -> bool:
     """Sentences have commas too, so a table shows by its name, its tabs or its header."""
     header = map(loose_name, re.split('[,;|"]', lines[0]))
     has_tabs = 2 * sum("\t" in line.strip() for line in lines) > len(lines)
-    return (
-        is_table_name(Path(path).name) or has_tabs or bool(column and loose_name(column) in header)
-    )
+    is_named = _is_csv(path) or _RECORDS_NAME.search(path) is not None
+    return is_named or has_tabs or bool(column and loose_name(column) in header)
 
 
 def with_column(options: ReadOptions, column: str | None) -> ReadOptions:

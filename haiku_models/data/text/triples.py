@@ -1,12 +1,13 @@
 """Reading graphs of (subject, predicate, object) with their texts: WebNLG's XML, or JSON Lines."""
 
+import functools
 import itertools
 import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, AnyStr, NamedTuple
 from xml.etree import ElementTree
 
 from haiku_models.data import decoding
@@ -38,7 +39,7 @@ def read(paths: Sequence[str], encoding: str | None) -> list[Entry]:
     entries: list[Entry] = []
     for name, blocks in reading.documents(paths, encoding):
         first = next(blocks, "")
-        blocks = itertools.chain([first], blocks)
+        blocks = _limited(name, itertools.chain([first], blocks))
         if first.lstrip().startswith("<"):
             entries += _from_xml(name, blocks)
         elif first.lstrip().startswith(("{", "[")):
@@ -58,17 +59,24 @@ def from_text(text: str) -> Entry:
 
 
 def _check_sizes(paths: Sequence[str]) -> None:
-    """A first pass, which keeps nothing. A pipe cannot have one."""
+    """A first pass, which keeps nothing. A pipe cannot have one, and is checked as it is read."""
     for member in sources.members([path for path in paths if not Path(path).is_fifo()]):
-        size = 0
+        blocks = iter(functools.partial(member.stream.read, sources.SAMPLE_BYTES), b"")
         with decoding.explained(member.name):
-            while block := member.stream.read(sources.SAMPLE_BYTES):
-                size += len(block)
-                if size > MAX_BYTES:
-                    raise UsageError(
-                        f"{member.name}: unpacks to more than {MAX_BYTES / 2**30:g} GiB, the limit "
-                        "for a file of graphs. Split it."
-                    )
+            for _ in _limited(member.name, blocks):
+                pass
+
+
+def _limited(name: str, blocks: Iterator[AnyStr]) -> Iterator[AnyStr]:
+    size = 0
+    for block in blocks:
+        size += len(block)
+        if size > MAX_BYTES:
+            raise UsageError(
+                f"{name}: unpacks to more than {MAX_BYTES / 2**30:g} GiB, the limit for a file of "
+                "graphs. Split it."
+            )
+        yield block
 
 
 def _from_xml(name: str, blocks: Iterator[str]) -> Iterator[Entry]:
