@@ -9,19 +9,16 @@ import tempfile
 import time
 
 from haiku_models.data import cache
-from haiku_models.data.crystals import elements, listings, neighbors
-from haiku_models.data.graphs import dataset
-from haiku_models.data.graphs.spec import GraphSpec
+from haiku_models.data.crystals.dataset import Crystals
 
 
 def main(folder: str) -> None:
     """Reads, checks and splits the set twice, with a cache that starts empty."""
-    spec = GraphSpec(folder)
-    builder = neighbors.CrystalBuilder(12, 8.0, frozenset(range(1, elements.HEAVIEST + 1)))
+    config = {"data": {"path": folder}, "graph": {"max_neighbors": 12, "radius": 8.0, "step": 0.2}}
     with tempfile.TemporaryDirectory() as os.environ[cache.VARIABLE]:
         for name in ("built", "cached"):
             began = time.perf_counter()
-            found = dataset.load(spec, lambda p: listings.labelled(p, spec), builder, "crystal")
+            found = Crystals(config).load()
             count = sum(len(part.ids) for part in found.parts.values())
             print(f"{count:,} crystals {name} in {time.perf_counter() - began:.1f} s")
 

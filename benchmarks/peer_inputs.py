@@ -25,13 +25,14 @@ def crystals(experiment: Any) -> dict[str, np.ndarray]:
     table, keys = experiment.strata.table, program.shuffle_keys(experiment.seeds[0])
     ids = strata.draw(table, keys, np.int32(0), np.arange(len(table)))
     ids = ids[ids != packing.NO_GRAPH]
-    graphs, targets = experiment.training_graphs()
-    room = packing.Room(graphs.num_nodes[ids].sum(), graphs.num_edges[ids].sum())
-    inputs = experiment.model_inputs(packing.pack(packing.arrays(graphs), ids, room), None)
+    train = experiment.dataset.parts["train"]
+    graphs, targets = train.inputs, experiment.target.encode(train.targets)
+    capacity = packing.Capacity(graphs.num_nodes[ids].sum(), graphs.num_edges[ids].sum())
+    inputs = experiment.model_inputs(packing.pack(packing.arrays(graphs), ids, capacity), None)
     inputs = {name: np.array(array) for name, array in inputs.items()}
     senders, receivers = inputs["edges"]
-    slots = np.searchsorted(receivers, np.arange(room.nodes))[:, None] + np.arange(NEIGHBOURS)
-    slots = np.minimum(slots, room.edges - 1)
+    slots = np.searchsorted(receivers, np.arange(capacity.nodes))[:, None] + np.arange(NEIGHBOURS)
+    slots = np.minimum(slots, capacity.edges - 1)
     return {name: inputs[name] for name in ("atom_features", "num_atoms", "segment_ids")} | {
         "neighbor_indices": senders[slots].astype(np.int64),
         "bond_features": inputs["bond_features"][slots],

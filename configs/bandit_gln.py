@@ -25,6 +25,7 @@ def get_config() -> ConfigDict:
     config.best_model_eval_metric = ""  # Regret only adds up, so the result is the last step's.
     settings = config.experiment_kwargs.config
     settings.data = base.section(TableSpec(path=WHEEL, test_fraction=0.0))
+    settings.init_from = placeholder(str)
     settings.model = base.model_section("bernoulli_gln")
     settings.model.output_sizes = (32, 8)
     settings.batch_size = 1

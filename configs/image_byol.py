@@ -7,7 +7,7 @@ a test accuracy of about 92%. image_byol_eval judges the result.
 """
 
 from ml_collections import ConfigDict
-from ml_collections.config_dict import FieldReference
+from ml_collections.config_dict import FieldReference, placeholder
 
 from haiku_models.config import base
 from haiku_models.data.images.spec import ImageSpec
@@ -28,6 +28,7 @@ def get_config() -> ConfigDict:
     config.log_train_data_interval = 20.0
     settings = config.experiment_kwargs.config
     settings.data = base.section(ImageSpec())
+    settings.init_from = placeholder(str)
     settings.model = encoder()
     settings.heads = ConfigDict({"hidden_size": 512, "projection_size": 128})
     settings.views = base.section(Views(least_area=0.3, blur=False))

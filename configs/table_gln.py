@@ -7,6 +7,7 @@ RMSE under 60; a constant gets 80. That small, noisy table suits a linear model 
 """
 
 from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
 
 from haiku_models.config import base
 from haiku_models.data.tables.spec import TableSpec
@@ -17,6 +18,7 @@ def get_config() -> ConfigDict:
     config = base.base_config("haiku_models.experiments.table_gln:TableGLN")
     settings = config.experiment_kwargs.config
     settings.data = base.section(TableSpec())
+    settings.init_from = placeholder(str)
     settings.model = base.model_section("gln")
     settings.batch_size = 16
     settings.ema_decay = 0.99  # The local rule needs a high rate, whose noise this averages out.

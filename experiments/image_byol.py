@@ -6,7 +6,7 @@ Axes: B batch, N images, S a view's side, C channels, P the projection's size, K
 import functools
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import haiku as hk
@@ -18,9 +18,11 @@ import optax
 from haiku_models import platform
 from haiku_models.errors import UsageError, require
 from haiku_models.nets import byol, registry
-from haiku_models.tasks.images.embedding import EmbeddingExperiment
+from haiku_models.tasks.images.embedding import Embedding
+from haiku_models.training.gradient import GradientExperiment
 from haiku_models.training.selection import Best
 from haiku_models.training.state import AXIS, Context, Metrics, PyTree, Weights
+from haiku_models.training.task import Task
 from haiku_models.training.two_views import Views
 
 logger = logging.getLogger(__name__)
@@ -30,15 +32,21 @@ _COLLAPSED = 0.05
 _SAMPLED_IMAGES = 500
 
 
-class Byol(EmbeddingExperiment):
+class Byol(GradientExperiment):
     """The target network is a second set of modules, which follows the first and has no gradient.
 
     Where images have labels, a linear probe learns them from the embedding, which it cannot change.
     """
 
+    VALIDATIONS_A_RUN = 10
+
+    def make_task(self) -> Task:
+        return Embedding(self)
+
     def check_config(self) -> None:
         super().check_config()
-        _, decay = self._views, self.config.target_decay
+        _ = self._views
+        decay = self.config.target_decay
         require(0 <= decay <= 1, "target_decay", "0 to 1", decay)
 
     def default_steps(self) -> int:
@@ -49,7 +57,7 @@ class Byol(EmbeddingExperiment):
         try:
             shapes = super().weight_shapes()
             with self.precision.scope():
-                jax.eval_shape(self.embed, shapes, EmbeddingExperiment.example_inputs(self))
+                jax.eval_shape(self.embed, shapes, super().example_inputs())
         except UsageError:
             raise
         except (TypeError, ValueError) as error:
@@ -110,10 +118,22 @@ class Byol(EmbeddingExperiment):
         return weights._replace(params=weights.params | moved)
 
     def embed(self, weights: Weights, inputs: jax.Array) -> jax.Array:
+        """Maps normalised images to the online encoder's features."""
         return self.outputs(weights, inputs)["embedding"]
 
-    def validate(self, weights: Weights) -> Mapping[str, float]:
-        return self._score(weights, "validation")
+    def score(
+        self, weights: Weights, images: Iterable[np.ndarray], labels: np.ndarray
+    ) -> dict[str, float]:
+        """Returns the metrics of N images."""
+        found = self.mapped(self._judge, weights, images)
+        metrics = {
+            "bootstrap_loss": found["loss"].mean(dtype=float),
+            "spread": _spread(found["direction"].var(0, float)),
+        }
+        is_known = labels >= 0
+        if is_known.any():
+            metrics = {"accuracy": np.mean((found["choice"] == labels)[is_known])} | metrics
+        return {name: float(value) for name, value in metrics.items()} | {"count": len(labels)}
 
     def test(self, best: Best) -> Mapping[str, float]:
         if best.metrics["spread"] < _COLLAPSED and best.metrics["count"] > 1:
@@ -121,7 +141,7 @@ class Byol(EmbeddingExperiment):
                 "The projections have collapsed to a point, so the low loss means nothing. Lower "
                 "optimizer.learning_rate, or raise target_decay."
             )
-        return self._score(best.weights, "test") if "test" in self.dataset.parts else {}
+        return super().test(best)
 
     @functools.cached_property
     def _views(self) -> Views:
@@ -132,8 +152,8 @@ class Byol(EmbeddingExperiment):
         """An array that is not of bytes may be standardised, or in an instrument's units."""
         if self.setup.view.dtype == "uint8":
             return 0, 255
-        train = self.dataset.parts["train"]
-        some = train.take(np.arange(0, len(train), -(-len(train) // _SAMPLED_IMAGES)))
+        train = self.dataset.parts["train"].inputs
+        some = train[np.arange(0, len(train), -(-len(train) // _SAMPLED_IMAGES))]
         ends = np.array([(x.min(), x.max()) for x in some.images(self.setup.view, 1)])
         black = min(float(ends.min()), 0)
         return black, max(float(ends.max()), black + 1e-6)
@@ -144,15 +164,6 @@ class Byol(EmbeddingExperiment):
     def _network(self, is_target: bool) -> byol.BYOL:
         info = {"encoder": lambda: self.build_model(with_head=False), "is_target": is_target}
         return registry.build("byol", info, **self.config.heads)
-
-    def _score(self, weights: Weights, part: str) -> dict[str, float]:
-        chunks = [own for _, (own,) in self.in_chunks(self._judge, [weights], self.images_of(part))]
-        found = jax.tree.map(lambda *arrays: np.concatenate(arrays), *chunks)
-        labels, loss = self.dataset.parts[part].labels, found["loss"].mean(dtype=float)
-        metrics = {"bootstrap_loss": loss, "spread": _spread(found["direction"].var(0, float))}
-        if (is_known := labels >= 0).any():
-            metrics = {"accuracy": np.mean((found["choice"] == labels)[is_known])} | metrics
-        return {name: float(value) for name, value in metrics.items()} | {"count": len(labels)}
 
     def _judge(self, weights: Weights, given: tuple[jax.Array, jax.Array]) -> dict[str, jax.Array]:
         """An image has the same two views at every validation. The probe sees it whole."""

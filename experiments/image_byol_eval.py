@@ -1,7 +1,5 @@
 """Judging a BYOL run's encoder on labelled images, by a linear head or by fine-tuning."""
 
-import dataclasses
-import functools
 import logging
 import sys
 from collections.abc import Mapping
@@ -11,23 +9,31 @@ from haiku_models import platform
 from haiku_models.errors import UsageError
 from haiku_models.runs import files
 from haiku_models.tasks.images import starting
-from haiku_models.tasks.images.experiment import ImageExperiment
+from haiku_models.tasks.images.task import image_task
+from haiku_models.training.gradient import GradientExperiment
+from haiku_models.training.task import Task
+from haiku_models.training.transfer import Start
 
 logger = logging.getLogger(__name__)
 
 
-class ByolEvaluation(ImageExperiment):
+class ByolEvaluation(GradientExperiment):
     """Puts a new head on the online encoder. A frozen one runs in evaluation mode."""
+
+    TIES_GO_TO_LATER = True
+    VALIDATIONS_A_RUN = 10
+
+    def make_task(self) -> Task:
+        keys = "init_from", "checkpoint_to_evaluate"
+        return image_task(self, start_keys=keys, open_start=_encoder_alone)
 
     def check_config(self) -> None:
         super().check_config()
         if self.config.init_from and self.config.checkpoint_to_evaluate:
             raise UsageError("init_from and checkpoint_to_evaluate both name a run. Give only one.")
 
-    def has_start(self) -> bool:
-        return bool(self.config.checkpoint_to_evaluate or self.config.init_from)
-
     def needs_start(self) -> str | None:
+        """Says why the config must name a run, if it must."""
         if self.config.allow_train_from_scratch:
             return None
         return (
@@ -35,19 +41,10 @@ class ByolEvaluation(ImageExperiment):
             "with random weights, give --config.allow_train_from_scratch."
         )
 
-    @functools.cached_property
-    def start(self) -> starting.Start | None:
-        key = "init_from" if self.config.init_from else "checkpoint_to_evaluate"
-        if not self.has_start():
-            return None
-        start = starting.earlier_run(self.config[key], self.KIND, key)
-        # With no classes it has no head to keep, though the run be a classifier's.
-        return start._replace(setup=dataclasses.replace(start.setup, classes=()))
-
     def model_section(self) -> Mapping[str, Any]:
-        if self.start is None:
-            return self.config.model
-        if (model := self.start.setup.model) != files.plain(self.config.model):
+        """That of the run which is judged."""
+        model = self.inherited_model()
+        if files.plain(model) != files.plain(self.config.model) and not self.is_finished:
             logger.info(
                 "The model is that run's %s, so the `model` keys are unused.", model["name"]
             )
@@ -56,6 +53,11 @@ class ByolEvaluation(ImageExperiment):
     def default_steps(self) -> int:
         """10 epochs, also for a random encoder, which is the control."""
         return self.steps_of_epochs(10, 100, 100_000)
+
+
+def _encoder_alone(run: str, kind: str, key: str) -> Start:
+    """The last layer is new, though the run be a classifier's of the same classes."""
+    return starting.without_classes(starting.opened(run, kind, key))
 
 
 if __name__ == "__main__":

@@ -15,30 +15,36 @@ from haiku_models import platform
 from haiku_models.errors import check_choice, require
 from haiku_models.nets import dropout
 from haiku_models.nets.resnet import stochastic
-from haiku_models.tasks.images.experiment import ImageExperiment
-from haiku_models.tasks.images.scoring import Verdicts
+from haiku_models.tasks.heads.classification import Verdicts
+from haiku_models.tasks.images.task import image_task
+from haiku_models.training.gradient import GradientExperiment
 from haiku_models.training.state import AXIS, Metrics, PyTree
+from haiku_models.training.task import Task
 
 _CONTEXTS = ("blend", "noise", "image")
 _MOST_SAMPLES = 1000
 
 
-class StochasticClassifier(ImageExperiment):
+class StochasticClassifier(GradientExperiment):
     """Descends the cross-entropy under one draw of the weights, plus a KL divergence from a prior.
 
     If only the last layer is stochastic, the divergence is between the logits at context inputs.
     """
 
-    FAMILY = "stochastic"
+    TIES_GO_TO_LATER = True
+    VALIDATIONS_A_RUN = 10
+
+    def make_task(self) -> Task:
+        return image_task(self, family="stochastic")
 
     def check_config(self) -> None:
         super().check_config()
-        config, context = self.config, self.config.context
+        config = self.config
         self.require_positive("prior_variance", "context.every", "num_samples")
-        most, scale = _MOST_SAMPLES, config.kl_scale
+        most = _MOST_SAMPLES
         require(config.num_samples <= most, "num_samples", f"at most {most:,}", config.num_samples)
-        require(scale >= 0, "kl_scale", "0 or more", scale)
-        check_choice("context.kind", context.kind, _CONTEXTS)
+        require(config.kl_scale >= 0, "kl_scale", "0 or more", config.kl_scale)
+        check_choice("context.kind", config.context.kind, _CONTEXTS)
         name = config.model.name
         require(":" not in name, "model.name", "resnet_fsvi or resnet50_fsvi", name)
         rate, drops = config.model.dropout_rate, config.model.dropout
@@ -77,7 +83,8 @@ class StochasticClassifier(ImageExperiment):
         return {"nll": optax.softmax_cross_entropy(logits, batch["targets"]).mean(), "kl": kl}
 
     def columns(self, verdicts: Verdicts) -> dict[str, list[Any]]:
-        return super().columns(verdicts) | {"entropy": verdicts.entropy.tolist()}
+        """Adds each prediction's entropy."""
+        return self.head.columns(verdicts) | {"entropy": verdicts.entropy.tolist()}
 
     def training_data(self) -> PyTree:
         config, options = self.config, self.config.model

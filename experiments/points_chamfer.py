@@ -10,15 +10,19 @@ import jax
 
 from haiku_models import platform
 from haiku_models.nets.points import squared_distances
-from haiku_models.tasks.points import PointExperiment
+from haiku_models.tasks.points import PointClouds
+from haiku_models.training.gradient import GradientExperiment
 from haiku_models.training.state import AXIS, PyTree
+from haiku_models.training.task import Task
 
 
-class ChamferRegression(PointExperiment):
+class ChamferRegression(GradientExperiment):
     """Each device moves its own points, and looks for their nearest among those of all devices."""
 
-    def forward(self, inputs: jax.Array, is_training: bool) -> jax.Array:
-        return self.build_model()(inputs, is_training)
+    VALIDATIONS_A_RUN = 20
+
+    def make_task(self) -> Task:
+        return PointClouds(self)
 
     def loss(self, outputs: jax.Array, batch: PyTree) -> jax.Array:
         whole = functools.partial(jax.lax.all_gather, axis_name=AXIS, tiled=True)

@@ -1,154 +1,20 @@
-"""Transformer-XL on running text.
+"""Transformer-XL on running text."""
 
-Axes: N tokens, V words.
-"""
-
-import functools
-import itertools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
-
-import numpy as np
 
 from haiku_models import platform
-from haiku_models.data.text import corpus, reading
-from haiku_models.data.text.spec import CorpusSpec
-from haiku_models.data.text.vocabulary import BEGIN, PADDING, RESERVED, UNKNOWN, Vocabulary
-from haiku_models.errors import UsageError, require
-from haiku_models.runs.predictions import Predictions
-from haiku_models.tasks.text import language, writing
-from haiku_models.tasks.text.experiment import TOKENS, unknown_note
-from haiku_models.tasks.text.language import LanguageExperiment, Ring, Text
-from haiku_models.training.definition import Exportable, SampleRequest
-from haiku_models.training.selection import Best
-from haiku_models.training.state import Weights
-
-_FEWEST_TOKENS, _MOST_TOKENS = 1_536_000, 50_000_000
-_PASSAGE_TOKENS = 4096
-_PASSAGES_AT_ONCE = 256
+from haiku_models.tasks.text.running import RunningText
+from haiku_models.training.gradient import GradientExperiment
+from haiku_models.training.task import Task
 
 
-class TextTransformerXL(LanguageExperiment):
+class TextTransformerXL(GradientExperiment):
     """Predicts each token of a corpus from those before it in the same file."""
 
-    SPEC = CorpusSpec
-    KIND = "running text"
-    MODELS = "language", "text"
-    EXAMPLE = "--config.data.path=FILE, a text file or a folder of them"
+    VALIDATIONS_A_RUN = 10
 
-    @functools.cached_property
-    def corpus(self) -> corpus.Corpus:
-        """The tokens, divided into parts."""
-        given = self.inherited.get("vocabulary")
-        return corpus.load(self.spec, given and Vocabulary.from_json(given))
-
-    def fit(self) -> dict[str, Any]:
-        return {"vocabulary": self.corpus.vocabulary.to_json()}
-
-    def text_fingerprints(self) -> dict[str, str]:
-        return self.corpus.fingerprints
-
-    def make_ring(self) -> Ring:
-        tokens, length = self.corpus.parts["train"], self.config.sequence_length
-        if (size := (len(tokens) - 1) // length * length) == 0:
-            raise UsageError(
-                f"{self.spec.path}: the training part has {len(tokens) - 1} tokens, fewer than "
-                f"sequence_length, {length}. Give more text, or lower that."
-            )
-        return Ring(tokens[:size].reshape(-1, length), tokens[1 : size + 1].reshape(-1, length))
-
-    def default_steps(self) -> int:
-        """One and a half epochs of characters, or six of larger pieces, within limits."""
-        epochs = 1.5 if self.vocabulary.tokenizer.name == "characters" else 6
-        return self.steps_for(np.clip(epochs * self.ring.tokens.size, _FEWEST_TOKENS, _MOST_TOKENS))
-
-    @property
-    def validation_interval(self) -> int:
-        """By default, long enough that validating takes about a tenth of the time at most."""
-        least = self.steps_for(5 * len(self.corpus.parts["validation"]))
-        return self.config.validation_interval or max(super().validation_interval, least)
-
-    def validate(self, weights: Weights) -> Mapping[str, float]:
-        return self._score(weights, "validation")
-
-    def test(self, best: Best) -> Mapping[str, float]:
-        return self._score(best.weights, "test") if "test" in self.corpus.parts else {}
-
-    def baselines(self) -> Mapping[str, Mapping[str, float]]:
-        return language.unigram_baseline({part: self._counts(part) for part in self.corpus.parts})
-
-    def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
-        require(set(keep) <= {"text"}, "--keep", "text, which copies each line", ",".join(keep))
-        documents = reading.documents([path], self.spec.encoding)
-        lines = [line for document in documents for line in reading.lines(*document)]
-        rows = [np.append(self._opening, self.vocabulary.encode(line + "\n")) for line in lines]
-        texts = [Text(tokens[:-1], tokens[1:]) for tokens in rows]
-        each = [self.log_probs(best.weights, texts) for best in bests]
-        return {
-            "id": range(len(lines)),
-            "prediction": (np.logaddexp.reduce(each) - np.log(len(each))).tolist(),
-            "tokens": [len(text.labels) for text in texts],
-            "note": [unknown_note(self.vocabulary.unknown(line)) for line in lines],
-            **({"text": lines} if keep else {}),
-        }
-
-    def sample(self, bests: Sequence[Best], request: SampleRequest) -> str:
-        options = writing.Options.of(request, length=500)
-        if options.graph is not None:
-            raise UsageError("--graph: this run was trained without graphs. Give a --prompt.")
-        writer = writing.Writer(self, bests, options, request.seed, banned=RESERVED)
-        return writing.delivered(writer.write([self._opening])[0], request.output)
-
-    def exportable(self, bests: Sequence[Best]) -> Exportable:
-        weights = self.selection.best_seed(bests).weights
-        example = np.zeros((1, self.config.eval_memory_length), np.int32)
-        return Exportable(
-            lambda tokens: {"log_probs": self.outputs(weights, {"tokens": tokens})},
-            (example,),
-            {"tokens": f"{self._opening}, then the text's tokens, then zeros. {TOKENS}"},
-        )
-
-    def illustrations(self, bests: Sequence[Best]) -> Mapping[str, Any] | None:
-        if self.devices.lanes < len(self.devices):  # One device may not hold the weights.
-            return None
-        length = 300 if self.vocabulary.tokenizer.name == "characters" else 80
-        writer = writing.Writer(self, bests, writing.Options(length), seed=0, banned=RESERVED)
-        return {"samples": [{"text": writer.write([self._opening])[0]} for _ in range(3)]}
-
-    @functools.cached_property
-    def _opening(self) -> int:
-        """What comes before a line: a line's end, since a model has seen few files begin."""
-        tokens = self.vocabulary.encode("\n")
-        return int(tokens[-1]) if len(tokens) and tokens[-1] != UNKNOWN else BEGIN
-
-    def _counts(self, part: str) -> np.ndarray:
-        """How often a part has each token [V]. The start of a file is none."""
-        counts = self.corpus.counts[part]
-        return np.where(np.arange(len(counts)) == BEGIN, 0, counts)
-
-    def _score(self, weights: Weights, part: str) -> dict[str, float]:
-        passages, total = self._passages(self.corpus.parts[part]), 0.0
-        while some := list(itertools.islice(passages, _PASSAGES_AT_ONCE)):
-            total += self.log_probs(weights, some).sum()
-        return language.scores(total, self._counts(part))
-
-    def _passages(self, tokens: np.ndarray) -> Iterator[Text]:
-        """Cuts tokens [N] into texts of one length, which can be scored side by side.
-
-        Each token is a label once. A passage first reads as many as the memory holds, unscored.
-        """
-        context, length = self.config.eval_memory_length, self.config.sequence_length
-        size = length * 2 ** (max(_PASSAGE_TOKENS, 4 * context) // length).bit_length() // 2
-        start = 0
-        while start < len(tokens):
-            first = max(start - context, 0)
-            labels = tokens[first : first + size].astype(np.int32)
-            fed = np.append(tokens[first - 1] if first else self._opening, labels[:-1])
-            labels[: start - first] = labels[labels == BEGIN] = PADDING
-            padding = 0, size - len(labels) if start else 0
-            yield Text(np.pad(fed, padding), np.pad(labels, padding))
-            start = first + size
+    def make_task(self) -> Task:
+        return RunningText(self)
 
 
 if __name__ == "__main__":

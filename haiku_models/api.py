@@ -1,9 +1,10 @@
 """`haiku_models.train` and `haiku_models.load`, for scripts and notebooks."""
 
+import contextlib
 import functools
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from ml_collections import ConfigDict
 from haiku_models.config import resolve
 from haiku_models.data.labels import Label
 from haiku_models.errors import UsageError
-from haiku_models.launch import exporter, inputs, job, predictor, runner
+from haiku_models.launch import exporter, inputs, job, predictor, runner, testing, versions
+from haiku_models.launch.callbacks import Callback
 from haiku_models.runs import summary
 from haiku_models.training.devices import request
 
@@ -39,6 +41,8 @@ def train(
     experiment: type | None = None,
     devices: int | None = None,
     restart: bool = False,
+    data: pd.DataFrame | Mapping[str, Any] | None = None,
+    callbacks: Sequence[Callback] = (),
 ) -> Result:
     """Does what `haiku-models train` does, and so resumes a run that has begun.
 
@@ -48,16 +52,41 @@ def train(
       experiment: a class to run in place of the one that the config names.
       devices: how many to use. CPU devices can be made only before JAX has started.
       restart: whether to set the folder's run aside.
+      data: a DataFrame or a dict of arrays, in place of `data.path`. Its content names the run.
+      callbacks: each is called as f(step, metrics) with every new row of metrics.jsonl, the test's
+        included. If one returns True, training ends there, and the best weights so far are tested.
     """
     request(devices)  # A user's file may start JAX.
-    given = {
-        k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in (overrides or {}).items()
-    }
-    resolved = resolve.resolve(
-        os.fspath(config) if isinstance(config, os.PathLike) else config, given
+    given = _as_flags(overrides)
+    recipe = os.fspath(config) if isinstance(config, os.PathLike) else config
+    prepare = functools.partial(
+        job.prepare, experiment_class=experiment, device_count=devices, callbacks=callbacks
     )
-    prepare = functools.partial(job.prepare, experiment_class=experiment, device_count=devices)
-    return Result(runner.run(resolved, prepare, restart=restart))
+    with contextlib.ExitStack() as stack:
+        if data is not None:
+            if any(key.removeprefix(resolve.PREFIX) == "data.path" for key in given):
+                raise UsageError("data and data.path both give the data. Give only one.")
+            given["data.path"] = stack.enter_context(_as_file(data, "data"))
+        resolved = resolve.resolve(recipe, given)
+        if not restart:
+            resolved = versions.continued(resolved, recipe, given, prepare)
+        return Result(runner.run(resolved, prepare, restart=restart))
+
+
+def _as_flags(overrides: Mapping[str, Any] | None) -> dict[str, Any]:
+    pairs = (overrides or {}).items()
+    return {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in pairs}
+
+
+@contextlib.contextmanager
+def _as_file(data: Any, what: str) -> Iterator[str]:
+    """Labelled data as a file, which errors call by the name `what`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        file = str(inputs.as_labelled_file(data, Path(scratch), what))
+        try:
+            yield file
+        except UsageError as error:
+            raise UsageError(str(error).replace(file, what)) from None
 
 
 class Predictor:
@@ -84,8 +113,10 @@ class Predictor:
         """That seed's Haiku state."""
         return self.experiment.selection.best_seed(self._bests).weights.state
 
-    def predict(self, given: Any, keep: str | Sequence[str] = ()) -> pd.DataFrame:
+    def predict(self, given: Any, keep: str | Sequence[str] = ()) -> Any:
         """Returns the columns of `haiku-models predict`, with a DataFrame's own index.
+
+        For your own `GradientExperiment`, inputs in memory give its outputs, as NumPy arrays.
 
         Args:
           given: a path or a list of them; a DataFrame; an array or a list of rows, in the order of
@@ -100,6 +131,10 @@ class Predictor:
             return pd.DataFrame({name: _own_type(column) for name, column in columns.items()})
         if isinstance(given, list | tuple) and given and self._are_paths(given):
             return pd.concat([self.predict(path, keep) for path in given], ignore_index=True)
+        if not self.experiment.overrides_hook("predict"):
+            outputs = self.experiment.composition.task.predict_arrays(self._bests, given)
+            if outputs is not None:
+                return outputs
         with tempfile.TemporaryDirectory() as scratch:
             file = inputs.as_file(given, self.experiment.input_columns(), Path(scratch))
             try:
@@ -109,6 +144,39 @@ class Predictor:
         return found.set_axis(given.index) if isinstance(given, pd.DataFrame | pd.Series) else found
 
     __call__ = predict
+
+    def evaluate(
+        self, given: Any = None, overrides: Mapping[str, Any] | None = None
+    ) -> dict[str, float]:
+        """Returns the metrics of `haiku-models evaluate`, by their names in result.json.
+
+        Args:
+          given: a path, a DataFrame or a dict of arrays, with the targets; or None for the run's
+            own test.
+          overrides: changes to the run's config, such as {"env.name": ...}.
+        """
+        with contextlib.ExitStack() as stack:
+            if given is not None and not isinstance(given, str | os.PathLike):
+                given = stack.enter_context(_as_file(given, "the input"))
+            path = None if given is None else os.fspath(given)
+            result = testing.evaluate(
+                self._run,
+                path,
+                _as_flags(overrides),
+                trust_run_code=self._trusts,
+                bests=self._bests,
+            )
+        return result["metrics"]
+
+    def policy(self, observation: Any) -> Any:
+        """Maps one observation to an agent's action, both as its environment has them."""
+        return self._policy(observation)
+
+    @functools.cached_property
+    def _policy(self) -> Any:
+        if not hasattr(self.experiment, "policy"):
+            raise UsageError(f"{self._run}: is no agent's run, so it has no policy. Use predict.")
+        return self.experiment.policy(self._bests)
 
     def sample(
         self, prompt: str | None = None, *, output: str | None = None, seed: int = 0, **text: Any

@@ -9,9 +9,10 @@ from typing import Any
 from jaxline import utils as jaxline_utils
 from ml_collections import ConfigDict
 
-from haiku_models import compat, console, hosts
+from haiku_models import console, hosts, patches
 from haiku_models.config import absl_flags, flags, loading, resolve
-from haiku_models.launch import job, modes, process, runner
+from haiku_models.launch import job, modes, process, runner, versions
+from haiku_models.launch.callbacks import Callback
 from haiku_models.launch.stopping import StopRequest
 from haiku_models.runs import summary
 from haiku_models.runs.checkpointer import DiskCheckpointer
@@ -25,6 +26,8 @@ def main(
     experiment_class: type,
     argv: Sequence[str] | None = None,
     checkpointer_factory: job.CheckpointerFactory | None = None,
+    *,
+    callbacks: Sequence[Callback] = (),
 ) -> None:
     """Runs an experiment as the command line says, and exits with its status if that is not 0.
 
@@ -34,6 +37,7 @@ def main(
         Under `absl.app.run`, which takes the flags out, they are read from `sys.argv` too.
       checkpointer_factory: makes a jaxline checkpointer from the config and the mode, in place of
         the one that writes to the run folder.
+      callbacks: as for `haiku_models.train`.
     """
     words = list(sys.argv if argv is None else argv)
     program = Path(words.pop(0)).name if words and not words[0].startswith("-") else "experiment"
@@ -41,9 +45,12 @@ def main(
 
     def command() -> None:
         if absl_flags.were_parsed() and not any(word.startswith("--config") for word in words):
-            launch(_under_absl(), experiment_class, factory, config=absl_flags.parsed_config())
+            arguments = _under_absl()
+            config = absl_flags.parsed_config()
         else:
-            launch(_parsed(program, words), experiment_class, factory)
+            arguments = _parsed(program, words)
+            config = None
+        launch(arguments, experiment_class, factory, config=config, callbacks=callbacks)
 
     _or_exit(command)
 
@@ -55,9 +62,13 @@ def launch(
     *,
     config: ConfigDict | None = None,
     stop: StopRequest | None = None,
+    callbacks: Sequence[Callback] = (),
 ) -> None:
     """Runs what parsed launch flags ask for, or a `config` in place of theirs; prints a summary."""
-    stop, mode, restart = stop or StopRequest(), arguments.jaxline_mode, bool(arguments.restart)
+    stop = stop or StopRequest()
+    mode = arguments.jaxline_mode
+    restart = bool(arguments.restart)
+    is_from_flags = config is None
     with stop.watching(getattr(arguments, "time_limit", None)):
         modes.check_mode(mode, restart)
         process.start(arguments)
@@ -69,12 +80,16 @@ def launch(
             absl_flags.parse_others(unknown.words, unknown.refuse)
 
         def prepare(own: ConfigDict) -> job.Job:
-            prepared = job.prepare(own, experiment_class, arguments.devices, checkpointer_factory)
+            prepared = job.prepare(
+                own, experiment_class, arguments.devices, checkpointer_factory, callbacks
+            )
             absl_flags.publish(prepared.config, mode)
             if prepared.experiment is None:
                 console.show_users_logs()
             return prepared
 
+        if is_from_flags and not restart:
+            config = versions.continued(config, arguments.config, arguments.overrides, prepare)
         run = jaxline_utils.debugger_fallback(runner.run)
         finished = run(config, prepare, mode, restart=restart, stop=stop)
     if hosts.is_chief():
@@ -88,9 +103,9 @@ def run_script(arguments: argparse.Namespace, words: Sequence[str]) -> None:
     )
     if set(_given_to_run) - {"legacy_jax", "rest"}:
         process.start(arguments)
-    compat.apply()  # Otherwise JAX is left unstarted, for flags that come after the script's name.
+    patches.apply()  # Otherwise JAX is left unstarted, for flags that come after the script's name.
     if arguments.legacy_jax:
-        compat.restore_legacy_names()
+        patches.restore_legacy_names()
     process.run_as_main(words)
 
 
@@ -135,4 +150,4 @@ def _or_exit(function: Callable[[], Any]) -> Any:
 
 
 absl_flags.declare(_config_under_absl)
-compat.stand_in_for_platform(sys.modules[__name__])
+patches.stand_in_for_platform(sys.modules[__name__])

@@ -6,7 +6,7 @@ from typing import Any
 import haiku as hk
 import jax
 
-from haiku_models import compat
+from haiku_models import patches
 from haiku_models.battery.subject import Point, Subject
 
 _jaxpr_info = hk.experimental.jaxpr_info
@@ -25,7 +25,7 @@ def table(subject: Subject) -> str:
 def dot(subject: Subject, *, abstract: bool) -> str:
     """The graph of every operation, in Graphviz's language."""
     tool = hk.experimental.abstract_to_dot if abstract else hk.to_dot
-    with compat.working_to_dot():
+    with patches.working_to_dot():
         return tool(_apply(subject))(*jax.device_put(subject.initial[:4]))
 
 

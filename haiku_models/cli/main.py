@@ -9,6 +9,7 @@ from haiku_models import console
 from haiku_models.cli import (
     check,
     doctor,
+    evaluate,
     export,
     listing,
     predict,
@@ -25,6 +26,7 @@ _COMMANDS = {
     "train": train,
     "run": script,
     "predict": predict,
+    "evaluate": evaluate,
     "sample": sample,
     "sweep": sweep,
     "report": report,

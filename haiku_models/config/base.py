@@ -9,7 +9,7 @@ from jaxline import base_config as jaxline_config
 from ml_collections import ConfigDict
 from ml_collections.config_dict import FieldReference, placeholder
 
-from haiku_models.config import own_models
+from haiku_models.config import optax_names, own_models
 from haiku_models.nets import registry
 
 _SHARED_WITH_EXPERIMENT = (
@@ -43,6 +43,7 @@ def base_config(experiment: str) -> ConfigDict:
     config.best_model_eval_metric = "loss"
     config.max_checkpoints_to_keep = 2
     config.experiment = experiment
+    config.defaults_version = placeholder(int)
     config.checkpoint_dir = placeholder(str)
 
     settings = config.experiment_kwargs.config = ConfigDict()
@@ -57,6 +58,7 @@ def base_config(experiment: str) -> ConfigDict:
     settings.ema_decay = placeholder(float)
     settings.precision = "float32"
     settings.parallelism = "pmap"
+    settings.log_histograms = False
     settings.optimizer = ConfigDict(
         {
             "learning_rate": 1e-3,
@@ -77,8 +79,27 @@ def gradient_config(experiment: str) -> ConfigDict:
     settings.accumulation_steps = 1
     settings.optimizer.name = "adamw"
     settings.optimizer.weight_decay = 0.0
-    settings.optimizer.momentum = 0.9
-    settings.optimizer.beta2 = 0.999
+    settings.optimizer.momentum = optax_names.MOMENTUM
+    settings.optimizer.beta2 = optax_names.BETA2
+    return config
+
+
+def supervised_config(experiment: str, data: Any, model: str = "mlp_ensemble") -> ConfigDict:
+    """Returns `gradient_config` with the keys that `Supervised` reads, for a dataset of your own.
+
+    Args:
+      experiment: as for `base_config`.
+      data: the defaults of the `data` section: an instance of the dataset's `SPEC`.
+      model: a registry entry, or a user's FILE.py:NAME.
+    """
+    config = gradient_config(experiment)
+    settings = config.experiment_kwargs.config
+    settings.data = section(data)
+    settings.model = model_section(model)
+    settings.init_from = placeholder(str)
+    settings.freeze_backbone = False
+    settings.regression_loss = placeholder(str)
+    settings.optimizer.clip_norm = 1.0
     return config
 
 
@@ -99,6 +120,7 @@ def control_config(experiment: str, environment: str) -> ConfigDict:
         }
     )
     settings.model = model_section("rl_mlp")
+    settings.init_from = placeholder(str)
     settings.optimizer.warmup_steps = 0
     settings.rollout_length = 128
     settings.minibatch_size = 256
@@ -110,7 +132,7 @@ def control_config(experiment: str, environment: str) -> ConfigDict:
 
 
 def image_config(experiment: str) -> ConfigDict:
-    """Returns `gradient_config` with the keys of an `ImageExperiment`, but for `model`."""
+    """Returns `gradient_config` with the keys for images, but for `data` and `model`."""
     config = gradient_config(experiment)
     config.best_model_eval_metric = "accuracy"
     config.log_train_data_interval = 20.0
@@ -120,6 +142,7 @@ def image_config(experiment: str) -> ConfigDict:
     settings.pretrained = placeholder(str)
     settings.init_from = placeholder(str)
     settings.freeze_backbone = False
+    settings.regression_loss = placeholder(str)
     settings.label_smoothing = 0.0
     settings.augment = ConfigDict(
         {
@@ -135,7 +158,7 @@ def image_config(experiment: str) -> ConfigDict:
 
 
 def graph_config(experiment: str) -> ConfigDict:
-    """Returns `gradient_config` with a `GraphExperiment`'s keys, but for `data` and `model`."""
+    """Returns `gradient_config` with the keys for graphs, but for `data` and `model`."""
     config = gradient_config(experiment)
     settings = config.experiment_kwargs.config
     settings.eval_batch_size = 256
@@ -148,7 +171,7 @@ def graph_config(experiment: str) -> ConfigDict:
 
 
 def language_config(experiment: str) -> ConfigDict:
-    """Returns `gradient_config` with a `LanguageExperiment`'s keys, but for `data` and `model`."""
+    """Returns `gradient_config` with a language model's keys, but for `data` and `model`."""
     config = gradient_config(experiment)
     config.log_train_data_interval = 50.0
     settings = config.experiment_kwargs.config

@@ -36,11 +36,11 @@ class Parser(argparse.ArgumentParser):
     def parse(self, argv: Sequence[str], *, others: bool = False) -> argparse.Namespace:
         """Parses `argv`, passing over unknown flags only if they may be `others`.
 
-        `--config.KEY=VALUE` flags, if this parser has `--config`, are gathered as `overrides`. If
-        it also names a Python file, unknown flags are gathered as `unknown`.
+        `--config.KEY=VALUE` flags are gathered as `overrides`, if this parser has `--config` or a
+        default for those. If it also names a Python file, unknown flags are gathered as `unknown`.
         """
         argv = with_flagfiles(argv)
-        is_launch = "--config" in self._flags()
+        is_launch = "--config" in self._flags() or self.get_default("overrides") is not None
         overrides, rest = split_overrides(argv) if is_launch else ({}, list(argv))
         namespace = argparse.Namespace(overrides=overrides)
         if others:

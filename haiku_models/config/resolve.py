@@ -9,7 +9,7 @@ from jaxline import base_config as jaxline_config
 from ml_collections import ConfigDict
 from ml_collections.config_dict import FieldReference, placeholder
 
-from haiku_models.config import kwargs, loading, own_models, presets, values
+from haiku_models.config import defaults, kwargs, loading, optax_names, own_models, presets, values
 from haiku_models.errors import UsageError, check_choice, listing, nearest, require
 from haiku_models.nets import registry
 
@@ -51,8 +51,14 @@ def resolve(recipe: str | ConfigDict, overrides: Mapping[str, Any] | None = None
     config.update({key: value for key, value in launcher_keys.items() if key not in config})
 
     overrides = dict(overrides or {})
+    flags = {key.removeprefix(PREFIX): value for key, value in overrides.items()}
+    earlier = defaults.chosen(config, flags)
+    if defaults.KEY in config:
+        overrides.pop(defaults.KEY, None)
+    overrides = earlier | overrides
     preset = _take_preset(config, overrides)
     _choose_model(config, overrides)
+    _choose_optimizer(config, overrides)
     rest = _set_kwargs(config, overrides)
     fields = dict(_fields(config))
     for key, value in (preset | rest).items():
@@ -60,6 +66,16 @@ def resolve(recipe: str | ConfigDict, overrides: Mapping[str, Any] | None = None
     _choose_length(config, overrides)
     _check(config)
     return config.lock()
+
+
+def changed(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> ConfigDict:
+    """Returns a run's stored config with some values changed, and no recipe read again."""
+    config = ConfigDict(stored)
+    rest = _set_kwargs(config, overrides) if overrides else {}
+    fields = dict(_fields(config))
+    for key, value in rest.items():
+        _assign(fields, key, value)
+    return config
 
 
 def short_keys(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -188,6 +204,29 @@ def _choose_model(config: ConfigDict, overrides: dict[str, Any]) -> None:
                 )
     del settings["model"]
     settings["model"] = ConfigDict({"name": name, **arguments})
+
+
+def _choose_optimizer(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
+    """Gives `optimizer` the arguments of the optax functions that it finally names."""
+    section = _own_settings(config).get("optimizer")
+    if not isinstance(section, ConfigDict):
+        return
+    keys = {key.removeprefix(PREFIX): value for key, value in overrides.items()}
+    flags = {k.partition(".")[2]: v for k, v in keys.items() if k.startswith("optimizer.")}
+    name = str(flags.get("name", section.get("name")))
+    optimizer = optax_names.optimizers().get(name)
+    schedule = optax_names.schedules().get(str(flags.get("schedule", section.get("schedule"))))
+    if any(key not in section for key in flags):
+        for key in (*optax_names.parameters(optimizer), *optax_names.parameters(schedule)):
+            if key not in section:
+                section[key] = None
+    if optimizer is None or name in optax_names.OWN_OPTIMIZERS:
+        return
+    # What was set for another optimiser yields to this one's own defaults. A file that sets the
+    # same number as the default sets another object.
+    for key, default in {"momentum": optax_names.MOMENTUM, "beta2": optax_names.BETA2}.items():
+        if name != section.name or section[key] is default:
+            section[key] = None
 
 
 def _choose_length(config: ConfigDict, overrides: Mapping[str, Any]) -> None:

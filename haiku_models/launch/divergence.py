@@ -82,7 +82,7 @@ def _run_up_to_fault(
             pacing.record(until - step, time.perf_counter() - began)
             step = until
         index = experiment.seeds.index(error.seed)
-        if program.spoiled()[index] is None and first_bad_steps[index] == NO_STEP:
+        if program.non_finite()[index] is None and first_bad_steps[index] == NO_STEP:
             good, snapshot = probe, program.snapshot()
         else:
             bad = probe

@@ -9,14 +9,13 @@ from typing import Any
 
 from jaxline import train as jaxline_train
 
-from haiku_models import compat, hosts
+from haiku_models import hosts, patches
 from haiku_models.errors import UsageError
+from haiku_models.launch.driver import Driver
 from haiku_models.launch.job import Job
-from haiku_models.runs import identity, in_memory, metrics
+from haiku_models.runs import metrics
 from haiku_models.runs.checkpointer import DiskCheckpointer, Following, NoMoreCheckpoints
 from haiku_models.runs.metrics import MetricsLog, Writer, section_of
-from haiku_models.training import results
-from haiku_models.training.experiment import Experiment
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +27,9 @@ def evaluate_alone(job: Job, mode: str) -> dict[str, Any] | None:
 
     Returns what result.json would hold at the last checkpoint, but writes no such file.
     """
-    folder, wait = job.folder, job.config.eval_wait_seconds
+    folder = job.folder
+    driver = job.driver
+    wait = job.config.eval_wait_seconds
     deadline = time.monotonic() + wait
 
     def more_expected() -> bool:
@@ -41,7 +42,7 @@ def evaluate_alone(job: Job, mode: str) -> dict[str, Any] | None:
     def find_run() -> None:
         nonlocal deadline
         if not folder.config.exists():
-            if _needs_no_trainer(job):
+            if not driver.needs_trainer(job.config, job.checkpointer_factory is not None):
                 deadline = 0 if job.config.one_off_evaluate else deadline
                 return
             logger.info("Waiting up to %g s for a trainer to start in %s.", wait, folder.path)
@@ -49,30 +50,19 @@ def evaluate_alone(job: Job, mode: str) -> dict[str, Any] | None:
             if not more_expected():
                 raise _nothing_to_evaluate(job)
             time.sleep(_POLL_SECONDS)
-        if job.experiment is not None:
-            folder.check_identity(job.identity)
-        elif changed := identity.differences(folder.read_config()["identity"], job.identity):
-            # jaxline's users often give an evaluator settings of its own.
-            logger.warning("%s was trained otherwise: %s.", folder.path, "; ".join(changed[:5]))
+        driver.check_trained_as(folder, job.identity)
 
     hosts.from_chief(find_run)
-    with contextlib.closing(job.metrics_log()) as log:
-        log.by_value = job.experiment is None
-        last_step = follow(job, job.experiment, log, mode, more_expected)
+    with contextlib.closing(driver.metrics_log(folder, evaluates=True)) as log:
+        last_step = follow(job, driver, log, mode, more_expected)
     if last_step is None:
         raise _nothing_to_evaluate(job)
-    if job.experiment is None:
-        return None
-    if job.experiment.should_run_step(last_step, job.config) and not folder.result.exists():
-        logger.warning(
-            "%s has not finished: these results are of its last checkpoint.", folder.path
-        )
-    return results.conclude(job.experiment, last_step).result
+    return driver.evaluated(last_step, job.config, folder)
 
 
 def follow(
     job: Job,
-    experiment: Experiment | None,
+    driver: Driver,
     log: MetricsLog,
     mode: str,
     more_expected: Callable[[], bool],
@@ -87,7 +77,7 @@ def follow(
             job.folder.checkpoints,
             config.max_checkpoints_to_keep,
             mode,
-            in_memory_too=job.is_foreign_script,
+            in_memory_too=driver.saves_in_memory_too,
         )
     )
     writer = _AnnouncingWriter(log, section_of(mode))
@@ -96,7 +86,7 @@ def follow(
         checkpointer = Following(checkpointer, more_expected, config.eval_initial_weights)
     with contextlib.suppress(NoMoreCheckpoints):
         jaxline_train.evaluate(
-            job.constructor(experiment),
+            driver.constructor(),
             config,
             checkpointer,
             writer,
@@ -112,16 +102,9 @@ class _AnnouncingWriter(Writer):
 
     def write_scalars(self, global_step: Any, scalars: Any) -> None:
         super().write_scalars(global_step, scalars)
-        self.last_step = compat.host_step(global_step)
+        self.last_step = patches.host_step(global_step)
         shown = "  ".join(f"{k} {v:.5g}" for k, v in itertools.islice(metrics.numbers(scalars), 3))
         logger.info("evaluated step %d  %s", self.last_step, shown)
-
-
-def _needs_no_trainer(job: Job) -> bool:
-    """Whether a plain experiment has weights from elsewhere, or is to evaluate its first ones."""
-    is_given = job.is_foreign_script and in_memory.given("latest") is not None
-    has_weights = is_given or job.checkpointer_factory or job.config.eval_initial_weights
-    return job.experiment is None and bool(has_weights)
 
 
 def _nothing_to_evaluate(job: Job) -> UsageError:

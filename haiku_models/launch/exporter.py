@@ -12,9 +12,9 @@ import safetensors.numpy
 
 from haiku_models.errors import UsageError, listing
 from haiku_models.runs import files, outputs, trees
-from haiku_models.training.definition import Exportable
 from haiku_models.training.experiment import Experiment
 from haiku_models.training.selection import Best
+from haiku_models.training.task import Exportable
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,7 @@
-"""Inputs that are in memory, as the files that `predict` reads. So both take one way to a model."""
+"""Data that is in memory, as the files that a recipe reads. So both take one path to a model."""
 
 import json
+import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ import numpy as np
 import pandas as pd
 
 from haiku_models.errors import UsageError, listing
+
+_NAME = "data-in-memory"
 
 
 def as_file(value: Any, layouts: Sequence[Sequence[str]], folder: Path) -> Path:
@@ -38,6 +41,42 @@ def as_file(value: Any, layouts: Sequence[Sequence[str]], folder: Path) -> Path:
     return file
 
 
+def as_labelled_file(value: Any, folder: Path, what: str) -> Path:
+    """Writes a DataFrame, or a dict of arrays, into `folder`. `what` names it in errors."""
+    if not isinstance(value, pd.DataFrame | Mapping):
+        raise UsageError(
+            f"{what}: expected a DataFrame or a dict of arrays, got {type(value).__name__}."
+        )
+    if isinstance(value, Mapping):
+        arrays = {str(name): np.asarray(column) for name, column in value.items()}
+        if any(array.ndim > 1 for array in arrays.values()):
+            return _as_npz(arrays, folder)
+        lengths = {name: list(array.shape) for name, array in arrays.items()}
+        if len({array.shape for array in arrays.values()}) != 1 or [] in lengths.values():
+            raise UsageError(f"{what}: expected arrays of one length, got the shapes {lengths}.")
+        # A list keeps its mix of types, which NumPy would make text. A Series' index is not used.
+        value = pd.DataFrame(
+            {k: v if isinstance(v, list) else arrays[str(k)] for k, v in value.items()}
+        )
+    if value.empty:
+        raise UsageError(f"{what}: expected one row or more, got the shape {list(value.shape)}.")
+    file = folder / f"{_NAME}.parquet"
+    _plain(value, what).to_parquet(file, index=False)
+    return file
+
+
+def _as_npz(arrays: dict[str, np.ndarray], folder: Path) -> Path:
+    named: dict[str, Any] = {
+        k: v.astype(str) if v.dtype == object else v for k, v in arrays.items()
+    }
+    file = folder / f"{_NAME}.npz"
+    with zipfile.ZipFile(file, "w") as archive:  # np.savez could not take an array called "file".
+        for name, array in named.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+    return file
+
+
 def _frame(value: Any, layouts: Sequence[Sequence[str]]) -> pd.DataFrame:
     if isinstance(value, Mapping) and all(np.ndim(cell) == 0 for cell in value.values()):
         frame = pd.DataFrame([value])
@@ -54,9 +93,15 @@ def _frame(value: Any, layouts: Sequence[Sequence[str]]) -> pd.DataFrame:
                 f"{listing(layouts[0])}. Got the shape {list(frame.shape)}."
             )
         frame = frame.set_axis(list(fitting[0]), axis="columns")
+    return _plain(frame, "predict")
+
+
+def _plain(frame: pd.DataFrame, what: str) -> pd.DataFrame:
+    """With only such names and types as Parquet holds."""
     frame = frame.rename(columns=str)
-    if len(repeated := frame.columns[frame.columns.duplicated()]):
-        raise UsageError(f"predict: more than one column is called {repeated[0]!r}.")
+    repeated = frame.columns[frame.columns.duplicated()]
+    if len(repeated):
+        raise UsageError(f"{what}: more than one column is called {repeated[0]!r}.")
     wrapped = (pd.CategoricalDtype, pd.SparseDtype)
     unwrapped = [name for name, dtype in frame.dtypes.items() if isinstance(dtype, wrapped)]
     frame = frame.assign(**{name: np.asarray(frame[name]) for name in unwrapped}).infer_objects()

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import inspect
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,12 +11,15 @@ from typing import Any
 from jaxline import experiment as jaxline_experiment
 from ml_collections import ConfigDict
 
-from haiku_models import compat, hosts
-from haiku_models.config import absl_flags, loading, notebooks, own_models, resolve, sources
+from haiku_models import hosts, patches
+from haiku_models.config import loading, notebooks, own_models, resolve
 from haiku_models.errors import UsageError
+from haiku_models.launch.callbacks import Callback, checked
+from haiku_models.launch.composed import ComposedDriver
+from haiku_models.launch.driver import Driver
+from haiku_models.plain.driver import PlainDriver
 from haiku_models.runs import files, identity, user_code
 from haiku_models.runs.folder import RunFolder
-from haiku_models.runs.metrics import MetricsLog
 from haiku_models.training import devices
 from haiku_models.training.experiment import Experiment
 
@@ -34,56 +36,27 @@ class Job:
     Attributes:
       config: the resolved config, with the run's length and folder filled in.
       experiment_class: any jaxline experiment.
-      experiment: its instance with the data loaded, if it is built on this project's `Experiment`.
-      devices: those that it runs on.
-      data_fingerprint: hashes of its data.
+      driver: what runs it.
       identity: what makes it this run.
       folder: where it lives.
       checkpointer_factory: jaxline's hook, in place of checkpoints in the run folder.
       device_count: how many devices were asked for.
+      callbacks: each is given every new row of metrics.jsonl.
     """
 
     config: ConfigDict
     experiment_class: type
-    experiment: Experiment | None
-    devices: Sequence[Any]
-    data_fingerprint: dict[str, str]
+    driver: Driver
     identity: identity.Identity
     folder: RunFolder
     checkpointer_factory: CheckpointerFactory | None = None
     device_count: int | None = None
-
-    def constructor(
-        self, built: Experiment | None, actions: list[Any] | None = None
-    ) -> Callable[..., Any]:
-        """What jaxline calls to get its experiment: the class, unless one is already `built`.
-
-        Given a list, a plain experiment logs before it saves, and puts its `actions` there.
-        """
-        if built is not None:
-            return lambda mode, init_rng, **kwargs: built
-        if actions is None:
-            return self.experiment_class
-
-        def construct(*arguments: Any, **kwargs: Any) -> Any:
-            experiment = self.experiment_class(*arguments, **kwargs)
-            loop = experiment.train_loop
-
-            def train_loop(config: Any, state: Any, periodic: Any, writer: Any = None) -> None:
-                actions.extend(periodic)
-                loop(config, state, periodic[::-1], writer)
-
-            experiment.train_loop = train_loop
-            return experiment
-
-        # jaxline looks there for `init_rng`.
-        vars(construct)["__signature__"] = inspect.signature(self.experiment_class)
-        return construct
+    callbacks: Sequence[Callback] = ()
 
     @property
-    def is_foreign_script(self) -> bool:
-        """Whether a script's own `main` has launched a plain jaxline experiment."""
-        return self.experiment is None and absl_flags.were_parsed()
+    def experiment(self) -> Experiment | None:
+        """Its instance with the data loaded, if it is built on this project's `Experiment`."""
+        return self.driver.experiment
 
     @property
     def agreed_save_seconds(self) -> float | None:
@@ -91,10 +64,6 @@ class Job:
         config = self.config
         by_time = (config.checkpoint_interval_type or config.interval_type) == "secs"
         return (config.save_checkpoint_interval or None) if by_time and hosts.count() > 1 else None
-
-    def metrics_log(self) -> MetricsLog:
-        """Opens the folder's metrics."""
-        return MetricsLog(self.folder, self.experiment and self.experiment.step_unit())
 
     def jaxline_config(self) -> ConfigDict:
         """The config as jaxline's loops need it."""
@@ -105,8 +74,7 @@ class Job:
             config.train_checkpoint_all_hosts, config.best_checkpoint_all_hosts = True, False
             if self.agreed_save_seconds:
                 config.save_checkpoint_interval = 0
-        if self.experiment is not None:  # It picks its best weights itself, while it trains.
-            config.best_model_eval_metric = ""
+        self.driver.adapt(config)
         return config
 
 
@@ -115,9 +83,11 @@ def prepare(
     experiment_class: type | None = None,
     device_count: int | None = None,
     checkpointer_factory: CheckpointerFactory | None = None,
+    callbacks: Sequence[Callback] = (),
 ) -> Job:
     """Checks the settings, loads the data and finds the run folder, but writes nothing."""
-    compat.apply()
+    patches.apply()
+    listeners = checked(callbacks)
     available = devices.request(device_count)
     config = copy.deepcopy(config)
     cls = experiment_class or _named_class(config)
@@ -127,38 +97,22 @@ def prepare(
         raise UsageError(f"experiment: {cls.__name__} must define {', '.join(missing)}.")
     config.experiment = loading.reference_to(cls)
 
-    experiment, fingerprint = None, {}
+    driver: Driver
     if issubclass(cls, Experiment):
-        experiment = build(cls, "train", config, devices=device_count)
-        _ = experiment.data  # Whatever is wrong with it should show now.
-        config.training_steps = experiment.training_steps
-        available, fingerprint = experiment.devices.list, experiment.data_fingerprint()
-    elif device_count not in (None, len(available)):
-        raise UsageError(
-            f"--devices={device_count}: a plain jaxline experiment uses all {len(available)} local "
-            "devices. Hide the others, as with CUDA_VISIBLE_DEVICES."
-        )
-    settings = resolve.short_keys(files.plain(config))
-    if experiment is None:
-        settings |= files.plain(absl_flags.given_by_user())
-    settings |= identity.insides(resolve.short_keys(config.to_dict()))
-    if model_file := experiment and own_models.file_of(settings.get("model.name")):
-        settings["model.name"] = ":" + settings["model.name"].rpartition(":")[2]  # It may be moved.
-    run_identity = identity.identify(settings, fingerprint, sources.hashes(cls, model_file))
+        driver = ComposedDriver(build(cls, "train", config, devices=device_count))
+        config.training_steps = driver.experiment.training_steps
+    else:
+        driver = PlainDriver(cls, available, device_count)
+    settings = driver.settings(config) | identity.insides(resolve.short_keys(config.to_dict()))
+    run_identity = identity.identify(
+        settings, driver.data_fingerprint, driver.source_hashes(config)
+    )
     run_identity |= identity.notebook_code(notebooks.hashes(cls))
     if not config.checkpoint_dir:
         config.checkpoint_dir = str(RunFolder.by_default(config.recipe, run_identity).path)
     folder = RunFolder(config.checkpoint_dir)
     return Job(
-        config,
-        cls,
-        experiment,
-        available,
-        fingerprint,
-        run_identity,
-        folder,
-        checkpointer_factory,
-        device_count,
+        config, cls, driver, run_identity, folder, checkpointer_factory, device_count, listeners
     )
 
 
@@ -168,7 +122,8 @@ def resumed(job: Job) -> Job:
     A later release may read the same file better, but weights go on only with their own inputs.
     A change that shows in no fitted value is marked by a "revision".
     """
-    folder, experiment = job.folder, job.experiment
+    folder = job.folder
+    experiment = job.experiment
     if experiment is None or not (folder.is_run() and folder.preprocessing.exists()):
         return job
     if not experiment.RESUMES_AS_FITTED:
@@ -183,8 +138,7 @@ def resumed(job: Job) -> Job:
     experiment.close()
     options = {"devices": job.device_count, "stored_preprocessing": stored}
     experiment = build(type(experiment), experiment.mode, job.config, **options)
-    _ = experiment.data
-    return dataclasses.replace(job, experiment=experiment)
+    return dataclasses.replace(job, driver=ComposedDriver(experiment))
 
 
 def _is_within(stored: Any, fresh: Any) -> bool:

@@ -32,8 +32,7 @@ def run(
     try:
         return _run(job, mode, restart, stop or StopRequest())
     finally:
-        if job.experiment is not None:
-            job.experiment.close()
+        job.driver.close()
 
 
 def _run(job: Job, mode: str, restart: bool, stop: StopRequest) -> dict[str, Any] | None:
@@ -56,7 +55,7 @@ def _train_and_evaluate(job: Job, log: MetricsLog, stop: StopRequest) -> dict[st
     """Runs each in a thread, and raises the first error of either without waiting for the other."""
     outcomes: queue.SimpleQueue[tuple[str, Any, BaseException | None]] = queue.SimpleQueue()
     over = threading.Event()
-    twin = job.experiment.twin("eval") if job.experiment else None
+    twin = job.driver.evaluator()
 
     def start(name: str, work: Callable[[], Any]) -> None:
         def report() -> None:

@@ -10,14 +10,14 @@ from ml_collections import ConfigDict
 from haiku_models.config import loading, resolve, sources
 from haiku_models.errors import UsageError, require
 from haiku_models.launch import job
-from haiku_models.runs import files, identity, outputs, user_code
+from haiku_models.runs import identity, outputs, user_code
 from haiku_models.runs.folder import RunFolder
 from haiku_models.runs.predictions import Predictions
-from haiku_models.runs.store import Series
-from haiku_models.training import selection
-from haiku_models.training.definition import SampleRequest
+from haiku_models.training import transfer
 from haiku_models.training.experiment import Experiment
 from haiku_models.training.selection import Best
+from haiku_models.training.stored_run import StoredRun
+from haiku_models.training.task import SampleRequest
 
 logger = logging.getLogger(__name__)
 
@@ -75,32 +75,36 @@ def sample_from(
 
 
 def open_pretrained(weights: str) -> tuple[Experiment, list[Best]]:
-    """An image experiment with no run behind it, which then predicts with the weights' own head."""
+    """An image experiment with no run behind it, which predicts with the weights' own head."""
+    from haiku_models.tasks.images import starting  # It brings the image libraries.
+
     config = resolve.resolve("image_finetune", {"pretrained": weights})
-    return job.build(loading.load_class(config.experiment), "predict", config), []
+    start = starting.pretrained(weights, with_names=True)
+    cls = loading.load_class(config.experiment)
+    experiment = job.build(cls, "predict", config, stored_preprocessing=start.preprocessing)
+    advice = "The file may be incomplete."
+    transfer.require_fit("pretrained", start.weights, experiment.weight_shapes(), advice)
+    return experiment, [Best(0, start.weights, {})]
 
 
 def open_run(run: str, *, trust_run_code: bool = False) -> tuple[Experiment, list[Best]]:
     """Returns a run's experiment, without its data, and each seed's best weights."""
-    folder = RunFolder(run)
-    stored = folder.read_config()
-    run_identity = stored.pop("identity")
-    if folder.fold(0).config.exists():
-        raise UsageError(
-            f"{run}: is a cross-validation, with a model for each fold. Give one, such as "
-            f"{folder.fold(0).path}, or train on all rows without data.folds."
-        )
-    cls, model_file = job.load_code(folder, stored, trust_run_code)
+    stored = StoredRun(run)
+    cls = experiment_class(stored, trust_run_code)
+    bests = stored.bests()
+    config = ConfigDict(stored.config)
+    return job.build(cls, "predict", config, stored_preprocessing=stored.preprocessing), bests
+
+
+def experiment_class(stored: StoredRun, trust_run_code: bool) -> type[Experiment]:
+    """Loads a run's code."""
+    cls, model_file = job.load_code(stored.folder, stored.config, trust_run_code)
     if not issubclass(cls, Experiment):
-        raise UsageError(f"{run}: {cls.__name__} is a plain jaxline experiment, with no predict.")
-    if edited := identity.edited_sources(run_identity, sources.hashes(cls, model_file)):
+        raise UsageError(
+            f"{stored.folder.path}: {cls.__name__} is a plain jaxline experiment, with no predict. "
+            "--jaxline_mode=eval evaluates it."
+        )
+    edited = identity.edited_sources(stored.identity, sources.hashes(cls, model_file))
+    if edited:
         logger.warning("%s has changed since this run was trained.", ", ".join(edited))
-    best = Series(folder.checkpoints / "best")
-    if not best.steps():
-        raise UsageError(f"{run}: has no validated weights yet. Let it train further.")
-    fitted = files.read_json(folder.preprocessing) if folder.preprocessing.exists() else None
-    experiment = job.build(cls, "predict", ConfigDict(stored), stored_preprocessing=fitted)
-    step, tree = best.load(advice="Launching its train command again rebuilds the best weights.")
-    if not folder.result.exists():
-        logger.warning("%s has not finished. Using its best weights so far, of step %d.", run, step)
-    return experiment, selection.from_nested(tree)
+    return cls

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 from absl import flags as absl
 
-from haiku_models import backends, compat, console, hosts
+from haiku_models import backends, console, hosts, patches
 from haiku_models.config import packages
 from haiku_models.data import cache
 from haiku_models.errors import UsageError
@@ -23,14 +23,14 @@ def start(arguments: argparse.Namespace) -> None:
     """Acts on the flags of `config.flags.add_process_flags`. It may be called again."""
     asked = vars(arguments)
     console.set_up(verbose=bool(asked.get("verbose")))
-    compat.apply()
+    patches.apply()
     if asked.get("legacy_jax"):
-        compat.restore_legacy_names()
+        patches.restore_legacy_names()
     for name in ("jaxline_post_mortem", "jaxline_disable_pmap_jit"):
         absl.FLAGS[name].value = bool(asked.get(name))
     backends.keep_compilations(cache.folder())
     if asked.get("deterministic"):
-        backends.make_deterministic(has_started=compat.jax_has_started())
+        backends.make_deterministic(has_started=patches.jax_has_started())
 
     given = {name: asked.get(name) for name in _HOST_FLAGS}
     missing = [f"--{name}" for name, value in given.items() if value is None]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from ml_collections import ConfigDict
 
-from haiku_models import compat
+from haiku_models import patches
 from haiku_models.battery import locating, modes, report, tolerance, ways
 from haiku_models.battery.properties.devices import SPLIT_HINT
 from haiku_models.battery.report import Report, Skip
@@ -116,7 +116,7 @@ def _open(
     folder: RunFolder, device_count: int | None, trust_run_code: bool
 ) -> tuple[Experiment, int, list[str]]:
     """Returns the run's experiment at its newest checkpoint, that step, and what has changed."""
-    compat.apply()
+    patches.apply()
     stored = folder.read_config()
     run_identity = stored.pop("identity")
     del stored["format_version"]

@@ -15,8 +15,6 @@ from haiku_models.launch import job, modes
 from haiku_models.launch.stopping import StopRequest
 from haiku_models.runs import files, identity, intervals
 from haiku_models.runs.folder import RunFolder
-from haiku_models.runs.store import Series
-from haiku_models.training import selection
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +45,8 @@ def run(
             _report(prepared.folder, prepared)
         return Finished(prepared.folder.path, result)
 
-    if not (count := _folds(config)):
+    count = _folds(config)
+    if not count:
         return run_job(prepare(config), restart)
     whole, run_identity = _whole(config, prepare)
     is_training = not mode.startswith("eval")
@@ -79,7 +78,8 @@ def _folds(config: ConfigDict) -> int:
 
 def _of_fold(config: ConfigDict, index: int, folder: Path | None) -> ConfigDict:
     own = copy.deepcopy(config)
-    own.experiment_kwargs.config.data.fold, own.checkpoint_dir = index, folder and str(folder)
+    own.experiment_kwargs.config.data.fold = index
+    own.checkpoint_dir = folder and str(folder)
     return own
 
 
@@ -96,8 +96,7 @@ def _whole(config: ConfigDict, prepare: Prepare) -> tuple[RunFolder, identity.Id
 
 
 def _closed(prepared: job.Job) -> job.Job:
-    if prepared.experiment is not None:
-        prepared.experiment.close()
+    prepared.driver.close()
     return prepared
 
 
@@ -142,7 +141,8 @@ def _join_predictions(whole: RunFolder, count: int) -> None:
             rows += [row | {"fold": index} for row in csv.DictReader(file)]
     with files.replacing(whole.test_predictions) as file:
         names = list(dict.fromkeys(name for row in rows for name in row))
-        (writer := csv.DictWriter(file, names, lineterminator="\n")).writeheader()
+        writer = csv.DictWriter(file, names, lineterminator="\n")
+        writer.writeheader()
         writer.writerows(rows)
 
 
@@ -150,10 +150,8 @@ def _report(folder: RunFolder, prepared: job.Job | None = None) -> None:
     from haiku_models.reports import single  # It brings Matplotlib.
 
     try:
-        if prepared and prepared.experiment:
-            bests = selection.from_nested(Series(folder.checkpoints / "best").load()[1])
-            if (shown := prepared.experiment.illustrations(bests)) is not None:
-                files.write_json(folder.illustrations, shown)
+        if prepared:
+            prepared.driver.illustrate(folder)
         single.write(folder)
     except Exception as error:  # The run itself is complete.
         logger.warning("%s could not be written: %r.", folder.report, error)

@@ -10,15 +10,13 @@ from jaxline import train as jaxline_train
 from haiku_models import hosts
 from haiku_models.errors import DivergedError
 from haiku_models.launch.agreement import Agreement
+from haiku_models.launch.callbacks import Listeners
 from haiku_models.launch.job import Job
 from haiku_models.launch.stopping import StopRequest
-from haiku_models.runs import environment, files, predictions, profiling
+from haiku_models.runs import environment, files, profiling
 from haiku_models.runs.checkpointer import DiskCheckpointer
 from haiku_models.runs.metrics import MetricsLog, Writer
 from haiku_models.runs.progress import Progress
-from haiku_models.training import results, selection
-from haiku_models.training.experiment import Experiment
-from haiku_models.training.selection import Best
 
 logger = logging.getLogger(__name__)
 
@@ -27,30 +25,33 @@ logger = logging.getLogger(__name__)
 def claimed_folder(job: Job, restart: bool) -> Iterator[MetricsLog]:
     """Takes the job's folder for training, unless it holds another run, and describes the run."""
     folder = job.folder
+    driver = job.driver
 
     def claim() -> None:
-        if job.experiment is not None and (restart or not folder.is_run()):
-            job.experiment.selection.check_direction()
+        if restart or not folder.is_run():
+            driver.check_new_run()
         stack.enter_context(folder.locked())
         folder.claim(job.config, job.identity, restart=restart)
-        described = environment.describe(job.devices, job.data_fingerprint)
+        described = environment.describe(driver.devices, driver.data_fingerprint)
         files.write_json(folder.environment, described)
-        if job.experiment is not None and (fitted := job.experiment.preprocessing()) is not None:
-            files.write_json(folder.preprocessing, fitted)
+        driver.describe(folder)
 
     with contextlib.ExitStack() as stack:
         hosts.from_chief(claim)
-        yield stack.enter_context(contextlib.closing(job.metrics_log()))
+        yield stack.enter_context(contextlib.closing(driver.metrics_log(folder, evaluates=False)))
 
 
 def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None:
     """Trains, or resumes, to the end. Returns result.json's content, if the experiment has one."""
-    config, experiment = job.jaxline_config(), job.experiment
+    config = job.jaxline_config()
+    driver = job.driver
+    listeners = Listeners(job.callbacks, log)
     own_checkpointer = _Checkpointer(job, log)
     profiler = profiling.Profiler(config, job.folder.tensorboard)
     factory = job.checkpointer_factory
     checkpointer = factory(config, "train") if factory else own_checkpointer
-    agreement, first_step = Agreement(stop, job.agreed_save_seconds), 0
+    agreement = Agreement(stop, job.agreed_save_seconds)
+    first_step = 0
     # Asked for once: jaxline's checkpointers give each thread its own, and another hears a stop.
     state = checkpointer.get_experiment_state("latest")
     is_foreign = not isinstance(checkpointer, DiskCheckpointer)
@@ -77,11 +78,7 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
 
     def begin(step: int) -> None:
         nonlocal first_step
-        log.cut_back(step, keep_tests=experiment is None)
-        if hosts.is_chief() and (experiment is None or experiment.should_run_step(step, config)):
-            for stale in (job.folder.result, job.folder.test_predictions, job.folder.illustrations):
-                stale.unlink(missing_ok=True)
-        logger.info("%s", _opening(job, step))
+        logger.info("%s", driver.begin(step, config, job.folder, log))
         first_step = step
         stop.allow(if_nothing_is_new)  # The first step is mostly compiling.
         profiler.begin(step)
@@ -92,6 +89,9 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
         own_checkpointer.check()
         progress.show(step)
         profiler.after(step)
+        if listeners.deliver():
+            logger.info("A callback has stopped the run at step %s.", f"{step:,}")
+            driver.stop()
         must_stop, must_save = agreement.at(step)
         if must_stop:
             raise stop.error(save())
@@ -99,13 +99,14 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
             checkpointer.save("latest")
 
     # Several hosts can only save together, and a script's own checkpointer only from this thread.
-    if experiment is not None and hosts.count() == 1 and not is_foreign:
-        experiment.while_validating = lambda: stop.allowing(save)
-    cls = job.constructor(experiment, own_checkpointer.follows)
+    if hosts.count() == 1 and not is_foreign:
+        driver.allow_saving(lambda: stop.allowing(save))
     hooks = (_Hooks(begin, after_steps),)
     try:
         with Progress(config.training_steps, log) as progress, contextlib.closing(profiler):
-            jaxline_train.train(cls, config, checkpointer, Writer(log, "train"), hooks)
+            jaxline_train.train(
+                driver.constructor(), config, checkpointer, Writer(log, "train"), hooks
+            )
     except DivergedError as error:
         from haiku_models.launch import divergence  # It brings the battery, which few runs need.
 
@@ -115,63 +116,31 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
         checkpointer.wait_for_checkpointing_to_finish()
     stop.allow(lambda: saved(last_step()))
     log.check()
-    return experiment and _conclude(job, experiment, last_step(), own_checkpointer, log)
-
-
-def _conclude(
-    job: Job, experiment: Experiment, step: int, checkpointer: "_Checkpointer", log: MetricsLog
-) -> dict[str, Any]:
-    outcome = results.conclude(experiment, step)
-    predicted = experiment.test_predictions(outcome.bests)
-    if hosts.is_chief():
-        job.folder.lock.check()
-        checkpointer.save_best(outcome.bests)
-        for row in outcome.closing_rows:
-            log.write(step, row)
-        if outcome.closing_seeds and len(outcome.bests) > 1:
-            log.write_seeds(step, outcome.closing_seeds)
-        log.check()
-        if predicted is not None:
-            with files.replacing(job.folder.test_predictions) as file:
-                predictions.write_csv(file, predicted)
-        checkpointer.wait_for_checkpointing_to_finish()
-        files.write_json(job.folder.result, outcome.result)  # Last: it says the run is complete.
-    return outcome.result
+    result = driver.conclude(last_step(), job.folder, own_checkpointer, log)
+    listeners.deliver()
+    return result
 
 
 class _Checkpointer(DiskCheckpointer):
-    """Never gets ahead of the log, and also writes the best weights for `predict` to load."""
+    """Never gets ahead of the log."""
 
     def __init__(self, job: Job, log: MetricsLog) -> None:
         keep = job.config.max_checkpoints_to_keep
-        super().__init__(job.folder.checkpoints, keep, in_memory_too=job.is_foreign_script)
-        self._job, self._log = job, log
-        self.follows: list[Any] = []
-        """Periodic actions that may still be logging in the background."""
+        super().__init__(job.folder.checkpoints, keep, in_memory_too=job.driver.saves_in_memory_too)
+        self._job = job
+        self._log = log
 
     def save(self, ckpt_series: str) -> None:
-        experiment = self._job.experiment
-        for action in self.follows:
-            action.wait_to_finish()
+        self._job.driver.before_save(self.get_experiment_state(ckpt_series).global_step)
         self._log.sync()
         self._job.folder.lock.check()
-        if experiment:
-            experiment.check_state(self.get_experiment_state(ckpt_series).global_step)
         super().save(ckpt_series)
-        # A finished run's best may be from its very last step, which its selection does not hold.
-        if experiment and experiment.selection.best and not self._job.folder.result.exists():
-            self.save_best(experiment.selection.best)
+        self._job.driver.after_save(self, self._job.folder)
 
     def restore(self, ckpt_series: str) -> None:
         super().restore(ckpt_series)
-        if self._job.experiment and self._job.experiment.is_amid_a_step:
+        if not self._job.driver.is_between_steps():
             self.series(ckpt_series).outdate()
-
-    def save_best(self, bests: list[Best]) -> None:
-        # Patience is left out: it would make the content depend on when the save happened.
-        stored = selection.to_nested([best._replace(stale=0) for best in bests])
-        if hosts.is_chief():
-            self.series("best").save(max(best.step for best in bests), stored)
 
 
 class _Hooks:
@@ -188,30 +157,3 @@ class _Hooks:
 
     def wait_to_finish(self) -> None:
         """Nothing here runs in the background."""
-
-
-def _opening(job: Job, step: int) -> str:
-    """Says what is about to happen, from `step` on."""
-    experiment, total, where = job.experiment, job.config.training_steps, job.folder.path
-    if experiment is not None and experiment.selection.all_stopped:
-        return (
-            f"{where} stopped early at step {step:,}, so there is nothing to train. To go further, "
-            "raise early_stopping_patience, which starts a new run."
-        )
-    if total is None:  # Then the experiment's own `should_run_step` ends it.
-        return f"Resuming {where} at step {step:,}." if step else f"Training {where}."
-    if step >= total:
-        return f"{where} has already trained for {step:,} steps. --restart starts it afresh."
-    text = f"Resuming {where} at step {step:,} of" if step else f"Training {where} for"
-    text += f" {total:,} steps"
-    if experiment is None:
-        return text + "."
-    text += f" of batch {experiment.config.batch_size:,} on {experiment.devices}."
-    if experiment.horizon != total and experiment.config.optimizer.schedule != "constant":
-        text += f" The learning rate's schedule keeps its horizon, step {experiment.horizon:,}"
-        if experiment.horizon > total:
-            return text + "."
-        if experiment.config.optimizer.final_fraction:
-            return text + ", and stays at its final value after that."
-        text += ", and is 0 after that, so nothing more is learned. To learn for longer, --restart."
-    return text

@@ -18,7 +18,7 @@ from haiku_models.nets.mlp import MLP, MLPEnsemble
 
 
 def _gaussian_outputs(info: DataInfo) -> int:
-    return 2 * info.get("num_targets", 1)
+    return info.get("num_outputs") or 2 * info.get("num_targets", 1)
 
 
 def _mlp_regression(info: DataInfo, **arguments: Any) -> MLP:
@@ -178,13 +178,13 @@ def entry(name: str) -> Entry:
     return MODELS[name]
 
 
-def check_fits(name: str, family: str, task: str) -> None:
-    """Refuses a model that an experiment for `family` cannot train on `task`."""
+def check_fits(name: str, family: str, task: str | None) -> None:
+    """Refuses a model that an experiment for `family` cannot train on `task`, or on any."""
     found = entry(name)
     if found.family == OWN and family != "gln":
         return
-    if found.family != family or task not in found.tasks:
-        fitting = [key for key, e in MODELS.items() if e.family == family and task in e.tasks]
+    if found.family != family or task not in (None, *found.tasks):
+        fitting = [k for k, e in MODELS.items() if e.family == family and task in (None, *e.tasks)]
         why = f"is not for {task}" if found.family == family else "needs another recipe"
         raise UsageError(f"model.name: {name} {why}. Here, choose from {', '.join(fitting)}.")
 

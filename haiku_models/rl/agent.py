@@ -4,6 +4,7 @@ Axes: B environments on one device, T steps of a rollout, N transitions.
 """
 
 import abc
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import optax
 from ml_collections import ConfigDict
 
+from haiku_models import aliases
 from haiku_models.errors import UsageError
 from haiku_models.rl import moments, spaces
 from haiku_models.rl.actions import Actions
@@ -21,8 +23,10 @@ from haiku_models.rl.transitions import Transitions
 from haiku_models.training import optimizers, schedule
 from haiku_models.training.state import AXIS, Context, Metrics, PyTree, Weights
 
+__getattr__ = aliases.of_module(__name__)
 
-class Learner(NamedTuple):
+
+class AgentState(NamedTuple):
     """An agent's shared state. The weights' state holds the normalisers, so they are frozen too."""
 
     weights: Weights
@@ -47,6 +51,7 @@ class Agent(abc.ABC):
       observation_space: the environment's.
       actions: its actions.
       functions: the approximators by role, on `spaces.feature_space` and `actions.own_space`.
+      make_optimizer: by default, the config's.
     """
 
     SECTION: ClassVar[str]
@@ -58,7 +63,10 @@ class Agent(abc.ABC):
         observation_space: Any,
         actions: Actions,
         functions: Mapping[str, Approximator],
+        make_optimizer: optimizers.Factory | None = None,
     ) -> None:
+        default = functools.partial(optimizers.from_config, config.optimizer)
+        self._make_optimizer = make_optimizer or default
         self.config, self.settings = config, config[self.SECTION]
         self.observation_space, self.actions = observation_space, actions
         self._functions = functions
@@ -93,8 +101,8 @@ class Agent(abc.ABC):
 
     @abc.abstractmethod
     def improve(
-        self, learner: Learner, memory: PyTree, seen: Transitions, ctx: Context
-    ) -> tuple[Learner, PyTree, Metrics]:
+        self, shared: AgentState, memory: PyTree, seen: Transitions, ctx: Context
+    ) -> tuple[AgentState, PyTree, Metrics]:
         """Learns from a rollout."""
 
     def memory(self) -> PyTree:
@@ -111,7 +119,7 @@ class Agent(abc.ABC):
 
     # What the experiment calls.
 
-    def init(self, key: jax.Array, hyper: Mapping[str, Any]) -> tuple[Learner, PyTree]:
+    def init(self, key: jax.Array, hyper: Mapping[str, Any]) -> tuple[AgentState, PyTree]:
         """Returns the shared state, and that of each environment."""
         params = self.more_params()
         for index, function in enumerate(self._functions.values()):
@@ -121,33 +129,33 @@ class Agent(abc.ABC):
             state["observations"] = moments.init(spaces.feature_space(self.observation_space).shape)
         if self.config.normalize_rewards:
             state["returns"] = moments.init()
-        optimizer = optimizers.build(self.config.optimizer.name, hyper, 0.0).init(params)
+        opt_state = optimizers.init(self._make_optimizer, hyper, params)
         zeros = jnp.zeros(self.config.batch_size)
         scores = Scores(zeros, zeros, zeros, zeros.astype(bool))
-        learner = Learner(Weights(params, state), optimizer, self.target(params))
-        return learner, {"scores": scores, "memory": self.memory()}
+        shared = AgentState(Weights(params, state), opt_state, self.target(params))
+        return shared, {"scores": scores, "memory": self.memory()}
 
     def rollout_noise(self, ctx: Context) -> PyTree:
         """Returns the noise [B, T, ...] of this device's environments."""
         return jax.vmap(lambda key: self.noise(key, ctx))(row_keys(ctx, _NOISE))
 
     def learn(
-        self, learner: Learner, rows: PyTree, seen: Transitions, ctx: Context
-    ) -> tuple[Learner, PyTree, Metrics]:
+        self, shared: AgentState, rows: PyTree, seen: Transitions, ctx: Context
+    ) -> tuple[AgentState, PyTree, Metrics]:
         """Takes in a rollout: scores it, improves on it, and updates the normalisers."""
         scores, discounted = _score(rows["scores"], seen, ctx.hyper["discount"])
-        state = dict(learner.weights.state)
+        state = dict(shared.weights.state)
         if "returns" in state:
             state["returns"] = moments.update(state["returns"], discounted.reshape(-1))
-        learner = learner._replace(weights=learner.weights._replace(state=state))
-        learner, memory, metrics = self.improve(learner, rows["memory"], seen, ctx)
+        shared = shared._replace(weights=shared.weights._replace(state=state))
+        shared, memory, metrics = self.improve(shared, rows["memory"], seen, ctx)
         if "observations" in state:  # Only now: a rollout is learned from as it was seen.
             features = spaces.features(self.observation_space, flatten(seen.observation))
             state = state | {"observations": moments.update(state["observations"], features)}
-        learner = learner._replace(weights=learner.weights._replace(state=state))
+        shared = shared._replace(weights=shared.weights._replace(state=state))
         own = {"return": jnp.where(scores.has_last, scores.last, scores.running).mean()}
         means = jax.lax.pmean({**metrics, **own}, AXIS)
-        return learner, {"scores": scores, "memory": memory}, means
+        return shared, {"scores": scores, "memory": memory}, means
 
     # For algorithms to use.
 
@@ -171,20 +179,23 @@ class Agent(abc.ABC):
         return {name: value for name, value in params.items() if self._owners.get(name) in roles}
 
     def descend(
-        self, learner: Learner, loss: Callable[[PyTree], tuple[jax.Array, Metrics]], ctx: Context
-    ) -> tuple[Learner, Metrics]:
+        self, shared: AgentState, loss: Callable[[PyTree], tuple[jax.Array, Metrics]], ctx: Context
+    ) -> tuple[AgentState, Metrics]:
         """Takes one step down the mean over devices of `loss`, a function of the parameters."""
-        params = learner.weights.params
-        (value, metrics), gradients = jax.value_and_grad(loss, has_aux=True)(params)
-        gradients = jax.lax.pmean(gradients, AXIS)
-        rate = schedule.learning_rate(ctx)
-        optimizer = optimizers.build(self.config.optimizer.name, ctx.hyper, rate)
-        changes, optimizer_state = optimizer.update(gradients, learner.optimizer, params)
-        weights = learner.weights._replace(params=optax.apply_updates(params, changes))
-        return learner._replace(weights=weights, optimizer=optimizer_state), {
-            "loss": value,
-            **metrics,
-        }
+
+        def value_and_grad(params: PyTree) -> tuple[jax.Array, PyTree]:
+            (value, _), grads = jax.value_and_grad(loss, has_aux=True)(params)
+            return jax.lax.pmean((value, grads), AXIS)
+
+        params = shared.weights.params
+        (value, metrics), grads = jax.value_and_grad(loss, has_aux=True)(params)
+        found = jax.lax.pmean(value, AXIS), jax.lax.pmean(grads, AXIS)
+        optimizer = self._make_optimizer(schedule.learning_rate(ctx), ctx.hyper)
+        params, opt_state = optimizers.step(
+            optimizer, params, shared.optimizer, found, value_and_grad
+        )
+        weights = shared.weights._replace(params=params)
+        return shared._replace(weights=weights, optimizer=opt_state), {"loss": value, **metrics}
 
 
 ENVIRONMENT, _NOISE, SAMPLING, LEARNING = range(4)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from haiku_models.rl.agent import Learner
+from haiku_models.rl.agent import AgentState
 from haiku_models.rl.distributions import pick
 from haiku_models.rl.replay import Memory, ReplayAgent
 from haiku_models.rl.spaces import Observation
@@ -44,27 +44,27 @@ class DQN(ReplayAgent):
         return values.argmax(axis=1).astype(jnp.int32)
 
     def improve(
-        self, learner: Learner, memory: Memory, seen: Transitions, ctx: Context
-    ) -> tuple[Learner, Memory, Metrics]:
-        learner, memory, metrics = super().improve(learner, memory, seen, ctx)
+        self, shared: AgentState, memory: Memory, seen: Transitions, ctx: Context
+    ) -> tuple[AgentState, Memory, Metrics]:
+        shared, memory, metrics = super().improve(shared, memory, seen, ctx)
         due = (ctx.step + 1) % self.settings.target_period == 0
-        target = optax.tree.where(due, learner.weights.params, learner.target)
-        return learner._replace(target=target), memory, {**metrics, "epsilon": self.epsilon(ctx)}
+        target = optax.tree.where(due, shared.weights.params, shared.target)
+        return shared._replace(target=target), memory, {**metrics, "epsilon": self.epsilon(ctx)}
 
-    def targets(self, learner: Learner, batch: Memory, discount: jax.Array) -> jax.Array:
+    def targets(self, shared: AgentState, batch: Memory, discount: jax.Array) -> jax.Array:
         """The online network chooses the next action, and the target network values it: [N]."""
-        best = self.run("q", learner.weights.params, batch.next_observation).argmax(axis=1)
-        later = pick(self.run("q", learner.target, batch.next_observation), best)
+        best = self.run("q", shared.weights.params, batch.next_observation).argmax(axis=1)
+        later = pick(self.run("q", shared.target, batch.next_observation), best)
         return batch.reward + discount * jnp.where(batch.terminated, 0, later)
 
     def update(
-        self, learner: Learner, batch: Memory, noise: None, ctx: Context
-    ) -> tuple[Learner, Metrics]:
-        targets = self.targets(learner, batch, ctx.hyper["discount"])
+        self, shared: AgentState, batch: Memory, noise: None, ctx: Context
+    ) -> tuple[AgentState, Metrics]:
+        targets = self.targets(shared, batch, ctx.hyper["discount"])
 
         def loss(params: PyTree) -> tuple[jax.Array, Metrics]:
             values = pick(self.run("q", params, batch.observation), batch.action)
             # Not Huber's loss: it would all but ignore the rare, large errors at an episode's end.
             return jnp.mean((values - targets) ** 2) / 2, {"value": values.mean()}
 
-        return self.descend(learner, loss, ctx)
+        return self.descend(shared, loss, ctx)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from haiku_models.rl import distributions
-from haiku_models.rl.agent import SAMPLING, Agent, Learner, flatten
+from haiku_models.rl.agent import SAMPLING, Agent, AgentState, flatten
 from haiku_models.rl.spaces import Observation
 from haiku_models.rl.transitions import Transitions
 from haiku_models.training import shuffling
@@ -54,9 +54,9 @@ class PPO(Agent):
         return self.run("policy", weights.params, self.features(weights, observation))
 
     def improve(
-        self, learner: Learner, memory: None, seen: Transitions, ctx: Context
-    ) -> tuple[Learner, None, Metrics]:
-        weights, shape, hyper = learner.weights, seen.reward.shape, ctx.hyper
+        self, shared: AgentState, memory: None, seen: Transitions, ctx: Context
+    ) -> tuple[AgentState, None, Metrics]:
+        weights, shape, hyper = shared.weights, seen.reward.shape, ctx.hyper
         flat = flatten(seen)
         inputs = self.features(weights, flat.observation)
         values, next_values = (
@@ -70,12 +70,12 @@ class PPO(Agent):
         )
         examples = inputs, flat.action, before, *flatten((gains, gains + values))
 
-        def update(learner: Learner, chosen: jax.Array) -> tuple[Learner, Metrics]:
+        def update(shared: AgentState, chosen: jax.Array) -> tuple[AgentState, Metrics]:
             minibatch = (x.at[chosen].get(mode="promise_in_bounds") for x in examples)
-            return self.descend(learner, self._loss(ctx, *minibatch), ctx)
+            return self.descend(shared, self._loss(ctx, *minibatch), ctx)
 
-        learner, metrics = jax.lax.scan(update, learner, self._minibatches(ctx))
-        return learner, None, jax.tree.map(jnp.mean, metrics)
+        shared, metrics = jax.lax.scan(update, shared, self._minibatches(ctx))
+        return shared, None, jax.tree.map(jnp.mean, metrics)
 
     def _minibatches(self, ctx: Context) -> jax.Array:
         """Returns [U, N] places in the flat rollout.

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from haiku_models.rl import distributions
-from haiku_models.rl.agent import LEARNING, Learner, flatten, row_keys
+from haiku_models.rl.agent import LEARNING, AgentState, flatten, row_keys
 from haiku_models.rl.approximators import soft_update
 from haiku_models.rl.replay import Memory, ReplayAgent
 from haiku_models.rl.spaces import Observation
@@ -55,19 +55,19 @@ class SAC(ReplayAgent):
         return jax.vmap(flatten)(draw(row_keys(ctx, LEARNING)))
 
     def targets(
-        self, learner: Learner, batch: Memory, noise: jax.Array, discount: jax.Array
+        self, shared: AgentState, batch: Memory, noise: jax.Array, discount: jax.Array
     ) -> jax.Array:
         """The reward, and the soft value of the present policy's next action: [N]."""
-        params, after = learner.weights.params, batch.next_observation
+        params, after = shared.weights.params, batch.next_observation
         action, log_density = distributions.squashed(self.run("policy", params, after), noise)
-        later = self._lower(learner.target, after, action) - _temperature(params) * log_density
+        later = self._lower(shared.target, after, action) - _temperature(params) * log_density
         return batch.reward + discount * jnp.where(batch.terminated, 0, later)
 
     def update(
-        self, learner: Learner, batch: Memory, noise: jax.Array, ctx: Context
-    ) -> tuple[Learner, Metrics]:
-        fixed, inputs = learner.weights.params, batch.observation
-        targets = self.targets(learner, batch, noise[:, 1], ctx.hyper["discount"])
+        self, shared: AgentState, batch: Memory, noise: jax.Array, ctx: Context
+    ) -> tuple[AgentState, Metrics]:
+        fixed, inputs = shared.weights.params, batch.observation
+        targets = self.targets(shared, batch, noise[:, 1], ctx.hyper["discount"])
 
         def loss(params: PyTree) -> tuple[jax.Array, Metrics]:
             errors = (self.run(role, params, inputs, batch.action) - targets for role in CRITICS)
@@ -87,9 +87,9 @@ class SAC(ReplayAgent):
                 "temperature": _temperature(fixed),
             }
 
-        learner, metrics = self.descend(learner, loss, ctx)
-        target = soft_update(learner.target, self.target(learner.weights.params), ctx.hyper["tau"])
-        return learner._replace(target=target), metrics
+        shared, metrics = self.descend(shared, loss, ctx)
+        target = soft_update(shared.target, self.target(shared.weights.params), ctx.hyper["tau"])
+        return shared._replace(target=target), metrics
 
     def _lower(self, params: PyTree, inputs: jax.Array, action: jax.Array) -> jax.Array:
         return jnp.minimum(*(self.run(role, params, inputs, action) for role in CRITICS))

@@ -135,7 +135,8 @@ class HostedWorld(World):
             )
         self._next_step = step + 1
         stacked = jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *weights))
-        noise = self._noise(agent, np.array(seeds, np.uint32), step, dict(hyper))
+        numbers = {name: value for name, value in hyper.items() if not callable(value)}
+        noise = self._noise(agent, np.array(seeds, np.uint32), step, numbers)
 
         def act(observation: PyTree, index: int) -> Any:
             return jax.device_get(self._act(agent, stacked, observation, noise, index))

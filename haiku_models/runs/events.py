@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+_BINS = 64
+
 
 class EventFile:
     """Opens its file in `folder` at the first event."""
@@ -40,6 +42,14 @@ class EventFile:
         pixels = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32).clip(0, 1)
         self._add(step, summary=_library().summary.image(name, pixels, dataformats="NHWC"))
         self._writer.flush()
+
+    def add_histogram(self, step: int, name: str, values: np.ndarray) -> None:
+        """Writes the distribution of those values that are finite."""
+        values = values.astype(np.float64).ravel()
+        values = values[np.isfinite(values)]
+        if len(values):
+            self._add(step, summary=_library().summary.histogram(name, values, _BINS))
+            self._writer.flush()
 
     def close(self) -> None:
         """Closes the file. A write that failed has already said so."""

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from haiku_models import hosts
 from haiku_models.errors import UsageError, check_local, listing, nearest
 from haiku_models.runs import files, identity
 from haiku_models.runs.identity import Identity
@@ -107,6 +108,12 @@ class RunFolder:
         else:
             self.check_identity(run_identity)
         self.write_config(config, run_identity)
+
+    def forget_ending(self) -> None:
+        """Removes what a finished run has, when it is about to train further."""
+        for stale in (self.result, self.test_predictions, self.illustrations):
+            if hosts.is_chief():
+                stale.unlink(missing_ok=True)
 
     def write_config(self, config: Any, run_identity: Identity) -> None:
         """Writes config.json: the resolved config, with the format version and the identity."""

@@ -24,7 +24,7 @@ _NOT_IDENTITY = frozenset(
         *("save_initial_train_checkpoint", "train_checkpoint_all_hosts"),
         *("best_checkpoint_all_hosts", "eval_initial_weights", "one_off_evaluate"),
         *("eval_batch_size", "eval_wait_seconds", "env.subprocesses"),
-        *("profile_start", "profile_steps"),
+        *("profile_start", "profile_steps", "log_histograms", "defaults_version"),
         # How data is found and fed
         *("data.tfds_dir", "data.stream", "data.workers", "data.skip_corrupt", "parallelism"),
     }
@@ -99,6 +99,20 @@ def differences(stored: Identity, given: Identity) -> list[str]:
         for key in sorted({*stored, *given})
         if stored.get(key) != given.get(key) and (key in stored or not key.startswith(_INSIDE))
     ]
+
+
+def has_settings(stored: Identity, settings: Mapping[str, Any]) -> bool:
+    """Whether a run has these settings, whatever its data and its code are."""
+    return all(
+        stored.get(key) == value or str(stored.get(key)).startswith(_content(""))
+        for key, value in settings.items()
+        if key not in (*_NOT_IDENTITY, "experiment", "model.name")
+    )
+
+
+def changed_data(stored: Identity, data: Mapping[str, str]) -> list[str]:
+    """Names the keys whose data is not as the run had it."""
+    return [key for key, digest in data.items() if stored.get(key) != _content(digest)]
 
 
 def edited_sources(stored: Identity, sources: Mapping[str, str]) -> list[str]:

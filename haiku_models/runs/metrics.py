@@ -1,5 +1,6 @@
 """Writing a run's metrics to metrics.jsonl and to TensorBoard."""
 
+import collections
 import functools
 import json
 import logging
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from haiku_models import compat, hosts
+from haiku_models import hosts, patches
 from haiku_models.errors import RunError
 from haiku_models.runs import files
 from haiku_models.runs.events import EventFile
@@ -59,10 +60,16 @@ class MetricsLog:
         self._size = 0  # of the file, when `_written` was last true of it
         self._events = EventFile(folder.tensorboard)
         self._error: OSError | None = None
+        self._queues: list[collections.deque[dict[str, Any]]] = []
         self.by_value = False
         """Whether a row with other values is a new one, as from an evaluator with other data."""
         self.latest: dict[str, float] = {}
         """The newest value of each metric."""
+
+    def subscribe(self) -> collections.deque[dict[str, Any]]:
+        """Returns a queue that gains each row which is written from now on."""
+        self._queues.append(collections.deque())
+        return self._queues[-1]
 
     def cut_back(self, step: int, *, keep_tests: bool = False) -> None:
         """Drops what was logged after the checkpoint at `step`, and an earlier ending's test."""
@@ -88,6 +95,8 @@ class MetricsLog:
             self.latest = self.latest | found
             try:
                 if len(row) > 1 and hosts.is_chief() and self._append(row):
+                    for queue in self._queues:
+                        queue.append(dict(row))
                     self._events.add_scalars(int(step) * self._unit_size, found)
                     if _TIMING in found:
                         _note(self._folder.timings, {"step": int(step), _TIMING: found[_TIMING]})
@@ -103,7 +112,13 @@ class MetricsLog:
         """Writes images, [H, W], [H, W, C] or [B, H, W, C], to TensorBoard."""
         with self._lock:
             for name, pixels in images.items() if hosts.is_chief() else ():
-                self._events.add_images(int(step), name, np.asarray(pixels))
+                self._events.add_images(int(step) * self._unit_size, name, np.asarray(pixels))
+
+    def write_histograms(self, step: int, arrays: Mapping[str, np.ndarray]) -> None:
+        """Writes the distribution of each array's values to TensorBoard."""
+        with self._lock:
+            for name, values in arrays.items() if hosts.is_chief() else ():
+                self._events.add_histogram(int(step) * self._unit_size, name, np.asarray(values))
 
     def check(self) -> None:
         """Raises the error of a write that failed."""
@@ -152,14 +167,18 @@ class Writer:
         self._section = section
 
     def write_scalars(self, global_step: Any, scalars: Mapping[str, Any]) -> None:
-        self._log.write(compat.host_step(global_step), self._named(scalars))
+        self._log.write(patches.host_step(global_step), self._named(scalars))
 
     def write_seeds(self, global_step: int, metrics: Mapping[str, Sequence[float]]) -> None:
         """Not jaxline's: a value for each seed, where `write_scalars` has their mean."""
         self._log.write_seeds(global_step, self._named(metrics))
 
     def write_images(self, global_step: Any, images: Mapping[str, np.ndarray]) -> None:
-        self._log.write_images(compat.host_step(global_step), self._named(images))
+        self._log.write_images(patches.host_step(global_step), self._named(images))
+
+    def write_histograms(self, global_step: Any, arrays: Mapping[str, np.ndarray]) -> None:
+        """Not jaxline's."""
+        self._log.write_histograms(patches.host_step(global_step), self._named(arrays))
 
     def _named(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return {
@@ -190,3 +209,17 @@ def numbers(metrics: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 @functools.cache
 def _warn_once(name: str) -> None:
     logger.warning("%s is no number, so it is not logged.", name)
+
+
+def mean_metrics(part: str, seeds: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Averages the seeds' metrics, and names them `part`/NAME. A count stays a whole number."""
+    return {
+        name: values[0] if len(set(values)) == 1 else float(np.mean(values))
+        for name, values in by_seed(part, seeds).items()
+    }
+
+
+def by_seed(part: str, seeds: Sequence[Mapping[str, float]]) -> dict[str, list[float]]:
+    """Each seed's value of the metrics that all have: an earlier release may have scored some."""
+    names = [name for name in seeds[0] if all(name in own for own in seeds)] if seeds else []
+    return {f"{part}/{name}": [np.asarray(own[name]).item() for own in seeds] for name in names}

@@ -47,6 +47,36 @@ def write_csv(file: TextIO, predictions: Predictions, *, header: bool = True) ->
     writer.writerows(zip(*(map(_cell, column) for column in predictions.values()), strict=True))
 
 
+def with_notes(
+    ids: Sequence[Any],
+    columns: Predictions,
+    unreadable: Mapping[int, Sequence[str]] | None = None,
+    notes: Mapping[int, Sequence[str]] | None = None,
+    kept: Predictions | None = None,
+) -> dict[str, Sequence[Any]]:
+    """Puts `predict`'s output together.
+
+    Args:
+      ids: one for each row.
+      columns: the predictions.
+      unreadable: by row, why it has no prediction. Its cells are emptied.
+      notes: by row, why its prediction deserves less trust.
+      kept: the input's columns to copy through.
+    """
+    unreadable = unreadable or {}
+    output: dict[str, Sequence[Any]] = {"id": list(ids)}
+    for name, values in columns.items():
+        output[name] = [None if row in unreadable else value for row, value in enumerate(values)]
+    reasons = {**(notes or {}), **unreadable}
+    output["note"] = ["; ".join(reasons.get(row, ())) for row in range(len(ids))]
+    for name, values in (kept or {}).items():
+        label = name
+        while label in output:
+            label = f"input_{label}"
+        output[label] = values
+    return output
+
+
 def unguarded(cell: str) -> str:
     """A cell's text without the apostrophe that `write_csv` may have put first."""
     return cell[1:] if cell[:1] == "'" and _FORMULA.match(cell, 1) else cell

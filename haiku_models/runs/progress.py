@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+from pathlib import Path
 from types import TracebackType
 from typing import Self
 
@@ -70,3 +71,13 @@ class Progress:
         latest = self._log.latest
         names = [name for name in _SHOWN if name in latest][:most] or list(latest)[:2]
         return "  ".join(f"{name} {latest[name]:.5g}" for name in names)
+
+
+def opening(folder: Path, step: int, total: int | None, how: str = "") -> str:
+    """Says what is about to happen, from `step` on. With no `total`, the experiment ends itself."""
+    if total is None:
+        return f"Resuming {folder} at step {step:,}." if step else f"Training {folder}."
+    if step >= total:
+        return f"{folder} has already trained for {step:,} steps. --restart starts it afresh."
+    text = f"Resuming {folder} at step {step:,} of" if step else f"Training {folder} for"
+    return f"{text} {total:,} steps{how}."

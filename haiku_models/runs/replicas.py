@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from haiku_models import compat, hosts
+from haiku_models import hosts, patches
 from haiku_models.runs.trees import Nested
 
 logger = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def put_back(experiment: Any, stored: Nested, *, on_all_hosts: bool) -> None:
         for index, array in arrays.items():
             if int(index) < len(leaves):
                 own = np.split(array, count)[jax.process_index() if on_all_hosts else 0]
-                leaves[int(index)] = _like(leaves[int(index)], compat.put_sharded(own, local))
+                leaves[int(index)] = _like(leaves[int(index)], patches.put_sharded(own, local))
         if leaves:
             setattr(experiment, name, jax.tree.unflatten(structure, leaves))
 

@@ -4,7 +4,6 @@ Axes: B contexts of a step, D features, A actions.
 """
 
 import abc
-import dataclasses
 import functools
 import logging
 from collections.abc import Mapping, Sequence
@@ -15,25 +14,26 @@ import jax.numpy as jnp
 import numpy as np
 
 from haiku_models.data import bandits, labels
-from haiku_models.data.tables import dataset
-from haiku_models.data.tables.encoder import TableEncoder
-from haiku_models.data.tables.spec import TableSpec
+from haiku_models.data.tables import numeric
+from haiku_models.data.tables.dataset import Tables
 from haiku_models.data.tables.targets import ClassTarget
 from haiku_models.errors import UsageError, check_choice, listing, require
-from haiku_models.rl import linear_bandits
+from haiku_models.rl.players import LINEAR, Players
 from haiku_models.runs.predictions import Predictions
-from haiku_models.tasks import portable
-from haiku_models.tasks.rows import Rows
-from haiku_models.training.definition import Exportable
+from haiku_models.tasks import answers, table
+from haiku_models.tasks.encoder import Encoder
+from haiku_models.training import transfer
 from haiku_models.training.experiment import Experiment
+from haiku_models.training.learner import Learner
 from haiku_models.training.selection import Best
-from haiku_models.training.state import AXIS, Context, Metrics, PyTree, State, Weights
+from haiku_models.training.state import Context, PyTree, Weights
+from haiku_models.training.task import Exportable, Task
 
 logger = logging.getLogger(__name__)
 
-LINEAR = ("linear_thompson", "epsilon_greedy")
 MAX_COVARIANCE_ENTRIES = 50_000_000
 _MOST_HELD_OUT = 2000
+_COLUMNS = ("prediction", "reward")
 
 
 class BanditExperiment(Experiment):
@@ -42,7 +42,11 @@ class BanditExperiment(Experiment):
     The baselines play the same contexts beside it. Regret is against the best expected reward.
     """
 
-    RESUMES_AS_FITTED = True
+    def make_task(self) -> Task:
+        return Bandit(self)
+
+    def make_learner(self) -> Learner:
+        return Players(self)
 
     @abc.abstractmethod
     def init_player(self, key: jax.Array) -> Weights:
@@ -67,17 +71,19 @@ class BanditExperiment(Experiment):
     ) -> Weights:
         """Takes in the reward of one action in one context [D]."""
 
+
+class Bandit(Task):
+    """The contexts and rewards that `config.data` and `config.bandit` name."""
+
+    RESUMES_AS_FITTED = True
+
     def check_config(self) -> None:
-        super().check_config()
         config, bandit = self.config, self.config.bandit
         require(config.ema_decay is None, "ema_decay", "None for a bandit", config.ema_decay)
-        self.precision.require_full("a bandit")
+        self.experiment.precision.require_full("a bandit")
         require(0 <= bandit.epsilon <= 1, "bandit.epsilon", "0 to 1", bandit.epsilon)
         require(0 < bandit.wheel_delta < 1, "bandit.wheel_delta", "0 to 1", bandit.wheel_delta)
         check_choice("bandit.rewards", bandit.rewards or "classes", ("classes", "mushroom"))
-
-    def hyperparameters(self) -> dict[str, float]:
-        return super().hyperparameters() | {"epsilon": self.config.bandit.epsilon}
 
     # The problem.
 
@@ -86,87 +92,43 @@ class BanditExperiment(Experiment):
         """What the actions pay."""
         if self._is_wheel:
             return bandits.wheel_payoffs()
-        target = self._encoder.target
+        target = self._tables.encoder.target
         if not isinstance(target, ClassTarget):
             raise UsageError(f"data.task: a bandit needs classes, got {target.task}.")
         classes = labels.typed(target.classes, target.label_type)
         return bandits.class_payoffs(classes, self.config.bandit.rewards)
 
     def training_data(self) -> PyTree:
-        contexts, actions = self._parts["train"], self.payoffs.actions
-        if (entries := len(actions) * contexts.inputs.shape[1] ** 2) > MAX_COVARIANCE_ENTRIES:
+        contexts = self._parts["train"]
+        actions = self.payoffs.actions
+        width = contexts.inputs.shape[1]
+        entries = len(actions) * width**2
+        if entries > MAX_COVARIANCE_ENTRIES:
             raise UsageError(
-                f"{self._spec.path}: {len(actions):,} actions times {contexts.inputs.shape[1]:,} "
+                f"{self.config.data.path}: {len(actions):,} actions times {width:,} "
                 f"features squared is {entries:,}, and the linear baselines take up to "
                 f"{MAX_COVARIANCE_ENTRIES:,}. Use fewer columns, or lower data.max_categories."
             )
         low, high = self.payoffs.bounds
         logger.info("Actions: %s. Rewards run from %.3g to %.3g.", listing(actions), low, high)
-        return {"inputs": contexts.inputs.astype(self.precision.dtype), "classes": contexts.classes}
-
-    def data_fingerprint(self) -> dict[str, str]:
-        return {} if self._is_wheel else self._table.fingerprints
-
-    def preprocessing(self) -> Any:
-        return None if self._is_wheel else self._encoder.to_json()
-
-    # Playing.
-
-    def init(self, key: jax.Array) -> State:
-        prior = linear_bandits.prior(len(self.payoffs.actions), self.data["inputs"].shape[1])
-        totals = {name: jnp.zeros(()) for name in ("model", *LINEAR, "uniform", "reward")}
-        return State(
-            {
-                "player": self.init_player(key),
-                "linear": dict.fromkeys(LINEAR, prior),
-                "totals": totals | {"count": jnp.int32(0)},
-            }
-        )
-
-    def update(self, state: State, batch: PyTree, ctx: Context) -> tuple[State, Metrics]:
-        old, payoffs = state.shared, self.payoffs
-        # Rewards are learned from one after another, so every device needs them all.
-        batch = jax.lax.all_gather(batch, AXIS, tiled=True)
-        contexts, everyone = batch["inputs"], jnp.arange(len(batch["classes"]))
-        means, spreads = (jnp.asarray(x, float)[batch["classes"]] for x in payoffs[1:3])
-        luck, for_thompson, for_greedy = jax.random.split(ctx.key, 3)
-        noise = jax.random.normal(luck, means.shape)
-        rewards = means + spreads * (noise if payoffs.normal else jnp.sign(noise))  # [B, A]
-        thompson, greedy = (old["linear"][name] for name in LINEAR)
-        actions = {
-            "model": self.choose(old["player"], contexts, ctx),
-            LINEAR[0]: linear_bandits.thompson(thompson, contexts, for_thompson),
-            LINEAR[1]: linear_bandits.epsilon_greedy(
-                greedy, contexts, for_greedy, ctx.hyper["epsilon"]
-            ),
+        return {
+            "inputs": contexts.inputs.astype(self.experiment.precision.dtype),
+            "classes": contexts.classes,
         }
 
-        def learn(index: jax.Array, players: PyTree) -> PyTree:
-            seen = {
-                name: (contexts[index], chosen[index], rewards[index, chosen[index]])
-                for name, chosen in actions.items()
-            }
-            return {
-                "player": self.learn(players["player"], *seen["model"], ctx),
-                "linear": {
-                    k: linear_bandits.learn(v, *seen[k]) for k, v in players["linear"].items()
-                },
-            }
+    def data_fingerprint(self) -> dict[str, str]:
+        own = {} if self._is_wheel else self._tables.loaded.fingerprints
+        return own | (self._start.fingerprint if self._start else {})
 
-        new = jax.lax.fori_loop(
-            0, len(contexts), learn, {key: old[key] for key in ("player", "linear")}
-        )
-        lost = means.max(axis=1, keepdims=True) - means
-        sums = {name: lost[everyone, chosen].sum() for name, chosen in actions.items()}
-        sums |= {"uniform": lost.mean(axis=1).sum(), "count": jnp.int32(len(contexts))}
-        sums["reward"] = rewards[everyone, actions["model"]].sum()
-        new["totals"] = jax.tree.map(jnp.add, old["totals"], sums)
-        metrics = {"regret_per_choice": sums["model"], "reward": sums["reward"]}
-        return State(new), {name: total / len(contexts) for name, total in metrics.items()}
+    def initial_weights(self) -> Weights | None:
+        return self._start and transfer.without(self._start.weights, _is_totals)
 
-    def weights(self, shared: PyTree) -> Weights:
-        player = shared["player"]
-        return Weights(player.params, {**player.state, "totals": shared["totals"]})
+    def check_model(self) -> None:
+        if self._start:
+            self._start.require_fit(self.experiment.weight_shapes(), _is_totals)
+
+    def preprocessing(self) -> Any:
+        return None if self._is_wheel else self._tables.encoder.to_json()
 
     # Judging.
 
@@ -186,7 +148,7 @@ class BanditExperiment(Experiment):
         }
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
-        seeds = self.program.shared(lambda shared: shared["totals"])
+        seeds = self.experiment.program.shared(lambda shared: shared["totals"])
         return {
             name: {
                 "test/regret": float(np.mean([totals[name] for totals in seeds])),
@@ -195,43 +157,62 @@ class BanditExperiment(Experiment):
             for name in (*LINEAR, "uniform")
         }
 
-    def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
+    def test_on(self, bests: Sequence[Best], path: str) -> Sequence[Mapping[str, float]]:
         if self._is_wheel:
-            rows = Rows.of_numbers(path, keep, bandits.WHEEL_COLUMNS)
-            inputs = bandits.wheel_features(rows.values).astype(self.precision.dtype)
-        else:
-            self.require_stored_preprocessing()
-            rows = Rows.encoded(path, keep, self._encoder, self._spec, self.precision.dtype)
-            inputs = rows.values
-        each = [self.map_examples(self.estimates, best.weights, inputs) for best in bests]
-        estimates = np.mean(each, axis=0, dtype=np.float64)
-        chosen = [self.payoffs.actions[action] for action in estimates.argmax(axis=1)]
-        answers = {"prediction": chosen, "reward": estimates.max(axis=1).round(6).tolist()}
-        return rows.answer(answers)
+            return super().test_on(bests, path)
+        rows = self._tables.read(path, labelled=True)
+        rows = rows.take(rows.targets >= 0)
+        contexts = bandits.Contexts(rows.inputs, rows.targets)
+        return [self._regret(best.weights, contexts) | {"count": len(rows)} for best in bests]
+
+    def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
+        def columns(inputs: np.ndarray) -> Predictions:
+            inputs = inputs.astype(self.experiment.precision.dtype)
+            each = [self._estimates(best.weights, inputs) for best in bests]
+            estimates = np.mean(each, axis=0, dtype=np.float64)
+            chosen = [self.payoffs.actions[action] for action in estimates.argmax(axis=1)]
+            return {"prediction": chosen, "reward": estimates.max(axis=1).round(6).tolist()}
+
+        if self._is_wheel:
+            rows = numeric.read(path, bandits.WHEEL_COLUMNS, keep)
+            return answers.of_numbers(rows, columns(bandits.wheel_features(rows.values)))
+        self.experiment.require_stored_preprocessing()
+        examples = self._tables.read(path, labelled=False)
+        encoder = Encoder(self.experiment)
+        return answers.of(examples, keep, self._tables, encoder, columns, lambda: _COLUMNS)
 
     def input_columns(self) -> Sequence[Sequence[str]]:
-        return [bandits.WHEEL_COLUMNS] if self._is_wheel else self._encoder.layouts
+        return [bandits.WHEEL_COLUMNS] if self._is_wheel else self._tables.encoder.layouts
 
     def exportable(self, bests: Sequence[Best]) -> Exportable | None:
         if self._is_wheel:  # It is a benchmark, with nothing to deploy.
             return None
 
         def function(raw: jax.Array) -> dict[str, jax.Array]:
-            inputs = portable.encode(self._encoder, raw)
+            inputs = table.encode_raw(self._tables.encoder, raw)
             rewards = jnp.mean(
-                jnp.stack([self.estimates(b.weights, inputs) for b in bests]), axis=0
+                jnp.stack([self.experiment.estimates(b.weights, inputs) for b in bests]), axis=0
             )
             return {"prediction": rewards.argmax(axis=1), "rewards": rewards}
 
-        about = {"columns": portable.columns(self._encoder), "actions": self.payoffs.actions}
-        example = np.zeros((1, len(self._encoder.features)), self.precision.dtype)
+        about = {
+            "columns": table.raw_columns(self._tables.encoder),
+            "actions": self.payoffs.actions,
+        }
+        example = np.zeros((1, len(self._tables.encoder.features)), self.experiment.precision.dtype)
         return Exportable(function, (example,), about)
 
     def _held_out(self, weights: Weights, part: str) -> dict[str, float]:
-        """The regret of a choice without exploring, on contexts that were never played."""
-        inputs, classes = (array[:_MOST_HELD_OUT] for array in self._parts[part])
-        chosen = self.map_examples(self.estimates, weights, inputs.astype(self.precision.dtype))
-        means = self.payoffs.means[classes]
+        contexts = bandits.Contexts(*(array[:_MOST_HELD_OUT] for array in self._parts[part]))
+        return self._regret(weights, contexts)
+
+    def _estimates(self, weights: Weights, inputs: np.ndarray) -> np.ndarray:
+        return self.experiment.map_examples(self.experiment.estimates, weights, inputs)
+
+    def _regret(self, weights: Weights, contexts: bandits.Contexts) -> dict[str, float]:
+        """That of a choice without exploring, on contexts that were never played."""
+        chosen = self._estimates(weights, contexts.inputs.astype(self.experiment.precision.dtype))
+        means = self.payoffs.means[contexts.classes]
         lost = means.max(axis=1) - means[np.arange(len(means)), chosen.argmax(axis=1)]
         return {"greedy_regret": float(lost.mean())}
 
@@ -240,25 +221,29 @@ class BanditExperiment(Experiment):
         return self.config.data.path == bandits.WHEEL
 
     @functools.cached_property
-    def _spec(self) -> TableSpec:
-        spec = TableSpec.from_section(self.config.data)
-        return dataclasses.replace(spec, task=spec.task or "classification")
+    def _start(self) -> transfer.Start | None:
+        return transfer.of_experiment(self.experiment, "bandits")
 
     @functools.cached_property
-    def _table(self) -> dataset.TableDataset:
-        stored = None if self.stored_preprocessing is None else self._encoder
-        return dataset.load(self._spec, dtype=self.precision.dtype, encoder=stored)
-
-    @functools.cached_property
-    def _encoder(self) -> TableEncoder:
-        stored = self.stored_preprocessing
-        return self._table.encoder if stored is None else TableEncoder.from_json(stored)
+    def _tables(self) -> Tables:
+        data = {**self.config.data, "task": self.config.data.task or "classification"}
+        stored = self.experiment.stored_preprocessing
+        tables = Tables({"data": data, "precision": self.config.precision}, stored)
+        if stored is None and self._start:
+            tables.earlier = self._start.preprocessing
+        return tables
 
     @functools.cached_property
     def _parts(self) -> dict[str, bandits.Contexts]:
         if self._is_wheel:
-            return bandits.wheel_contexts(self.config.bandit.wheel_delta, self._spec.split_seed)
-        return {k: bandits.Contexts(v.inputs, v.targets) for k, v in self._table.parts.items()}
+            return bandits.wheel_contexts(
+                self.config.bandit.wheel_delta, self._tables.spec.split_seed
+            )
+        return {k: bandits.Contexts(v.inputs, v.targets) for k, v in self._tables.parts.items()}
+
+
+def _is_totals(module: str) -> bool:
+    return module == "totals"
 
 
 def _share(regret: float, uniform: float) -> float:

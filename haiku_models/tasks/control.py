@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 
 import jax
 import numpy as np
+import optax
 
 from haiku_models.config import kwargs, sources
 from haiku_models.errors import UsageError, counted, require
@@ -23,19 +24,22 @@ from haiku_models.rl import drawing, spaces, tidy, world
 from haiku_models.rl.actions import Actions
 from haiku_models.rl.agent import Agent
 from haiku_models.rl.approximators import Approximator
+from haiku_models.rl.learner import AgentLearner
 from haiku_models.rl.sources import Source
 from haiku_models.runs import files
 from haiku_models.runs.predictions import Predictions
-from haiku_models.tasks import observations
-from haiku_models.training import optimizers
-from haiku_models.training.definition import Exportable, SampleRequest
+from haiku_models.tasks import answers, observations
+from haiku_models.training import optimizers, transfer
 from haiku_models.training.experiment import Experiment
+from haiku_models.training.learner import Learner
 from haiku_models.training.selection import Best
-from haiku_models.training.state import Context, Metrics, PyTree, State, Weights
+from haiku_models.training.state import PyTree, Weights
+from haiku_models.training.task import Exportable, SampleRequest, Task
 
 logger = logging.getLogger(__name__)
 
 LONGEST_EPISODE = 10_000
+_KIND = "environments"
 
 
 class ControlExperiment(Experiment):
@@ -43,6 +47,18 @@ class ControlExperiment(Experiment):
 
     AGENT: ClassVar[type[Agent]]
     TIES_GO_TO_LATER = True  # The first policy to reach a perfect score is the least sure of it.
+
+    def make_task(self) -> Task:
+        return Control(self)
+
+    def make_learner(self) -> Learner:
+        return AgentLearner(self)
+
+    def make_optax_optimizer(
+        self, learning_rate: Any, hyper: optimizers.Hyper
+    ) -> optax.GradientTransformation:
+        """As `GradientExperiment.make_optax_optimizer`."""
+        return optimizers.from_config(self.config.optimizer, learning_rate, hyper)
 
     @abc.abstractmethod
     def approximators(self, features: Any, actions: Any) -> Mapping[str, Approximator]:
@@ -56,6 +72,10 @@ class ControlExperiment(Experiment):
         info = {"name": name, "num_outputs": num_outputs, "output_gain": output_gain}
         return registry.build(data_info=info, **self.config.model)
 
+
+class Control(Task):
+    """The environment that `config.env` names, with the experiment's agent in it."""
+
     # Settings.
 
     def check_config(self) -> None:
@@ -64,23 +84,16 @@ class ControlExperiment(Experiment):
             config.epochs is None, "epochs", "None: give env.steps, or ppo.epochs", config.epochs
         )
         require(config.ema_decay is None, "ema_decay", "None for an agent", config.ema_decay)
-        super().check_config()
-        optimizers.check(config.optimizer)
         registry.check_fits(config.model.name, "rl", "control")
-        self.precision.require_full("an agent")
+        self.experiment.precision.require_full("an agent")
         require(0 <= config.discount <= 1, "discount", "0 to 1", config.discount)
-        self.require_positive("rollout_length", "validation_episodes", "test_episodes")
-        self.require_positive("minibatch_size", "env.steps", "env.max_steps")
+        self.experiment.require_positive("rollout_length", "validation_episodes", "test_episodes")
+        self.experiment.require_positive("minibatch_size", "env.steps", "env.max_steps")
         if config.minibatch_size % config.batch_size:
             raise UsageError(
                 f"minibatch_size: expected a multiple of batch_size, {config.batch_size}, as each "
                 f"environment gives an equal share; got {config.minibatch_size}."
             )
-
-    def hyperparameters(self) -> dict[str, float]:
-        own = {k: v for k, v in self.config[self.AGENT.SECTION].items() if isinstance(v, float)}
-        shared = optimizers.hyperparameters(self.config.optimizer)
-        return super().hyperparameters() | shared | own | {"discount": self.config.discount}
 
     def step_unit(self) -> tuple[str, int]:
         return "env_steps", self.config.batch_size * self.config.rollout_length
@@ -95,35 +108,40 @@ class ControlExperiment(Experiment):
     def source(self) -> Source:
         """The config's environment."""
         env = self.config.env
-        name = (self.stored_preprocessing or {}).get("environment", env.name)
+        name = (self.experiment.stored_preprocessing or {}).get("environment", env.name)
         return Source(name, kwargs.exact(env), env.max_steps)
 
     @functools.cached_property
     def world(self) -> world.World:
         """The environment, made."""
-        with self.precision.scope():
+        with self.experiment.precision.scope():
             return world.open_world(self.source, self.config)
 
     @functools.cached_property
     def agent(self) -> Agent:
         """The algorithm. With a stored run's spaces, it needs no environment."""
-        if stored := self.stored_preprocessing:
+        if stored := self.experiment.stored_preprocessing:
             observed = spaces.from_json(stored["observation_space"])
             actions = Actions(spaces.from_json(stored["action_space"]))
         else:
             observed, actions = self.world.observation_space, self.world.actions
-        self.check_actions(actions)
-        with self.precision.scope():
+        self.experiment.check_actions(actions)
+        with self.experiment.precision.scope():
             try:
-                functions = self.approximators(spaces.feature_space(observed), actions.own_space)
+                functions = self.experiment.approximators(
+                    spaces.feature_space(observed), actions.own_space
+                )
             except (TypeError, ValueError) as error:
                 raise UsageError(f"{self.config.env.name}: {error}") from error
-            return self.AGENT(self.config, observed, actions, functions)
+            return self.experiment.AGENT(
+                self.config, observed, actions, functions, self.experiment.make_optax_optimizer
+            )
 
     def training_data(self) -> None:
-        agent, hosted = self.agent, isinstance(self.world, world.HostedWorld)
+        agent = self.agent
+        hosted = isinstance(self.world, world.HostedWorld)
         # Traced once, so that it is refused before anything is written.
-        with self.precision.scope():
+        with self.experiment.precision.scope():
             jax.eval_shape(lambda: (self.world.init(jax.random.key(0)), agent.memory()))
         logger.info(
             "%s: %s, stepped %s, for %s a step. Actions: %s.",
@@ -135,14 +153,18 @@ class ControlExperiment(Experiment):
         )
 
     def data_fingerprint(self) -> dict[str, str]:
-        if (file := self.source.file) is None:
-            return {}
+        start = self.start.fingerprint if self.start else {}
+        file = self.source.file
+        if file is None:
+            return start
         content = [self.source.name.rpartition(":")[2], sorted(sources.hashes_from([file]).items())]
-        return {"env.name": hashlib.sha256(json.dumps(content).encode()).hexdigest()}
+        return {"env.name": hashlib.sha256(json.dumps(content).encode()).hexdigest()} | start
 
     def preprocessing(self) -> Any:
-        file, name = self.source.file, self.source.name
+        file = self.source.file
+        name = self.source.name
         return {
+            "kind": _KIND,
             "environment": name if file is None else f"{file}:{name.rpartition(':')[2]}",
             "observation_space": spaces.to_json(self.agent.observation_space),
             "action_space": spaces.to_json(self.agent.actions.space),
@@ -150,32 +172,33 @@ class ControlExperiment(Experiment):
         }
 
     def close(self) -> None:
-        super().close()
         if "world" in vars(self):
             self.world.close()
 
     # Learning.
 
-    def init(self, key: jax.Array) -> State:
-        for_agent, for_world = jax.random.split(key)
-        learner, own = self.agent.init(for_agent, self.hyperparameters())
-        return State(learner, {"agent": own, "environment": self.world.init(for_world)})
+    @functools.cached_property
+    def start(self) -> transfer.Start | None:
+        """The run that this one starts from."""
+        return transfer.of_experiment(self.experiment, _KIND)
+
+    def initial_weights(self) -> Weights | None:
+        return self.start and self.start.weights
+
+    def check_model(self) -> None:
+        if self.start:
+            self.start.require_fit(self.experiment.weight_shapes())
 
     def batch_source(self) -> Callable[[int], PyTree] | None:
         if not isinstance(hosted := self.world, world.HostedWorld):
             return None
         return lambda step: hosted.collect(
-            self.agent, self.program.shared(self.weights), self.seeds, step, self.hyperparameters()
+            self.agent,
+            self.experiment.program.shared(self.experiment.weights),
+            self.experiment.seeds,
+            step,
+            self.experiment.hyperparameters(),
         )
-
-    def update(self, state: State, batch: PyTree, ctx: Context) -> tuple[State, Metrics]:
-        weights, held = state.shared.weights, state.rows["environment"]
-        held, seen = self.world.experience(self.agent, weights, held, batch, ctx)
-        learner, own, metrics = self.agent.learn(state.shared, state.rows["agent"], seen, ctx)
-        return State(learner, {"agent": own, "environment": held}), metrics
-
-    def weights(self, shared: PyTree) -> Weights:
-        return shared.weights
 
     # Judging and using a policy.
 
@@ -184,6 +207,12 @@ class ControlExperiment(Experiment):
 
     def test(self, best: Best) -> Mapping[str, float]:
         return self._score(best.weights, world.TEST, self.config.test_episodes)
+
+    def test_on(self, bests: Sequence[Best], path: str) -> Sequence[Mapping[str, float]]:
+        raise UsageError(
+            f"{path}: an agent is evaluated in an environment, and on no file. Leave INPUT out, or "
+            "name another environment with --config.env.name."
+        )
 
     def test_final(self, weights: Callable[[], Weights]) -> Mapping[str, float]:
         return {"final_return": self.test(Best(0, weights(), {}))["return"]}
@@ -197,24 +226,24 @@ class ControlExperiment(Experiment):
         act, space = self._batch_policy(bests), self.agent.observation_space
 
         def policy(observation: Any) -> Any:
-            with self.precision.scope():
+            with self.experiment.precision.scope():
                 action = act([part[None] for part in spaces.split(space, observation)])[0]
             return tidy.within_bounds(self.agent.actions.space, action)
 
         return policy
 
     def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
-        self.require_stored_preprocessing()
-        with self.precision.scope():
+        self.experiment.require_stored_preprocessing()
+        with self.experiment.precision.scope():
             rows, observation = observations.read(path, self.agent.observation_space, keep)
-        chosen = self.map_examples(self.actions, _best_seed(bests), observation)
-        return rows.answer(observations.action_columns(chosen))
+        chosen = self.experiment.map_examples(self.actions, _best_seed(bests), observation)
+        return answers.of_numbers(rows, observations.action_columns(chosen))
 
     def input_columns(self) -> Sequence[Sequence[str]]:
         return [observations.column_names(self.agent.observation_space)]
 
     def exportable(self, bests: Sequence[Best]) -> Exportable:
-        self.require_stored_preprocessing()
+        self.experiment.require_stored_preprocessing()
         weights, space = _best_seed(bests), self.agent.observation_space
         names = ["/".join(map(str, ("observation", *path))) for path, _ in spaces.parts(space)]
         return Exportable(
@@ -223,13 +252,16 @@ class ControlExperiment(Experiment):
             {"arguments": names},
         )
 
+    def locate_code(self, find_file: Callable[[str], str]) -> None:
+        self.source = self.source.found_by(find_file)
+
     def sample(self, bests: Sequence[Best], request: SampleRequest) -> str:
-        self.require_stored_preprocessing()
+        self.experiment.require_stored_preprocessing()
         for flag, value in request.text.items():
             raise UsageError(f"--{flag}={value}: is for language models. This run is an agent's.")
         path = files.output_path("--output", request.output or "episode.gif", ".gif")
-        self.source = self.source.found_by(request.find_file)
-        with self.precision.scope(), files.replacing_bytes(path) as file:
+        self.locate_code(request.find_file)
+        with self.experiment.precision.scope(), files.replacing_bytes(path) as file:
             frames = self.world.episode(self._batch_policy(bests), request.seed)
             rewards = drawing.write_gif(file, frames)
         return (
@@ -237,13 +269,27 @@ class ControlExperiment(Experiment):
         )
 
     def _batch_policy(self, bests: Sequence[Best]) -> drawing.Policy:
-        with self.precision.scope():
+        with self.experiment.precision.scope():
             weights, act = jax.device_put(_best_seed(bests)), jax.jit(self.actions)
         return lambda observation: np.array(act(weights, observation))
 
+    def _require_same_spaces(self) -> None:
+        """A stored policy may be evaluated in another environment, whose bounds may differ."""
+        if not self.experiment.stored_preprocessing:
+            return
+        own = self.agent.observation_space, self.agent.actions.space
+        given = self.world.observation_space, self.world.actions.space
+        columns = [observations.column_names(space) for space in (own[0], given[0])]
+        if columns[0] != columns[1] or spaces.to_json(own[1]) != spaces.to_json(given[1]):
+            raise UsageError(
+                f"env.name: the policy maps {own[0]} to {own[1]}, but {self.source.name} has "
+                f"{given[0]} and {given[1]}. Choose an environment with the same spaces."
+            )
+
     def _score(self, weights: Weights, stream: int, count: int) -> dict[str, float]:
         limit = self.config.env.max_steps or LONGEST_EPISODE
-        with self.precision.scope():
+        self._require_same_spaces()
+        with self.experiment.precision.scope():
             returns, lengths, ended = self.world.play(self.agent, weights, stream, count, limit)
         if stream == world.TEST and not ended.all():
             logger.warning(

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from haiku_models.data.tables import numeric
 from haiku_models.rl import spaces
 from haiku_models.rl.spaces import kinds
-from haiku_models.tasks.rows import Rows
 
 
 def column_names(space: Any) -> list[str]:
@@ -24,11 +24,12 @@ def column_names(space: Any) -> list[str]:
     return names
 
 
-def read(path: str, space: Any, keep: Sequence[str]) -> tuple[Rows, spaces.Observation]:
-    """Reads a table of observations. A value that a discrete space lacks spoils its row."""
+def read(path: str, space: Any, keep: Sequence[str]) -> tuple[numeric.Numeric, spaces.Observation]:
+    """Reads a table of observations. A row with a value that its space lacks is unreadable."""
     names = column_names(space)
-    rows = Rows.of_numbers(path, keep, names)
-    observation, start = [], 0
+    rows = numeric.read(path, names, keep)
+    observation = []
+    start = 0
     for _, part in spaces.parts(space):
         values = rows.values[:, start : start + math.prod(part.shape)]
         if spaces.dtype_of(part).kind != "f":

@@ -1,4 +1,4 @@
-"""An experiment that moves one cloud onto another: its batches, its score and `predict`.
+"""The task of moving one cloud onto another.
 
 Axes: B rows of the batch, N points of a cloud, D coordinates.
 """
@@ -13,18 +13,20 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import spatial
 
+from haiku_models import aliases
 from haiku_models.data.points import reading
 from haiku_models.data.points.pair import Frame, Pair, PairSpec
 from haiku_models.errors import require
 from haiku_models.nets import registry
 from haiku_models.runs.predictions import Predictions
-from haiku_models.tasks.rows import Rows
+from haiku_models.tasks import answers
 from haiku_models.training import shuffling, transfer
-from haiku_models.training.definition import Exportable
-from haiku_models.training.gradient import GradientExperiment
 from haiku_models.training.program import Sampler
 from haiku_models.training.selection import Best
 from haiku_models.training.state import PyTree, Weights
+from haiku_models.training.task import Exportable, Task
+
+__getattr__ = aliases.of_module(__name__)
 
 logger = logging.getLogger(__name__)
 
@@ -33,25 +35,29 @@ _POINTS_SHOWN = 1200
 _COARSE = 1e-4  # of a cloud's radius
 
 
-class PointExperiment(GradientExperiment):
-    """An experiment on the two clouds that `config.data` names, each in its own `Frame`.
+class PointClouds(Task):
+    """The two clouds that `config.data` names, each in its own `Frame`.
 
     A batch is a dict of "inputs" and "targets" [B, D], which are not paired, and of their weights
     "input_weights" and "target_weights" [B]. Those have a mean of 1, and are 0 for padding.
     """
 
-    VALIDATIONS_A_RUN = 20
-
     def check_config(self) -> None:
-        super().check_config()
         registry.check_fits(self.config.model.name, "points", "regression")
         steps = self.config.accumulation_steps
         require(steps == 1, "accumulation_steps", "1, as each point meets all the others", steps)
-        self.precision.require_full("distances between points")
+        self.experiment.precision.require_full("distances between points")
+
+    def check_model(self) -> None:
+        shapes = self.experiment.weight_shapes()
+        if self._start:
+            self._start.require_fit(shapes)
 
     def build_model(self) -> Any:
-        """Builds the model, inside a Haiku transform."""
         return registry.build(data_info={"num_outputs": self._dimensions}, **self.config.model)
+
+    def forward(self, inputs: jax.Array, is_training: bool) -> jax.Array:
+        return self.experiment.build_model()(inputs, is_training)
 
     # What it learns from.
 
@@ -60,28 +66,18 @@ class PointExperiment(GradientExperiment):
         logger.info(
             "Moving {:,} points onto {:,}, in {} dimensions.".format(*sizes, self._dimensions)
         )
-        shapes = self.weight_shapes()
-        if self._start:
-            transfer.require_fit(
-                "init_from",
-                self._start.weights,
-                shapes,
-                "Give the same model, and clouds of as many dimensions.",
-            )
 
     def sampler(self) -> Sampler:
         return Sampler(max(map(len, self._pair)), self._framed, self._draw)
 
     def example_inputs(self) -> np.ndarray:
-        return np.zeros((2, self._dimensions), self.precision.dtype)
+        return np.zeros((2, self._dimensions), self.experiment.precision.dtype)
 
     def initial_weights(self) -> Weights | None:
         return self._start and self._start.weights
 
     def data_fingerprint(self) -> dict[str, str]:
-        return self._pair.fingerprints() | (
-            {"init_from": self._start.digest} if self._start else {}
-        )
+        return self._pair.fingerprints() | (self._start.fingerprint if self._start else {})
 
     def preprocessing(self) -> Any:
         source, target = self._frames
@@ -92,6 +88,16 @@ class PointExperiment(GradientExperiment):
 
     def validate(self, weights: Weights) -> Mapping[str, float]:
         return self._score(self._moved(weights, self._pair.source))
+
+    def test(self, best: Best) -> Mapping[str, float]:
+        """Nothing is held out, so only `evaluate` has a test: on its config's clouds."""
+        return self.validate(best.weights) if self.experiment.mode == "evaluate" else {}
+
+    def test_on(self, bests: Sequence[Best], path: str) -> Sequence[Mapping[str, float]]:
+        """Moves another sample of the source, and compares it with the run's target."""
+        found, _ = reading.read("", path, self.experiment.stored_preprocessing["columns"])
+        points = np.delete(found.values, list(found.unreadable), axis=0)
+        return [self._score(self._moved(best.weights, points)) for best in bests]
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
         source = self._pair.source
@@ -106,24 +112,30 @@ class PointExperiment(GradientExperiment):
 
     def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
         """Seeds may send a point to different places, so this goes by the best one."""
-        self.require_stored_preprocessing()
-        found, _ = reading.read("", path, self.stored_preprocessing["columns"], keep_rows=True)
-        rows = Rows(*found._replace(kept=found.table.columns_named("--keep", keep)), notes={})
-        moved = self._moved(self.selection.best_seed(bests).weights, rows.values)
+        self.experiment.require_stored_preprocessing()
+        found, _ = reading.read(
+            "", path, self.experiment.stored_preprocessing["columns"], keep_rows=True
+        )
+        rows = found._replace(kept=found.table.columns_named("--keep", keep))
+        moved = self._moved(self.experiment.selection.best_seed(bests).weights, rows.values)
         named = zip(reading.AXES, moved.T, strict=False)
-        return rows.answer({f"prediction_{axis}": values.tolist() for axis, values in named})
+        return answers.of_numbers(
+            rows, {f"prediction_{axis}": values.tolist() for axis, values in named}
+        )
 
     def exportable(self, bests: Sequence[Best]) -> Exportable:
-        self.require_stored_preprocessing()
-        (source, target), weights = self._frames, self.selection.best_seed(bests).weights
+        self.experiment.require_stored_preprocessing()
+        (source, target), weights = self._frames, self.experiment.selection.best_seed(bests).weights
         farthest = max(np.abs(frame.centre).max() / frame.radius for frame in self._frames)
-        if farthest * np.finfo(self.precision.dtype).eps > _COARSE:
+        if farthest * np.finfo(self.experiment.precision.dtype).eps > _COARSE:
             logger.warning(
                 "These clouds lie so far from the origin that float32 blurs them, which `predict` "
                 "avoids and an exported program cannot. Train with --config.precision=float64."
             )
         return Exportable(
-            lambda x: {"prediction": target.out_of(self.outputs(weights, source.into(x)))},
+            lambda x: {
+                "prediction": target.out_of(self.experiment.outputs(weights, source.into(x)))
+            },
             (self.example_inputs(),),
             {"points": "in the source file's units"},
         )
@@ -131,7 +143,7 @@ class PointExperiment(GradientExperiment):
     def illustrations(self, bests: Sequence[Best]) -> Mapping[str, Any]:
         rng = np.random.default_rng(0)
         source, target = (rng.permutation(cloud)[:_POINTS_SHOWN] for cloud in self._pair)
-        moved = self._moved(self.selection.best_seed(bests).weights, source)
+        moved = self._moved(self.experiment.selection.best_seed(bests).weights, source)
         clouds = {"source": source, "moved": moved, "target": target}
         return {"clouds": {name: cloud.tolist() for name, cloud in clouds.items()}}
 
@@ -144,19 +156,19 @@ class PointExperiment(GradientExperiment):
         return self._loaded[0]
 
     @functools.cached_property
-    def _start(self) -> transfer.Earlier | None:
-        return transfer.earlier_run(run, _KIND) if (run := self.config.init_from) else None
+    def _start(self) -> transfer.Start | None:
+        return transfer.of_experiment(self.experiment, _KIND)
 
     @functools.cached_property
     def _frames(self) -> tuple[Frame, Frame]:
-        if stored := self.stored_preprocessing:
+        if stored := self.experiment.stored_preprocessing:
             return Frame(**stored["source"]), Frame(**stored["target"])
         return Frame.of(self._pair.source), Frame.of(self._pair.target)
 
     @functools.cached_property
     def _framed(self) -> list[np.ndarray]:
         each = zip(self._frames, self._pair, strict=True)
-        return [frame.into(cloud).astype(self.precision.dtype) for frame, cloud in each]
+        return [frame.into(cloud).astype(self.experiment.precision.dtype) for frame, cloud in each]
 
     @functools.cached_property
     def _target_tree(self) -> Any:
@@ -178,9 +190,9 @@ class PointExperiment(GradientExperiment):
         return batch
 
     def _moved(self, weights: Weights, points: np.ndarray) -> np.ndarray:
-        inputs = self._frames[0].into(points).astype(self.precision.dtype)
+        inputs = self._frames[0].into(points).astype(self.experiment.precision.dtype)
         return self._frames[1].out_of(
-            self.map_examples(self.outputs, weights, inputs).astype(float)
+            self.experiment.map_examples(self.experiment.outputs, weights, inputs).astype(float)
         )
 
     def _score(self, moved: np.ndarray) -> dict[str, float]:

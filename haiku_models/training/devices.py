@@ -9,7 +9,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from haiku_models import backends, compat, hosts
+from haiku_models import backends, hosts, patches
 from haiku_models.errors import UsageError, counted, require
 from haiku_models.training.state import AXIS, PyTree
 
@@ -22,7 +22,7 @@ def request(count: int | None, platform: str | None = None) -> Sequence[Any]:
     It refuses to go on without a `platform` that is asked for, here or by JAX_PLATFORMS.
     """
     require(count is None or count >= 1, "--devices", "1 or more", count)
-    if not compat.jax_has_started():
+    if not patches.jax_has_started():
         backends.choose_convolutions()
     available = backends.start(count if count and count <= MAX_CPU_DEVICES else None, platform)
     if count is not None and count > len(available):

@@ -4,17 +4,23 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import haiku as hk
+import jax
 import optax
 from ml_collections import ConfigDict
 
-from haiku_models.errors import check_choice, require
+from haiku_models.config import optax_names
+from haiku_models.errors import UsageError, check_choice, require
 from haiku_models.training.state import PyTree
 
 _SPARED_NAMES = frozenset(
     {"b", "bias", "offset", "scale", "threshold", "frequencies", "r_w_bias", "r_r_bias", "w_logvar"}
 )
 
+_SHARED_KEYS = ("learning_rate", "weight_decay", "momentum", "beta2")
+
 Hyper = Mapping[str, Any]
+Factory = Callable[[Any, Hyper], optax.GradientTransformation]
+"""Makes one step's optimiser from its rate and `ctx.hyper`. Its state must depend on neither."""
 
 
 def _decay(hyper: Hyper) -> optax.GradientTransformation:
@@ -49,26 +55,112 @@ _OPTIMIZERS: dict[str, Callable[[Hyper], list[optax.GradientTransformation]]] = 
 
 def check(optimizer: ConfigDict) -> None:
     """Refuses impossible values of the `optimizer` keys that gradient descent adds."""
-    check_choice("optimizer.name", optimizer.name, _OPTIMIZERS)
+    check_choice("optimizer.name", optimizer.name, optax_names.optimizers())
     decay = optimizer.weight_decay
     require(decay >= 0, "optimizer.weight_decay", "0 or more", decay)
     for key in ("momentum", "beta2"):
-        require(0 <= optimizer[key] < 1, f"optimizer.{key}", "0 to below 1", optimizer[key])
+        value = optimizer[key]
+        require(value is None or 0 <= value < 1, f"optimizer.{key}", "0 to below 1", value)
 
 
 def hyperparameters(optimizer: ConfigDict) -> dict[str, float]:
-    """Returns the values that `build` reads, but for "clip_norm"."""
-    return {key: optimizer[key] for key in ("weight_decay", "momentum", "beta2")}
+    """Returns the values that `from_config` reads from `hyper`, but for "clip_norm"."""
+    return {key: optimizer[key] for key in _SHARED_KEYS[1:] if optimizer[key] is not None}
+
+
+def from_config(
+    optimizer: ConfigDict, learning_rate: Any, hyper: Hyper
+) -> optax.GradientTransformation:
+    """With the config's `optimizer` section bound, this is a `Factory`."""
+    function = optax_names.optimizers()[optimizer.name]
+    schedules_own = optax_names.parameters(optax_names.schedules().get(optimizer.schedule))
+    arguments = {
+        name: value
+        for name, value in optax_names.given(function, optimizer).items()
+        if name not in (*_SHARED_KEYS, *schedules_own)
+    }
+    if optimizer.name in _OPTIMIZERS and not arguments:
+        return build(optimizer.name, hyper, learning_rate)
+    try:
+        parts = _by_signature(function, arguments, optimizer, learning_rate, hyper)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"optimizer: {optimizer.name} refuses {arguments}: {error}") from error
+    return optax.chain(_clipping(hyper), *parts)
 
 
 def build(name: str, hyper: Hyper, learning_rate: Any) -> optax.GradientTransformation:
-    """Returns the optimiser of one step. Its state does not depend on the values, traced or not."""
-    clip = hyper.get("clip_norm")
-    return optax.chain(
-        optax.identity() if clip is None else optax.clip_by_global_norm(clip),
-        *_OPTIMIZERS[name](hyper),
-        optax.scale(-learning_rate),
+    """One of those that recipes use, whose states have the layout that checkpoints hold."""
+    return optax.chain(_clipping(hyper), *_OPTIMIZERS[name](hyper), optax.scale(-learning_rate))
+
+
+def init(make_optimizer: Factory, hyper: Hyper, params: PyTree) -> optax.OptState:
+    """Returns the first `opt_state`."""
+    return make_optimizer(hyper["learning_rate"], hyper).init(params)
+
+
+def step(
+    optimizer: optax.GradientTransformation,
+    params: PyTree,
+    opt_state: optax.OptState,
+    found: tuple[jax.Array, PyTree],
+    value_and_grad: Callable[[PyTree], tuple[jax.Array, PyTree]],
+) -> tuple[PyTree, optax.OptState]:
+    """Returns the next `params` and `opt_state`, given what `value_and_grad` has `found` here.
+
+    Only an optimiser that searches along a line calls that function again.
+    """
+
+    @jax.custom_jvp
+    def value_fn(at: PyTree) -> jax.Array:
+        return value_and_grad(at)[0]
+
+    @value_fn.defjvp
+    def _(primals: tuple[PyTree], tangents: tuple[PyTree]) -> tuple[jax.Array, jax.Array]:
+        # Differentiating the sum over devices would give each only its own share.
+        value, grads = value_and_grad(*primals)
+        return value, optax.tree.vdot(grads, *tangents)
+
+    value, grads = found
+    updates, opt_state = optax.with_extra_args_support(optimizer).update(
+        grads, opt_state, params, value=value, grad=grads, value_fn=lambda at: value_fn(at)
     )
+    return optax.apply_updates(params, updates), opt_state
+
+
+def _clipping(hyper: Hyper) -> optax.GradientTransformation:
+    norm = hyper.get("clip_norm")
+    return optax.identity() if norm is None else optax.clip_by_global_norm(norm)
+
+
+def _by_signature(
+    function: Callable[..., Any],
+    arguments: Mapping[str, Any],
+    optimizer: ConfigDict,
+    learning_rate: Any,
+    hyper: Hyper,
+) -> list[optax.GradientTransformation]:
+    """Calls one of optax's functions, and gives it the shared keys under its own names."""
+    names = optax_names.parameters(function)
+    is_rmsprop = optimizer.name == "rmsprop"  # Ours has no momentum, and calls its decay beta2.
+    shared = {
+        optax_names.rate_argument(function): learning_rate,
+        "b1": optimizer.momentum,
+        "momentum": None if is_rmsprop else optimizer.momentum,
+        "decay" if is_rmsprop else "b2": optimizer.beta2,
+        "weight_decay": optimizer.weight_decay,
+        "mask": decay_mask,
+        "weight_decay_mask": decay_mask,
+        "trust_ratio_mask": decay_mask,
+    }
+    usable = {
+        str(key): value for key, value in shared.items() if key in names and value is not None
+    }
+    made = function(**usable | dict(arguments))
+    if "weight_decay" in names or not optimizer.weight_decay:
+        return [made]
+    if optimizer.name in ("sgd", "nesterov"):
+        return [_decay(hyper), made]
+    return [made, optax.add_decayed_weights(-learning_rate * hyper["weight_decay"], decay_mask)]
 
 
 def decay_mask(params: PyTree) -> PyTree:

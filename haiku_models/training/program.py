@@ -81,6 +81,7 @@ class Program:
         data, self._draw = data[1:] if isinstance(data, Sampler) else (data, self._batch)
         self._constants = devices.put_whole((data, self._seeds))
         self._hyper: Mapping[str, jax.Array] = {}
+        self._schedules: Mapping[str, Callable[[jax.Array], jax.Array]] = {}
         self._names: list[str] = []
         self._never_finite: list[str] = []
         self._run_steps = devices.pmap(
@@ -95,9 +96,14 @@ class Program:
         seeds = map(self._warm_start, self._each_seed(state.shared))
         self._put(state._replace(shared=jax.tree.map(_stacked, *seeds)), tally)
 
-    def set_hyperparameters(self, hyper: Mapping[str, float]) -> None:
-        """Sets `ctx.hyper`. New values need no new compilation."""
-        self._hyper = self._devices.put_whole({k: np.float64(v) for k, v in hyper.items()})
+    def set_hyperparameters(self, hyper: Mapping[str, Any]) -> None:
+        """Sets `ctx.hyper`. New numbers need no new compilation.
+
+        A function of the step is there by its value, and must be set before the first step.
+        """
+        self._schedules = {name: value for name, value in hyper.items() if callable(value)}
+        numbers = {k: np.float64(v) for k, v in hyper.items() if k not in self._schedules}
+        self._hyper = self._devices.put_whole(numbers)
 
     def run(self, start: int, stop: int, tally_steps: int, batch: PyTree = None) -> None:
         """Takes steps `start` to `stop` - 1, starting a new tally every `tally_steps`.
@@ -119,7 +125,7 @@ class Program:
         """Copies the part of the shared state that `select` picks to the host, for each seed."""
         return self._each_seed(self._devices.first(select(self._carry[0].shared)))
 
-    def spoiled(self) -> list[str | None]:
+    def non_finite(self) -> list[str | None]:
         """Names, for each seed, a shared array that was finite when it was put here and is not."""
         return [
             next((name for name in _not_finite(shared) if name not in self._never_finite), None)
@@ -230,7 +236,10 @@ class Program:
             (state, tally), (step_key, shuffle_keys) = carry, keys
             batch = self._draw(data, shuffle_keys, step, rows) if batch is None else batch
             batch, own_rows = self._devices.by_row((batch, rows))
-            ctx = Context(step, jax.random.fold_in(step_key, step), own_rows, hyper)
+            scheduled = {name: schedule(step) for name, schedule in self._schedules.items()}
+            ctx = Context(
+                step, jax.random.fold_in(step_key, step), own_rows, {**hyper, **scheduled}
+            )
             state, metrics = self._update(state, batch, ctx)
             return state, self._count(tally, metrics, step, step % tally_steps == 0)
 

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from haiku_models.runs import intervals
-from haiku_models.training.experiment import Experiment, by_seed, mean_metrics
+from haiku_models.runs.metrics import by_seed, mean_metrics
+from haiku_models.training.experiment import Experiment
 from haiku_models.training.selection import Best
 from haiku_models.training.state import Weights
 
@@ -34,7 +35,9 @@ def conclude(experiment: Experiment, last_step: int) -> Outcome:
     def final(seed_index: int) -> Weights:
         return experiment.program.shared(experiment.weights)[seed_index]
 
-    bests, rows, each = experiment.selection.best, [], {}
+    bests = experiment.selection.best
+    rows = []
+    each = {}
     if experiment.selection.step != last_step or not bests:
         candidates = experiment.candidates(last_step)
         bests = experiment.selection.after(candidates)
@@ -54,7 +57,7 @@ def conclude(experiment: Experiment, last_step: int) -> Outcome:
         "step": max(best.step for best in bests),
         "metrics": metrics(slice(None)),
         "last_step": last_step,
-        "stopped_early": experiment.selection.all_stopped,
+        "stopped_early": experiment.composition.trainer.has_stopped_early,
         "baselines": experiment.baselines(),
     }
     _explain_undefined(result["metrics"])

@@ -7,46 +7,71 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from haiku_models import aliases
 from haiku_models.errors import UsageError, listing
-from haiku_models.runs import files, trees
-from haiku_models.runs.folder import RunFolder
-from haiku_models.runs.store import Series
-from haiku_models.training import selection
+from haiku_models.runs import trees
 from haiku_models.training.state import Weights
+from haiku_models.training.stored_run import StoredRun
+
+__getattr__ = aliases.of_module(__name__)
 
 logger = logging.getLogger(__name__)
 
 
-class Earlier(NamedTuple):
-    """A run's best weights, of its first seed, with their hash and its `preprocessing()`."""
+class Start(NamedTuple):
+    """Trained weights with their hash and their `preprocessing()`, and the key that named them."""
 
     weights: Weights
     digest: str
     preprocessing: dict[str, Any]
+    key: str = "init_from"
+
+    @property
+    def fingerprint(self) -> dict[str, str]:
+        """Its part of a run's identity."""
+        return {self.key: self.digest}
+
+    def require_fit(self, shapes: Weights, is_fresh: Callable[[str], bool] | None = None) -> None:
+        """Refuses a model whose weights have other names or `shapes`, but for the fresh ones."""
+        if self.key == "pretrained":
+            advice = (
+                "--config=image_finetune takes the model from the weights, if the file is whole."
+            )
+        elif "model" in self.preprocessing:
+            advice = that_run_has(self.preprocessing["model"])
+        else:
+            advice = "Give the `model` keys that its config.json has, and data of the same shape."
+        given, wanted = (without(own, is_fresh or _none) for own in (self.weights, shapes))
+        require_fit(self.key, given, wanted, advice)
 
 
-def earlier_run(run: str, kind: str, key: str = "init_from") -> Earlier:
-    """Opens the run that `key` names, whose preprocessing must say that it is for `kind`."""
-    folder = RunFolder(run)
+def earlier_run(run: str, kind: str, key: str = "init_from") -> Start:
+    """Opens the run that `key` names, which must be on data of this `kind`."""
     try:
-        recipe = folder.read_config()["recipe"]
+        stored = StoredRun(run)
+        if stored.kind != kind:
+            raise UsageError(
+                f"expected a run on {kind}; {run} is a run of {stored.config['recipe']}."
+            )
+        weights, *others = (seed.weights for seed in stored.bests())
     except UsageError as error:
         raise UsageError(f"{key}: {error}") from error
-    fitted = files.read_json(folder.preprocessing) if folder.preprocessing.exists() else {}
-    if fitted.get("kind") != kind:
-        raise UsageError(f"{key}: expected a run on {kind}; {run} is a run of {recipe}.")
-    best = Series(folder.checkpoints / "best")
-    if not best.steps():
-        raise UsageError(f"{key}: {run} has no validated weights yet. Let it train further.")
-    weights, *others = (seed.weights for seed in selection.from_nested(best.load()[1]))
     if others:
         logger.warning("%s: %s has several seeds. Only the first one's weights are used.", key, run)
-    if not folder.result.exists():
-        logger.warning("%s: %s has not finished. Its best weights so far are used.", key, run)
     digest = hashlib.sha256()
     for path, array in trees.items(trees.to_nested(weights)):
         digest.update(repr(path).encode() + np.ascontiguousarray(array).tobytes())
-    return Earlier(weights, digest.hexdigest(), fitted)
+    return Start(weights, digest.hexdigest(), stored.preprocessing or {}, key)
+
+
+def of_experiment(experiment: Any, kind: str) -> Start | None:
+    """Opens the run that `init_from` names, if it is set and the experiment is to train."""
+    run = experiment.config.get("init_from")
+    return earlier_run(run, kind) if run and not experiment.is_finished else None
+
+
+def _none(module: str) -> bool:
+    return False
 
 
 def without(weights: Weights, leave_out: Callable[[str], bool]) -> Weights:

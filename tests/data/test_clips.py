@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 import clips
-from haiku_models.data.images import dataset
-from haiku_models.data.images.decoding import UnreadableError
-from haiku_models.data.video import decoding, motion, sources
-from haiku_models.data.video.spec import VideoSpec
+from haiku_models.data.examples import UnreadableError
+from haiku_models.data.video import decoding, motion
+from haiku_models.data.video.dataset import Clips
 from haiku_models.data.video.views import ClipView
 from haiku_models.errors import UsageError
 
@@ -55,8 +54,8 @@ def test_unreadable_clips_are_all_named_or_left_out(caplog):
     Path("set/darker/text.mov").write_text("no clip")
     Path("set/darker/notes.txt").write_text("passed over")
     with pytest.raises(UsageError, match=r"(?s)cut.avi.*empty.mp4.*text.mov.*skip_corrupt"):
-        dataset.load(VideoSpec(path="set"), sources.parts)
-    found = dataset.load(VideoSpec(path="set", skip_corrupt=True), sources.parts)
+        Clips({"data": {"path": "set"}}).load()
+    found = Clips({"data": {"path": "set", "skip_corrupt": True}}).load()
     assert sum(map(len, found.parts.values())) == 24
     assert "cut.avi" in caplog.text
 

@@ -14,11 +14,13 @@ from rdkit.Chem.Scaffolds import MurckoScaffold
 import cells
 from haiku_models.data.crystals import listings as crystals
 from haiku_models.data.crystals import neighbors
-from haiku_models.data.graphs import building, dataset
+from haiku_models.data.crystals.dataset import Crystals
+from haiku_models.data.graphs import building
 from haiku_models.data.graphs.spec import GraphSpec
 from haiku_models.data.graphs.store import BadEntryError
 from haiku_models.data.molecules import features
 from haiku_models.data.molecules import listings as molecules
+from haiku_models.data.molecules.dataset import Molecules
 from haiku_models.errors import UsageError
 from support import assert_same_bits
 
@@ -26,20 +28,16 @@ BUILDER = neighbors.CrystalBuilder(12, 8.0, frozenset(range(1, 101)))
 
 
 def load_crystals(path, **options):
-    spec = GraphSpec(str(path), **options)
-    return dataset.load(spec, lambda p: crystals.labelled(p, spec), BUILDER, "crystal")
+    graph = {"max_neighbors": 12, "radius": 8.0, "step": 0.2}
+    return Crystals({"data": {"path": str(path), **options}, "graph": graph}).load()
 
 
 def load_molecules(path, **options):
-    spec = GraphSpec(str(path), skip_corrupt=True, **options)
-    builder = features.MoleculeBuilder(spec.split == "scaffold")
-    return dataset.load(
-        spec, lambda p: molecules.read(p, spec.table.read_options, spec.column), builder, "molecule"
-    )
+    return Molecules({"data": {"path": str(path), "skip_corrupt": True, **options}}).load()
 
 
 def contents(data):
-    return {name: (part.graphs.to_arrays(), part.targets) for name, part in data.parts.items()}
+    return {name: (part.inputs.to_arrays(), part.targets) for name, part in data.parts.items()}
 
 
 def test_a_folder_and_tables_of_texts_or_paths_give_one_set():
@@ -48,7 +46,7 @@ def test_a_folder_and_tables_of_texts_or_paths_give_one_set():
     assert [len(part.ids) for part in data.parts.values()] == [24, 3, 3]
     for part in data.parts.values():
         assert part.targets[:, 0].tolist() == [values[name] for name in part.ids]
-        assert part.graphs.num_nodes.tolist() == [1 + (int(n[1:]) % 4 > 0) for n in part.ids]
+        assert part.inputs.num_nodes.tolist() == [1 + (int(n[1:]) % 4 > 0) for n in part.ids]
     texts = [
         Path("set", f"{name}.cif").read_text() + "# remark, long\n" * 10_000 for name in values
     ]
@@ -132,7 +130,7 @@ def test_no_composition_is_in_two_parts():
     cells.folder("set")
     Path("set/m0.cif").write_text(cells.cif(6, ["Na1 0 0 0 1", "Na2 .5 .5 .5 1"]))
     parts = load_crystals("set", split="composition", validation_fraction=0.2).parts.values()
-    groups = [set(part.graphs.groups) for part in parts]
+    groups = [set(part.inputs.groups) for part in parts]
     assert sum(map(len, groups)) == len(set.union(*groups)) == 6
 
 

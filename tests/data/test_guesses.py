@@ -15,7 +15,6 @@ from haiku_models.data.tables.files import read_table
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.errors import UsageError
 from haiku_models.runs import files
-from haiku_models.tasks.rows import Rows
 
 
 def load(frame, sep=",", **keys):
@@ -34,7 +33,8 @@ def stored(loaded):
 
 
 def encoded(encoder, path):
-    return Rows.encoded(path, (), encoder, TableSpec(), np.float32)
+    config = {"data": {}, "precision": "float32"}
+    return dataset.Tables(config, encoder.to_json()).read(path, labelled=False)
 
 
 def rows_of(*lines):
@@ -156,12 +156,12 @@ def test_new_rows_are_read_as_the_training_rows_were_even_from_a_frame_that_lost
     flags = np.resize(["true", "false", "maybe", "false"], 60)
     loaded = load(pd.DataFrame({"code": codes, "flag": flags, "price": np.arange(60.0) % 7}))
     encoder = stored(loaded)
-    expected = encoded(encoder, "t.csv").values[:2]
+    expected = encoded(encoder, "t.csv").inputs[:2]
     Path("new.csv").write_text("code,flag\n007,true\n012,false\n")
     pd.read_csv("new.csv").to_parquet("new.parquet")
     for path in ("new.csv", "new.parquet"):
         rows = encoded(encoder, path)
-        np.testing.assert_array_equal(rows.values, expected)
+        np.testing.assert_array_equal(rows.inputs, expected)
         assert not rows.notes
 
 
@@ -169,7 +169,7 @@ def test_one_column_of_new_rows_is_not_split_at_its_spaces():
     towns = np.resize(["New York", "Old Town"], 60)
     encoder = stored(load(pd.DataFrame({"town": towns, "price": np.arange(60.0) % 7})))
     Path("new.csv").write_text("town\n" + "New York\nOld Town\n" * 3)
-    assert encoded(encoder, "new.csv").values.argmax(axis=1).tolist() == [0, 1] * 3
+    assert encoded(encoder, "new.csv").inputs.argmax(axis=1).tolist() == [0, 1] * 3
 
 
 def test_a_new_row_is_no_total_and_takes_no_decimal_mark_from_another_column():
@@ -181,7 +181,7 @@ def test_a_new_row_is_no_total_and_takes_no_decimal_mark_from_another_column():
     for last in ("Average,2.125,3.0", "sum,8.5,6"):
         Path("new.csv").write_text("kind,n,w\n" + 'Good,2.125,2\n"1,2",2.125,4\n' * 2 + last)
         rows = encoded(encoder, "new.csv")
-        assert len(rows.values) == 5
+        assert len(rows.inputs) == 5
         assert not rows.notes
 
 

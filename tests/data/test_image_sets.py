@@ -13,21 +13,23 @@ import pytest
 
 from haiku_models.data import cache
 from haiku_models.data.images import arrays, dataset, decoding, opening
-from haiku_models.data.images.spec import ImageSpec
 from haiku_models.data.images.views import View
 from haiku_models.errors import UsageError
 from pictures import class_folders, encoded, tinted
 
 
 def load(path, **options):
-    return dataset.load(ImageSpec(str(path), **options))
+    return dataset.Images({"data": {"path": str(path), **options}}).load()
 
 
 def contents(data, size=8, channels=3, dtype="uint8"):
     """Each part's pixels and class names."""
     view = View(size, size, channels, dtype)
     return {
-        name: (part.stacked(view, 2).tolist(), [data.classes[label] for label in part.labels])
+        name: (
+            part.inputs.stacked(view, 2).tolist(),
+            [data.target.classes[label] for label in part.targets],
+        )
         for name, part in data.parts.items()
     }
 
@@ -40,10 +42,10 @@ def test_class_folders_give_each_image_once_with_its_class():
     images, labels = class_folders("set")
     data = load("set")
     assert sizes(data) == {"train": 24, "validation": 3, "test": 3}
-    assert sorted(np.concatenate([part.indices for part in data.parts.values()])) == [*range(30)]
+    assert sorted(np.concatenate([part.rows for part in data.parts.values()])) == [*range(30)]
     for part in data.parts.values():
-        np.testing.assert_array_equal(part.stacked(View(8, 8, 3), 2), images[part.indices])
-        np.testing.assert_array_equal(part.labels, labels[part.indices])
+        np.testing.assert_array_equal(part.inputs.stacked(View(8, 8, 3), 2), images[part.rows])
+        np.testing.assert_array_equal(part.targets, labels[part.rows])
 
 
 def test_an_untidy_folder_equals_a_clean_one():
@@ -69,7 +71,7 @@ def test_an_untidy_folder_equals_a_clean_one():
     clean, untidy = load("clean"), load("download")
     assert contents(untidy) == contents(clean)
     assert untidy.fingerprints == clean.fingerprints
-    assert untidy.parts["train"].source.name(21) == "red/0021\\xff"
+    assert untidy.parts["train"].name(21) == "red/0021\\xff"
 
 
 def test_parts_in_folders_share_the_training_classes(caplog):
@@ -79,7 +81,7 @@ def test_parts_in_folders_share_the_training_classes(caplog):
     Path("set/test/1.png").write_bytes(encoded(tinted(1)[0][0]))
     data = load("set")
     assert sizes(data) == {"train": 27, "test": 3, "validation": 4}
-    assert data.parts["validation"].labels.tolist() == [1, 1, 2, 2]
+    assert data.parts["validation"].targets.tolist() == [1, 1, 2, 2]
     assert "set/test: has no class folders" in caplog.text
     Path("set/val/red").rename("set/val/Red")
     with pytest.raises(UsageError, match="has classes that set/Train lacks: Red"):
@@ -93,7 +95,7 @@ def test_parts_as_downloads_name_them(train, test):
     class_folders(f"set/{train}")
     class_folders(f"set/{test}", 6, seed=1)
     data = load("set")
-    assert data.classes == ("blue", "green", "red")
+    assert data.target.classes == ("blue", "green", "red")
     assert sizes(data) == {"train": 27, "validation": 3, "test": 6}
 
 
@@ -131,7 +133,7 @@ def test_an_array_may_be_one_image_or_several(stored, expected):
 
 def test_train_may_be_a_class():
     class_folders("set", names=("bus", "train"))
-    assert load("set").classes == ("bus", "train")
+    assert load("set").target.classes == ("bus", "train")
 
 
 def test_corrupt_images_are_all_named_and_skipped_only_on_request(caplog):
@@ -171,7 +173,7 @@ def test_arrays_as_people_save_them_equal_plain_ones():
         np.savez_compressed("variant.npz", **variant)
         assert contents(load("variant.npz")) == expected, list(variant)
     np.savez("named.npz", images=images, labels=labels, image_ids=labels, classes=[*"xyz"])
-    assert load("named.npz").classes == ("x", "y", "z")
+    assert load("named.npz").target.classes == ("x", "y", "z")
 
 
 def test_a_dark_test_array_is_scaled_as_the_training_array_is():

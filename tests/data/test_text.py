@@ -234,11 +234,11 @@ def test_the_texts_and_classes_of_a_table_are_found(form):
     elif form == "title":
         lines = ["My reviews,", ",", "review,mood", *lines]
     Path("a.txt").write_text("\r\n".join(lines), "utf-8-sig")
-    loaded = labelled.load(LabelledSpec("a.txt"))
+    loaded = labelled.LabelledTexts({"data": {"path": "a.txt"}}).load()
     found = {
         row: (text, loaded.target.classes[label])
         for part in loaded.parts.values()
-        for row, text, label in zip(*part, strict=True)
+        for row, text, label in zip(part.rows, part.inputs, part.targets, strict=True)
     }
     assert found == dict(enumerate(zip(texts, labels, strict=True)))
 

@@ -47,8 +47,8 @@ def test_an_epoch_has_every_graph_once_in_few_shapes_with_little_padding(devices
     alone = strata.draw(table.table, keys, np.int32(5), table.plan(1).strata)
     assert sorted(alone) == sorted(ids[5])
     needs = (sizes[first] * (first >= 0)[..., None]).reshape(steps, devices, -1, 2).sum(2).max(1)
-    rooms = [next(room for room in plan.rooms if (need <= room).all()) for need in needs]
-    assert len(plan.rooms) <= 3
+    rooms = [next(room for room in plan.capacities if (need <= room).all()) for need in needs]
+    assert len(plan.capacities) <= 3
     padding = (1 - sizes.sum(axis=0) / (devices * np.sum(rooms, axis=0))).max()
     # A giant fills one device while the others wait, whatever the shapes.
     unavoidable = giants * (devices - 1) * 3000 / (devices * np.sum(rooms, axis=0)[0])
@@ -144,7 +144,7 @@ def test_molecules_agree_on_any_device_count_in_both_forms_and_when_resumed():
         "optimizer__decay_steps": 20,
     }
     prepared, _ = run(config("molecule_gcn", checkpoint_dir="one", **options))
-    assert len(prepared.experiment.strata.plan(1).rooms) > 1
+    assert len(prepared.experiment.strata.plan(1).capacities) > 1
     run(config("molecule_gcn", checkpoint_dir="four", model__name="pad_gcn", **options), devices=4)
     assert_close(best("four"), best("one"))
     for steps in (7, 20):

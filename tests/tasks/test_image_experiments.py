@@ -15,9 +15,10 @@ import haiku_models
 from haiku_models.cli.main import main
 from haiku_models.config.resolve import resolve
 from haiku_models.data import safetensors_files
+from haiku_models.data.tables.targets import ClassTarget
 from haiku_models.errors import UsageError
 from haiku_models.launch import job, predictor
-from haiku_models.tasks.images import scoring
+from haiku_models.tasks.heads.classification import Classification, Verdicts
 from pictures import class_folders, encoded, tinted
 from support import assert_close, assert_same_bits, run, saved, saved_experiment
 
@@ -37,13 +38,14 @@ def best(folder):
 def test_scores_equal_scikit_learns():
     rng = np.random.default_rng(0)
     probabilities, truth = special.softmax(rng.normal(size=(103, 8)), 1), rng.integers(0, 8, 103)
-    parts = [scoring.Verdicts.of(probabilities[s], truth[s]) for s in (np.s_[:32], np.s_[32:])]
-    found = scoring.Verdicts.joined(parts).metrics(truth, 8)
+    parts = [Verdicts.of(probabilities[s], truth[s]) for s in (np.s_[:32], np.s_[32:])]
+    found = Verdicts.joined(parts).metrics(truth, 8)
     assert found["accuracy"] == metrics.accuracy_score(truth, probabilities.argmax(axis=1))
     assert found["accuracy_top5"] == metrics.top_k_accuracy_score(truth, probabilities, k=5)
     assert found["nll"] == pytest.approx(metrics.log_loss(truth, probabilities))
     # Equal logits, as a head of zeros gives, are no correct answer for every class.
-    assert scoring.constant(np.arange(8), np.arange(8), 8)["accuracy"] == 1 / 8
+    head = Classification(ClassTarget(["y"], list("abcdefgh")))
+    assert head.score(head.constant(np.arange(8), np.arange(8)), np.arange(8))["accuracy"] == 1 / 8
 
 
 @pytest.mark.slow

@@ -4,8 +4,8 @@ from scipy import stats
 from sklearn import metrics
 
 from haiku_models.data.tables.targets import ClassTarget, NumberTargets
-from haiku_models.tasks.classification import Classification
-from haiku_models.tasks.regression import Gaussians, Regression
+from haiku_models.tasks.heads.classification import Classification
+from haiku_models.tasks.heads.regression import Gaussians, Regression
 
 
 def regression(truth, transform="none"):

@@ -9,7 +9,7 @@ from haiku_models.errors import UsageError
 from haiku_models.launch import job, predictor
 from haiku_models.nets.resnet import stochastic
 from haiku_models.reports import illustrations
-from haiku_models.tasks import classification
+from haiku_models.tasks.heads import classification
 from pictures import class_folders
 from support import advance, assert_close, run, shared_state
 
@@ -37,7 +37,7 @@ def test_it_is_less_sure_of_an_unseen_class_and_the_same_on_four_devices():
     shown = prepared.experiment.illustrations(predictor.open_run("run")[1])
     assert [*map(sum, shown["entropies"]["counts"].values())] == [
         10,
-        len(prepared.experiment.dataset.unseen),
+        len(prepared.experiment.loaded.unseen),
     ]
     assert "<svg" in illustrations.sections(shown)
 

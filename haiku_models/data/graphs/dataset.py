@@ -1,184 +1,150 @@
-"""A labelled set of crystals or molecules: built, checked, and divided into parts.
+"""Crystals or molecules, built into graphs.
 
-Axes: G graphs of a part, T targets.
+Axes: G graphs, T targets.
 """
 
+import abc
 import dataclasses
 import hashlib
-import logging
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
 import numpy as np
-import pandas as pd
 
-from haiku_models.data import splits
-from haiku_models.data.graphs import building, labels
+from haiku_models.data import parts, splits
+from haiku_models.data.dataset import Dataset
+from haiku_models.data.examples import Examples
+from haiku_models.data.graphs import building
 from haiku_models.data.graphs.listings import Listing
 from haiku_models.data.graphs.spec import GraphSpec
 from haiku_models.data.graphs.store import Graphs
-from haiku_models.data.tables import dataset as tables
-from haiku_models.data.tables.columns import Columns
-from haiku_models.data.tables.targets import Target
-from haiku_models.errors import UsageError, counted, listing
-
-logger = logging.getLogger(__name__)
-
-_MOST_NAMED = 100
+from haiku_models.data.tables import choose_target, targets
+from haiku_models.data.tables.spec import TableSpec
+from haiku_models.data.tables.targets import AnyTarget, SeparateTargets, Target
+from haiku_models.errors import check_choice
 
 
-class Part(NamedTuple):
-    """Graphs with their ids and `targets` [G, T]: values or class indices, NaN if missing."""
+class GraphDataset(Dataset):
+    """Its examples' inputs are `Graphs`, and their targets [G, T] may be missing one by one."""
 
-    graphs: Graphs
-    ids: Sequence[str | int]
-    targets: np.ndarray
+    SPLITS: ClassVar[tuple[str, ...]]
 
+    @abc.abstractmethod
+    def list_entries(self, path: str, labelled: bool) -> Listing:
+        """Finds the entries at a path."""
 
-@dataclasses.dataclass(frozen=True)
-class GraphDataset:
-    """What `load` found. `parts` has no "test" if none was asked for."""
+    @abc.abstractmethod
+    def builder(self, labelled: bool) -> building.Builder:
+        """Returns what makes their graphs."""
 
-    parts: Mapping[str, Part]
-    targets: Sequence[Target]  # one for each column
-    column: str
-    fingerprints: dict[str, str]
+    @abc.abstractmethod
+    def symbol(self, atomic_number: int) -> str:
+        """An element's symbol."""
 
+    @property
+    def featurisation(self) -> dict[str, Any]:
+        """How entries become graphs, as JSON."""
+        return {}
 
-class _File(NamedTuple):
-    listing: Listing
-    graphs: Graphs
-    fingerprint: str
+    def make_spec(self, section: Mapping[str, Any]) -> GraphSpec:
+        spec = GraphSpec(**section)
+        check_choice("data.split", spec.split, self.SPLITS)
+        return spec
 
+    def read(self, path: str, labelled: bool) -> Examples:
+        entries = self.list_entries(path, labelled)
+        digest = hashlib.sha256(entries.table.fingerprint().encode())
 
-def load(
-    spec: GraphSpec,
-    list_entries: Callable[[str], Listing],
-    builder: building.Builder,
-    noun: str,
-    targets: Sequence[Target] | None = None,
-) -> GraphDataset:
-    """Builds the graphs of each file that `spec` names, and splits off the parts that it lacks.
+        def hashed(content: building.Content) -> building.Content:
+            digest.update(hashlib.sha256(content if isinstance(content, bytes) else b"").digest())
+            return content
 
-    A run that is under way gives the `targets` that it has. Otherwise they are fitted.
-    """
-    paths = {"train": spec.path, "validation": spec.validation_path, "test": spec.test_path}
-    listings = {part: list_entries(path) for part, path in paths.items() if path is not None}
-    names = labels.names(listings["train"], spec)
-    files = {part: _build(entries, builder, spec) for part, entries in listings.items()}
-    _report_unreadable(list(files.values()), noun, spec.skip_corrupt)
-
-    main = files["train"]
-    columns = Columns(main.listing.table, spec.table.read_options)
-    assigned = _assign_parts(main.graphs, columns, names, spec)
-    training = _require_rows(assigned == splits.TRAIN, "train", spec)
-    targets = targets or labels.choose(columns, spec, names, training)
-    values = labels.read(columns, targets, names)
-    parts = {}
-    for index, name in enumerate(splits.PARTS):
-        if index and name in files:
-            file, table = files[name], files[name].listing.table
-            own = Columns(table, spec.table.read_options, columns.conventions)
-            own_names = labels.names(file.listing, spec)
-            if table.has_header and main.listing.table.has_header:  # Then the names must agree.
-                own_names = table.columns_named("data.target", names)
-            found = labels.read(own, targets, own_names)
-            parts[name] = _part(file, found, file.graphs.errors == "", name, spec)
-        elif name != "test" or spec.test_fraction:
-            parts[name] = _part(main, values, assigned == index, name, spec)
-    _report_copies(parts, noun, spec.path)
-
-    how = "by group" if spec.group else "by time" if spec.time else f"by {spec.split}"
-    logger.info(
-        "%s: %s %ss%s. %s",
-        *(spec.path, ", ".join(f"{len(part.ids):,} {name}" for name, part in parts.items()), noun),
-        f", split {how}".replace("by random", "at random") if any(spec.table.fractions) else "",
-        labels.describe(targets),
-    )
-    keys = {"train": "data.path", "validation": "data.validation_path", "test": "data.test_path"}
-    fingerprints = {keys[part]: file.fingerprint for part, file in files.items()}
-    return GraphDataset(parts, targets, main.listing.column, fingerprints)
-
-
-def _build(entries: Listing, builder: building.Builder, spec: GraphSpec) -> _File:
-    digest = hashlib.sha256(entries.table.fingerprint().encode())
-
-    def hashed(content: building.Content) -> building.Content:
-        digest.update(hashlib.sha256(content if isinstance(content, bytes) else b"").digest())
-        return content
-
-    contents = map(hashed, entries.contents())
-    chunks = building.chunks(builder, contents, len(entries.table), spec.workers, cached=True)
-    return _File(entries, Graphs.joined(list(chunks)), digest.hexdigest())
-
-
-def _report_unreadable(files: Sequence[_File], noun: str, skip: bool) -> None:
-    bad = [(file, row) for file in files for row in np.flatnonzero(file.graphs.errors != "")]
-    named = "".join(
-        f"\n  {file.listing.table.source}, {file.listing.place(int(row))} {file.graphs.errors[row]}"
-        for file, row in bad[:_MOST_NAMED]
-    )
-    named += f"\n  and {len(bad) - _MOST_NAMED:,} more" if len(bad) > _MOST_NAMED else ""
-    count = f"{len(bad):,} of {counted(sum(len(file.graphs) for file in files), noun)}"
-    if not all(file.graphs.num_nodes.any() for file in files):
-        raise UsageError(f"Cannot use {count}:{named}\nCheck data.column.")
-    if bad and not skip:
-        raise UsageError(
-            f"Cannot use {count}:{named}\nMend or remove them, or give --config.data.skip_corrupt "
-            "to leave them out."
+        contents = map(hashed, entries.contents())
+        count = len(entries.table)
+        builder = self.builder(labelled)
+        chunks = building.chunks(builder, contents, count, self.spec.workers, cached=True)
+        graphs = Graphs.joined(list(chunks))
+        return dataclasses.replace(
+            self._examples(entries, graphs, 0),
+            fingerprint=digest.hexdigest(),
+            digests=graphs.digests,
+            groups=None if self.spec.split == "random" else graphs.groups,
         )
-    if bad:
-        logger.warning("Leaving out %s:%s", count, named)
 
+    def unlabelled(self, path: str, in_parts: bool) -> Iterator[Examples]:
+        entries = self.list_entries(path, labelled=False)
+        seen = set(self.layout["elements"])
+        builder = self.builder(labelled=False)
+        count = len(entries.table)
+        done = 0
+        contents = entries.contents()
+        for graphs in building.chunks(builder, contents, count, self.spec.workers, cached=False):
+            notes = {}
+            for row, elements in enumerate(graphs.elements(), done):
+                unseen = [self.symbol(z) for z in elements.tolist() if z not in seen]
+                if unseen:
+                    notes[row] = [f"no training {self.NOUN} has {', '.join(unseen)}"]
+            yield dataclasses.replace(self._examples(entries, graphs, done), notes=notes)
+            done += len(graphs)
 
-def _report_copies(parts: Mapping[str, Part], noun: str, source: str | None) -> None:
-    """Copies are kept, as public benchmarks have them, but they flatter a score."""
-    train = dict(zip(parts["train"].graphs.digests, parts["train"].ids, strict=True))
-    for name in list(parts)[1:]:
-        graphs, ids, _ = parts[name]
-        pairs = zip(ids, graphs.digests, strict=True)
-        copies = [f"{own} = {train[digest]}" for own, digest in pairs if digest in train]
-        if copies:
-            logger.warning(
-                "%s: the training part has copies of %s, by id: %s.",
-                *(source, counted(len(copies), f"{name} {noun}"), listing(copies, 5)),
-            )
+    def fingerprints(self, files: Mapping[str, Examples]) -> dict[str, str]:
+        featurisation = building.digest([repr(self.featurisation).encode()])
+        return super().fingerprints(files) | {"featurisation": featurisation}
 
-
-def _assign_parts(
-    graphs: Graphs, columns: Columns, targets: Sequence[str], spec: GraphSpec
-) -> np.ndarray:
-    """Returns each row's index into `splits.PARTS`, or -1."""
-    readable, fractions = graphs.errors == "", spec.table.fractions
-    groups = pd.factorize(graphs.groups[readable])[0]
-    assigned = np.full(len(graphs), -1)
-    if spec.split == "scaffold" and not spec.folds:
-        assigned[readable] = splits.largest_groups_first(groups, fractions)
-    elif spec.split in ("scaffold", "composition"):
-        assigned[readable] = tables.assign_groups(groups, spec.table)
-    else:
-        assigned[readable] = tables.assign_parts(columns, spec.table)[readable]
-    if spec.train_size is not None:
-        has_label = np.any(
-            [columns.text(name, classes=not columns.holds_numbers(name)) != "" for name in targets],
-            axis=0,
-        )
+    def assign(self, examples: Examples, spec: TableSpec) -> np.ndarray:
+        assigned = parts.assign(examples, spec, largest_first=self.spec.split == "scaffold")
+        if self.spec.train_size is None:
+            return assigned
+        columns = examples.columns
+        assert columns is not None
+        labels = [
+            columns.text(name, classes=not columns.holds_numbers(name))
+            for name in self.target_names(examples)
+        ]
+        has_label = np.any([label != "" for label in labels], axis=0)
         train = np.flatnonzero((assigned == splits.TRAIN) & has_label)
         order = np.random.PCG64(spec.split_seed + 1).random_raw(len(train)).argsort()
-        assigned[train[order[spec.train_size :]]] = -1
-    return assigned
+        assigned[train[order[self.spec.train_size :]]] = splits.NO_PART
+        return assigned
 
+    def fit_target(self, examples: Examples, rows: np.ndarray) -> SeparateTargets:
+        """If any column holds quantities, all are taken to."""
+        columns = examples.columns
+        names = self.target_names(examples)
 
-def _part(file: _File, values: np.ndarray, chosen: np.ndarray, name: str, spec: GraphSpec) -> Part:
-    rows = _require_rows(chosen & ~np.isnan(values).all(axis=1), name, spec)
-    return Part(file.graphs.take(rows), [file.listing.ids[row] for row in rows], values[rows])
+        def fit(task: str | None) -> list[Target]:
+            assert columns is not None
+            spec = dataclasses.replace(self.spec.table, task=task)
+            return [
+                choose_target.choose_target(columns, spec, [n], rows, "standard") for n in names
+            ]
 
+        each = fit(self.spec.task)
+        is_one_task = len({target.task for target in each}) == 1
+        return SeparateTargets(each if is_one_task else fit("regression"))
 
-def _require_rows(chosen: np.ndarray, part: str, spec: GraphSpec) -> np.ndarray:
-    if len(rows := np.flatnonzero(chosen)) < (2 if part == "train" else 1):
-        raise UsageError(
-            f"{spec.path}: the {part} part gets {counted(len(rows), 'usable row')} of "
-            f"{len(chosen):,}. Give more, or change data.split, data.validation_fraction and "
-            "data.test_fraction."
+    def to_json(self, target: AnyTarget) -> dict[str, Any]:
+        seen = set(np.unique(self.parts["train"].inputs.nodes["elements"]).tolist())
+        seen.update(self.earlier.get("elements", ()))
+        own = {"elements": sorted(seen), "featurisation": self.featurisation}
+        return super().to_json(target) | own
+
+    def describe(self, found: Mapping[str, Examples], spec: TableSpec, target: AnyTarget) -> str:
+        how = "" if self.spec.split == "random" else f"by {self.spec.split}"
+        return f"{parts.describe(found, spec, self.NOUN, how)} {targets.describe(target)}"
+
+    def explain(self, error: str) -> str:
+        return f"the entry {error}"
+
+    def _examples(self, entries: Listing, graphs: Graphs, first: int) -> Examples:
+        source = entries.table.source
+        return Examples(
+            source,
+            graphs,
+            np.arange(first, first + len(graphs)),
+            columns=self.columns_of(entries.table),
+            column=entries.column,
+            errors={row: str(error) for row, error in enumerate(graphs.errors, first) if error},
+            name=entries.ids.__getitem__,
+            place=lambda row: f"{source}, {entries.place(row)}",
         )
-    return rows

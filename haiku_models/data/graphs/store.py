@@ -78,6 +78,8 @@ class Graphs:
             *(getattr(self, name)[rows] for name in _LISTS),
         )
 
+    __getitem__ = take
+
     def elements(self) -> list[np.ndarray]:
         """Each entry's atomic numbers."""
         numbers = self.nodes.get("elements", np.zeros(0, np.uint8))

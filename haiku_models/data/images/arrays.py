@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from haiku_models.data.images.decoding import UnreadableError
+from haiku_models.data.examples import UnreadableError
 from haiku_models.data.images.depth import BYTE, Levels, Span
 from haiku_models.data.images.folders import PART_NAMES
 from haiku_models.data.images.sources import NO_LABEL, Seen, Source

@@ -1,272 +1,245 @@
-"""A labelled image set: opened, checked, and divided into parts. No pixels are kept.
+"""Images, as a dataset: sets with classes, or a table of files and targets. No pixels are kept.
 
-Axes: N images of a part, H height, W width, C channels.
+Axes: N images.
 """
 
 import dataclasses
 import hashlib
-import itertools
 import logging
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
-from haiku_models.data import parallel, splits
-from haiku_models.data.images import opening, survey
-from haiku_models.data.images.arrays import Arrays
-from haiku_models.data.images.decoding import UnreadableError
-from haiku_models.data.images.depth import Span
+from haiku_models.data import listed, parts, splits
+from haiku_models.data.dataset import KEYS, Dataset, Loaded
+from haiku_models.data.examples import Examples
+from haiku_models.data.images import folders, lazy, opening, survey
+from haiku_models.data.images.lazy import LazyImages
 from haiku_models.data.images.sources import NO_LABEL, Source
-from haiku_models.data.images.spec import SetSpec
-from haiku_models.data.images.survey import Survey
-from haiku_models.data.images.views import View
-from haiku_models.errors import RunError, UsageError, check_choice, counted, listing, require
+from haiku_models.data.images.spec import ImageSpec
+from haiku_models.data.tables import targets
+from haiku_models.data.tables.spec import TableSpec
+from haiku_models.data.tables.targets import AnyTarget, ClassTarget
+from haiku_models.errors import UsageError, check_choice, counted, listing, require
 
 logger = logging.getLogger(__name__)
 
-_MOST_NAMED = 20
-
-Opener = Callable[[str, str, Any, bool], dict[str, Source]]
-"""As `opening.parts`."""
+_KEYS_OF_TABLES = ("column", "target_transform", "target_bounds", "group", "time")
 
 
-@dataclasses.dataclass(frozen=True)
-class Part:
-    """The images `indices` [N] of a source, with their `labels` [N] among the training classes."""
-
-    source: Source
-    indices: np.ndarray
-    labels: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def take(self, rows: np.ndarray) -> "Part":
-        """Some of these."""
-        return Part(self.source, self.indices[rows], self.labels[rows])
-
-    def image(
-        self, row: int, view: View, crop: tuple[float | None, np.random.Generator] | None = None
-    ) -> np.ndarray:
-        """Returns one image's centre [H, W, C], or a random `crop` of at least the given area."""
-        index = int(self.indices[row])
-        try:
-            stored, _ = self.source.read(index)
-            return view.centre(stored) if crop is None else view.random(stored, *crop)
-        except UnreadableError as error:
-            place = self.source.place(index)
-            raise RunError(f"{place} {error}, though it was whole at the start.") from error
-
-    def images(self, view: View, workers: int) -> Iterator[np.ndarray]:
-        """Yields every image's centre."""
-        workers = 1 if isinstance(self.source, Arrays) else workers
-        rows, chunk = range(len(self)), -(-self.source.AT_ONCE // 4)
-        return parallel.in_threads(lambda row: self.image(row, view), rows, workers, chunk)
-
-    def stacked(self, view: View, workers: int) -> np.ndarray:
-        """Returns every image's centre, [N, H, W, C]."""
-        images = parallel.tracked(
-            self.images(view, workers), len(self), f"Loading {self.source.NOUN}s"
-        )
-        return np.fromiter(images, np.dtype((view.dtype, view.shape)), len(self))
-
-
-@dataclasses.dataclass(frozen=True)
-class ImageDataset:
-    """What `load` found.
-
-    Attributes:
-      parts: by their names in `splits.PARTS`; there may be no test part.
-      classes: the training set's.
-      survey: of the set that the training part is from.
-      scale: what its numbers were multiplied by, if it is an array of other than bytes.
-      fingerprints: hashes of the content, by the config key that named it.
-      unseen: the test images of the classes that `data.classes` leaves out.
-    """
-
-    parts: Mapping[str, Part]
-    classes: Sequence[str]
-    survey: Survey
-    scale: float | None
-    fingerprints: dict[str, str]
-    unseen: Part | None = None
-
-
-def load(
-    spec: SetSpec, open_parts: Opener = opening.parts, *, needs_labels: bool = True
-) -> ImageDataset:
-    """Opens the sets that `spec` names, and splits off the parts that they lack.
+class Images(Dataset):
+    """Its examples' inputs are `LazyImages`.
 
     Unless it `needs_labels`, images without one are kept, with `NO_LABEL`.
     """
-    sources, keys = _open(spec, open_parts, needs_labels)
-    train = sources["train"]
-    scale = train.scale if isinstance(train, Arrays) and train.images.dtype != np.uint8 else None
-    surveys = {}
-    for name, source in sources.items():
-        rescale(source, array_spans(train))
-        surveys[name] = survey.of(source, spec.threads)
-    _report_corrupt(sources, surveys, spec.skip_corrupt)
-    for name, found in surveys.items():
-        require_channels(sources[name].title, found.channels, surveys["train"].channels)
 
-    parts = {}
-    for name, source in sources.items():
-        lack = f"{source.title} has no readable {source.NOUN}" + " with a label" * needs_labels
-        if len(part := _part(source, surveys[name], train, needs_labels)):
-            parts[name] = part
-        elif name == "train" or keys[name] != "data.path":
-            raise UsageError(f"{keys[name]}: {lack}.")
-        else:
+    NOUN = "image"
+    SPEC: ClassVar[type] = ImageSpec
+    EXAMPLE = "--config.data.path=FOLDER, with a folder for each class in it, or tfds:NAME"
+    FILES: ClassVar[type[folders.Files]] = folders.Files
+
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        stored: Mapping[str, Any] | None = None,
+        needs_labels: bool = True,
+    ) -> None:
+        super().__init__(config, stored)
+        self.needs_labels = needs_labels
+        self._keys: dict[str, str] = {}  # by part, the config key that named it
+        self._digests: dict[str, str] = {}  # by part, also of one that is left out
+
+    def open_sets(self, key: str, path: str) -> dict[str, Source]:
+        """Returns the parts that the set at `path` comes in, by their names in `splits.PARTS`."""
+        return opening.parts(key, path, self.spec, self.needs_labels)
+
+    def open_inputs(self, path: str) -> Source:
+        """Opens what `predict` is given."""
+        view = self.layout["view"]
+        return opening.unlabelled(path, (view["height"], view["width"], view["channels"]))
+
+    def read(self, path: str, labelled: bool) -> Examples:
+        if labelled:
+            found = self._open("INPUT", path)
+            return self._surveyed(found.get("test") or found.get("validation") or found["train"])
+        if listed.is_table(path):
+            return self._in_table(path, labelled=False)
+        return _all_of(self.open_inputs(path))
+
+    def read_parts(self) -> dict[str, Examples]:
+        opened = self._open("data.path", self.spec.path)
+        if "train" not in opened:
+            raise UsageError(
+                f"data.path: {self.spec.path} has only {' and '.join(opened)} examples."
+            )
+        self._keys = dict.fromkeys(opened, "data.path")
+        self.note_layout(opened["train"])
+        for part, path in list(self.paths().items())[1:]:
+            self._keys[part] = KEYS[part]
+            found = self._open(KEYS[part], path)
+            if part not in found and len(found) > 1:
+                raise UsageError(f"{KEYS[part]}: {path} has {' and '.join(found)} parts. Name one.")
+            opened[part] = found.get(part) or next(iter(found.values()))
+        spans = lazy.array_spans(opened["train"].inputs.source)
+        for examples in opened.values():
+            lazy.rescale(examples.inputs.source, spans)
+        files = {part: self._surveyed(opened[part]) for part in splits.PARTS if part in opened}
+        self._digests = {part: examples.fingerprint for part, examples in files.items()}
+        return self._usable(files)
+
+    def load(self) -> Loaded:
+        loaded = super().load()
+        return loaded if self.spec.classes is None else _only(loaded, self.spec.classes)
+
+    def fingerprints(self, files: Mapping[str, Examples]) -> dict[str, str]:
+        digests = {key: hashlib.sha256() for key in self._keys.values()}
+        for part, digest in sorted(self._digests.items()):
+            digests[self._keys[part]].update(f"{part} {digest}".encode())
+        return {key: digest.hexdigest() for key, digest in digests.items()}
+
+    def fit_target(self, examples: Examples, rows: np.ndarray) -> AnyTarget:
+        if examples.columns is not None:
+            return super().fit_target(examples, rows)
+        for key in _KEYS_OF_TABLES:
+            given = getattr(self.spec, key)
+            require(given is None, f"data.{key}", "None, as data.path is no table of files", given)
+        if self.spec.task == "regression":
+            raise UsageError(
+                f"data.task: {examples.source} has classes. For regression, give a table with a "
+                "column of files and one of numbers."
+            )
+        source = examples.inputs.source
+        labels = np.unique(examples.inputs.survey.labels[examples.rows])
+        if self.needs_labels and len(labels) < 2:
+            only = source.classes[labels[0]]
+            raise UsageError(
+                f"data.path: expected 2 or more classes; {source.title} has only {only!r}."
+            )
+        return ClassTarget([targets.CLASS], source.classes, source.label_type)
+
+    def read_targets(self, examples: Examples, target: AnyTarget) -> tuple[np.ndarray, np.ndarray]:
+        if examples.columns is not None:
+            if isinstance(target, ClassTarget) and list(target.names) == [targets.CLASS]:
+                target = dataclasses.replace(target, names=self.target_names(examples))
+            return super().read_targets(examples, target)
+        if not isinstance(target, ClassTarget):
+            raise UsageError(
+                f"{examples.source}: expected a table of files with {listing(target.names)}, as "
+                "training had; got classes."
+            )
+        source = examples.inputs.source
+        labels = examples.inputs.survey.labels[examples.rows]
+        present = [source.classes[label] for label in np.unique(labels) if label != NO_LABEL]
+        left_out = self.stored and self.spec.classes is not None
+        unknown = [name for name in present if name not in target.classes]
+        if unknown and target.classes and not left_out:
+            raise UsageError(
+                f"{source.title}: has classes that training lacks: {listing(unknown)}. Those are "
+                f"{listing(target.classes)}. Rename or remove them."
+            )
+        labels = _renumbered(labels, source.classes, target.classes)
+        return labels, (labels != NO_LABEL) | (not self.needs_labels)
+
+    def to_json(self, target: AnyTarget) -> dict[str, Any]:
+        named: dict[str, Any] = {"classes": ()}
+        if isinstance(target, ClassTarget):
+            named = {"classes": target.classes, "label_type": target.label_type}
+        return super().to_json(target) | named
+
+    def stored_target(self) -> AnyTarget | None:
+        """`data.classes` picks after the split, so that needs all the classes again."""
+        return None if self.spec.classes is not None else super().stored_target()
+
+    def describe(self, found: Mapping[str, Examples], spec: TableSpec, target: AnyTarget) -> str:
+        if isinstance(target, ClassTarget) and found["train"].columns is None:
+            classes = f"in {len(target.classes)} classes" if target.classes else "with no labels"
+            return f"{parts.describe(found, spec, self.NOUN)[:-1]}, {classes}."
+        return super().describe(found, spec, target)
+
+    def _open(self, key: str, path: str) -> dict[str, Examples]:
+        if listed.is_table(path):
+            return {"train": self._in_table(path, labelled=True)}
+        return {part: _all_of(source) for part, source in self.open_sets(key, path).items()}
+
+    def _in_table(self, path: str, labelled: bool) -> Examples:
+        wanted = self.spec.column if labelled else None
+        found = listed.in_table(path, self.spec.table, wanted, self.layout.get("column"), labelled)
+        source = self.FILES(found.root, found.names, [NO_LABEL] * len(found.names))
+        examples = dataclasses.replace(_all_of(source), source=path, column=found.column)
+        if labelled and not self.needs_labels:
+            return examples
+        return dataclasses.replace(examples, columns=self.columns_of(found.table))
+
+    def _surveyed(self, examples: Examples) -> Examples:
+        """Decodes every image. Of a set with classes, it keeps those that can be learnt from."""
+        source = examples.inputs.source
+        found = survey.of(source, self.spec.threads)
+        examples = dataclasses.replace(
+            examples,
+            inputs=LazyImages(source, examples.inputs.indices, found),
+            fingerprint=found.digest + (examples.table.fingerprint() if examples.columns else ""),
+            digests=found.hashes,
+            errors=found.unreadable,
+        )
+        if examples.columns is not None:
+            return examples
+        is_wanted = (found.labels != NO_LABEL) | (not self.needs_labels)
+        kept = examples.take(is_wanted & examples.is_readable)
+        unlabelled = len(examples) - len(kept) - len(found.unreadable)
+        if len(kept) and unlabelled:
+            count = counted(unlabelled, self.NOUN)
+            logger.warning("%s: leaving out %s with no label.", source.title, count)
+        return kept
+
+    def _usable(self, files: dict[str, Examples]) -> dict[str, Examples]:
+        """Leaves out an empty part that came with the set, as a test part with no labels does."""
+        channels = files["train"].inputs.survey.channels
+        for part, examples in list(files.items()):
+            lazy.require_channels(examples.source, examples.inputs.survey.channels, channels)
+            if len(examples):
+                continue
+            parts.report_unreadable([examples], self.NOUN, self.spec.skip_corrupt)
+            lack = f"{examples.source} has no readable {self.NOUN}"
+            lack += " with a label" * self.needs_labels
+            if part == "train" or self._keys[part] != "data.path":
+                raise UsageError(f"{self._keys[part]}: {lack}.")
             logger.warning("%s: it is left out.", lack)
-    if needs_labels and len(np.unique(parts["train"].labels)) < 2:
-        only = train.classes[parts["train"].labels[0]]
-        raise UsageError(f"data.path: expected 2 or more classes; {train.title} has only {only!r}.")
-
-    digests = {key: hashlib.sha256() for key in keys.values()}
-    for name in sorted(sources):
-        digests[keys[name]].update(f"{name} {surveys[name].digest}".encode())
-    fingerprints = {key: digest.hexdigest() for key, digest in digests.items()}
-    parts = _split(parts, spec)
-    _warn_of_copies(parts, {sources[name]: found.hashes for name, found in surveys.items()})
-    whole = ImageDataset(parts, train.classes, surveys["train"], scale, fingerprints)
-    return whole if spec.classes is None else _only(whole, spec.classes)
+            del files[part]
+        return files
 
 
-def require_channels(title: str, found: int, wanted: int) -> None:
-    """Refuses images whose channels cannot be made the model's. Grey and RGB can."""
-    if found and found != wanted and {found, wanted} != {1, 3}:
-        raise UsageError(
-            f"{title}: has {counted(found, 'channel')}, where the model takes {wanted}. Save it "
-            "with those, as images[..., :3] drops transparency."
-        )
+def _all_of(source: Source) -> Examples:
+    rows = np.arange(len(source), dtype=np.int32)
+    images = LazyImages(source, rows)
+    return Examples(
+        source.title, images, rows, errors=images.errors, name=source.name, place=source.place
+    )
 
 
-def array_spans(source: Source) -> dict[str, Span]:
-    """Black and white in an array of other than bytes, by the type of its numbers."""
-    if isinstance(source, Arrays) and source.kind != "uint8":
-        return {source.kind: source.span}
-    return {}
+def _renumbered(labels: np.ndarray, old: Sequence[str], new: Sequence[str]) -> np.ndarray:
+    numbers = {name: number for number, name in enumerate(new)}
+    return np.array([*(numbers.get(name, NO_LABEL) for name in old), NO_LABEL], np.int32)[labels]
 
 
-def rescale(source: Source, spans: Mapping[str, Span]) -> None:
-    """Makes an array's numbers mean what those of its type did in training."""
-    if isinstance(source, Arrays):
-        source.span = spans.get(source.kind, spans.get("any", source.span))
-
-
-def _open(
-    spec: SetSpec, open_parts: Opener, needs_labels: bool
-) -> tuple[dict[str, Source], dict[str, str]]:
-    """Returns each part's source, and the key that names it."""
-    if spec.path is None:
-        raise UsageError(
-            "This recipe needs images: give --config.data.path=FOLDER, with a folder for each "
-            "class in it, or tfds:NAME."
-        )
-    sources = open_parts("data.path", spec.path, spec, needs_labels)
-    if "train" not in sources:
-        raise UsageError(f"data.path: {spec.path} has only {' and '.join(sources)} examples.")
-    keys = dict.fromkeys(sources, "data.path")
-    for name in ("validation", "test"):
-        if (path := getattr(spec, f"{name}_path")) is not None:
-            keys[name] = f"data.{name}_path"
-            found = open_parts(keys[name], path, spec, needs_labels)
-            if name not in found and len(found) > 1:
-                raise UsageError(f"{keys[name]}: {path} has {' and '.join(found)} parts. Name one.")
-            sources[name] = found.get(name) or next(iter(found.values()))
-    return sources, keys
-
-
-def _report_corrupt(
-    sources: Mapping[str, Source], surveys: Mapping[str, Survey], skip: bool
-) -> None:
-    lines = [
-        f"\n  {sources[name].place(index)} {reason}"
-        for name, found in surveys.items()
-        for index, reason in found.unreadable.items()
-    ]
-    named = "".join(lines[:_MOST_NAMED])
-    named += f"\n  and {len(lines) - _MOST_NAMED:,} more" if len(lines) > _MOST_NAMED else ""
-    count = counted(len(lines), f"corrupt {sources['train'].NOUN}")
-    if lines and skip:
-        logger.warning("Skipping %s:%s", count, named)
-    elif lines:
-        raise UsageError(
-            f"Found {count}:{named}\nMend or remove them, or give "
-            "--config.data.skip_corrupt to leave them out."
-        )
-
-
-def _part(source: Source, found: Survey, train: Source, needs_labels: bool) -> Part:
-    indices = np.flatnonzero((found.labels != NO_LABEL) | (not needs_labels))
-    indices = np.setdiff1d(indices, list(found.unreadable)).astype(np.int32)
-    if len(indices) and (unlabelled := len(source) - len(indices) - len(found.unreadable)):
-        logger.warning(
-            "%s: leaving out %s with no label.", source.title, counted(unlabelled, source.NOUN)
-        )
-    if not train.classes:
-        return Part(source, indices, np.full(len(indices), NO_LABEL, np.int32))
-    numbers = {name: number for number, name in enumerate(train.classes)}
-    if unknown := [
-        source.classes[n]
-        for n in np.unique(found.labels[indices])
-        if n != NO_LABEL and source.classes[n] not in numbers
-    ]:
-        raise UsageError(
-            f"{source.title}: has classes that {train.title} lacks: {listing(unknown)}. Those are "
-            f"{listing(train.classes)}. Rename or remove them."
-        )
-    return Part(source, indices, _renumbered(found.labels[indices], source.classes, numbers))
-
-
-def _renumbered(labels: np.ndarray, classes: Sequence[str], new: Mapping[str, int]) -> np.ndarray:
-    return np.array([*(new.get(name, NO_LABEL) for name in classes), NO_LABEL], np.int32)[labels]
-
-
-def _only(whole: ImageDataset, names: str) -> ImageDataset:
+def _only(whole: Loaded, names: str) -> Loaded:
     """Keeps some classes. It comes after the split, so that an image's part stays the same."""
+    target = whole.target
+    if not isinstance(target, ClassTarget):
+        raise UsageError(f"data.classes: expected None, as the target is numbers; got {names!r}.")
     wanted = {unicodedata.normalize("NFC", name.strip()) for name in names.split(",")}
     for name in sorted(wanted):
-        check_choice("data.classes", name, whole.classes)
+        check_choice("data.classes", name, target.classes)
     require(len(wanted) > 1, "data.classes", "2 or more names, separated by commas", names)
-    numbers = {name: n for n, name in enumerate(c for c in whole.classes if c in wanted)}
-    parts, unseen = {}, None
+    classes = tuple(name for name in target.classes if name in wanted)
+    kept = {}
+    unseen = None
     for name, part in whole.parts.items():
-        part = dataclasses.replace(part, labels=_renumbered(part.labels, whole.classes, numbers))
-        parts[name] = part.take(is_kept := part.labels != NO_LABEL)
+        part = dataclasses.replace(part, targets=_renumbered(part.targets, target.classes, classes))
+        is_kept = part.targets != NO_LABEL
         require(is_kept.any(), "data.classes", f"classes that the {name} part has", names)
-        unseen = part.take(~is_kept) if name == "test" and not is_kept.all() else unseen
-    return dataclasses.replace(whole, parts=parts, classes=tuple(numbers), unseen=unseen)
-
-
-def _warn_of_copies(parts: Mapping[str, Part], hashes: Mapping[Source, np.ndarray]) -> None:
-    own = {name: hashes[part.source][part.indices] for name, part in parts.items()}
-    for earlier, later in itertools.combinations([name for name in splits.PARTS if name in own], 2):
-        if len(copies := np.flatnonzero(np.isin(own[later], own[earlier]))):
-            part = parts[later]
-            logger.warning(
-                "%s of the %s %s %ss are also in the %s part, which flatters the score. One is %s.",
-                *(f"{len(copies):,}", f"{len(part):,}", later, part.source.NOUN, earlier),
-                part.source.place(int(part.indices[copies[0]])),
-            )
-
-
-def _split(given: Mapping[str, Part], spec: SetSpec) -> dict[str, Part]:
-    whole = given["train"]
-    fractions = (
-        0.0 if "validation" in given else spec.validation_fraction,
-        0.0 if "test" in given else spec.test_fraction,
-    )
-    assigned = splits.at_random(len(whole), fractions, spec.split_seed)
-    parts = {name: whole.take(assigned == index) for index, name in enumerate(splits.PARTS)}
-    parts = {name: part for name, part in parts.items() if name == "train" or len(part)}
-    parts |= {name: part for name, part in given.items() if name != "train"}
-    if not len(parts["train"]) or "validation" not in parts:
-        raise UsageError(
-            f"data.path: {counted(len(whole), whole.source.NOUN)} are too few to split. Add more, "
-            "or give data.validation_path and data.test_path."
-        )
-    return parts
+        kept[name] = part.take(is_kept)
+        if name == "test" and not is_kept.all():
+            unseen = part.take(~is_kept)
+    return Loaded(kept, dataclasses.replace(target, classes=classes), whole.fingerprints, unseen)

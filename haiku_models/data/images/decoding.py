@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from haiku_models.data.examples import UnreadableError
 from haiku_models.data.images.depth import Levels, Span
 
 MAX_PIXELS = 2**27
@@ -31,10 +32,6 @@ _UPRIGHT = {
 # Pillow warns of odd metadata that leaves the pixels whole. `catch_warnings` is not thread-safe.
 warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-
-
-class UnreadableError(ValueError):
-    """Why one image cannot be used, in words that follow its name."""
 
 
 class Picture(NamedTuple):

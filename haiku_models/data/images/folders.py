@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from haiku_models.data.examples import UnreadableError
 from haiku_models.data.images import decoding
-from haiku_models.data.images.decoding import UnreadableError
 from haiku_models.data.images.sources import NO_LABEL, Source, files_stamp
 from haiku_models.errors import UsageError, counted, listing
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from haiku_models.data import splits
 from haiku_models.data.images import arrays, folders, tfds
 from haiku_models.data.images.sources import Source
-from haiku_models.data.images.spec import ImageSpec
+from haiku_models.data.images.spec import ImageSpec, SetSpec
 from haiku_models.errors import UsageError
 
 _NUMPY = (".npz", ".npy")
@@ -21,9 +21,10 @@ def parts(key: str, path: str, spec: ImageSpec, needs_labels: bool) -> dict[str,
         spec = dataclasses.replace(spec, **others)  # type: ignore[arg-type]
     if path.startswith(tfds.PREFIX) or _is_prepared(path):
         return tfds.parts(key, path, spec, needs_labels)
-    for name in ("train_split", "validation_split", "test_split", "target"):
+    for name in ("train_split", "validation_split", "test_split"):
         if key == "data.path" and getattr(spec, name) is not None:
             raise UsageError(f"data.{name}: applies only to tfds: sets, not to {path}.")
+    refuse_target(key, path, spec)
     if path.startswith("builtin:"):
         return arrays.builtin(key, path)
     place = existing(f"{key}: ", path)
@@ -35,9 +36,18 @@ def parts(key: str, path: str, spec: ImageSpec, needs_labels: bool) -> dict[str,
         return arrays.numpy_file(place, needs_labels)
     is_archive = place.is_file() and (zipfile.is_zipfile(place) or _is_tar(place))
     raise UsageError(
-        f"{key}: expected class folders, IDX files, an .npz file, tfds:NAME or builtin:digits; "
+        f"{key}: expected class folders, a table of files, IDX files, an .npz file, tfds:NAME or "
+        "builtin:digits; "
         + (f"{path} is an archive. Unpack it first." if is_archive else f"got the file {path}.")
     )
+
+
+def refuse_target(key: str, path: str, spec: SetSpec) -> None:
+    """For a set that has nothing but its classes."""
+    if key == "data.path" and spec.target is not None:
+        raise UsageError(
+            f"data.target: applies only to a table of files and to tfds: sets, not to {path}."
+        )
 
 
 def unlabelled(path: str, shape: tuple[int, ...]) -> Source:

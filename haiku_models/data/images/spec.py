@@ -1,9 +1,11 @@
 """The `data` section of an image recipe."""
 
 import dataclasses
+import functools
 
 from haiku_models.data import parallel
 from haiku_models.data.images.views import INTERPOLATIONS, MAX_SIDE
+from haiku_models.data.tables.spec import Listed, TableSpec
 from haiku_models.errors import check_choice, require
 
 _MOST_WORKERS = 16
@@ -29,10 +31,29 @@ class SetSpec:
     stream: bool | None = None
     workers: int | None = None
 
+    # For a table of files and their targets.
+    _: dataclasses.KW_ONLY
+    column: str | None = None
+    target: Listed = None
+    task: str | None = None
+    target_transform: str | None = None
+    target_bounds: tuple[float, ...] | None = None
+    group: Listed = None
+    time: Listed = None
+    delimiter: str | None = None
+    encoding: str | None = None
+    header: bool | None = None
+    sheet: str | None = None
+
+    folds: int | None = None
+    fold: int | None = None
+
     def __post_init__(self) -> None:
         if self.interpolation is not None:
             check_choice("data.interpolation", self.interpolation, INTERPOLATIONS)
-        validation, test, crop = self.validation_fraction, self.test_fraction, self.crop_fraction
+        validation = self.validation_fraction
+        test = self.test_fraction
+        crop = self.crop_fraction
         for key, holds, expected in [
             ("validation_fraction", 0 < validation < 1, "a share above 0 and below 1"),
             ("test_fraction", 0 <= test < 1 - validation, "0 to below the rest"),
@@ -42,6 +63,12 @@ class SetSpec:
             ("workers", self.workers is None or 1 <= self.workers <= 1024, "1 to 1024"),
         ]:
             require(holds, f"data.{key}", expected, getattr(self, key))
+        _ = self.table
+
+    @functools.cached_property
+    def table(self) -> TableSpec:
+        """The keys that a table has too."""
+        return TableSpec.sharing(self)
 
     @property
     def threads(self) -> int:
@@ -57,7 +84,6 @@ class ImageSpec(SetSpec):
     train_split: str | None = None
     validation_split: str | None = None
     test_split: str | None = None
-    target: str | None = None
     background: int = 255
 
     def __post_init__(self) -> None:

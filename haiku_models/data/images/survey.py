@@ -10,7 +10,7 @@ import numpy as np
 import PIL
 
 from haiku_models.data import cache, parallel
-from haiku_models.data.images.decoding import UnreadableError
+from haiku_models.data.examples import UnreadableError
 from haiku_models.data.images.depth import Levels, Span
 from haiku_models.data.images.sources import NO_LABEL, Seen, Source
 

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from haiku_models.data.examples import UnreadableError
 from haiku_models.data.images import tfrecord
-from haiku_models.data.images.decoding import UnreadableError
 from haiku_models.data.images.folders import PART_NAMES
 from haiku_models.data.images.sources import NO_LABEL, Source, files_stamp
 from haiku_models.data.images.spec import ImageSpec
@@ -92,7 +92,13 @@ def parts(key: str, path: str, spec: ImageSpec, needs_labels: bool) -> dict[str,
     if "train" not in splits:
         raise UsageError(f"{key}: {path} has the splits {listing(names)}. Set data.train_split.")
     opened = {
-        part: Split(f"data.{part}_split", builder, split, spec.target, needs_labels)
+        part: Split(
+            f"data.{part}_split",
+            builder,
+            split,
+            None if spec.target is None else str(spec.target),
+            needs_labels,
+        )
         for part, split in splits.items()
     }
     _refuse_overlap(opened)

@@ -10,7 +10,7 @@ from pathlib import Path
 import google_crc32c
 import numpy as np
 
-from haiku_models.data.images.decoding import UnreadableError
+from haiku_models.data.examples import UnreadableError
 from haiku_models.errors import UsageError
 
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")

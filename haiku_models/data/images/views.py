@@ -10,8 +10,8 @@ from collections.abc import Mapping
 import numpy as np
 from PIL import Image
 
+from haiku_models.data.examples import UnreadableError
 from haiku_models.data.images import decoding
-from haiku_models.data.images.decoding import UnreadableError
 from haiku_models.data.images.depth import Span
 
 MAX_SIDE = 4096

@@ -1,5 +1,6 @@
 """Deciding what a table's target columns ask for, and reading their values."""
 
+import dataclasses
 import logging
 from collections.abc import Sequence
 
@@ -14,9 +15,11 @@ from haiku_models.data.tables.spec import TableSpec, items
 from haiku_models.data.tables.table import Table
 from haiku_models.data.tables.targets import (
     TRANSFORMS,
+    AnyTarget,
     ClassTarget,
     NumberTargets,
     Scaling,
+    SeparateTargets,
     Target,
 )
 from haiku_models.errors import UsageError, counted, listing
@@ -100,6 +103,29 @@ def read_target(
             else _spelt(table, target, dropped),
         )
     return values, usable
+
+
+def read_named(
+    columns: Columns, target: AnyTarget, names: Sequence[str]
+) -> tuple[np.ndarray, np.ndarray]:
+    """As `read_target`, from the columns `names`. Separate targets need only one label a row."""
+    if not isinstance(target, SeparateTargets):
+        return read_target(columns, dataclasses.replace(target, names=names))
+    each = []
+    for column, name in zip(target.columns, names, strict=True):
+        renamed = dataclasses.replace(column, names=[name])
+        values, usable = read_target(columns, renamed, masks_missing=len(names) > 1)
+        each.append(np.where(usable, values.reshape(-1), np.nan))
+    values = np.stack(each, axis=1)
+    is_empty = np.isnan(values).all(axis=1)
+    if len(names) > 1 and is_empty.any():
+        table = columns.table
+        dropped = np.flatnonzero(is_empty)
+        logger.warning(
+            "%s: dropped %s with no label at all: %s.",
+            *(table.source, counted(len(dropped), "row"), table.locate(dropped)),
+        )
+    return values, ~is_empty
 
 
 def _spelt(table: Table, target: Target, dropped: np.ndarray) -> str:

@@ -1,50 +1,127 @@
-"""From a `TableSpec` to training, validation and test arrays.
+"""Tables: from a `TableSpec` to training, validation and test arrays.
+
+Which columns a table has to have depends on which were chosen as inputs, so reading and encoding
+go together here, and the examples' inputs are already numbers.
 
 Axes: N rows of a part, D encoded inputs, T targets.
 """
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from haiku_models.data import splits
-from haiku_models.data.tables import cells, leaks, vocabulary
+from haiku_models.data import parts, splits
+from haiku_models.data.dataset import KEYS, Dataset, Loaded
+from haiku_models.data.examples import Examples
+from haiku_models.data.tables import cells, leaks, targets
 from haiku_models.data.tables.choose_features import choose_features
 from haiku_models.data.tables.choose_target import choose_target, read_target, target_names
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.encoder import Inputs, TableEncoder
-from haiku_models.data.tables.files import read_table
-from haiku_models.data.tables.spec import TableSpec, items
-from haiku_models.data.tables.table import Table
-from haiku_models.data.tables.targets import ClassTarget, Scaling
-from haiku_models.errors import UsageError, counted, listing
+from haiku_models.data.tables.files import read_in_parts, read_table
+from haiku_models.data.tables.spec import TableSpec
+from haiku_models.data.tables.table import Table, bad_rows, whole
+from haiku_models.data.tables.targets import AnyTarget, ClassTarget, Scaling, Target
+from haiku_models.errors import UsageError, listing
 
 logger = logging.getLogger(__name__)
 
 _COLUMNS_SHOWN = 40
-
-
-class Part(NamedTuple):
-    """The rows of one part."""
-
-    table: Table  # the file that they come from
-    rows: np.ndarray  # [N], their row numbers in it
-    inputs: np.ndarray  # [N, D]
-    targets: np.ndarray  # [N, T] in their own units, or [N] class indices
+_NOUN = "row"
 
 
 @dataclasses.dataclass(frozen=True)
 class TableDataset:
     """A table, split and encoded. `parts` has no "test" if none was asked for."""
 
-    parts: Mapping[str, Part]
+    parts: Mapping[str, Examples]  # with inputs [N, D]
     encoder: TableEncoder
     num_continuous: int
     fingerprints: dict[str, str]  # of each file's content, by its key in the config
+
+
+class Tables(Dataset):
+    """The table that `config.data` names."""
+
+    NOUN = _NOUN
+    kind = "tables"
+
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        stored: Mapping[str, Any] | None = None,
+        scaling: Scaling = "standard",
+    ) -> None:
+        super().__init__(config, stored)
+        self._scaling = scaling
+        self._dtype = np.float64 if config["precision"] == "float64" else np.float32
+
+    def make_spec(self, section: Mapping[str, Any]) -> TableSpec:
+        return TableSpec.from_section(section)
+
+    @functools.cached_property
+    def encoder(self) -> TableEncoder:
+        """What was fitted to the training rows."""
+        return TableEncoder.from_json(self.stored) if self.stored else self._table.encoder
+
+    def load(self) -> Loaded:
+        return Loaded(self._table.parts, self._table.encoder.target, self._table.fingerprints)
+
+    def read(self, path: str, labelled: bool) -> Examples:
+        if labelled:
+            return _load_part(path, self.spec, self.encoder, self._dtype)
+        return next(self.unlabelled(path, in_parts=False))
+
+    def labelled(self, path: str, target: AnyTarget) -> Examples:
+        return self.read(path, labelled=True)
+
+    def unlabelled(self, path: str, in_parts: bool) -> Iterator[Examples]:
+        """What one part of a file shows of its conventions holds for the later ones."""
+        encoder = self.encoder
+        options = self.spec.options_for_new_rows
+        with_header = encoder.with_own_header(options)
+        tables = read_in_parts(path, with_header) if in_parts else [read_table(path, with_header)]
+        before = None
+        done = 0
+        for table in tables:
+            columns = encoder.open(table, options, with_target=False, before=before)
+            inputs = encoder.encode(columns, self._dtype)
+            yield Examples(
+                path,
+                inputs.values,
+                np.arange(len(table)),
+                columns=Columns(table, options),
+                errors={row: "; ".join(why) for row, why in inputs.unreadable.items()},
+                notes=inputs.notes,
+                name=range(done, done + len(table)).__getitem__,
+            )
+            before = columns.conventions
+            done += len(table)
+
+    def to_json(self, target: AnyTarget) -> dict[str, Any]:
+        assert not isinstance(target, targets.SeparateTargets)
+        if isinstance(target, ClassTarget):
+            info = {"num_classes": len(target.classes)}
+        else:
+            info = {"num_targets": len(target.names)}
+        info["num_continuous"] = self._table.num_continuous
+        return dataclasses.replace(self.encoder, target=target).to_json() | {"data_info": info}
+
+    def explain(self, error: str) -> str:
+        return error
+
+    def input_columns(self) -> list[list[str]]:
+        return self.encoder.layouts
+
+    @functools.cached_property
+    def _table(self) -> TableDataset:
+        stored = self.encoder if self.stored else None
+        earlier = TableEncoder.from_json(self.earlier) if self.earlier else None
+        return load(self.spec, self._scaling, self._dtype, stored, earlier)
 
 
 def load(
@@ -52,60 +129,75 @@ def load(
     scaling: Scaling = "standard",
     dtype: Any = np.float32,
     encoder: TableEncoder | None = None,
+    earlier: TableEncoder | None = None,
 ) -> TableDataset:
     """Reads, splits and encodes a table, and says how each column was understood.
 
-    A run that is under way gives the `encoder` that it has. Otherwise one is fitted.
+    A run that is under way gives the `encoder` that it has. Otherwise one is fitted, which keeps
+    the inputs of an `earlier` run's.
     """
+    known = encoder or earlier
     table = whole(read_table(spec.path, spec.read_options))
-    columns = Columns(table, spec.read_options, encoder.conventions if encoder else None)
+    columns = Columns(table, spec.read_options, known.conventions if known else None)
+    everything = Examples(table.source, None, np.arange(len(table)), columns=columns)
     names = target_names(table, spec)
-    assigned = assign_parts(columns, spec)
+    assigned = parts.assign(everything, spec)
     training = np.flatnonzero(assigned == splits.TRAIN)
-    check_part(spec, "train", training, table)
+    parts.check_size("train", len(training), everything, spec, _NOUN)
 
     target = encoder.target if encoder else choose_target(columns, spec, names, training, scaling)
     values, usable = read_target(columns, target)
-    if encoder is None:
+    if encoder is not None:
+        ignored = dict.fromkeys(table.names, "as when the run began")
+    elif earlier is not None:
+        ignored = dict.fromkeys(table.names, "as in the run of init_from")
+        encoder = _inherited(earlier, columns, target)
+    else:
         features, ignored = choose_features(columns, spec, training[usable[training]], names)
         encoder = TableEncoder(features, target, table.names, table.has_header, columns.conventions)
-    else:
-        ignored = dict.fromkeys(table.names, "as when the run began")
 
     # Encoded part by part, so that each part is a slice and not a copy.
     own_rows = [np.flatnonzero((assigned == index) & usable) for index in range(len(splits.PARTS))]
     inputs = _encode_whole(encoder, columns, dtype, np.concatenate(own_rows))
     own_inputs = np.split(inputs.values, np.cumsum([len(rows) for rows in own_rows[:-1]]))
-    parts, fingerprints = {}, {"data.path": table.fingerprint()}
-    for part, rows, encoded in zip(splits.PARTS, own_rows, own_inputs, strict=True):
-        if path := getattr(spec, f"{part}_path", None):
-            parts[part] = _load_part(path, spec, encoder, dtype)
-            fingerprints[f"data.{part}_path"] = parts[part].table.fingerprint()
-        elif part != "test" or spec.test_fraction:
-            parts[part] = Part(table, rows, encoded, values[rows])
-    for part, loaded in parts.items():
-        check_part(spec, part, loaded.rows, loaded.table)
+    found = {}
+    fingerprints = {"data.path": table.fingerprint()}
+    for name, rows, encoded in zip(splits.PARTS, own_rows, own_inputs, strict=True):
+        path = getattr(spec, f"{name}_path", None)
+        if path:
+            found[name] = _load_part(path, spec, encoder, dtype)
+            fingerprints[KEYS[name]] = found[name].table.fingerprint()
+        elif name != "test" or spec.test_fraction:
+            found[name] = _part(table, spec, rows, encoded, values[rows])
+    for name, part in found.items():
+        file = dataclasses.replace(part, rows=np.arange(len(part.table)))
+        parts.check_size(name, len(part), file, spec, _NOUN)
 
-    logger.info("%s", _describe(spec, encoder, ignored, parts))
-    train = parts["train"]
+    logger.info("%s", _describe(spec, encoder, ignored, found))
+    train = found["train"]
     leaks.warn_of_giveaways(columns, encoder.features, train.rows, train.targets)
     if any(spec.fractions) and not (spec.time or spec.group):
         leaks.warn_of_a_series(columns, encoder.features, train.rows, train.targets)
-    _warn_of_duplicates(parts)
-    return TableDataset(parts, encoder, inputs.num_continuous, fingerprints)
+    parts.warn_of_copies({name: _with_digests(part) for name, part in found.items()}, _NOUN)
+    return TableDataset(found, encoder, inputs.num_continuous, fingerprints)
 
 
-def whole(table: Table) -> Table:
-    """Refuses a table with rows that could not be split into their cells."""
-    if table.broken:
-        raise _bad_rows(table, table.broken, "Correct them, or set data.delimiter.")
-    return table
+def _inherited(earlier: TableEncoder, columns: Columns, target: Target) -> TableEncoder:
+    """The earlier run's inputs, under this table's spelling of their names."""
+    table = columns.table
+    features = []
+    for feature in earlier.features:
+        name = table.column_named("init_from: that run's model reads a column, but", feature.name)
+        if name in target.names:
+            raise UsageError(f"data.target: {name!r} is an input of the model of init_from.")
+        features.append(dataclasses.replace(feature, name=name))
+    return TableEncoder(features, target, table.names, table.has_header, columns.conventions)
 
 
 def _encode_whole(encoder: TableEncoder, columns: Columns, dtype: Any, rows: np.ndarray) -> Inputs:
     inputs = encoder.encode(columns, dtype, rows)
     if inputs.unreadable:
-        raise _bad_rows(
+        raise bad_rows(
             columns.table,
             {row: "column " + "; column ".join(why) for row, why in inputs.unreadable.items()},
             "Correct or empty those cells. If they mean no value, list them in data.missing; "
@@ -114,97 +206,33 @@ def _encode_whole(encoder: TableEncoder, columns: Columns, dtype: Any, rows: np.
     return inputs
 
 
-def _bad_rows(table: Table, reasons: Mapping[int, str], advice: str) -> UsageError:
-    lines = [f"  {table.locate([row])}: {reasons[row]}" for row in sorted(reasons)[:5]]
-    more = [f"  and {len(reasons) - len(lines):,} more"] if len(reasons) > len(lines) else []
-    head = f"{table.source}: cannot read {counted(len(reasons), 'row')}."
-    return UsageError("\n".join([head, *lines, *more, advice]))
-
-
-def _load_part(path: str, spec: TableSpec, encoder: TableEncoder, dtype: Any) -> Part:
+def _load_part(path: str, spec: TableSpec, encoder: TableEncoder, dtype: Any) -> Examples:
     table = whole(encoder.read(path, spec.read_options))
     columns = encoder.open(table, spec.read_options, with_target=True)
     values, usable = read_target(columns, encoder.target)
     rows = np.flatnonzero(usable)
-    return Part(table, rows, _encode_whole(encoder, columns, dtype, rows).values, values[rows])
+    inputs = _encode_whole(encoder, columns, dtype, rows)
+    return _part(table, spec, rows, inputs.values, values[rows])
 
 
-def assign_parts(columns: Columns, spec: TableSpec) -> np.ndarray:
-    """Returns each row's index into `splits.PARTS`."""
-    table, fold = columns.table, spec.folding
-    if groups := table.columns_named("data.group", items(spec.group)):
-        keys = pd.DataFrame({name: columns.text(name).map(vocabulary.fold) for name in groups})
-        known = (keys != "").all(axis=1).to_numpy()
-        codes = keys[known].groupby(groups, sort=False).ngroup().to_numpy()
-        parts = assign_groups(codes, spec) if known.any() else codes
-    elif time := table.columns_named("data.time", items(spec.time)):
-        times = _read_times(columns, time)
-        known = ~np.isnan(times)
-        parts = fold.by_time(times[known]) if fold else splits.by_time(times[known], spec.fractions)
-    else:
-        return assign_groups(np.arange(len(table)), spec)
-    if len(dropped := np.flatnonzero(~known)):
-        logger.warning(
-            "%s: dropped %s with no %s to split by: %s.",
-            *(table.source, counted(len(dropped), "row"), "group" if groups else "time"),
-            table.locate(dropped),
-        )
-    assigned = np.full(len(table), splits.NO_PART)
-    assigned[known] = parts
-    return assigned
+def _part(
+    table: Table, spec: TableSpec, rows: np.ndarray, inputs: np.ndarray, values: np.ndarray
+) -> Examples:
+    """Its columns are fresh ones, so that those which were parsed need not stay in memory."""
+    return Examples(table.source, inputs, rows, values, Columns(table, spec.read_options))
 
 
-def assign_groups(groups: np.ndarray, spec: TableSpec) -> np.ndarray:
-    """As `assign_parts`, for `groups` [N] that are numbered in order of first appearance."""
-    if spec.folding:
-        return spec.folding.by_group(groups)
-    return splits.by_group(groups, spec.fractions, spec.split_seed)
-
-
-def _read_times(columns: Columns, names: list[str]) -> np.ndarray:
-    if len(names) > 1:
-        raise UsageError(f"data.time: expected one column, got {listing(names)}.")
-    table, name = columns.table, names[0]
-    kind = columns.kind(name)
-    is_number = kind == "number" or (kind == "text" and not len(columns.numbers(name).unreadable))
-    read = columns.numbers(name) if is_number else columns.dates(name, in_utc=True)
-    if len(read.unreadable):
-        reasons = {
-            row: f"column {name}: expected a date or a number, got {table.cell(row, name)}"
-            for row in read.unreadable.tolist()
-        }
-        raise _bad_rows(table, reasons, "Write dates as 2024-01-31, or change data.time.")
-    return read.values
-
-
-def check_part(spec: TableSpec, part: str, rows: np.ndarray, table: Table) -> None:
-    """Refuses a part with too few of the table's `rows`."""
-    if len(rows) < (2 if part == "train" else 1):
-        units = "groups" if spec.group else "different times" if spec.time else "rows"
-        raise UsageError(
-            f"{table.source}: the {part} part gets {counted(len(rows), 'usable row')} of "
-            f"{len(table):,}. Give more {units}, or change data.validation_fraction and "
-            f"data.{'folds' if spec.folds else 'test_fraction'}."
-        )
-
-
-def _warn_of_duplicates(parts: Mapping[str, Part]) -> None:
-    train = parts["train"]
-    for name, part in parts.items():
-        if part is train:
-            continue
-        repeated = leaks.repeated_rows((train.inputs, train.targets), (part.inputs, part.targets))
-        if repeated.any():
-            logger.warning(
-                "%s: %d of the %d %s rows repeat a training row (%s), which can flatter the "
-                "score. Remove duplicates, or keep them together with data.group.",
-                *(part.table.source, repeated.sum(), len(repeated), name),
-                part.table.locate(part.rows[repeated]),
-            )
+def _with_digests(part: Examples) -> Examples:
+    digests = np.zeros(len(part.table), np.uint64)
+    digests[part.rows] = leaks.row_hashes(part.inputs, part.targets)
+    return dataclasses.replace(part, digests=digests)
 
 
 def _describe(
-    spec: TableSpec, encoder: TableEncoder, ignored: Mapping[str, str], parts: Mapping[str, Part]
+    spec: TableSpec,
+    encoder: TableEncoder,
+    ignored: Mapping[str, str],
+    found: Mapping[str, Examples],
 ) -> str:
     target = encoder.target
     if isinstance(target, ClassTarget):
@@ -223,7 +251,4 @@ def _describe(
     ]
     if len(roles) > len(shown):
         lines.append(f"  and {len(roles) - len(shown):,} more; see the run's preprocessing.json")
-    how = "by group" if spec.group else "by time" if spec.time else "at random"
-    sizes = ", ".join(f"{len(part.rows):,} {name}" for name, part in parts.items())
-    split = f", split {how}" if any(spec.fractions) else ""
-    return "\n".join([f"{spec.path}: {sizes} rows{split}.", *lines])
+    return "\n".join([parts.describe(found, spec, _NOUN), *lines])

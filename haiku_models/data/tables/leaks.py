@@ -20,14 +20,8 @@ _FEWEST_DATES = 10
 _ALIKE_IN_TIME = 0.3  # the correlation between targets that follow each other
 
 
-def repeated_rows(
-    train: tuple[np.ndarray, np.ndarray], other: tuple[np.ndarray, np.ndarray]
-) -> np.ndarray:
-    """Marks the rows of `other` whose inputs [N, D] and target equal those of a training row."""
-    return pd.Series(_hashes(*other)).isin(_hashes(*train)).to_numpy()
-
-
-def _hashes(inputs: np.ndarray, target: np.ndarray) -> np.ndarray:
+def row_hashes(inputs: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """Returns [N], equal for rows whose inputs [N, D] and target are."""
     weights = np.random.PCG64(0).random_raw(inputs.shape[1] + target[0].size) | 1
     hashes = []
     for start in range(0, len(inputs), _ROWS_HASHED_AT_ONCE):

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from haiku_models.data.tables import cells
-from haiku_models.errors import UsageError, listing, suggestion
+from haiku_models.errors import UsageError, counted, listing, suggestion
 
 MAX_COLUMNS = 20_000
 MAX_UNPACKED_BYTES = 2**31
@@ -180,6 +180,21 @@ def _joined(text: pa.ChunkedArray) -> pa.Buffer:
 def loose_name(name: str) -> str:
     """The form in which "Model Year" and "model_year" are equal."""
     return re.sub(r"[\s_]+", "", cells.clean_text(name).casefold())
+
+
+def whole(table: Table) -> Table:
+    """Refuses a table with rows that could not be split into their cells."""
+    if table.broken:
+        raise bad_rows(table, table.broken, "Correct them, or set data.delimiter.")
+    return table
+
+
+def bad_rows(table: Table, reasons: Mapping[int, str], advice: str) -> UsageError:
+    """The error for rows that cannot be read, which names the first few."""
+    lines = [f"  {table.locate([row])}: {reasons[row]}" for row in sorted(reasons)[:5]]
+    more = [f"  and {len(reasons) - len(lines):,} more"] if len(reasons) > len(lines) else []
+    head = f"{table.source}: cannot read {counted(len(reasons), 'row')}."
+    return UsageError("\n".join([head, *lines, *more, advice]))
 
 
 def check_width(source: str, count: int) -> None:

@@ -1,18 +1,21 @@
-"""What a table model predicts, and the scale on which it learns it.
+"""What a model predicts, and the scale on which it learns it.
 
 Axes: N rows, T targets.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import ClassVar, Literal, NamedTuple, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from scipy import special
 
+from haiku_models.errors import listing
+
 Scaling = Literal["standard", "range"]
 """To mean 0 and variance 1, or from the training range to [-1, 1]."""
 
+CLASS = "class"  # The name of a target that is no column, as class folders are.
 EDGE = 0.005  # Values at a bound move this far inside, where their logit is finite.
 
 
@@ -115,3 +118,70 @@ class ClassTarget:
 
 Target = NumberTargets | ClassTarget
 TARGET_KINDS: dict[str, type[Target]] = {"regression": NumberTargets, "classification": ClassTarget}
+
+
+@dataclasses.dataclass(frozen=True)
+class SeparateTargets:
+    """T columns of one task, each fitted by itself, so that any label may be missing.
+
+    Their values are [N, T]: numbers or class indices, and NaN where there is none.
+    """
+
+    columns: Sequence[Target]
+
+    @property
+    def task(self) -> str:
+        """That of each column."""
+        return self.columns[0].task
+
+    @property
+    def names(self) -> list[str]:
+        """The columns'."""
+        return [column.names[0] for column in self.columns]
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        """Maps values [N, T] to the model's scale."""
+        return np.hstack([c.encode(values[:, [index]]) for index, c in enumerate(self.columns)])
+
+
+AnyTarget = Target | SeparateTargets
+
+
+def to_json(target: AnyTarget) -> dict[str, Any]:
+    """Returns the keys of preprocessing.json that describe a target."""
+    if isinstance(target, SeparateTargets):
+        return {"targets": {"task": target.task, **dataclasses.asdict(target)}}
+    return {"task": target.task, "target": dataclasses.asdict(target)}
+
+
+def from_json(stored: Mapping[str, Any]) -> AnyTarget:
+    """Reads the target from any run's preprocessing.json."""
+    if "targets" in stored:
+        kind = TARGET_KINDS[stored["targets"]["task"]]
+        return SeparateTargets([kind(**column) for column in stored["targets"]["columns"]])
+    if "target" not in stored:  # Format 1 has only their classes for images.
+        return ClassTarget([CLASS], stored["classes"], stored.get("label_type", "text"))
+    fields = dict(stored["target"])
+    task = fields.pop("kind", stored.get("task", "classification"))
+    return TARGET_KINDS[task](**fields)
+
+
+def are_alike(one: AnyTarget, other: AnyTarget) -> bool:
+    """Whether they are the same classes, or the same columns of numbers on any scale."""
+    if isinstance(one, ClassTarget) and isinstance(other, ClassTarget):
+        return list(one.classes) == list(other.classes)
+    if isinstance(one, NumberTargets) and isinstance(other, NumberTargets):
+        first, second = ([*own.names, own.transform, *own.bounds] for own in (one, other))
+        return first == second
+    return False
+
+
+def describe(target: AnyTarget) -> str:
+    """Says what is predicted."""
+    named = listing([repr(name) for name in target.names], 12)
+    if len(target.names) > 1:
+        return f"{target.task.capitalize()} of the columns {named}."
+    only = target.columns[0] if isinstance(target, SeparateTargets) else target
+    if isinstance(only, ClassTarget):
+        return f"Classes of column {named}: {listing(only.classes)}."
+    return f"Regression of column {named}."

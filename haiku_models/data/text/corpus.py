@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from haiku_models.data import cache, decoding, parallel
+from haiku_models.data import cache, decoding, parallel, splits
 from haiku_models.data.text import reading, sources
 from haiku_models.data.text.spec import CorpusSpec
 from haiku_models.data.text.vocabulary import BEGIN, PADDING, UNKNOWN, Vocabulary
@@ -57,6 +57,14 @@ def load(spec: CorpusSpec, given: Vocabulary | None = None) -> Corpus:
     return corpus
 
 
+def held_out(path: str, spec: CorpusSpec, vocabulary: Vocabulary) -> Corpus:
+    """Reads all the text at `path` as the test part of a finished run."""
+    paths = {"test": [path]}
+    key = _cache_key(spec, paths, vocabulary)
+    tokens, facts = cache.get_mapped("tokens", key) or _tokenise(spec, paths, vocabulary, key)
+    return Corpus(vocabulary, {"test": tokens}, {"test": np.array(facts["counts"]["test"])}, {})
+
+
 def _cache_key(spec: CorpusSpec, paths: Mapping[str, Sequence[str]], vocabulary: Vocabulary) -> str:
     def digest(file: Any) -> str:
         with decoding.explained(str(file)):
@@ -95,7 +103,8 @@ def _tokenise(
                         "Set data.tokenizer to a tokenizer.json, or to characters."
                     )
             spans[part] = start, end
-        spans = _divide(spans, spec)
+        if "train" in spans:
+            spans = _divide(spans, spec)
 
         seen = {
             part: sum(np.bincount(b, minlength=len(numbers)) for b in _stored(scratch, span))
@@ -145,7 +154,7 @@ def _divide(spans: Spans, spec: CorpusSpec) -> Spans:
                 f"{spec.path}: the {part} part gets {counted(max(stop - start, 0), 'token')}. Give "
                 "more text, or change data.validation_fraction and data.test_fraction."
             )
-    return {part: spans[part] for part in sources.KEYS if part in spans}
+    return {part: spans[part] for part in splits.PARTS if part in spans}
 
 
 def _stored(scratch: IO[bytes], span: tuple[int, int]) -> Iterator[np.ndarray]:

@@ -77,7 +77,7 @@ class GraphWords:
 def load(spec: TriplesSpec) -> tuple[dict[str, list[Entry]], dict[str, str]]:
     """Returns each part's entries, and their hashes. A split keeps a graph's texts together."""
     paths = sources.by_part(spec.path or "", spec.validation_path, spec.test_path)
-    parts = {part: _usable(triples.read(own, spec.encoding), spec) for part, own in paths.items()}
+    parts = {part: usable(triples.read(own, spec.encoding), spec) for part, own in paths.items()}
     digests = {
         part: hashlib.sha256(json.dumps([entry[1:] for entry in own]).encode()).hexdigest()
         for part, own in parts.items()
@@ -128,7 +128,8 @@ def refuse_unusable(entries: Sequence[Entry]) -> None:
         raise UsageError("\n".join([head, *lines, "Mend or remove them, or raise the limit."]))
 
 
-def _usable(entries: Sequence[Entry], spec: TriplesSpec) -> list[Entry]:
+def usable(entries: Sequence[Entry], spec: TriplesSpec) -> list[Entry]:
+    """Returns the entries that can be learnt from or scored, and names the others."""
     refuse_unusable([checked(entry, spec) for entry in entries])
     if silent := [entry for entry in entries if not entry.texts]:
         if len(silent) == len(entries):

@@ -1,92 +1,93 @@
-"""A table of texts and their classes or scores, divided into parts."""
+"""A table of texts and their classes or scores."""
 
 import contextlib
 import dataclasses
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from haiku_models.data import splits
+from haiku_models.data.dataset import Dataset
+from haiku_models.data.examples import Examples
 from haiku_models.data.tables import choose_target
-from haiku_models.data.tables import dataset as tables
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.files import read_table
 from haiku_models.data.tables.spec import items
-from haiku_models.data.tables.table import ReadOptions, Table, loose_name
-from haiku_models.data.tables.targets import ClassTarget, Target
+from haiku_models.data.tables.table import ReadOptions, Table, loose_name, whole
+from haiku_models.data.tables.targets import Target
 from haiku_models.data.text import reading, sources
 from haiku_models.data.text.spec import LabelledSpec
-from haiku_models.errors import UsageError, counted, listing
-
-logger = logging.getLogger(__name__)
+from haiku_models.errors import UsageError, listing
 
 _RECORDS_NAME = re.compile(r"(?i)\.(jsonl?|ndjson|arff)(\.(gz|bz2|xz))?$")
+_EMPTY = "has no text"
 
 
-class Part(NamedTuple):
-    """N texts, with their rows in their table and their class indices [N] or scores [N, 1]."""
+class LabelledTexts(Dataset):
+    """Its examples' inputs are a list of texts, each on one line."""
 
-    rows: np.ndarray
-    texts: Sequence[str]
-    labels: np.ndarray
+    NOUN = "text"
+    SPEC = LabelledSpec
+    EXAMPLE = "--config.data.path=TABLE, with a column of texts and one of classes or scores"
+    TAKES_TEXTS = True
+    kind = "labelled texts"
 
+    def read(self, path: str, labelled: bool) -> Examples:
+        column = self.layout.get("column")
+        if not labelled:
+            table, texts = to_predict(path, self.spec, column)
+        else:
+            table = whole(
+                read_table(path, with_column(self.spec.table.read_options, self.spec.column))
+            )
+            if column and table.has_header:
+                column = table.column_named("data.column", column)
+            else:
+                column = _columns(table, self.spec)[0]
+            texts = texts_of(table, column)
+        errors = {row: _EMPTY for row, text in enumerate(texts) if not text}
+        return Examples(
+            table.source,
+            texts,
+            np.arange(len(texts)),
+            columns=self.columns_of(table),
+            column=column if table.has_header else None,
+            fingerprint=table.fingerprint() if labelled else "",
+            digests=np.array(texts, object),
+            errors=errors | table.broken,
+        )
 
-@dataclasses.dataclass(frozen=True)
-class LabelledTexts:
-    """What `load` found. `column` is the texts' name in a header, if there was one."""
+    def paths(self) -> dict[str, str]:
+        spec = self.spec
+        paths = sources.by_part(spec.path or "", spec.validation_path, spec.test_path)
+        for own in paths.values():
+            if len(own) > 1:
+                raise UsageError(f"{spec.path}: expected one table a part, got {listing(own)}.")
+        return {part: own[0] for part, own in paths.items()}
 
-    parts: Mapping[str, Part]
-    target: Target
-    column: str | None
-    fingerprints: dict[str, str]
+    def fingerprints(self, files: Mapping[str, Examples]) -> dict[str, str]:
+        digests = {part: examples.fingerprint for part, examples in files.items()}
+        return sources.fingerprints(digests, self.spec)
 
+    def target_names(self, examples: Examples) -> list[str]:
+        return [_columns(examples.table, self.spec)[1]]
 
-def load(spec: LabelledSpec, target: Target | None = None) -> LabelledTexts:
-    """Reads each table that `spec` names, and splits off the parts that it lacks.
+    def fit_target(self, examples: Examples, rows: np.ndarray) -> Target:
+        columns = examples.columns
+        assert columns is not None
+        names = self.target_names(examples)
+        is_scaled = self.spec.target_transform or self.spec.target_bounds
+        task = self.spec.task or ("regression" if is_scaled else _evident_task(columns, names[0]))
+        spec = dataclasses.replace(self.spec.table, task=task)
+        return choose_target.choose_target(columns, spec, names, rows, "standard")
 
-    A run that is under way gives the `target` that it has. Otherwise one is fitted.
-    """
-    paths = sources.by_part(spec.path or "", spec.validation_path, spec.test_path)
-    if several := [own for own in paths.values() if len(own) > 1]:
-        raise UsageError(f"{spec.path}: expected one table a part, got {listing(several[0])}.")
-    own_paths = {f"{part}_path": own[0] for part, own in paths.items() if part != "train"}
-    table_spec = dataclasses.replace(spec.table, **own_paths)  # type: ignore[arg-type]
-    options = with_column(table_spec.read_options, spec.column)
-    found = {part: tables.whole(read_table(own[0], options)) for part, own in paths.items()}
+    def explain(self, error: str) -> str:
+        return "there is no text" if error == _EMPTY else error
 
-    main = Columns(found["train"], options)
-    column, name = _columns(main.table, spec)
-    assigned = tables.assign_parts(main, table_spec)
-    training = np.flatnonzero(assigned == splits.TRAIN)
-    if target is None:
-        with_task = dataclasses.replace(table_spec, task=spec.task or _evident_task(main, name))
-        target = choose_target.choose_target(main, with_task, [name], training, "standard")
-    whole, parts = _labelled(main, column, target), {}
-    for index, part in enumerate(splits.PARTS):
-        if index and part in found:
-            own = Columns(found[part], options, main.conventions)
-            names = _columns(own.table, spec)
-            if own.table.has_header and main.table.has_header:  # Then the names must agree.
-                names = (
-                    own.table.column_named("data.column", column),
-                    own.table.column_named("data.target", name),
-                )
-            parts[part] = _labelled(own, names[0], dataclasses.replace(target, names=names[1:]))
-        elif part != "test" or spec.test_fraction:
-            chosen = np.flatnonzero(assigned[whole.rows] == index)
-            texts = [whole.texts[row] for row in chosen.tolist()]
-            parts[part] = Part(whole.rows[chosen], texts, whole.labels[chosen])
-    for part, loaded in parts.items():
-        tables.check_part(table_spec, part, loaded.rows, found.get(part, main.table))
-    _describe(parts, column, target, main.table.source)
-    digests = {part: table.fingerprint() for part, table in found.items()}
-    named = column if main.table.has_header else None
-    return LabelledTexts(parts, target, named, sources.fingerprints(digests, spec))
+    def input_columns(self) -> list[list[str]]:
+        return [[self.layout["column"] or "text"]]
 
 
 def to_predict(path: str, spec: LabelledSpec, column: str | None) -> tuple[Table, list[str]]:
@@ -166,30 +167,3 @@ def _columns(table: Table, spec: LabelledSpec) -> tuple[str, str]:
     if name == column:
         raise UsageError(f"data.target: {name!r} holds the texts. Choose from {listing(others)}.")
     return column, name
-
-
-def _labelled(columns: Columns, column: str, target: Target) -> Part:
-    labels, usable = choose_target.read_target(columns, target)
-    table, texts = columns.table, texts_of(columns.table, column)
-    has_text = np.array([bool(text) for text in texts])
-    if len(empty := np.flatnonzero(usable & ~has_text)):
-        count = counted(len(empty), "row")
-        logger.warning("%s: dropped %s with no text: %s.", table.source, count, table.locate(empty))
-    rows = np.flatnonzero(usable & has_text)
-    return Part(rows, [texts[row] for row in rows], labels[rows])
-
-
-def _describe(parts: Mapping[str, Part], column: str, target: Target, source: str) -> None:
-    about = f"Regression of column {target.names[0]!r}"
-    if isinstance(target, ClassTarget):
-        about = f"Classes of column {target.names[0]!r}: {listing(target.classes)}"
-    logger.info(
-        "%s: %s texts in column %r. %s.",
-        *(source, ", ".join(f"{len(own.rows):,} {part}" for part, own in parts.items()), column),
-        about,
-    )
-    train = set(parts["train"].texts)
-    for part, own in list(parts.items())[1:]:
-        if repeats := sum(text in train for text in own.texts):
-            count = counted(repeats, f"{part} text")
-            logger.warning("%s: the training part has copies of %s.", source, count)

@@ -11,12 +11,12 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from haiku_models.data import cache, decoding
+from haiku_models.data.dataset import KEYS
 from haiku_models.errors import UsageError, listing
 
 logger = logging.getLogger(__name__)
 
 SAMPLE_BYTES = 2**22
-KEYS = {"train": "data.path", "validation": "data.validation_path", "test": "data.test_path"}
 _PART_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),

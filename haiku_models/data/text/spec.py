@@ -87,6 +87,12 @@ class LabelledSpec(TextSpec):
     not_missing: Listed = None
     sheet: str | None = None
     task: str | None = None
+    target_transform: str | None = None
+    target_bounds: tuple[float, ...] | None = None
+    folds: int | None = None
+    fold: int | None = None
+
+    skip_corrupt = True  # It is no key: a row with no text is always left out.
 
     def __post_init__(self) -> None:
         super().__post_init__()

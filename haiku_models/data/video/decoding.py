@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from haiku_models.data.images.decoding import UnreadableError
+from haiku_models.data.examples import UnreadableError
 from haiku_models.errors import import_extra
 
 MAX_FRAMES = 100_000

@@ -62,13 +62,14 @@ class ClipArray(Source):
 
 def parts(key: str, path: str, spec: VideoSpec, needs_labels: bool) -> dict[str, Source]:
     """Returns the parts that the set at `path` comes in, by their names in `splits.PARTS`."""
+    opening.refuse_target(key, path, spec)
     if path.startswith("builtin:"):
         check_choice(key, path, ["builtin:motion"])
         return {"train": ClipArray(path, *motion.clips(), motion.DIRECTIONS)}
     if not (place := opening.existing(f"{key}: ", path)).is_dir():
         raise UsageError(
-            f"{key}: expected a folder for each class, as in {VideoFiles.EXAMPLE}; got the file "
-            f"{path}. If it is an archive, unpack it."
+            f"{key}: expected a folder for each class, as in {VideoFiles.EXAMPLE}, or a table of "
+            f"files; got the file {path}. If it is an archive, unpack it."
         )
     return folders.parts(key, place, VideoFiles)
 

@@ -7,7 +7,10 @@ from typing import Any
 from haiku_models.nets.cases import Cases
 
 DataInfo = Mapping[str, Any]
-"""What a model must know of its data: "num_classes" to classify, else "num_targets" (default 1)."""
+"""What a model must know of its data: "num_classes" to classify, else "num_targets" (default 1).
+
+"num_outputs", where it is given, is the size of the last layer.
+"""
 
 OWN = "own"
 """The family of a user's network, which any experiment that descends a gradient may train."""
@@ -42,3 +45,8 @@ class Entry:
     def arguments(self) -> dict[str, Any]:
         """A fresh copy of the defaults."""
         return dict(self.defaults)
+
+
+def num_outputs(info: DataInfo) -> Any:
+    """The size of a last layer that is linear. None asks for the features before it."""
+    return info["num_outputs"] if "num_outputs" in info else info["num_classes"]

@@ -9,7 +9,7 @@ import haiku as hk
 from haiku_models.case import Case
 from haiku_models.nets.byol import BYOL
 from haiku_models.nets.cases import CLASSES, Build, Cases, images
-from haiku_models.nets.entries.entry import CLASSIFICATION, DataInfo, Entry
+from haiku_models.nets.entries.entry import CLASSIFICATION, REGRESSION, DataInfo, Entry, num_outputs
 from haiku_models.nets.lenet import LeNet
 from haiku_models.nets.resnet import sizes
 from haiku_models.nets.resnet.network import ResNet
@@ -53,7 +53,7 @@ def _one_block(size: sizes.Size, **more: Any) -> Cases:
 
 def _published(name: str, size: sizes.Size) -> Entry:
     def build(info: DataInfo, **arguments: Any) -> ResNet:
-        return size(info["num_classes"], **arguments)
+        return size(num_outputs(info), **arguments)
 
     depths = size.arguments["blocks_per_group"]
     summary = f"a ResNet of {'+'.join(map(str, depths))} blocks"
@@ -77,13 +77,15 @@ def _any_resnet(
     stem = {"initial_conv_config": {"output_channels": max(channels_per_group[0] // 4, 1)}}
     wide = sizes.Size({"channels_per_group": channels_per_group, **stem})
     size = wide if bottleneck else sizes.plain(channels_per_group)
-    return size(info["num_classes"], **arguments)
+    return size(num_outputs(info), **arguments)
 
 
 def _entry(
     summary: str, build: Callable[..., ResNet], defaults: Mapping[str, Any], cases: Cases
 ) -> Entry:
-    return Entry(summary, "image", CLASSIFICATION, build, defaults, cases, RESNET_ARGUMENTS)
+    return Entry(
+        summary, "image", REGRESSION + CLASSIFICATION, build, defaults, cases, RESNET_ARGUMENTS
+    )
 
 
 def _lenet_cases(build: Build) -> dict[str, Case]:
@@ -133,8 +135,8 @@ ENTRIES = {
     "lenet": Entry(
         "LeNet-5: three convolutions and two linear layers",
         "image",
-        CLASSIFICATION,
-        lambda info, **arguments: LeNet(info["num_classes"], **arguments),
+        REGRESSION + CLASSIFICATION,
+        lambda info, **arguments: LeNet(num_outputs(info), **arguments),
         {"channels": (6, 16, 120), "hidden_size": 84},
         _lenet_cases,
     ),

@@ -15,7 +15,7 @@ import numpy as np
 
 from haiku_models.case import Case, Causality, Padding
 from haiku_models.nets.cases import CLASSES, Build, Cases
-from haiku_models.nets.entries.entry import CLASSIFICATION, DataInfo, Entry
+from haiku_models.nets.entries.entry import CLASSIFICATION, REGRESSION, DataInfo, Entry, num_outputs
 from haiku_models.nets.text.cnn_lstm import CNNLSTM
 from haiku_models.nets.text.conditioned import Bow2TextTransformer, Graph2TextTransformer
 from haiku_models.nets.text.graph_encoder import GraphsTuple
@@ -68,7 +68,7 @@ def _language_model(cls: Any, condition: Callable[[Arrays, DataInfo], Any], **fi
 def _cnn_lstm(smooth: bool) -> Callable[..., CNNLSTM]:
     def build(info: DataInfo, **arguments: Any) -> CNNLSTM:
         size = info.get("vocab_size", 20_000)
-        return CNNLSTM(info["num_classes"], size, smooth=smooth, **arguments)
+        return CNNLSTM(num_outputs(info), size, smooth=smooth, **arguments)
 
     return build
 
@@ -174,7 +174,7 @@ ENTRIES = {
     "cnn_lstm": Entry(
         "a convolution, max pooling and an LSTM, to classify texts",
         "sentence",
-        CLASSIFICATION,
+        REGRESSION + CLASSIFICATION,
         _cnn_lstm(smooth=False),
         _CNN_LSTM,
         _classifier_cases,
@@ -182,7 +182,7 @@ ENTRIES = {
     "smooth_cnn_lstm": Entry(
         "cnn_lstm with swish and no pooling",
         "sentence",
-        CLASSIFICATION,
+        REGRESSION + CLASSIFICATION,
         _cnn_lstm(smooth=True),
         _CNN_LSTM,
         _classifier_cases,

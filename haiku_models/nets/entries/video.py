@@ -6,7 +6,7 @@ import numpy as np
 
 from haiku_models.case import Case
 from haiku_models.nets.cases import CLASSES, Build
-from haiku_models.nets.entries.entry import CLASSIFICATION, DataInfo, Entry
+from haiku_models.nets.entries.entry import CLASSIFICATION, REGRESSION, DataInfo, Entry, num_outputs
 from haiku_models.nets.video import s3d
 
 _STARTS = "temporal_conv_startat", "gating_startat"
@@ -17,7 +17,7 @@ def _build(info: DataInfo, norm: str, **arguments: Any) -> s3d.S3DClassifier:
     arguments |= {key: None for key in _STARTS if str(arguments[key]).lower() == "none"}
     if norm != "none":
         arguments.setdefault("normalize_fn", s3d.get_normalize_fn(norm))
-    return s3d.S3DClassifier(info["num_classes"], **arguments)
+    return s3d.S3DClassifier(num_outputs(info), **arguments)
 
 
 def _cases(build: Build) -> dict[str, Case]:
@@ -40,7 +40,7 @@ ENTRIES = {
     "s3d": Entry(
         "S3D-G: separable 3-D convolutions with gates, for clips",
         "video",
-        CLASSIFICATION,
+        REGRESSION + CLASSIFICATION,
         _build,
         {
             "width_multiplier": 1.0,

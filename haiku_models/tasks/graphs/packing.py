@@ -1,6 +1,6 @@
 """Graphs of any sizes into arrays of a fixed size, on the host or on a device.
 
-Axes: G stored graphs, B graphs of a pack, N its room for nodes, E its room for edges.
+Axes: G stored graphs, B graphs of a pack, N its capacity for nodes, E its capacity for edges.
 """
 
 from collections.abc import Iterator
@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from haiku_models import aliases
 from haiku_models.data.graphs.store import Graphs
+
+__getattr__ = aliases.of_module(__name__)
 
 NO_GRAPH = -1
 
 
-class Room(NamedTuple):
+class Capacity(NamedTuple):
     """N and E."""
 
     nodes: int
@@ -60,7 +63,7 @@ def counts(stored: dict[str, Any], ids: Any) -> Any:
     return stored["counts"][ids] * (ids != NO_GRAPH)
 
 
-def pack(stored: dict[str, Any], ids: Any, room: Room) -> Pack:
+def pack(stored: dict[str, Any], ids: Any, capacity: Capacity) -> Pack:
     """Gathers the graphs `ids` [B], which must fit. It takes NumPy's arrays or JAX's."""
     xp = ids.__array_namespace__()
 
@@ -72,26 +75,28 @@ def pack(stored: dict[str, Any], ids: Any, room: Room) -> Pack:
         rows = xp.where(graph < len(ids), slots + shift, -1)
         return {name: array[rows] for name, array in stored[kind]["members"].items()}, graph, firsts
 
-    nodes, graph, firsts = gather("nodes", room.nodes)
-    edges, edge_graph, _ = gather("edges", room.edges)
+    nodes, graph, firsts = gather("nodes", capacity.nodes)
+    edges, edge_graph, _ = gather("edges", capacity.edges)
     shifted = edges["ends"] + firsts[xp.minimum(edge_graph, len(ids) - 1)][:, None]
     edges["ends"] = xp.where(edge_graph[:, None] < len(ids), shifted, -1).astype("int32")
     return Pack(nodes, edges, graph, counts(stored["nodes"], ids).astype("int32"))
 
 
-def in_order(graphs: Graphs, room: Room, size: int) -> Iterator[tuple[np.ndarray, Room]]:
-    """Yields ids [`size`] that fill `room` in turn, then each larger graph with its own room."""
+def in_order(
+    graphs: Graphs, capacity: Capacity, size: int
+) -> Iterator[tuple[np.ndarray, Capacity]]:
+    """Yields ids [`size`] that fill `capacity` in turn, then each larger graph with its own."""
     sizes = np.stack([graphs.num_nodes, graphs.num_edges], axis=1)
-    fits = (sizes <= room).all(axis=1)
+    fits = (sizes <= capacity).all(axis=1)
 
     def padded(ids: np.ndarray) -> np.ndarray:
         return np.pad(ids, (0, size - len(ids)), constant_values=NO_GRAPH).astype(np.int32)
 
     remaining = np.flatnonzero(fits & (graphs.num_nodes > 0))
     while len(remaining):
-        count = (np.cumsum(sizes[remaining[:size]], axis=0) <= room).all(axis=1).sum()
-        yield padded(remaining[:count]), room
+        count = (np.cumsum(sizes[remaining[:size]], axis=0) <= capacity).all(axis=1).sum()
+        yield padded(remaining[:count]), capacity
         remaining = remaining[count:]
     for index in np.flatnonzero(~fits):
-        factor = 2 ** int(np.ceil(np.log2((sizes[index] / room).max())))
-        yield padded(np.array([index])), Room(room.nodes * factor, room.edges * factor)
+        factor = 2 ** int(np.ceil(np.log2((sizes[index] / capacity).max())))
+        yield padded(np.array([index])), Capacity(capacity.nodes * factor, capacity.edges * factor)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from haiku_models.tasks.graphs.packing import NO_GRAPH, Room
+from haiku_models.tasks.graphs.packing import NO_GRAPH, Capacity
 from haiku_models.training import shuffling
 
 MOST_SHAPES = 3
@@ -28,12 +28,12 @@ class Plan(NamedTuple):
 
     Attributes:
       strata: [B], the stratum that each row draws from.
-      rooms: the shapes of one device's share, smallest first. The last holds any.
+      capacities: the shapes of one device's share, smallest first. The last holds any.
       padding: the share of nodes or of edges that is expected to be padding, whichever is more.
     """
 
     strata: np.ndarray
-    rooms: list[Room]
+    capacities: list[Capacity]
     padding: float
 
 
@@ -53,7 +53,7 @@ class Strata:
     def _plan(self, devices: int) -> Plan:
         """Balances the devices for the largest batch or for the usual one, whichever pads less."""
         plans = (self._balanced(devices, f(self._sizes, axis=1)) for f in (np.max, np.median))
-        return min(plans, key=lambda plan: plan.padding + _COST_OF_A_SHAPE * len(plan.rooms))
+        return min(plans, key=lambda plan: plan.padding + _COST_OF_A_SHAPE * len(plan.capacities))
 
     def _balanced(self, devices: int, sizes: np.ndarray) -> Plan:
         largest = self._sizes.max(axis=1)
@@ -73,24 +73,29 @@ class Strata:
         needs = needs[np.argsort(needs @ self._weights, kind="stable")]  # [steps, 2]
         real = self._sizes.mean(axis=1).sum(axis=0) / devices
 
-        def padding(rooms: list[np.ndarray]) -> float:
-            chosen = np.array(rooms)[
-                (needs[:, None] <= np.array(rooms)[None]).all(axis=2).argmax(1)
+        def padding(capacities: list[np.ndarray]) -> float:
+            chosen = np.array(capacities)[
+                (needs[:, None] <= np.array(capacities)[None]).all(axis=2).argmax(1)
             ]
             return float((1 - real / np.maximum(chosen.mean(axis=0), 1))[real > 0].max())
 
-        def with_room(room: np.ndarray) -> list[np.ndarray]:
-            return [*sorted([room, *rooms[:-1]], key=lambda r: r @ self._weights), rooms[-1]]
+        def with_capacity(capacity: np.ndarray) -> list[np.ndarray]:
+            return [
+                *sorted([capacity, *capacities[:-1]], key=lambda r: r @ self._weights),
+                capacities[-1],
+            ]
 
-        rooms = [largest[strata].sum(axis=1).max(axis=0)]
+        capacities = [largest[strata].sum(axis=1).max(axis=0)]
         candidates = np.maximum.accumulate(needs)[:: -_SIMULATED_STEPS // _CUTS]
-        while len(rooms) < MOST_SHAPES and padding(rooms) > _ENOUGH_PADDING:
-            better = min(map(with_room, candidates), key=padding)
-            if padding(better) > padding(rooms) - _COST_OF_A_SHAPE:
+        while len(capacities) < MOST_SHAPES and padding(capacities) > _ENOUGH_PADDING:
+            better = min(map(with_capacity, candidates), key=padding)
+            if padding(better) > padding(capacities) - _COST_OF_A_SHAPE:
                 break
-            rooms = better
+            capacities = better
         return Plan(
-            strata.ravel(), [Room(*np.maximum(r, 1).tolist()) for r in rooms], padding(rooms)
+            strata.ravel(),
+            [Capacity(*np.maximum(r, 1).tolist()) for r in capacities],
+            padding(capacities),
         )
 
 

@@ -1,9 +1,8 @@
-"""An experiment that learns to embed images, which need no labels: its data and its `predict`.
+"""The task of learning to embed images, which need no labels.
 
-Axes: B batch, N images, H height, W width, C channels, F features.
+Axes: B batch, N images, F features.
 """
 
-import abc
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,72 +10,104 @@ from typing import Any
 import jax
 import numpy as np
 
-from haiku_models.data.images import dataset, thumbnails
+from haiku_models.data.examples import Examples
+from haiku_models.data.images import thumbnails
+from haiku_models.data.images.dataset import Images
 from haiku_models.runs.predictions import Predictions
-from haiku_models.tasks.images import scoring, setup
-from haiku_models.tasks.images.pixels import PixelExperiment
-from haiku_models.training.definition import Exportable
+from haiku_models.tasks.encoder import Model
+from haiku_models.tasks.images import starting
+from haiku_models.tasks.images.encoder import ImageEncoder
+from haiku_models.tasks.supervised import Models, Supervised
 from haiku_models.training.selection import Best
-from haiku_models.training.state import Weights
+from haiku_models.training.state import PyTree, Weights
+from haiku_models.training.task import Exportable
 
-_SEARCHED, _QUERIES, _NEIGHBOURS = 2000, 8, 7
+_SEARCHED = 2000
+_QUERIES = 8
+_NEIGHBOURS = 7
 
 
-class EmbeddingExperiment(PixelExperiment):
-    """A `PixelExperiment` whose "targets" are -1 for images with no label."""
+class Embedding(Supervised):
+    """Its classes are only a probe's, and "targets" are -1 for images with no label.
 
-    @abc.abstractmethod
-    def embed(self, weights: Weights, inputs: jax.Array) -> jax.Array:
-        """Maps `normalised` images [B, H, W, C] to features [B, F]."""
+    The experiment defines `embed(weights, inputs)`, from normalised images to features [B, F], and
+    `score(weights, images, labels)`, which returns metrics.
+    """
 
-    @functools.cached_property
-    def dataset(self) -> dataset.ImageDataset:
-        return dataset.load(self.spec, needs_labels=False)
+    encoder: ImageEncoder
+    required_hooks = ("forward", "loss")
+
+    def __init__(self, experiment: Any) -> None:
+        dataset = functools.partial(Images, needs_labels=False)
+        models = Models("image", last_layer="probe", open_start=starting.with_own_model)
+        super().__init__(experiment, dataset, ImageEncoder, models)
+
+    def has_last_layer(self, shapes: Weights) -> bool:
+        """Without labels there is no probe, and none is needed."""
+        return True
+
+    def mapped(self, function: Model, weights: Weights, images: Iterable[np.ndarray]) -> PyTree:
+        """Applies a function of weights and (pixels, each image's number) to N images."""
+        chunks = [own for (own,) in self.encoder.map(function, [weights], images)]
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *chunks)
+
+    def validate(self, weights: Weights) -> Mapping[str, float]:
+        labels = self.loaded.parts["validation"].targets
+        return self.experiment.score(weights, self._validation_inputs, labels)
+
+    def test(self, best: Best) -> Mapping[str, float]:
+        part = self.loaded.parts.get("test")
+        return {} if part is None else self._score(best, part)
+
+    def test_on(self, bests: Sequence[Best], path: str) -> Sequence[Mapping[str, float]]:
+        examples = self.dataset.labelled(path, self.target)
+        return [self._score(best, examples) for best in bests]
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
-        known = {name: part.labels[part.labels >= 0] for name, part in self.dataset.parts.items()}
-        train, count = known.pop("train"), len(self.setup.classes)
+        known = {name: part.targets[part.targets >= 0] for name, part in self.loaded.parts.items()}
+        train = known.pop("train")
         scores = {
-            f"{name}/accuracy": scoring.constant(train, labels, count)["accuracy"]
-            for name, labels in known.items()
-            if len(labels) and len(train)
+            f"{name}/accuracy": self.head.score(self.head.constant(train, own), own)["accuracy"]
+            for name, own in known.items()
+            if len(own) and len(train)
         }
         return {"constant": scores} if scores else {}
 
-    def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
-        """Seeds' embeddings cannot be averaged, so these are of one."""
+    def test_predictions(self, bests: Sequence[Best]) -> None:
+        return None
 
-        def columns(images: Iterable[np.ndarray]) -> dict[str, Any]:
-            features = self._features(self.selection.best_seed(bests).weights, images)
-            return {f"prediction_{index}": own.tolist() for index, own in enumerate(features.T)}
-
-        self.require_stored_preprocessing()
-        return self.answer(path, keep, columns)
+    def predicted_columns(self, bests: Sequence[Best], encoded: Any) -> Predictions:
+        features = self.mapped(self._embed, self._best(bests), encoded)
+        return {f"prediction_{index}": own.tolist() for index, own in enumerate(features.T)}
 
     def exportable(self, bests: Sequence[Best]) -> Exportable:
-        self.require_stored_preprocessing()
-        weights = self.selection.best_seed(bests).weights
-        return Exportable(
-            lambda pixels: {"prediction": self._embed(weights, (pixels,))},
-            (PixelExperiment.example_inputs(self),),
-            {"pixels": setup.HOW_TO_GIVE_PIXELS},
-        )
+        self.experiment.require_stored_preprocessing()
+        weights = self._best(bests)
+        example, about = self.encoder.export_inputs()
+        return Exportable(lambda x: {"prediction": self._embed(weights, (x,))}, (example,), about)
 
     def illustrations(self, bests: Sequence[Best]) -> Mapping[str, Any]:
         """Some held-out images, each with those whose embeddings point most nearly its way."""
-        part, view = self.dataset.parts["validation"], self.setup.view
-        part = part.take(np.random.default_rng(0).permutation(len(part))[:_SEARCHED])
-        weights = self.selection.best_seed(bests).weights
-        features = self._features(weights, part.images(view, self.spec.threads))
+        images = self.loaded.parts["validation"].inputs
+        images = images[np.random.default_rng(0).permutation(len(images))[:_SEARCHED]]
+        features = self.mapped(self._embed, self._best(bests), self.encoder.encode(images))
         features -= features.mean(axis=0)
         features /= np.maximum(np.linalg.norm(features, axis=1, keepdims=True), 1e-12)
         likeness = features[:_QUERIES] @ features.T
         np.fill_diagonal(likeness, np.inf)
         rows = np.argsort(-likeness, axis=1, kind="stable")[:, : 1 + _NEIGHBOURS]
-        return {"neighbours": [[thumbnails.as_text(part.image(i, view)) for i in r] for r in rows]}
+        view = self.experiment.setup.view
+        return {
+            "neighbours": [[thumbnails.as_text(images.image(i, view)) for i in r] for r in rows]
+        }
+
+    def _best(self, bests: Sequence[Best]) -> Weights:
+        """Seeds' embeddings cannot be averaged, so they are of one."""
+        return self.experiment.selection.best_seed(bests).weights
+
+    def _score(self, best: Best, examples: Examples) -> Mapping[str, float]:
+        images = self.encoder.encode(examples.inputs)
+        return self.experiment.score(best.weights, images, examples.targets)
 
     def _embed(self, weights: Weights, given: tuple[jax.Array, ...]) -> jax.Array:
-        return self.embed(weights, self.normalised(given[0]))
-
-    def _features(self, weights: Weights, images: Iterable[np.ndarray]) -> np.ndarray:
-        return np.concatenate([own for _, (own,) in self.in_chunks(self._embed, [weights], images)])
+        return self.experiment.embed(weights, self.experiment.normalised(given[0]))

@@ -11,8 +11,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from haiku_models.data.images import dataset, depth
-from haiku_models.data.images.dataset import ImageDataset, Part
+from haiku_models.data.images import depth, lazy
+from haiku_models.data.images.arrays import Arrays
+from haiku_models.data.images.lazy import LazyImages
 from haiku_models.data.images.spec import SetSpec
 from haiku_models.data.images.views import View
 from haiku_models.data.video.spec import VideoSpec
@@ -61,7 +62,8 @@ class Setup:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         """Reads preprocessing.json."""
-        fields = {key: value for key, value in stored.items() if key not in ("kind", "view")}
+        names = {field.name for field in dataclasses.fields(cls)} - {"view"}
+        fields = {key: value for key, value in stored.items() if key in names}
         if stored.get("scale"):
             fields.setdefault("array_spans", {"any": (0, 255 / stored["scale"])})
         view = dict(stored["view"])
@@ -70,11 +72,10 @@ class Setup:
         return cls(**fields, view=(ClipView if stored["kind"] == "clips" else View)(**view))
 
 
-def fit(
-    data: ImageDataset, spec: SetSpec, model: Mapping[str, Any], earlier: Setup | None
-) -> Setup:
+def fit(train: LazyImages, spec: SetSpec, model: Mapping[str, Any], earlier: Setup | None) -> Setup:
     """Takes the view and the statistics from the `earlier` weights, or else from the data."""
-    found = data.survey
+    found = train.survey
+    assert found is not None
     if earlier is not None:
         view = earlier.view
     elif isinstance(spec, VideoSpec):
@@ -93,11 +94,11 @@ def fit(
         "dtype": "float32" if found.is_deep else "uint8",
     } | {key: getattr(spec, key, None) for key in ("background", "frames", "frame_rate")}
     changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
-    source = data.parts["train"].source
-    spans = found.spans | dataset.array_spans(source)
+    source = train.source
+    spans = found.spans | lazy.array_spans(source)
     view = dataclasses.replace(view, **changes, spans={**spans, **view.spans})
-    dataset.require_channels(str(spec.path), found.channels, view.channels)
-    mean, std = _moments(data.parts["train"], view, spec)
+    lazy.require_channels(str(spec.path), found.channels, view.channels)
+    mean, std = _moments(train, view, spec)
     if earlier is not None:
         if not 1 / _MOST_CONTRAST < np.mean(std) / np.mean(earlier.std) < _MOST_CONTRAST:
             logger.warning(
@@ -105,14 +106,16 @@ def fit(
                 "%.3g and %.3g. Scale the images to 0 to 255.",
                 *map(np.mean, (mean, std, earlier.mean, earlier.std)),
             )
-        mean, std = list(earlier.mean), list(earlier.std)
-    return Setup(model, data.classes, view, mean, std, data.scale, spans, source.label_type)
+        mean = list(earlier.mean)
+        std = list(earlier.std)
+    is_scaled = isinstance(source, Arrays) and source.images.dtype != np.uint8
+    return Setup(model, (), view, mean, std, source.scale if is_scaled else None, spans)  # type: ignore[attr-defined]
 
 
-def _moments(train: Part, view: View, spec: SetSpec) -> tuple[list[float], list[float]]:
+def _moments(train: LazyImages, view: View, spec: SetSpec) -> tuple[list[float], list[float]]:
     """Each channel's mean and standard deviation, over a fixed sample of the images."""
     order = np.random.PCG64(0).random_raw(len(train)).argsort()
-    sample = train.take(order[: _SAMPLED_IMAGES // math.isqrt(math.prod(view.shape[:-3]))])
+    sample = train[order[: _SAMPLED_IMAGES // math.isqrt(math.prod(view.shape[:-3]))]]
     pixels = (
         image.reshape(-1, view.channels).astype(np.float64)
         for image in sample.images(view, spec.threads)

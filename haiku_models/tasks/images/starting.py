@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from haiku_models.config import own_models
 from haiku_models.data import safetensors_files
@@ -16,6 +16,7 @@ from haiku_models.runs import user_code
 from haiku_models.tasks.images.setup import Setup
 from haiku_models.training import transfer
 from haiku_models.training.state import Weights
+from haiku_models.training.transfer import Start
 
 logger = logging.getLogger(__name__)
 
@@ -33,31 +34,29 @@ _IMAGENET_CLASSES = 1000
 _HAS_IMAGENET_NAMES = "microsoft/resnet-50"
 
 
-class Start(NamedTuple):
-    """Weights with their hash and their setup, and the config key that named them."""
-
-    key: str
-    weights: Weights
-    digest: str
-    setup: Setup
-
-
-def is_head(module: str) -> bool:
-    """Whether a module is the last layer, which belongs to one set of classes."""
-    return module.rpartition("/")[2] == "logits"
+def opened(name: str, kind: str, key: str) -> Start:
+    """The weights that a config key names. Of a BYOL run, they are its online encoder's."""
+    if key == "pretrained":
+        return pretrained(name)
+    start = with_own_model(name, kind, key)
+    if "online/projector/output" not in start.weights.params:
+        return start
+    return without_classes(start._replace(weights=Weights(*map(byol.encoder_of, start.weights))))
 
 
-def earlier_run(run: str, kind: str, key: str = "init_from") -> Start:
-    """A run's best weights; of a BYOL run, those of its online encoder."""
-    weights, digest, fitted = transfer.earlier_run(run, kind, key)
-    setup = Setup.from_json(fitted)
-    name = setup.model["name"]
+def with_own_model(run: str, kind: str, key: str) -> Start:
+    """An earlier run's weights. If its network is a user's, that is loaded too."""
+    start = transfer.earlier_run(run, kind, key)
+    name = start.preprocessing["model"]["name"]
     if own_models.is_own(name) and not registry.knows(name):
         own_models.register(name, user_code.find(Path(run).expanduser(), name))
-    if "online/projector/output" in weights.params:
-        weights = Weights(*map(byol.encoder_of, weights))
-        setup = dataclasses.replace(setup, classes=())
-    return Start(key, weights, digest, setup)
+    return start
+
+
+def without_classes(start: Start) -> Start:
+    """With no classes, it has no last layer to keep."""
+    fitted = {key: value for key, value in start.preprocessing.items() if key != "target"}
+    return start._replace(preprocessing=fitted | {"classes": ()})
 
 
 def pretrained(name: str, *, with_names: bool = False) -> Start:
@@ -88,7 +87,7 @@ def pretrained(name: str, *, with_names: bool = False) -> Start:
         if "b" not in (head := params.get("resnet/logits", {})):
             raise UsageError(f"{name}: has no last layer, so it can only be fine-tuned.")
         setup = dataclasses.replace(setup, classes=_class_names(found, len(head["b"])))
-    return Start("pretrained", Weights(params, state), found.digest, setup)
+    return Start(Weights(params, state), found.digest, setup.to_json(), "pretrained")
 
 
 def _setup(arguments: dict[str, Any], config: dict[str, Any]) -> Setup:

@@ -10,19 +10,22 @@ import abc
 import collections
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from haiku_models.data.text.vocabulary import PADDING, UNKNOWN
-from haiku_models.errors import require
+from haiku_models.data.text.spec import TextSpec
+from haiku_models.data.text.vocabulary import PADDING, UNKNOWN, Vocabulary
+from haiku_models.errors import UsageError, require
 from haiku_models.nets import registry
-from haiku_models.tasks.text.experiment import TextExperiment
-from haiku_models.training import program
-from haiku_models.training.gradient import Loss
+from haiku_models.runs import files
+from haiku_models.tasks.text import vocabularies
+from haiku_models.training import program, transfer
+from haiku_models.training.objective import Loss
 from haiku_models.training.state import PyTree, Weights
+from haiku_models.training.task import Task
 
 MAX_LENGTH = 2**14
 _MOST_TOKENS_ON_DEVICES = 2**26
@@ -59,8 +62,29 @@ class Text(NamedTuple):
     labels: np.ndarray
 
 
-class LanguageExperiment(TextExperiment):
-    """A model of the next token. Its inputs are "tokens", "labels" and maybe a "condition"."""
+class LanguageTask(Task, abc.ABC):
+    """Predicting the next token. The inputs are "tokens", "labels" and maybe a "condition"."""
+
+    SPEC: ClassVar[type[TextSpec]]
+    KIND: ClassVar[str]
+    """What the data is. `init_from` takes a run of the same kind."""
+    MODELS: ClassVar[tuple[str, str]]
+    """The registry's family and task."""
+    EXAMPLE: ClassVar[str]
+    """The flags to give, for a user who has given none."""
+    TAKES_TEXTS = True
+
+    def __init__(self, experiment: Any) -> None:
+        super().__init__(experiment)
+        self.spec: Any = self.SPEC(**self.config.data)
+
+    @abc.abstractmethod
+    def fit(self) -> dict[str, Any]:
+        """Returns, as JSON, the "vocabulary" and whatever else is fitted to the training part."""
+
+    @abc.abstractmethod
+    def text_fingerprints(self) -> dict[str, str]:
+        """Returns the hashes of the parts."""
 
     @abc.abstractmethod
     def make_ring(self) -> Ring:
@@ -71,10 +95,52 @@ class LanguageExperiment(TextExperiment):
         return {}, {}
 
     def check_config(self) -> None:
-        super().check_config()
+        registry.check_fits(self.config.model.name, *self.MODELS)
+        if self.spec.path is None:
+            raise UsageError(f"This recipe needs {self.KIND}: give {self.EXAMPLE}.")
         for key in ("sequence_length", "memory_length", "eval_memory_length"):
             length = self.config[key]
             require(1 <= length <= MAX_LENGTH, key, f"1 to {MAX_LENGTH:,} tokens", length)
+
+    def check_model(self) -> None:
+        shapes = self.experiment.weight_shapes()
+        if self.start:
+            self.start.require_fit(shapes)
+
+    # What is fitted.
+
+    @functools.cached_property
+    def start(self) -> transfer.Start | None:
+        """The run that this one starts from."""
+        return transfer.of_experiment(self.experiment, self.KIND)
+
+    @property
+    def inherited(self) -> dict[str, Any]:
+        """What was fitted in that run, if there is one."""
+        return self.start.preprocessing if self.start else {}
+
+    @functools.cached_property
+    def fitted(self) -> dict[str, Any]:
+        """What the run saves as preprocessing.json."""
+        if self.experiment.stored_preprocessing is not None:
+            return self.experiment.stored_preprocessing
+        return {"kind": self.KIND, "model": files.plain(self.config.model)} | self.fit()
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        """What the tokens mean."""
+        self.experiment.require_stored_preprocessing()
+        return Vocabulary.from_json(self.fitted["vocabulary"])
+
+    def initial_weights(self) -> Weights | None:
+        return self.start and self.start.weights
+
+    def data_fingerprint(self) -> dict[str, str]:
+        own = self.text_fingerprints() | vocabularies.fingerprints(self.fitted["vocabulary"])
+        return own | (self.start.fingerprint if self.start else {})
+
+    def preprocessing(self) -> Any:
+        return self.fitted
 
     # How it learns.
 
@@ -97,17 +163,12 @@ class LanguageExperiment(TextExperiment):
         """`make_ring()`, once."""
         return self.make_ring()
 
-    @property
-    def num_examples(self) -> int:
+    def count_examples(self) -> int:
         return len(self.ring.tokens)
 
     def steps_for(self, tokens: float) -> int:
         """How many steps train on so many tokens."""
         return max(round(tokens / (self.config.batch_size * self.config.sequence_length)), 1)
-
-    def training_data(self) -> PyTree:
-        self.check_model()
-        return None
 
     def example_inputs(self) -> PyTree:
         return self.ring.batch(np.zeros(1, int))["inputs"]
@@ -116,11 +177,13 @@ class LanguageExperiment(TextExperiment):
         def draw(ring: Ring, keys: jax.Array, step: jax.Array, rows: jax.Array) -> PyTree:
             return ring.batch(self._segments(keys, step, jnp.asarray(self._starts)[rows]))
 
-        return None if self._is_streamed else program.Sampler(self.num_examples, self.ring, draw)
+        return (
+            None if self._is_streamed else program.Sampler(self.count_examples(), self.ring, draw)
+        )
 
     def batch_source(self) -> Callable[[int], PyTree] | None:
         def read(step: int) -> PyTree:
-            starts = self._starts[self.devices.share(len(self._starts))]
+            starts = self._starts[self.experiment.devices.share(len(self._starts))]
             each = [self._segments(keys, np.uint32(step), starts) for keys in self._keys]
             return self.ring.batch(np.stack(each))
 
@@ -135,7 +198,8 @@ class LanguageExperiment(TextExperiment):
 
         Texts are grouped by their own lengths alone, so none depends on another.
         """
-        length, sums = self.config.sequence_length, np.zeros(len(texts))
+        length = self.config.sequence_length
+        sums = np.zeros(len(texts))
         groups = collections.defaultdict(list)
         for index, text in enumerate(texts):
             groups[2 ** (max(len(text.tokens) - 1, 0) // length).bit_length()].append(index)
@@ -145,7 +209,9 @@ class LanguageExperiment(TextExperiment):
                 padded[:, row, : len(texts[index].tokens)] = texts[index]
             own = jax.tree.map(lambda array, rows=chosen: array[rows], conditions)
             inputs = *padded.reshape(2, len(chosen), count, length), own
-            sums[chosen] = self.map_examples(self._through, weights, inputs).sum(1, np.float64)
+            sums[chosen] = self.experiment.map_examples(self._through, weights, inputs).sum(
+                1, np.float64
+            )
         return sums
 
     def _through(self, weights: Weights, inputs: PyTree) -> jax.Array:
@@ -154,7 +220,9 @@ class LanguageExperiment(TextExperiment):
         fixed = {} if condition is None else {"condition": condition}
 
         def step(memory: PyTree, segment: PyTree) -> tuple[PyTree, jax.Array]:
-            found, memory = self.outputs_and_state(weights._replace(state=memory), segment | fixed)
+            found, memory = self.experiment.outputs_and_state(
+                weights._replace(state=memory), segment | fixed
+            )
             return memory, jnp.where(segment["labels"] != PADDING, found, 0).sum(axis=1)
 
         segments = {"tokens": tokens.swapaxes(0, 1), "labels": labels.swapaxes(0, 1)}
@@ -170,14 +238,14 @@ class LanguageExperiment(TextExperiment):
     @functools.cached_property
     def _starts(self) -> np.ndarray:
         size = self.config.batch_size
-        return (np.arange(size) * self.num_examples // size).astype(np.uint32)
+        return (np.arange(size) * self.count_examples() // size).astype(np.uint32)
 
     @functools.cached_property
     def _keys(self) -> list[np.ndarray]:
-        return [program.shuffle_keys(seed) for seed in self.seeds]
+        return [program.shuffle_keys(seed) for seed in self.experiment.seeds]
 
     def _segments(self, keys: Any, step: Any, starts: Any) -> Any:
-        count = np.uint32(self.num_examples)
+        count = np.uint32(self.count_examples())
         return ((keys[0] % count + step.astype("u4") % count) % count + starts) % count
 
 

@@ -15,11 +15,10 @@ from haiku_models.data.text.vocabulary import BEGIN, Vocabulary
 from haiku_models.errors import require
 from haiku_models.nets.text.sampling import Sampler
 from haiku_models.runs import predictions
-from haiku_models.tasks.text.experiment import unknown_note
-from haiku_models.tasks.text.language import LanguageExperiment
-from haiku_models.training.definition import SampleRequest
+from haiku_models.tasks.text.vocabularies import unknown_note
 from haiku_models.training.selection import Best
 from haiku_models.training.state import PyTree
+from haiku_models.training.task import SampleRequest
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +60,7 @@ class Writer:
 
     def __init__(
         self,
-        experiment: LanguageExperiment,
+        experiment: Any,
         bests: Sequence[Best],
         options: Options,
         seed: int,

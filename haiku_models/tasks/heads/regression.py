@@ -1,21 +1,35 @@
-"""Scoring Gaussian predictions in the targets' own units, and calibrating their intervals.
+"""The head for numbers: Gaussians, scored in the targets' own units, with calibrated intervals.
 
-Axes: N examples, T targets.
+Axes: B batch, E members of an ensemble, N examples, T targets.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 
+from haiku_models import nets
+from haiku_models.data.tables import targets
 from haiku_models.data.tables.targets import NumberTargets
 from haiku_models.runs.predictions import Predictions
+from haiku_models.training.state import PyTree
 
+ERROR_LOSSES = {"mae": jnp.abs, "mse": jnp.square, "huber": optax.huber_loss}
+LOSSES = ("nll", *ERROR_LOSSES)
 COVERAGE = 0.9
 Z = 1.6448536269514722  # A normal holds COVERAGE within this many standard deviations.
 _LEAST_SCALE = 1e-9  # A perfect fit would otherwise give a density of infinity.
 _PENALTY_FOR_WORDS = 16.0  # the usual 1, for rows of length 4
 NODES, NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
+_INVERSES: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "none": lambda z: z,
+    "log": jnp.exp,
+    "log1p": lambda z: jnp.expm1(jnp.maximum(z, 0)),
+    "logit": lambda z: jnp.clip((jax.nn.sigmoid(z) - targets.EDGE) / (1 - 2 * targets.EDGE), 0, 1),
+}
 
 
 class Gaussians(NamedTuple):
@@ -25,15 +39,60 @@ class Gaussians(NamedTuple):
     variance: Any
 
 
-Baseline = Callable[[np.ndarray], Gaussians]
-
-
 class Regression:
-    """The metrics and the output columns of a model of `target`."""
+    """With the loss "nll", a model gives T means and then T raw scales. With another, only means.
 
-    def __init__(self, target: NumberTargets) -> None:
+    Their variance is then 1 until it is calibrated, so all intervals are equally wide.
+    """
+
+    def __init__(self, target: NumberTargets, loss: str = "nll") -> None:
         self._target = target
+        self._loss = loss
         self._suffixes = [f"_{name}" for name in target.names] if len(target.names) > 1 else [""]
+        self.num_outputs = len(target.names) * (2 if loss == "nll" else 1)
+
+    def data_info(self) -> dict[str, int]:
+        gaussian = {"num_targets": len(self._target.names)} if self._loss == "nll" else {}
+        return {"num_outputs": self.num_outputs} | gaussian
+
+    def loss(self, outputs: jax.Array, batch: PyTree) -> jax.Array:
+        truth = batch["targets"][:, None] if outputs.ndim == 3 else batch["targets"]
+        if self._loss != "nll":
+            return ERROR_LOSSES[self._loss](outputs - truth)
+        mean, std = nets.gaussian_head(outputs)
+        nll = jnp.log(jnp.sqrt(2 * jnp.pi) * std) + ((truth - mean) / std) ** 2 / 2
+        # The plain gradient neglects rows to which the model has given a large variance. Scaling it
+        # by the std is beta-NLL at beta 0.5 (Seitzer et al. 2022); the value stays the NLL.
+        weighted = nll * jax.lax.stop_gradient(std)
+        return weighted + jax.lax.stop_gradient(nll - weighted)
+
+    def distribution(self, outputs: jax.Array) -> Gaussians:
+        members = outputs.reshape(len(outputs), -1, outputs.shape[-1])
+        if self._loss != "nll":
+            mean = members.mean(axis=1)
+            return Gaussians(mean, jnp.ones_like(mean))
+        mean, std = nets.gaussian_head(members)  # [B, E, T]
+        return Gaussians(mean.mean(axis=1), (std**2).mean(axis=1) + mean.var(axis=1))
+
+    def exported(self, predicted: Gaussians) -> tuple[dict[str, jax.Array], dict[str, Any]]:
+        """`columns` once more, in JAX: each is [B, T]."""
+        target = self._target
+        low, high = target.bounds
+
+        def at(deviations: float | jax.Array) -> jax.Array:
+            encoded = predicted.mean + deviations * jnp.sqrt(predicted.variance)
+            line = encoded * jnp.array([target.scale]) + jnp.array([target.center])
+            return low + (high - low) * _INVERSES[target.transform](line)
+
+        weights = (NODE_WEIGHTS / NODE_WEIGHTS.sum())[:, None, None]
+        values = jax.vmap(at)(jnp.asarray(NODES)) - at(0)[None]
+        spread = values - (values * weights).sum(axis=0, keepdims=True)
+        std = jnp.sqrt((spread**2 * weights).sum(axis=0))
+        results = {"prediction": at(0), "std": std, "lower": at(-Z), "upper": at(Z)}
+        return results, {"targets": target.names}
+
+    def summarise(self, predicted: Gaussians, truth: np.ndarray | None) -> Gaussians:
+        return predicted
 
     def validate(self, predicted: Gaussians, truth: np.ndarray) -> dict[str, float]:
         """Returns the metrics, with the `interval_scale` that makes the intervals cover 90%.
@@ -95,37 +154,34 @@ class Regression:
             f"target{s}": column for s, column in zip(self._suffixes, truth.T.tolist(), strict=True)
         }
 
-    def baselines(self, inputs: np.ndarray, truth: np.ndarray) -> dict[str, Baseline]:
-        """Fits a ridge regression and a constant to the training `inputs` [N, D] and `truth`."""
-        from sklearn import dummy, linear_model  # Takes over a second to import.
+    def constant(self, train: np.ndarray, truth: np.ndarray) -> Gaussians:
+        mean = np.tile(self._target.encode(train).mean(axis=0), (len(truth), 1))
+        return Gaussians(mean, np.ones_like(mean))
 
-        def fit(model: Any) -> Baseline:
-            model.fit(inputs.astype(np.float64), self._target.encode(truth))
-
-            def predict(new: np.ndarray) -> Gaussians:
-                mean = model.predict(new.astype(np.float64)).reshape(new.shape[0], -1)
-                return Gaussians(mean, np.ones_like(mean))
-
-            return predict
+    def linear(self, features: Any, train: np.ndarray) -> Callable[[Any], Gaussians]:
+        """A ridge regression."""
+        from sklearn import linear_model  # Takes over a second to import.
 
         ridge = linear_model.RidgeCV(alphas=np.logspace(-6, 4, 11))
-        if not isinstance(inputs, np.ndarray):  # Sparse counts of words, too many for that search.
+        if not isinstance(
+            features, np.ndarray
+        ):  # Sparse counts of words, too many for that search.
             ridge = linear_model.Ridge(alpha=_PENALTY_FOR_WORDS)
-        return {"linear": fit(ridge), "constant": fit(dummy.DummyRegressor())}
+        ridge.fit(features.astype(np.float64), self._target.encode(train))
 
-    @staticmethod
-    def pool(seeds: Sequence[Gaussians]) -> Gaussians:
-        """Averages the seeds' calibrated predictions."""
-        return Gaussians(*np.mean(seeds, axis=0))
+        def predict(new: Any) -> Gaussians:
+            mean = ridge.predict(new.astype(np.float64)).reshape(new.shape[0], -1)
+            return Gaussians(mean, np.ones_like(mean))
+
+        return predict
 
     def _named(self, name: str, values: np.ndarray) -> dict[str, float]:
         return {name + suffix: float(v) for suffix, v in zip(self._suffixes, values, strict=True)}
 
     def _interval(self, predicted: Gaussians) -> tuple[np.ndarray, np.ndarray]:
         reach = Z * np.sqrt(predicted.variance)
-        return self._target.decode(predicted.mean - reach), self._target.decode(
-            predicted.mean + reach
-        )
+        decode = self._target.decode
+        return decode(predicted.mean - reach), decode(predicted.mean + reach)
 
     def _std(self, predicted: Gaussians) -> np.ndarray:
         """The standard deviation in the target's units, by Gauss-Hermite quadrature."""

@@ -1,0 +1,53 @@
+"""Crystals, as a dataset."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from haiku_models.data.crystals import elements, listings, structure
+from haiku_models.data.crystals.neighbors import CrystalBuilder
+from haiku_models.data.graphs.dataset import GraphDataset
+from haiku_models.data.graphs.listings import Listing
+from haiku_models.errors import require
+
+
+class Crystals(GraphDataset):
+    """The config's `graph` section says which atoms are neighbours."""
+
+    NOUN = "crystal"
+    SPLITS = ("random", "composition")
+    EXAMPLE = "--config.data.path=FOLDER, with CIF files and an id_prop.csv in it"
+
+    def __init__(self, config: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> None:
+        super().__init__(config, stored)
+        most = config["graph"]["max_neighbors"]
+        radius = config["graph"]["radius"]
+        step = config["graph"]["step"]
+        require(1 <= most <= 100, "graph.max_neighbors", "1 to 100", most)
+        require(1 <= radius <= 20, "graph.radius", "1 to 20 angstroms", radius)
+        require(0.02 <= step <= radius, "graph.step", "0.02 to the radius", step)
+
+    @functools.cached_property
+    def featurisation(self) -> dict[str, Any]:
+        """This run's own, or that of the run which it starts from."""
+        known = self.stored or self.earlier
+        if known:
+            return known["featurisation"]
+        place = Path(self.spec.path or "").expanduser()
+        own = (place if place.is_dir() else place.parent) / "atom_init.json"
+        features = elements.read(own) if own.exists() else elements.built_in()
+        return {**self.config["graph"], "atom_features": features}
+
+    def list_entries(self, path: str, labelled: bool) -> Listing:
+        if labelled:
+            return listings.labelled(path, self.spec)
+        return listings.unlabelled(path, self.spec, self.layout["column"])
+
+    def builder(self, labelled: bool) -> CrystalBuilder:
+        options = self.featurisation
+        known = frozenset(map(int, options["atom_features"]))
+        return CrystalBuilder(options["max_neighbors"], options["radius"], known)
+
+    def symbol(self, atomic_number: int) -> str:
+        return structure.symbol(atomic_number)

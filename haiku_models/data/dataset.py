@@ -1,0 +1,241 @@
+"""A dataset: one kind of data, from a user's paths to examples in parts.
+
+Axes: N examples.
+"""
+
+import abc
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from haiku_models.data import parts, splits
+from haiku_models.data.examples import Examples
+from haiku_models.data.spec import DataSpec
+from haiku_models.data.tables import choose_target, targets
+from haiku_models.data.tables.columns import Columns
+from haiku_models.data.tables.conventions import Conventions
+from haiku_models.data.tables.spec import TableSpec, items
+from haiku_models.data.tables.table import Table
+from haiku_models.data.tables.targets import AnyTarget
+from haiku_models.errors import UsageError, listing
+
+logger = logging.getLogger(__name__)
+
+KEYS = {"train": "data.path", "validation": "data.validation_path", "test": "data.test_path"}
+
+
+class Loaded(NamedTuple):
+    """What `Dataset.load` found.
+
+    Attributes:
+      parts: by their names in `splits.PARTS`. There is no "test" if none was asked for.
+      target: as it was fitted to the training part.
+      fingerprints: hashes of the content, by the config key that named it.
+      unseen: test examples of classes that training leaves out.
+    """
+
+    parts: Mapping[str, Examples]
+    target: AnyTarget
+    fingerprints: dict[str, str]
+    unseen: Examples | None = None
+
+
+class Dataset(abc.ABC):
+    """A subclass says how to `read` one path. Targets, splitting and the checks are done here.
+
+    Constructing one checks its settings, and reads nothing.
+
+    Args:
+      config: the experiment's, of which it reads the `data` section.
+      stored: the preprocessing.json of a run that is under way, or finished.
+    """
+
+    NOUN: ClassVar[str] = "example"
+    SPEC: ClassVar[type] = DataSpec
+    EXAMPLE: ClassVar[str] = "--config.data.path=PATH"
+    """The flags to give, for a user who has given none."""
+    TAKES_TEXTS: ClassVar[bool] = False
+    """Whether strings that are given to a predictor in Python are inputs, and not paths."""
+
+    def __init__(self, config: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> None:
+        self.config = config
+        self.spec = self.make_spec(config["data"])
+        self.stored = stored
+        self.layout: dict[str, Any] = dict(stored or {})
+        """What the training file showed, by which later ones are read. The run saves it."""
+        self.earlier: Mapping[str, Any] = {}
+        """The preprocessing.json of the run that this one starts from."""
+
+    @abc.abstractmethod
+    def read(self, path: str, labelled: bool) -> Examples:
+        """Returns all that a path holds. If they are `labelled`, their table has the targets."""
+
+    # What a task calls.
+
+    @property
+    def kind(self) -> str:
+        """What the data is. `init_from` takes a run of the same kind."""
+        return f"{self.NOUN}s"
+
+    @functools.cached_property
+    def loaded(self) -> Loaded:
+        """`load()`, once."""
+        return self.load()
+
+    @property
+    def parts(self) -> Mapping[str, Examples]:
+        """The training, validation and test examples."""
+        return self.loaded.parts
+
+    def load(self) -> Loaded:
+        """Reads each path of the config, and splits off the parts that have none."""
+        files = self.read_parts()
+        self._report_unreadable(files)
+        main = files["train"]
+        given: dict[str, Any] = {f"{k}_path": v.source for k, v in files.items() if k != "train"}
+        spec = dataclasses.replace(self.spec.table, **given)
+        assigned = self.assign(main, spec)
+        training = main.rows[assigned == splits.TRAIN]
+        parts.check_size("train", len(training), main, spec, self.NOUN)
+        target = self.stored_target() or self.fit_target(main, training)
+        whole, usable = self._with_targets(main, target)
+        if main.columns is not None:
+            self.layout.setdefault("conventions", dataclasses.asdict(main.columns.conventions))
+        found = {}
+        for index, name in enumerate(splits.PARTS):
+            if name != "train" and name in files:
+                own, its_usable = self._with_targets(files[name], target)
+                found[name] = own.take(its_usable)
+            elif name != "test" or spec.test_fraction:
+                found[name] = whole.take(usable & (assigned == index))
+        for name, part in found.items():
+            parts.check_size(name, len(part), files.get(name, main), spec, self.NOUN)
+        logger.info("%s", self.describe(found, spec, target))
+        parts.warn_of_copies(found, self.NOUN)
+        return Loaded(found, target, self.fingerprints(files))
+
+    def labelled(self, path: str, target: AnyTarget) -> Examples:
+        """Returns the usable examples at `path`, with their targets, to test a finished run on."""
+        examples = self.read(path, labelled=True)
+        self._report_unreadable({"test": examples})
+        examples, usable = self._with_targets(examples, target)
+        return examples.take(usable)
+
+    def unlabelled(self, path: str, in_parts: bool) -> Iterator[Examples]:
+        """Yields all that there is to predict for. `in_parts` allows some rows at a time."""
+        yield self.read(path, labelled=False)
+
+    def to_json(self, target: AnyTarget) -> dict[str, Any]:
+        """Returns its keys of preprocessing.json."""
+        return self.layout | targets.to_json(target)
+
+    # What a subclass may change.
+
+    def make_spec(self, section: Mapping[str, Any]) -> Any:
+        """Checks the `data` section. The result has the keys of a table as its `table`."""
+        return self.SPEC(**section)
+
+    def paths(self) -> dict[str, str]:
+        """Returns each part's own path, the training part's first."""
+        named = {part: getattr(self.spec, key.removeprefix("data.")) for part, key in KEYS.items()}
+        return {part: path for part, path in named.items() if path is not None}
+
+    def read_parts(self) -> dict[str, Examples]:
+        """Reads each of `paths`."""
+        files = {}
+        for part, path in self.paths().items():
+            files[part] = self.read(path, labelled=True)
+            self.note_layout(files["train"])
+        return files
+
+    def fingerprints(self, files: Mapping[str, Examples]) -> dict[str, str]:
+        """Files each part's hash under the config key that names it."""
+        return {KEYS[part]: examples.fingerprint for part, examples in files.items()}
+
+    def assign(self, examples: Examples, spec: TableSpec) -> np.ndarray:
+        """Returns [N] indices into `splits.PARTS`."""
+        return parts.assign(examples, spec)
+
+    def target_names(self, examples: Examples) -> list[str]:
+        """The target columns: those asked for, or the only one beside the inputs'."""
+        table = examples.table
+        others = [n for n in table.names if n != examples.column and not table.is_blank(n)]
+        unindexed = [name for name in others if not name.startswith("Unnamed: ")] or others
+        if not items(self.spec.target) and len(unindexed) == 1:
+            return unindexed
+        found = choose_target.target_names(table, self.spec.table)
+        if examples.column in found:
+            raise UsageError(
+                f"data.target: {examples.column!r} holds the inputs. Choose from {listing(others)}."
+            )
+        return found
+
+    def stored_target(self) -> AnyTarget | None:
+        """That of a run which is under way."""
+        return targets.from_json(self.stored) if self.stored else None
+
+    def fit_target(self, examples: Examples, rows: np.ndarray) -> AnyTarget:
+        """Decides what is predicted, and fits that to the training `rows`."""
+        assert examples.columns is not None
+        names = self.target_names(examples)
+        return choose_target.choose_target(
+            examples.columns, self.spec.table, names, rows, "standard"
+        )
+
+    def read_targets(self, examples: Examples, target: AnyTarget) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the examples' targets [N, ...], and [N] whether each is usable."""
+        columns = self.columns_of(examples.table) if self._conventions else examples.columns
+        assert columns is not None
+        table = examples.table
+        has_all = all(map(table.find, target.names))
+        if table.has_header and self.layout.get("has_header", has_all):
+            names = table.columns_named("data.target", target.names)
+        else:
+            names = self.target_names(examples)
+        if len(names) != len(target.names):
+            raise UsageError(
+                f"{examples.source}: expected the targets {listing(target.names)}, got "
+                f"{listing(names)}. Give it the columns that training had."
+            )
+        values, usable = choose_target.read_named(columns, target, names)
+        return values[examples.rows], usable[examples.rows]
+
+    def describe(self, found: Mapping[str, Examples], spec: TableSpec, target: AnyTarget) -> str:
+        """Says what was loaded."""
+        return f"{parts.describe(found, spec, self.NOUN)} {targets.describe(target)}"
+
+    def explain(self, error: str) -> str:
+        """Makes one of `Examples.errors` a note for `predict`."""
+        return f"the {self.NOUN} {error}"
+
+    def input_columns(self) -> list[list[str]]:
+        """If `predict` reads its inputs from a table, the columns that an array may stand for."""
+        return []
+
+    # For a subclass to use.
+
+    def note_layout(self, train: Examples) -> None:
+        """Remembers where the training table has its inputs."""
+        if train.columns is not None:
+            self.layout.setdefault("column", train.column)
+            self.layout.setdefault("has_header", train.table.has_header)
+
+    def columns_of(self, table: Table) -> Columns:
+        """Reads a table's numbers and dates as the training table's were."""
+        return Columns(table, self.spec.table.read_options, self._conventions)
+
+    @property
+    def _conventions(self) -> Conventions | None:
+        stored = self.layout.get("conventions")
+        return Conventions.from_json(stored) if stored else None
+
+    def _report_unreadable(self, files: Mapping[str, Examples]) -> None:
+        parts.report_unreadable(files.values(), self.NOUN, self.spec.skip_corrupt)
+
+    def _with_targets(self, examples: Examples, target: AnyTarget) -> tuple[Examples, np.ndarray]:
+        values, usable = self.read_targets(examples, target)
+        return dataclasses.replace(examples, targets=values), usable & examples.is_readable

@@ -1,0 +1,88 @@
+"""Examples of any kind of data: a whole file's, or one part's.
+
+Axes: N examples, R rows of the file that they are from.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from haiku_models.data.tables.columns import Columns
+from haiku_models.data.tables.table import Table
+
+
+class UnreadableError(ValueError):
+    """Why one example cannot be used, in words that follow its name: "is empty"."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    """N examples, which are some of the R rows of a file or folder.
+
+    Attributes:
+      source: the file or folder, for messages.
+      inputs: [N], as an encoder takes them: a list, or anything that an array of rows can index.
+      rows: [N], their numbers among the R.
+      targets: [N, T] numbers in their own units, or [N] class indices, once they have been read.
+      columns: the table that has a row for each of the R, if there is one.
+      column: the one that holds the inputs, or names their files.
+      fingerprint: a hash of the content.
+      digests: [R], equal for copies.
+      groups: [R], equal for those that a split must keep together.
+      errors: by row, why it cannot be used.
+      notes: by row, why its prediction deserves less trust.
+      name: maps a row to its `id` in predictions.
+      place: maps a row to where a user finds it. By default, its line in the table.
+    """
+
+    source: str
+    inputs: Any
+    rows: np.ndarray
+    targets: Any = None
+    columns: Columns | None = None
+    column: str | None = None
+    fingerprint: str = ""
+    digests: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    errors: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    notes: Mapping[int, Sequence[str]] = dataclasses.field(default_factory=dict)
+    name: Callable[[int], Any] = int
+    place: Callable[[int], str] | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def table(self) -> Table:
+        """That of `columns`, which it must have."""
+        assert self.columns is not None
+        return self.columns.table
+
+    @property
+    def ids(self) -> list[Any]:
+        """[N], what predictions call them."""
+        return [self.name(row) for row in self.rows.tolist()]
+
+    @property
+    def is_readable(self) -> np.ndarray:
+        """[N]."""
+        return ~np.isin(self.rows, list(self.errors))
+
+    def locate(self, row: int) -> str:
+        """Names one of the R for a message."""
+        if self.place:
+            return self.place(row)
+        where = self.table.locate([row]) if self.columns else f"row {row}"
+        return f"{self.source}, {where}"
+
+    def take(self, chosen: np.ndarray) -> Self:
+        """Those that a mask [N] picks."""
+        if chosen.all():
+            return self
+        indices = np.flatnonzero(chosen)
+        is_list = isinstance(self.inputs, list)
+        inputs = [self.inputs[index] for index in indices] if is_list else self.inputs[indices]
+        targets = None if self.targets is None else self.targets[indices]
+        return dataclasses.replace(self, inputs=inputs, rows=self.rows[indices], targets=targets)

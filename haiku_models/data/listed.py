@@ -1,0 +1,183 @@
+"""Examples that are a file each: listed in a table beside their targets, or in class folders."""
+
+import abc
+import dataclasses
+import hashlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from haiku_models.data import parallel
+from haiku_models.data.dataset import Dataset
+from haiku_models.data.examples import Examples, UnreadableError
+from haiku_models.data.tables import cells, choose_target, files
+from haiku_models.data.tables.spec import TableSpec, items
+from haiku_models.data.tables.table import Table
+from haiku_models.data.tables.targets import CLASS, AnyTarget
+from haiku_models.errors import UsageError, listing
+
+_SAMPLE_ROWS = 50
+_FILE = "file"
+
+
+class Listed(NamedTuple):
+    """A table whose `column` has the `names` of files, from the folder `root`."""
+
+    table: Table
+    column: str
+    root: Path
+    names: Sequence[str]
+
+
+class FileDataset(Dataset):
+    """A dataset of files that fit in memory. A subclass says how to `decode` one."""
+
+    ENDINGS: ClassVar[tuple[str, ...]]
+    """Those of its files in a folder, in lower case, as ".wav"."""
+    EXAMPLE = "--config.data.path=FOLDER, with a folder for each class, or a TABLE of files"
+
+    @abc.abstractmethod
+    def decode(self, path: Path) -> Any:
+        """Returns what the encoder is to get for a file, or raises `UnreadableError`."""
+
+    def read(self, path: str, labelled: bool) -> Examples:
+        found = self._listed(path, labelled)
+        paths = [found.root / name for name in found.names]
+        workers = self.spec.workers or parallel.cores()
+        results = parallel.in_threads(self._opened, paths, workers)
+        inputs, digests, errors = zip(
+            *parallel.tracked(results, len(paths), "Reading"), strict=True
+        )
+        content = found.table.fingerprint() + "".join(digests)
+        return Examples(
+            path,
+            list(inputs),
+            np.arange(len(paths)),
+            columns=self.columns_of(found.table),
+            column=found.column,
+            fingerprint=hashlib.sha256(content.encode()).hexdigest(),
+            digests=np.array(digests),
+            errors={row: error for row, error in enumerate(errors) if error},
+            name=found.names.__getitem__,
+            place=lambda row: str(paths[row]),
+        )
+
+    def fit_target(self, examples: Examples, rows: np.ndarray) -> AnyTarget:
+        """Folders are classes even if their names are numbers."""
+        if not Path(examples.source).expanduser().is_dir():
+            return super().fit_target(examples, rows)
+        assert examples.columns is not None
+        spec = dataclasses.replace(self.spec.table, task=self.spec.task or "classification")
+        return choose_target.choose_target(examples.columns, spec, [CLASS], rows, "standard")
+
+    def read_targets(self, examples: Examples, target: AnyTarget) -> tuple[np.ndarray, np.ndarray]:
+        is_folder = Path(examples.source).expanduser().is_dir()
+        if len(target.names) > 1 or not (is_folder or list(target.names) == [CLASS]):
+            return super().read_targets(examples, target)
+        assert examples.columns is not None
+        names = [CLASS] if examples.table.find(CLASS) else self.target_names(examples)
+        return choose_target.read_named(examples.columns, target, names)
+
+    def _opened(self, path: Path) -> tuple[Any, str, str]:
+        """A file's input, its hash, and why it has neither."""
+        if not path.is_file():
+            return None, "", "is missing"
+        try:
+            with path.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+            return self.decode(path), digest, ""
+        except UnreadableError as error:
+            return None, "", str(error)
+        except OSError as error:
+            return None, "", f"cannot be read ({error.strerror or error})"
+
+    def _listed(self, path: str, labelled: bool) -> Listed:
+        place = Path(path).expanduser()
+        if place.is_dir():
+            root = place
+            names = sorted(self._files_in(place))
+        elif place.suffix.lower() in self.ENDINGS:
+            root = place.parent
+            names = [place.name]
+        else:
+            column = self.spec.column if labelled else None
+            return in_table(path, self.spec.table, column, self.layout.get("column"), labelled)
+        if not names:
+            raise UsageError(f"{path}: holds no {self.NOUN}. Expected {listing(self.ENDINGS)}.")
+        frame = {_FILE: names}
+        if labelled:
+            loose = [name for name in names if "/" not in name]
+            if loose:
+                raise UsageError(
+                    f"{path}: {listing(loose, 3)} is in no class folder. Expected a folder for "
+                    "each class, or a table of files and their targets."
+                )
+            frame[CLASS] = [name.partition("/")[0] for name in names]
+        return Listed(Table(path, pd.DataFrame(frame, dtype="str")), _FILE, root, names)
+
+    def _files_in(self, root: Path) -> list[str]:
+        found = (file.relative_to(root) for file in root.rglob("*"))
+        return [
+            file.as_posix()
+            for file in found
+            if file.suffix.lower() in self.ENDINGS
+            and not any(part.startswith((".", "__MACOSX")) for part in file.parts)
+        ]
+
+
+def is_table(path: str) -> bool:
+    """Whether a path names a table, as one that lists files would be."""
+    place = Path(path).expanduser()
+    is_arrays = place.suffix.lower() in (".npz", ".npy", ".zip")
+    return place.is_file() and not is_arrays and files.is_table_name(place.name)
+
+
+def in_table(
+    path: str, spec: TableSpec, wanted: str | None, usual: str | None, labelled: bool
+) -> Listed:
+    """Reads a table with a column of files, whose names count from the table's own folder.
+
+    That column is the one `wanted`, or else the `usual`, or else the one that names most files.
+    """
+    root = Path(path).expanduser().parent
+    options = spec.read_options
+    if not labelled:
+        options = dataclasses.replace(spec.options_for_new_rows, header=None, expected=())
+    options = dataclasses.replace(options, holds_files=True)
+    table = files.read_table(path, options)
+    if options.header is None and table.has_header and any(_is_file(root, n) for n in table.names):
+        table = files.read_table(path, dataclasses.replace(options, header=False))
+    column = table.column_named("data.column", wanted) if wanted else None
+    if column is None and usual and table.has_header:
+        column = table.find(usual)
+    column = column or _column_of_files(table, root, items(spec.target))
+    names = [_as_path(text) for text in table.text(column)]
+    return Listed(table, column, root, names)
+
+
+def _column_of_files(table: Table, root: Path, targets: Sequence[str]) -> str:
+    counts = {
+        name: sum(_is_file(root, text) for text in table.text(name).head(_SAMPLE_ROWS))
+        for name in table.names
+        if name not in targets
+    }
+    if not any(counts.values()):
+        raise UsageError(
+            f"{table.source}: expected a column of file names, with their endings, that count from "
+            f"the table's own folder, {root.absolute()}. None of {listing(table.names, 12)} names "
+            "a file there."
+        )
+    return max(counts, key=counts.__getitem__)
+
+
+def _as_path(text: str) -> str:
+    """A table that was written on Windows has backslashes."""
+    return cells.clean_text(text).replace("\\", "/")
+
+
+def _is_file(root: Path, text: str) -> bool:
+    return os.path.isfile(root / _as_path(text))  # noqa: PTH113 - a Path raises on a long name

@@ -1,0 +1,88 @@
+"""`haiku-models evaluate`: a finished run's metrics on new data, or in another environment."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from haiku_models.config import resolve
+from haiku_models.errors import UsageError
+from haiku_models.launch import job, predictor
+from haiku_models.runs import identity, intervals, user_code
+from haiku_models.runs.metrics import mean_metrics
+from haiku_models.training.experiment import Experiment
+from haiku_models.training.selection import Best
+from haiku_models.training.stored_run import StoredRun
+
+logger = logging.getLogger(__name__)
+
+_OF_THE_WEIGHTS = ("model.", "optimizer.", "heads.", "graph.", "seeds", "experiment")
+
+
+def evaluate(
+    run: str,
+    path: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    trust_run_code: bool = False,
+    bests: Sequence[Best] | None = None,
+) -> dict[str, Any]:
+    """Tests a run's best weights, and writes nothing.
+
+    Args:
+      run: its folder.
+      path: labelled data. Without it, the run is tested as its config says.
+      overrides: changes to that config, by dotted key.
+      trust_run_code: as for `predict`.
+      bests: weights that were loaded from it before.
+
+    Returns:
+      "metrics", and for several seeds "seeds" and "intervals", as in result.json.
+    """
+    overrides = {key.removeprefix(resolve.PREFIX): v for key, v in (overrides or {}).items()}
+    for key in overrides:
+        if key.startswith(_OF_THE_WEIGHTS):
+            raise UsageError(f"--config.{key}: the weights are trained, so this cannot change now.")
+    stored = StoredRun(run)
+    cls = predictor.experiment_class(stored, trust_run_code)
+    bests = bests or stored.bests()
+    config = resolve.changed(stored.config, overrides)
+    fitted = stored.preprocessing
+    is_elsewhere = "env.name" in overrides and isinstance(fitted, dict)
+    if is_elsewhere:
+        fitted = fitted | {"environment": overrides["env.name"]}
+    experiment = job.build(cls, "evaluate", config, stored_preprocessing=fitted)
+    with contextlib.closing(experiment):
+        if not is_elsewhere:
+            find_file = functools.partial(
+                user_code.find, stored.folder.path, trusted=trust_run_code
+            )
+            experiment.composition.task.locate_code(find_file)
+        if path is None:
+            each = _on_its_own_data(experiment, bests, stored, overrides)
+        else:
+            each = experiment.test_on(bests, path)
+    result: dict[str, Any] = {"metrics": mean_metrics("test", each)}
+    if len(each) > 1:
+        seeds = [mean_metrics("test", [own]) for own in each]
+        pairs = zip(experiment.seeds, seeds, strict=True)
+        result["seeds"] = [{"seed": seed, "metrics": metrics} for seed, metrics in pairs]
+        result["intervals"] = intervals.of_metrics(seeds)
+    return result
+
+
+def _on_its_own_data(
+    experiment: Experiment, bests: Sequence[Best], stored: StoredRun, overrides: Mapping[str, Any]
+) -> Sequence[Mapping[str, float]]:
+    each = [experiment.test(best) for best in bests]
+    if not each[0]:
+        raise UsageError(f"{stored.folder.path}: has no test data of its own. Give an INPUT.")
+    changed = identity.changed_data(stored.identity, experiment.data_fingerprint())
+    is_split_anew = any(key.startswith("data.") and key != "data.path" for key in overrides)
+    if ("data.path" in changed or is_split_anew) and "data.test_path" not in overrides:
+        logger.warning(
+            "The data is not as it was in training, so its test part may hold examples that the "
+            "model has learnt from. To test on all of a new file, give that as INPUT."
+        )
+    return each

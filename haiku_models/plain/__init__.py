@@ -1,0 +1,1 @@
+"""Running a plain jaxline experiment: any `AbstractExperiment` that is not built on ours."""

@@ -1,0 +1,73 @@
+"""`predict`'s rows: one for each example, whatever became of it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from haiku_models.data.dataset import Dataset
+from haiku_models.data.examples import Examples
+from haiku_models.data.tables.numeric import Numeric
+from haiku_models.errors import UsageError
+from haiku_models.runs.predictions import Predictions, with_notes
+from haiku_models.tasks.encoder import Encoder
+
+
+def of(
+    examples: Examples,
+    keep: Sequence[str],
+    dataset: Dataset,
+    encoder: Encoder,
+    columns_of: Callable[[Any], Predictions],
+    column_names: Callable[[], Sequence[str]],
+) -> Predictions:
+    """Predicts for the readable examples, and gives each of the others a note.
+
+    Args:
+      examples: as `dataset` read them.
+      keep: the columns of their table to copy through.
+      dataset: words the errors.
+      encoder: encodes the inputs, and has notes of its own.
+      columns_of: maps encoded inputs to their predictions.
+      column_names: names those, for when there is nothing to predict for.
+    """
+    kept = _kept(examples, keep, dataset.NOUN)
+    readable = examples.is_readable
+    indices = np.flatnonzero(readable).tolist()
+    rows = examples.rows.tolist()
+    notes = {index: [*examples.notes.get(rows[index], ())] for index in indices}
+    if indices:
+        encoded = encoder.encode(examples.take(readable).inputs)
+        found = columns_of(encoded)
+        for place, own in encoder.notes(encoded).items():
+            notes[indices[place]] += own
+    else:
+        found = dict.fromkeys(column_names(), ())
+    columns = {name: _spread(values, indices, len(rows)) for name, values in found.items()}
+    # Only now are all errors known: an image is not decoded until it is needed.
+    errors = examples.errors
+    unreadable = {i: [dataset.explain(errors[row])] for i, row in enumerate(rows) if row in errors}
+    return with_notes(examples.ids, columns, unreadable, notes, kept)
+
+
+def of_numbers(rows: Numeric, columns: Predictions) -> Predictions:
+    """As `of`, given the predictions for every row of a table of plain numbers."""
+    kept = {name: rows.table.text(name).tolist() for name in rows.kept}
+    return with_notes(range(len(rows.table)), columns, rows.unreadable, kept=kept)
+
+
+def _kept(examples: Examples, keep: Sequence[str], noun: str) -> Predictions:
+    if not keep:
+        return {}
+    if examples.columns is None:
+        raise UsageError(f"--keep: {noun}s have no columns. Each row's id is its file's name.")
+    table = examples.table
+    names = table.columns_named("--keep", keep)
+    return {name: table.text(name).iloc[examples.rows].tolist() for name in names}
+
+
+def _spread(values: Sequence[Any], indices: Sequence[int], count: int) -> list[Any]:
+    cells: list[Any] = [None] * count
+    for index, value in zip(indices, values, strict=True):
+        cells[index] = value
+    return cells

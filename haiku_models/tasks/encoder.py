@@ -1,0 +1,153 @@
+"""An encoder: one kind of input, from what a dataset reads to what a model takes.
+
+Axes: N examples, B batch, D features.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from haiku_models.data.examples import Examples
+from haiku_models.training.program import Sampler
+from haiku_models.training.state import Context, PyTree, Weights
+from haiku_models.training.streaming import Stream
+
+Model = Callable[[Weights, PyTree], PyTree]
+"""Maps weights and a batch [B, ...] to results [B, ...], each row by itself."""
+
+_MOST_LINEAR_FEATURES = 2048
+
+
+class Encoder:
+    """A subclass overrides `fit` and `encode`. The rest suits arrays that fit in memory.
+
+    It knows nothing of the target. `inputs` are a dataset's `Examples.inputs`.
+    """
+
+    def __init__(self, experiment: Any) -> None:
+        self.experiment = experiment
+        self.config = experiment.config
+
+    @property
+    def fitted(self) -> Mapping[str, Any]:
+        """The run's preprocessing.json, which has what `fit` returned. Do not read it in `fit`."""
+        return self.experiment.composition.task.fitted
+
+    def check_config(self) -> None:
+        """Refuses impossible settings."""
+
+    def fit(self, inputs: Any) -> dict[str, Any]:
+        """Returns, as JSON, whatever it learns from the training inputs."""
+        return {}
+
+    def refit(self, inputs: Any, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        """As `fit`, for a run that starts from weights which were trained with `earlier`."""
+        return {key: earlier[key] for key in self.fit(inputs)}
+
+    def encode(self, inputs: Any) -> PyTree:
+        """Maps N inputs to arrays [N, ...], each row by itself."""
+        return np.asarray(inputs)
+
+    def notes(self, encoded: Any) -> Mapping[int, Sequence[str]]:
+        """Returns, by index, why an input's prediction deserves less trust."""
+        return {}
+
+    def fingerprints(self) -> dict[str, str]:
+        """Returns hashes of files of its own, by the config key that names each."""
+        return {}
+
+    # The model.
+
+    def data_info(self) -> dict[str, Any]:
+        """Returns what a model has to know of its inputs, such as "vocab_size"."""
+        return {}
+
+    def example_inputs(self) -> PyTree:
+        """Returns a small batch of what the model takes."""
+        return self.experiment.composition.trainer.example_batch()["inputs"]
+
+    def prepare(self, batch: PyTree) -> PyTree:
+        """Makes the model's inputs from encoded ones [B, ...], on the device."""
+        return batch
+
+    # Training.
+
+    def training_data(self, train: Examples) -> PyTree:
+        """Returns "inputs" and "targets" [N, ...], or None if batches come otherwise.
+
+        The targets of `train` are on the model's scale already.
+        """
+        return {"inputs": self.encode(train.inputs), "targets": train.targets}
+
+    def training_stream(self, train: Examples) -> Stream | None:
+        """As `Task.training_stream`."""
+        return None
+
+    def sampler(self, train: Examples) -> Sampler | None:
+        """As `Task.sampler`."""
+        return None
+
+    def with_batch(
+        self, batch: PyTree, ctx: Context, function: Callable[[PyTree, Context], PyTree]
+    ) -> PyTree:
+        """As `Task.with_batch`."""
+        return function(batch, ctx)
+
+    def augment(self, batch: PyTree, ctx: Context) -> PyTree:
+        """Makes a training batch what the model and the loss take, on the device."""
+        return batch | {"inputs": self.prepare(batch["inputs"])}
+
+    def least_validation_interval(self, num_validation: int) -> int:
+        """As `Task.least_validation_interval`."""
+        return 1
+
+    # Evaluation.
+
+    def held(self, inputs: Any) -> Any:
+        """As `encode`, for inputs that are to be evaluated many times."""
+        return self.encode(inputs)
+
+    def evaluate(self, model: Model, weights: Weights, batch: PyTree) -> PyTree:
+        """Runs `model` on an encoded batch [B, ...], on the device."""
+        return model(weights, self.prepare(batch))
+
+    def map(self, model: Model, seeds: Sequence[Weights], encoded: Any) -> Iterator[list[PyTree]]:
+        """Yields each seed's results, for one chunk of the examples after another."""
+        yield [self.experiment.map_examples(model, weights, encoded) for weights in seeds]
+
+    def linear_features(self, parts: Mapping[str, Any]) -> dict[str, Any] | None:
+        """Returns each part's inputs as [N, D], for a linear baseline, or None to have none."""
+        features = {}
+        for name, inputs in parts.items():
+            arrays = jax.tree.leaves(self.encode(inputs))
+            if sum(array[0].size for array in arrays) > _MOST_LINEAR_FEATURES:
+                return None
+            features[name] = np.hstack([array.reshape(len(array), -1) for array in arrays])
+        return features
+
+    def illustrate(self, examples: Examples, indices: Sequence[int]) -> dict[str, Any]:
+        """Shows some of the examples in the report: "images" or "texts", by id."""
+        return {}
+
+    # Exporting.
+
+    def to_json(self, inputs: Any) -> dict[str, Any]:
+        """Returns what preprocessing.json gains once `fitted` can be read: the encoded shapes."""
+        encoded = self.encode(inputs[:1])
+        named = encoded if isinstance(encoded, Mapping) else {"": encoded}
+        return {"encoded": {name: [x.shape[1:], x.dtype.name] for name, x in named.items()}}
+
+    def export_inputs(self) -> tuple[PyTree, dict[str, Any]] | None:
+        """Returns an example [1, ...] of what an exported program takes, and JSON that explains it.
+
+        Inputs with no fixed shape give None.
+        """
+        forms = self.fitted["encoded"]
+        arrays = {name: np.zeros((1, *shape), dtype) for name, (shape, dtype) in forms.items()}
+        return arrays.get("", arrays), {"encoder": f"give what {type(self).__name__}.encode makes"}
+
+    def from_export(self, given: PyTree) -> PyTree:
+        """Maps what an exported program takes to an encoded batch."""
+        return given

@@ -1,0 +1,173 @@
+"""Graphs as inputs: kept on the devices, and packed there for each batch.
+
+Axes: G graphs, B graphs of a batch or pack, T targets.
+"""
+
+import abc
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from haiku_models.data.examples import Examples
+from haiku_models.data.graphs.store import Graphs
+from haiku_models.errors import require
+from haiku_models.tasks.encoder import Encoder, Model
+from haiku_models.tasks.graphs import packing, strata
+from haiku_models.tasks.graphs.packing import NO_GRAPH, Capacity, Pack
+from haiku_models.tasks.supervised import Models
+from haiku_models.training.evaluation import ExampleMapper
+from haiku_models.training.program import Sampler
+from haiku_models.training.state import AXIS, Context, PyTree, Weights
+
+logger = logging.getLogger(__name__)
+
+
+def models(family: str) -> Models:
+    """Describes the registry's networks for crystals, or for molecules."""
+    return Models(family, "mse", "output", "(hidden|output).*", keeps_last_layer=False)
+
+
+class GraphEncoder(Encoder, abc.ABC):
+    """A subclass says what a model takes of a `Pack`.
+
+    A batch has those "inputs", "targets" [B, T] and their "weights" [B, T], which are 0 for a
+    missing label and for a row with no graph.
+    """
+
+    def __init__(self, experiment: Any) -> None:
+        super().__init__(experiment)
+        self._mappers: dict[Model, ExampleMapper] = {}
+        self._sampler: Sampler | None = None
+
+    @abc.abstractmethod
+    def model_inputs(self, pack: Pack, largest: int | None) -> PyTree:
+        """Makes what `forward` takes, on the device. In training, `largest` bounds the nodes."""
+
+    @abc.abstractmethod
+    def evaluation_capacity(self) -> Capacity:
+        """How many nodes and edges one device evaluates at once."""
+
+    def check_config(self) -> None:
+        steps = self.config.accumulation_steps
+        require(steps == 1, "accumulation_steps", "1, as a batch of graphs is packed whole", steps)
+
+    def encode(self, inputs: Graphs) -> Graphs:
+        return inputs
+
+    def to_json(self, inputs: Graphs) -> dict[str, Any]:
+        return {}
+
+    def example_inputs(self) -> PyTree:
+        graph = self._graphs.take(np.array([0]))
+        capacity = Capacity(int(graph.num_nodes[0]), max(int(graph.num_edges[0]), 1))
+        pack = packing.pack(packing.arrays(graph), np.array([0, NO_GRAPH]), capacity)
+        return self.model_inputs(jax.tree.map(jnp.asarray, pack), capacity.nodes)
+
+    # Training.
+
+    @functools.cached_property
+    def strata(self) -> strata.Strata:
+        """The training graphs, by size."""
+        return strata.Strata(self._graphs.num_nodes, self._graphs.num_edges, self.config.batch_size)
+
+    def training_data(self, train: Examples) -> None:
+        plan = self.strata.plan(len(self.experiment.devices))
+        shapes = " or ".join(f"{capacity.nodes:,}" for capacity in plan.capacities)
+        logger.info(
+            "Each device gets room for %s atoms a step: %.0f%% is padding.",
+            shapes,
+            100 * plan.padding,
+        )
+
+    def sampler(self, train: Examples) -> Sampler:
+        def draw(stored: PyTree, keys: jax.Array, step: jax.Array, rows: jax.Array) -> PyTree:
+            own = jnp.asarray(self.strata.plan(jax.lax.axis_size(AXIS)).strata, jnp.int32)[rows]
+            ids = strata.draw(stored["table"], keys, step, own)
+            return {"stored": stored, "ids": ids, "strata": own}
+
+        if self._sampler is None:
+            targets = train.targets.astype(self.experiment.precision.dtype)
+            stored = packing.arrays(train.inputs) | {"targets": targets, "table": self.strata.table}
+            self._sampler = Sampler(len(train), stored, draw)
+        return self._sampler
+
+    def with_batch(
+        self, batch: PyTree, ctx: Context, function: Callable[[PyTree, Context], PyTree]
+    ) -> PyTree:
+        stored = batch["stored"]
+        ids = batch["ids"]
+        targets = stored["targets"][ids]
+        is_known = ~jnp.isnan(targets) & (ids != NO_GRAPH)[:, None]
+        labels = {
+            "targets": jnp.where(is_known, targets, 0),
+            "weights": is_known.astype(targets.dtype),
+        }
+        # Which row a stratum has depends on the device count, so dropout goes by the stratum.
+        ctx = ctx._replace(rows=batch["strata"])
+        largest = int(self._graphs.num_nodes.max())
+
+        def packed_into(capacity: Capacity) -> PyTree:
+            inputs = self.model_inputs(packing.pack(stored, ids, capacity), largest)
+            return function({"inputs": inputs, **labels}, ctx)
+
+        capacities = self.strata.plan(jax.lax.axis_size(AXIS)).capacities
+        if len(capacities) == 1:
+            return packed_into(capacities[0])
+        need = jnp.stack([packing.counts(stored[kind], ids).sum() for kind in Capacity._fields])
+        fits = (jax.lax.pmax(need, AXIS)[None] <= np.array(capacities)).all(axis=1)
+        branches = [functools.partial(packed_into, capacity) for capacity in capacities]
+        return jax.lax.switch(fits.argmax(), branches)
+
+    def least_validation_interval(self, num_validation: int) -> int:
+        """Long enough that validating takes about a tenth of the time at most."""
+        return 3 * num_validation // self.config.batch_size
+
+    # Evaluation.
+
+    def map(
+        self, model: Model, seeds: Sequence[Weights], encoded: Graphs
+    ) -> Iterator[list[PyTree]]:
+        """Evaluates each graph once, whatever its size."""
+        stored = packing.arrays(encoded)
+        usual = self.evaluation_capacity()
+        planned = packing.in_order(encoded, usual, self.config.eval_batch_size)
+        order = []
+        results = []
+        for capacity, same in itertools.groupby(planned, lambda pair: pair[1]):
+            ids = np.stack([ids if capacity == usual else ids[:1] for ids, _ in same])
+            each = [packing.pack(stored, own, capacity) for own in ids]
+            packs = jax.tree.map(lambda *arrays: np.stack(arrays), *each)
+            with self.experiment.precision.scope():
+                found = [self._mapper(model)(weights, packs) for weights in seeds]
+            is_graph = ids != NO_GRAPH
+            order.append(ids[is_graph])
+            results.append(jax.tree.map(lambda array, mask=is_graph: array[mask], found))
+        back = np.concatenate(order).argsort()
+        yield jax.tree.map(lambda *arrays: np.concatenate(arrays)[back], *results)
+
+    def linear_features(self, parts: Mapping[str, Any]) -> None:
+        return None
+
+    def export_inputs(self) -> None:
+        return None
+
+    @property
+    def _graphs(self) -> Graphs:
+        return self.experiment.loaded.parts["train"].inputs
+
+    def _mapper(self, model: Model) -> ExampleMapper:
+        def one_pack(weights: Weights, packs: Pack) -> PyTree:
+            pack = jax.tree.map(lambda array: array[0], packs)
+            results = model(weights, self.model_inputs(pack, None))
+            return jax.tree.map(lambda array: array[None], results)
+
+        if model not in self._mappers:
+            devices = self.experiment.devices
+            self._mappers[model] = ExampleMapper(one_pack, devices, len(devices))
+        return self._mappers[model]

@@ -1,0 +1,1 @@
+"""Heads: what a model's outputs mean, for each kind of target."""

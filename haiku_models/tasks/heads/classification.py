@@ -1,0 +1,182 @@
+"""The head for one column of classes.
+
+Axes: B batch, E members of an ensemble, N examples, K classes, D features.
+"""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from scipy import special
+
+from haiku_models.data import labels
+from haiku_models.data.tables.targets import ClassTarget
+from haiku_models.runs.predictions import MISTAKES_SHOWN, Predictions
+from haiku_models.training.state import PyTree
+
+_LEAST_PROBABILITY = 1e-7  # It is what a class that training never saw is taken to get.
+_TOP = 5
+
+
+class Verdicts(NamedTuple):
+    """What is kept of each example's probabilities, so that memory does not grow with N times K."""
+
+    choice: np.ndarray
+    confidence: np.ndarray
+    of_truth: np.ndarray
+    rank: np.ndarray  # how many classes come before the true one
+    of_last: np.ndarray
+    entropy: np.ndarray  # in nats
+
+    @classmethod
+    def of(cls, probabilities: np.ndarray, truth: np.ndarray) -> Self:
+        """Reduces probabilities [N, K], given `truth` [N] in which -1 is an unknown class.
+
+        Of equal probabilities, the first class comes first.
+        """
+        count = probabilities.shape[1]
+        given = probabilities[np.arange(len(truth)), truth][:, None]
+        earlier = np.arange(count) < truth[:, None]
+        behind = (probabilities < given) | ((probabilities == given) & ~earlier)
+        return cls(
+            choice=probabilities.argmax(axis=1),
+            confidence=probabilities.max(axis=1),
+            of_truth=np.where(truth < 0, 0, given[:, 0]),
+            rank=np.where(truth < 0, count, (~behind).sum(axis=1)),
+            of_last=probabilities[:, -1].copy(),
+            entropy=special.entr(probabilities).sum(axis=1),
+        )
+
+    @classmethod
+    def joined(cls, batches: Iterable[Self]) -> Self:
+        """One batch's after another's."""
+        return cls(*map(np.concatenate, zip(*batches, strict=True)))
+
+    def metrics(self, truth: np.ndarray, num_classes: int) -> dict[str, float]:
+        """Returns the metrics, with top-5 accuracy or ROC-AUC where they apply."""
+        metrics = {"accuracy": float(np.mean(self.rank == 0))}
+        if num_classes > _TOP:
+            metrics["accuracy_top5"] = float(np.mean(self.rank < _TOP))
+        if num_classes == 2:
+            metrics["roc_auc"] = roc_auc(self.of_last, truth == 1)
+        nll = log_loss(self.of_truth)
+        error = calibration_error(self.confidence, self.rank == 0)
+        metrics |= {"nll": nll, "calibration_error": error, "entropy": float(self.entropy.mean())}
+        return metrics | {"loss": nll, "count": len(truth)}
+
+    def against(self, unseen: Self) -> dict[str, float]:
+        """Returns the mean entropy on `unseen` classes, and how well entropy tells them apart."""
+        both = np.concatenate([self.entropy, unseen.entropy])
+        area = roc_auc(both, np.arange(len(both)) >= len(self.entropy))
+        return {"entropy_unseen": float(unseen.entropy.mean()), "roc_auc_unseen": area}
+
+
+class Classification:
+    """A model gives K logits. What it predicts is probabilities [N, K], or their `Verdicts`."""
+
+    def __init__(self, target: ClassTarget) -> None:
+        self._target = target
+        self._classes = labels.typed(target.classes, target.label_type)
+        self.num_outputs = len(target.classes)
+
+    def data_info(self) -> dict[str, int]:
+        return {"num_outputs": self.num_outputs, "num_classes": self.num_outputs}
+
+    def loss(self, outputs: jax.Array, batch: PyTree) -> jax.Array:
+        """The targets are class indices [B], or after smoothing or mixup shares [B, K]."""
+        truth = batch["targets"]
+        are_shares = truth.ndim == 2
+        truth = truth[:, None] if outputs.ndim == 3 else truth
+        if are_shares:
+            return optax.softmax_cross_entropy(outputs, jnp.broadcast_to(truth, outputs.shape))
+        truth = jnp.broadcast_to(truth, outputs.shape[:-1])
+        return optax.softmax_cross_entropy_with_integer_labels(outputs, truth)
+
+    def distribution(self, outputs: jax.Array) -> jax.Array:
+        probabilities = jax.nn.softmax(outputs)
+        return probabilities.mean(axis=1) if outputs.ndim == 3 else probabilities
+
+    def exported(self, predicted: jax.Array) -> tuple[dict[str, jax.Array], dict[str, Any]]:
+        """The likeliest class's index [B], and every class's probability [B, K]."""
+        results = {"prediction": predicted.argmax(axis=1), "probabilities": predicted}
+        return results, {"targets": self._target.names, "classes": self._target.classes}
+
+    def calibrate(self, predicted: Any, validation: Mapping[str, float]) -> Any:
+        return predicted
+
+    def summarise(self, predicted: np.ndarray | Verdicts, truth: np.ndarray | None) -> Verdicts:
+        if isinstance(predicted, Verdicts):
+            return predicted
+        return Verdicts.of(predicted, np.zeros(len(predicted), int) if truth is None else truth)
+
+    def validate(self, predicted: np.ndarray | Verdicts, truth: np.ndarray) -> dict[str, float]:
+        return self.score(predicted, truth)
+
+    def score(self, predicted: np.ndarray | Verdicts, truth: np.ndarray) -> dict[str, float]:
+        return self.summarise(predicted, truth).metrics(truth, self.num_outputs)
+
+    def columns(self, predicted: np.ndarray | Verdicts) -> Predictions:
+        """The likeliest class, and its probability."""
+        verdicts = self.summarise(predicted, None)
+        return {
+            "prediction": [self._classes[index] for index in verdicts.choice],
+            "probability": verdicts.confidence.tolist(),
+        }
+
+    def truth_columns(self, truth: np.ndarray) -> Predictions:
+        """An unknown class is empty."""
+        return {"target": [self._classes[index] if index >= 0 else None for index in truth]}
+
+    def constant(self, train: np.ndarray, truth: np.ndarray) -> Verdicts:
+        """The classes' shares."""
+        known = train[train >= 0]
+        shares = np.bincount(known, minlength=self.num_outputs) / len(known)
+        classes, which = np.unique(truth, return_inverse=True)
+        each = Verdicts.joined(Verdicts.of(shares[None], label[None]) for label in classes)
+        return Verdicts(*(column[which] for column in each))
+
+    def linear(self, features: Any, train: np.ndarray) -> Callable[[Any], np.ndarray]:
+        """A logistic regression."""
+        from sklearn import exceptions, linear_model  # Takes over a second to import.
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", exceptions.ConvergenceWarning)
+            warnings.filterwarnings("ignore", "The number of unique classes")
+            model = linear_model.LogisticRegression(max_iter=300).fit(features, train)
+
+        def predict(new: Any) -> np.ndarray:
+            probabilities = np.zeros((new.shape[0], self.num_outputs))
+            probabilities[:, model.classes_] = model.predict_proba(new)
+            return probabilities
+
+        return predict
+
+
+def log_loss(given: np.ndarray) -> float:
+    """The mean negative log of the probabilities [N] that the true classes were `given`."""
+    return float(-np.log(np.maximum(given, _LEAST_PROBABILITY)).mean())
+
+
+def calibration_error(confidences: np.ndarray, is_right: np.ndarray, bins: int = 15) -> float:
+    """The gap between confidence [N] and accuracy, averaged over bins of equal width by size."""
+    places = np.clip(np.nan_to_num(confidences) * bins, 0, bins - 1).astype(int)
+    return float(np.abs(np.bincount(places, confidences - is_right)).sum() / len(places))
+
+
+def worst_mistakes(choices: np.ndarray, confidences: np.ndarray, truth: np.ndarray) -> list[int]:
+    """The rows that a report may show: of those [N] that are wrong, the surest."""
+    wrong = np.flatnonzero(choices != truth)
+    return wrong[np.argsort(-confidences[wrong], kind="stable")[: 2 * MISTAKES_SHOWN]].tolist()
+
+
+def roc_auc(scores: np.ndarray, positive: np.ndarray) -> float:
+    """The area under the ROC curve of `scores` [N], or NaN unless both classes occur."""
+    from sklearn import metrics
+
+    if positive.all() or not positive.any() or not np.isfinite(scores).all():
+        return np.nan
+    return float(metrics.roc_auc_score(positive, scores))

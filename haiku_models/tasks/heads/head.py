@@ -1,0 +1,83 @@
+"""The interface of a head, and the choice of one for a target.
+
+Axes: B batch, E members of an ensemble, O outputs, N examples, D features.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from haiku_models.data.tables.targets import AnyTarget, ClassTarget, SeparateTargets
+from haiku_models.runs.predictions import Predictions
+from haiku_models.tasks.heads.classification import Classification
+from haiku_models.tasks.heads.regression import Regression
+from haiku_models.tasks.heads.separate import Separate
+from haiku_models.training.objective import Loss
+from haiku_models.training.state import PyTree
+
+
+class Head(Protocol):
+    """Knows nothing of the inputs. A `predicted` is a `distribution`, with a row for each example.
+
+    Outputs are [B, O], or [B, E, O] from an ensemble, whose members' mixture is the prediction.
+    """
+
+    num_outputs: int
+
+    def data_info(self) -> dict[str, int]:
+        """Returns what a model has to know to give the right outputs."""
+
+    # On the device.
+
+    def loss(self, outputs: jax.Array, batch: PyTree) -> jax.Array | Loss:
+        """Compares outputs with the batch's "targets", on the model's scale."""
+
+    def distribution(self, outputs: jax.Array) -> PyTree:
+        """Reads outputs as a predictive distribution."""
+
+    def exported(self, predicted: PyTree) -> tuple[dict[str, jax.Array], dict[str, Any]]:
+        """Returns an exported program's results, and JSON that says what they mean."""
+
+    # On either.
+
+    def calibrate(self, predicted: PyTree, validation: Mapping[str, float]) -> PyTree:
+        """Applies what `validate` fitted."""
+
+    # On the host.
+
+    def summarise(self, predicted: PyTree, truth: np.ndarray | None) -> PyTree:
+        """Keeps only what the methods below need, so that a large set fits in memory."""
+
+    def validate(self, predicted: PyTree, truth: np.ndarray) -> dict[str, float]:
+        """Returns the metrics, and whatever it fits to the validation data."""
+
+    def score(self, predicted: PyTree, truth: np.ndarray) -> dict[str, float]:
+        """Returns the metrics of calibrated predictions."""
+
+    def columns(self, predicted: PyTree) -> Predictions:
+        """Returns `predict`'s columns."""
+
+    def truth_columns(self, truth: np.ndarray) -> Predictions:
+        """Returns the true values as such columns."""
+
+    def constant(self, train: np.ndarray, truth: np.ndarray) -> PyTree:
+        """Predicts for each of `truth` what is best for the `train` targets as a whole."""
+
+    def linear(self, features: Any, train: np.ndarray) -> Callable[[Any], PyTree] | None:
+        """Fits a linear model to the training `features` [N, D], if it has one."""
+
+
+def for_target(target: AnyTarget, regression_loss: str) -> Head:
+    """Returns the head that predicts `target`."""
+    if isinstance(target, SeparateTargets):
+        return Separate(target, regression_loss)
+    if isinstance(target, ClassTarget):
+        return Classification(target)
+    return Regression(target, regression_loss)
+
+
+def pool(seeds: Sequence[PyTree]) -> PyTree:
+    """Averages the seeds' calibrated predictions."""
+    return jax.tree.map(lambda *each: sum(each[1:], each[0]) / len(each), *seeds)

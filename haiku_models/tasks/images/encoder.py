@@ -1,0 +1,247 @@
+"""Images and clips as inputs: cut to one view, kept in memory or streamed, and augmented.
+
+Axes: B batch, N images, H height, W width, C channels, K classes. A clip has T frames before H.
+"""
+
+import functools
+import itertools
+import logging
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from haiku_models.data import parallel
+from haiku_models.data.examples import Examples
+from haiku_models.data.images import lazy, thumbnails
+from haiku_models.data.images.lazy import LazyImages
+from haiku_models.errors import require
+from haiku_models.runs import files
+from haiku_models.tasks.encoder import Encoder, Model
+from haiku_models.tasks.images import setup
+from haiku_models.tasks.images.setup import Setup
+from haiku_models.training import augmentation
+from haiku_models.training.state import Context, PyTree, Weights
+from haiku_models.training.streaming import Stream
+
+logger = logging.getLogger(__name__)
+
+MOST_BYTES_IN_MEMORY = 2**30
+_BATCHES_AT_ONCE = 4
+_AUGMENTATION_STREAM = 0xA06
+_LINEAR_SIDE = 8
+_MOST_LINEAR_IMAGES = 100_000
+
+
+class ImageEncoder(Encoder):
+    """A batch's inputs are pixels [B, H, W, C] from 0 to 255, until they are `normalised`."""
+
+    def check_config(self) -> None:
+        self.experiment.require_positive("optimizer.reference_batch_size")
+        if "augment" not in self.config:
+            return
+        area = self.config.augment.least_area
+        alpha = self.config.augment.mixup
+        smoothing = self.config.label_smoothing
+        require(area is None or 0 < area <= 1, "augment.least_area", "above 0, up to 1", area)
+        require(alpha >= 0, "augment.mixup", "0 or more", alpha)
+        require(0 <= smoothing < 1, "label_smoothing", "0 to below 1", smoothing)
+
+    @functools.cached_property
+    def setup(self) -> Setup:
+        """The view, the statistics and the classes."""
+        return Setup.from_json(self.fitted)
+
+    def fit(self, inputs: LazyImages) -> dict[str, Any]:
+        return self.refit(inputs, {})
+
+    def refit(self, inputs: LazyImages, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        model = files.plain(self.experiment.composition.task.model)
+        inherited = Setup.from_json(earlier) if earlier else None
+        fitted = setup.fit(inputs, self._spec, model, inherited).to_json()
+        return {key: fitted[key] for key in ("view", "mean", "std", "scale", "array_spans")}
+
+    def to_json(self, inputs: Any) -> dict[str, Any]:
+        return {}
+
+    def encode(self, inputs: LazyImages) -> Iterable[np.ndarray]:
+        """They are decoded as they are asked for."""
+        lazy.rescale(inputs.source, self.setup.array_spans)
+        images = inputs.images(self.setup.view, self._spec.threads)
+        return images if inputs.survey else parallel.tracked(images, len(inputs), "Predicting")
+
+    def held(self, inputs: LazyImages) -> Iterable[np.ndarray]:
+        return self._stacked(inputs) if self._fits(len(inputs)) else _Again(self, inputs)
+
+    def normalised(self, pixels: jax.Array) -> jax.Array:
+        """Standardises each channel of [..., C], in full precision."""
+        dtype = self.experiment.precision.dtype
+        mean = np.array(self.setup.mean, dtype, ndmin=pixels.ndim)
+        std = np.array(self.setup.std, dtype, ndmin=pixels.ndim)
+        return (jnp.asarray(pixels, dtype) - mean) / std
+
+    def example_inputs(self) -> np.ndarray:
+        return np.zeros((2, *self.setup.view.shape), np.float32)
+
+    # Training.
+
+    def training_data(self, train: Examples) -> PyTree:
+        if "augment" in self.config:
+            _ = self._pad
+        streams = self._streams(len(train))
+        shape = " by ".join(map(str, self.setup.view.shape))
+        logger.info("Each is %s. They are %s.", shape, "streamed" if streams else "in memory")
+        if streams:
+            return None
+        return {"inputs": self._stacked(train.inputs), "targets": train.targets}
+
+    def training_stream(self, train: Examples) -> Stream | None:
+        if not self._streams(len(train)):
+            return None
+        lazy.rescale(train.inputs.source, self.setup.array_spans)
+        is_random = self._drawn_on_host()
+        least_area = self._option("least_area")
+
+        def read(row: int, rng: np.random.Generator) -> PyTree:
+            image = train.inputs.image(
+                row, self.setup.view, (least_area, rng) if is_random else None
+            )
+            return {"inputs": image, "targets": train.targets[row]}
+
+        return Stream(len(train), read, self._spec.threads)
+
+    def augment(self, batch: PyTree, ctx: Context) -> PyTree:
+        """Shifts, mirrors and blends images. Class indices become shares [B, K]."""
+        options = self.config.augment
+        shifting, mixing = jax.random.split(jax.random.fold_in(ctx.key, _AUGMENTATION_STREAM))
+        pixels = augmentation.crop_and_flip(
+            shifting, ctx.rows, batch["inputs"], self._pad, self._flips, options.crop
+        )
+        targets = batch["targets"]
+        if self.setup.classes:
+            targets = jax.nn.one_hot(targets, len(self.setup.classes))
+            targets = optax.smooth_labels(targets, self.config.label_smoothing)
+        batch = {"inputs": self.normalised(pixels), "targets": targets}
+        if options.mixup:
+            return augmentation.mixup(mixing, ctx.rows, batch, options.mixup)
+        return batch
+
+    # Evaluation.
+
+    def evaluate(self, model: Model, weights: Weights, batch: PyTree) -> PyTree:
+        inputs = self.normalised(batch[0])
+        if not self._option("flip_in_evaluation"):
+            return model(weights, inputs)
+        both = model(weights, jnp.concatenate([inputs, inputs[..., ::-1, :]]))
+        return jax.tree.map(lambda x: x.reshape(2, len(inputs), -1).mean(axis=0), both)
+
+    def map(
+        self, model: Model, seeds: Sequence[Weights], encoded: Iterable[np.ndarray]
+    ) -> Iterator[list[PyTree]]:
+        """`model` is given pixels, and each image's number [B]."""
+        remaining = iter(encoded)
+        size = self.config.eval_batch_size
+        done = 0
+        while some := list(itertools.islice(remaining, size * _BATCHES_AT_ONCE)):
+            count = len(some)
+            # A short last chunk would otherwise get a program of its own.
+            pixels = np.stack(some + some[:1] * (size - count if done else 0))
+            batch = pixels, np.arange(done, done + len(pixels), dtype=np.int32)
+            each = [self.experiment.map_examples(model, weights, batch) for weights in seeds]
+            yield jax.tree.map(lambda array, count=count: array[:count], each)
+            done += count
+
+    def linear_features(self, parts: Mapping[str, LazyImages]) -> dict[str, Any] | None:
+        """For regression: the mean colours of a coarse grid, over all frames."""
+        if self.setup.classes or len(parts["train"]) > _MOST_LINEAR_IMAGES:
+            return None
+        return {
+            name: np.stack([_coarse(image) / 255 for image in self.encode(images)])
+            for name, images in parts.items()
+        }
+
+    def illustrate(self, examples: Examples, indices: Sequence[int]) -> dict[str, Any]:
+        ids = examples.ids
+        images = {str(ids[i]): examples.inputs.image(i, self.setup.view) for i in indices}
+        return {"images": {name: thumbnails.as_text(image) for name, image in images.items()}}
+
+    def export_inputs(self) -> tuple[np.ndarray, dict[str, Any]]:
+        return self.example_inputs(), {"pixels": setup.HOW_TO_GIVE_PIXELS}
+
+    def from_export(self, given: jax.Array) -> PyTree:
+        return (given,)
+
+    @property
+    def _spec(self) -> Any:
+        return self.experiment.composition.task.spec
+
+    @functools.cached_property
+    def _flips(self) -> bool:
+        """Grey images are often of writing, and a number may be a place or an angle."""
+        if self.config.augment.flip is not None:
+            return self.config.augment.flip
+        survey = self.experiment.dataset.parts["train"].inputs.survey
+        return survey.channels > 1 and bool(self.setup.classes)
+
+    @functools.cached_property
+    def _pad(self) -> int:
+        side = min(self.setup.view.height, self.setup.view.width)
+        options = self.config.augment
+        crop = options.crop
+        if crop is not None:
+            require(1 <= crop <= side, "augment.crop", f"1 to the images' side, {side}", crop)
+            is_resnet = self.setup.model["name"] != "lenet"
+            require(is_resnet, "augment.crop", "None, as lenet takes images of one size", crop)
+        pad = options.pad
+        if pad is None:
+            shifts = self.setup.classes and options.least_area is None and crop is None
+            return side // 8 if shifts else 0
+        require(0 <= pad < side, "augment.pad", f"0 to below the images' side, {side}", pad)
+        return pad
+
+    def _option(self, name: str) -> Any:
+        return self.config.get("augment", {}).get(name)
+
+    def _drawn_on_host(self) -> str | None:
+        """The key, if any is set, that has each example cut anew from its original."""
+        if getattr(self.setup.view, "frame_rate", None):  # The frames cover only a window.
+            return "data.frame_rate"
+        return None if self._option("least_area") is None else "augment.least_area"
+
+    def _streams(self, count: int) -> bool:
+        key = self._drawn_on_host()
+        stream = self._spec.stream
+        require(not key or stream is not False, "data.stream", f"True, as {key} is set", stream)
+        return bool(key) or not self._fits(count)
+
+    def _fits(self, count: int) -> bool:
+        view = self.setup.view
+        size = count * math.prod(view.shape) * np.dtype(view.dtype).itemsize
+        return size <= MOST_BYTES_IN_MEMORY if self._spec.stream is None else not self._spec.stream
+
+    def _stacked(self, images: LazyImages) -> np.ndarray:
+        lazy.rescale(images.source, self.setup.array_spans)
+        return images.stacked(self.setup.view, self._spec.threads)
+
+
+class _Again:
+    """Images that are decoded anew for each pass."""
+
+    def __init__(self, encoder: ImageEncoder, images: LazyImages) -> None:
+        self._encode = functools.partial(encoder.encode, images)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return iter(self._encode())
+
+
+def _coarse(image: np.ndarray) -> np.ndarray:
+    """Maps [..., H, W, C] to at most 8 x 8 x C means."""
+    means = image.reshape(-1, *image.shape[-3:]).mean(axis=0)
+    for axis in (0, 1):
+        bands = np.array_split(means, min(_LINEAR_SIDE, means.shape[axis]), axis)
+        means = np.stack([band.mean(axis) for band in bands], axis)
+    return means.ravel()

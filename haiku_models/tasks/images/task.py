@@ -1,0 +1,21 @@
+"""The task of predicting a class or numbers from an image or a clip."""
+
+import dataclasses
+from typing import Any
+
+from haiku_models.data.images.dataset import Images
+from haiku_models.tasks.images import starting
+from haiku_models.tasks.images.encoder import ImageEncoder
+from haiku_models.tasks.supervised import Models, Supervised
+
+MODELS = Models(
+    family="image",
+    last_layer="logits",
+    start_keys=("init_from", "pretrained"),
+    open_start=starting.opened,
+)
+
+
+def image_task(experiment: Any, dataset: type[Images] = Images, **changes: Any) -> Supervised:
+    """Returns the task. `changes` are to `MODELS`."""
+    return Supervised(experiment, dataset, ImageEncoder, dataclasses.replace(MODELS, **changes))

@@ -1,0 +1,140 @@
+"""Running a model through an encoder and a head: its predictions, metrics and baselines.
+
+Axes: B batch, N examples.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from haiku_models.data.dataset import Loaded
+from haiku_models.data.examples import Examples
+from haiku_models.runs.metrics import mean_metrics
+from haiku_models.tasks.encoder import Encoder, Model
+from haiku_models.tasks.heads import classification
+from haiku_models.tasks.heads.classification import Verdicts
+from haiku_models.tasks.heads.head import Head, pool
+from haiku_models.training.selection import Best
+from haiku_models.training.state import PyTree, Weights
+
+_BINS = 20
+
+
+class Scorer:
+    """Scores any encoder's inputs with any head.
+
+    Args:
+      encoder: feeds the model.
+      head: reads its results.
+      distribution: maps weights and the model's inputs [B, ...] to what the head calls predicted.
+    """
+
+    def __init__(self, encoder: Encoder, head: Head, distribution: Model) -> None:
+        self._encoder = encoder
+        self._head = head
+        self._distribution = distribution
+        self._tested: tuple[Sequence[Best], PyTree, PyTree] | None = None
+
+    def validate(self, weights: Weights, encoded: Any, loaded: Loaded) -> dict[str, float]:
+        """Returns the metrics on the validation part, whose inputs are `encoded`."""
+        truth = loaded.parts["validation"].targets
+        predicted = self._summarised([weights], encoded, truth, lambda seeds: seeds[0])
+        return self._head.validate(predicted, truth)
+
+    def predicted(self, bests: Sequence[Best], encoded: Any, truth: Any = None) -> PyTree:
+        """Returns the mean of the seeds' calibrated predictions."""
+        seeds = [best.weights for best in bests]
+        return self._summarised(seeds, encoded, truth, lambda each: self._pooled(each, bests))
+
+    def score(self, best: Best, examples: Examples) -> dict[str, float]:
+        """Returns one seed's metrics on labelled examples."""
+        encoded = self._encoder.encode(examples.inputs)
+        return self._head.score(self.predicted([best], encoded, examples.targets), examples.targets)
+
+    def test(self, best: Best, loaded: Loaded) -> dict[str, float]:
+        """Returns one seed's metrics on the test part, if there is one."""
+        if "test" not in loaded.parts:
+            return {}
+        own, unseen = self.tested([best], loaded)
+        metrics = self._head.score(own, loaded.parts["test"].targets)
+        return metrics | (own.against(unseen) if unseen else {})
+
+    def tested(self, bests: Sequence[Best], loaded: Loaded) -> tuple[PyTree, PyTree]:
+        """Predicts for the test part and for unseen classes. A lone seed's are asked for twice."""
+        if self._tested is None or list(map(id, self._tested[0])) != list(map(id, bests)):
+            part = loaded.parts["test"]
+            own = self.predicted(bests, self._encoder.encode(part.inputs), part.targets)
+            unseen = None
+            if loaded.unseen:
+                unseen = self.predicted(bests, self._encoder.encode(loaded.unseen.inputs))
+            self._tested = list(bests), own, unseen
+        return self._tested[1:]
+
+    def baselines(self, loaded: Loaded) -> dict[str, dict[str, float]]:
+        """Fits, calibrates and tests a linear model and a constant."""
+        parts = loaded.parts
+        train = parts["train"].targets
+        held_out = [name for name in parts if name != "train"]
+        guesses = {}
+        features = self._encoder.linear_features({name: own.inputs for name, own in parts.items()})
+        linear = features and self._head.linear(features["train"], train)
+        if features and linear:
+            guesses["linear"] = {name: linear(features[name]) for name in held_out}
+        guesses["constant"] = {n: self._head.constant(train, parts[n].targets) for n in held_out}
+        return {name: self._judged(guess, parts) for name, guess in guesses.items()}
+
+    def illustrations(self, loaded: Loaded) -> dict[str, Any] | None:
+        """Shows a classifier's worst mistakes. It computes nothing, as only one host asks."""
+        if self._tested is None or not isinstance(self._tested[1], Verdicts):
+            return None
+        _, own, unseen = self._tested
+        part = loaded.parts["test"]
+        worst = classification.worst_mistakes(own.choice, own.confidence, part.targets)
+        shown = self._encoder.illustrate(part, worst)
+        if unseen:
+            edges = np.linspace(0, np.log(self._head.num_outputs) + 1e-6, _BINS + 1)
+            each = {"its own classes": own, "unseen classes": unseen}
+            counts = {k: np.histogram(v.entropy, edges)[0].tolist() for k, v in each.items()}
+            shown["entropies"] = {"edges": edges.tolist(), "counts": counts}
+        return shown or None
+
+    def exported(self, bests: Sequence[Best], batch: PyTree) -> tuple[PyTree, dict[str, Any]]:
+        """As `Head.exported`, from an encoded batch [B, ...] on the device."""
+        each = [self._on_device(best.weights, batch) for best in bests]
+        return self._head.exported(self._pooled(each, bests))
+
+    def _on_device(self, weights: Weights, batch: PyTree) -> PyTree:
+        return self._encoder.evaluate(self._distribution, weights, batch)
+
+    def _pooled(self, each: Sequence[PyTree], bests: Sequence[Best]) -> PyTree:
+        pairs = zip(each, bests, strict=True)
+        return pool([self._head.calibrate(own, best.metrics) for own, best in pairs])
+
+    def _summarised(
+        self,
+        seeds: Sequence[Weights],
+        encoded: Any,
+        truth: np.ndarray | None,
+        combine: Callable[[Sequence[PyTree]], PyTree],
+    ) -> PyTree:
+        chunks = []
+        done = 0
+        for each in self._encoder.map(self._on_device, seeds, encoded):
+            combined = combine(jax.tree.map(lambda array: array.astype(np.float64), each))
+            count = len(jax.tree.leaves(combined)[0])
+            own_truth = None if truth is None else truth[done : done + count]
+            chunks.append(self._head.summarise(combined, own_truth))
+            done += count
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *chunks)
+
+    def _judged(
+        self, guesses: Mapping[str, PyTree], parts: Mapping[str, Examples]
+    ) -> dict[str, float]:
+        fitted = self._head.validate(guesses["validation"], parts["validation"].targets)
+        scores = mean_metrics("validation", [fitted])
+        if "test" in parts:
+            calibrated = self._head.calibrate(guesses["test"], fitted)
+            scores |= mean_metrics("test", [self._head.score(calibrated, parts["test"].targets)])
+        return scores

@@ -1,0 +1,389 @@
+"""The task of predicting a target from an input: any dataset and encoder, with the head that fits.
+
+Axes: B batch, N examples.
+"""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from haiku_models.data.dataset import Dataset, Loaded
+from haiku_models.data.examples import Examples
+from haiku_models.data.tables import targets
+from haiku_models.errors import UsageError, check_choice
+from haiku_models.nets import registry
+from haiku_models.runs import files
+from haiku_models.runs.predictions import Predictions
+from haiku_models.tasks import answers
+from haiku_models.tasks.encoder import Encoder
+from haiku_models.tasks.heads import head as heads
+from haiku_models.tasks.heads import regression
+from haiku_models.tasks.scorer import Scorer
+from haiku_models.training import transfer
+from haiku_models.training.objective import Loss
+from haiku_models.training.program import Sampler
+from haiku_models.training.selection import Best
+from haiku_models.training.state import Context, PyTree, Weights
+from haiku_models.training.streaming import Stream
+from haiku_models.training.task import Exportable, Task
+
+_MOST_STEPS = 100_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Models:
+    """The models that an experiment trains, and how they start from trained weights.
+
+    Attributes:
+      family: the registry's, or None for any.
+      regression_loss: one of `regression.LOSSES`, unless the config has that key.
+      last_layer: a pattern for the last part of that module's name.
+      unfrozen: likewise, for the modules that learn under `freeze_backbone`; by default the last.
+      keeps_last_layer: whether `init_from` keeps it, where the target is the same.
+      start_keys: the config keys that can name trained weights. The first that is set counts.
+      open_start: maps such a key's value, the kind of data and the key to those weights.
+    """
+
+    family: str | None = None
+    regression_loss: str = "nll"
+    last_layer: str = "logits|output"
+    unfrozen: str | None = None
+    keeps_last_layer: bool = True
+    start_keys: Sequence[str] = ("init_from",)
+    open_start: Callable[[str, str, str], transfer.Start] = transfer.earlier_run
+
+
+class Supervised(Task):
+    """Puts the parts together. None of them knows another.
+
+    An experiment may define `distribution`, `columns`, `model_section` or `needs_start` itself.
+
+    Args:
+      experiment: whose task it is.
+      dataset: a `Dataset`'s class.
+      encoder: an `Encoder`'s class.
+      models: what it has to know of the network.
+    """
+
+    RESUMES_AS_FITTED = True
+
+    def __init__(
+        self,
+        experiment: Any,
+        dataset: Callable[[Any, Any], Dataset],
+        encoder: Callable[[Any], Encoder],
+        models: Models = Models(),
+    ) -> None:
+        super().__init__(experiment)
+        self.dataset = dataset(self.config, experiment.stored_preprocessing)
+        self.encoder = encoder(experiment)
+        self.spec = self.dataset.spec
+        self.TAKES_TEXTS = self.dataset.TAKES_TEXTS
+        self._models = models
+        self._regression_loss = self.config.get("regression_loss") or models.regression_loss
+        self._fitted = experiment.stored_preprocessing
+
+    def parts(self) -> Sequence[Any]:
+        return self, self.encoder
+
+    def check_config(self) -> None:
+        self.encoder.check_config()
+        check_choice("regression_loss", self._regression_loss, regression.LOSSES)
+        if "model" in self.config and self._models.family:
+            registry.check_fits(self.config.model.name, self._models.family, None)
+        why = None if self.has_start() else self.experiment.needs_start()
+        if why:
+            raise UsageError(why)
+        if self.spec.path is None and not self.experiment.is_finished:
+            raise UsageError(f"This recipe needs {self.dataset.kind}: give {self.dataset.EXAMPLE}.")
+
+    # What is fitted.
+
+    @functools.cached_property
+    def loaded(self) -> Loaded:
+        """The data, in parts."""
+        self.dataset.earlier = self.start.preprocessing if self.start else {}
+        return self.dataset.loaded
+
+    @property
+    def fitted(self) -> dict[str, Any]:
+        """What the run saves as preprocessing.json."""
+        if self._fitted is None:
+            self.experiment.require_stored_preprocessing()
+            inputs = self.loaded.parts["train"].inputs
+            earlier = self.dataset.earlier
+            own = self.encoder.refit(inputs, earlier) if earlier else self.encoder.fit(inputs)
+            model = self.model
+            shared = {
+                "kind": self.dataset.kind,
+                "model": model,
+                **self.dataset.to_json(self.target),
+            }
+            clashing = sorted({*own} & {*shared})
+            if clashing:
+                raise UsageError(f"{type(self.encoder).__name__}.fit: rename the keys {clashing}.")
+            self._fitted = files.plain(shared | own)
+            self._fitted |= files.plain(self.encoder.to_json(inputs))
+        return self._fitted
+
+    @functools.cached_property
+    def target(self) -> targets.AnyTarget:
+        """What is predicted. A last layer that is kept keeps the scale of its numbers too."""
+        if self.experiment.stored_preprocessing is not None:
+            return targets.from_json(self.experiment.stored_preprocessing)
+        self.experiment.require_stored_preprocessing()
+        if self.loaded.target.task == "regression" and self.start and self._keeps_last_layer:
+            return targets.from_json(self.start.preprocessing)
+        return self.loaded.target
+
+    @functools.cached_property
+    def head(self) -> heads.Head:
+        """What the outputs mean."""
+        return heads.for_target(self.target, self._regression_loss)
+
+    @property
+    def classifies(self) -> bool:
+        """Whether the target is classes."""
+        return self.target.task == "classification"
+
+    def preprocessing(self) -> Any:
+        return self.fitted
+
+    def data_fingerprint(self) -> dict[str, str]:
+        start = self.start.fingerprint if self.start else {}
+        return self.loaded.fingerprints | self.encoder.fingerprints() | start
+
+    # The model.
+
+    def model_section(self) -> Mapping[str, Any]:
+        """The registry entry's name and arguments: the config's, or else the trained weights'."""
+        return self.config.model if "model" in self.config else self.inherited_model()
+
+    @functools.cached_property
+    def model(self) -> Mapping[str, Any]:
+        """`model_section()`, once."""
+        return self.experiment.model_section()
+
+    def inherited_model(self) -> Mapping[str, Any]:
+        """That of the weights which this run starts from."""
+        stored = self.experiment.stored_preprocessing
+        return (stored or (self.start and self.start.preprocessing) or self.config)["model"]
+
+    def build_model(self, with_head: bool = True, **changes: Any) -> Any:
+        """Without its head, an image model gives features. `changes` are to the `model` keys."""
+        info = self.head.data_info() if with_head else {"num_outputs": None, "num_classes": None}
+        section = {**self.model, **changes}
+        return registry.build(data_info=info | self.encoder.data_info(), **section)
+
+    def example_inputs(self) -> PyTree:
+        return self.encoder.example_inputs()
+
+    def forward(self, inputs: PyTree, is_training: bool) -> PyTree:
+        learns = is_training and not self.config.get("freeze_backbone")
+        return self.experiment.build_model()(inputs, learns)
+
+    def loss(self, outputs: PyTree, batch: PyTree) -> jax.Array | Loss:
+        return self.head.loss(outputs, batch)
+
+    def distribution(self, weights: Weights, inputs: PyTree) -> PyTree:
+        """Maps the model's inputs [B, ...] to what the head calls predicted, on the device."""
+        return self.head.distribution(self.experiment.outputs(weights, inputs))
+
+    # Its first weights.
+
+    def has_start(self) -> bool:
+        """Whether the config names trained weights."""
+        return any(self.config.get(key) for key in self._models.start_keys)
+
+    def needs_start(self) -> str | None:
+        """Says why the config must name trained weights, if it must."""
+        is_frozen = self.config.get("freeze_backbone")
+        if "model" in self.config and not is_frozen:
+            return None
+        keys = " or ".join(
+            sorted((k for k in self._models.start_keys if k in self.config), reverse=True)
+        )
+        why = "freeze_backbone" if is_frozen else "This recipe"
+        return f"{why} needs trained weights: set {keys}."
+
+    @functools.cached_property
+    def start(self) -> transfer.Start | None:
+        """Those weights."""
+        for key in self._models.start_keys:
+            if self.config.get(key) and not self.experiment.is_finished:
+                return self._models.open_start(self.config[key], self.dataset.kind, key)
+        return None
+
+    def initial_weights(self) -> Weights | None:
+        return self.start and transfer.without(self.start.weights, self._is_fresh)
+
+    def is_frozen(self, module: str) -> bool:
+        unfrozen = self._models.unfrozen or self._models.last_layer
+        return bool(self.config.get("freeze_backbone")) and not _is_named(module, unfrozen)
+
+    def has_last_layer(self, shapes: Weights) -> bool:
+        """Whether the model has a module that can be told from its backbone."""
+        return any(_is_named(module, self._models.last_layer) for module in shapes.params)
+
+    def check_model(self) -> None:
+        """Refuses a model that cannot be built, or that the trained weights do not fit."""
+        name = self.model["name"]
+        family = self._models.family
+        if family and self.start and ":" not in name and registry.entry(name).family != family:
+            raise UsageError(
+                f"{self.start.key}: that run's model, {name}, needs another recipe. Give it to the "
+                "recipe that trained it, as init_from."
+            )
+        if family:
+            registry.check_fits(name, family, self.target.task)
+        shapes = self.experiment.weight_shapes()
+        if self.start is None:
+            return
+        is_new_target = self._models.keeps_last_layer and not self._keeps_last_layer
+        if not self.has_last_layer(shapes) and (
+            is_new_target or self.config.get("freeze_backbone")
+        ):
+            last = self._models.last_layer.partition("|")[0]
+            raise UsageError(
+                f'{self.start.key}: expected a network whose last layer is called "{last}", to '
+                f'tell it from the backbone. Give that layer name="{last}", or keep the same target.'
+            )
+        self.start.require_fit(shapes, self._is_fresh)
+
+    # What it learns from.
+
+    def training_data(self) -> PyTree:
+        return self.encoder.training_data(self._train)
+
+    def training_stream(self) -> Stream | None:
+        return self.encoder.training_stream(self._train)
+
+    def sampler(self) -> Sampler | None:
+        return self.encoder.sampler(self._train)
+
+    def with_batch(
+        self, batch: PyTree, ctx: Context, function: Callable[[PyTree, Context], PyTree]
+    ) -> PyTree:
+        return self.encoder.with_batch(batch, ctx, function)
+
+    def augment(self, batch: PyTree, ctx: Context) -> PyTree:
+        return self.encoder.augment(batch, ctx)
+
+    def default_steps(self) -> int:
+        """30 epochs from scratch and 10 from trained weights, within limits."""
+        epochs, least = (10, 100) if self.has_start() else (30, 500)
+        return self.experiment.steps_of_epochs(epochs, least, _MOST_STEPS)
+
+    def least_validation_interval(self) -> int:
+        return self.encoder.least_validation_interval(len(self.loaded.parts["validation"]))
+
+    # How it is judged and used.
+
+    def validate(self, weights: Weights) -> Mapping[str, float]:
+        return self._scorer.validate(weights, self._validation_inputs, self.loaded)
+
+    def test(self, best: Best) -> Mapping[str, float]:
+        return self._scorer.test(best, self.loaded)
+
+    def test_on(self, bests: Sequence[Best], path: str) -> Sequence[Mapping[str, float]]:
+        examples = self.dataset.labelled(path, self.target)
+        if not len(examples):
+            raise UsageError(f"{path}: has no usable {self.dataset.NOUN} with a target.")
+        return [self._scorer.score(best, examples) for best in bests]
+
+    def baselines(self) -> Mapping[str, Mapping[str, float]]:
+        return self._scorer.baselines(self.loaded)
+
+    def columns(self, predicted: PyTree) -> Predictions:
+        """The columns that `predict` writes."""
+        return self.head.columns(predicted)
+
+    def test_predictions(self, bests: Sequence[Best]) -> Predictions | None:
+        part = self.loaded.parts.get("test")
+        if part is None:
+            return None
+        columns = self.experiment.columns(self._scorer.tested(bests, self.loaded)[0])
+        return {"id": part.ids, **columns, **self.head.truth_columns(part.targets)}
+
+    def illustrations(self, bests: Sequence[Best]) -> Mapping[str, Any] | None:
+        return self._scorer.illustrations(self.loaded)
+
+    def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
+        chunks = list(self._answers(bests, path, keep, in_parts=False))
+        return {name: [cell for chunk in chunks for cell in chunk[name]] for name in chunks[0]}
+
+    def predict_in_parts(
+        self, bests: Sequence[Best], path: str, keep: Sequence[str]
+    ) -> Iterator[Predictions]:
+        if self.experiment.overrides_hook("predict"):
+            return super().predict_in_parts(bests, path, keep)
+        return self._answers(bests, path, keep, in_parts=True)
+
+    def predicted_columns(self, bests: Sequence[Best], encoded: Any) -> Predictions:
+        """Returns `columns` for encoded inputs."""
+        return self.experiment.columns(self._scorer.predicted(bests, encoded))
+
+    def input_columns(self) -> Sequence[Sequence[str]]:
+        self.experiment.require_stored_preprocessing()
+        return self.dataset.input_columns()
+
+    def exportable(self, bests: Sequence[Best]) -> Exportable | None:
+        self.experiment.require_stored_preprocessing()
+        found = self.encoder.export_inputs()
+        if found is None:
+            return None
+        example, about = found
+
+        def function(given: PyTree) -> dict[str, jax.Array]:
+            results, meanings = self._scorer.exported(bests, self.encoder.from_export(given))
+            about.update(meanings)
+            return results
+
+        jax.eval_shape(function, example)
+        return Exportable(function, (example,), about)
+
+    def _answers(
+        self, bests: Sequence[Best], path: str, keep: Sequence[str], in_parts: bool
+    ) -> Iterator[Predictions]:
+        self.experiment.require_stored_preprocessing()
+        columns_of = functools.partial(self.predicted_columns, bests)
+        for examples in self.dataset.unlabelled(path, in_parts):
+            yield answers.of(
+                examples, keep, self.dataset, self.encoder, columns_of, self._column_names
+            )
+
+    def _column_names(self) -> Sequence[str]:
+        outputs = np.zeros((1, self.head.num_outputs), np.float32)
+        predicted = jax.tree.map(np.asarray, self.head.distribution(outputs))  # type: ignore[arg-type]
+        return list(self.experiment.columns(self.head.summarise(predicted, None)))
+
+    @functools.cached_property
+    def _scorer(self) -> Scorer:
+        return Scorer(self.encoder, self.head, self.experiment.distribution)
+
+    @functools.cached_property
+    def _train(self) -> Examples:
+        train = self.loaded.parts["train"]
+        return dataclasses.replace(train, targets=self.target.encode(train.targets))
+
+    @functools.cached_property
+    def _validation_inputs(self) -> Any:
+        return self.encoder.held(self.loaded.parts["validation"].inputs)
+
+    @functools.cached_property
+    def _keeps_last_layer(self) -> bool:
+        if self.start is None or not self._models.keeps_last_layer:
+            return False
+        return targets.are_alike(targets.from_json(self.start.preprocessing), self.loaded.target)
+
+    def _is_fresh(self, module: str) -> bool:
+        return _is_named(module, self._models.last_layer) and not self._keeps_last_layer
+
+
+def _is_named(module: str, pattern: str) -> bool:
+    return re.fullmatch(pattern, module.rpartition("/")[2]) is not None

@@ -1,0 +1,229 @@
+"""The task of writing a text that describes a graph.
+
+Axes: B graphs, N nodes of one, E its triples, W words of a name, S segments, T tokens.
+"""
+
+import functools
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from haiku_models.data.text import described, triples
+from haiku_models.data.text.spec import TriplesSpec
+from haiku_models.data.text.triples import Entry
+from haiku_models.data.text.vocabulary import BEGIN, PADDING, UNKNOWN
+from haiku_models.errors import UsageError, counted, require
+from haiku_models.nets import GraphsTuple
+from haiku_models.runs.predictions import Predictions
+from haiku_models.tasks.text import language, vocabularies, writing
+from haiku_models.tasks.text.language import LanguageTask, Ring, Text
+from haiku_models.tasks.text.vocabularies import unknown_note
+from haiku_models.training.selection import Best
+from haiku_models.training.state import PyTree, Weights
+from haiku_models.training.task import SampleRequest
+
+logger = logging.getLogger(__name__)
+
+_EPOCHS, _FEWEST_TOKENS, _MOST_TOKENS = 3, 500_000, 50_000_000
+_TEXTS_AT_ONCE = 32
+
+
+class _Encoded(NamedTuple):
+    texts: list[Text]
+    owners: np.ndarray  # each text's graph
+    graphs: dict[str, np.ndarray]
+
+
+class DescribedGraphs(LanguageTask):
+    """A text starts from BEGIN and ends by predicting it. A long one takes several segments."""
+
+    SPEC = TriplesSpec
+    KIND = "graphs with texts"
+    MODELS = "language", "triples"
+    EXAMPLE = "--config.data.path=FILE, WebNLG's XML or JSON Lines of triples and text"
+
+    @functools.cached_property
+    def words(self) -> described.GraphWords:
+        """What the graphs' tokens mean."""
+        self.experiment.require_stored_preprocessing()
+        return described.GraphWords.from_json(self.fitted["graph_words"])
+
+    def fit(self) -> dict[str, Any]:
+        train = self._loaded[0]["train"]
+        if self.inherited:
+            return {key: self.inherited[key] for key in ("vocabulary", "graph_words")}
+        texts = (text for entry in train for text in entry.texts)
+        return {
+            "vocabulary": vocabularies.fit_vocabulary(self.spec, texts),
+            "graph_words": described.GraphWords.fit(train).to_json(),
+        }
+
+    def text_fingerprints(self) -> dict[str, str]:
+        return self._loaded[1]
+
+    def make_ring(self) -> Ring:
+        (texts, owners, graphs), length = self._parts["train"], self.config.sequence_length
+        order = np.random.PCG64(self.spec.split_seed).random_raw(len(texts)).argsort()
+        padded = [np.pad(texts[i], [(0, 0), (0, -len(texts[i].tokens) % length)]) for i in order]
+        tokens, labels = np.concatenate(padded, axis=1).reshape(2, -1, length)
+        owners = np.repeat(owners[order], [text.shape[1] // length for text in padded])
+        return Ring(tokens, labels, owners.astype(np.int32), graphs)
+
+    def default_steps(self) -> int:
+        """Three epochs, within limits."""
+        return self.steps_for(
+            np.clip(_EPOCHS * self.ring.tokens.size, _FEWEST_TOKENS, _MOST_TOKENS)
+        )
+
+    def conditioned(self, condition: PyTree) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Counts each name's words, and packs the graphs. A triple is an edge in each direction."""
+        dtype = self.experiment.precision.policy.compute_dtype
+        nodes = _counts(condition["nodes"], self.words.nodes.size, dtype)  # [B, N, words]
+        edges = _counts(condition["edges"], self.words.edges.size, dtype)  # [B, E, words]
+        is_node, is_edge = (condition[name][..., 0] != PADDING for name in ("nodes", "edges"))
+        sizes, dummy = is_node.sum(axis=1), is_node.size
+        ends = condition["ends"] + (jnp.cumsum(sizes) - sizes)[:, None, None]
+        ends = jnp.where(is_edge[..., None], ends, dummy).reshape(-1, 2)
+        (order,) = jnp.nonzero(is_node.ravel(), size=dummy + 1)
+        forwards = edges.reshape(len(ends), -1)
+        graphs = GraphsTuple(
+            nodes=nodes.reshape(dummy, -1)[order],
+            edges=jax.scipy.linalg.block_diag(forwards, forwards),
+            receivers=jnp.concatenate([ends[:, 1], ends[:, 0]]),
+            senders=jnp.concatenate([ends[:, 0], ends[:, 1]]),
+            globals=None,
+            n_node=jnp.append(sizes, dummy + 1 - sizes.sum()),
+            n_edge=None,
+        )
+        bow = jnp.concatenate([nodes.sum(axis=1), edges.sum(axis=1)], axis=1)
+        return {"graphs": graphs, "bow": bow}, {"max_nodes": is_node.shape[1]}
+
+    def validate(self, weights: Weights) -> Mapping[str, float]:
+        return self._score(weights, self._parts["validation"])
+
+    def test(self, best: Best) -> Mapping[str, float]:
+        return self._test(best.weights, self._parts["test"]) if "test" in self._parts else {}
+
+    def test_on(self, bests: Sequence[Best], path: str) -> Sequence[Mapping[str, float]]:
+        entries = described.usable(triples.read([path], self.spec.encoding), self.spec)
+        encoded = self._encoded(entries)
+        return [self._test(best.weights, encoded) for best in bests]
+
+    def baselines(self) -> Mapping[str, Mapping[str, float]]:
+        return language.unigram_baseline({k: self._counts(v) for k, v in self._parts.items()})
+
+    def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
+        require(set(keep) <= {"text"}, "--keep", "text, which copies each text", ",".join(keep))
+        entries = [
+            described.checked(e, self.spec) for e in triples.read([path], self.spec.encoding)
+        ]
+        rows = [(entry, text) for entry in entries for text in entry.texts or [""]]
+        scored = [i for i, (entry, text) in enumerate(rows) if text and not entry.error]
+        values, sizes = np.full(len(rows), np.nan), {}
+        if scored:
+            encoded = self._encoded([entry for entry in entries if not entry.error])
+            each = [self._log_probs(best.weights, encoded) for best in bests]
+            values[scored] = np.logaddexp.reduce(each) - np.log(len(each))
+            sizes = {i: len(text.labels) for i, text in zip(scored, encoded.texts, strict=True)}
+        return {
+            "id": range(len(rows)),
+            "prediction": values.tolist(),
+            "tokens": [sizes.get(index) for index in range(len(rows))],
+            "note": [self._note(entry, text) for entry, text in rows],
+            **({"text": [text for _, text in rows]} if keep else {}),
+        }
+
+    def sample(self, bests: Sequence[Best], request: SampleRequest) -> str:
+        options = writing.Options.of(request, length=100)
+        if not options.graph:
+            raise UsageError(
+                "This run describes graphs: give --graph='subject | predicate | object; ...', or "
+                "--graph=FILE for a text about each graph in it."
+            )
+        is_inline = "|" in options.graph and not _exists(options.graph)
+        found = (
+            [triples.from_text(options.graph)] if is_inline else triples.read([options.graph], None)
+        )
+        described.refuse_unusable(entries := [described.checked(e, self.spec) for e in found])
+        if unseen := [note for e in entries if (note := unknown_note(self.words.unknown(e)))]:
+            logger.warning("--graph: %s with words %s.", counted(len(unseen), "graph"), unseen[0])
+        writer = writing.Writer(
+            self.experiment, bests, options, request.seed, banned=(PADDING, UNKNOWN)
+        )
+        graphs, size, texts = self.words.arrays(entries), min(len(entries), _TEXTS_AT_ONCE), []
+        for start in range(0, len(entries), size):
+            rows = np.arange(start, start + size) % len(entries)
+            texts += writer.write([BEGIN], {name: array[rows] for name, array in graphs.items()})
+        lines = [" ".join(text.split("\n")) for text in texts[: len(entries)]]
+        return writing.delivered("\n".join(lines), request.output)
+
+    def illustrations(self, bests: Sequence[Best]) -> Mapping[str, Any] | None:
+        devices = self.experiment.devices
+        if devices.lanes < len(devices):  # One device may not hold the weights.
+            return None
+        entries = self._loaded[0]["validation"]
+        entries = entries[:: max(len(entries) // 5, 1)][:5]
+        options = writing.Options(100, temperature=0)
+        writer = writing.Writer(self.experiment, bests, options, seed=0, banned=(PADDING, UNKNOWN))
+        texts = writer.write([BEGIN], self.words.arrays(entries))
+        given = ("; ".join(map(" | ".join, entry.triples)) for entry in entries)
+        return {"samples": [{"given": g, "text": t} for g, t in zip(given, texts, strict=True)]}
+
+    @functools.cached_property
+    def _loaded(self) -> tuple[dict[str, list[Entry]], dict[str, str]]:
+        return described.load(self.spec)
+
+    @functools.cached_property
+    def _parts(self) -> dict[str, _Encoded]:
+        return {part: self._encoded(entries) for part, entries in self._loaded[0].items()}
+
+    def _encoded(self, entries: Sequence[Entry]) -> _Encoded:
+        rows = [self.vocabulary.encode(text) for entry in entries for text in entry.texts]
+        texts = [Text(np.insert(row, 0, BEGIN), np.append(row, np.int32(BEGIN))) for row in rows]
+        owners = np.repeat(np.arange(len(entries)), [len(entry.texts) for entry in entries])
+        return _Encoded(texts, owners, self.words.arrays(entries))
+
+    def _log_probs(self, weights: Weights, encoded: _Encoded) -> np.ndarray:
+        graphs = {name: array[encoded.owners] for name, array in encoded.graphs.items()}
+        return self.log_probs(weights, encoded.texts, graphs)
+
+    def _counts(self, encoded: _Encoded) -> np.ndarray:
+        labels = np.concatenate([text.labels for text in encoded.texts])
+        return np.bincount(labels, minlength=self.vocabulary.size)
+
+    def _score(self, weights: Weights, encoded: _Encoded) -> dict[str, float]:
+        return language.scores(self._log_probs(weights, encoded).sum(), self._counts(encoded))
+
+    def _test(self, weights: Weights, encoded: _Encoded) -> dict[str, float]:
+        """Also scores each text with another's graph: what that costs is what the graphs gave."""
+        order = np.random.PCG64(0).random_raw(len(encoded.graphs["nodes"])).argsort()
+        others = np.roll(order, 1)[order.argsort()]
+        metrics = self._score(weights, encoded)
+        shuffled = self._log_probs(weights, encoded._replace(owners=others[encoded.owners])).sum()
+        return metrics | {"loss_shuffled": -shuffled / metrics["count"]}
+
+    def _note(self, entry: Entry, text: str) -> str:
+        if entry.error or not text:
+            return f"{entry.place} {entry.error or 'has no text to score; sample writes one'}"
+        return unknown_note(
+            [*dict.fromkeys(self.vocabulary.unknown(text) + self.words.unknown(entry))]
+        )
+
+
+def _counts(words: jax.Array, size: int, dtype: Any) -> jax.Array:
+    """Maps tokens [B, N, W] to how often each name has each [B, N, size]."""
+    flat = words.reshape(-1, words.shape[-1])
+    zeros, rows = jnp.zeros((len(flat), size), dtype), jnp.arange(len(flat))[:, None]
+    return zeros.at[rows, flat].add((flat != PADDING).astype(dtype)).reshape(*words.shape[:2], size)
+
+
+def _exists(path: str) -> bool:
+    try:
+        return Path(path).expanduser().exists()
+    except (OSError, RuntimeError):  # It is too long for a name, or no home folder's.
+        return False

@@ -1,0 +1,129 @@
+"""The task of a user's own `GradientExperiment`, of which only `forward` and `loss` are known.
+
+Axes: N examples.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from haiku_models.data.images import arrays
+from haiku_models.data.tables import files, numeric
+from haiku_models.data.tables.table import ReadOptions
+from haiku_models.errors import UsageError, listing
+from haiku_models.runs import trees
+from haiku_models.runs.predictions import Predictions, with_notes
+from haiku_models.training.selection import Best
+from haiku_models.training.state import PyTree, Weights
+from haiku_models.training.task import Exportable, Task
+
+MAX_OUTPUT_COLUMNS = 20_000
+_NUMPY = (".npy", ".npz")
+
+
+class ArrayTask(Task):
+    """Predicts and exports the outputs of the seed that validated best: they may have no mean."""
+
+    required_hooks = ("forward", "loss", "validate")
+
+    def predict_arrays(self, bests: Sequence[Best], inputs: PyTree) -> PyTree:
+        return self._outputs(bests, jax.tree.map(np.asarray, inputs, is_leaf=_is_one_array))
+
+    def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
+        if Path(path).suffix.lower() not in _NUMPY:
+            return self._predict_table(bests, path, keep)
+        if keep:
+            raise UsageError(f"--keep: {path} holds arrays, which have no columns.")
+        named = _arrays(path)
+        inputs = next(iter(named.values())) if len(named) == 1 else named.get("inputs", named)
+        columns = _columns(self._outputs(bests, inputs))
+        return with_notes(range(len(jax.tree.leaves(inputs)[0])), columns)
+
+    def test_on(self, bests: Sequence[Best], path: str) -> Sequence[Mapping[str, float]]:
+        """The mean of `loss`, on arrays like a batch's."""
+        batch = _arrays(path) if Path(path).suffix.lower() == ".npz" else {}
+        if "inputs" not in batch:
+            raise UsageError(
+                f'{path}: expected an .npz file with a batch\'s arrays: "inputs", and what else '
+                f"`loss` reads. For other files, define {type(self.experiment).__name__}.test_on."
+            )
+        each = [self._mapped(self._row_losses, best.weights, batch) for best in bests]
+        return [
+            {"loss": totals.sum(dtype=float) / weights.sum(dtype=float), "count": len(totals)}
+            for totals, weights in each
+        ]
+
+    def exportable(self, bests: Sequence[Best]) -> Exportable:
+        experiment = self.experiment
+        weights = experiment.selection.best_seed(bests).weights
+        function = functools.partial(experiment.outputs, weights)
+        return Exportable(function, (experiment.example_inputs(),))
+
+    def _predict_table(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
+        """The inputs [N, columns] are all its columns but those that are kept."""
+        table = files.read_table(path, ReadOptions(keep_rows=True))
+        kept = table.columns_named("--keep", keep)
+        rows = numeric.read(path, [name for name in table.names if name not in kept], keep)
+        columns = _columns(self._outputs(bests, rows.values))
+        copied = {name: rows.table.text(name).tolist() for name in rows.kept}
+        return with_notes(range(len(table)), columns, rows.unreadable, kept=copied)
+
+    def _outputs(self, bests: Sequence[Best], inputs: PyTree) -> PyTree:
+        weights = self.experiment.selection.best_seed(bests).weights
+        return self._mapped(self.experiment.outputs, weights, inputs)
+
+    def _row_losses(self, weights: Weights, batch: PyTree) -> tuple[jax.Array, jax.Array]:
+        """Each row's weighted sum of losses, and the sum of its weights."""
+        result = self.experiment.loss(self.experiment.outputs(weights, batch["inputs"]), batch)
+        values, mask = result if isinstance(result, tuple) else (result, jnp.ones_like(result))
+        axes = tuple(range(1, values.ndim))
+        return (jnp.where(mask > 0, values, 0) * mask).sum(axes), mask.sum(axes)
+
+    def _mapped(self, function: Any, weights: Weights, given: PyTree) -> PyTree:
+        shapes = jax.tree.map(lambda array: f"{array.dtype}{list(array.shape)}", given)
+        leaves = jax.tree.leaves(given)
+        counts = {array.shape[:1] for array in leaves}
+        is_numbers = all(array.dtype.kind not in "OSUMm" for array in leaves)
+        if len(counts) != 1 or counts & {(), (0,)} or not is_numbers:
+            raise UsageError(f"Expected arrays of numbers [N, ...] of one N; got {shapes}.")
+        try:
+            return self.experiment.map_examples(function, weights, given)
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            raise UsageError(
+                f"{type(self.experiment).__name__} cannot take {shapes}: {error!r}. Give a batch "
+                "like those that it was trained on, with a row for each example."
+            ) from error
+
+
+def _is_one_array(value: Any) -> bool:
+    """Lists are rows. Dicts and tuples hold several arrays."""
+    return not isinstance(value, Mapping | tuple)
+
+
+def _arrays(path: str) -> dict[str, np.ndarray]:
+    file = Path(path).expanduser()
+    if not file.is_file():
+        raise UsageError(f"there is no file {path!r}.")
+    return dict(arrays.load(file))
+
+
+def _columns(outputs: PyTree) -> dict[str, list[Any]]:
+    """A column for each number of a row: "prediction", then its key and index if it needs them."""
+    named = list(trees.items(trees.to_nested({"prediction": outputs})))
+    if sum(array[0].size for _, array in named) > MAX_OUTPUT_COLUMNS:
+        raise UsageError(
+            f"predict: outputs of {listing([list(array.shape[1:]) for _, array in named])} a row "
+            f"are over {MAX_OUTPUT_COLUMNS:,} columns. Use haiku_models.load(RUN).predict(array)."
+        )
+    columns = {}
+    for path, array in named:
+        flat = array.reshape(len(array), -1)
+        for index, column in enumerate(flat.T):
+            suffix = f"_{index}" if flat.shape[1] > 1 else ""
+            columns["_".join(path) + suffix] = column.tolist()
+    return columns

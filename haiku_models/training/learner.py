@@ -1,0 +1,52 @@
+"""A learner: one rule of learning, as pure functions over one pytree."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import haiku as hk
+import jax
+
+from haiku_models.training.state import Context, Metrics, PyTree, State, Weights
+
+
+class Learner:
+    """The interface of a rule. As with a `Task`, its methods are hooks of the experiment."""
+
+    required_hooks: Sequence[str] = ()
+    """Those that the experiment has to override, as this learner cannot."""
+
+    def check_config(self) -> None:
+        """Refuses impossible settings."""
+
+    def hyperparameters(self) -> dict[str, Any]:
+        """Returns what `update` finds in `ctx.hyper`, beside the learning rate's settings."""
+        return {}
+
+    def init(self, key: jax.Array) -> State:
+        """Returns one seed's first state. It must be pure."""
+        raise NotImplementedError
+
+    def update(self, state: State, batch: PyTree, ctx: Context) -> tuple[State, Metrics]:
+        """Takes one step, on this device's rows of the batch. It must be pure.
+
+        The shared state and the scalar metrics must come out the same on every device.
+        """
+        raise NotImplementedError
+
+    def weights(self, shared: PyTree) -> Weights:
+        """Picks, from the shared state, the weights to evaluate."""
+        raise NotImplementedError
+
+    def warm_start(self, shared: PyTree) -> PyTree:
+        """Changes a fresh shared state on the host, where large arrays need no compiling."""
+        return shared
+
+    def gradients(self, state: State, batch: PyTree, ctx: Context) -> PyTree:
+        """Returns the gradients that `update` would descend, if it has any, for `check --run`."""
+        return None
+
+
+def merged(fresh: Weights, given: Weights) -> Weights:
+    """Returns `fresh` with the arrays that are `given` in place of its own, in its own types."""
+    both = Weights(*map(hk.data_structures.merge, fresh, given))
+    return jax.tree.map(lambda new, old: new.astype(old.dtype), both, fresh)
