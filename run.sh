@@ -48,6 +48,18 @@ set_up() {
   exec 9>&-
 }
 
+# If this fails, the tests of the manual's examples say why they are skipped.
+add_examples() {
+  if [ "$(cat "$venv/examples-for" 2>/dev/null)" != "$wanted" ]; then
+    if "$venv/bin/python" -m pip install --disable-pip-version-check \
+      --editable "${root}[examples]" >>"$venv/set-up.log" 2>&1; then
+      echo "$wanted" >"$venv/examples-for"
+    else
+      echo "run.sh: could not install the examples extra; see $venv/set-up.log." >&2
+    fi
+  fi
+}
+
 is_ready || set_up
 
 if [ $# -eq 0 ]; then
@@ -59,6 +71,7 @@ elif [ "$1" = test ]; then
     set -- -m "not slow" "$@"
   fi
   cd "$root"
+  add_examples
   "$venv/bin/ruff" check .
   "$venv/bin/ruff" format --check .
   "$venv/bin/mypy"

@@ -19,6 +19,7 @@ def get_config() -> ConfigDict:
     settings = config.experiment_kwargs.config
     settings.data = base.section(TableSpec())
     settings.init_from = placeholder(str)
+    settings.regression_loss = placeholder(str)
     settings.model = base.model_section("mlp_ensemble")
     settings.batch_size = 64
     settings.optimizer.learning_rate = 3e-3

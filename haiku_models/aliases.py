@@ -15,6 +15,18 @@ from typing import Any
 _PACKAGE = "haiku_models."
 
 MOVED: dict[str, dict[str, str]] = {
+    "battery.slopes": {
+        "Slopes": "battery.differences:FiniteDifferences",
+        "*": "battery.differences",
+    },
+    "battery.ways": {"Way": "battery.variants:Variant", "*": "battery.variants"},
+    "reports.markup": {"*": "markup"},
+    "rl.compiled": {"Situation": "rl.compiled:EnvState"},
+    "runs.summary": {
+        "chosen_metric": "runs.directions:chosen_metric",
+        "is_higher_better": "runs.directions:is_higher_better",
+    },
+    "tasks.portable": {"columns": "tasks.table:raw_columns", "encode": "tasks.table:encode_raw"},
     "compat": {"*": "patches"},
     "training.definition": {
         "Definition": "training.experiment:Experiment",

@@ -4,9 +4,9 @@ It is a pytest plugin too: `pytest -p haiku_models.compat` applies it before any
 """
 
 from haiku_models import aliases
-from haiku_models.patches import apply, restore_legacy_names
+from haiku_models.patches import apply, mend_kfac, restore_legacy_names
 
-__all__ = ["apply", "restore_legacy_names"]
+__all__ = ["apply", "mend_kfac", "restore_legacy_names"]
 __getattr__ = aliases.of_module(__name__)
 
 

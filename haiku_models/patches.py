@@ -1,4 +1,4 @@
-"""Makes jaxline 0.0.8 and Haiku run on current JAX. This is the only file that patches them."""
+"""Makes jaxline 0.0.8, Haiku and kfac-jax run on current JAX. No other file patches them."""
 
 import contextlib
 import importlib
@@ -48,6 +48,17 @@ def restore_legacy_names() -> None:
         jax.config
     )
     vars(jax.numpy)["clip"] = _clip
+
+
+def mend_kfac() -> None:
+    """Lets kfac-jax 0.0.8 replay a jaxpr, whose equations JAX binds otherwise since 0.9.2."""
+
+    def evaluate(equation: Any, inputs: Sequence[Any]) -> list[Any]:
+        primitive = equation.primitive
+        outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+        return list(outputs) if primitive.multiple_results else [outputs]
+
+    vars(importlib.import_module("kfac_jax._src.tag_graph_matcher"))["eval_jaxpr_eqn"] = evaluate
 
 
 def jax_has_started() -> bool:

@@ -85,6 +85,7 @@ VARIANTS = {
     "table_classes": f"table_mlp {_TABLE} {_MLP} data.target=town seeds=2 data.time=sold",
     "table_gln_classes": f"table_gln {_TABLE} {_GLN} data.target=town",
     "table_targets": f"table_mlp {_TABLE} {_MLP} data.target=price,size data.folds=4 data.fold=1",
+    "text_bow2text": f"text_bow2text {_TRANSFORMER} data.path=triples.jsonl",
     "bandit_table": f"bandit_gln {_TABLE} data.target=town model.output_sizes=2",
     "molecule_matrices": f"molecule_gcn {_MOLECULES} model.name=pad_gcn seeds=2 data.train_size=9",
     "molecule_later": f"molecule_gcn {_MOLECULES} init_from=molecule_gcn freeze_backbone=True",

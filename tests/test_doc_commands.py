@@ -65,6 +65,8 @@ def files(tmp_path_factory):
     for name in ("photos", "new_photos", "labelled"):
         pictures.class_folders(folder / name)
     shutil.copy(folder / "photos/blue/0000.png", folder / "photo.jpg")
+    files = sorted(file.relative_to(folder) for file in folder.glob("photos/*/*"))
+    pd.DataFrame({"file": files, "age": size[:30]}).to_csv(folder / "ages.csv", index=False)
     for name in ("clips", "new_clips"):
         clips.class_folders(folder / name)
     for name in ("crystals", "candidates"):

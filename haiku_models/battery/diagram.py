@@ -1,21 +1,17 @@
 """A model's graph at the level of its modules, as SVG that needs no Graphviz."""
 
 import dataclasses
-import html
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from haiku_models.battery import arrays, jaxprs, ways
+from haiku_models import markup
+from haiku_models.battery import arrays, jaxprs, variants
 from haiku_models.battery.subject import Subject
 
 MAX_NODES = 600
 _ROW, _BOX, _MARGIN, _CHARACTER, _LANE = 58, 40, 12, 7.3, 16
-_TIP = (
-    '<marker id="tip" refX="7" refY="3.5" orient="auto" markerWidth="7" markerHeight="7">'
-    '<polygon points="0,0 7,3.5 0,7"/></marker>'
-)
 
 
 @dataclasses.dataclass(eq=False)
@@ -81,7 +77,7 @@ def nodes(subject: Subject) -> list[Node]:
     facts = flow.run(jaxpr, [*[None] * len(jax.tree.leaves(point[:3])), *given, None])
     outputs = [
         Node("output", str(leaf), arrays.describe(shape), sources=[fact] if fact else [])
-        for (leaf, shape), fact in zip(ways.leaves(shapes).items(), facts, strict=True)
+        for (leaf, shape), fact in zip(variants.leaves(shapes).items(), facts, strict=True)
         if leaf.part == "output"
     ]
     last = {site.module: site.form for site in seen if site.role == "output"}
@@ -94,33 +90,40 @@ def nodes(subject: Subject) -> list[Node]:
     return [node for node in (*given, *flow.nodes, *outputs) if node in reached]
 
 
-def svg(graph: Sequence[Node], at_fault: set[str]) -> str:
+def svg(graph: Sequence[Node], at_fault: set[str]) -> markup.Html:
     """Draws the nodes from the top down. An edge that skips some goes round them on the right."""
     width = round(_CHARACTER * max(len(t) for n in graph for t in (n.label, n.shape))) + 2 * _MARGIN
     row = {node: index for index, node in enumerate(graph)}
     edges = [(row[source], row[node]) for node in graph for source in node.sources]
-    right, middle = _MARGIN + width, _MARGIN + width / 2
+    right = _MARGIN + width
+    middle = _MARGIN + width / 2
     lanes: list[list[range]] = []
-    parts = []
+    paths = []
     for start, end in sorted(edges, key=lambda edge: abs(edge[1] - edge[0])):
         top, bottom = (_MARGIN + _ROW * index for index in (start, end))
         if end == start + 1:
-            parts.append(f'<path d="M{middle} {top + _BOX}V{bottom}"/>')
+            paths.append(f"M{middle} {top + _BOX}V{bottom}")
             continue
         span = range(min(start, end), max(start, end))
         free = (i for i, used in enumerate(lanes) if not any({*span} & {*other} for other in used))
-        if (lane := next(free, len(lanes))) == len(lanes):
+        lane = next(free, len(lanes))
+        if lane == len(lanes):
             lanes.append([])
         lanes[lane].append(span)
         out = right + _LANE * (lane + 1.5)
-        parts.append(f'<path d="M{right} {top + _BOX * 0.7}H{out}V{bottom + _BOX * 0.3}H{right}"/>')
+        paths.append(f"M{right} {top + _BOX * 0.7}H{out}V{bottom + _BOX * 0.3}H{right}")
+    boxes = []
     for node, index in row.items():
-        top = _MARGIN + _ROW * index
         kind = "fault" if node.kind == "layer" and node.module in at_fault else node.kind
-        parts.append(
-            f'<g class="{kind}"><rect x="{_MARGIN}" y="{top}" width="{width}" height="{_BOX}" '
-            f'rx="6"/><text x="{middle}" y="{top + 17}">{html.escape(node.label)}</text>'
-            f'<text class="shape" x="{middle}" y="{top + 32}">{html.escape(node.shape)}</text></g>'
-        )
-    size = f'width="{right + _LANE * (len(lanes) + 2)}" height="{_ROW * len(graph) + _MARGIN}"'
-    return f'<svg role="img" aria-label="The graph of modules" {size}>{_TIP}{"".join(parts)}</svg>'
+        boxes.append((node, kind, _MARGIN + _ROW * index))
+    return markup.render(
+        "graph.svg",
+        paths=paths,
+        boxes=boxes,
+        left=_MARGIN,
+        middle=middle,
+        box_width=width,
+        box_height=_BOX,
+        width=right + _LANE * (len(lanes) + 2),
+        height=_ROW * len(graph) + _MARGIN,
+    )

@@ -1,70 +1,48 @@
 """A check's results, with the model's summary and graph, as one page that loads nothing."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from html import escape
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import jax
 
+from haiku_models import markup
 from haiku_models.battery import arrays, diagram, modes, views
 from haiku_models.battery.report import Report
 from haiku_models.battery.runner import Battery
 from haiku_models.battery.subject import Subject
 
-_STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; margin: 2rem auto;
-  max-width: 72rem; padding: 0 1rem }
-table { border-collapse: collapse } .wide { overflow-x: auto }
-th, td { text-align: left; vertical-align: top; padding: .3rem .9rem .3rem 0;
-  border-bottom: 1px solid #dde2e8 }
-.summary td, svg text, pre { font: 12px/1.5 ui-monospace, monospace }
-.summary td { white-space: nowrap } .summary :is(td, th):last-child { text-align: right }
-.passed td:nth-child(2) { color: #17693a } .skipped, .aside { color: #5d6775 }
-.failed td:nth-child(-n+2) { color: #b3261e; font-weight: 600 }
-svg text { text-anchor: middle; fill: #1c2430 } svg .shape { fill: #5d6775 }
-svg path { fill: none; stroke: #5d6775; marker-end: url(#tip) } svg polygon { fill: #5d6775 }
-svg rect { fill: #fff; stroke: #aab3bf } .layer rect { fill: #e7effb; stroke: #6b8fc7 }
-.input rect, .output rect { fill: #f1f3f5 } .fault rect { fill: #fde7e5; stroke: #b3261e }
-iframe { width: 100%; height: 32rem; border: 1px solid #dde2e8 }
-pre { overflow: auto; max-height: 32rem }
-summary { cursor: pointer; margin: .5rem 0 }
-"""
+
+class _View(NamedTuple):
+    """What was made, or the reason why the model breaks it."""
+
+    value: Any = None
+    reason: str = ""
 
 
-def document(title: str, sections: Iterable[str]) -> str:
+def document(title: str, sections: Iterable[markup.Html]) -> str:
     """The whole page."""
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{escape(title)}</title><style>{_STYLE}</style></head>\n"
-        f"<body>{''.join(sections)}</body></html>\n"
-    )
+    return markup.page(title, sections, ["check.css"])
 
 
-def section(battery: Battery, report: Report) -> str:
-    """One case's part of a page. A view that the model breaks is replaced by the reason."""
+def section(battery: Battery, report: Report) -> markup.Html:
+    """One case's part of a page."""
     subject = battery.subject
     at_fault = {r.finding.module for r in report.results if r.finding and r.finding.module}
-    rows = [(r.status, [[r.name], [str(r.status)], lines]) for r, lines in report.rows()]
+    results = [(r.status, [[r.name], [str(r.status)], lines]) for r, lines in report.rows()]
     with modes.checking():
-        return "\n".join(
-            [
-                f"<h1>{escape(report.title)}</h1><p>{escape(report.tally())}</p>",
-                _table("results", ["Property", "Result", "Detail"], rows),
-                f'<p class="aside">{escape(report.tolerance)}</p>',
-                f"<h2>Summary</h2>{_or_why_not(lambda: _summary(subject))}",
-                f"<h2>Graph</h2>{_or_why_not(lambda: _graph(subject, at_fault))}",
-                "<details><summary>Every operation, from jaxpr_info</summary>",
-                _or_why_not(lambda: _sandboxed(views.operations_page(subject))),
-                "</details><details><summary>Every operation, as source for Graphviz</summary>",
-                _or_why_not(lambda: _source(views.dot(subject, abstract=True))),
-                "</details>",
-            ]
+        return markup.render(
+            "check.html",
+            report=report,
+            results=results,
+            summary=_tried(lambda: _summary(subject)),
+            graph=_tried(lambda: _graph(subject, at_fault)),
+            operations=_tried(lambda: views.operations_page(subject)),
+            dot=_tried(lambda: _without_font(views.dot(subject, abstract=True))),
         )
 
 
-def _summary(subject: Subject) -> str:
+def _summary(subject: Subject) -> dict[str, Any]:
     params, state = subject.initial[:2]
     rows = []
     for call in views.invocations(subject):
@@ -80,16 +58,15 @@ def _summary(subject: Subject) -> str:
             [f"{_count(owned):,}" if owned else ""],
         ]
         rows.append(("", cells))
-    headings = ["Module", "Inputs", "Outputs", "Own parameters", "Count"]
-    totals = f"<p>{_count(params):,} parameters, and {_count(state):,} numbers of state.</p>"
-    return totals + _table("summary", headings, rows)
+    totals = f"{_count(params):,} parameters, and {_count(state):,} numbers of state."
+    return {"totals": totals, "rows": rows}
 
 
-def _graph(subject: Subject, at_fault: set[str]) -> str:
+def _graph(subject: Subject, at_fault: set[str]) -> markup.Html:
     graph = diagram.nodes(subject)
     if len(graph) > diagram.MAX_NODES:
         raise ValueError(f"it has {len(graph):,} nodes, and up to {diagram.MAX_NODES} are drawn")
-    return f'<div class="wide">{diagram.svg(graph, at_fault)}</div>'
+    return diagram.svg(graph, at_fault)
 
 
 def _specs(tree: object) -> list[str]:
@@ -100,40 +77,13 @@ def _count(tree: object) -> int:
     return sum(math.prod(array.shape) for array in jax.tree.leaves(tree))
 
 
-def _table(
-    kind: str, headings: Sequence[str], rows: Iterable[tuple[str, Sequence[Sequence[str]]]]
-) -> str:
-    """A row is its class and its cells; a cell is lines of plain text."""
-    head = "".join(f"<th>{heading}</th>" for heading in headings)
-    body = "\n".join(
-        f'<tr class="{style}">'
-        + "".join(f"<td>{'<br>'.join(map(escape, cell))}</td>" for cell in cells)
-        + "</tr>"
-        for style, cells in rows
-    )
-    return f'<div class="wide"><table class="{kind}"><tr>{head}</tr>\n{body}</table></div>'
-
-
-def _source(dot: str) -> str:
+def _without_font(dot: str) -> str:
     """Leaves out the web font that Haiku's graph asks for."""
-    lines = (line for line in dot.splitlines(keepends=True) if "@import url" not in line)
-    return f"<pre>{escape(''.join(lines))}</pre>"
+    return "".join(line for line in dot.splitlines(keepends=True) if "@import url" not in line)
 
 
-def _sandboxed(page: str) -> str:
-    """Haiku escapes nothing in its page, so it gets a frame that can load and run nothing."""
-    policy = "default-src 'none'; style-src 'unsafe-inline'"
-    # Its script only folds the tree, which is shown unfolded instead.
-    head = (
-        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
-        "<style>ol { display: block !important } .expander, .flops { display: none }</style>"
-    )
-    return f'<iframe title="jaxpr_info" sandbox srcdoc="{escape(head + page)}"></iframe>'
-
-
-def _or_why_not(view: Callable[[], str]) -> str:
+def _tried(make: Callable[[], Any]) -> _View:
     try:
-        return view()
+        return _View(make())
     except Exception as error:
-        reason = str(error).partition("\n")[0] or type(error).__name__
-        return f'<p class="aside">This cannot be shown: {escape(reason)}.</p>'
+        return _View(reason=str(error).partition("\n")[0] or type(error).__name__)

@@ -10,16 +10,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from haiku_models.battery import arrays, inputs, jaxprs, modes, recording, sites, tolerance, ways
+from haiku_models.battery import (
+    arrays,
+    inputs,
+    jaxprs,
+    modes,
+    recording,
+    sites,
+    tolerance,
+    variants,
+)
 from haiku_models.battery.arrays import PyTree
 from haiku_models.battery.report import Fault, Skip
-from haiku_models.battery.ways import Comparison, Function, Results, Way
+from haiku_models.battery.variants import Comparison, Function, Results, Variant
 from haiku_models.case import Case
 
 HaikuFunction = Callable[[list[Any]], PyTree]
 VALUES = ("output", "state")
 _JITTER = 0.1
-_MASKED = -1e6  # Logits at or below it would drown the slopes of all the others.
+_MASKED = -1e6  # Logits at or below it would drown the derivatives of all the others.
 
 
 class Point(NamedTuple):
@@ -51,10 +60,10 @@ class Subject:
         self.rows_were_copies = values is not self.inputs.arrays
         self.start = Point({}, {}, _key(0), values, np.int32(0))
         """The point for `init`."""
-        self.eager_init = Way("eager init", lambda: on_device(self.init()))
-        self.eager = Way("eager apply", lambda: on_device(self.apply()))
-        self.compiled_init = Way("init under jit", lambda: jax.jit(self.init()))
-        self.compiled = Way(
+        self.eager_init = Variant("eager init", lambda: on_device(self.init()))
+        self.eager = Variant("eager apply", lambda: on_device(self.apply()))
+        self.compiled_init = Variant("init under jit", lambda: jax.jit(self.init()))
+        self.compiled = Variant(
             "apply under jit", lambda: modes.optimised(jax.jit(self.differentiated(self.apply())))
         )
 
@@ -178,7 +187,7 @@ class Subject:
                 traced.extend(jax.make_jaxpr(function, return_shape=True)(point))
             return {}
 
-        Way(label, lambda: run)(point)
+        Variant(label, lambda: run)(point)
         return traced[0], traced[1], seen
 
     @functools.cached_property
@@ -196,7 +205,9 @@ class Subject:
             dtypes.add(np.dtype(np.float32))
         return tolerance.resolution(dtypes)
 
-    def comparison(self, reference: Way, other: Way, hint: str = "", **options: Any) -> Comparison:
+    def comparison(
+        self, reference: Variant, other: Variant, hint: str = "", **options: Any
+    ) -> Comparison:
         """Two ways that should agree to this model's rounding."""
         return dataclasses.replace(Comparison(reference, other, self.resolution, hint), **options)
 
@@ -214,7 +225,7 @@ class Subject:
             results = self.compiled(point)
         except Fault:
             results = self.eager(point)
-        return ways.first_not_finite(results, VALUES) is None
+        return variants.first_not_finite(results, VALUES) is None
 
 
 def objective(output: PyTree) -> jax.Array:
@@ -231,7 +242,7 @@ def objective(output: PyTree) -> jax.Array:
     return total
 
 
-def looped(way: Way, label: str, *, threads_state: bool = False) -> Way:
+def looped(variant: Variant, label: str, *, threads_state: bool = False) -> Variant:
     """Runs a way at each of `Subject.several` in turn, and stacks its results but the gradients."""
 
     def build(function: Function) -> Function:
@@ -246,7 +257,7 @@ def looped(way: Way, label: str, *, threads_state: bool = False) -> Way:
 
         return loop
 
-    return Way(label, build, way)
+    return Variant(label, build, variant)
 
 
 def on_device(function: Function) -> Function:

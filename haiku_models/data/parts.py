@@ -20,7 +20,7 @@ from haiku_models.errors import UsageError, counted, listing
 
 logger = logging.getLogger(__name__)
 
-_MOST_NAMED = 20
+_MOST_NAMED = 100
 _COPIES_NAMED = 5
 
 
@@ -102,10 +102,15 @@ def check_size(part: str, count: int, whole: Examples, spec: TableSpec, noun: st
     """Refuses a part that gets only `count` of the `whole`'s examples, if that is too few."""
     if count < (2 if part == "train" else 1):
         units = "groups" if spec.group else "different times" if spec.time else f"{noun}s"
+        keys = (
+            "data.validation_fraction"
+            if whole.groups is None
+            else "data.split, data.validation_fraction"
+        )
         raise UsageError(
             f"{whole.source}: the {part} part gets {counted(count, f'usable {noun}')} of "
-            f"{len(whole):,}, which is too few. Give more {units}, or change "
-            f"data.validation_fraction and data.{'folds' if spec.folds else 'test_fraction'}."
+            f"{len(whole):,}, which are too few to split. Give more {units}, or change "
+            f"{keys} and data.{'folds' if spec.folds else 'test_fraction'}."
         )
 
 
@@ -150,9 +155,10 @@ def warn_of_copies(parts: Mapping[str, Examples], noun: str) -> None:
             )
             pairs.append("{} = {}".format(*ids))
         logger.warning(
-            "%s: %s of the %s %s %ss repeat one in the %s part, which can flatter the score. The "
+            "%s: %s of the %s %s %ss repeat a %s %s, which can flatter the score. The "
             "first is %s. Copies by id: %s. Remove duplicates%s.",
-            *(part.source, f"{len(copies):,}", f"{len(part):,}", later, noun, earlier),
+            *(part.source, f"{len(copies):,}", f"{len(part):,}", later, noun),
+            *("training" if earlier == "train" else earlier, noun),
             part.locate(int(part.rows[copies[0]])).removeprefix(f"{part.source}, "),
             ", ".join(pairs) + ", ..." * (len(copies) > _COPIES_NAMED),
             ", or keep them together with data.group" if part.columns else "",

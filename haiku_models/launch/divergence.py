@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from haiku_models import hosts
-from haiku_models.battery import arrays, locating, ways
+from haiku_models.battery import arrays, locating, variants
 from haiku_models.errors import DivergedError, RunError
 from haiku_models.launch import stepping
 from haiku_models.launch.job import Job
@@ -93,12 +93,12 @@ def _run_up_to_fault(
 
 def _examine(experiment: Experiment, seed: int, step: int) -> Iterator[str]:
     before = stepping.moment(experiment, seed, step - 1)
-    way = stepping.step_way("the step", experiment, seed, experiment.devices)
-    if bad_input := _bad_input(experiment, seed, way, before):
+    variant = stepping.step_variant("the step", experiment, seed, experiment.devices)
+    if bad_input := _bad_input(experiment, seed, variant, before):
         yield f"First bad input: {bad_input}."
         yield "Mend that example, or leave it out."
         return
-    if not (records := way.records([before])):
+    if not (records := variant.records([before])):
         raise RunError("the step could not be run with its modules watched.")
     results, record = records[0]
     if shown := _newly_bad(experiment, before, results):
@@ -110,17 +110,17 @@ def _examine(experiment: Experiment, seed: int, step: int) -> Iterator[str]:
 
 
 def _newly_bad(
-    experiment: Experiment, before: stepping.Moment, results: ways.Results
-) -> tuple[ways.Leaf, str] | None:
+    experiment: Experiment, before: stepping.Moment, results: variants.Results
+) -> tuple[variants.Leaf, str] | None:
     old = {"state": experiment.weights(before.state.shared).state, "training state": before.state}
-    excused = {leaf for leaf, array in ways.leaves(old).items() if locating.not_finite(array)}
-    found = ways.leaves({part: results[part] for part in _RESULTS})
+    excused = {leaf for leaf, array in variants.leaves(old).items() if locating.not_finite(array)}
+    found = variants.leaves({part: results[part] for part in _RESULTS})
     texts = ((leaf, locating.not_finite(x)) for leaf, x in found.items() if leaf not in excused)
     return next(((leaf, text) for leaf, text in texts if text), None)
 
 
 def _origin(
-    results: ways.Results, place: locating.Place | None, shown: tuple[ways.Leaf, str]
+    results: variants.Results, place: locating.Place | None, shown: tuple[variants.Leaf, str]
 ) -> Iterator[str]:
     loss = results["metric"].get("loss", 0.0)
     if not np.isfinite(loss) and (place is None or place.event.backward):
@@ -134,7 +134,7 @@ def _origin(
 
 
 def _bad_input(
-    experiment: Experiment, seed: int, way: ways.Way, before: stepping.Moment
+    experiment: Experiment, seed: int, variant: variants.Variant, before: stepping.Moment
 ) -> str | None:
     """Names a value of the batch without which the step is finite. A masked NaN is not one."""
     if experiment.data is None:
@@ -146,7 +146,7 @@ def _bad_input(
     for mended in [[index] for index in suspects] + [suspects] * (len(suspects) > 1):
         other = [_mended(array) if i in mended else array for i, array in enumerate(batch)]
         trial = before._replace(batch=jax.tree.unflatten(structure, other))
-        if _newly_bad(experiment, before, way(trial)) is None:
+        if _newly_bad(experiment, before, variant(trial)) is None:
             texts = zip(examples, map(locating.not_finite, batch[mended[0]]), strict=True)
             example, text = next(pair for pair in texts if pair[1])
             name = jax.tree_util.keystr(named[mended[0]][0])

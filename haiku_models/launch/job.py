@@ -59,6 +59,16 @@ class Job:
         return self.driver.experiment
 
     @property
+    def devices(self) -> Sequence[Any]:
+        """Those that it runs on."""
+        return self.driver.devices
+
+    @property
+    def data_fingerprint(self) -> dict[str, str]:
+        """Hashes of its data."""
+        return self.driver.data_fingerprint
+
+    @property
     def agreed_save_seconds(self) -> float | None:
         """The time between saves, if there are several hosts, whose clocks must not each decide."""
         config = self.config

@@ -9,10 +9,10 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from haiku_models import patches
-from haiku_models.battery import locating, modes, report, tolerance, ways
+from haiku_models.battery import locating, modes, report, tolerance, variants
 from haiku_models.battery.properties.devices import SPLIT_HINT
 from haiku_models.battery.report import Report, Skip
-from haiku_models.battery.ways import Comparison, Way
+from haiku_models.battery.variants import Comparison, Variant
 from haiku_models.config import resolve
 from haiku_models.errors import UsageError, counted
 from haiku_models.launch import job, stepping
@@ -53,12 +53,14 @@ def check_run(
     one = Devices(several.list[:1])
     relative = tolerance.resolution([experiment.precision.policy.compute_dtype])
 
-    def way(label: str, devices: Devices, eagerly: bool = False) -> Way:
-        plain = stepping.step_way(label, experiment, seed, devices, eagerly=eagerly, gradients=True)
-        return plain if eagerly else Way(label, modes.optimised, plain)
+    def variant(label: str, devices: Devices, eagerly: bool = False) -> Variant:
+        plain = stepping.step_variant(
+            label, experiment, seed, devices, eagerly=eagerly, gradients=True
+        )
+        return plain if eagerly else Variant(label, modes.optimised, plain)
 
-    compiled = way("the compiled step on one device", one)
-    split = way(f"the step on {len(several)} devices", several) if len(several) > 1 else None
+    compiled = variant("the compiled step on one device", one)
+    split = variant(f"the step on {len(several)} devices", several) if len(several) > 1 else None
     first = split or compiled
 
     @functools.cache
@@ -66,13 +68,17 @@ def check_run(
         found = [stepping.moment(experiment, seed, start)]
         while True:
             named = compiled.named(f"step {found[-1].step + 1}")
-            ways.require_finite(named, found[-1], ("gradient", "update", "metric"), _FINITE_HINT)
+            variants.require_finite(
+                named, found[-1], ("gradient", "update", "metric"), _FINITE_HINT
+            )
             if len(found) == steps:
                 return found
             state, step = compiled(found[-1])["training state"], found[-1].step + 1
             found.append(stepping.Moment(state, step, stepping.host_batch(experiment, seed, step)))
 
-    def agree(reference: Way, other: Way | None, hint: str, **options: object) -> Iterator[str]:
+    def agree(
+        reference: Variant, other: Variant | None, hint: str, **options: object
+    ) -> Iterator[str]:
         if other is None:
             raise Skip("there is one device, or no other number of them divides the batch")
         settings = {"relative": relative, "hint": hint, "names_result": True} | options
@@ -84,7 +90,7 @@ def check_run(
     checks = {
         "jit": (
             "compiled equals eager",
-            lambda: agree(compiled, way("the eager step", one, eagerly=True), _EAGER_HINT),
+            lambda: agree(compiled, variant("the eager step", one, eagerly=True), _EAGER_HINT),
         ),
         "pmap": (
             f"{len(several)} devices equal one",
@@ -96,7 +102,7 @@ def check_run(
             "traced and run again, it gives the same bits",
             lambda: agree(
                 first,
-                way("a second go", several),
+                variant("a second go", several),
                 _REPEAT_HINT,
                 relative=0.0,
                 measured=False,

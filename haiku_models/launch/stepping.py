@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from haiku_models.battery import arrays, recording
-from haiku_models.battery.ways import Function, Results, Way
+from haiku_models.battery.variants import Function, Results, Variant
 from haiku_models.training.devices import Devices
 from haiku_models.training.experiment import Experiment
 from haiku_models.training.program import Program
@@ -32,7 +32,7 @@ def host_batch(experiment: Experiment, seed: int, step: int) -> PyTree:
     return arrays.take(experiment.host_batch(step), experiment.seeds.index(seed))
 
 
-def step_way(
+def step_variant(
     label: str,
     experiment: Experiment,
     seed: int,
@@ -40,7 +40,7 @@ def step_way(
     *,
     eagerly: bool = False,
     gradients: bool = False,
-) -> Way:
+) -> Variant:
     """Returns a way from a `Moment` to the step's results. Run it in the run's precision scope.
 
     Args:
@@ -88,7 +88,7 @@ def step_way(
 
         return run
 
-    return Way(label, build)
+    return Variant(label, build)
 
 
 def _change(new: np.ndarray, old: np.ndarray) -> Any:

@@ -54,9 +54,9 @@ def _derivative(operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     """A JVP, so that forward mode works too. Its term in b is the transpose of the gradient."""
     (a, b), (da, db) = operands, tangents
 
-    def gradient(slopes: jax.Array) -> jax.Array:
+    def gradient(cotangents: jax.Array) -> jax.Array:
         # Without this barrier, XLA would swap the operands and bring the transpose back.
-        return jax.lax.optimization_barrier(transposed_matmul(a, slopes))
+        return jax.lax.optimization_barrier(transposed_matmul(a, cotangents))
 
     y, terms = _matmul(a, b), []
     if not isinstance(da, jax.custom_derivatives.SymbolicZero):

@@ -9,8 +9,8 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
-from haiku_models.reports import markup
-from haiku_models.reports.markup import Html
+from haiku_models import markup
+from haiku_models.markup import Html
 from haiku_models.reports.records import Curve
 from haiku_models.runs.intervals import Estimate
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from haiku_models import markup
 from haiku_models.errors import UsageError, counted, suggestion
-from haiku_models.reports import charts, markup, records, settings
-from haiku_models.reports.markup import Html
+from haiku_models.markup import Html
+from haiku_models.reports import charts, records, settings
 from haiku_models.reports.settings import Setting
 from haiku_models.runs import directions, files, summary
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from haiku_models.reports import charts, markup
-from haiku_models.reports.markup import Html, tag
+from haiku_models import markup
+from haiku_models.markup import Html, tag
+from haiku_models.reports import charts
 
 
 def sections(shown: Mapping[str, Any]) -> Html:

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from haiku_models.reports import charts, illustrations, markup
-from haiku_models.reports.markup import Html, tag
+from haiku_models import markup
+from haiku_models.markup import Html, tag
+from haiku_models.reports import charts, illustrations
 from haiku_models.reports.records import Record
 from haiku_models.runs import files
 from haiku_models.runs.predictions import MISTAKES_SHOWN

@@ -4,8 +4,9 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
-from haiku_models.reports import charts, markup, pictures, records
-from haiku_models.reports.markup import Html, tag
+from haiku_models import markup
+from haiku_models.markup import Html, tag
+from haiku_models.reports import charts, pictures, records
 from haiku_models.reports.records import Record
 from haiku_models.runs import files, intervals, summary
 from haiku_models.runs.folder import RunFolder

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from haiku_models import aliases
 from haiku_models.errors import UsageError, import_extra
 from haiku_models.rl import spaces
 from haiku_models.rl.actions import Actions
@@ -19,10 +20,12 @@ from haiku_models.rl.spaces import Observation, kinds
 from haiku_models.rl.transitions import Transitions
 from haiku_models.training.state import PyTree
 
+__getattr__ = aliases.of_module(__name__)
+
 logger = logging.getLogger(__name__)
 
 
-class Situation(NamedTuple):
+class EnvState(NamedTuple):
     """Where an environment stands."""
 
     state: PyTree
@@ -33,7 +36,7 @@ class Situation(NamedTuple):
 class Outcome(NamedTuple):
     """What a step leads to, before any reset."""
 
-    situation: Situation
+    env_state: EnvState
     reward: jax.Array
     terminated: jax.Array
     truncated: jax.Array
@@ -67,28 +70,28 @@ class CompiledEnvironment:
         self.observation_space = _as_gymnasium(environment.observation_space(params))
         self.actions = Actions(_as_gymnasium(environment.action_space(params)))
 
-    def reset(self, key: jax.Array) -> Situation:
+    def reset(self, key: jax.Array) -> EnvState:
         """Starts one episode."""
         return self._steady(self._reset(key))
 
-    def step(self, key: jax.Array, before: Situation, action: jax.Array) -> Outcome:
+    def step(self, key: jax.Array, before: EnvState, action: jax.Array) -> Outcome:
         """Takes one action of the environment's own space."""
         outcome = self._step(key, before, action)
-        return outcome._replace(situation=self._steady(outcome.situation))
+        return outcome._replace(env_state=self._steady(outcome.env_state))
 
     def rollout(
         self,
         act: Callable[[Observation, PyTree], jax.Array],
-        situations: Situation,
+        env_states: EnvState,
         noise: PyTree,
         keys: jax.Array,
-    ) -> tuple[Situation, Transitions]:
+    ) -> tuple[EnvState, Transitions]:
         """Steps B environments, with `keys` [B], once for each entry of `noise` [B, T, ...]."""
         length = jax.tree.leaves(noise)[0].shape[1]
         keys = jax.vmap(lambda key: jax.random.split(key, (2, length)), out_axes=2)(keys)
         fresh = jax.vmap(jax.vmap(self.reset))(keys[0])  # [T, B, ...]
 
-        def one_step(before: Situation, given: Any) -> tuple[Situation, Transitions]:
+        def one_step(before: EnvState, given: Any) -> tuple[EnvState, Transitions]:
             step_keys, restart, step_noise = given
             action = act(before.observation, step_noise)
             after, reward, terminated, truncated = jax.vmap(self.step)(
@@ -105,8 +108,8 @@ class CompiledEnvironment:
             )
             return _select(terminated | truncated, restart, after), seen
 
-        situations, seen = jax.lax.scan(one_step, situations, (keys[1], fresh, _swap(noise)))
-        return situations, _swap(seen)
+        env_states, seen = jax.lax.scan(one_step, env_states, (keys[1], fresh, _swap(noise)))
+        return env_states, _swap(seen)
 
     def play(
         self, policy: Callable[[Observation], jax.Array], key: jax.Array, count: int, limit: int
@@ -130,9 +133,9 @@ class CompiledEnvironment:
         )
         return returns, last.age, ended
 
-    def own_state(self, situation: Situation) -> PyTree:
+    def own_state(self, env_state: EnvState) -> PyTree:
         """The environment's state as it made it."""
-        pairs = zip(situation.state, jax.tree.leaves(self._like), strict=True)
+        pairs = zip(env_state.state, jax.tree.leaves(self._like), strict=True)
         leaves = (jax.random.wrap_key_data(x) if _is_key(like) else x for x, like in pairs)
         return jax.tree.unflatten(jax.tree.structure(self._like), leaves)
 
@@ -156,29 +159,29 @@ class CompiledEnvironment:
 
         return jax.eval_shape(settled, jax.random.key(0))
 
-    def _steady(self, situation: Situation) -> Situation:
+    def _steady(self, env_state: EnvState) -> EnvState:
         """Holds the state as a list of plain arrays, which a loop and a checkpoint can carry."""
-        pairs = zip(jax.tree.leaves(situation.state), jax.tree.leaves(self._like), strict=True)
+        pairs = zip(jax.tree.leaves(env_state.state), jax.tree.leaves(self._like), strict=True)
         state = [
             jax.random.key_data(x)
             if _is_key(like)
             else jnp.asarray(x, like.dtype).reshape(like.shape)
             for x, like in pairs
         ]
-        return situation._replace(state=state)
+        return env_state._replace(state=state)
 
-    def _reset(self, key: jax.Array) -> Situation:
+    def _reset(self, key: jax.Array) -> EnvState:
         reset = self.environment.reset if self._own_step else self.environment.reset_env
         observation, state = reset(key, self.params)
-        return Situation(state, self._split(observation), jnp.int32(0))
+        return EnvState(state, self._split(observation), jnp.int32(0))
 
-    def _step(self, key: jax.Array, before: Situation, action: jax.Array) -> Outcome:
+    def _step(self, key: jax.Array, before: EnvState, action: jax.Array) -> Outcome:
         observation, state, *rest = self._advance(key, self.own_state(before), action)
         reward, terminated, truncated = (jnp.reshape(value, ()) for value in rest)
         age = before.age + 1
         if self._max_steps is not None:
             truncated |= age >= self._max_steps
-        after = Situation(state, self._split(observation), age)
+        after = EnvState(state, self._split(observation), age)
         return Outcome(after, reward.astype(float), terminated.astype(bool), truncated.astype(bool))
 
     def _advance(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[Any, ...]:

@@ -34,12 +34,12 @@ def compiled_episode(environment: CompiledEnvironment, policy: Policy, seed: int
     """Plays a gymnax-style environment."""
     draw, step = _painter(environment), jax.jit(environment.step)
     key = jax.random.key(seed)
-    situation = jax.jit(environment.reset)(key)
-    yield draw(situation), 0.0
+    env_state = jax.jit(environment.reset)(key)
+    yield draw(env_state), 0.0
     for index in range(MAX_FRAMES):
-        action = policy([np.asarray(part)[None] for part in situation.observation])[0]
-        situation, reward, *ends = step(jax.random.fold_in(key, index), situation, action)
-        yield draw(situation), float(reward)
+        action = policy([np.asarray(part)[None] for part in env_state.observation])[0]
+        env_state, reward, *ends = step(jax.random.fold_in(key, index), env_state, action)
+        yield draw(env_state), float(reward)
         if any(ends):
             return
 
@@ -98,14 +98,14 @@ def _painter(compiled: CompiledEnvironment) -> Callable[[Any], np.ndarray]:
     if any(home.startswith("gymnax.environments.classic_control") for home in homes):
         _use_no_screen()
         render = import_extra("gymnax.visualize.vis_gym", "rl").render_gym_frame
-        return lambda situation: render(name, compiled.own_state(situation), params)
+        return lambda env_state: render(name, compiled.own_state(env_state), params)
     shapes = [part.shape for _, part in spaces.parts(compiled.observation_space)]
     is_grid = len(shapes) == 1 and len(shapes[0]) == 3
     if hasattr(environment, "render") and not (is_grid and name.endswith("-misc")):
         import_extra("matplotlib", "rl").use("agg")
-        return lambda situation: _pixels(environment.render(compiled.own_state(situation), params))
+        return lambda env_state: _pixels(environment.render(compiled.own_state(env_state), params))
     if is_grid:
-        return lambda situation: _grid(np.asarray(situation.observation[0]))
+        return lambda env_state: _grid(np.asarray(env_state.observation[0]))
     raise _cannot_draw(name, "define render(state, params), which returns pixels or a figure")
 
 

@@ -6,7 +6,7 @@ import jax
 
 from haiku_models.rl.agent import AgentState
 from haiku_models.training import optimizers
-from haiku_models.training.learner import Learner
+from haiku_models.training.learner import Learner, cast_like
 from haiku_models.training.state import Context, Metrics, PyTree, State, Weights
 
 
@@ -37,9 +37,7 @@ class AgentLearner(Learner):
         given = self._experiment.composition.task.initial_weights()
         if given is None:
             return shared
-        weights = Weights(
-            *jax.tree.map(lambda new, old: new.astype(old.dtype), given, shared.weights)
-        )
+        weights = cast_like(given, shared.weights)
         return shared._replace(
             weights=weights, target=self._experiment.agent.target(weights.params)
         )

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from haiku_models.rl import linear_bandits
-from haiku_models.training.learner import Learner, merged
+from haiku_models.training.learner import Learner, cast_like
 from haiku_models.training.state import AXIS, Context, Metrics, PyTree, State, Weights
 
 LINEAR = ("linear_thompson", "epsilon_greedy")
@@ -27,7 +27,7 @@ class Players(Learner):
     def warm_start(self, shared: PyTree) -> PyTree:
         """The baselines start afresh, and so does the count of regret."""
         given = self._experiment.composition.task.initial_weights()
-        return shared if given is None else shared | {"player": merged(shared["player"], given)}
+        return shared if given is None else shared | {"player": cast_like(given, shared["player"])}
 
     def init(self, key: jax.Array) -> State:
         prior = linear_bandits.prior(

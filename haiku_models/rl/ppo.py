@@ -64,11 +64,11 @@ class PPO(Agent):
             for x in (inputs, self.features(weights, flat.next_observation))
         )
         scaled = seen._replace(reward=self.rewards(weights, flat.reward).reshape(shape))
-        gains = advantages(scaled, values, next_values, hyper["discount"], hyper["gae_lambda"])
+        advantage = advantages(scaled, values, next_values, hyper["discount"], hyper["gae_lambda"])
         before = distributions.log_probability(
             self.run("policy", weights.params, inputs), flat.action
         )
-        examples = inputs, flat.action, before, *flatten((gains, gains + values))
+        examples = inputs, flat.action, before, *flatten((advantage, advantage + values))
 
         def update(shared: AgentState, chosen: jax.Array) -> tuple[AgentState, Metrics]:
             minibatch = (x.at[chosen].get(mode="promise_in_bounds") for x in examples)
@@ -99,19 +99,19 @@ class PPO(Agent):
         inputs: jax.Array,  # [N, ...]
         actions: jax.Array,  # [N, ...]
         before: jax.Array,  # [N], the log-probabilities when they were taken
-        gains: jax.Array,  # [N]
+        advantage: jax.Array,  # [N]
         targets: jax.Array,  # [N]
     ) -> Any:
         hyper = ctx.hyper
-        gains = gains - ctx.mean(gains)
-        gains = gains / (jnp.sqrt(ctx.mean(gains**2)) + 1e-8)
+        advantage = advantage - ctx.mean(advantage)
+        advantage = advantage / (jnp.sqrt(ctx.mean(advantage**2)) + 1e-8)
 
         def loss(params: PyTree) -> tuple[jax.Array, Metrics]:
             policy = self.run("policy", params, inputs)
             log_ratio = distributions.log_probability(policy, actions) - before
             ratio = jnp.exp(log_ratio)
             clipped = jnp.clip(ratio, 1 - hyper["clip"], 1 + hyper["clip"])
-            surrogate = jnp.minimum(ratio * gains, clipped * gains).mean()
+            surrogate = jnp.minimum(ratio * advantage, clipped * advantage).mean()
             value_loss = jnp.mean((self.run("value", params, inputs) - targets) ** 2)
             entropy = distributions.entropy(policy).mean()
             total = (

@@ -11,6 +11,7 @@ Identity = dict[str, Any]
 
 _SOURCE, _INSIDE = "source file ", "inside of "
 _DEEPEST = 6
+_SETTLED_LATER = ("experiment", "model.name", "best_model_eval_metric")  # as a job is prepared
 _NOT_IDENTITY = frozenset(
     {
         # Length and place
@@ -106,7 +107,7 @@ def has_settings(stored: Identity, settings: Mapping[str, Any]) -> bool:
     return all(
         stored.get(key) == value or str(stored.get(key)).startswith(_content(""))
         for key, value in settings.items()
-        if key not in (*_NOT_IDENTITY, "experiment", "model.name")
+        if key not in (*_NOT_IDENTITY, *_SETTLED_LATER)
     )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from haiku_models.config import resolve
+from haiku_models.config import defaults, resolve
 from haiku_models.errors import (
     DivergedError,
     HaikuModelsError,
@@ -54,7 +54,8 @@ class Sweep:
         devices: int | None = None,
         **search: Any,
     ) -> None:
-        self._recipe, self._metric = recipe, metric and metric.removeprefix("validation/")
+        self._recipe = recipe
+        self._metric = metric and metric.removeprefix("validation/")
         require("test/" not in (metric or ""), "--metric", "a validation metric", metric)
         self._shared = {key.removeprefix(resolve.PREFIX): v for key, v in overrides.items()}
         given = self._shared.pop("checkpoint_dir", None)
@@ -65,9 +66,18 @@ class Sweep:
             raise UsageError(f"--over={key}: that key is fixed for the whole sweep. Give it once.")
         if self.space.search == "optuna":
             import_extra("optuna", "optuna")
+        self._place = given and Path(given).expanduser()
+        self._name = plain.recipe
         self._identity = self._identify()
-        name = f"{plain.recipe}-sweep-{identity.short_hash(self._identity)}"
-        self.folder = Path(given).expanduser() if given else Path("runs", name)
+        if defaults.KEY not in self._shared and not self._is_begun():
+            self._find_earlier(plain.get(defaults.KEY) or 1)
+
+    @property
+    def folder(self) -> Path:
+        """Where it lives."""
+        return self._place or Path(
+            "runs", f"{self._name}-sweep-{identity.short_hash(self._identity)}"
+        )
 
     def run(self, only: int | None = None, stop: StopRequest | None = None) -> str:
         """Runs the trials that are left, or `only` one, and returns the ranking so far."""
@@ -158,6 +168,24 @@ class Sweep:
                         own = runner.identify(self._config(first | {key: choice}), self._prepare)
                         found[f"{key}={choice}"] = identity.short_hash(own)
         return found
+
+    def _is_begun(self) -> bool:
+        file = self.folder / "sweep.json"
+        return file.exists() and not identity.differences(
+            files.read_json(file)["identity"], self._identity
+        )
+
+    def _find_earlier(self, newest: int) -> None:
+        """Goes on under an earlier release's defaults, if the sweep began with those."""
+        own = self._shared, self._identity
+        for version in range(newest - 1, 0, -1):
+            self._shared = self._shared | {defaults.KEY: version}
+            with _said_once():
+                self._identity = self._identify()
+            if self._is_begun():
+                logger.info("This sweep began with defaults_version=%d, and keeps those.", version)
+                return
+        self._shared, self._identity = own
 
     def _claim(self) -> None:
         file = self.folder / "sweep.json"

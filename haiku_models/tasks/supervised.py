@@ -45,6 +45,7 @@ class Models:
       last_layer: a pattern for the last part of that module's name.
       unfrozen: likewise, for the modules that learn under `freeze_backbone`; by default the last.
       keeps_last_layer: whether `init_from` keeps it, where the target is the same.
+      metric_of_classes: the recipe's `best_model_eval_metric`, if for numbers "loss" replaces it.
       start_keys: the config keys that can name trained weights. The first that is set counts.
       open_start: maps such a key's value, the kind of data and the key to those weights.
     """
@@ -54,6 +55,7 @@ class Models:
     last_layer: str = "logits|output"
     unfrozen: str | None = None
     keeps_last_layer: bool = True
+    metric_of_classes: str | None = None
     start_keys: Sequence[str] = ("init_from",)
     open_start: Callable[[str, str, str], transfer.Start] = transfer.earlier_run
 
@@ -251,13 +253,18 @@ class Supervised(Task):
             last = self._models.last_layer.partition("|")[0]
             raise UsageError(
                 f'{self.start.key}: expected a network whose last layer is called "{last}", to '
-                f'tell it from the backbone. Give that layer name="{last}", or keep the same target.'
+                f'tell it from the backbone. Give that layer name="{last}", or keep the target.'
             )
         self.start.require_fit(shapes, self._is_fresh)
 
     # What it learns from.
 
     def training_data(self) -> PyTree:
+        if (
+            not self.classifies
+            and self.config.best_model_eval_metric == self._models.metric_of_classes
+        ):
+            self.config.best_model_eval_metric = "loss"  # The run's config.json then says so too.
         return self.encoder.training_data(self._train)
 
     def training_stream(self) -> Stream | None:

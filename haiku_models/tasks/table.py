@@ -41,7 +41,7 @@ class TableInputs(Encoder):
         return self.table_encoder.features
 
     def data_info(self) -> dict[str, Any]:
-        return self.fitted["data_info"]
+        return {"num_continuous": self.fitted["data_info"].get("num_continuous")}
 
     def linear_features(self, parts: Mapping[str, Any]) -> dict[str, Any]:
         return dict(parts)

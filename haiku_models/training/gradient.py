@@ -11,11 +11,10 @@ import optax
 
 from haiku_models import aliases
 from haiku_models.errors import UsageError
-from haiku_models.training import optimizers
+from haiku_models.training import learner, optimizers
 from haiku_models.training.array_task import ArrayTask
 from haiku_models.training.descent import GradientDescent
 from haiku_models.training.experiment import Experiment, hook
-from haiku_models.training.learner import Learner
 from haiku_models.training.objective import Loss, Objective
 from haiku_models.training.state import Context, Metrics, PyTree, Weights
 from haiku_models.training.task import Task
@@ -33,7 +32,7 @@ class GradientExperiment(Experiment):
     def make_task(self) -> Task:
         return ArrayTask(self)
 
-    def make_learner(self) -> Learner:
+    def make_learner(self) -> learner.Learner:
         if "accumulation_steps" not in self.config:
             raise UsageError(
                 f"--config: {type(self).__name__} learns by gradient descent, so it needs a config "

@@ -48,5 +48,9 @@ class Learner:
 
 def merged(fresh: Weights, given: Weights) -> Weights:
     """Returns `fresh` with the arrays that are `given` in place of its own, in its own types."""
-    both = Weights(*map(hk.data_structures.merge, fresh, given))
-    return jax.tree.map(lambda new, old: new.astype(old.dtype), both, fresh)
+    return cast_like(Weights(*map(hk.data_structures.merge, fresh, given)), fresh)
+
+
+def cast_like(given: Weights, fresh: Weights) -> Weights:
+    """Returns the `given` weights in the types of the `fresh` ones."""
+    return jax.tree.map(lambda new, old: new.astype(old.dtype), given, fresh)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import haiku as hk
 import jax
 import optax
 from ml_collections import ConfigDict
@@ -165,6 +164,6 @@ def _by_signature(
 
 def decay_mask(params: PyTree) -> PyTree:
     """Marks the Haiku parameters that decay: matrices and kernels, but no bias or norm."""
-    return hk.data_structures.map(
-        lambda _, name, value: value.ndim > 1 and name not in _SPARED_NAMES, params
+    return jax.tree.map_with_path(
+        lambda path, value: value.ndim > 1 and path[-1].key not in _SPARED_NAMES, params
     )

@@ -31,16 +31,9 @@ class Trainer:
     """
 
     def __init__(self, experiment: Any) -> None:
-        config = experiment.config
         self._experiment = experiment
         self._seeds = experiment.seeds
         self._scope = experiment.precision.scope
-        self.selection = Selection(
-            config.best_model_eval_metric,
-            config.best_model_eval_metric_higher_is_better,
-            config.early_stopping_patience,
-            experiment.TIES_GO_TO_LATER,
-        )
         self.while_validating: Callable[[], Any] = contextlib.nullcontext
         """Makes a context, inside which another thread may take a snapshot."""
         self.is_stopped = False
@@ -48,6 +41,17 @@ class Trainer:
         self.first_horizon: int | None = None
         """Where the schedule of a restored run ends."""
         self._unlogged: dict[str, Any] | None = None  # a step's metrics, until it is validated
+
+    @functools.cached_property
+    def selection(self) -> Selection:
+        """Each seed's best weights so far."""
+        config = self._experiment.config
+        return Selection(
+            config.best_model_eval_metric,
+            config.best_model_eval_metric_higher_is_better,
+            config.early_stopping_patience,
+            self._experiment.TIES_GO_TO_LATER,
+        )
 
     @property
     def has_unlogged_step(self) -> bool:

@@ -88,10 +88,8 @@ def require_fit(key: str, given: Weights, wanted: Weights, advice: str) -> None:
     """Refuses `given` weights unless they have exactly the names and shapes of the `wanted`."""
     have, need = (
         {
-            f"{module}/{name}": list(array.shape)
-            for part in weights
-            for module, arrays in part.items()
-            for name, array in arrays.items()
+            "/".join(path[1:]): list(array.shape)
+            for path, array in trees.items(trees.to_nested(weights))
         }
         for weights in (given, wanted)
     )

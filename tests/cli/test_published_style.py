@@ -67,8 +67,8 @@ class Experiment(experiment.AbstractExperiment):
 
     def _one_step(self, params, opt_state, tally, rng, x):
         target = x + jax.random.normal(rng, [2])
-        slopes = jax.lax.pmean(jax.tree_map(lambda w: w - target, params), "i")
-        changes, opt_state = self._optimizer.update(slopes, opt_state)
+        grads = jax.lax.pmean(jax.tree_map(lambda w: w - target, params), "i")
+        updates, opt_state = self._optimizer.update(grads, opt_state)
         tally = tally.replace(seen=tally.seen + jax.lax.axis_index("i") + 1)
         return jax.tree_multimap(jnp.add, params, changes), opt_state, tally
 

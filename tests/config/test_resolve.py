@@ -40,6 +40,8 @@ def test_flags_in_each_form_with_and_without_the_prefix():
 
 
 OPTIONAL = {
+    "init_from": "runs/earlier",
+    "regression_loss": "huber",
     **dict.fromkeys(("training_steps", "validation_interval", "early_stopping_patience"), 7),
     **dict.fromkeys(("optimizer.warmup_steps", "optimizer.decay_steps"), 7),
     **dict.fromkeys(("profile_start", "profile_steps", "data.folds", "data.fold"), 7),
@@ -85,7 +87,7 @@ def test_the_models_name_brings_its_arguments_in_any_order():
         ("optimizer.learning_rat=3", r"--config\.optimizer\.learning_rate\?"),
         ("learning_rate=3", r"--config\.optimizer\.learning_rate\?"),
         ("optimiser.nam=3", r"--config\.optimizer\.name\?"),
-        ("optimizer.lr=3", "optimizer has beta2, clip_norm, decay_steps, final_fraction, learning"),
+        ("optimizer.lr=3", "optimizer has b1, b2, beta2, clip_norm, decay_steps, eps, .* learning"),
         ("model=mlp", "It is a section"),
         ("batch_size=many", "batch_size: expected a whole number, got 'many'"),
         ("batch_size=2.5", "expected a whole number"),

@@ -1,6 +1,7 @@
 """Folders and tables of crystals and molecules, to checked and divided sets."""
 
 import gzip
+import re
 import shutil
 from pathlib import Path
 
@@ -24,12 +25,12 @@ from haiku_models.data.molecules.dataset import Molecules
 from haiku_models.errors import UsageError
 from support import assert_same_bits
 
-BUILDER = neighbors.CrystalBuilder(12, 8.0, frozenset(range(1, 101)))
-
 
 def load_crystals(path, **options):
     graph = {"max_neighbors": 12, "radius": 8.0, "step": 0.2}
-    return Crystals({"data": {"path": str(path), **options}, "graph": graph}).load()
+    crystals = Crystals({"data": {"path": str(path), **options}, "graph": graph})
+    crystals.featurisation = graph | {"atom_features": {str(z): [z] for z in range(1, 101)}}
+    return crystals.load()
 
 
 def load_molecules(path, **options):
@@ -83,7 +84,7 @@ def test_copies_in_two_parts_are_named_and_train_size_counts_labelled_rows(caplo
     Path("other.csv").write_text("smiles,y\nN,1\nOCCC,2\n")
     paths = {"validation_path": "other.csv", "test_fraction": 0.0}
     assert len(load_molecules("train.csv", train_size=10, **paths).parts["train"].ids) == 10
-    assert "copies of 1 validation molecule, by id: 1 = 2." in caplog.text
+    assert re.search(r"1 of the \d+ validation molecules repeat.* by id: 1 = 2\.", caplog.text)
     Path("other.csv").write_text("smiles,price\nN,1\nOCCC,2\n")
     with pytest.raises(UsageError, match=r"'y'"):
         load_molecules("train.csv", **paths)

@@ -225,5 +225,5 @@ def test_a_row_is_encoded_alike_alone_and_among_others(fitted, rows, name):
     for row in range(len(frame)):
         WRITERS["semicolons"](frame[row : row + 1], "one")
         alone = encoded(encoder, "one")
-        np.testing.assert_array_equal(alone.values[0], together.values[row])
+        np.testing.assert_array_equal(alone.inputs[0], together.inputs[row])
         assert alone.unreadable.get(0) == together.unreadable.get(row)

@@ -84,7 +84,7 @@ def test_parts_in_folders_share_the_training_classes(caplog):
     assert data.parts["validation"].targets.tolist() == [1, 1, 2, 2]
     assert "set/test: has no class folders" in caplog.text
     Path("set/val/red").rename("set/val/Red")
-    with pytest.raises(UsageError, match="has classes that set/Train lacks: Red"):
+    with pytest.raises(UsageError, match="has classes that the training part lacks: Red"):
         load("set")
 
 
@@ -104,14 +104,14 @@ def test_images_in_two_parts_are_reported(caplog):
     load("set")
     assert "flatters" not in caplog.text
     load("set", test_path="set")
-    assert "27 of the 30 test images are also in the train part" in caplog.text
+    assert "27 of the 30 test images repeat a training image" in caplog.text
 
 
 def test_a_passing_fault_is_not_remembered(monkeypatch):
     class_folders("set")
     with monkeypatch.context() as patch:
         patch.setattr(decoding, "FORMATS", ["JPEG"])
-        with pytest.raises(UsageError, match="30 corrupt"):
+        with pytest.raises(UsageError, match="30 of 30 images"):
             load("set")
     assert sizes(load("set"))["train"] == 24
 
@@ -141,7 +141,9 @@ def test_corrupt_images_are_all_named_and_skipped_only_on_request(caplog):
     whole = contents(load("set"))
     Path("set/blue/cut.png").write_bytes(Path("set/blue/0000.png").read_bytes()[:100])
     Path("set/red/gone.jpg").symlink_to("nowhere")
-    with pytest.raises(UsageError, match=r"(?s)2 corrupt.*cut.png is damaged.*gone.jpg cannot be"):
+    with pytest.raises(
+        UsageError, match=r"(?s)2 of 32 images.*cut.png is damaged.*gone.jpg cannot be"
+    ):
         load("set")
     assert contents(load("set", skip_corrupt=True)) == whole
     assert "Skipping 2 corrupt images" in caplog.text

@@ -22,9 +22,9 @@ def test_it_equals_a_k_d_trees_whatever_the_padding_holds(sizes, offset):
     distance, gradient = by_tree(first.astype(float), second.astype(float))
     padded = np.vstack([first, second[:2], [[np.nan] * 3]]), np.vstack([first[:1], second])
     masks = np.arange(len(padded[0])) < len(first), np.arange(len(padded[1])) > 0
-    found, slopes = jax.jit(jax.value_and_grad(chamfer_distance))(*padded, *masks)
+    found, grads = jax.jit(jax.value_and_grad(chamfer_distance))(*padded, *masks)
     assert found == pytest.approx(distance, rel=1e-5)
-    np.testing.assert_allclose(slopes, np.vstack([gradient, np.zeros((3, 3))]), atol=1e-5)
+    np.testing.assert_allclose(grads, np.vstack([gradient, np.zeros((3, 3))]), atol=1e-5)
 
 
 def test_the_gradient_for_50_000_points_needs_no_table_of_all_distances():

@@ -107,9 +107,9 @@ def test_it_learns_two_toy_sequences_in_500_steps_and_says_each_for_its_graph():
     network, adam = jitted(loss), optax.adam(1e-3)
 
     def step(carry, key):
-        value, slopes = jax.value_and_grad(lambda p: network.apply(p, {}, key)[0])(carry[0])
-        changes, state = adam.update(slopes, carry[1])
-        return (optax.apply_updates(carry[0], changes), state), value
+        value, grads = jax.value_and_grad(lambda p: network.apply(p, {}, key)[0])(carry[0])
+        updates, state = adam.update(grads, carry[1])
+        return (optax.apply_updates(carry[0], updates), state), value
 
     params, _ = network.init(KEY)
     (params, _), losses = jax.lax.scan(

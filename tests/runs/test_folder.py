@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import stored_runs
 from haiku_models.config.resolve import resolve
 from haiku_models.errors import UsageError
 from haiku_models.launch import job, predictor
@@ -121,7 +122,7 @@ def test_a_stored_run_of_format_1_predicts_and_resumes(recipe, caplog):
         found = [predicted[name][int(row["id"])] for row in expected]
         assert found == pytest.approx([float(row[name]) for row in expected], rel=1e-4)
 
-    flags = json.loads(Path("flags.json").read_text())[recipe]
+    flags = stored_runs.command(recipe)[1]
     _, result = run(resolve(recipe, flags | {"training_steps": 30}))
     assert f"Resuming {recipe} at step 20" in caplog.text
     assert result["last_step"] == 30
@@ -156,7 +157,7 @@ def test_a_stored_run_of_format_1_predicts_as_it_did_and_is_restored(recipe, dat
     shutil.copytree(STORED / "format_1", ".", dirs_exist_ok=True)
     ((column, expected),) = json.loads(Path("predicted.json").read_text())[recipe].items()
     assert list(predictor.predict(recipe, data)[column]) == pytest.approx(expected, rel=1e-4)
-    flags = json.loads(Path("flags.json").read_text())[recipe]
+    flags = stored_runs.command(recipe)[1]
     prepared = job.prepare(resolve(recipe, flags))
     prepared.folder.check_identity(prepared.identity)
     _, tree = Series(Path(recipe, "checkpoints", "latest")).load()

@@ -128,7 +128,7 @@ def test_evaluation_scores_each_token_once_with_all_the_context_that_it_may_have
     weights, tokens = shared_state(experiment).weights, experiment.corpus.parts["validation"]
     fed = np.append(experiment.vocabulary.encode("\n"), tokens[:-1])
     (whole,) = experiment.log_probs(weights, [Text(fed, tokens)])
-    monkeypatch.setitem(type(experiment).fit.__globals__, "_PASSAGE_TOKENS", 64)
+    monkeypatch.setattr("haiku_models.tasks.text.running._PASSAGE_TOKENS", 64)
     found = experiment.validate(weights)
     assert found["count"] == len(tokens) > 2 * 64
     assert found["loss"] == pytest.approx(-whole / len(tokens), rel=1e-5)

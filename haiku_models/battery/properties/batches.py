@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from haiku_models.battery import ways
+from haiku_models.battery import variants
 from haiku_models.battery.subject import Subject
 from haiku_models.errors import UsageError
 
@@ -29,7 +29,9 @@ def find(subject: Subject, axes: Axes, rows: int) -> BatchAxes:
     ]
     made = subject.trace(subject.init(), whole._replace(arrays=fewer), f"init {label}")[1]
     part = whole._replace(params=made["parameter"], state=made["state"], arrays=fewer)
-    for leaf, _, _ in ways.changed_forms({"parameter": whole.params}, {"parameter": part.params}):
+    for leaf, _, _ in variants.changed_forms(
+        {"parameter": whole.params}, {"parameter": part.params}
+    ):
         raise UsageError(f"batch_axis: {leaf} changes its shape with that axis, so it is no batch.")
     output = subject.trace(subject.apply(), part, f"apply {label}")[1]["output"]
     return BatchAxes(_shrunk(subject.traced[1]["output"], output), _shrunk(whole.state, part.state))

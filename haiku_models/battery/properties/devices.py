@@ -12,7 +12,7 @@ from haiku_models.battery import arrays, locating
 from haiku_models.battery.properties import batches
 from haiku_models.battery.report import Fault, Skip
 from haiku_models.battery.subject import Point, Subject, looped
-from haiku_models.battery.ways import Comparison, Function, Results, Way
+from haiku_models.battery.variants import Comparison, Function, Results, Variant
 from haiku_models.errors import UsageError
 from haiku_models.nets import dropout
 
@@ -32,8 +32,8 @@ def pmap(subject: Subject) -> Iterator[str]:
         ("apply", subject.apply, subject.compiled, subject.point),
     ]:
         label = f"{stage} on {len(devices)} devices"
-        way = Way(label, lambda build=build: _replicas(build(), devices))
-        comparison = subject.comparison(looped(reference, "one device"), way)
+        variant = Variant(label, lambda build=build: _replicas(build(), devices))
+        comparison = subject.comparison(looped(reference, "one device"), variant)
         yield from comparison.check(subject.several(len(devices), point))
 
     if subject.case.data_parallel or subject.case.axis_name:
@@ -139,8 +139,8 @@ def _split_comparison(subject: Subject, devices: Sequence[Any]) -> Comparison:
         )
         return lambda point: arrays.take(arrays.to_host(mapped(point, np.arange(count))), 0)
 
-    way = Way(f"apply with the batch split over {count} devices", build)
+    variant = Variant(f"apply with the batch split over {count} devices", build)
     whole = subject.compiled.named("one device")
     return subject.comparison(
-        whole, way, SPLIT_HINT, judge=locating.in_any_order, splits_batch=True
+        whole, variant, SPLIT_HINT, judge=locating.in_any_order, splits_batch=True
     )

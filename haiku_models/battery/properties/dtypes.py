@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from haiku_models.battery import arrays, jaxprs, tolerance, ways
+from haiku_models.battery import arrays, jaxprs, tolerance, variants
 from haiku_models.battery.report import Fault, Finding, Skip
 from haiku_models.battery.subject import VALUES, Point, Subject
-from haiku_models.battery.ways import Comparison, Function, Results, Way
+from haiku_models.battery.variants import Comparison, Function, Results, Variant
 
 _CASTS = frozenset(
     {"astype", "asarray", "array", "convert_element_type", "sum", "mean", "var", "std", "cumsum"}
@@ -42,11 +42,13 @@ def dtypes(subject: Subject) -> Iterator[str]:
         function = jax.jit(subject.differentiated(subject.apply(), of_inputs=False))
         return lambda point: function(_halved(subject, point))
 
-    half = Way("apply in bfloat16", build)
+    half = Variant("apply in bfloat16", build)
     parts = (
-        ["gradient"] if ways.first_not_finite(subject.compiled(point), ["gradient"]) is None else []
+        ["gradient"]
+        if variants.first_not_finite(subject.compiled(point), ["gradient"]) is None
+        else []
     )
-    ways.require_finite(half, point, [*VALUES, *parts], _ACCURACY_HINT)
+    variants.require_finite(half, point, [*VALUES, *parts], _ACCURACY_HINT)
 
     narrow = subject.trace(subject.apply(), _halved(subject, point))[0]
     if _random_bits(narrow) != _random_bits(subject.traced[0]):
@@ -59,14 +61,14 @@ def dtypes(subject: Subject) -> Iterator[str]:
         yield f"state drifts in bfloat16, from {fault.finding.module} on: {fault.finding.detail}"
 
 
-def _check_closeness(subject: Subject, half: Way, part: str) -> Iterator[str]:
+def _check_closeness(subject: Subject, half: Variant, part: str) -> Iterator[str]:
     """Fails results that are further from float32's than both `_CLOSE` and nudging explain."""
 
     def widened(function: Function) -> Function:
         return lambda point: {part: _floats(arrays.to_host(function(point)[part]))}
 
-    full, narrow = Way("float32", widened, subject.compiled), Way(half.label, widened, half)
-    expected, found = (ways.leaves(way(subject.point)) for way in (full, narrow))
+    full, narrow = Variant("float32", widened, subject.compiled), Variant(half.label, widened, half)
+    expected, found = (variants.leaves(variant(subject.point)) for variant in (full, narrow))
     shares = {leaf: _share(expected[leaf], found[leaf]) for leaf in expected}
     worst = max(shares, key=lambda leaf: shares[leaf], default=None)
     if worst is None or shares[worst] <= _WORTH_A_NOTE:
@@ -192,7 +194,7 @@ def _check_promotion(subject: Subject, point: Point) -> Iterator[str]:
     )
     flow = _Widths(any(map(arrays.is_float, point.arrays)))
     results = flow.run(jaxpr, [_Width(meant) for meant in jax.tree.leaves(marked)])
-    named = dict(zip(ways.leaves(shapes).items(), results, strict=True))
+    named = dict(zip(variants.leaves(shapes).items(), results, strict=True))
     for (leaf, _), width in named.items():
         if step := width.costly or width.promotion:
             wide = arrays.describe(step.equation.outvars[0].aval)

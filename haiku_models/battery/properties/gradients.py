@@ -1,4 +1,4 @@
-"""Gradients exist, are finite, and are the slopes of the function."""
+"""Gradients exist, are finite, and are the derivatives of the function."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from haiku_models.battery import arrays, jaxprs, sites, tolerance, ways
+from haiku_models.battery import arrays, jaxprs, sites, tolerance, variants
+from haiku_models.battery.differences import FiniteDifferences, Verdict
 from haiku_models.battery.report import Fault, Finding, Skip
-from haiku_models.battery.slopes import Slopes, Verdict
 from haiku_models.battery.subject import VALUES, Point, Subject, objective
-from haiku_models.battery.ways import Leaf, Way
+from haiku_models.battery.variants import Leaf, Variant
 from haiku_models.errors import listing
 
 _GRADIENTS = ("gradient", "input gradient")
@@ -33,7 +33,7 @@ _JAX = str(Path(jax.__file__).parent)
 
 def gradients(subject: Subject) -> Iterator[str]:
     """Gradients are finite and agree with finite differences."""
-    ways.require_finite(subject.compiled, subject.initial, VALUES)
+    variants.require_finite(subject.compiled, subject.initial, VALUES)
     outputs = jax.tree.leaves(subject.traced[1]["output"])
     if not any(jax.dtypes.issubdtype(output.dtype, np.inexact) for output in outputs):
         raise Skip("the model has no floating-point output")
@@ -41,9 +41,9 @@ def gradients(subject: Subject) -> Iterator[str]:
         _explain_no_gradient(subject)
     found = []
     for point in (subject.initial, subject.point):
-        ways.require_finite(subject.compiled, point, _GRADIENTS, _NOT_FINITE_HINT)
+        variants.require_finite(subject.compiled, point, _GRADIENTS, _NOT_FINITE_HINT)
         results = subject.compiled(point)
-        found.append(ways.leaves({part: results.get(part) for part in _GRADIENTS}))
+        found.append(variants.leaves({part: results.get(part) for part in _GRADIENTS}))
     if not found[0]:
         raise Skip("the model has neither parameters nor inputs that vary continuously")
     unused = [
@@ -64,7 +64,7 @@ def gradients(subject: Subject) -> Iterator[str]:
 
 def _explain_no_gradient(subject: Subject) -> None:
     try:
-        Way("jax.grad", lambda: jax.jit(subject.with_gradients(subject.apply())))(subject.point)
+        Variant("jax.grad", lambda: jax.jit(subject.with_gradients(subject.apply())))(subject.point)
     except Fault as fault:
         opaque = ("while", "pure_callback", "io_callback")
         modules = (step.module for step in jaxprs.steps(subject.traced[0]) if step.name in opaque)
@@ -87,7 +87,7 @@ def _runs_in_float64(subject: Subject) -> bool:
 def _finite_differences(subject: Subject, point: Point) -> Iterator[str]:
     named = {"gradient": point.params}
     named["input gradient"] = dict(zip(subject.inputs.names, point.arrays, strict=True))
-    every = ways.leaves(named)
+    every = variants.leaves(named)
     varied = [
         leaf
         for leaf, array in every.items()
@@ -104,13 +104,15 @@ def _finite_differences(subject: Subject, point: Point) -> Iterator[str]:
         moved = point._replace(params=params, arrays=[given[name] for name in subject.inputs.names])
         return objective(subject.apply()(jax.tree.map(jax.numpy.asarray, moved))["output"])
 
-    slopes = Slopes(function, [every[leaf] for leaf in varied], _has_halves(subject))
+    differences = FiniteDifferences(
+        function, [every[leaf] for leaf in varied], _has_halves(subject)
+    )
     stops = [s.module for s in jaxprs.steps(subject.traced[0]) if s.name == "stop_gradient"]
     unclear, held = [], False
     for index, leaf in enumerate(varied):
-        verdict = slopes.verdict(index)
+        verdict = differences.verdict(index)
         if stops and not verdict.agrees:
-            verdict = slopes.verdict_as_meant(index)
+            verdict = differences.verdict_as_meant(index)
             held |= bool(verdict.agrees)
         if verdict.agrees is False:
             raise Fault(_locate(subject, point, leaf, verdict, bool(stops)))
@@ -153,9 +155,9 @@ def _locate(subject: Subject, point: Point, leaf: Leaf, verdict: Verdict, stops:
     jax.eval_shape(function, None)
     if seen:
         zeros = [np.zeros((), jax.numpy.result_type(float))] * len(seen)
-        slopes = Slopes(function, zeros, _has_halves(subject))
+        differences = FiniteDifferences(function, zeros, _has_halves(subject))
         for index, site in reversed(list(enumerate(seen))):
-            found = slopes.verdict_as_meant(index) if stops else slopes.verdict(index)
+            found = differences.verdict_as_meant(index) if stops else differences.verdict(index)
             if found.agrees is False:
                 module, array = site.blame(backward=True)
                 wrong.append(Finding(summary, f"backward, {array} {found}", module, hint))

@@ -5,18 +5,20 @@ from typing import Any
 
 import jax
 
-from haiku_models.battery import crashes, jaxprs, sites, views, ways
+from haiku_models.battery import crashes, jaxprs, sites, variants, views
 from haiku_models.battery.report import Fault, Finding
 from haiku_models.battery.subject import Subject
 
 
 def introspection(subject: Subject) -> None:
     """eval_shape, tabulate, the graphs, jaxpr_info and profiler scopes show the model."""
-    for build, way, point in [
+    for build, variant, point in [
         (subject.init, subject.eager_init, subject.start),
         (subject.apply, subject.eager, subject.initial),
     ]:
-        _check_shapes(_tried("eval_shape", jax.eval_shape, build(), point), way(point), way.label)
+        _check_shapes(
+            _tried("eval_shape", jax.eval_shape, build(), point), variant(point), variant.label
+        )
 
     jaxpr, _, seen = subject.traced
     called = [site.module for site in seen if site.role == "output" and site.module]
@@ -43,8 +45,8 @@ def _tried(name: str, tool: Callable[..., Any], *arguments: Any, **options: Any)
         raise Fault(crashes.explain(f"{name} raised an error", error)) from error
 
 
-def _check_shapes(predicted: ways.Results, real: ways.Results, label: str) -> None:
-    for leaf, first, second in ways.changed_forms(predicted, real):
+def _check_shapes(predicted: variants.Results, real: variants.Results, label: str) -> None:
+    for leaf, first, second in variants.changed_forms(predicted, real):
         detail = f"{leaf} is {first} there, and really {second}"
         raise Fault(Finding(f"eval_shape differs from {label}", detail, leaf.module))
 

@@ -12,7 +12,7 @@ from haiku_models.battery.properties import batches
 from haiku_models.battery.properties.batches import Axes
 from haiku_models.battery.report import Skip
 from haiku_models.battery.subject import Point, Subject
-from haiku_models.battery.ways import Function, Results, Way
+from haiku_models.battery.variants import Function, Results, Variant
 from haiku_models.errors import UsageError, listing
 
 _MOST_CUTS, _MOST_SHIFTS = 64, 6
@@ -87,11 +87,11 @@ def _check(
 
     if all(map(_equal, changed(subject.point, 0).arrays, subject.point.arrays)):
         raise Skip("the inputs hold only one value, so there is none to change them to")
-    before = Way(subject.compiled.label, view, subject.compiled)
+    before = Variant(subject.compiled.label, view, subject.compiled)
     judge = functools.partial(_judge, kept)
     for shift in range(min(len(kept), _MOST_SHIFTS)):
         change = functools.partial(changed, shift=shift)
-        after = Way(
+        after = Variant(
             "apply on changed inputs", functools.partial(view, change=change), subject.compiled
         )
         comparison = subject.comparison(before, after, hint, judge=judge, backward=False)

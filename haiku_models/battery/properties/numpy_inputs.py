@@ -9,7 +9,7 @@ import numpy as np
 from haiku_models.battery import arrays, tolerance
 from haiku_models.battery.report import Fault, Finding
 from haiku_models.battery.subject import Point, Subject
-from haiku_models.battery.ways import Function, Results, Way
+from haiku_models.battery.variants import Function, Results, Variant
 
 _HINT = (
     "NumPy's methods and operators are not JAX's in every respect, and its memory need not be in "
@@ -44,8 +44,10 @@ def numpy_inputs(subject: Subject) -> Iterator[str]:
     ]:
         for name, layout in _LAYOUTS.items():
             label = f"{stage} on {name} NumPy arrays"
-            way = Way(label, lambda b=build, f=layout, s=label: _on_numpy(subject, b(), f, s))
-            yield from subject.comparison(reference, way, _HINT).check(point)
+            variant = Variant(
+                label, lambda b=build, f=layout, s=label: _on_numpy(subject, b(), f, s)
+            )
+            yield from subject.comparison(reference, variant, _HINT).check(point)
 
 
 def _on_numpy(

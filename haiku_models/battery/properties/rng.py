@@ -13,7 +13,7 @@ from haiku_models.battery import arrays, jaxprs
 from haiku_models.battery.arrays import PyTree
 from haiku_models.battery.report import OUTSIDE_MODULES, Fault, Finding
 from haiku_models.battery.subject import Point, Subject, on_device
-from haiku_models.battery.ways import Function, Way
+from haiku_models.battery.variants import Function, Variant
 
 _CONSUMERS = ("random_bits", "random_split", "random_gamma")
 _SAME_KEY = ("random_wrap", "random_unwrap", "copy")
@@ -31,10 +31,10 @@ def rng(subject: Subject) -> Iterator[str]:
     """The same key gives the same result, and no key is used twice."""
     # An accelerator may add up in another order each time. A CPU repeats itself bit for bit.
     exact = {"relative": 0.0, "measured": False} if jax.default_backend() == "cpu" else {}
-    for way, point in [(subject.eager_init, subject.start), (subject.eager, subject.point)]:
-        again = Way("a second one with the same key", way.build)
-        comparison = subject.comparison(way, again, _KEYLESS_HINT, **exact)
-        yield from comparison.check(point, f"{way.label} gives two results for the same key")
+    for variant, point in [(subject.eager_init, subject.start), (subject.eager, subject.point)]:
+        again = Variant("a second one with the same key", variant.build)
+        comparison = subject.comparison(variant, again, _KEYLESS_HINT, **exact)
+        yield from comparison.check(point, f"{variant.label} gives two results for the same key")
 
     _check_uses(subject, "init", subject.init(), subject.start)
     uses = _check_uses(subject, "apply", subject.apply(), subject.point)
@@ -51,8 +51,8 @@ def rng(subject: Subject) -> Iterator[str]:
     ]:
         label = f"{stage} with optimize_rng_use"
         _check_uses(subject, label, build(optimized), point)
-        compiled = plain or Way(f"{label} under jit", lambda b=build: jax.jit(b(optimized)))
-        eager = Way(label, lambda build=build: on_device(build(optimized)))
+        compiled = plain or Variant(f"{label} under jit", lambda b=build: jax.jit(b(optimized)))
+        eager = Variant(label, lambda build=build: on_device(build(optimized)))
         yield from subject.comparison(compiled, eager).check(point)
 
 

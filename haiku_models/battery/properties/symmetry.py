@@ -11,7 +11,7 @@ from haiku_models.battery import arrays, inputs, locating, tolerance
 from haiku_models.battery.arrays import PyTree
 from haiku_models.battery.report import Skip
 from haiku_models.battery.subject import Point, Subject
-from haiku_models.battery.ways import Function, Results, Way
+from haiku_models.battery.variants import Function, Results, Variant
 from haiku_models.errors import UsageError
 
 _PADDING_HINT = (
@@ -43,10 +43,10 @@ def padding(subject: Subject) -> Iterator[str]:
     def with_padding(function: Function) -> Function:
         return lambda point: function(point._replace(arrays=padded.arrays))
 
-    init = Way("init with more padding", lambda: with_padding(jax.jit(subject.init(forward))))
+    init = Variant("init with more padding", lambda: with_padding(jax.jit(subject.init(forward))))
     yield from subject.comparison(subject.compiled_init, init, _PADDING_HINT).check(subject.start)
-    plain = Way("the case's own inputs", lambda: _viewed(subject, subject.apply(), real))
-    more = Way(
+    plain = Variant("the case's own inputs", lambda: _viewed(subject, subject.apply(), real))
+    more = Variant(
         "apply with more padding",
         lambda: with_padding(_viewed(subject, subject.apply(forward), real)),
     )
@@ -83,12 +83,12 @@ def permutation(subject: Subject) -> Iterator[str]:
 
     # A rotation and one swap generate every permutation.
     for order in (np.roll(np.arange(size), 1), np.array([1, 0, *range(2, size)])):
-        init = Way(
+        init = Variant(
             "init on reordered inputs", lambda f, o=order: reordered(f, o), subject.compiled_init
         )
         yield from subject.comparison(subject.compiled_init, init, _ORDER_HINT).check(subject.start)
         plain = subject.compiled.named("the first order")
-        apply = Way("apply on reordered inputs", lambda order=order: restored(order))
+        apply = Variant("apply on reordered inputs", lambda order=order: restored(order))
         comparison = subject.comparison(plain, apply, _ORDER_HINT, judge=locating.in_any_order)
         yield from comparison.check(subject.point)
 

@@ -10,7 +10,7 @@ import jax
 from haiku_models.battery import arrays, sites
 from haiku_models.battery.report import Fault
 from haiku_models.battery.subject import Point, Subject
-from haiku_models.battery.ways import Function, Results, Way
+from haiku_models.battery.variants import Function, Results, Variant
 
 
 def tracer_leaks(subject: Subject) -> None:
@@ -40,13 +40,13 @@ def _stages(subject: Subject) -> list[tuple[str, Callable[[], Function], Point]]
     return [("init", subject.init, subject.start), ("apply", subject.apply, subject.initial)]
 
 
-def _abstractly(label: str, build: Callable[[], Function], mode: Callable[[], Any]) -> Way:
+def _abstractly(label: str, build: Callable[[], Function], mode: Callable[[], Any]) -> Variant:
     def run(point: Point) -> Results:
         with mode():
             jax.eval_shape(build(), point)
         return {}
 
-    return Way(label, lambda: run)
+    return Variant(label, lambda: run)
 
 
 def _find_leak(function: Function, point: Point) -> tuple[str | None, str] | None:

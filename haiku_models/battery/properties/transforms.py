@@ -9,11 +9,11 @@ import jax
 import numpy as np
 from haiku._src import stateful  # `hk.jit` is no longer public.
 
-from haiku_models.battery import arrays, recording, ways
+from haiku_models.battery import arrays, recording, variants
 from haiku_models.battery.arrays import PyTree
 from haiku_models.battery.report import Fault, Finding
 from haiku_models.battery.subject import MAPPED, VALUES, Point, Subject, looped, on_device
-from haiku_models.battery.ways import Results, Way
+from haiku_models.battery.variants import Results, Variant
 
 _POINTS = 3
 _ONE_BY_ONE = "one jitted call after another"
@@ -29,21 +29,21 @@ _RUNS_AGAIN = (
 
 def jit(subject: Subject) -> Iterator[str]:
     """Compiled equals eager, gradients too."""
-    for way in (subject.eager, subject.compiled):
-        ways.require_finite(way, subject.initial, VALUES)
+    for variant in (subject.eager, subject.compiled):
+        variants.require_finite(variant, subject.initial, VALUES)
     yield from _if_no_gradient(subject)
     compare = functools.partial(subject.comparison, hint=_PYTHON_RUNS_ONCE)
     yield from compare(subject.compiled_init, subject.eager_init).check(subject.start)
-    eager = Way("eager jax.grad", lambda: on_device(subject.differentiated(subject.apply())))
-    for way in (subject.eager, eager):
-        yield from compare(subject.compiled, way).check(subject.point)
+    eager = Variant("eager jax.grad", lambda: on_device(subject.differentiated(subject.apply())))
+    for variant in (subject.eager, eager):
+        yield from compare(subject.compiled, variant).check(subject.point)
 
     def inside(values: list[Any]) -> PyTree:
         return stateful.jit(lambda values: subject.forward(values))(values)
 
-    init = Way("init with jit inside the transform", lambda: jax.jit(subject.init(inside)))
+    init = Variant("init with jit inside the transform", lambda: jax.jit(subject.init(inside)))
     yield from compare(subject.compiled_init, init).check(subject.start)
-    apply = Way("apply with jit inside the transform", lambda: on_device(subject.apply(inside)))
+    apply = Variant("apply with jit inside the transform", lambda: on_device(subject.apply(inside)))
     yield from compare(subject.compiled, apply).check(subject.point)
 
 
@@ -51,16 +51,16 @@ def vmap(subject: Subject) -> Iterator[str]:
     """Mapping over inputs and keys equals a loop."""
     inits, applies = _loops(subject)
     starts, points = subject.several(_POINTS, subject.start), subject.several(_POINTS)
-    init = Way("init under jax.vmap", lambda: jax.jit(jax.vmap(subject.init(), (MAPPED,))))
+    init = Variant("init under jax.vmap", lambda: jax.jit(jax.vmap(subject.init(), (MAPPED,))))
     yield from subject.comparison(inits, init).check(starts)
-    apply = Way("apply under jax.vmap", lambda: jax.jit(jax.vmap(subject.apply(), (MAPPED,))))
+    apply = Variant("apply under jax.vmap", lambda: jax.jit(jax.vmap(subject.apply(), (MAPPED,))))
     yield from subject.comparison(applies, apply).check(points)
 
     if written := _written_state(subject):
         yield f"hk.vmap was not tried: it cannot map a call that writes state, such as {written[0]}"
         return
 
-    def inside(transform: Callable[..., ways.Function]) -> ways.Function:
+    def inside(transform: Callable[..., variants.Function]) -> variants.Function:
         def run(points: Point) -> Results:
             def one(values: list[Any], lane: Any) -> PyTree:
                 with recording.lane(lane):
@@ -73,7 +73,7 @@ def vmap(subject: Subject) -> Iterator[str]:
 
         return jax.jit(run)
 
-    apply = Way("apply under hk.vmap", lambda: _only("output", inside(subject.apply)))
+    apply = Variant("apply under hk.vmap", lambda: _only("output", inside(subject.apply)))
     yield from subject.comparison(applies, apply).check(_with_one_key(points))
     starts = _with_one_key(starts)
     if any(
@@ -81,8 +81,10 @@ def vmap(subject: Subject) -> Iterator[str]:
     ):
         yield "hk.vmap was not tried in init, whose results depend on the inputs"
     else:
-        init = Way("init under hk.vmap", lambda: inside(subject.init))
-        first = Way(inits.label, lambda f: lambda points: f(points.pick(0)), subject.compiled_init)
+        init = Variant("init under hk.vmap", lambda: inside(subject.init))
+        first = Variant(
+            inits.label, lambda f: lambda points: f(points.pick(0)), subject.compiled_init
+        )
         yield from subject.comparison(first, init).check(starts)
 
 
@@ -97,10 +99,14 @@ def remat(subject: Subject) -> Iterator[str]:
         ("hk.remat", lambda: subject.init(inside), lambda: subject.apply(inside)),
         ("jax.remat", lambda: jax.remat(subject.init()), lambda: jax.remat(subject.apply())),
     ]:
-        way = Way(f"init under {name}", lambda f=init: jax.jit(f()))
-        yield from subject.comparison(subject.compiled_init, way, _RUNS_AGAIN).check(subject.start)
-        way = Way(f"apply under {name}", lambda f=apply: jax.jit(subject.differentiated(f())))
-        yield from subject.comparison(subject.compiled, way, _RUNS_AGAIN).check(subject.point)
+        variant = Variant(f"init under {name}", lambda f=init: jax.jit(f()))
+        yield from subject.comparison(subject.compiled_init, variant, _RUNS_AGAIN).check(
+            subject.start
+        )
+        variant = Variant(
+            f"apply under {name}", lambda f=apply: jax.jit(subject.differentiated(f()))
+        )
+        yield from subject.comparison(subject.compiled, variant, _RUNS_AGAIN).check(subject.point)
 
 
 def scan(subject: Subject) -> Iterator[str]:
@@ -127,13 +133,15 @@ def scan(subject: Subject) -> Iterator[str]:
         scanned = subject.apply(lambda _: hk.scan(step, None, points[2:])[1])
         return scanned(points._replace(key=points.key[0], lane=0))
 
-    way = Way("init under lax.scan", lambda: jax.jit(functools.partial(inits)))
-    comparison = subject.comparison(_loops(subject)[0], way, _PYTHON_RUNS_ONCE)
+    variant = Variant("init under lax.scan", lambda: jax.jit(functools.partial(inits)))
+    comparison = subject.comparison(_loops(subject)[0], variant, _PYTHON_RUNS_ONCE)
     yield from comparison.check(subject.several(_POINTS, subject.start))
     loop = looped(subject.compiled, _ONE_BY_ONE, threads_state=True)
     for name, function in {"lax.scan": outside, "hk.scan": inside}.items():
-        way = Way(f"apply under {name}", lambda f=function: jax.jit(functools.partial(f)))
-        yield from subject.comparison(loop, way, _PYTHON_RUNS_ONCE).check(subject.several(_POINTS))
+        variant = Variant(f"apply under {name}", lambda f=function: jax.jit(functools.partial(f)))
+        yield from subject.comparison(loop, variant, _PYTHON_RUNS_ONCE).check(
+            subject.several(_POINTS)
+        )
 
 
 def _written_state(subject: Subject) -> list[str]:
@@ -160,7 +168,7 @@ def _if_no_gradient(subject: Subject) -> Iterator[str]:
 def _require_steady_state(subject: Subject) -> None:
     """A compiled loop carries arrays of fixed shapes and dtypes, so the harness needs this too."""
     states = ({"state": state} for state in (subject.initial.state, subject.traced[1]["state"]))
-    for leaf, before, after in ways.changed_forms(*states):
+    for leaf, before, after in variants.changed_forms(*states):
         raise Fault(
             Finding(
                 "apply changes the form of the state, so no compiled loop can carry it",
@@ -171,7 +179,7 @@ def _require_steady_state(subject: Subject) -> None:
         )
 
 
-def _loops(subject: Subject) -> tuple[Way, Way]:
+def _loops(subject: Subject) -> tuple[Variant, Variant]:
     return looped(subject.compiled_init, _ONE_BY_ONE), looped(subject.compiled, _ONE_BY_ONE)
 
 
@@ -179,5 +187,5 @@ def _with_one_key(points: Point) -> Point:
     return points._replace(key=np.broadcast_to(points.key[0], points.key.shape))
 
 
-def _only(part: str, function: ways.Function) -> ways.Function:
+def _only(part: str, function: variants.Function) -> variants.Function:
     return lambda point: {part: function(point)[part]}

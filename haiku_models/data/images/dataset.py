@@ -136,8 +136,8 @@ class Images(Dataset):
         unknown = [name for name in present if name not in target.classes]
         if unknown and target.classes and not left_out:
             raise UsageError(
-                f"{source.title}: has classes that training lacks: {listing(unknown)}. Those are "
-                f"{listing(target.classes)}. Rename or remove them."
+                f"{source.title}: has classes that the training part lacks: {listing(unknown)}. "
+                f"Those are {listing(target.classes)}. Rename or remove them."
             )
         labels = _renumbered(labels, source.classes, target.classes)
         return labels, (labels != NO_LABEL) | (not self.needs_labels)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,6 +22,9 @@ from haiku_models.data.text import reading, sources
 from haiku_models.data.text.spec import LabelledSpec
 from haiku_models.errors import UsageError, listing
 
+logger = logging.getLogger(__name__)
+
+_FEW_VALUES = 20
 _RECORDS_NAME = re.compile(r"(?i)\.(jsonl?|ndjson|arff)(\.(gz|bz2|xz))?$")
 _EMPTY = "has no text"
 
@@ -108,11 +112,21 @@ def to_predict(path: str, spec: LabelledSpec, column: str | None) -> tuple[Table
 
 
 def _evident_task(columns: Columns, name: str) -> str:
-    """Texts often have many numbered classes, so only fractions show that a target is scores."""
+    """Texts often have many numbered classes, so whole numbers that could be those are."""
     if not columns.holds_numbers(name):
         return "classification"
     values = columns.numbers(name).values
-    return "regression" if (np.floor(values) < values).any() else "classification"
+    distinct = np.unique(values[~np.isnan(values)])
+    if (distinct % 1).any():
+        return "regression"
+    is_named = loose_name(name) in ("class", "label", "category")
+    if is_named or len(distinct) <= 2:
+        return "classification"
+    counts_up = distinct[0] in (0, 1) and distinct[-1] <= len(distinct) < len(values) / 2
+    if len(distinct) > _FEW_VALUES and not counts_up:
+        return "regression"
+    logger.info("%r is read as numbered classes. For scores, set data.task=regression.", name)
+    return "classification"
 
 
 def _is_csv(path: str) -> bool:

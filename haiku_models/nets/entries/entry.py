@@ -49,4 +49,7 @@ class Entry:
 
 def num_outputs(info: DataInfo) -> Any:
     """The size of a last layer that is linear. None asks for the features before it."""
-    return info["num_outputs"] if "num_outputs" in info else info["num_classes"]
+    for key in ("num_outputs", "num_classes"):
+        if key in info:
+            return info[key]
+    return 2 * info.get("num_targets", 1)  # a mean and a raw scale for each

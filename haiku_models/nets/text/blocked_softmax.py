@@ -79,14 +79,14 @@ def _forward(*arguments: jax.Array) -> tuple[jax.Array, Any]:
 
 
 @jax.jit
-def _backward(saved: Any, slopes: jax.Array) -> tuple[jax.Array | None, ...]:
+def _backward(saved: Any, cotangents: jax.Array) -> tuple[jax.Array | None, ...]:
     (h, table, bias, labels, rows, used), log_sums = saved
 
     def block(rows: jax.Array, sums: Any) -> Any:
         x = _take(h, rows)
         log_probs = _logits(x, table, bias) - _take(log_sums, rows, jnp.inf)[:, None]
         is_label = _take(labels, rows)[:, None] == jnp.arange(len(table))[None]
-        of_logits = (is_label - jnp.exp(log_probs)) * _take(slopes, rows)[:, None]  # [C, S]
+        of_logits = (is_label - jnp.exp(log_probs)) * _take(cotangents, rows)[:, None]  # [C, S]
         narrow = of_logits.astype(h.dtype)
         of_table = products.transposed_matmul(x, narrow)
         return _put(sums[0], rows, narrow @ table), sums[1] + of_table, sums[2] + of_logits.sum(0)

@@ -11,6 +11,7 @@ from haiku_models.tasks.supervised import Models, Supervised
 MODELS = Models(
     family="image",
     last_layer="logits",
+    metric_of_classes="accuracy",
     start_keys=("init_from", "pretrained"),
     open_start=starting.opened,
 )

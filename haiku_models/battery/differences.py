@@ -49,7 +49,7 @@ class _Estimate(NamedTuple):
     rounding: float
 
 
-class Slopes:
+class FiniteDifferences:
     """Measures a scalar function of a list of arrays, in their dtype.
 
     Args:

@@ -1,4 +1,4 @@
-"""Ways of running a model, and the comparison of two of them down to the module."""
+"""Variants of a model's run, as under jit or vmap, and comparing two down to the module."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ from haiku_models.battery.report import OUTSIDE_MODULES, Fault, Finding, Skip
 from haiku_models.errors import UsageError
 
 Results = dict[str, PyTree]
-"""What a way returns, by part. The parts in `HAIKU_PARTS` are Haiku's dicts, by module and name."""
+"""What a variant returns, by part. Those in `HAIKU_PARTS` are Haiku's dicts, by module and name."""
 Function = Callable[[Any], Results]
 
 HAIKU_PARTS = ("parameter", "state", "gradient", "update")
@@ -28,18 +28,18 @@ _NOTABLE_SHARE = 0.01
 
 
 @dataclasses.dataclass
-class Way:
+class Variant:
     """A function from a point, which is any tree of host arrays, to results.
 
     Attributes:
       label: names it in a sentence, as "apply under jit".
       build: makes the function. Nothing in it may have been traced before.
-      base: another way, whose function `build` then takes as its argument.
+      base: another variant, whose function `build` then takes as its argument.
     """
 
     label: str
     build: Callable[..., Function]
-    base: "Way | None" = None
+    base: "Variant | None" = None
 
     def __call__(self, point: Any) -> Results:
         """Runs it. An exception becomes a `Fault`."""
@@ -50,9 +50,9 @@ class Way:
         except Exception as error:
             raise Fault(crashes.explain(f"{self.label} raised an error", error)) from error
 
-    def named(self, label: str) -> "Way":
-        """The same way, with what it has compiled, under another label."""
-        return Way(label, lambda function: function, self)
+    def named(self, label: str) -> "Variant":
+        """The same variant, with what it has compiled, under another label."""
+        return Variant(label, lambda function: function, self)
 
     def records(self, points: Sequence[Any]) -> list[tuple[Results, Record]]:
         """Runs it afresh at each point with every site recorded, or returns [] if it cannot be."""
@@ -135,8 +135,8 @@ class Comparison:
       splits_batch: whether `other` divides the batch over its lanes.
     """
 
-    reference: Way
-    other: Way
+    reference: Variant
+    other: Variant
     relative: float
     hint: str = ""
     measured: bool = True
@@ -217,15 +217,15 @@ def first_not_finite(results: Results, parts: Sequence[str]) -> tuple[Leaf, str]
     return next(((leaf, text) for leaf, text in texts if text), None)
 
 
-def require_finite(way: Way, point: Any, parts: Sequence[str], hint: str = "") -> None:
+def require_finite(variant: Variant, point: Any, parts: Sequence[str], hint: str = "") -> None:
     """Raises a `Fault` that names the first module in which `parts` stop being finite."""
-    if (bad := first_not_finite(way(point), parts)) is None:
+    if (bad := first_not_finite(variant(point), parts)) is None:
         return
     leaf, text = bad
     backward = "gradient" in leaf.part
-    summary = f"{way.label} gives {'gradients' if backward else 'values'} that are not finite"
+    summary = f"{variant.label} gives {'gradients' if backward else 'values'} that are not finite"
     visible = Finding(summary, f"{leaf} {text}", leaf.module, hint)
-    for results, record in way.records([point]):
+    for results, record in variant.records([point]):
         if first_not_finite(results, parts) is None:
             raise Fault(dataclasses.replace(visible, hint=_ONLY_UNWATCHED))
         events = {event: array for event, array in record.items() if event.backward == backward}

@@ -1,0 +1,157 @@
+"""The manual's examples of new inputs, learning rules and trackers run as they are written."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+import haiku_models as hm
+from haiku_models.cli.main import main
+from haiku_models.config import loading
+from support import (
+    ROOT,
+    assert_close,
+    assert_same_bits,
+    environment,
+    metric_rows,
+    python,
+    saved_experiment,
+)
+
+pytestmark = pytest.mark.slow
+
+
+def block(page, word, language="python"):
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    blocks = re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    (code,) = [code for kind, code in blocks if kind == language and word in code]
+    return code
+
+
+def commands(page, word):
+    return [
+        shlex.split(line)[1:] for line in block(page, word, "").replace("\\\n", "").splitlines()
+    ]
+
+
+def needs(module):
+    if python("-c", f"import importlib.util as u; assert u.find_spec({module!r})").returncode:
+        pytest.skip(f"needs {module}, from the `examples` extra, which ./run.sh test installs")
+
+
+def test_a_dataset_and_an_encoder_give_a_new_kind_of_input_everything():
+    rng = np.random.default_rng(0)
+    heights = rng.uniform(1, 3, 120).round(2)
+    names = [f"spectra/{('early', 'late')[index % 2]}/{index}.dat" for index in range(120)]
+    for index, (name, height) in enumerate(zip(names, heights, strict=True)):
+        places = np.linspace(0, 1, 40 + index % 9)
+        peak = height * np.exp(-(((places - 0.3 - 0.4 * (index % 2)) / 0.1) ** 2))
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        np.savetxt(name, peak + rng.normal(0, 0.02, len(places)))
+    pd.DataFrame({"file": names, "height": heights}).to_csv("heights.csv", index=False)
+    Path("spectra.py").write_text(block("architecture.md", "class Spectra"))
+    for words in commands("architecture.md", "spectra.py"):
+        shorter = ["--config.training_steps=200", "--devices=1"] * (words[0] == "train")
+        assert main(words + shorter) == 0
+    assert json.loads(Path("kinds/result.json").read_text())["metrics"]["test/accuracy"] == 1
+    model = hm.load("heights")
+    assert model.evaluate("heights.csv")["test/rmse"] < heights.std() / 4
+
+    Path("spectra/early/bad.dat").write_text("no numbers")
+    predicted = model.predict("spectra").set_index("id")
+    assert predicted["note"]["early/bad.dat"] == "the spectrum file is not all numbers"
+    assert model.predict("spectra/early/bad.dat")["prediction"].isna().all()
+    program = jax.export.deserialize(bytearray(Path("exported/model.jax").read_bytes()))
+    exported = program.call(model.experiment.encoder.encode([np.loadtxt(names[0])]))
+    assert exported["lower"][0, 0] == pytest.approx(predicted["lower"]["early/0.dat"], rel=1e-4)
+
+
+def test_kfac_learns_with_our_checkpoints_reports_and_predict_on_any_device_count():
+    needs("kfac_jax")
+    Path("kfac.py").write_text(block("experiments.md", "class KFAC"))
+    (words,) = commands("experiments.md", "kfac.py")
+    script = [*words, "--config.optimizer.decay_steps=60", "--config.validation_interval=20"]
+    launches = [("two", 2, 60), ("run", 1, 40), ("run", 1, 60), ("whole", 1, 60)]
+    flags = "--config.checkpoint_dir={} --devices={} --config.training_steps={}"
+    each = [script + flags.format(*launch).split() for launch in launches]
+    code = f"from haiku_models.cli.main import main\nassert not any(map(main, {each!r}))"
+    done = python("-c", code)  # It warns on import, which here would be an error.
+    assert done.returncode == 0, done.stderr
+    assert "Resuming run at step 40" in done.stderr
+    assert_same_bits(saved_experiment("run"), saved_experiment("whole"))
+    results = [json.loads(Path(name, "result.json").read_text()) for name in ("run", "two")]
+    assert (
+        results[0]["metrics"]["test/rmse"] < 0.8 * results[0]["baselines"]["constant"]["test/rmse"]
+    )
+    assert results[1]["metrics"]["test/rmse"] == pytest.approx(
+        results[0]["metrics"]["test/rmse"], rel=1e-3
+    )
+    assert "<svg" in Path("run/report.html").read_text()
+    predicted = python("-m", "haiku_models", "predict", "run", "builtin:diabetes")
+    assert len(predicted.stdout.splitlines()) == 443, predicted.stderr
+
+
+def test_the_own_optimiser_and_the_summaries_run():
+    code = block("experiments.md", "class SignDescent") + block("tracking.md", "ShowsFilters")
+    Path("own.py").write_text(code)
+    names = {name: loading.load_class(f"own.py:{name}") for name in ("SignDescent", "ShowsFilters")}
+    result = hm.train(
+        "table_mlp", {"training_steps": 60}, experiment=names["SignDescent"], devices=1
+    )
+    assert result["metrics"]["test/rmse"] < result["baselines"]["constant"]["test/rmse"]
+    settings = {"training_steps": 10, "model.name": "lenet", "data.size": 16}
+    result = hm.train("image_resnet", settings, experiment=names["ShowsFilters"], devices=1)
+    (events,) = result.folder.glob("tensorboard/events.*")
+    assert re.search(rb"(?s)train/filters.*PNG.*train/kernel", events.read_bytes())
+
+
+def test_the_callback_stops_its_run():
+    names = {}
+    exec(block("tracking.md", "stop_when_good"), names)
+    assert names["result"]["last_step"] < 2000
+
+
+def shortened(code):
+    return code.replace(
+        '"table_mlp",', '"table_mlp", {"training_steps": 30, "checkpoint_dir": "run"},'
+    )
+
+
+def test_mlflow_gets_every_row_in_a_local_store():
+    needs("mlflow")
+    read = (
+        "history = mlflow.MlflowClient().get_metric_history\n"
+        "found = history(mlflow.last_active_run().info.run_id, 'validation/rmse')\n"
+        "print([[metric.step, metric.value] for metric in found])"
+    )
+    local = {
+        "MLFLOW_TRACKING_URI": Path("store").absolute().as_uri(),
+        "MLFLOW_ALLOW_FILE_STORE": "true",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+    }
+    done = python("-c", shortened(block("tracking.md", "mlflow")) + read, env=environment() | local)
+    assert done.returncode == 0, done.stderr
+    rows = [row for row in metric_rows("run") if "validation/rmse" in row]
+    expected = [[row["step"], row["validation/rmse"]] for row in rows]
+    assert_close(json.loads(done.stdout.splitlines()[-1]), expected)
+    assert list(Path("store").rglob("report.html"))
+
+
+def test_wandb_gets_every_row_offline():
+    needs("wandb")
+    code = shortened(block("tracking.md", "wandb"))
+    folders = {f"WANDB_{name}_DIR": str(Path.cwd()) for name in ("CACHE", "CONFIG", "DATA")}
+    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"} | folders
+    done = python("-c", code, env=environment() | offline)
+    assert done.returncode == 0, done.stderr
+    (stored,) = Path("wandb").glob("offline-run-*/*.wandb")
+    content = stored.read_bytes()  # Its records hold each name, and each value as JSON.
+    for row in metric_rows("run"):
+        name = list(row)[1]
+        assert name.encode() in content
+        assert json.dumps(row[name]).encode() in content
