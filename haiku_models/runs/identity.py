@@ -11,7 +11,8 @@ Identity = dict[str, Any]
 
 _SOURCE, _INSIDE = "source file ", "inside of "
 _DEEPEST = 6
-_SETTLED_LATER = ("experiment", "model.name", "best_model_eval_metric")  # as a job is prepared
+# Preparing a job may change these.
+_SETTLED_LATER = ("experiment", "model.name", "best_model_eval_metric", "optimizer.clip_norm")
 _NOT_IDENTITY = frozenset(
     {
         # Length and place

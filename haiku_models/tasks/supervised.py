@@ -45,7 +45,8 @@ class Models:
       last_layer: a pattern for the last part of that module's name.
       unfrozen: likewise, for the modules that learn under `freeze_backbone`; by default the last.
       keeps_last_layer: whether `init_from` keeps it, where the target is the same.
-      metric_of_classes: the recipe's `best_model_eval_metric`, if for numbers "loss" replaces it.
+      for_numbers: by key, the recipe's value for classes, and what replaces it if the target turns
+        out to be numbers. The run's config.json has the latter.
       start_keys: the config keys that can name trained weights. The first that is set counts.
       open_start: maps such a key's value, the kind of data and the key to those weights.
     """
@@ -55,7 +56,7 @@ class Models:
     last_layer: str = "logits|output"
     unfrozen: str | None = None
     keeps_last_layer: bool = True
-    metric_of_classes: str | None = None
+    for_numbers: Mapping[str, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
     start_keys: Sequence[str] = ("init_from",)
     open_start: Callable[[str, str, str], transfer.Start] = transfer.earlier_run
 
@@ -260,11 +261,9 @@ class Supervised(Task):
     # What it learns from.
 
     def training_data(self) -> PyTree:
-        if (
-            not self.classifies
-            and self.config.best_model_eval_metric == self._models.metric_of_classes
-        ):
-            self.config.best_model_eval_metric = "loss"  # The run's config.json then says so too.
+        for key, (usual, instead) in self._models.for_numbers.items():
+            if not self.classifies and self.config[key] == usual:
+                self.config[key] = instead
         return self.encoder.training_data(self._train)
 
     def training_stream(self) -> Stream | None:

@@ -226,4 +226,4 @@ def test_a_row_is_encoded_alike_alone_and_among_others(fitted, rows, name):
         WRITERS["semicolons"](frame[row : row + 1], "one")
         alone = encoded(encoder, "one")
         np.testing.assert_array_equal(alone.inputs[0], together.inputs[row])
-        assert alone.unreadable.get(0) == together.unreadable.get(row)
+        assert alone.errors.get(0) == together.errors.get(row)

@@ -146,7 +146,7 @@ def test_corrupt_images_are_all_named_and_skipped_only_on_request(caplog):
     ):
         load("set")
     assert contents(load("set", skip_corrupt=True)) == whole
-    assert "Skipping 2 corrupt images" in caplog.text
+    assert "Leaving out 2 of 32 images" in caplog.text
 
 
 def test_the_survey_is_cached_until_a_file_changes(monkeypatch):

@@ -11,7 +11,11 @@ from haiku_models.tasks.supervised import Models, Supervised
 MODELS = Models(
     family="image",
     last_layer="logits",
-    metric_of_classes="accuracy",
+    # Unclipped, a regression diverges at the rates that suit a classifier.
+    for_numbers={
+        "best_model_eval_metric": ("accuracy", "loss"),
+        "optimizer.clip_norm": (None, 1.0),
+    },
     start_keys=("init_from", "pretrained"),
     open_start=starting.opened,
 )
