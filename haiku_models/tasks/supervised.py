@@ -263,7 +263,7 @@ class Supervised(Task):
     def training_data(self) -> PyTree:
         for key, (usual, instead) in self._models.for_numbers.items():
             if not self.classifies and self.config[key] == usual:
-                self.config[key] = instead
+                self.config.update_from_flattened_dict({key: instead})
         return self.encoder.training_data(self._train)
 
     def training_stream(self) -> Stream | None:
