@@ -80,16 +80,19 @@ class Byol(GradientExperiment):
 
     def forward(self, inputs: jax.Array, is_training: bool) -> PyTree:
         """Takes two views [B, 2, S, S, C], which pass through separately, or plain images."""
-        online, outputs = self._network(is_target=False), {}
+        online = self._network(is_target=False)
+        outputs = {}
         if inputs.ndim == 4:
             embedding = online(inputs, is_training).embedding
         else:
-            target, views = self._network(is_target=True), inputs.swapaxes(0, 1)
+            target = self._network(is_target=True)
+            views = inputs.swapaxes(0, 1)
             own, its = ([network(x, is_training) for x in views] for network in (online, target))
             embedding = own[0].embedding
             outputs["predictions"] = jnp.stack([jnp.asarray(x.prediction) for x in own], axis=1)
             outputs["targets"] = jnp.stack([view.projection for view in its], axis=1)  # [B, 2, P]
-        if count := len(self.setup.classes):
+        count = len(self.setup.classes)
+        if count:
             outputs["logits"] = hk.Linear(count, name="probe")(jax.lax.stop_gradient(embedding))
         return outputs | {"embedding": embedding}
 
@@ -169,8 +172,10 @@ class Byol(GradientExperiment):
         """An image has the same two views at every validation. The probe sees it whole."""
         pixels, numbers = given
         views = self._two_views(jax.random.key(0), numbers, pixels)
-        both, whole = self.outputs(weights, views), self.outputs(weights, self.normalised(pixels))
-        loss, direction = byol.loss(both["predictions"], both["targets"]), both["targets"][:, 0]
+        both = self.outputs(weights, views)
+        whole = self.outputs(weights, self.normalised(pixels))
+        loss = byol.loss(both["predictions"], both["targets"])
+        direction = both["targets"][:, 0]
         probed = {"choice": whole["logits"].argmax(axis=1)} if "logits" in whole else {}
         return {"loss": loss, "direction": byol.unit(direction), **probed}
 

@@ -47,21 +47,25 @@ class StochasticClassifier(GradientExperiment):
         check_choice("context.kind", config.context.kind, _CONTEXTS)
         name = config.model.name
         require(":" not in name, "model.name", "resnet_fsvi or resnet50_fsvi", name)
-        rate, drops = config.model.dropout_rate, config.model.dropout
+        rate = config.model.dropout_rate
+        drops = config.model.dropout
         require(drops or not rate, "model.dropout_rate", "0, or model.dropout=True", rate)
 
     def forward(self, inputs: jax.Array, is_training: bool) -> Any:
         """In evaluation, the log of the mean probabilities. In training, logits and the penalty."""
-        model, options = self.build_model(), self.config.model
+        model = self.build_model()
+        options = self.config.model
         if not is_training:
             count = self.config.num_samples if options.stochastic_parameters else 1
             return jnp.log(model.sample(inputs, count).mean)
         learns = not self.config.freeze_backbone
         if hk.running_init() or not options.stochastic_parameters:
             return model(inputs, learns), jnp.zeros(())
-        prior, dtype = self.config.prior_variance, self.precision.dtype
+        prior = self.config.prior_variance
+        dtype = self.precision.dtype
         if not options.linear_model:
-            logits, weights = model(inputs, learns), optax.tree.cast(model.distributions(), dtype)
+            logits = model(inputs, learns)
+            weights = optax.tree.cast(model.distributions(), dtype)
             return logits, stochastic.weight_space_kl(weights, prior) / (self.num_examples or 1)
 
         # Contexts join the batch, so that batch norm treats them as it does any other image.
@@ -87,7 +91,8 @@ class StochasticClassifier(GradientExperiment):
         return self.head.columns(verdicts) | {"entropy": verdicts.entropy.tolist()}
 
     def training_data(self) -> PyTree:
-        config, options = self.config, self.config.model
+        config = self.config
+        options = self.config.model
         if options.stochastic_parameters and options.linear_model:
             share = config.batch_size // self.devices.lanes // config.accumulation_steps
             expected = f"a divisor of the {share} images that a device takes at once"
@@ -98,7 +103,8 @@ class StochasticClassifier(GradientExperiment):
 
     def _contexts(self, inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
         """One input from each G images, and a row for it beyond the batch's."""
-        every, kind = self.config.context.every, self.config.context.kind
+        every = self.config.context.every
+        kind = self.config.context.kind
         rows = self.config.batch_size + dropout.rows_of(inputs)[::every]
         groups = inputs.reshape(-1, every, *inputs.shape[1:])  # [M, G, ...]
         if kind == "noise":

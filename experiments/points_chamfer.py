@@ -26,7 +26,8 @@ class ChamferRegression(GradientExperiment):
 
     def loss(self, outputs: jax.Array, batch: PyTree) -> jax.Array:
         whole = functools.partial(jax.lax.all_gather, axis_name=AXIS, tiled=True)
-        targets, weights = batch["targets"], (batch["input_weights"], batch["target_weights"])
+        targets = batch["targets"]
+        weights = (batch["input_weights"], batch["target_weights"])
         there = squared_distances(outputs, whole(targets), whole(weights[1]) > 0)
         back = squared_distances(targets, whole(outputs), whole(weights[0]) > 0)
         return weights[0] * there + weights[1] * back

@@ -17,6 +17,7 @@ from haiku_models.errors import UsageError
 from haiku_models.launch import exporter, inputs, job, predictor, runner, testing, versions
 from haiku_models.launch.callbacks import Callback
 from haiku_models.runs import summary
+from haiku_models.tasks.supervised import Supervised
 from haiku_models.training.devices import request
 
 
@@ -68,6 +69,10 @@ def train(
                 raise UsageError("data and data.path both give the data. Give only one.")
             given["data.path"] = stack.enter_context(_as_file(data, "data"))
         resolved = resolve.resolve(recipe, given)
+        coded = [] if data is None else inputs.numbered_categories(data)
+        if coded and resolve.short_keys(resolved.to_dict()).get("data.categorical", "") is None:
+            given["data.categorical"] = ",".join(coded)
+            resolved = resolve.resolve(recipe, given)
         if not restart:
             resolved = versions.continued(resolved, recipe, given, prepare)
         return Result(runner.run(resolved, prepare, restart=restart))
@@ -136,7 +141,12 @@ class Predictor:
             if outputs is not None:
                 return outputs
         with tempfile.TemporaryDirectory() as scratch:
-            file = inputs.as_file(given, self.experiment.input_columns(), Path(scratch))
+            layouts = self.experiment.input_columns()
+            has_dataset = isinstance(self.experiment.composition.task, Supervised)
+            if has_dataset and not layouts and isinstance(given, pd.DataFrame):  # It lists files.
+                file = inputs.as_labelled_file(given, Path(scratch), "predict")
+            else:
+                file = inputs.as_file(given, layouts, Path(scratch))
             try:
                 found = self.predict(file, keep)
             except UsageError as error:

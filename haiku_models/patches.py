@@ -20,7 +20,8 @@ from jaxline import utils
 
 from haiku_models import legacy
 
-_jaxline_save, _jax_clip = utils.InMemoryCheckpointer.save, jax.numpy.clip
+_jaxline_save = utils.InMemoryCheckpointer.save
+_jax_clip = jax.numpy.clip
 
 
 def apply() -> None:

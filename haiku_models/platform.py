@@ -76,7 +76,8 @@ def launch(
         absl_flags.publish(config, mode)
         if experiment_class is None and config.experiment:
             experiment_class = loading.load_class(config.experiment)
-        if (unknown := getattr(arguments, "unknown", None)) is not None:
+        unknown = getattr(arguments, "unknown", None)
+        if unknown is not None:
             absl_flags.parse_others(unknown.words, unknown.refuse)
 
         def prepare(own: ConfigDict) -> job.Job:
@@ -144,7 +145,8 @@ def _config_under_absl() -> ConfigDict:
 
 def _or_exit(function: Callable[[], Any]) -> Any:
     results: list[Any] = []
-    if status := console.run_command(lambda: results.append(function())):
+    status = console.run_command(lambda: results.append(function()))
+    if status:
         sys.exit(status)
     return results[0]
 

@@ -71,6 +71,23 @@ def test_a_dataset_and_an_encoder_give_a_new_kind_of_input_everything():
     assert exported["lower"][0, 0] == pytest.approx(predicted["lower"]["early/0.dat"], rel=1e-4)
 
 
+def test_folders_of_parts_are_no_classes():
+    names = {}
+    exec(block("architecture.md", "class Spectra"), names)
+    for index in range(40):
+        file = Path("set", "Test" if index < 6 else "train", "ab"[index % 2], f"{index}.dat")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"{index} 1")
+    dataset = names["Spectra"]({"data": {"path": "set"}})
+    assert list(dataset.loaded.target.classes) == ["a", "b"]
+    for test in (dataset.parts["test"], dataset.labelled("set", dataset.loaded.target)):
+        found = {int(own[0]): label for own, label in zip(test.inputs, test.targets, strict=True)}
+        assert found == {index: index % 2 for index in range(6)}
+    Path("set/extra").mkdir()
+    with pytest.raises(ValueError, match="only train/, val/ and test/"):
+        dataset.load()
+
+
 def test_kfac_learns_with_our_checkpoints_reports_and_predict_on_any_device_count():
     needs("kfac_jax")
     Path("kfac.py").write_text(block("experiments.md", "class KFAC"))

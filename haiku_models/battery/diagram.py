@@ -11,7 +11,11 @@ from haiku_models.battery import arrays, jaxprs, variants
 from haiku_models.battery.subject import Subject
 
 MAX_NODES = 600
-_ROW, _BOX, _MARGIN, _CHARACTER, _LANE = 58, 40, 12, 7.3, 16
+_ROW = 58
+_BOX = 40
+_MARGIN = 12
+_CHARACTER = 7.3
+_LANE = 16
 
 
 @dataclasses.dataclass(eq=False)
@@ -81,9 +85,11 @@ def nodes(subject: Subject) -> list[Node]:
         if leaf.part == "output"
     ]
     last = {site.module: site.form for site in seen if site.role == "output"}
-    reached, pending = set(), list(outputs)
+    reached = set()
+    pending = list(outputs)
     while pending:
-        if (node := pending.pop()) not in reached:
+        node = pending.pop()
+        if node not in reached:
             reached.add(node)
             pending += node.sources
             node.shape = last.get(node.label, node.shape)

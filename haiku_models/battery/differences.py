@@ -65,7 +65,8 @@ class FiniteDifferences:
         stepwise: bool,
     ) -> None:
         self._stepwise = stepwise
-        self._function, self._values = function, list(values)
+        self._function = function
+        self._values = list(values)
         self._dtype = self._values[0].dtype
         self._on_device = jax.device_put(self._values)
         self._gradients = arrays.to_host(jax.jit(jax.grad(function))(self._on_device))
@@ -92,7 +93,8 @@ class FiniteDifferences:
         return jax.jit(both)
 
     def _verdict(self, index: int, function: Callable[..., jax.Array]) -> Verdict:
-        value, rng = self._values[index], np.random.default_rng(index)
+        value = self._values[index]
+        rng = np.random.default_rng(index)
         direction = rng.uniform(0.5, 1.5, value.shape) * rng.choice([-1, 1], value.shape)
         direction *= arrays.typical_size(value)
         claimed = float(np.sum(self._gradients[index] * direction))
@@ -104,7 +106,8 @@ class FiniteDifferences:
 
         estimates = {}
         for step in _STEPS[self._dtype.name]:
-            above, below = at(step), at(-step)
+            above = at(step)
+            below = at(-step)
             size = max(abs(above), abs(below), abs(claimed))
             found = estimates[step] = _Estimate(
                 slope=(above - below) / (2 * step),

@@ -97,7 +97,8 @@ class Subject:
 
     def on_one_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Gives the model's collectives, if it has any, an axis of size one."""
-        if (name := self.case.axis_name) is None:
+        name = self.case.axis_name
+        if name is None:
             return function
 
         def bound(*arguments: Any) -> Any:
@@ -164,7 +165,8 @@ class Subject:
 
     def several(self, count: int, point: Point | None = None) -> Point:
         """Returns `count` points with their own inputs and keys, stacked along `MAPPED`."""
-        point, rng = point or self.point, np.random.default_rng(1)
+        point = point or self.point
+        rng = np.random.default_rng(1)
         values = [point.arrays, *(inputs.variant(point.arrays, rng) for _ in range(count - 1))]
         rest = [(_key(2 + i), value, np.int32(i)) for i, value in enumerate(values)]
         return Point(point.params, point.state, *arrays.stack(rest))

@@ -147,12 +147,14 @@ class Comparison:
 
     def check(self, point: Any, summary: str = "") -> Iterator[str]:
         """Raises a `Fault` if they disagree at `point`. Yields a note if that is hard to tell."""
-        expected, found = self.reference(point), self.other(point)
+        expected = self.reference(point)
+        found = self.other(point)
         gaps = self._gaps(expected, found, [])
         if not gaps:
             return
         points = list(tolerance.nudges(point, self.relative)) if self.measured else []
-        if unexplained := self._gaps(expected, found, [self.reference(p) for p in points]):
+        unexplained = self._gaps(expected, found, [self.reference(p) for p in points])
+        if unexplained:
             summary = summary or f"{self.other.label} differs from {self.reference.label}"
             raise Fault(self._locate(summary, unexplained, point, points))
         leaf, gap = next(iter(gaps.items()))
@@ -165,7 +167,8 @@ class Comparison:
     def _gaps(
         self, expected: Results, found: Results, nudged: Sequence[Results]
     ) -> dict[Leaf, tolerance.Gap]:
-        want, got = leaves({part: expected[part] for part in found}), leaves(found)
+        want = leaves({part: expected[part] for part in found})
+        got = leaves(found)
         moved = [leaves(results) for results in nudged]
         gaps = {leaf: tolerance.Gap("is missing") for leaf in want if leaf not in got}
         for leaf, array in got.items():
@@ -181,10 +184,12 @@ class Comparison:
     ) -> Finding:
         leaf, gap = next(iter(gaps.items()))
         visible = Finding(summary, f"{leaf} {gap.text}", leaf.module, self.hint)
-        references, others = self.reference.records([point, *points]), self.other.records([point])
+        references = self.reference.records([point, *points])
+        others = self.other.records([point])
         if not (references and others):
             return visible
-        (expected, before), (found, after) = references[0], others[0]
+        (expected, before) = references[0]
+        (found, after) = others[0]
         if self.splits_batch:
             after = locating.joined(after, before)
         if "state" not in found:
@@ -194,7 +199,8 @@ class Comparison:
         nudged = [record for _, record in references[1:]]
         if not self._gaps(expected, found, [results for results, _ in references[1:]]):
             return dataclasses.replace(visible, hint=_ONLY_UNWATCHED)
-        if place := locating.first_difference(before, after, nudged, self.relative, self.judge):
+        place = locating.first_difference(before, after, nudged, self.relative, self.judge)
+        if place:
             text = place.text
             if self.names_result:
                 leaf = _first_computed(list(gaps), before)
@@ -219,7 +225,8 @@ def first_not_finite(results: Results, parts: Sequence[str]) -> tuple[Leaf, str]
 
 def require_finite(variant: Variant, point: Any, parts: Sequence[str], hint: str = "") -> None:
     """Raises a `Fault` that names the first module in which `parts` stop being finite."""
-    if (bad := first_not_finite(variant(point), parts)) is None:
+    bad = first_not_finite(variant(point), parts)
+    if bad is None:
         return
     leaf, text = bad
     backward = "gradient" in leaf.part
@@ -229,7 +236,8 @@ def require_finite(variant: Variant, point: Any, parts: Sequence[str], hint: str
         if first_not_finite(results, parts) is None:
             raise Fault(dataclasses.replace(visible, hint=_ONLY_UNWATCHED))
         events = {event: array for event, array in record.items() if event.backward == backward}
-        if place := locating.first_not_finite(events):
+        place = locating.first_not_finite(events)
+        if place:
             raise Fault(Finding(summary, place.text, place.module, hint))
         visible = _outside(visible, leaf)
     raise Fault(visible)

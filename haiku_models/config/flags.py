@@ -59,7 +59,8 @@ class Parser(argparse.ArgumentParser):
         return [flag for action in self._actions for flag in action.option_strings]
 
     def _unknown(self, flag: str) -> UsageError:
-        if close := nearest(flag, self._flags()):
+        close = nearest(flag, self._flags())
+        if close:
             return UsageError(f"unknown flag {flag}. Did you mean {close}?")
         setting = f"; a setting is given as {OVERRIDE_PREFIX}{flag[2:]}=VALUE"
         setting *= "--config" in self._flags()
@@ -147,7 +148,8 @@ def with_flagfiles(argv: Sequence[str]) -> list[str]:
 
 def split_overrides(argv: Iterable[str]) -> tuple[dict[str, str], list[str]]:
     """Takes out ml_collections' forms: `--config.K=V`, `--config.K V`, and `--[no]config.K`."""
-    overrides, rest = {}, []
+    overrides = {}
+    rest = []
     words = list(argv)
     while words:
         word = words.pop(0)
@@ -170,7 +172,8 @@ def _add_switches(parser: argparse.ArgumentParser, switches: dict[str, str]) -> 
 
 def _seconds(text: str) -> float:
     seconds = 0.0
-    if clock := re.fullmatch(r"([0-9]+):([0-5][0-9]):([0-5][0-9])", text):
+    clock = re.fullmatch(r"([0-9]+):([0-5][0-9]):([0-5][0-9])", text)
+    if clock:
         seconds = 3600 * int(clock[1]) + 60 * int(clock[2]) + int(clock[3])
     elif amount := re.fullmatch(r"([0-9]*\.?[0-9]+)([smhd]?)", text):
         seconds = float(amount[1]) * _UNIT_SECONDS[amount[2]]

@@ -150,7 +150,8 @@ def _unknown_key(key: str, fields: Mapping[str, _Field]) -> UsageError:
 
 def _take_preset(config: ConfigDict, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Removes a recipe's presets from it, and returns the settings of the one that applies."""
-    if not isinstance(found := config.get(presets.KEY), presets.Presets):
+    found = config.get(presets.KEY)
+    if not isinstance(found, presets.Presets):
         return {}
     del config[presets.KEY]
     flags = {key.removeprefix(PREFIX): value for key, value in overrides.items()}
@@ -159,7 +160,8 @@ def _take_preset(config: ConfigDict, overrides: Mapping[str, Any]) -> dict[str, 
 
 def _set_kwargs(config: ConfigDict, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Sets `env.kwargs`, if the config is an agent's. Returns the other overrides."""
-    if (env := _environment(config)) is None:
+    env = _environment(config)
+    if env is None:
         return dict(overrides)
     own = {key for key in overrides if kwargs.is_flag(key.removeprefix(PREFIX))}
     kwargs.apply(env, {key.removeprefix(PREFIX): overrides[key] for key in own})
@@ -262,7 +264,8 @@ def _check(config: ConfigDict) -> None:
     ):
         type_key = type_key if config[type_key] else "interval_type"
         check_choice(type_key, config[type_key], ("steps", "secs"))
-        in_steps, interval = config[type_key] == "steps", config[key]
+        in_steps = config[type_key] == "steps"
+        interval = config[key]
         if config.periodic_action_growth_ratios is not None:
             require(in_steps, type_key, "'steps', as growth ratios are set", config[type_key])
         if interval is not None and not (key == "save_checkpoint_interval" and interval == 0):

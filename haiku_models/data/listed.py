@@ -11,9 +11,10 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import pandas as pd
 
-from haiku_models.data import parallel
+from haiku_models.data import in_memory, parallel, splits
 from haiku_models.data.dataset import Dataset
 from haiku_models.data.examples import Examples, UnreadableError
+from haiku_models.data.splits import PART_NAMES
 from haiku_models.data.tables import cells, choose_target, files
 from haiku_models.data.tables.spec import TableSpec, items
 from haiku_models.data.tables.table import Table
@@ -45,6 +46,8 @@ class FileDataset(Dataset):
         """Returns what the encoder is to get for a file, or raises `UnreadableError`."""
 
     def read(self, path: str, labelled: bool) -> Examples:
+        parts = _part_folders(path) if labelled else {}
+        path = parts.get("test") or parts.get("validation") or parts.get("train") or path
         found = self._listed(path, labelled)
         paths = [found.root / name for name in found.names]
         workers = self.spec.workers or parallel.cores()
@@ -65,6 +68,12 @@ class FileDataset(Dataset):
             name=found.names.__getitem__,
             place=lambda row: str(paths[row]),
         )
+
+    def paths(self) -> dict[str, str]:
+        given = super().paths()
+        inside = _part_folders(given["train"])
+        found = inside | given | {"train": inside.get("train", given["train"])}
+        return {part: found[part] for part in splits.PARTS if part in found}
 
     def fit_target(self, examples: Examples, rows: np.ndarray) -> AnyTarget:
         """Folders are classes even if their names are numbers."""
@@ -103,6 +112,11 @@ class FileDataset(Dataset):
         elif place.suffix.lower() in self.ENDINGS:
             root = place.parent
             names = [place.name]
+        elif place.suffix.lower() == ".npy":
+            raise UsageError(
+                f"{path}: expected {listing(self.ENDINGS)} files, a folder or a table of them; got "
+                "an array. Give the files' paths."
+            )
         else:
             column = self.spec.column if labelled else None
             return in_table(path, self.spec.table, column, self.layout.get("column"), labelled)
@@ -129,6 +143,20 @@ class FileDataset(Dataset):
         ]
 
 
+def _part_folders(path: str) -> dict[str, str]:
+    """The folders such as train/ and test/ that stand above the class folders, by part."""
+    inside = sorted(Path(path).expanduser().glob("[!._]*/"))
+    named = {PART_NAMES.get(folder.name.lower(), ""): folder for folder in inside}
+    if "train" not in named or not any(named["train"].glob("[!._]*/")):  # Trains are a class too.
+        return {}
+    if "" in named or len(named) < len(inside):
+        raise UsageError(
+            f"{path}: expected class folders, or only train/, val/ and test/ with class folders in "
+            f"each; got {listing([folder.name for folder in inside])}."
+        )
+    return {part: str(folder) for part, folder in named.items()}
+
+
 def is_table(path: str) -> bool:
     """Whether a path names a table, as one that lists files would be."""
     place = Path(path).expanduser()
@@ -143,7 +171,7 @@ def in_table(
 
     That column is the one `wanted`, or else the `usual`, or else the one that names most files.
     """
-    root = Path(path).expanduser().parent
+    root = in_memory.folder_of(path)
     options = spec.read_options
     if not labelled:
         options = dataclasses.replace(spec.options_for_new_rows, header=None, expected=())

@@ -8,6 +8,12 @@ import numpy as np
 PARTS = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST = range(3)
 NO_PART = -1
+PART_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+"""What people call a part's folder or file."""
 _BLOCK = 10
 
 

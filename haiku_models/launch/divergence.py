@@ -35,7 +35,8 @@ def explained(
     error: DivergedError, job: Job, checkpointer: Any, stop: StopRequest
 ) -> DivergedError:
     """Returns the error with its first step, its first bad module or input, and what is kept."""
-    experiment, step = job.experiment, error.step
+    experiment = job.experiment
+    step = error.step
     details: list[str] = []
     if experiment is None:
         return error
@@ -69,21 +70,25 @@ def _run_up_to_fault(
     job: Job, experiment: Experiment, error: DivergedError, good: int, stop: StopRequest
 ) -> int:
     """Leaves the state as it was before the first bad step, whose number from 1 it returns."""
-    program, bad = experiment.program, error.step
+    program = experiment.program
+    bad = error.step
     snapshot, probe = program.snapshot(), bad - 1  # Mostly, the first probe settles it.
     while bad - good > 1:
-        pacing, step = Pacing(job.jaxline_config(), probe, probe), good
+        pacing = Pacing(job.jaxline_config(), probe, probe)
+        step = good
         while step < probe:
             if stop.signal_number is not None:
                 raise RunError("the replay was stopped.")
-            began, until = time.perf_counter(), pacing.next_stop(step)
+            began = time.perf_counter()
+            until = pacing.next_stop(step)
             experiment.run_steps(step, until)
             first_bad_steps = program.metrics()[1]
             pacing.record(until - step, time.perf_counter() - began)
             step = until
         index = experiment.seeds.index(error.seed)
         if program.non_finite()[index] is None and first_bad_steps[index] == NO_STEP:
-            good, snapshot = probe, program.snapshot()
+            good = probe
+            snapshot = program.snapshot()
         else:
             bad = probe
             program.restore(snapshot)
@@ -94,14 +99,17 @@ def _run_up_to_fault(
 def _examine(experiment: Experiment, seed: int, step: int) -> Iterator[str]:
     before = stepping.moment(experiment, seed, step - 1)
     variant = stepping.step_variant("the step", experiment, seed, experiment.devices)
-    if bad_input := _bad_input(experiment, seed, variant, before):
+    bad_input = _bad_input(experiment, seed, variant, before)
+    if bad_input:
         yield f"First bad input: {bad_input}."
         yield "Mend that example, or leave it out."
         return
-    if not (records := variant.records([before])):
+    records = variant.records([before])
+    if not records:
         raise RunError("the step could not be run with its modules watched.")
     results, record = records[0]
-    if shown := _newly_bad(experiment, before, results):
+    shown = _newly_bad(experiment, before, results)
+    if shown:
         yield from _origin(results, locating.first_not_finite(record), shown)
         yield _ADVICE
     else:

@@ -27,12 +27,14 @@ MAX_PROGRAM_BYTES = 2**31 - 2**26  # FlatBuffers holds 2 GiB, and the program ho
 def export(experiment: Experiment, bests: Sequence[Best], output: str) -> list[Path]:
     """Writes the files into a folder that is new, empty or an earlier export, and returns them."""
     folder = _checked(output)
-    tensors, program = _tensors(bests), None
+    tensors = _tensors(bests)
+    program = None
     about: dict[str, Any] = {"steps": [best.step for best in bests]}
     about["versions"] = {name: importlib.metadata.version(name) for name in ("haiku-models", "jax")}
     about["needs_jax_enable_x64"] = experiment.precision.name == "float64"
     with experiment.precision.scope():
-        if (found := experiment.exportable(bests)) is None:
+        found = experiment.exportable(bests)
+        if found is None:
             logger.warning("This model's inputs have no fixed shape, so no %s is made.", PROGRAM)
         elif sum(tensor.nbytes for tensor in tensors.values()) > MAX_PROGRAM_BYTES:
             logger.warning("These weights are over 2 GB, so no %s is made.", PROGRAM)
@@ -41,7 +43,9 @@ def export(experiment: Experiment, bests: Sequence[Best], output: str) -> list[P
             program = bytes(exported.serialize())
             shapes = jax.tree.unflatten(exported.out_tree, map(str, exported.out_avals))
             about |= {
-                "inputs": list(map(str, exported.in_avals)),
+                "inputs": list(
+                    jax.tree.unflatten(exported.in_tree, map(str, exported.in_avals))[0]
+                ),
                 "outputs": shapes,
                 **found.about,
             }

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from haiku_models.data import in_memory
 from haiku_models.errors import UsageError, listing
-
-_NAME = "data-in-memory"
 
 
 def as_file(value: Any, layouts: Sequence[Sequence[str]], folder: Path) -> Path:
@@ -31,13 +30,19 @@ def as_file(value: Any, layouts: Sequence[Sequence[str]], folder: Path) -> Path:
     elif all(isinstance(item, Mapping) for item in value):
         (file := folder / "inputs.jsonl").write_text("\n".join(map(json.dumps, value)))
     elif any(isinstance(item, str) for item in value):
-        if other := [index for index, text in enumerate(value) if not isinstance(text, str)]:
+        other = [index for index, text in enumerate(value) if not isinstance(text, str)]
+        if other:
             raise UsageError(f"predict: expected texts, but input {other[0]} is none.")
-        if broken := [index for index, text in enumerate(value) if {"\n", "\r"} & {*text}]:
+        broken = [index for index, text in enumerate(value) if {"\n", "\r"} & {*text}]
+        if broken:
             raise UsageError(f"predict: scores lines, but text {broken[0]} has a line break.")
         (file := folder / "inputs.txt").write_text("\n".join(value) + "\n", "utf-8")
     else:
-        np.save(file := folder / "inputs.npy", np.asarray(value), allow_pickle=False)
+        file = folder / "inputs.npy"
+        array = in_memory.as_array("predict", value)
+        if array.dtype == object:
+            raise UsageError("predict: expected paths, or an array of numbers.")
+        np.save(file, array)
     return file
 
 
@@ -48,7 +53,10 @@ def as_labelled_file(value: Any, folder: Path, what: str) -> Path:
             f"{what}: expected a DataFrame or a dict of arrays, got {type(value).__name__}."
         )
     if isinstance(value, Mapping):
-        arrays = {str(name): np.asarray(column) for name, column in value.items()}
+        arrays = {
+            str(name): in_memory.as_array(f"{what}[{name!r}]", column)
+            for name, column in value.items()
+        }
         if any(array.ndim > 1 for array in arrays.values()):
             return _as_npz(arrays, folder)
         lengths = {name: list(array.shape) for name, array in arrays.items()}
@@ -60,16 +68,26 @@ def as_labelled_file(value: Any, folder: Path, what: str) -> Path:
         )
     if value.empty:
         raise UsageError(f"{what}: expected one row or more, got the shape {list(value.shape)}.")
-    file = folder / f"{_NAME}.parquet"
+    file = folder / f"{in_memory.FILE_STEM}.parquet"
     _plain(value, what).to_parquet(file, index=False)
     return file
+
+
+def numbered_categories(value: Any) -> list[str]:
+    """Names the categorical columns whose values would pass for quantities in a file."""
+    return [
+        str(name)
+        for name, column in value.items()
+        if isinstance(getattr(column, "dtype", None), pd.CategoricalDtype)
+        and column.dtype.categories.dtype.kind in "iuf"
+    ]
 
 
 def _as_npz(arrays: dict[str, np.ndarray], folder: Path) -> Path:
     named: dict[str, Any] = {
         k: v.astype(str) if v.dtype == object else v for k, v in arrays.items()
     }
-    file = folder / f"{_NAME}.npz"
+    file = folder / f"{in_memory.FILE_STEM}.npz"
     with zipfile.ZipFile(file, "w") as archive:  # np.savez could not take an array called "file".
         for name, array in named.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

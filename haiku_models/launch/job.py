@@ -81,7 +81,8 @@ class Job:
         if config.log_train_data_interval is None:  # jaxline offers None, but then fails on it.
             config.log_train_data_interval = _NEVER
         if hosts.count() > 1:
-            config.train_checkpoint_all_hosts, config.best_checkpoint_all_hosts = True, False
+            config.train_checkpoint_all_hosts = True
+            config.best_checkpoint_all_hosts = False
             if self.agreed_save_seconds:
                 config.save_checkpoint_interval = 0
         self.driver.adapt(config)
@@ -103,7 +104,8 @@ def prepare(
     cls = experiment_class or _named_class(config)
     if not issubclass(cls, jaxline_experiment.AbstractExperiment):
         raise UsageError(f"experiment: {cls.__name__} is not a jaxline AbstractExperiment.")
-    if missing := sorted(getattr(cls, "__abstractmethods__", ())):
+    missing = sorted(getattr(cls, "__abstractmethods__", ()))
+    if missing:
         raise UsageError(f"experiment: {cls.__name__} must define {', '.join(missing)}.")
     config.experiment = loading.reference_to(cls)
 

@@ -41,7 +41,8 @@ def start(arguments: argparse.Namespace) -> None:
     platform = "tpu" if asked.get("jaxline_ensure_tpu") else asked.get("platform")
     devices.request(asked.get("devices"), platform)
     backends.warn_of_idle_gpu()
-    if len(set(counts := hosts.gathered(jax.local_device_count()))) > 1:
+    counts = hosts.gathered(jax.local_device_count())
+    if len(set(counts)) > 1:
         raise UsageError(f"--devices: expected as many on each host, but they have {counts}.")
     if not hosts.is_chief():
         logging.getLogger("haiku_models").setLevel(logging.WARNING)
@@ -51,13 +52,16 @@ def run_as_main(words: Sequence[str]) -> None:
     """Does what `python WORDS...` would, for SCRIPT.py or -m MODULE, but in this process."""
     if words[0] == "-m":
         sys.path.insert(0, str(Path.cwd()))
-        module, sys.argv = words[1], list(words[1:])
+        module = words[1]
+        sys.argv = list(words[1:])
     else:
-        if not (file := Path(words[0]).expanduser().resolve()).is_file():
+        file = Path(words[0]).expanduser().resolve()
+        if not file.is_file():
             raise UsageError(f"run: there is no file {file}.")
         sys.path.insert(0, str(file.parent))
         sys.argv = list(words)
-        if (dotted := packages.prepare(file)) is None:
+        dotted = packages.prepare(file)
+        if dotted is None:
             runpy.run_path(str(file), run_name="__main__")
             return
         module = dotted

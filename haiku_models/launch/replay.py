@@ -49,7 +49,8 @@ def check_run(
     Each step starts from the same state in every way, so that rounding cannot add up.
     """
     experiment, start, remarks = _open(RunFolder(run), device_count, trust_run_code)
-    seed, several = experiment.seeds[0], experiment.devices
+    seed = experiment.seeds[0]
+    several = experiment.devices
     one = Devices(several.list[:1])
     relative = tolerance.resolution([experiment.precision.policy.compute_dtype])
 
@@ -73,7 +74,8 @@ def check_run(
             )
             if len(found) == steps:
                 return found
-            state, step = compiled(found[-1])["training state"], found[-1].step + 1
+            state = compiled(found[-1])["training state"]
+            step = found[-1].step + 1
             found.append(stepping.Moment(state, step, stepping.host_batch(experiment, seed, step)))
 
     def agree(
@@ -132,12 +134,14 @@ def _open(
             f"{folder.path}: {cls.__name__} is a plain jaxline experiment, whose steps cannot be "
             "replayed. Check its model instead, with `haiku-models check FILE.py:CASE`."
         )
-    if name := resolve.short_keys(stored).get("env.name"):  # for its announcement and consent
+    name = resolve.short_keys(stored).get("env.name")
+    if name:  # for its announcement and consent
         find_file = functools.partial(user_code.find, folder.path, trusted=trust_run_code)
         Source(name, {}).found_by(find_file)
     prepared = job.prepare(ConfigDict(stored), cls, device_count)
     prepared = job.resumed(dataclasses.replace(prepared, folder=folder))
-    experiment, step = prepared.experiment, 0
+    experiment = prepared.experiment
+    step = 0
     assert experiment is not None
     # Edited code is welcome, as it may be the mend. So is other data, if the weights still fit.
     changed = [

@@ -66,7 +66,8 @@ def step_variant(
             has_gradients = found is not None
             return new._replace(shared=(new.shared, found if has_gradients else slot)), metrics
 
-        data, size = experiment.sampler() or experiment.data, experiment.config.batch_size
+        data = experiment.sampler() or experiment.data
+        size = experiment.config.batch_size
         program = Program(experiment.init, update, data, [seed], size, devices)
         program.set_hyperparameters(experiment.hyperparameters())
 

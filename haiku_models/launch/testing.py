@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from haiku_models.config import resolve
+from haiku_models.data import in_memory
 from haiku_models.errors import UsageError
 from haiku_models.launch import job, predictor
-from haiku_models.runs import identity, intervals, user_code
+from haiku_models.runs import files, identity, intervals, user_code
 from haiku_models.runs.metrics import mean_metrics
 from haiku_models.training.experiment import Experiment
 from haiku_models.training.selection import Best
@@ -17,7 +18,15 @@ from haiku_models.training.stored_run import StoredRun
 
 logger = logging.getLogger(__name__)
 
-_OF_THE_WEIGHTS = ("model.", "optimizer.", "heads.", "graph.", "seeds", "experiment")
+_SECTIONS_OF_THE_WEIGHTS = ("model", "optimizer", "heads", "graph")
+# These decided what was fitted, which the run's preprocessing.json now holds.
+_KEYS_OF_THE_WEIGHTS = """
+    experiment seeds init_from pretrained regression_loss normalize_observations
+    data.target data.task data.target_transform data.target_bounds data.classes
+    data.features data.ignore data.categorical data.numeric data.dates data.max_categories
+    data.size data.crop_fraction data.interpolation data.background data.frames data.frame_rate
+    data.tokenizer data.lowercase data.min_count data.max_vocabulary
+"""
 
 
 def evaluate(
@@ -41,13 +50,11 @@ def evaluate(
       "metrics", and for several seeds "seeds" and "intervals", as in result.json.
     """
     overrides = {key.removeprefix(resolve.PREFIX): v for key, v in (overrides or {}).items()}
-    for key in overrides:
-        if key.startswith(_OF_THE_WEIGHTS):
-            raise UsageError(f"--config.{key}: the weights are trained, so this cannot change now.")
     stored = StoredRun(run)
     cls = predictor.experiment_class(stored, trust_run_code)
     bests = bests or stored.bests()
     config = resolve.changed(stored.config, overrides)
+    _require_same_model(stored.config, files.plain(config))
     fitted = stored.preprocessing
     is_elsewhere = "env.name" in overrides and isinstance(fitted, dict)
     if is_elsewhere:
@@ -72,9 +79,23 @@ def evaluate(
     return result
 
 
+def _require_same_model(stored: Mapping[str, Any], changed: Mapping[str, Any]) -> None:
+    before = resolve.short_keys(stored)
+    for key, value in resolve.short_keys(changed).items():
+        is_fixed = key.partition(".")[0] in _SECTIONS_OF_THE_WEIGHTS
+        is_fixed |= key in _KEYS_OF_THE_WEIGHTS.split()
+        if is_fixed and str(value) != str(before.get(key)):
+            raise UsageError(
+                f"--config.{key}: the weights were trained with {before.get(key)!r}, so it cannot "
+                "change now. Make the data as the run expects it, or train another."
+            )
+
+
 def _on_its_own_data(
     experiment: Experiment, bests: Sequence[Best], stored: StoredRun, overrides: Mapping[str, Any]
 ) -> Sequence[Mapping[str, float]]:
+    if in_memory.is_scratch_file(experiment.config.get("data.path")):
+        raise UsageError(f"{stored.folder.path}: was trained on data in memory. Give an INPUT.")
     each = [experiment.test(best) for best in bests]
     if not each[0]:
         raise UsageError(f"{stored.folder.path}: has no test data of its own. Give an INPUT.")

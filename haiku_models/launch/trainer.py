@@ -147,7 +147,8 @@ class _Hooks:
     """Stands among jaxline's periodic actions, to hear of the first step and of each later one."""
 
     def __init__(self, begin: Callable[[int], None], after_steps: Callable[[int], None]) -> None:
-        self._begin, self._after_steps = begin, after_steps
+        self._begin = begin
+        self._after_steps = after_steps
 
     def update_time(self, t: float, step: int) -> None:
         self._begin(step)

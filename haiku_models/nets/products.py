@@ -35,7 +35,8 @@ class Linear(hk.Module):
         self, size: int, w_init: Callable[..., Any] | None = None, name: str | None = None
     ) -> None:
         super().__init__(name=name)
-        self._size, self._init = size, w_init
+        self._size = size
+        self._init = w_init
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """Maps [..., any width] to [..., size]."""
@@ -52,13 +53,15 @@ _matmul = jax.custom_jvp(lambda a, b: a @ b)
 @functools.partial(_matmul.defjvp, symbolic_zeros=True)
 def _derivative(operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     """A JVP, so that forward mode works too. Its term in b is the transpose of the gradient."""
-    (a, b), (da, db) = operands, tangents
+    (a, b) = operands
+    (da, db) = tangents
 
     def gradient(cotangents: jax.Array) -> jax.Array:
         # Without this barrier, XLA would swap the operands and bring the transpose back.
         return jax.lax.optimization_barrier(transposed_matmul(a, cotangents))
 
-    y, terms = _matmul(a, b), []
+    y = _matmul(a, b)
+    terms = []
     if not isinstance(da, jax.custom_derivatives.SymbolicZero):
         terms.append(da @ b)
     if not isinstance(db, jax.custom_derivatives.SymbolicZero):

@@ -37,7 +37,8 @@ class Line(NamedTuple):
 
 def pooled(label: str, colour: str, curves: Sequence[Curve], pool: Callable[..., Estimate]) -> Line:
     """Pools curves where all have values, which are interpolated: their steps may differ."""
-    first, last = max(c.x[0] for c in curves), min(c.x[-1] for c in curves)
+    first = max(c.x[0] for c in curves)
+    last = min(c.x[-1] for c in curves)
     x = np.unique(np.concatenate([c.x for c in curves]).clip(min(first, last), last))
     x = x[np.unique(np.linspace(0, len(x) - 1, _MOST_POINTS).round().astype(int))]
     each = np.array([np.interp(x, *curve) for curve in curves])
@@ -47,7 +48,8 @@ def pooled(label: str, colour: str, curves: Sequence[Curve], pool: Callable[...,
 def figure(title: object, note: object, draw: Callable[[Any], None], wide: bool = False) -> Html:
     """A chart with its caption. `draw` is given the axes."""
     with mpl.rc_context(_STYLE):
-        chart, text = Figure(figsize=(5.6, 3.3) if wide else (3.9, 2.8)), io.StringIO()
+        chart = Figure(figsize=(5.6, 3.3) if wide else (3.9, 2.8))
+        text = io.StringIO()
         left = 0.12 if wide else 0.175
         axes = chart.add_axes((left, 0.16, 0.96 - left, 0.8))
         for axis in (axes.xaxis, axes.yaxis):
@@ -83,9 +85,11 @@ def _limits(each: Sequence[Line]) -> tuple[float, float] | None:
     """The curves' range, with a margin for bands. A start that is far off may leave the frame."""
     values = np.concatenate([line.y.value for line in each])
     later = np.concatenate([line.y.value[len(line.x) // 20 :] for line in each])
-    if not (span := np.ptp(later) or np.ptp(values)):
+    span = np.ptp(later) or np.ptp(values)
+    if not span:
         return None
-    low, high = max(values.min(), later.min() - span), min(values.max(), later.max() + span)
+    low = max(values.min(), later.min() - span)
+    high = min(values.max(), later.max() + span)
     bands = [np.median(np.nan_to_num(line.y.upper - line.y.lower)) for line in each]
     margin = np.clip(0.7 * max(bands), 0.05 * (high - low), high - low)
     return low - margin, high + margin

@@ -114,7 +114,8 @@ class Comparison:
     def _differences(self) -> list[list[str]]:
         rows = []
         for index, other in enumerate(self.settings[1:], 2):
-            if found := settings.difference(self.settings[0], other, self.compared):
+            found = settings.difference(self.settings[0], other, self.compared)
+            if found:
                 (value, lower, upper), over = found
                 verdict = "clear" if lower > 0 or upper < 0 else "within the noise"
                 shown = summary.with_interval(value, lower, upper)
@@ -172,7 +173,8 @@ def _recipe(setting: Setting) -> str:
 
 def _value(setting: Setting, key: str) -> str:
     """As the user gave it. The identity has a file's hash in place of its path."""
-    value, given = setting.keys.get(key), setting.records[0].config.get(key)
+    value = setting.keys.get(key)
+    given = setting.records[0].config.get(key)
     if isinstance(value, str) and value.startswith("content ") and isinstance(given, str):
         return f"{Path(given).name} ({value.removeprefix('content ')[:6]})"
     return "-" if value is None else json.dumps(value) if isinstance(value, list) else str(value)

@@ -16,12 +16,16 @@ from haiku_models.reports.records import Record
 from haiku_models.runs import files
 from haiku_models.runs.predictions import MISTAKES_SHOWN
 
-_MOST_TARGETS, _MOST_POINTS, _MOST_CLASSES, _BINS = 4, 1500, 20, 10
+_MOST_TARGETS = 4
+_MOST_POINTS = 1500
+_MOST_CLASSES = 20
+_BINS = 10
 
 
 def of_run(record: Record) -> Html:
     """The sections for a run's test predictions and its illustrations."""
-    path, columns = record.folder.illustrations, record.predictions
+    path = record.folder.illustrations
+    columns = record.predictions
     shown = files.read_json(path) if path.exists() else {}
     suffixes = [name.removeprefix("target") for name in columns if name.startswith("target")]
     parts = []
@@ -108,7 +112,8 @@ def _classes(columns: Mapping[str, Sequence[str]], shown: Mapping[str, Any]) -> 
 
 
 def _reliability(sureness: np.ndarray, is_right: np.ndarray) -> Html:
-    if (count := min(len(sureness) // 30, _BINS)) < 2:
+    count = min(len(sureness) // 30, _BINS)
+    if count < 2:
         return Html()
     bins = np.array_split(np.argsort(sureness, kind="stable"), count)
     said, found = ([100 * x[rows].mean() for rows in bins] for x in (sureness, is_right))
@@ -130,7 +135,8 @@ def _pictured(image: str | None, name: str, truth: str, guess: str, sureness: st
 
 
 def _confusions(pairs: Sequence[tuple[str, str]]) -> Html:
-    counts, sizes = collections.Counter(pairs), collections.Counter(truth for truth, _ in pairs)
+    counts = collections.Counter(pairs)
+    sizes = collections.Counter(truth for truth, _ in pairs)
     classes = sorted(
         {name for pair in counts for name in pair},
         key=lambda c: c.zfill(12) if c.isdecimal() else c,

@@ -36,7 +36,8 @@ def write(folder: RunFolder, output: Path | None = None) -> Path:
 
 def page(record: Record) -> str:
     """The result first, then what explains it."""
-    config, result = record.config, record.result
+    config = record.config
+    result = record.result
     what = [config.get(key) for key in ("model.name", "data.path", "env.name")]
     about = " on ".join(Path(str(name)).name or str(name) for name in what if name)
     status = summary.opening(result) if result else f"This run has no result yet: {record.state}"
@@ -53,7 +54,8 @@ def page(record: Record) -> str:
 
 
 def _result(record: Record) -> Html:
-    if (result := record.result) is None:
+    result = record.result
+    if result is None:
         return Html()
     name = records.headline(result["metrics"])
     name = f"test/{name}" if f"test/{name}" in result["metrics"] else f"validation/{name}"
@@ -77,7 +79,8 @@ def _result(record: Record) -> Html:
 
 
 def _curves(record: Record) -> Sequence[Html]:
-    copies, unit = record.copies, "environment steps" if record.unit_size else "steps"
+    copies = record.copies
+    unit = "environment steps" if record.unit_size else "steps"
     known = [n for n in copies[0].curves if not n.startswith("test/") and "/count" not in n]
     pool = functools.partial(intervals.mean, are_folds=bool(record.folds))
 
@@ -125,7 +128,8 @@ def _settings(record: Record) -> Html:
 
 
 def _environment(record: Record) -> Html:
-    if not (path := (record.folds or [record])[0].folder.environment).exists():
+    path = (record.folds or [record])[0].folder.environment
+    if not path.exists():
         return Html()
     found = files.read_json(path)
     found |= found.pop("versions", {}) | found.pop("data_fingerprint", {})

@@ -28,7 +28,8 @@ def sweep_sections(folder: Path) -> list[markup.Html]:
 def report(paths: Sequence[str], output: str | None = None, metric: str | None = None) -> str:
     """Writes the report of one run, or a comparison of several. Returns what to print."""
     path = None if output is None else files.output_path("--output", output, ".html")
-    first, comparison = RunFolder(paths[0]), Comparison(paths, metric)
+    first = RunFolder(paths[0])
+    comparison = Comparison(paths, metric)
     is_alone = len(paths) == 1
     path = path or (first.report if is_alone else Path("comparison.html"))
     try:

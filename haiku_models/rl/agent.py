@@ -68,7 +68,8 @@ class Agent(abc.ABC):
         default = functools.partial(optimizers.from_config, config.optimizer)
         self._make_optimizer = make_optimizer or default
         self.config, self.settings = config, config[self.SECTION]
-        self.observation_space, self.actions = observation_space, actions
+        self.observation_space = observation_space
+        self.actions = actions
         self._functions = functions
         owners: dict[str, str] = {}
         for role, function in functions.items():

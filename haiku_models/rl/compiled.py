@@ -53,7 +53,9 @@ class CompiledEnvironment:
     """
 
     def __init__(self, environment: Any, params: Any, max_steps: int | None = None) -> None:
-        self.environment, self.params, self._max_steps = environment, params, max_steps
+        self.environment = environment
+        self.params = params
+        self._max_steps = max_steps
         self._name = type(environment).__name__
         # gymnax's own `step` draws a new episode each time, which a rollout can do ahead in bulk.
         self._own_step = _is_own(environment, "step")
@@ -147,10 +149,8 @@ class CompiledEnvironment:
             action = self.actions.for_environment(self.actions.blank(1))[0]
             state = jax.tree.map(jnp.asarray, self._reset(key).state)
             for _ in range(len(jax.tree.leaves(state)) + 1):
-                before, state = (
-                    state,
-                    jax.tree.map(_wider, self._advance(key, state, action)[1], state),
-                )
+                before = state
+                state = jax.tree.map(_wider, self._advance(key, state, action)[1], state)
                 if [x.dtype for x in jax.tree.leaves(state)] == [
                     x.dtype for x in jax.tree.leaves(before)
                 ]:
@@ -186,7 +186,8 @@ class CompiledEnvironment:
 
     def _advance(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[Any, ...]:
         """Returns the true next observation, the state, the reward, terminated and truncated."""
-        environment, params = self.environment, self.params
+        environment = self.environment
+        params = self.params
         if self._own_step:
             result = environment.step(key, state, action, params)
             if len(result) != 6 or "final_observation" not in result[5]:

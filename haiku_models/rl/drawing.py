@@ -32,7 +32,8 @@ _COLOURS = np.array(
 
 def compiled_episode(environment: CompiledEnvironment, policy: Policy, seed: int) -> Frames:
     """Plays a gymnax-style environment."""
-    draw, step = _painter(environment), jax.jit(environment.step)
+    draw = _painter(environment)
+    step = jax.jit(environment.step)
     key = jax.random.key(seed)
     env_state = jax.jit(environment.reset)(key)
     yield draw(env_state), 0.0
@@ -51,9 +52,12 @@ def hosted_episode(source: Source, policy: Policy, seed: int) -> Frames:
         if "rgb_array" not in plain.metadata.get("render_modes", ()):
             raise _cannot_draw(source.name, "list 'rgb_array' in metadata['render_modes']")
     with source.make(render_mode="rgb_array") as environment:
-        observation, reward, ends = environment.reset(seed=seed)[0], 0.0, [False]
+        observation = environment.reset(seed=seed)[0]
+        reward = 0.0
+        ends = [False]
         for _ in range(MAX_FRAMES + 1):
-            if (picture := environment.render()) is None:
+            picture = environment.render()
+            if picture is None:
                 raise _cannot_draw(source.name, "take render_mode, and return pixels from render()")
             yield np.asarray(picture), float(reward)
             if any(ends):
@@ -67,7 +71,8 @@ def hosted_episode(source: Source, policy: Policy, seed: int) -> Frames:
 
 def write_gif(file: BinaryIO, frames: Frames) -> list[float]:
     """Writes the frames, and returns the reward of each step."""
-    pictures, rewards = [], []
+    pictures = []
+    rewards = []
     small = False
     for pixels, reward in frames:
         picture = Image.fromarray(np.asarray(pixels, np.uint8)).convert("RGB")
@@ -92,7 +97,8 @@ def write_gif(file: BinaryIO, frames: Frames) -> list[float]:
 
 
 def _painter(compiled: CompiledEnvironment) -> Callable[[Any], np.ndarray]:
-    environment, params = compiled.environment, compiled.params
+    environment = compiled.environment
+    params = compiled.params
     name = str(getattr(environment, "name", type(environment).__name__))
     homes = [base.__module__ for base in type(environment).__mro__]
     if any(home.startswith("gymnax.environments.classic_control") for home in homes):

@@ -56,7 +56,9 @@ class PPO(Agent):
     def improve(
         self, shared: AgentState, memory: None, seen: Transitions, ctx: Context
     ) -> tuple[AgentState, None, Metrics]:
-        weights, shape, hyper = shared.weights, seen.reward.shape, ctx.hyper
+        weights = shared.weights
+        shape = seen.reward.shape
+        hyper = ctx.hyper
         flat = flatten(seen)
         inputs = self.features(weights, flat.observation)
         values, next_values = (
@@ -83,7 +85,8 @@ class PPO(Agent):
         Each environment shuffles its own steps, and gives each minibatch an equal share. So no
         transition has to cross to another device, and a minibatch is the same on any number.
         """
-        length, epochs = self.config.rollout_length, self.settings.epochs
+        length = self.config.rollout_length
+        epochs = self.settings.epochs
         keys = shuffling.round_keys(jax.random.fold_in(ctx.key, SAMPLING))
         positions = ctx.rows[:, None] * epochs * length + jnp.arange(epochs * length)[None, :]
         times = shuffling.example_indices(keys, positions.astype(jnp.uint32), length)

@@ -58,7 +58,8 @@ class SAC(ReplayAgent):
         self, shared: AgentState, batch: Memory, noise: jax.Array, discount: jax.Array
     ) -> jax.Array:
         """The reward, and the soft value of the present policy's next action: [N]."""
-        params, after = shared.weights.params, batch.next_observation
+        params = shared.weights.params
+        after = batch.next_observation
         action, log_density = distributions.squashed(self.run("policy", params, after), noise)
         later = self._lower(shared.target, after, action) - _temperature(params) * log_density
         return batch.reward + discount * jnp.where(batch.terminated, 0, later)
@@ -66,7 +67,8 @@ class SAC(ReplayAgent):
     def update(
         self, shared: AgentState, batch: Memory, noise: jax.Array, ctx: Context
     ) -> tuple[AgentState, Metrics]:
-        fixed, inputs = shared.weights.params, batch.observation
+        fixed = shared.weights.params
+        inputs = batch.observation
         targets = self.targets(shared, batch, noise[:, 1], ctx.hyper["discount"])
 
         def loss(params: PyTree) -> tuple[jax.Array, Metrics]:

@@ -75,8 +75,10 @@ class CompiledWorld(World):
     """Environments that are part of the training state, and are stepped in its program."""
 
     def __init__(self, environment: CompiledEnvironment, count: int) -> None:
-        self._environment, self._count = environment, count
-        self.observation_space, self.actions = environment.observation_space, environment.actions
+        self._environment = environment
+        self._count = count
+        self.observation_space = environment.observation_space
+        self.actions = environment.actions
         self._play = jax.jit(self._episodes, static_argnums=(0, 3, 4))
 
     def init(self, key: jax.Array) -> PyTree:
@@ -106,8 +108,10 @@ class HostedWorld(World):
     def __init__(
         self, source: Source, observation_space: Any, action_space: Any, config: ConfigDict
     ) -> None:
-        self._source, self._config = source, config
-        self.observation_space, self.actions = observation_space, Actions(action_space)
+        self._source = source
+        self._config = config
+        self.observation_space = observation_space
+        self.actions = Actions(action_space)
         self._environments: dict[str, HostedEnvironments] = {}
         self._next_step: int | None = None
         self._evaluating = threading.Lock()  # An evaluator's thread shares them with the trainer.

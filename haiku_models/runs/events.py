@@ -62,7 +62,8 @@ class EventFile:
         events = _library().proto.event_pb2
         if self._writer is None:
             self._folder.mkdir(parents=True, exist_ok=True)
-            prefix, suffix = self._folder.resolve() / "events", f".{os.getpid()}.{id(self):x}"
+            prefix = self._folder.resolve() / "events"
+            suffix = f".{os.getpid()}.{id(self):x}"
             self._writer = _library().event_file_writer.EventsWriter(str(prefix), suffix)
             if self.purge_from is not None:
                 start = events.SessionLog(status=events.SessionLog.START)

@@ -9,7 +9,8 @@ from typing import Any
 
 Identity = dict[str, Any]
 
-_SOURCE, _INSIDE = "source file ", "inside of "
+_SOURCE = "source file "
+_INSIDE = "inside of "
 _DEEPEST = 6
 # Preparing a job may change these.
 _SETTLED_LATER = ("experiment", "model.name", "best_model_eval_metric", "optimizer.clip_norm")

@@ -147,7 +147,8 @@ class MetricsLog:
         self._folder.path.mkdir(parents=True, exist_ok=True)
         with self._folder.metrics.open("a+b") as file:
             start = b""
-            if (size := file.tell()) != self._size:  # Another process has written to it.
+            size = file.tell()
+            if size != self._size:  # Another process has written to it.
                 self._written = set(map(self._key, read_rows(self._folder.metrics)))
                 is_torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
                 start = b"\n" if is_torn else b""

@@ -34,10 +34,12 @@ def differing(experiment: Any, *, on_all_hosts: bool) -> Nested:
 
 def put_back(experiment: Any, stored: Nested, *, on_all_hosts: bool) -> None:
     """Gives each device its own again, after jaxline has given all of them the first's."""
-    local, count = jax.local_devices(), jax.process_count() if on_all_hosts else 1
+    local = jax.local_devices()
+    count = jax.process_count() if on_all_hosts else 1
     for name, arrays in stored.items():
         leaves, structure = jax.tree.flatten(getattr(experiment, name, None))
-        if (then := len(next(iter(arrays.values())))) != len(local) * count:
+        then = len(next(iter(arrays.values())))
+        if then != len(local) * count:
             logger.warning(
                 "%s differed between the %d devices that saved it. These %d all get the first's.",
                 *(name, then, len(local) * count),

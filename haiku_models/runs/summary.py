@@ -35,7 +35,8 @@ def opening(result: Mapping[str, Any]) -> str:
 
 def table(result: Mapping[str, Any]) -> list[list[str]]:
     """A header, and a row for each metric with the model's value and each baseline's."""
-    metrics, baselines = result["metrics"], result.get("baselines", {})
+    metrics = result["metrics"]
+    baselines = result.get("baselines", {})
     part = "test" if any(name.startswith("test/") for name in metrics) else "validation"
     names = [name for name in metrics if name.startswith(f"{part}/")]
     hidden = ("count",) if f"{part}/perplexity" in metrics else _NOT_SHOWN

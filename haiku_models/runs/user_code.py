@@ -48,7 +48,7 @@ def _moved(run: Path, file: Path) -> Path:
         return min(places, key=lambda place: _lies_in(run, place))
     raise UsageError(
         f"{run}: needs a file of yours, which was {file}. "
-        f"Put {file.name} in the working folder or in the run folder."
+        f"Put {file.name} in the working folder, or in the run folder with --trust_run_code."
     )
 
 

@@ -192,7 +192,8 @@ class Sweep:
         # Looked at first, as the jobs of an array may all be starting.
         is_empty = all(entry.name.startswith(".") for entry in self.folder.glob("*"))
         if file.exists():
-            if different := identity.differences(files.read_json(file)["identity"], self._identity):
+            different = identity.differences(files.read_json(file)["identity"], self._identity)
+            if different:
                 raise UsageError(
                     f"{self.folder}: holds another sweep ({'; '.join(different[:5])}). Use its "
                     "settings, or choose another checkpoint_dir."

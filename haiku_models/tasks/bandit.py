@@ -78,7 +78,8 @@ class Bandit(Task):
     RESUMES_AS_FITTED = True
 
     def check_config(self) -> None:
-        config, bandit = self.config, self.config.bandit
+        config = self.config
+        bandit = self.config.bandit
         require(config.ema_decay is None, "ema_decay", "None for a bandit", config.ema_decay)
         self.experiment.precision.require_full("a bandit")
         require(0 <= bandit.epsilon <= 1, "bandit.epsilon", "0 to 1", bandit.epsilon)

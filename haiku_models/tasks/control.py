@@ -120,11 +120,13 @@ class Control(Task):
     @functools.cached_property
     def agent(self) -> Agent:
         """The algorithm. With a stored run's spaces, it needs no environment."""
-        if stored := self.experiment.stored_preprocessing:
+        stored = self.experiment.stored_preprocessing
+        if stored:
             observed = spaces.from_json(stored["observation_space"])
             actions = Actions(spaces.from_json(stored["action_space"]))
         else:
-            observed, actions = self.world.observation_space, self.world.actions
+            observed = self.world.observation_space
+            actions = self.world.actions
         self.experiment.check_actions(actions)
         with self.experiment.precision.scope():
             try:
@@ -190,7 +192,8 @@ class Control(Task):
             self.start.require_fit(self.experiment.weight_shapes())
 
     def batch_source(self) -> Callable[[int], PyTree] | None:
-        if not isinstance(hosted := self.world, world.HostedWorld):
+        hosted = self.world
+        if not isinstance(hosted, world.HostedWorld):
             return None
         return lambda step: hosted.collect(
             self.agent,
@@ -223,11 +226,18 @@ class Control(Task):
 
     def policy(self, bests: Sequence[Best]) -> Callable[[Any], Any]:
         """Returns the best seed's policy, from one observation as the environment gives it."""
-        act, space = self._batch_policy(bests), self.agent.observation_space
+        act = self._batch_policy(bests)
+        space = self.agent.observation_space
 
         def policy(observation: Any) -> Any:
             with self.experiment.precision.scope():
-                action = act([part[None] for part in spaces.split(space, observation)])[0]
+                try:
+                    parts = spaces.split(space, observation)
+                except (KeyError, TypeError, ValueError) as error:
+                    raise UsageError(
+                        f"policy: expected one observation of {space}, got {observation!r:.200}."
+                    ) from error
+                action = act([part[None] for part in parts])[0]
             return tidy.within_bounds(self.agent.actions.space, action)
 
         return policy
@@ -244,7 +254,8 @@ class Control(Task):
 
     def exportable(self, bests: Sequence[Best]) -> Exportable:
         self.experiment.require_stored_preprocessing()
-        weights, space = _best_seed(bests), self.agent.observation_space
+        weights = _best_seed(bests)
+        space = self.agent.observation_space
         names = ["/".join(map(str, ("observation", *path))) for path, _ in spaces.parts(space)]
         return Exportable(
             lambda *parts: {"prediction": self.actions(weights, list(parts))},
@@ -270,7 +281,8 @@ class Control(Task):
 
     def _batch_policy(self, bests: Sequence[Best]) -> drawing.Policy:
         with self.experiment.precision.scope():
-            weights, act = jax.device_put(_best_seed(bests)), jax.jit(self.actions)
+            weights = jax.device_put(_best_seed(bests))
+            act = jax.jit(self.actions)
         return lambda observation: np.array(act(weights, observation))
 
     def _require_same_spaces(self) -> None:

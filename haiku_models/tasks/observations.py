@@ -58,9 +58,11 @@ def action_columns(actions: np.ndarray) -> dict[str, list[Any]]:
 def _whole_range(part: Any) -> tuple[np.ndarray, np.ndarray]:
     """The least and the greatest value of each entry, [1, size]."""
     if isinstance(part, kinds.Box):
-        low, high = part.low, part.high
+        low = part.low
+        high = part.high
     elif isinstance(part, kinds.MultiBinary):
-        low, high = np.zeros(part.shape, int), np.ones(part.shape, int)
+        low = np.zeros(part.shape, int)
+        high = np.ones(part.shape, int)
     else:
         low = part.start
         high = low + (part.n if isinstance(part, kinds.Discrete) else part.nvec) - 1

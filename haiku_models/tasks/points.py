@@ -125,7 +125,8 @@ class PointClouds(Task):
 
     def exportable(self, bests: Sequence[Best]) -> Exportable:
         self.experiment.require_stored_preprocessing()
-        (source, target), weights = self._frames, self.experiment.selection.best_seed(bests).weights
+        (source, target) = self._frames
+        weights = self.experiment.selection.best_seed(bests).weights
         farthest = max(np.abs(frame.centre).max() / frame.radius for frame in self._frames)
         if farthest * np.finfo(self.experiment.precision.dtype).eps > _COARSE:
             logger.warning(
@@ -161,7 +162,8 @@ class PointClouds(Task):
 
     @functools.cached_property
     def _frames(self) -> tuple[Frame, Frame]:
-        if stored := self.experiment.stored_preprocessing:
+        stored = self.experiment.stored_preprocessing
+        if stored:
             return Frame(**stored["source"]), Frame(**stored["target"])
         return Frame.of(self._pair.source), Frame.of(self._pair.target)
 
@@ -180,7 +182,8 @@ class PointClouds(Task):
 
     def _draw(self, clouds: PyTree, keys: jax.Array, step: jax.Array, rows: jax.Array) -> PyTree:
         """A cloud that fits the batch is there whole, and padded. Of a larger one, a new sample."""
-        size, batch = self.config.batch_size, {}
+        size = self.config.batch_size
+        batch = {}
         positions = step.astype(jnp.uint32) * size + rows.astype(jnp.uint32)
         for name, cloud in zip(("input", "target"), clouds, strict=True):
             count = len(cloud)
@@ -201,5 +204,6 @@ class PointClouds(Task):
             return dict.fromkeys(("chamfer", "hausdorff"), np.nan) | {"count": len(moved)}
         there, _ = self._target_tree.query(moved, workers=-1)
         back, _ = spatial.KDTree(moved).query(self._pair.target, workers=-1)
-        chamfer, farthest = np.mean(there**2) + np.mean(back**2), max(there.max(), back.max())
+        chamfer = np.mean(there**2) + np.mean(back**2)
+        farthest = max(there.max(), back.max())
         return {"chamfer": float(chamfer), "hausdorff": float(farthest), "count": len(moved)}

@@ -5,6 +5,7 @@ Axes: B batch, N examples.
 
 import dataclasses
 import functools
+import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -31,6 +32,8 @@ from haiku_models.training.selection import Best
 from haiku_models.training.state import Context, PyTree, Weights
 from haiku_models.training.streaming import Stream
 from haiku_models.training.task import Exportable, Task
+
+logger = logging.getLogger(__name__)
 
 _MOST_STEPS = 100_000
 
@@ -125,11 +128,15 @@ class Supervised(Task):
             shared = {
                 "kind": self.dataset.kind,
                 "model": model,
+                "regression_loss": self._regression_loss,
                 **self.dataset.to_json(self.target),
             }
             clashing = sorted({*own} & {*shared})
             if clashing:
-                raise UsageError(f"{type(self.encoder).__name__}.fit: rename the keys {clashing}.")
+                raise UsageError(
+                    f"{type(self.encoder).__name__}.fit: preprocessing.json has {clashing} "
+                    "already. Use other keys."
+                )
             self._fitted = files.plain(shared | own)
             self._fitted |= files.plain(self.encoder.to_json(inputs))
         return self._fitted
@@ -385,7 +392,18 @@ class Supervised(Task):
     def _keeps_last_layer(self) -> bool:
         if self.start is None or not self._models.keeps_last_layer:
             return False
-        return targets.are_alike(targets.from_json(self.start.preprocessing), self.loaded.target)
+        earlier = self.start.preprocessing
+        target = self.loaded.target
+        has_variance = earlier.get("regression_loss", "nll") == "nll"
+        is_as_wide = target.task != "regression" or has_variance == (self._regression_loss == "nll")
+        keeps = is_as_wide and targets.are_alike(targets.from_json(earlier), target)
+        if not keeps and earlier.get("target"):
+            logger.info(
+                "%s: the last layer is new, as that run has another target, data.target_transform "
+                "or regression_loss.",
+                self.start.key,
+            )
+        return keeps
 
     def _is_fresh(self, module: str) -> bool:
         return _is_named(module, self._models.last_layer) and not self._keeps_last_layer

@@ -40,6 +40,11 @@ class TableInputs(Encoder):
         """The columns that are inputs."""
         return self.table_encoder.features
 
+    @property
+    def target(self) -> Any:
+        """The columns that are predicted."""
+        return self.table_encoder.target
+
     def data_info(self) -> dict[str, Any]:
         return {"num_continuous": self.fitted["data_info"].get("num_continuous")}
 

@@ -12,12 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from haiku_models.data import in_memory
 from haiku_models.data.images import arrays
 from haiku_models.data.tables import files, numeric
 from haiku_models.data.tables.table import ReadOptions
 from haiku_models.errors import UsageError, listing
 from haiku_models.runs import trees
 from haiku_models.runs.predictions import Predictions, with_notes
+from haiku_models.training import broadcasting
 from haiku_models.training.selection import Best
 from haiku_models.training.state import PyTree, Weights
 from haiku_models.training.task import Exportable, Task
@@ -32,7 +34,8 @@ class ArrayTask(Task):
     required_hooks = ("forward", "loss", "validate")
 
     def predict_arrays(self, bests: Sequence[Best], inputs: PyTree) -> PyTree:
-        return self._outputs(bests, jax.tree.map(np.asarray, inputs, is_leaf=_is_one_array))
+        as_array = functools.partial(in_memory.as_array, "predict")
+        return self._outputs(bests, jax.tree.map(as_array, inputs, is_leaf=_is_one_array))
 
     def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
         if Path(path).suffix.lower() not in _NUMPY:
@@ -79,7 +82,9 @@ class ArrayTask(Task):
 
     def _row_losses(self, weights: Weights, batch: PyTree) -> tuple[jax.Array, jax.Array]:
         """Each row's weighted sum of losses, and the sum of its weights."""
-        result = self.experiment.loss(self.experiment.outputs(weights, batch["inputs"]), batch)
+        outputs = self.experiment.outputs(weights, batch["inputs"])
+        broadcasting.check(self.experiment.loss, outputs, batch, len(jax.tree.leaves(batch)[0]))
+        result = self.experiment.loss(outputs, batch)
         values, mask = result if isinstance(result, tuple) else (result, jnp.ones_like(result))
         axes = tuple(range(1, values.ndim))
         return (jnp.where(mask > 0, values, 0) * mask).sum(axes), mask.sum(axes)

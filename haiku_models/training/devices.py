@@ -50,7 +50,8 @@ class Devices:
     @classmethod
     def for_batch(cls, batch_size: int, accumulation_steps: int, count: int | None) -> Self:
         """Takes `count` devices of each host, or by default the most that divide the batch."""
-        available, parts = request(count), hosts.count() * accumulation_steps
+        available = request(count)
+        parts = hosts.count() * accumulation_steps
         if count is None:
             count = next(
                 (n for n in range(len(available), 0, -1) if batch_size % (n * parts) == 0), 1
@@ -70,7 +71,8 @@ class Devices:
         return len(self.list)
 
     def __str__(self) -> str:
-        used, present = len(self), jax.device_count()
+        used = len(self)
+        present = jax.device_count()
         text = counted(used, f"{self.list[0].platform.upper()} device")
         text = text if used == present else f"{text} of {present}"
         return text if self.hosts == 1 else f"{text} in {self.hosts} processes"

@@ -74,7 +74,9 @@ class Program:
         devices: Devices,
         warm_start: Callable[[PyTree], PyTree] = lambda shared: shared,
     ) -> None:
-        self._init, self._update, self._warm_start = init, update, warm_start
+        self._init = init
+        self._update = update
+        self._warm_start = warm_start
         self._seeds = np.array(seeds, np.uint32)
         self._batch_size = batch_size
         self._devices = devices
@@ -157,7 +159,8 @@ class Program:
 
     def examples(self, seed: int, step: int) -> np.ndarray:
         """Returns which training examples [B] are a step's batch."""
-        keys, rows = _keys(jnp.uint32(seed))[1], jnp.arange(self._batch_size)
+        keys = _keys(jnp.uint32(seed))[1]
+        rows = jnp.arange(self._batch_size)
         return np.array(self._indices(self._constants[0], keys, jnp.int32(step), rows))
 
     def snapshot(self) -> trees.Nested:
@@ -206,7 +209,9 @@ class Program:
         hyper: Mapping[str, jax.Array],
         given: PyTree,
     ) -> tuple[State, Tally]:
-        (start, stop, tally_steps), (data, seeds), devices = span, constants, self._devices
+        (start, stop, tally_steps) = span
+        (data, seeds) = constants
+        devices = self._devices
         one_step = self._step_function(tally_steps, data, hyper)
 
         # The seeds are outside the loop. Inside it, a lone seed's axis would come and go at each
@@ -233,7 +238,8 @@ class Program:
             step: jax.Array, carry: tuple[State, Tally], keys: Any, batch: PyTree
         ) -> tuple[State, Tally]:
             step = jnp.asarray(step, jnp.int32)  # With jit turned off, it comes as a Python int.
-            (state, tally), (step_key, shuffle_keys) = carry, keys
+            (state, tally) = carry
+            (step_key, shuffle_keys) = keys
             batch = self._draw(data, shuffle_keys, step, rows) if batch is None else batch
             batch, own_rows = self._devices.by_row((batch, rows))
             scheduled = {name: schedule(step) for name, schedule in self._schedules.items()}

@@ -47,9 +47,14 @@ class StoredRun:
         told = [kind for key, kind in _KINDS_BY_KEY.items() if key in fitted]
         return fitted.get("kind", told[0] if told else None)
 
+    @property
+    def is_cross_validation(self) -> bool:
+        """Whether it holds a run for each fold, and no weights of its own."""
+        return self.folder.fold(0).config.exists()
+
     def bests(self) -> list[Best]:
         """Returns each seed's best weights."""
-        if self.folder.fold(0).config.exists():
+        if self.is_cross_validation:
             raise UsageError(
                 f"{self._name}: is a cross-validation, with a model for each fold. Give one, such "
                 f"as {self.folder.fold(0).path}, or train on all rows without data.folds."

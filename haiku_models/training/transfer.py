@@ -49,7 +49,7 @@ def earlier_run(run: str, kind: str, key: str = "init_from") -> Start:
     """Opens the run that `key` names, which must be on data of this `kind`."""
     try:
         stored = StoredRun(run)
-        if stored.kind != kind:
+        if stored.kind != kind and not stored.is_cross_validation:
             raise UsageError(
                 f"expected a run on {kind}; {run} is a run of {stored.config['recipe']}."
             )

@@ -18,6 +18,7 @@ from haiku_models.cli.main import main
 from haiku_models.config import loading
 from haiku_models.config.resolve import resolve
 from haiku_models.errors import UsageError
+from haiku_models.experiments.image_resnet import ImageClassifier
 from haiku_models.launch import job
 from support import assert_same_bits
 
@@ -72,6 +73,14 @@ def test_images_regress_from_a_table_of_files():
     model = hm.load(result)
     alone = model.predict("set/files/7.png")
     assert alone["prediction"][0] == pytest.approx(predicted["prediction"][7], rel=1e-4)
+    listed = model.predict(frame.assign(picture="set/" + frame["picture"]))
+    assert listed["prediction"].equals(predicted["prediction"])
+    for key, value in {"data.size": 4, "data.target": "picture"}.items():
+        with pytest.raises(UsageError, match=f"{key}: the weights were trained with"):
+            model.evaluate("set/table.csv", {key: value})
+    assert model.evaluate(overrides={"data.target": "level"})["test/count"] == 20
+    means_only = settings | RESNET | {"init_from": str(result.folder), "regression_loss": "mse"}
+    assert first_weights("image_resnet", means_only).params["resnet/logits"]["b"].shape == (1,)
     model.export("out")
     program = jax.export.deserialize(bytearray(Path("out/model.jax").read_bytes()))
     pixels = np.asarray(Image.open("set/files/7.png"), np.float32)[None]
@@ -221,4 +230,21 @@ def test_an_agent_is_evaluated_in_another_environment_and_gives_its_policy():
     observation = np.array([0.6, 0.8, -1.0], np.float32)
     action = model.policy(observation)
     assert action.shape == (1,)
+    for wrong in (np.zeros(5), (observation, {})):
+        with pytest.raises(UsageError, match="policy: expected one observation of Box"):
+            model.policy(wrong)
     assert action[0] == pytest.approx(model.predict([observation])["prediction"][0], rel=1e-5)
+
+
+def test_a_subclass_of_the_image_classifier_keeps_its_own_normalisation_and_data():
+    class Blind(ImageClassifier):
+        def normalised(self, pixels):
+            return 0.0 * pixels
+
+    pictures.class_folders("set")
+    settings = RESNET | {"data.path": "set"}
+    experiment = job.prepare(resolve("image_resnet", settings), Blind, 1).experiment
+    assert experiment.dataset.classes == ("blue", "green", "red")
+    assert len(list(experiment.images_of("validation"))) == 3
+    weights = experiment.program.shared(experiment.weights)[0]
+    assert experiment.validate(weights)["nll"] == pytest.approx(np.log(3))

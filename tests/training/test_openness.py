@@ -160,6 +160,19 @@ def test_data_in_memory_trains_as_its_file_does_and_resumes_by_its_content(house
     assert hm.train("table_mlp", TABLE, data=houses, devices=1).folder != result.folder
 
 
+def test_numbered_categories_stay_categories(houses):
+    frame = houses.assign(
+        price=pd.Categorical(np.arange(300) % 25), age=pd.Categorical(np.arange(300) % 3)
+    )
+    model = hm.load(
+        hm.train("table_mlp", {"data.target": "price", "training_steps": 2}, data=frame, devices=1)
+    )
+    assert {f.name: f.kind for f in model.experiment.encoder.features}["age"] == "category"
+    assert set(model.predict(frame)["prediction"]) <= set(range(25))
+    with pytest.raises(UsageError, match="was trained on data in memory"):
+        model.evaluate()
+
+
 def test_a_dict_may_hold_a_matrix():
     inputs = np.random.default_rng(0).normal(size=(80, 3))
     data = {"x": inputs, "price": inputs.sum(axis=1)}
@@ -173,6 +186,7 @@ def test_a_dict_may_hold_a_matrix():
     [
         (np.zeros((9, 2)), "expected a DataFrame or a dict of arrays, got ndarray"),
         ({"x": [1, 2], "price": [1]}, "arrays of one length"),
+        ({"x": [[1], [2, 3]], "price": [1, 2]}, "data['x']: expected rows that all have one shape"),
         (pd.DataFrame({"price": []}), "one row or more"),
         (pd.DataFrame({"x": range(30)}), "data.target: data has no column 'price'"),
     ],
@@ -194,5 +208,7 @@ def test_an_own_experiment_predicts_and_is_evaluated_with_no_more_code():
     assert_close(pd.read_csv("out.csv")["prediction"].to_numpy(), expected)
     scores = model.evaluate({"inputs": inputs, "targets": np.zeros(5)})
     assert scores["test/loss"] == pytest.approx(np.mean(expected**2), rel=1e-5)
+    with pytest.raises(UsageError, match="loss"):
+        model.evaluate({"inputs": inputs, "targets": np.zeros((5, 1))})
     with pytest.raises(UsageError, match=r"Linear cannot take float64\[5, 2\]"):
         model.predict(inputs[:, :2])

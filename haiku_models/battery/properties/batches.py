@@ -22,7 +22,8 @@ class BatchAxes(NamedTuple):
 
 def find(subject: Subject, axes: Axes, rows: int) -> BatchAxes:
     """Sees which axes shrink when the inputs' `axes` keep only `rows`."""
-    whole, label = subject.initial, f"with the batch cut to {rows}, to find the batch axes,"
+    whole = subject.initial
+    label = f"with the batch cut to {rows}, to find the batch axes,"
     fewer = [
         array if axis is None else array[(slice(None),) * axis + (slice(rows),)]
         for array, axis in zip(whole.arrays, axes, strict=True)

@@ -117,7 +117,8 @@ def _split_comparison(subject: Subject, devices: Sequence[Any]) -> Comparison:
             length = array.shape[axis] // count
             return jax.lax.dynamic_slice_in_dim(array, lane * length, length, axis)
 
-        state, values = _by_leaf(own, point.state, found.state), _by_leaf(own, point.arrays, axes)
+        state = _by_leaf(own, point.state, found.state)
+        values = _by_leaf(own, point.arrays, axes)
         with dropout.global_rows(own(jnp.arange(size), 0)):
             results = subject.apply(alone=False)(
                 point._replace(state=state, arrays=values, lane=lane)

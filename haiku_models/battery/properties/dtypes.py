@@ -17,7 +17,8 @@ _CASTS = frozenset(
 )
 # bfloat16 has two or three digits, and a sound model may lose one of them: Haiku's batch norm does
 # on a few rows. A true loss of accuracy leaves hardly any.
-_CLOSE, _WORTH_A_NOTE = 0.1, 0.03
+_CLOSE = 0.1
+_WORTH_A_NOTE = 0.03
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 _PROMOTION_HINT = (
     "bfloat16 meets a float32 array or a NumPy scalar, and all that follows runs in float32. Give "
@@ -67,7 +68,8 @@ def _check_closeness(subject: Subject, half: Variant, part: str) -> Iterator[str
     def widened(function: Function) -> Function:
         return lambda point: {part: _floats(arrays.to_host(function(point)[part]))}
 
-    full, narrow = Variant("float32", widened, subject.compiled), Variant(half.label, widened, half)
+    full = Variant("float32", widened, subject.compiled)
+    narrow = Variant(half.label, widened, half)
     expected, found = (variants.leaves(variant(subject.point)) for variant in (full, narrow))
     shares = {leaf: _share(expected[leaf], found[leaf]) for leaf in expected}
     worst = max(shares, key=lambda leaf: shares[leaf], default=None)
@@ -88,7 +90,8 @@ def _share(expected: np.ndarray, found: np.ndarray) -> float:
     finite = np.isfinite(expected)
     if not np.isfinite(found[finite]).all():
         return np.inf
-    if (ordinary := finite & (np.abs(expected) < tolerance.HUGE)).any():
+    ordinary = finite & (np.abs(expected) < tolerance.HUGE)
+    if ordinary.any():
         finite = ordinary
     error = np.linalg.norm(found[finite] - expected[finite])
     return float(error and error / max(np.linalg.norm(expected[finite]), error * 1e-3))
@@ -147,7 +150,8 @@ class _Widths(jaxprs.Flow[_Width]):
         return _Width(bool(meant), None if meant else promotion, costly)
 
     def result(self, step: jaxprs.Step, operands: Sequence[_Width], index: int) -> _Width:
-        given, result = [v.aval for v in step.equation.invars], step.equation.outvars[index].aval
+        given = [v.aval for v in step.equation.invars]
+        result = step.equation.outvars[index].aval
         width = self.either(operands)
         if not _is_wide(result):
             return _Width(costly=width.costly)
@@ -196,12 +200,14 @@ def _check_promotion(subject: Subject, point: Point) -> Iterator[str]:
     results = flow.run(jaxpr, [_Width(meant) for meant in jax.tree.leaves(marked)])
     named = dict(zip(variants.leaves(shapes).items(), results, strict=True))
     for (leaf, _), width in named.items():
-        if step := width.costly or width.promotion:
+        step = width.costly or width.promotion
+        if step:
             wide = arrays.describe(step.equation.outvars[0].aval)
             reached = leaf if width.promotion else "a matrix product"
             detail = f"forward, a bfloat16 array becomes {wide}{step.line}, which reaches {reached}"
             summary = "apply in bfloat16 is silently promoted"
             raise Fault(Finding(summary, detail, step.module, _PROMOTION_HINT))
-    if kept := [(leaf, shape) for leaf, shape in named if _is_wide(shape)]:
+    kept = [(leaf, shape) for leaf, shape in named if _is_wide(shape)]
+    if kept:
         leaf, shape = kept[0]
         yield f"{leaf} is {shape.dtype}, through an explicit cast, a constant, or such state"

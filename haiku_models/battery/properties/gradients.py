@@ -108,7 +108,8 @@ def _finite_differences(subject: Subject, point: Point) -> Iterator[str]:
         function, [every[leaf] for leaf in varied], _has_halves(subject)
     )
     stops = [s.module for s in jaxprs.steps(subject.traced[0]) if s.name == "stop_gradient"]
-    unclear, held = [], False
+    unclear = []
+    held = False
     for index, leaf in enumerate(varied):
         verdict = differences.verdict(index)
         if stops and not verdict.agrees:

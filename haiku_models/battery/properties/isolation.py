@@ -15,7 +15,8 @@ from haiku_models.battery.subject import Point, Subject
 from haiku_models.battery.variants import Function, Results, Variant
 from haiku_models.errors import UsageError, listing
 
-_MOST_CUTS, _MOST_SHIFTS = 64, 6
+_MOST_CUTS = 64
+_MOST_SHIFTS = 6
 
 
 def batch_independence(subject: Subject) -> Iterator[str]:
@@ -36,7 +37,8 @@ def batch_independence(subject: Subject) -> Iterator[str]:
 
 def causality(subject: Subject) -> Iterator[str]:
     """No output depends on a later input."""
-    if (declared := subject.case.causality) is None:
+    declared = subject.case.causality
+    if declared is None:
         raise Skip("not declared: Case(causality=Causality(...))")
     axes, size = subject.inputs.axes(declared.axis, "causality.axis")
     _require_two("causality", size)

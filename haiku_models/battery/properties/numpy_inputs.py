@@ -58,7 +58,8 @@ def _on_numpy(
         results = arrays.to_host(function(given))
         originals = _named(subject, point)
         for name, array in _named(subject, given).items():
-            if gap := tolerance.gap(originals[name], array, 0.0):
+            gap = tolerance.gap(originals[name], array, 0.0)
+            if gap:
                 summary = f"{label} changes them"
                 raise Fault(Finding(summary, f"{name} {gap.text}", hint="Do not write in place."))
         return results

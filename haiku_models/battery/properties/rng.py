@@ -38,7 +38,8 @@ def rng(subject: Subject) -> Iterator[str]:
 
     _check_uses(subject, "init", subject.init(), subject.start)
     uses = _check_uses(subject, "apply", subject.apply(), subject.point)
-    if fixed := [step for step, from_key in uses if not from_key]:
+    fixed = [step for step, from_key in uses if not from_key]
+    if fixed:
         yield f"{fixed[0].module or OUTSIDE_MODULES} draws from a fixed key, the same at each step"
 
     def optimized(values: list[Any]) -> PyTree:
@@ -108,7 +109,8 @@ def _check_uses(
     flow.run(jaxpr, [flow.argument() for _ in jax.tree.leaves(point)])
     earlier: dict[int, list[jaxprs.Step]] = collections.defaultdict(list)
     for key, step in flow.uses:
-        if first := next((other for other in earlier[key] if not other.excludes(step)), None):
+        first = next((other for other in earlier[key] if not other.excludes(step)), None)
+        if first:
             if first.path == step.path:
                 detail = f"every iteration of a loop draws from the same key{step.line}"
             else:

@@ -23,7 +23,8 @@ _ORDER_HINT = "Look for a position embedding, a flattening, a convolution or a t
 
 def padding(subject: Subject) -> Iterator[str]:
     """Padding affects no real output, state or gradient."""
-    if (declared := subject.case.padding) is None:
+    declared = subject.case.padding
+    if declared is None:
         raise Skip("not declared: Case(padding=Padding(...))")
     padded = inputs.Inputs(declared.padded)
     _require_more_padding(subject.inputs, padded)
@@ -56,7 +57,8 @@ def padding(subject: Subject) -> Iterator[str]:
 
 def permutation(subject: Subject) -> Iterator[str]:
     """Reordering the members reorders the outputs likewise, or leaves them as they are."""
-    if (declared := subject.case.permutation) is None:
+    declared = subject.case.permutation
+    if declared is None:
         raise Skip("not declared: Case(permutation=Permutation(...))")
     axes, size = subject.inputs.axes(declared.axis, "permutation.axis")
     if size < 2:
@@ -152,7 +154,8 @@ def _judge_padded(
         return direct
     pool = np.sort(found, axis=None)
     after = np.searchsorted(pool, expected).clip(0, len(pool) - 1)
-    above, below = pool[after], pool[np.maximum(after - 1, 0)]
+    above = pool[after]
+    below = pool[np.maximum(after - 1, 0)]
     distances = [np.abs(arrays.numbers(x) - arrays.numbers(expected)) for x in (above, below)]
     nearest = np.where(distances[0] <= distances[1], above, below)
     return tolerance.gap(expected, nearest, relative, nudged) and direct

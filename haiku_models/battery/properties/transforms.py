@@ -50,13 +50,15 @@ def jit(subject: Subject) -> Iterator[str]:
 def vmap(subject: Subject) -> Iterator[str]:
     """Mapping over inputs and keys equals a loop."""
     inits, applies = _loops(subject)
-    starts, points = subject.several(_POINTS, subject.start), subject.several(_POINTS)
+    starts = subject.several(_POINTS, subject.start)
+    points = subject.several(_POINTS)
     init = Variant("init under jax.vmap", lambda: jax.jit(jax.vmap(subject.init(), (MAPPED,))))
     yield from subject.comparison(inits, init).check(starts)
     apply = Variant("apply under jax.vmap", lambda: jax.jit(jax.vmap(subject.apply(), (MAPPED,))))
     yield from subject.comparison(applies, apply).check(points)
 
-    if written := _written_state(subject):
+    written = _written_state(subject)
+    if written:
         yield f"hk.vmap was not tried: it cannot map a call that writes state, such as {written[0]}"
         return
 

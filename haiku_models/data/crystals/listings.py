@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from haiku_models.data import in_memory
 from haiku_models.data.crystals import cif_text, neighbors
 from haiku_models.data.graphs.listings import Listing
 from haiku_models.data.graphs.spec import GraphSpec
@@ -68,7 +69,8 @@ def unlabelled(path: str, spec: GraphSpec, column: str) -> Listing:
 def _from_table(
     path: str, options: ReadOptions, wanted: str | None, usual: Sequence[str], *, unique: bool
 ) -> Listing:
-    folder, options = Path(path).expanduser().parent, dataclasses.replace(options, holds_files=True)
+    folder = in_memory.folder_of(path)
+    options = dataclasses.replace(options, holds_files=True)
     table = read_table(path, options)
     column = _column(table, folder, wanted, usual)
     # A first row such as "mp-1,failed" or "0,1" looks like a header, but names a crystal.

@@ -114,7 +114,8 @@ def _joined(parts: Sequence[Arrays]) -> Arrays:
 
     def column(name: str) -> np.ndarray:
         arrays = [part[name] for part in present]
-        if len(shapes := {array.shape[1:] for array in arrays}) > 1:
+        shapes = {array.shape[1:] for array in arrays}
+        if len(shapes) > 1:
             arrays = [np.pad(a, ((0, 0), (0, max(shapes)[0] - a.shape[1]))) for a in arrays]
         return np.concatenate(arrays)
 

@@ -38,8 +38,10 @@ class Arrays(Source):
     """Images [N, H, W, C] in memory, which `read` maps from their `span` to 0 to 255."""
 
     def __init__(self, title: str, images: np.ndarray, labels: np.ndarray | None) -> None:
-        self.title, self.images = title, _as_images(title, images)
-        self.classes, self.labels = (), np.full(len(images), NO_LABEL)
+        self.title = title
+        self.images = _as_images(title, images)
+        self.classes = ()
+        self.labels = np.full(len(images), NO_LABEL)
         if labels is not None:
             self.classes, self.labels = _as_labels(title, labels, len(images))
             self.label_type = _LABEL_TYPES.get(labels.dtype.kind, "text")
@@ -109,7 +111,8 @@ def numpy_file(path: Path, needs_labels: bool = True) -> dict[str, Source]:
         title = f"{path} ({part})" if len(present) > 1 else str(path)
         parts[part] = Arrays(title, named[found[part, "images"]], named[found[part, "labels"]])
     used = {name for (part, role), name in found.items() if part in present and role != "names"}
-    if key := found.get(("train", "names")):
+    key = found.get(("train", "names"))
+    if key:
         names = dict(enumerate(_texts(named[key].ravel())))
         if all(
             label.isdigit() and int(label) in names for p in parts.values() for label in p.classes
@@ -118,7 +121,8 @@ def numpy_file(path: Path, needs_labels: bool = True) -> dict[str, Source]:
             for source in parts.values():
                 source.label_type = "text"
                 source.classes = tuple(names[int(label)] for label in source.classes)
-    if unused := [name for name in named if name not in used]:
+    unused = [name for name in named if name not in used]
+    if unused:
         logger.warning("%s: not using the arrays %s.", path, listing(unused))
     return dict(parts)
 
@@ -197,7 +201,8 @@ def _idx(path: Path) -> np.ndarray:
             shape = struct.unpack(f">{rank}I", file.read(4 * rank))
             dtype = np.dtype(_IDX_TYPES[kind])
             size = _check_size(path, math.prod(shape) * dtype.itemsize)
-            if len(data := file.read(size + 1)) != size:
+            data = file.read(size + 1)
+            if len(data) != size:
                 raise ValueError(f"its header promises {size:,} bytes, and it has another number")
     except UsageError:
         raise
@@ -262,7 +267,8 @@ def _as_labels(title: str, array: np.ndarray, count: int) -> tuple[tuple[str, ..
             f"{title}: expected one label for each of {count:,} images, got {list(array.shape)}."
         )
     if array.dtype.kind == "f":
-        if len(odd := np.flatnonzero(~np.isfinite(array) | (array != array.round()))):
+        odd = np.flatnonzero(~np.isfinite(array) | (array != array.round()))
+        if len(odd):
             raise UsageError(
                 f"{title}: expected classes as labels, got {array[odd[0]]} for image {odd[0]}."
             )

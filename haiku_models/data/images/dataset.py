@@ -51,6 +51,11 @@ class Images(Dataset):
         self._keys: dict[str, str] = {}  # by part, the config key that named it
         self._digests: dict[str, str] = {}  # by part, also of one that is left out
 
+    @property
+    def classes(self) -> Sequence[str]:
+        """Those of the training set, if its target is classes."""
+        return getattr(self.loaded.target, "classes", ())
+
     def open_sets(self, key: str, path: str) -> dict[str, Source]:
         """Returns the parts that the set at `path` comes in, by their names in `splits.PARTS`."""
         return opening.parts(key, path, self.spec, self.needs_labels)

@@ -78,7 +78,8 @@ def decode(
         before = image.size
         kind = _deep_kind(image)
         image.load()  # This turns a TIFF upright by itself.
-        if (turn := _turn(image)) is not None:
+        turn = _turn(image)
+        if turn is not None:
             image = image.transpose(turn)
         pixels = _pixels(image, background) if kind is None else np.asarray(image)
     except UnidentifiedImageError as error:

@@ -13,17 +13,13 @@ import numpy as np
 from haiku_models.data.examples import UnreadableError
 from haiku_models.data.images import decoding
 from haiku_models.data.images.sources import NO_LABEL, Source, files_stamp
+from haiku_models.data.splits import PART_NAMES
 from haiku_models.errors import UsageError, counted, listing
 
 logger = logging.getLogger(__name__)
 
 _MOST_WRAPPERS = 3
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
-PART_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 
 
 class Files(Source):
@@ -37,7 +33,9 @@ class Files(Source):
     def __init__(
         self, root: Path, names: Sequence[str], labels: Sequence[int], classes: Sequence[str] = ()
     ) -> None:
-        self.title, self.classes, self._root = str(root), classes, root
+        self.title = str(root)
+        self.classes = classes
+        self._root = root
         self._names = np.array([os.fsencode(name) for name in names], np.bytes_)
         self._labels = np.array(labels, np.int32)
 
@@ -75,7 +73,8 @@ def unlabelled(path: Path, kind: type[Files] = Files) -> Files:
     """One file, or all the images at any depth of a folder."""
     if not path.is_dir():
         return kind(path.parent, [path.name], [NO_LABEL])
-    if not (names := list(_images(kind, path))):
+    names = list(_images(kind, path))
+    if not names:
         raise UsageError(f"{path}: holds no {kind.NOUN}. Expected {', '.join(kind.FORMATS)} files.")
     return kind(path, names, [NO_LABEL] * len(names))
 
@@ -100,7 +99,8 @@ def parts(key: str, root: Path, kind: type[Files] = Files) -> dict[str, Source]:
     folders = _subfolders(root)
     named: dict[str, Path] = {}
     for folder in folders:
-        if (part := _part_name(folder)) and named.setdefault(part, folder) != folder:
+        part = _part_name(folder)
+        if part and named.setdefault(part, folder) != folder:
             raise UsageError(
                 f"{key}: {named[part]} and {folder} are both the {part} part. Move one."
             )
@@ -145,7 +145,8 @@ def _part_name(folder: Path) -> str | None:
 def _unwrapped(folder: Path) -> Path:
     """An archive often unpacks into a folder of its own."""
     for _ in range(_MOST_WRAPPERS):
-        if len(inner := _subfolders(folder)) == 1 and _subfolders(inner[0]):
+        inner = _subfolders(folder)
+        if len(inner) == 1 and _subfolders(inner[0]):
             folder = inner[0]
     return folder
 
@@ -160,14 +161,16 @@ def _classes(kind: type[Files], key: str, root: Path, folders: Sequence[Path]) -
     labels: list[int] = []
     classes: dict[str, int] = {}
     for folder in folders:
-        if found := [f"{folder.name}/{name}" for name in _images(kind, folder)]:
+        found = [f"{folder.name}/{name}" for name in _images(kind, folder)]
+        if found:
             names += found
             labels += [classes.setdefault(_class_name(folder), len(classes))] * len(found)
         else:
             logger.warning("%s: holds no %s, so it is no class.", _text(str(folder)), kind.NOUN)
     if not names:
         raise _no_classes(kind, key, root)
-    if loose := _loose_images(kind, root):
+    loose = _loose_images(kind, root)
+    if loose:
         logger.warning("%s: leaving out %s in no class folder.", root, counted(loose, kind.NOUN))
     return kind(root, names, labels, tuple(classes))
 
@@ -186,7 +189,8 @@ def _loose_images(kind: type[Files], folder: Path) -> int:
 
 def _images(kind: type[Files], folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[str]:
     """Yields their paths from `folder`, in order. Links are followed, but not round in a circle."""
-    if (real := folder.resolve()) in above:
+    real = folder.resolve()
+    if real in above:
         return
     for entry in _entries(folder):
         if entry.is_dir():

@@ -28,7 +28,8 @@ def parts(key: str, path: str, spec: ImageSpec, needs_labels: bool) -> dict[str,
     if path.startswith("builtin:"):
         return arrays.builtin(key, path)
     place = existing(f"{key}: ", path)
-    if files := arrays.idx_files(place):
+    files = arrays.idx_files(place)
+    if files:
         return arrays.idx(files)
     if place.is_dir():
         return (folders.parts if needs_labels else folders.parts_with_any_labels)(key, place)
@@ -55,7 +56,8 @@ def unlabelled(path: str, shape: tuple[int, ...]) -> Source:
     place = existing("", path)
     if place.is_dir():
         return folders.unlabelled(place)
-    if files := arrays.idx_files(place):
+    files = arrays.idx_files(place)
+    if files:
         return arrays.idx(files, labelled=False)["train"]
     if place.suffix.lower() not in _NUMPY:
         return folders.unlabelled(place)

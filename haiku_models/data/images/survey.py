@@ -47,7 +47,8 @@ def of(source: Source, workers: int) -> Survey:
     """Decodes every image, unless these very files have been surveyed before."""
     stamp = source.stamp()
     key = f"{_CACHE_VERSION} {PIL.__version__} {source.NOUN} {source.classes!r} {stamp!r}"
-    if (found := cache.get("images", key) if stamp else None) is None:
+    found = cache.get("images", key) if stamp else None
+    if found is None:
         found = _scan(source, workers if stamp else 1)
         if stamp:
             cache.put("images", key, found)
@@ -76,11 +77,14 @@ def _examine(source: Source, index: int) -> Seen | str:
 
 def _scan(source: Source, workers: int) -> cache.Arrays:
     count = len(source)
-    labels, unreadable, digest = np.full(count, NO_LABEL, np.int32), [], hashlib.sha256()
+    labels = np.full(count, NO_LABEL, np.int32)
+    unreadable = []
+    digest = hashlib.sha256()
     hashes = np.zeros(count, np.uint64)
     shapes: set[tuple[int, int]] = set()
     sides: collections.Counter[int] = collections.Counter()
-    channels, is_deep = 0, False
+    channels = 0
+    is_deep = False
     levels: dict[str, Levels] = {}
     results = parallel.in_threads(
         functools.partial(_examine, source), range(count), workers, chunk=source.AT_ONCE
@@ -97,7 +101,8 @@ def _scan(source: Source, workers: int) -> cache.Arrays:
         sides[min(shape)] += 1
         if len(shapes) < 2:
             shapes.add(shape)
-        channels, is_deep = max(channels, its_channels), is_deep or its_deep
+        channels = max(channels, its_channels)
+        is_deep = is_deep or its_deep
     digest.update(labels.tobytes() + repr((source.classes, len(shapes) == 1 and shapes)).encode())
     facts = {
         "unreadable": unreadable,

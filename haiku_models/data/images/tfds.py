@@ -35,7 +35,8 @@ class Split(Source):
     ) -> None:
         from tensorflow_datasets.proto import tf_example_pb2
 
-        self.title, self._example = f"{PREFIX}{builder.name} {split}", tf_example_pb2.Example
+        self.title = f"{PREFIX}{builder.name} {split}"
+        self._example = tf_example_pb2.Example
         self._image_key, self._label_key = _keys(builder, target, needs_labels)
         self.classes = tuple(
             builder.info.features[self._label_key].names if self._label_key else ()
@@ -49,7 +50,8 @@ class Split(Source):
             ) from error
         if min((shard.take for shard in self._shards), default=0) < 1:
             raise UsageError(f"{key}: {split!r} selects no example of {builder.name}.")
-        if missing := [s.filename for s in self._shards if not Path(s.filename).is_file()]:
+        missing = [s.filename for s in self._shards if not Path(s.filename).is_file()]
+        if missing:
             raise UsageError(f"{key}: {listing(missing, 3)}: missing. Copy the whole set.")
         self._files = [_records(shard) for shard in self._shards]
         self._starts = np.cumsum([0, *(shard.take for shard in self._shards)])
@@ -135,7 +137,8 @@ def _folder(key: str, name: str, given_dir: str | None) -> Path:
         elif len(configs) == 1:
             start = configs[0]
         found = [info.parent for info in start.glob(f"{version or '*'}/{_INFO}")]
-        if found := [folder for folder in found if _VERSION.fullmatch(folder.name)]:
+        found = [folder for folder in found if _VERSION.fullmatch(folder.name)]
+        if found:
             return max(found, key=lambda folder: [int(n) for n in folder.name.split(".")])
         if len(configs) > 1:
             options = listing([f"{PREFIX}{stem}/{config.name}" for config in configs])
@@ -166,7 +169,8 @@ def _keys(builder: Any, target: str | None, needs_labels: bool) -> tuple[str, st
     """The names of the image feature and the class feature, which is "" if there is none."""
     import tensorflow_datasets
 
-    features, kinds = builder.info.features, tensorflow_datasets.features
+    features = builder.info.features
+    kinds = tensorflow_datasets.features
     images, labels = (
         [name for name, feature in features.items() if isinstance(feature, kind)]
         for kind in (kinds.Image, kinds.ClassLabel)

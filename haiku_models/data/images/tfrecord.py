@@ -13,7 +13,8 @@ import numpy as np
 from haiku_models.data.examples import UnreadableError
 from haiku_models.errors import UsageError
 
-_HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
+_HEADER = struct.Struct("<QI")
+_FOOTER = struct.Struct("<I")
 
 
 class Records:
@@ -39,7 +40,8 @@ class Records:
         self._offsets = np.array(offsets)
 
     def __getitem__(self, index: int) -> bytes:
-        start, stop = self._offsets[index] + _HEADER.size, self._offsets[index + 1]
+        start = self._offsets[index] + _HEADER.size
+        stop = self._offsets[index + 1]
         with self._path.open("rb", buffering=0) as file:
             record = os.pread(file.fileno(), stop - start, start)
         data = record[: -_FOOTER.size]

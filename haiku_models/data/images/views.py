@@ -71,7 +71,8 @@ class View:
             wide = tall * width // height
         else:
             tall = wide * height // width
-        top, left = round((tall - self.height) / 2), round((wide - self.width) / 2)
+        top = round((tall - self.height) / 2)
+        left = round((wide - self.width) / 2)
         xs = [x * width / wide for x in (left, left + self.width)]
         ys = [y * height / tall for y in (top, top + self.height)]
         return self._resized(pixels, (xs[0], ys[0], xs[1], ys[1]))
@@ -87,9 +88,11 @@ class View:
         for _ in range(_TRIES):
             area = height * width * rng.uniform(least_area, 1)
             aspect = self.width / self.height * MOST_STRETCH ** rng.uniform(-1, 1)
-            wide, tall = math.sqrt(area * aspect), math.sqrt(area / aspect)
+            wide = math.sqrt(area * aspect)
+            tall = math.sqrt(area / aspect)
             if wide <= width and tall <= height:
-                left, top = rng.uniform(0, width - wide), rng.uniform(0, height - tall)
+                left = rng.uniform(0, width - wide)
+                top = rng.uniform(0, height - tall)
                 return self._resized(pixels, (left, top, left + wide, top + tall))
         return self.centre(pixels)
 
@@ -101,7 +104,8 @@ class View:
         return decoding.decode(stored, self.background, least_side, self.spans).pixels
 
     def _resized(self, pixels: np.ndarray, box: Box) -> np.ndarray:
-        size, method = (self.width, self.height), INTERPOLATIONS[self.interpolation]
+        size = (self.width, self.height)
+        method = INTERPOLATIONS[self.interpolation]
         if pixels.shape[:2] != (self.height, self.width) or box != (0, 0, *size):
             whole = pixels.dtype == np.uint8 and pixels.shape[2] == 3
             planes = [pixels] if whole else np.moveaxis(pixels, 2, 0)

@@ -77,7 +77,8 @@ def read_target(
         values[strays[values[strays] < 0]] = vocabulary.MISSING
         usable = values != vocabulary.MISSING
         values = np.maximum(values, vocabulary.UNSEEN)
-        if len(unseen := np.flatnonzero(usable & (values < 0))):
+        unseen = np.flatnonzero(usable & (values < 0))
+        if len(unseen):
             logger.warning(
                 "%s, %s: no training row has the class of these rows, so they count as mistakes.",
                 *(table.source, table.locate(unseen)),
@@ -183,7 +184,8 @@ def _class_text(columns: Columns, name: str) -> pd.Series:
 
 
 def _fit_classes(columns: Columns, name: str, rows: np.ndarray) -> ClassTarget:
-    source, text = columns.table.source, _class_text(columns, name).iloc[rows]
+    source = columns.table.source
+    text = _class_text(columns, name).iloc[rows]
     counts, merged = vocabulary.count_values(text[text != ""])
     total = sum(counts.values())
     if not 2 <= len(counts) <= min(MAX_CLASSES, max(total / 2, _FEW_VALUES)):
@@ -193,7 +195,8 @@ def _fit_classes(columns: Columns, name: str, rows: np.ndarray) -> ClassTarget:
             f"Expected numbers, or 2 to {MAX_CLASSES:,} classes that repeat. Check data.target."
         )
     warn_of_merged_spellings(source, name, merged)
-    if lone := [cells.quoted(value) for value, count in counts.items() if count == 1]:
+    lone = [cells.quoted(value) for value, count in counts.items() if count == 1]
+    if lone:
         logger.warning("%s: in %r, only one training row is %s.", source, name, listing(lone))
     classes = sorted(counts, key=lambda value: (vocabulary.fold(value), -counts[value]))
     as_numbers = numbers.parse(pd.Series(classes, dtype="str"), ".").values
@@ -229,7 +232,8 @@ def _number_values(columns: Columns, target: NumberTargets) -> np.ndarray:
     values = np.stack([columns.numbers(name, None).values for name in target.names], axis=1)
     refused = ~np.isnan(values) & ~target.allows(values)
     for name, column in zip(target.names, refused.T, strict=True):
-        if len(rows := np.flatnonzero(column)):
+        rows = np.flatnonzero(column)
+        if len(rows):
             raise UsageError(
                 f"{table.source}, {table.locate(rows)}: the {target.transform} transform needs "
                 f"{name!r} to be {TRANSFORMS[target.transform].domain}, got "

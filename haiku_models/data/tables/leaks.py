@@ -75,7 +75,8 @@ def warn_of_giveaways(
         return
     # Shuffled, so that a file sorted by class does not look sorted by a column with ties.
     sample = np.random.default_rng(0).permutation(len(rows))[:_MOST_ROWS]
-    rows, target = rows[sample], target[sample]
+    rows = rows[sample]
+    target = target[sample]
     for feature in features:
         if isinstance(feature, CategoryFeature):
             values = pd.factorize(columns.text(feature.name, classes=True).iloc[rows])[0]
@@ -107,7 +108,8 @@ def _explained_by_order(values: np.ndarray, target: np.ndarray) -> float:
         counts = np.bincount(target)
         return _share_removed(int(runs - np.count_nonzero(counts)), len(target) - counts.max())
     ranks = _centred_ranks(np.column_stack([values, target]))
-    products, squares = ranks[:, 0] @ ranks[:, 1:], np.sum(ranks**2, axis=0)
+    products = ranks[:, 0] @ ranks[:, 1:]
+    squares = np.sum(ranks**2, axis=0)
     return float(np.max(products**2 / np.maximum(squares[0] * squares[1:], 1e-300)))
 
 

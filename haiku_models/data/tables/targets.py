@@ -70,9 +70,11 @@ class NumberTargets:
         """Returns a copy that is scaled to the training `values` [N, T]."""
         line = TRANSFORMS[self.transform].forward(self._share(values))
         if scaling == "range":
-            center, scale = (line.max(axis=0) + line.min(axis=0)) / 2, np.ptp(line, axis=0) / 2
+            center = (line.max(axis=0) + line.min(axis=0)) / 2
+            scale = np.ptp(line, axis=0) / 2
         else:
-            center, scale = line.mean(axis=0), line.std(axis=0)
+            center = line.mean(axis=0)
+            scale = line.std(axis=0)
         return dataclasses.replace(
             self, center=center.tolist(), scale=scale.tolist(), std=values.std(axis=0).tolist()
         )

@@ -43,7 +43,8 @@ def load(spec: CorpusSpec, given: Vocabulary | None = None) -> Corpus:
     paths = sources.by_part(spec.path or "", spec.validation_path, spec.test_path)
     vocabulary = given or Vocabulary.empty(spec)
     key = _cache_key(spec, paths, vocabulary)
-    if (stored := cache.get_mapped("tokens", key)) is None:
+    stored = cache.get_mapped("tokens", key)
+    if stored is None:
         logger.info("Tokenising %s, once: the result is kept in %s.", spec.path, cache.folder())
         stored = _tokenise(spec, paths, vocabulary, key)
     tokens, facts = stored
@@ -85,7 +86,8 @@ def _tokenise(
     numbers: dict[str, int] = collections.defaultdict(itertools.count().__next__)
     _ = numbers[_NEW_DOCUMENT]
     with cache.scratch() as scratch:
-        spans, end = {}, 0
+        spans = {}
+        end = 0
         for part, own in paths.items():
             start = end
             for pieces in parallel.in_threads(
@@ -142,7 +144,8 @@ def _blocks(paths: Sequence[str], encoding: str | None) -> Iterator[str]:
 
 def _divide(spans: Spans, spec: CorpusSpec) -> Spans:
     """Takes the test part off the end of the training text, and then the validation part."""
-    count, end = spans["train"][1] - 1, spans["train"][1]
+    count = spans["train"][1] - 1
+    end = spans["train"][1]
     for part, share in (("test", spec.test_fraction), ("validation", spec.validation_fraction)):
         if part not in spans and share:
             size = min(count - int((1 - share) * count), spec.max_held_out)

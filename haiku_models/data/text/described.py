@@ -61,7 +61,8 @@ class GraphWords:
 
     def unknown(self, entry: Entry) -> list[str]:
         """The words of a graph that training did not have."""
-        nodes, edges = " ".join(_nodes(entry)), " ".join(triple[1] for triple in entry.triples)
+        nodes = " ".join(_nodes(entry))
+        edges = " ".join(triple[1] for triple in entry.triples)
         return self.nodes.unknown(_spaced(nodes)) + self.edges.unknown(_spaced(edges))
 
     def to_json(self) -> dict[str, Any]:
@@ -91,7 +92,8 @@ def load(spec: TriplesSpec) -> tuple[dict[str, list[Entry]], dict[str, str]]:
         for index, part in enumerate(splits.PARTS):
             if index == splits.TRAIN or fractions[index - 1]:
                 parts[part] = [whole[row] for row in np.flatnonzero(assigned == index)]
-    if empty := [part for part, own in parts.items() if not own]:
+    empty = [part for part, own in parts.items() if not own]
+    if empty:
         raise UsageError(
             f"{spec.path}: the {empty[0]} part gets no graph. Give more of them, or change "
             "data.validation_fraction and data.test_fraction."
@@ -121,7 +123,8 @@ def checked(entry: Entry, spec: TriplesSpec) -> Entry:
 
 def refuse_unusable(entries: Sequence[Entry]) -> None:
     """Names the entries that have an `error`."""
-    if bad := [entry for entry in entries if entry.error]:
+    bad = [entry for entry in entries if entry.error]
+    if bad:
         lines = [f"  {entry.place}: {entry.error}" for entry in bad[:10]]
         lines += [f"  and {len(bad) - 10:,} more"] * (len(bad) > 10)
         head = f"Cannot use {len(bad):,} of {counted(len(entries), 'graph')}:"
@@ -131,7 +134,8 @@ def refuse_unusable(entries: Sequence[Entry]) -> None:
 def usable(entries: Sequence[Entry], spec: TriplesSpec) -> list[Entry]:
     """Returns the entries that can be learnt from or scored, and names the others."""
     refuse_unusable([checked(entry, spec) for entry in entries])
-    if silent := [entry for entry in entries if not entry.texts]:
+    silent = [entry for entry in entries if not entry.texts]
+    if silent:
         if len(silent) == len(entries):
             raise UsageError(
                 f"{silent[0].place}: has no text, nor has any other. Expected {triples.EXAMPLE}"

@@ -12,16 +12,12 @@ from typing import Any, NamedTuple
 
 from haiku_models.data import cache, decoding
 from haiku_models.data.dataset import KEYS
+from haiku_models.data.splits import PART_NAMES
 from haiku_models.errors import UsageError, listing
 
 logger = logging.getLogger(__name__)
 
 SAMPLE_BYTES = 2**22
-_PART_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 _LITTER = re.compile(r"\.[^.].*|__MACOSX|Thumbs\.db|desktop\.ini|~\$.*|.*~", re.IGNORECASE)
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|sources|citation)\b", re.IGNORECASE)
 
@@ -76,8 +72,9 @@ def members(paths: Sequence[str]) -> Iterator[Member]:
 def _named_parts(folder: Path) -> dict[str, list[str]]:
     parts: dict[str, list[str]] = {}
     for entry in _entries(folder) if folder.is_dir() else ():
-        words = {_PART_WORDS.get(word) for word in re.findall("[a-z]+", entry.name.lower())}
-        if len(found := [part for part in words if part]) == 1:
+        words = {PART_NAMES.get(word) for word in re.findall("[a-z]+", entry.name.lower())}
+        found = [part for part in words if part]
+        if len(found) == 1:
             parts.setdefault(found[0], []).append(str(entry))
         elif not _ABOUT_THE_DATA.match(entry.name):
             return {}

@@ -89,7 +89,8 @@ def pictures(
 
 def _timed(frames: Iterator[Any], rate: float) -> Iterator[tuple[float, Any]]:
     """Frames come in the order in which they show, but an AVI file's times may be in another."""
-    first, last = None, -1 / rate
+    first = None
+    last = -1 / rate
     for frame in frames:
         first = frame.time if first is None else first
         own = None if frame.time is None else frame.time - first
@@ -99,7 +100,8 @@ def _timed(frames: Iterator[Any], rate: float) -> Iterator[tuple[float, Any]]:
 
 def _as_shown(frame: Any, stream: Any) -> np.ndarray:
     pixels = frame.to_ndarray(format="rgb24")
-    if (stretch := stream.sample_aspect_ratio) and stretch != 1 and 1 / 4 <= stretch <= 4:
+    stretch = stream.sample_aspect_ratio
+    if stretch and stretch != 1 and 1 / 4 <= stretch <= 4:
         size = max(round(frame.width * stretch), 1), frame.height
         pixels = np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR))
     return np.rot90(pixels, round(frame.rotation / 90))
@@ -125,7 +127,8 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
             streams = [s for s in container.streams.video if not s.disposition & cover]
             if not streams:
                 raise UnreadableError("has no video stream")
-            if (codec := streams[0].codec_context) is None:
+            codec = streams[0].codec_context
+            if codec is None:
                 raise UnreadableError("has a codec that PyAV lacks: convert it to H.264")
             if codec.width * codec.height > MAX_PIXELS:
                 raise UnreadableError(f"has over {MAX_PIXELS:,} pixels a frame: make it smaller")

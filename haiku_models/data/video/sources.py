@@ -20,7 +20,8 @@ from haiku_models.errors import UsageError, check_choice
 class VideoFiles(folders.Files):
     """Video files below a folder. Reading one gives its path."""
 
-    NOUN, AT_ONCE = "clip", 1
+    NOUN = "clip"
+    AT_ONCE = 1
     ENDINGS = "mp4|m4v|mov|avi|mkv|webm|mpe?g|(m2?)?ts|vob|flv|wmv|asf|ogv|3gp|gif"
     FORMATS = decoding.FORMATS
     EXAMPLE = "running/1.mp4 and walking/2.avi"
@@ -51,7 +52,10 @@ class ClipArray(Source):
     def __init__(
         self, title: str, clips: np.ndarray, labels: np.ndarray, classes: Sequence[str] = ()
     ) -> None:
-        self.title, self.classes, self._clips, self._labels = title, classes, clips, labels
+        self.title = title
+        self.classes = classes
+        self._clips = clips
+        self._labels = labels
 
     def __len__(self) -> int:
         return len(self._clips)
@@ -66,7 +70,8 @@ def parts(key: str, path: str, spec: VideoSpec, needs_labels: bool) -> dict[str,
     if path.startswith("builtin:"):
         check_choice(key, path, ["builtin:motion"])
         return {"train": ClipArray(path, *motion.clips(), motion.DIRECTIONS)}
-    if not (place := opening.existing(f"{key}: ", path)).is_dir():
+    place = opening.existing(f"{key}: ", path)
+    if not place.is_dir():
         raise UsageError(
             f"{key}: expected a folder for each class, as in {VideoFiles.EXAMPLE}, or a table of "
             f"files; got the file {path}. If it is an archive, unpack it."
@@ -76,7 +81,8 @@ def parts(key: str, path: str, spec: VideoSpec, needs_labels: bool) -> dict[str,
 
 def unlabelled(path: str) -> Source:
     """Returns the clips to predict for: a file, a folder at any depth, or an array of them."""
-    if (place := opening.existing("", path)).suffix.lower() != ".npy" or place.is_dir():
+    place = opening.existing("", path)
+    if place.suffix.lower() != ".npy" or place.is_dir():
         return folders.unlabelled(place, VideoFiles)
     (array,) = arrays.load(place).values()
     if (

@@ -14,7 +14,8 @@ DataInfo = Mapping[str, Any]
 
 OWN = "own"
 """The family of a user's network, which any experiment that descends a gradient may train."""
-REGRESSION, CLASSIFICATION = ("regression",), ("classification",)
+REGRESSION = ("regression",)
+CLASSIFICATION = ("classification",)
 
 
 @dataclasses.dataclass(frozen=True)

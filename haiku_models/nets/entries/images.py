@@ -25,7 +25,8 @@ _WIDTH = 4
 def _one_block(size: sizes.Size, **more: Any) -> Cases:
     """The model cut down to one narrow block. Models that differ only in size share this form."""
     arguments = size.arguments
-    bottleneck, has_frn = arguments.get("bottleneck", True), arguments.get("norm") == "frn"
+    bottleneck = arguments.get("bottleneck", True)
+    has_frn = arguments.get("norm") == "frn"
     options: dict[str, Any] = {
         "blocks_per_group": (1,),
         "channels_per_group": (_WIDTH,),
@@ -57,7 +58,8 @@ def _published(name: str, size: sizes.Size) -> Entry:
 
     depths = size.arguments["blocks_per_group"]
     summary = f"a ResNet of {'+'.join(map(str, depths))} blocks"
-    if (groups := size.arguments.get("groups", 1)) > 1:
+    groups = size.arguments.get("groups", 1)
+    if groups > 1:
         summary += f", whose convolutions have {groups} groups"
     elif "wide" in name:
         summary += ", twice as wide inside"

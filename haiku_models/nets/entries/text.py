@@ -44,12 +44,14 @@ _CNN_LSTM = {
     "dropout_rate": 0.5,
     "embedding_std": 0.1,
 }
-_WORDS, _DIM = 7, 4
+_WORDS = 7
+_DIM = 4
 
 
 def _language_model(cls: Any, condition: Callable[[Arrays, DataInfo], Any], **fixed: Any) -> Any:
     def build(info: DataInfo, *, cutoffs: tuple[int, ...], **arguments: Any) -> Any:
-        size, clamp = info.get("vocab_size", 256), "relative_pos_clamp_len"
+        size = info.get("vocab_size", 256)
+        clamp = "relative_pos_clamp_len"
         arguments[clamp] = arguments[clamp] or info.get("max_distance")
         network = cls(size, cutoffs=[c for c in cutoffs if c < size], **arguments, **fixed)
 
@@ -89,8 +91,10 @@ def _node_rows(places: int) -> tuple[np.ndarray, np.ndarray]:
 def _as_graphs(x: jax.Array, is_real: jax.Array) -> Arrays:
     """Each graph has one edge, from its first node to its last. The padding is the dummy's."""
     is_real = jnp.asarray(is_real).at[:, 0].set(True)
-    sizes, order = is_real.sum(axis=1), jnp.argsort(~is_real.ravel(), stable=True)
-    last, n_node = jnp.cumsum(sizes) - 1, jnp.append(sizes, (~is_real).sum())
+    sizes = is_real.sum(axis=1)
+    order = jnp.argsort(~is_real.ravel(), stable=True)
+    last = jnp.cumsum(sizes) - 1
+    n_node = jnp.append(sizes, (~is_real).sum())
     nodes = x.reshape(is_real.size, -1)[order]
     return {"graphs": GraphsTuple(nodes, x[:, 0], last, last - sizes + 1, None, n_node, None)}
 

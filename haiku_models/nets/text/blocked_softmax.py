@@ -14,7 +14,8 @@ import jax.numpy as jnp
 
 from haiku_models.nets import products
 
-_BLOCK, _SPARSE_BLOCK = 256, 64
+_BLOCK = 256
+_SPARSE_BLOCK = 64
 
 
 def label_log_probs(

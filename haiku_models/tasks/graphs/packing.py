@@ -69,7 +69,8 @@ def pack(stored: dict[str, Any], ids: Any, capacity: Capacity) -> Pack:
 
     def gather(kind: str, size: int) -> tuple[dict[str, Any], Any, Any]:
         sizes = counts(stored[kind], ids)
-        firsts, slots = xp.cumsum(sizes) - sizes, xp.arange(size)
+        firsts = xp.cumsum(sizes) - sizes
+        slots = xp.arange(size)
         graph = xp.searchsorted(firsts + sizes, slots, side="right").astype("int32")
         shift = (stored[kind]["starts"][ids] - firsts)[xp.minimum(graph, len(ids) - 1)]
         rows = xp.where(graph < len(ids), slots + shift, -1)

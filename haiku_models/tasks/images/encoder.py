@@ -77,6 +77,10 @@ class ImageEncoder(Encoder):
     def held(self, inputs: LazyImages) -> Iterable[np.ndarray]:
         return self._stacked(inputs) if self._fits(len(inputs)) else _Again(self, inputs)
 
+    def images_of(self, part: str) -> Iterable[np.ndarray]:
+        """Yields the pixels of a part's images, for a subclass's own metrics."""
+        return self.encode(self.experiment.dataset.parts[part].inputs)
+
     def normalised(self, pixels: jax.Array) -> jax.Array:
         """Standardises each channel of [..., C], in full precision."""
         dtype = self.experiment.precision.dtype
@@ -125,7 +129,7 @@ class ImageEncoder(Encoder):
         if self.setup.classes:
             targets = jax.nn.one_hot(targets, len(self.setup.classes))
             targets = optax.smooth_labels(targets, self.config.label_smoothing)
-        batch = {"inputs": self.normalised(pixels), "targets": targets}
+        batch = {"inputs": self.experiment.normalised(pixels), "targets": targets}
         if options.mixup:
             return augmentation.mixup(mixing, ctx.rows, batch, options.mixup)
         return batch
@@ -133,7 +137,7 @@ class ImageEncoder(Encoder):
     # Evaluation.
 
     def evaluate(self, model: Model, weights: Weights, batch: PyTree) -> PyTree:
-        inputs = self.normalised(batch[0])
+        inputs = self.experiment.normalised(batch[0])
         if not self._option("flip_in_evaluation"):
             return model(weights, inputs)
         both = model(weights, jnp.concatenate([inputs, inputs[..., ::-1, :]]))

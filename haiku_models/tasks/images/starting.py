@@ -69,7 +69,8 @@ def pretrained(name: str, *, with_names: bool = False) -> Start:
         if not _PLAIN.fullmatch(architecture):
             raise ValueError(f"it is a {architecture}")
         for key, usual in _USUAL.items():
-            if (value := (found.config | config).get(key) or usual) != usual:
+            value = (found.config | config).get(key) or usual
+            if value != usual:
                 raise ValueError(f"its config.json has {key}={value}")
         arguments, params, state = torch_names.convert(found.tensors)
     except ValueError as error:
@@ -92,7 +93,8 @@ def pretrained(name: str, *, with_names: bool = False) -> Start:
 
 def _setup(arguments: dict[str, Any], config: dict[str, Any]) -> Setup:
     channels, height, width = map(int, config["input_size"])
-    crop, method = float(config["crop_pct"]), config["interpolation"]
+    crop = float(config["crop_pct"])
+    method = config["interpolation"]
     mean, std = ([255 * float(value) for value in config[key]] for key in ("mean", "std"))
     if method not in INTERPOLATIONS or not 0 < crop <= 1 or {len(mean), len(std)} != {channels}:
         raise ValueError({key: config[key] for key in _TORCHVISION})
@@ -102,7 +104,8 @@ def _setup(arguments: dict[str, Any], config: dict[str, Any]) -> Setup:
 
 def _class_names(found: safetensors_files.Checkpoint, count: int) -> list[str]:
     """The config's own. timm keeps ImageNet's in its code, so another model's config lends them."""
-    if len(names := found.config.get("label_names") or ()) == count:
+    names = found.config.get("label_names") or ()
+    if len(names) == count:
         return [str(name) for name in (names.values() if isinstance(names, dict) else names)]
     is_imagenet = "in1k" in str(found.config.get("pretrained_cfg", {}).get("tag"))
     if found.from_hub and is_imagenet and count == _IMAGENET_CLASSES:

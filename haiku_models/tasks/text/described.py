@@ -29,7 +29,9 @@ from haiku_models.training.task import SampleRequest
 
 logger = logging.getLogger(__name__)
 
-_EPOCHS, _FEWEST_TOKENS, _MOST_TOKENS = 3, 500_000, 50_000_000
+_EPOCHS = 3
+_FEWEST_TOKENS = 500_000
+_MOST_TOKENS = 50_000_000
 _TEXTS_AT_ONCE = 32
 
 
@@ -67,7 +69,8 @@ class DescribedGraphs(LanguageTask):
         return self._loaded[1]
 
     def make_ring(self) -> Ring:
-        (texts, owners, graphs), length = self._parts["train"], self.config.sequence_length
+        (texts, owners, graphs) = self._parts["train"]
+        length = self.config.sequence_length
         order = np.random.PCG64(self.spec.split_seed).random_raw(len(texts)).argsort()
         padded = [np.pad(texts[i], [(0, 0), (0, -len(texts[i].tokens) % length)]) for i in order]
         tokens, labels = np.concatenate(padded, axis=1).reshape(2, -1, length)
@@ -86,7 +89,8 @@ class DescribedGraphs(LanguageTask):
         nodes = _counts(condition["nodes"], self.words.nodes.size, dtype)  # [B, N, words]
         edges = _counts(condition["edges"], self.words.edges.size, dtype)  # [B, E, words]
         is_node, is_edge = (condition[name][..., 0] != PADDING for name in ("nodes", "edges"))
-        sizes, dummy = is_node.sum(axis=1), is_node.size
+        sizes = is_node.sum(axis=1)
+        dummy = is_node.size
         ends = condition["ends"] + (jnp.cumsum(sizes) - sizes)[:, None, None]
         ends = jnp.where(is_edge[..., None], ends, dummy).reshape(-1, 2)
         (order,) = jnp.nonzero(is_node.ravel(), size=dummy + 1)
@@ -124,7 +128,8 @@ class DescribedGraphs(LanguageTask):
         ]
         rows = [(entry, text) for entry in entries for text in entry.texts or [""]]
         scored = [i for i, (entry, text) in enumerate(rows) if text and not entry.error]
-        values, sizes = np.full(len(rows), np.nan), {}
+        values = np.full(len(rows), np.nan)
+        sizes = {}
         if scored:
             encoded = self._encoded([entry for entry in entries if not entry.error])
             each = [self._log_probs(best.weights, encoded) for best in bests]
@@ -150,12 +155,15 @@ class DescribedGraphs(LanguageTask):
             [triples.from_text(options.graph)] if is_inline else triples.read([options.graph], None)
         )
         described.refuse_unusable(entries := [described.checked(e, self.spec) for e in found])
-        if unseen := [note for e in entries if (note := unknown_note(self.words.unknown(e)))]:
+        unseen = [note for e in entries if (note := unknown_note(self.words.unknown(e)))]
+        if unseen:
             logger.warning("--graph: %s with words %s.", counted(len(unseen), "graph"), unseen[0])
         writer = writing.Writer(
             self.experiment, bests, options, request.seed, banned=(PADDING, UNKNOWN)
         )
-        graphs, size, texts = self.words.arrays(entries), min(len(entries), _TEXTS_AT_ONCE), []
+        graphs = self.words.arrays(entries)
+        size = min(len(entries), _TEXTS_AT_ONCE)
+        texts = []
         for start in range(0, len(entries), size):
             rows = np.arange(start, start + size) % len(entries)
             texts += writer.write([BEGIN], {name: array[rows] for name, array in graphs.items()})
@@ -218,7 +226,8 @@ class DescribedGraphs(LanguageTask):
 def _counts(words: jax.Array, size: int, dtype: Any) -> jax.Array:
     """Maps tokens [B, N, W] to how often each name has each [B, N, size]."""
     flat = words.reshape(-1, words.shape[-1])
-    zeros, rows = jnp.zeros((len(flat), size), dtype), jnp.arange(len(flat))[:, None]
+    zeros = jnp.zeros((len(flat), size), dtype)
+    rows = jnp.arange(len(flat))[:, None]
     return zeros.at[rows, flat].add((flat != PADDING).astype(dtype)).reshape(*words.shape[:2], size)
 
 

@@ -23,7 +23,8 @@ from haiku_models.training.selection import Best
 from haiku_models.training.state import Weights
 from haiku_models.training.task import Exportable, SampleRequest
 
-_FEWEST_TOKENS, _MOST_TOKENS = 1_536_000, 50_000_000
+_FEWEST_TOKENS = 1_536_000
+_MOST_TOKENS = 50_000_000
 _PASSAGE_TOKENS = 4096
 _PASSAGES_AT_ONCE = 256
 
@@ -141,7 +142,8 @@ class RunningText(LanguageTask):
 
         Each token is a label once. A passage first reads as many as the memory holds, unscored.
         """
-        context, length = self.config.eval_memory_length, self.config.sequence_length
+        context = self.config.eval_memory_length
+        length = self.config.sequence_length
         size = length * 2 ** (max(_PASSAGE_TOKENS, 4 * context) // length).bit_length() // 2
         start = 0
         while start < len(tokens):

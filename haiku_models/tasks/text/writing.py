@@ -70,16 +70,19 @@ class Writer:
             given = {} if condition is None else {"condition": condition}
             return experiment.forward({"tokens": tokens, **given}, False)
 
-        self._experiment, self._options = experiment, options
+        self._experiment = experiment
+        self._options = options
         self._params = min(bests, key=lambda best: best.metrics["loss"]).weights.params
         choices: dict[str, Any] = {"top_k": options.top_k, "top_p": options.top_p, "banned": banned}
         self._sampler = Sampler(model, options.temperature, rng=jax.random.key(seed), **choices)
-        if note := unknown_note(experiment.vocabulary.unknown(options.prompt)):
+        note = unknown_note(experiment.vocabulary.unknown(options.prompt))
+        if note:
             logger.warning("--prompt: %s.", note)
 
     def write(self, opening: Sequence[int], conditions: PyTree = None) -> list[str]:
         """Returns a text for each of `conditions` [B, ...], or one. `opening` is fed, not shown."""
-        experiment, options = self._experiment, self._options
+        experiment = self._experiment
+        options = self._options
         given = [*opening, *experiment.vocabulary.encode(options.prompt)]
         rows = 1 if conditions is None else len(jax.tree.leaves(conditions)[0])
         x = np.tile([*given, *[-1] * options.length], (rows, 1))
