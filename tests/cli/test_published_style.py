@@ -70,7 +70,7 @@ class Experiment(experiment.AbstractExperiment):
         grads = jax.lax.pmean(jax.tree_map(lambda w: w - target, params), "i")
         updates, opt_state = self._optimizer.update(grads, opt_state)
         tally = tally.replace(seen=tally.seen + jax.lax.axis_index("i") + 1)
-        return jax.tree_multimap(jnp.add, params, changes), opt_state, tally
+        return jax.tree_multimap(jnp.add, params, updates), opt_state, tally
 
     def step(self, global_step, rng, writer):
         devices = jax.local_devices()

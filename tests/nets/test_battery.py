@@ -160,6 +160,8 @@ def test_parameter_names_and_shapes_are_those_that_checkpoints_hold():
         f"{name} for {task}": variables(name, infos[task])
         for name, entry in nets.MODELS.items()
         for task in entry.tasks
+        # Only the size of their last layer depends on the task.
+        if not (task == "regression" and entry.family in ("image", "video", "sentence"))
     }
     new = Path("parameters.new.json").resolve()
     new.write_text(json.dumps(found, indent=2) + "\n")

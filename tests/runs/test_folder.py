@@ -66,7 +66,7 @@ def test_predict_finds_a_users_file_that_has_moved_and_notices_an_edit(caplog):
     Path("mine.py").write_text(source)
     run(toy_config(experiment="mine.py:Mine"))
     Path("mine.py").unlink()
-    with pytest.raises(UsageError, match=r"Put mine\.py in the working folder or in the run"):
+    with pytest.raises(UsageError, match=r"Put mine\.py in the working folder, or in the run"):
         predictor.predict("run", "x")
     Path("run/mine.py").write_text(source + "# edited")
     assert predictor.predict("run", "x", trust_run_code=True) == {"id": [7]}

@@ -1,15 +1,21 @@
 """Every recipe gives what the first release gave, in the short runs of tests/stored_runs.py."""
 
 import json
+import shutil
 
 import pytest
 
 import stored_runs
 from haiku_models.config import loading
+from haiku_models.config.resolve import resolve
+from haiku_models.launch import job
 
 RECORDED = json.loads((stored_runs.FORMAT_1 / "recorded.json").read_text())
 # A new run reads that table better now. test_folder.py shows that the stored one goes on as it was.
-NAMES = [name for name in stored_runs.RUNS if name != "reread"]
+TRAINED = [name for name in stored_runs.STORED if name != "reread"]
+TRAINED += ["table_classes", "molecule_later", "image_cifar10"]
+# These differ from one of those only in their settings, and compiling them all takes minutes.
+OTHERS = [name for name in stored_runs.VARIANTS if name not in TRAINED]
 
 
 def flat(value, path=()):
@@ -26,7 +32,7 @@ def test_every_recipe_of_that_release_is_recorded():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", TRAINED)
 def test_a_short_run_has_the_identity_losses_metrics_and_predictions_that_it_had(name):
     stored_runs.copy_inputs(".")
     flags = stored_runs.command(name)[1]
@@ -42,3 +48,12 @@ def test_a_short_run_has_the_identity_losses_metrics_and_predictions_that_it_had
             assert str(found[path]) == expected, path
         else:
             assert found[path] == pytest.approx(expected, rel=2e-3, abs=1e-5, nan_ok=True), path
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OTHERS)
+def test_another_recipe_has_the_settings_and_data_that_it_had(name):
+    shutil.copytree(stored_runs.FORMAT_1, ".", dirs_exist_ok=True)
+    found = job.prepare(resolve(*stored_runs.command(name)), device_count=1).identity
+    unhashed = {"init_from": None}
+    assert json.loads(json.dumps(found)) | unhashed == RECORDED[name]["identity"] | unhashed
