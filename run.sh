@@ -51,8 +51,11 @@ set_up() {
 # If this fails, the tests of the manual's examples say why they are skipped.
 add_examples() {
   if [ "$(cat "$venv/examples-for" 2>/dev/null)" != "$wanted" ]; then
-    if "$venv/bin/python" -m pip install --disable-pip-version-check \
-      --editable "${root}[examples]" >>"$venv/set-up.log" 2>&1; then
+    local packages
+    read -ra packages < <(python3 -c 'import tomllib
+print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["examples"])')
+    if "$venv/bin/python" -m pip install --disable-pip-version-check --no-compile \
+      "${packages[@]}" >>"$venv/set-up.log" 2>&1; then
       echo "$wanted" >"$venv/examples-for"
     else
       echo "run.sh: could not install the examples extra; see $venv/set-up.log." >&2
@@ -71,11 +74,12 @@ elif [ "$1" = test ]; then
     set -- -m "not slow" "$@"
   fi
   cd "$root"
-  add_examples
+  add_examples & # The linters leave a core idle.
   "$venv/bin/ruff" check .
   "$venv/bin/ruff" format --check .
   "$venv/bin/mypy"
   "$venv/bin/lint-imports"
+  wait
   exec "$venv/bin/python" -m pytest --numprocesses=2 --dist=loadfile "$@"
 fi
 exec "$venv/bin/haiku-models" "$@"

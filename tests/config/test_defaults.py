@@ -10,7 +10,7 @@ from haiku_models.configs import table_mlp
 from haiku_models.errors import UsageError
 from haiku_models.runs.folder import RunFolder
 
-FLAGS = {"training_steps": 4, "model.num_members": 1}
+FLAGS = {"training_steps": 4, "model.name": "mlp_regression_small"}
 
 
 @pytest.fixture
