@@ -4,7 +4,8 @@ import sys
 
 from haiku_models import platform
 from haiku_models.data.text.labelled import LabelledTexts
-from haiku_models.tasks.supervised import Models, Supervised
+from haiku_models.tasks.models import Models
+from haiku_models.tasks.supervised import Supervised
 from haiku_models.tasks.text.encoder import TextEncoder
 from haiku_models.training.gradient import GradientExperiment
 from haiku_models.training.task import Task

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from haiku_models.runs import files, identity, user_code
 from haiku_models.runs.folder import RunFolder
 from haiku_models.training import devices
 from haiku_models.training.experiment import Experiment
+from haiku_models.training.stored_run import StoredRun
 
 logger = logging.getLogger(__name__)
 
@@ -174,24 +175,22 @@ def build(cls: type[Experiment], mode: str, config: ConfigDict, **options: Any) 
     return cls(mode, **config.experiment_kwargs, **options)
 
 
-def load_code(
-    folder: RunFolder, stored: Mapping[str, Any], trusted: bool
-) -> tuple[type, Path | None]:
+def load_code(stored: StoredRun, trusted: bool) -> tuple[type, Path | None]:
     """Loads a stored run's experiment class, and its user's network, whose file it returns."""
-    reference = user_code.find(folder.path, stored["experiment"], trusted=trusted)
+    reference = user_code.find(stored.folder.path, stored.config["experiment"], trusted=trusted)
     model_file = None
-    for name in _model_names(folder, stored):
-        found = user_code.find(folder.path, name, trusted=trusted)
+    for name in _model_names(stored):
+        found = user_code.find(stored.folder.path, name, trusted=trusted)
         own_models.register(name, found)
         model_file = model_file or own_models.file_of(found)
     return loading.load_class(reference), model_file
 
 
-def _model_names(folder: RunFolder, stored: Mapping[str, Any]) -> list[str]:
+def _model_names(stored: StoredRun) -> list[str]:
     """A run that began from another has that one's network, which its preprocessing names."""
-    fitted = files.read_json(folder.preprocessing) if folder.preprocessing.exists() else None
+    fitted = stored.preprocessing
     inherited = fitted.get("model") if isinstance(fitted, dict) else None
-    names = [resolve.short_keys(stored).get("model.name")]
+    names = [resolve.short_keys(stored.config).get("model.name")]
     names += [inherited.get("name")] if isinstance(inherited, dict) else []
     return [str(name) for name in dict.fromkeys(names) if own_models.is_own(name)]
 

@@ -98,7 +98,7 @@ def open_run(run: str, *, trust_run_code: bool = False) -> tuple[Experiment, lis
 
 def experiment_class(stored: StoredRun, trust_run_code: bool) -> type[Experiment]:
     """Loads a run's code."""
-    cls, model_file = job.load_code(stored.folder, stored.config, trust_run_code)
+    cls, model_file = job.load_code(stored, trust_run_code)
     if not issubclass(cls, Experiment):
         raise UsageError(
             f"{stored.folder.path}: {cls.__name__} is a plain jaxline experiment, with no predict. "

@@ -19,9 +19,9 @@ from haiku_models.launch import job, stepping
 from haiku_models.rl.sources import Source
 from haiku_models.runs import identity, user_code
 from haiku_models.runs.checkpointer import DiskCheckpointer
-from haiku_models.runs.folder import RunFolder
 from haiku_models.training.devices import Devices
 from haiku_models.training.experiment import Experiment
+from haiku_models.training.stored_run import StoredRun
 
 STEPS = 3
 
@@ -48,7 +48,7 @@ def check_run(
 
     Each step starts from the same state in every way, so that rounding cannot add up.
     """
-    experiment, start, remarks = _open(RunFolder(run), device_count, trust_run_code)
+    experiment, start, remarks = _open(StoredRun(run), device_count, trust_run_code)
     seed = experiment.seeds[0]
     several = experiment.devices
     one = Devices(several.list[:1])
@@ -121,14 +121,13 @@ def check_run(
 
 
 def _open(
-    folder: RunFolder, device_count: int | None, trust_run_code: bool
+    run: StoredRun, device_count: int | None, trust_run_code: bool
 ) -> tuple[Experiment, int, list[str]]:
     """Returns the run's experiment at its newest checkpoint, that step, and what has changed."""
     patches.apply()
-    stored = folder.read_config()
-    run_identity = stored.pop("identity")
-    del stored["format_version"]
-    cls, _ = job.load_code(folder, stored, trust_run_code)
+    folder = run.folder
+    stored = {key: value for key, value in run.config.items() if key != "format_version"}
+    cls, _ = job.load_code(run, trust_run_code)
     if not issubclass(cls, Experiment):
         raise UsageError(
             f"{folder.path}: {cls.__name__} is a plain jaxline experiment, whose steps cannot be "
@@ -145,7 +144,7 @@ def _open(
     assert experiment is not None
     # Edited code is welcome, as it may be the mend. So is other data, if the weights still fit.
     changed = [
-        line.partition(": ")[0] for line in identity.differences(run_identity, prepared.identity)
+        line.partition(": ")[0] for line in identity.differences(run.identity, prepared.identity)
     ]
     remarks = [f"Changed since the run was trained: {', '.join(changed)}."] if changed else []
     checkpointer = DiskCheckpointer(folder.checkpoints, keep=1)

@@ -100,7 +100,7 @@ class Scorer:
             shown["entropies"] = {"edges": edges.tolist(), "counts": counts}
         return shown or None
 
-    def exported(self, bests: Sequence[Best], batch: PyTree) -> tuple[PyTree, dict[str, Any]]:
+    def exported(self, bests: Sequence[Best], batch: PyTree) -> dict[str, jax.Array]:
         """As `Head.exported`, from an encoded batch [B, ...] on the device."""
         each = [self._on_device(best.weights, batch) for best in bests]
         return self._head.exported(self._pooled(each, bests))

@@ -5,8 +5,6 @@ Axes: B batch, N examples.
 
 import dataclasses
 import functools
-import logging
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -24,6 +22,7 @@ from haiku_models.tasks import answers
 from haiku_models.tasks.encoder import Encoder
 from haiku_models.tasks.heads import head as heads
 from haiku_models.tasks.heads import regression
+from haiku_models.tasks.models import Models, WarmStart
 from haiku_models.tasks.scorer import Scorer
 from haiku_models.training import transfer
 from haiku_models.training.objective import Loss
@@ -33,35 +32,8 @@ from haiku_models.training.state import Context, PyTree, Weights
 from haiku_models.training.streaming import Stream
 from haiku_models.training.task import Exportable, Task
 
-logger = logging.getLogger(__name__)
-
 _MOST_STEPS = 100_000
-
-
-@dataclasses.dataclass(frozen=True)
-class Models:
-    """The models that an experiment trains, and how they start from trained weights.
-
-    Attributes:
-      family: the registry's, or None for any.
-      regression_loss: one of `regression.LOSSES`, unless the config has that key.
-      last_layer: a pattern for the last part of that module's name.
-      unfrozen: likewise, for the modules that learn under `freeze_backbone`; by default the last.
-      keeps_last_layer: whether `init_from` keeps it, where the target is the same.
-      for_numbers: by key, the recipe's value for classes, and what replaces it if the target turns
-        out to be numbers. The run's config.json has the latter.
-      start_keys: the config keys that can name trained weights. The first that is set counts.
-      open_start: maps such a key's value, the kind of data and the key to those weights.
-    """
-
-    family: str | None = None
-    regression_loss: str = "nll"
-    last_layer: str = "logits|output"
-    unfrozen: str | None = None
-    keeps_last_layer: bool = True
-    for_numbers: Mapping[str, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
-    start_keys: Sequence[str] = ("init_from",)
-    open_start: Callable[[str, str, str], transfer.Start] = transfer.earlier_run
+_ANY_MODEL = Models()
 
 
 class Supervised(Task):
@@ -83,7 +55,7 @@ class Supervised(Task):
         experiment: Any,
         dataset: Callable[[Any, Any], Dataset],
         encoder: Callable[[Any], Encoder],
-        models: Models = Models(),
+        models: Models = _ANY_MODEL,
     ) -> None:
         super().__init__(experiment)
         self.dataset = dataset(self.config, experiment.stored_preprocessing)
@@ -124,10 +96,9 @@ class Supervised(Task):
             inputs = self.loaded.parts["train"].inputs
             earlier = self.dataset.earlier
             own = self.encoder.refit(inputs, earlier) if earlier else self.encoder.fit(inputs)
-            model = self.model
             shared = {
                 "kind": self.dataset.kind,
-                "model": model,
+                "model": self.model,
                 "regression_loss": self._regression_loss,
                 **self.dataset.to_json(self.target),
             }
@@ -147,8 +118,9 @@ class Supervised(Task):
         if self.experiment.stored_preprocessing is not None:
             return targets.from_json(self.experiment.stored_preprocessing)
         self.experiment.require_stored_preprocessing()
-        if self.loaded.target.task == "regression" and self.start and self._keeps_last_layer:
-            return targets.from_json(self.start.preprocessing)
+        warm = self._warm_start
+        if warm and warm.target.task == "regression" and warm.keeps_last_layer:
+            return targets.from_json(warm.start.preprocessing)
         return self.loaded.target
 
     @functools.cached_property
@@ -230,15 +202,10 @@ class Supervised(Task):
         return None
 
     def initial_weights(self) -> Weights | None:
-        return self.start and transfer.without(self.start.weights, self._is_fresh)
+        return self._warm_start.weights() if self._warm_start else None
 
     def is_frozen(self, module: str) -> bool:
-        unfrozen = self._models.unfrozen or self._models.last_layer
-        return bool(self.config.get("freeze_backbone")) and not _is_named(module, unfrozen)
-
-    def has_last_layer(self, shapes: Weights) -> bool:
-        """Whether the model has a module that can be told from its backbone."""
-        return any(_is_named(module, self._models.last_layer) for module in shapes.params)
+        return bool(self.config.get("freeze_backbone")) and self._models.is_backbone(module)
 
     def check_model(self) -> None:
         """Refuses a model that cannot be built, or that the trained weights do not fit."""
@@ -252,18 +219,8 @@ class Supervised(Task):
         if family:
             registry.check_fits(name, family, self.target.task)
         shapes = self.experiment.weight_shapes()
-        if self.start is None:
-            return
-        is_new_target = self._models.keeps_last_layer and not self._keeps_last_layer
-        if not self.has_last_layer(shapes) and (
-            is_new_target or self.config.get("freeze_backbone")
-        ):
-            last = self._models.last_layer.partition("|")[0]
-            raise UsageError(
-                f'{self.start.key}: expected a network whose last layer is called "{last}", to '
-                f'tell it from the backbone. Give that layer name="{last}", or keep the target.'
-            )
-        self.start.require_fit(shapes, self._is_fresh)
+        if self._warm_start:
+            self._warm_start.check(shapes, bool(self.config.get("freeze_backbone")))
 
     # What it learns from.
 
@@ -353,12 +310,9 @@ class Supervised(Task):
         example, about = found
 
         def function(given: PyTree) -> dict[str, jax.Array]:
-            results, meanings = self._scorer.exported(bests, self.encoder.from_export(given))
-            about.update(meanings)
-            return results
+            return self._scorer.exported(bests, self.encoder.from_export(given))
 
-        jax.eval_shape(function, example)
-        return Exportable(function, (example,), about)
+        return Exportable(function, (example,), about | self.head.about())
 
     def _answers(
         self, bests: Sequence[Best], path: str, keep: Sequence[str], in_parts: bool
@@ -389,25 +343,7 @@ class Supervised(Task):
         return self.encoder.held(self.loaded.parts["validation"].inputs)
 
     @functools.cached_property
-    def _keeps_last_layer(self) -> bool:
-        if self.start is None or not self._models.keeps_last_layer:
-            return False
-        earlier = self.start.preprocessing
-        target = self.loaded.target
-        has_variance = earlier.get("regression_loss", "nll") == "nll"
-        is_as_wide = target.task != "regression" or has_variance == (self._regression_loss == "nll")
-        keeps = is_as_wide and targets.are_alike(targets.from_json(earlier), target)
-        if not keeps and earlier.get("target"):
-            logger.info(
-                "%s: the last layer is new, as that run has another target, data.target_transform "
-                "or regression_loss.",
-                self.start.key,
-            )
-        return keeps
-
-    def _is_fresh(self, module: str) -> bool:
-        return _is_named(module, self._models.last_layer) and not self._keeps_last_layer
-
-
-def _is_named(module: str, pattern: str) -> bool:
-    return re.fullmatch(pattern, module.rpartition("/")[2]) is not None
+    def _warm_start(self) -> WarmStart | None:
+        if self.start is None:
+            return None
+        return WarmStart(self.start, self._models, self.loaded.target, self._regression_loss)

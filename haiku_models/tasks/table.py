@@ -16,7 +16,8 @@ from haiku_models.data.tables.encoder import TableEncoder
 from haiku_models.data.tables.features import CategoryFeature, DateFeature
 from haiku_models.data.tables.targets import Scaling
 from haiku_models.tasks.encoder import Encoder
-from haiku_models.tasks.supervised import Models, Supervised
+from haiku_models.tasks.models import Models
+from haiku_models.tasks.supervised import Supervised
 from haiku_models.training.experiment import Experiment
 from haiku_models.training.task import Task
 

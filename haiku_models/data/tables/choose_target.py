@@ -27,7 +27,8 @@ from haiku_models.errors import UsageError, counted, listing
 logger = logging.getLogger(__name__)
 
 MAX_CLASSES = 1000
-_FEW_VALUES = 20
+FEW_VALUES = 20
+CLASS_NAMES = ("class", "label", "category")
 _STRONG_SKEW = 3.0
 
 
@@ -149,9 +150,9 @@ def _evident_task(columns: Columns, spec: TableSpec, names: Sequence[str], rows:
         return "regression"
     values = columns.numbers(names[0], None).values[rows]
     distinct = np.unique(values[~np.isnan(values)])
-    if len(distinct) > _FEW_VALUES or (distinct % 1).any():
+    if len(distinct) > FEW_VALUES or (distinct % 1).any():
         return "regression"
-    if len(distinct) == 2 or names[0].casefold() in ("class", "label", "category"):
+    if len(distinct) == 2 or names[0].casefold() in CLASS_NAMES:
         return "classification"
     logger.info(
         "%r holds only %d different whole numbers. It is predicted as a number; if they are "
@@ -188,7 +189,7 @@ def _fit_classes(columns: Columns, name: str, rows: np.ndarray) -> ClassTarget:
     text = _class_text(columns, name).iloc[rows]
     counts, merged = vocabulary.count_values(text[text != ""])
     total = sum(counts.values())
-    if not 2 <= len(counts) <= min(MAX_CLASSES, max(total / 2, _FEW_VALUES)):
+    if not 2 <= len(counts) <= min(MAX_CLASSES, max(total / 2, FEW_VALUES)):
         raise UsageError(
             f"{source}: the target {name!r} has {counted(len(counts), 'different value')} in "
             f"{counted(total, 'training row')} ({listing([cells.quoted(v) for v in counts], 3)}). "

@@ -24,7 +24,6 @@ from haiku_models.errors import UsageError, listing
 
 logger = logging.getLogger(__name__)
 
-_FEW_VALUES = 20
 _RECORDS_NAME = re.compile(r"(?i)\.(jsonl?|ndjson|arff)(\.(gz|bz2|xz))?$")
 _EMPTY = "has no text"
 
@@ -119,11 +118,11 @@ def _evident_task(columns: Columns, name: str) -> str:
     distinct = np.unique(values[~np.isnan(values)])
     if (distinct % 1).any():
         return "regression"
-    is_named = loose_name(name) in ("class", "label", "category")
+    is_named = loose_name(name) in choose_target.CLASS_NAMES
     if is_named or len(distinct) <= 2:
         return "classification"
     counts_up = distinct[0] in (0, 1) and distinct[-1] <= len(distinct) < len(values) / 2
-    if len(distinct) > _FEW_VALUES and not counts_up:
+    if len(distinct) > choose_target.FEW_VALUES and not counts_up:
         return "regression"
     logger.info("%r is read as numbered classes. For scores, set data.task=regression.", name)
     return "classification"

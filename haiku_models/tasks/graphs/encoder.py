@@ -20,7 +20,7 @@ from haiku_models.errors import require
 from haiku_models.tasks.encoder import Encoder, Model
 from haiku_models.tasks.graphs import packing, strata
 from haiku_models.tasks.graphs.packing import NO_GRAPH, Capacity, Pack
-from haiku_models.tasks.supervised import Models
+from haiku_models.tasks.models import Models
 from haiku_models.training.evaluation import ExampleMapper
 from haiku_models.training.program import Sampler
 from haiku_models.training.state import AXIS, Context, PyTree, Weights

@@ -100,10 +100,12 @@ class Classification:
         probabilities = jax.nn.softmax(outputs)
         return probabilities.mean(axis=1) if outputs.ndim == 3 else probabilities
 
-    def exported(self, predicted: jax.Array) -> tuple[dict[str, jax.Array], dict[str, Any]]:
+    def exported(self, predicted: jax.Array) -> dict[str, jax.Array]:
         """The likeliest class's index [B], and every class's probability [B, K]."""
-        results = {"prediction": predicted.argmax(axis=1), "probabilities": predicted}
-        return results, {"targets": self._target.names, "classes": self._target.classes}
+        return {"prediction": predicted.argmax(axis=1), "probabilities": predicted}
+
+    def about(self) -> dict[str, Any]:
+        return {"targets": self._target.names, "classes": self._target.classes}
 
     def calibrate(self, predicted: Any, validation: Mapping[str, float]) -> Any:
         return predicted

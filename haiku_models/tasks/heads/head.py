@@ -29,6 +29,9 @@ class Head(Protocol):
     def data_info(self) -> dict[str, int]:
         """Returns what a model has to know to give the right outputs."""
 
+    def about(self) -> dict[str, Any]:
+        """Returns JSON that says what an exported program's results mean."""
+
     # On the device.
 
     def loss(self, outputs: jax.Array, batch: PyTree) -> jax.Array | Loss:
@@ -37,8 +40,8 @@ class Head(Protocol):
     def distribution(self, outputs: jax.Array) -> PyTree:
         """Reads outputs as a predictive distribution."""
 
-    def exported(self, predicted: PyTree) -> tuple[dict[str, jax.Array], dict[str, Any]]:
-        """Returns an exported program's results, and JSON that says what they mean."""
+    def exported(self, predicted: PyTree) -> dict[str, jax.Array]:
+        """Returns an exported program's results."""
 
     # On either.
 

@@ -74,7 +74,7 @@ class Regression:
         mean, std = nets.gaussian_head(members)  # [B, E, T]
         return Gaussians(mean.mean(axis=1), (std**2).mean(axis=1) + mean.var(axis=1))
 
-    def exported(self, predicted: Gaussians) -> tuple[dict[str, jax.Array], dict[str, Any]]:
+    def exported(self, predicted: Gaussians) -> dict[str, jax.Array]:
         """`columns` once more, in JAX: each is [B, T]."""
         target = self._target
         low, high = target.bounds
@@ -88,8 +88,10 @@ class Regression:
         values = jax.vmap(at)(jnp.asarray(NODES)) - at(0)[None]
         spread = values - (values * weights).sum(axis=0, keepdims=True)
         std = jnp.sqrt((spread**2 * weights).sum(axis=0))
-        results = {"prediction": at(0), "std": std, "lower": at(-Z), "upper": at(Z)}
-        return results, {"targets": target.names}
+        return {"prediction": at(0), "std": std, "lower": at(-Z), "upper": at(Z)}
+
+    def about(self) -> dict[str, Any]:
+        return {"targets": self._target.names}
 
     def summarise(self, predicted: Gaussians, truth: np.ndarray | None) -> Gaussians:
         return predicted

@@ -52,14 +52,17 @@ class Separate:
         pairs = zip(self._heads, self._split(outputs), strict=True)
         return [head.distribution(own) for head, own in pairs]
 
-    def exported(self, predicted: list[Any]) -> tuple[dict[str, jax.Array], dict[str, Any]]:
+    def exported(self, predicted: list[Any]) -> dict[str, jax.Array]:
         results: dict[str, Any] = {}
-        about: dict[str, Any] = {}
         for head, suffix, own in self._each(predicted):
-            its_results, its_about = head.exported(own)
-            results |= _suffixed(its_results, suffix)
-            about |= _suffixed(its_about, suffix)
-        return results, about
+            results |= _suffixed(head.exported(own), suffix)
+        return results
+
+    def about(self) -> dict[str, Any]:
+        about: dict[str, Any] = {}
+        for head, suffix in zip(self._heads, self._suffixes, strict=True):
+            about |= _suffixed(head.about(), suffix)
+        return about
 
     def calibrate(self, predicted: list[Any], validation: Mapping[str, float]) -> list[Any]:
         """A target that validation has no label of takes the others' mean scale."""

@@ -17,7 +17,8 @@ from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks.encoder import Model
 from haiku_models.tasks.images import starting
 from haiku_models.tasks.images.encoder import ImageEncoder
-from haiku_models.tasks.supervised import Models, Supervised
+from haiku_models.tasks.models import Models
+from haiku_models.tasks.supervised import Supervised
 from haiku_models.training.selection import Best
 from haiku_models.training.state import PyTree, Weights
 from haiku_models.training.task import Exportable
@@ -39,12 +40,11 @@ class Embedding(Supervised):
 
     def __init__(self, experiment: Any) -> None:
         dataset = functools.partial(Images, needs_labels=False)
-        models = Models("image", last_layer="probe", open_start=starting.with_own_model)
+        # Without labels there is no probe.
+        models = Models(
+            "image", last_layer="probe", needs_last_layer=False, open_start=starting.with_own_model
+        )
         super().__init__(experiment, dataset, ImageEncoder, models)
-
-    def has_last_layer(self, shapes: Weights) -> bool:
-        """Without labels there is no probe, and none is needed."""
-        return True
 
     def mapped(self, function: Model, weights: Weights, images: Iterable[np.ndarray]) -> PyTree:
         """Applies a function of weights and (pixels, each image's number) to N images."""

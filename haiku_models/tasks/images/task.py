@@ -6,7 +6,8 @@ from typing import Any
 from haiku_models.data.images.dataset import Images
 from haiku_models.tasks.images import starting
 from haiku_models.tasks.images.encoder import ImageEncoder
-from haiku_models.tasks.supervised import Models, Supervised
+from haiku_models.tasks.models import Models
+from haiku_models.tasks.supervised import Supervised
 
 MODELS = Models(
     family="image",
