@@ -71,6 +71,19 @@ def test_a_dataset_and_an_encoder_give_a_new_kind_of_input_everything():
     assert exported["lower"][0, 0] == pytest.approx(predicted["lower"]["early/0.dat"], rel=1e-4)
 
 
+def test_the_model_is_built_for_prepared_inputs():
+    halved = "    def prepare(self, batch):\n        return batch[:, ::2]\n\n    def encode("
+    code = block("architecture.md", "class Spectra").replace("    def encode(", halved)
+    Path("halved.py").write_text(code)
+    for index in range(30):
+        file = Path("set", "ab"[index % 2], f"{index}.dat")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"{index} 1 {index % 2}")
+    settings = {"data.path": "set", "model.name": "logistic_regression", "training_steps": 2}
+    (layer,) = hm.load(hm.train("halved.py", settings, devices=1)).params.values()
+    assert layer["w"].shape == (16, 2)
+
+
 def test_folders_of_parts_are_no_classes():
     names = {}
     exec(block("architecture.md", "class Spectra"), names)

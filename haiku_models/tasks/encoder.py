@@ -66,7 +66,8 @@ class Encoder:
 
     def example_inputs(self) -> PyTree:
         """Returns a small batch of what the model takes."""
-        return self.experiment.composition.trainer.example_batch()["inputs"]
+        encoded = self.experiment.composition.trainer.example_batch()["inputs"]
+        return self.prepare(jax.tree.map(jax.numpy.asarray, encoded))
 
     def prepare(self, batch: PyTree) -> PyTree:
         """Makes the model's inputs from encoded ones [B, ...], on the device."""
