@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # ./run.sh                 trains the default recipe
 # ./run.sh test [--quick]  runs the linters and the tests; further arguments go to pytest
+# ./run.sh accept          checks and times this machine's devices, and writes a report
+# ./run.sh wheels          gathers what a machine with no network needs for the set-up
 # ./run.sh ARGS...         runs `haiku-models ARGS...` in the current folder
 # Each first sets up .venv, if that is missing, unfinished or out of date.
 set -euo pipefail
@@ -12,12 +14,50 @@ fi
 root=$(CDPATH='' cd -- "$(dirname -- "$script")" && pwd -P)
 venv=$root/.venv
 stamp=$venv/set-up-for
+
+# Prints the extra that suits the NVIDIA driver, if there is one. CUDA 13 needs driver 580, and has
+# dropped the GPUs before compute capability 7.5.
+cuda_extra() {
+  command -v nvidia-smi >/dev/null || return 0
+  local gpus
+  gpus=$(nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader) || return 0
+  echo "$gpus" | awk -F ', ' '
+    /^[0-9]/ { found = 1; if (int($1) < 580 || $2 < 7.5) old = 1 }
+    END { if (found) print (old ? "cuda12" : "cuda13") }'
+}
+
 # An environment holds absolute paths, so a moved checkout needs a new one.
 wanted="$root $(cat "$root/pyproject.toml" "$root/setup.py" | cksum)"
 
 is_ready() {
   [ -x "$venv/bin/python" ] && [ -x "$venv/bin/haiku-models" ] &&
-    [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ]
+    [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ] &&
+    # A cluster's login node has no GPU, and may have made the environment that its jobs share.
+    { [ -e "$venv/has-cuda" ] || [ -z "$(cuda_extra)" ]; }
+}
+
+pip_install() {
+  "$venv/bin/python" -m pip install --disable-pip-version-check --no-compile "$@"
+}
+
+install_from_index() {
+  local cuda
+  cuda=$(cuda_extra)
+  pip_install --editable "${root}[crystals,molecules,optuna,rl,video,test${cuda:+,$cuda}]"
+}
+
+# What the wheels do not bring comes from python3's own packages, which may be an environment's.
+install_from_wheels() {
+  local packages
+  packages=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+  pip_install --no-index --no-deps "$root"/wheels/*.whl &&
+    python3 -c 'import site; print(*site.getsitepackages(), sep="\n")' >"$packages/machine.pth" &&
+    pip_install --no-index --no-deps --no-build-isolation --editable "$root"
+}
+
+# The machine that gathered them has a network.
+has_wheels() {
+  [ -d "$root/wheels" ] && [ "$(cat "$root/wheels/gathered-on" 2>/dev/null)" != "$(uname -n)" ]
 }
 
 set_up() {
@@ -35,14 +75,18 @@ set_up() {
       python3 -m venv --clear "$venv" >&2
     fi
     rm -f "$stamp"
-    if ! "$venv/bin/python" -m pip install --disable-pip-version-check --no-compile \
-      --editable "${root}[crystals,molecules,optuna,rl,video,test]" >"$venv/set-up.log" 2>&1; then
+    local install=install_from_index
+    if has_wheels; then
+      install=install_from_wheels
+    fi
+    if ! "$install" >"$venv/set-up.log" 2>&1; then
       tail -n 20 "$venv/set-up.log" >&2
       echo "run.sh: the set-up failed; see $venv/set-up.log. Run it again to retry." >&2
       exit 1
     fi
     # pip would do this on one core, and for the packages' own tests too. It only saves time later.
     "$venv/bin/python" -m compileall -qq -j 0 -x '/site-packages/.*/tests/' "$venv/lib" >&2 || true
+    [ -z "$(cuda_extra)" ] || touch "$venv/has-cuda"
     echo "$wanted" >"$stamp"
   fi
   exec 9>&-
@@ -54,8 +98,7 @@ add_examples() {
     local packages
     read -ra packages < <(python3 -c 'import tomllib
 print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["examples"])')
-    if "$venv/bin/python" -m pip install --disable-pip-version-check --no-compile \
-      "${packages[@]}" >>"$venv/set-up.log" 2>&1; then
+    if pip_install "${packages[@]}" >>"$venv/set-up.log" 2>&1; then
       echo "$wanted" >"$venv/examples-for"
     else
       echo "run.sh: could not install the examples extra; see $venv/set-up.log." >&2
@@ -63,10 +106,18 @@ print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependenc
   fi
 }
 
+if [ "${1:-}" = wheels ]; then
+  shift
+  exec python3 "$root/benchmarks/wheels.py" "$@"
+fi
+
 is_ready || set_up
 
 if [ $# -eq 0 ]; then
   set -- train --config=table_gln
+elif [ "$1" = accept ]; then
+  shift
+  PYTHONPATH=$root/benchmarks${PYTHONPATH:+:$PYTHONPATH} exec "$venv/bin/python" -P -m accept "$@"
 elif [ "$1" = test ]; then
   shift
   if [ "${1:-}" = --quick ]; then

@@ -1,11 +1,13 @@
-"""A recipe's update, driven by the harness, by jaxline's loop or by a bare one, for speed.py.
+"""A recipe's update, driven by the harness, by jaxline's loop or by a bare one.
 
-    loops.py harness|jaxline|bare RECIPE SETTINGS_AS_JSON DEVICES
+    loops.py harness|jaxline|bare RECIPE SETTINGS_AS_JSON DEVICES [--seconds=6] [--fused=STEPS]
 
 Prints the mean seconds of a step, once it has been compiled. The first two are whole runs, which
-log as the recipe does and save a checkpoint inside the timed span. None validates.
+log as the recipe does, and save a checkpoint inside the timed span unless the settings give another
+interval. None validates. The bare loop's length is traced, or fixed by --fused.
 """
 
+import argparse
 import importlib
 import json
 import sys
@@ -17,6 +19,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jaxline.experiment import AbstractExperiment
+from timing import tell, wait_for_turn
 
 from haiku_models import backends
 from haiku_models.config import loading, resolve
@@ -25,14 +28,16 @@ from haiku_models.launch import job, modes
 from haiku_models.training import program, shuffling
 from haiku_models.training.state import AXIS, Context
 
-WARM_UP, SECONDS, SAVE_EVERY = 1.0, 6.0, 5.0
+WARM_UP = 1.0
+SAVE_EVERY = 5.0
 LONG = 1_000_000
 
 
 class Stopwatch:
     """Hears of steps, as a periodic action of jaxline's does, and ends the process with a rate."""
 
-    def __init__(self) -> None:
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
         self._compiled: float | None = None
         self._first: tuple[float, int] | None = None
 
@@ -41,15 +46,18 @@ class Stopwatch:
         self._compiled = self._compiled or now
         if self._first is None:
             self._first = (now, step) if now > self._compiled + WARM_UP else None
-        elif now > self._first[0] + SECONDS:
-            print((now - self._first[0]) / (step - self._first[1]))
+        elif now > self._first[0] + self._seconds:
+            memory = jax.local_devices()[0].memory_stats() or {}
+            tell((now - self._first[0]) / (step - self._first[1]), memory.get("peak_bytes_in_use"))
             sys.exit()
 
     def wait_to_finish(self) -> None:
         """Nothing here runs in the background."""
 
 
-def whole_run(config: Any, devices: int, loop: Callable[..., None] | None = None) -> None:
+def whole_run(
+    config: Any, devices: int, stopwatch: Stopwatch, loop: Callable[..., None] | None = None
+) -> None:
     """Trains as the command does, or with another `loop`."""
     cls = loading.load_class(config.experiment)
     # The first save would import it, which takes seconds, but only once in a run.
@@ -57,17 +65,21 @@ def whole_run(config: Any, devices: int, loop: Callable[..., None] | None = None
 
     class Timed(cls):
         def train_loop(self, config: Any, state: Any, actions: Sequence[Any], writer: Any) -> None:
-            self.run_steps(0, 0)  # Compiling must not count towards the first checkpoint's time.
+            # Compiling must not count towards the first checkpoint's time. Running would take
+            # memory from the side whose turn it is.
+            self.composition.trainer.lower()[0].compile()
+            wait_for_turn()
+            self.run_steps(0, 0)
             for action in actions:
                 action.update_time(time.time(), 0)
-            (loop or cls.train_loop)(self, config, state, (Stopwatch(), *actions), writer)
+            (loop or cls.train_loop)(self, config, state, (stopwatch, *actions), writer)
 
     modes.run(job.prepare(config, Timed, devices))
 
 
-def bare(config: Any) -> None:
+def bare(config: Any, stopwatch: Stopwatch, fused: int | None) -> None:
     """The same update on the same batches, in a `fori_loop` under plain jit, with no metrics."""
-    experiment = job.prepare(config).experiment
+    experiment = job.prepare(config, device_count=1).experiment
     sampler, size = experiment.sampler(), experiment.config.batch_size
     keys, rows = program.shuffle_keys(0), jnp.arange(size)
 
@@ -78,39 +90,55 @@ def bare(config: Any) -> None:
         chosen = data and shuffling.example_indices(keys, positions, experiment.num_examples)
         return jax.tree.map(lambda array: array[chosen], data)
 
-    def steps(state: Any, start: jax.Array, stop: jax.Array, data: Any, hyper: Any) -> Any:
-        def body(step: jax.Array, state: Any) -> Any:
+    def steps(state: Any, start: jax.Array, count: jax.Array, data: Any, hyper: Any) -> Any:
+        def body(index: jax.Array, state: Any) -> Any:
+            step = start + index
             ctx = Context(step, jax.random.fold_in(jax.random.key(0), step), rows, hyper)
             return experiment.update(state, draw(data, step), ctx)[0]
 
-        return jax.lax.fori_loop(start, stop, body, state)
+        return jax.lax.fori_loop(0, fused or count, body, state)
 
     # The vmap only names the axis that the update reduces over.
     named = jax.vmap(steps, in_axes=None, out_axes=None, axis_name=AXIS, axis_size=1)
-    compiled, stopwatch = jax.jit(named, donate_argnums=0), Stopwatch()
     hyper = {name: jnp.float32(value) for name, value in experiment.hyperparameters().items()}
     constants = jax.device_put((sampler.arrays if sampler else experiment.data, hyper))
-    state, step, count = jax.jit(experiment.init)(jax.random.key(0)), 0, 1
+    state = experiment.devices.create(experiment.init, jax.random.key(0))
+    compiled = jax.jit(named, donate_argnums=0).lower(state, 0, 0, *constants).compile()
+    wait_for_turn()
+    step = 0
+    count = 1
     while True:
         began = time.time()
-        state = jax.block_until_ready(compiled(state, step, step + count, *constants))
-        stopwatch(time.time(), step := step + count)
+        for _ in range(0, count, fused or count):
+            state = compiled(state, step, count, *constants)
+            step += fused or count
+        jax.block_until_ready(state)
+        stopwatch(time.time(), step)
+        count = max(count, fused or 1)
         count = max(1, min(int(count * 0.5 / (time.time() - began)), 16 * count))
 
 
-def main(kind: str, recipe: str, settings: str, devices: str) -> None:
+def main() -> None:
     """Runs one of the three."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kind", choices=["harness", "jaxline", "bare"])
+    parser.add_argument("recipe")
+    parser.add_argument("settings", type=json.loads)
+    parser.add_argument("devices", type=int)
+    parser.add_argument("--seconds", type=float, default=6.0)
+    parser.add_argument("--fused", type=int)
+    arguments = parser.parse_args()
     backends.keep_compilations(cache.folder())
+    stopwatch = Stopwatch(arguments.seconds)
     with tempfile.TemporaryDirectory() as folder:
         timed = {"training_steps": LONG, "validation_interval": LONG, "checkpoint_dir": folder}
         timed["save_checkpoint_interval"] = SAVE_EVERY
-        config = resolve.resolve(recipe, json.loads(settings) | timed)
-        if kind == "bare":
-            bare(config)
-        whole_run(
-            config, int(devices), AbstractExperiment.train_loop if kind == "jaxline" else None
-        )
+        config = resolve.resolve(arguments.recipe, timed | arguments.settings)
+        if arguments.kind == "bare":
+            bare(config, stopwatch, arguments.fused)
+        loop = AbstractExperiment.train_loop if arguments.kind == "jaxline" else None
+        whole_run(config, arguments.devices, stopwatch, loop)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

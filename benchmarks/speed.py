@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from timing import Cost, command, process
+from timing import Cost, command, process, told
 
 HERE = Path(__file__).parent
 LOOPS = {"harness": "harness", "a bare loop": "bare", "jaxline's loop": "jaxline"}
@@ -75,7 +75,7 @@ def sides(work: Work, peer: str | None, scratch: str) -> dict[str, list[Any]]:
 
 def rows(name: str, costs: Mapping[str, Sequence[Cost]]) -> list[str]:
     """A row for each peer. A ratio is its time over ours in the same round, so above 1 we lead."""
-    times = {side: [1000 * float(cost.printed) for cost in own] for side, own in costs.items()}
+    times = {side: [1000 * told(c.printed)["seconds"] for c in own] for side, own in costs.items()}
 
     def summary(side: str) -> str:
         memory = max(cost.gigabytes for cost in costs[side])

@@ -2,7 +2,6 @@
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -10,6 +9,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
+
+READY = "ready"
+_LEAST_SECONDS = 2.0
 
 
 class Cost(NamedTuple):
@@ -27,7 +29,8 @@ def process(*words: Any, **variables: str) -> Cost:
     """Runs a program to its end. Its progress is shown only if it fails."""
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as progress:
         began, environment = time.perf_counter(), os.environ | variables
-        child = subprocess.Popen([*map(str, words)], stdout=out, stderr=progress, env=environment)
+        streams: Any = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": progress}
+        child = subprocess.Popen([*map(str, words)], env=environment, **streams)
         _, child.returncode, usage = os.wait4(child.pid, 0)
         seconds = time.perf_counter() - began
         out.seek(0)
@@ -42,14 +45,44 @@ def command(*words: Any, **variables: str) -> Cost:
     return process(sys.executable, "-m", "haiku_models", *words, **variables)
 
 
-def step_seconds(step: Callable[[int], Any], count: int) -> float:
-    """The mean time of `count` calls, each with its number, after three to warm up."""
-    times = []
-    for number in range(3 + count):
-        began = time.perf_counter()
+def wait_for_turn() -> None:
+    """Says that this side has compiled, and waits for a line of input or for the input's end.
+
+    So several sides can compile at once, and still be timed one at a time.
+    """
+    print(READY, flush=True)
+    sys.stdin.readline()
+
+
+def tell(seconds: float, device_bytes: int | None = None) -> None:
+    """Prints a side's result: the seconds of a step, and the most memory that its device used."""
+    print(json.dumps({"seconds": seconds, "device_bytes": device_bytes}), flush=True)
+
+
+def told(printed: str) -> dict[str, Any]:
+    """Reads that result."""
+    return json.loads(printed.splitlines()[-1])
+
+
+def step_seconds(
+    step: Callable[[int], Any], count: int, wait: Callable[[], Any] = lambda: None
+) -> float:
+    """The mean time of a call, which gets its number, after three to warm up.
+
+    It makes `count` calls at a time, and `wait`s for their work, until two seconds have passed.
+    """
+    wait_for_turn()
+    for number in range(3):
         step(number)
-        times.append(time.perf_counter() - began)
-    return statistics.mean(times[3:])
+    wait()
+    done = 0
+    began = time.perf_counter()
+    while time.perf_counter() - began < _LEAST_SECONDS:
+        for number in range(done, done + count):
+            step(3 + number)
+        wait()
+        done += count
+    return (time.perf_counter() - began) / done
 
 
 def peer_settings(model: Any = None) -> dict[str, Any]:

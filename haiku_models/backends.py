@@ -74,6 +74,12 @@ def start(cpu_devices: int | None = None, platform: str | None = None) -> Sequen
     return devices
 
 
+def memory_fraction() -> float:
+    """The share of a GPU's memory that JAX may use."""
+    names = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+    return float(next(filter(None, map(os.environ.get, names)), 0.75))
+
+
 def keep_compilations(folder: Path) -> None:
     """Has JAX keep what it compiles in a folder, unless the user has said where or whether to."""
     import jax
@@ -144,5 +150,5 @@ def warn_of_idle_gpu() -> None:
     import jax
 
     asked = jax.config.values["jax_platforms"] or jax.config.values["jax_platform_name"]
-    if not asked and jax.default_backend() == "cpu" and has_nvidia_gpu():
+    if not asked and jax.devices()[0].platform == "cpu" and has_nvidia_gpu():
         logger.warning("This machine has an NVIDIA GPU, but JAX cannot use it. %s", ADVICE)

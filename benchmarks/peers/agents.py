@@ -7,7 +7,7 @@ import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
-from timing import peer_settings
+from timing import peer_settings, tell
 
 ENVIRONMENT_STEPS = {"rl_ppo": 12_000, "rl_dqn": 6000, "rl_sac": 400}
 
@@ -57,7 +57,7 @@ def main() -> None:
         before, began = model.num_timesteps, time.perf_counter()
         model.learn(ENVIRONMENT_STEPS[recipe], reset_num_timesteps=False)
         rates.append((model.num_timesteps - before) / (time.perf_counter() - began))
-    print(settings["batch_size"] * settings["rollout_length"] / max(rates))
+    tell(settings["batch_size"] * settings["rollout_length"] / max(rates))
 
 
 if __name__ == "__main__":

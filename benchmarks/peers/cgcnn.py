@@ -1,10 +1,7 @@
 """CGCNN's training step in plain PyTorch, on one batch that is ready, with no padding."""
 
-import sys
-
-import numpy as np
+import driving
 import torch
-from timing import peer_settings, step_seconds
 from torch import nn
 from torch.nn.functional import l1_loss, softplus
 
@@ -26,24 +23,31 @@ class Convolution(nn.Module):
         return softplus(v + self.atom_norm((gate.sigmoid() * softplus(core)).sum(dim=1)))
 
 
+class Model(nn.Module):
+    """Maps a batch to its loss."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Linear(92, WIDTH)
+        self.convolutions = nn.ModuleList(Convolution() for _ in range(3))
+        hidden = nn.Linear(WIDTH, 128)
+        self.head = nn.Sequential(nn.Softplus(), hidden, nn.Softplus(), nn.Linear(128, 1))
+
+    def forward(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        v = self.embedding(batch["atom_features"])
+        for convolution in self.convolutions:
+            v = convolution(v, batch["neighbor_indices"], batch["bond_features"])
+        counts = batch["num_atoms"][:, None]
+        pooled = v.new_zeros(len(counts), WIDTH).index_add(0, batch["segment_ids"], v) / counts
+        return l1_loss(self.head(pooled), batch["targets"])
+
+
 def main() -> None:
     """Prints the seconds of a step of AdamW."""
-    batch = {k: torch.from_numpy(x) for k, x in np.load(f"{sys.argv[1]}/batches.npz").items()}
-    embedding, convolutions = nn.Linear(92, WIDTH), [Convolution() for _ in range(3)]
-    head = nn.Sequential(nn.Softplus(), nn.Linear(WIDTH, 128), nn.Softplus(), nn.Linear(128, 1))
-    peer_settings(model := nn.ModuleList([embedding, *convolutions, head]))
-    optimizer, counts = torch.optim.AdamW(model.parameters()), batch["num_atoms"][:, None]
-
-    def step(_: int) -> None:
-        optimizer.zero_grad()
-        v = embedding(batch["atom_features"])
-        for convolution in convolutions:
-            v = convolution(v, batch["neighbor_indices"], batch["bond_features"])
-        pooled = torch.zeros(len(counts), WIDTH).index_add(0, batch["segment_ids"], v) / counts
-        l1_loss(head(pooled), batch["targets"]).backward()
-        optimizer.step()
-
-    print(step_seconds(step, 60))
+    batch = driving.batches()
+    model = Model().to(driving.DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=driving.ON_GPU)
+    driving.time_steps(model, optimizer, lambda number: [batch], 60)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import haiku as hk
 import jax
 import numpy as np
 import optax
-from timing import step_seconds
+from timing import step_seconds, tell
 
 optimizer = optax.sgd(0.1, 0.9)
 
@@ -47,7 +47,7 @@ def main() -> None:
     def step(_: int) -> None:
         carry[:] = jax.block_until_ready(compiled(*carry, batch))
 
-    print(step_seconds(step, 5))
+    tell(step_seconds(step, 5))
 
 
 if __name__ == "__main__":

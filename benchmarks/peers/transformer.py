@@ -1,12 +1,11 @@
 """Transformer-XL's training step in plain PyTorch, with the recipe's sizes, memory and dropout."""
 
 import itertools
-import sys
 from typing import Any
 
-import numpy as np
+import driving
 import torch
-from timing import peer_settings, step_seconds
+from timing import peer_settings
 from torch import nn
 from torch.nn.functional import cross_entropy, dropout, linear, pad, relu
 
@@ -79,18 +78,12 @@ class Model(nn.Module):
 
 def main() -> None:
     """Prints the seconds of a step of AdamW, with clipping."""
-    model = Model({key.removeprefix("model."): value for key, value in peer_settings().items()})
-    peer_settings(model)
+    sizes = {key.removeprefix("model."): value for key, value in peer_settings().items()}
+    with torch.device(driving.DEVICE):
+        model = Model(sizes)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    tokens, labels = map(torch.from_numpy, np.load(f"{sys.argv[1]}/batches.npz").values())
-
-    def step(number: int) -> None:
-        optimizer.zero_grad()
-        model(tokens[number], labels[number]).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-
-    print(step_seconds(step, len(tokens) - 3))
+    steps = list(zip(*driving.batches().values(), strict=True))
+    driving.time_steps(model, optimizer, lambda n: steps[n % len(steps)], len(steps) - 3, 1.0)
 
 
 if __name__ == "__main__":

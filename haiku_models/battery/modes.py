@@ -10,15 +10,15 @@ _UNOPTIMISED = "jax_disable_most_optimizations"
 
 
 @contextlib.contextmanager
-def checking() -> Iterator[None]:
+def checking(matmul_precision: str | None = "highest") -> Iterator[None]:
     """Sets the caller's strict modes aside, so that a fault fails only its own property.
 
-    Matrix products are exact: an accelerator's default keeps three digits, which would hide faults.
-    Programs get all of XLA's rewrites but unpolished machine code, which compiles in a third of the
-    time.
+    Matrix products are exact unless told otherwise: an accelerator's default keeps three digits,
+    which would hide faults. Programs get all of XLA's rewrites but unpolished machine code, which
+    compiles in a third of the time.
     """
     with (
-        jax.default_matmul_precision("highest"),
+        jax.default_matmul_precision(matmul_precision),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
         jax.check_tracer_leaks(False),

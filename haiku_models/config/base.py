@@ -57,6 +57,7 @@ def base_config(experiment: str) -> ConfigDict:
     settings.early_stopping_patience = placeholder(int)
     settings.ema_decay = placeholder(float)
     settings.precision = "float32"
+    settings.matmul_precision = placeholder(str)
     settings.parallelism = "pmap"
     settings.log_histograms = False
     settings.optimizer = ConfigDict(

@@ -67,8 +67,8 @@ class Parser(argparse.ArgumentParser):
         return UsageError(f"unknown flag {flag}{setting}. See `{self.prog} --help`.")
 
 
-def add_launch_flags(parser: argparse.ArgumentParser) -> None:
-    """Adds the flags that `haiku-models train` and an experiment run as a script share."""
+def add_config_flag(parser: argparse.ArgumentParser) -> None:
+    """Adds the flag that names a recipe, and with it those that change its keys."""
     parser.add_argument(
         "--config",
         required=True,
@@ -76,6 +76,11 @@ def add_launch_flags(parser: argparse.ArgumentParser) -> None:
         help="a recipe's name or a config file, with an optional :argument; "
         "change any of its keys with --config.KEY=VALUE",
     )
+
+
+def add_launch_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that `haiku-models train` and an experiment run as a script share."""
+    add_config_flag(parser)
     parser.add_argument(
         "--jaxline_mode", default="train", metavar="MODE", help=f"one of {', '.join(MODES)}"
     )

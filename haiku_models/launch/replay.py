@@ -52,7 +52,7 @@ def check_run(
     seed = experiment.seeds[0]
     several = experiment.devices
     one = Devices(several.list[:1])
-    relative = tolerance.resolution([experiment.precision.policy.compute_dtype])
+    relative = tolerance.resolution([experiment.precision.coarsest(several.list[0].platform)])
 
     def variant(label: str, devices: Devices, eagerly: bool = False) -> Variant:
         plain = stepping.step_variant(
@@ -112,7 +112,8 @@ def check_run(
         ),
     }
     results = []
-    with contextlib.closing(experiment), experiment.precision.scope(), modes.checking():
+    precision = experiment.precision
+    with contextlib.closing(experiment), precision.scope(), modes.checking(precision.matmul):
         for name, (claim, check) in checks.items():
             announce(name)
             results.append(report.outcome(name, claim, check))

@@ -3,7 +3,6 @@
 Axes: B batch, H and W the grid, C channels, A numbers of an action, O outputs.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +11,7 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from haiku_models.nets import products
+from haiku_models.nets import products, windows
 
 _ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu, "silu": jax.nn.silu}
 _HIDDEN_GAIN = math.sqrt(2)
@@ -60,11 +59,7 @@ class ControlMLP(hk.Module):
 
 
 class GridNet(hk.Module):
-    """Unpadded ReLU convolutions over [B, H, W, C], then a `ControlMLP`. By default, MinAtar's net.
-
-    Each convolution is a matrix product over patches: on a CPU, XLA's own has a weight gradient
-    that is tens of times slower inside a compiled loop.
-    """
+    """Unpadded ReLU convolutions over [B, H, W, C], then a `ControlMLP`. By default, MinAtar's."""
 
     def __init__(
         self,
@@ -91,20 +86,16 @@ class GridNet(hk.Module):
     def __call__(
         self, inputs: jax.Array, is_training: bool, actions: jax.Array | None = None
     ) -> jax.Array:
-        x, size, stride = inputs, self._kernel_size, self._stride
+        x = inputs
+        size = self._kernel_size
         for index, channels in enumerate(self._channels):
             if x.ndim != 4 or min(x.shape[1:3]) < size:
                 raise ValueError(
                     f"conv_{index}: expected a grid [B, H, W, C] of at least {size} by {size}, got "
                     f"{list(x.shape)}. For other observations, use rl_mlp."
                 )
-            height, width = (side - size + 1 for side in x.shape[1:3])
-            shifted = [
-                x[:, row : row + height : stride, column : column + width : stride]
-                for row, column in itertools.product(range(size), repeat=2)
-            ]
-            patches = jnp.concatenate(shifted, axis=-1)  # [B, H, W, size * size * C]
-            x = jax.nn.relu(_linear(channels, _HIDDEN_GAIN, f"conv_{index}")(patches))
+            layer = _linear(channels, _HIDDEN_GAIN, f"conv_{index}")
+            x = jax.nn.relu(windows.convolve(layer, x, (size, size), self._stride))
         return self._head(x, is_training, actions)
 
 

@@ -18,6 +18,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from haiku_models.nets import platforms
+
 Pair = tuple[int, int]
 _NARROW = 16  # XLA keeps its quickest convolution for more channels than this.
 
@@ -95,8 +97,7 @@ class Conv2D(hk.Module):
 
 def convolve(x: jax.Array, w: jax.Array, window: Window) -> jax.Array:
     """Convolves x [B, H, W, GC] with w [K, L, C, GO]."""
-    # Not `lax.platform_dependent`: its branches would both be traced and differentiated.
-    return (_on_cpu if jax.default_backend() == "cpu" else _plain)(x, w, window)
+    return platforms.choose(convolve_on_cpu, _plain, x, w, options=(window,))
 
 
 def _plain(x: jax.Array, w: jax.Array, window: Window, kernel_axes: str = "HWIO") -> jax.Array:
@@ -129,15 +130,16 @@ def _pixels_at_once(width: int, kernel: tuple[int, ...], window: Window) -> int:
     return count if is_plain and fits and max(inputs, outputs) <= _NARROW < count * outputs else 1
 
 
-_on_cpu = jax.custom_jvp(_narrow, nondiff_argnums=(2,))
+convolve_on_cpu = jax.custom_jvp(_narrow, nondiff_argnums=(2,))
+"""A CPU's way to `convolve`."""
 
 
-@functools.partial(_on_cpu.defjvp, symbolic_zeros=True)
+@functools.partial(convolve_on_cpu.defjvp, symbolic_zeros=True)
 def _derivative(
     window: Window, primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
     (x, w), (dx, dw) = primals, tangents
-    y, terms = _on_cpu(x, w, window), []
+    y, terms = convolve_on_cpu(x, w, window), []
     size = y.shape[1], y.shape[2]
     if not isinstance(dx, jax.custom_derivatives.SymbolicZero):
         terms.append(_linear_in_input(dx, w, window, y))

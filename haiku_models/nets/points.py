@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from haiku_models.nets import platforms
+
 _BLOCK = 64
 
 
@@ -41,10 +43,11 @@ def squared_distances(
 ) -> jax.Array:
     """From each of `points` [N, D] to the nearest of `others` [M, D] that `is_real` [M].
 
-    The search holds N times 64 distances at once, and the gradient goes through its results alone.
+    The search never holds all N times M distances, and the gradient goes through its results alone.
     """
     candidates = others if is_real is None else jnp.where(is_real[:, None], others, jnp.inf)
-    nearest = _nearest(lax.stop_gradient(points), lax.stop_gradient(candidates))
+    clouds = lax.stop_gradient((points, candidates))
+    nearest = platforms.choose(_nearest_by_blocks, _nearest_at_once, *clouds)
     return jnp.sum((points - jnp.take(others, nearest, axis=0, mode="clip")) ** 2, axis=1)
 
 
@@ -68,7 +71,13 @@ def chamfer_distance(
     return there + back
 
 
-def _nearest(points: jax.Array, others: jax.Array) -> jax.Array:
+def _nearest_at_once(points: jax.Array, others: jax.Array) -> jax.Array:
+    """An accelerator computes the distances inside the search."""
+    squares = [(x[:, None] - y[None]) ** 2 for x, y in zip(points.T, others.T, strict=True)]
+    return lax.argmin(sum(squares[1:], squares[0]), 1, jnp.int32)
+
+
+def _nearest_by_blocks(points: jax.Array, others: jax.Array) -> jax.Array:
     """Finds the nearest block, then its nearest point: on a CPU, min is far faster than argmin."""
     others = jnp.pad(others, ((0, -len(others) % _BLOCK), (0, 0)), constant_values=jnp.inf)
     blocks, axes = others.reshape(-1, _BLOCK, others.shape[1]), list(points.T)
@@ -81,4 +90,5 @@ def _nearest(points: jax.Array, others: jax.Array) -> jax.Array:
 
     start = jnp.full_like(axes[0], jnp.inf), jnp.zeros(len(points), jnp.int32)
     _, block = lax.fori_loop(jnp.int32(0), jnp.int32(len(blocks)), consider, start)
-    return block * _BLOCK + jnp.sum((points[:, None] - blocks[block]) ** 2, axis=2).argmin(axis=1)
+    inside = jnp.sum((points[:, None] - blocks[block]) ** 2, axis=2)
+    return block * _BLOCK + lax.argmin(inside, 1, jnp.int32)

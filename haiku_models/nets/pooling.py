@@ -1,4 +1,4 @@
-"""Max pooling, written as a maximum of slices: its gradient is then fast on a CPU too."""
+"""Max pooling. On a CPU it is a maximum of slices, whose gradient is fast there."""
 
 import functools
 from collections.abc import Sequence
@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from haiku_models.nets import platforms
 
 
 def max_pool(x: jax.Array, size: int, stride: int, padding: int = 0) -> jax.Array:
@@ -21,9 +23,21 @@ def max_pool_same(x: jax.Array, window: Sequence[int], strides: Sequence[int]) -
 def _pooled(
     x: jax.Array, window: Sequence[int], strides: Sequence[int], edges: Sequence[tuple[int, int]]
 ) -> jax.Array:
+    options = tuple(window), tuple(strides), tuple(edges)
+    return platforms.choose(_of_slices, _of_windows, x, options=options)
+
+
+def _of_windows(
+    x: jax.Array, window: Sequence[int], strides: Sequence[int], edges: Sequence[tuple[int, int]]
+) -> jax.Array:
+    padding = (0, 0), *edges, (0, 0)
+    return lax.reduce_window(x, -jnp.inf, lax.max, (1, *window, 1), (1, *strides, 1), padding)
+
+
+def _of_slices(
+    x: jax.Array, window: Sequence[int], strides: Sequence[int], edges: Sequence[tuple[int, int]]
+) -> jax.Array:
     x = jnp.pad(x, ((0, 0), *edges, (0, 0)), constant_values=-jnp.inf)
-    if jax.default_backend() != "cpu":
-        return lax.reduce_window(x, -jnp.inf, lax.max, (1, *window, 1), (1, *strides, 1), "VALID")
     # One axis at a time, from the last: a tie then goes to the window's first entry.
     for axis in range(len(window), 0, -1):
         size, stride = window[axis - 1], strides[axis - 1]

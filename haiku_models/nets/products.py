@@ -12,12 +12,19 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
+from haiku_models.nets import platforms
+
 
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     """Multiplies [..., M, K] by [K, N], or by [..., K, N] with the same leading axes."""
-    if jax.default_backend() != "cpu":
-        return a @ b
-    a, b = (x.astype(jnp.result_type(a, b)) for x in (a, b))
+    return platforms.choose(matmul_on_cpu, jnp.matmul, a, b)
+
+
+def matmul_on_cpu(a: jax.Array, b: jax.Array) -> jax.Array:
+    """A CPU's way to `matmul`."""
+    dtype = jnp.result_type(a, b)
+    a = a.astype(dtype)
+    b = b.astype(dtype)
     if b.ndim == 2:
         return _matmul(a.reshape(-1, a.shape[-1]), b).reshape(*a.shape[:-1], -1)
     return _matmul(a, b)
@@ -25,7 +32,15 @@ def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def transposed_matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     """Multiplies the transpose of [..., K, M] by [..., K, N]."""
-    return (jax.lax.optimization_barrier(a.mT) if jax.default_backend() == "cpu" else a.mT) @ b
+    return platforms.choose(_transposed_first, _transposed_in_place, a, b)
+
+
+def _transposed_first(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jax.lax.optimization_barrier(a.mT) @ b
+
+
+def _transposed_in_place(a: jax.Array, b: jax.Array) -> jax.Array:
+    return a.mT @ b
 
 
 class Linear(hk.Module):
@@ -40,11 +55,17 @@ class Linear(hk.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """Maps [..., any width] to [..., size]."""
-        init = self._init or hk.initializers.TruncatedNormal(x.shape[-1] ** -0.5)
-        y = matmul(x, hk.get_parameter("w", (x.shape[-1], self._size), x.dtype, init))
-        return y + jnp.broadcast_to(
-            hk.get_parameter("b", [self._size], x.dtype, jnp.zeros), y.shape
-        )
+        return self.affine(x.shape[-1], x.dtype, functools.partial(matmul, x))
+
+    @hk.name_like("__call__")
+    def affine(
+        self, width: int, dtype: Any, product: Callable[[jax.Array], jax.Array]
+    ) -> jax.Array:
+        """Adds the bias to what `product` makes of the matrix [width, size]."""
+        init = self._init or hk.initializers.TruncatedNormal(width**-0.5)
+        y = product(hk.get_parameter("w", (width, self._size), dtype, init))
+        bias = hk.get_parameter("b", [self._size], dtype, jnp.zeros)
+        return y + jnp.broadcast_to(bias, y.shape)
 
 
 _matmul = jax.custom_jvp(lambda a, b: a @ b)
@@ -58,7 +79,7 @@ def _derivative(operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
     def gradient(cotangents: jax.Array) -> jax.Array:
         # Without this barrier, XLA would swap the operands and bring the transpose back.
-        return jax.lax.optimization_barrier(transposed_matmul(a, cotangents))
+        return jax.lax.optimization_barrier(_transposed_first(a, cotangents))
 
     y = _matmul(a, b)
     terms = []

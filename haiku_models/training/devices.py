@@ -36,11 +36,36 @@ def request(count: int | None, platform: str | None = None) -> Sequence[Any]:
     return available
 
 
-class Devices:
-    """The devices that share a run's batch, host after host."""
+def require_division(batch_size: int, accumulation_steps: int, count: int) -> None:
+    """Refuses a batch that `count` devices cannot share equally."""
+    multiple = count * accumulation_steps
+    if batch_size % multiple:
+        below = batch_size // multiple * multiple
+        near = " or ".join(str(size) for size in (below, below + multiple) if size)
+        over = counted(count, "device")
+        if accumulation_steps > 1:
+            over += f" times {accumulation_steps} accumulation_steps"
+        raise UsageError(f"batch_size: {batch_size} cannot be divided over {over}. Use {near}.")
 
-    def __init__(self, devices: Sequence[Any]) -> None:
+
+def described(array: Any, sharding: jax.NamedSharding, shape: Sequence[int] = ()) -> Any:
+    """What stands for a host array, or one like it of another `shape`, on planned devices."""
+    dtype = jax.dtypes.canonicalize_dtype(np.result_type(array))
+    return jax.ShapeDtypeStruct(shape or np.shape(array), dtype, sharding=sharding)
+
+
+class Devices:
+    """The devices that share a run's batch, host after host.
+
+    Args:
+      devices: JAX's own.
+      is_planned: whether a program is only compiled for them. Nothing is then put on them, and
+        shapes stand for the arrays that would be.
+    """
+
+    def __init__(self, devices: Sequence[Any], *, is_planned: bool = False) -> None:
         self.list = tuple(devices)
+        self.is_planned = is_planned
         self._local = [d for d in devices if d.process_index == jax.process_index()]
         self.hosts = len(self.list) // len(self._local)
         mesh = jax.sharding.Mesh(np.array(self._local), (AXIS,))
@@ -57,14 +82,7 @@ class Devices:
                 (n for n in range(len(available), 0, -1) if batch_size % (n * parts) == 0), 1
             )
         chosen = [d for host in range(hosts.count()) for d in jax.local_devices(host)[:count]]
-        multiple = count * parts
-        if batch_size % multiple:
-            below = batch_size // multiple * multiple
-            near = " or ".join(str(size) for size in (below, below + multiple) if size)
-            over = counted(len(chosen), "device") + (
-                f" times {accumulation_steps} accumulation_steps" if accumulation_steps > 1 else ""
-            )
-            raise UsageError(f"batch_size: {batch_size} cannot be divided over {over}. Use {near}.")
+        require_division(batch_size, accumulation_steps, len(chosen))
         return cls(chosen)
 
     def __len__(self) -> int:
@@ -88,7 +106,7 @@ class Devices:
         start = self.list.index(self._local[0]) // len(self._local) * size
         return slice(start, start + size)
 
-    def pmap(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    def pmap(self, function: Callable[..., Any], **options: Any) -> Any:
         """`jax.pmap` over these devices."""
         return jax.pmap(function, axis_name=AXIS, devices=self.list, **options)
 
@@ -116,6 +134,8 @@ class Devices:
 
     def put_whole(self, tree: PyTree) -> PyTree:
         """Copies a tree to every device with no device axis, for an argument with in_axes None."""
+        if self.is_planned:
+            return jax.tree.map(lambda leaf: described(leaf, self._whole), tree)
         return jax.device_put(tree, self._whole)
 
     def put_weights(self, weights: PyTree) -> PyTree:
@@ -137,8 +157,13 @@ class Devices:
 
     def split_share(self, tree: PyTree, axis: int = 0) -> PyTree:
         """As `split`, of a tree that has only this host's `share`."""
-        count = len(self._local)
-        return self._put(jax.tree.map(lambda x: np.stack(np.split(x, count, axis)), tree))
+
+        def by_device(leaf: np.ndarray) -> np.ndarray:
+            share = leaf.shape[axis] // len(self._local)
+            shape = *leaf.shape[:axis], len(self._local), share, *leaf.shape[axis + 1 :]
+            return np.moveaxis(np.reshape(leaf, shape), axis, 0)
+
+        return self._put(jax.tree.map(by_device, tree))
 
     def first(self, tree: PyTree) -> PyTree:
         """The inverse of `replicate`."""
@@ -151,5 +176,7 @@ class Devices:
         return own if self.hosts == 1 else jax.tree.map(lambda x: hosts.joined(x, axis), own)
 
     def _put(self, tree: PyTree) -> PyTree:
+        if self.is_planned:
+            return jax.tree.map(lambda leaf: described(leaf, self._split), tree)
         # On CPU, device_put may adopt NumPy's memory, and XLA cannot take that as a donation.
         return jax.device_put(tree, self._split, may_alias=False)

@@ -91,7 +91,7 @@ class Experiment(jaxline_experiment.AbstractExperiment):
         self.mode = mode
         self.config = config
         self.stored_preprocessing = stored_preprocessing
-        self.precision = Precision(config.precision)
+        self.precision = Precision(config.precision, config.get("matmul_precision"))
         self.seeds = range(config.random_seed, config.random_seed + config.seeds)
         self._mappers: dict[Callable[..., Any], ExampleMapper] = {}
         self.composition = Composition(self.make_task(), self.make_learner(), Trainer(self))

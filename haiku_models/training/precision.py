@@ -1,6 +1,7 @@
 """The floating-point types of a run."""
 
 import contextlib
+from collections.abc import Iterator
 
 import jax
 import jmp
@@ -14,14 +15,18 @@ _POLICIES = {
     "float16": "params=float32,compute=float16,output=float32",
     "float64": "params=float64,compute=float64,output=float64",
 }
+_FAST_PRODUCTS = {"gpu": "float16", "tpu": "bfloat16"}  # TensorFloat-32 has float16's digits.
 
 
 class Precision:
     """A jmp policy by name. In half precision, parameters and losses stay float32."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, matmul: str | None = None) -> None:
         check_choice("precision", name, _POLICIES)
+        if matmul is not None:
+            check_choice("matmul_precision", matmul, ("default", "highest"))
         self.name = name
+        self.matmul = matmul
         self.policy = jmp.get_policy(_POLICIES[name])
         self.dtype = np.dtype(self.policy.param_dtype)
         self.scales_loss = name == "float16"  # Small gradients would otherwise round to zero.
@@ -31,6 +36,16 @@ class Precision:
         expected = f"float32 or float64 for {learner}"
         require(self.name in ("float32", "float64"), "precision", expected, self.name)
 
-    def scope(self) -> contextlib.AbstractContextManager[object]:
-        """Turns JAX's 64-bit mode on or off, for this thread and until the context ends."""
-        return jax.enable_x64(self.name == "float64")
+    def coarsest(self, platform: str) -> np.dtype:
+        """The type that keeps as few digits as any product does on a kind of device."""
+        dtype = np.dtype(self.policy.compute_dtype)
+        if dtype == np.float32 and self.matmul != "highest":
+            return np.dtype(_FAST_PRODUCTS.get(platform, dtype))
+        return dtype
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Sets JAX's 64-bit mode and its products' precision for this thread, until it ends."""
+        matmul = self.matmul or jax.config.values["jax_default_matmul_precision"]
+        with jax.enable_x64(self.name == "float64"), jax.default_matmul_precision(matmul):
+            yield

@@ -112,10 +112,15 @@ class Program:
 
         A host `batch` [S, B or this host's share, ...] takes the place of one drawn from the data.
         """
-        is_whole = all(leaf.shape[1] == self._batch_size for leaf in jax.tree.leaves(batch))
-        given = (self._devices.split if is_whole else self._devices.split_share)(batch, axis=1)
-        span = np.array([start, stop, tally_steps], np.int32)
-        self.carry = self._run_steps(self.carry, span, self._constants, self._hyper, given)
+        arguments = self._arguments([start, stop, tally_steps], batch)
+        self.carry = self._run_steps(self.carry, *arguments)
+
+    def lower(self, batch: PyTree = None) -> tuple[jax.stages.Lowered, PyTree]:
+        """Lowers what `run` would run, from a blank state. Returns that, and the state."""
+        shapes = jax.eval_shape(self._fresh, self._seeds)
+        blank = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
+        carry = self._placed(*blank)
+        return self._run_steps.lower(carry, *self._arguments([0, 0, 1], batch)), carry
 
     def metrics(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Waits for the steps; returns each metric's mean in the tally, and `first_bad_step`."""
@@ -184,16 +189,25 @@ class Program:
     def _each_seed(self, stacked: PyTree) -> list[PyTree]:
         return [jax.tree.map(lambda x, s=s: x[s], stacked) for s in range(len(self._seeds))]
 
+    def _arguments(self, span: Sequence[int], batch: PyTree) -> tuple[PyTree, ...]:
+        """What `_steps` takes after the state."""
+        is_whole = all(leaf.shape[1] == self._batch_size for leaf in jax.tree.leaves(batch))
+        split = self._devices.split if is_whole else self._devices.split_share
+        return np.array(span, np.int32), self._constants, self._hyper, split(batch, axis=1)
+
     def _put(self, state: State, tally: Tally) -> None:
+        self.carry = self._placed(state, tally)
+        self._never_finite = _not_finite(state.shared)  # as the log of a prior of 0 may be
+
+    def _placed(self, state: State, tally: Tally) -> tuple[State, Tally]:
         for path, leaf in jax.tree.leaves_with_path(state.rows):
             if leaf.shape[1:2] != (self._batch_size,):
                 raise ValueError(
                     f"State.rows{jax.tree_util.keystr(path)}: expected a first axis of batch_size, "
                     f"{self._batch_size}, got shape {leaf.shape[1:]}. Put it in State.shared."
                 )
-        self._never_finite = _not_finite(state.shared)  # as the log of a prior of 0 may be
         shared, tally = self._devices.replicate((state.shared, tally))
-        self.carry = State(shared, self._devices.split(state.rows, axis=1)), tally
+        return State(shared, self._devices.split(state.rows, axis=1)), tally
 
     def _fresh(self, seeds: jax.Array) -> tuple[State, Tally]:
         def fresh(seed: jax.Array) -> tuple[State, Tally]:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from haiku_models.training.devices import Devices
+from haiku_models.training.devices import Devices, described
 from haiku_models.training.state import AXIS, PyTree
 
 _MESH_AXIS = "devices"
@@ -42,8 +42,8 @@ class _Divided:
 class ShardedDevices(Devices):
     """As `Devices`, but a leaf has no device axis, and is divided along one of its own."""
 
-    def __init__(self, devices: Sequence[Any]) -> None:
-        super().__init__(devices)
+    def __init__(self, devices: Sequence[Any], *, is_planned: bool = False) -> None:
+        super().__init__(devices, is_planned=is_planned)
         kinds = (jax.sharding.AxisType.Auto,)
         self._mesh = jax.sharding.Mesh(np.array(devices), (_MESH_AXIS,), axis_types=kinds)
 
@@ -54,7 +54,7 @@ class ShardedDevices(Devices):
     def lanes(self) -> int:
         return 1
 
-    def pmap(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    def pmap(self, function: Callable[..., Any], **options: Any) -> Any:
         def alone(*arguments: PyTree) -> PyTree:
             # Nothing is mapped, so a `cond` still runs one branch.
             bound = jax.vmap(lambda: function(*arguments), axis_name=AXIS, axis_size=1)
@@ -99,7 +99,7 @@ class ShardedDevices(Devices):
             shares = dict(zip(self._local, np.split(leaf, len(self._local), axis), strict=True))
             length = leaf.shape[axis] * self.hosts
             shape = *leaf.shape[:axis], length, *leaf.shape[axis + 1 :]
-            array = _assembled(shape, self._along(axis, leaf.ndim), shares)
+            array = self._assembled(shape, self._along(axis, leaf.ndim), shares)
             return _Divided(array, axis - leaf.ndim, length)
 
         return jax.tree.map(put, tree)
@@ -148,12 +148,13 @@ class ShardedDevices(Devices):
     def _place(self, leaf: np.ndarray, axis: int | None) -> jax.Array:
         sharding = self._along(axis, leaf.ndim)
         places = sharding.addressable_devices_indices_map(leaf.shape).items()
-        return _assembled(leaf.shape, sharding, {d: leaf[index] for d, index in places})
+        return self._assembled(leaf.shape, sharding, {d: leaf[index] for d, index in places})
 
-
-def _assembled(shape: Sequence[int], sharding: Any, shares: dict[Any, np.ndarray]) -> jax.Array:
-    parts = [jax.device_put(share, device, may_alias=False) for device, share in shares.items()]
-    return jax.make_array_from_single_device_arrays(tuple(shape), sharding, parts)
+    def _assembled(self, shape: Sequence[int], sharding: Any, shares: dict[Any, np.ndarray]) -> Any:
+        if self.is_planned:
+            return described(shares[self._local[0]], sharding, shape)
+        parts = [jax.device_put(share, device, may_alias=False) for device, share in shares.items()]
+        return jax.make_array_from_single_device_arrays(tuple(shape), sharding, parts)
 
 
 def _length(leaf: Any, axis: int | None) -> int:

@@ -148,6 +148,12 @@ class Trainer:
             for step in range(start, stop):
                 program.run(step, step + 1, tally_steps, self.host_batch(step))
 
+    def lower(self) -> tuple[jax.stages.Lowered, PyTree]:
+        """As `Program.lower`. It needs no state, so the devices may be planned ones."""
+        with self._scope():
+            self._program.set_hyperparameters(self._experiment.hyperparameters())
+            return self._program.lower(self.host_batch(0))
+
     def candidates(self, global_step: Any) -> list[Best]:
         """Validates each seed's present weights."""
         step = patches.host_step(global_step)

@@ -30,7 +30,7 @@ _REUSE_HINT = (
 def rng(subject: Subject) -> Iterator[str]:
     """The same key gives the same result, and no key is used twice."""
     # An accelerator may add up in another order each time. A CPU repeats itself bit for bit.
-    exact = {"relative": 0.0, "measured": False} if jax.default_backend() == "cpu" else {}
+    exact = {"relative": 0.0, "measured": False} if jax.devices()[0].platform == "cpu" else {}
     for variant, point in [(subject.eager_init, subject.start), (subject.eager, subject.point)]:
         again = Variant("a second one with the same key", variant.build)
         comparison = subject.comparison(variant, again, _KEYLESS_HINT, **exact)

@@ -1,7 +1,7 @@
 """One layer of a Gated Linear Network: its weights, and the gates that choose among them.
 
 Axes: B batch, n neurons, m inputs with the bias inputs, C hyperplanes of a neuron,
-S side information.
+S side information, K rows of weights.
 """
 
 from collections.abc import Sequence
@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import haiku as hk
 import jax
 import jax.numpy as jnp
+
+from haiku_models.nets import platforms
 
 Initializer = hk.initializers.Initializer
 
@@ -35,8 +37,33 @@ class LayerArrays(NamedTuple):
 
     def add(self, contexts: jax.Array, steps: jax.Array) -> jax.Array:
         """Returns the weights with `steps` [B, n, m] added to the rows `contexts` [B, n]."""
-        neurons = jnp.arange(contexts.shape[1])[None, :]
-        return jnp.asarray(self.weights).at[neurons, contexts].add(steps.astype(self.weights.dtype))
+        return platforms.choose(
+            _scattered, _added_in_order, self.weights, contexts, steps.astype(self.weights.dtype)
+        )
+
+
+def _scattered(weights: jax.Array, contexts: jax.Array, steps: jax.Array) -> jax.Array:
+    return weights.at[jnp.arange(len(weights))[None], contexts].add(steps)
+
+
+def _added_in_order(weights: jax.Array, contexts: jax.Array, steps: jax.Array) -> jax.Array:
+    """Sums each row's steps by a matrix product.
+
+    A GPU scatters with atomic additions, in any order, so that replicas would drift apart.
+    """
+
+    def totals(rows: jax.Array) -> jax.Array:  # [K, n] to [K, n, m]
+        chosen = (rows[:, None] == contexts[None]).astype(steps.dtype)
+        return jnp.einsum("kbn,bnm->knm", chosen, steps, precision="highest")
+
+    count = weights.shape[1]
+    if count <= len(contexts):
+        every_row = jnp.broadcast_to(jnp.arange(count)[:, None], (count, len(weights)))
+        return weights + totals(every_row).swapaxes(0, 1)
+    # The first example that chose a row brings the sum for all that did.
+    first = (contexts[:, None] == contexts[None]).argmax(axis=1)
+    rows = jnp.where(first == jnp.arange(len(contexts))[:, None], contexts, count)
+    return weights.at[jnp.arange(len(weights))[None], rows].add(totals(contexts), mode="drop")
 
 
 class NormalizedRandomNormal:

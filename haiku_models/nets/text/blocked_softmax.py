@@ -6,6 +6,7 @@ length is known only when it runs, so the derivative is written out: it computes
 Axes: N tokens, C tokens of a block, S words, D features.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +15,10 @@ import jax.numpy as jnp
 
 from haiku_models.nets import products
 
-_BLOCK = 256
+_BLOCK = 256  # A CPU's block stays in its cache.
 _SPARSE_BLOCK = 64
+_MOST_LOGITS = 2**28  # An accelerator's is as large as it can spare the memory for.
+_SPARSE_SHARE = 8
 
 
 def label_log_probs(
@@ -25,7 +28,7 @@ def label_log_probs(
 
     Takes h [N, D], table [S, D] and bias [S]. The result has at least float32's precision.
     """
-    return _label_log_probs(h, table, bias, labels, *_blocks(len(h), wanted))
+    return _label_log_probs(h, table, bias, labels, wanted)
 
 
 def in_one_block(h: jax.Array, table: jax.Array, bias: jax.Array, labels: jax.Array) -> jax.Array:
@@ -48,26 +51,35 @@ def likeliest(
         return tuple(_put(whole, rows, part) for whole, part in zip(found, own, strict=True))
 
     zeros = jnp.zeros(len(h), _wide(h))
-    return _over_blocks(block, *_blocks(len(h), wanted), (zeros, zeros.astype(jnp.int32), zeros))
+    return _over_blocks(block, h, table, wanted, (zeros, zeros.astype(jnp.int32), zeros))
 
 
-def _blocks(count: int, wanted: jax.Array | None) -> tuple[jax.Array, Any]:
-    """Returns tokens [blocks, C], in which N stands for none, and how many blocks are in use."""
-    blocks = max(-(-count // (_BLOCK if wanted is None else _SPARSE_BLOCK)), min(count, 2))
-    size = -(-count // blocks)
-    if wanted is None:
-        return jnp.arange(blocks * size).reshape(blocks, size), jnp.int32(blocks)
-    (rows,) = jnp.nonzero(wanted, size=blocks * size, fill_value=count)
-    return rows.reshape(blocks, size), -(-wanted.sum(dtype=jnp.int32) // size)
+def _over_blocks(
+    block: Callable[..., Any], h: jax.Array, table: jax.Array, wanted: jax.Array | None, start: Any
+) -> Any:
+    """Folds `block` over the wanted tokens, C at a time. Among them, N stands for none."""
+    count = len(h)
 
+    def loop(blocks: int, start: Any) -> Any:
+        size = -(-count // blocks)
+        rows = jnp.arange(blocks * size)
+        used = jnp.int32(blocks)
+        if wanted is not None:
+            (rows,) = jnp.nonzero(wanted, size=blocks * size, fill_value=count)
+            used = -(-wanted.sum(dtype=jnp.int32) // size)
+        rows = rows.reshape(blocks, size)
+        return jax.lax.fori_loop(jnp.int32(0), used, lambda i, carry: block(rows[i], carry), start)
 
-def _over_blocks(block: Callable[..., Any], rows: jax.Array, used: jax.Array, start: Any) -> Any:
-    return jax.lax.fori_loop(jnp.int32(0), used, lambda i, carry: block(rows[i], carry), start)
+    small = max(-(-count // (_BLOCK if wanted is None else _SPARSE_BLOCK)), min(count, 2))
+    large = max(-(-count * len(table) // _MOST_LOGITS), 1 if wanted is None else _SPARSE_SHARE)
+    return jax.lax.platform_dependent(
+        start, cpu=functools.partial(loop, small), default=functools.partial(loop, large)
+    )
 
 
 @jax.jit
 def _forward(*arguments: jax.Array) -> tuple[jax.Array, Any]:
-    h, table, bias, labels, rows, used = arguments
+    h, table, bias, labels, wanted = arguments
 
     def block(rows: jax.Array, found: Any) -> Any:
         logits = _logits(_take(h, rows), table, bias)
@@ -75,13 +87,14 @@ def _forward(*arguments: jax.Array) -> tuple[jax.Array, Any]:
         picked = jnp.take_along_axis(logits, _take(labels, rows)[:, None], axis=1)[:, 0]
         return _put(found[0], rows, picked - log_sum), _put(found[1], rows, log_sum)
 
-    log_probs, log_sums = _over_blocks(block, rows, used, (jnp.zeros(len(h), _wide(h)),) * 2)
+    zeros = jnp.zeros(len(h), _wide(h))
+    log_probs, log_sums = _over_blocks(block, h, table, wanted, (zeros, zeros))
     return log_probs, (arguments, log_sums)
 
 
 @jax.jit
 def _backward(saved: Any, cotangents: jax.Array) -> tuple[jax.Array | None, ...]:
-    (h, table, bias, labels, rows, used), log_sums = saved
+    (h, table, bias, labels, wanted), log_sums = saved
 
     def block(rows: jax.Array, sums: Any) -> Any:
         x = _take(h, rows)
@@ -97,8 +110,8 @@ def _backward(saved: Any, cotangents: jax.Array) -> tuple[jax.Array | None, ...]
         jnp.zeros(table.shape[::-1], _wide(h)),
         jnp.zeros_like(bias, _wide(h)),
     )
-    of_h, of_table, of_bias = _over_blocks(block, rows, used, zeros)
-    return of_h, of_table.T.astype(table.dtype), of_bias.astype(bias.dtype), None, None, None
+    of_h, of_table, of_bias = _over_blocks(block, h, table, wanted, zeros)
+    return of_h, of_table.T.astype(table.dtype), of_bias.astype(bias.dtype), None, None
 
 
 _label_log_probs = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0])

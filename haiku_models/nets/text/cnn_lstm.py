@@ -7,7 +7,7 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from haiku_models.nets import products
+from haiku_models.nets import products, windows
 from haiku_models.nets.dropout import hashed_dropout
 
 KERNEL, POOL = 5, 4
@@ -64,10 +64,9 @@ class CNNLSTM(hk.Module):
         x = jnp.where((tokens != 0)[..., None], jnp.take(table, tokens, axis=0), 0)
         x = hashed_dropout(rate, x)
 
-        # As a product, since a convolution's gradient is very slow in a compiled loop on a CPU.
         steps = (tokens.shape[1] - KERNEL + 1) // pool
-        windows = jnp.concatenate([x[:, k : k + steps * pool] for k in range(KERNEL)], axis=-1)
-        x = products.Linear(self._filters, name="convolution")(windows)
+        layer = products.Linear(self._filters, name="convolution")
+        x = windows.convolve(layer, x[:, : steps * pool + KERNEL - 1], (KERNEL,))
         if self._smooth:
             x = jax.nn.swish(x)
         else:

@@ -1,0 +1,82 @@
+"""The report, as Markdown."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from accept import speeds
+from accept.models import Work
+
+
+class Outcome(NamedTuple):
+    """One check of one model."""
+
+    model: str
+    check: str
+    passed: bool
+    detail: str
+
+
+@dataclasses.dataclass
+class Report:
+    """All that was found so far."""
+
+    machine: dict[str, Any]
+    works: dict[str, Work]
+    outcomes: list[Outcome] = dataclasses.field(default_factory=list)
+    speeds: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    plans: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    seconds: float = 0.0
+
+    @property
+    def failures(self) -> list[str]:
+        """Names what failed. A peer that cannot run is no failure of ours."""
+        failed = [f"{o.check} of {o.model}" for o in self.outcomes if not o.passed]
+        for model, sides in self.speeds.items():
+            ours = speeds.SIDES[:2]
+            failed += [f"{side} of {model}" for side in ours if isinstance(sides[side], str)]
+        return list(dict.fromkeys(failed))
+
+    def __str__(self) -> str:
+        machine = self.machine
+        versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+        failures = self.failures
+        verdict = f"**Failed:** {', '.join(failures)}." if failures else "**Everything passed.**"
+        parts = [
+            f"# Acceptance on {machine['count']} x {machine['kind']}",
+            f"{verdict} It took {self.seconds:.0f} s, on {machine['cores']} cores. {versions}.",
+        ]
+        if self.outcomes:
+            rows = [
+                [o.model, o.check, "passed" if o.passed else "FAILED", o.detail]
+                for o in sorted(self.outcomes, key=lambda o: list(self.works).index(o.model))
+            ]
+            parts += ["## Checks", _table(["Model", "Check", "Result", "Detail"], rows)]
+        if self.speeds:
+            columns = ["Model", "Side", "Steps a second", "Its time over ours", "Peak memory"]
+            works = [f"- {name}: `{' '.join(self.works[name].flags())}`" for name in self.speeds]
+            parts += ["## Speed on one device", _table(columns, self._rows()), "\n".join(works)]
+        return "\n\n".join(parts) + "\n"
+
+    def _rows(self) -> Iterable[list[str]]:
+        for model, sides in self.speeds.items():
+            ours = sides[speeds.HARNESS]
+            for side, found in sides.items():
+                if isinstance(found, str):
+                    yield [model, side, f"did not run: {found}", "", ""]
+                    continue
+                ratio = "" if isinstance(ours, str) else f"{found['seconds'] / ours['seconds']:.3f}"
+                memory = _size(found["device_bytes"])
+                if side == speeds.HARNESS and model in self.plans:
+                    memory += f" (planned: {_size(self.plans[model]['bytes_per_device'])})"
+                yield [model, side, f"{1 / found['seconds']:,.2f}", ratio, memory]
+
+
+def _size(count: int | None) -> str:
+    return "not known" if count is None else f"{count / 1e6:,.0f} MB"
+
+
+def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [columns, ["---"] * len(columns), *rows]
+    cells = ([cell.replace("|", "\\|") for cell in line] for line in lines)
+    return "\n".join(f"| {' | '.join(line)} |" for line in cells)

@@ -1,0 +1,27 @@
+"""Choosing between a CPU's way to compute something and an accelerator's.
+
+The choice is made when a program is lowered. So an export, or a program compiled for devices that
+this machine lacks, gets the way that suits the device on which it will run.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+
+
+# The jit keeps both ways and their derivatives from being traced again for each like layer.
+@functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="options")
+def choose(
+    on_cpu: Callable[..., Any],
+    elsewhere: Callable[..., Any],
+    *arrays: Any,
+    options: tuple[Hashable, ...] = (),
+) -> Any:
+    """Calls one of two equivalent module-level functions with `arrays`, and then `options`."""
+    return jax.lax.platform_dependent(
+        *arrays,
+        cpu=lambda *given: on_cpu(*given, *options),
+        default=lambda *given: elsewhere(*given, *options),
+    )
