@@ -92,8 +92,8 @@ set_up() {
   exec 9>&-
 }
 
-# If this fails, the tests of the manual's examples say why they are skipped.
-add_examples() {
+# What only the tests need: the packages of the manual's examples, and the compiler for GPUs.
+add_test_tools() {
   if [ "$(cat "$venv/examples-for" 2>/dev/null)" != "$wanted" ]; then
     local packages
     read -ra packages < <(python3 -c 'import tomllib
@@ -104,6 +104,7 @@ print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependenc
       echo "run.sh: could not install the examples extra; see $venv/set-up.log." >&2
     fi
   fi
+  "$venv/bin/python" -c 'from haiku_models.planning import compiler; compiler.use()' || true
 }
 
 if [ "${1:-}" = wheels ]; then
@@ -125,7 +126,7 @@ elif [ "$1" = test ]; then
     set -- -m "not slow" "$@"
   fi
   cd "$root"
-  add_examples & # The linters leave a core idle.
+  add_test_tools & # The linters leave a core idle.
   "$venv/bin/ruff" check .
   "$venv/bin/ruff" format --check .
   "$venv/bin/mypy"

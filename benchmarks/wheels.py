@@ -16,8 +16,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 LACKING = """
-    dm-haiku jmp jaxline==0.0.8 ml-collections dm-tree tensorboardX google-crc32c grain
-    array-record portpicker liac-arff openpyxl et-xmlfile gymnax gymnasium farama-notifications
+    dm-haiku jmp jaxline==0.0.8 ml-collections dm-tree tensorboardX google-crc32c
+    array-record liac-arff openpyxl et-xmlfile gymnax gymnasium farama-notifications
     tensorflow-datasets tensorflow-metadata googleapis-common-protos immutabledict promise
     simple-parsing docstring-parser termcolor toml
     gemmi pymatgen-core monty orjson palettable ruamel.yaml spglib uncertainties

@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 from ml_collections import ConfigDict
 
+from haiku_models import backends, stores
 from haiku_models.config import resolve
 from haiku_models.data.labels import Label
 from haiku_models.errors import UsageError
@@ -103,6 +104,7 @@ class Predictor:
     """
 
     def __init__(self, run: str | os.PathLike[str], *, trust_run_code: bool = False) -> None:
+        backends.share_memory()
         self._run = os.fspath(run)
         self._trusts = trust_run_code
         self.experiment, self._bests = predictor.open_run(self._run, trust_run_code=trust_run_code)
@@ -216,7 +218,7 @@ def _own_type(column: Sequence[Any]) -> Any:
 
 
 def _may_exist(path: str) -> bool:
-    return path.startswith(("~", "builtin:")) or os.path.lexists(path)
+    return path.startswith(("~", "builtin:")) or stores.is_url(path) or os.path.lexists(path)
 
 
 def load(run: str | os.PathLike[str], *, trust_run_code: bool = False) -> Predictor:

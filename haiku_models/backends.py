@@ -27,6 +27,7 @@ _DETERMINISTIC = (
     "--xla_gpu_autotune_level=0",
 )
 _YNNPACK = "--xla_cpu_experimental_ynn_fusion_type"
+MOST_COMPILED_BYTES = 2 * 10**9
 ADVICE = "`haiku-models doctor` looks for the cause; to run on the CPU, give --platform=cpu."
 
 
@@ -74,6 +75,16 @@ def start(cpu_devices: int | None = None, platform: str | None = None) -> Sequen
     return devices
 
 
+def share_memory() -> None:
+    """Has JAX take a GPU's memory as it needs it, and not most of it at the start."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def host_memory() -> int:
+    """The bytes of this machine's own memory."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def memory_fraction() -> float:
     """The share of a GPU's memory that JAX may use."""
     names = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
@@ -92,9 +103,25 @@ def keep_compilations(folder: Path) -> None:
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     if os.access(folder, os.W_OK):
+        _prune(folder)
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
         warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+
+
+def _prune(folder: Path) -> None:
+    """Deletes the least recently used files beyond `MOST_COMPILED_BYTES`.
+
+    JAX's own limit takes a lock and reads the whole folder for each program, and fails on entries
+    that were written without it.
+    """
+    with contextlib.suppress(OSError):  # Another process is at it too.
+        found = {path: path.stat() for path in folder.rglob("*") if path.is_file()}
+        total = 0
+        for path in sorted(found, key=lambda p: -max(found[p].st_atime, found[p].st_mtime)):
+            total += found[path].st_size
+            if total > MOST_COMPILED_BYTES:
+                path.unlink()
 
 
 def choose_convolutions() -> None:

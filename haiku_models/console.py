@@ -16,6 +16,17 @@ WORKER_THREAD_PREFIX = "haiku-models-"
 _SIGINT_STATUS = 130
 _SIGPIPE_STATUS = 141
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DEVICE_ADVICE = {
+    "NCCL": (
+        "error: NCCL, which connects the GPUs, has failed. NCCL_DEBUG=INFO has it say why, and "
+        "`haiku-models doctor` tries it on this machine. Usual causes are two processes on one "
+        "GPU, too little memory or /dev/shm, and a wrong NCCL_SOCKET_IFNAME."
+    ),
+    "RESOURCE_EXHAUSTED": (
+        "error: the device has run out of memory. `haiku-models plan`, with the same flags, names "
+        "settings that fit."
+    ),
+}
 
 
 class _Handler(logging.Handler):
@@ -103,8 +114,9 @@ def _tell_unexpected(error: Exception) -> None:
         print(f"error: {error}. Make room on the disk, and launch it again.", file=sys.stderr)
     else:
         traceback.print_exc()
-        if advice := legacy.advice(error):
-            print(advice, file=sys.stderr)
+        advice = [text for sign, text in _DEVICE_ADVICE.items() if sign in str(error).upper()]
+        for text in filter(None, [legacy.advice(error), *advice[:1]]):
+            print(text, file=sys.stderr)
 
 
 def exit_now(status: int) -> NoReturn:

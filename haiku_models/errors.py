@@ -6,7 +6,6 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 _CONTROL_CODE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
 
 
@@ -86,15 +85,6 @@ def require(condition: bool, key: str, expected: str, value: object) -> None:
     """Refuses a config value for which `condition` does not hold."""
     if not condition:
         raise UsageError(f"{key}: expected {expected}, got {value!r}.")
-
-
-def check_local(path: object) -> None:
-    """Refuses a URL, which would otherwise be taken for a local folder called "gs:"."""
-    if match := _URL.match(str(path)):
-        raise UsageError(
-            f"{path}: expected a path on this machine, got a {match[1]}:// URL. Mount that "
-            "storage or copy from it, and give the local path."
-        )
 
 
 def printable(text: str) -> str:

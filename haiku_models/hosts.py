@@ -23,11 +23,19 @@ LOST = (
     "Another process of this run has ended or cannot be reached; its own log may say why. Launch "
     "them all again with the same command, which resumes from the last checkpoint."
 )
-_SIGNS_OF_LOSS = re.compile("gloo|nccl|coordination|distributed service", re.IGNORECASE)
+# NCCL's other errors are faults of this machine or its network.
+_SIGNS_OF_LOSS = re.compile(
+    "gloo|coordination|distributed service|remote process exited|closed by remote", re.IGNORECASE
+)
 _CHUNK_BYTES = 2**24
 
 
-def join(coordinator: str | None, processes: int | None, process: int | None) -> None:
+def join(
+    coordinator: str | None,
+    processes: int | None,
+    process: int | None,
+    gpus: list[int] | None = None,
+) -> None:
     """Waits for all processes to connect. What is None is asked of Slurm, MPI or the TPU."""
     import jax
 
@@ -50,7 +58,7 @@ def join(coordinator: str | None, processes: int | None, process: int | None) ->
         sys.stdout = os.fdopen(os.dup(1), "w", 1, usual.encoding, "backslashreplace")
         os.dup2(2, 1)
     try:
-        jax.distributed.initialize(coordinator, processes, process, **options)
+        jax.distributed.initialize(coordinator, processes, process, gpus, **options)
     except ValueError as error:
         raise UsageError(
             f"--distributed: found no Slurm, MPI or TPU job ({error}) Launch it with srun or "
@@ -71,9 +79,14 @@ def count() -> int:
     return sys.modules["jax"].process_count() if has_joined() else 1
 
 
+def index() -> int:
+    """Which of them this is."""
+    return sys.modules["jax"].process_index() if has_joined() else 0
+
+
 def is_chief() -> bool:
     """Whether this is process 0."""
-    return not has_joined() or sys.modules["jax"].process_index() == 0
+    return index() == 0
 
 
 def is_loss(error: BaseException) -> bool:

@@ -9,9 +9,7 @@ import time
 from pathlib import Path
 
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(
-    ["haiku_models.platform", "haiku_models.experiments.table_mlp", "grain"]
-)
+_SERVER.set_forkserver_preload(["haiku_models.platform", "haiku_models.experiments.table_mlp"])
 PATIENCE = 120
 
 

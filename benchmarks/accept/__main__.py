@@ -58,7 +58,11 @@ def parse() -> argparse.Namespace:
 
     parser = argparse.ArgumentParser("./run.sh accept", description=__doc__, allow_abbrev=False)
     parser.add_argument("--output", type=Path, default=Path("acceptance"), metavar="DIR")
-    for flag, choices in {"--models": MODELS, "--only": SECTIONS}.items():
+    for flag, choices in {
+        "--models": MODELS,
+        "--only": SECTIONS,
+        "--properties": runner.chosen(None),
+    }.items():
         text = f"some of {','.join(choices)}"
         parser.add_argument(flag, type=some_of(choices), default=list(choices), help=text)
     parser.add_argument("--peer", metavar="PYTHON", help="one with PyTorch (default: this one)")
@@ -85,9 +89,10 @@ def describe(bench: Bench, peer: str | None) -> dict[str, Any]:
     return machine | {"versions": versions, "cores": os.cpu_count()}
 
 
-def submit_battery(pool: Any, bench: Bench, name: str, model: Model) -> Iterator[Check]:
+def submit_battery(
+    pool: Any, bench: Bench, name: str, model: Model, properties: list[str]
+) -> Iterator[Check]:
     """The properties are divided over processes, since most of their time is compiling."""
-    properties = list(runner.chosen(None))
     parts = -(-len(properties) // _PROPERTIES_OF_A_PROCESS)
     for entry in model.entries:
         for part in range(parts):
@@ -148,7 +153,7 @@ def run_checks(bench: Bench, arguments: argparse.Namespace, report: Report) -> N
     machine = report.machine
     room = machine["memory"] // _BYTES_OF_A_CHECK if machine["memory"] else machine["cores"]
     submitters = {
-        "battery": submit_battery,
+        "battery": functools.partial(submit_battery, properties=arguments.properties),
         "resume": submit_resume,
         "agreement": functools.partial(submit_agreement, machine=machine),
         "donation": functools.partial(submit_donation, report=report),

@@ -102,23 +102,23 @@ MODELS = {
 def write_data(folder: Path, works: list[Work]) -> None:
     """Generates what these read."""
     writers = {
-        "icons.npz": lambda path: _write_images(path, 640, 32),
-        "photos.npz": lambda path: _write_images(path, 320, 224),
-        "crystals": lambda path: _write_crystals(path, 1280),
-        "book.txt": lambda path: _write_book(path, 100_000),
+        "icons.npz": lambda path: write_images(path, 640, 32),
+        "photos.npz": lambda path: write_images(path, 320, 224),
+        "crystals": lambda path: write_crystals(path, 1280),
+        "book.txt": lambda path: write_book(path, 100_000),
     }
     for name in {work.settings.get("data.path") for work in works} & set(writers):
         writers[name](folder / name)
 
 
-def _write_images(path: Path, count: int, side: int) -> None:
+def write_images(path: Path, count: int, side: int) -> None:
     """Noise, whose brightness tells ten classes apart."""
     labels = np.arange(count) % 10
     noise = np.random.default_rng(0).integers(0, 160, (count, side, side, 3), np.uint8)
     np.savez(path, images=noise + 10 * labels.astype(np.uint8)[:, None, None, None], labels=labels)
 
 
-def _write_crystals(folder: Path, count: int) -> None:
+def write_crystals(folder: Path, count: int) -> None:
     """Shaken grids of 4 to 48 atoms of three elements, as POSCAR files."""
     rng = np.random.default_rng(0)
     folder.mkdir()
@@ -145,7 +145,7 @@ def _write_crystals(folder: Path, count: int) -> None:
     (folder / "id_prop.csv").write_text("".join(targets))
 
 
-def _write_book(path: Path, count: int) -> None:
+def write_book(path: Path, count: int) -> None:
     """Lines of ten made-up words, which are drawn by Zipf's law."""
     rng = np.random.default_rng(0)
     letters = list("abcdefghijklmnopqrstuvwxyz")

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import haiku_models
-from haiku_models import console
+from haiku_models import backends, console
 from haiku_models.cli import (
     check,
     doctor,
@@ -74,4 +74,6 @@ def _dispatch(words: list[str]) -> None:
         arguments = parser.parse(own)
         arguments.rest = rest
         console.set_up(verbose=bool(getattr(arguments, "verbose", False)))
+        if command not in (train, script):
+            backends.share_memory()
         command.run(arguments)

@@ -78,6 +78,7 @@ def gradient_config(experiment: str) -> ConfigDict:
     config = base_config(experiment)
     settings = config.experiment_kwargs.config
     settings.accumulation_steps = 1
+    settings.batch_norm = placeholder(str)
     settings.optimizer.name = "adamw"
     settings.optimizer.weight_decay = 0.0
     settings.optimizer.momentum = optax_names.MOMENTUM
@@ -110,6 +111,7 @@ def control_config(experiment: str, environment: str) -> ConfigDict:
     config.best_model_eval_metric = "return"
     settings = config.experiment_kwargs.config
     del settings["accumulation_steps"]
+    del settings["batch_norm"]
     settings.env = ConfigDict(
         {
             "name": environment,

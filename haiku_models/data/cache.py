@@ -14,21 +14,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
+import filelock
 import numpy as np
 
 from haiku_models.errors import RunError
+from haiku_models.stores import CACHE_VARIABLE as VARIABLE
+from haiku_models.stores import cache_folder as folder
 
 logger = logging.getLogger(__name__)
 
-VARIABLE = "HAIKU_MODELS_CACHE"
 _COUNT = "number of arrays"
 Arrays = Mapping[str, np.ndarray]
-
-
-def folder() -> Path:
-    """Where the entries are. It is safe to delete."""
-    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.environ.get(VARIABLE) or Path(home, "haiku-models")).expanduser()
 
 
 def get(kind: str, key: str) -> Arrays | None:
@@ -54,6 +50,15 @@ def put(kind: str, key: str, arrays: Arrays) -> None:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+@contextlib.contextmanager
+def making(kind: str, key: str) -> Iterator[None]:
+    """Has processes take turns at an entry, so that the first makes it and the others get it."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # Without a lock, each makes it.
+            stack.enter_context(filelock.FileLock(_file(kind, key).with_suffix(".lock")))
+        yield
 
 
 def get_mapped(kind: str, key: str) -> tuple[np.ndarray, Any] | None:

@@ -17,6 +17,7 @@ from typing import Any
 
 import charset_normalizer
 
+from haiku_models import stores
 from haiku_models.errors import UsageError, nearest
 
 logger = logging.getLogger(__name__)
@@ -58,6 +59,8 @@ def explained(path: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError as error:
+        if stores.is_url(path):
+            raise UsageError(f"{path}: nothing is there, or it cannot be reached.") from error
         file = Path(path).expanduser()
         close = nearest(file.name, [other.name for other in file.parent.glob("*")])
         advice = f"Did you mean {file.parent / close}?" if close else f"Looked in {Path.cwd()}."

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from haiku_models import stores
 from haiku_models.errors import UsageError
 
 FILE_STEM = "data-in-memory"
@@ -27,4 +28,4 @@ def is_scratch_file(path: object) -> bool:
 
 def folder_of(table: str) -> Path:
     """The folder from which the file names in a table count: its own, or else the working one."""
-    return Path() if is_scratch_file(table) else Path(table).expanduser().parent
+    return Path() if is_scratch_file(table) else stores.parent(table)

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import pandas as pd
 
+from haiku_models import stores
 from haiku_models.data import in_memory, parallel, splits
 from haiku_models.data.dataset import Dataset
 from haiku_models.data.examples import Examples, UnreadableError
@@ -77,14 +78,14 @@ class FileDataset(Dataset):
 
     def fit_target(self, examples: Examples, rows: np.ndarray) -> AnyTarget:
         """Folders are classes even if their names are numbers."""
-        if not Path(examples.source).expanduser().is_dir():
+        if not stores.local(examples.source).is_dir():
             return super().fit_target(examples, rows)
         assert examples.columns is not None
         spec = dataclasses.replace(self.spec.table, task=self.spec.task or "classification")
         return choose_target.choose_target(examples.columns, spec, [CLASS], rows, "standard")
 
     def read_targets(self, examples: Examples, target: AnyTarget) -> tuple[np.ndarray, np.ndarray]:
-        is_folder = Path(examples.source).expanduser().is_dir()
+        is_folder = stores.local(examples.source).is_dir()
         if len(target.names) > 1 or not (is_folder or list(target.names) == [CLASS]):
             return super().read_targets(examples, target)
         assert examples.columns is not None
@@ -105,7 +106,7 @@ class FileDataset(Dataset):
             return None, "", f"cannot be read ({error.strerror or error})"
 
     def _listed(self, path: str, labelled: bool) -> Listed:
-        place = Path(path).expanduser()
+        place = stores.local(path)
         if place.is_dir():
             root = place
             names = sorted(self._files_in(place))
@@ -145,7 +146,7 @@ class FileDataset(Dataset):
 
 def _part_folders(path: str) -> dict[str, str]:
     """The folders such as train/ and test/ that stand above the class folders, by part."""
-    inside = sorted(Path(path).expanduser().glob("[!._]*/"))
+    inside = sorted(stores.local(path).glob("[!._]*/"))
     named = {PART_NAMES.get(folder.name.lower(), ""): folder for folder in inside}
     if "train" not in named or not any(named["train"].glob("[!._]*/")):  # Trains are a class too.
         return {}
@@ -159,7 +160,7 @@ def _part_folders(path: str) -> dict[str, str]:
 
 def is_table(path: str) -> bool:
     """Whether a path names a table, as one that lists files would be."""
-    place = Path(path).expanduser()
+    place = stores.local(path)
     is_arrays = place.suffix.lower() in (".npz", ".npy", ".zip")
     return place.is_file() and not is_arrays and files.is_table_name(place.name)
 

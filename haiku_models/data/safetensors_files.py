@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,10 +10,19 @@ from typing import Any, NamedTuple
 import ml_dtypes  # noqa: F401 - it teaches NumPy bfloat16
 import numpy as np
 
+from haiku_models import stores
 from haiku_models.errors import UsageError
 
+logger = logging.getLogger(__name__)
+
 HUB_PREFIX = "hub:"
-_REPOSITORY = re.compile(r"[\w.-]+/[\w.-]+")
+_REPOSITORY = re.compile(r"[\w.-]+/[\w.-]+(@[\w./-]+)?")
+# The commits that this project's figures were measured with. NAME@main asks for the newest.
+_PINNED = {
+    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
+    "microsoft/resnet-50": "34c2154c194f829b11125337b98c8f5f9965ff19",
+}
 _PICKLES = (".pth", ".pt", ".bin", ".ckpt", ".pkl", ".tar")
 _WEIGHTS, _CONFIG = "model.safetensors", "config.json"
 
@@ -27,11 +37,11 @@ class Checkpoint(NamedTuple):
 
 
 def load(key: str, name: str) -> Checkpoint:
-    """Reads a file, a folder that holds model.safetensors, or the hub's `[hub:]OWNER/NAME`."""
+    """Reads a file, a folder that holds model.safetensors, or `[hub:]OWNER/NAME[@REVISION]`."""
     import huggingface_hub.errors
     import safetensors.numpy
 
-    path, repository = Path(name).expanduser(), name.removeprefix(HUB_PREFIX)
+    path, repository = stores.local(name), name.removeprefix(HUB_PREFIX)
     if path.suffix.lower() in _PICKLES:
         raise UsageError(
             f"{key}: {name} is a pickle, which could run code when it is read. Convert it where "
@@ -42,14 +52,17 @@ def load(key: str, name: str) -> Checkpoint:
     from_hub = not looks_local and bool(_REPOSITORY.fullmatch(repository))
     if from_hub:
         file = hub_file(key, repository, _WEIGHTS)
+        commit = f"{repository.partition('@')[0]}@{file.parent.name}"
+        logger.info("%s: the hub's %s.", key, commit)
         try:
-            hub_file(key, repository, _CONFIG)
+            hub_file(key, commit, _CONFIG)
         except UsageError as error:
             if not isinstance(error.__cause__, huggingface_hub.errors.RemoteEntryNotFoundError):
                 raise
     else:
         file = path / _WEIGHTS if path.is_dir() else path
-    config = file.with_name(_CONFIG)
+    is_lone = not from_hub and file == path
+    config = stores.beside(name, _CONFIG) if is_lone else file.with_name(_CONFIG)
     if not file.is_file():
         raise UsageError(
             f"{key}: there is no file {file}. Expected a .safetensors file, or a name on the "
@@ -68,8 +81,10 @@ def hub_file(key: str, repository: str, name: str) -> Path:
     """Fetches a file of the hub into its client's cache, which also serves it offline."""
     import huggingface_hub
 
+    owned, _, revision = repository.partition("@")
     try:
-        return Path(huggingface_hub.hf_hub_download(repository, name))
+        revision = revision or _PINNED.get(owned, "main")
+        return Path(huggingface_hub.hf_hub_download(owned, name, revision=revision))
     except Exception as error:  # The client's errors come from several HTTP libraries.
         cause = str(error).partition("\n")[0].partition(" (Request ID")[0]
         raise UsageError(

@@ -78,11 +78,11 @@ class ComposedDriver:
             folder.forget_ending()
         if experiment.selection.all_stopped:
             return (
-                f"{folder.path} stopped early at step {step:,}, so there is nothing to train. To "
-                "go further, raise early_stopping_patience, which starts a new run."
+                f"{folder.location} stopped early at step {step:,}, so there is nothing to train. "
+                "To go further, raise early_stopping_patience, which starts a new run."
             )
         how = f" of batch {experiment.config.batch_size:,} on {experiment.devices}"
-        text = opening(folder.path, step, config.training_steps, how)
+        text = opening(folder.location, step, config.training_steps, how)
         return text + self._horizon(config.training_steps) * (step < config.training_steps)
 
     def allow_saving(self, context: Callable[[], Any]) -> None:
@@ -143,7 +143,7 @@ class ComposedDriver:
     def evaluated(self, step: int, config: ConfigDict, folder: RunFolder) -> dict[str, Any]:
         if self.experiment.should_run_step(step, config) and not folder.result.exists():
             logger.warning(
-                "%s has not finished: these results are of its last checkpoint.", folder.path
+                "%s has not finished: these results are of its last checkpoint.", folder.location
             )
         return results.conclude(self.experiment, step).result
 

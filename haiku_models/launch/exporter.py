@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import safetensors.numpy
 
+from haiku_models import stores
 from haiku_models.errors import UsageError, listing
 from haiku_models.runs import files, outputs, trees
 from haiku_models.training.experiment import Experiment
@@ -64,6 +65,7 @@ def export(experiment: Experiment, bests: Sequence[Best], output: str) -> list[P
 
 
 def _checked(output: str) -> Path:
+    stores.require_local("--output", output)
     folder = Path(output).expanduser()
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"--output: expected a folder, but {folder} is a file.")

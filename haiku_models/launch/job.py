@@ -147,7 +147,7 @@ def resumed(job: Job) -> Job:
     fresh = files.plain(experiment.preprocessing())
     if _is_within(stored, fresh) and stored.get("revision") == fresh.get("revision"):
         return job
-    logger.info("%s goes on reading its data as it did when it began:", folder.path)
+    logger.info("%s goes on reading its data as it did when it began:", folder.location)
     experiment.close()
     options = {"devices": job.device_count, "stored_preprocessing": stored}
     experiment = build(type(experiment), experiment.mode, job.config, **options)

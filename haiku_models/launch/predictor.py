@@ -101,8 +101,8 @@ def experiment_class(stored: StoredRun, trust_run_code: bool) -> type[Experiment
     cls, model_file = job.load_code(stored, trust_run_code)
     if not issubclass(cls, Experiment):
         raise UsageError(
-            f"{stored.folder.path}: {cls.__name__} is a plain jaxline experiment, with no predict. "
-            "--jaxline_mode=eval evaluates it."
+            f"{stored.folder.location}: {cls.__name__} is a plain jaxline experiment, with no "
+            "predict. --jaxline_mode=eval evaluates it."
         )
     edited = identity.edited_sources(stored.identity, sources.hashes(cls, model_file))
     if edited:

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 from absl import flags as absl
 
-from haiku_models import backends, console, hosts, patches
+from haiku_models import backends, console, hosts, nvidia, patches
 from haiku_models.config import packages
 from haiku_models.data import cache
 from haiku_models.errors import UsageError
@@ -28,7 +28,6 @@ def start(arguments: argparse.Namespace) -> None:
         patches.restore_legacy_names()
     for name in ("jaxline_post_mortem", "jaxline_disable_pmap_jit"):
         absl.FLAGS[name].value = bool(asked.get(name))
-    backends.keep_compilations(cache.folder())
     if asked.get("deterministic"):
         backends.make_deterministic(has_started=patches.jax_has_started())
 
@@ -36,8 +35,16 @@ def start(arguments: argparse.Namespace) -> None:
     missing = [f"--{name}" for name, value in given.items() if value is None]
     if 0 < len(missing) < len(given) and not asked.get("distributed"):
         raise UsageError(f"Several hosts also need {' and '.join(missing)}, or --distributed.")
+    if asked.get("jaxline_mode", "").startswith("eval"):
+        backends.share_memory()
     if asked.get("distributed") or not missing:
-        hosts.join(*given.values())
+        coordinator, processes, process = given.values()
+        hosts.join(coordinator, processes, process, nvidia.share_of_task())
+    else:
+        # Hosts compile together, and would wait for ever for one that had the program already.
+        backends.keep_compilations(cache.folder())
+        if (asked.get("devices") or 0) > 0 and not patches.jax_has_started():
+            nvidia.take(asked["devices"])
     platform = "tpu" if asked.get("jaxline_ensure_tpu") else asked.get("platform")
     devices.request(asked.get("devices"), platform)
     backends.warn_of_idle_gpu()

@@ -83,6 +83,8 @@ def check_run(
     ) -> Iterator[str]:
         if other is None:
             raise Skip("there is one device, or no other number of them divides the batch")
+        if other is split and experiment.config.get("batch_norm") == "per_device":
+            raise Skip("with batch_norm=per_device, the number of devices is meant to matter")
         settings = {"relative": relative, "hint": hint, "names_result": True} | options
         comparison = Comparison(reference, other, **settings)  # type: ignore[arg-type]
         for moment in moments():
@@ -131,8 +133,8 @@ def _open(
     cls, _ = job.load_code(run, trust_run_code)
     if not issubclass(cls, Experiment):
         raise UsageError(
-            f"{folder.path}: {cls.__name__} is a plain jaxline experiment, whose steps cannot be "
-            "replayed. Check its model instead, with `haiku-models check FILE.py:CASE`."
+            f"{folder.location}: {cls.__name__} is a plain jaxline experiment, whose steps cannot "
+            "be replayed. Check its model instead, with `haiku-models check FILE.py:CASE`."
         )
     name = resolve.short_keys(stored).get("env.name")
     if name:  # for its announcement and consent

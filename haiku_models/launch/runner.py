@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from ml_collections import ConfigDict
 
-from haiku_models import hosts
+from haiku_models import hosts, stores
 from haiku_models.launch import job, modes
 from haiku_models.launch.stopping import StopRequest
-from haiku_models.runs import files, identity, intervals
+from haiku_models.runs import files, identity, intervals, mirror
 from haiku_models.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ Prepare = Callable[[ConfigDict], job.Job]
 class Finished(NamedTuple):
     """Where a run is, and its result.json, if its experiment has one."""
 
-    folder: Path
+    folder: Path | str
     result: dict[str, Any] | None
 
 
@@ -37,13 +37,21 @@ def run(
     stop: StopRequest | None = None,
 ) -> Finished:
     """Runs the job that `prepare` makes of a config, or of each of its folds."""
+    if mode.startswith("eval"):  # It follows a trainer through the folder's files and lock.
+        stores.require_local(f"checkpoint_dir with --jaxline_mode={mode}", config.checkpoint_dir)
+    with mirror.training_in(config.checkpoint_dir):
+        return _run(config, prepare, mode, restart, stop)
 
+
+def _run(
+    config: ConfigDict, prepare: Prepare, mode: str, restart: bool, stop: StopRequest | None
+) -> Finished:
     def run_job(prepared: job.Job, afresh: bool) -> Finished:
         prepared = prepared if afresh else job.resumed(prepared)
         result = modes.run(prepared, mode, restart=afresh, stop=stop)
         if hosts.is_chief() and not mode.startswith("eval"):
             _report(prepared.folder, prepared)
-        return Finished(prepared.folder.path, result)
+        return Finished(prepared.folder.location, result)
 
     count = _folds(config)
     if not count:
@@ -55,13 +63,13 @@ def run(
     folds = []
     for index in range(count):
         logger.info("Fold %d of %d, counted from 0.", index, count)
-        folds.append(run_job(prepare(_of_fold(config, index, whole.fold(index).path)), False))
+        folds.append(run_job(prepare(_of_fold(config, index, whole.fold(index).location)), False))
     result = _pooled([fold.result or {} for fold in folds])
     if is_training and hosts.is_chief():
         _join_predictions(whole, count)
         files.write_json(whole.result, result)
         _report(whole)
-    return Finished(whole.path, result)
+    return Finished(whole.location, result)
 
 
 def identify(config: ConfigDict, prepare: Prepare = job.prepare) -> identity.Identity:
@@ -76,7 +84,7 @@ def _folds(config: ConfigDict) -> int:
     return (data.folds or 0) if is_ours and data.fold is None else 0
 
 
-def _of_fold(config: ConfigDict, index: int, folder: Path | None) -> ConfigDict:
+def _of_fold(config: ConfigDict, index: int, folder: Path | str | None) -> ConfigDict:
     own = copy.deepcopy(config)
     own.experiment_kwargs.config.data.fold = index
     own.checkpoint_dir = folder and str(folder)

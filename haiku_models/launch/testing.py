@@ -95,10 +95,10 @@ def _on_its_own_data(
     experiment: Experiment, bests: Sequence[Best], stored: StoredRun, overrides: Mapping[str, Any]
 ) -> Sequence[Mapping[str, float]]:
     if in_memory.is_scratch_file(experiment.config.get("data.path")):
-        raise UsageError(f"{stored.folder.path}: was trained on data in memory. Give an INPUT.")
+        raise UsageError(f"{stored.folder.location}: was trained on data in memory. Give an INPUT.")
     each = [experiment.test(best) for best in bests]
     if not each[0]:
-        raise UsageError(f"{stored.folder.path}: has no test data of its own. Give an INPUT.")
+        raise UsageError(f"{stored.folder.location}: has no test data of its own. Give an INPUT.")
     changed = identity.changed_data(stored.identity, experiment.data_fingerprint())
     is_split_anew = any(key.startswith("data.") and key != "data.path" for key in overrides)
     if ("data.path" in changed or is_split_anew) and "data.test_path" not in overrides:

@@ -66,7 +66,9 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
         is_there = step and (
             factory or own_checkpointer.series("latest").steps() or not hosts.is_chief()
         )
-        where = f"Step {step:,} is saved in {job.folder.path}" if is_there else "No step was taken"
+        where = (
+            f"Step {step:,} is saved in {job.folder.location}" if is_there else "No step was taken"
+        )
         return f"{where}: the same command, without --restart, resumes."
 
     def if_nothing_is_new() -> str | None:
@@ -126,7 +128,12 @@ class _Checkpointer(DiskCheckpointer):
 
     def __init__(self, job: Job, log: MetricsLog) -> None:
         keep = job.config.max_checkpoints_to_keep
-        super().__init__(job.folder.checkpoints, keep, in_memory_too=job.driver.saves_in_memory_too)
+        super().__init__(
+            job.folder.checkpoints,
+            keep,
+            in_memory_too=job.driver.saves_in_memory_too,
+            upload=job.folder.upload,
+        )
         self._job = job
         self._log = log
 

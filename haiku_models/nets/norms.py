@@ -18,7 +18,7 @@ _AXIS: contextvars.ContextVar[str | None] = contextvars.ContextVar("axis", defau
 
 
 @contextlib.contextmanager
-def synchronised(axis_name: str) -> Iterator[None]:
+def synchronised(axis_name: str | None) -> Iterator[None]:
     """Makes each `BatchNorm` inside that names no device axis take its statistics over this one."""
     token = _AXIS.set(axis_name)
     try:

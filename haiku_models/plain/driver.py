@@ -95,7 +95,7 @@ class PlainDriver:
     def begin(self, step: int, config: ConfigDict, folder: RunFolder, log: MetricsLog) -> str:
         log.cut_back(step, keep_tests=True)
         folder.forget_ending()
-        return opening(folder.path, step, config.training_steps)
+        return opening(folder.location, step, config.training_steps)
 
     def allow_saving(self, context: Callable[[], Any]) -> None:
         """It does not validate while it trains."""
@@ -135,7 +135,7 @@ class PlainDriver:
         """jaxline's users often give an evaluator settings of its own."""
         changed = identity.differences(folder.read_config()["identity"], run_identity)
         if changed:
-            logger.warning("%s was trained otherwise: %s.", folder.path, "; ".join(changed[:5]))
+            logger.warning("%s was trained otherwise: %s.", folder.location, "; ".join(changed[:5]))
 
     def evaluated(self, step: int, config: ConfigDict, folder: RunFolder) -> None:
         return None

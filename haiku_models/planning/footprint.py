@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -56,7 +55,7 @@ def machine(count: int | None, gpu: str | None, platform: str | None = None) -> 
         if stats:
             limit = stats["bytes_limit"]
             return Machine(local, local[0].device_kind, limit, limit)
-        share = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(local)
+        share = backends.host_memory() // len(local)
         return Machine(local, "CPU device", share, share)
     check_choice("--gpu", gpu, GPUS)
     count = 1 if count is None else count
@@ -70,8 +69,10 @@ def machine(count: int | None, gpu: str | None, platform: str | None = None) -> 
     return Machine(topology.devices, kind.name, limit, kind.memory)
 
 
-def lower(config: ConfigDict, planned: Sequence[Any]) -> tuple[jax.stages.Lowered, Any]:
-    """Loads a run's data, and lowers its update. Returns that, and its state's shapes."""
+def lower(
+    config: ConfigDict, planned: Sequence[Any], platform: str | None = None
+) -> tuple[jax.stages.Lowered, Any]:
+    """Loads a run's data, and does as `Trainer.lower` for `planned` devices."""
     cls = loading.load_class(config.experiment) if config.experiment else None
     if cls is None or not issubclass(cls, Experiment):
         raise UsageError(
@@ -86,7 +87,7 @@ def lower(config: ConfigDict, planned: Sequence[Any]) -> tuple[jax.stages.Lowere
         experiment.devices = type(experiment.devices)(planned, is_planned=True)
         _ = experiment.data
         experiment.composition.task.check_model()
-        return experiment.composition.trainer.lower()
+        return experiment.composition.trainer.lower(platform)
 
 
 def measure(compiled: jax.stages.Compiled, state: Any) -> Footprint:

@@ -9,7 +9,7 @@ import optax
 
 from haiku_models.rl.agent import AgentState
 from haiku_models.rl.distributions import pick
-from haiku_models.rl.replay import Memory, ReplayAgent
+from haiku_models.rl.replay import Buffer, Memory, ReplayAgent
 from haiku_models.rl.spaces import Observation
 from haiku_models.rl.transitions import Transitions
 from haiku_models.training.state import Context, Metrics, PyTree, Weights
@@ -44,8 +44,8 @@ class DQN(ReplayAgent):
         return values.argmax(axis=1).astype(jnp.int32)
 
     def improve(
-        self, shared: AgentState, memory: Memory, seen: Transitions, ctx: Context
-    ) -> tuple[AgentState, Memory, Metrics]:
+        self, shared: AgentState, memory: Buffer, seen: Transitions, ctx: Context
+    ) -> tuple[AgentState, Buffer, Metrics]:
         shared, memory, metrics = super().improve(shared, memory, seen, ctx)
         due = (ctx.step + 1) % self.settings.target_period == 0
         target = optax.tree.where(due, shared.weights.params, shared.target)

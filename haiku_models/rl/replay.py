@@ -1,7 +1,10 @@
 """Learning from a replay memory, which each environment keeps of its own past.
 
-Axes: B environments on one device, C slots of each, T steps of a rollout, U updates,
-N transitions of a minibatch on one device.
+An observation is kept once, as it is also the one that follows the step before. A rollout has a few
+spare places for those that are not: its last, and the last of each episode that ends in it.
+
+Axes: B environments on one device, R rollouts that each remembers, T steps of a rollout, P places
+for its observations, U updates, N transitions of a minibatch on one device.
 """
 
 import abc
@@ -10,18 +13,19 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from haiku_models.errors import UsageError
 from haiku_models.rl import spaces
 from haiku_models.rl.agent import SAMPLING, Agent, Learner, flatten, row_keys
 from haiku_models.rl.transitions import Transitions
 from haiku_models.training.state import Context, Metrics, PyTree
 
-MAX_BYTES = 8 * 2**30
+_STEPS_PER_SPARE_PLACE = 8
+_SMALL_BYTES = 64  # Observations up to this size get a spare place at every step.
 
 
 class Memory(NamedTuple):
-    """Transitions: [B, C, ...] in the memory, and [N, ...] in a minibatch."""
+    """Transitions, [N, ...] in a minibatch. Where `terminated`, do not use `next_observation`."""
 
     observation: Any
     action: jax.Array
@@ -30,25 +34,89 @@ class Memory(NamedTuple):
     terminated: jax.Array
 
 
-def store(memory: Memory, seen: Transitions, step: jax.Array) -> Memory:
-    """Writes step number `step`'s rollout over the oldest. C must be a multiple of T."""
-    length = seen.reward.shape[1]
-    start = step % (memory.reward.shape[1] // length) * length
+class Buffer(NamedTuple):
+    """Rollouts as they are kept: `observations` [B, R, P, ...], and the others [B, R, T, ...]."""
+
+    observations: Any
+    place: jax.Array
+    next_place: jax.Array
+    action: jax.Array
+    reward: jax.Array
+    terminated: jax.Array
+
+
+def packed(rollout: Memory, ended: jax.Array) -> Buffer:
+    """Packs one rollout [T, ...], given the steps [T] after which an episode begins anew.
+
+    If the spare places are too few, they go to truncated episodes, whose last observation has a
+    value. A truncated step that gets none is replaced by the step before it.
+    """
+    length = len(ended)
+    steps = jnp.arange(length)
+    spare = min(1 + math.ceil(length / _STEPS_PER_SPARE_PLACE), length)
+    if (
+        sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(rollout.observation))
+        <= length * _SMALL_BYTES
+    ):
+        spare = length
+    need = jnp.select([steps == length - 1, ended & ~rollout.terminated, ended], [3, 2, 1])
+    chosen = jnp.argsort(-need, stable=True)[:spare]
+    next_place = (steps + 1).at[chosen].set(length + jnp.arange(spare))
+    is_lost = (need == 2) & (next_place < length)
+    kept = jax.lax.cummax(jnp.where(is_lost, 0, steps))
+    dtype = np.min_scalar_type(length + spare)
+    observations = jax.tree.map(
+        lambda own, following: jnp.concatenate([own, following[chosen]]),
+        rollout.observation,
+        rollout.next_observation,
+    )
+    others = rollout.action, rollout.reward, rollout.terminated
+    places = kept.astype(dtype), next_place[kept].astype(dtype)
+    return Buffer(observations, *places, *(array[kept] for array in others))
+
+
+def store(buffer: Buffer, seen: Transitions, step: jax.Array) -> Buffer:
+    """Writes step number `step`'s rollout over the oldest."""
+    new = jax.vmap(packed)(Memory(*seen[:5]), seen.terminated | seen.truncated)
+    index = step % buffer.reward.shape[1]
     return jax.tree.map(
-        lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, start, axis=1),
-        memory,
-        Memory(*seen[:5]),
+        lambda old, own: jax.lax.dynamic_update_index_in_dim(old, own, index, axis=1), buffer, new
     )
 
 
-def sample(memory: Memory, keys: jax.Array, filled: jax.Array, shape: tuple[int, int]) -> Memory:
-    """Draws [U, N, ...] from the first `filled` slots. `shape` is U and an environment's share."""
+def sample(buffer: Buffer, keys: jax.Array, filled: jax.Array, shape: tuple[int, int]) -> Memory:
+    """Draws [U, N, ...] from the first `filled` steps. `shape` is U and an environment's share."""
 
-    def draw(own: Memory, key: jax.Array) -> Memory:
-        slots = jax.random.randint(key, shape, 0, filled)
-        return jax.tree.map(lambda array: array.at[slots].get(mode="promise_in_bounds"), own)
+    def draw(own: Buffer, key: jax.Array) -> Memory:
+        rollouts, steps = divmod(jax.random.randint(key, shape, 0, filled), own.reward.shape[1])
 
-    return jax.vmap(flatten)(jax.vmap(draw, out_axes=1)(memory, keys))
+        def take(tree: PyTree, places: jax.Array = steps) -> PyTree:
+            index = rollouts, places.astype(rollouts.dtype)
+            return jax.tree.map(lambda array: array.at[index].get(mode="promise_in_bounds"), tree)
+
+        return Memory(
+            observation=take(own.observations, take(own.place)),
+            action=take(own.action),
+            reward=take(own.reward),
+            next_observation=take(own.observations, take(own.next_place)),
+            terminated=take(own.terminated),
+        )
+
+    return jax.vmap(flatten)(jax.vmap(draw, out_axes=1)(buffer, keys))
+
+
+def migrated(stored: dict[str, Any], length: int) -> Buffer:
+    """Packs the memory [S, B, RT, ...] of seeds that format 1 first kept, as a `Memory`."""
+    old = Memory(**stored)
+    ended = np.zeros_like(old.terminated)
+    pairs = zip(*map(jax.tree.leaves, (old.observation, old.next_observation)), strict=True)
+    for own, following in pairs:
+        ended |= (np.roll(own, -1, axis=2) != following).reshape(*ended.shape, -1).any(axis=3)
+    by_rollout = jax.tree.map(
+        lambda array: array.reshape(*array.shape[:2], -1, length, *array.shape[3:]),
+        (old, ended | old.terminated),
+    )
+    return jax.device_get(jax.jit(jax.vmap(jax.vmap(jax.vmap(packed))))(*by_rollout))
 
 
 class ReplayAgent(Agent):
@@ -68,27 +136,28 @@ class ReplayAgent(Agent):
         """Whether `step` steps are too few to learn from."""
         return step < math.ceil(self.config.replay.start / self._step_size)
 
-    def memory(self) -> Memory:
-        rollouts = math.ceil(self.config.replay.capacity / self._step_size)
-        shape = self.config.batch_size, rollouts * self.config.rollout_length
-        observation = spaces.blank(self.observation_space, *shape)
-        action, terminated = self.actions.blank(*shape), jnp.zeros(shape, bool)
-        memory = Memory(observation, action, jnp.zeros(shape), observation, terminated)
-        size = self.config.seeds * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(memory))
-        if size > MAX_BYTES:
-            raise UsageError(
-                f"replay.capacity: {self.config.replay.capacity:,} transitions take "
-                f"{size / 2**30:.0f} GiB, and the limit is {MAX_BYTES // 2**30}. Lower it."
-            )
-        return memory
+    def memory(self) -> Buffer:
+        length = self.config.rollout_length
+        observation = spaces.blank(self.observation_space, length)
+        flags = jnp.zeros(length, bool)
+        rollout = Memory(
+            observation, self.actions.blank(length), jnp.zeros(length), observation, flags
+        )
+        lead = self.config.batch_size, math.ceil(self.config.replay.capacity / self._step_size)
+        shapes = jax.eval_shape(packed, rollout, flags)
+        return jax.tree.map(lambda like: jnp.zeros((*lead, *like.shape), like.dtype), shapes)
+
+    def migrate(self, memory: Any) -> Any:
+        if "next_observation" not in memory:
+            return memory
+        return migrated(memory, self.config.rollout_length)._asdict()
 
     def improve(
-        self, learner: Learner, memory: Memory, seen: Transitions, ctx: Context
-    ) -> tuple[Learner, Memory, Metrics]:
+        self, learner: Learner, memory: Buffer, seen: Transitions, ctx: Context
+    ) -> tuple[Learner, Buffer, Metrics]:
         config = self.config
         memory = store(memory, seen, ctx.step)
-        rollouts = memory.reward.shape[1] // config.rollout_length
-        filled = jnp.minimum(ctx.step + 1, rollouts) * config.rollout_length
+        filled = jnp.minimum(ctx.step + 1, memory.reward.shape[1]) * config.rollout_length
         shape = config.replay.updates, config.minibatch_size // config.batch_size
         drawn = sample(memory, row_keys(ctx, SAMPLING), filled, shape)
 

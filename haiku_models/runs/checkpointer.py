@@ -37,11 +37,19 @@ class DiskCheckpointer:
       mode: jaxline's. Each `eval_NAME` has a "best" series of its own, as it has its own scores.
       in_memory_too: whether to start from jaxline's in-memory checkpoint while the disk has none,
         and to keep the newest there.
+      upload: as for `Series`.
     """
 
     def __init__(
-        self, path: Path, keep: int, mode: str = "train", *, in_memory_too: bool = False
+        self,
+        path: Path,
+        keep: int,
+        mode: str = "train",
+        *,
+        in_memory_too: bool = False,
+        upload: Callable[[], None] = lambda: None,
     ) -> None:
+        self._upload = upload
         self._in_memory_too = in_memory_too
         self._path = path
         self._keep = keep
@@ -53,7 +61,7 @@ class DiskCheckpointer:
         """Returns a series' store."""
         if name not in self._series:
             folder = self._path / (self._best if name == "best" else name)
-            self._series[name] = Series(folder, self._keep if name == "latest" else 1)
+            self._series[name] = Series(folder, self._keep if name == "latest" else 1, self._upload)
         return self._series[name]
 
     def get_experiment_state(self, ckpt_series: str) -> ConfigDict:

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, TextIO
 
 import numpy as np
 
+from haiku_models import stores
 from haiku_models.errors import UsageError
 
 
@@ -31,6 +32,7 @@ def replacing_bytes(path: Path) -> Iterator[BinaryIO]:
 
 def output_path(flag: str, path: str, suffix: str) -> Path:
     """Refuses, before any work, a place that cannot be written or is for another kind of file."""
+    stores.require_local(flag, path)
     file = Path(path).expanduser()
     if file.suffix.lower() != suffix or file.is_dir():
         raise UsageError(f"{flag}: expected a file name that ends in {suffix}, got {path!r}.")

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from haiku_models import hosts
-from haiku_models.errors import UsageError, check_local, listing, nearest
-from haiku_models.runs import files, identity
+from haiku_models import hosts, stores
+from haiku_models.errors import UsageError, listing, nearest
+from haiku_models.runs import files, identity, mirror
 from haiku_models.runs.identity import Identity
 from haiku_models.runs.lock import Lock
 
@@ -22,11 +22,20 @@ _STEP = re.compile(r"[0-9]+|\.temporary-\w+")
 
 
 class RunFolder:
-    """The paths of one run. docs/runs.md describes each file."""
+    """The paths of one run. docs/runs.md describes each file.
+
+    Attributes:
+      location: the folder or URL, as its user knows it.
+      path: the folder, or the local copy of a URL.
+    """
 
     def __init__(self, path: str | Path) -> None:
-        check_local(path)
         self.path = Path(path).expanduser()
+        self.location: str | Path = self.path
+        self._mirror = None
+        if stores.is_url(path):
+            self.location = str(path).rstrip("/")
+            self.path, self._mirror = mirror.find(self.location)
         self.config = self.path / "config.json"
         self.environment = self.path / "environment.json"
         self.preprocessing = self.path / "preprocessing.json"
@@ -53,7 +62,7 @@ class RunFolder:
 
     def fold(self, index: int) -> "RunFolder":
         """The run of one fold, if this is a cross-validation."""
-        return RunFolder(self.path / f"fold-{index}")
+        return RunFolder(f"{self.location}/fold-{index}")
 
     def read_config(self) -> dict[str, Any]:
         """Returns config.json, having checked that this release can read the run."""
@@ -62,7 +71,7 @@ class RunFolder:
             beside = [str(file.parent) for file in self.path.parent.glob("*/config.json")]
             runs = inside or [close for close in [nearest(str(self.path), beside)] if close]
             raise UsageError(
-                f"{self.path}: is not a run folder, as it has no config.json. "
+                f"{self.location}: is not a run folder, as it has no config.json. "
                 + (f"Did you mean {listing(runs)}?" if runs else "Give the one that train printed.")
             )
         stored = files.read_json(self.config)
@@ -71,7 +80,7 @@ class RunFolder:
             raise UsageError(f"{self.config}: was not written by haiku-models. Use another folder.")
         if version > FORMAT_VERSION:
             raise UsageError(
-                f"{self.path}: has format version {version}, and this release reads up to "
+                f"{self.location}: has format version {version}, and this release reads up to "
                 f"{FORMAT_VERSION}. Upgrade haiku-models."
             )
         return stored
@@ -108,6 +117,12 @@ class RunFolder:
         else:
             self.check_identity(run_identity)
         self.write_config(config, run_identity)
+        self.upload()
+
+    def upload(self) -> None:
+        """Brings the run at a URL up to date. A folder always is."""
+        if self._mirror is not None:
+            self._mirror.upload()
 
     def forget_ending(self) -> None:
         """Removes what a finished run has, when it is about to train further."""
@@ -126,14 +141,15 @@ class RunFolder:
             clashing = [place.name for place in self._places() if place.exists()]
             if clashing:
                 raise UsageError(
-                    f"{self.path}: holds {listing(clashing)} but no config.json, so it is not a "
-                    "run. Nothing in it is touched: choose another checkpoint_dir, or move those."
+                    f"{self.location}: holds {listing(clashing)} but no config.json, so it is "
+                    "not a run. Nothing in it is touched: choose another checkpoint_dir, or move "
+                    "those."
                 )
         elif different := identity.differences(self.read_config()["identity"], given):
             lines = "".join(f"\n  {line}" for line in different[:10])
             raise UsageError(
-                f"{self.path}: holds another run. It differs in:{lines}\nUse its settings, choose "
-                "another checkpoint_dir, or add --restart to set the old run aside."
+                f"{self.location}: holds another run. It differs in:{lines}\nUse its settings, "
+                "choose another checkpoint_dir, or add --restart to set the old run aside."
             )
 
     @contextlib.contextmanager
@@ -145,7 +161,7 @@ class RunFolder:
                 stack.enter_context(self.lock.held())
             except OSError as error:
                 raise UsageError(
-                    f"{self.path}: cannot be used as the run folder: {error.strerror}. "
+                    f"{self.location}: cannot be used as the run folder: {error.strerror}. "
                     "Choose another with --config.checkpoint_dir."
                 ) from error
             yield

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterable
 from pathlib import Path
 
+from haiku_models import stores
 from haiku_models.errors import UsageError
 from haiku_models.runs.folder import RunFolder
 
@@ -13,6 +14,7 @@ _SWEEP_FILES = ("sweep.json", "trial.json", "winner.txt")
 
 def check(output: str | Path, run: str | None = None, inputs: Iterable[str] = ()) -> None:
     """Refuses a place that is any run's, or that holds the `inputs` or what `run` was made from."""
+    stores.require_local("--output", output)
     path = Path(output).expanduser().resolve()
     for folder in map(RunFolder, path.parents):
         if folder.reserves(path) and folder.is_run():

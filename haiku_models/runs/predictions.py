@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
+from haiku_models import stores
 from haiku_models.errors import UsageError, printable
 from haiku_models.runs import files
 
@@ -27,6 +28,7 @@ def destination(output: str | None) -> Iterator[TextIO]:
             sys.stdout.reconfigure(encoding="utf-8")
         yield sys.stdout
         return
+    stores.require_local("--output", output)
     path = Path(output).expanduser()
     try:
         # A pipe or a device, as /dev/stdout is, must be written to and not replaced.

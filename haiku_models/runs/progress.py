@@ -73,7 +73,7 @@ class Progress:
         return "  ".join(f"{name} {latest[name]:.5g}" for name in names)
 
 
-def opening(folder: Path, step: int, total: int | None, how: str = "") -> str:
+def opening(folder: Path | str, step: int, total: int | None, how: str = "") -> str:
     """Says what is about to happen, from `step` on. With no `total`, the experiment ends itself."""
     if total is None:
         return f"Resuming {folder} at step {step:,}." if step else f"Training {folder}."

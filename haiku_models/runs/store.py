@@ -11,7 +11,7 @@ import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +44,13 @@ class Series:
     Args:
       path: the folder.
       keep: how many checkpoints to keep.
+      upload: is called in the background, as the last part of each save.
     """
 
-    def __init__(self, path: Path, keep: int = 1) -> None:
+    def __init__(
+        self, path: Path, keep: int = 1, upload: Callable[[], None] = lambda: None
+    ) -> None:
+        self._upload = upload
         self.path = path
         self._keep = keep
         self._worker = concurrent.futures.ThreadPoolExecutor(1, "checkpoint-writer")
@@ -79,6 +83,8 @@ class Series:
         """Waits for the save in progress, and raises its error if it failed."""
         pending, self._pending = self._pending, None
         if pending is not None and (error := pending.exception()):
+            if isinstance(error, RunError):
+                raise error
             code = re.search(r"os_error_code='(\d+)'", str(error))  # in a page of TensorStore's
             cause = os.strerror(int(code[1])) if code else error
             raise RunError(
@@ -126,6 +132,7 @@ class Series:
                     self._discard([other] if is_unread or other > step else [])
         finally:
             self._clear_temporary()
+        self._upload()
 
     def _discard(self, steps: list[int]) -> None:
         """Renames first, so that a folder named after a step is never half deleted."""

@@ -14,7 +14,7 @@ _UNITS = {"return": "episodes", "regret": "choices", "perplexity": "tokens", "ch
 _MOST_LINES = 16
 
 
-def summarise(result: Mapping[str, Any] | None, folder: Path) -> str:
+def summarise(result: Mapping[str, Any] | None, folder: Path | str) -> str:
     """Sets out a run's result.json: its test metrics beside the baselines', and where it is."""
     if result is None:
         return f"Run folder: {folder}"

@@ -11,6 +11,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from haiku_models import stores
 from haiku_models.config import defaults, resolve
 from haiku_models.errors import (
     DivergedError,
@@ -66,6 +67,7 @@ class Sweep:
             raise UsageError(f"--over={key}: that key is fixed for the whole sweep. Give it once.")
         if self.space.search == "optuna":
             import_extra("optuna", "optuna")
+        stores.require_local("A sweep's checkpoint_dir", given)
         self._place = given and Path(given).expanduser()
         self._name = plain.recipe
         self._identity = self._identify()

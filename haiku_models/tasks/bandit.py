@@ -99,6 +99,10 @@ class Bandit(Task):
         classes = labels.typed(target.classes, target.label_type)
         return bandits.class_payoffs(classes, self.config.bandit.rewards)
 
+    def least_rows_per_device(self) -> int:
+        """Every device would learn from all of them."""
+        return self.config.batch_size
+
     def training_data(self) -> PyTree:
         contexts = self._parts["train"]
         actions = self.payoffs.actions

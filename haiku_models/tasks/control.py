@@ -38,6 +38,8 @@ from haiku_models.training.task import Exportable, SampleRequest, Task
 
 logger = logging.getLogger(__name__)
 
+_LEAST_ENVIRONMENTS_PER_DEVICE = 256
+
 LONGEST_EPISODE = 10_000
 _KIND = "environments"
 
@@ -97,6 +99,9 @@ class Control(Task):
 
     def step_unit(self) -> tuple[str, int]:
         return "env_steps", self.config.batch_size * self.config.rollout_length
+
+    def least_rows_per_device(self) -> int:
+        return _LEAST_ENVIRONMENTS_PER_DEVICE
 
     def default_steps(self) -> int:
         steps = self.config.env.steps

@@ -104,6 +104,10 @@ class Encoder:
         """As `Task.least_validation_interval`."""
         return 1
 
+    def least_rows_per_device(self) -> int:
+        """As `Task.least_rows_per_device`. It is asked before any data is read."""
+        return 1
+
     # Evaluation.
 
     def held(self, inputs: Any) -> Any:

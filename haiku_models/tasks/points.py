@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 _KIND = "points"
 _POINTS_SHOWN = 1200
 _COARSE = 1e-4  # of a cloud's radius
+_LEAST_POINTS_PER_DEVICE = 4096
 
 
 class PointClouds(Task):
@@ -69,6 +70,9 @@ class PointClouds(Task):
 
     def sampler(self) -> Sampler:
         return Sampler(max(map(len, self._pair)), self._framed, self._draw)
+
+    def least_rows_per_device(self) -> int:
+        return _LEAST_POINTS_PER_DEVICE
 
     def example_inputs(self) -> np.ndarray:
         return np.zeros((2, self._dimensions), self.experiment.precision.dtype)

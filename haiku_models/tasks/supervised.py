@@ -252,6 +252,9 @@ class Supervised(Task):
     def least_validation_interval(self) -> int:
         return self.encoder.least_validation_interval(len(self.loaded.parts["validation"]))
 
+    def least_rows_per_device(self) -> int:
+        return self.encoder.least_rows_per_device()
+
     # How it is judged and used.
 
     def validate(self, weights: Weights) -> Mapping[str, float]:

@@ -27,6 +27,8 @@ _MEANINGS = {
     "category": "an index into `values`, or -1 for any other",
 }
 
+_LEAST_ROWS_PER_DEVICE = 1024
+
 
 class TableInputs(Encoder):
     """Inputs [B, D], the continuous ones first."""
@@ -45,6 +47,9 @@ class TableInputs(Encoder):
     def target(self) -> Any:
         """The columns that are predicted."""
         return self.table_encoder.target
+
+    def least_rows_per_device(self) -> int:
+        return _LEAST_ROWS_PER_DEVICE
 
     def data_info(self) -> dict[str, Any]:
         return {"num_continuous": self.fitted["data_info"].get("num_continuous")}

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from haiku_models import stores
 from haiku_models.data import in_memory
 from haiku_models.data.images import arrays
 from haiku_models.data.tables import files, numeric
@@ -111,7 +112,7 @@ def _is_one_array(value: Any) -> bool:
 
 
 def _arrays(path: str) -> dict[str, np.ndarray]:
-    file = Path(path).expanduser()
+    file = stores.local(path)
     if not file.is_file():
         raise UsageError(f"there is no file {path!r}.")
     return dict(arrays.load(file))

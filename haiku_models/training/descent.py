@@ -10,7 +10,7 @@ import jmp
 import optax
 from ml_collections import ConfigDict
 
-from haiku_models.errors import require
+from haiku_models.errors import check_choice, require
 from haiku_models.training import averaging, learner, optimizers, schedule
 from haiku_models.training.objective import Objective
 from haiku_models.training.state import Context, Metrics, PyTree, State, Weights
@@ -43,6 +43,11 @@ class GradientDescent(learner.Learner):
         optimizers.check(self.config.optimizer)
         steps = self.config.accumulation_steps
         require(steps >= 1, "accumulation_steps", "1 or more", steps)
+        statistics = self.config.get("batch_norm")
+        if statistics is not None:
+            check_choice("batch_norm", statistics, ("global", "per_device"))
+        is_possible = statistics != "per_device" or self.config.get("parallelism") != "sharded"
+        require(is_possible, "batch_norm", "global, as sharding sees the whole batch", statistics)
 
     def hyperparameters(self) -> dict[str, Any]:
         return optimizers.hyperparameters(self.config.optimizer)

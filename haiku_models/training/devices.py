@@ -36,6 +36,12 @@ def request(count: int | None, platform: str | None = None) -> Sequence[Any]:
     return available
 
 
+def default_count(available: int, rows: float, least_rows: int) -> int:
+    """The most devices that can share `rows` equally, with `least_rows` or more for each."""
+    counts = range(1, available + 1)
+    return max((n for n in counts if rows % n == 0 and rows >= n * least_rows), default=1)
+
+
 def require_division(batch_size: int, accumulation_steps: int, count: int) -> None:
     """Refuses a batch that `count` devices cannot share equally."""
     multiple = count * accumulation_steps
@@ -73,14 +79,19 @@ class Devices:
         self._whole = jax.NamedSharding(mesh, jax.P())
 
     @classmethod
-    def for_batch(cls, batch_size: int, accumulation_steps: int, count: int | None) -> Self:
-        """Takes `count` devices of each host, or by default the most that divide the batch."""
+    def for_batch(
+        cls, batch_size: int, accumulation_steps: int, count: int | None, least_rows: int = 1
+    ) -> Self:
+        """Takes `count` devices of each host, or by default the most that divide the batch.
+
+        By default an accelerator gets `least_rows` or more, since fewer would cost it more time
+        in exchanging results than they save.
+        """
         available = request(count)
-        parts = hosts.count() * accumulation_steps
         if count is None:
-            count = next(
-                (n for n in range(len(available), 0, -1) if batch_size % (n * parts) == 0), 1
-            )
+            rows = batch_size / (hosts.count() * accumulation_steps)
+            least = 1 if available[0].platform == "cpu" else least_rows
+            count = default_count(len(available), rows, least)
         chosen = [d for host in range(hosts.count()) for d in jax.local_devices(host)[:count]]
         require_division(batch_size, accumulation_steps, len(chosen))
         return cls(chosen)
@@ -139,7 +150,7 @@ class Devices:
         return jax.device_put(tree, self._whole)
 
     def put_weights(self, weights: PyTree) -> PyTree:
-        """As `put_whole`, for arrays that may be too large for that."""
+        """As `put_whole`, for arrays that may be too large for that. It puts none twice."""
         return self.put_whole(weights)
 
     def replicate(self, tree: PyTree) -> PyTree:

@@ -100,7 +100,9 @@ class Experiment(jaxline_experiment.AbstractExperiment):
         parallelism = config.get("parallelism", "pmap")
         check_choice("parallelism", parallelism, _PARALLELISM)
         parts = config.get("accumulation_steps", 1)
-        self.devices = _PARALLELISM[parallelism].for_batch(config.batch_size, parts, devices)
+        # Sharding is for memory, so it takes all the devices that it can.
+        least = self.composition.task.least_rows_per_device() if parallelism == "pmap" else 1
+        self.devices = _PARALLELISM[parallelism].for_batch(config.batch_size, parts, devices, least)
 
     def make_task(self) -> Task:
         """Returns what it learns from and is judged by."""
@@ -287,6 +289,11 @@ class Experiment(jaxline_experiment.AbstractExperiment):
             self._mappers[function] = ExampleMapper(function, self.devices, size)
         with self.precision.scope():
             return self._mappers[function](weights, inputs)
+
+    def on_devices(self, weights: Weights) -> Weights:
+        """Uploads weights once, for many calls of `map_examples`, which alone can use them."""
+        with self.precision.scope():
+            return self.devices.put_weights(weights)
 
     def weight_shapes(self) -> Weights:
         """Returns the shapes of the weights, without making them."""

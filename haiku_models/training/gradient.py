@@ -102,6 +102,7 @@ class GradientExperiment(Experiment):
             self.has_row_state,
             self.precision,
             self.config.accumulation_steps,
+            synchronises_norms=self.config.get("batch_norm") != "per_device",
         )
 
     def outputs(self, weights: Weights, inputs: PyTree) -> PyTree:

@@ -41,6 +41,10 @@ class Learner:
         """Changes a fresh shared state on the host, where large arrays need no compiling."""
         return shared
 
+    def migrate(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Brings a checkpoint's `State`, as nested dicts of [seeds, ...], to today's form."""
+        return state
+
     def gradients(self, state: State, batch: PyTree, ctx: Context) -> PyTree:
         """Returns the gradients that `update` would descend, if it has any, for `check --run`."""
         return None

@@ -39,6 +39,7 @@ class Objective:
     has_row_state: Callable[[str], bool]
     precision: Precision
     accumulation_steps: int
+    synchronises_norms: bool = True
 
     def init(self, key: jax.Array) -> tuple[Weights, PyTree]:
         """Returns random weights, and the example inputs' row state."""
@@ -76,10 +77,11 @@ class Objective:
         """Returns the global batch's "loss" and `measures`, its gradients, and the Haiku state."""
         steps = self.accumulation_steps
         trainable = self.trainable(weights.params)
+        norm_axis = AXIS if self.synchronises_norms else None
 
         def scaled_loss(params: PyTree, state: PyTree, part: PyTree, rows: jax.Array) -> Any:
             whole = Weights(weights.params | params, state)
-            with dropout.global_rows(rows), norms.synchronised(AXIS):
+            with dropout.global_rows(rows), norms.synchronised(norm_axis):
                 outputs, state = self.apply(whole, ctx.key, part["inputs"], True)
             broadcasting.check(self.loss, outputs, part, len(rows))
             values, mask = _as_loss(self.loss(outputs, part), len(rows))

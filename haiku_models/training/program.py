@@ -107,20 +107,30 @@ class Program:
         numbers = {k: np.float64(v) for k, v in hyper.items() if k not in self._schedules}
         self._hyper = self._devices.put_whole(numbers)
 
+    def place(self, batch: PyTree) -> PyTree:
+        """Sends a host batch [S, B or this host's share, ...] to the devices."""
+        is_whole = all(leaf.shape[1] == self._batch_size for leaf in jax.tree.leaves(batch))
+        split = self._devices.split if is_whole else self._devices.split_share
+        return split(batch, axis=1)
+
     def run(self, start: int, stop: int, tally_steps: int, batch: PyTree = None) -> None:
         """Takes steps `start` to `stop` - 1, starting a new tally every `tally_steps`.
 
-        A host `batch` [S, B or this host's share, ...] takes the place of one drawn from the data.
+        A host `batch` takes the place of one drawn from the data.
         """
-        arguments = self._arguments([start, stop, tally_steps], batch)
-        self.carry = self._run_steps(self.carry, *arguments)
+        self.run_placed(start, stop, tally_steps, self.place(batch))
 
-    def lower(self, batch: PyTree = None) -> tuple[jax.stages.Lowered, PyTree]:
-        """Lowers what `run` would run, from a blank state. Returns that, and the state."""
+    def run_placed(self, start: int, stop: int, tally_steps: int, placed: PyTree) -> None:
+        """As `run`, for a batch that `place` has sent."""
+        span = np.array([start, stop, tally_steps], np.int32)
+        self.carry = self._run_steps(self.carry, span, self._constants, self._hyper, placed)
+
+    def blank_call(self, batch: PyTree = None) -> tuple[Any, tuple[PyTree, ...]]:
+        """Returns the function that `run` calls, and arguments for it, first a blank state."""
         shapes = jax.eval_shape(self._fresh, self._seeds)
         blank = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
-        carry = self._placed(*blank)
-        return self._run_steps.lower(carry, *self._arguments([0, 0, 1], batch)), carry
+        given = np.zeros(3, np.int32), self._constants, self._hyper, self.place(batch)
+        return self._run_steps, (self._placed(*blank), *given)
 
     def metrics(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Waits for the steps; returns each metric's mean in the tally, and `first_bad_step`."""
@@ -188,12 +198,6 @@ class Program:
 
     def _each_seed(self, stacked: PyTree) -> list[PyTree]:
         return [jax.tree.map(lambda x, s=s: x[s], stacked) for s in range(len(self._seeds))]
-
-    def _arguments(self, span: Sequence[int], batch: PyTree) -> tuple[PyTree, ...]:
-        """What `_steps` takes after the state."""
-        is_whole = all(leaf.shape[1] == self._batch_size for leaf in jax.tree.leaves(batch))
-        split = self._devices.split if is_whole else self._devices.split_share
-        return np.array(span, np.int32), self._constants, self._hyper, split(batch, axis=1)
 
     def _put(self, state: State, tally: Tally) -> None:
         self.carry = self._placed(state, tally)

@@ -88,7 +88,11 @@ class ShardedDevices(Devices):
         return jax.tree.map(lambda leaf: self._place(np.asarray(leaf), None), tree)
 
     def put_weights(self, weights: PyTree) -> PyTree:
-        return jax.tree.map(lambda x: self._divided(x, self._axis_for(np.shape(x))), weights)
+        def put(leaf: Any) -> _Divided:
+            is_there = isinstance(leaf, _Divided)
+            return leaf if is_there else self._divided(leaf, self._axis_for(np.shape(leaf)))
+
+        return _each(put, weights)
 
     def replicate(self, tree: PyTree) -> PyTree:
         """The first axis, which is the seeds', is never the one that is divided."""

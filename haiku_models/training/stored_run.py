@@ -57,7 +57,7 @@ class StoredRun:
         if self.is_cross_validation:
             raise UsageError(
                 f"{self._name}: is a cross-validation, with a model for each fold. Give one, such "
-                f"as {self.folder.fold(0).path}, or train on all rows without data.folds."
+                f"as {self.folder.fold(0).location}, or train on all rows without data.folds."
             )
         best = Series(self.folder.checkpoints / "best")
         if not best.steps():

@@ -1,18 +1,21 @@
-"""Batches of examples that stay on the host, read ahead in threads by Grain.
+"""Batches of examples that stay on the host, read ahead by workers and sent ahead to the devices.
 
 The order is the one that data on the devices has, so a run does not depend on where its data is.
 
 Axes: S seeds, B rows of the global batch.
 """
 
-import functools
+import collections
+import concurrent.futures
 import inspect
+import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from haiku_models.data import workers
 from haiku_models.errors import UsageError, listing
 from haiku_models.training import program, shuffling
 from haiku_models.training.state import PyTree
@@ -25,14 +28,17 @@ class Stream(NamedTuple):
 
     Attributes:
       size: how many there are.
-      read: maps an index to that example's arrays. It is called in threads, with a generator that
-        depends on the seed, the step and the row alone.
-      workers: how many threads.
+      read: maps an index to that example's arrays. It is called by the workers, with a generator
+        that depends on the seed, the step and the row alone.
+      workers: how many threads, or processes.
+      in_processes: whether they are processes, on Linux. Each then gets a pickled copy of `read`,
+        which must return a flat dict of arrays, with the same shapes and types for every example.
     """
 
     size: int
     read: Callable[[int, np.random.Generator], PyTree]
     workers: int = 1
+    in_processes: bool = False
 
 
 def as_stream(given: Any) -> Stream:
@@ -90,50 +96,80 @@ class Prefetcher:
         host: tuple[int, int] | None = None,
     ) -> None:
         index, count = host or (jax.process_index(), jax.process_count())
-        self.stream, self._seeds, self._batch_size = stream, seeds, batch_size
+        self.stream = stream
+        self._seeds = seeds
+        self._keys = [program.shuffle_keys(seed) for seed in seeds]
+        self._batch_size = batch_size
         self._rows = np.split(np.arange(batch_size, dtype=np.uint32), count)[index]
-        self._examples: Any = None
-        self._next_step: int | None = None
+        self._lock = threading.Lock()
+        self._workers: workers.Threads | workers.Processes | None = None
+        self._ahead: collections.deque[tuple[int, Callable[[], Any]]] = collections.deque()
 
     def __call__(self, step: int) -> PyTree:
-        """Returns arrays [S, this host's rows, ...]."""
-        if step != self._next_step:
-            self.close()
-            self._examples = self._from(step)
-        self._next_step = None
+        """Returns arrays [S, this host's rows, ...]. A reader's error is raised as it is."""
+        with self._lock:
+            if self._ahead and self._ahead[0][0] != step:
+                self._ahead.clear()
+            while len(self._ahead) <= _BATCHES_AHEAD:
+                following = step + len(self._ahead)
+                self._ahead.append((following, self._start(following)))
+            _, result = self._ahead.popleft()
         shape = len(self._seeds), len(self._rows)
-        examples = [next(self._examples) for _ in range(shape[0] * shape[1])]
-        if failed := [example for example in examples if isinstance(example, Exception)]:
-            raise failed[0]
-        self._next_step = step + 1
-        return jax.tree.map(lambda *xs: np.stack(xs).reshape(*shape, *np.shape(xs[0])), *examples)
+        return jax.tree.map(lambda array: array.reshape(*shape, *array.shape[1:]), result())
 
     def close(self) -> None:
-        """Stops the threads."""
-        if self._examples is not None:
-            self._examples.close()
-        self._examples = self._next_step = None
+        """Stops the workers."""
+        with self._lock:
+            if self._workers is not None:
+                self._workers.close()
+            self._workers = None
+            self._ahead.clear()
 
-    def _from(self, first_step: int) -> Any:
-        import grain  # Takes about a second to import.
+    def _start(self, step: int) -> Callable[[], Any]:
+        stream = self.stream
+        if self._workers is None:
+            if stream.in_processes and workers.HAS_PROCESSES:
+                self._workers = workers.Processes(stream.read, stream.workers)
+            else:
+                self._workers = workers.Threads(stream.read, stream.workers, _stacked)
+        first = step * self._batch_size % shuffling.MAX_EXAMPLES_SEEN
+        positions = np.uint32(first) + self._rows
+        orders = [
+            workers.Order(int(index), (seed, step, int(row)))
+            for seed, keys in zip(self._seeds, self._keys, strict=True)
+            for index, row in zip(
+                shuffling.example_indices(keys, positions, stream.size), self._rows, strict=True
+            )
+        ]
+        return self._workers.start(orders)
 
-        keys = [program.shuffle_keys(seed) for seed in self._seeds]
-        shape = shuffling.MAX_EXAMPLES_SEEN // self._batch_size, len(keys), len(self._rows)
 
-        @functools.lru_cache(maxsize=2 * _BATCHES_AHEAD * len(keys))
-        def indices(step: int, seed: int) -> np.ndarray:
-            positions = np.uint32(step * self._batch_size) + self._rows
-            return shuffling.example_indices(keys[seed], positions, self.stream.size)
+class Feeder:
+    """Sends the next step's batch to the devices while they work on the present one.
 
-        def read(position: int) -> Any:
-            step, seed, row = map(int, np.unravel_index(position, shape))
-            rng = np.random.default_rng([self._seeds[seed], step, int(self._rows[row])])
-            try:
-                return self.stream.read(int(indices(step, seed)[row]), rng)
-            except Exception as error:  # Raised as it is, and only if its batch is needed.
-                return error
+    Args:
+      place: maps a step to its batch on the devices. It must depend on the step alone.
+    """
 
-        each = shape[1] * shape[2]
-        ahead = max(_BATCHES_AHEAD * each, self.stream.workers)
-        examples = grain.MapDataset.range(first_step * each, shape[0] * each).map(read)
-        return iter(examples.to_iter_dataset(grain.ReadOptions(self.stream.workers, ahead)))
+    def __init__(self, place: Callable[[int], PyTree]) -> None:
+        self._place = place
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "feeder")
+        self._next: tuple[int, concurrent.futures.Future[PyTree]] | None = None
+
+    def __call__(self, step: int) -> PyTree:
+        """Returns `place(step)`."""
+        if self._next is None or self._next[0] != step:
+            self._next = step, self._thread.submit(self._place, step)
+        _, wanted = self._next
+        self._next = step + 1, self._thread.submit(self._place, step + 1)
+        return wanted.result()
+
+    def close(self) -> None:
+        """Waits for the batch that is on its way, and drops it."""
+        if self._next is not None:
+            concurrent.futures.wait([self._next[1]])
+        self._next = None
+
+
+def _stacked(examples: Sequence[PyTree]) -> PyTree:
+    return jax.tree.map(lambda *arrays: np.stack(arrays), *examples)

@@ -129,6 +129,10 @@ class Task:
         """The fewest steps between validations, unless the config gives an interval."""
         return 1
 
+    def least_rows_per_device(self) -> int:
+        """The fewest rows of a batch that are worth an accelerator, unless `--devices` says."""
+        return 1
+
     def step_unit(self) -> tuple[str, int] | None:
         """Returns a unit for curves to go by, and how many of it make a step."""
         return None

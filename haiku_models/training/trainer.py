@@ -20,7 +20,7 @@ from haiku_models.training.pacing import Pacing
 from haiku_models.training.program import NO_STEP, Program
 from haiku_models.training.selection import Best, Selection
 from haiku_models.training.state import PyTree
-from haiku_models.training.streaming import Prefetcher, Stream
+from haiku_models.training.streaming import Feeder, Prefetcher, Stream
 
 
 class Trainer:
@@ -64,10 +64,11 @@ class Trainer:
         return self.is_stopped or self.selection.all_stopped
 
     def close(self) -> None:
-        """Ends the threads that read ahead."""
-        prefetcher = vars(self).get("_prefetcher")
-        if prefetcher:
-            prefetcher.close()
+        """Ends the workers that read ahead."""
+        for name in ("_placed_batches", "_prefetcher"):
+            part = vars(self).get(name)
+            if isinstance(part, Feeder | Prefetcher):
+                part.close()
 
     # jaxline's interface.
 
@@ -124,7 +125,9 @@ class Trainer:
         self.selection.step = int(snapshot_state["validated_step"])
         self.selection.best = selection.from_nested(snapshot_state.get("best", {}))
         with self._scope():
-            self._program.restore(snapshot_state["program"])
+            stored = snapshot_state["program"]
+            state = self._experiment.composition.learner.migrate(stored.get("state", {}))
+            self._program.restore({**stored, "state": state})
             self._program.set_hyperparameters(self._experiment.hyperparameters())
 
     # The state on the devices.
@@ -146,13 +149,20 @@ class Trainer:
                 program.run(start, stop, tally_steps)
                 return
             for step in range(start, stop):
-                program.run(step, step + 1, tally_steps, self.host_batch(step))
+                program.run_placed(step, step + 1, tally_steps, self._placed_batches(step))
 
-    def lower(self) -> tuple[jax.stages.Lowered, PyTree]:
-        """As `Program.lower`. It needs no state, so the devices may be planned ones."""
+    def lower(self, platform: str | None = None) -> tuple[jax.stages.Lowered, PyTree]:
+        """Lowers the program, for its devices or only for a `platform`, and returns its state too.
+
+        That is a blank one, so the devices may be planned ones.
+        """
         with self._scope():
             self._program.set_hyperparameters(self._experiment.hyperparameters())
-            return self._program.lower(self.host_batch(0))
+            function, arguments = self._program.blank_call(self.host_batch(0))
+            if platform is None:
+                return function.lower(*arguments), arguments[0]
+            traced = jax.jit(function).trace(*arguments)
+            return traced.lower(lowering_platforms=(platform,)), arguments[0]
 
     def candidates(self, global_step: Any) -> list[Best]:
         """Validates each seed's present weights."""
@@ -221,6 +231,16 @@ class Trainer:
     @functools.cached_property
     def _host_batches(self) -> Callable[[int], PyTree] | None:
         return self._experiment.batch_source() or self._prefetcher
+
+    @functools.cached_property
+    def _placed_batches(self) -> Callable[[int], PyTree]:
+        """A `batch_source` is not asked ahead, as its batch may depend on the newest weights."""
+
+        def place(step: int) -> PyTree:
+            with self._scope():
+                return self._program.place(self.host_batch(step))
+
+        return Feeder(place) if isinstance(self._host_batches, Prefetcher) else place
 
     @functools.cached_property
     def _program(self) -> Program:

@@ -89,3 +89,17 @@ def test_a_cut_is_noticed_in_containers_that_do_not_count_their_frames(name, cod
     file.write_bytes(file.read_bytes()[: file.stat().st_size * 2 // 3])
     with pytest.raises(decoding.UnreadableError, match=r"cut short, at .* of 12\.5 seconds"):
         decoding.require_whole(file)
+
+
+@pytest.mark.parametrize("name", ["long.mp4", "long.mkv", "long.avi"])
+def test_a_late_window_is_sought_and_shows_what_decoding_from_the_start_does(name, monkeypatch):
+    path = clips.write(name, np.arange(200) + 20)  # Every twelfth is a key frame.
+    times = [15.0, 15.25, 19.9, 25.0]
+    whole = decoding.pictures(path, [0.0, *times], np.asarray)[1:]
+    decoded = []
+    timed = decoding._timed
+    monkeypatch.setattr(
+        decoding, "_timed", lambda *given: (decoded.append(1) or own for own in timed(*given))
+    )
+    np.testing.assert_array_equal(decoding.pictures(path, times, np.asarray), whole)
+    assert len(decoded) == 200 if name == "long.avi" else len(decoded) < 80

@@ -159,8 +159,8 @@ def test_a_folder_of_unlike_files_and_a_url_are_refused(houses):
     houses.drop(columns="age").to_parquet("t/b.parquet")
     with pytest.raises(UsageError, match="differ in the columns age"):
         read_table("t")
-    with pytest.raises(UsageError, match="got a s3:// URL"):
-        read_table("s3://bucket/t.csv")
+    with pytest.raises(UsageError, match="got a ftp:// URL"):
+        read_table("ftp://bucket/t.csv")
 
 
 def test_a_sheets_title_and_total_are_skipped_and_named_by_row(houses, caplog):

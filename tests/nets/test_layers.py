@@ -69,22 +69,9 @@ def test_a_narrow_layer_computes_pixels_together_and_gives_the_same(kernel, padd
         return convolution.convolve(x, w, Window(1, padding))
 
     x, w = normal(2, 3, 8, kernel[2]), normal(*kernel) / 2
-    assert "window_strides=(1, 1)" not in str(jax.make_jaxpr(ours)(x, w))
+    assert "stride = [1, 1]" not in jax.jit(ours).lower(x, w).as_text()
+    assert "stride = [1, 1]" in jax.jit(stock).lower(x, w).as_text()
     assert_rounding(derivatives(ours, x, w), derivatives(stock, x, w))
-
-
-def test_an_accelerator_gets_none_of_the_cpus_rewriting(monkeypatch):
-    def program():
-        def loss(x, w):
-            y = convolution.convolve(x, w, Window(2, ((1, 1), (1, 1))))
-            return pooling.max_pool(y, 3, 2, 1).sum()
-
-        return str(jax.make_jaxpr(jax.grad(loss, (0, 1)))(normal(1, 8, 8, 2), normal(3, 3, 2, 2)))
-
-    marks = ["optimization_barrier", "dot_general", "select_n"]
-    assert [mark for mark in marks if mark in program()] == marks
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert [mark for mark in marks if mark in program()] == []
 
 
 def test_max_pool_equals_reduce_window_with_ties_and_negative_edges():

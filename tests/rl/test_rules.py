@@ -47,11 +47,10 @@ def test_no_stored_transition_spans_two_episodes(name, more):
     experiment = built("rl_dqn", name, replay__capacity=64, replay__updates=1, **more)
     memory = train(experiment, 3).program.state().rows["agent"]["memory"]
     experiment.close()
-    steps = np.concatenate(
-        [np.arange(16, 24), np.arange(8, 16)]
-    )  # The third has replaced the first.
-    np.testing.assert_array_equal(memory.observation[0][0, :, :, 0], [steps % 3] * 4)
-    np.testing.assert_array_equal(memory.next_observation[0][0, :, :, 0], [steps % 3 + 1] * 4)
+    steps = np.stack([np.arange(16, 24), np.arange(8, 16)])  # The third has replaced the first.
+    for places, expected in [(memory.place, steps % 3), (memory.next_place, steps % 3 + 1)]:
+        found = np.take_along_axis(memory.observations[0][..., 0], places, axis=3)
+        np.testing.assert_array_equal(found[0], [expected] * 4)
     assert not memory.terminated.any()
 
 
@@ -152,11 +151,47 @@ def test_double_dqn_chooses_with_one_network_and_values_with_the_other():
 
 
 def test_replay_draws_only_filled_slots_and_from_every_environment():
-    slots = jnp.arange(20).reshape(2, 10)
+    slots = jnp.arange(20).reshape(2, 5, 2)
+    flags = jnp.zeros(slots.shape, bool)
+    buffer = jax.vmap(jax.vmap(replay.packed))(replay.Memory(*[slots] * 4, flags), flags)
     keys = jax.random.split(jax.random.key(0), 2)
-    drawn = replay.sample(replay.Memory(*[slots] * 5), keys, 3, (50, 4))
+    drawn = replay.sample(buffer, keys, 3, (50, 4))
     assert set(np.ravel(drawn.reward)) == {0, 1, 2, 10, 11, 12}
     np.testing.assert_array_equal((drawn.reward >= 10).sum(axis=1), 4)
+
+
+def rollout_with_ends(terminated, truncated):
+    """16 steps, whose observation t is followed by t + 1, or at an episode's end by 100 + t."""
+    steps = np.arange(16)
+    ended = np.isin(steps, [*terminated, *truncated])
+    following = np.where(ended, 100 + steps, steps + 1)
+    own, after = ([np.tile(x[:, None], 32)] for x in (steps, following))
+    return replay.Memory(own, steps, steps, after, np.isin(steps, terminated)), ended
+
+
+@pytest.mark.parametrize(
+    ("terminated", "truncated", "lost"),
+    [([], [], []), ([3], [15], []), ([1, 2, 3], [8, 12], []), ([], [0, 4, 8, 9], [8, 9])],
+)
+def test_replay_keeps_an_observation_once_and_gives_true_transitions(terminated, truncated, lost):
+    rollout, ended = rollout_with_ends(terminated, truncated)
+    buffer = jax.tree.map(lambda x: x[None, None], jax.jit(replay.packed)(rollout, ended))
+    assert buffer.observations[0].shape == (1, 1, 16 + 3, 32)
+    drawn = replay.sample(buffer, jax.random.split(jax.random.key(0), 1), 16, (1, 400))
+    steps = np.ravel(drawn.action)
+    assert set(steps) == set(range(16)) - set(lost)
+    np.testing.assert_array_equal(drawn.observation[0][0, :, 0], steps)
+    np.testing.assert_array_equal(np.ravel(drawn.terminated), rollout.terminated[steps])
+    has_value = ~rollout.terminated[steps]
+    found = drawn.next_observation[0][0]
+    np.testing.assert_array_equal(found[has_value], rollout.next_observation[0][steps][has_value])
+
+
+def test_a_memory_of_the_first_release_is_packed_as_a_new_one_would_be():
+    rollout, ended = rollout_with_ends([2], [7])
+    stored = jax.tree.map(lambda x: np.concatenate([x, x])[None, None], rollout)._asdict()
+    found = jax.tree.map(lambda x: x[0, 0, 1], replay.migrated(stored, 16))
+    jax.tree.map(np.testing.assert_array_equal, found, replay.packed(rollout, ended))
 
 
 def test_running_moments_equal_numpys():

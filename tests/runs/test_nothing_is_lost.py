@@ -64,8 +64,8 @@ def test_a_run_under_brackets_resumes_as_an_unbroken_one():
 
 
 def test_a_url_never_becomes_a_local_folder():
-    with pytest.raises(UsageError, match="got a gs:// URL"):
-        run(toy_config(checkpoint_dir="gs://bucket/run"))
+    with pytest.raises(UsageError, match="got a ftp:// URL"):
+        run(toy_config(checkpoint_dir="ftp://bucket/run"))
     assert not list(Path().iterdir())
 
 

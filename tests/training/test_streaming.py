@@ -1,6 +1,8 @@
 """Batches from the host, and augmentation on the device."""
 
 import itertools
+import os
+import signal
 import threading
 import time
 
@@ -8,9 +10,10 @@ import jax
 import numpy as np
 import pytest
 
+from haiku_models.errors import RunError
 from haiku_models.training import augmentation
 from haiku_models.training.state import AXIS
-from haiku_models.training.streaming import Prefetcher, Stream
+from haiku_models.training.streaming import Feeder, Prefetcher, Stream
 from support import Toy, assert_same_bits, run, saved_experiment, toy_config
 
 NUMBERS = Stream(100, lambda index, rng: {"index": index, "noise": rng.random()}, workers=2)
@@ -53,6 +56,39 @@ def test_it_reads_ahead_in_parallel_but_only_so_far():
     time.sleep(0.2)
     prefetcher.close()
     assert next(counter) <= 61
+
+
+def example(index, rng):
+    if index == 99:
+        raise ZeroDivisionError
+    return {"inputs": rng.random((3, 2), np.float32), "index": index, "process": os.getpid()}
+
+
+def test_processes_give_what_threads_give_and_tell_errors_and_deaths():
+    stream = Stream(90, example, workers=2, in_processes=True)
+    expected = batches([0, 1, 7], stream._replace(in_processes=False), seeds=(3, 4))
+    prefetcher = Prefetcher(stream, (3, 4), 20)
+    found = jax.tree.map(lambda *xs: np.stack(xs), *map(prefetcher, [0, 1, 7]))
+    workers = set(np.ravel(found.pop("process")))
+    assert workers.isdisjoint(np.ravel(expected.pop("process")))
+    assert_same_bits(found, expected)
+
+    prefetcher.stream = stream._replace(size=100)
+    with pytest.raises(ZeroDivisionError):
+        list(map(prefetcher, range(20, 25)))
+    prefetcher.stream = stream
+    os.kill(workers.pop(), signal.SIGKILL)
+    with pytest.raises(RunError, match="reads examples has died"):
+        list(map(prefetcher, range(100, 1000)))
+    prefetcher.close()
+
+
+def test_the_next_batch_is_sent_ahead_and_a_jump_gets_its_own():
+    asked = []
+    feeder = Feeder(lambda step: asked.append(step) or step)
+    assert [feeder(step) for step in (0, 1, 5)] == [0, 1, 5]
+    feeder.close()
+    assert asked == [0, 1, 2, 5, 6]
 
 
 def test_a_readers_error_arrives_as_it_is():

@@ -2,14 +2,16 @@
 
 import functools
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
+from haiku_models import stores
 from haiku_models.data.crystals import elements, listings, structure
 from haiku_models.data.crystals.neighbors import CrystalBuilder
 from haiku_models.data.graphs.dataset import GraphDataset
 from haiku_models.data.graphs.listings import Listing
 from haiku_models.errors import require
+
+_FEATURES = "atom_init.json"
 
 
 class Crystals(GraphDataset):
@@ -34,8 +36,9 @@ class Crystals(GraphDataset):
         known = self.stored or self.earlier
         if known:
             return known["featurisation"]
-        place = Path(self.spec.path or "").expanduser()
-        own = (place if place.is_dir() else place.parent) / "atom_init.json"
+        path = self.spec.path or ""
+        place = stores.local(path)
+        own = place / _FEATURES if place.is_dir() else stores.beside(path, _FEATURES)
         features = elements.read(own) if own.exists() else elements.built_in()
         return {**self.config["graph"], "atom_features": features}
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from haiku_models import stores
 from haiku_models.data import in_memory
 from haiku_models.data.crystals import cif_text, neighbors
 from haiku_models.data.graphs.listings import Listing
@@ -32,7 +33,7 @@ _SAMPLE_ROWS = 50
 
 def labelled(path: str, spec: GraphSpec) -> Listing:
     """The crystals that a table lists. A folder stands for its id_prop.csv."""
-    place = Path(path).expanduser()
+    place = stores.local(path)
     if place.is_dir():
         if not (place / _INDEX).is_file():
             inside = [str(index.parent) for index in place.glob(f"*/{_INDEX}")]
@@ -51,7 +52,7 @@ def labelled(path: str, spec: GraphSpec) -> Listing:
 
 def unlabelled(path: str, spec: GraphSpec, column: str) -> Listing:
     """The crystals to predict for: a file, the files at any depth of a folder, or a table's."""
-    place = Path(path).expanduser()
+    place = stores.local(path)
     if place.is_dir():
         root, names = place, list(_files(place))
         if not names:

@@ -25,6 +25,7 @@ _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 class Files(Source):
     """Image files below `root`. Their names are packed into one array, as there may be millions."""
 
+    IS_ON_DISK = True
     ENDINGS = "jp(e?g|e|2)|jfif|png|webp|bmp|gif|tiff?|p[pgb]m|avif|hei[cf]"
     """A file with one of these is meant as an image, so it is named if it is none."""
     FORMATS: Sequence[str] = decoding.FORMATS

@@ -71,6 +71,29 @@ class LazyImages:
         return np.fromiter(images, np.dtype((view.dtype, view.shape)), len(self))
 
 
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    """Reads one training example. Worker processes each get a copy.
+
+    Attributes:
+      images: the training part.
+      targets: [N, ...].
+      view: how an image becomes pixels.
+      is_random: whether it is cut anew each time.
+      least_area: the least share of it that such a cut keeps.
+    """
+
+    images: LazyImages
+    targets: np.ndarray
+    view: View
+    is_random: bool
+    least_area: float | None
+
+    def __call__(self, row: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        crop = (self.least_area, rng) if self.is_random else None
+        return {"inputs": self.images.image(row, self.view, crop), "targets": self.targets[row]}
+
+
 def require_channels(title: str, found: int, wanted: int) -> None:
     """Refuses images whose channels cannot be made the model's. Grey and RGB can."""
     if found and found != wanted and {found, wanted} != {1, 3}:

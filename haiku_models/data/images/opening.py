@@ -5,6 +5,7 @@ import tarfile
 import zipfile
 from pathlib import Path
 
+from haiku_models import stores
 from haiku_models.data import splits
 from haiku_models.data.images import arrays, folders, tfds
 from haiku_models.data.images.sources import Source
@@ -66,14 +67,14 @@ def unlabelled(path: str, shape: tuple[int, ...]) -> Source:
 
 def existing(prefix: str, path: str) -> Path:
     """Returns the file or folder at `path`. A message starts with `prefix`."""
-    place = Path(path).expanduser()
+    place = stores.local(path)
     if not path or not place.exists():
         raise UsageError(f"{prefix}there is no file or folder {path!r}.")
     return place
 
 
 def _is_prepared(path: str) -> bool:
-    place = Path(path).expanduser()
+    place = stores.local(path)
     return any(next(place.glob(f"{up}dataset_info.json"), None) for up in ("", "*.*.*/"))
 
 

@@ -35,6 +35,8 @@ class Source(abc.ABC):
     NOUN: ClassVar[str] = "image"
     AT_ONCE: ClassVar[int] = 64
     """How many a thread decodes in one go."""
+    IS_ON_DISK: ClassVar[bool] = False
+    """Whether it holds only the places of its images, and so is cheap to copy to a process."""
     title: str
     classes: Sequence[str]
     label_type: str = "text"

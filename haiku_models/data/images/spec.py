@@ -8,7 +8,7 @@ from haiku_models.data.images.views import INTERPOLATIONS, MAX_SIDE
 from haiku_models.data.tables.spec import Listed, TableSpec
 from haiku_models.errors import check_choice, require
 
-_MOST_WORKERS = 16
+_MOST_WORKERS = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +47,8 @@ class SetSpec:
 
     folds: int | None = None
     fold: int | None = None
+
+    processes: bool | None = None
 
     def __post_init__(self) -> None:
         if self.interpolation is not None:

@@ -47,21 +47,23 @@ def of(source: Source, workers: int) -> Survey:
     """Decodes every image, unless these very files have been surveyed before."""
     stamp = source.stamp()
     key = f"{_CACHE_VERSION} {PIL.__version__} {source.NOUN} {source.classes!r} {stamp!r}"
-    found = cache.get("images", key) if stamp else None
-    if found is None:
-        found = _scan(source, workers if stamp else 1)
-        if stamp:
-            cache.put("images", key, found)
-    elif any(
-        isinstance(_examine(source, i), tuple)
-        for i, _ in json.loads(str(found["facts"]))["unreadable"]
-    ):
-        found = _scan(source, workers)  # The fault was a passing one, as of a network disk.
-        cache.put("images", key, found)
+    found = _cached(source, workers, key) if stamp else _scan(source, 1)
     facts = json.loads(str(found["facts"]))
     facts["unreadable"] = dict(facts["unreadable"])
     facts["shape"] = facts["shape"] and tuple(facts["shape"])
     return Survey(found["labels"], found["hashes"], **facts)
+
+
+def _cached(source: Source, workers: int, key: str) -> cache.Arrays:
+    """The processes of one run, which start together, wait for the first."""
+    with cache.making("images", key):
+        found = cache.get("images", key)
+        unreadable = json.loads(str(found["facts"]))["unreadable"] if found else []
+        # A fault may have been a passing one, as of a network disk.
+        if found is None or any(isinstance(_examine(source, i), tuple) for i, _ in unreadable):
+            found = _scan(source, workers)
+            cache.put("images", key, found)
+    return found
 
 
 def _examine(source: Source, index: int) -> Seen | str:

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from haiku_models import stores
 from haiku_models.data.examples import UnreadableError
 from haiku_models.data.images import tfrecord
 from haiku_models.data.images.folders import PART_NAMES
@@ -29,6 +30,8 @@ _VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
 
 class Split(Source):
     """The examples that a split such as "train[:80%]" selects."""
+
+    IS_ON_DISK = True
 
     def __init__(
         self, key: str, builder: Any, split: str, target: str | None, needs_labels: bool
@@ -125,9 +128,9 @@ def _refuse_overlap(opened: dict[str, Split]) -> None:
 def _folder(key: str, name: str, given_dir: str | None) -> Path:
     """Finds FOLDER, or NAME[/CONFIG][:VERSION] in the data folder, at its newest version."""
     home = given_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
-    data_dir = Path(home).expanduser()
+    data_dir = stores.local(home)
     stem, _, version = name.partition(":")
-    for start in (data_dir / stem, Path(stem).expanduser()) if stem else ():
+    for start in (data_dir / stem, stores.local(stem)) if stem else ():
         if (start / _INFO).is_file():
             return start
         default = start / ".config" / "metadata.json"

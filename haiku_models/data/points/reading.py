@@ -6,12 +6,12 @@ Axes: N points, D coordinates.
 import logging
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from haiku_models import stores
 from haiku_models.data import decoding
 from haiku_models.data.points import shapes
 from haiku_models.data.tables import files, numeric
@@ -100,7 +100,7 @@ def _coordinates(table: Table, names: list[str], like: Sequence[str]) -> list[st
 
 def _array(path: str) -> np.ndarray | None:
     with decoding.explained(path):
-        file = Path(path).expanduser()
+        file = stores.local(path)
         if file.is_dir() or not file.stat().st_size:  # A pipe has no size.
             return None
         with file.open("rb") as raw:
@@ -130,7 +130,7 @@ def _array(path: str) -> np.ndarray | None:
 
 def _opening(path: str) -> _Opening:
     """A scanner's file may open with its count; chemists' has a comment too, and then elements."""
-    if not (file := Path(path).expanduser()).is_file():  # A pipe can be read only once.
+    if not (file := stores.local(path)).is_file():  # A pipe can be read only once.
         return _Opening()
     with decoding.explained(path), file.open("rb") as raw:
         start = decoding.unpacked(raw).read(_START_BYTES)

@@ -5,9 +5,10 @@ import io
 import re
 import zipfile
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
+from haiku_models import stores
 from haiku_models.data import decoding
 from haiku_models.data.tables import (
     arrow_formats,
@@ -19,7 +20,7 @@ from haiku_models.data.tables import (
     weka,
 )
 from haiku_models.data.tables.table import ReadOptions, Table, check_rows, check_size
-from haiku_models.errors import UsageError, check_local, listing
+from haiku_models.errors import UsageError, listing
 
 _START_BYTES = 2**16
 _BLOCK_BYTES = 2**20
@@ -57,8 +58,7 @@ def _read(path: str, options: ReadOptions, *, in_parts: bool) -> Iterator[Table]
     if path.startswith(builtin.PREFIX):
         yield builtin.read(path)
         return
-    check_local(path)
-    place = Path(path).expanduser()
+    place = stores.local(path)
     with decoding.explained(path):
         if place.is_dir():
             yield from arrow_formats.read_folder(path, place, options, in_parts=in_parts)

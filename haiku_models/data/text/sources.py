@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from haiku_models import stores
 from haiku_models.data import cache, decoding
 from haiku_models.data.dataset import KEYS
 from haiku_models.data.splits import PART_NAMES
@@ -32,7 +33,7 @@ class Member(NamedTuple):
 
 def by_part(path: str, validation_path: str | None, test_path: str | None) -> dict[str, list[str]]:
     """Returns each part's paths. A folder may name them, as with x.train.txt and x.valid.txt."""
-    parts = _named_parts(Path(path).expanduser()) or {"train": [path]}
+    parts = _named_parts(stores.local(path)) or {"train": [path]}
     given = {"validation": validation_path, "test": test_path}
     parts |= {part: [own] for part, own in given.items() if own}
     return {part: parts[part] for part in KEYS if part in parts}
@@ -49,12 +50,12 @@ def fingerprints(digests: Mapping[str, str], spec: Any) -> dict[str, str]:
 def files(paths: Sequence[str]) -> Iterator[Path]:
     """Yields the files on disk, a folder's in the order of their names, without hidden ones."""
     for path in paths:
-        yield from _walk(Path(path).expanduser(), frozenset())
+        yield from _walk(stores.local(path), frozenset())
 
 
 def members(paths: Sequence[str]) -> Iterator[Member]:
     """Yields what `files` hold. An archive reads as the folder that it unpacks to."""
-    named = {Path(path).expanduser() for path in paths}
+    named = {stores.local(path) for path in paths}
     for file in files(paths):
         with decoding.explained(str(file)), file.open("rb") as raw:
             stream = _buffered(decoding.unpacked(raw))

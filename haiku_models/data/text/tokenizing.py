@@ -5,9 +5,9 @@ import json
 import re
 import unicodedata
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
+from haiku_models import stores
 from haiku_models.data import decoding
 from haiku_models.errors import UsageError, nearest
 
@@ -104,7 +104,7 @@ def named(name: str) -> Tokenizer:
     """Returns what `data.tokenizer` names: a built-in one, a file, or a model's folder."""
     if name in BUILT_IN:
         return BUILT_IN[name]()
-    file = Path(name).expanduser()
+    file = stores.local(name)
     file = file / FromFile.name if file.is_dir() else file
     if not file.is_file():
         close = nearest(name, BUILT_IN)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ MAX_PIXELS = 2**25
 FORMATS = ("MP4", "MOV", "AVI", "Matroska", "WebM", "MPEG", "FLV", "WMV", "Ogg", "GIF")
 # Not all that FFmpeg knows: a playlist or a script would have it open other files and addresses.
 _DEMUXERS = "mov,avi,matroska,mpeg,mpegts,mpegvideo,flv,asf,ogg,gif"
+_INDEXED = ("mov", "matroska")
+_LEAST_SEEK_SECONDS = 1.0
 _USUAL_RATE = 25
 _LEAST_SHARE = 0.9  # of the length that its header declares, which is often a frame or two out
 _SLACK = 1e-6
@@ -77,7 +80,7 @@ def pictures(
     """
     found: list[np.ndarray] = []
     with _opened(path) as (container, stream):
-        frames = _timed(container.decode(stream), _rate(stream))
+        frames = _from_before(container, stream, times[0])
         for (_, frame), (ends, _) in itertools.pairwise(itertools.chain(frames, [(None, None)])):
             due = len(times) if ends is None else int(np.searchsorted(times, ends - _SLACK))
             if due > len(found):
@@ -87,9 +90,24 @@ def pictures(
     raise UnreadableError("has no frame that can be decoded")
 
 
-def _timed(frames: Iterator[Any], rate: float) -> Iterator[tuple[float, Any]]:
+def _from_before(container: Any, stream: Any, time: float) -> Iterator[tuple[float, Any]]:
+    """Yields frames with their times, from the last key frame before `time` if it can seek."""
+    frames = container.decode(stream)
+    first = next(frames, None)
+    if first is None:
+        return
+    frames = itertools.chain([first], frames)
+    has_index = container.format.name.startswith(_INDEXED) and first.pts is not None
+    if has_index and _LEAST_SEEK_SECONDS < time < math.inf:
+        # Frames that show just before a key frame may be stored after it, and need the one before.
+        wanted = time - _LEAST_SEEK_SECONDS
+        container.seek(first.pts + int(wanted / stream.time_base), stream=stream)
+        frames = container.decode(stream)
+    yield from _timed(frames, _rate(stream), first.time)
+
+
+def _timed(frames: Iterator[Any], rate: float, first: float | None) -> Iterator[tuple[float, Any]]:
     """Frames come in the order in which they show, but an AVI file's times may be in another."""
-    first = None
     last = -1 / rate
     for frame in frames:
         first = frame.time if first is None else first

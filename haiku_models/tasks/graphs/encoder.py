@@ -27,6 +27,8 @@ from haiku_models.training.state import AXIS, Context, PyTree, Weights
 
 logger = logging.getLogger(__name__)
 
+_LEAST_ROWS_PER_DEVICE = 128
+
 
 def models(family: str) -> Models:
     """Describes the registry's networks for crystals, or for molecules."""
@@ -124,6 +126,9 @@ class GraphEncoder(Encoder, abc.ABC):
         branches = [functools.partial(packed_into, capacity) for capacity in capacities]
         return jax.lax.switch(fits.argmax(), branches)
 
+    def least_rows_per_device(self) -> int:
+        return _LEAST_ROWS_PER_DEVICE
+
     def least_validation_interval(self, num_validation: int) -> int:
         """Long enough that validating takes about a tenth of the time at most."""
         return 3 * num_validation // self.config.batch_size
@@ -134,6 +139,7 @@ class GraphEncoder(Encoder, abc.ABC):
         self, model: Model, seeds: Sequence[Weights], encoded: Graphs
     ) -> Iterator[list[PyTree]]:
         """Evaluates each graph once, whatever its size."""
+        seeds = list(map(self.experiment.on_devices, seeds))
         stored = packing.arrays(encoded)
         usual = self.evaluation_capacity()
         planned = packing.in_order(encoded, usual, self.config.eval_batch_size)

@@ -34,6 +34,8 @@ MOST_BYTES_IN_MEMORY = 2**30
 _BATCHES_AT_ONCE = 4
 _AUGMENTATION_STREAM = 0xA06
 _LINEAR_SIDE = 8
+_USUAL_SIDE = 64  # of images whose size is not known yet
+_LEAST_PIXELS_PER_DEVICE = 2**18
 _MOST_LINEAR_IMAGES = 100_000
 
 
@@ -107,16 +109,19 @@ class ImageEncoder(Encoder):
         if not self._streams(len(train)):
             return None
         lazy.rescale(train.inputs.source, self.setup.array_spans)
-        is_random = self._drawn_on_host()
-        least_area = self._option("least_area")
+        is_random = bool(self._drawn_on_host())
+        read = lazy.Reader(
+            train.inputs, train.targets, self.setup.view, is_random, self._option("least_area")
+        )
+        in_processes = self._spec.processes
+        if in_processes is None:  # On a CPU, the model leaves no cores for them.
+            is_accelerated = self.experiment.devices.list[0].platform != "cpu"
+            in_processes = is_accelerated and train.inputs.source.IS_ON_DISK
+        return Stream(len(train), read, self._spec.threads, in_processes)
 
-        def read(row: int, rng: np.random.Generator) -> PyTree:
-            image = train.inputs.image(
-                row, self.setup.view, (least_area, rng) if is_random else None
-            )
-            return {"inputs": image, "targets": train.targets[row]}
-
-        return Stream(len(train), read, self._spec.threads)
+    def least_rows_per_device(self) -> int:
+        pixels = (self._spec.size or _USUAL_SIDE) ** 2 * getattr(self._spec, "frames", 1)
+        return _LEAST_PIXELS_PER_DEVICE // pixels
 
     def augment(self, batch: PyTree, ctx: Context) -> PyTree:
         """Shifts, mirrors and blends images. Class indices become shares [B, K]."""
@@ -147,6 +152,7 @@ class ImageEncoder(Encoder):
         self, model: Model, seeds: Sequence[Weights], encoded: Iterable[np.ndarray]
     ) -> Iterator[list[PyTree]]:
         """`model` is given pixels, and each image's number [B]."""
+        seeds = list(map(self.experiment.on_devices, seeds))
         remaining = iter(encoded)
         size = self.config.eval_batch_size
         done = 0

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import re
-from pathlib import Path
 from typing import Any
 
 from haiku_models.config import own_models
@@ -13,6 +12,7 @@ from haiku_models.errors import UsageError
 from haiku_models.nets import byol, registry
 from haiku_models.nets.resnet import torch_names
 from haiku_models.runs import user_code
+from haiku_models.runs.folder import RunFolder
 from haiku_models.tasks.images.setup import Setup
 from haiku_models.training import transfer
 from haiku_models.training.state import Weights
@@ -49,7 +49,7 @@ def with_own_model(run: str, kind: str, key: str) -> Start:
     start = transfer.earlier_run(run, kind, key)
     name = start.preprocessing["model"]["name"]
     if own_models.is_own(name) and not registry.knows(name):
-        own_models.register(name, user_code.find(Path(run).expanduser(), name))
+        own_models.register(name, user_code.find(RunFolder(run).path, name))
     return start
 
 

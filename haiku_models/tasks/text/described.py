@@ -6,13 +6,13 @@ Axes: B graphs, N nodes of one, E its triples, W words of a name, S segments, T 
 import functools
 import logging
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from haiku_models import stores
 from haiku_models.data.text import described, triples
 from haiku_models.data.text.spec import TriplesSpec
 from haiku_models.data.text.triples import Entry
@@ -233,6 +233,6 @@ def _counts(words: jax.Array, size: int, dtype: Any) -> jax.Array:
 
 def _exists(path: str) -> bool:
     try:
-        return Path(path).expanduser().exists()
+        return stores.local(path).exists()
     except (OSError, RuntimeError):  # It is too long for a name, or no home folder's.
         return False

@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 _LEAST_WIDTH = 64
 
+_LEAST_ROWS_PER_DEVICE = 128
+
 
 class TextEncoder(Encoder):
     """BEGIN frames each text, so that the model's windows cover its first and last words."""
@@ -72,10 +74,14 @@ class TextEncoder(Encoder):
         framed = list(map(self._framed, rows))
         return {"inputs": _padded(framed, max(map(len, framed))), "targets": train.targets}
 
+    def least_rows_per_device(self) -> int:
+        return _LEAST_ROWS_PER_DEVICE
+
     def map(
         self, model: Model, seeds: Sequence[Weights], encoded: Sequence[np.ndarray]
     ) -> Iterator[list[PyTree]]:
         """Padding to a few widths compiles few programs."""
+        seeds = list(map(self.experiment.on_devices, seeds))
         framed = list(map(self._framed, encoded))
         widths = np.array([max(2 ** (len(row) - 1).bit_length(), _LEAST_WIDTH) for row in framed])
         results = []

@@ -29,6 +29,7 @@ from haiku_models.training.task import Task
 
 MAX_LENGTH = 2**14
 _MOST_TOKENS_ON_DEVICES = 2**26
+_LEAST_TOKENS_PER_DEVICE = 2048
 
 
 class Ring(NamedTuple):
@@ -170,6 +171,9 @@ class LanguageTask(Task, abc.ABC):
         """How many steps train on so many tokens."""
         return max(round(tokens / (self.config.batch_size * self.config.sequence_length)), 1)
 
+    def least_rows_per_device(self) -> int:
+        return _LEAST_TOKENS_PER_DEVICE // self.config.sequence_length
+
     def example_inputs(self) -> PyTree:
         return self.ring.batch(np.zeros(1, int))["inputs"]
 
@@ -199,6 +203,7 @@ class LanguageTask(Task, abc.ABC):
         Texts are grouped by their own lengths alone, so none depends on another.
         """
         length = self.config.sequence_length
+        weights = self.experiment.on_devices(weights)
         sums = np.zeros(len(texts))
         groups = collections.defaultdict(list)
         for index, text in enumerate(texts):

@@ -132,6 +132,7 @@ class RunningText(LanguageTask):
 
     def _score(self, weights: Weights, text: Corpus, part: str) -> dict[str, float]:
         passages = self._passages(text.parts[part])
+        weights = self.experiment.on_devices(weights)
         total = 0.0
         while some := list(itertools.islice(passages, _PASSAGES_AT_ONCE)):
             total += self.log_probs(weights, some).sum()

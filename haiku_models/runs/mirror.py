@@ -1,0 +1,162 @@
+"""A run folder at a URL: training works in a local copy, which is uploaded after each save.
+
+Stores have no renaming and no locks. So files go up in an order that leaves a run to resume at any
+moment, and a trainer that finds its token replaced by a later launch's stops.
+"""
+
+import contextlib
+import os
+import secrets
+import shutil
+import threading
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import filelock
+
+from haiku_models import hosts, stores
+from haiku_models.errors import RunError, UsageError
+
+_TOKEN = ".trainer"
+_CHECKSUMS = "checksums.json"  # A checkpoint counts once it has this.
+_LAST = "config.json", "result.json"  # They say whose the files are, and that all are there.
+_active: list["Mirror"] = []
+
+
+class Mirror:
+    """The working copy of one URL, at `path`."""
+
+    def __init__(self, store: stores.Store, path: Path) -> None:
+        self.url = store.url
+        self.path = path
+        self._store = store
+        self._lock = threading.Lock()
+        self._token: bytes | None = None
+        self._found = store.list()
+        shutil.rmtree(path, ignore_errors=True)
+        store.download(whole(self._found), path)
+        # What the store has, as it was here when it was last the same.
+        visible = (name for name in self._found if not _is_hidden(name))
+        self._sent = dict.fromkeys(visible, (0, 0)) | self._stamps()
+
+    @property
+    def is_claimed(self) -> bool:
+        """Whether this process has become the run's trainer."""
+        return self._token is not None
+
+    def upload(self) -> None:
+        """Makes the store's folder what the copy is. The first call takes the run over."""
+        with self._lock, self._store.explained("written", RunError):
+            self._check_token()
+            stamps = self._stamps()
+            changed = [name for name in stamps if stamps[name] != self._sent.get(name)]
+            last = [name for name in changed if PurePosixPath(name).name in _LAST]
+            # The log goes first, since a checkpoint must not be ahead of it.
+            for name in sorted({*changed} - {*last}, key=_order):
+                self._send(name, stamps[name])
+            for name in sorted(self._sent.keys() - stamps.keys(), key=_order, reverse=True):
+                with contextlib.suppress(FileNotFoundError):
+                    self._store.files.rm_file(self._store.path_of(name))
+                del self._sent[name]
+            for name in sorted(last, key=lambda name: (PurePosixPath(name).name, -len(name))):
+                self._send(name, stamps[name])
+
+    def _check_token(self) -> None:
+        store = self._store
+        if self._token is None:
+            if store.list() != self._found:
+                raise UsageError(
+                    f"{self.url}: another process is training there. Wait for it, stop it, or "
+                    "choose another checkpoint_dir."
+                )
+            token = secrets.token_hex(16).encode()
+            self._write(_TOKEN, token)
+            self._token = token
+        elif store.files.cat_file(store.path_of(_TOKEN)) != self._token:
+            raise RunError(f"{self.url}: a later launch has taken this run over.")
+
+    def _send(self, name: str, stamp: tuple[int, int]) -> None:
+        try:
+            file = (self.path / name).open("rb")
+        except FileNotFoundError:  # A newer checkpoint has just taken its place.
+            return
+        with file, self._opened(name) as remote:
+            shutil.copyfileobj(file, remote)
+        self._sent[name] = stamp
+
+    def _write(self, name: str, content: bytes) -> None:
+        with self._opened(name) as remote:
+            remote.write(content)
+
+    def _opened(self, name: str) -> contextlib.AbstractContextManager:
+        return self._store.files.open(self._store.path_of(name), "wb")
+
+    def _stamps(self) -> dict[str, tuple[int, int]]:
+        """The size and time of each file, but for locks and those that are being written."""
+        stamps = {}
+        for folder, _, names in os.walk(self.path):  # It passes over a folder that goes meanwhile.
+            for file in (Path(folder, name) for name in names):
+                name = file.relative_to(self.path).as_posix()
+                with contextlib.suppress(FileNotFoundError):
+                    status = file.stat()
+                    if not _is_hidden(name):
+                        stamps[name] = status.st_size, status.st_mtime_ns
+        return stamps
+
+
+@contextlib.contextmanager
+def training_in(checkpoint_dir: str | None) -> Iterator[None]:
+    """Gives a URL a working copy for so long, and uploads it at the end. A path needs none."""
+    if not stores.is_url(checkpoint_dir):
+        yield
+        return
+    store = stores.Store(str(checkpoint_dir))
+    if store.is_on_the_web:
+        raise UsageError(f"checkpoint_dir: {store.url} cannot be written. Give a bucket or a path.")
+    path = store.place(f"training-{hosts.index()}")
+    try:
+        lock = filelock.FileLock(path.parent / ".training.lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise UsageError(f"{store.url}: another process here is training there.") from None
+    with lock:
+        mirror = Mirror(store, path)
+        _active.append(mirror)
+        try:
+            yield
+        finally:
+            _active.remove(mirror)
+        if mirror.is_claimed:
+            mirror.upload()
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def find(url: str) -> tuple[Path, Mirror | None]:
+    """Returns a run's place in its working copy, with that; or else a copy to read."""
+    for mirror in _active:
+        if f"{url}/".startswith(f"{mirror.url}/"):
+            return mirror.path / url.removeprefix(mirror.url).lstrip("/"), mirror
+    store = stores.Store(url)
+    copy = store.place("runs")
+    store.download(whole(store.list()), copy)
+    return copy, None
+
+
+def whole(versions: stores.Versions) -> stores.Versions:
+    """Leaves out hidden files, and the checkpoints whose upload or removal was cut short."""
+
+    def counts(name: str) -> bool:
+        before, found, after = name.rpartition("checkpoints/")
+        step = "/".join(after.split("/")[:2])
+        is_step = found and step != after and step.rpartition("/")[2].isdecimal()
+        is_cut = is_step and f"{before}{found}{step}/{_CHECKSUMS}" not in versions
+        return not is_cut and not _is_hidden(name)
+
+    return {name: version for name, version in versions.items() if counts(name)}
+
+
+def _is_hidden(name: str) -> bool:
+    return any(part.startswith(".") for part in name.split("/"))
+
+
+def _order(name: str) -> tuple[bool, bool]:
+    return "checkpoints/" in name, name.endswith(_CHECKSUMS)

@@ -1,0 +1,198 @@
+"""Files at a URL, through fsspec, and the copies of them that this machine works on."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib import parse
+
+import filelock
+
+from haiku_models.errors import HaikuModelsError, UsageError, counted
+
+logger = logging.getLogger(__name__)
+
+CACHE_VARIABLE = "HAIKU_MODELS_CACHE"
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.:-]+)://")
+_WEB = ("http", "https")
+_PACKAGES = {
+    "gs": "gcsfs",
+    "s3": "s3fs",
+    "az": "adlfs",
+    "file": "fsspec",
+    **dict.fromkeys(_WEB, "aiohttp"),
+}
+_SIGNS_OF_CHANGE = "ETag", "etag", "generation", "mtime"
+_SLOW_SECONDS = 1.0
+_listed_until: dict[str, float] = {}
+
+Versions = dict[str, tuple[int | None, str | None]]
+"""Each file's size, and what changes with its content, by its name below a URL."""
+
+
+def cache_folder() -> Path:
+    """Where copies, and whatever else only saves time, are kept. It is safe to delete."""
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.environ.get(CACHE_VARIABLE) or Path(home, "haiku-models")).expanduser()
+
+
+def is_url(path: object) -> bool:
+    """Whether a user's path has a scheme, as gs://bucket/run has."""
+    return _URL.match(str(path)) is not None
+
+
+def require_local(what: str, path: object) -> None:
+    """Refuses a URL, which would otherwise be taken for a local folder called "gs:"."""
+    if is_url(path):
+        raise UsageError(f"{what}: expected a path on this machine, got the URL {path}.")
+
+
+def local(path: str | os.PathLike[str]) -> Path:
+    """Returns a user's file or folder. For a URL that is a copy, which has been brought up to date.
+
+    If nothing is at the URL, nothing is at the path.
+    """
+    if not is_url(path):
+        return Path(path).expanduser()
+    store = Store(str(path))
+    copy = store.place("copies")
+    began = time.monotonic()
+    if began >= _listed_until.get(store.url, 0):
+        versions = store.list()
+        seconds = time.monotonic() - began
+        store.download(versions, copy)
+        if seconds > _SLOW_SECONDS:  # A reader asks several times.
+            _listed_until[store.url] = time.monotonic() + 10 * seconds
+    return copy
+
+
+def parent(path: str) -> Path:
+    """Returns the folder that a user's file is in. For a URL, all of that folder is copied."""
+    return local(path.rpartition("/")[0]) if is_url(path) else local(path).parent
+
+
+def beside(path: str, name: str) -> Path:
+    """Returns the file `name` in the folder that a user's file is in."""
+    return local(f"{path.rpartition('/')[0]}/{name}") if is_url(path) else parent(path) / name
+
+
+class Store:
+    """A file or a folder at a URL. Its scheme's package finds the credentials, in its usual way."""
+
+    def __init__(self, url: str) -> None:
+        import fsspec
+
+        self.url = url.rstrip("/")
+        scheme = url.partition("://")[0]
+        if scheme not in _PACKAGES:
+            known = ", ".join(f"{name}://" for name in _PACKAGES)
+            raise UsageError(f"{url}: expected a path or one of {known}; got a {scheme}:// URL.")
+        self.is_on_the_web = scheme in _WEB
+        with self.explained("opened"):
+            try:
+                options = {"auto_mkdir": True} if scheme == "file" else {}
+                self.files, self.root = fsspec.core.url_to_fs(self.url, **options)
+            except ImportError as error:
+                advice = f"Run: pip install {_PACKAGES[scheme]}"
+                raise UsageError(f"{url}: {scheme}:// needs another package. {advice}") from error
+
+    def place(self, purpose: str) -> Path:
+        """Where its copy is kept. That has the same name, by which readers know a file's kind."""
+        digest = hashlib.sha256(self.url.encode()).hexdigest()[:16]
+        path = parse.unquote(parse.urlsplit(self.url).path) if self.is_on_the_web else self.url
+        name = PurePosixPath(path).name.lstrip(".") or "files"
+        return cache_folder().absolute() / purpose / digest / name
+
+    def list(self) -> Versions:
+        """Returns what is there now. A lone file has the name "."."""
+        self.files.invalidate_cache()
+        with self.explained("read"), contextlib.suppress(FileNotFoundError):
+            if self.is_on_the_web:  # A server's pages are no list of its files.
+                return {".": _version(self.files.info(self.root))}
+            found = self.files.find(self.root, detail=True)
+            names = {
+                str(PurePosixPath(path).relative_to(self.root)): _version(about)
+                for path, about in found.items()
+                if about["type"] == "file" and not path.endswith("/")
+            }
+            return {name: version for name, version in names.items() if ".." not in name.split("/")}
+        return {}
+
+    def download(self, versions: Versions, copy: Path) -> None:
+        """Makes `copy` hold just these files, fetching those that it lacks or has otherwise."""
+        record = copy.parent / ".versions.json"
+        with self.explained("copied"), filelock.FileLock(copy.parent / ".lock"):
+            had = json.loads(record.read_bytes()) if record.exists() else {}
+            kept = {
+                name: version
+                for name, version in versions.items()
+                if version[1] and had.get(name) == list(version) and (copy / name).exists()
+            }
+            if kept.keys() == versions.keys() == had.keys():
+                return
+            _replace(record, json.dumps(kept))
+            for name in had.keys() - versions.keys():
+                (copy / name).unlink(missing_ok=True)
+                with contextlib.suppress(OSError):  # A folder that still holds something stays.
+                    os.removedirs((copy / name).parent)
+            self._fetch({name: versions[name] for name in versions.keys() - kept.keys()}, copy)
+            _replace(record, json.dumps(versions))
+
+    def path_of(self, name: str) -> str:
+        """What fsspec calls one of its files."""
+        return self.root if name == "." else f"{self.root}/{name}"
+
+    @contextlib.contextmanager
+    def explained(self, verb: str, kind: type[HaikuModelsError] = UsageError) -> Iterator[None]:
+        """Turns the errors of a store's client, which are of many kinds, into a message."""
+        try:
+            yield
+        except HaikuModelsError:
+            raise
+        except Exception as error:
+            cause = str(error).partition("\n")[0][:300] or type(error).__name__
+            raise kind(
+                f"{self.url}: could not be {verb} ({cause}). Check the name, the credentials and "
+                "the network."
+            ) from error
+
+    def _fetch(self, versions: Versions, copy: Path) -> None:
+        """Each file appears whole, so that another process can go on reading the old one."""
+        if not versions:
+            return
+        needed = sum(size or 0 for size, _ in versions.values())
+        free = shutil.disk_usage(copy.parent).free
+        if needed > free:
+            raise UsageError(
+                f"{self.url}: takes {needed / 1e9:,.1f} GB, and {copy.parent} has room for "
+                f"{free / 1e9:,.1f}. Set {CACHE_VARIABLE} to a larger disk, or mount the store."
+            )
+        logger.info(
+            "Fetching %s of %s, %.1f MB.", counted(len(versions), "file"), self.url, needed / 1e6
+        )
+        partial = copy.parent / ".partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+        targets = {name: partial / str(number) for number, name in enumerate(versions)}
+        self.files.get(list(map(self.path_of, targets)), list(map(str, targets.values())))
+        for name, target in targets.items():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            target.replace(copy / name)
+
+
+def _version(about: dict[str, Any]) -> tuple[int | None, str | None]:
+    signs = [str(about[key]) for key in _SIGNS_OF_CHANGE if about.get(key)]
+    return about.get("size"), " ".join(signs) or None
+
+
+def _replace(file: Path, text: str) -> None:
+    partial = file.with_suffix(".partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(file)

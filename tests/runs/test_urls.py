@@ -1,0 +1,168 @@
+"""Runs and data at URLs, against a stand-in server."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import buckets
+import cells
+import haiku_models as hm
+import pictures
+from haiku_models import stores
+from haiku_models.cli.main import main
+from haiku_models.config.resolve import resolve
+from haiku_models.errors import RunError, UsageError
+from haiku_models.launch import job
+from haiku_models.runs import mirror
+from haiku_models.runs.folder import RunFolder
+from haiku_models.runs.store import Series
+from support import SMALL_MLP, assert_same_bits, saved_experiment, toy_config
+
+RUN = "s3://bucket/my run"
+
+
+@pytest.fixture(scope="module")
+def server():
+    with buckets.serving() as own:
+        yield own
+
+
+@pytest.fixture(autouse=True)
+def bucket(server, monkeypatch):
+    for name, value in server.variables.items():
+        monkeypatch.setenv(name, value)
+    server.objects, server.history, server.is_read_only = {}, [], False
+    yield server
+    assert not [path for path in Path().iterdir() if path.name.endswith(":")]
+
+
+def upload(bucket, folder):
+    files = [path for path in Path(folder).rglob("*") if path.is_file()]
+    bucket.objects |= {path.as_posix(): path.read_bytes() for path in files}
+
+
+def train(checkpoint_dir=RUN, restart=False, **overrides):
+    saves = {"checkpoint_interval_type": "steps", "save_checkpoint_interval": 10}
+    config = toy_config(checkpoint_dir=checkpoint_dir, **saves, **overrides)
+    return hm.train(config, devices=1, restart=restart)
+
+
+def test_a_run_can_be_resumed_elsewhere_from_any_moment_of_its_uploads(bucket):
+    whole = train("whole")
+    assert train() == whole
+    assert {key.split("/")[3] for key in bucket.objects if "/latest/" in key} == {"20", "30"}
+    history = list(bucket.history)
+    steps = []
+    for bucket.objects in history:
+        folder = RunFolder(RUN)
+        latest = Series(folder.checkpoints / "latest")
+        steps.append(max(latest.steps(), default=0))
+        assert not folder.result.exists() or steps[-1] == 30
+        assert not steps[-1] or folder.is_run()
+    assert steps == sorted(steps)
+
+    bucket.objects = history[steps.index(20) - 1]  # Step 20 is there, but for its last file.
+    shutil.rmtree(stores.cache_folder())
+    result = train()
+    assert result == whole
+    assert f"Run folder: {RUN}" in str(result)
+    assert_same_bits(saved_experiment(RunFolder(RUN).path), saved_experiment("whole"))
+    inputs = np.ones((2, 3))
+    assert_same_bits(hm.load(result).predict(inputs), hm.load(whole).predict(inputs))
+
+
+def test_another_run_there_is_refused_or_set_aside(bucket):
+    train()
+    before = dict(bucket.objects)
+    with pytest.raises(UsageError, match=f"{RUN}: holds another run"):
+        train(random_seed=1)
+    assert bucket.objects == before
+    train(random_seed=1, restart=True)
+    assert bucket.objects["my run/set-aside/1/result.json"] == before["my run/result.json"]
+    assert bucket.objects["my run/result.json"] != before["my run/result.json"]
+
+
+def test_of_two_trainers_only_the_later_goes_on(bucket):
+    first, second, third = (mirror.Mirror(stores.Store(RUN), Path(n, "run")) for n in "abc")
+    first.upload()
+    with pytest.raises(UsageError, match="another process is training there"):
+        second.upload()  # The folder has changed since it looked.
+    third = mirror.Mirror(stores.Store(RUN), third.path)
+    third.upload()
+    with pytest.raises(RunError, match="a later launch has taken this run over"):
+        first.upload()
+
+
+def test_a_bucket_that_cannot_be_written_is_told_before_any_step(bucket):
+    bucket.is_read_only = True
+    with pytest.raises(RunError, match=f"{RUN}: could not be written"):
+        train()
+
+
+def test_a_table_at_a_url_is_the_run_that_the_file_is_and_a_new_version_is_seen(bucket, houses):
+    bucket.objects["houses.csv"] = houses.to_csv(index=False).encode()
+    Path("houses.csv").write_bytes(bucket.objects["houses.csv"])
+
+    def identity(path):
+        settings = SMALL_MLP | {"data.path": path, "data.target": "price"}
+        return job.prepare(resolve("table_mlp", settings), device_count=1).identity
+
+    urls = ["s3://bucket/houses.csv", f"{bucket.url}/bucket/houses.csv?signature=1"]
+    urls.append(Path("houses.csv").absolute().as_uri())
+    assert [identity(url) for url in urls] == [identity("houses.csv")] * 3
+    bucket.objects["houses.csv"] = bucket.objects["houses.csv"].replace(b"Ayr", b"Ely")
+    assert identity(urls[0]) == identity(urls[1]) != identity("houses.csv")
+    del bucket.objects["houses.csv"]
+    with pytest.raises(UsageError, match=r"s3://bucket/houses\.csv: nothing is there"):
+        identity(urls[0])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "write", "inside"),
+    [
+        ("image_resnet", pictures.class_folders, ""),
+        ("crystal_cgcnn", cells.folder, "/id_prop.csv"),
+    ],
+)
+def test_a_folder_at_a_url_is_the_run_that_the_folder_is(bucket, recipe, write, inside):
+    write("data")
+    upload(bucket, "data")
+    remote, own = (
+        job.prepare(resolve(recipe, {"data.path": path + inside}), device_count=1).identity
+        for path in ("s3://bucket/data", "data")
+    )
+    assert remote == own
+
+
+def test_a_copy_follows_its_folder_and_fetches_only_what_changed(bucket, caplog):
+    bucket.objects = {"d/a/1": b"1", "d/b/2": b"2", "d/c[3]*": b"3", "d/../x": b"", "dd": b""}
+    copy = stores.local("s3://bucket/d")
+    bucket.objects |= {"d/b/2": b"4"}
+    del bucket.objects["d/a/1"]
+    assert stores.local("s3://bucket/d/") == copy
+    found = {
+        p.relative_to(copy).as_posix(): p.is_file() and p.read_bytes() for p in copy.rglob("*")
+    }
+    assert found == {"b": False, "b/2": b"4", "c[3]*": b"3"}
+    assert "Fetching 1 file of" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train --config.checkpoint_dir=ftp://host/run", "got a ftp:// URL"),
+        ("train --config.checkpoint_dir=https://127.0.0.1/run", "cannot be written"),
+        ("train --config.checkpoint_dir=s3://bucket/r --jaxline_mode=eval", "on this machine"),
+        ("train --config.data.path=simplecache::s3://bucket/t.csv", "expected a path or one of"),
+        ("train --config.data.path=az://bucket/t.csv", "pip install adlfs"),
+        ("sweep --over=batch_size=8,16 --config.checkpoint_dir=s3://bucket/s", "on this machine"),
+        ("plan --output=s3://bucket/plan.json", "on this machine"),
+    ],
+)
+def test_what_cannot_be_served_is_refused(words, message, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "adlfs", None)
+    assert main([*words.split(), "--config=table_mlp"]) == 2
+    assert message in capsys.readouterr().err
