@@ -8,6 +8,7 @@ Tiny Shakespeare. The Penn Treebank by words takes under 20, to a perplexity of 
 """
 
 from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
 
 from haiku_models.config import base, presets
 from haiku_models.data.text.spec import CorpusSpec
@@ -31,6 +32,7 @@ def get_config() -> ConfigDict:
     settings.model.num_layers = 4
     settings.model.dense_dim = 448
     settings.model.dropout_prob = 0.0
+    settings.fused_attention = placeholder(bool)
     settings.batch_size = 12
     settings.optimizer.learning_rate = 2e-3
     presets.attach(config, "data.tokenizer", {"characters": {}, presets.OTHERWISE: _LARGER_PIECES})

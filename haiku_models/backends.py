@@ -155,6 +155,11 @@ def make_deterministic(*, has_started: bool) -> None:
         os.environ["XLA_FLAGS"] = " ".join(given + missing)  # The last of two wins.
 
 
+def is_deterministic() -> bool:
+    """Whether XLA has been asked for the same bits in every run."""
+    return _DETERMINISTIC[0] in os.environ.get("XLA_FLAGS", "").split()
+
+
 def _keep_freed_memory() -> None:
     """Has glibc reuse large blocks instead of giving each back. Call it before threads start.
 

@@ -4,6 +4,8 @@ import collections
 import functools
 import re
 
+from haiku_models.training.program import BLOCKS_SCOPE
+
 _COMPUTATION = re.compile(r"^(ENTRY )?%?(\S+) \(.*\{\n((?:.+\n)*?)\}", re.MULTILINE)
 _COLLECTIVE = re.compile(
     r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute|collective-broadcast)"
@@ -29,6 +31,8 @@ def collectives(text: str) -> dict[str, int]:
         total = collections.Counter[str]()
         for line in bodies[name].splitlines():
             if " async-done(" in line or " async-update(" in line:  # Its start has counted.
+                continue
+            if f"/{BLOCKS_SCOPE}/" in line or f"({BLOCKS_SCOPE})/" in line:  # the same steps again
                 continue
             total.update(_COLLECTIVE.findall(line)[:1])
             trips = _TRIPS.search(line)

@@ -30,7 +30,7 @@ _NOT_IDENTITY = frozenset(
         *("profile_start", "profile_steps", "log_histograms", "defaults_version"),
         # How data is found and fed
         *("data.tfds_dir", "data.stream", "data.workers", "data.skip_corrupt", "parallelism"),
-        "data.processes",
+        *("data.processes", "fused_attention"),
     }
 )
 

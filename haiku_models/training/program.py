@@ -20,6 +20,10 @@ from haiku_models.training.state import AXIS, Context, Metrics, PyTree, State
 
 MAX_METRICS = 32
 NO_STEP = -1
+BLOCK_STEPS = 20
+BLOCKS_SCOPE = "blocks_of_steps"
+_SMALL_STATE = 2**22  # numbers
+_SMALL_BATCH = 2**16
 _INIT_STREAM, _STEP_STREAM, _SHUFFLE_STREAM = range(3)
 
 
@@ -62,6 +66,9 @@ class Program:
       batch_size: B.
       devices: those to divide B over.
       warm_start: changes one seed's fresh shared state on the host, as by loading weights.
+      in_blocks: whether short steps are taken some at a time, in a loop of a fixed length. A GPU
+        waits for its host at each turn of any other loop. The steps that are left over are a second
+        copy of `update`, so the bits may then depend on how a range is cut.
     """
 
     def __init__(
@@ -73,7 +80,10 @@ class Program:
         batch_size: int,
         devices: Devices,
         warm_start: Callable[[PyTree], PyTree] = lambda shared: shared,
+        *,
+        in_blocks: bool = False,
     ) -> None:
+        self._in_blocks = in_blocks and not isinstance(data, Sampler | None)
         self._init = init
         self._update = update
         self._warm_start = warm_start
@@ -237,20 +247,35 @@ class Program:
         def loop(carry: PyTree, seed: jax.Array, batch: PyTree) -> PyTree:
             keys = _keys(seed)
 
-            def body(step: jax.Array, stored: PyTree) -> PyTree:
-                new = one_step(step, devices.usable(stored), keys, devices.usable(batch))
-                return devices.stored_like(stored, new)
+            def step_with(drawn: PyTree, step: jax.Array, stored: PyTree) -> PyTree:
+                return devices.stored_like(
+                    stored, one_step(step, devices.usable(stored), keys, drawn)
+                )
+
+            def block(index: jax.Array, stored: PyTree) -> PyTree:
+                steps = start + index * BLOCK_STEPS + jnp.arange(BLOCK_STEPS, dtype=jnp.int32)
+                # Shuffling has a loop of unknown length too, which they now share.
+                drawn = jax.vmap(lambda step: self._batch(data, keys[1], step, self._rows()))(steps)
+                return jax.lax.scan(lambda c, x: (step_with(*x, c), None), stored, (drawn, steps))[
+                    0
+                ]
 
             # The bounds are traced, so that one compilation serves ranges of every length.
-            return jax.lax.fori_loop(start, stop, body, carry)
+            rest = start
+            if self._in_blocks and batch is None and _are_small(carry, data, self._batch_size):
+                blocks = (stop - start) // BLOCK_STEPS
+                with jax.named_scope(BLOCKS_SCOPE):
+                    carry = jax.lax.fori_loop(jnp.int32(0), blocks, block, carry)
+                rest = start + blocks * BLOCK_STEPS
+            body = functools.partial(step_with, devices.usable(batch))
+            return jax.lax.fori_loop(rest, stop, body, carry)
 
         return _over_seeds(loop, carry, seeds, given)
 
     def _step_function(
         self, tally_steps: jax.Array | int, data: PyTree, hyper: Mapping[str, jax.Array]
     ) -> Callable[..., tuple[State, Tally]]:
-        local_size = self._batch_size // self._devices.lanes
-        rows = self._devices.index() * local_size + jnp.arange(local_size, dtype=jnp.int32)
+        rows = self._rows()
 
         def one_step(
             step: jax.Array, carry: tuple[State, Tally], keys: Any, batch: PyTree
@@ -268,6 +293,11 @@ class Program:
             return state, self._count(tally, metrics, step, step % tally_steps == 0)
 
         return one_step
+
+    def _rows(self) -> jax.Array:
+        """This device's rows of the global batch."""
+        local_size = self._batch_size // self._devices.lanes
+        return self._devices.index() * local_size + jnp.arange(local_size, dtype=jnp.int32)
 
     def _batch(self, data: PyTree, keys: jax.Array, step: jax.Array, rows: jax.Array) -> PyTree:
         if data is None:
@@ -299,6 +329,13 @@ class Program:
 def shuffle_keys(seed: int) -> np.ndarray:
     """Returns what `shuffling.example_indices` needs to put examples in a seed's order."""
     return np.array(_keys(jnp.uint32(seed))[1])
+
+
+def _are_small(carry: PyTree, data: PyTree, batch_size: int) -> bool:
+    """Whether a step is likely to be so short that the wait for the host matters."""
+    state_size = sum(leaf.size for leaf in jax.tree.leaves(carry))
+    row_size = sum(leaf.size // len(leaf) for leaf in jax.tree.leaves(data))
+    return state_size <= _SMALL_STATE and batch_size * row_size <= _SMALL_BATCH
 
 
 def _stacked(*arrays: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from haiku_models import hosts, patches
+from haiku_models import backends, hosts, patches
 from haiku_models.errors import DivergedError, UsageError
 from haiku_models.runs import trees
 from haiku_models.runs.metrics import by_seed, mean_metrics
@@ -245,6 +245,7 @@ class Trainer:
     @functools.cached_property
     def _program(self) -> Program:
         experiment = self._experiment
+        is_gpu = experiment.devices.list[0].platform == "gpu"
         return Program(
             experiment.init,
             experiment.update,
@@ -253,6 +254,7 @@ class Trainer:
             experiment.config.batch_size,
             experiment.devices,
             experiment.warm_start,
+            in_blocks=is_gpu and not backends.is_deterministic(),
         )
 
     def _advance(self, start: int, stop: int, tally_steps: int) -> None:

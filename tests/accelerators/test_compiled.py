@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from accept import models
+from haiku_models.training.program import BLOCK_STEPS
 
 pytestmark = pytest.mark.slow
 
@@ -91,3 +92,8 @@ def test_convolutions_go_to_cudnn_in_bfloat16(programs):
 
 def test_a_gln_adds_without_atomics(programs):
     assert " scatter(" not in programs["gln"]["compiled"]
+
+
+@pytest.mark.parametrize("name", ["gln", "mlp"])
+def test_a_small_models_steps_are_in_a_loop_that_needs_no_host(programs, name):
+    assert f'"known_trip_count":{{"n":"{BLOCK_STEPS}"}}' in programs[name]["compiled"]

@@ -179,15 +179,15 @@ def test_the_loss_its_metrics_and_its_gradient_are_those_of_the_full_array(sizes
     )
 
 
-def test_the_loss_and_its_gradient_make_no_array_of_every_token_and_word():
+def test_the_loss_and_its_gradient_make_no_array_of_every_token_and_word_on_a_cpu():
     x, sizes = np.ones((8, 128), int), {"vocab_size": 5000, "cutoffs": (), "num_layers": 1}
 
     def largest(method, *args):
         network = model(method, **sizes)
         params = jax.eval_shape(network.init, jax.random.key(0), *args)[0]
         gradient = jax.grad(lambda p: jax.tree.leaves(network.apply(p, {}, None, *args))[0].sum())
-        shapes = re.findall(r"f32\[([\d,]+)\]", str(jax.make_jaxpr(gradient)(params)))
-        return max(np.prod([*map(int, shape.split(","))]) for shape in shapes)
+        shapes = re.findall(r"<([\dx]+)xf32>", jax.jit(gradient).lower(params).as_text())
+        return max(np.prod([*map(int, shape.split("x"))]) for shape in shapes)
 
     assert largest("__call__", x) == x.size * 5000
     assert largest("loss", x, x) <= x.size * 5000 / 4
@@ -225,3 +225,20 @@ def test_the_default_arguments_build():
     tokens = np.ones((2, 5), np.int32)
     params, state = jax.eval_shape(model.init, jax.random.key(0), tokens)
     assert jax.eval_shape(model.apply, params, state, None, tokens)[0].shape == (2, 5, 256)
+
+
+def test_fused_attention_has_the_same_parameters_outputs_and_gradients():
+    mask = np.arange(12)[None] < np.array([[12], [7], [12]])
+
+    def results(transformed, params):
+        def loss(params):
+            _, state = transformed.apply(params, {}, None, X, mask)
+            log_probs, _ = transformed.apply(params, state, None, LABELS, mask)
+            return jnp.sin(log_probs).mean()
+
+        return jax.jit(jax.value_and_grad(loss))(params)
+
+    plain, fused = (model(num_layers=1, fused_attention=flag) for flag in (False, True))
+    params = weights(plain, X)
+    assert jax.tree.structure(weights(fused, X)) == jax.tree.structure(params)
+    assert_close(results(fused, params), results(plain, params))

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from haiku_models import nets
 from haiku_models.errors import UsageError
 from haiku_models.training import shuffling
+from haiku_models.training.program import Program
 from haiku_models.training.state import State
 from support import Toy, advance, assert_close, assert_same_bits, shared_state, toy
 
@@ -160,3 +161,15 @@ def test_row_state_of_the_wrong_size_is_named():
 
     with pytest.raises(ValueError, match=r"rows\['memory'\]: expected a first axis of batch_size"):
         advance(toy(Wrong), 1)
+
+
+@pytest.mark.parametrize("settings", [{"seeds": 2}, {"parallelism": "sharded"}])
+def test_steps_in_blocks_are_the_same_steps(settings):
+    experiment = toy(devices=2, training_steps=100, **settings)
+    given = experiment.data, experiment.seeds, 16, experiment.devices
+    blocked = Program(experiment.init, experiment.update, *given, in_blocks=True)
+    blocked.initialize()
+    blocked.set_hyperparameters(experiment.hyperparameters())
+    for start, stop in [(0, 3), (3, 50)]:  # None, and then two blocks and seven steps
+        blocked.run(start, stop, 1)
+    assert_close(blocked.snapshot(), advance(experiment, 50).program.snapshot())

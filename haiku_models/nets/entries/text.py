@@ -53,6 +53,7 @@ def _language_model(cls: Any, condition: Callable[[Arrays, DataInfo], Any], **fi
         size = info.get("vocab_size", 256)
         clamp = "relative_pos_clamp_len"
         arguments[clamp] = arguments[clamp] or info.get("max_distance")
+        arguments["fused_attention"] = info.get("fused_attention", False)
         network = cls(size, cutoffs=[c for c in cutoffs if c < size], **arguments, **fixed)
 
         def model(batch: Arrays, is_training: bool) -> jax.Array:

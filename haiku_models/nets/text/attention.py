@@ -4,6 +4,7 @@ Axes: B rows, T queries, K keys (the memory, then the segment), E extra inputs, 
 H heads, W features of a head.
 """
 
+import functools
 from typing import NamedTuple
 
 import haiku as hk
@@ -13,6 +14,8 @@ import numpy as np
 
 from haiku_models.nets import products
 from haiku_models.nets.dropout import hashed_dropout
+
+_HIDDEN_BIAS = -30_000.0  # It fits float16, and cuDNN errs on differences of much larger ones.
 
 
 class Shared(NamedTuple):
@@ -35,14 +38,18 @@ def position_codes(keys: int, dim: int, clamp: int | None) -> np.ndarray:
 class RelativeAttention(hk.Module):
     """Five matrices with no biases, and two more for extra inputs, which share the one softmax."""
 
-    def __init__(self, init_scale: float, name: str | None = None) -> None:
+    def __init__(self, init_scale: float, name: str | None = None, *, fused: bool = False) -> None:
         super().__init__(name=name)
         self._init = hk.initializers.RandomNormal(init_scale)
+        self._fused = fused
 
     def __call__(self, x: jax.Array, memory: jax.Array, shared: Shared, rate: float) -> jax.Array:
         """Maps x [B, T, D] to [B, T, D], given the memory [B, K - T, D] and the dropout's rate."""
-        (rows, steps, dim), (heads, width) = x.shape, shared.content_bias.shape[2:]
-        sources = [("", memory), ("", x)] + [("extra_", e) for e in [shared.extra] if e is not None]
+        rows, steps, dim = x.shape
+        heads, width = shared.content_bias.shape[2:]
+        sources = [("", memory), ("", x)]
+        if shared.extra is not None:
+            sources.append(("extra_", shared.extra))
 
         def weights(name: str, inputs: jax.Array) -> jax.Array:
             return hk.get_parameter(name, (inputs.shape[-1], dim), x.dtype, self._init)
@@ -71,6 +78,13 @@ class RelativeAttention(hk.Module):
         flat = (queries + v).swapaxes(0, 1).reshape(heads, rows * steps, width)
         by_distance = products.matmul(flat, by_head("position", codes).mT)
         by_key = _by_key(by_distance.reshape(heads, rows, steps, -1)).swapaxes(0, 1)
+        if self._fused and steps > 1 and not rate and shared.extra is None:
+            both = jnp.concatenate([memory, x], axis=1)
+            given = queries + u, by_head("key", both), by_head("value", both)
+            q, k, w = (array.swapaxes(1, 2) for array in given)
+            bias = jnp.where(shared.allowed[:, None], by_key, _HIDDEN_BIAS)
+            values = _fused(q, k, w, bias)
+            return products.matmul(values.reshape(x.shape), weights("output", x))
         parts = [scores(queries if own else queries + u, f"{own}key", y) for own, y in sources]
         logits = jnp.concatenate([jnp.concatenate(parts[:2], -1) + by_key, *parts[2:]], -1)
         logits = jnp.where(shared.allowed[:, None], logits, jnp.finfo(logits.dtype).min / 2)
@@ -81,6 +95,26 @@ class RelativeAttention(hk.Module):
         first, *rest = (mixed(part, f"{own}value", y) for part, (own, y) in each)
         values = sum(rest, first).swapaxes(1, 2).reshape(x.shape)
         return hashed_dropout(rate, products.matmul(values, weights("output", x)))
+
+
+def _fused(queries: jax.Array, keys: jax.Array, values: jax.Array, bias: jax.Array) -> jax.Array:
+    """Attends with [B, T or K, H, W] and a `bias` [B, H, T, K], in cuDNN's kernel where it can.
+
+    That keeps neither the logits nor the weights, and gives the bias its gradient.
+    """
+    given = queries, keys, values, bias
+    plain = functools.partial(jax.nn.dot_product_attention, scale=1.0, implementation="xla")
+    by_cudnn = functools.partial(plain, implementation="cudnn")
+    if queries.shape[1] % 2 or keys.shape[1] % 2:  # Only its gradient would refuse these.
+        return plain(*given)
+    try:
+        jax.eval_shape(by_cudnn, *given)
+    except (
+        RuntimeError,
+        NotImplementedError,
+    ):  # This machine has no cuDNN, or not for these types.
+        return plain(*given)
+    return jax.lax.platform_dependent(*given, cuda=by_cudnn, default=plain)
 
 
 def _by_key(by_distance: jax.Array) -> jax.Array:

@@ -3,7 +3,8 @@
 Axes: B rows, T steps of a segment, M steps of the memory, E extra inputs, D features, V words.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import haiku as hk
@@ -45,6 +46,9 @@ class TransformerXL(hk.Module):
       relative_pos_clamp_len: the distance beyond which all positions look alike.
       name: the module's.
       remat: whether to compute each block again in the backward pass, to save memory.
+      fused_attention: whether attention is one kernel of cuDNN's. That needs an NVIDIA GPU, half
+        precision, heads whose width is a multiple of 8, an even T and M, no `dropout_attn_prob` and
+        no extra inputs. It changes nothing else.
     """
 
     def __init__(
@@ -64,6 +68,7 @@ class TransformerXL(hk.Module):
         name: str | None = None,
         *,
         remat: bool = False,
+        fused_attention: bool = False,
     ) -> None:
         super().__init__(name=name)
         sizes = {"emb_dim": emb_dim, "num_heads": num_heads, "dense_dim": dense_dim}
@@ -89,8 +94,11 @@ class TransformerXL(hk.Module):
         self._embedding = AdaptiveEmbedding(
             vocab_size, emb_dim, cutoffs, tail_shrink_factor, name="embedding"
         )
+        attend = functools.partial(
+            attention.RelativeAttention, self_att_init_scale, "attention", fused=fused_attention
+        )
         self._blocks = [
-            _Block(emb_dim, dense_dim, self_att_init_scale, dense_init_scale, f"block_{index}")
+            _Block(emb_dim, dense_dim, attend, dense_init_scale, f"block_{index}")
             for index in range(num_layers)
         ]
         self._bias_shape = 1, 1, num_heads, emb_dim // num_heads
@@ -139,7 +147,8 @@ class TransformerXL(hk.Module):
     ) -> tuple[Array, dict[str, Array]]:
         """Returns the mean loss of `labels` [B, T], which the caller has shifted, and metrics.
 
-        No array of [B, T, V] is made. A corpus's perplexity is exp(Σ total_loss / Σ total_count).
+        Logits are made a block of tokens at a time: 256 on a CPU, and up to 2**28 logits on an
+        accelerator. A corpus's perplexity is exp(Σ total_loss / Σ total_count).
         """
         h = self._hidden(inputs, mask, is_training, should_reset, cache_steps, extra, extra_mask)
         labels = labels if mask is None else jnp.where(mask, labels, PADDING)
@@ -213,10 +222,17 @@ class _Block(hk.Module):
     """Attention and a feed-forward layer, each followed by its norm. It remembers its inputs."""
 
     def __init__(
-        self, dim: int, hidden: int, attention_scale: float, dense_scale: float, name: str
+        self,
+        dim: int,
+        hidden: int,
+        make_attention: Callable[[], Any],
+        dense_scale: float,
+        name: str,
     ) -> None:
         super().__init__(name=name)
-        self._sizes, self._scales = (hidden, dim), (attention_scale, dense_scale)
+        self._sizes = hidden, dim
+        self._make_attention = make_attention
+        self._dense_scale = dense_scale
 
     def __call__(self, h: Array, shared: attention.Shared, rate: float, inner_rate: float) -> Array:
         shape = len(h), len(shared.positions) - h.shape[1], h.shape[2]
@@ -228,9 +244,9 @@ class _Block(hk.Module):
         def add_and_norm(h: Array, change: Array, name: str) -> Array:
             return hk.LayerNorm(-1, True, True, name=name)(h + hashed_dropout(rate, change))
 
-        attend = attention.RelativeAttention(self._scales[0], "attention")
+        attend = self._make_attention()
         h = add_and_norm(h, attend(h, memory, shared, inner_rate), "attention_norm")
-        init = hk.initializers.RandomNormal(self._scales[1])
+        init = hk.initializers.RandomNormal(self._dense_scale)
         hidden = jax.nn.relu(products.Linear(self._sizes[0], w_init=init, name="expand")(h))
         change = products.Linear(self._sizes[1], w_init=init, name="contract")(
             hashed_dropout(rate, hidden)

@@ -102,6 +102,8 @@ class LanguageTask(Task, abc.ABC):
         for key in ("sequence_length", "memory_length", "eval_memory_length"):
             length = self.config[key]
             require(1 <= length <= MAX_LENGTH, key, f"1 to {MAX_LENGTH:,} tokens", length)
+        if self.config.get("fused_attention"):
+            _require_fusable(self.config)
 
     def check_model(self) -> None:
         shapes = self.experiment.weight_shapes()
@@ -149,6 +151,7 @@ class LanguageTask(Task, abc.ABC):
         more, info = self.conditioned(inputs["condition"]) if "condition" in inputs else ({}, {})
         memory = self.config.memory_length if is_training else self.config.eval_memory_length
         info |= {"vocab_size": self.vocabulary.size, "memory_length": memory}
+        info["fused_attention"] = bool(self.config.get("fused_attention"))
         # Evaluation's memory is longer. Beyond what training has often seen, all places look alike.
         info["max_distance"] = self.config.memory_length + self.config.sequence_length // 2
         return registry.build(data_info=info, **self.config.model)(inputs | more, is_training)
@@ -268,3 +271,20 @@ def unigram_baseline(counts: Mapping[str, np.ndarray]) -> dict[str, dict[str, fl
     log_probs = np.log((counts["train"] + 1) / (counts["train"] + 1).sum())
     found = {p: scores(own @ log_probs, own) for p, own in counts.items() if p != "train"}
     return {"unigram": {f"{p}/{name}": v for p, own in found.items() for name, v in own.items()}}
+
+
+def _require_fusable(config: Any) -> None:
+    """Refuses the settings with which cuDNN's attention would never be used."""
+    model = config.model
+    is_ours = "dropout_attn_prob" in model
+    needs = {
+        "precision=bfloat16 or float16": config.precision in ("bfloat16", "float16"),
+        "an even sequence_length": config.sequence_length % 2 == 0,
+        "an even memory_length": config.memory_length % 2 == 0,
+        "transformer_xl with model.dropout_attn_prob=0": is_ours and not model.dropout_attn_prob,
+        "heads whose width is a multiple of 8": is_ours
+        and model.emb_dim % (8 * model.num_heads) == 0,
+    }
+    unmet = [need for need, holds in needs.items() if not holds]
+    if unmet:
+        raise UsageError(f"fused_attention: needs {', and '.join(unmet)}. Set that, or unset it.")
