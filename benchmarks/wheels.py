@@ -3,7 +3,7 @@
     ./run.sh wheels [--python=3.12] [--everything=cuda12]
 
 By default that is what a machine lacks whose python3 has JAX, optax, Orbax, PyTorch and the usual
-scientific packages: about 40 MB. With --everything it is all, JAX's CUDA build too: several GB.
+scientific packages: about 30 MB. With --everything it is all, JAX's CUDA build too: several GB.
 """
 
 import argparse

@@ -113,12 +113,16 @@ def run_script(arguments: argparse.Namespace, words: Sequence[str]) -> None:
 def create_checkpointer(config: ConfigDict, mode: str) -> DiskCheckpointer:
     """As jaxline's, but on the disk, in `config.checkpoint_dir`."""
     folder = RunFolder(config.checkpoint_dir)
-    return DiskCheckpointer(folder.checkpoints, config.max_checkpoints_to_keep, mode)
+    folder.require_writable("create_checkpointer")
+    keep = config.max_checkpoints_to_keep
+    return DiskCheckpointer(folder.checkpoints, keep, mode, upload=folder.upload)
 
 
 def create_writer(config: ConfigDict, mode: str) -> Writer:
     """As jaxline's, but for the metrics.jsonl and TensorBoard of `config.checkpoint_dir`."""
-    return Writer(MetricsLog(RunFolder(config.checkpoint_dir)), section_of(mode))
+    folder = RunFolder(config.checkpoint_dir)
+    folder.require_writable("create_writer")
+    return Writer(MetricsLog(folder), section_of(mode))
 
 
 TensorBoardLogger = create_writer

@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib import parse
@@ -22,16 +22,12 @@ logger = logging.getLogger(__name__)
 CACHE_VARIABLE = "HAIKU_MODELS_CACHE"
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.:-]+)://")
 _WEB = ("http", "https")
-_PACKAGES = {
-    "gs": "gcsfs",
-    "s3": "s3fs",
-    "az": "adlfs",
-    "file": "fsspec",
-    **dict.fromkeys(_WEB, "aiohttp"),
-}
+_PACKAGES = {"gs": "gcsfs", "s3": "s3fs", "az": "adlfs", **dict.fromkeys(_WEB, "aiohttp")}
 _SIGNS_OF_CHANGE = "ETag", "etag", "generation", "mtime"
+_TRIES = 4
 _SLOW_SECONDS = 1.0
-_listed_until: dict[str, float] = {}
+_FRESH_SECONDS = 60.0
+_fresh_until: dict[str, float] = {}
 
 Versions = dict[str, tuple[int | None, str | None]]
 """Each file's size, and what changes with its content, by its name below a URL."""
@@ -48,6 +44,13 @@ def is_url(path: object) -> bool:
     return _URL.match(str(path)) is not None
 
 
+def unwrapped(path: str | os.PathLike[str]) -> str:
+    """Returns the path that a file:// URL stands for, and anything else as it is."""
+    text = os.fspath(path)
+    is_file = text.startswith(("file:///", "file://localhost/"))
+    return parse.unquote(parse.urlsplit(text).path) if is_file else text
+
+
 def require_local(what: str, path: object) -> None:
     """Refuses a URL, which would otherwise be taken for a local folder called "gs:"."""
     if is_url(path):
@@ -59,17 +62,16 @@ def local(path: str | os.PathLike[str]) -> Path:
 
     If nothing is at the URL, nothing is at the path.
     """
+    path = unwrapped(path)
     if not is_url(path):
         return Path(path).expanduser()
-    store = Store(str(path))
+    store = Store(path)
     copy = store.place("copies")
     began = time.monotonic()
-    if began >= _listed_until.get(store.url, 0):
-        versions = store.list()
-        seconds = time.monotonic() - began
-        store.download(versions, copy)
-        if seconds > _SLOW_SECONDS:  # A reader asks several times.
-            _listed_until[store.url] = time.monotonic() + 10 * seconds
+    if began >= _fresh_until.get(store.url, 0):
+        store.download(copy)
+        if time.monotonic() - began > _SLOW_SECONDS:  # A reader asks several times.
+            _fresh_until[store.url] = time.monotonic() + _FRESH_SECONDS
     return copy
 
 
@@ -97,8 +99,7 @@ class Store:
         self.is_on_the_web = scheme in _WEB
         with self.explained("opened"):
             try:
-                options = {"auto_mkdir": True} if scheme == "file" else {}
-                self.files, self.root = fsspec.core.url_to_fs(self.url, **options)
+                self.files, self.root = fsspec.core.url_to_fs(self.url)
             except ImportError as error:
                 advice = f"Run: pip install {_PACKAGES[scheme]}"
                 raise UsageError(f"{url}: {scheme}:// needs another package. {advice}") from error
@@ -125,25 +126,18 @@ class Store:
             return {name: version for name, version in names.items() if ".." not in name.split("/")}
         return {}
 
-    def download(self, versions: Versions, copy: Path) -> None:
-        """Makes `copy` hold just these files, fetching those that it lacks or has otherwise."""
-        record = copy.parent / ".versions.json"
-        with self.explained("copied"), filelock.FileLock(copy.parent / ".lock"):
-            had = json.loads(record.read_bytes()) if record.exists() else {}
-            kept = {
-                name: version
-                for name, version in versions.items()
-                if version[1] and had.get(name) == list(version) and (copy / name).exists()
-            }
-            if kept.keys() == versions.keys() == had.keys():
-                return
-            _replace(record, json.dumps(kept))
-            for name in had.keys() - versions.keys():
-                (copy / name).unlink(missing_ok=True)
-                with contextlib.suppress(OSError):  # A folder that still holds something stays.
-                    os.removedirs((copy / name).parent)
-            self._fetch({name: versions[name] for name in versions.keys() - kept.keys()}, copy)
-            _replace(record, json.dumps(versions))
+    def download(
+        self, copy: Path, choose: Callable[[Versions], Versions] = lambda found: found
+    ) -> Versions:
+        """Makes `copy` hold just the files that are chosen, and returns all that were there."""
+        for _ in range(_TRIES):
+            found = self.list()
+            with self.explained("copied"), contextlib.suppress(FileNotFoundError):
+                self._update(choose(found), copy)
+                return found
+        raise UsageError(
+            f"{self.url}: its files keep changing as they are copied. Try again later."
+        )
 
     def path_of(self, name: str) -> str:
         """What fsspec calls one of its files."""
@@ -162,6 +156,25 @@ class Store:
                 f"{self.url}: could not be {verb} ({cause}). Check the name, the credentials and "
                 "the network."
             ) from error
+
+    def _update(self, versions: Versions, copy: Path) -> None:
+        record = copy.parent / ".versions.json"
+        with filelock.FileLock(copy.parent / ".lock"):
+            had = json.loads(record.read_bytes()) if record.exists() else {}
+            kept = {
+                name: version
+                for name, version in versions.items()
+                if version[1] and had.get(name) == list(version) and (copy / name).exists()
+            }
+            if kept.keys() == versions.keys() == had.keys():
+                return
+            _replace(record, json.dumps(kept))
+            for name in had.keys() - versions.keys():
+                (copy / name).unlink(missing_ok=True)
+                with contextlib.suppress(OSError):  # A folder that still holds something stays.
+                    os.removedirs((copy / name).parent)
+            self._fetch({name: versions[name] for name in versions.keys() - kept.keys()}, copy)
+            _replace(record, json.dumps(versions))
 
     def _fetch(self, versions: Versions, copy: Path) -> None:
         """Each file appears whole, so that another process can go on reading the old one."""

@@ -40,8 +40,9 @@ SMALLER = {
     "text_graph2text": _TRANSFORMER,
     "text_cnn_lstm": "model.hidden_size=4",
 }
-# Each of these has a test of its own: the tutorial, run.sh, several hosts, old code and `check`.
-ELSEWHERE = r"sine|gated\.py|--coordinator|--legacy_jax|^(test|check|doctor)|^$"
+# Each of these has a test of its own: the tutorial, run.sh, several hosts, old code, `check`
+# and compiling for GPUs.
+ELSEWHERE = r"sine|gated\.py|--coordinator|--legacy_jax|^(test|check|doctor|plan|accept)|^$"
 
 
 def commands(page):

@@ -11,7 +11,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     """Declares the command's flags."""
     flags.add_config_flag(parser)
     parser.add_argument(
-        "--devices", type=int, metavar="N", help="how many (default: 1 GPU, or all that are here)"
+        "--devices", type=int, metavar="N", help="how many (default: 1 GPU, or what train takes)"
     )
     parser.add_argument(
         "--gpu",
@@ -32,11 +32,15 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.platform is not None:
             raise UsageError("--platform chooses among this machine's devices: give it or --gpu.")
         compiler.use()
+    from haiku_models.config import resolve
     from haiku_models.planning import footprint, plan
     from haiku_models.runs import files
 
     target = arguments.output and files.output_path("--output", arguments.output, ".json")
     machine = footprint.machine(arguments.devices, arguments.gpu, arguments.platform)
+    if arguments.devices is None and arguments.gpu is None:
+        count = footprint.default_count(resolve.resolve(arguments.config, arguments.overrides))
+        machine = footprint.machine(count, None, arguments.platform)
     made = plan.make(arguments.config, arguments.overrides, machine)
     print(made)
     if target:

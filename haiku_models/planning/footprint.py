@@ -74,13 +74,7 @@ def lower(
     config: ConfigDict, planned: Sequence[Any], platform: str | None = None
 ) -> tuple[jax.stages.Lowered, Any]:
     """Loads a run's data, and does as `Trainer.lower` for `planned` devices."""
-    cls = loading.load_class(config.experiment) if config.experiment else None
-    if cls is None or not issubclass(cls, Experiment):
-        raise UsageError(
-            f"{config.recipe}: plan needs a recipe that names one of this project's experiments, "
-            "or one built on them. A plain jaxline experiment has no update to compile."
-        )
-    experiment = job.build(cls, "train", config, devices=1)
+    experiment = _built(config, 1)
     with contextlib.closing(experiment):
         settings = experiment.config
         parts = settings.get("accumulation_steps", 1)
@@ -115,3 +109,19 @@ def of_run(config: ConfigDict, planned: Sequence[Any]) -> Footprint:
     with compiler.unheard():
         compiled = lowered.compile()
     return measure(compiled, state)
+
+
+def default_count(config: ConfigDict) -> int:
+    """How many of this machine's devices a run takes without `--devices`."""
+    with contextlib.closing(_built(config, None)) as experiment:
+        return len(experiment.devices)
+
+
+def _built(config: ConfigDict, count: int | None) -> Experiment:
+    cls = loading.load_class(config.experiment) if config.experiment else None
+    if cls is None or not issubclass(cls, Experiment):
+        raise UsageError(
+            f"{config.recipe}: plan needs a recipe that names one of this project's experiments, "
+            "or one built on them. A plain jaxline experiment has no update to compile."
+        )
+    return job.build(cls, "train", config, devices=count)

@@ -63,7 +63,8 @@ class Plan:
         verdict = "fits" if self.fits else "does not fit"
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in needs.collectives.items())
         lines = [
-            f"{machine}, each with {rows} of a batch of {self.batch_size:,}.",
+            f"{machine} (--devices={len(machine.devices)}), each with {rows} of a batch of "
+            f"{self.batch_size:,}.",
             f"Memory of a device:  {_size(needs.total)}, which {verdict} in the "
             f"{_size(machine.limit)} that JAX may use",
             f"  state              {_size(needs.state)}, {needs.donated / needs.state:.0%} donated",

@@ -12,6 +12,8 @@ from haiku_models.training import optimizers
 from haiku_models.training.learner import Learner, cast_like
 from haiku_models.training.state import Context, Metrics, PyTree, State, Weights
 
+_ALWAYS_ALLOWED = 8 * 2**30
+
 
 class AgentLearner(Learner):
     """Has the experiment's `agent` act in its `world`, and learn from what it saw."""
@@ -69,10 +71,12 @@ class AgentLearner(Learner):
         """It is made on one device, and the host holds it twice over while it is saved."""
         size = self._config.seeds * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(memory))
         device = jax.local_devices()[0].memory_stats() or {}
-        limit = min(backends.host_memory() // 3, device.get("bytes_limit", math.inf))
+        limit = min(
+            max(backends.host_memory() // 3, _ALWAYS_ALLOWED), device.get("bytes_limit", math.inf)
+        )
         if size > limit:
             raise UsageError(
                 f"replay.capacity: the memory would take {size / 2**30:,.0f} GiB, and this machine "
-                f"has room for {limit / 2**30:,.0f}: a third of its own memory, or one "
-                "accelerator's. Lower it."
+                f"has room for {limit / 2**30:,.0f}: 8 GiB or a third of its memory, within "
+                "one accelerator's. Lower it."
             )

@@ -30,11 +30,12 @@ class RunFolder:
     """
 
     def __init__(self, path: str | Path) -> None:
+        path = stores.unwrapped(path)
         self.path = Path(path).expanduser()
         self.location: str | Path = self.path
         self._mirror = None
         if stores.is_url(path):
-            self.location = str(path).rstrip("/")
+            self.location = path.rstrip("/")
             self.path, self._mirror = mirror.find(self.location)
         self.config = self.path / "config.json"
         self.environment = self.path / "environment.json"
@@ -123,6 +124,11 @@ class RunFolder:
         """Brings the run at a URL up to date. A folder always is."""
         if self._mirror is not None:
             self._mirror.upload()
+
+    def require_writable(self, what: str) -> None:
+        """Refuses a URL that no launch is training in, as nothing would be uploaded to it."""
+        if self._mirror is None:
+            stores.require_local(f"{what}, outside a launch", self.location)
 
     def forget_ending(self) -> None:
         """Removes what a finished run has, when it is about to train further."""

@@ -6,6 +6,7 @@ moment, and a trainer that finds its token replaced by a later launch's stops.
 
 import contextlib
 import os
+import re
 import secrets
 import shutil
 import threading
@@ -19,7 +20,10 @@ from haiku_models.errors import RunError, UsageError
 
 _TOKEN = ".trainer"
 _CHECKSUMS = "checksums.json"  # A checkpoint counts once it has this.
-_LAST = "config.json", "result.json"  # They say whose the files are, and that all are there.
+_LAST = re.compile(
+    r"(fold-\d+/)?(config|result)\.json"
+)  # whose the files are, and that all are there
+_STEP = re.compile(r"(set-aside/\d+/)?(fold-\d+/)?checkpoints/(latest|best|best-eval_[^/]*)/\d+/")
 _active: list["Mirror"] = []
 
 
@@ -32,9 +36,8 @@ class Mirror:
         self._store = store
         self._lock = threading.Lock()
         self._token: bytes | None = None
-        self._found = store.list()
         shutil.rmtree(path, ignore_errors=True)
-        store.download(whole(self._found), path)
+        self._found = store.download(path, whole if hosts.is_chief() else _described)
         # What the store has, as it was here when it was last the same.
         visible = (name for name in self._found if not _is_hidden(name))
         self._sent = dict.fromkeys(visible, (0, 0)) | self._stamps()
@@ -48,13 +51,12 @@ class Mirror:
         """Makes the store's folder what the copy is. The first call takes the run over."""
         with self._lock, self._store.explained("written", RunError):
             self._check_token()
-            stamps = self._stamps()
-            changed = [name for name in stamps if stamps[name] != self._sent.get(name)]
-            last = [name for name in changed if PurePosixPath(name).name in _LAST]
-            # The log goes first, since a checkpoint must not be ahead of it.
-            for name in sorted({*changed} - {*last}, key=_order):
-                self._send(name, stamps[name])
-            for name in sorted(self._sent.keys() - stamps.keys(), key=_order, reverse=True):
+            stamps = self._steady_stamps()
+            changed = {name for name in stamps if stamps[name] != self._sent.get(name)}
+            last = set(filter(_LAST.fullmatch, changed))
+            sent = [self._send(name, stamps[name]) for name in sorted(changed - last, key=_order)]
+            stale = self._sent.keys() - stamps.keys() if all(sent) else ()
+            for name in sorted(stale, key=_order, reverse=True):
                 with contextlib.suppress(FileNotFoundError):
                     self._store.files.rm_file(self._store.path_of(name))
                 del self._sent[name]
@@ -75,14 +77,15 @@ class Mirror:
         elif store.files.cat_file(store.path_of(_TOKEN)) != self._token:
             raise RunError(f"{self.url}: a later launch has taken this run over.")
 
-    def _send(self, name: str, stamp: tuple[int, int]) -> None:
+    def _send(self, name: str, stamp: tuple[int, int]) -> bool:
         try:
             file = (self.path / name).open("rb")
         except FileNotFoundError:  # A newer checkpoint has just taken its place.
-            return
+            return False
         with file, self._opened(name) as remote:
             shutil.copyfileobj(file, remote)
         self._sent[name] = stamp
+        return True
 
     def _write(self, name: str, content: bytes) -> None:
         with self._opened(name) as remote:
@@ -90,6 +93,13 @@ class Mirror:
 
     def _opened(self, name: str) -> contextlib.AbstractContextManager:
         return self._store.files.open(self._store.path_of(name), "wb")
+
+    def _steady_stamps(self) -> dict[str, tuple[int, int]]:
+        """A walk can miss both a checkpoint and the one that replaces it meanwhile."""
+        before = self._stamps()
+        while (stamps := self._stamps()).keys() != before.keys():
+            before = stamps
+        return stamps
 
     def _stamps(self) -> dict[str, tuple[int, int]]:
         """The size and time of each file, but for locks and those that are being written."""
@@ -107,10 +117,11 @@ class Mirror:
 @contextlib.contextmanager
 def training_in(checkpoint_dir: str | None) -> Iterator[None]:
     """Gives a URL a working copy for so long, and uploads it at the end. A path needs none."""
-    if not stores.is_url(checkpoint_dir):
+    url = stores.unwrapped(checkpoint_dir or "")
+    if not stores.is_url(url):
         yield
         return
-    store = stores.Store(str(checkpoint_dir))
+    store = stores.Store(url)
     if store.is_on_the_web:
         raise UsageError(f"checkpoint_dir: {store.url} cannot be written. Give a bucket or a path.")
     path = store.place(f"training-{hosts.index()}")
@@ -137,21 +148,28 @@ def find(url: str) -> tuple[Path, Mirror | None]:
             return mirror.path / url.removeprefix(mirror.url).lstrip("/"), mirror
     store = stores.Store(url)
     copy = store.place("runs")
-    store.download(whole(store.list()), copy)
+    store.download(copy, _present_run)
     return copy, None
 
 
 def whole(versions: stores.Versions) -> stores.Versions:
     """Leaves out hidden files, and the checkpoints whose upload or removal was cut short."""
 
-    def counts(name: str) -> bool:
-        before, found, after = name.rpartition("checkpoints/")
-        step = "/".join(after.split("/")[:2])
-        is_step = found and step != after and step.rpartition("/")[2].isdecimal()
-        is_cut = is_step and f"{before}{found}{step}/{_CHECKSUMS}" not in versions
-        return not is_cut and not _is_hidden(name)
+    def is_cut_short(name: str) -> bool:
+        step = _STEP.match(name)
+        # In a folder that holds no run, files of such names are somebody else's.
+        return bool(step and step[0] + _CHECKSUMS not in versions and "config.json" in versions)
 
-    return {name: version for name, version in versions.items() if counts(name)}
+    return {n: version for n, version in versions.items() if not (_is_hidden(n) or is_cut_short(n))}
+
+
+def _present_run(versions: stores.Versions) -> stores.Versions:
+    return {n: version for n, version in whole(versions).items() if not n.startswith("set-aside/")}
+
+
+def _described(versions: stores.Versions) -> stores.Versions:
+    """The other hosts get their checkpoint from the chief."""
+    return {n: version for n, version in _present_run(versions).items() if not _STEP.match(n)}
 
 
 def _is_hidden(name: str) -> bool:
@@ -159,4 +177,5 @@ def _is_hidden(name: str) -> bool:
 
 
 def _order(name: str) -> tuple[bool, bool]:
+    """The log goes first, since a checkpoint must not be ahead of it."""
     return "checkpoints/" in name, name.endswith(_CHECKSUMS)

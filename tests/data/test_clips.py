@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 
@@ -103,3 +104,16 @@ def test_a_late_window_is_sought_and_shows_what_decoding_from_the_start_does(nam
     )
     np.testing.assert_array_equal(decoding.pictures(path, times, np.asarray), whole)
     assert len(decoded) == 200 if name == "long.avi" else len(decoded) < 80
+
+
+def test_seeking_finds_the_frames_that_are_stored_after_a_later_key_frame():
+    with av.open("slow.mp4", "w") as container:
+        stream = container.add_stream("mpeg4", 1, {"bf": "3", "g": "8"})
+        stream.height = stream.width = 16
+        for level in range(0, 240, 8):
+            frame = av.VideoFrame.from_ndarray(np.full((16, 16, 3), level, np.uint8))
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    times = np.arange(30) + 0.5
+    found = [decoding.pictures(Path("slow.mp4"), [time], np.asarray)[0] for time in times]
+    np.testing.assert_array_equal(found, decoding.pictures(Path("slow.mp4"), times, np.asarray))

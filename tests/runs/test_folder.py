@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -135,8 +136,21 @@ def test_a_stored_player_of_format_1_scores_as_it_did_and_its_state_is_restored(
     assert experiment.validate(best.weights) == pytest.approx(best.metrics, rel=1e-4)
     step, tree = Series(Path(recipe, "checkpoints", "latest")).load()
     experiment.restore_from_snapshot(tree["experiment"])
-    assert_same_bits(experiment.program.snapshot(), tree["experiment"]["program"])
+    restored = experiment.program.snapshot()
+    agent = restored["state"]["rows"]["agent"] if recipe in ("rl_dqn", "rl_sac") else None
+    if agent:
+        agent["memory"] = as_first_kept(agent["memory"])
+    assert_same_bits(restored, tree["experiment"]["program"])
     assert step == 3
+
+
+def as_first_kept(buffer):
+    """Replay with both observations of each transition, and its rollouts end to end."""
+    kept = {name: buffer[name] for name in ("action", "reward", "terminated")}
+    for name, places in {"observation": "place", "next_observation": "next_place"}.items():
+        found = np.take_along_axis(buffer["observations"]["0"], buffer[places][..., None], axis=3)
+        kept[name] = {"0": found}
+    return jax.tree.map(lambda x: x.reshape(*x.shape[:2], -1, *x.shape[4:]), kept)
 
 
 @pytest.mark.slow

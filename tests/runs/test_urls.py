@@ -11,7 +11,7 @@ import buckets
 import cells
 import haiku_models as hm
 import pictures
-from haiku_models import stores
+from haiku_models import platform, stores
 from haiku_models.cli.main import main
 from haiku_models.config.resolve import resolve
 from haiku_models.errors import RunError, UsageError
@@ -83,6 +83,35 @@ def test_another_run_there_is_refused_or_set_aside(bucket):
     train(random_seed=1, restart=True)
     assert bucket.objects["my run/set-aside/1/result.json"] == before["my run/result.json"]
     assert bucket.objects["my run/result.json"] != before["my run/result.json"]
+    since = bucket.history[bucket.history.index(before) :]
+    assert all(before["my run/result.json"] in objects.values() for objects in since)
+
+
+def test_a_users_own_files_there_are_never_touched(bucket):
+    own = {"my run/old/my_checkpoints/v/2/w.pt": b"1", "my run/.hidden": b"2"}
+    bucket.objects = own | {"my run/checkpoints/latest/5/model.bin": b"3"}
+    with pytest.raises(UsageError, match="Nothing in it is touched"):
+        train()
+    assert not bucket.history
+    bucket.objects = dict(own)
+    train(training_steps=1)
+    assert own.items() <= bucket.objects.items()
+
+
+def test_a_file_that_goes_during_a_copy_has_it_listed_again(bucket):
+    bucket.objects = {"d/old": b"1"}
+
+    def replacing(found):
+        bucket.objects = {"d/new": b"2"}
+        return found
+
+    stores.Store("s3://bucket/d").download(Path("copy/d"), replacing)
+    assert [path.name for path in Path("copy/d").iterdir()] == ["new"]
+
+
+def test_a_scripts_own_checkpointer_needs_a_launch_to_upload_it():
+    with pytest.raises(UsageError, match="outside a launch"):
+        platform.create_checkpointer(toy_config(checkpoint_dir=RUN), "train")
 
 
 def test_of_two_trainers_only_the_later_goes_on(bucket):
@@ -111,7 +140,7 @@ def test_a_table_at_a_url_is_the_run_that_the_file_is_and_a_new_version_is_seen(
         return job.prepare(resolve("table_mlp", settings), device_count=1).identity
 
     urls = ["s3://bucket/houses.csv", f"{bucket.url}/bucket/houses.csv?signature=1"]
-    urls.append(Path("houses.csv").absolute().as_uri())
+    urls.append(Path(shutil.copy("houses.csv", "my houses.csv")).absolute().as_uri())
     assert [identity(url) for url in urls] == [identity("houses.csv")] * 3
     bucket.objects["houses.csv"] = bucket.objects["houses.csv"].replace(b"Ayr", b"Ely")
     assert identity(urls[0]) == identity(urls[1]) != identity("houses.csv")

@@ -36,10 +36,7 @@ class Split(Source):
     def __init__(
         self, key: str, builder: Any, split: str, target: str | None, needs_labels: bool
     ) -> None:
-        from tensorflow_datasets.proto import tf_example_pb2
-
         self.title = f"{PREFIX}{builder.name} {split}"
-        self._example = tf_example_pb2.Example
         self._image_key, self._label_key = _keys(builder, target, needs_labels)
         self.classes = tuple(
             builder.info.features[self._label_key].names if self._label_key else ()
@@ -63,10 +60,12 @@ class Split(Source):
         return int(self._starts[-1])
 
     def read(self, index: int) -> tuple[bytes, int]:
+        from tensorflow_datasets.proto import tf_example_pb2  # It cannot be pickled for a worker.
+
         shard = int(np.searchsorted(self._starts, index, "right")) - 1
         row = int(index - self._starts[shard]) + self._shards[shard].skip
         try:
-            features = self._example.FromString(self._files[shard][row]).features.feature
+            features = tf_example_pb2.Example.FromString(self._files[shard][row]).features.feature
             label = features[self._label_key].int64_list.value[0] if self._label_key else NO_LABEL
             return features[self._image_key].bytes_list.value[0], max(label, NO_LABEL)
         except UnreadableError:

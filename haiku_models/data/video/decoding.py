@@ -96,14 +96,21 @@ def _from_before(container: Any, stream: Any, time: float) -> Iterator[tuple[flo
     first = next(frames, None)
     if first is None:
         return
-    frames = itertools.chain([first], frames)
     has_index = container.format.name.startswith(_INDEXED) and first.pts is not None
-    if has_index and _LEAST_SEEK_SECONDS < time < math.inf:
-        # Frames that show just before a key frame may be stored after it, and need the one before.
-        wanted = time - _LEAST_SEEK_SECONDS
+    landed = first
+    # Frames that show just before a key frame may be stored after it, and are then passed over.
+    # So where it lands too late, it goes twice as far back.
+    margin = _LEAST_SEEK_SECONDS
+    while has_index and _LEAST_SEEK_SECONDS < time < math.inf:
+        wanted = max(time - margin, 0)
         container.seek(first.pts + int(wanted / stream.time_base), stream=stream)
         frames = container.decode(stream)
-    yield from _timed(frames, _rate(stream), first.time)
+        landed = next(frames, None)
+        if not wanted or (landed is not None and landed.time - first.time <= time):
+            break
+        margin *= 2
+    if landed is not None:
+        yield from _timed(itertools.chain([landed], frames), _rate(stream), first.time)
 
 
 def _timed(frames: Iterator[Any], rate: float, first: float | None) -> Iterator[tuple[float, Any]]:
