@@ -6,9 +6,12 @@ import importlib.util
 import logging
 import os
 import platform as platform_module
+import re
+import sys
+import tempfile
 import warnings
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +29,7 @@ _DETERMINISTIC = (
     "--xla_gpu_exclude_nondeterministic_ops=true",
     "--xla_gpu_autotune_level=0",
 )
+_OF_NO_DRIVER = re.compile(rb"cudart_stub|absl::InitializeLog")
 _YNNPACK = "--xla_cpu_experimental_ynn_fusion_type"
 MOST_COMPILED_BYTES = 2 * 10**9
 ADVICE = "`haiku-models doctor` looks for the cause; to run on the CPU, give --platform=cpu."
@@ -35,6 +39,11 @@ def has_nvidia_gpu() -> bool:
     """Whether the machine has one that this process is meant to see, usable or not."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return not hidden and any(Path(file).exists() for file in _NVIDIA_FILES)
+
+
+def has_cuda_plugin() -> bool:
+    """Whether JAX has one to load."""
+    return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
 
 
 def start(cpu_devices: int | None = None, platform: str | None = None) -> Sequence[Any]:
@@ -49,6 +58,11 @@ def start(cpu_devices: int | None = None, platform: str | None = None) -> Sequen
     if cpu_devices and jax.config.values["jax_num_cpu_devices"] < cpu_devices:
         with contextlib.suppress(RuntimeError):  # Once JAX has started, its devices are fixed.
             jax.config.update("jax_num_cpu_devices", cpu_devices)
+    # The plug-in would fail with a traceback, as on a login node or with only the `plan` extra.
+    is_idle = has_cuda_plugin() and not has_nvidia_gpu()
+    is_unasked = not (jax.config.values["jax_platforms"] or jax.config.values["jax_platform_name"])
+    if platform is None and is_idle and is_unasked and not importlib.util.find_spec("libtpu"):
+        platform = "cpu"
     if platform == "cpu":
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_platform_name", "")
@@ -60,7 +74,8 @@ def start(cpu_devices: int | None = None, platform: str | None = None) -> Sequen
     if platform == "cpu" or (platform is None and not _may_have_accelerator()):
         _keep_freed_memory()
     try:
-        devices = jax.local_devices()
+        with without_driver() if is_idle else contextlib.nullcontext():
+            devices = jax.local_devices()
     # JAX passes over "cuda" where it sees no GPU, and then asserts that it has a backend.
     except (RuntimeError, AssertionError) as error:
         cause = str(error).partition("\n")[0] or "it sees no such device"
@@ -73,6 +88,22 @@ def start(cpu_devices: int | None = None, platform: str | None = None) -> Sequen
             + ADVICE
         )
     return devices
+
+
+@contextlib.contextmanager
+def without_driver() -> Iterator[None]:
+    """Keeps back what JAX's CUDA plug-in prints of a missing driver, whatever the log level."""
+    sys.stderr.flush()
+    usual = os.dup(2)
+    with tempfile.TemporaryFile() as said:
+        os.dup2(said.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(usual, 2)
+            os.close(usual)
+            said.seek(0)
+            os.write(2, b"".join(line for line in said if not _OF_NO_DRIVER.search(line)))
 
 
 def share_memory() -> None:

@@ -11,8 +11,9 @@ from typing import Any
 import jax
 
 
-# The jit keeps both ways and their derivatives from being traced again for each like layer.
-@functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="options")
+# The jit keeps both ways and their derivatives from being traced again for each like layer. It is
+# inlined, as XLA's FAST_COMPILE preset gives wrong gradients for a choice that layers share.
+@functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="options", inline=True)
 def choose(
     on_cpu: Callable[..., Any],
     elsewhere: Callable[..., Any],

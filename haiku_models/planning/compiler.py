@@ -3,33 +3,31 @@
 Nothing here imports JAX, which looks for the compiler only as it is imported.
 """
 
-import contextlib
 import importlib.metadata
 import importlib.util
 import logging
-import os
 import platform
-import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
 
+from haiku_models import backends
 from haiku_models.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
 _MARK_OF_RUN_SH = "set-up-for"
-_OF_NO_DRIVER = re.compile(rb"cudart_stub|absl::InitializeLog")
 
 
 def use() -> None:
     """Makes it importable. In the environment that run.sh made, it is fetched on first use."""
-    if any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
+    if backends.has_cuda_plugin():
         return
+    if "jax" in sys.modules:
+        raise UsageError("--gpu: JAX has been imported already. Run plan in a process of its own.")
     if platform.system() != "Linux":
         raise UsageError("--gpu: XLA's compiler for GPUs exists only for Linux.")
     if not Path(sys.prefix, _MARK_OF_RUN_SH).exists():
@@ -44,22 +42,6 @@ def use() -> None:
         if not folder.exists():
             _fetch(version, folder)
     sys.path.append(str(folder))
-
-
-@contextlib.contextmanager
-def unheard() -> Iterator[None]:
-    """Keeps back what it prints of the missing driver. It heeds no level of logging for that."""
-    sys.stderr.flush()
-    usual = os.dup(2)
-    with tempfile.TemporaryFile() as said:
-        os.dup2(said.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(usual, 2)
-            os.close(usual)
-            said.seek(0)
-            os.write(2, b"".join(line for line in said if not _OF_NO_DRIVER.search(line)))
 
 
 def _fetch(version: str, folder: Path) -> None:

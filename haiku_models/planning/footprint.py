@@ -13,7 +13,7 @@ from haiku_models import backends
 from haiku_models.config import loading
 from haiku_models.errors import UsageError, check_choice, require
 from haiku_models.launch import job
-from haiku_models.planning import compiler, hlo
+from haiku_models.planning import hlo
 from haiku_models.planning.gpus import GPUS, MOST_GPUS
 from haiku_models.training import devices
 from haiku_models.training.experiment import Experiment
@@ -61,7 +61,7 @@ def machine(count: int | None, gpu: str | None, platform: str | None = None) -> 
     count = 1 if count is None else count
     require(1 <= count <= MOST_GPUS, "--devices", f"1 to {MOST_GPUS}", count)
     kind = GPUS[gpu]
-    with compiler.unheard():
+    with backends.without_driver():
         backends.start(platform="cpu")
         topology = topologies.get_topology_desc(
             gpu, "cuda", target_config=kind.target_config(), topology=f"1x1x{count}"
@@ -106,7 +106,7 @@ def measure(compiled: jax.stages.Compiled, state: Any) -> Footprint:
 def of_run(config: ConfigDict, planned: Sequence[Any]) -> Footprint:
     """Compiles a run's update, and reads it."""
     lowered, state = lower(config, planned)
-    with compiler.unheard():
+    with backends.without_driver():
         compiled = lowered.compile()
     return measure(compiled, state)
 

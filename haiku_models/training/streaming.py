@@ -135,7 +135,7 @@ class Prefetcher:
         first = step * self._batch_size % shuffling.MAX_EXAMPLES_SEEN
         positions = np.uint32(first) + self._rows
         orders = [
-            workers.Order(int(index), (seed, step, int(row)))
+            workers.Order(int(index), [seed, step, int(row)])
             for seed, keys in zip(self._seeds, self._keys, strict=True)
             for index, row in zip(
                 shuffling.example_indices(keys, positions, stream.size), self._rows, strict=True

@@ -1,6 +1,7 @@
 """The real updates, compiled for eight H100s that are not here."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -97,3 +98,15 @@ def test_a_gln_adds_without_atomics(programs):
 @pytest.mark.parametrize("name", ["gln", "mlp"])
 def test_a_small_models_steps_are_in_a_loop_that_needs_no_host(programs, name):
     assert f'"known_trip_count":{{"n":"{BLOCK_STEPS}"}}' in programs[name]["compiled"]
+
+
+def test_the_compiler_without_a_gpu_leaves_other_commands_quiet(programs):
+    script = (
+        "from haiku_models.planning import compiler; compiler.use(); "
+        "from haiku_models import backends; print(backends.start()[0].platform)"
+    )
+    variables = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
+    variables["CUDA_VISIBLE_DEVICES"] = ""
+    command = sys.executable, "-c", script
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+    assert (done.stdout, done.stderr) == ("cpu\n", "")

@@ -55,6 +55,8 @@ OPTIONAL = {
     **dict.fromkeys(("data.encoding", "data.decimal", "data.date_order", "data.task"), "x"),
     **dict.fromkeys(("data.numeric", "data.dates", "data.sheet"), "2024"),
     "data.target_transform": "log",
+    "matmul_precision": "highest",
+    "batch_norm": "per_device",
     "checkpoint_interval_type": "steps",
     "data.target_bounds": (0.0, 1.5),
     "periodic_action_growth_ratios": (1.0, 2.0),

@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import pickle
 import shutil
 import socket
 import struct
@@ -257,6 +258,13 @@ def test_both_tfds_formats_give_what_the_library_itself_reads(prepared):
     for path in (f"tfds:{folder}", "tfds:cifar10_small", "tfds:cifar10_small:1.*.*"):
         data = load(path, train_split="train[:100]", test_split=split)
         assert contents(data, 32)["test"] == expected
+
+
+@pytest.mark.parametrize("kind", ["array_record", "tfrecord"])
+def test_a_tfds_set_can_be_sent_to_a_worker_process(prepared, kind):
+    source = load(f"tfds:{prepared / kind}/cifar10_small/1.0.0").parts["train"].inputs.source
+    expected = source.read(5)
+    assert pickle.loads(pickle.dumps(source)).read(5) == expected
 
 
 def test_tfds_splits_are_used_once(prepared):

@@ -54,6 +54,7 @@ LESS_A_FEATURE = [
     *("gaussian_gln last neuron", "resnet training", "resnet50_fsvi training"),
     *("resnext50_32x4d training", "resnet20_frn_swish training", "gaussian_gln predicting"),
 ]
+ANOTHER_FORM = ["pad_gcn training", "bernoulli_gln learning", "resnet_fsvi training"]
 MORE_OF_THE_SAME = ["s3d with a mixed block"]
 WITH_AN_ENCODER = ["bow2text predicting", "graph2text predicting"]
 
@@ -62,10 +63,11 @@ def as_tests(names, only=None):
     return pytest.mark.slow(battery.as_tests({name: CASES[name] for name in names}, only=only))
 
 
-IN_PART = OTHER_MODE + LESS_A_FEATURE + MORE_OF_THE_SAME + WITH_AN_ENCODER
+IN_PART = OTHER_MODE + ANOTHER_FORM + LESS_A_FEATURE + MORE_OF_THE_SAME + WITH_AN_ENCODER
 test_property = as_tests([name for name in CASES if name not in IN_PART])
 test_longer_form = as_tests(MORE_OF_THE_SAME, ["dtypes"])
 test_declared_property = as_tests(OTHER_MODE, DECLARED)
+test_other_form = as_tests(ANOTHER_FORM, ["gradients", "dtypes", *DECLARED])
 test_simpler_form = as_tests(LESS_A_FEATURE, ["gradients", "dtypes"])
 test_conditioned_form = as_tests(WITH_AN_ENCODER, ["dtypes", *DECLARED])
 

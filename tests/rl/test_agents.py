@@ -245,7 +245,7 @@ def test_a_users_environment_is_part_of_the_runs_identity_and_its_length_is_not(
         ("rl_ppo", ["epochs=3"], "ppo.epochs"),
         ("rl_ppo", ["minibatch_size=24"], "a divisor of the rollout"),
         ("rl_dqn", ["minibatch_size=30"], "a multiple of batch_size"),
-        ("rl_dqn", ["replay.capacity=1000000000"], "the limit is 8"),
+        ("rl_dqn", ["replay.capacity=100000000000"], "has room for"),
         ("rl_ppo", ["env.steps=9", "training_steps=9"], "Give only one"),
     ],
 )
