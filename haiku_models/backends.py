@@ -53,13 +53,15 @@ def start(cpu_devices: int | None = None, platform: str | None = None) -> Sequen
       cpu_devices: how many CPU devices to make, at the least.
       platform: "cpu", "gpu" or "tpu". By default, the first that JAX's own settings name, if any.
     """
-    import jax  # Here, since `doctor` needs this module when JAX cannot be imported.
+    is_idle = has_cuda_plugin() and not has_nvidia_gpu()
+    quietly = without_driver if is_idle else contextlib.nullcontext
+    with quietly():
+        import jax  # Here, since `doctor` needs this module when JAX cannot be imported.
 
     if cpu_devices and jax.config.values["jax_num_cpu_devices"] < cpu_devices:
         with contextlib.suppress(RuntimeError):  # Once JAX has started, its devices are fixed.
             jax.config.update("jax_num_cpu_devices", cpu_devices)
     # The plug-in would fail with a traceback, as on a login node or with only the `plan` extra.
-    is_idle = has_cuda_plugin() and not has_nvidia_gpu()
     is_unasked = not (jax.config.values["jax_platforms"] or jax.config.values["jax_platform_name"])
     if platform is None and is_idle and is_unasked and not importlib.util.find_spec("libtpu"):
         platform = "cpu"
@@ -74,7 +76,7 @@ def start(cpu_devices: int | None = None, platform: str | None = None) -> Sequen
     if platform == "cpu" or (platform is None and not _may_have_accelerator()):
         _keep_freed_memory()
     try:
-        with without_driver() if is_idle else contextlib.nullcontext():
+        with quietly():
             devices = jax.local_devices()
     # JAX passes over "cuda" where it sees no GPU, and then asserts that it has a backend.
     except (RuntimeError, AssertionError) as error:

@@ -14,8 +14,7 @@ STEPS = 60
 _SAVES = 6
 _COMPARED_STEPS = 5
 _CPU_DEVICES = 4
-# Five steps in float32 differ by about 1e-6 for the order of sums alone. TensorFloat-32 or a lost
-# share of the batch would show as 1e-4 or more.
+# Five steps in float32 differ by about 1e-6 for the order of sums alone.
 TOLERANCE = 1e-4
 
 

@@ -66,7 +66,9 @@ _BASE_TRANSFORMER = {  # the 12 layers with which Dai et al. (2019) model enwik8
 MODELS = {
     "resnet": Model(
         entries=("resnet20",),
-        small=Work("image_cifar10", _ICONS | {"batch_size": 16}),
+        # At the recipe's rate, with no warm-up, so small a batch multiplies rounding errors by a
+        # thousand in five steps.
+        small=Work("image_cifar10", _ICONS | {"batch_size": 16, "optimizer.learning_rate": 1e-3}),
         on_cpu=Work("image_cifar10", _ICONS),
         large=Work("image_imagenet", _RESNET_50),
         fused=10,

@@ -2,6 +2,7 @@
 
 import argparse
 
+from haiku_models import backends
 from haiku_models.config import flags
 from haiku_models.errors import UsageError, check_choice
 from haiku_models.planning.gpus import GPUS
@@ -32,6 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.platform is not None:
             raise UsageError("--platform chooses among this machine's devices: give it or --gpu.")
         compiler.use()
+        backends.start(platform="cpu")
     from haiku_models.config import resolve
     from haiku_models.planning import footprint, plan
     from haiku_models.runs import files
