@@ -1,18 +1,13 @@
 """The learner of an agent: a step is one rollout of every environment, and the learning from it."""
 
-import math
 from typing import Any
 
 import jax
 
-from haiku_models import backends
-from haiku_models.errors import UsageError
 from haiku_models.rl.agent import AgentState
 from haiku_models.training import optimizers
 from haiku_models.training.learner import Learner, cast_like
 from haiku_models.training.state import Context, Metrics, PyTree, State, Weights
-
-_ALWAYS_ALLOWED = 8 * 2**30
 
 
 class AgentLearner(Learner):
@@ -35,8 +30,6 @@ class AgentLearner(Learner):
         experiment = self._experiment
         for_agent, for_world = jax.random.split(key)
         shared, own = experiment.agent.init(for_agent, experiment.hyperparameters())
-        if not experiment.devices.is_planned:
-            self._require_room(own["memory"])
         return State(shared, {"agent": own, "environment": experiment.world.init(for_world)})
 
     def migrate(self, state: dict[str, Any]) -> dict[str, Any]:
@@ -66,17 +59,3 @@ class AgentLearner(Learner):
 
     def weights(self, shared: AgentState) -> Weights:
         return shared.weights
-
-    def _require_room(self, memory: PyTree) -> None:
-        """It is made on one device, and the host holds it twice over while it is saved."""
-        size = self._config.seeds * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(memory))
-        device = jax.local_devices()[0].memory_stats() or {}
-        limit = min(
-            max(backends.host_memory() // 3, _ALWAYS_ALLOWED), device.get("bytes_limit", math.inf)
-        )
-        if size > limit:
-            raise UsageError(
-                f"replay.capacity: the memory would take {size / 2**30:,.0f} GiB, and this machine "
-                f"has room for {limit / 2**30:,.0f}: 8 GiB or a third of its memory, within "
-                "one accelerator's. Lower it."
-            )

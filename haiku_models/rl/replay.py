@@ -15,11 +15,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from haiku_models import backends
+from haiku_models.errors import UsageError
 from haiku_models.rl import spaces
 from haiku_models.rl.agent import SAMPLING, Agent, Learner, flatten, row_keys
 from haiku_models.rl.transitions import Transitions
 from haiku_models.training.state import Context, Metrics, PyTree
 
+_ALWAYS_ALLOWED = 8 * 2**30
 _STEPS_PER_SPARE_PLACE = 8
 _SMALL_BYTES = 64  # Observations up to this size get a spare place at every step.
 
@@ -117,6 +120,20 @@ def migrated(stored: dict[str, Any], length: int) -> Buffer:
         (old, ended | old.terminated),
     )
     return jax.device_get(jax.jit(jax.vmap(jax.vmap(jax.vmap(packed))))(*by_rollout))
+
+
+def require_room(memory: PyTree, seeds: int) -> None:
+    """It is made on one device, and the host holds it twice over while it is saved."""
+    size = seeds * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(memory))
+    device = jax.local_devices()[0].memory_stats() or {}
+    on_host = max(backends.host_memory() // 3, _ALWAYS_ALLOWED)
+    limit = min(on_host, device.get("bytes_limit", math.inf))
+    if size > limit:
+        raise UsageError(
+            f"replay.capacity: the memory would take {size / 2**30:,.0f} GiB, and this machine has "
+            f"room for {limit / 2**30:,.0f}: 8 GiB or a third of its memory, within one "
+            "accelerator's. Lower it."
+        )
 
 
 class ReplayAgent(Agent):

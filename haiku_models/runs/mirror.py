@@ -20,9 +20,8 @@ from haiku_models.errors import RunError, UsageError
 
 _TOKEN = ".trainer"
 _CHECKSUMS = "checksums.json"  # A checkpoint counts once it has this.
-_LAST = re.compile(
-    r"(fold-\d+/)?(config|result)\.json"
-)  # whose the files are, and that all are there
+# These say whose the files are, and that all are there.
+_LAST = re.compile(r"(fold-\d+/)?(config|result)\.json")
 _STEP = re.compile(r"(set-aside/\d+/)?(fold-\d+/)?checkpoints/(latest|best|best-eval_[^/]*)/\d+/")
 _active: list["Mirror"] = []
 

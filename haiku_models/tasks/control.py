@@ -20,7 +20,7 @@ import optax
 from haiku_models.config import kwargs, sources
 from haiku_models.errors import UsageError, counted, require
 from haiku_models.nets import registry
-from haiku_models.rl import drawing, spaces, tidy, world
+from haiku_models.rl import drawing, replay, spaces, tidy, world
 from haiku_models.rl.actions import Actions
 from haiku_models.rl.agent import Agent
 from haiku_models.rl.approximators import Approximator
@@ -149,7 +149,10 @@ class Control(Task):
         hosted = isinstance(self.world, world.HostedWorld)
         # Traced once, so that it is refused before anything is written.
         with self.experiment.precision.scope():
-            jax.eval_shape(lambda: (self.world.init(jax.random.key(0)), agent.memory()))
+            jax.eval_shape(lambda: self.world.init(jax.random.key(0)))
+            memory = jax.eval_shape(agent.memory)
+        if not self.experiment.devices.is_planned:
+            replay.require_room(memory, self.config.seeds)
         logger.info(
             "%s: %s, stepped %s, for %s a step. Actions: %s.",
             self.config.env.name,

@@ -39,8 +39,9 @@ def distinct_cases():
 CASES = distinct_cases()
 SNAPSHOT = Path(__file__).with_name("parameters.json")
 
-# CI has no time for every property of a case that is another one but for a detail. Such a case gets
-# those that the detail bears on. `benchmarks/battery.py --registry` runs them all.
+# CI has no time for every property of a case that is another one but for a detail, or is made of
+# layers that others have. It gets those that bear on it.
+# `benchmarks/battery.py --registry` runs them all.
 DECLARED = ["batch_independence", "padding", "causality", "permutation"]
 OTHER_MODE = [  # of batch norm, than in the model's first case
     name
@@ -54,7 +55,10 @@ LESS_A_FEATURE = [
     *("gaussian_gln last neuron", "resnet training", "resnet50_fsvi training"),
     *("resnext50_32x4d training", "resnet20_frn_swish training", "gaussian_gln predicting"),
 ]
-ANOTHER_FORM = ["pad_gcn training", "bernoulli_gln learning", "resnet_fsvi training"]
+ANOTHER_FORM = [
+    *("pad_gcn training", "bernoulli_gln learning", "resnet_fsvi training"),
+    *("cnn_lstm training", "byol training"),
+]
 MORE_OF_THE_SAME = ["s3d with a mixed block"]
 WITH_AN_ENCODER = ["bow2text predicting", "graph2text predicting"]
 
