@@ -1,12 +1,13 @@
 """What a command shows on stderr, and how it ends."""
 
+import contextlib
 import errno
 import logging
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from haiku_models import hosts, legacy
@@ -62,6 +63,16 @@ def set_up(*, verbose: bool = False) -> None:
     logging.getLogger("absl").addFilter(_is_not_a_second_copy)
     if sys.unraisablehook is sys.__unraisablehook__:
         sys.unraisablehook = _tell_unraisable
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Shows only errors, while data is loaded of which all is said at another time."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def show_users_logs() -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from ml_collections import ConfigDict
 
-from haiku_models import hosts, stores
+from haiku_models import console, hosts, stores
 from haiku_models.launch import job, modes
 from haiku_models.launch.stopping import StopRequest
 from haiku_models.runs import files, identity, intervals, mirror
@@ -92,11 +92,8 @@ def _of_fold(config: ConfigDict, index: int, folder: Path | str | None) -> Confi
 
 
 def _whole(config: ConfigDict, prepare: Prepare) -> tuple[RunFolder, identity.Identity]:
-    logging.disable(logging.WARNING)  # The first fold will say it all again.
-    try:
+    with console.quietly():  # The first fold will say it all again.
         first = _closed(prepare(_of_fold(config, 0, None)))
-    finally:
-        logging.disable(logging.NOTSET)
     found = {key: value for key, value in first.identity.items() if key != "data.fold"}
     if config.checkpoint_dir:
         return RunFolder(config.checkpoint_dir), found

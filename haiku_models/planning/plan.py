@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from haiku_models import console
 from haiku_models.config import resolve
 from haiku_models.errors import UsageError, counted
 from haiku_models.planning import footprint
@@ -141,20 +142,12 @@ def _first_to_fit(
     candidates: Iterable[Settings], needs_with: Callable[[Settings], Footprint], limit: int
 ) -> tuple[Settings, int] | None:
     for settings in candidates:
-        with _quietly(), contextlib.suppress(UsageError):  # Graphs refuse accumulation, for one.
+        # Graphs refuse accumulation, for one.
+        with console.quietly(), contextlib.suppress(UsageError):
             size = needs_with(settings).total
             if size <= limit:
                 return settings, size
     return None
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    logging.disable(logging.WARNING)  # All that is said of the data has been said once.
-    try:
-        yield
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def _flags(settings: Settings) -> str:

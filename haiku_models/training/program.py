@@ -248,17 +248,18 @@ class Program:
             keys = _keys(seed)
 
             def step_with(drawn: PyTree, step: jax.Array, stored: PyTree) -> PyTree:
-                return devices.stored_like(
-                    stored, one_step(step, devices.usable(stored), keys, drawn)
-                )
+                new = one_step(step, devices.usable(stored), keys, drawn)
+                return devices.stored_like(stored, new)
+
+            def scanned(stored: PyTree, given: tuple[PyTree, jax.Array]) -> tuple[PyTree, None]:
+                return step_with(*given, stored), None
 
             def block(index: jax.Array, stored: PyTree) -> PyTree:
                 steps = start + index * BLOCK_STEPS + jnp.arange(BLOCK_STEPS, dtype=jnp.int32)
                 # Shuffling has a loop of unknown length too, which they now share.
                 drawn = jax.vmap(lambda step: self._batch(data, keys[1], step, self._rows()))(steps)
-                return jax.lax.scan(lambda c, x: (step_with(*x, c), None), stored, (drawn, steps))[
-                    0
-                ]
+                stored, _ = jax.lax.scan(scanned, stored, (drawn, steps))
+                return stored
 
             # The bounds are traced, so that one compilation serves ranges of every length.
             rest = start
