@@ -11,6 +11,16 @@ from ml_collections import ConfigDict
 from haiku_models.config import base, presets
 
 _PRESETS = {"CartPole-v1": {"env.steps": 200_000, "replay.capacity": 20_000}}
+_ATARI = {
+    "minibatch_size": 32,
+    "replay.capacity": 400_000,
+    "replay.start": 50_000,
+    "replay.updates": 32,
+    "dqn.target_period": 16,
+    "dqn.final_epsilon": 0.01,
+    "dqn.exploration_fraction": 0.1,
+    "optimizer.learning_rate": 1e-4,
+}
 
 
 def get_config() -> ConfigDict:
@@ -31,4 +41,5 @@ def get_config() -> ConfigDict:
         {"target_period": 4, "final_epsilon": 0.05, "exploration_fraction": 0.2}
     )
     presets.attach(config, "env.name", _PRESETS)
+    presets.attach(config, "env.name", base.atari_presets(_ATARI), since=2)
     return config.lock()

@@ -23,6 +23,7 @@ _PRESETS: dict[str, dict[str, object]] = {
         "optimizer.learning_rate": 5e-3,
     },
 }
+_ATARI = {"ppo.clip": 0.1, "optimizer.learning_rate": 2.5e-4}
 
 
 def get_config() -> ConfigDict:
@@ -48,4 +49,5 @@ def get_config() -> ConfigDict:
         }
     )
     presets.attach(config, "env.name", _PRESETS)
+    presets.attach(config, "env.name", base.atari_presets(_ATARI), since=2)
     return config.lock()

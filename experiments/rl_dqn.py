@@ -29,7 +29,7 @@ class DQNExperiment(ControlExperiment):
         if not actions.discrete:
             raise UsageError(
                 f"rl_dqn needs discrete actions, and {self.config.env.name} has {actions.space}. "
-                f"Use {'rl_sac or ' if actions.bounded else ''}rl_ppo."
+                "Use rl_sac or rl_ppo."
             )
 
     def approximators(self, features: Any, actions: Any) -> Mapping[str, Approximator]:

@@ -1,4 +1,4 @@
-"""PPO, with a policy and a value function that share nothing.
+"""PPO, with a policy and a value function that share only the torso.
 
 Axes: B batch, A numbers of an action.
 """

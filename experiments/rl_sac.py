@@ -28,10 +28,10 @@ class SACExperiment(ControlExperiment):
         require(0 < self.config.sac.tau <= 1, "sac.tau", "above 0, up to 1", self.config.sac.tau)
 
     def check_actions(self, actions: Actions) -> None:
-        if actions.discrete or not actions.bounded:
+        if actions.discrete:
             raise UsageError(
-                f"rl_sac needs continuous actions with finite bounds, and {self.config.env.name} "
-                f"has {actions.space}. Use {'rl_dqn or ' if actions.discrete else ''}rl_ppo."
+                f"rl_sac needs continuous actions, and {self.config.env.name} has {actions.space}. "
+                "Use rl_dqn or rl_ppo."
             )
 
     def approximators(self, features: Any, actions: Any) -> Mapping[str, Approximator]:

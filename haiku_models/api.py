@@ -180,12 +180,12 @@ class Predictor:
             )
         return result["metrics"]
 
-    def policy(self, observation: Any) -> Any:
-        """Maps one observation to an agent's action, both as its environment has them."""
-        return self._policy(observation)
-
     @functools.cached_property
-    def _policy(self) -> Any:
+    def policy(self) -> Any:
+        """An agent's function from one observation to its action, both as its environment has them.
+
+        It also takes an `action_mask`. With a memory, call its `reset` between episodes.
+        """
         if not hasattr(self.experiment, "policy"):
             raise UsageError(f"{self._run}: is no agent's run, so it has no policy. Use predict.")
         return self.experiment.policy(self._bests)

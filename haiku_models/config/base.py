@@ -3,13 +3,14 @@
 import dataclasses
 import types
 import typing
+from collections.abc import Mapping
 from typing import Any
 
 from jaxline import base_config as jaxline_config
 from ml_collections import ConfigDict
 from ml_collections.config_dict import FieldReference, placeholder
 
-from haiku_models.config import optax_names, own_models
+from haiku_models.config import optax_names, own_models, torso_keys
 from haiku_models.nets import registry
 
 _SHARED_WITH_EXPERIMENT = (
@@ -120,9 +121,14 @@ def control_config(experiment: str, environment: str) -> ConfigDict:
             "steps": placeholder(int),
             "max_steps": placeholder(int),
             "subprocesses": False,
+            "masks": placeholder(bool),
+            "channels": placeholder(str),
+            "atari": placeholder(bool),
+            "log_info": placeholder(str),
         }
     )
     settings.model = model_section("rl_mlp")
+    torso_keys.add(settings.model, {})
     settings.init_from = placeholder(str)
     settings.optimizer.warmup_steps = 0
     settings.rollout_length = 128
@@ -132,6 +138,21 @@ def control_config(experiment: str, environment: str) -> ConfigDict:
     settings.validation_episodes = 32
     settings.test_episodes = 100
     return config
+
+
+def atari_presets(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Returns a table of presets that gives ale-py's games their preprocessing, and `settings`."""
+    shared = {
+        "env.atari": True,
+        "env.steps": 10_000_000,
+        "env.max_steps": 27_000,  # half an hour of play
+        "model.hidden_sizes": (),
+        "normalize_observations": False,
+        "normalize_rewards": False,
+        "validation_episodes": 8,
+        "test_episodes": 16,
+    }
+    return dict.fromkeys(("ALE/*", "ale_py:*", "*NoFrameskip-v?"), shared | dict(settings))
 
 
 def image_config(experiment: str) -> ConfigDict:

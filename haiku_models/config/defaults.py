@@ -10,7 +10,7 @@ from haiku_models.config import values
 from haiku_models.errors import require
 
 KEY = "defaults_version"
-NEWEST = 1
+NEWEST = 2
 """Raise it in the first change to any default after a release."""
 
 _ATTACHED = "earlier_defaults"

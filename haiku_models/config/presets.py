@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -10,6 +11,7 @@ from haiku_models.config import values
 
 KEY = "presets"
 OTHERWISE = "*"
+_NOTHING: Mapping[str, Any] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,35 +20,50 @@ class Presets:
 
     Attributes:
       key: the dotted key that chooses. "gymnasium:" before its value makes no difference.
-      table: for each of its values, settings by dotted key. Those under OTHERWISE serve the rest.
+      table: for each of its values, settings by dotted key. A * in one stands for any text, and the
+        first that matches is taken, so OTHERWISE serves the rest.
       defaults: the recipe's own values of those keys.
+      since: the first `defaults_version` that has it.
+      beneath: presets that were attached before, which yield to these.
     """
 
     key: str
     table: Mapping[str, Mapping[str, Any]]
     defaults: Mapping[str, Any]
+    since: int = 1
+    beneath: "Presets | None" = None
 
-    def chosen(self, settings: ConfigDict, flags: Mapping[str, Any]) -> dict[str, Any]:
+    def chosen(
+        self, settings: ConfigDict, flags: Mapping[str, Any], version: int | None = None
+    ) -> dict[str, Any]:
         """Returns the settings to apply. What a flag or a config file has changed stays so."""
-        choice, kind = flags.get(self.key, settings[self.key]), type(settings[self.key])
-        if kind is bool:  # A flag may spell it in several ways.
+        earlier = self.beneath.chosen(settings, flags, version) if self.beneath else {}
+        if version is not None and version < self.since:
+            return earlier
+        own = settings.get(self.key)
+        choice = flags.get(self.key, own)
+        if isinstance(own, bool):  # A flag may spell it in several ways.
             choice = values.convert(self.key, choice, bool, None, optional=False)
         name = str(choice).removeprefix("gymnasium:")
+        matches = (preset for text, preset in self.table.items() if fnmatchcase(name, text))
         model = flags.get("model.name", _model_name(settings))
-        return {
+        return earlier | {
             key: value
-            for key, value in self.table.get(name, self.table.get(OTHERWISE, {})).items()
+            for key, value in next(matches, _NOTHING).items()
             if key not in flags
             and (model == self.defaults["model.name"] or not key.startswith("model."))
             and settings[key] == self.defaults[key]
         }
 
 
-def attach(config: ConfigDict, key: str, table: Mapping[str, Mapping[str, Any]]) -> None:
+def attach(
+    config: ConfigDict, key: str, table: Mapping[str, Mapping[str, Any]], since: int = 1
+) -> None:
     """Gives a recipe presets. Call it last, once the recipe's own values are set."""
     settings = config.experiment_kwargs.config
     defaults = {name: settings[name] for preset in table.values() for name in preset}
-    config[KEY] = Presets(key, table, defaults | {"model.name": _model_name(settings)})
+    defaults["model.name"] = _model_name(settings)
+    config[KEY] = Presets(key, table, defaults, since, config.get(KEY))
 
 
 def _model_name(settings: ConfigDict) -> str | None:

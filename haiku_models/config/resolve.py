@@ -9,7 +9,16 @@ from jaxline import base_config as jaxline_config
 from ml_collections import ConfigDict
 from ml_collections.config_dict import FieldReference, placeholder
 
-from haiku_models.config import defaults, kwargs, loading, optax_names, own_models, presets, values
+from haiku_models.config import (
+    defaults,
+    kwargs,
+    loading,
+    optax_names,
+    own_models,
+    presets,
+    torso_keys,
+    values,
+)
 from haiku_models.errors import UsageError, check_choice, listing, nearest, require
 from haiku_models.nets import registry
 
@@ -155,7 +164,7 @@ def _take_preset(config: ConfigDict, overrides: Mapping[str, Any]) -> dict[str, 
         return {}
     del config[presets.KEY]
     flags = {key.removeprefix(PREFIX): value for key, value in overrides.items()}
-    return found.chosen(config.experiment_kwargs.config, flags)
+    return found.chosen(config.experiment_kwargs.config, flags, config.get(defaults.KEY))
 
 
 def _set_kwargs(config: ConfigDict, overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -189,9 +198,11 @@ def _choose_model(config: ConfigDict, overrides: dict[str, Any]) -> None:
     if model.get("name") not in registry.MODELS and not own_models.is_own(model.get("name")):
         return
     name = overrides.pop("model.name", overrides.pop(f"{PREFIX}model.name", model.name))
+    is_agents = _environment(config) is not None
     is_the_recipes = name == model.name
     name = own_models.register(name) if own_models.is_own(name) else name
     arguments = registry.entry(name).arguments
+    of_torso = torso_keys.among(model, arguments) if is_agents else {}
     if is_the_recipes:  # Otherwise the recipe's values were meant for another model.
         for key, value in model.items():
             if key in arguments:
@@ -199,13 +210,15 @@ def _choose_model(config: ConfigDict, overrides: dict[str, Any]) -> None:
                 arguments[key] = values.convert(
                     f"model.{key}", value, type(default), default, optional=False
                 )
-            elif key != "name":
+            elif key not in ("name", *of_torso):
                 raise UsageError(
                     f"model.{key}: is no argument of {name}. To change the model in a config file, "
                     f"assign the whole section: model = base.model_section({name!r})."
                 )
     del settings["model"]
     settings["model"] = ConfigDict({"name": name, **arguments})
+    if is_agents:
+        torso_keys.add(settings["model"], of_torso)
 
 
 def _choose_optimizer(config: ConfigDict, overrides: Mapping[str, Any]) -> None:

@@ -65,6 +65,7 @@ class ComposedDriver:
 
     def check_new_run(self) -> None:
         self.experiment.selection.check_direction()
+        self.experiment.composition.task.check_new_run()
 
     def describe(self, folder: RunFolder) -> None:
         fitted = self.experiment.preprocessing()

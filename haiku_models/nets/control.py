@@ -12,9 +12,15 @@ import jax
 import jax.numpy as jnp
 
 from haiku_models.nets import products, windows
+from haiku_models.nets.convolution import Conv2D
 
 _ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu, "silu": jax.nn.silu}
-_HIDDEN_GAIN = math.sqrt(2)
+HIDDEN_GAIN = math.sqrt(2)
+
+Layers = Sequence[tuple[int, int, int]]
+"""Of each convolution: its channels, the side of its kernel, and its stride."""
+NATURE_SIDE = 36
+"""The least height and width that the Nature CNN takes."""
 
 
 class ControlMLP(hk.Module):
@@ -54,8 +60,8 @@ class ControlMLP(hk.Module):
         if actions is not None:
             x = jnp.concatenate([x, actions], axis=1)
         for index, size in enumerate(self._hidden_sizes):
-            x = self._activation(_linear(size, _HIDDEN_GAIN, f"hidden_{index}")(x))
-        return _linear(self._num_outputs, self._output_gain, "output")(x)
+            x = self._activation(linear(size, HIDDEN_GAIN, f"hidden_{index}")(x))
+        return linear(self._num_outputs, self._output_gain, "output")(x)
 
 
 class GridNet(hk.Module):
@@ -94,17 +100,73 @@ class GridNet(hk.Module):
                     f"conv_{index}: expected a grid [B, H, W, C] of at least {size} by {size}, got "
                     f"{list(x.shape)}. For other observations, use rl_mlp."
                 )
-            layer = _linear(channels, _HIDDEN_GAIN, f"conv_{index}")
+            layer = linear(channels, HIDDEN_GAIN, f"conv_{index}")
             x = jax.nn.relu(windows.convolve(layer, x, (size, size), self._stride))
         return self._head(x, is_training, actions)
 
 
-def _linear(size: int, gain: float, name: str) -> products.Linear:
-    def orthogonal(shape: Sequence[int], dtype: Any) -> jax.Array:
-        # Haiku's own promotes ranks, and fails in half precision.
-        normal = jax.random.normal(hk.next_rng_key(), sorted(shape, reverse=True), jnp.float32)
-        q, r = jnp.linalg.qr(normal)
-        q = gain * q * jnp.sign(jnp.diagonal(r))[None, :]
-        return (q.T if shape[0] < shape[1] else q).astype(dtype)
+class PictureNet(hk.Module):
+    """Unpadded ReLU convolutions and a ReLU layer, from pictures [B, H, W, C] to features.
 
-    return products.Linear(size, w_init=orthogonal, name=name)
+    A picture of 36 by 36 or more gets the Nature CNN (Mnih et al. 2015) and 512 features. A smaller
+    one gets one or two convolutions and 128.
+
+    Args:
+      layers: other convolutions.
+      name: the module's name.
+    """
+
+    def __init__(self, layers: Layers | None = None, name: str = "picture_net") -> None:
+        super().__init__(name=name)
+        self._layers = layers
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        side = min(x.shape[1:3])
+        for index, (channels, size, stride) in enumerate(self._layers or _usual_layers(side)):
+            if min(x.shape[1:3]) < size:
+                raise ValueError(
+                    f"conv_{index}: expected a picture of at least {size} by {size}, got "
+                    f"{list(x.shape[1:])}. Give fewer layers, or a smaller kernel or stride."
+                )
+            if stride > 1 and size % stride == 0:  # The same sums, in three quarters of the time.
+                x = _squares_as_channels(x, stride)
+                size //= stride
+                stride = 1
+            init = _orthogonal(HIDDEN_GAIN)
+            conv = Conv2D(
+                channels, size, stride, padding="VALID", w_init=init, name=f"conv_{index}"
+            )
+            x = jax.nn.relu(conv(x))
+        width = 512 if side >= NATURE_SIDE else 128
+        return jax.nn.relu(linear(width, HIDDEN_GAIN, "dense")(x.reshape(len(x), -1)))
+
+
+def linear(size: int, gain: float, name: str) -> products.Linear:
+    """A layer whose matrix starts as `gain` times an orthogonal one."""
+    return products.Linear(size, w_init=_orthogonal(gain), name=name)
+
+
+def _usual_layers(side: int) -> Layers:
+    if side >= NATURE_SIDE:
+        return (32, 8, 4), (64, 4, 2), (64, 3, 1)
+    return ((16, 4, 2), (32, 3, 1)) if side >= 16 else ((16, min(side, 3), 1),)
+
+
+def _squares_as_channels(x: jax.Array, side: int) -> jax.Array:
+    rows, height, width, channels = x.shape
+    down, across = height // side, width // side
+    x = x[:, : down * side, : across * side].reshape(rows, down, side, across, side, channels)
+    return x.swapaxes(2, 3).reshape(rows, down, across, -1)
+
+
+def _orthogonal(gain: float) -> hk.initializers.Initializer:
+    """Haiku's own promotes ranks, and fails in half precision."""
+
+    def init(shape: Sequence[int], dtype: Any) -> jax.Array:
+        inputs, outputs = math.prod(shape[:-1]), shape[-1]
+        tall = max(inputs, outputs), min(inputs, outputs)
+        q, r = jnp.linalg.qr(jax.random.normal(hk.next_rng_key(), tall, jnp.float32))
+        q = gain * q * jnp.sign(jnp.diagonal(r))[None, :]
+        return (q.T if inputs < outputs else q).reshape(shape).astype(dtype)
+
+    return init

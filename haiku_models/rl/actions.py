@@ -1,6 +1,9 @@
 """The actions that an algorithm chooses, and those that its environment takes.
 
-An algorithm sees either one of `count` choices, or `size` numbers of about -1 to 1.
+An algorithm sees choices from 0, with a head for each that is made at once, or else numbers of
+about -1 to 1.
+
+Axes: B batch, H heads, n choices of a head, A the choices of all heads, or an action's numbers.
 """
 
 import math
@@ -11,66 +14,133 @@ import jax.numpy as jnp
 import numpy as np
 
 from haiku_models.errors import UsageError
-from haiku_models.rl.spaces import kinds
+from haiku_models.rl import distributions
+from haiku_models.rl.containers import kinds
 
-MAX_CHOICES = 4096
+MAX_COMBINATIONS = 4096
+HUGE_BOUND = 1e6
+"""From this size on, a bound stands for none: no policy could aim within such a range."""
+_ILLEGAL = -1e9  # Unlike minus infinity, it leaves entropies and gradients finite.
+_STRETCH = 4.0
 
 
 class Actions:
     """Translates for one action space.
 
+    Args:
+      space: the environment's.
+      heads: whether choices that are made at once are apart, or one choice of their combinations.
+      by_axis: whether each number is scaled by its own bounds, or none unless all are finite.
+      squashed: whether the algorithm's numbers never leave -1 to 1. An unbounded one is then
+        stretched, by sinh(4x), to reach 27 either way.
+
     Attributes:
       space: the environment's.
-      own_space: the algorithm's, a Discrete from 0 or a flat Box.
-      discrete: whether that is a Discrete. Several choices at once count as one, of all their
-        combinations.
-      size: the number of choices, or of numbers.
-      bounded: whether every number has finite bounds.
+      own_space: the algorithm's: a Discrete from 0 with every head's choices, or a flat Box.
+      discrete: whether that is a Discrete.
+      size: A.
+      shape: of one action of the algorithm's: [], [H] or [A].
+      noise_shape: of the parameters of one action's distribution: [n], [H, n] or [A].
     """
 
-    def __init__(self, space: Any) -> None:
+    def __init__(
+        self, space: Any, heads: bool = True, by_axis: bool = True, squashed: bool = False
+    ) -> None:
         self.space = space
         self.discrete = not isinstance(space, kinds.Box)
-        self.bounded = self.discrete or bool(np.isfinite([space.low, space.high]).all())
+        self._squashed = squashed
         if isinstance(space, kinds.Box):
             self.size = math.prod(space.shape)
-            self.own_space: Any = kinds.Box(-np.inf, np.inf, (self.size,))
+            self.shape: tuple[int, ...] = (self.size,)
+            self.noise_shape: tuple[int, ...] = self.shape
+            self.own_space: Any = kinds.Box(-np.inf, np.inf, self.shape)
+            bounds = np.abs([space.low.ravel(), space.high.ravel()], dtype=np.float64)
+            all_finite = np.full(self.size, np.isfinite(bounds).all())
+            self._is_scaled = bounds.max(axis=0) < HUGE_BOUND if by_axis else all_finite
+            self._is_centred = by_axis
             return
-        if isinstance(space, kinds.Discrete | kinds.MultiDiscrete):
-            counts, starts = getattr(space, "nvec", None), space.start
-            counts = space.n if counts is None else counts  # type: ignore[union-attr]
-        elif isinstance(space, kinds.MultiBinary):
-            counts, starts = np.full(space.shape, 2), np.zeros(space.shape, int)
-        else:
-            raise UsageError(
-                "action space: expected a Discrete, MultiDiscrete, MultiBinary or Box, got "
-                f"{space}. No algorithm here takes that: flatten it with a wrapper."
-            )
-        self._counts, self._starts = np.ravel(counts).tolist(), np.ravel(starts)
-        self.size = math.prod(self._counts)
-        if len(self._counts) > 1 and self.size > MAX_CHOICES:
+        self._counts, self._starts = _choices(space)
+        self._heads = self._counts if heads else [math.prod(self._counts)]
+        self.size = sum(self._heads)
+        if len(self._heads) < len(self._counts) and self.size > MAX_COMBINATIONS:
             raise UsageError(
                 f"action space: {space} has {self.size:,} combinations, and the limit is "
-                f"{MAX_CHOICES:,}. Offer fewer with a wrapper."
+                f"{MAX_COMBINATIONS:,} for an agent that does not set TAKES_HEADS."
             )
+        self.shape = (len(self._heads),) if len(self._heads) > 1 else ()
+        self.noise_shape = (*self.shape, max(self._heads))
         self.own_space = kinds.Discrete(self.size)
+
+    @property
+    def bounded(self) -> bool:
+        """Whether every number is scaled to its bounds."""
+        return self.discrete or bool(self._is_scaled.all())
+
+    @property
+    def heads(self) -> list[int]:
+        """How many choices each head has."""
+        return self._heads if self.discrete else []
 
     def blank(self, *leading: int) -> jax.Array:
         """The algorithm's actions, all zero."""
-        return jnp.zeros(leading, jnp.int32) if self.discrete else jnp.zeros((*leading, self.size))
+        return jnp.zeros((*leading, *self.shape), jnp.int32 if self.discrete else float)
+
+    def by_head(self, values: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        """Maps logits or values [B, A] to [B, n] or [B, H, n], with illegal choices far below."""
+        if mask is not None:
+            values = jnp.where(mask, values, _ILLEGAL)
+        if len(set(self._heads)) == 1:
+            return values.reshape(len(values), *self.noise_shape)
+        heads = jnp.split(values, np.cumsum(self._heads[:-1]), axis=1)
+        widths = [[(0, 0), (0, max(self._heads) - count)] for count in self._heads]
+        pairs = zip(heads, widths, strict=True)
+        return jnp.stack([jnp.pad(*pair, constant_values=_ILLEGAL) for pair in pairs], axis=1)
+
+    def has_choice(self, mask: jax.Array) -> jax.Array:
+        """Whether [B] a mask [B, A] leaves every head a legal choice."""
+        best = self.by_head(jnp.zeros(mask.shape), mask).max(axis=-1)
+        return (best == 0).reshape(len(mask), -1).all(axis=1)
+
+    def random(self, key: jax.Array, count: int, mask: jax.Array | None = None) -> jax.Array:
+        """Legal actions of the algorithm's [B, ...], drawn evenly: numbers from -1 to 1."""
+        uniform = jax.random.uniform(key, (count, self.size), minval=-1)
+        if not self.discrete:
+            return uniform
+        return distributions.mode({"logits": self.by_head(uniform, mask)})
 
     def for_environment(self, actions: jax.Array) -> jax.Array:
-        """Maps the algorithm's actions, [B] or [B, size], to the environment's, [B, ...]."""
+        """Maps the algorithm's actions [B, ...] to the environment's."""
         shape = (len(actions), *self.space.shape)
-        if self.discrete:
-            several = len(self._counts) > 1
-            digits = jnp.unravel_index(actions, self._counts) if several else [actions]
-            values = jnp.stack(digits, axis=1) + self._starts[None]
-            return values.reshape(shape).astype(jnp.int32)
-        low, high = (
-            x.reshape(1, -1).astype(actions.dtype) for x in (self.space.low, self.space.high)
-        )
-        if self.bounded:
-            actions = low / 2 + high / 2 + actions * (high / 2 - low / 2)
-        actions = jnp.clip(actions, low, high).reshape(shape)
-        return actions if self.space.dtype.kind == "f" else jnp.round(actions).astype(jnp.int32)
+        if not self.discrete:
+            numbers = self._numbers(actions).reshape(shape)
+            return numbers if self.space.dtype.kind == "f" else jnp.round(numbers).astype(jnp.int32)
+        if len(self._heads) < len(self._counts):
+            actions = jnp.stack(jnp.unravel_index(actions, self._counts), axis=1)
+        choices = actions.reshape(len(actions), -1) + self._starts[None]
+        return choices.reshape(shape).astype(jnp.int32)
+
+    def _numbers(self, actions: jax.Array) -> jax.Array:
+        largest = np.finfo(actions.dtype).max
+        bounds = np.array([self.space.low, self.space.high], np.float64).reshape(2, 1, -1)
+        low, high = bounds.clip(-largest, largest).astype(actions.dtype)
+        is_scaled = self._is_scaled[None]
+        nearest_to_zero = np.clip(0, low, high) * self._is_centred
+        centre = np.where(is_scaled, low / 2 + high / 2, nearest_to_zero)
+        radius = np.where(is_scaled, high / 2 - low / 2, 1)
+        if self._squashed and not self.bounded:
+            actions = jnp.where(is_scaled, actions, jnp.sinh(_STRETCH * actions))
+        return jnp.clip(centre + actions * radius, low, high)
+
+
+def _choices(space: Any) -> tuple[list[int], np.ndarray]:
+    """How many choices each entry has, and the first of each."""
+    if isinstance(space, kinds.Discrete):
+        return [int(space.n)], np.ravel(space.start)
+    if isinstance(space, kinds.MultiDiscrete):
+        return space.nvec.ravel().tolist(), space.start.ravel()
+    if isinstance(space, kinds.MultiBinary):
+        return [2] * math.prod(space.shape), np.zeros(math.prod(space.shape), int)
+    raise UsageError(
+        "action space: expected a Discrete, MultiDiscrete, MultiBinary or Box, got "
+        f"{space}. No algorithm here takes that: flatten it with a wrapper."
+    )

@@ -75,9 +75,9 @@ class Approximator(abc.ABC):
 
     # Pure.
 
-    def init(self, key: jax.Array) -> tuple[PyTree, PyTree]:
-        """Returns new parameters and function state."""
-        return self._transformed.init(key, *self._preprocessed(*self._blanks()), True)
+    def init(self, key: jax.Array, rows: int = _TRIAL_BATCH) -> tuple[PyTree, PyTree]:
+        """Returns new parameters and function state, made on a batch of so many zeros."""
+        return self._transformed.init(key, *self._preprocessed(*self._blanks(rows)), True)
 
     def apply(
         self, params: PyTree, state: PyTree, key: Any, *batches: Any, is_training: bool = False
@@ -136,8 +136,8 @@ class Approximator(abc.ABC):
     def _input_spaces(self) -> list[Any]:
         return [self.observation_space, self.action_space][: len(self._signature) - 1]
 
-    def _blanks(self) -> list[Any]:
-        return [_batch(space, None, _TRIAL_BATCH) for space in self._input_spaces]
+    def _blanks(self, rows: int = _TRIAL_BATCH) -> list[Any]:
+        return [_batch(space, None, rows) for space in self._input_spaces]
 
     def _preprocessed(self, *batches: Any) -> list[Any]:
         return [spaces.preprocess(*pair) for pair in zip(self._input_spaces, batches, strict=True)]

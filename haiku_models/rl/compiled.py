@@ -5,7 +5,7 @@ Axes: T steps of a rollout, B environments.
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,9 +14,12 @@ import numpy as np
 
 from haiku_models import aliases
 from haiku_models.errors import UsageError, import_extra
-from haiku_models.rl import spaces
+from haiku_models.rl import containers, spaces
 from haiku_models.rl.actions import Actions
-from haiku_models.rl.spaces import Observation, kinds
+from haiku_models.rl.containers import kinds
+from haiku_models.rl.episodes import Episodes
+from haiku_models.rl.spaces import Observation
+from haiku_models.rl.stepper import MASK_KEY, entry
 from haiku_models.rl.transitions import Transitions
 from haiku_models.training.state import PyTree
 
@@ -40,6 +43,7 @@ class Outcome(NamedTuple):
     reward: jax.Array
     terminated: jax.Array
     truncated: jax.Array
+    info: jax.Array  # a number for each of the keys, or NaN
 
 
 class CompiledEnvironment:
@@ -50,27 +54,53 @@ class CompiledEnvironment:
         `reset_env` and `step_env`, or `reset` and `step` as in gymnax 1.
       params: its parameters.
       max_steps: truncates episodes, beside any limit of the environment's own.
+      info_keys: the numbers to take from each step's info.
+
+    Attributes:
+      mask_size: if it is set, observations end in a mask of so many choices: that of the
+        environment's `action_masks(state, params)`, or else that in its info.
     """
 
-    def __init__(self, environment: Any, params: Any, max_steps: int | None = None) -> None:
+    def __init__(
+        self,
+        environment: Any,
+        params: Any,
+        max_steps: int | None = None,
+        info_keys: Sequence[str] = (),
+    ) -> None:
+        self.mask_size = 0
+        self._info_keys = info_keys
         self.environment = environment
         self.params = params
         self._max_steps = max_steps
-        self._name = type(environment).__name__
+        self.name = type(environment).__name__
         # gymnax's own `step` draws a new episode each time, which a rollout can do ahead in bulk.
         self._own_step = _is_own(environment, "step")
         needed = ("reset", "step") if self._own_step else ("reset_env", "step_env")
         for method in ("observation_space", "action_space", *needed):
             if not callable(getattr(environment, method, None)):
-                raise UsageError(f"env.name: {self._name} must define {method}, as in gymnax.")
+                raise UsageError(f"env.name: {self.name} must define {method}, as in gymnax.")
         if _is_own(environment, "is_terminal") and not _is_own(environment, "is_terminated"):
             logger.warning(
                 "%s has is_terminal but no is_terminated, as before gymnax 1. If its time limit "
                 "makes step_env say done, it is learned as a true end: leave that to is_truncated.",
-                self._name,
+                self.name,
             )
         self.observation_space = _as_gymnasium(environment.observation_space(params))
-        self.actions = Actions(_as_gymnasium(environment.action_space(params)))
+        self.action_space = _as_gymnasium(environment.action_space(params))
+        self._actions = Actions(self.action_space)
+        self._masks: Any = getattr(environment, "action_masks", None)
+
+    def mask_sources(self) -> tuple[bool, bool]:
+        """Whether it has a method for masks, and whether a step's info has one."""
+        has_mask = []
+
+        def one_step(key: jax.Array) -> None:
+            info = self._advance(key, self.own_state(self.reset(key)), self._blank_action())[5]
+            has_mask.append(entry(info, MASK_KEY) is not None)
+
+        jax.eval_shape(one_step, jax.random.key(0))
+        return callable(self._masks), any(has_mask)
 
     def reset(self, key: jax.Array) -> EnvState:
         """Starts one episode."""
@@ -83,21 +113,28 @@ class CompiledEnvironment:
 
     def rollout(
         self,
-        act: Callable[[Observation, PyTree], jax.Array],
+        act: Callable[..., tuple[jax.Array, PyTree]],
+        for_environment: Callable[[jax.Array], jax.Array],
         env_states: EnvState,
+        carry: PyTree,
         noise: PyTree,
         keys: jax.Array,
-    ) -> tuple[EnvState, Transitions]:
-        """Steps B environments, with `keys` [B], once for each entry of `noise` [B, T, ...]."""
+    ) -> tuple[EnvState, PyTree, Transitions]:
+        """Steps B environments, with `keys` [B], once for each entry of `noise` [B, T, ...].
+
+        `act` maps a carry, observations, `first`, noise and the time to actions and a new carry.
+        """
         length = jax.tree.leaves(noise)[0].shape[1]
         keys = jax.vmap(lambda key: jax.random.split(key, (2, length)), out_axes=2)(keys)
         fresh = jax.vmap(jax.vmap(self.reset))(keys[0])  # [T, B, ...]
 
-        def one_step(before: EnvState, given: Any) -> tuple[EnvState, Transitions]:
-            step_keys, restart, step_noise = given
-            action = act(before.observation, step_noise)
-            after, reward, terminated, truncated = jax.vmap(self.step)(
-                step_keys, before, self.actions.for_environment(action)
+        def one_step(held: Any, given: Any) -> tuple[Any, Transitions]:
+            before, carry = held
+            time, step_keys, restart, step_noise = given
+            first = before.age == 0
+            action, carry = act(carry, before.observation, first, step_noise, time)
+            after, reward, terminated, truncated, info = jax.vmap(self.step)(
+                step_keys, before, for_environment(action)
             )
             seen = Transitions(
                 before.observation,
@@ -106,34 +143,42 @@ class CompiledEnvironment:
                 after.observation,
                 terminated,
                 truncated,
-                before.age == 0,
+                first,
+                info=dict(zip(self._info_keys, info.T, strict=True)),
             )
-            return _select(terminated | truncated, restart, after), seen
+            return (_select(terminated | truncated, restart, after), carry), seen
 
-        env_states, seen = jax.lax.scan(one_step, env_states, (keys[1], fresh, _swap(noise)))
-        return env_states, _swap(seen)
+        steps = jnp.arange(length), keys[1], fresh, _swap(noise)
+        (env_states, after), seen = jax.lax.scan(one_step, (env_states, carry), steps)
+        return env_states, after, _swap(seen)._replace(carry=carry)
 
     def play(
-        self, policy: Callable[[Observation], jax.Array], key: jax.Array, count: int, limit: int
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Plays `count` episodes of up to `limit` steps: returns, lengths, and which ended."""
+        self, act: Callable[..., Any], carry: PyTree, key: jax.Array, count: int, limit: int
+    ) -> tuple[Episodes, Any]:
+        """Plays `count` episodes of up to `limit` steps. Also says if any had no legal action.
+
+        `act` maps a carry, observations, `first` and the time to actions and a new carry.
+        """
         start, onwards = jax.random.split(key)
 
-        def one_step(carry: Any) -> Any:
-            step, before, returns, ended = carry
-            keys = jax.random.split(jax.random.fold_in(onwards, step), count)
-            actions = self.actions.for_environment(policy(before.observation))
-            after, reward, terminated, truncated = jax.vmap(self.step)(keys, before, actions)
-            returns += jnp.where(ended, 0, reward)
-            return step + 1, _select(ended, before, after), returns, ended | terminated | truncated
+        def one_step(held: Any) -> Any:
+            time, episodes, before, carry, is_stuck = held
+            if self.mask_size:
+                is_stuck |= ~self._actions.has_choice(before.observation[-1]).all()
+            keys = jax.random.split(jax.random.fold_in(onwards, time), count)
+            actions, carry = act(carry, before.observation, before.age == 0, time)
+            after, reward, terminated, truncated, info = jax.vmap(self.step)(keys, before, actions)
+            after = _select(episodes.ended, before, after)
+            episodes = episodes.after(reward, reward, terminated | truncated, info)
+            return time + 1, episodes, after, carry, is_stuck
 
         first = jax.vmap(self.reset)(jax.random.split(start, count))
-        _, last, returns, ended = jax.lax.while_loop(
-            lambda carry: (carry[0] < limit) & ~carry[3].all(),
+        _, episodes, _, _, is_stuck = jax.lax.while_loop(
+            lambda held: (held[0] < limit) & ~held[1].ended.all(),
             one_step,
-            (0, first, jnp.zeros(count), jnp.zeros(count, bool)),
+            (0, Episodes.empty(count, len(self._info_keys)), first, carry, False),
         )
-        return returns, last.age, ended
+        return episodes, is_stuck
 
     def own_state(self, env_state: EnvState) -> PyTree:
         """The environment's state as it made it."""
@@ -146,7 +191,7 @@ class CompiledEnvironment:
         """The state's lasting form. A reset may give 0 for what only some steps make a float."""
 
         def settled(key: jax.Array) -> PyTree:
-            action = self.actions.for_environment(self.actions.blank(1))[0]
+            action = self._blank_action()
             state = jax.tree.map(jnp.asarray, self._reset(key).state)
             for _ in range(len(jax.tree.leaves(state)) + 1):
                 before = state
@@ -173,36 +218,77 @@ class CompiledEnvironment:
     def _reset(self, key: jax.Array) -> EnvState:
         reset = self.environment.reset if self._own_step else self.environment.reset_env
         observation, state = reset(key, self.params)
-        return EnvState(state, self._split(observation), jnp.int32(0))
+        return EnvState(state, self._split(observation) + self._mask(state, {}), jnp.int32(0))
 
     def _step(self, key: jax.Array, before: EnvState, action: jax.Array) -> Outcome:
-        observation, state, *rest = self._advance(key, self.own_state(before), action)
+        observation, state, *rest, info = self._advance(key, self.own_state(before), action)
         reward, terminated, truncated = (jnp.reshape(value, ()) for value in rest)
+        terminated = terminated.astype(bool)
+        truncated = truncated.astype(bool)
         age = before.age + 1
         if self._max_steps is not None:
             truncated |= age >= self._max_steps
-        after = EnvState(state, self._split(observation), age)
-        return Outcome(after, reward.astype(float), terminated.astype(bool), truncated.astype(bool))
+        masks = [
+            mask | ((terminated | truncated) & ~self._actions.has_choice(mask[None])[0])
+            for mask in self._mask(state, info)
+        ]
+        after = EnvState(state, self._split(observation) + masks, age)
+        numbers = jnp.array([self._number(info, key) for key in self._info_keys], float)
+        return Outcome(after, reward.astype(float), terminated, truncated, numbers)
+
+    def _mask(self, state: PyTree, info: Any) -> list[jax.Array]:
+        """Returns one array, or if actions are not masked none."""
+        if not self.mask_size:
+            return []
+        has_method = callable(self._masks)
+        given = self._masks(state, self.params) if has_method else entry(info, MASK_KEY)
+        if given is None:
+            return [jnp.ones(self.mask_size, bool)]
+        mask = jnp.concatenate([jnp.ravel(part) for part in jax.tree.leaves(given)])
+        if len(mask) != self.mask_size:
+            raise UsageError(
+                f"{self.name}: expected an action mask of {self.mask_size} flags, head by head; "
+                f"got {len(mask)}. env.masks=False trains without it."
+            )
+        return [mask.astype(bool)]
+
+    def _number(self, info: Mapping[str, Any], key: str) -> jax.Array:
+        value = entry(info, key)
+        if value is None or isinstance(value, Mapping) or jnp.size(value) != 1:
+            raise UsageError(
+                f"env.log_info: expected a number as info[{key!r}] of {self.name}, whose info has "
+                f"{jax.tree.map(lambda x: list(jnp.shape(x)), info)}."
+            )
+        return jnp.reshape(value, ())
+
+    def _blank_action(self) -> jax.Array:
+        return self._actions.for_environment(self._actions.blank(1))[0]
 
     def _advance(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[Any, ...]:
-        """Returns the true next observation, the state, the reward, terminated and truncated."""
+        """Returns the true next observation, the state, the reward, terminated, truncated, info."""
         environment = self.environment
         params = self.params
         if self._own_step:
             result = environment.step(key, state, action, params)
             if len(result) != 6 or "final_observation" not in result[5]:
                 raise UsageError(
-                    f"env.name: expected {self._name}.step to return observation, state, reward, "
+                    f"env.name: expected {self.name}.step to return observation, state, reward, "
                     "terminated, truncated and an info with 'final_observation', as in gymnax 1. "
                     "One `done` cannot tell a time limit from an end. Or define step_env instead."
                 )
-            return result[5]["final_observation"], *result[1:5]
-        observation, state, reward, terminated, _ = environment.step_env(key, state, action, params)
+            return result[5]["final_observation"], *result[1:]
+        observation, state, reward, terminated, info = environment.step_env(
+            key, state, action, params
+        )
         is_truncated = getattr(environment, "is_truncated", lambda state, params: False)
-        return observation, state, reward, terminated, is_truncated(state, params)
+        return observation, state, reward, terminated, is_truncated(state, params), info
 
     def _split(self, observation: Any) -> Observation:
-        return [jnp.asarray(part) for part in spaces.split(self.observation_space, observation)]
+        arrays = []
+        for path, part in containers.parts(self.observation_space):
+            array = jnp.asarray(containers.at(observation, path))
+            arrays.append(containers.shaped(array, path, part.shape).astype(spaces.dtype_of(part)))
+        return arrays
 
 
 def _is_own(environment: Any, name: str) -> bool:

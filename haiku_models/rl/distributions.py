@@ -1,6 +1,7 @@
 """Distributions over actions, from the parameters that a policy's function returns.
 
-Those are {"logits": [B, n]}, or {"mu": [B, ...], "logvar": [B, ...]} for a diagonal normal.
+Those are {"logits": [B, n]}; {"logits": [B, H, n]} for H independent heads; or {"mu": [B, ...],
+"logvar": [B, ...]} for a diagonal normal.
 Sampling is split into drawing noise and applying it, so that a rollout draws all its noise at once.
 """
 
@@ -45,7 +46,7 @@ def entropy(parameters: Parameters) -> jax.Array:
     """Of each distribution, [B]."""
     if "logits" in parameters:
         logs = jax.nn.log_softmax(parameters["logits"])
-        return -jnp.sum(jnp.exp(logs) * logs, axis=-1)
+        return -_over_action(jnp.exp(logs) * logs)
     return _over_action(parameters["logvar"] + math.log(2 * math.pi * math.e)) / 2
 
 
@@ -58,9 +59,12 @@ def squashed(parameters: Parameters, noise: jax.Array) -> tuple[jax.Array, jax.A
 
 
 def pick(values: jax.Array, actions: jax.Array) -> jax.Array:
-    """Takes from values [B, n] those of actions [B]. Its gradient needs no scatter."""
-    chosen = actions[:, None] == jnp.arange(values.shape[1])[None, :]
-    return jnp.sum(jnp.where(chosen, values, 0), axis=1)
+    """Takes from values [B, n] those of actions [B]; of heads [B, H, n], their sum.
+
+    Its gradient needs no scatter.
+    """
+    choices = jax.lax.broadcasted_iota(actions.dtype, values.shape, values.ndim - 1)
+    return _over_action(jnp.where(actions[..., None] == choices, values, 0))
 
 
 def _over_action(values: jax.Array) -> jax.Array:

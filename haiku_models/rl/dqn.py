@@ -1,16 +1,18 @@
 """Double deep Q-learning (van Hasselt et al. 2016), for discrete actions.
 
-Axes: N transitions, n actions.
+With several heads, an action's value is the sum of its choices' (Sunehag et al. 2018), so each head
+finds its best by itself.
+
+Axes: T steps of a rollout, N transitions, A choices.
 """
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from haiku_models.rl.agent import AgentState
-from haiku_models.rl.distributions import pick
+from haiku_models.rl.agent import AgentState, View
+from haiku_models.rl.distributions import mode, pick
 from haiku_models.rl.replay import Buffer, Memory, ReplayAgent
-from haiku_models.rl.spaces import Observation
 from haiku_models.rl.transitions import Transitions
 from haiku_models.training.state import Context, Metrics, PyTree, Weights
 
@@ -19,6 +21,7 @@ class DQN(ReplayAgent):
     """Its approximator is "q", a `Q` of type 2."""
 
     SECTION = "dqn"
+    TAKES_HEADS = True
 
     def target(self, params: PyTree) -> PyTree:
         return params
@@ -30,18 +33,18 @@ class DQN(ReplayAgent):
         falling = 1 + jnp.minimum(progress, 1) * (hyper["final_epsilon"] - 1)
         return jnp.where(self.is_filling(ctx.step), 1, falling)
 
-    def noise(self, key: jax.Array, ctx: Context) -> jax.Array:
-        """Each step's random action, or -1 for none."""
-        chance, choice = jax.random.uniform(key, (2, self.config.rollout_length))
-        action = jnp.minimum(choice * self.actions.size, self.actions.size - 1).astype(jnp.int32)
-        return jnp.where(chance < self.epsilon(ctx), action, -1)
+    def noise(self, key: jax.Array, ctx: Context) -> tuple[jax.Array, jax.Array]:
+        """Whether to act at random [T], and the values [T, A] by which to do so."""
+        uniform = jax.random.uniform(key, (self.config.rollout_length, 1 + self.actions.size))
+        return uniform[:, 0] < self.epsilon(ctx), uniform[:, 1:]
 
-    def act(self, weights: Weights, observation: Observation, noise: jax.Array) -> jax.Array:
-        return jnp.where(noise < 0, self.greedy(weights, observation), noise)
+    def act(self, weights: Weights, view: View, noise: PyTree) -> jax.Array:
+        at_random, uniform = noise
+        values = self.run("q", weights.params, view.inputs)
+        return self._best(jnp.where(at_random[:, None], uniform, values), view.mask)
 
-    def greedy(self, weights: Weights, observation: Observation) -> jax.Array:
-        values = self.run("q", weights.params, self.features(weights, observation))
-        return values.argmax(axis=1).astype(jnp.int32)
+    def greedy(self, weights: Weights, view: View) -> jax.Array:
+        return self._best(self.run("q", weights.params, view.inputs), view.mask)
 
     def improve(
         self, shared: AgentState, memory: Buffer, seen: Transitions, ctx: Context
@@ -53,8 +56,9 @@ class DQN(ReplayAgent):
 
     def targets(self, shared: AgentState, batch: Memory, discount: jax.Array) -> jax.Array:
         """The online network chooses the next action, and the target network values it: [N]."""
-        best = self.run("q", shared.weights.params, batch.next_observation).argmax(axis=1)
-        later = pick(self.run("q", shared.target, batch.next_observation), best)
+        online = self._values(shared.weights.params, batch.next_observation)
+        target = self._values(shared.target, batch.next_observation)
+        later = pick(self.actions.by_head(target), self._best(online, batch.next_mask))
         return batch.reward + discount * jnp.where(batch.terminated, 0, later)
 
     def update(
@@ -63,8 +67,16 @@ class DQN(ReplayAgent):
         targets = self.targets(shared, batch, ctx.hyper["discount"])
 
         def loss(params: PyTree) -> tuple[jax.Array, Metrics]:
-            values = pick(self.run("q", params, batch.observation), batch.action)
+            values = pick(
+                self.actions.by_head(self._values(params, batch.observation)), batch.action
+            )
             # Not Huber's loss: it would all but ignore the rare, large errors at an episode's end.
             return jnp.mean((values - targets) ** 2) / 2, {"value": values.mean()}
 
         return self.descend(shared, loss, ctx)
+
+    def _values(self, params: PyTree, features: PyTree) -> jax.Array:
+        return self.run("q", params, self.encode(params, features))
+
+    def _best(self, values: jax.Array, mask: jax.Array | None) -> jax.Array:
+        return mode({"logits": self.actions.by_head(values, mask)})

@@ -1,5 +1,6 @@
 """Playing one episode, and drawing it as a GIF."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
@@ -12,10 +13,11 @@ from haiku_models.errors import UsageError, import_extra
 from haiku_models.rl import spaces
 from haiku_models.rl.compiled import CompiledEnvironment
 from haiku_models.rl.sources import Source
+from haiku_models.rl.stepper import Stepper, Wanted
 
 MAX_FRAMES = 1000
 Policy = Callable[[spaces.Observation], Any]
-"""Maps an observation [1, ...] to the environment's action [1, ...]."""
+"""Maps each observation of one episode in turn, with no batch axis, to the environment's action."""
 Frames = Iterator[tuple[np.ndarray, float]]
 """Pictures [H, W, 3] of bytes, each with the reward that led to it."""
 
@@ -38,35 +40,35 @@ def compiled_episode(environment: CompiledEnvironment, policy: Policy, seed: int
     env_state = jax.jit(environment.reset)(key)
     yield draw(env_state), 0.0
     for index in range(MAX_FRAMES):
-        action = policy([np.asarray(part)[None] for part in env_state.observation])[0]
-        env_state, reward, *ends = step(jax.random.fold_in(key, index), env_state, action)
+        action = policy(env_state.observation)
+        env_state, reward, *ends, _ = step(jax.random.fold_in(key, index), env_state, action)
         yield draw(env_state), float(reward)
         if any(ends):
             return
 
 
-def hosted_episode(source: Source, policy: Policy, seed: int) -> Frames:
+def hosted_episode(source: Source, wanted: Wanted, policy: Policy, seed: int) -> Frames:
     """Plays a Gymnasium environment."""
     _use_no_screen()
     with source.make() as plain:
         if "rgb_array" not in plain.metadata.get("render_modes", ()):
             raise _cannot_draw(source.name, "list 'rgb_array' in metadata['render_modes']")
-    with source.make(render_mode="rgb_array") as environment:
-        observation = environment.reset(seed=seed)[0]
-        reward = 0.0
-        ends = [False]
-        for _ in range(MAX_FRAMES + 1):
-            picture = environment.render()
+    with contextlib.closing(Stepper(source, wanted, render_mode="rgb_array")) as stepper:
+
+        def draw() -> np.ndarray:
+            picture = stepper.environment.render()
             if picture is None:
                 raise _cannot_draw(source.name, "take render_mode, and return pixels from render()")
-            yield np.asarray(picture), float(reward)
-            if any(ends):
+            return np.asarray(picture)
+
+        observation = stepper.reset(seed)
+        yield draw(), 0.0
+        for _ in range(MAX_FRAMES):
+            step = stepper.step(policy(observation))
+            yield draw(), step.own_reward
+            if step.terminated or step.truncated:
                 return
-            parts = spaces.split(environment.observation_space, observation)
-            action = np.asarray(
-                policy([part[None] for part in parts]), environment.action_space.dtype
-            )
-            observation, reward, *ends, _ = environment.step(action[0])
+            observation = step.observation
 
 
 def write_gif(file: BinaryIO, frames: Frames) -> list[float]:

@@ -1,152 +1,171 @@
 """Gymnasium environments, stepped on the host.
 
-Axes: T steps of a rollout, B environments.
+Axes: T steps of a rollout, B environments, E episodes.
 """
 
-import atexit
-import contextlib
-import signal
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from multiprocessing import resource_tracker
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from haiku_models.errors import RunError, import_extra
-from haiku_models.rl import spaces
+from haiku_models.errors import RunError
+from haiku_models.rl import workers
+from haiku_models.rl.episodes import Episodes
 from haiku_models.rl.sources import Source
 from haiku_models.rl.spaces import Observation
+from haiku_models.rl.stepper import Record, Wanted
 from haiku_models.rl.transitions import Transitions
 
-_SECONDS_TO_CLOSE = 5.0
+Act = Callable[[Observation, np.ndarray, int], Any]
+"""Is given observations [B, ...], which of them begin an episode, and the number of the step."""
 
 
 class HostedEnvironments:
     """B copies of an environment. Close them when done.
 
-    They are reset by hand: under either automatic mode, the true last observation of an episode is
-    easily taken for the first of the next.
-
     Args:
       source: makes one.
+      wanted: what to read from them.
+      dtypes: of the arrays of an observation.
       count: B.
       subprocesses: whether each gets a process of its own.
     """
 
-    def __init__(self, source: Source, count: int, subprocesses: bool = False) -> None:
-        vector = import_extra("gymnasium.vector", "rl")
-        self._name, self.count = source.name, count
-        makers, mode = [source.make] * count, vector.AutoresetMode.DISABLED
-        self._processes: list[Any] = []
-        if subprocesses:
-            with self._blamed(), _deaf_children():
-                # A fork would copy JAX's threads in whatever state they are.
-                self._vector = vector.AsyncVectorEnv(makers, context="spawn", autoreset_mode=mode)
-            self._processes = self._vector.processes
-            atexit.register(self._kill)
-        else:
-            self._vector = vector.SyncVectorEnv(makers, autoreset_mode=mode)
-        self._observation: Observation = []
+    def __init__(
+        self,
+        source: Source,
+        wanted: Wanted,
+        dtypes: Sequence[np.dtype],
+        count: int,
+        subprocesses: bool = False,
+    ) -> None:
+        kind = workers.Subprocesses if subprocesses else workers.InProcess
+        self._workers = kind(source, wanted, count)
+        self._name = source.name
+        self._info_keys = wanted.info_keys
+        self._dtypes = dtypes
+        self._count = count
+        self._each: list[Any] = [None] * count  # its observation
         self._first = np.ones(count, bool)
 
-    def reset(self, seeds: Sequence[int]) -> None:
-        """Starts a new episode in each."""
-        with self._blamed():
-            self._observation = self._split(self._vector.reset(seed=list(seeds))[0])
-        self._first = np.ones(self.count, bool)
+    def reset(self, seeds: Mapping[int, int | None]) -> None:
+        """Begins a new episode in some, by index: from a seed, or from the one after its last."""
+        observed = self._workers.call("reset", {index: (seed,) for index, seed in seeds.items()})
+        for index, observation in zip(seeds, observed, strict=True):
+            self._each[index] = observation
+            self._first[index] = True
 
-    def rollout(
-        self, act: Callable[[Observation, int], tuple[Any, Any]], length: int
-    ) -> Transitions:
-        """Takes `length` steps. `act` gives the algorithm's actions and the environment's."""
-        steps = [self._step(*act(self._observation, index)) for index in range(length)]
-        return jax.tree.map(lambda *arrays: np.stack(arrays, axis=1), *steps)
-
-    def play(
-        self, policy: Callable[[Observation], Any], seeds: Sequence[int], limit: int
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Plays an episode of up to `limit` steps for each seed: returns, lengths, which ended."""
-        rounds = []
-        for start in range(0, len(seeds), self.count):
-            self.reset(np.resize(seeds[start : start + self.count], self.count).tolist())
-            returns, lengths = np.zeros((2, self.count))
-            ended = np.zeros(self.count, bool)
-            while not ended.all() and lengths.max() < limit:
-                seen = self._step(None, policy(self._observation))
-                returns += np.where(ended, 0, seen.reward)
-                lengths += ~ended
-                ended |= seen.terminated | seen.truncated
-            rounds.append((returns, lengths, ended))
-        returns, lengths, ended = (
-            np.concatenate(x)[: len(seeds)] for x in zip(*rounds, strict=True)
+    def rollout(self, act: Act, length: int) -> Transitions:
+        """Takes `length` steps. `act` returns the algorithm's actions and the environment's."""
+        steps = []
+        observation = self._stacked(self._each)
+        for time in range(length):
+            first = self._first.copy()
+            action, own_action = act(observation, first, time)
+            seen = self._step(range(self._count), own_action)
+            steps.append(seen._replace(observation=observation, action=action, first=first))
+            ended = np.flatnonzero(seen.terminated | seen.truncated).tolist()
+            self.reset(dict.fromkeys(ended))
+            observation = self._stacked(self._each) if ended else seen.next_observation
+        seen = jax.tree.map(lambda *arrays: np.stack(arrays, axis=1), *steps)
+        dtype = jax.dtypes.canonicalize_dtype(float)
+        return seen._replace(
+            reward=seen.reward.astype(dtype),
+            own_reward=seen.own_reward.astype(dtype),
+            info={key: seen.info[..., i].astype(dtype) for i, key in enumerate(self._info_keys)},
         )
-        return returns, lengths, ended
+
+    def play(self, act: Act, seeds: Sequence[int], limit: int) -> Episodes:
+        """Plays an episode of up to `limit` steps for each seed, B at a time."""
+        episodes = Episodes.empty(len(seeds), len(self._info_keys), np)
+        playing = dict(enumerate(range(min(len(seeds), self._count))))  # by environment
+        begun = len(playing)
+        self.reset(dict(enumerate(np.resize(seeds, self._count).tolist())))
+        time = 0
+        while playing:
+            actions = np.asarray(act(self._stacked(self._each), self._first.copy(), time))
+            seen = self._step(list(playing), actions)
+            own = list(playing.values())
+            before = Episodes(*(array[own] for array in episodes))
+            ends = seen.terminated | seen.truncated
+            after = before.after(seen.own_reward, seen.reward, ends, seen.info)
+            for array, part in zip(episodes, after, strict=True):
+                array[own] = part
+            for index in np.array(list(playing))[ends | (after.lengths >= limit)].tolist():
+                del playing[index]
+                if begun < len(seeds):
+                    self.reset({index: seeds[begun]})
+                    playing[index] = begun
+                    begun += 1
+            time += 1
+        return episodes
+
+    def records(self) -> list[Record]:
+        """Returns each one's episode so far."""
+        return self._workers.call("record", dict.fromkeys(range(self._count), ()))
+
+    def replay(self, records: Sequence[Record]) -> list[int]:
+        """Takes up those episodes. Returns the indices of those that differed, and began anew."""
+        self._each = self._workers.call("replay", dict(enumerate((own,) for own in records)))
+        self._first = np.array([not record.actions for record in records])
+        failed = [index for index, observation in enumerate(self._each) if observation is None]
+        self.reset(dict.fromkeys(failed))
+        return failed
 
     def close(self) -> None:
         """Ends the environments, and their processes."""
-        deadline = threading.Timer(_SECONDS_TO_CLOSE, self._kill)
-        deadline.start()
-        try:
-            with contextlib.suppress(OSError, EOFError):  # One may have died already.
-                self._vector.close()
-        finally:
-            deadline.cancel()
-            self._kill()
-            atexit.unregister(self._kill)
+        self._workers.close()
 
-    def _kill(self) -> None:
-        for process in self._processes:
-            process.kill()
+    def _step(self, indices: Sequence[int], actions: np.ndarray) -> Transitions:
+        """Steps some, by their rows of `actions`. What came before the step is left blank."""
+        steps = self._workers.call("step", {index: (actions[index],) for index in indices})
+        for index, step in zip(indices, steps, strict=True):
+            self._each[index] = step.observation
+        self._first[:] = False
+        observations, *others = zip(*steps, strict=True)
+        reward, own_reward, terminated, truncated, info = map(np.array, others)
+        self._require_finite("reward", reward)
+        after = self._stacked(observations)
+        return Transitions([], None, reward, after, terminated, truncated, None, own_reward, info)
 
-    def _step(self, action: Any, own_action: Any) -> Transitions:
-        space = self._vector.single_action_space
-        with self._blamed():
-            after, reward, terminated, truncated, _ = self._vector.step(
-                np.array(own_action, space.dtype)
-            )
-            after = self._split(after)
-        for what, arrays in (("reward", [reward]), ("observation", after)):
-            if not all(np.isfinite(array).all() for array in arrays):
-                raise RunError(
-                    f"{self._name} returned a value that is not finite as its {what}. Earlier "
-                    "checkpoints are kept."
-                )
-        reward = reward.astype(jax.dtypes.canonicalize_dtype(float))
-        seen = Transitions(
-            self._observation, action, reward, after, terminated, truncated, self._first
-        )
-        self._observation, self._first = after, terminated | truncated
-        if self._first.any():
-            with self._blamed():
-                restarted = self._vector.reset(options={"reset_mask": self._first.copy()})[0]
-            self._observation = self._split(restarted)
-        return seen
+    def _stacked(self, observations: Sequence[Observation]) -> Observation:
+        by_part = zip(zip(*observations, strict=True), self._dtypes, strict=True)
+        stacked = [np.array(arrays, dtype) for arrays, dtype in by_part]
+        for array in stacked:
+            self._require_finite("observation", array)
+        return stacked
 
-    def _split(self, observation: Any) -> Observation:
-        return spaces.split(self._vector.single_observation_space, observation, (self.count,))
-
-    @contextlib.contextmanager
-    def _blamed(self) -> Iterator[None]:
-        try:
-            yield
-        except (EOFError, ConnectionError) as error:
+    def _require_finite(self, what: str, array: np.ndarray) -> None:
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
             raise RunError(
-                f"A process that stepped {self._name} has died. Earlier checkpoints are kept; "
-                "without env.subprocesses, its error would show here."
-            ) from error
+                f"{self._name} returned a value that is not finite as its {what}. Earlier "
+                "checkpoints are kept."
+            )
 
 
-@contextlib.contextmanager
-def _deaf_children() -> Iterator[None]:
-    """Processes that start inside get no SIGINT or SIGTERM, which come to a whole process group.
+def to_nested(records: Sequence[Record]) -> dict[str, np.ndarray]:
+    """The stored form of some episodes, which has no empty array."""
+    actions = [action for record in records for action in record.actions]
+    checksums = [checksum for record in records for checksum in record.checksums]
+    arrays = {
+        "seeds": np.array([record.seed for record in records], np.uint32),
+        "lengths": np.array([len(record.checksums) for record in records], np.int32),
+        "actions": np.array(actions),
+        "checksums": np.array(checksums, np.uint32),
+    }
+    return {name: array for name, array in arrays.items() if array.size}
 
-    The trainer needs them to finish its step and save. They end when it closes their pipes.
-    """
-    resource_tracker.ensure_running()  # Starting that would unblock the signals again.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+def from_nested(stored: Mapping[str, np.ndarray]) -> list[Record]:
+    """The inverse of `to_nested`."""
+    actions = iter(stored.get("actions", ()))
+    checksums = iter(stored.get("checksums", ()))
+    return [
+        Record(
+            int(seed),
+            [next(actions) for _ in range(length - 1)],
+            [int(next(checksums)) for _ in range(length)],
+        )
+        for seed, length in zip(stored["seeds"], stored["lengths"], strict=True)
+    ]

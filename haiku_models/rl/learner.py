@@ -21,7 +21,7 @@ class AgentLearner(Learner):
         optimizers.check(self._config.optimizer)
 
     def hyperparameters(self) -> dict[str, Any]:
-        section = self._config[self._experiment.AGENT.SECTION]
+        section = self._config.get(self._experiment.AGENT.SECTION, {})
         own = {key: value for key, value in section.items() if isinstance(value, float)}
         shared = optimizers.hyperparameters(self._config.optimizer)
         return shared | own | {"discount": self._config.discount}
@@ -30,7 +30,7 @@ class AgentLearner(Learner):
         experiment = self._experiment
         for_agent, for_world = jax.random.split(key)
         shared, own = experiment.agent.init(for_agent, experiment.hyperparameters())
-        return State(shared, {"agent": own, "environment": experiment.world.init(for_world)})
+        return State(shared, {"agent": own, **experiment.world.init(for_world, experiment.agent)})
 
     def migrate(self, state: dict[str, Any]) -> dict[str, Any]:
         rows = state["rows"]
@@ -52,10 +52,9 @@ class AgentLearner(Learner):
     def update(self, state: State, batch: PyTree, ctx: Context) -> tuple[State, Metrics]:
         agent = self._experiment.agent
         weights = state.shared.weights
-        held = state.rows["environment"]
-        held, seen = self._experiment.world.experience(agent, weights, held, batch, ctx)
+        held, seen = self._experiment.world.experience(agent, weights, state.rows, batch, ctx)
         shared, own, metrics = agent.learn(state.shared, state.rows["agent"], seen, ctx)
-        return State(shared, {"agent": own, "environment": held}), metrics
+        return State(shared, {"agent": own, **held}), metrics
 
     def weights(self, shared: AgentState) -> Weights:
         return shared.weights

@@ -1,19 +1,30 @@
 """Proximal policy optimisation (Schulman et al. 2017), for discrete and continuous actions.
 
-Axes: B environments on one device, T steps of a rollout, U updates, N transitions.
+Axes: B environments on one device, T steps of a rollout, N transitions.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from haiku_models.rl import distributions
-from haiku_models.rl.agent import SAMPLING, Agent, AgentState, flatten
-from haiku_models.rl.spaces import Observation
+from haiku_models.rl import distributions, sequences
+from haiku_models.rl.agent import Agent, AgentState, View, flatten
+from haiku_models.rl.torso import Features
 from haiku_models.rl.transitions import Transitions
-from haiku_models.training import shuffling
 from haiku_models.training.state import Context, Metrics, PyTree, Weights
+
+
+class Examples(NamedTuple):
+    """Transitions [N, ...], with what the policy that acted made of them."""
+
+    features: Features
+    first: jax.Array
+    mask: jax.Array | None
+    action: jax.Array
+    log_probability: jax.Array
+    advantage: jax.Array
+    target: jax.Array
 
 
 def advantages(
@@ -38,92 +49,81 @@ class PPO(Agent):
     """Its approximators are "policy", a `Policy`, and "value", a `V`."""
 
     SECTION = "ppo"
+    TAKES_HEADS = True
+    TAKES_MEMORY = True
 
     def noise(self, key: jax.Array, ctx: Context) -> jax.Array:
-        shape = self.config.rollout_length, self.actions.size
+        shape = self.config.rollout_length, *self.actions.noise_shape
         return distributions.noise(key, shape, self.actions.discrete)
 
-    def act(self, weights: Weights, observation: Observation, noise: jax.Array) -> jax.Array:
-        return distributions.sample(self.policy(weights, observation), noise)
+    def act(self, weights: Weights, view: View, noise: jax.Array) -> jax.Array:
+        return distributions.sample(self.policy(weights.params, view), noise)
 
-    def greedy(self, weights: Weights, observation: Observation) -> jax.Array:
-        return distributions.mode(self.policy(weights, observation))
+    def greedy(self, weights: Weights, view: View) -> jax.Array:
+        return distributions.mode(self.policy(weights.params, view))
 
-    def policy(self, weights: Weights, observation: Observation) -> distributions.Parameters:
-        """The distributions over actions in observations [N, ...]."""
-        return self.run("policy", weights.params, self.features(weights, observation))
+    def policy(self, params: PyTree, view: View) -> distributions.Parameters:
+        """The distributions [N, ...] over legal actions."""
+        outputs = self.run("policy", params, view.inputs)
+        if not self.actions.discrete:
+            return outputs
+        return {"logits": self.actions.by_head(outputs["logits"], view.mask)}
 
     def improve(
         self, shared: AgentState, memory: None, seen: Transitions, ctx: Context
     ) -> tuple[AgentState, None, Metrics]:
-        weights = shared.weights
-        shape = seen.reward.shape
-        hyper = ctx.hyper
-        flat = flatten(seen)
-        inputs = self.features(weights, flat.observation)
-        values, next_values = (
-            self.run("value", weights.params, x).reshape(shape)
-            for x in (inputs, self.features(weights, flat.next_observation))
-        )
-        scaled = seen._replace(reward=self.rewards(weights, flat.reward).reshape(shape))
-        advantage = advantages(scaled, values, next_values, hyper["discount"], hyper["gae_lambda"])
-        before = distributions.log_probability(
-            self.run("policy", weights.params, inputs), flat.action
-        )
-        examples = inputs, flat.action, before, *flatten((advantage, advantage + values))
+        examples, carries = self.examples(shared.weights, seen, ctx)
 
         def update(shared: AgentState, chosen: jax.Array) -> tuple[AgentState, Metrics]:
-            minibatch = (x.at[chosen].get(mode="promise_in_bounds") for x in examples)
-            return self.descend(shared, self._loss(ctx, *minibatch), ctx)
+            batch = sequences.take(examples, chosen, sequences.run_length(self))
+            carry = sequences.take(carries, chosen, 1)
+            advantage = batch.advantage - ctx.mean(batch.advantage)
+            advantage = advantage / (jnp.sqrt(ctx.mean(advantage**2)) + 1e-8)
+            batch = batch._replace(advantage=advantage)
+            return self.descend(shared, lambda params: self.loss(params, batch, carry, ctx), ctx)
 
-        shared, metrics = jax.lax.scan(update, shared, self._minibatches(ctx))
-        return shared, None, jax.tree.map(jnp.mean, metrics)
+        chosen = sequences.minibatches(self, ctx, self.settings.epochs)
+        shared, metrics = self.repeat(update, shared, chosen)
+        return shared, None, metrics
 
-    def _minibatches(self, ctx: Context) -> jax.Array:
-        """Returns [U, N] places in the flat rollout.
-
-        Each environment shuffles its own steps, and gives each minibatch an equal share. So no
-        transition has to cross to another device, and a minibatch is the same on any number.
-        """
-        length = self.config.rollout_length
-        epochs = self.settings.epochs
-        keys = shuffling.round_keys(jax.random.fold_in(ctx.key, SAMPLING))
-        positions = ctx.rows[:, None] * epochs * length + jnp.arange(epochs * length)[None, :]
-        times = shuffling.example_indices(keys, positions.astype(jnp.uint32), length)
-        places = times + length * jnp.arange(len(ctx.rows), dtype=jnp.int32)[:, None]
-        share = self.config.minibatch_size // self.config.batch_size
-        return (
-            places.reshape(len(places), -1, share).swapaxes(0, 1).reshape(-1, len(places) * share)
-        )
-
-    def _loss(
-        self,
-        ctx: Context,
-        inputs: jax.Array,  # [N, ...]
-        actions: jax.Array,  # [N, ...]
-        before: jax.Array,  # [N], the log-probabilities when they were taken
-        advantage: jax.Array,  # [N]
-        targets: jax.Array,  # [N]
-    ) -> Any:
+    def examples(
+        self, weights: Weights, seen: Transitions, ctx: Context
+    ) -> tuple[Examples, PyTree]:
+        """Returns a rollout's examples [BT, ...], and the carry before each run of them."""
+        shape = seen.reward.shape
         hyper = ctx.hyper
-        advantage = advantage - ctx.mean(advantage)
-        advantage = advantage / (jnp.sqrt(ctx.mean(advantage**2)) + 1e-8)
+        inputs, next_inputs, carries = sequences.replayed(self, weights, seen)
+        values = self.run("value", weights.params, inputs).reshape(shape)
+        next_values = self.run("value", weights.params, next_inputs).reshape(shape)
+        scaled = seen._replace(reward=self.rewards(weights, flatten(seen.reward)).reshape(shape))
+        advantage = advantages(scaled, values, next_values, hyper["discount"], hyper["gae_lambda"])
+        observation, action = flatten((seen.observation, seen.action))
+        mask = self.observations.mask(observation)
+        policy = self.policy(weights.params, View(inputs, mask))
+        examples = Examples(
+            features=self.features(weights, observation),
+            first=flatten(seen.first),
+            mask=mask,
+            action=action,
+            log_probability=distributions.log_probability(policy, action),
+            advantage=flatten(advantage),
+            target=flatten(advantage + values),
+        )
+        return examples, carries
 
-        def loss(params: PyTree) -> tuple[jax.Array, Metrics]:
-            policy = self.run("policy", params, inputs)
-            log_ratio = distributions.log_probability(policy, actions) - before
-            ratio = jnp.exp(log_ratio)
-            clipped = jnp.clip(ratio, 1 - hyper["clip"], 1 + hyper["clip"])
-            surrogate = jnp.minimum(ratio * advantage, clipped * advantage).mean()
-            value_loss = jnp.mean((self.run("value", params, inputs) - targets) ** 2)
-            entropy = distributions.entropy(policy).mean()
-            total = (
-                hyper["value_weight"] * value_loss - surrogate - hyper["entropy_weight"] * entropy
-            )
-            return total, {
-                "value_loss": value_loss,
-                "entropy": entropy,
-                "kl": jnp.mean(ratio - 1 - log_ratio),
-            }
-
-        return loss
+    def loss(
+        self, params: PyTree, batch: Examples, carry: PyTree, ctx: Context
+    ) -> tuple[jax.Array, Metrics]:
+        """The clipped objective, with the values' error and the entropy."""
+        hyper = ctx.hyper
+        inputs = self.encode(params, batch.features, carry, batch.first)
+        policy = self.policy(params, View(inputs, batch.mask))
+        log_ratio = distributions.log_probability(policy, batch.action) - batch.log_probability
+        ratio = jnp.exp(log_ratio)
+        clipped = jnp.clip(ratio, 1 - hyper["clip"], 1 + hyper["clip"])
+        surrogate = jnp.minimum(ratio * batch.advantage, clipped * batch.advantage).mean()
+        value_loss = jnp.mean((self.run("value", params, inputs) - batch.target) ** 2)
+        entropy = distributions.entropy(policy).mean()
+        total = hyper["value_weight"] * value_loss - surrogate - hyper["entropy_weight"] * entropy
+        kl = jnp.mean(ratio - 1 - log_ratio)
+        return total, {"value_loss": value_loss, "entropy": entropy, "kl": kl}

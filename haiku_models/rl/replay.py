@@ -1,14 +1,17 @@
 """Learning from a replay memory, which each environment keeps of its own past.
 
 An observation is kept once, as it is also the one that follows the step before. A rollout has a few
-spare places for those that are not: its last, and the last of each episode that ends in it.
+spare places for those that are not: its last, and the last of each episode that ends in it. Of
+stacked frames, an observation holds only the places of its frames in the rollout's pool.
 
 Axes: B environments on one device, R rollouts that each remembers, T steps of a rollout, P places
 for its observations, U updates, N transitions of a minibatch on one device.
 """
 
 import abc
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,8 +20,9 @@ import numpy as np
 
 from haiku_models import backends
 from haiku_models.errors import UsageError
-from haiku_models.rl import spaces
-from haiku_models.rl.agent import SAMPLING, Agent, Learner, flatten, row_keys
+from haiku_models.rl import frames, pictures
+from haiku_models.rl.agent import SAMPLING, Agent, AgentState, flatten, row_keys
+from haiku_models.rl.spaces import Observation
 from haiku_models.rl.transitions import Transitions
 from haiku_models.training.state import Context, Metrics, PyTree
 
@@ -35,6 +39,7 @@ class Memory(NamedTuple):
     reward: jax.Array
     next_observation: Any
     terminated: jax.Array
+    next_mask: jax.Array | None = None  # the legal choices in `next_observation`
 
 
 class Buffer(NamedTuple):
@@ -46,6 +51,10 @@ class Buffer(NamedTuple):
     action: jax.Array
     reward: jax.Array
     terminated: jax.Array
+    pools: Any = None  # by the index of a stacked part, its frames [B, R, places, ...]
+
+
+Stacks = Sequence[pictures.Stack | None]
 
 
 def packed(rollout: Memory, ended: jax.Array) -> Buffer:
@@ -78,9 +87,32 @@ def packed(rollout: Memory, ended: jax.Array) -> Buffer:
     return Buffer(observations, *places, *(array[kept] for array in others))
 
 
-def store(buffer: Buffer, seen: Transitions, step: jax.Array) -> Buffer:
+def with_pools(rollout: Memory, ended: jax.Array, stacks: Stacks) -> Buffer:
+    """As `packed`, with each stacked frame once. Steps that find no room are replaced by others."""
+    own = list(rollout.observation)
+    following = list(rollout.next_observation)
+    pools = {}
+    steps = jnp.asarray(len(ended))
+    for index, stack in enumerate(stacks):
+        if stack is not None:
+            before, after = (pictures.as_frames(x[index], stack) for x in (own, following))
+            found = frames.pooled(before, after, rollout.terminated)
+            pools[index] = found.pool
+            own[index] = found.places
+            following[index] = found.next_places
+            steps = jnp.minimum(steps, found.steps)
+    if not pools:
+        return packed(rollout, ended)
+    kept = jnp.arange(len(ended)) % steps
+    rollout = rollout._replace(observation=own, next_observation=following)
+    rollout = jax.tree.map(lambda array: array[kept], rollout)
+    return packed(rollout, ended[kept] | (kept == steps - 1))._replace(pools=pools)
+
+
+def store(buffer: Buffer, seen: Transitions, step: jax.Array, stacks: Stacks = ()) -> Buffer:
     """Writes step number `step`'s rollout over the oldest."""
-    new = jax.vmap(packed)(Memory(*seen[:5]), seen.terminated | seen.truncated)
+    pack = functools.partial(with_pools, stacks=stacks)
+    new = jax.vmap(pack)(Memory(*seen[:5]), seen.terminated | seen.truncated)
     index = step % buffer.reward.shape[1]
     return jax.tree.map(
         lambda old, own: jax.lax.dynamic_update_index_in_dim(old, own, index, axis=1), buffer, new
@@ -88,7 +120,10 @@ def store(buffer: Buffer, seen: Transitions, step: jax.Array) -> Buffer:
 
 
 def sample(buffer: Buffer, keys: jax.Array, filled: jax.Array, shape: tuple[int, int]) -> Memory:
-    """Draws [U, N, ...] from the first `filled` steps. `shape` is U and an environment's share."""
+    """Draws [U, N, ...] from the first `filled` steps. `shape` is U and an environment's share.
+
+    A stacked part comes as its frames, [U, N, frames, the numbers of one].
+    """
 
     def draw(own: Buffer, key: jax.Array) -> Memory:
         rollouts, steps = divmod(jax.random.randint(key, shape, 0, filled), own.reward.shape[1])
@@ -97,11 +132,18 @@ def sample(buffer: Buffer, keys: jax.Array, filled: jax.Array, shape: tuple[int,
             index = rollouts, places.astype(rollouts.dtype)
             return jax.tree.map(lambda array: array.at[index].get(mode="promise_in_bounds"), tree)
 
+        def observation(places: jax.Array) -> PyTree:
+            parts = take(own.observations, places)
+            for index, pool in (own.pools or {}).items():
+                where = rollouts[..., None], parts[index]
+                parts[index] = pool.at[where].get(mode="promise_in_bounds")
+            return parts
+
         return Memory(
-            observation=take(own.observations, take(own.place)),
+            observation=observation(take(own.place)),
             action=take(own.action),
             reward=take(own.reward),
-            next_observation=take(own.observations, take(own.next_place)),
+            next_observation=observation(take(own.next_place)),
             terminated=take(own.terminated),
         )
 
@@ -141,9 +183,9 @@ class ReplayAgent(Agent):
 
     @abc.abstractmethod
     def update(
-        self, learner: Learner, batch: Memory, noise: PyTree, ctx: Context
-    ) -> tuple[Learner, Metrics]:
-        """Takes one gradient step on a minibatch of features and scaled rewards."""
+        self, shared: AgentState, batch: Memory, noise: PyTree, ctx: Context
+    ) -> tuple[AgentState, Metrics]:
+        """Takes one gradient step on a minibatch of features, for `encode`, and scaled rewards."""
 
     def update_noise(self, ctx: Context, shape: tuple[int, int]) -> PyTree:
         """Returns the randomness [U, N, ...] of the updates. `shape` is as for `sample`."""
@@ -155,13 +197,14 @@ class ReplayAgent(Agent):
 
     def memory(self) -> Buffer:
         length = self.config.rollout_length
-        observation = spaces.blank(self.observation_space, length)
+        observation = self.observations.blank(length)
         flags = jnp.zeros(length, bool)
         rollout = Memory(
             observation, self.actions.blank(length), jnp.zeros(length), observation, flags
         )
         lead = self.config.batch_size, math.ceil(self.config.replay.capacity / self._step_size)
-        shapes = jax.eval_shape(packed, rollout, flags)
+        pack = functools.partial(with_pools, stacks=self.observations.stacks)
+        shapes = jax.eval_shape(pack, rollout, flags)
         return jax.tree.map(lambda like: jnp.zeros((*lead, *like.shape), like.dtype), shapes)
 
     def migrate(self, memory: Any) -> Any:
@@ -170,28 +213,39 @@ class ReplayAgent(Agent):
         return migrated(memory, self.config.rollout_length)._asdict()
 
     def improve(
-        self, learner: Learner, memory: Buffer, seen: Transitions, ctx: Context
-    ) -> tuple[Learner, Buffer, Metrics]:
+        self, shared: AgentState, memory: Buffer, seen: Transitions, ctx: Context
+    ) -> tuple[AgentState, Buffer, Metrics]:
         config = self.config
-        memory = store(memory, seen, ctx.step)
+        memory = store(memory, seen, ctx.step, self.observations.stacks)
         filled = jnp.minimum(ctx.step + 1, memory.reward.shape[1]) * config.rollout_length
         shape = config.replay.updates, config.minibatch_size // config.batch_size
         drawn = sample(memory, row_keys(ctx, SAMPLING), filled, shape)
 
-        def one(learner: Learner, given: tuple[Memory, PyTree]) -> tuple[Learner, Metrics]:
-            (batch, noise), weights = given, learner.weights
+        def one(shared: AgentState, given: tuple[Memory, PyTree]) -> tuple[AgentState, Metrics]:
+            batch, noise = given
+            weights = shared.weights
             batch = batch._replace(
-                observation=self.features(weights, batch.observation),
+                observation=self.features(weights, self._stacked(batch.observation)),
                 reward=self.rewards(weights, batch.reward),
-                next_observation=self.features(weights, batch.next_observation),
+                next_observation=self.features(weights, self._stacked(batch.next_observation)),
+                next_mask=self.observations.mask(batch.next_observation),
             )
-            return self.update(learner, batch, noise, ctx)
+            return self.update(shared, batch, noise, ctx)
 
-        learned, metrics = jax.lax.scan(one, learner, (drawn, self.update_noise(ctx, shape)))
+        learned, metrics = self.repeat(one, shared, (drawn, self.update_noise(ctx, shape)))
         # While the memory fills, the updates are made and discarded, so every step has metrics.
         waiting = self.is_filling(ctx.step + 1)
-        learner = jax.tree.map(lambda old, new: jnp.where(waiting, old, new), learner, learned)
-        return learner, memory, jax.tree.map(jnp.mean, metrics)
+        shared = jax.tree.map(lambda old, new: jnp.where(waiting, old, new), shared, learned)
+        return shared, memory, metrics
+
+    def _stacked(self, drawn: Observation) -> Observation:
+        """Gives the stacked parts of an observation [N, ...] their own shapes again."""
+        parts = list(drawn)
+        for index, stack in enumerate(self.observations.stacks):
+            if stack is not None:
+                shape = self.observations.parts[index].shape
+                parts[index] = pictures.from_frames(parts[index], stack, shape)
+        return parts
 
     @property
     def _step_size(self) -> int:

@@ -1,7 +1,8 @@
-"""Soft actor-critic with a learned temperature (Haarnoja et al. 2018), for bounded actions.
+"""Soft actor-critic with a learned temperature (Haarnoja et al. 2018), for continuous actions.
 
 The actor, the critics and the temperature take their steps together, from one loss in which each
-sees the others as constants. Densities are over actions scaled to [-1, 1].
+sees the others as constants. Densities are over actions scaled to [-1, 1]. Only the critics
+train the torso (Yarats et al. 2021).
 
 Axes: T steps of a rollout, U updates, N transitions, A numbers of an action.
 """
@@ -11,11 +12,10 @@ import math
 import jax
 import jax.numpy as jnp
 
-from haiku_models.rl import distributions
-from haiku_models.rl.agent import LEARNING, AgentState, flatten, row_keys
+from haiku_models.rl import distributions, torso
+from haiku_models.rl.agent import LEARNING, AgentState, View, flatten, row_keys
 from haiku_models.rl.approximators import soft_update
 from haiku_models.rl.replay import Memory, ReplayAgent
-from haiku_models.rl.spaces import Observation
 from haiku_models.training.state import Context, Metrics, PyTree, Weights
 
 CRITICS = ("q1", "q2")
@@ -25,12 +25,13 @@ class SAC(ReplayAgent):
     """Its approximators are "policy", a `Policy` before tanh, and "q1" and "q2", each a `Q`."""
 
     SECTION = "sac"
+    SQUASHES = True
 
     def more_params(self) -> PyTree:
         return {"temperature": {"log": jnp.array(math.log(self.settings.temperature), float)}}
 
     def target(self, params: PyTree) -> PyTree:
-        return self.owned(params, *CRITICS)
+        return self.owned(params, *CRITICS, torso.ROLE)
 
     def noise(self, key: jax.Array, ctx: Context) -> tuple[jax.Array, jax.Array]:
         """Normal noise [T, A], and whether to act uniformly at random instead, [T]."""
@@ -38,16 +39,14 @@ class SAC(ReplayAgent):
         normal = jax.random.normal(key, (length, self.actions.size))
         return normal, jnp.full(length, self.is_filling(ctx.step))
 
-    def act(self, weights: Weights, observation: Observation, noise: PyTree) -> jax.Array:
+    def act(self, weights: Weights, view: View, noise: PyTree) -> jax.Array:
         normal, at_random = noise
-        policy = self.run("policy", weights.params, self.features(weights, observation))
+        policy = self.run("policy", weights.params, view.inputs)
         uniform = jax.lax.erf(normal / math.sqrt(2))
         return jnp.where(at_random[:, None], uniform, distributions.squashed(policy, normal)[0])
 
-    def greedy(self, weights: Weights, observation: Observation) -> jax.Array:
-        return jnp.tanh(
-            self.run("policy", weights.params, self.features(weights, observation))["mu"]
-        )
+    def greedy(self, weights: Weights, view: View) -> jax.Array:
+        return jnp.tanh(self.run("policy", weights.params, view.inputs)["mu"])
 
     def update_noise(self, ctx: Context, shape: tuple[int, int]) -> jax.Array:
         """For the present and the next action: [U, N, 2, A]."""
@@ -60,20 +59,23 @@ class SAC(ReplayAgent):
         """The reward, and the soft value of the present policy's next action: [N]."""
         params = shared.weights.params
         after = batch.next_observation
-        action, log_density = distributions.squashed(self.run("policy", params, after), noise)
-        later = self._lower(shared.target, after, action) - _temperature(params) * log_density
+        policy = self.run("policy", params, self.encode(params, after))
+        action, log_density = distributions.squashed(policy, noise)
+        value = self._lower(shared.target, self.encode(shared.target, after), action)
+        later = value - _temperature(params) * log_density
         return batch.reward + discount * jnp.where(batch.terminated, 0, later)
 
     def update(
         self, shared: AgentState, batch: Memory, noise: jax.Array, ctx: Context
     ) -> tuple[AgentState, Metrics]:
         fixed = shared.weights.params
-        inputs = batch.observation
         targets = self.targets(shared, batch, noise[:, 1], ctx.hyper["discount"])
 
         def loss(params: PyTree) -> tuple[jax.Array, Metrics]:
+            inputs = self.encode(params, batch.observation)
             errors = (self.run(role, params, inputs, batch.action) - targets for role in CRITICS)
             critics = sum(jnp.mean(error**2) for error in errors) / 2
+            inputs = jax.lax.stop_gradient(inputs)
             action, log_density = distributions.squashed(
                 self.run("policy", params, inputs), noise[:, 0]
             )

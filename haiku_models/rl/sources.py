@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import functools
 import inspect
+import re
 import sys
 import warnings
 from collections.abc import Callable, Mapping
@@ -12,17 +13,25 @@ from typing import Any, Self
 
 from haiku_models.config import loading
 from haiku_models.errors import UsageError, import_extra, listing, suggestion
+from haiku_models.rl import wrappers
 
 HOST_PREFIX = "gymnasium:"
+_ATARI = re.compile(r"ALE/.*|\w+NoFrameskip-v\d")
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """An environment's name and keyword arguments, from which to make any number of it."""
+    """An environment's name and keyword arguments, from which to make any number of it.
+
+    Attributes:
+      max_steps: where to truncate episodes, which is left to whatever steps it.
+      atari: whether to give it Atari's usual preprocessing.
+    """
 
     name: str
     kwargs: Mapping[str, Any]
     max_steps: int | None = None
+    atari: bool = False
 
     @property
     def file(self) -> Path | None:
@@ -43,8 +52,9 @@ class Source:
         Of `more` arguments, it gets those that it takes.
         """
         gymnasium = import_extra("gymnasium", "rl")
-        if self.name.startswith(HOST_PREFIX):
-            return self._wrapped(self._registered(gymnasium, {**self.kwargs, **more}))
+        if self.name.startswith(HOST_PREFIX) or _ATARI.fullmatch(self.name):
+            own = {"frameskip": 1} if self.atari else {}
+            return self._wrapped(self._registered(gymnasium, {**own, **self.kwargs, **more}))
         factory = self._factory
         if hasattr(factory, "default_params"):  # Its constructor takes some, its parameters others.
             own = {key: value for key, value in self.kwargs.items() if key in _named(factory)}
@@ -67,19 +77,28 @@ class Source:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Source, (self.name, self.kwargs, self.max_steps)  # A worker loads the file itself.
+        """A worker loads the file itself."""
+        return Source, (self.name, self.kwargs, self.max_steps, self.atari)
 
     @functools.cached_property
     def _factory(self) -> Any:
         return self._users() if ":" in self.name or self.name.endswith(".py") else self._gymnax()
 
     def _wrapped(self, environment: Any) -> Any:
-        tidied = import_extra("haiku_models.rl.tidy", "rl").Tidy(environment)
-        limit = import_extra("gymnasium.wrappers", "rl").TimeLimit
-        return limit(tidied, self.max_steps) if self.max_steps else tidied
+        if not self.atari:
+            return environment
+        if not hasattr(environment.unwrapped, "ale"):
+            raise UsageError(f"env.atari: expected one of ale-py's games, got {self.name}.")
+        try:
+            return wrappers.for_atari(environment)
+        except ValueError as error:
+            raise UsageError(f"env.atari: {error}") from error
 
     def _registered(self, gymnasium: Any, kwargs: Mapping[str, Any]) -> Any:
         wanted = self.name.removeprefix(HOST_PREFIX)
+        if _ATARI.fullmatch(wanted.rpartition(":")[2]):
+            ale = import_extra("ale_py", "atari")  # That registers its games.
+            ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
         if ":" not in wanted and wanted not in gymnasium.registry:
             raise self._unknown(wanted, [])
         if ":" in wanted and str(Path.cwd()) not in sys.path:  # Its module may be the user's own.

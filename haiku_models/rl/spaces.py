@@ -1,43 +1,19 @@
-"""Gymnasium's spaces: their parts, their stored form, and what a network is given for a value.
+"""Gymnasium's spaces: their stored form, and what a network is given for a value.
 
 An observation is held as a list with an array for each of its space's `parts`, whatever containers
 the environment uses. `...` stands for any leading axes.
 """
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from haiku_models.errors import UsageError, import_extra
-
-if TYPE_CHECKING:
-    from gymnasium import spaces as kinds
-else:
-    kinds = import_extra("gymnasium.spaces", "rl")
+from haiku_models.rl.containers import kinds, parts
 
 Observation = list[Any]
-MAX_FEATURES = 1_000_000
-_SIMPLE = (kinds.Box, kinds.Discrete, kinds.MultiDiscrete, kinds.MultiBinary)
-
-
-def parts(space: Any, path: tuple[str | int, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Yields the simple spaces inside a space, each with the keys that lead to it."""
-    if isinstance(space, kinds.Dict | kinds.Tuple):
-        inner = space.spaces.items() if isinstance(space, kinds.Dict) else enumerate(space.spaces)
-        for key, part in inner:
-            yield from parts(part, (*path, key))
-    elif isinstance(space, _SIMPLE):
-        yield path, space
-    else:
-        raise UsageError(
-            f"observation{list(path) or ''}: expected a Box, Discrete, MultiDiscrete or "
-            f"MultiBinary space, or a Dict or Tuple of them; got {type(space).__name__}. Convert "
-            "it with a wrapper."
-        )
 
 
 def dtype_of(part: Any) -> np.dtype:
@@ -45,25 +21,6 @@ def dtype_of(part: Any) -> np.dtype:
     if not isinstance(part, kinds.Box):
         return np.dtype(np.int32)
     return np.dtype(np.uint8) if part.dtype == np.uint8 else jax.dtypes.canonicalize_dtype(float)
-
-
-def split(space: Any, value: Any, leading: tuple[int, ...] = ()) -> Observation:
-    """Turns an environment's own observation, with `leading` axes, into a list of arrays."""
-    arrays = []
-    for path, part in parts(space):
-        item = value
-        for key in path:
-            by_key = isinstance(item, Mapping) or isinstance(key, int)
-            item = item[key] if by_key else getattr(item, key)
-        item = item if isinstance(item, jax.Array) else np.array(item)
-        if item.size != math.prod((*leading, *part.shape)):
-            raise UsageError(
-                f"observation{list(path) or ''}: the environment declares shape "
-                f"{list(part.shape)}, but returns {list(item.shape[len(leading) :])}. Mend its "
-                "observation_space."
-            )
-        arrays.append(item.reshape((*leading, *part.shape)).astype(dtype_of(part)))
-    return arrays
 
 
 def preprocess(space: Any, values: Any) -> Any:
@@ -84,42 +41,25 @@ def preprocess(space: Any, values: Any) -> Any:
     return values
 
 
-def features(space: Any, observation: Sequence[Any]) -> jax.Array:
-    """Maps an observation [B, ...] to one array: a grid [B, H, W, C] if it is one, else [B, D].
+def floats(part: Any, values: jax.Array) -> jax.Array:
+    """A Box's values, with bytes scaled to 0 to 1. Many leave their bounds, so none is clipped."""
+    return values.astype(float) / (max(int(part.high.max()), 1) if part.dtype == np.uint8 else 1)
 
-    Values are not clipped, as many environments leave the bounds that they declare.
-    """
+
+def flat_features(simple: Sequence[Any], observation: Sequence[Any]) -> jax.Array:
+    """Maps the values [B, ...] of some simple spaces to one array [B, D]."""
     blocks = []
-    for (_, part), values in zip(parts(space), observation, strict=True):
+    for part, values in zip(simple, observation, strict=True):
         if isinstance(part, kinds.Box):
-            blocks.append(
-                values.astype(float) / (_byte_range(part) if part.dtype == np.uint8 else 1)
-            )
+            blocks.append(floats(part, values))
         else:
             blocks += jax.tree.leaves(preprocess(part, values))
-    if len(blocks) == 1 and blocks[0].ndim == 4:
-        return blocks[0]
     return jnp.concatenate([block.reshape(len(block), -1) for block in blocks], axis=1)
-
-
-def _byte_range(part: Any) -> int:
-    return max(int(part.high.max()), 1)
 
 
 def blank(space: Any, *leading: int) -> Observation:
     """An observation of zeros."""
     return [jnp.zeros((*leading, *part.shape), dtype_of(part)) for _, part in parts(space)]
-
-
-def feature_space(space: Any) -> Any:
-    """The unbounded Box that `features` maps into."""
-    shape = jax.eval_shape(lambda: features(space, blank(space, 1))).shape[1:]
-    if not 0 < math.prod(shape) <= MAX_FEATURES:
-        raise UsageError(
-            f"observation: expected 1 to {MAX_FEATURES:,} numbers once categories are one-hot, got "
-            f"{math.prod(shape):,}. Shrink it with a wrapper."
-        )
-    return kinds.Box(-np.inf, np.inf, shape)
 
 
 def to_json(space: Any) -> dict[str, Any]:

@@ -5,6 +5,7 @@ environments: they are the rows that the devices share.
 """
 
 import abc
+import contextlib
 import functools
 import hashlib
 import json
@@ -16,19 +17,28 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 import optax
+import pandas as pd
 
 from haiku_models.config import kwargs, sources
-from haiku_models.errors import UsageError, counted, require
+from haiku_models.errors import UsageError, check_choice, counted, listing, require
 from haiku_models.nets import registry
-from haiku_models.rl import drawing, replay, spaces, tidy, world
+from haiku_models.rl import drawing, reading, replay, spaces, world
 from haiku_models.rl.actions import Actions
 from haiku_models.rl.agent import Agent
 from haiku_models.rl.approximators import Approximator
+from haiku_models.rl.compiled import CompiledEnvironment
+from haiku_models.rl.compiled_world import CompiledWorld
+from haiku_models.rl.episodes import Player, RandomPlayer
+from haiku_models.rl.hosted_world import HostedWorld
 from haiku_models.rl.learner import AgentLearner
+from haiku_models.rl.model import Model
+from haiku_models.rl.reading import Reading
 from haiku_models.rl.sources import Source
-from haiku_models.runs import files
+from haiku_models.runs import files, trees
+from haiku_models.runs.metrics import mean_metrics
 from haiku_models.runs.predictions import Predictions
-from haiku_models.tasks import answers, observations
+from haiku_models.tasks import observations
+from haiku_models.tasks.policy import TrainedPolicy
 from haiku_models.training import optimizers, transfer
 from haiku_models.training.experiment import Experiment
 from haiku_models.training.learner import Learner
@@ -41,7 +51,9 @@ logger = logging.getLogger(__name__)
 _LEAST_ENVIRONMENTS_PER_DEVICE = 256
 
 LONGEST_EPISODE = 10_000
+MAX_INFO_KEYS = 10
 _KIND = "environments"
+_RECIPES = "haiku_models.experiments."
 
 
 class ControlExperiment(Experiment):
@@ -71,12 +83,13 @@ class ControlExperiment(Experiment):
 
     def network(self, name: str, num_outputs: int, output_gain: float = 1.0) -> Any:
         """Builds the config's model under a name of its own. Call it inside a Haiku function."""
-        info = {"name": name, "num_outputs": num_outputs, "output_gain": output_gain}
-        return registry.build(data_info=info, **self.config.model)
+        return self.agent_model.network(name, num_outputs, output_gain, self.reading.convolved)
 
 
 class Control(Task):
     """The environment that `config.env` names, with the experiment's agent in it."""
+
+    RESUMES_AS_FITTED = True
 
     # Settings.
 
@@ -87,6 +100,10 @@ class Control(Task):
         )
         require(config.ema_decay is None, "ema_decay", "None for an agent", config.ema_decay)
         registry.check_fits(config.model.name, "rl", "control")
+        self.agent_model.check(self.experiment.AGENT)
+        check_choice("env.channels", config.env.get("channels") or "last", ("first", "last"))
+        keys = self.info_keys
+        require(len(keys) <= MAX_INFO_KEYS, "env.log_info", f"up to {MAX_INFO_KEYS} keys", keys)
         self.experiment.precision.require_full("an agent")
         require(0 <= config.discount <= 1, "discount", "0 to 1", config.discount)
         self.experiment.require_positive("rollout_length", "validation_episodes", "test_episodes")
@@ -111,56 +128,91 @@ class Control(Task):
 
     @functools.cached_property
     def source(self) -> Source:
-        """The config's environment."""
+        """The config's environment. A finished run knows better where its file is."""
         env = self.config.env
-        name = (self.experiment.stored_preprocessing or {}).get("environment", env.name)
-        return Source(name, kwargs.exact(env), env.max_steps)
+        stored = self.experiment.stored_preprocessing if self.experiment.is_finished else None
+        name = (stored or {}).get("environment", env.name)
+        return Source(name, kwargs.exact(env), env.max_steps, bool(env.get("atari")))
+
+    @property
+    def info_keys(self) -> list[str]:
+        """Those of `env.log_info`."""
+        keys = (key.strip() for key in (self.config.env.get("log_info") or "").split(","))
+        return list(dict.fromkeys(filter(None, keys)))
 
     @functools.cached_property
     def world(self) -> world.World:
         """The environment, made."""
+        stored = self.experiment.stored_preprocessing
         with self.experiment.precision.scope():
-            return world.open_world(self.source, self.config)
+            opened = _open_world(self.source, self.config, self.info_keys)
+            if stored:
+                _require_same_spaces(self.reading, opened, self.source.name)
+            if self.reading.is_masked if stored else self._finds_masks(opened):
+                opened.mask_actions()
+        return opened
+
+    @functools.cached_property
+    def reading(self) -> Reading:
+        """How the run reads it. With a stored run's, the agent needs no environment."""
+        if self.experiment.stored_preprocessing:
+            return Reading.from_json(self.experiment.stored_preprocessing)
+        space = self.world.observation_space
+        with self.experiment.precision.scope():
+            stacks = reading.find_stacks(self.world)
+        is_recipes = self.experiment.approximators.__module__.startswith(_RECIPES)
+        channels = self.config.env.get("channels")
+        axes, convolved = self.agent_model.pictures(space, stacks, channels, is_recipes)
+        found = Reading(
+            space, self.world.action_space, self.world.is_masked, axes, stacks, convolved
+        )
+        return found.as_begun_by(self._earlier) if self._earlier else found
+
+    @functools.cached_property
+    def agent_model(self) -> Model:
+        """The config's `model`."""
+        return Model(self.config.model)
 
     @functools.cached_property
     def agent(self) -> Agent:
-        """The algorithm. With a stored run's spaces, it needs no environment."""
-        stored = self.experiment.stored_preprocessing
-        if stored:
-            observed = spaces.from_json(stored["observation_space"])
-            actions = Actions(spaces.from_json(stored["action_space"]))
-        else:
-            observed = self.world.observation_space
-            actions = self.world.actions
-        self.experiment.check_actions(actions)
-        with self.experiment.precision.scope():
+        """The algorithm."""
+        experiment = self.experiment
+        actions = self.reading.actions(experiment.AGENT)
+        experiment.check_actions(actions)
+        with experiment.precision.scope():
+            observed = self.reading.observations()
             try:
-                functions = self.experiment.approximators(
-                    spaces.feature_space(observed), actions.own_space
-                )
+                torso = self.agent_model.torso(observed)
+                functions = experiment.approximators(torso.output_space, actions.own_space)
             except (TypeError, ValueError) as error:
                 raise UsageError(f"{self.config.env.name}: {error}") from error
-            return self.experiment.AGENT(
-                self.config, observed, actions, functions, self.experiment.make_optax_optimizer
+            make_optimizer = experiment.make_optax_optimizer
+            return experiment.AGENT(
+                self.config, observed, actions, functions, make_optimizer, torso
             )
 
     def training_data(self) -> None:
         agent = self.agent
-        hosted = isinstance(self.world, world.HostedWorld)
         # Traced once, so that it is refused before anything is written.
         with self.experiment.precision.scope():
-            jax.eval_shape(lambda: self.world.init(jax.random.key(0)))
+            jax.eval_shape(lambda: self.world.init(jax.random.key(0), agent))
             memory = jax.eval_shape(agent.memory)
         if not self.experiment.devices.is_planned:
             replay.require_room(memory, self.config.seeds)
         logger.info(
-            "%s: %s, stepped %s, for %s a step. Actions: %s.",
+            "%s: %s, stepped %s, for %s a step. Actions: %s%s.%s",
             self.config.env.name,
             counted(self.config.batch_size, "environment"),
-            "on the host" if hosted else "in the compiled program",
+            "on the host" if isinstance(self.world, HostedWorld) else "in the compiled program",
             counted(self.step_unit()[1], "environment step"),
             agent.actions.space,
+            ", masked" if self.reading.is_masked else "",
+            agent.observations.describe_pictures(),
         )
+
+    def check_new_run(self) -> None:
+        with self.experiment.precision.scope():
+            self.world.check()
 
     def data_fingerprint(self) -> dict[str, str]:
         start = self.start.fingerprint if self.start else {}
@@ -176,9 +228,8 @@ class Control(Task):
         return {
             "kind": _KIND,
             "environment": name if file is None else f"{file}:{name.rpartition(':')[2]}",
-            "observation_space": spaces.to_json(self.agent.observation_space),
-            "action_space": spaces.to_json(self.agent.actions.space),
-            "columns": observations.column_names(self.agent.observation_space)[:1000],
+            **self.reading.to_json(),
+            "columns": observations.column_names(self.agent.observation_space, limit=1000),
         }
 
     def close(self) -> None:
@@ -201,7 +252,7 @@ class Control(Task):
 
     def batch_source(self) -> Callable[[int], PyTree] | None:
         hosted = self.world
-        if not isinstance(hosted, world.HostedWorld):
+        if not isinstance(hosted, HostedWorld):
             return None
         return lambda step: hosted.collect(
             self.agent,
@@ -211,13 +262,22 @@ class Control(Task):
             self.experiment.hyperparameters(),
         )
 
+    def snapshot_source(self) -> trees.Nested:
+        opened = vars(self).get("world")
+        return opened.snapshot() if isinstance(opened, HostedWorld) else {}
+
+    def restore_source(self, snapshot: Mapping[str, Any]) -> None:
+        if isinstance(self.world, HostedWorld):
+            with self.experiment.precision.scope():
+                self.world.restore(snapshot)
+
     # Judging and using a policy.
 
     def validate(self, weights: Weights) -> Mapping[str, float]:
-        return self._score(weights, world.VALIDATION, self.config.validation_episodes)
+        return self._score(self.agent, weights, world.VALIDATION)
 
     def test(self, best: Best) -> Mapping[str, float]:
-        return self._score(best.weights, world.TEST, self.config.test_episodes)
+        return self._score(self.agent, best.weights, world.TEST)
 
     def test_on(self, bests: Sequence[Best], path: str) -> Sequence[Mapping[str, float]]:
         raise UsageError(
@@ -228,100 +288,102 @@ class Control(Task):
     def test_final(self, weights: Callable[[], Weights]) -> Mapping[str, float]:
         return {"final_return": self.test(Best(0, weights(), {}))["return"]}
 
-    def actions(self, weights: Weights, observation: spaces.Observation) -> jax.Array:
-        """Maps an observation [B, ...], as from `spaces.split`, to the environment's actions."""
-        return self.agent.actions.for_environment(self.agent.greedy(weights, observation))
+    def baselines(self) -> Mapping[str, Mapping[str, float]]:
+        player = RandomPlayer(self.agent.actions, self.reading.is_masked)
+        return {"random": mean_metrics("test", [self._score(player, None, world.TEST)])}
 
-    def policy(self, bests: Sequence[Best]) -> Callable[[Any], Any]:
+    def policy(self, bests: Sequence[Best]) -> TrainedPolicy:
         """Returns the best seed's policy, from one observation as the environment gives it."""
-        act = self._batch_policy(bests)
-        space = self.agent.observation_space
-
-        def policy(observation: Any) -> Any:
-            with self.experiment.precision.scope():
-                try:
-                    parts = spaces.split(space, observation)
-                except (KeyError, TypeError, ValueError) as error:
-                    raise UsageError(
-                        f"policy: expected one observation of {space}, got {observation!r:.200}."
-                    ) from error
-                action = act([part[None] for part in parts])[0]
-            return tidy.within_bounds(self.agent.actions.space, action)
-
-        return policy
+        self.experiment.require_stored_preprocessing()
+        return TrainedPolicy(self.agent, _best_seed(bests), self.experiment.precision.scope)
 
     def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
-        self.experiment.require_stored_preprocessing()
+        policy = self.policy(bests)
         with self.experiment.precision.scope():
-            rows, observation = observations.read(path, self.agent.observation_space, keep)
-        chosen = self.experiment.map_examples(self.actions, _best_seed(bests), observation)
-        return answers.of_numbers(rows, observations.action_columns(chosen))
+            return policy.predict(observations.read(path, self.agent, keep))
+
+    def predict_arrays(self, bests: Sequence[Best], inputs: PyTree) -> PyTree:
+        policy = self.policy(bests)
+        with self.experiment.precision.scope():
+            rows = observations.in_memory(inputs, self.agent)
+            return rows and pd.DataFrame(policy.predict(rows))
 
     def input_columns(self) -> Sequence[Sequence[str]]:
         return [observations.column_names(self.agent.observation_space)]
 
     def exportable(self, bests: Sequence[Best]) -> Exportable:
-        self.experiment.require_stored_preprocessing()
-        weights = _best_seed(bests)
-        space = self.agent.observation_space
-        names = ["/".join(map(str, ("observation", *path))) for path, _ in spaces.parts(space)]
-        return Exportable(
-            lambda *parts: {"prediction": self.actions(weights, list(parts))},
-            tuple(spaces.blank(space, 1)),
-            {"arguments": names},
-        )
+        return self.policy(bests).exportable()
 
     def locate_code(self, find_file: Callable[[str], str]) -> None:
         self.source = self.source.found_by(find_file)
 
     def sample(self, bests: Sequence[Best], request: SampleRequest) -> str:
-        self.experiment.require_stored_preprocessing()
         for flag, value in request.text.items():
             raise UsageError(f"--{flag}={value}: is for language models. This run is an agent's.")
         path = files.output_path("--output", request.output or "episode.gif", ".gif")
         self.locate_code(request.find_file)
         with self.experiment.precision.scope(), files.replacing_bytes(path) as file:
-            frames = self.world.episode(self._batch_policy(bests), request.seed)
+            frames = self.world.episode(self.policy(bests).act, request.seed)
             rewards = drawing.write_gif(file, frames)
         return (
             f"Wrote {path}: {counted(len(rewards), 'step')}, with a return of {sum(rewards):.6g}."
         )
 
-    def _batch_policy(self, bests: Sequence[Best]) -> drawing.Policy:
-        with self.experiment.precision.scope():
-            weights = jax.device_put(_best_seed(bests))
-            act = jax.jit(self.actions)
-        return lambda observation: np.array(act(weights, observation))
+    @property
+    def _earlier(self) -> Reading | None:
+        return self.start and Reading.from_json(self.start.preprocessing)
 
-    def _require_same_spaces(self) -> None:
-        """A stored policy may be evaluated in another environment, whose bounds may differ."""
-        if not self.experiment.stored_preprocessing:
-            return
-        own = self.agent.observation_space, self.agent.actions.space
-        given = self.world.observation_space, self.world.actions.space
-        columns = [observations.column_names(space) for space in (own[0], given[0])]
-        if columns[0] != columns[1] or spaces.to_json(own[1]) != spaces.to_json(given[1]):
-            raise UsageError(
-                f"env.name: the policy maps {own[0]} to {own[1]}, but {self.source.name} has "
-                f"{given[0]} and {given[1]}. Choose an environment with the same spaces."
-            )
+    def _finds_masks(self, opened: Any) -> bool:
+        wanted = self.config.env.get("masks")
+        return reading.find_masks(opened, self.experiment.AGENT, wanted, self.source.name)
 
-    def _score(self, weights: Weights, stream: int, count: int) -> dict[str, float]:
-        limit = self.config.env.max_steps or LONGEST_EPISODE
-        self._require_same_spaces()
+    def _score(self, player: Player, weights: Weights | None, stream: int) -> dict[str, float]:
+        config = self.config
+        is_test = stream == world.TEST
+        count = config.test_episodes if is_test else config.validation_episodes
+        limit = config.env.max_steps or LONGEST_EPISODE
         with self.experiment.precision.scope():
-            returns, lengths, ended = self.world.play(self.agent, weights, stream, count, limit)
-        if stream == world.TEST and not ended.all():
+            episodes = self.world.play(player, weights, stream, count, limit)
+        metrics = episodes.metrics(self.info_keys)
+        if self.world.changes_rewards:
+            metrics["wrapped_return"] = float(np.mean(episodes.wrapped_returns))
+        if not is_test or weights is None:
+            return metrics
+        if not episodes.ended.all():
             logger.warning(
                 "%s had not ended after %d steps, and were cut there. env.max_steps sets a limit.",
-                *(counted(int((~ended).sum()), "test episode"), limit),
+                *(counted(int((~episodes.ended).sum()), "test episode"), limit),
             )
-        return {
-            "return": float(np.mean(returns, dtype=np.float64)),
-            "return_std": float(np.std(returns, dtype=np.float64)),
-            "episode_length": float(np.mean(lengths)),
-            "count": count,
-        }
+        lacking = [repr(key) for key in self.info_keys if f"info/{key}" not in metrics]
+        if lacking:
+            logger.warning("env.log_info: no test episode's info had %s.", listing(lacking))
+        return metrics
+
+
+def _open_world(source: Source, config: Any, info_keys: Sequence[str]) -> world.World:
+    """Makes the environment, and finds out which kind it is."""
+    made = source.make()
+    if isinstance(made, tuple):
+        environment, params = made
+        compiled = CompiledEnvironment(environment, params, source.max_steps, info_keys)
+        return CompiledWorld(compiled, config.batch_size)
+    with contextlib.closing(made):
+        return HostedWorld(source, made, config, info_keys)
+
+
+def _require_same_spaces(stored: Reading, opened: world.World, name: str) -> None:
+    """A stored policy may be evaluated in another environment, whose bounds may differ."""
+    has_same_actions = spaces.to_json(stored.action_space) == spaces.to_json(opened.action_space)
+    if not (
+        has_same_actions and reading.is_alike(stored.observation_space, opened.observation_space)
+    ):
+        raise UsageError(
+            f"env.name: the policy maps {stored.observation_space} to {stored.action_space}, but "
+            f"{name} has {opened.observation_space} and {opened.action_space}. Choose an "
+            "environment with the same spaces."
+        )
+    if stored.revision >= 2 and isinstance(opened, HostedWorld):
+        opened.require_no_statistics()
 
 
 def _best_seed(bests: Sequence[Best]) -> Weights:

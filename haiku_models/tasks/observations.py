@@ -1,58 +1,269 @@
-"""Observations as a table's columns, and actions as `predict`'s.
+"""Observations that a user gives a trained agent: in a table, in arrays, or as image files.
 
-Axes: N rows.
+Axes: N rows, A choices of an action.
 """
 
+import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
+from haiku_models import stores
+from haiku_models.data.examples import UnreadableError
+from haiku_models.data.images import arrays, decoding, folders
+from haiku_models.data.in_memory import as_array
 from haiku_models.data.tables import numeric
-from haiku_models.rl import spaces
-from haiku_models.rl.spaces import kinds
+from haiku_models.data.tables.files import read_table
+from haiku_models.data.tables.table import ReadOptions
+from haiku_models.errors import UsageError, listing
+from haiku_models.rl import containers, spaces, stepper
+from haiku_models.rl.agent import Agent
+from haiku_models.rl.containers import kinds
+from haiku_models.runs.predictions import Predictions
+
+EPISODE = "episode"
+_Reasons = dict[int, list[str]]
 
 
-def column_names(space: Any) -> list[str]:
+class Rows(NamedTuple):
+    """N observations."""
+
+    ids: Sequence[Any]
+    observation: spaces.Observation  # with a stand-in where a row cannot be read
+    first: np.ndarray  # [N], true where an episode begins
+    has_masks: bool
+    unreadable: _Reasons
+    kept: Predictions | None = None
+
+
+def column_names(space: Any, limit: int | None = None) -> list[str]:
     """A column for each number: obs_0, obs_1, ..., or a Dict's keys in place of "obs"."""
-    names = []
-    for path, part in spaces.parts(space):
-        stem = "_".join(map(str, path if path and isinstance(path[0], str) else ("obs", *path)))
-        size = math.prod(part.shape)
-        names += [f"{stem}_{index}" for index in range(size)] if size > 1 else [stem]
-    return names
+    each = (_columns(path, part) for path, part in containers.parts(space))
+    return list(itertools.islice(itertools.chain.from_iterable(each), limit))
 
 
-def read(path: str, space: Any, keep: Sequence[str]) -> tuple[numeric.Numeric, spaces.Observation]:
-    """Reads a table of observations. A row with a value that its space lacks is unreadable."""
-    names = column_names(space)
-    rows = numeric.read(path, names, keep)
+def read(path: str, agent: Agent, keep: Sequence[str]) -> Rows:
+    """Reads a table or, for an agent that sees pictures, also arrays or image files."""
+    if not _sees_pictures(agent):
+        return _of_table(path, agent, keep)
+    file = stores.local(path)
+    is_arrays = file.suffix.lower() in (".npy", ".npz")
+    if not (is_arrays or file.is_dir() or decoding.is_image(file)):
+        return _of_table(path, agent, keep)
+    if keep:
+        raise UsageError(f"--keep: {path} is no table, so it has no columns.")
+    return _of_named(path, arrays.load(file), agent) if is_arrays else _of_images(file, agent)
+
+
+def in_memory(given: Any, agent: Agent) -> Rows | None:
+    """Reads pictures: an array, a dict of arrays or a list of observations. None for a table."""
+    if not _sees_pictures(agent) or isinstance(given, pd.DataFrame):
+        return None
+    space = agent.observation_space
+    if not isinstance(given, Mapping | np.ndarray) and isinstance(space, kinds.Dict | kinds.Tuple):
+        each = [_parts_of("predict", one, space) for one in given]
+        given = dict(zip(_stems(space), map(np.stack, zip(*each, strict=True)), strict=False))
+    return _of_named("predict", given if isinstance(given, Mapping) else {"obs": given}, agent)
+
+
+def of_one(value: Any, agent: Agent) -> spaces.Observation:
+    """Checks one observation as its environment gives it, and returns it with no mask."""
+    parts = [array[None] for array in _parts_of("policy", value, agent.observation_space)]
+    rows = _rows([0], parts, None, None, agent, {})
+    if rows.unreadable:
+        raise UsageError(f"policy: {rows.unreadable[0][0]}.")
+    return [array[0] for array in rows.observation[: len(parts)]]
+
+
+def _sees_pictures(agent: Agent) -> bool:
+    return any(len(part.shape) > 1 for part in agent.observations.parts)
+
+
+def _stem(path: containers.Path) -> str:
+    return "_".join(map(str, path if path and isinstance(path[0], str) else ("obs", *path)))
+
+
+def _stems(space: Any) -> list[str]:
+    return [_stem(path) for path, _ in containers.parts(space)]
+
+
+def _columns(path: containers.Path, part: Any) -> Iterator[str]:
+    size = math.prod(part.shape)
+    return (f"{_stem(path)}_{index}" if size > 1 else _stem(path) for index in range(size))
+
+
+def _fits(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    """It may be flat, or differ in axes of one entry. Other axes in another order are a mistake."""
+    sizes = [size for size in shape if size != 1]
+    return sizes in ([size for size in wanted if size != 1], [math.prod(wanted)])
+
+
+def _parts_of(where: str, value: Any, space: Any) -> list[np.ndarray]:
+    found = []
+    for path, part in containers.parts(space):
+        expected = f"{where}: expected one observation of {space!s:.300}, got"
+        try:
+            array = np.asarray(containers.at(value, path))
+        except (LookupError, AttributeError, TypeError, ValueError) as error:
+            raise UsageError(f"{expected} {value!r:.200}.") from error
+        if array.dtype.kind not in "biuf":
+            raise UsageError(f"{expected} {value!r:.200}.")
+        if not _fits(array.shape, part.shape):
+            raise UsageError(
+                f"{expected} an {containers.title(path)} of shape {list(array.shape)}."
+            )
+        found.append(array.reshape(part.shape))
+    return found
+
+
+def _of_table(path: str, agent: Agent, keep: Sequence[str]) -> Rows:
+    options = ReadOptions(keep_rows=True)
+    table = read_table(path, options)
+    names = column_names(agent.observation_space)
+    mask_names = [f"{stepper.MASK_KEY}_{index}" for index in range(agent.observations.mask_size)]
+    present = [name for name in map(table.find, mask_names) if name is not None]
+    if 0 < len(present) < len(mask_names):
+        raise UsageError(f"{table.source}: expected all of {listing(mask_names)}, or none.")
+    episode = table.find(EPISODE) if agent.torso.has_memory and EPISODE not in names else None
+    others = [*present, episode] if episode else present
+    rows = numeric.of_named(table, options, names, keep, others)
+    unreadable = rows.unreadable
+    masks = None
+    if present:
+        flags = numeric.of_columns(table, present, options)
+        masks = flags.values
+        unreadable = flags.unreadable | unreadable
+    sizes = [math.prod(part.shape) for part in agent.observations.parts]
+    parts = np.split(rows.values, np.cumsum(sizes)[:-1], axis=1)
+    episodes = table.text(episode).to_numpy() if episode else None
+    found = _rows(range(len(table)), parts, masks, episodes, agent, unreadable)
+    return found._replace(kept={name: table.text(name).tolist() for name in rows.kept})
+
+
+def _of_named(where: str, named: Mapping[str, Any], agent: Agent) -> Rows:
+    """Takes an array for each part by its name, and any for masks and episodes."""
+    stems = _stems(agent.observation_space)
+    extra = [name for name in (stepper.MASK_KEY, EPISODE) if name not in stems]
+    own = [name for name in named if name not in extra]
+    chosen = own if len(own) == len(stems) == 1 else stems
+    if not set(chosen) <= set(own):
+        raise UsageError(f"{where}: expected the arrays {listing(stems)}, got {listing(own)}.")
+    parts = []
+    for name, part in zip(chosen, agent.observations.parts, strict=True):
+        array = as_array(where, named[name])
+        array = array[None] if array.shape == part.shape else array
+        if (
+            array.dtype.kind not in "biuf"
+            or not array.size
+            or not _fits(array.shape[1:], part.shape)
+        ):
+            raise UsageError(
+                f"{where}: expected numbers [N, {', '.join(map(str, part.shape))}] for N "
+                f"observations, got {array.dtype}{list(array.shape)}."
+            )
+        parts.append(array)
+    masks, episodes = (
+        as_array(where, named[name]) if name in named and name in extra else None
+        for name in (stepper.MASK_KEY, EPISODE)
+    )
+    count = len(parts[0])
+    size = agent.observations.mask_size
+    masks = np.atleast_2d(masks) if size and masks is not None else None
+    if masks is not None and (masks.shape[1:] != (size,) or masks.dtype.kind not in "biuf"):
+        raise UsageError(f"{where}: expected an action_mask [N, {size}], got {list(masks.shape)}.")
+    episodes = None if episodes is None else np.ravel(episodes)
+    lengths = [len(array) for array in (*parts, masks, episodes) if array is not None]
+    if set(lengths) != {count}:
+        raise UsageError(f"{where}: expected arrays of one length, got the lengths {lengths}.")
+    return _rows(range(count), parts, masks, episodes, agent, {})
+
+
+def _of_images(path: Path, agent: Agent) -> Rows:
+    """Each file is one observation, pixel for pixel, in the order of their names."""
+    part, *others = agent.observations.parts
+    axes = agent.observations.axes[0]
+    if others or axes is None or part.dtype != np.uint8 or any(agent.observations.stacks):
+        raise UsageError(
+            f"{path}: an image file cannot hold an observation of {agent.observation_space!s:.200}."
+            " Save arrays [N, ...] as .npy, or by their keys as .npz."
+        )
+    files = folders.unlabelled(path)
+    pixels = np.zeros((len(files), *part.shape), np.uint8)
+    unreadable = {}
+    for index in range(len(files)):
+        try:
+            pixels[index] = _picture(files.read(index)[0], part.shape, axes)
+        except UnreadableError as error:
+            unreadable[index] = [f"{files.name(index)} {error}"]
+    names = [files.name(index) for index in range(len(files))]
+    return _rows(names, [pixels], None, None, agent, unreadable)
+
+
+def _picture(data: bytes, shape: tuple[int, ...], axes: tuple[int, ...]) -> np.ndarray:
+    turned = [shape[axis] for axis in axes]
+    wanted = (*turned[:2], math.prod(turned[2:]))
+    pixels = decoding.decode(data).pixels
+    if pixels.shape[2] == 1 and wanted[2] == 3:
+        pixels = np.repeat(pixels, 3, axis=2)
+    if pixels.shape != wanted:
+        raise UnreadableError(
+            f"has height, width and channels {list(pixels.shape)}, and not {list(wanted)}"
+        )
+    return np.rint(pixels).reshape(turned).transpose(np.argsort(axes))
+
+
+def _rows(
+    ids: Sequence[Any],
+    parts: Sequence[np.ndarray],
+    masks: np.ndarray | None,
+    episodes: np.ndarray | None,
+    agent: Agent,
+    unreadable: _Reasons,
+) -> Rows:
+    """A row with a value that its space lacks is unreadable, as is one with no legal action."""
+    unreadable = dict(unreadable)
+    count = len(ids)
     observation = []
-    start = 0
-    for _, part in spaces.parts(space):
-        values = rows.values[:, start : start + math.prod(part.shape)]
-        if spaces.dtype_of(part).kind != "f":
-            low, high = _whole_range(part)
-            wrong = (values != np.round(values)) | (values < low) | (values > high)
-            for row, index in np.argwhere(wrong).tolist():
-                expected = f"a whole number from {low[0, index]} to {high[0, index]}"
-                reason = f"{names[start + index]}: expected {expected}, got {values[row, index]:g}"
-                rows.unreadable.setdefault(row, [reason])
-            values = np.where(wrong, low, values)
-        observation.append(values.reshape(len(values), *part.shape).astype(spaces.dtype_of(part)))
-        start += values.shape[1]
-    return rows, observation
+    for (path, part), array in zip(containers.parts(agent.observation_space), parts, strict=True):
+        values = array.reshape(count, -1)
+        is_wrong, expected = _wrong_values(values, part)
+        for row in np.flatnonzero(is_wrong.any(axis=1)).tolist():
+            index = int(is_wrong[row].argmax())
+            name = next(itertools.islice(_columns(path, part), index, None))
+            reason = f"{name}: expected {expected(index)}, got {values[row, index]:g}"
+            unreadable.setdefault(row, [reason])
+        values = np.where(is_wrong, 0, values).astype(spaces.dtype_of(part))
+        observation.append(values.reshape(count, *part.shape))
+    if masks is not None:
+        for row, mask in enumerate(masks):
+            if np.any(mask**2 != mask) or not stepper.has_choice(mask > 0, agent.actions.heads):
+                reason = "action_mask: expected flags of 0 or 1 that leave a legal action"
+                unreadable.setdefault(row, [reason])
+    if agent.observations.mask_size:
+        shape = count, agent.observations.mask_size
+        observation.append(np.ones(shape, bool) if masks is None else masks > 0)
+    first = np.arange(count) == 0
+    if episodes is not None:
+        first[1:] = episodes[1:] != episodes[:-1]
+    return Rows(ids, observation, first, masks is not None, unreadable)
 
 
-def action_columns(actions: np.ndarray) -> dict[str, list[Any]]:
-    """Maps actions [N, ...] to "prediction", or to a numbered column for each number."""
-    flat = actions.reshape(len(actions), -1)
-    if flat.dtype == np.float32:  # By way of text, so that 0.1 does not become 0.10000000149.
-        flat = flat.astype(str).astype(np.float64)
-    if flat.shape[1] == 1:
-        return {"prediction": flat[:, 0].tolist()}
-    return {f"prediction_{index}": column.tolist() for index, column in enumerate(flat.T)}
+def _wrong_values(values: np.ndarray, part: Any) -> tuple[np.ndarray, Any]:
+    """Returns where [N, size] they are, and a function that says what an entry should be."""
+    dtype = spaces.dtype_of(part)
+    if dtype.kind == "f":
+        return ~(
+            np.abs(values, dtype=np.float64) <= np.finfo(dtype).max
+        ), lambda _: "a finite number"
+    low, high = _whole_range(part)
+    is_right = (values >= low) & (values <= high)
+    if values.dtype.kind == "f":
+        is_right &= values == np.round(values)
+    return ~is_right, lambda index: f"a whole number from {low[0, index]} to {high[0, index]}"
 
 
 def _whole_range(part: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -16,12 +16,13 @@ import numpy as np
 from haiku_models.runs import trees
 from haiku_models.training import shuffling
 from haiku_models.training.devices import Devices
-from haiku_models.training.state import AXIS, Context, Metrics, PyTree, State
+from haiku_models.training.state import AXIS, Context, IfAny, Metrics, PyTree, State
 
 MAX_METRICS = 32
 NO_STEP = -1
 BLOCK_STEPS = 20
 BLOCKS_SCOPE = "blocks_of_steps"
+_ABSENT = "~"  # before the name of a slot that counts the steps which lack a metric. It sorts last.
 _SMALL_STATE = 2**22  # numbers
 _SMALL_BATCH = 2**16
 _INIT_STREAM, _STEP_STREAM, _SHUFFLE_STREAM = range(3)
@@ -145,8 +146,13 @@ class Program:
     def metrics(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Waits for the steps; returns each metric's mean in the tally, and `first_bad_step`."""
         tally = self._devices.first(self._carry[1])
-        means = tally.sums[:, : len(self._names)].T / tally.steps
-        return dict(zip(self._names, means, strict=True)), tally.first_bad_step
+        sums = dict(zip(self._names, tally.sums.T, strict=False))
+        means = {}
+        for name in (name for name in sums if not name.startswith(_ABSENT)):
+            steps = tally.steps - sums.get(_ABSENT + name, 0)
+            if np.all(steps):
+                means[name] = sums[name] / steps
+        return means, tally.first_bad_step
 
     def shared(self, select: Callable[[PyTree], PyTree]) -> list[PyTree]:
         """Copies the part of the shared state that `select` picks to the host, for each seed."""
@@ -313,6 +319,11 @@ class Program:
         return shuffling.example_indices(keys, positions, len(jax.tree.leaves(data)[0]))
 
     def _count(self, tally: Tally, metrics: Metrics, step: jax.Array, reset: jax.Array) -> Tally:
+        metrics = dict(metrics)
+        for name, metric in list(metrics.items()):
+            if isinstance(metric, IfAny):
+                metrics[name] = jnp.where(metric.is_present, metric.value, 0)
+                metrics[_ABSENT + name] = ~metric.is_present
         shapes = {name: jnp.shape(value) for name, value in metrics.items()}
         if len(shapes) > MAX_METRICS or any(shapes.values()):
             raise ValueError(f"update: expected up to {MAX_METRICS} scalar metrics, got {shapes}.")

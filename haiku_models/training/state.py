@@ -13,6 +13,13 @@ PyTree = Any
 Metrics = Mapping[str, Any]
 
 
+class IfAny(NamedTuple):
+    """A metric that only some steps have. It is averaged over those, and not logged without any."""
+
+    value: jax.Array
+    is_present: jax.Array
+
+
 class State(NamedTuple):
     """Everything that training changes.
 

@@ -74,6 +74,9 @@ class Task:
     def check_model(self) -> None:
         """Refuses a model that cannot learn from the data, once that is loaded."""
 
+    def check_new_run(self) -> None:
+        """Refuses what only a run that has begun already may go on with."""
+
     def close(self) -> None:
         """Ends whatever it has started, such as worker processes."""
 
@@ -102,6 +105,13 @@ class Task:
         [seeds, batch_size, ...]. The rows may be only those of `devices.share(batch_size)`.
         """
         return None
+
+    def snapshot_source(self) -> trees.Nested:
+        """Returns, for a checkpoint, whatever its `batch_source` keeps from step to step."""
+        return {}
+
+    def restore_source(self, snapshot: Mapping[str, Any]) -> None:
+        """Takes up a `snapshot_source`, just before the next batch is asked for."""
 
     def data_fingerprint(self) -> dict[str, str]:
         """Returns hashes of the data. One named after a key, as "data.path", stands in for it."""

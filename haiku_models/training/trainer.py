@@ -41,6 +41,8 @@ class Trainer:
         self.first_horizon: int | None = None
         """Where the schedule of a restored run ends."""
         self._unlogged: dict[str, Any] | None = None  # a step's metrics, until it is validated
+        # Restored only once it is needed: an evaluator's twin shares the trainer's source.
+        self._stored_source: Mapping[str, Any] | None = None
 
     @functools.cached_property
     def selection(self) -> Selection:
@@ -112,6 +114,10 @@ class Trainer:
             snapshot: trees.Nested = {"program": self.program.snapshot()}
         snapshot["horizon"] = self._experiment.horizon
         snapshot["validated_step"] = self.selection.step
+        source = self._stored_source
+        source = self._experiment.composition.task.snapshot_source() if source is None else source
+        if source:
+            snapshot["source"] = source
         if self.has_unlogged_step:
             snapshot["unlogged"] = json.dumps(self._unlogged)
         if self.selection.best:
@@ -122,6 +128,7 @@ class Trainer:
         """Takes up a snapshot from any number of devices."""
         self.first_horizon = int(snapshot_state["horizon"])
         self._unlogged = json.loads(snapshot_state.get("unlogged", "null"))
+        self._stored_source = snapshot_state.get("source", {})
         self.selection.step = int(snapshot_state["validated_step"])
         self.selection.best = selection.from_nested(snapshot_state.get("best", {}))
         with self._scope():
@@ -189,6 +196,9 @@ class Trainer:
             return vars(self).pop("_first_host_batch")  # A source is asked for a step only once.
         if self._host_batches is None:
             return None
+        stored, self._stored_source = self._stored_source, None
+        if stored:
+            self._experiment.composition.task.restore_source(stored)
         size = self._experiment.config.batch_size
         row_counts = size, size // hosts.count()
         return streaming.with_seed_axis(self._host_batches(step), len(self._seeds), row_counts)

@@ -27,15 +27,27 @@ class Numeric(NamedTuple):
 def read(path: str, names: Sequence[str], keep: Sequence[str] = ()) -> Numeric:
     """Reads the columns `names` or, if the table has others, all but `keep`, in its own order."""
     options = ReadOptions(keep_rows=True)
-    table = read_table(path, options)
+    return of_named(read_table(path, options), options, names, keep)
+
+
+def of_named(
+    table: Table,
+    options: ReadOptions,
+    names: Sequence[str],
+    keep: Sequence[str],
+    apart: Sequence[str] = (),
+) -> Numeric:
+    """As `read`, for a table that is open. The columns `apart` have another use."""
     kept = table.columns_named("--keep", keep)
     found = [table.find(name) for name in names] if table.has_header else [None]
     chosen = [name for name in found if name is not None]
     if len(chosen) < len(names):
-        others = [name for name in table.names if name not in kept]
+        others = [name for name in table.names if name not in (*kept, *apart)]
         if others and table.is_blank(others[-1]) and len(others) > len(names):
             others.pop()  # Each line ends in a delimiter.
-        fitting = [form for form in (table.names, others) if len(form) == len(names)]
+        fitting = [
+            form for form in ([] if apart else table.names, others) if len(form) == len(names)
+        ]
         if chosen or not fitting:
             raise UsageError(
                 f"{table.source}: expected the columns {listing(names)}, or any "

@@ -1,0 +1,55 @@
+"""The simple parts of a Dict or Tuple space, and of its values. For workers, it has no JAX."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from haiku_models.errors import UsageError, import_extra
+
+if TYPE_CHECKING:
+    from gymnasium import spaces as kinds
+else:
+    kinds = import_extra("gymnasium.spaces", "rl")
+
+Path = tuple[str | int, ...]
+_SIMPLE = (kinds.Box, kinds.Discrete, kinds.MultiDiscrete, kinds.MultiBinary)
+
+
+def parts(space: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Yields the simple spaces inside a space, each with the keys that lead to it."""
+    if isinstance(space, kinds.Dict | kinds.Tuple):
+        inner = space.spaces.items() if isinstance(space, kinds.Dict) else enumerate(space.spaces)
+        for key, part in inner:
+            yield from parts(part, (*path, key))
+    elif isinstance(space, _SIMPLE):
+        yield path, space
+    else:
+        raise UsageError(
+            f"{title(path)}: expected a Box, Discrete, MultiDiscrete or MultiBinary space, or a "
+            f"Dict or Tuple of them; got {type(space).__name__}. Convert it with a wrapper."
+        )
+
+
+def at(value: Any, path: Path) -> Any:
+    """Picks one part of a value."""
+    for key in path:
+        by_key = isinstance(value, Mapping) or isinstance(key, int)
+        value = value[key] if by_key else getattr(value, str(key))
+    return value
+
+
+def shaped(array: Any, path: Path, shape: tuple[int, ...]) -> Any:
+    """Gives a part of an environment's observation the shape that its space declares."""
+    if array.shape == shape:
+        return array
+    if array.size != math.prod(shape):
+        raise UsageError(
+            f"{title(path)}: the environment declares shape {list(shape)}, but returns "
+            f"{list(array.shape)}. Mend its observation_space."
+        )
+    return array.reshape(shape)
+
+
+def title(path: Path) -> str:
+    """Names a part in a message."""
+    return f"observation{list(path) or ''}"

@@ -1,0 +1,240 @@
+"""Gymnasium environments, whose rollouts reach the program as its batches.
+
+Axes: S seeds, B environments, T steps of a rollout.
+"""
+
+import contextlib
+import functools
+import logging
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from ml_collections import ConfigDict
+
+from haiku_models.errors import counted
+from haiku_models.rl import drawing, hosted, observations, world, wrappers
+from haiku_models.rl.actions import Actions
+from haiku_models.rl.agent import Agent, flatten
+from haiku_models.rl.episodes import Episodes, Player, RandomPlayer
+from haiku_models.rl.hosted import HostedEnvironments
+from haiku_models.rl.sources import Source
+from haiku_models.rl.stepper import MAX_RECORDED_STEPS, Stepper, Wanted
+from haiku_models.rl.transitions import Transitions
+from haiku_models.runs import trees
+from haiku_models.training.state import Context, PyTree, Weights
+
+logger = logging.getLogger(__name__)
+
+_TO_REPEAT = (
+    "For that, it must draw from self.np_random after super().reset(seed=seed), and it and its "
+    "wrappers must keep nothing from one episode to the next. For running statistics, use "
+    "normalize_observations and normalize_rewards."
+)
+
+
+class HostedWorld(world.World):
+    """Copies of `made`, which is an environment from `source`."""
+
+    def __init__(
+        self, source: Source, made: Any, config: ConfigDict, info_keys: Sequence[str]
+    ) -> None:
+        self._source = source
+        self._config = config
+        self._wanted = Wanted((), info_keys)
+        self._wrappers = wrappers.kinds_around(made)
+        self.changes_rewards = wrappers.may_change_rewards(self._wrappers)
+        self.observation_space = made.observation_space
+        self.action_space = made.action_space
+        self._actions = Actions(made.action_space)
+        self._environments: dict[str, HostedEnvironments] = {}
+        self._next_step: int | None = None
+        self._carry: PyTree = None  # [S, B, ...]
+        self._evaluating = threading.Lock()  # An evaluator's thread shares them with the trainer.
+        self._noise = jax.jit(self._seeds_noise, static_argnums=0)
+        self._explore = jax.jit(self._seeds_actions, static_argnums=0)
+        self._play = jax.jit(lambda player, *given: player.play(*given), static_argnums=0)
+
+    # What it is like.
+
+    def masks(self) -> world.Masks:
+        heads = self._actions.heads
+        with contextlib.closing(Stepper(self._source, Wanted(heads))) as stepper:
+            stepper.reset(0)
+            if stepper.mask_sources:
+                return world.Masks(True, True)
+            stepper.step(getattr(self.action_space, "start", np.zeros(self.action_space.shape)))
+            return world.Masks(False, bool(stepper.mask_sources))
+
+    def mask_actions(self) -> None:
+        self.is_masked = True
+        self._wanted = self._wanted._replace(heads=self._actions.heads)
+
+    def glimpse(self) -> Transitions:
+        with contextlib.closing(self._make(1)) as environments:
+            return self._at_random(environments, world.GLIMPSE_STEPS)
+
+    def require_no_statistics(self) -> None:
+        """Refuses wrappers that keep running statistics."""
+        wrappers.require_no_statistics(self._wrappers, self._source.name)
+
+    def check(self) -> None:
+        self.require_no_statistics()
+        with contextlib.closing(self._make(1)) as environments:
+            first, second = (self._at_random(environments, world.GLIMPSE_STEPS) for _ in range(2))
+        outcomes = [jax.tree.leaves(seen._replace(info=None)) for seen in (first, second)]
+        if not all(map(np.array_equal, *outcomes)):
+            logger.warning(
+                "%s does not repeat itself, given the same seed and actions, so this run will not "
+                "either, and cannot resume exactly. %s",
+                *(self._source.name, _TO_REPEAT),
+            )
+
+    # Training.
+
+    def collect(
+        self,
+        agent: Agent,
+        weights: Sequence[Weights],
+        seeds: Sequence[int],
+        step: int,
+        hyper: Mapping[str, float],
+    ) -> Transitions:
+        """Returns a step's rollouts [S, B, T, ...]. Out of turn, every episode starts anew."""
+        shape = len(seeds), self._config.batch_size
+        environments = self._get("training", shape[0] * shape[1])
+        if step != self._next_step:
+            each = [n for seed in seeds for n in world.seeds(shape[1], world.TRAINING, seed, step)]
+            environments.reset(dict(enumerate(each)))
+            self._carry = _empty_carry(agent, shape)
+        self._next_step = step + 1
+        stacked = jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *weights))
+        numbers = {name: value for name, value in hyper.items() if not callable(value)}
+        keys, noise = self._noise(agent, np.array(seeds, np.uint32), step, numbers)
+        before = jax.device_get(self._carry)
+
+        def act(observation: PyTree, first: np.ndarray, time: int) -> Any:
+            given = stacked, keys, noise, self._carry, observation, first, time
+            action, own_action, self._carry = self._explore(agent, *given)
+            return np.asarray(action), np.asarray(own_action)
+
+        seen = environments.rollout(act, self._config.rollout_length)
+        seen = jax.tree.map(lambda array: array.reshape(*shape, *array.shape[1:]), seen)
+        return seen._replace(carry=before)
+
+    def experience(
+        self, agent: Agent, weights: Weights, held: Any, batch: Transitions, ctx: Context
+    ) -> tuple[dict[str, PyTree], Transitions]:
+        return {}, batch
+
+    def snapshot(self) -> trees.Nested:
+        """Returns where the training environments stand, and what the agent remembers of them."""
+        if self._next_step is None:
+            return {}
+        carry = trees.to_nested({"carry": jax.device_get(self._carry)})
+        episodes = hosted.to_nested(self._environments["training"].records())
+        return carry | {"step": self._next_step, "episodes": episodes}
+
+    def restore(self, snapshot: Mapping[str, Any]) -> None:
+        """Brings them back to a `snapshot`, by playing their episodes again."""
+        records = hosted.from_nested(snapshot["episodes"])
+        failed = self._get("training", len(records)).replay(records)
+        self._next_step = int(snapshot["step"])
+        self._carry = snapshot.get("carry")
+        if not failed:
+            return
+        cause = f"does not repeat itself, given the same seed and actions. {_TO_REPEAT}"
+        if not any(records[index].checksums for index in failed):
+            cause = f"had episodes of over {MAX_RECORDED_STEPS:,} steps, which are not recorded."
+        logger.warning(
+            "This run does not resume exactly: %s of %d began anew. %s %s",
+            *(counted(len(failed), "episode"), len(records), self._source.name, cause),
+        )
+
+    # Judging.
+
+    def play(self, player: Player, weights: Any, stream: int, count: int, limit: int) -> Episodes:
+        size = self._config.batch_size
+        act = self._acting(player, jax.device_put(weights), size)
+        with self._evaluating:
+            seeds = world.seeds(count, stream, world.EVALUATION_SEED)
+            return self._get("evaluation", size).play(act, seeds, limit)
+
+    def episode(self, policy: drawing.Policy, seed: int) -> drawing.Frames:
+        return drawing.hosted_episode(self._source, self._wanted, policy, seed)
+
+    def close(self) -> None:
+        while self._environments:
+            self._environments.popitem()[1].close()
+        self._next_step = None
+
+    def _make(self, count: int, subprocesses: bool = False) -> HostedEnvironments:
+        dtypes = observations.dtypes(self.observation_space, sum(self._wanted.heads))
+        return HostedEnvironments(self._source, self._wanted, dtypes, count, subprocesses)
+
+    def _get(self, purpose: str, count: int) -> HostedEnvironments:
+        if purpose not in self._environments:
+            self._environments[purpose] = self._make(count, self._config.env.subprocesses)
+        return self._environments[purpose]
+
+    def _acting(self, player: Player, weights: Any, count: int) -> hosted.Act:
+        carry = player.initial_carry(count)
+
+        def act(observation: PyTree, first: np.ndarray, time: int) -> np.ndarray:
+            nonlocal carry
+            actions, carry = self._play(player, weights, carry, observation, first, time)
+            return np.asarray(actions)
+
+        return act
+
+    def _at_random(self, environments: HostedEnvironments, length: int) -> Transitions:
+        act = self._acting(RandomPlayer(self._actions, self.is_masked), None, 1)
+        environments.reset(dict(enumerate(world.seeds(1, world.GLIMPSE))))
+        return environments.rollout(lambda *given: (None, act(*given)), length)
+
+    def _context(self, key: jax.Array, step: Any = None, hyper: Any = None) -> Context:
+        return Context(step, key, jnp.arange(self._config.batch_size), hyper)
+
+    def _seeds_noise(
+        self, agent: Agent, seeds: jax.Array, step: jax.Array, hyper: PyTree
+    ) -> tuple[jax.Array, PyTree]:
+        """Returns each seed's key for the step, as data, and its rollout's noise."""
+
+        def one(seed: jax.Array) -> PyTree:
+            stream = jax.random.fold_in(jax.random.key(seed), world.EVALUATION_SEED - 1)
+            key = jax.random.fold_in(stream, step)
+            return jax.random.key_data(key), agent.rollout_noise(self._context(key, step, hyper))
+
+        return jax.vmap(one)(seeds)
+
+    def _seeds_actions(
+        self,
+        agent: Agent,
+        weights: Weights,
+        keys: jax.Array,
+        noise: PyTree,
+        carry: PyTree,
+        observation: PyTree,
+        first: jax.Array,
+        time: jax.Array,
+    ) -> tuple[jax.Array, jax.Array, PyTree]:
+        """Maps observations [SB, ...] to the agent's actions, the environments', and the carry."""
+        size = self._config.batch_size
+        seen = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), (observation, first))
+        now = jax.tree.map(lambda array: array[:, :, time], noise)
+
+        def one(weights: Weights, key: jax.Array, carry: PyTree, seen: Any, now: PyTree) -> Any:
+            ctx = self._context(jax.random.wrap_key_data(key))
+            return agent.explore(weights, ctx, carry, seen[0], seen[1], now, time)
+
+        actions, carry = jax.vmap(one)(weights, keys, carry, seen, now)
+        actions = flatten(actions)
+        return actions, agent.actions.for_environment(actions), carry
+
+
+def _empty_carry(agent: Agent, shape: tuple[int, int]) -> PyTree:
+    like = jax.eval_shape(functools.partial(agent.initial_carry, 1))
+    return jax.tree.map(lambda row: np.zeros((*shape, *row.shape[1:]), row.dtype), like)

@@ -1,0 +1,108 @@
+"""What the config's `model` section makes: an agent's torso, and the networks on top of it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from haiku_models.config import torso_keys
+from haiku_models.errors import UsageError, check_choice
+from haiku_models.nets import memory, registry
+from haiku_models.nets.control import NATURE_SIDE
+from haiku_models.rl import containers, pictures, reading
+from haiku_models.rl.agent import Agent
+from haiku_models.rl.observations import Observations
+from haiku_models.rl.torso import Torso
+
+_MEMORIES: dict[str, tuple[Any, dict[str, int]]] = {
+    "none": (None, {}),
+    "gru": (memory.GRU, {"memory_size": 128}),
+    "transformer_xl": (
+        memory.GatedTransformerXL,
+        {"memory_size": 64, "memory_steps": 64, "memory_layers": 2, "memory_heads": 4},
+    ),
+}
+
+
+class Model:
+    """A `model` section."""
+
+    def __init__(self, section: ConfigDict) -> None:
+        self._name = section.name
+        of_torso = torso_keys.among(section, registry.entry(section.name).defaults)
+        self._arguments = {k: v for k, v in section.items() if k not in ("name", *of_torso)}
+        self._memory = of_torso.pop("memory", None) or "none"
+        self._convolutions = of_torso.pop("convolutions", None)
+        self._sizes = {key: value for key, value in of_torso.items() if value is not None}
+
+    def check(self, agent: type[Agent]) -> None:
+        """Refuses a memory that is unknown, or that the algorithm cannot learn with."""
+        check_choice("model.memory", self._memory, _MEMORIES)
+        if self._memory != "none" and not agent.TAKES_MEMORY:
+            raise UsageError(
+                f"model.memory: {agent.__name__} learns from single steps, so it can have none. "
+                "Use rl_ppo, or stack frames with a wrapper."
+            )
+        for key in self._sizes.keys() - _MEMORIES[self._memory][1].keys():
+            raise UsageError(f"model.{key}: does nothing with model.memory={self._memory}.")
+
+    def pictures(
+        self,
+        space: Any,
+        stacks: Sequence[pictures.Stack | None],
+        channels: str | None,
+        is_recipes: bool,
+    ) -> tuple[list[pictures.Axes | None], bool]:
+        """Returns a new run's `Reading.axes` and `convolved`.
+
+        Args:
+          space: of the observations.
+          stacks: of each part.
+          channels: `env.channels`.
+          is_recipes: whether the approximators are a recipe's. A user's own, like a user's network,
+            may want the pictures themselves.
+        """
+        simple = [part for _, part in containers.parts(space)]
+        pairs = zip(simple, stacks, strict=True)
+        axes = [pictures.axes_of(part, channels, stack) for part, stack in pairs]
+        sides = [pictures.side_of(part, own) for part, own in zip(simple, axes, strict=True) if own]
+        if self._convolutions and not sides:
+            raise UsageError(
+                f"model.convolutions: expected a picture in the observations, {space}."
+            )
+        network = self._name if is_recipes else "own"
+        convolved = self._convolutions
+        if convolved is None:
+            convolved = bool(sides) and self._needs_convolutions(network, len(simple), max(sides))
+        if convolved or (network == "rl_conv" and len(simple) == 1 and sides):
+            return axes, convolved
+        is_grid = reading.is_lone_grid(simple)
+        return [own or (0, 1, 2) if is_grid else None for own in axes], False
+
+    def torso(self, observations: Observations) -> Torso:
+        """With `rl_conv`'s own convolutions, if that is the network."""
+        layers = None
+        if self._name == "rl_conv":
+            size, stride = self._arguments["kernel_size"], self._arguments["stride"]
+            layers = [(channels, size, stride) for channels in self._arguments["channels"]]
+        return Torso(observations.shapes, self._make_memory(), layers)
+
+    def network(self, name: str, num_outputs: int, output_gain: float, convolved: bool) -> Any:
+        """Builds one, in a Haiku transform. Where the torso has `convolved`, `rl_conv` does not."""
+        info = {"name": name, "num_outputs": num_outputs, "output_gain": output_gain}
+        if self._name == "rl_conv" and convolved:
+            sizes = self._arguments["hidden_sizes"]
+            return registry.build("rl_mlp", info, hidden_sizes=sizes, activation="relu")
+        return registry.build(self._name, info, **self._arguments)
+
+    def _needs_convolutions(self, network: str, parts: int, side: int) -> bool:
+        """Whether the torso takes the pictures. A lone small grid is quicker to learn flat."""
+        has_memory = self._memory != "none"
+        if network == "rl_conv":
+            return parts > 1 or has_memory
+        return (network == "rl_mlp" or has_memory) and (parts > 1 or side >= NATURE_SIDE)
+
+    def _make_memory(self) -> Callable[[], Any] | None:
+        kind, sizes = _MEMORIES[self._memory]
+        return kind and functools.partial(kind, *(sizes | self._sizes).values())

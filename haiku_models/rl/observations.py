@@ -1,0 +1,109 @@
+"""The observations that an environment gives, and the features that networks are given for them.
+
+An observation is a list with an array for each simple part of its space. If actions are masked, the
+mask is one more, so that it goes wherever the observation goes.
+
+Axes: B batch, D features, H and W a picture's height and width, C channels, A choices of an action.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from haiku_models.errors import UsageError, counted
+from haiku_models.rl import containers, pictures, spaces
+from haiku_models.rl.spaces import Observation
+
+MAX_FEATURES = 1_000_000
+PLAIN = "observations"
+"""The name of the block of features that goes through no convolution of the torso's."""
+
+
+class Observations:
+    """Translates for one observation space.
+
+    Args:
+      space: the environment's.
+      mask_size: A, or 0 for no mask.
+      axes: for each part that is read as a picture, how it lies; None for the others.
+      stacks: for each part, its stacked frames or None.
+      convolved: whether the pictures go through the torso. If not, only a lone part may be one.
+    """
+
+    def __init__(
+        self,
+        space: Any,
+        mask_size: int,
+        axes: Sequence[pictures.Axes | None],
+        stacks: Sequence[pictures.Stack | None],
+        convolved: bool,
+    ) -> None:
+        self.space = space
+        self.mask_size = mask_size
+        self.stacks = stacks
+        self.parts = [part for _, part in containers.parts(space)]
+        self.axes = axes
+        self._convolved = convolved
+        self.shapes = jax.tree.map(
+            lambda block: block.shape[1:], jax.eval_shape(lambda: self.blocks(self.blank(1)))
+        )
+        """Of each of the `blocks`, without its batch axis."""
+        size = sum(map(math.prod, self.shapes.values()))
+        if not 0 < size <= MAX_FEATURES:
+            raise UsageError(
+                f"observation: expected 1 to {MAX_FEATURES:,} numbers once categories are one-hot, "
+                f"got {size:,}. Shrink it with a wrapper."
+            )
+
+    def blank(self, *leading: int) -> Observation:
+        """An observation of zeros, in which every action is legal."""
+        mask = [jnp.ones((*leading, self.mask_size), bool)] if self.mask_size else []
+        return spaces.blank(self.space, *leading) + mask
+
+    def mask(self, observation: Observation) -> jax.Array | None:
+        """Which choices [B, A] are legal, if the environment says."""
+        return observation[-1] if self.mask_size else None
+
+    def blocks(self, observation: Observation) -> dict[str, jax.Array]:
+        """Maps an observation to each picture [B, H, W, C] by name, and to the rest as `PLAIN`.
+
+        That is [B, D], but for a lone picture that the networks themselves are to convolve.
+        """
+        blocks = {}
+        others = []
+        for index, (part, axes) in enumerate(zip(self.parts, self.axes, strict=True)):
+            if axes is None:
+                others.append(index)
+                continue
+            grid = spaces.floats(part, pictures.as_grid(observation[index], axes))
+            blocks[f"picture_{index}" if self._convolved else PLAIN] = grid
+        if others:
+            simple = [self.parts[index] for index in others]
+            blocks[PLAIN] = spaces.flat_features(simple, [observation[index] for index in others])
+        return blocks
+
+    def describe_pictures(self) -> str:
+        """A sentence on each, with a space before it."""
+        sentences = []
+        each = zip(containers.parts(self.space), self.axes, self.stacks, strict=True)
+        for (path, part), axes, stack in each:
+            if axes is None:
+                continue
+            height, width, channels = pictures.as_grid(np.empty((1, *part.shape)), axes).shape[1:]
+            frames = f", from {stack.frames} stacked frames" if stack else ""
+            use = ", and is convolved" if self._convolved else ""
+            sentences.append(
+                f" The {containers.title(path)} is {height} by {width} with "
+                f"{counted(channels, 'channel')}{frames}{use}."
+            )
+        return "".join(sentences)
+
+
+def dtypes(space: Any, mask_size: int) -> list[np.dtype]:
+    """Of each array of an observation."""
+    own = [spaces.dtype_of(part) for _, part in containers.parts(space)]
+    return own + [np.dtype(bool)] * bool(mask_size)
