@@ -2,11 +2,13 @@
 
     .venv/bin/python benchmarks/rl_returns.py [--only=rl_ppo] [--bandits=FOLDER]
 
-Each line is the mean of five seeds, trained at once; Breakout has one. The CartPole policies of PPO
-then also play Gymnasium's own CartPole-v1. FOLDER holds the UCI mushroom and Statlog shuttle files.
+Each line is the mean of some seeds, trained at once. The CartPole policies of PPO then also play
+Gymnasium's own CartPole-v1. The lines that start with "memory" need `pip install popgym`, and take an
+hour. FOLDER holds the UCI mushroom and Statlog shuttle files.
 """
 
 import argparse
+import itertools
 import tempfile
 import time
 from pathlib import Path
@@ -25,7 +27,16 @@ AGENTS = [
     ("rl_dqn", "CartPole-v1", 5),
     ("rl_sac", "Pendulum-v1", 5),
     ("rl_ppo", "Breakout-MinAtar", 1),
+    ("rl_ppo", "gymnasium:Taxi-v4", 3),
+    ("rl_dqn", "gymnasium:Taxi-v4", 3),
 ]
+MEMORIES = ("gru", "transformer_xl", "none")
+MEMORY_TASKS = {
+    "MemoryChain": {"env.name": "MemoryChain-bsuite", "env.kwargs.memory_length": 20},
+    "BlindCartPole": {"env.name": f"{Path(__file__).with_name('memory_envs.py')}:BlindCartPole"},
+    "RepeatPreviousEasy": {"env.name": "gymnasium:popgym:popgym-RepeatPreviousEasy-v0"},
+    "RepeatPreviousMedium": {"env.name": "gymnasium:popgym:popgym-RepeatPreviousMedium-v0"},
+}
 TABLES = {"agaricus-lepiota.data.gz": 0, "shuttle.trn.gz": 9}
 
 
@@ -39,7 +50,7 @@ def train(recipe: str, settings: dict[str, Any], folder: str) -> dict[str, Any]:
 def describe(result: dict[str, Any], metric: str) -> str:
     """The mean over the seeds, and their range."""
     values = [seed["metrics"][metric] for seed in result.get("seeds", [result])]
-    return f"{metric} {np.mean(values):.1f} ({min(values):.1f} to {max(values):.1f})"
+    return f"{metric} {np.mean(values):.4g} ({min(values):.4g} to {max(values):.4g})"
 
 
 def in_gymnasium(folder: str, episodes: int = 100) -> list[float]:
@@ -71,6 +82,13 @@ def main() -> None:
                 print(recipe, name, *scores, f"in {result['seconds']:.0f} s", flush=True)
                 if (recipe, name) == AGENTS[0][:2]:
                     print("  in Gymnasium:", in_gymnasium(folder), flush=True)
+
+    for memory, (name, task) in itertools.product(MEMORIES, MEMORY_TASKS.items()):
+        if f"memory {memory} {name}".startswith(arguments.only):
+            with tempfile.TemporaryDirectory() as folder:
+                result = train("rl_ppo", task | {"model.memory": memory, "seeds": 3}, folder)
+            scores = (describe(result, f"test/{key}") for key in ("return", "final_return"))
+            print("memory", memory, name, *scores, f"in {result['seconds']:.0f} s", flush=True)
 
     tasks: dict[str, dict[str, Any]] = {"wheel": {}}
     for file, target in TABLES.items() if arguments.bandits else ():

@@ -23,6 +23,7 @@ _PRESETS: dict[str, dict[str, object]] = {
         "optimizer.learning_rate": 5e-3,
     },
 }
+_WITH_MEMORY = {kind: {"env.steps": 500_000} for kind in ("gru", "transformer_xl")}
 _ATARI = {"ppo.clip": 0.1, "optimizer.learning_rate": 2.5e-4}
 
 
@@ -48,6 +49,7 @@ def get_config() -> ConfigDict:
             "log_std": -0.5,
         }
     )
+    presets.attach(config, "model.memory", _WITH_MEMORY)
     presets.attach(config, "env.name", _PRESETS)
     presets.attach(config, "env.name", base.atari_presets(_ATARI), since=2)
     return config.lock()

@@ -72,6 +72,8 @@ def suggestion(word: str, choices: Collection[str]) -> str:
     close = nearest(word, choices)
     if close is not None:
         return f"Did you mean {close!r}?"
+    if not choices:
+        return "It has none."
     return f"Choose from {listing([repr(choice) for choice in choices], limit=20)}."
 
 

@@ -78,8 +78,14 @@ def resolve(recipe: str | ConfigDict, overrides: Mapping[str, Any] | None = None
 
 
 def changed(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> ConfigDict:
-    """Returns a run's stored config with some values changed, and no recipe read again."""
+    """Returns a run's stored config with some values changed, and no recipe read again.
+
+    A whole dict of `env.kwargs` replaces the run's, which may be meant for another environment.
+    """
     config = ConfigDict(stored)
+    env = _environment(config)
+    if env is not None and kwargs.KEY in overrides:
+        env.kwargs = ConfigDict()
     rest = _set_kwargs(config, overrides) if overrides else {}
     fields = dict(_fields(config))
     for key, value in rest.items():

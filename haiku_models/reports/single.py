@@ -4,6 +4,8 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from haiku_models import markup
 from haiku_models.markup import Html, tag
 from haiku_models.reports import charts, pictures, records
@@ -24,6 +26,7 @@ _USUAL = (
     "episode_length",
 )
 _MOST_CHARTS = 6
+_RETURNS = {"validation": "best actions, in validation", "train": "exploring, in training"}
 
 
 def write(folder: RunFolder, output: Path | None = None) -> Path:
@@ -93,10 +96,14 @@ def _curves(record: Record) -> Sequence[Html]:
         if metric == "regret":  # A bandit's baselines play beside it.
             rivals = [name for name in known if name.startswith("validation/regret_")]
             labels = dict.fromkeys(own, "model") | {n: n.partition("_")[2] for n in rivals}
+        if metric == "return":
+            labels = {name: _RETURNS.get(label, label) for name, label in labels.items()}
         each = [
             charts.pooled(label, colour, [c.curves[name] for c in copies if name in c.curves], pool)
             for (name, label), colour in zip(labels.items(), charts.COLOURS, strict=False)
         ]
+        if metric == "return":
+            each += _random_line(record, each)
         return charts.lines(
             "throughput, in steps a second" if metric == _THROUGHPUT else metric, each, unit
         )
@@ -112,6 +119,17 @@ def _curves(record: Record) -> Sequence[Html]:
         markup.aside(note) if first and copies[1:] else Html(),
         markup.grid([*map(chart, first)]),
     ]
+
+
+def _random_line(record: Record, curves: Sequence[charts.Line]) -> list[charts.Line]:
+    """An agent's baseline, across the width of its curves."""
+    baseline = (record.result or {}).get("baselines", {}).get("random", {}).get("test/return")
+    if baseline is None:
+        return []
+    x = np.linspace(0, max(curve.x[-1] for curve in curves), 3)
+    no_band = np.full(3, np.nan)
+    level = intervals.Estimate(np.full(3, baseline), no_band, no_band)
+    return [charts.Line("random actions", charts.GREY, x, level)]
 
 
 def _settings(record: Record) -> Html:

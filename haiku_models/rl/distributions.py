@@ -63,7 +63,7 @@ def pick(values: jax.Array, actions: jax.Array) -> jax.Array:
 
     Its gradient needs no scatter.
     """
-    choices = jax.lax.broadcasted_iota(actions.dtype, values.shape, values.ndim - 1)
+    choices = jax.lax.broadcasted_iota(jnp.int32, values.shape, values.ndim - 1)
     return _over_action(jnp.where(actions[..., None] == choices, values, 0))
 
 

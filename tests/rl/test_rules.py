@@ -10,7 +10,7 @@ import pytest
 from haiku_models.config.resolve import resolve
 from haiku_models.errors import UsageError
 from haiku_models.launch import job
-from haiku_models.rl import moments, ppo, replay
+from haiku_models.rl import moments, ppo, replay, sequences
 from haiku_models.rl.transitions import Transitions
 from haiku_models.training.state import AXIS, Context
 from support import advance, shared_state
@@ -126,7 +126,9 @@ def test_advantages_equal_their_definition():
 
 def test_ppo_sees_each_transition_once_an_epoch_and_starts_at_a_ratio_of_one():
     agent = built("rl_ppo", "Counter", ppo__epochs=2).agent
-    places = np.array(agent._minibatches(Context(0, jax.random.key(0), jnp.arange(4), {})))
+    places = np.array(
+        sequences.minibatches(agent, Context(0, jax.random.key(0), jnp.arange(4), {}), 2)
+    )
     first, second = places.reshape(2, -1)
     assert sorted(first) == sorted(second) == list(range(32))
     assert list(first) != list(second)

@@ -1,0 +1,22 @@
+"""Small agents in the environments of rl/real_envs.py."""
+
+from haiku_models.config.resolve import resolve
+from haiku_models.launch import job
+from support import ROOT
+
+ENVS = ROOT / "tests/rl/real_envs.py"
+_SMALL = {"model.hidden_sizes": (), "batch_size": 4, "rollout_length": 12, "minibatch_size": 24}
+_SMALL |= {"checkpoint_dir": "run", "validation_episodes": 4, "test_episodes": 20}
+_SMALL |= {"training_steps": 4, "validation_interval": 1000}
+_REPLAY = {"replay.start": 0, "replay.updates": 4, "replay.capacity": 960}
+
+
+def config(recipe, name, kwargs=None, **more):
+    """Keys with a dot are given with two underscores."""
+    settings = _SMALL | {"env.name": f"{ENVS}:{name}", "env.kwargs": kwargs or {}}
+    settings |= {} if recipe == "rl_ppo" else _REPLAY
+    return resolve(recipe, settings | {key.replace("__", "."): v for key, v in more.items()})
+
+
+def built(recipe, name, kwargs=None, cls=None, devices=1, **more):
+    return job.prepare(config(recipe, name, kwargs, **more), cls, devices).experiment

@@ -1,0 +1,216 @@
+"""Small environments with what real ones have: secrets, masks, pictures, wrappers and infos."""
+
+from typing import NamedTuple
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces, wrappers
+
+LENGTH = 5
+
+
+class Recall(gymnasium.Env):
+    """Shows one of two cues, and pays for naming it at the fifth step.
+
+    Actions 0 and 1 name the cues. Of 2 and 3, one is illegal at each step, as only the mask shows.
+    """
+
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+    observation_space = spaces.Box(-1, 1, (2,))
+    action_space = spaces.Discrete(4)
+
+    def __init__(self, masks="method", render_mode=None):
+        self.masks = masks
+        self.render_mode = render_mode
+        if masks == "method":
+            self.action_masks = self.legal
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue = int(self.np_random.integers(2))
+        self.time = 0
+        return self.observe()
+
+    def step(self, action):
+        assert self.legal()[action], "illegal"
+        self.time += 1
+        observation, info = self.observe()
+        is_over = self.time == LENGTH
+        if is_over:
+            info["outcome"] = {"is_success": action == self.cue}
+        return observation, float(is_over and action == self.cue), is_over, False, info
+
+    def observe(self):
+        self.illegal = 2 + int(self.np_random.integers(2))
+        info = {"time": self.time, "word": "text"}
+        if self.masks == "info":
+            info["action_mask"] = self.legal().astype(np.int8)
+        cue = (2 * self.cue - 1) * (self.time == 0)
+        return np.array([cue, self.time / LENGTH], np.float32), info
+
+    def legal(self):
+        return np.arange(4) != self.illegal
+
+    def render(self):
+        return np.full((4, 4, 3), 40 * self.time, np.uint8)
+
+
+class RecallState(NamedTuple):
+    cue: int
+    time: int
+    illegal: int
+
+
+class CompiledRecall:
+    """As `Recall`. An illegal action costs 100."""
+
+    default_params = None
+
+    def __init__(self, dead_end=False):
+        self.dead_end = dead_end
+
+    def observation_space(self, params):
+        return Recall.observation_space
+
+    def action_space(self, params):
+        return Recall.action_space
+
+    def reset_env(self, key, params):
+        cue, illegal = jax.random.randint(key, (2,), 0, 2)
+        return jnp.array([2 * cue - 1, 0], float), RecallState(cue, 0, 2 + illegal)
+
+    def step_env(self, key, state, action, params):
+        time = state.time + 1
+        reward = ((time == LENGTH) & (action == state.cue)) - 100.0 * (action == state.illegal)
+        after = RecallState(state.cue, time, 2 + jax.random.randint(key, (), 0, 2))
+        return jnp.array([0, time / LENGTH]), after, reward, time == LENGTH, {"time": time}
+
+    def action_masks(self, state, params):
+        return (jnp.arange(4) != state.illegal) & ~(self.dead_end & (state.time == 2))
+
+
+class DeadEnd(Recall):
+    def legal(self):
+        return super().legal() & (self.time != 2)
+
+
+class Unseeded(Recall):
+    def observe(self):
+        observation, info = super().observe()
+        return observation + np.random.default_rng().uniform(0, 0.01, 2).astype(np.float32), info
+
+
+def shaped(**kwargs):
+    """It takes two steps at a time, and pays a hundredth and 7 more."""
+
+    class Twice(gymnasium.Wrapper):
+        def step(self, action):
+            _, reward, *_ = self.env.step(action)
+            observation, more, *rest = self.env.step(action)
+            return observation, reward + more, *rest
+
+    return wrappers.TransformReward(Twice(Steady()), lambda reward: reward / 100 + 7)
+
+
+def normalised():
+    return wrappers.NormalizeReward(wrappers.NormalizeObservation(Steady()))
+
+
+class Steady(gymnasium.Env):
+    """Pays 11 at each of 20 steps."""
+
+    observation_space = spaces.Box(0, 20, (1,))
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.time += 1
+        return np.full(1, self.time, np.float32), 11.0, self.time == 20, False, {}
+
+
+class Dials:
+    """One step: it pays for each of eight dials that is set as shown. Dial 0 cannot be 3."""
+
+    default_params = None
+
+    def observation_space(self, params):
+        return spaces.Discrete(2)
+
+    def action_space(self, params):
+        return spaces.MultiDiscrete([4] * 8)
+
+    def reset_env(self, key, params):
+        shown = jax.random.randint(key, (), 0, 2)
+        return shown, shown
+
+    def step_env(self, key, shown, action, params):
+        wanted = (jnp.arange(8) + shown) % 4
+        return shown, shown, (action == wanted).mean() - 9 * (action[0] == 3), True, {}
+
+    def action_masks(self, shown, params):
+        return jnp.arange(32) != 3
+
+
+class Reach(Dials):
+    """One step: it pays for three numbers near 2, 6 and 300, within very different bounds."""
+
+    action_masks = None
+
+    def action_space(self, params):
+        largest = np.finfo(np.float32).max
+        low, high = np.float32([[-largest, 5, 100], [largest, np.inf, 400]])
+        return spaces.Box(low, high)
+
+    def step_env(self, key, shown, action, params):
+        errors = (action - jnp.array([2, 6, 300])) / jnp.array([1, 1, 100])
+        return shown, shown, -jnp.abs(errors).sum(), True, {}
+
+
+class Dot(gymnasium.Env):
+    """Pays for naming the half of a picture that has a dot. It is cut short after 6 steps."""
+
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, shape=(8, 10), render_mode=None):
+        self.observation_space = spaces.Box(0, 255, shape, np.uint8)
+        self.render_mode = render_mode
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        reward = float(action == self.half)
+        self.time += 1
+        return self.observe(), reward, False, self.time == 6, {}
+
+    def observe(self):
+        picture = np.zeros(self.observation_space.shape, np.uint8)
+        self.half = int(self.np_random.integers(2))
+        picture[2 + 3 * self.half, self.np_random.integers(1, 9)] = 255
+        return picture
+
+    def render(self):
+        return np.zeros((4, 4, 3), np.uint8)
+
+
+def stacked(channels_last=False, **kwargs):
+    environment = wrappers.FrameStackObservation(Dot(**kwargs), 3)
+    if not channels_last:
+        return environment
+    space = spaces.Box(0, 255, (8, 10, 3), np.uint8)
+    return wrappers.TransformObservation(environment, lambda x: np.moveaxis(x, 0, -1), space)
+
+
+def with_camera(**kwargs):
+    environment = stacked(**kwargs)
+    space = spaces.Dict({"camera": environment.observation_space, "fuel": spaces.Box(0, 1, (2,))})
+    fuel = np.float32([0.5, 1])
+    return wrappers.TransformObservation(environment, lambda x: {"camera": x, "fuel": fuel}, space)

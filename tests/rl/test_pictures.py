@@ -1,0 +1,189 @@
+"""Pictures: how they are read, convolved, replayed and given to a trained agent."""
+
+from pathlib import Path
+
+import gymnasium
+import haiku as hk
+import jax
+import numpy as np
+import pytest
+from gymnasium import spaces
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+import haiku_models as hm
+from agents import built, config
+from haiku_models.config.resolve import resolve, short_keys
+from haiku_models.errors import UsageError
+from haiku_models.launch import job
+from haiku_models.nets.control import PictureNet
+from haiku_models.rl import pictures, replay
+from haiku_models.rl.pictures import Stack
+from haiku_models.training.selection import Best
+from support import run, shared_state
+
+
+@pytest.mark.parametrize(
+    ("shape", "grid"),
+    [
+        ((4, 84, 84), (84, 84, 4)),
+        ((84, 84, 4), (84, 84, 4)),
+        ((3, 210, 160), (210, 160, 3)),
+        ((4, 60, 80, 3), (60, 80, 12)),
+        ((4, 3, 60, 80), (60, 80, 12)),
+        ((84, 84), (84, 84, 1)),
+        ((10, 10, 10), (10, 10, 10)),
+        ((8, 8, 111), (8, 8, 111)),
+        ((6, 7, 20), (6, 7, 20)),
+        ((4, 128), None),
+        ((128,), None),
+    ],
+)
+def test_frames_and_colours_are_channels(shape, grid):
+    axes = pictures.axes_of(spaces.Box(0, 255, shape, np.uint8))
+    assert (axes and pictures.as_grid(np.zeros((1, *shape)), axes).shape[1:]) == grid
+
+
+def test_the_nature_cnn_equals_haikus_convolutions():
+    x = np.random.default_rng(0).uniform(size=(2, 39, 46, 2)).astype(np.float32)
+    net = hk.transform(lambda x: PictureNet()(x))
+    params = jax.jit(net.init)(jax.random.key(0), x)
+    expected = x
+    for index, stride in enumerate((4, 2, 1)):
+        w = np.array(params[f"picture_net/conv_{index}"]["w"])
+        side = len(w)
+        w = w.reshape(side, side, stride, stride, -1, w.shape[-1]).swapaxes(1, 2)
+        w = w.reshape(side * stride, side * stride, *w.shape[-2:])
+        assert (len(w), w.shape[-1]) == [(8, 32), (4, 64), (3, 64)][index]
+        layout = "NHWC", "HWIO", "NHWC"
+        convolved = jax.lax.conv_general_dilated(
+            expected, w, (stride, stride), "VALID", dimension_numbers=layout
+        )
+        expected = np.maximum(convolved, 0)
+    expected = np.maximum(expected.reshape(2, -1) @ np.array(params["picture_net/dense"]["w"]), 0)
+    np.testing.assert_allclose(jax.jit(net.apply)(params, None, x), expected, atol=1e-5)
+
+
+STACK = Stack(2, 3)
+pack = jax.jit(lambda *given: replay.with_pools(*given, [STACK]))
+draw = jax.jit(lambda buffer: replay.sample(buffer, jax.random.key(0)[None], 16, (1, 300)))
+
+
+def stacked_rollout(ends, padding):
+    """16 steps of stacks [2, 2, 3 frames], whose ends are 1 for terminated and 2 for truncated."""
+    frames = iter(range(1, 255))
+
+    def begun():
+        new = next(frames)
+        return {"repeat": [new] * 3, "zero": [0, 0, new]}.get(padding) or [
+            next(frames) for _ in "abc"
+        ]
+
+    stack, own, following = [next(frames) for _ in "abc"], [], []
+    for end in ends:
+        own.append(stack)
+        following.append([*stack[1:], next(frames)] if padding != "no stack" else begun())
+        stack = begun() if end else following[-1]
+    own, following = (np.tile(np.uint8(x)[:, None, None], (1, 2, 2, 1)) for x in (own, following))
+    steps = np.arange(16)
+    return replay.Memory([own], steps, steps, [following], np.equal(ends, 1)), np.greater(ends, 0)
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.sampled_from([0, 0, 0, 1, 2]), min_size=16, max_size=16),
+    st.sampled_from(["repeat", "zero", "other", "no stack"]),
+)
+def test_replay_keeps_a_frame_once_and_gives_back_what_was_seen(ends, padding):
+    rollout, ended = stacked_rollout(ends, padding)
+    buffer = jax.tree.map(lambda x: x[None, None], pack(rollout, ended))
+    assert (buffer.pools[0].shape, buffer.pools[0].dtype) == ((1, 1, 24, 4), np.uint8)
+    drawn = jax.tree.map(lambda x: np.array(x[0]), draw(buffer))
+    own, after = (
+        pictures.from_frames(x[0], STACK, (2, 2, 3))
+        for x in (drawn.observation, drawn.next_observation)
+    )
+    np.testing.assert_array_equal(own, rollout.observation[0][drawn.action])
+    goes_on = ~rollout.terminated[drawn.action]
+    np.testing.assert_array_equal(
+        after[goes_on], rollout.next_observation[0][drawn.action][goes_on]
+    )
+    if padding == "repeat" and ends.count(2) <= 5:
+        assert set(drawn.action) == set(range(16))
+
+
+@pytest.mark.parametrize(("channels_last", "axis"), [(False, 0), (True, 2)])
+def test_either_layout_of_a_stack_gives_the_same_features(channels_last, axis):
+    experiment = built("rl_dqn", "stacked", {"channels_last": channels_last}, model__name="rl_conv")
+    assert experiment.reading.stacks == [Stack(axis, 3)]
+    stack = np.random.default_rng(0).integers(0, 256, (1, 3, 8, 10), np.uint8)
+    last = np.moveaxis(stack, 1, 3)
+    (features,) = experiment.agent.observations.blocks([last if channels_last else stack]).values()
+    np.testing.assert_allclose(features, last / 255, rtol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["rl_ppo", "rl_dqn"])
+def test_a_camera_in_a_dict_is_convolved_learned_from_and_predicted_for(recipe):
+    more = {"training_steps": 40, "optimizer__learning_rate": 0.003, "discount": 0.5}
+    prepared, result = run(config(recipe, "with_camera", **more))
+    assert result["metrics"]["test/return"] == 6
+    model = hm.load("run")
+    assert [name for name in model.params if "conv" in name] == ["torso/picture_0/conv_0"]
+    if recipe == "rl_dqn":
+        pool = prepared.experiment.program.state().rows["agent"]["memory"].pools[0]
+        assert (pool.shape[3:], pool.dtype) == ((12 + 6 + 2, 80), np.uint8)
+        return
+    arrays = {"camera": np.zeros((2, 3, 8, 10), np.uint8), "fuel": np.float32([[0.5, 1]] * 2)}
+    arrays["camera"][0, :, 2, 4] = arrays["camera"][1, :, 5, 4] = 255
+    each = [{name: array[index] for name, array in arrays.items()} for index in range(2)]
+    np.savez("seen.npz", **arrays)
+    assert [model.policy(observation) for observation in each] == [0, 1]
+    for inputs in (arrays, each, "seen.npz"):
+        assert model.predict(inputs)["prediction"].tolist() == [0, 1]
+    model.export("exported")
+    program = jax.export.deserialize(bytearray(Path("exported/model.jax").read_bytes()))
+    assert program.call(*arrays.values())["prediction"].tolist() == [0, 1]
+    for camera, message in [
+        (np.zeros((8, 10, 3)), r"\['camera'\] of shape \[8, 10, 3\]"),
+        (np.full((3, 8, 10), 0.5), "camera_0: expected a whole number from 0 to 255, got 0.5"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            model.policy(each[0] | {"camera": camera})
+    with pytest.raises(UsageError, match="expected the arrays camera, fuel, got camera"):
+        model.predict({"camera": arrays["camera"]})
+
+
+@pytest.mark.slow
+def test_image_files_and_arrays_get_the_same_actions():
+    experiment = built("rl_ppo", "Dot", {"shape": (8, 10, 3)})
+    experiment.stored_preprocessing = experiment.preprocessing()
+    bests = [Best(0, shared_state(experiment).weights, {"return": 0})]
+    frames = np.random.default_rng(0).integers(0, 256, (8, 8, 10, 3), np.uint8)
+    np.save("frames.npy", frames)
+    Path("frames").mkdir()
+    for index, frame in enumerate([*frames, frames[0, :4]]):
+        Image.fromarray(frame).save(f"frames/{index}.png")
+    expected = experiment.predict(bests, "frames.npy", ())["prediction"]
+    assert set(expected) == {0, 1}
+    found = experiment.predict(bests, "frames", ())
+    assert found["prediction"] == [*expected, None]
+    assert "[4, 10, 3], and not [8, 10, 3]" in found["note"][8]
+
+
+@pytest.mark.slow
+def test_an_atari_game_gets_the_usual_preprocessing_and_its_own_score():
+    pytest.importorskip("ale_py", reason="needs the `atari` extra")
+    name = {"env.name": "ALE/SpaceInvaders-v5"}
+    experiment = job.prepare(resolve("rl_dqn", name | {"replay.capacity": 128}), None, 1).experiment
+    assert experiment.reading.observation_space == gymnasium.spaces.Box(
+        0, 255, (4, 84, 84), np.uint8
+    )
+    assert (experiment.reading.stacks, experiment.reading.convolved) == ([Stack(0, 4)], True)
+    environments = experiment.world._make(1)
+    seen = experiment.world._at_random(environments, 150)
+    assert seen.reward.max() == 1
+    assert seen.own_reward.max() >= 5
+    earlier = resolve("rl_dqn", name | {"defaults_version": 1})
+    assert short_keys(earlier.to_dict())["env.atari"] is None
