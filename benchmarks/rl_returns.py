@@ -3,8 +3,8 @@
     .venv/bin/python benchmarks/rl_returns.py [--only=rl_ppo] [--bandits=FOLDER]
 
 Each line is the mean of some seeds, trained at once. The CartPole policies of PPO then also play
-Gymnasium's own CartPole-v1. The lines that start with "memory" need `pip install popgym`, and take an
-hour. FOLDER holds the UCI mushroom and Statlog shuttle files.
+Gymnasium's own CartPole-v1. The lines that start with "memory" need `pip install popgym`, and take
+an hour. FOLDER holds the UCI mushroom and Statlog shuttle files.
 """
 
 import argparse

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from haiku_models import platform
-from haiku_models.errors import UsageError, require
+from haiku_models.errors import require
 from haiku_models.rl.approximators import Approximator, Policy, V
 from haiku_models.rl.ppo import PPO
 from haiku_models.tasks.control import ControlExperiment
@@ -25,14 +25,9 @@ class PPOExperiment(ControlExperiment):
 
     def check_config(self) -> None:
         super().check_config()
-        config, ppo = self.config, self.config.ppo
+        ppo = self.config.ppo
         self.require_positive("ppo.epochs", "ppo.clip")
         require(0 <= ppo.gae_lambda <= 1, "ppo.gae_lambda", "0 to 1", ppo.gae_lambda)
-        if (rollout := config.batch_size * config.rollout_length) % config.minibatch_size:
-            raise UsageError(
-                f"minibatch_size: expected a divisor of the rollout, batch_size times "
-                f"rollout_length, which is {rollout:,}; got {config.minibatch_size:,}."
-            )
 
     def approximators(self, features: Any, actions: Any) -> Mapping[str, Approximator]:
         def policy(S: jax.Array, is_training: bool) -> dict[str, jax.Array]:

@@ -102,17 +102,27 @@ VARIANTS = {
     ),
 }
 RUNS = STORED | VARIANTS
+# These are kept whole, and have no record: a new run would read their environments in another way.
+_NOISE = "env.name=gymnasium:wrapped_envs:Noise-v0"
+AS_FIRST_READ = {
+    "rl_dqn_stacked": (f"rl_dqn {_REPLAY} {_NOISE} model.name=rl_conv model.channels=2"),
+    "rl_ppo_normalised": (
+        f"rl_ppo {_AGENT} {_NOISE} env.kwargs.continuous=True env.kwargs.normalised=True"
+    ),
+}
 
 
 def command(name):
     """A run's recipe, and its flags by key."""
-    recipe, *words = RUNS[name].split()
+    recipe, *words = (RUNS | AS_FIRST_READ)[name].split()
     flags = dict(word.split("=") for word in words)
     return recipe, flags | {"checkpoint_dir": name, "max_checkpoints_to_keep": 1}
 
 
 def copy_inputs(folder):
-    shutil.copytree(FORMAT_1, folder, ignore=lambda *_: [*STORED], dirs_exist_ok=True)
+    shutil.copytree(
+        FORMAT_1, folder, ignore=lambda *_: [*STORED, *AS_FIRST_READ], dirs_exist_ok=True
+    )
 
 
 def train(name):

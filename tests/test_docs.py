@@ -82,12 +82,6 @@ def test_every_property_is_documented():
     assert [name for name in battery.PROPERTIES if f"| `{name}" not in page("battery.md")] == []
 
 
-def test_the_approximator_example_passes_its_own_assertion():
-    names = {}
-    exec(example("rl.md"), names)
-    assert names["q"].modeltype == 2
-
-
 def test_the_config_file_resolves():
     Path("mine.py").write_text(example("configuration.md"))
     assert resolve("mine.py").experiment_kwargs.config.data.path == "builtin:iris"

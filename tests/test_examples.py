@@ -185,3 +185,27 @@ def test_wandb_gets_every_row_offline():
         name = list(row)[1]
         assert name.encode() in content
         assert json.dumps(row[name]).encode() in content
+
+
+def test_the_approximators_pass_their_own_assertion():
+    names = {}
+    exec(block("agents.md", "rl.Q("), names)
+    assert names["q"].modeltype == 2
+
+
+def test_an_own_agent_learns_with_masks_and_a_memory():
+    Path("a2c.py").write_text(block("agents.md", "class A2C"))
+    (words,) = commands("agents.md", "a2c.py")
+    settings = [f"env.name={ROOT}/tests/rl/real_envs.py:CompiledRecall", "env.steps=20000"]
+    settings += ["model.memory=gru", "model.memory_size=8", "validation_interval=1000"]
+    assert main([*words, "--devices=1", *(f"--config.{setting}" for setting in settings)]) == 0
+    assert json.loads(Path("a2c/result.json").read_text())["metrics"]["test/return"] == 1
+
+
+def test_the_lines_that_open_a_policy_deliver_taxis_passenger(monkeypatch):
+    seldom = {"validation_interval": 1000, "validation_episodes": 1, "test_episodes": 8}
+    train = hm.train
+    monkeypatch.setattr(hm, "train", lambda recipe, own: train(recipe, own | seldom, devices=1))
+    names = {}
+    exec(block("rl.md", "policy.reset"), names)
+    assert (names["terminated"], names["reward"]) == (True, 20)

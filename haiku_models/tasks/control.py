@@ -113,6 +113,12 @@ class Control(Task):
                 f"minibatch_size: expected a multiple of batch_size, {config.batch_size}, as each "
                 f"environment gives an equal share; got {config.minibatch_size}."
             )
+        rollout = self.step_unit()[1]
+        if self.experiment.AGENT.TAKES_MEMORY and rollout % config.minibatch_size:
+            raise UsageError(
+                "minibatch_size: expected a divisor of the rollout, batch_size times "
+                f"rollout_length, which is {rollout:,}; got {config.minibatch_size:,}."
+            )
 
     def step_unit(self) -> tuple[str, int]:
         return "env_steps", self.config.batch_size * self.config.rollout_length

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 
+import haiku_models as hm
 import stored_runs
 from haiku_models.config.resolve import resolve
 from haiku_models.errors import UsageError
@@ -142,6 +143,27 @@ def test_a_stored_player_of_format_1_scores_as_it_did_and_its_state_is_restored(
         agent["memory"] = as_first_kept(agent["memory"])
     assert_same_bits(restored, tree["experiment"]["program"])
     assert step == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "actions"),
+    [
+        ("rl_dqn_stacked", [[0, 0], [0, 0], [0, 0], [1, 2]]),
+        ("rl_ppo_normalised", [[0, 1], [0.0274045, 1], [0, 1], [0, 1]]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*Overriding environment")
+def test_a_stored_agent_of_format_1_goes_on_reading_its_environment_as_it_did(name, actions):
+    """With no masks or heads, frames as rows, bounds unscaled, and a wrapper now refused."""
+    shutil.copytree(STORED / "format_1" / name, name)
+    shutil.copy(STORED / "format_1/wrapped_envs.py", ".")
+    experiment, bests = predictor.open_run(name)
+    stacks = np.random.default_rng(0).integers(0, 256, (4, 3, 8, 8), np.uint8)
+    np.testing.assert_allclose([*map(experiment.policy(bests), stacks)], actions, atol=1e-6)
+    recipe, flags = stored_runs.command(name)
+    assert hm.train(recipe, flags | {"training_steps": 4}, devices=1)["last_step"] == 4
+    assert predictor.open_run(name)[0].reading == experiment.reading
 
 
 def as_first_kept(buffer):
