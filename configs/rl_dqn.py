@@ -41,5 +41,5 @@ def get_config() -> ConfigDict:
         {"target_period": 4, "final_epsilon": 0.05, "exploration_fraction": 0.2}
     )
     presets.attach(config, "env.name", _PRESETS)
-    presets.attach(config, "env.name", base.atari_presets(_ATARI), since=2)
+    base.attach_atari(config, _ATARI)
     return config.lock()

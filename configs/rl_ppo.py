@@ -51,5 +51,5 @@ def get_config() -> ConfigDict:
     )
     presets.attach(config, "model.memory", _WITH_MEMORY)
     presets.attach(config, "env.name", _PRESETS)
-    presets.attach(config, "env.name", base.atari_presets(_ATARI), since=2)
+    base.attach_atari(config, _ATARI)
     return config.lock()

@@ -18,6 +18,7 @@ class DQNExperiment(ControlExperiment):
     """One network gives the value of every action."""
 
     AGENT = DQN
+    CONVOLVES = True
 
     def check_config(self) -> None:
         super().check_config()

@@ -22,6 +22,7 @@ class PPOExperiment(ControlExperiment):
     """A continuous policy's spread is learned, but is the same in every state."""
 
     AGENT = PPO
+    CONVOLVES = True
 
     def check_config(self) -> None:
         super().check_config()

@@ -21,6 +21,7 @@ class SACExperiment(ControlExperiment):
     """The policy's spread depends on the state, and is kept softly within bounds."""
 
     AGENT = SAC
+    CONVOLVES = True
 
     def check_config(self) -> None:
         super().check_config()

@@ -13,7 +13,7 @@ import pytest
 
 from haiku_models import backends
 
-# Compiling is most of the suite's time. The processes that tests start are optimised as usual.
+# Compiling is most of the suite's time.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if jax.__version_info__ < (0, 11):  # This halves it again. XLA aborts on a flag that it has lost.
     os.environ["XLA_FLAGS"] += (

@@ -120,8 +120,9 @@ def metric_rows(folder):
     return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 
-def environment():
-    usual = {"XLA_FLAGS": "", "PYTHONDONTWRITEBYTECODE": ""}
+def environment(optimised=False):
+    """Unless it is to be `optimised` as a user's is, a process compiles as quickly as this one."""
+    usual = {"PYTHONDONTWRITEBYTECODE": ""} | ({"XLA_FLAGS": ""} if optimised else {})
     return os.environ | usual | {"PYTHONPATH": str(ROOT / "tests"), "JAX_PLATFORMS": "cpu"}
 
 

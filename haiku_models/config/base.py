@@ -10,7 +10,7 @@ from jaxline import base_config as jaxline_config
 from ml_collections import ConfigDict
 from ml_collections.config_dict import FieldReference, placeholder
 
-from haiku_models.config import optax_names, own_models, torso_keys
+from haiku_models.config import optax_names, own_models, presets, torso_keys
 from haiku_models.nets import registry
 
 _SHARED_WITH_EXPERIMENT = (
@@ -140,8 +140,8 @@ def control_config(experiment: str, environment: str) -> ConfigDict:
     return config
 
 
-def atari_presets(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Returns a table of presets that gives ale-py's games their preprocessing, and `settings`."""
+def attach_atari(config: ConfigDict, settings: Mapping[str, Any]) -> None:
+    """Attaches a preset that gives ale-py's games their preprocessing, and `settings`."""
     shared = {
         "env.atari": True,
         "env.steps": 10_000_000,
@@ -152,7 +152,14 @@ def atari_presets(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         "validation_episodes": 8,
         "test_episodes": 16,
     }
-    return dict.fromkeys(("ALE/*", "ale_py:*", "*NoFrameskip-v?"), shared | dict(settings))
+    table = dict.fromkeys(("ALE/*", "ale_py:*", "*NoFrameskip-v?"), shared | dict(settings))
+    presets.attach(config, "env.name", table, since=2, unless=_is_game_as_it_is)
+
+
+def _is_game_as_it_is(settings: ConfigDict) -> bool:
+    """Whether a game is asked for its memory, or to skip frames itself."""
+    arguments = settings.env.kwargs
+    return arguments.get("obs_type") == "ram" or arguments.get("frameskip", 1) != 1
 
 
 def image_config(experiment: str) -> ConfigDict:

@@ -1,7 +1,7 @@
 """Settings that a recipe picks by the value of one key, as an algorithm does by its environment."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -24,6 +24,7 @@ class Presets:
         first that matches is taken, so OTHERWISE serves the rest.
       defaults: the recipe's own values of those keys.
       since: the first `defaults_version` that has it.
+      unless: is given the settings, and says whether none of these is to apply.
       beneath: presets that were attached before, which yield to these.
     """
 
@@ -31,6 +32,7 @@ class Presets:
     table: Mapping[str, Mapping[str, Any]]
     defaults: Mapping[str, Any]
     since: int = 1
+    unless: Callable[[ConfigDict], bool] | None = None
     beneath: "Presets | None" = None
 
     def chosen(
@@ -38,7 +40,8 @@ class Presets:
     ) -> dict[str, Any]:
         """Returns the settings to apply. What a flag or a config file has changed stays so."""
         earlier = self.beneath.chosen(settings, flags, version) if self.beneath else {}
-        if version is not None and version < self.since:
+        is_too_new = version is not None and version < self.since
+        if is_too_new or (self.unless and self.unless(settings)):
             return earlier
         own = settings.get(self.key)
         choice = flags.get(self.key, own)
@@ -57,13 +60,17 @@ class Presets:
 
 
 def attach(
-    config: ConfigDict, key: str, table: Mapping[str, Mapping[str, Any]], since: int = 1
+    config: ConfigDict,
+    key: str,
+    table: Mapping[str, Mapping[str, Any]],
+    since: int = 1,
+    unless: Callable[[ConfigDict], bool] | None = None,
 ) -> None:
     """Gives a recipe presets. Call it last, once the recipe's own values are set."""
     settings = config.experiment_kwargs.config
     defaults = {name: settings[name] for preset in table.values() for name in preset}
     defaults["model.name"] = _model_name(settings)
-    config[KEY] = Presets(key, table, defaults, since, config.get(KEY))
+    config[KEY] = Presets(key, table, defaults, since, unless, config.get(KEY))
 
 
 def _model_name(settings: ConfigDict) -> str | None:

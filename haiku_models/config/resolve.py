@@ -64,13 +64,12 @@ def resolve(recipe: str | ConfigDict, overrides: Mapping[str, Any] | None = None
     earlier = defaults.chosen(config, flags)
     if defaults.KEY in config:
         overrides.pop(defaults.KEY, None)
-    overrides = earlier | overrides
+    overrides = _set_kwargs(config, earlier | overrides)
     preset = _take_preset(config, overrides)
     _choose_model(config, overrides)
     _choose_optimizer(config, overrides)
-    rest = _set_kwargs(config, overrides)
     fields = dict(_fields(config))
-    for key, value in (preset | rest).items():
+    for key, value in (preset | overrides).items():
         _assign(fields, key, value)
     _choose_length(config, overrides)
     _check(config)

@@ -45,7 +45,8 @@ def explained(
     try:
         if hosts.count() > 1:
             raise RunError("that takes a replay, which a launch on one host would make.")
-        if experiment.batch_source() is not None:
+        is_live = experiment.batch_source() is not None
+        if is_live and not experiment.composition.task.snapshot_source():
             raise RunError(f"batches from a live source cannot be made again. {_ADVICE}")
         with experiment.precision.scope():
             start = _rewind(experiment, checkpointer)
@@ -72,7 +73,9 @@ def _run_up_to_fault(
     """Leaves the state as it was before the first bad step, whose number from 1 it returns."""
     program = experiment.program
     bad = error.step
-    snapshot, probe = program.snapshot(), bad - 1  # Mostly, the first probe settles it.
+    trainer = experiment.composition.trainer
+    snapshot = trainer.snapshot_state()
+    probe = bad - 1  # Mostly, the first probe settles it.
     while bad - good > 1:
         pacing = Pacing(job.jaxline_config(), probe, probe)
         step = good
@@ -88,10 +91,10 @@ def _run_up_to_fault(
         index = experiment.seeds.index(error.seed)
         if program.non_finite()[index] is None and first_bad_steps[index] == NO_STEP:
             good = probe
-            snapshot = program.snapshot()
+            snapshot = trainer.snapshot_state()
         else:
             bad = probe
-            program.restore(snapshot)
+            trainer.restore_from_snapshot(snapshot)
         probe = (good + bad) // 2
     return bad
 

@@ -22,6 +22,7 @@ _SECTIONS_OF_THE_WEIGHTS = ("model", "optimizer", "heads", "graph")
 # These decided what was fitted, which the run's preprocessing.json now holds.
 _KEYS_OF_THE_WEIGHTS = """
     experiment seeds init_from pretrained regression_loss normalize_observations
+    env.masks env.channels
     data.target data.task data.target_transform data.target_bounds data.classes
     data.features data.ignore data.categorical data.numeric data.dates data.max_categories
     data.size data.crop_fraction data.interpolation data.background data.frames data.frame_rate

@@ -44,7 +44,7 @@ class Actions:
     """
 
     def __init__(
-        self, space: Any, heads: bool = True, by_axis: bool = True, squashed: bool = False
+        self, space: Any, heads: bool = False, by_axis: bool = True, squashed: bool = False
     ) -> None:
         self.space = space
         self.discrete = not isinstance(space, kinds.Box)

@@ -14,12 +14,12 @@ import numpy as np
 
 from haiku_models import aliases
 from haiku_models.errors import UsageError, import_extra
-from haiku_models.rl import containers, spaces
+from haiku_models.rl import spaces
 from haiku_models.rl.actions import Actions
 from haiku_models.rl.containers import kinds
 from haiku_models.rl.episodes import Episodes
 from haiku_models.rl.spaces import Observation
-from haiku_models.rl.stepper import MASK_KEY, entry
+from haiku_models.rl.stepper import MASK_KEY, MaskError, entry
 from haiku_models.rl.transitions import Transitions
 from haiku_models.training.state import PyTree
 
@@ -88,7 +88,7 @@ class CompiledEnvironment:
             )
         self.observation_space = _as_gymnasium(environment.observation_space(params))
         self.action_space = _as_gymnasium(environment.action_space(params))
-        self._actions = Actions(self.action_space)
+        self._actions = Actions(self.action_space, heads=True)
         self._masks: Any = getattr(environment, "action_masks", None)
 
     def mask_sources(self) -> tuple[bool, bool]:
@@ -96,7 +96,9 @@ class CompiledEnvironment:
         has_mask = []
 
         def one_step(key: jax.Array) -> None:
-            info = self._advance(key, self.own_state(self.reset(key)), self._blank_action())[5]
+            state = self.own_state(self.reset(key))
+            info = self._advance(key, state, self._blank_action())[5]
+            self._read_mask(state, info)
             has_mask.append(entry(info, MASK_KEY) is not None)
 
         jax.eval_shape(one_step, jax.random.key(0))
@@ -238,19 +240,20 @@ class CompiledEnvironment:
 
     def _mask(self, state: PyTree, info: Any) -> list[jax.Array]:
         """Returns one array, or if actions are not masked none."""
-        if not self.mask_size:
-            return []
-        has_method = callable(self._masks)
-        given = self._masks(state, self.params) if has_method else entry(info, MASK_KEY)
+        return [self._read_mask(state, info)] if self.mask_size else []
+
+    def _read_mask(self, state: PyTree, info: Any) -> jax.Array:
+        size = self._actions.size
+        given = self._masks(state, self.params) if callable(self._masks) else entry(info, MASK_KEY)
         if given is None:
-            return [jnp.ones(self.mask_size, bool)]
+            return jnp.ones(size, bool)
         mask = jnp.concatenate([jnp.ravel(part) for part in jax.tree.leaves(given)])
-        if len(mask) != self.mask_size:
-            raise UsageError(
-                f"{self.name}: expected an action mask of {self.mask_size} flags, head by head; "
-                f"got {len(mask)}. env.masks=False trains without it."
+        if len(mask) != size:
+            raise MaskError(
+                f"{self.name}: expected an action mask of {size} flags, head by head; got "
+                f"{len(mask)}."
             )
-        return [mask.astype(bool)]
+        return mask.astype(bool)
 
     def _number(self, info: Mapping[str, Any], key: str) -> jax.Array:
         value = entry(info, key)
@@ -284,11 +287,7 @@ class CompiledEnvironment:
         return observation, state, reward, terminated, is_truncated(state, params), info
 
     def _split(self, observation: Any) -> Observation:
-        arrays = []
-        for path, part in containers.parts(self.observation_space):
-            array = jnp.asarray(containers.at(observation, path))
-            arrays.append(containers.shaped(array, path, part.shape).astype(spaces.dtype_of(part)))
-        return arrays
+        return [jnp.asarray(part) for part in spaces.split(self.observation_space, observation)]
 
 
 def _is_own(environment: Any, name: str) -> bool:

@@ -34,10 +34,10 @@ class CompiledWorld(world.World):
 
     def mask_actions(self) -> None:
         self.is_masked = True
-        self._environment.mask_size = Actions(self.action_space).size
+        self._environment.mask_size = Actions(self.action_space, heads=True).size
 
     def glimpse(self) -> Transitions:
-        player = RandomPlayer(Actions(self.action_space), self.is_masked)
+        player = RandomPlayer(Actions(self.action_space, heads=True), self.is_masked)
 
         def act(carry: None, observation: Any, first: Any, noise: Any, time: Any) -> Any:
             return player.play(None, carry, observation, first, time)

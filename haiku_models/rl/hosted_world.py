@@ -39,6 +39,8 @@ _TO_REPEAT = (
 class HostedWorld(world.World):
     """Copies of `made`, which is an environment from `source`."""
 
+    IS_QUICK_TO_GLIMPSE = True  # It has nothing to compile.
+
     def __init__(
         self, source: Source, made: Any, config: ConfigDict, info_keys: Sequence[str]
     ) -> None:
@@ -49,7 +51,7 @@ class HostedWorld(world.World):
         self.changes_rewards = wrappers.may_change_rewards(self._wrappers)
         self.observation_space = made.observation_space
         self.action_space = made.action_space
-        self._actions = Actions(made.action_space)
+        self._actions = Actions(made.action_space, heads=True)
         self._environments: dict[str, HostedEnvironments] = {}
         self._next_step: int | None = None
         self._carry: PyTree = None  # [S, B, ...]

@@ -52,7 +52,7 @@ class Model:
         space: Any,
         stacks: Sequence[pictures.Stack | None],
         channels: str | None,
-        is_recipes: bool,
+        convolves: bool,
     ) -> tuple[list[pictures.Axes | None], bool]:
         """Returns a new run's `Reading.axes` and `convolved`.
 
@@ -60,8 +60,8 @@ class Model:
           space: of the observations.
           stacks: of each part.
           channels: `env.channels`.
-          is_recipes: whether the approximators are a recipe's. A user's own, like a user's network,
-            may want the pictures themselves.
+          convolves: `ControlExperiment.CONVOLVES`. Without it, or for a user's network, a lone
+            picture is left to the approximators, as it lies unless its channels are known.
         """
         simple = [part for _, part in containers.parts(space)]
         pairs = zip(simple, stacks, strict=True)
@@ -71,14 +71,16 @@ class Model:
             raise UsageError(
                 f"model.convolutions: expected a picture in the observations, {space}."
             )
-        network = self._name if is_recipes else "own"
+        network = self._name if convolves and self._name in registry.MODELS else "own"
         convolved = self._convolutions
         if convolved is None:
             convolved = bool(sides) and self._needs_convolutions(network, len(simple), max(sides))
         if convolved or (network == "rl_conv" and len(simple) == 1 and sides):
             return axes, convolved
-        is_grid = reading.is_lone_grid(simple)
-        return [own or (0, 1, 2) if is_grid else None for own in axes], False
+        if not reading.is_lone_grid(simple):
+            return [None] * len(simple), False
+        is_turned = network != "own" or stacks[0] or channels
+        return [axes[0] if axes[0] and is_turned else (0, 1, 2)], False
 
     def torso(self, observations: Observations) -> Torso:
         """With `rl_conv`'s own convolutions, if that is the network."""

@@ -16,6 +16,7 @@ import numpy as np
 
 from haiku_models.errors import UsageError, counted
 from haiku_models.rl import containers, pictures, spaces
+from haiku_models.rl.containers import kinds
 from haiku_models.rl.spaces import Observation
 
 MAX_FEATURES = 1_000_000
@@ -82,8 +83,8 @@ class Observations:
             grid = spaces.floats(part, pictures.as_grid(observation[index], axes))
             blocks[f"picture_{index}" if self._convolved else PLAIN] = grid
         if others:
-            simple = [self.parts[index] for index in others]
-            blocks[PLAIN] = spaces.flat_features(simple, [observation[index] for index in others])
+            rest = kinds.Tuple(self.parts[index] for index in others)
+            blocks[PLAIN] = spaces.features(rest, [observation[index] for index in others])
         return blocks
 
     def describe_pictures(self) -> str:

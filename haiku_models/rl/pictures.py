@@ -57,6 +57,8 @@ def stack_of(before: np.ndarray, after: np.ndarray) -> Stack | None:
         return None
     for axis in (0, before.ndim - 2):
         size = before.shape[axis + 1]
+        if before.ndim == 4 and size > min(before.shape[1:]):  # The picture may be scrolling.
+            continue
         for frames in (count for count in range(size, 1, -1) if size % count == 0):
             stack = Stack(axis, frames)
             if np.array_equal(as_frames(before, stack)[:, 1:], as_frames(after, stack)[:, :-1]):

@@ -13,17 +13,22 @@ from haiku_models.rl.actions import Actions
 from haiku_models.rl.agent import Agent
 from haiku_models.rl.containers import kinds
 from haiku_models.rl.observations import Observations
+from haiku_models.rl.stepper import MaskError
 from haiku_models.rl.world import World
 
 logger = logging.getLogger(__name__)
 
 REVISION = 2
-"""Under 1, choices made at once are one of their combinations, and a Box is scaled whole or not."""
+"""Under 1, a run is validated by its wrapped rewards, and may have wrappers with statistics."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """The spaces, and what `Observations` and `Actions` are to make of them."""
+    """The spaces, and what `Observations` and `Actions` are to make of them.
+
+    With `plain_actions`, as the first release had them, choices made at once are one of their
+    combinations, and a Box is scaled whole or not at all.
+    """
 
     observation_space: Any
     action_space: Any
@@ -31,16 +36,17 @@ class Reading:
     axes: list[pictures.Axes | None]
     stacks: list[pictures.Stack | None]
     convolved: bool
+    plain_actions: bool = False
     revision: int = REVISION
 
     def actions(self, agent: type[Agent]) -> Actions:
         """As that algorithm sees them."""
-        is_new = self.revision >= 2
+        is_new = not self.plain_actions
         return Actions(self.action_space, is_new and agent.TAKES_HEADS, is_new, agent.SQUASHES)
 
     def observations(self) -> Observations:
         """With their masks."""
-        mask_size = Actions(self.action_space).size if self.is_masked else 0
+        mask_size = Actions(self.action_space, heads=True).size if self.is_masked else 0
         return Observations(
             self.observation_space, mask_size, self.axes, self.stacks, self.convolved
         )
@@ -55,6 +61,7 @@ class Reading:
             "picture_axes": [axes and list(axes) for axes in self.axes],
             "stacked_frames": [stack and stack._asdict() for stack in self.stacks],
             "convolved": self.convolved,
+            "plain_actions": self.plain_actions,
         }
 
     @classmethod
@@ -71,6 +78,7 @@ class Reading:
             [axes and tuple(axes) for axes in stored.get("picture_axes", first_axes)],
             [stack and pictures.Stack(**stack) for stack in stacks],
             stored.get("convolved", False),
+            stored.get("plain_actions", True),
             stored.get("revision", 1),
         )
 
@@ -78,9 +86,9 @@ class Reading:
         """Weights go on only with their own inputs and outputs, if the spaces are alike."""
         if not is_alike(self.observation_space, earlier.observation_space):
             return self
-        revision = self.revision if self.is_masked else earlier.revision  # Masks need heads.
+        is_plain = earlier.plain_actions and not self.is_masked  # Masks need heads.
         return dataclasses.replace(
-            self, axes=earlier.axes, convolved=earlier.convolved, revision=revision
+            self, axes=earlier.axes, convolved=earlier.convolved, plain_actions=is_plain
         )
 
 
@@ -89,7 +97,13 @@ def find_masks(world: World, agent: type[Agent], wanted: bool | None, name: str)
     if wanted is False:
         return False
     is_discrete = not isinstance(world.action_space, kinds.Box)
-    at_reset, at_step = world.masks() if is_discrete else (False, False)
+    try:
+        at_reset, at_step = world.masks() if is_discrete else (False, False)
+    except MaskError as error:  # A wrapper may have changed the actions that it is for.
+        if wanted:
+            raise
+        logger.warning("%s It is ignored; env.masks=False says so.", error)
+        return False
     if wanted and not at_step:
         raise UsageError(
             f"env.masks: {name} gives none. Expected discrete actions, and a method action_masks "
@@ -110,7 +124,10 @@ def find_masks(world: World, agent: type[Agent], wanted: bool | None, name: str)
 def find_stacks(world: World) -> list[pictures.Stack | None]:
     """Watches the parts that may be stacked frames."""
     simple = [part for _, part in containers.parts(world.observation_space)]
-    is_candidate = [len(part.shape) >= 3 and part.dtype == np.uint8 for part in simple]
+    is_candidate = [
+        len(part.shape) >= 3 and (part.dtype == np.uint8 or world.IS_QUICK_TO_GLIMPSE)
+        for part in simple
+    ]
     if not any(is_candidate):
         return [None] * len(simple)
     seen = world.glimpse()

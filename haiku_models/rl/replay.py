@@ -24,6 +24,7 @@ from haiku_models.rl import frames, pictures
 from haiku_models.rl.agent import SAMPLING, Agent, AgentState, flatten, row_keys
 from haiku_models.rl.spaces import Observation
 from haiku_models.rl.transitions import Transitions
+from haiku_models.runs import trees
 from haiku_models.training.state import Context, Metrics, PyTree
 
 _ALWAYS_ALLOWED = 8 * 2**30
@@ -210,7 +211,7 @@ class ReplayAgent(Agent):
     def migrate(self, memory: Any) -> Any:
         if "next_observation" not in memory:
             return memory
-        return migrated(memory, self.config.rollout_length)._asdict()
+        return trees.to_nested(migrated(memory, self.config.rollout_length))
 
     def improve(
         self, shared: AgentState, memory: Buffer, seen: Transitions, ctx: Context

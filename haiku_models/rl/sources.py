@@ -53,7 +53,7 @@ class Source:
         """
         gymnasium = import_extra("gymnasium", "rl")
         if self.name.startswith(HOST_PREFIX) or _ATARI.fullmatch(self.name):
-            own = {"frameskip": 1} if self._is_preprocessed else {}
+            own = {"frameskip": 1} if self.atari else {}
             return self._wrapped(self._registered(gymnasium, {**own, **self.kwargs, **more}))
         factory = self._factory
         if hasattr(factory, "default_params"):  # Its constructor takes some, its parameters others.
@@ -84,14 +84,8 @@ class Source:
     def _factory(self) -> Any:
         return self._users() if ":" in self.name or self.name.endswith(".py") else self._gymnax()
 
-    @property
-    def _is_preprocessed(self) -> bool:
-        """A game that is asked for its memory, or to skip frames itself, is wanted as it is."""
-        is_plain = self.kwargs.get("obs_type") != "ram" and self.kwargs.get("frameskip", 1) == 1
-        return self.atari and is_plain
-
     def _wrapped(self, environment: Any) -> Any:
-        if not self._is_preprocessed:
+        if not self.atari:
             return environment
         if not hasattr(environment.unwrapped, "ale"):
             raise UsageError(f"env.atari: expected one of ale-py's games, got {self.name}.")

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from haiku_models.rl import containers
 from haiku_models.rl.containers import kinds, parts
 
 Observation = list[Any]
@@ -21,6 +22,16 @@ def dtype_of(part: Any) -> np.dtype:
     if not isinstance(part, kinds.Box):
         return np.dtype(np.int32)
     return np.dtype(np.uint8) if part.dtype == np.uint8 else jax.dtypes.canonicalize_dtype(float)
+
+
+def split(space: Any, value: Any) -> Observation:
+    """Turns an environment's own observation, in NumPy or JAX, into a list of arrays."""
+    arrays = []
+    for path, part in parts(space):
+        item = containers.at(value, path)
+        item = item if isinstance(item, jax.Array) else np.asarray(item)
+        arrays.append(containers.shaped(item, path, part.shape).astype(dtype_of(part)))
+    return arrays
 
 
 def preprocess(space: Any, values: Any) -> Any:
@@ -46,10 +57,10 @@ def floats(part: Any, values: jax.Array) -> jax.Array:
     return values.astype(float) / (max(int(part.high.max()), 1) if part.dtype == np.uint8 else 1)
 
 
-def flat_features(simple: Sequence[Any], observation: Sequence[Any]) -> jax.Array:
-    """Maps the values [B, ...] of some simple spaces to one array [B, D]."""
+def features(space: Any, observation: Sequence[Any]) -> jax.Array:
+    """Maps an observation [B, ...] to one array [B, D]."""
     blocks = []
-    for part, values in zip(simple, observation, strict=True):
+    for (_, part), values in zip(parts(space), observation, strict=True):
         if isinstance(part, kinds.Box):
             blocks.append(floats(part, values))
         else:
@@ -98,4 +109,4 @@ def from_json(stored: Mapping[str, Any]) -> Any:
     low, high = (np.resize(np.array(stored[key], np.float64), shape) for key in ("low", "high"))
     if dtype.kind != "f":  # float64 rounds the widest integers upwards.
         low, high = (np.clip(bound, -(2**62), 2**62) for bound in (low, high))
-    return kinds.Box(low.astype(dtype), high.astype(dtype), shape, dtype.type)
+    return kinds.Box(np.asarray(low, dtype), np.asarray(high, dtype), shape, dtype.type)

@@ -4,6 +4,7 @@ Each episode begins from a seed of its own, so that seed and the actions since s
 Workers use this, so it has no JAX.
 """
 
+import contextlib
 import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +24,10 @@ _API = (
     "reset(seed=None, options=None) returning observation and info, and step(action) returning "
     "observation, reward, terminated, truncated and info"
 )
+
+
+class MaskError(UsageError):
+    """What was given as an action mask is none."""
 
 
 class Wanted(NamedTuple):
@@ -85,9 +90,10 @@ class Stepper:
             result = None
         if not isinstance(result, tuple) or len(result) != 2:
             raise self._outdated()
-        observation = self._observed(*result, "reset", is_over=False)
-        self._record = Record(seed, [], [_checksum(observation)])
+        self._record = Record(seed, [], [])
         self._age = 0
+        observation = self._parts_of(result[0]) + self._mask(result[1], "reset")
+        self._record.checksums.append(_checksum(observation))
         return observation
 
     def step(self, action: Any) -> Step:
@@ -102,13 +108,18 @@ class Stepper:
         reward = float(_item(result[1]))
         terminated = bool(_item(result[2]))
         truncated = bool(_item(result[3])) or self._age == self._source.max_steps
-        observation = self._observed(result[0], result[4], "step", terminated or truncated)
+        if terminated or truncated:
+            mask = self._last_mask(result[4], is_needed=not terminated)
+        else:
+            mask = self._mask(result[4], "step")
+        observation = self._parts_of(result[0]) + mask
         if self._age <= MAX_RECORDED_STEPS:
             self._record.actions.append(recorded)
             outcome = np.array([reward, terminated, truncated])
             self._record.checksums.append(_checksum([*observation, outcome]))
         numbers = [self._number(result[4], key) for key in self._wanted.info_keys]
-        return Step(observation, reward, self._counter.total, terminated, truncated, numbers)
+        own_reward = reward if math.isnan(self._counter.total) else self._counter.total
+        return Step(observation, reward, own_reward, terminated, truncated, numbers)
 
     def record(self) -> Record:
         """Returns the present episode: of one that is too long, only its seed."""
@@ -132,28 +143,39 @@ class Stepper:
         """Closes the environment."""
         self.environment.close()
 
-    def _observed(self, value: Any, info: Any, source: str, is_over: bool) -> list[np.ndarray]:
+    def _parts_of(self, value: Any) -> list[np.ndarray]:
         """Copies, as an environment may use the same memory for its next observation."""
-        observation = [
+        return [
             containers.shaped(np.array(containers.at(value, path)), path, part.shape)
             for path, part in self._parts
         ]
+
+    def _mask(self, info: Any, source: str) -> list[np.ndarray]:
+        """Returns one array, or if actions are not masked none."""
         heads = self._wanted.heads
         if not heads:
-            return observation
+            return []
         given = self._masks() if callable(self._masks) else entry(info, MASK_KEY)
         if given is None:
-            return [*observation, np.ones(sum(heads), bool)]
+            return self._all_legal()
         self.mask_sources.add(source)
-        mask = as_mask(given, heads, f"{self._source.name} (env.masks=False ignores its masks)")
-        if has_choice(mask, heads):
-            return [*observation, mask]
-        if is_over:
-            return [*observation, np.ones_like(mask)]
-        raise RunError(
-            f"{self._source.name}: its mask leaves no legal action, {self._age} steps into the "
-            f"episode of seed {self._record.seed}. End the episode there, or allow one that passes."
-        )
+        mask = as_mask(given, heads, self._source.name)
+        if not has_choice(mask, heads):
+            raise RunError(
+                f"{self._source.name}: its mask leaves no legal action, {self._age} steps into the "
+                f"episode of seed {self._record.seed}. End the episode there, or allow one."
+            )
+        return [mask]
+
+    def _last_mask(self, info: Any, is_needed: bool) -> list[np.ndarray]:
+        """Other libraries ask for none at an episode's end, so an environment may have none."""
+        with contextlib.suppress(Exception):
+            if is_needed:
+                return self._mask(info, "step")
+        return self._all_legal()
+
+    def _all_legal(self) -> list[np.ndarray]:
+        return [np.ones(sum(self._wanted.heads), bool)] if self._wanted.heads else []
 
     def _number(self, info: Any, key: str) -> float:
         value = entry(info, key)
@@ -174,12 +196,22 @@ class _RewardCounter:
 
     def __init__(self, step: Callable[..., Any]) -> None:
         self._step = step
+        self._is_inside = False
         self.total = 0.0
+        """It is NaN if a reward is no number, but something that a wrapper makes one of."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        result = self._step(*args, **kwargs)
-        reward = result[1]  # A wrapper may make one number of several.
-        self.total += reward if type(reward) is float else float(np.sum(reward))
+        if self._is_inside:  # The environment calls itself.
+            return self._step(*args, **kwargs)
+        self._is_inside = True
+        try:
+            result = self._step(*args, **kwargs)
+        finally:
+            self._is_inside = False
+        try:
+            self.total += float(_item(result[1]))
+        except (TypeError, ValueError):
+            self.total = math.nan
         return result
 
 
@@ -195,7 +227,7 @@ def as_mask(given: Any, heads: Sequence[int], where: str) -> np.ndarray:
     mask = np.concatenate([np.ravel(own) for own in given]) if is_by_head else np.ravel(given)
     if len(mask) != sum(heads) or mask.dtype.kind not in "biuf" or not np.all(mask**2 == mask):
         layout = f" ({' + '.join(map(str, heads))}, head by head)" if len(heads) > 1 else ""
-        raise UsageError(
+        raise MaskError(
             f"{where}: expected an action mask of {sum(heads)} flags{layout}, true or 1 where a "
             f"choice is legal; got {given!r:.120}."
         )

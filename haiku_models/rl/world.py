@@ -37,6 +37,8 @@ class World(abc.ABC):
       is_masked: whether `mask_actions` has been called.
     """
 
+    IS_QUICK_TO_GLIMPSE = False
+
     observation_space: Any
     action_space: Any
     changes_rewards = False

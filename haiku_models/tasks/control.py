@@ -42,7 +42,7 @@ from haiku_models.tasks.policy import TrainedPolicy
 from haiku_models.training import optimizers, transfer
 from haiku_models.training.experiment import Experiment
 from haiku_models.training.learner import Learner
-from haiku_models.training.selection import Best
+from haiku_models.training.selection import Best, Selection
 from haiku_models.training.state import PyTree, Weights
 from haiku_models.training.task import Exportable, SampleRequest, Task
 
@@ -53,7 +53,6 @@ _LEAST_ENVIRONMENTS_PER_DEVICE = 256
 LONGEST_EPISODE = 10_000
 MAX_INFO_KEYS = 10
 _KIND = "environments"
-_RECIPES = "haiku_models.experiments."
 
 
 class ControlExperiment(Experiment):
@@ -61,6 +60,14 @@ class ControlExperiment(Experiment):
 
     AGENT: ClassVar[type[Agent]]
     TIES_GO_TO_LATER = True  # The first policy to reach a perfect score is the least sure of it.
+    CONVOLVES: ClassVar[bool] = False
+    """Whether the torso may convolve pictures unasked. It holds for one `approximators` only, since
+    another may want the pictures themselves."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "approximators" in vars(cls) and "CONVOLVES" not in vars(cls):
+            cls.CONVOLVES = False
 
     def make_task(self) -> Task:
         return Control(self)
@@ -166,9 +173,10 @@ class Control(Task):
         space = self.world.observation_space
         with self.experiment.precision.scope():
             stacks = reading.find_stacks(self.world)
-        is_recipes = self.experiment.approximators.__module__.startswith(_RECIPES)
         channels = self.config.env.get("channels")
-        axes, convolved = self.agent_model.pictures(space, stacks, channels, is_recipes)
+        axes, convolved = self.agent_model.pictures(
+            space, stacks, channels, self.experiment.CONVOLVES
+        )
         found = Reading(
             space, self.world.action_space, self.world.is_masked, axes, stacks, convolved
         )
@@ -301,7 +309,7 @@ class Control(Task):
     def policy(self, bests: Sequence[Best]) -> TrainedPolicy:
         """Returns the best seed's policy, from one observation as the environment gives it."""
         self.experiment.require_stored_preprocessing()
-        return TrainedPolicy(self.agent, _best_seed(bests), self.experiment.precision.scope)
+        return TrainedPolicy(self.agent, self._best_seed(bests), self.experiment.precision.scope)
 
     def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
         policy = self.policy(bests)
@@ -339,6 +347,12 @@ class Control(Task):
     def _earlier(self) -> Reading | None:
         return self.start and Reading.from_json(self.start.preprocessing)
 
+    def _best_seed(self, bests: Sequence[Best]) -> Weights:
+        """The mean of two good policies need not be a good one, so one is chosen, by validation."""
+        has_metric = self.config.best_model_eval_metric
+        selection = self.experiment.selection if has_metric else Selection("return", True, None)
+        return selection.best_seed(bests).weights
+
     def _finds_masks(self, opened: Any) -> bool:
         wanted = self.config.env.get("masks")
         return reading.find_masks(opened, self.experiment.AGENT, wanted, self.source.name)
@@ -350,6 +364,8 @@ class Control(Task):
         limit = config.env.max_steps or LONGEST_EPISODE
         with self.experiment.precision.scope():
             episodes = self.world.play(player, weights, stream, count, limit)
+        if self.reading.revision == 1 and not is_test:  # Its best so far was chosen by these.
+            episodes = episodes._replace(returns=episodes.wrapped_returns)
         metrics = episodes.metrics(self.info_keys)
         if self.world.changes_rewards:
             metrics["wrapped_return"] = float(np.mean(episodes.wrapped_returns))
@@ -390,8 +406,3 @@ def _require_same_spaces(stored: Reading, opened: world.World, name: str) -> Non
         )
     if stored.revision >= 2 and isinstance(opened, HostedWorld):
         opened.require_no_statistics()
-
-
-def _best_seed(bests: Sequence[Best]) -> Weights:
-    """The mean of two good policies need not be a good one, so one is chosen, by validation."""
-    return max(bests, key=lambda best: np.nan_to_num(best.metrics["return"], nan=-np.inf)).weights

@@ -61,7 +61,7 @@ def read(path: str, agent: Agent, keep: Sequence[str]) -> Rows:
 
 def in_memory(given: Any, agent: Agent) -> Rows | None:
     """Reads pictures: an array, a dict of arrays or a list of observations. None for a table."""
-    if not _sees_pictures(agent) or isinstance(given, pd.DataFrame):
+    if not _sees_pictures(agent) or _is_table(given, agent):
         return None
     space = agent.observation_space
     if not isinstance(given, Mapping | np.ndarray) and isinstance(space, kinds.Dict | kinds.Tuple):
@@ -81,6 +81,18 @@ def of_one(value: Any, agent: Agent) -> spaces.Observation:
 
 def _sees_pictures(agent: Agent) -> bool:
     return any(len(part.shape) > 1 for part in agent.observations.parts)
+
+
+def _is_table(given: Any, agent: Agent) -> bool:
+    """Whether it has a column for each number: by name, or as rows across several parts."""
+    if isinstance(given, pd.DataFrame) or not hasattr(given, "__len__") or not len(given):
+        return True
+    space = agent.observation_space
+    first = given if isinstance(given, Mapping) else next(iter(given))
+    if isinstance(first, Mapping):
+        return (set(column_names(space)) - set(_stems(space))) <= first.keys()
+    is_row = isinstance(first, Sequence | np.ndarray) and all(map(np.isscalar, first))
+    return is_row and len(agent.observations.parts) > 1
 
 
 def _stem(path: containers.Path) -> str:
@@ -185,7 +197,7 @@ def _of_named(where: str, named: Mapping[str, Any], agent: Agent) -> Rows:
 def _of_images(path: Path, agent: Agent) -> Rows:
     """Each file is one observation, pixel for pixel, in the order of their names."""
     part, *others = agent.observations.parts
-    axes = agent.observations.axes[0]
+    axes = (0, 1) if len(part.shape) == 2 else agent.observations.axes[0]
     if others or axes is None or part.dtype != np.uint8 or any(agent.observations.stacks):
         raise UsageError(
             f"{path}: an image file cannot hold an observation of {agent.observation_space!s:.200}."
@@ -269,8 +281,8 @@ def _wrong_values(values: np.ndarray, part: Any) -> tuple[np.ndarray, Any]:
 def _whole_range(part: Any) -> tuple[np.ndarray, np.ndarray]:
     """The least and the greatest value of each entry, [1, size]."""
     if isinstance(part, kinds.Box):
-        low = part.low
-        high = part.high
+        low = np.zeros(part.shape, int)  # Bytes, like other numbers, may leave their bounds.
+        high = np.full(part.shape, 255)
     elif isinstance(part, kinds.MultiBinary):
         low = np.zeros(part.shape, int)
         high = np.ones(part.shape, int)

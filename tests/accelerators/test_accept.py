@@ -16,7 +16,14 @@ from support import ROOT, run, toy_config
 
 @pytest.mark.slow
 def test_every_kind_of_check_runs_and_is_reported():
-    command = [sys.executable, "-m", "accept", "--models=gln", "--properties=jit", "--output=out"]
+    command = [
+        sys.executable,
+        "-m",
+        "accept",
+        "--models=gln",
+        "--properties=numpy_inputs",
+        "--output=out",
+    ]
     variables = os.environ | {"PYTHONPATH": str(ROOT / "benchmarks")}
     done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -73,7 +73,7 @@ def test_help_imports_nothing_heavy():
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["table_gln", "table_mlp"])
 def test_each_recipe_is_quiet_and_meets_its_stated_score(recipe):
-    strict = environment() | {"PYTHONWARNINGS": "error::DeprecationWarning"}
+    strict = environment(optimised=True) | {"PYTHONWARNINGS": "error::DeprecationWarning"}
     done = command("train", f"--config={recipe}", env=strict)
     assert done.returncode == 0, done.stderr
     for line in done.stderr.splitlines():

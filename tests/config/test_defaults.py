@@ -17,6 +17,7 @@ FLAGS = {"training_steps": 4, "model.name": "mlp_regression_small"}
 def release(monkeypatch):
     """Calling it makes table_mlp the next release's."""
     released = table_mlp.get_config
+    monkeypatch.setattr(defaults, "NEWEST", 1)
 
     def get_config():
         config = released().unlock()

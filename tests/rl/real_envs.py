@@ -194,7 +194,7 @@ class Dot(gymnasium.Env):
     def observe(self):
         picture = np.zeros(self.observation_space.shape, np.uint8)
         self.half = int(self.np_random.integers(2))
-        picture[2 + 3 * self.half, self.np_random.integers(1, 9)] = 255
+        picture[2 + 3 * self.half * (len(picture) > 5), self.np_random.integers(1, 9)] = 255
         return picture
 
     def render(self):
@@ -214,3 +214,17 @@ def with_camera(**kwargs):
     space = spaces.Dict({"camera": environment.observation_space, "fuel": spaces.Box(0, 1, (2,))})
     fuel = np.float32([0.5, 1])
     return wrappers.TransformObservation(environment, lambda x: {"camera": x, "fuel": fuel}, space)
+
+
+class Careless(Steady):
+    """It has no mask for its last state, and steps itself in place of action 0."""
+
+    def step(self, action):
+        return super().step(action) if action else self.step(1)
+
+    def action_masks(self):
+        return ([[True, True]] * 20)[self.time]
+
+
+def fewer_actions():
+    return wrappers.TransformAction(Recall(), lambda action: action, spaces.Discrete(2))

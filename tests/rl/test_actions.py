@@ -17,7 +17,7 @@ from support import run, shared_state
 
 
 def test_masked_heads_are_the_product_of_their_own_distributions():
-    actions = Actions(spaces.MultiDiscrete([2, 4, 3], start=[0, 10, -1]))
+    actions = Actions(spaces.MultiDiscrete([2, 4, 3], start=[0, 10, -1]), heads=True)
     logits = np.random.default_rng(0).normal(size=(1, 9)).astype(np.float32)
     mask = np.array([[1, 1, 0, 1, 1, 0, 1, 1, 1]], bool)
     heads = [softmax(head) for head in np.split(np.where(mask, logits, -np.inf)[0], [2, 6])]
@@ -40,7 +40,7 @@ def test_masked_heads_are_the_product_of_their_own_distributions():
 
 
 def test_each_bit_is_a_head_of_two():
-    actions = Actions(spaces.MultiBinary((2, 20)))
+    actions = Actions(spaces.MultiBinary((2, 20)), heads=True)
     assert (actions.size, actions.shape) == (80, (40,))
     assert actions.for_environment(actions.blank(3) + 1).shape == (3, 2, 20)
 
@@ -80,7 +80,7 @@ def test_eight_masked_heads_are_learned(recipe):
 @pytest.mark.parametrize("recipe", ["rl_ppo", "rl_sac"])
 def test_huge_infinite_and_unequal_bounds_are_learned(recipe):
     settings = {
-        "training_steps": 600,
+        "training_steps": 1000,
         "optimizer__learning_rate": 0.01,
         "model__hidden_sizes": (32,),
     }

@@ -128,7 +128,8 @@ def test_a_users_gymnasium_environment_trains_resumes_predicts_and_is_drawn(caps
 
 @pytest.mark.slow
 def test_the_default_solves_cartpole_and_so_does_its_policy_in_gymnasium():
-    done = python("-m", "haiku_models", "train", "--config=rl_ppo", "--config.checkpoint_dir=run")
+    flags = "--config=rl_ppo", "--config.checkpoint_dir=run"
+    done = python("-m", "haiku_models", "train", *flags, env=environment(optimised=True))
     assert "test (100 episodes)" in done.stdout, done.stderr
     assert json.loads(Path("run/result.json").read_text())["metrics"]["test/return"] >= 475
     experiment, bests = predictor.open_run("run")

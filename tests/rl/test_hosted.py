@@ -3,14 +3,18 @@
 import contextlib
 from pathlib import Path
 
+import haiku as hk
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from agents import ENVS, built, config
 from haiku_models.cli.main import main
-from haiku_models.errors import RunError, UsageError
+from haiku_models.errors import DivergedError, RunError, UsageError
+from haiku_models.experiments.rl_ppo import PPOExperiment
 from haiku_models.rl import hosted, stepper
 from haiku_models.rl.sources import Source
+from haiku_models.training.selection import Best
 from support import assert_same_bits, metric_rows, run
 
 
@@ -94,3 +98,40 @@ def test_an_episode_that_is_too_long_to_record_begins_anew(monkeypatch, caplog):
             {"step": 1, "episodes": hosted.to_nested(own.records())}
         )
     assert "which are not recorded" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_run_that_diverges_is_replayed_to_name_the_module():
+    class Brittle(PPOExperiment):
+        def network(self, name, num_outputs, output_gain=1.0):
+            def call(x, is_training):
+                age = hk.get_state("age", (), init=jnp.zeros)
+                hk.set_state("age", age + is_training)
+                return hk.Linear(num_outputs)(x) + jnp.sqrt(20 - age)
+
+            return hk.to_module(call)(name=name)
+
+    saves = {"checkpoint_interval_type": "steps", "save_checkpoint_interval": 1}
+    with pytest.raises(DivergedError, match="First bad module: policy") as caught:
+        run(config("rl_ppo", "Recall", **saves), Brittle)
+    assert caught.value.step == 3  # of 8 updates each
+
+
+def test_no_mask_is_needed_at_the_end_and_a_reward_counts_once():
+    seen = built("rl_ppo", "Careless", rollout_length=24).batch_source()(0)
+    assert seen.terminated.any()
+    assert not seen.action.all()
+    np.testing.assert_array_equal(seen.own_reward, 11)
+
+
+def test_a_mask_of_other_actions_is_ignored_unless_masks_are_asked_for(caplog):
+    assert not built("rl_ppo", "fewer_actions").reading.is_masked
+    assert "expected an action mask of 2 flags" in caplog.text
+    with pytest.raises(UsageError, match="expected an action mask of 2 flags"):
+        built("rl_ppo", "fewer_actions", env__masks=True)
+
+
+def test_the_seed_that_acts_is_chosen_by_the_runs_own_metric():
+    experiment = built("rl_ppo", "shaped", best_model_eval_metric="wrapped_return")
+    bests = [Best(0, seed, {"return": seed, "wrapped_return": -seed}) for seed in (1, 0, 2)]
+    assert experiment.composition.task._best_seed(bests) == 0

@@ -16,6 +16,7 @@ import haiku_models as hm
 from agents import built, config
 from haiku_models.config.resolve import resolve, short_keys
 from haiku_models.errors import UsageError
+from haiku_models.experiments.rl_dqn import DQNExperiment
 from haiku_models.launch import job
 from haiku_models.nets.control import PictureNet
 from haiku_models.rl import pictures, replay
@@ -140,7 +141,8 @@ def test_a_camera_in_a_dict_is_convolved_learned_from_and_predicted_for(recipe):
     each = [{name: array[index] for name, array in arrays.items()} for index in range(2)]
     np.savez("seen.npz", **arrays)
     assert [model.policy(observation) for observation in each] == [0, 1]
-    for inputs in (arrays, each, "seen.npz"):
+    flat = np.concatenate([array.reshape(2, -1) for array in arrays.values()], axis=1)
+    for inputs in (arrays, each, "seen.npz", flat):
         assert model.predict(inputs)["prediction"].tolist() == [0, 1]
     model.export("exported")
     program = jax.export.deserialize(bytearray(Path("exported/model.jax").read_bytes()))
@@ -185,5 +187,26 @@ def test_an_atari_game_gets_the_usual_preprocessing_and_its_own_score():
     seen = experiment.world._at_random(environments, 150)
     assert seen.reward.max() == 1
     assert seen.own_reward.max() >= 5
-    earlier = resolve("rl_dqn", name | {"defaults_version": 1})
-    assert short_keys(earlier.to_dict())["env.atari"] is None
+    for other in ({"defaults_version": 1}, {"env.kwargs": {"obs_type": "ram"}}):
+        assert short_keys(resolve("rl_dqn", name | other).to_dict())["env.atari"] is None
+
+
+def test_own_approximators_get_a_picture_as_it_lies_unless_they_ask():
+    class Own(DQNExperiment):
+        def approximators(self, features, actions):
+            return super().approximators(features, actions)
+
+    class Asking(Own):
+        CONVOLVES = True
+
+    shapes = [
+        built("rl_dqn", "Dot", {"shape": (3, 36, 40)}, cls).agent.torso.output_space.shape
+        for cls in (Own, Asking)
+    ]
+    assert shapes == [(3, 36, 40), (512,)]
+
+
+def test_a_picture_that_scrolls_is_no_stack():
+    rows = np.random.default_rng(0).integers(0, 256, (15, 10, 3))
+    seen = np.stack([rows[start : start + 10] for start in range(5)])
+    assert pictures.stack_of(seen[:-1], seen[1:]) is None
