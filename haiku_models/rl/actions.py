@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from haiku_models.errors import UsageError
-from haiku_models.rl import distributions
 from haiku_models.rl.containers import kinds
 
 MAX_COMBINATIONS = 4096
@@ -103,10 +102,17 @@ class Actions:
 
     def random(self, key: jax.Array, count: int, mask: jax.Array | None = None) -> jax.Array:
         """Legal actions of the algorithm's [B, ...], drawn evenly: numbers from -1 to 1."""
-        uniform = jax.random.uniform(key, (count, self.size), minval=-1)
-        if not self.discrete:
-            return uniform
-        return distributions.mode({"logits": self.by_head(uniform, mask)})
+        if self.discrete:
+            return self.any_legal(jax.random.uniform(key, (count, len(self._heads))), mask)
+        return jax.random.uniform(key, (count, self.size), minval=-1)
+
+    def any_legal(self, uniform: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        """Turns numbers [B, H] from 0 to 1 into choices, of which all legal ones are as likely."""
+        is_legal = self.by_head(jnp.zeros((len(uniform), self.size)), mask) == 0
+        ranks = jnp.cumsum(is_legal, axis=-1)
+        counts = ranks[..., -1]
+        chosen = jnp.minimum(uniform.reshape(counts.shape) * counts, counts - 1).astype(jnp.int32)
+        return jnp.sum(ranks <= chosen[..., None], axis=-1, dtype=jnp.int32)
 
     def for_environment(self, actions: jax.Array) -> jax.Array:
         """Maps the algorithm's actions [B, ...] to the environment's."""

@@ -3,7 +3,7 @@
 With several heads, an action's value is the sum of its choices' (Sunehag et al. 2018), so each head
 finds its best by itself.
 
-Axes: T steps of a rollout, N transitions, A choices.
+Axes: T steps of a rollout, N transitions, H heads.
 """
 
 import jax
@@ -34,14 +34,15 @@ class DQN(ReplayAgent):
         return jnp.where(self.is_filling(ctx.step), 1, falling)
 
     def noise(self, key: jax.Array, ctx: Context) -> tuple[jax.Array, jax.Array]:
-        """Whether to act at random [T], and the values [T, A] by which to do so."""
-        uniform = jax.random.uniform(key, (self.config.rollout_length, 1 + self.actions.size))
-        return uniform[:, 0] < self.epsilon(ctx), uniform[:, 1:]
+        """Whether to act at random [T], and a number for each head [T, H] by which to do so."""
+        shape = 1 + len(self.actions.heads), self.config.rollout_length
+        uniform = jax.random.uniform(key, shape)
+        return uniform[0] < self.epsilon(ctx), uniform[1:].T
 
     def act(self, weights: Weights, view: View, noise: PyTree) -> jax.Array:
         at_random, uniform = noise
-        values = self.run("q", weights.params, view.inputs)
-        return self._best(jnp.where(at_random[:, None], uniform, values), view.mask)
+        best = self.greedy(weights, view)
+        return jax.vmap(jnp.where)(at_random, self.actions.any_legal(uniform, view.mask), best)
 
     def greedy(self, weights: Weights, view: View) -> jax.Array:
         return self._best(self.run("q", weights.params, view.inputs), view.mask)

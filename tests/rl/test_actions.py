@@ -39,6 +39,13 @@ def test_masked_heads_are_the_product_of_their_own_distributions():
     np.testing.assert_array_equal(actions.for_environment(mode)[0], best)
 
 
+def test_random_choices_are_legal_and_equally_likely():
+    actions = Actions(spaces.MultiDiscrete([2, 4]), heads=True)
+    uniform = np.linspace(0, 1, 60, dtype=np.float32)[:, None].repeat(2, axis=1)
+    drawn = np.array(actions.any_legal(uniform, np.array([[0, 1, 1, 0, 1, 1]], bool)))
+    assert [np.bincount(head).tolist() for head in drawn.T] == [[0, 60], [20, 0, 20, 20]]
+
+
 def test_each_bit_is_a_head_of_two():
     actions = Actions(spaces.MultiBinary((2, 20)), heads=True)
     assert (actions.size, actions.shape) == (80, (40,))

@@ -44,6 +44,8 @@ def test_a_short_run_has_the_identity_losses_metrics_and_predictions_that_it_had
             continue  # It hashes weights, whose last bits depend on the processor.
         if "coverage" in str(path[-1]) and "validation" in str(path[-1]):
             continue  # Of so few rows, one lies exactly on the interval's edge.
+        if path[-1] == "train/return":
+            continue  # That release counted unfinished episodes.
         if isinstance(expected, str):  # Classes now come in their own type.
             assert str(found[path]) == expected, path
         else:
