@@ -5,7 +5,6 @@ environments: they are the rows that the devices share.
 """
 
 import abc
-import contextlib
 import functools
 import hashlib
 import json
@@ -15,29 +14,27 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
-import numpy as np
 import optax
 import pandas as pd
 
-from haiku_models.config import kwargs, sources
-from haiku_models.errors import UsageError, check_choice, counted, listing, require
+from haiku_models.config import sources
+from haiku_models.errors import UsageError, counted, require
 from haiku_models.nets import registry
-from haiku_models.rl import drawing, reading, replay, spaces, world
+from haiku_models.rl import drawing, replay
 from haiku_models.rl.actions import Actions
 from haiku_models.rl.agent import Agent
 from haiku_models.rl.approximators import Approximator
-from haiku_models.rl.compiled import CompiledEnvironment
-from haiku_models.rl.compiled_world import CompiledWorld
-from haiku_models.rl.episodes import Player, RandomPlayer
+from haiku_models.rl.episodes import RandomPlayer
 from haiku_models.rl.hosted_world import HostedWorld
 from haiku_models.rl.learner import AgentLearner
 from haiku_models.rl.model import Model
 from haiku_models.rl.reading import Reading
-from haiku_models.rl.sources import Source
+from haiku_models.rl.world import TEST, VALIDATION, World
 from haiku_models.runs import files, trees
 from haiku_models.runs.metrics import mean_metrics
 from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks import observations
+from haiku_models.tasks.environment import Environment
 from haiku_models.tasks.policy import TrainedPolicy
 from haiku_models.training import optimizers, transfer
 from haiku_models.training.experiment import Experiment
@@ -50,8 +47,6 @@ logger = logging.getLogger(__name__)
 
 _LEAST_ENVIRONMENTS_PER_DEVICE = 256
 
-LONGEST_EPISODE = 10_000
-MAX_INFO_KEYS = 10
 _KIND = "environments"
 
 
@@ -108,9 +103,7 @@ class Control(Task):
         require(config.ema_decay is None, "ema_decay", "None for an agent", config.ema_decay)
         registry.check_fits(config.model.name, "rl", "control")
         self.agent_model.check(self.experiment.AGENT)
-        check_choice("env.channels", config.env.get("channels") or "last", ("first", "last"))
-        keys = self.info_keys
-        require(len(keys) <= MAX_INFO_KEYS, "env.log_info", f"up to {MAX_INFO_KEYS} keys", keys)
+        self.environment.check_config()
         self.experiment.precision.require_full("an agent")
         require(0 <= config.discount <= 1, "discount", "0 to 1", config.discount)
         self.experiment.require_positive("rollout_length", "validation_episodes", "test_episodes")
@@ -137,50 +130,22 @@ class Control(Task):
         steps = self.config.env.steps
         return super().default_steps() if steps is None else math.ceil(steps / self.step_unit()[1])
 
-    # The environment.
+    # The environment and the agent.
 
     @functools.cached_property
-    def source(self) -> Source:
-        """The config's environment. A finished run knows better where its file is."""
-        env = self.config.env
-        stored = self.experiment.stored_preprocessing if self.experiment.is_finished else None
-        name = (stored or {}).get("environment", env.name)
-        return Source(name, kwargs.exact(env), env.max_steps, bool(env.get("atari")))
+    def environment(self) -> Environment:
+        """The config's `env`."""
+        return Environment(self.experiment, self.agent_model)
 
     @property
-    def info_keys(self) -> list[str]:
-        """Those of `env.log_info`."""
-        keys = (key.strip() for key in (self.config.env.get("log_info") or "").split(","))
-        return list(dict.fromkeys(filter(None, keys)))
-
-    @functools.cached_property
-    def world(self) -> world.World:
+    def world(self) -> World:
         """The environment, made."""
-        stored = self.experiment.stored_preprocessing
-        with self.experiment.precision.scope():
-            opened = _open_world(self.source, self.config, self.info_keys)
-            if stored:
-                _require_same_spaces(self.reading, opened, self.source.name)
-            if self.reading.is_masked if stored else self._finds_masks(opened):
-                opened.mask_actions()
-        return opened
+        return self.environment.world
 
-    @functools.cached_property
+    @property
     def reading(self) -> Reading:
-        """How the run reads it. With a stored run's, the agent needs no environment."""
-        if self.experiment.stored_preprocessing:
-            return Reading.from_json(self.experiment.stored_preprocessing)
-        space = self.world.observation_space
-        with self.experiment.precision.scope():
-            stacks = reading.find_stacks(self.world)
-        channels = self.config.env.get("channels")
-        axes, convolved = self.agent_model.pictures(
-            space, stacks, channels, self.experiment.CONVOLVES
-        )
-        found = Reading(
-            space, self.world.action_space, self.world.is_masked, axes, stacks, convolved
-        )
-        return found.as_begun_by(self._earlier) if self._earlier else found
+        """How the run reads it."""
+        return self.environment.reading
 
     @functools.cached_property
     def agent_model(self) -> Model:
@@ -230,15 +195,18 @@ class Control(Task):
 
     def data_fingerprint(self) -> dict[str, str]:
         start = self.start.fingerprint if self.start else {}
-        file = self.source.file
+        file = self.environment.source.file
         if file is None:
             return start
-        content = [self.source.name.rpartition(":")[2], sorted(sources.hashes_from([file]).items())]
+        content = [
+            self.environment.source.name.rpartition(":")[2],
+            sorted(sources.hashes_from([file]).items()),
+        ]
         return {"env.name": hashlib.sha256(json.dumps(content).encode()).hexdigest()} | start
 
     def preprocessing(self) -> Any:
-        file = self.source.file
-        name = self.source.name
+        file = self.environment.source.file
+        name = self.environment.source.name
         return {
             "kind": _KIND,
             "environment": name if file is None else f"{file}:{name.rpartition(':')[2]}",
@@ -247,8 +215,7 @@ class Control(Task):
         }
 
     def close(self) -> None:
-        if "world" in vars(self):
-            self.world.close()
+        self.environment.close()
 
     # Learning.
 
@@ -277,8 +244,7 @@ class Control(Task):
         )
 
     def snapshot_source(self) -> trees.Nested:
-        opened = vars(self).get("world")
-        return opened.snapshot() if isinstance(opened, HostedWorld) else {}
+        return self.environment.snapshot()
 
     def restore_source(self, snapshot: Mapping[str, Any]) -> None:
         if isinstance(self.world, HostedWorld):
@@ -288,10 +254,10 @@ class Control(Task):
     # Judging and using a policy.
 
     def validate(self, weights: Weights) -> Mapping[str, float]:
-        return self._score(self.agent, weights, world.VALIDATION)
+        return self.environment.score(self.agent, weights, VALIDATION)
 
     def test(self, best: Best) -> Mapping[str, float]:
-        return self._score(self.agent, best.weights, world.TEST)
+        return self.environment.score(self.agent, best.weights, TEST)
 
     def test_on(self, bests: Sequence[Best], path: str) -> Sequence[Mapping[str, float]]:
         raise UsageError(
@@ -304,7 +270,7 @@ class Control(Task):
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
         player = RandomPlayer(self.agent.actions, self.reading.is_masked)
-        return {"random": mean_metrics("test", [self._score(player, None, world.TEST)])}
+        return {"random": mean_metrics("test", [self.environment.score(player, None, TEST)])}
 
     def policy(self, bests: Sequence[Best]) -> TrainedPolicy:
         """Returns the best seed's policy, from one observation as the environment gives it."""
@@ -329,7 +295,7 @@ class Control(Task):
         return self.policy(bests).exportable()
 
     def locate_code(self, find_file: Callable[[str], str]) -> None:
-        self.source = self.source.found_by(find_file)
+        self.environment.source = self.environment.source.found_by(find_file)
 
     def sample(self, bests: Sequence[Best], request: SampleRequest) -> str:
         for flag, value in request.text.items():
@@ -343,66 +309,8 @@ class Control(Task):
             f"Wrote {path}: {counted(len(rewards), 'step')}, with a return of {sum(rewards):.6g}."
         )
 
-    @property
-    def _earlier(self) -> Reading | None:
-        return self.start and Reading.from_json(self.start.preprocessing)
-
     def _best_seed(self, bests: Sequence[Best]) -> Weights:
         """The mean of two good policies need not be a good one, so one is chosen, by validation."""
         has_metric = self.config.best_model_eval_metric
         selection = self.experiment.selection if has_metric else Selection("return", True, None)
         return selection.best_seed(bests).weights
-
-    def _finds_masks(self, opened: Any) -> bool:
-        wanted = self.config.env.get("masks")
-        return reading.find_masks(opened, self.experiment.AGENT, wanted, self.source.name)
-
-    def _score(self, player: Player, weights: Weights | None, stream: int) -> dict[str, float]:
-        config = self.config
-        is_test = stream == world.TEST
-        count = config.test_episodes if is_test else config.validation_episodes
-        limit = config.env.max_steps or LONGEST_EPISODE
-        with self.experiment.precision.scope():
-            episodes = self.world.play(player, weights, stream, count, limit)
-        if self.reading.revision == 1 and not is_test:  # Its best so far was chosen by these.
-            episodes = episodes._replace(returns=episodes.wrapped_returns)
-        metrics = episodes.metrics(self.info_keys)
-        if self.world.changes_rewards:
-            metrics["wrapped_return"] = float(np.mean(episodes.wrapped_returns))
-        if not is_test or weights is None:
-            return metrics
-        if not episodes.ended.all():
-            logger.warning(
-                "%s had not ended after %d steps, and were cut there. env.max_steps sets a limit.",
-                *(counted(int((~episodes.ended).sum()), "test episode"), limit),
-            )
-        lacking = [repr(key) for key in self.info_keys if f"info/{key}" not in metrics]
-        if lacking:
-            logger.warning("env.log_info: no test episode's info had %s.", listing(lacking))
-        return metrics
-
-
-def _open_world(source: Source, config: Any, info_keys: Sequence[str]) -> world.World:
-    """Makes the environment, and finds out which kind it is."""
-    made = source.make()
-    if isinstance(made, tuple):
-        environment, params = made
-        compiled = CompiledEnvironment(environment, params, source.max_steps, info_keys)
-        return CompiledWorld(compiled, config.batch_size)
-    with contextlib.closing(made):
-        return HostedWorld(source, made, config, info_keys)
-
-
-def _require_same_spaces(stored: Reading, opened: world.World, name: str) -> None:
-    """A stored policy may be evaluated in another environment, whose bounds may differ."""
-    has_same_actions = spaces.to_json(stored.action_space) == spaces.to_json(opened.action_space)
-    if not (
-        has_same_actions and reading.is_alike(stored.observation_space, opened.observation_space)
-    ):
-        raise UsageError(
-            f"env.name: the policy maps {stored.observation_space} to {stored.action_space}, but "
-            f"{name} has {opened.observation_space} and {opened.action_space}. Choose an "
-            "environment with the same spaces."
-        )
-    if stored.revision >= 2 and isinstance(opened, HostedWorld):
-        opened.require_no_statistics()
