@@ -21,7 +21,7 @@ from typing import Any
 import jax
 
 from accept import checks, models, speeds
-from accept.bench import Bench, FailedError
+from accept.bench import Bench, FailedError, UnfinishedError
 from accept.models import MODELS, Model
 from accept.report import Outcome, Report
 from haiku_models.battery import runner
@@ -170,9 +170,11 @@ def run_checks(bench: Bench, arguments: argparse.Namespace, report: Report) -> N
             try:
                 outcome = Outcome(name, check, True, result())
             except FailedError as error:
-                outcome = Outcome(name, check, False, str(error))
+                outcome = Outcome(
+                    name, check, False, str(error), isinstance(error, UnfinishedError)
+                )
             report.outcomes.append(outcome)
-            print(f"{name}, {check}: {'passed' if outcome.passed else 'FAILED'}", file=sys.stderr)
+            print(f"{name}, {check}: {outcome.word}", file=sys.stderr)
 
 
 def main() -> int:

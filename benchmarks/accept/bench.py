@@ -16,6 +16,10 @@ class FailedError(Exception):
     """A check that did not pass, or could not be made."""
 
 
+class UnfinishedError(FailedError):
+    """A check that the time limit ended."""
+
+
 class Bench:
     """Starts processes that share the device. Leaving it kills those that still run.
 
@@ -52,7 +56,7 @@ class Bench:
         """Starts a program."""
         with self._lock:
             if self._is_over:
-                raise FailedError("the time limit had passed")
+                raise UnfinishedError("the time limit had passed")
             output = self.folder / f"output-{len(self._started)}"
             process = Process([*map(str, words)], self._variables | variables, output, self._log)
             self._started.append(process)
@@ -66,6 +70,7 @@ class Bench:
         with self._lock:
             self._is_over = True
             for process in self._started:
+                process.is_out_of_time = True
                 process.kill()
 
 
@@ -75,6 +80,7 @@ class Process:
     def __init__(
         self, words: list[str], variables: dict[str, str], output: Path, log: IO[str]
     ) -> None:
+        self.is_out_of_time = False
         self._words = words
         self._output = output
         self._messages = output.with_suffix(".messages")
@@ -112,8 +118,10 @@ class Process:
     def finish(self) -> str:
         """As `wait`, for a program that must succeed. Returns what it printed."""
         status = self.wait()
+        if status < 0 and self.is_out_of_time:
+            raise UnfinishedError("the time limit ended it")
         if status < 0:
-            raise FailedError(f"ended by signal {-status}, as it is at the time limit")
+            raise FailedError(f"ended by signal {-status}")
         if status:
             lines = self._messages.read_text(errors="replace").strip().splitlines()
             raise FailedError(lines[-1][:300] if lines else f"exit status {status}")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from accept.bench import COMMAND, Bench, FailedError
+from accept.bench import COMMAND, Bench, FailedError, UnfinishedError
 from accept.models import Work
 
 STEPS = 60
@@ -79,6 +79,8 @@ def killed_and_resumed(bench: Bench, name: str, work: Work) -> tuple[Path, int]:
     process.wait_until(lambda: _newest(folder))
     process.kill()
     process.wait()
+    if process.is_out_of_time:
+        raise UnfinishedError("the time limit ended it")
     step = _newest(folder)
     if not 0 < step < STEPS:
         raise FailedError(f"it was to be killed between two saves, but had saved step {step}")

@@ -15,6 +15,14 @@ class Outcome(NamedTuple):
     check: str
     passed: bool
     detail: str
+    is_unfinished: bool = False
+
+    @property
+    def word(self) -> str:
+        """Its result."""
+        if self.is_unfinished:
+            return "unfinished"
+        return "passed" if self.passed else "FAILED"
 
 
 @dataclasses.dataclass
@@ -30,7 +38,7 @@ class Report:
 
     @property
     def failures(self) -> list[str]:
-        """Names what failed. A peer that cannot run is no failure of ours."""
+        """Names what failed or is unfinished. A peer that cannot run is no failure of ours."""
         failed = [f"{o.check} of {o.model}" for o in self.outcomes if not o.passed]
         for model, sides in self.speeds.items():
             ours = speeds.SIDES[:2]
@@ -41,14 +49,19 @@ class Report:
         machine = self.machine
         versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
         failures = self.failures
-        verdict = f"**Failed:** {', '.join(failures)}." if failures else "**Everything passed.**"
+        unfinished = {f"{o.check} of {o.model}" for o in self.outcomes if o.is_unfinished}
+        unfinished -= {f"{o.check} of {o.model}" for o in self.outcomes if o.word == "FAILED"}
+        failed = [name for name in failures if name not in unfinished]
+        verdicts = [f"**Failed:** {', '.join(failed)}."] * bool(failed)
+        verdicts += [f"**{len(unfinished)} unfinished:** raise --minutes."] * bool(unfinished)
+        verdict = " ".join(verdicts) or "**Everything passed.**"
         parts = [
             f"# Acceptance on {machine['count']} x {machine['kind']}",
             f"{verdict} It took {self.seconds:.0f} s, on {machine['cores']} cores. {versions}.",
         ]
         if self.outcomes:
             rows = [
-                [o.model, o.check, "passed" if o.passed else "FAILED", o.detail]
+                [o.model, o.check, o.word, o.detail]
                 for o in sorted(self.outcomes, key=lambda o: list(self.works).index(o.model))
             ]
             parts += ["## Checks", _table(["Model", "Check", "Result", "Detail"], rows)]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from accept import checks
-from accept.bench import Bench, FailedError
+from accept.bench import Bench, FailedError, UnfinishedError
 from accept.report import Outcome, Report
 from support import ROOT, run, toy_config
 
@@ -53,8 +53,12 @@ def test_a_process_that_fails_or_hangs_fails_the_report(tmp_path):
     with Path("log").open("w") as log, Bench(tmp_path, log, seconds=1) as bench:
         with pytest.raises(FailedError, match="the cause"):
             bench.start("sh", "-c", "echo the cause >&2; exit 1").finish()
-        with pytest.raises(FailedError, match="time limit"):
+        with pytest.raises(UnfinishedError, match="time limit"):
             bench.start("sleep", 100).finish()
     machine = {"versions": {}, "count": 1, "kind": "cpu", "cores": 2}
     report = Report(machine, {"gln": None}, [Outcome("gln", "donation", False, "a | b")])
     assert "**Failed:** donation of gln." in str(report)
+    report.outcomes[0] = Outcome("gln", "donation", False, "", is_unfinished=True)
+    assert report.failures
+    assert "1 unfinished" in str(report)
+    assert "Failed" not in str(report)

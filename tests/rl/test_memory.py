@@ -223,9 +223,7 @@ def test_on_the_host_it_learns_resumes_exactly_and_is_used_in_every_way(caplog):
     assert "5 steps, with a return of 1." in model.sample(output="it.gif")
     elsewhere = {"env.name": config("rl_ppo", "CompiledRecall").experiment_kwargs.config.env.name}
     assert (
-        model.evaluate(overrides=elsewhere | {"env.kwargs": {}, "env.log_info": ""})[
-            "test/return"
-        ]
+        model.evaluate(overrides=elsewhere | {"env.kwargs": {}, "env.log_info": ""})["test/return"]
         == 1
     )
     later = built("rl_ppo", "Recall", init_from="run", **GRU)
