@@ -66,10 +66,10 @@ class HostedWorld(world.World):
         heads = self._actions.heads
         with contextlib.closing(Stepper(self._source, Wanted(heads))) as stepper:
             stepper.reset(0)
-            if stepper.mask_sources:
+            if stepper.has_given_mask:
                 return world.Masks(True, True)
             stepper.step(getattr(self.action_space, "start", np.zeros(self.action_space.shape)))
-            return world.Masks(False, bool(stepper.mask_sources))
+            return world.Masks(False, stepper.has_given_mask)
 
     def mask_actions(self) -> None:
         self.is_masked = True

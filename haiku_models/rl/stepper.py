@@ -61,12 +61,12 @@ class Stepper:
 
     Attributes:
       environment: with all its wrappers.
-      mask_sources: where it has given masks so far: at a "reset", or a "step".
+      has_given_mask: whether it has, so far.
     """
 
     def __init__(self, source: Source, wanted: Wanted, **more: Any) -> None:
         self.environment = source.make(**more)
-        self.mask_sources: set[str] = set()
+        self.has_given_mask = False
         self._source = source
         self._wanted = wanted
         self._action_space = self.environment.action_space
@@ -92,7 +92,7 @@ class Stepper:
             raise self._outdated()
         self._record = Record(seed, [], [])
         self._age = 0
-        observation = self._parts_of(result[0]) + self._mask(result[1], "reset")
+        observation = self._parts_of(result[0]) + self._mask(result[1])
         self._record.checksums.append(_checksum(observation))
         return observation
 
@@ -111,7 +111,7 @@ class Stepper:
         if terminated or truncated:
             mask = self._last_mask(result[4], is_needed=not terminated)
         else:
-            mask = self._mask(result[4], "step")
+            mask = self._mask(result[4])
         observation = self._parts_of(result[0]) + mask
         if self._age <= MAX_RECORDED_STEPS:
             self._record.actions.append(recorded)
@@ -150,7 +150,7 @@ class Stepper:
             for path, part in self._parts
         ]
 
-    def _mask(self, info: Any, source: str) -> list[np.ndarray]:
+    def _mask(self, info: Any) -> list[np.ndarray]:
         """Returns one array, or if actions are not masked none."""
         heads = self._wanted.heads
         if not heads:
@@ -158,7 +158,7 @@ class Stepper:
         given = self._masks() if callable(self._masks) else entry(info, MASK_KEY)
         if given is None:
             return self._all_legal()
-        self.mask_sources.add(source)
+        self.has_given_mask = True
         mask = as_mask(given, heads, self._source.name)
         if not has_choice(mask, heads):
             raise RunError(
@@ -171,7 +171,7 @@ class Stepper:
         """Other libraries ask for none at an episode's end, so an environment may have none."""
         with contextlib.suppress(Exception):
             if is_needed:
-                return self._mask(info, "step")
+                return self._mask(info)
         return self._all_legal()
 
     def _all_legal(self) -> list[np.ndarray]:

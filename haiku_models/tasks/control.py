@@ -29,6 +29,7 @@ from haiku_models.rl.hosted_world import HostedWorld
 from haiku_models.rl.learner import AgentLearner
 from haiku_models.rl.model import Model
 from haiku_models.rl.reading import Reading
+from haiku_models.rl.spaces import Observation
 from haiku_models.rl.world import TEST, VALIDATION, World
 from haiku_models.runs import files, trees
 from haiku_models.runs.metrics import mean_metrics
@@ -272,6 +273,10 @@ class Control(Task):
         player = RandomPlayer(self.agent.actions, self.reading.is_masked)
         return {"random": mean_metrics("test", [self.environment.score(player, None, TEST)])}
 
+    def actions(self, weights: Weights, observation: Observation) -> jax.Array:
+        """Maps an observation [B, ...] to the environment's actions, with no memory."""
+        return self.agent.play(weights, None, observation, None)[0]
+
     def policy(self, bests: Sequence[Best]) -> TrainedPolicy:
         """Returns the best seed's policy, from one observation as the environment gives it."""
         self.experiment.require_stored_preprocessing()
@@ -280,13 +285,13 @@ class Control(Task):
     def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
         policy = self.policy(bests)
         with self.experiment.precision.scope():
-            return policy.predict(observations.read(path, self.agent, keep))
+            return policy.predict(observations.read(path, self.agent, keep), self._map_rows)
 
     def predict_arrays(self, bests: Sequence[Best], inputs: PyTree) -> PyTree:
         policy = self.policy(bests)
         with self.experiment.precision.scope():
             rows = observations.in_memory(inputs, self.agent)
-            return rows and pd.DataFrame(policy.predict(rows))
+            return rows and pd.DataFrame(policy.predict(rows, self._map_rows))
 
     def input_columns(self) -> Sequence[Sequence[str]]:
         return [observations.column_names(self.agent.observation_space)]
@@ -308,6 +313,9 @@ class Control(Task):
         return (
             f"Wrote {path}: {counted(len(rewards), 'step')}, with a return of {sum(rewards):.6g}."
         )
+
+    def _map_rows(self, weights: Weights, observation: Observation) -> PyTree:
+        return self.experiment.map_examples(self.actions, weights, observation)
 
     def _best_seed(self, bests: Sequence[Best]) -> Weights:
         """The mean of two good policies need not be a good one, so one is chosen, by validation."""

@@ -115,19 +115,19 @@ def _fits(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
 
 
 def _parts_of(where: str, value: Any, space: Any) -> list[np.ndarray]:
+    def refusal(got: str) -> UsageError:
+        return UsageError(f"{where}: expected one observation of {space!s:.300}, got {got}.")
+
     found = []
     for path, part in containers.parts(space):
-        expected = f"{where}: expected one observation of {space!s:.300}, got"
         try:
             array = np.asarray(containers.at(value, path))
         except (LookupError, AttributeError, TypeError, ValueError) as error:
-            raise UsageError(f"{expected} {value!r:.200}.") from error
+            raise refusal(f"{value!r:.200}") from error
         if array.dtype.kind not in "biuf":
-            raise UsageError(f"{expected} {value!r:.200}.")
+            raise refusal(f"{value!r:.200}")
         if not _fits(array.shape, part.shape):
-            raise UsageError(
-                f"{expected} an {containers.title(path)} of shape {list(array.shape)}."
-            )
+            raise refusal(f"an {containers.title(path)} of shape {list(array.shape)}")
         found.append(array.reshape(part.shape))
     return found
 

@@ -24,8 +24,6 @@ from haiku_models.training.task import Exportable
 
 logger = logging.getLogger(__name__)
 
-_ROWS_AT_ONCE = 256
-
 
 class TrainedPolicy:
     """Maps one observation to the best action, both as the environment has them.
@@ -71,12 +69,16 @@ class TrainedPolicy:
             actions, self._carry = self._play(self._on_device, carry, given, np.zeros(1, bool))
         return np.array(actions)[0]
 
-    def predict(self, rows: Rows) -> Predictions:
-        """With a memory, the rows are steps in order. One that cannot be read is passed over."""
+    def predict(self, rows: Rows, map_rows: Callable[[Weights, Observation], Any]) -> Predictions:
+        """`map_rows` gives the actions of rows that have nothing to do with each other.
+
+        With a memory, they are steps in order instead, and one that cannot be read is passed over.
+        """
         if self._agent.observations.mask_size and not rows.has_masks:
             self._warn_of_no_mask("the columns action_mask_0, action_mask_1, ...")
-        act = self._in_order if self._agent.torso.has_memory else self._apart
-        columns = _action_columns(act(rows))
+        has_memory = self._agent.torso.has_memory
+        actions = self._in_order(rows) if has_memory else map_rows(self._weights, rows.observation)
+        columns = _action_columns(actions)
         return with_notes(rows.ids, columns, rows.unreadable, kept=rows.kept)
 
     def exportable(self) -> Exportable:
@@ -110,16 +112,6 @@ class TrainedPolicy:
     @functools.cached_property
     def _on_device(self) -> Weights:
         return jax.device_put(self._weights)
-
-    def _apart(self, rows: Rows) -> np.ndarray:
-        count = len(rows.ids)
-        size = min(_ROWS_AT_ONCE, count)
-        found = []
-        for start in range(0, count, size):
-            chosen = np.minimum(np.arange(start, start + size), count - 1)
-            given = [part[chosen] for part in rows.observation]
-            found.append(self._play(self._on_device, None, given, None)[0])
-        return np.concatenate(found)[:count]
 
     def _in_order(self, rows: Rows) -> np.ndarray:
         found = []
