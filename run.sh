@@ -43,7 +43,7 @@ pip_install() {
 install_from_index() {
   local cuda
   cuda=$(cuda_extra)
-  pip_install --editable "${root}[atari,crystals,molecules,optuna,rl,video,test${cuda:+,$cuda}]"
+  pip_install --editable "${root}[atari,box2d,crystals,molecules,mujoco,optuna,rl,video,test${cuda:+,$cuda}]"
 }
 
 # What the wheels do not bring comes from python3's own packages, which may be an environment's.

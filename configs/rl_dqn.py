@@ -9,18 +9,23 @@ about 500. It needs the `rl` extra.
 from ml_collections import ConfigDict
 
 from haiku_models.config import base, presets
+from haiku_models.config.rules import Draft
+from haiku_models.rl import tuning
+from haiku_models.rl.traits import Traits
 
-_PRESETS = {"CartPole-v1": {"env.steps": 200_000, "replay.capacity": 20_000}}
-_ATARI = {
-    "minibatch_size": 32,
-    "replay.capacity": 400_000,
-    "replay.start": 50_000,
-    "replay.updates": 32,
-    "dqn.target_period": 16,
+_USUAL = {"model.hidden_sizes": (128, 128), "model.norm": "layer", "optimizer.learning_rate": 6e-4}
+_SIZES = {"batch_size": 4, "rollout_length": 32}
+_USUAL_UPDATES = {"minibatch_size": 128, "replay.updates": 32, "dqn.target_period": 2}
+_PIXELS = {
+    "model.hidden_sizes": (),
     "dqn.final_epsilon": 0.01,
     "dqn.exploration_fraction": 0.1,
     "optimizer.learning_rate": 1e-4,
 }
+_PIXEL_UPDATES = {"minibatch_size": 32, "replay.updates": 32, "dqn.target_period": 16}
+
+# Version 1 of the defaults went by names.
+_BY_NAME = {"CartPole-v1": {"env.steps": 200_000, "replay.capacity": 20_000}}
 
 
 def get_config() -> ConfigDict:
@@ -40,6 +45,20 @@ def get_config() -> ConfigDict:
     settings.dqn = ConfigDict(
         {"target_period": 4, "final_epsilon": 0.05, "exploration_fraction": 0.2}
     )
-    presets.attach(config, "env.name", _PRESETS)
-    base.attach_atari(config, _ATARI)
+    presets.attach(config, "env.name", _BY_NAME, until=1)
+    base.attach_atari(config)
+    tuning.attach(config, _choose)
     return config.lock()
+
+
+def _choose(draft: Draft, task: Traits) -> None:
+    steps = tuning.budget(draft, 200_000 if task.is_toy else 300_000)
+    tuning.for_replay(draft, task, steps)
+    if task.is_toy:  # The values above suit it, with a short memory.
+        draft.suggest({"replay.capacity": 20_000, "replay.start": 1000})
+        return
+    draft.suggest(_PIXELS if task.has_pixels else _USUAL)
+    if draft.suggest_together(_SIZES):
+        draft.suggest(_PIXEL_UPDATES if task.has_pixels else _USUAL_UPDATES)
+    if task.side:
+        draft.suggest({"normalize_observations": False})

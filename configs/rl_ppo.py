@@ -1,6 +1,6 @@
 """PPO, for discrete or continuous actions.
 
-    haiku-models train --config=rl_ppo [--config.env.name=Acrobot-v1]
+    haiku-models train --config=rl_ppo [--config.env.name=gymnasium:Hopper-v5]
 
 With no flags it trains on CartPole-v1, in under 30 seconds on two CPU cores, to a test return of
 about 500. It needs the `rl` extra.
@@ -9,8 +9,28 @@ about 500. It needs the `rl` extra.
 from ml_collections import ConfigDict
 
 from haiku_models.config import base, presets
+from haiku_models.config.rules import Draft
+from haiku_models.rl import tuning
+from haiku_models.rl.traits import Traits
 
-_PRESETS: dict[str, dict[str, object]] = {
+_DISCRETE = {"ppo.epochs": 10, "discount": 0.995, "ppo.gae_lambda": 0.97}
+_CONTINUOUS = {"ppo.epochs": 10, "ppo.entropy_weight": 0.0}
+_GRID = {
+    "model.activation": "relu",
+    "normalize_observations": False,
+    "normalize_rewards": False,
+    "optimizer.learning_rate": 3e-3,
+    "ppo.entropy_weight": 0.06,  # With less, half of the seeds settle early into one pattern.
+}
+_PIXELS = {
+    "model.hidden_sizes": (),
+    "normalize_observations": False,
+    "optimizer.learning_rate": 2.5e-4,
+    "ppo.clip": 0.1,
+}
+
+# Version 1 of the defaults went by names.
+_BY_NAME: dict[str, dict[str, object]] = {
     "CartPole-v1": {"env.steps": 200_000},
     "Acrobot-v1": {"env.steps": 1_000_000},
     "Pendulum-v1": {"env.steps": 500_000, "discount": 0.95, "ppo.entropy_weight": 0.0},
@@ -23,8 +43,6 @@ _PRESETS: dict[str, dict[str, object]] = {
         "optimizer.learning_rate": 5e-3,
     },
 }
-_WITH_MEMORY = {kind: {"env.steps": 500_000} for kind in ("gru", "transformer_xl")}
-_ATARI = {"ppo.clip": 0.1, "optimizer.learning_rate": 2.5e-4}
 
 
 def get_config() -> ConfigDict:
@@ -49,7 +67,36 @@ def get_config() -> ConfigDict:
             "log_std": -0.5,
         }
     )
-    presets.attach(config, "model.memory", _WITH_MEMORY)
-    presets.attach(config, "env.name", _PRESETS)
-    base.attach_atari(config, _ATARI)
+    presets.attach(config, "env.name", _BY_NAME, until=1)
+    base.attach_atari(config)
+    tuning.attach(config, _choose)
     return config.lock()
+
+
+def _choose(draft: Draft, task: Traits) -> None:
+    if task.has_pixels:
+        tuning.budget(draft, 1_000_000)
+        draft.suggest(_PIXELS)
+    elif tuning.has_memory(draft):  # The values above suit it.
+        tuning.budget(draft, 500_000)
+    elif task.has_grid:
+        steps = tuning.budget(draft, 4_000_000)
+        _choose_sizes(draft, steps)
+        draft.suggest(_GRID | {"ppo.epochs": 2 if steps >= 2_000_000 else 4})
+    else:
+        steps = tuning.budget(draft, 200_000 if task.is_toy else 1_000_000)
+        _choose_sizes(draft, steps)
+        draft.suggest(_DISCRETE if task.is_discrete else _CONTINUOUS)
+        rate = tuning.slower(4e-4, 1_000_000, steps, 3e-4, 1e-3)
+        draft.suggest({"optimizer.learning_rate": rate})
+        if not task.is_discrete and task.time_limit <= 250:
+            draft.suggest({"discount": 0.975})
+        if not task.is_discrete and task.action_size > 3:  # The noise of many joints adds up.
+            draft.suggest({"ppo.log_std": -1.0})
+
+
+def _choose_sizes(draft: Draft, steps: int) -> None:
+    """As many environments as leave 400 rollouts, each of 16 minibatches."""
+    count = tuning.power_of_two(steps / (400 * 128), 8, 64)
+    sizes = {"batch_size": count, "rollout_length": 128, "minibatch_size": max(8 * count, 128)}
+    draft.suggest_together(sizes)

@@ -1,6 +1,6 @@
 """Soft actor-critic, for continuous actions within bounds.
 
-    haiku-models train --config=rl_sac [--config.env.name=FILE.py:CLASS]
+    haiku-models train --config=rl_sac [--config.env.name=gymnasium:Hopper-v5]
 
 With no flags it trains on Pendulum-v1, in under a minute on two CPU cores, to a test return of
 about -140. It needs the `rl` extra.
@@ -9,8 +9,12 @@ about -140. It needs the `rl` extra.
 from ml_collections import ConfigDict
 
 from haiku_models.config import base, presets
+from haiku_models.config.rules import Draft
+from haiku_models.rl import tuning
+from haiku_models.rl.traits import Traits
 
-_PRESETS = {
+# Version 1 of the defaults went by names.
+_BY_NAME = {
     "Pendulum-v1": {
         "env.steps": 20_000,
         "model.hidden_sizes": (64, 64),
@@ -35,5 +39,14 @@ def get_config() -> ConfigDict:
     settings.optimizer.final_fraction = 0.1
     settings.replay = ConfigDict({"capacity": 100_000, "start": 1000, "updates": 32})
     settings.sac = ConfigDict({"tau": 0.005, "temperature": 1.0, "learn_temperature": True})
-    presets.attach(config, "env.name", _PRESETS)
+    presets.attach(config, "env.name", _BY_NAME, until=1)
+    tuning.attach(config, _choose)
     return config.lock()
+
+
+def _choose(draft: Draft, task: Traits) -> None:
+    steps = tuning.for_soft_actor(draft, task)
+    draft.suggest({"model.norm": "layer", "sac.temperature": 0.1})
+    # Values spread back by a step each time that the targets catch up, and a short run has few of
+    # those. With layer norm, the critics stay stable when they do so sooner.
+    draft.suggest({"sac.tau": min(max(round(4000 / steps, 3), 0.005), 0.05)})

@@ -4,13 +4,12 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-
 from haiku_models import platform
-from haiku_models.errors import UsageError, require
+from haiku_models.errors import require
 from haiku_models.rl.actions import Actions
-from haiku_models.rl.approximators import Approximator, Q
+from haiku_models.rl.approximators import Approximator
 from haiku_models.rl.dqn import DQN
+from haiku_models.tasks import roles
 from haiku_models.tasks.control import ControlExperiment
 
 
@@ -27,17 +26,10 @@ class DQNExperiment(ControlExperiment):
             require(0 <= self.config[key] <= 1, key, "0 to 1", self.config[key])
 
     def check_actions(self, actions: Actions) -> None:
-        if not actions.discrete:
-            raise UsageError(
-                f"rl_dqn needs discrete actions, and {self.config.env.name} has {actions.space}. "
-                "Use rl_sac or rl_ppo."
-            )
+        roles.require_actions(actions, "rl_dqn", self.config.env.name, discrete=True)
 
     def approximators(self, features: Any, actions: Any) -> Mapping[str, Approximator]:
-        def q(S: jax.Array, is_training: bool) -> jax.Array:
-            return self.network("q", int(actions.n))(S, is_training)
-
-        return {"q": Q(q, features, actions)}
+        return roles.action_values(self.network, features, actions)
 
 
 if __name__ == "__main__":

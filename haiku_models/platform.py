@@ -10,11 +10,11 @@ from jaxline import utils as jaxline_utils
 from ml_collections import ConfigDict
 
 from haiku_models import console, hosts, patches
-from haiku_models.config import absl_flags, flags, loading, resolve
+from haiku_models.config import absl_flags, defaults, flags, loading, resolve
 from haiku_models.launch import job, modes, process, runner, versions
 from haiku_models.launch.callbacks import Callback
 from haiku_models.launch.stopping import StopRequest
-from haiku_models.runs import summary
+from haiku_models.runs import files, summary
 from haiku_models.runs.checkpointer import DiskCheckpointer
 from haiku_models.runs.folder import RunFolder
 from haiku_models.runs.metrics import MetricsLog, Writer, section_of
@@ -47,6 +47,8 @@ def main(
         if absl_flags.were_parsed() and not any(word.startswith("--config") for word in words):
             arguments = _under_absl()
             config = absl_flags.parsed_config()
+            if config is not None and _has_other_defaults(config, arguments):
+                config = None  # It is resolved again, with a look for a run under earlier ones.
         else:
             arguments = _parsed(program, words)
             config = None
@@ -137,6 +139,14 @@ def _parsed(program: str, words: Sequence[str], *, others: bool = False) -> argp
 def _under_absl() -> argparse.Namespace:
     words = absl_flags.without_users(flags.with_flagfiles(sys.argv[1:]))
     return _parsed(Path(sys.argv[0]).name, words, others=True)
+
+
+def _has_other_defaults(config: ConfigDict, arguments: argparse.Namespace) -> bool:
+    """Whether `FLAGS.config` went by a budget, and the script has left it as the flags made it."""
+    if config.get(defaults.BUDGET) is None:
+        return False
+    fresh = resolve.resolve(arguments.config, arguments.overrides)
+    return bool(files.plain(config) == files.plain(fresh))
 
 
 def _config_under_absl() -> ConfigDict:

@@ -14,7 +14,7 @@ _REPLAY = {"replay.start": 0, "replay.updates": 4, "replay.capacity": 960}
 def config(recipe, name, kwargs=None, **more):
     """Keys with a dot are given with two underscores."""
     settings = _SMALL | {"env.name": f"{ENVS}:{name}", "env.kwargs": kwargs or {}}
-    settings |= {} if recipe == "rl_ppo" else _REPLAY
+    settings |= {} if recipe in ("rl_ppo", "rl_pqn") else _REPLAY
     return resolve(recipe, settings | {key.replace("__", "."): v for key, v in more.items()})
 
 

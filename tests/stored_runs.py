@@ -119,6 +119,11 @@ def command(name):
     return recipe, flags | {"checkpoint_dir": name, "max_checkpoints_to_keep": 1}
 
 
+def first_defaults(recipe):
+    """The flag that a new run needs for them, if its recipe has others by now."""
+    return {"defaults_version": 1} if recipe.startswith("rl_") else {}
+
+
 def copy_inputs(folder):
     shutil.copytree(
         FORMAT_1, folder, ignore=lambda *_: [*STORED, *AS_FIRST_READ], dirs_exist_ok=True
@@ -128,7 +133,7 @@ def copy_inputs(folder):
 def train(name):
     """Trains a run in the working folder, and returns its record."""
     recipe, flags = command(name)
-    result = haiku_models.train(recipe, flags, devices=1)
+    result = haiku_models.train(recipe, flags | first_defaults(recipe), devices=1)
     rows = map(json.loads, Path(name, "metrics.jsonl").read_text().splitlines())
     record = {
         "identity": json.loads(Path(name, "config.json").read_text())["identity"],

@@ -27,6 +27,8 @@ SMALLER = {
     "bandit_gln": "model.output_sizes=2",
     "rl_ppo": f"{_AGENT} minibatch_size=32",
     "rl_sac": _AGENT,
+    "rl_pqn": f"{_AGENT} minibatch_size=32",
+    "rl_crossq": _AGENT,
     "image_resnet": "model.name=lenet data.size=16",
     "image_finetune": "data.size=32 batch_size=4 freeze_backbone=True",
     "image_byol": _RESNET,

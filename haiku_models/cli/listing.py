@@ -17,7 +17,7 @@ def run(arguments: argparse.Namespace) -> None:
     from haiku_models.nets import registry
 
     if arguments.recipe:
-        keys = resolve.short_keys(resolve.resolve(arguments.recipe).to_dict())
+        keys = resolve.short_keys(resolve.resolve(arguments.recipe, by_rule=False).to_dict())
         _show("Keys (--config.KEY=VALUE)", {key: repr(keys[key]) for key in sorted(keys)})
         return
     _show("Recipes (--config=NAME)", loading.recipes())

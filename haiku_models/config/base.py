@@ -3,7 +3,6 @@
 import dataclasses
 import types
 import typing
-from collections.abc import Mapping
 from typing import Any
 
 from jaxline import base_config as jaxline_config
@@ -121,6 +120,8 @@ def control_config(experiment: str, environment: str) -> ConfigDict:
             "steps": placeholder(int),
             "max_steps": placeholder(int),
             "subprocesses": False,
+            "workers": placeholder(int),
+            "overlap": placeholder(bool),
             "masks": placeholder(bool),
             "channels": placeholder(str),
             "atari": placeholder(bool),
@@ -140,19 +141,16 @@ def control_config(experiment: str, environment: str) -> ConfigDict:
     return config
 
 
-def attach_atari(config: ConfigDict, settings: Mapping[str, Any]) -> None:
-    """Attaches a preset that gives ale-py's games their preprocessing, and `settings`."""
-    shared = {
+def attach_atari(config: ConfigDict) -> None:
+    """Attaches a preset that gives ale-py's games their usual preprocessing and lengths."""
+    usual = {
         "env.atari": True,
         "env.steps": 10_000_000,
         "env.max_steps": 27_000,  # half an hour of play
-        "model.hidden_sizes": (),
-        "normalize_observations": False,
-        "normalize_rewards": False,
-        "validation_episodes": 8,
+        "normalize_rewards": False,  # They are clipped.
         "test_episodes": 16,
     }
-    table = dict.fromkeys(("ALE/*", "ale_py:*", "*NoFrameskip-v?"), shared | dict(settings))
+    table = dict.fromkeys(("ALE/*", "ale_py:*", "*NoFrameskip-v?"), usual)
     presets.attach(config, "env.name", table, since=2, unless=_is_game_as_it_is)
 
 

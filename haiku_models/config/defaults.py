@@ -10,6 +10,8 @@ from haiku_models.config import values
 from haiku_models.errors import require
 
 KEY = "defaults_version"
+BUDGET = "defaults_budget"
+"""The key, of some recipes, for the run's length that their defaults were chosen for."""
 NEWEST = 2
 """Raise it in the first change to any default after a release."""
 

@@ -1,4 +1,4 @@
-"""Settings that a recipe picks by the value of one key, as an algorithm does by its environment."""
+"""Settings that a recipe picks by the value of one key, such as a data set's name."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -24,6 +24,7 @@ class Presets:
         first that matches is taken, so OTHERWISE serves the rest.
       defaults: the recipe's own values of those keys.
       since: the first `defaults_version` that has it.
+      until: the last that has it, if the newest does not.
       unless: is given the settings, and says whether none of these is to apply.
       beneath: presets that were attached before, which yield to these.
     """
@@ -32,6 +33,7 @@ class Presets:
     table: Mapping[str, Mapping[str, Any]]
     defaults: Mapping[str, Any]
     since: int = 1
+    until: int | None = None
     unless: Callable[[ConfigDict], bool] | None = None
     beneath: "Presets | None" = None
 
@@ -40,8 +42,8 @@ class Presets:
     ) -> dict[str, Any]:
         """Returns the settings to apply. What a flag or a config file has changed stays so."""
         earlier = self.beneath.chosen(settings, flags, version) if self.beneath else {}
-        is_too_new = version is not None and version < self.since
-        if is_too_new or (self.unless and self.unless(settings)):
+        is_current = version is None or self.since <= version <= (self.until or version)
+        if not is_current or (self.unless and self.unless(settings)):
             return earlier
         own = settings.get(self.key)
         choice = flags.get(self.key, own)
@@ -65,12 +67,13 @@ def attach(
     table: Mapping[str, Mapping[str, Any]],
     since: int = 1,
     unless: Callable[[ConfigDict], bool] | None = None,
+    until: int | None = None,
 ) -> None:
     """Gives a recipe presets. Call it last, once the recipe's own values are set."""
     settings = config.experiment_kwargs.config
     defaults = {name: settings[name] for preset in table.values() for name in preset}
     defaults["model.name"] = _model_name(settings)
-    config[KEY] = Presets(key, table, defaults, since, unless, config.get(KEY))
+    config[KEY] = Presets(key, table, defaults, since, until, unless, config.get(KEY))
 
 
 def _model_name(settings: ConfigDict) -> str | None:

@@ -1,4 +1,4 @@
-"""The one resolver: recipe, presets, the model's own arguments, flags, checks, then lock."""
+"""The one resolver: recipe, presets, the model's own arguments, flags, its rule, checks, lock."""
 
 import copy
 import re
@@ -16,6 +16,7 @@ from haiku_models.config import (
     optax_names,
     own_models,
     presets,
+    rules,
     torso_keys,
     values,
 )
@@ -32,13 +33,16 @@ class _Field(NamedTuple):
     optional: bool
 
 
-def resolve(recipe: str | ConfigDict, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+def resolve(
+    recipe: str | ConfigDict, overrides: Mapping[str, Any] | None = None, *, by_rule: bool = True
+) -> ConfigDict:
     """Returns a checked and locked config.
 
     Args:
       recipe: a recipe's name, a config file, or a config, which is left unchanged.
       overrides: values by dotted key, with or without "experiment_kwargs.config.". Text is read
         as a flag's would be. Their order does not matter.
+      by_rule: whether the recipe may work defaults out, for which an agent's makes its environment.
     """
     name, config = loading.load_recipe(recipe) if isinstance(recipe, str) else ("run", recipe)
     config = copy.deepcopy(config).unlock()
@@ -64,6 +68,7 @@ def resolve(recipe: str | ConfigDict, overrides: Mapping[str, Any] | None = None
     earlier = defaults.chosen(config, flags)
     if defaults.KEY in config:
         overrides.pop(defaults.KEY, None)
+    rule, free = rules.take(config)
     overrides = _set_kwargs(config, earlier | overrides)
     preset = _take_preset(config, overrides)
     _choose_model(config, overrides)
@@ -73,6 +78,9 @@ def resolve(recipe: str | ConfigDict, overrides: Mapping[str, Any] | None = None
         _assign(fields, key, value)
     _choose_length(config, overrides)
     _check(config)
+    if rule and by_rule:
+        free -= {key.partition("[")[0] for key in (*earlier, *preset, *flags)}
+        rule.complete(rules.Draft(config, free))
     return config.lock()
 
 
@@ -115,13 +123,11 @@ def key_types(config: ConfigDict) -> dict[str, type]:
     return {k.removeprefix(PREFIX): f.parent.get_type(f.name) for k, f in _fields(config)}
 
 
-def _fields(config: ConfigDict, prefix: str = "") -> Iterator[tuple[str, _Field]]:
-    for name, value in config.items(preserve_field_references=True):
-        if isinstance(config[name], ConfigDict):
-            yield from _fields(config[name], f"{prefix}{name}.")
-        else:
-            optional = value is None or isinstance(value, FieldReference)
-            yield f"{prefix}{name}", _Field(config, name, optional)
+def _fields(config: ConfigDict) -> Iterator[tuple[str, _Field]]:
+    for key, section, name, held in rules.leaves(config):
+        is_reference = isinstance(held, FieldReference)
+        optional = getattr(held, "is_optional", held is None or is_reference)
+        yield key, _Field(section, name, optional)
 
 
 def _assign(fields: Mapping[str, _Field], key: str, value: Any) -> None:

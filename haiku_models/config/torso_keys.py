@@ -1,4 +1,4 @@
-"""The keys of an agent's `model` section that shape its torso, whichever network it names."""
+"""The keys of an agent's `model` section that are there whichever network it names."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -13,6 +13,7 @@ _KINDS = {
     "memory_layers": int,
     "memory_heads": int,
     "convolutions": bool,
+    "norm": str,
 }
 
 

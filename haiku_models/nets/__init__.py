@@ -13,7 +13,7 @@ from haiku_models.nets.graphs.gcn import PadGCN, PadGCNPredicator, SparseGCN, Sp
 from haiku_models.nets.graphs.gcn_layers import PadGCNLayer, SparseGCNLayer
 from haiku_models.nets.lenet import LeNet
 from haiku_models.nets.mlp import MLP, MLPEnsemble, gaussian_head
-from haiku_models.nets.norms import BatchNorm, FilterResponseNorm
+from haiku_models.nets.norms import BatchNorm, BatchRenorm, FilterResponseNorm
 from haiku_models.nets.points import PointMLP, chamfer_distance
 from haiku_models.nets.registry import MODELS, get_model
 from haiku_models.nets.resnet.network import ResNet
@@ -54,6 +54,7 @@ __all__ = [
     "MODELS",
     "S3D",
     "BatchNorm",
+    "BatchRenorm",
     "BernoulliGLN",
     "Bow2TextTransformer",
     "Bow2TextTransformerSampler",

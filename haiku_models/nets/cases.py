@@ -46,9 +46,19 @@ def mlp(info: Mapping[str, int], **arguments: Any) -> Cases:
     return lambda build: {"training": _predicting(build, info, **arguments)}
 
 
+def control(build: Build) -> dict[str, Case]:
+    """An agent's MLP, and in evaluation with batch renormalisation, which leaves rows apart."""
+    case = _predicting(build, CLASSES, hidden_sizes=(WIDTH,))
+    normed = _predicting(build, CLASSES, hidden_sizes=(WIDTH,), norm="batch")
+    evaluating = dataclasses.replace(normed, inputs=(_rows(), False))
+    return {"training": case, "batch renormalisation": evaluating}
+
+
 def grid(build: Build) -> dict[str, Case]:
     """A convolutional network on grids of 3 by 5."""
-    case = _predicting(build, CLASSES, channels=(2,), kernel_size=2, hidden_sizes=())
+    case = _predicting(
+        build, CLASSES, channels=(WIDTH,), kernel_size=2, hidden_sizes=(), norm="layer"
+    )
     return {"training": dataclasses.replace(case, inputs=(_rows(30).reshape(4, 3, 5, 2), True))}
 
 

@@ -13,8 +13,10 @@ import jax.numpy as jnp
 
 from haiku_models.nets import products, windows
 from haiku_models.nets.convolution import Conv2D
+from haiku_models.nets.norms import BatchRenorm
 
 _ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu, "silu": jax.nn.silu}
+NORMS = ("none", "layer", "batch")
 HIDDEN_GAIN = math.sqrt(2)
 
 Layers = Sequence[tuple[int, int, int]]
@@ -30,6 +32,8 @@ class ControlMLP(hk.Module):
       hidden_sizes: the width of each hidden layer.
       num_outputs: O.
       activation: "tanh", "relu" or "silu".
+      norm: "layer" puts layer norm before each activation, as PQN does. "batch" puts batch
+        renormalisation on the inputs and after each activation, as CrossQ does.
       output_gain: the scale of the last layer's weights. A small one starts a policy near uniform.
       name: the module's name.
     """
@@ -40,6 +44,7 @@ class ControlMLP(hk.Module):
         num_outputs: int,
         *,
         activation: str = "tanh",
+        norm: str = "none",
         output_gain: float = 1.0,
         name: str = "control_mlp",
     ) -> None:
@@ -50,8 +55,13 @@ class ControlMLP(hk.Module):
             raise ValueError(
                 f"activation: expected one of {list(_ACTIVATIONS)}, got {activation!r}."
             )
-        self._hidden_sizes, self._num_outputs = hidden_sizes, num_outputs
-        self._activation, self._output_gain = _ACTIVATIONS[activation], output_gain
+        if norm not in NORMS:
+            raise ValueError(f"norm: expected one of {list(NORMS)}, got {norm!r}.")
+        self._hidden_sizes = hidden_sizes
+        self._num_outputs = num_outputs
+        self._activation = _ACTIVATIONS[activation]
+        self._norm = norm
+        self._output_gain = output_gain
 
     def __call__(
         self, inputs: jax.Array, is_training: bool, actions: jax.Array | None = None
@@ -59,8 +69,13 @@ class ControlMLP(hk.Module):
         x = inputs.reshape(len(inputs), -1)
         if actions is not None:
             x = jnp.concatenate([x, actions], axis=1)
+        if self._norm == "batch":
+            x = BatchRenorm(name="input_norm")(x, is_training)
         for index, size in enumerate(self._hidden_sizes):
-            x = self._activation(linear(size, HIDDEN_GAIN, f"hidden_{index}")(x))
+            x = linear(size, HIDDEN_GAIN, f"hidden_{index}")(x)
+            x = self._activation(_layer_norm(x, self._norm, f"norm_{index}"))
+            if self._norm == "batch":
+                x = BatchRenorm(name=f"norm_{index}")(x, is_training)
         return linear(self._num_outputs, self._output_gain, "output")(x)
 
 
@@ -75,6 +90,7 @@ class GridNet(hk.Module):
         *,
         kernel_size: int = 3,
         stride: int = 1,
+        norm: str = "none",
         output_gain: float = 1.0,
         name: str = "grid_net",
     ) -> None:
@@ -85,8 +101,14 @@ class GridNet(hk.Module):
                 f"{channels}, {kernel_size} and {stride}."
             )
         self._channels, self._kernel_size, self._stride = channels, kernel_size, stride
+        self._norm = norm
         self._head = ControlMLP(
-            hidden_sizes, num_outputs, activation="relu", output_gain=output_gain, name="head"
+            hidden_sizes,
+            num_outputs,
+            activation="relu",
+            norm=norm,
+            output_gain=output_gain,
+            name="head",
         )
 
     def __call__(
@@ -101,7 +123,8 @@ class GridNet(hk.Module):
                     f"{list(x.shape)}. For other observations, use rl_mlp."
                 )
             layer = linear(channels, HIDDEN_GAIN, f"conv_{index}")
-            x = jax.nn.relu(windows.convolve(layer, x, (size, size), self._stride))
+            x = windows.convolve(layer, x, (size, size), self._stride)
+            x = jax.nn.relu(_layer_norm(x, self._norm, f"norm_{index}"))
         return self._head(x, is_training, actions)
 
 
@@ -113,11 +136,15 @@ class PictureNet(hk.Module):
 
     Args:
       layers: other convolutions.
+      norm: "layer" puts layer norm, over the channels, before each ReLU.
       name: the module's name.
     """
 
-    def __init__(self, layers: Layers | None = None, name: str = "picture_net") -> None:
+    def __init__(
+        self, layers: Layers | None = None, name: str = "picture_net", *, norm: str = "none"
+    ) -> None:
         super().__init__(name=name)
+        self._norm = norm
         self._layers = layers
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -136,14 +163,19 @@ class PictureNet(hk.Module):
             conv = Conv2D(
                 channels, size, stride, padding="VALID", w_init=init, name=f"conv_{index}"
             )
-            x = jax.nn.relu(conv(x))
+            x = jax.nn.relu(_layer_norm(conv(x), self._norm, f"norm_{index}"))
         width = 512 if side >= NATURE_SIDE else 128
-        return jax.nn.relu(linear(width, HIDDEN_GAIN, "dense")(x.reshape(len(x), -1)))
+        x = linear(width, HIDDEN_GAIN, "dense")(x.reshape(len(x), -1))
+        return jax.nn.relu(_layer_norm(x, self._norm, "dense_norm"))
 
 
 def linear(size: int, gain: float, name: str) -> products.Linear:
     """A layer whose matrix starts as `gain` times an orthogonal one."""
     return products.Linear(size, w_init=_orthogonal(gain), name=name)
+
+
+def _layer_norm(x: jax.Array, norm: str, name: str) -> jax.Array:
+    return hk.LayerNorm(-1, True, True, name=name)(x) if norm == "layer" else x
 
 
 def _usual_layers(side: int) -> Layers:

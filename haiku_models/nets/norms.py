@@ -1,4 +1,4 @@
-"""Batch norm that can be trusted on several devices and in half precision, and FRN.
+"""Batch norm that can be trusted on several devices and in half precision, and its kin.
 
 Axes: C channels, which come last.
 """
@@ -7,7 +7,7 @@ import contextlib
 import contextvars
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import haiku as hk
 import jax
@@ -19,7 +19,7 @@ _AXIS: contextvars.ContextVar[str | None] = contextvars.ContextVar("axis", defau
 
 @contextlib.contextmanager
 def synchronised(axis_name: str | None) -> Iterator[None]:
-    """Makes each `BatchNorm` inside that names no device axis take its statistics over this one."""
+    """Makes each batch norm inside that names no device axis take its statistics over this one."""
     token = _AXIS.set(axis_name)
     try:
         yield
@@ -73,20 +73,15 @@ class BatchNorm(hk.Module):
         """Normalises `inputs`. Each entry counts in the statistics by its weight `mask` [...]."""
         shape = (1,) * (inputs.ndim - 1) + inputs.shape[-1:]
         x = inputs.astype(jnp.promote_types(inputs.dtype, jnp.float32))
-        mean = hk.get_state("mean", shape, x.dtype, jnp.zeros)
-        variance = hk.get_state("variance", shape, x.dtype, jnp.ones)
-        count = hk.get_state("count", (), jnp.int32, jnp.zeros)
+        running = _running(shape, x.dtype)
+        mean, variance, _ = running
         if is_training or test_local_stats:
             axis = None if hk.running_init() else self._axis or _AXIS.get()
-            old = {"mean": mean, "variance": variance}
             centred, residue, mean, variance, has_entries = _moments(x, mask, axis)
         else:
             centred, residue = x - mean, jnp.zeros_like(mean)
         if is_training:
-            share = jnp.maximum(1 - self._decay_rate, 1 / (count.astype(x.dtype) + 1)) * has_entries
-            for key, new in {"mean": mean, "variance": variance}.items():
-                hk.set_state(key, (old[key] + share * (new - old[key])).astype(old[key].dtype))
-            hk.set_state("count", count + has_entries)
+            _take_in(running, mean, variance, self._decay_rate, has_entries)
 
         factor = lax.rsqrt(variance + self._eps)
         if self._create_scale:
@@ -98,6 +93,76 @@ class BatchNorm(hk.Module):
         if self._create_offset:
             shift += hk.get_parameter("offset", shape, inputs.dtype, jnp.zeros).astype(x.dtype)
         return (centred * factor + shift).astype(inputs.dtype)
+
+
+class BatchRenorm(hk.Module):
+    """Batch norm of [..., C] that comes to agree with its running statistics (Ioffe 2017).
+
+    In training, the normalised batch is scaled by r and shifted by d, which carry no gradient. They
+    move it to where the running statistics would put it, but r stays within 1/3 to 3, and d within
+    5. Its state is `BatchNorm`'s, and is shared across devices in the same way.
+
+    Args:
+      decay_rate: of the running statistics.
+      eps: added to the variances.
+      warmup: for so many batches it is plain batch norm.
+      name: the module's name.
+    """
+
+    def __init__(
+        self,
+        decay_rate: float = 0.99,
+        eps: float = 1e-3,
+        warmup: int = 100_000,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        self._decay_rate = decay_rate
+        self._eps = eps
+        self._warmup = warmup
+
+    def __call__(self, inputs: jax.Array, is_training: bool) -> jax.Array:
+        shape = (1,) * (inputs.ndim - 1) + inputs.shape[-1:]
+        x = inputs.astype(jnp.promote_types(inputs.dtype, jnp.float32))
+        running = _running(shape, x.dtype)
+        scale = hk.get_parameter("scale", shape, inputs.dtype, jnp.ones).astype(x.dtype)
+        offset = hk.get_parameter("offset", shape, inputs.dtype, jnp.zeros).astype(x.dtype)
+        running_factor = lax.rsqrt(running.variance + self._eps)
+        if not is_training:
+            return ((x - running.mean) * (running_factor * scale) + offset).astype(inputs.dtype)
+        axis = None if hk.running_init() else _AXIS.get()
+        centred, residue, mean, variance, _ = _moments(x, None, axis)
+        _take_in(running, mean, variance, self._decay_rate)
+        own_factor = lax.rsqrt(variance + self._eps)
+        is_warm = running.batches >= self._warmup
+        r = jnp.where(is_warm, jnp.clip(running_factor / own_factor, 1 / 3, 3), 1)
+        d = jnp.where(is_warm, jnp.clip((mean - running.mean) * running_factor, -5, 5), 0)
+        factor = own_factor * lax.stop_gradient(r) * scale
+        shift = lax.stop_gradient(d) * scale + offset - residue * factor
+        return (centred * factor + shift).astype(inputs.dtype)
+
+
+class _Running(NamedTuple):
+    mean: jax.Array
+    variance: jax.Array
+    batches: jax.Array
+
+
+def _running(shape: tuple[int, ...], dtype: Any) -> _Running:
+    """The present module's statistics."""
+    mean = hk.get_state("mean", shape, dtype, jnp.zeros)
+    variance = hk.get_state("variance", shape, dtype, jnp.ones)
+    return _Running(mean, variance, hk.get_state("count", (), jnp.int32, jnp.zeros))
+
+
+def _take_in(
+    old: _Running, mean: jax.Array, variance: jax.Array, decay_rate: float, counts: Any = True
+) -> None:
+    """Moves the present module's statistics towards a batch's, if that `counts`."""
+    share = jnp.maximum(1 - decay_rate, 1 / (old.batches.astype(mean.dtype) + 1)) * counts
+    for key, own, new in (("mean", old.mean, mean), ("variance", old.variance, variance)):
+        hk.set_state(key, (own + share * (new - own)).astype(own.dtype))
+    hk.set_state("count", old.batches + counts)
 
 
 def _moments(

@@ -138,7 +138,8 @@ MODELS = {
         ("control",),
         lambda info, **arguments: ControlMLP(**_control(info), **arguments),
         {"hidden_sizes": (64, 64), "activation": "tanh"},
-        small.mlp(small.CLASSES, hidden_sizes=(small.WIDTH,)),
+        small.control,
+        python_arguments=("norm",),
     ),
     "rl_conv": Entry(
         "a small convolutional network for an agent that sees a grid",
@@ -147,6 +148,7 @@ MODELS = {
         lambda info, **arguments: GridNet(**_control(info), **arguments),
         {"channels": (16,), "kernel_size": 3, "stride": 1, "hidden_sizes": (128,)},
         small.grid,
+        python_arguments=("norm",),
     ),
     **images.ENTRIES,
     **stochastic.ENTRIES,

@@ -10,7 +10,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from ml_collections import ConfigDict
 
 from haiku_models import aliases
@@ -36,7 +35,7 @@ class AgentState(NamedTuple):
     """An agent's shared state. The weights' state holds the normalisers, so they are frozen too."""
 
     weights: Weights
-    optimizer: optax.OptState
+    optimizer: Any  # the `opt_state`, or one for each of `Agent.parts` by name
     target: PyTree  # the parameters of the target networks, if there are any
 
 
@@ -67,6 +66,8 @@ class Agent(abc.ABC):
     """Whether it learns from runs of steps, and gives `encode` their carry."""
     SQUASHES: ClassVar[bool] = False
     """Whether its continuous actions never leave -1 to 1."""
+    IS_OFF_POLICY: ClassVar[bool] = False
+    """Whether it can learn from what earlier weights did, so that acting may overlap learning."""
 
     def __init__(
         self,
@@ -119,6 +120,10 @@ class Agent(abc.ABC):
         """Picks the parameters that have a target copy."""
         return None
 
+    def parts(self, params: PyTree) -> dict[str, PyTree] | None:
+        """Divides the parameters by name, if each part takes steps of its own."""
+        return None
+
     def more_params(self) -> PyTree:
         """Returns first parameters that belong to no approximator."""
         return {}
@@ -133,7 +138,9 @@ class Agent(abc.ABC):
             state |= normalizers.init(self.observations.shapes)
         if self.config.normalize_rewards:
             state[normalizers.RETURNS] = moments.init()
-        opt_state = optimizers.init(self._make_optimizer, hyper, params)
+        first = functools.partial(optimizers.init, self._make_optimizer, hyper)
+        parts = self.parts(params)
+        opt_state = {name: first(own) for name, own in parts.items()} if parts else first(params)
         shared = AgentState(Weights(params, state), opt_state, self.target(params))
         return shared, {"scores": scores.init(self.config.batch_size), "memory": self.memory()}
 
@@ -219,28 +226,37 @@ class Agent(abc.ABC):
         return self._networks.owned(params, *roles)
 
     def descend(
-        self, shared: AgentState, loss: Callable[[PyTree], tuple[jax.Array, Metrics]], ctx: Context
+        self,
+        shared: AgentState,
+        loss: Callable[[PyTree], tuple[jax.Array, Metrics]],
+        ctx: Context,
+        part: str | None = None,
     ) -> tuple[AgentState, Metrics]:
-        """Takes one step down the mean over devices of `loss`, a function of the parameters."""
-        key = networks.present_scope().next_key()
+        """Takes one step down the mean over devices of `loss`, a function of all the parameters.
 
-        def objective(params: PyTree) -> tuple[jax.Array, tuple[Metrics, PyTree]]:
+        If there are `parts`, it moves only the one that is named.
+        """
+        key = networks.present_scope().next_key()
+        whole = shared.weights.params
+        own = whole if part is None else (self.parts(whole) or {})[part]
+        opt_state = shared.optimizer if part is None else shared.optimizer[part]
+
+        def objective(own: PyTree) -> tuple[jax.Array, tuple[Metrics, PyTree]]:
+            params = whole | own
             with networks.within(Scope(shared.weights.state, key, ctx.rows, params)) as scope:
                 value, metrics = loss(params)
             return value, (metrics, scope.state)
 
-        def value_and_grad(params: PyTree) -> tuple[jax.Array, PyTree]:
-            (value, _), grads = jax.value_and_grad(objective, has_aux=True)(params)
+        def value_and_grad(own: PyTree) -> tuple[jax.Array, PyTree]:
+            (value, _), grads = jax.value_and_grad(objective, has_aux=True)(own)
             return jax.lax.pmean((value, grads), AXIS)
 
-        params = shared.weights.params
-        (value, (metrics, state)), grads = jax.value_and_grad(objective, has_aux=True)(params)
+        (value, (metrics, state)), grads = jax.value_and_grad(objective, has_aux=True)(own)
         found = jax.lax.pmean(value, AXIS), jax.lax.pmean(grads, AXIS)
         optimizer = self._make_optimizer(schedule.learning_rate(ctx), ctx.hyper)
-        params, opt_state = optimizers.step(
-            optimizer, params, shared.optimizer, found, value_and_grad
-        )
-        shared = shared._replace(weights=Weights(params, state), optimizer=opt_state)
+        own, opt_state = optimizers.step(optimizer, own, opt_state, found, value_and_grad)
+        opt_state = opt_state if part is None else shared.optimizer | {part: opt_state}
+        shared = shared._replace(weights=Weights(whole | own, state), optimizer=opt_state)
         return shared, {"loss": value, **metrics}
 
     def repeat(

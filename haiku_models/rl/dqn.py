@@ -3,15 +3,16 @@
 With several heads, an action's value is the sum of its choices' (Sunehag et al. 2018), so each head
 finds its best by itself.
 
-Axes: T steps of a rollout, N transitions, H heads.
+Axes: N transitions.
 """
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from haiku_models.rl import epsilon_greedy
 from haiku_models.rl.agent import AgentState, View
-from haiku_models.rl.distributions import mode, pick
+from haiku_models.rl.distributions import pick
 from haiku_models.rl.replay import Buffer, Memory, ReplayAgent
 from haiku_models.rl.transitions import Transitions
 from haiku_models.training.state import Context, Metrics, PyTree, Weights
@@ -27,25 +28,19 @@ class DQN(ReplayAgent):
         return params
 
     def epsilon(self, ctx: Context) -> jax.Array:
-        """The chance of a random action: 1, then falling over a share of the schedule."""
-        hyper = ctx.hyper
-        progress = ctx.step / jnp.maximum(hyper["exploration_fraction"] * hyper["decay_steps"], 1)
-        falling = 1 + jnp.minimum(progress, 1) * (hyper["final_epsilon"] - 1)
-        return jnp.where(self.is_filling(ctx.step), 1, falling)
+        """The chance of a random action, which is 1 while the replay memory fills."""
+        return jnp.where(self.is_filling(ctx.step), 1, epsilon_greedy.epsilon(ctx))
 
-    def noise(self, key: jax.Array, ctx: Context) -> tuple[jax.Array, jax.Array]:
-        """Whether to act at random [T], and a number for each head [T, H] by which to do so."""
-        shape = 1 + len(self.actions.heads), self.config.rollout_length
-        uniform = jax.random.uniform(key, shape)
-        return uniform[0] < self.epsilon(ctx), uniform[1:].T
+    def noise(self, key: jax.Array, ctx: Context) -> epsilon_greedy.Noise:
+        length = self.config.rollout_length
+        return epsilon_greedy.noise(key, self.actions, length, self.epsilon(ctx))
 
-    def act(self, weights: Weights, view: View, noise: PyTree) -> jax.Array:
-        at_random, uniform = noise
-        best = self.greedy(weights, view)
-        return jax.vmap(jnp.where)(at_random, self.actions.any_legal(uniform, view.mask), best)
+    def act(self, weights: Weights, view: View, noise: epsilon_greedy.Noise) -> jax.Array:
+        return epsilon_greedy.explored(self.actions, self.greedy(weights, view), view.mask, noise)
 
     def greedy(self, weights: Weights, view: View) -> jax.Array:
-        return self._best(self.run("q", weights.params, view.inputs), view.mask)
+        values = self.run("q", weights.params, view.inputs)
+        return epsilon_greedy.best(self.actions, values, view.mask)
 
     def improve(
         self, shared: AgentState, memory: Buffer, seen: Transitions, ctx: Context
@@ -59,7 +54,8 @@ class DQN(ReplayAgent):
         """The online network chooses the next action, and the target network values it: [N]."""
         online = self._values(shared.weights.params, batch.next_observation)
         target = self._values(shared.target, batch.next_observation)
-        later = pick(self.actions.by_head(target), self._best(online, batch.next_mask))
+        chosen = epsilon_greedy.best(self.actions, online, batch.next_mask)
+        later = pick(self.actions.by_head(target), chosen)
         return batch.reward + discount * jnp.where(batch.terminated, 0, later)
 
     def update(
@@ -78,6 +74,3 @@ class DQN(ReplayAgent):
 
     def _values(self, params: PyTree, features: PyTree) -> jax.Array:
         return self.run("q", params, self.encode(params, features))
-
-    def _best(self, values: jax.Array, mask: jax.Array | None) -> jax.Array:
-        return mode({"logits": self.actions.by_head(values, mask)})

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
@@ -56,7 +57,7 @@ def hosted_episode(source: Source, wanted: Wanted, policy: Policy, seed: int) ->
     with contextlib.closing(Stepper(source, wanted, render_mode="rgb_array")) as stepper:
 
         def draw() -> np.ndarray:
-            picture = stepper.environment.render()
+            picture = _rendered(stepper.environment, source.name)
             if picture is None:
                 raise _cannot_draw(source.name, "take render_mode, and return pixels from render()")
             return np.asarray(picture)
@@ -133,6 +134,18 @@ def _pixels(drawn: Any) -> np.ndarray:
     return pixels
 
 
+def _rendered(environment: Any, name: str) -> Any:
+    try:
+        return environment.render()
+    except Exception as error:
+        if not hasattr(environment.unwrapped, "mujoco_renderer"):
+            raise
+        raise UsageError(
+            f"{name}: MuJoCo could not draw: {error!r}. With no screen it needs EGL, which is "
+            "Debian's libegl1, or OSMesa and MUJOCO_GL=osmesa."
+        ) from error
+
+
 def _use_no_screen() -> None:
     for name, value in {
         "SDL_VIDEODRIVER": "dummy",
@@ -140,6 +153,8 @@ def _use_no_screen() -> None:
         "PYGAME_HIDE_SUPPORT_PROMPT": "1",
     }.items():
         os.environ.setdefault(name, value)
+    if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
+        os.environ.setdefault("MUJOCO_GL", "egl")
 
 
 def _cannot_draw(name: str, advice: str) -> UsageError:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from haiku_models.errors import RunError
-from haiku_models.rl import workers
+from haiku_models.rl import group, workers
 from haiku_models.rl.episodes import Episodes
 from haiku_models.rl.sources import Source
 from haiku_models.rl.spaces import Observation
@@ -27,77 +27,87 @@ class HostedEnvironments:
     Args:
       source: makes one.
       wanted: what to read from them.
-      dtypes: of the arrays of an observation.
+      parts: the dtype and the shape of each array of an observation.
       count: B.
-      subprocesses: whether each gets a process of its own.
+      layout: the processes that step them.
     """
 
     def __init__(
         self,
         source: Source,
         wanted: Wanted,
-        dtypes: Sequence[np.dtype],
+        parts: Sequence[tuple[np.dtype, tuple[int, ...]]],
         count: int,
-        subprocesses: bool = False,
+        layout: workers.Layout = workers.Layout(),  # noqa: B008 - it cannot be changed
     ) -> None:
-        kind = workers.Subprocesses if subprocesses else workers.InProcess
-        self._workers = kind(source, wanted, count)
+        self._row = group.row_dtype(parts, len(wanted.info_keys))
+        self._fields = (self._row.names or ())[: len(parts)]
+        self._workers = workers.Workers(source, wanted, self._row, count, layout)
         self._name = source.name
         self._info_keys = wanted.info_keys
-        self._dtypes = dtypes
         self._count = count
-        self._each: list[Any] = [None] * count  # its observation
+        # These are replaced and never changed, since a rollout keeps them.
+        self._observation = [np.zeros((count, *shape), dtype) for dtype, shape in parts]
         self._first = np.ones(count, bool)
 
     def reset(self, seeds: Mapping[int, int | None]) -> None:
         """Begins a new episode in some, by index: from a seed, or from the one after its last."""
         observed = self._workers.call("reset", {index: (seed,) for index, seed in seeds.items()})
-        for index, observation in zip(seeds, observed, strict=True):
-            self._each[index] = observation
-            self._first[index] = True
+        self._observe(dict(zip(seeds, observed, strict=True)))
+        self._first = self._first.copy()
+        self._first[list(seeds)] = True
 
     def rollout(self, act: Act, length: int) -> Transitions:
         """Takes `length` steps. `act` returns the algorithm's actions and the environment's."""
-        steps = []
-        observation = self._stacked(self._each)
+        before = []
+        rows = []
         for time in range(length):
-            first = self._first.copy()
-            action, own_action = act(observation, first, time)
-            seen = self._step(range(self._count), own_action)
-            steps.append(seen._replace(observation=observation, action=action, first=first))
-            ended = np.flatnonzero(seen.terminated | seen.truncated).tolist()
-            self.reset(dict.fromkeys(ended))
-            observation = self._stacked(self._each) if ended else seen.next_observation
-        seen = jax.tree.map(lambda *arrays: np.stack(arrays, axis=1), *steps)
+            action, own_action = act(self._observation, self._first, time)
+            before.append((self._observation, action, self._first))
+            row = self._step(range(self._count), own_action)
+            rows.append(row.tobytes())
+            ended = np.flatnonzero(row["terminated"] | row["truncated"])
+            if len(ended):
+                self.reset(dict.fromkeys(ended.tolist()))
+        observation, action, first = jax.tree.map(lambda *each: np.stack(each, axis=1), *before)
+        table = np.frombuffer(b"".join(rows), self._row).reshape(length, -1).T
         dtype = jax.dtypes.canonicalize_dtype(float)
-        return seen._replace(
-            reward=seen.reward.astype(dtype),
-            own_reward=seen.own_reward.astype(dtype),
-            info={key: seen.info[..., i].astype(dtype) for i, key in enumerate(self._info_keys)},
+        info = table["info"].astype(dtype)
+        return Transitions(
+            observation=observation,
+            action=action,
+            reward=table["reward"].astype(dtype),
+            next_observation=[table[field].copy() for field in self._fields],
+            terminated=table["terminated"].copy(),
+            truncated=table["truncated"].copy(),
+            first=first,
+            own_reward=table["own_reward"].astype(dtype),
+            info={key: info[..., index] for index, key in enumerate(self._info_keys)},
         )
 
     def play(self, act: Act, seeds: Sequence[int], limit: int) -> Episodes:
         """Plays an episode of up to `limit` steps for each seed, B at a time."""
         episodes = Episodes.empty(len(seeds), len(self._info_keys), np)
-        playing = dict(enumerate(range(min(len(seeds), self._count))))  # by environment
-        begun = len(playing)
+        waiting = iter(range(len(seeds)))
+        playing = dict(zip(range(self._count), waiting, strict=False))  # by environment
         self.reset(dict(enumerate(np.resize(seeds, self._count).tolist())))
+        so_far = Episodes.empty(self._count, len(self._info_keys), np)
         time = 0
         while playing:
-            actions = np.asarray(act(self._stacked(self._each), self._first.copy(), time))
-            seen = self._step(list(playing), actions)
-            own = list(playing.values())
-            before = Episodes(*(array[own] for array in episodes))
-            ends = seen.terminated | seen.truncated
-            after = before.after(seen.own_reward, seen.reward, ends, seen.info)
-            for array, part in zip(episodes, after, strict=True):
-                array[own] = part
-            for index in np.array(list(playing))[ends | (after.lengths >= limit)].tolist():
-                del playing[index]
-                if begun < len(seeds):
-                    self.reset({index: seeds[begun]})
-                    playing[index] = begun
-                    begun += 1
+            actions = np.asarray(act(self._observation, self._first, time))
+            row = self._step(list(playing), actions)
+            ends = row["terminated"] | row["truncated"]
+            so_far = so_far.after(row["own_reward"], row["reward"], ends, row["info"])
+            is_over = (ends | (so_far.lengths >= limit)).tolist()
+            for index in [index for index in playing if is_over[index]]:
+                episode = playing.pop(index)
+                for whole, own in zip(episodes, so_far, strict=True):
+                    whole[episode] = own[index]
+                    own[index] = 0
+                following = next(waiting, None)
+                if following is not None:
+                    self.reset({index: seeds[following]})
+                    playing[index] = following
             time += 1
         return episodes
 
@@ -107,34 +117,37 @@ class HostedEnvironments:
 
     def replay(self, records: Sequence[Record]) -> list[int]:
         """Takes up those episodes. Returns the indices of those that differed, and began anew."""
-        self._each = self._workers.call("replay", dict(enumerate((own,) for own in records)))
+        found = self._workers.call("replay", dict(enumerate((own,) for own in records)))
+        self._observe({index: own for index, own in enumerate(found) if own is not None})
         self._first = np.array([not record.actions for record in records])
-        failed = [index for index, observation in enumerate(self._each) if observation is None]
+        failed = [index for index, own in enumerate(found) if own is None]
         self.reset(dict.fromkeys(failed))
         return failed
+
+    def descriptions(self) -> list[str]:
+        """Returns each one's `Stepper.description`."""
+        return self._workers.call("description", dict.fromkeys(range(self._count), ()))
 
     def close(self) -> None:
         """Ends the environments, and their processes."""
         self._workers.close()
 
-    def _step(self, indices: Sequence[int], actions: np.ndarray) -> Transitions:
-        """Steps some, by their rows of `actions`. What came before the step is left blank."""
-        steps = self._workers.call("step", {index: (actions[index],) for index in indices})
-        for index, step in zip(indices, steps, strict=True):
-            self._each[index] = step.observation
-        self._first[:] = False
-        observations, *others = zip(*steps, strict=True)
-        reward, own_reward, terminated, truncated, info = map(np.array, others)
-        self._require_finite("reward", reward)
-        after = self._stacked(observations)
-        return Transitions([], None, reward, after, terminated, truncated, None, own_reward, info)
-
-    def _stacked(self, observations: Sequence[Observation]) -> Observation:
-        by_part = zip(zip(*observations, strict=True), self._dtypes, strict=True)
-        stacked = [np.array(arrays, dtype) for arrays, dtype in by_part]
-        for array in stacked:
+    def _step(self, indices: Sequence[int], actions: np.ndarray) -> np.ndarray:
+        """Steps some by their rows of `actions`. The others are left with no observation."""
+        row = self._workers.step(indices, actions)
+        self._require_finite("reward", row["reward"])
+        self._observation = [row[field].copy() for field in self._fields]
+        for array in self._observation:
             self._require_finite("observation", array)
-        return stacked
+        self._first = np.zeros(self._count, bool)
+        return row
+
+    def _observe(self, by_index: Mapping[int, Observation]) -> None:
+        self._observation = [array.copy() for array in self._observation]
+        for index, observation in by_index.items():
+            for array, own in zip(self._observation, observation, strict=True):
+                array[index] = own
+                self._require_finite("observation", array[index])
 
     def _require_finite(self, what: str, array: np.ndarray) -> None:
         if array.dtype.kind == "f" and not np.isfinite(array).all():

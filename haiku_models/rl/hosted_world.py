@@ -4,26 +4,26 @@ Axes: S seeds, B environments, T steps of a rollout.
 """
 
 import contextlib
-import functools
 import logging
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
 from haiku_models.errors import counted
-from haiku_models.rl import drawing, hosted, observations, world, wrappers
+from haiku_models.rl import drawing, hosted, observations, spreading, world, wrappers
+from haiku_models.rl.acting import Actor, Scope
 from haiku_models.rl.actions import Actions
-from haiku_models.rl.agent import Agent, flatten
+from haiku_models.rl.agent import Agent
 from haiku_models.rl.episodes import Episodes, Player, RandomPlayer
 from haiku_models.rl.hosted import HostedEnvironments
 from haiku_models.rl.sources import Source
 from haiku_models.rl.stepper import MAX_RECORDED_STEPS, Stepper, Wanted
 from haiku_models.rl.transitions import Transitions
+from haiku_models.rl.workers import Layout
 from haiku_models.runs import trees
 from haiku_models.training.state import Context, PyTree, Weights
 
@@ -37,12 +37,12 @@ _TO_REPEAT = (
 
 
 class HostedWorld(world.World):
-    """Copies of `made`, which is an environment from `source`."""
+    """Copies of `made`, which is an environment from `source`. `scope` is the run's precision."""
 
     IS_QUICK_TO_GLIMPSE = True  # It has nothing to compile.
 
     def __init__(
-        self, source: Source, made: Any, config: ConfigDict, info_keys: Sequence[str]
+        self, source: Source, made: Any, config: ConfigDict, info_keys: Sequence[str], scope: Scope
     ) -> None:
         self._source = source
         self._config = config
@@ -54,10 +54,10 @@ class HostedWorld(world.World):
         self._actions = Actions(made.action_space, heads=True)
         self._environments: dict[str, HostedEnvironments] = {}
         self._next_step: int | None = None
-        self._carry: PyTree = None  # [S, B, ...]
+        self._overlaps = bool(config.env.get("overlap"))
+        self._behind: Weights | None = None  # [S, ...], which act next if that overlaps learning
+        self._actor = Actor(config.batch_size, scope, self._overlaps)
         self._evaluating = threading.Lock()  # An evaluator's thread shares them with the trainer.
-        self._noise = jax.jit(self._seeds_noise, static_argnums=0)
-        self._explore = jax.jit(self._seeds_actions, static_argnums=0)
         self._play = jax.jit(lambda player, *given: player.play(*given), static_argnums=0)
 
     # What it is like.
@@ -77,7 +77,7 @@ class HostedWorld(world.World):
 
     def glimpse(self) -> Transitions:
         with contextlib.closing(self._make(1)) as environments:
-            return self._at_random(environments, world.GLIMPSE_STEPS)
+            return self._glimpse_in(environments)
 
     def require_no_statistics(self) -> None:
         """Refuses wrappers that keep running statistics."""
@@ -86,7 +86,7 @@ class HostedWorld(world.World):
     def check(self) -> None:
         self.require_no_statistics()
         with contextlib.closing(self._make(1)) as environments:
-            first, second = (self._at_random(environments, world.GLIMPSE_STEPS) for _ in range(2))
+            first, second = (self._glimpse_in(environments) for _ in range(2))
         outcomes = [jax.tree.leaves(seen._replace(info=None)) for seen in (first, second)]
         if not all(map(np.array_equal, *outcomes)):
             logger.warning(
@@ -100,30 +100,30 @@ class HostedWorld(world.World):
     def collect(
         self,
         agent: Agent,
-        weights: Sequence[Weights],
+        newest: Callable[[], Weights],
         seeds: Sequence[int],
         step: int,
         hyper: Mapping[str, float],
     ) -> Transitions:
-        """Returns a step's rollouts [S, B, T, ...]. Out of turn, every episode starts anew."""
+        """Returns a step's rollouts [S, B, T, ...]. Out of turn, every episode starts anew.
+
+        `newest` waits for the last step's update, and returns the weights [S, ...]. With
+        `env.overlap` the rollout does not wait, but takes those from before that update: always
+        those, so that no result depends on which is quicker.
+        """
         shape = len(seeds), self._config.batch_size
         environments = self._get("training", shape[0] * shape[1])
         if step != self._next_step:
             each = [n for seed in seeds for n in world.seeds(shape[1], world.TRAINING, seed, step)]
             environments.reset(dict(enumerate(each)))
-            self._carry = _empty_carry(agent, shape)
+            self._actor.forget(agent, shape[0])
+            self._behind = None
         self._next_step = step + 1
-        stacked = jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *weights))
-        numbers = {name: value for name, value in hyper.items() if not callable(value)}
-        keys, noise = self._noise(agent, np.array(seeds, np.uint32), step, numbers)
-        before = jax.device_get(self._carry)
-
-        def act(observation: PyTree, first: np.ndarray, time: int) -> Any:
-            given = stacked, keys, noise, self._carry, observation, first, time
-            action, own_action, self._carry = self._explore(agent, *given)
-            return np.asarray(action), np.asarray(own_action)
-
+        before = jax.device_get(self._actor.carry)
+        act = self._actor.for_rollout(agent, self._behind or newest(), seeds, step, hyper)
         seen = environments.rollout(act, self._config.rollout_length)
+        if self._overlaps:
+            self._behind = newest()
         seen = jax.tree.map(lambda array: array.reshape(*shape, *array.shape[1:]), seen)
         return seen._replace(carry=before)
 
@@ -136,16 +136,18 @@ class HostedWorld(world.World):
         """Returns where the training environments stand, and what the agent remembers of them."""
         if self._next_step is None:
             return {}
-        carry = trees.to_nested({"carry": jax.device_get(self._carry)})
+        held = {"carry": jax.device_get(self._actor.carry), "behind": self._behind}
         episodes = hosted.to_nested(self._environments["training"].records())
-        return carry | {"step": self._next_step, "episodes": episodes}
+        return trees.to_nested(held) | {"step": self._next_step, "episodes": episodes}
 
-    def restore(self, snapshot: Mapping[str, Any]) -> None:
+    def restore(self, snapshot: Mapping[str, Any], newest: Callable[[], Weights]) -> None:
         """Brings them back to a `snapshot`, by playing their episodes again."""
         records = hosted.from_nested(snapshot["episodes"])
         failed = self._get("training", len(records)).replay(records)
         self._next_step = int(snapshot["step"])
-        self._carry = snapshot.get("carry")
+        self._actor.carry = snapshot.get("carry")
+        if "behind" in snapshot:
+            self._behind = trees.from_nested(newest(), snapshot["behind"])
         if not failed:
             return
         cause = f"does not repeat itself, given the same seed and actions. {_TO_REPEAT}"
@@ -171,16 +173,34 @@ class HostedWorld(world.World):
     def close(self) -> None:
         while self._environments:
             self._environments.popitem()[1].close()
+        self._actor.close()
         self._next_step = None
 
-    def _make(self, count: int, subprocesses: bool = False) -> HostedEnvironments:
-        dtypes = observations.dtypes(self.observation_space, sum(self._wanted.heads))
-        return HostedEnvironments(self._source, self._wanted, dtypes, count, subprocesses)
+    def _make(self, count: int, layout: Layout | None = None) -> HostedEnvironments:
+        parts = observations.layout(self.observation_space, sum(self._wanted.heads))
+        return HostedEnvironments(self._source, self._wanted, parts, count, layout or Layout())
 
     def _get(self, purpose: str, count: int) -> HostedEnvironments:
         if purpose not in self._environments:
-            self._environments[purpose] = self._make(count, self._config.env.subprocesses)
+            self._environments[purpose] = self._spread(count)
         return self._environments[purpose]
+
+    def _spread(self, count: int) -> HostedEnvironments:
+        env = self._config.env
+        if env.subprocesses:
+            return self._make(count, Layout(count, apart=True))
+        if env.get("workers"):
+            return self._make(count, Layout(env.workers))
+        is_users = self._source.names_code
+        return spreading.if_worthwhile(
+            self._make, self._glimpse_in, count, self._length(), is_users
+        )
+
+    def _length(self) -> int:
+        """The run's, in environment steps."""
+        config = self._config
+        steps = (config.training_steps or 0) * config.batch_size * config.rollout_length
+        return (config.env.steps or steps) * config.seeds
 
     def _acting(self, player: Player, weights: Any, count: int) -> hosted.Act:
         carry = player.initial_carry(count)
@@ -192,51 +212,7 @@ class HostedWorld(world.World):
 
         return act
 
-    def _at_random(self, environments: HostedEnvironments, length: int) -> Transitions:
+    def _glimpse_in(self, environments: HostedEnvironments) -> Transitions:
         act = self._acting(RandomPlayer(self._actions, self.is_masked), None, 1)
         environments.reset(dict(enumerate(world.seeds(1, world.GLIMPSE))))
-        return environments.rollout(lambda *given: (None, act(*given)), length)
-
-    def _context(self, key: jax.Array, step: Any = None, hyper: Any = None) -> Context:
-        return Context(step, key, jnp.arange(self._config.batch_size), hyper)
-
-    def _seeds_noise(
-        self, agent: Agent, seeds: jax.Array, step: jax.Array, hyper: PyTree
-    ) -> tuple[jax.Array, PyTree]:
-        """Returns each seed's key for the step, as data, and its rollout's noise."""
-
-        def one(seed: jax.Array) -> PyTree:
-            stream = jax.random.fold_in(jax.random.key(seed), world.EVALUATION_SEED - 1)
-            key = jax.random.fold_in(stream, step)
-            return jax.random.key_data(key), agent.rollout_noise(self._context(key, step, hyper))
-
-        return jax.vmap(one)(seeds)
-
-    def _seeds_actions(
-        self,
-        agent: Agent,
-        weights: Weights,
-        keys: jax.Array,
-        noise: PyTree,
-        carry: PyTree,
-        observation: PyTree,
-        first: jax.Array,
-        time: jax.Array,
-    ) -> tuple[jax.Array, jax.Array, PyTree]:
-        """Maps observations [SB, ...] to the agent's actions, the environments', and the carry."""
-        size = self._config.batch_size
-        seen = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), (observation, first))
-        now = jax.tree.map(lambda array: array[:, :, time], noise)
-
-        def one(weights: Weights, key: jax.Array, carry: PyTree, seen: Any, now: PyTree) -> Any:
-            ctx = self._context(jax.random.wrap_key_data(key))
-            return agent.explore(weights, ctx, carry, seen[0], seen[1], now, time)
-
-        actions, carry = jax.vmap(one)(weights, keys, carry, seen, now)
-        actions = flatten(actions)
-        return actions, agent.actions.for_environment(actions), carry
-
-
-def _empty_carry(agent: Agent, shape: tuple[int, int]) -> PyTree:
-    like = jax.eval_shape(functools.partial(agent.initial_carry, 1))
-    return jax.tree.map(lambda row: np.zeros((*shape, *row.shape[1:]), row.dtype), like)
+        return environments.rollout(lambda *given: (None, act(*given)), world.GLIMPSE_STEPS)

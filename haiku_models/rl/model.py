@@ -1,6 +1,7 @@
 """What the config's `model` section makes: an agent's torso, and the networks on top of it."""
 
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,11 +10,13 @@ from ml_collections import ConfigDict
 from haiku_models.config import torso_keys
 from haiku_models.errors import UsageError, check_choice
 from haiku_models.nets import memory, registry
-from haiku_models.nets.control import NATURE_SIDE
+from haiku_models.nets.control import NATURE_SIDE, NORMS
 from haiku_models.rl import containers, pictures, reading
 from haiku_models.rl.agent import Agent
 from haiku_models.rl.observations import Observations
 from haiku_models.rl.torso import Torso
+
+logger = logging.getLogger(__name__)
 
 _MEMORIES: dict[str, tuple[Any, dict[str, int]]] = {
     "none": (None, {}),
@@ -34,15 +37,23 @@ class Model:
         self._arguments = {k: v for k, v in section.items() if k not in ("name", *of_torso)}
         self._memory = of_torso.pop("memory", None) or "none"
         self._convolutions = of_torso.pop("convolutions", None)
+        self._norm = of_torso.pop("norm", None) or "none"
         self._sizes = {key: value for key, value in of_torso.items() if value is not None}
 
     def check(self, agent: type[Agent]) -> None:
         """Refuses a memory that is unknown, or that the algorithm cannot learn with."""
+        check_choice("model.norm", self._norm, NORMS)
+        if self._norm != "none" and self._name not in registry.MODELS:
+            logger.warning(
+                "model.norm=%s does not reach inside your network, and %s may need it there. Once "
+                "it has its own, set model.norm=none.",
+                *(self._norm, agent.__name__),
+            )
         check_choice("model.memory", self._memory, _MEMORIES)
         if self._memory != "none" and not agent.TAKES_MEMORY:
             raise UsageError(
                 f"model.memory: {agent.__name__} learns from single steps, so it can have none. "
-                "Use rl_ppo, or stack frames with a wrapper."
+                "Use rl_ppo or rl_pqn, or stack frames with a wrapper."
             )
         for key in self._sizes.keys() - _MEMORIES[self._memory][1].keys():
             raise UsageError(f"model.{key}: does nothing with model.memory={self._memory}.")
@@ -88,15 +99,18 @@ class Model:
         if self._name == "rl_conv":
             size, stride = self._arguments["kernel_size"], self._arguments["stride"]
             layers = [(channels, size, stride) for channels in self._arguments["channels"]]
-        return Torso(observations.shapes, self._make_memory(), layers)
+        return Torso(observations.shapes, self._make_memory(), layers, self._norm)
 
     def network(self, name: str, num_outputs: int, output_gain: float, convolved: bool) -> Any:
         """Builds one, in a Haiku transform. Where the torso has `convolved`, `rl_conv` does not."""
         info = {"name": name, "num_outputs": num_outputs, "output_gain": output_gain}
         if self._name == "rl_conv" and convolved:
             sizes = self._arguments["hidden_sizes"]
-            return registry.build("rl_mlp", info, hidden_sizes=sizes, activation="relu")
-        return registry.build(self._name, info, **self._arguments)
+            return registry.build(
+                "rl_mlp", info, hidden_sizes=sizes, activation="relu", norm=self._norm
+            )
+        norm = {"norm": self._norm} if self._name in registry.MODELS else {}
+        return registry.build(self._name, info, **self._arguments, **norm)
 
     def _needs_convolutions(self, network: str, parts: int, side: int) -> bool:
         """Whether the torso takes the pictures. A lone small grid is quicker to learn flat."""

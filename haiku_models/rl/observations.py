@@ -104,7 +104,7 @@ class Observations:
         return "".join(sentences)
 
 
-def dtypes(space: Any, mask_size: int) -> list[np.dtype]:
-    """Of each array of an observation."""
-    own = [spaces.dtype_of(part) for _, part in containers.parts(space)]
-    return own + [np.dtype(bool)] * bool(mask_size)
+def layout(space: Any, mask_size: int) -> list[tuple[np.dtype, tuple[int, ...]]]:
+    """The dtype and the shape of each array of an observation."""
+    own = [(spaces.dtype_of(part), part.shape) for _, part in containers.parts(space)]
+    return own + [(np.dtype(bool), (mask_size,))] * bool(mask_size)

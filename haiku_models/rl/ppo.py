@@ -74,16 +74,15 @@ class PPO(Agent):
     ) -> tuple[AgentState, None, Metrics]:
         examples, carries = self.examples(shared.weights, seen, ctx)
 
-        def update(shared: AgentState, chosen: jax.Array) -> tuple[AgentState, Metrics]:
-            batch = sequences.take(examples, chosen, sequences.run_length(self))
-            carry = sequences.take(carries, chosen, 1)
+        def update(
+            shared: AgentState, batch: Examples, carry: PyTree
+        ) -> tuple[AgentState, Metrics]:
             advantage = batch.advantage - ctx.mean(batch.advantage)
             advantage = advantage / (jnp.sqrt(ctx.mean(advantage**2)) + 1e-8)
             batch = batch._replace(advantage=advantage)
             return self.descend(shared, lambda params: self.loss(params, batch, carry, ctx), ctx)
 
-        chosen = sequences.minibatches(self, ctx, self.settings.epochs)
-        shared, metrics = self.repeat(update, shared, chosen)
+        shared, metrics = sequences.over_epochs(self, update, shared, examples, carries, ctx)
         return shared, None, metrics
 
     def examples(

@@ -182,6 +182,8 @@ def require_room(memory: PyTree, seeds: int) -> None:
 class ReplayAgent(Agent):
     """An agent that stores each rollout, then takes `replay.updates` gradient steps."""
 
+    IS_OFF_POLICY = True
+
     @abc.abstractmethod
     def update(
         self, shared: AgentState, batch: Memory, noise: PyTree, ctx: Context

@@ -21,17 +21,16 @@ from haiku_models.training.state import Context, Metrics, PyTree, Weights
 CRITICS = ("q1", "q2")
 
 
-class SAC(ReplayAgent):
-    """Its approximators are "policy", a `Policy` before tanh, and "q1" and "q2", each a `Q`."""
+class SoftActor(ReplayAgent):
+    """How SAC and CrossQ act, and how they train their actor against their critics.
 
-    SECTION = "sac"
+    The approximators are "policy", a `Policy` before tanh, and "q1" and "q2", each a `Q`.
+    """
+
     SQUASHES = True
 
     def more_params(self) -> PyTree:
         return {"temperature": {"log": jnp.array(math.log(self.settings.temperature), float)}}
-
-    def target(self, params: PyTree) -> PyTree:
-        return self.owned(params, *CRITICS, torso.ROLE)
 
     def noise(self, key: jax.Array, ctx: Context) -> tuple[jax.Array, jax.Array]:
         """Normal noise [T, A], and whether to act uniformly at random instead, [T]."""
@@ -48,21 +47,53 @@ class SAC(ReplayAgent):
     def greedy(self, weights: Weights, view: View) -> jax.Array:
         return jnp.tanh(self.run("policy", weights.params, view.inputs)["mu"])
 
-    def update_noise(self, ctx: Context, shape: tuple[int, int]) -> jax.Array:
+    def update_noise(self, ctx: Context, shape: tuple[int, int]) -> PyTree:
         """For the present and the next action: [U, N, 2, A]."""
         draw = jax.vmap(lambda key: jax.random.normal(key, (*shape, 2, self.actions.size)), 0, 1)
         return jax.vmap(flatten)(draw(row_keys(ctx, LEARNING)))
+
+    def actor_loss(
+        self, params: PyTree, fixed: PyTree, inputs: jax.Array, noise: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
+        """The actor's loss and the temperature's. Each sees the rest as the constants `fixed`."""
+        inputs = jax.lax.stop_gradient(inputs)
+        action, log_density = distributions.squashed(self.run("policy", params, inputs), noise)
+        value = self.lower(fixed, inputs, action)
+        actor = jnp.mean(temperature(fixed) * log_density - value)
+        entropy = -jax.lax.stop_gradient(log_density).mean()
+        # It falls while the entropy is above its target, which is -1 for each number.
+        tuning = params["temperature"]["log"] * (entropy + self.actions.size)
+        metrics = {"value": value.mean(), "entropy": entropy, "temperature": temperature(fixed)}
+        return actor + tuning * self.settings.learn_temperature, metrics
+
+    def next_action(
+        self, params: PyTree, batch: Memory, noise: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The present policy's action [N, A] after each transition, and its log-density [N]."""
+        policy = self.run("policy", params, self.encode(params, batch.next_observation))
+        return distributions.squashed(policy, noise)
+
+    def lower(self, params: PyTree, inputs: jax.Array, action: jax.Array) -> jax.Array:
+        """The less of the critics' values, [N]."""
+        return jnp.minimum(*(self.run(role, params, inputs, action) for role in CRITICS))
+
+
+class SAC(SoftActor):
+    """Its critics, and the torso, have target copies."""
+
+    SECTION = "sac"
+
+    def target(self, params: PyTree) -> PyTree:
+        return self.owned(params, *CRITICS, torso.ROLE)
 
     def targets(
         self, shared: AgentState, batch: Memory, noise: jax.Array, discount: jax.Array
     ) -> jax.Array:
         """The reward, and the soft value of the present policy's next action: [N]."""
         params = shared.weights.params
-        after = batch.next_observation
-        policy = self.run("policy", params, self.encode(params, after))
-        action, log_density = distributions.squashed(policy, noise)
-        value = self._lower(shared.target, self.encode(shared.target, after), action)
-        later = value - _temperature(params) * log_density
+        action, log_density = self.next_action(params, batch, noise)
+        inputs = self.encode(shared.target, batch.next_observation)
+        later = self.lower(shared.target, inputs, action) - temperature(params) * log_density
         return batch.reward + discount * jnp.where(batch.terminated, 0, later)
 
     def update(
@@ -75,29 +106,14 @@ class SAC(ReplayAgent):
             inputs = self.encode(params, batch.observation)
             errors = (self.run(role, params, inputs, batch.action) - targets for role in CRITICS)
             critics = sum(jnp.mean(error**2) for error in errors) / 2
-            inputs = jax.lax.stop_gradient(inputs)
-            action, log_density = distributions.squashed(
-                self.run("policy", params, inputs), noise[:, 0]
-            )
-            value = self._lower(fixed, inputs, action)
-            actor = jnp.mean(_temperature(fixed) * log_density - value)
-            entropy = -jax.lax.stop_gradient(log_density).mean()
-            # It falls while the entropy is above its target, which is -1 for each number.
-            temperature = params["temperature"]["log"] * (entropy + self.actions.size)
-            return critics + actor + temperature * self.settings.learn_temperature, {
-                "value_loss": critics,
-                "value": value.mean(),
-                "entropy": entropy,
-                "temperature": _temperature(fixed),
-            }
+            actor, metrics = self.actor_loss(params, fixed, inputs, noise[:, 0])
+            return critics + actor, {"value_loss": critics, **metrics}
 
         shared, metrics = self.descend(shared, loss, ctx)
         target = soft_update(shared.target, self.target(shared.weights.params), ctx.hyper["tau"])
         return shared._replace(target=target), metrics
 
-    def _lower(self, params: PyTree, inputs: jax.Array, action: jax.Array) -> jax.Array:
-        return jnp.minimum(*(self.run(role, params, inputs, action) for role in CRITICS))
 
-
-def _temperature(params: PyTree) -> jax.Array:
+def temperature(params: PyTree) -> jax.Array:
+    """The worth of a nat of entropy."""
     return jnp.exp(params["temperature"]["log"])

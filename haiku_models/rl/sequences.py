@@ -6,15 +6,16 @@ with. For one without, a run is one step.
 Axes: B environments on one device, T steps of a rollout, R runs in those, U updates, N transitions.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from haiku_models.rl.agent import SAMPLING, Agent, flatten
+from haiku_models.rl.agent import SAMPLING, Agent, AgentState, flatten
 from haiku_models.rl.transitions import Transitions
 from haiku_models.training import shuffling
-from haiku_models.training.state import Context, PyTree, Weights
+from haiku_models.training.state import Context, Metrics, PyTree, Weights
 
 
 class Replayed(NamedTuple):
@@ -80,6 +81,22 @@ def minibatches(agent: Agent, ctx: Context, epochs: int) -> jax.Array:
     places = own + runs * jnp.arange(len(ctx.rows), dtype=jnp.int32)[:, None]
     share = config.minibatch_size // config.batch_size // run_length(agent)
     return places.reshape(len(places), -1, share).swapaxes(0, 1).reshape(-1, len(places) * share)
+
+
+def over_epochs(
+    agent: Agent,
+    update: Callable[[AgentState, PyTree, PyTree], tuple[AgentState, Metrics]],
+    shared: AgentState,
+    examples: PyTree,
+    carries: PyTree,
+    ctx: Context,
+) -> tuple[AgentState, Metrics]:
+    """Calls `update` on each minibatch of `examples` [BT, ...] and its carry, for `epochs`."""
+
+    def one(shared: AgentState, chosen: jax.Array) -> tuple[AgentState, Metrics]:
+        return update(shared, take(examples, chosen, run_length(agent)), take(carries, chosen, 1))
+
+    return agent.repeat(one, shared, minibatches(agent, ctx, agent.settings.epochs))
 
 
 def take(steps: PyTree, chosen: jax.Array, length: int) -> PyTree:

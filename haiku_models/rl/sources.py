@@ -4,7 +4,6 @@ import dataclasses
 import difflib
 import functools
 import inspect
-import re
 import sys
 import warnings
 from collections.abc import Callable, Mapping
@@ -13,10 +12,9 @@ from typing import Any, Self
 
 from haiku_models.config import loading
 from haiku_models.errors import UsageError, import_extra, listing, suggestion
-from haiku_models.rl import wrappers
+from haiku_models.rl import simulators, wrappers
 
 HOST_PREFIX = "gymnasium:"
-_ATARI = re.compile(r"ALE/.*|\w+NoFrameskip-v\d")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,11 +37,16 @@ class Source:
         where = self.name.rpartition(":")[0]
         return Path(where).expanduser().resolve() if where.endswith(".py") else None
 
+    @property
+    def names_code(self) -> bool:
+        """Whether its name has a file or a module in it, and not only an id."""
+        return ":" in self.name.removeprefix(HOST_PREFIX)
+
     def found_by(self, find_file: Callable[[str], str]) -> Self:
         """A copy whose code, if it names any of the user's, is where `find_file` says it is."""
-        reference = self.name.removeprefix(HOST_PREFIX)
-        if ":" not in reference:
+        if not self.names_code:
             return self
+        reference = self.name.removeprefix(HOST_PREFIX)
         return dataclasses.replace(self, name=self.name.replace(reference, find_file(reference)))
 
     def make(self, **more: Any) -> Any:
@@ -52,7 +55,7 @@ class Source:
         Of `more` arguments, it gets those that it takes.
         """
         gymnasium = import_extra("gymnasium", "rl")
-        if self.name.startswith(HOST_PREFIX) or _ATARI.fullmatch(self.name):
+        if self.name.startswith(HOST_PREFIX) or simulators.ATARI.fullmatch(self.name):
             own = {"frameskip": 1} if self.atari else {}
             return self._wrapped(self._registered(gymnasium, {**own, **self.kwargs, **more}))
         factory = self._factory
@@ -96,9 +99,7 @@ class Source:
 
     def _registered(self, gymnasium: Any, kwargs: Mapping[str, Any]) -> Any:
         wanted = self.name.removeprefix(HOST_PREFIX)
-        if _ATARI.fullmatch(wanted.rpartition(":")[2]):
-            ale = import_extra("ale_py", "atari")  # That registers its games.
-            ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
+        simulators.load_for(wanted.rpartition(":")[2])
         if ":" not in wanted and wanted not in gymnasium.registry:
             raise self._unknown(wanted, [])
         if ":" in wanted and str(Path.cwd()) not in sys.path:  # Its module may be the user's own.

@@ -6,6 +6,7 @@ Workers use this, so it has no JAX.
 
 import contextlib
 import math
+import struct
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from haiku_models.rl.sources import Source
 MAX_RECORDED_STEPS = 100_000
 MASK_KEY = "action_mask"
 _SEEDS = 2**31
+_OUTCOME = struct.Struct("3d")
 _API = (
     "reset(seed=None, options=None) returning observation and info, and step(action) returning "
     "observation, reward, terminated, truncated and info"
@@ -115,8 +117,8 @@ class Stepper:
         observation = self._parts_of(result[0]) + mask
         if self._age <= MAX_RECORDED_STEPS:
             self._record.actions.append(recorded)
-            outcome = np.array([reward, terminated, truncated])
-            self._record.checksums.append(_checksum([*observation, outcome]))
+            outcome = _OUTCOME.pack(reward, terminated, truncated)
+            self._record.checksums.append(zlib.crc32(outcome, _checksum(observation)))
         numbers = [self._number(result[4], key) for key in self._wanted.info_keys]
         own_reward = reward if math.isnan(self._counter.total) else self._counter.total
         return Step(observation, reward, own_reward, terminated, truncated, numbers)
@@ -138,6 +140,10 @@ class Stepper:
                 return observation
             observation = self.step(record.actions[index]).observation
         return None
+
+    def description(self) -> str:
+        """What it was made as: with the wrappers and the limits that its registration gave it."""
+        return repr(self.environment.spec)
 
     def close(self) -> None:
         """Closes the environment."""
@@ -218,7 +224,9 @@ class _RewardCounter:
 def within_bounds(space: Any, action: Any) -> Any:
     """Gives an action its space's dtype, and clips it: float32 may round a bound outwards."""
     action = np.asarray(action, space.dtype)
-    return action.clip(space.low, space.high) if isinstance(space, kinds.Box) else action[()]
+    if not isinstance(space, kinds.Box):
+        return action[()]
+    return np.minimum(np.maximum(action, space.low), space.high)  # `clip` takes thrice as long.
 
 
 def as_mask(given: Any, heads: Sequence[int], where: str) -> np.ndarray:
@@ -250,7 +258,7 @@ def entry(info: Any, key: str) -> Any:
 
 
 def _item(value: Any) -> Any:
-    return value if type(value) in (float, bool, int) else np.asarray(value).item()
+    return value if isinstance(value, (float, int)) else np.asarray(value).item()
 
 
 def _checksum(arrays: Sequence[np.ndarray]) -> int:

@@ -31,6 +31,7 @@ class Torso:
       shapes: of each block of features.
       make_memory: builds a module of `nets.memory`, or is None.
       layers: the convolutions, if they are not the usual ones.
+      norm: as for `PictureNet`.
     """
 
     def __init__(
@@ -38,10 +39,12 @@ class Torso:
         shapes: Mapping[str, tuple[int, ...]],
         make_memory: Callable[[], Any] | None = None,
         layers: Layers | None = None,
+        norm: str = "none",
     ) -> None:
         self._shapes = shapes
         self._make_memory = make_memory
         self._layers = layers
+        self._norm = norm
         self.has_memory = make_memory is not None
         self.is_empty = list(shapes) == [PLAIN] and not self.has_memory
         self._transformed = hk.transform(self._forward)
@@ -83,7 +86,7 @@ class Torso:
             return outputs.reshape(len(x), -1), carry
 
     def _convolved(self, blocks: Mapping[str, jax.Array]) -> jax.Array:
-        net = functools.partial(PictureNet, self._layers)
+        net = functools.partial(PictureNet, self._layers, norm=self._norm)
         each = [x if name == PLAIN else net(name)(x) for name, x in sorted(blocks.items())]
         return jnp.concatenate(each, axis=1)
 

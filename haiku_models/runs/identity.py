@@ -26,8 +26,9 @@ _NOT_IDENTITY = frozenset(
         *("log_async", "log_all_hosts", "log_all_train_data", "max_checkpoints_to_keep"),
         *("save_initial_train_checkpoint", "train_checkpoint_all_hosts"),
         *("best_checkpoint_all_hosts", "eval_initial_weights", "one_off_evaluate"),
-        *("eval_batch_size", "eval_wait_seconds", "env.subprocesses"),
+        *("eval_batch_size", "eval_wait_seconds", "env.subprocesses", "env.workers"),
         *("profile_start", "profile_steps", "log_histograms", "defaults_version"),
+        "defaults_budget",
         # How data is found and fed
         *("data.tfds_dir", "data.stream", "data.workers", "data.skip_corrupt", "parallelism"),
         *("data.processes", "fused_attention"),

@@ -61,7 +61,7 @@ class Sweep:
         self._shared = {key.removeprefix(resolve.PREFIX): v for key, v in overrides.items()}
         given = self._shared.pop("checkpoint_dir", None)
         self._prepare = functools.partial(job.prepare, device_count=devices)
-        plain = resolve.resolve(recipe)
+        plain = resolve.resolve(recipe, by_rule=False)
         self.space = Space(over, resolve.key_types(plain), **search)
         for key in {*self._shared, "checkpoint_dir"} & {*self.space.axes}:
             raise UsageError(f"--over={key}: that key is fixed for the whole sweep. Give it once.")

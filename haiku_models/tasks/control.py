@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
+import numpy as np
 import optax
 import pandas as pd
 
@@ -173,9 +174,10 @@ class Control(Task):
 
     def training_data(self) -> None:
         agent = self.agent
+        world = self.world  # A stored run's agent has not needed it, and a trace cannot make it.
         # Traced once, so that it is refused before anything is written.
         with self.experiment.precision.scope():
-            jax.eval_shape(lambda: self.world.init(jax.random.key(0), agent))
+            jax.eval_shape(lambda: world.init(jax.random.key(0), agent))
             memory = jax.eval_shape(agent.memory)
         if not self.experiment.devices.is_planned:
             replay.require_room(memory, self.config.seeds)
@@ -236,12 +238,9 @@ class Control(Task):
         hosted = self.world
         if not isinstance(hosted, HostedWorld):
             return None
+        experiment = self.experiment
         return lambda step: hosted.collect(
-            self.agent,
-            self.experiment.program.shared(self.experiment.weights),
-            self.experiment.seeds,
-            step,
-            self.experiment.hyperparameters(),
+            self.agent, self._newest_weights, experiment.seeds, step, experiment.hyperparameters()
         )
 
     def snapshot_source(self) -> trees.Nested:
@@ -250,7 +249,7 @@ class Control(Task):
     def restore_source(self, snapshot: Mapping[str, Any]) -> None:
         if isinstance(self.world, HostedWorld):
             with self.experiment.precision.scope():
-                self.world.restore(snapshot)
+                self.world.restore(snapshot, self._newest_weights)
 
     # Judging and using a policy.
 
@@ -313,6 +312,10 @@ class Control(Task):
         return (
             f"Wrote {path}: {counted(len(rewards), 'step')}, with a return of {sum(rewards):.6g}."
         )
+
+    def _newest_weights(self) -> Weights:
+        each = self.experiment.program.shared(self.experiment.weights)
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *each)
 
     def _map_rows(self, weights: Weights, observation: Observation) -> PyTree:
         return self.experiment.map_examples(self.actions, weights, observation)

@@ -11,6 +11,7 @@ import numpy as np
 from haiku_models.config import kwargs
 from haiku_models.errors import UsageError, check_choice, counted, listing, require
 from haiku_models.rl import reading, spaces, world
+from haiku_models.rl.acting import Scope
 from haiku_models.rl.compiled import CompiledEnvironment
 from haiku_models.rl.compiled_world import CompiledWorld
 from haiku_models.rl.episodes import Player
@@ -18,6 +19,7 @@ from haiku_models.rl.hosted_world import HostedWorld
 from haiku_models.rl.model import Model
 from haiku_models.rl.reading import Reading
 from haiku_models.rl.sources import Source
+from haiku_models.rl.validation_clock import ValidationClock
 from haiku_models.runs import trees
 from haiku_models.training.state import Weights
 
@@ -34,10 +36,19 @@ class Environment:
         self._experiment = experiment
         self._config = experiment.config
         self._model = model
+        self._clock = ValidationClock()
 
     def check_config(self) -> None:
         """Refuses impossible settings."""
         check_choice("env.channels", self._config.env.get("channels") or "last", ("first", "last"))
+        workers = self._config.env.get("workers")
+        require(workers is None or workers > 0, "env.workers", "1 or more, or None", workers)
+        agent = self._experiment.AGENT
+        if self._config.env.get("overlap") and not agent.IS_OFF_POLICY:
+            raise UsageError(
+                f"env.overlap: {agent.__name__} has to learn from what its newest weights did. "
+                "Set it to False, or use an agent with replay."
+            )
         keys = self.info_keys
         require(len(keys) <= MAX_INFO_KEYS, "env.log_info", f"up to {MAX_INFO_KEYS} keys", keys)
 
@@ -60,7 +71,9 @@ class Environment:
         """The environment, made."""
         stored = self._experiment.stored_preprocessing
         with self._experiment.precision.scope():
-            opened = _open_world(self.source, self._config, self.info_keys)
+            opened = _open_world(
+                self.source, self._config, self.info_keys, self._experiment.precision.scope
+            )
             if stored:
                 _require_same_spaces(self.reading, opened, self.source.name)
             if self.reading.is_masked if stored else self._finds_masks(opened):
@@ -89,7 +102,9 @@ class Environment:
         is_test = stream == world.TEST
         count = config.test_episodes if is_test else config.validation_episodes
         limit = config.env.max_steps or LONGEST_EPISODE
-        with self._experiment.precision.scope():
+        is_timed = not is_test and self._experiment.mode == "train"
+        timing = self._clock.timing() if is_timed else contextlib.nullcontext()
+        with self._experiment.precision.scope(), timing:
             episodes = self.world.play(player, weights, stream, count, limit)
         if self.reading.revision == 1 and not is_test:  # Its best so far was chosen by these.
             episodes = episodes._replace(returns=episodes.wrapped_returns)
@@ -123,7 +138,7 @@ class Environment:
         return reading.find_masks(opened, self._experiment.AGENT, wanted, self.source.name)
 
 
-def _open_world(source: Source, config: Any, info_keys: Sequence[str]) -> world.World:
+def _open_world(source: Source, config: Any, info_keys: Sequence[str], scope: Scope) -> world.World:
     """Makes the environment, and finds out which kind it is."""
     made = source.make()
     if isinstance(made, tuple):
@@ -131,7 +146,7 @@ def _open_world(source: Source, config: Any, info_keys: Sequence[str]) -> world.
         compiled = CompiledEnvironment(environment, params, source.max_steps, info_keys)
         return CompiledWorld(compiled, config.batch_size)
     with contextlib.closing(made):
-        return HostedWorld(source, made, config, info_keys)
+        return HostedWorld(source, made, config, info_keys, scope)
 
 
 def _require_same_spaces(stored: Reading, opened: world.World, name: str) -> None:

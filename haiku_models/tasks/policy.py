@@ -63,7 +63,7 @@ class TrainedPolicy:
     def act(self, observation: Observation) -> np.ndarray:
         """As a call, for an observation that is already a list of arrays."""
         with self._scope():
-            dtypes = observations.dtypes(self._agent.observation_space, 1)
+            dtypes = (dtype for dtype, _ in observations.layout(self._agent.observation_space, 1))
             given = [np.asarray(*pair)[None] for pair in zip(observation, dtypes, strict=False)]
             carry = self._agent.initial_carry(1) if self._carry is None else self._carry
             actions, self._carry = self._play(self._on_device, carry, given, np.zeros(1, bool))

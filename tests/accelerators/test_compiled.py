@@ -46,7 +46,7 @@ COLLECTIVES = {
     "cgcnn": with_norms(2),
     "transformer_xl": {"all-reduce": 1},
     "mlp": {"all-reduce": 1},
-    "ppo": {"all-reduce": 3 * 16 + 3},  # two for advantages and one for gradients, in each update
+    "ppo": {"all-reduce": 3 * 80 + 3},  # two for advantages and one for gradients, in each update
 }
 
 

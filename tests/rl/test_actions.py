@@ -75,7 +75,7 @@ def test_what_is_no_mask_is_refused(given):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["rl_ppo", "rl_dqn"])
+@pytest.mark.parametrize("recipe", ["rl_ppo", "rl_dqn", "rl_pqn"])
 def test_eight_masked_heads_are_learned(recipe):
     settings = {"training_steps": 200, "optimizer__learning_rate": 0.02}
     _, result = run(config(recipe, "Dials", **settings))

@@ -41,6 +41,8 @@ TINY = {"model.hidden_sizes": (8,), "batch_size": 4, "rollout_length": 8, "minib
 TINY |= {"checkpoint_dir": "run", "validation_episodes": 4, "test_episodes": 6}
 OFF_POLICY = {"replay.start": 64, "replay.updates": 2, "replay.capacity": 128}
 RECIPES = {"rl_ppo": {}, "rl_dqn": OFF_POLICY, "rl_sac": OFF_POLICY}
+RECIPES["rl_pqn"] = {"model.memory": "gru", "model.memory_size": 4}
+RECIPES["rl_crossq"] = OFF_POLICY | {"crossq.policy_delay": 2}
 
 
 def config(recipe="rl_ppo", **more):
@@ -62,6 +64,7 @@ def test_a_run_resumes_exactly_and_agrees_on_four_devices(recipe):
     """With SGD, as Adam would hide a gradient of the wrong scale."""
     settings = {"optimizer__decay_steps": 12, "optimizer__name": "sgd", "env__max_steps": 20}
     settings |= {"normalize_observations": True, "normalize_rewards": True}
+    settings |= {"defaults_budget": 100_000}
     run(config(recipe, training_steps=12, checkpoint_dir="whole", **settings))
     run(config(recipe, training_steps=5, **settings))
     shutil.copytree("run", "moved")
@@ -157,8 +160,9 @@ def test_a_reward_that_is_not_finite_on_the_host_names_the_environment():
         run(config(env__name=f"{ENVS}:HostCounter", env__kwargs={"reward": "nan"}))
 
 
-def test_an_environment_picks_settings_which_flags_and_files_override():
+def test_in_version_1_a_name_picks_settings_which_flags_and_files_override():
     def keys(recipe="rl_ppo", **flags):
+        flags["defaults_version"] = 1
         return short_keys(
             resolve(recipe, {k.replace("__", "."): v for k, v in flags.items()}).to_dict()
         )
@@ -180,7 +184,9 @@ def test_an_environment_picks_settings_which_flags_and_files_override():
 def test_arguments_reach_the_environment_as_they_were_given_also_from_a_stored_config():
     flags = {"env.kwargs": '{"a": true}', "env.kwargs.b": "false", "env.kwargs.c": "(1, {2: None})"}
     flags |= {"env.kwargs.d": "inf", "env.kwargs.e": "'false'", "env.kwargs.f": "None"}
-    stored = ConfigDict(json.loads(json.dumps(files.plain(resolve("rl_ppo", flags)))))
+    stored = ConfigDict(
+        json.loads(json.dumps(files.plain(resolve("rl_ppo", flags, by_rule=False))))
+    )
     found = kwargs.exact(stored.experiment_kwargs.config.env)
     assert found == {
         "a": True,
@@ -221,7 +227,9 @@ def test_a_users_environment_is_part_of_the_runs_identity_and_its_length_is_not(
 
     shutil.copy(ENVS, "mine.py")
     first = folder()
-    assert folder(env__steps=64) == first != folder(env__kwargs={"limit": 4})
+    assert (
+        folder(env__steps=64, defaults_budget=200_000) == first != folder(env__kwargs={"limit": 4})
+    )
     Path("mine.py").write_text(ENVS.read_text() + "# edited\n")
     assert folder() != first
 
@@ -232,8 +240,8 @@ def test_a_users_environment_is_part_of_the_runs_identity_and_its_length_is_not(
         ("rl_ppo", ["env.name=cartpole"], "Did you mean CartPole-v1"),
         ("rl_ppo", ["env.name=FrozenLake-v1"], "Did you mean gymnasium:FrozenLake-v1"),
         ("rl_ppo", ["env.name=gymnasium:CartPol-v1"], "gymnasium:CartPole-v1"),
-        ("rl_dqn", ["env.name=Pendulum-v1"], "Use rl_sac or rl_ppo"),
-        ("rl_sac", ["env.name=gymnasium:CartPole-v1"], "Use rl_dqn or rl_ppo"),
+        ("rl_dqn", ["env.name=Pendulum-v1"], "Use rl_sac, rl_crossq or rl_ppo"),
+        ("rl_sac", ["env.name=gymnasium:CartPole-v1"], "Use rl_dqn, rl_pqn or rl_ppo"),
         ("rl_ppo", [f"env.name={ENVS}:Countr"], "Did you mean 'Counter'"),
         ("rl_ppo", [f"env.name={ENVS}:OldStyle"], "cannot tell a time limit from an end"),
         ("rl_ppo", [f"env.name={ENVS}:several"], "got a SyncVectorEnv"),

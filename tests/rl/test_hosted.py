@@ -12,7 +12,7 @@ from agents import ENVS, built, config
 from haiku_models.cli.main import main
 from haiku_models.errors import DivergedError, RunError, UsageError
 from haiku_models.experiments.rl_ppo import PPOExperiment
-from haiku_models.rl import hosted, stepper
+from haiku_models.rl import hosted, observations, stepper, workers
 from haiku_models.rl.sources import Source
 from haiku_models.training.selection import Best
 from support import assert_same_bits, metric_rows, run
@@ -52,18 +52,19 @@ def test_an_info_that_is_no_number_is_refused():
         built("rl_ppo", "CompiledRecall", env__log_info="tim").evaluate(global_step=0)
 
 
-def environments(name, count=2, subprocesses=False):
-    given = Source(f"{ENVS}:{name}", {}), stepper.Wanted([4]), [np.float32, bool], count
-    return contextlib.closing(hosted.HostedEnvironments(*given, subprocesses))
+def environments(name, count=2, processes=1):
+    space = Source(f"{ENVS}:{name}", {}).make().observation_space
+    given = Source(f"{ENVS}:{name}", {}), stepper.Wanted([4]), observations.layout(space, 4), count
+    return contextlib.closing(hosted.HostedEnvironments(*given, workers.Layout(processes)))
 
 
 def take_steps(own, count):
     return own.rollout(lambda observation, *_: (None, 2 + observation[1][:, 3]), count)
 
 
-@pytest.mark.parametrize("subprocesses", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_episodes_are_taken_up_where_they_stood(subprocesses):
-    with environments("Recall") as first, environments("Recall", 2, subprocesses) as second:
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_episodes_are_taken_up_where_they_stood(processes):
+    with environments("Recall") as first, environments("Recall", 2, processes) as second:
         first.reset({0: 1, 1: 2**31 - 1})
         for steps in (0, 7, 3):
             if steps:
@@ -84,7 +85,7 @@ def test_an_environment_that_does_not_repeat_itself_is_named_at_the_start_and_on
     with environments("Unseeded", 4) as own:
         own.reset(dict.fromkeys(range(4), 0))
         take_steps(own, 2)
-        world.restore({"step": 1, "episodes": hosted.to_nested(own.records())})
+        world.restore({"step": 1, "episodes": hosted.to_nested(own.records())}, None)
     assert "does not resume exactly: 4 episodes of 4 began anew" in caplog.text
     assert not any(record.actions for record in hosted.from_nested(world.snapshot()["episodes"]))
 
@@ -95,7 +96,7 @@ def test_an_episode_that_is_too_long_to_record_begins_anew(monkeypatch, caplog):
         own.reset(dict.fromkeys(range(4), 0))
         take_steps(own, 3)
         built("rl_ppo", "Recall").world.restore(
-            {"step": 1, "episodes": hosted.to_nested(own.records())}
+            {"step": 1, "episodes": hosted.to_nested(own.records())}, None
         )
     assert "which are not recorded" in caplog.text
 
@@ -113,7 +114,7 @@ def test_a_run_that_diverges_is_replayed_to_name_the_module():
 
     saves = {"checkpoint_interval_type": "steps", "save_checkpoint_interval": 1}
     with pytest.raises(DivergedError, match="First bad module: policy") as caught:
-        run(config("rl_ppo", "Recall", **saves), Brittle)
+        run(config("rl_ppo", "Recall", ppo__epochs=4, **saves), Brittle)
     assert caught.value.step == 3  # of 8 updates each
 
 

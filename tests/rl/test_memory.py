@@ -100,7 +100,8 @@ def test_before_any_update_every_probability_ratio_is_one(name, settings):
     weights = weights._replace(params=params)
     ctx = Context(0, jax.random.key(0), jnp.arange(4), experiment.hyperparameters())
     if name == "Recall":
-        both = [experiment.world.collect(agent, [weights], [0], step, {}) for step in range(2)]
+        stacked = jax.tree.map(lambda x: x[None], weights)
+        both = [experiment.world.collect(agent, lambda: stacked, [0], n, {}) for n in range(2)]
         both = jax.tree.map(lambda x: x[0], both)
     else:
         collect = jax.jit(lambda held: experiment.world.experience(agent, weights, held, None, ctx))

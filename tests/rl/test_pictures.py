@@ -178,13 +178,13 @@ def test_image_files_and_arrays_get_the_same_actions():
 def test_an_atari_game_gets_the_usual_preprocessing_and_its_own_score():
     pytest.importorskip("ale_py", reason="needs the `atari` extra")
     name = {"env.name": "ALE/SpaceInvaders-v5"}
-    experiment = job.prepare(resolve("rl_dqn", name | {"replay.capacity": 128}), None, 1).experiment
+    sizes = {"replay.capacity": 128, "batch_size": 1, "rollout_length": 200}
+    experiment = job.prepare(resolve("rl_dqn", name | sizes), None, 1).experiment
     assert experiment.reading.observation_space == gymnasium.spaces.Box(
         0, 255, (4, 84, 84), np.uint8
     )
     assert (experiment.reading.stacks, experiment.reading.convolved) == ([Stack(0, 4)], True)
-    environments = experiment.world._make(1)
-    seen = experiment.world._at_random(environments, 150)
+    seen = experiment.batch_source()(0)
     assert seen.reward.max() == 1
     assert seen.own_reward.max() >= 5
     for other in ({"defaults_version": 1}, {"env.kwargs": {"obs_type": "ram"}}):

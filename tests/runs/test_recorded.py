@@ -56,6 +56,8 @@ def test_a_short_run_has_the_identity_losses_metrics_and_predictions_that_it_had
 @pytest.mark.parametrize("name", OTHERS)
 def test_another_recipe_has_the_settings_and_data_that_it_had(name):
     shutil.copytree(stored_runs.FORMAT_1, ".", dirs_exist_ok=True)
-    found = job.prepare(resolve(*stored_runs.command(name)), device_count=1).identity
+    recipe, flags = stored_runs.command(name)
+    config = resolve(recipe, flags | stored_runs.first_defaults(recipe))
+    found = job.prepare(config, device_count=1).identity
     unhashed = {"init_from": None}
     assert json.loads(json.dumps(found)) | unhashed == RECORDED[name]["identity"] | unhashed

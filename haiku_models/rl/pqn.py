@@ -1,0 +1,100 @@
+"""PQN (Gallici et al. 2025): Q-learning from λ-returns, with no replay and no target network.
+
+Layer norm in the network, and many environments at once, keep it stable. With several heads, an
+action's value is the sum of its choices', as in DQN.
+
+Axes: B environments on one device, T steps of a rollout, N transitions.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from haiku_models.rl import epsilon_greedy, sequences
+from haiku_models.rl.agent import Agent, AgentState, View, flatten
+from haiku_models.rl.distributions import pick
+from haiku_models.rl.torso import Features
+from haiku_models.rl.transitions import Transitions
+from haiku_models.training.state import Context, Metrics, PyTree, Weights
+
+
+class Examples(NamedTuple):
+    """Transitions [N, ...], with returns that stay fixed through the epochs."""
+
+    features: Features
+    first: jax.Array
+    action: jax.Array
+    target: jax.Array
+
+
+def lambda_returns(
+    seen: Transitions, next_values: jax.Array, discount: Any, smoothing: Any
+) -> jax.Array:
+    """Peng's Q(λ) returns [B, T], from the best value [B, T] after each step.
+
+    Where a rollout or an episode is cut short, the return rests on that value alone.
+    """
+    is_cut = jnp.asarray(seen.truncated).at[:, -1].set(True)
+
+    def back(later: jax.Array, step: Any) -> tuple[jax.Array, jax.Array]:
+        reward, value, terminated, cut = step
+        beyond = jnp.where(cut, value, value + smoothing * (later - value))
+        total = reward + discount * jnp.where(terminated, 0, beyond)
+        return total, total
+
+    steps = [array.T for array in (seen.reward, next_values, seen.terminated, is_cut)]
+    return jax.lax.scan(back, jnp.zeros_like(next_values[:, 0]), steps, reverse=True)[1].T
+
+
+class PQN(Agent):
+    """Its approximator is "q", a `Q` of type 2."""
+
+    SECTION = "pqn"
+    TAKES_HEADS = True
+    TAKES_MEMORY = True
+
+    def noise(self, key: jax.Array, ctx: Context) -> epsilon_greedy.Noise:
+        length = self.config.rollout_length
+        return epsilon_greedy.noise(key, self.actions, length, epsilon_greedy.epsilon(ctx))
+
+    def act(self, weights: Weights, view: View, noise: epsilon_greedy.Noise) -> jax.Array:
+        return epsilon_greedy.explored(self.actions, self.greedy(weights, view), view.mask, noise)
+
+    def greedy(self, weights: Weights, view: View) -> jax.Array:
+        values = self.run("q", weights.params, view.inputs)
+        return epsilon_greedy.best(self.actions, values, view.mask)
+
+    def improve(
+        self, shared: AgentState, memory: None, seen: Transitions, ctx: Context
+    ) -> tuple[AgentState, None, Metrics]:
+        examples, carries = self.examples(shared.weights, seen, ctx)
+
+        def update(
+            shared: AgentState, batch: Examples, carry: PyTree
+        ) -> tuple[AgentState, Metrics]:
+            return self.descend(shared, lambda params: self.loss(params, batch, carry), ctx)
+
+        shared, metrics = sequences.over_epochs(self, update, shared, examples, carries, ctx)
+        return shared, None, {**metrics, "epsilon": epsilon_greedy.epsilon(ctx)}
+
+    def examples(
+        self, weights: Weights, seen: Transitions, ctx: Context
+    ) -> tuple[Examples, PyTree]:
+        """Returns a rollout's examples [BT, ...], and the carry before each run of them."""
+        shape = seen.reward.shape
+        _, next_inputs, carries = sequences.replayed(self, weights, seen)
+        values = self.run("q", weights.params, next_inputs)
+        mask = self.observations.mask(flatten(seen.next_observation))
+        best = pick(self.actions.by_head(values), epsilon_greedy.best(self.actions, values, mask))
+        scaled = seen._replace(reward=self.rewards(weights, flatten(seen.reward)).reshape(shape))
+        hyper = ctx.hyper
+        returns = lambda_returns(scaled, best.reshape(shape), hyper["discount"], hyper["q_lambda"])
+        features = self.features(weights, flatten(seen.observation))
+        return Examples(features, *flatten((seen.first, seen.action, returns))), carries
+
+    def loss(self, params: PyTree, batch: Examples, carry: PyTree) -> tuple[jax.Array, Metrics]:
+        """Half the squared error of the values of the actions taken."""
+        inputs = self.encode(params, batch.features, carry, batch.first)
+        values = pick(self.actions.by_head(self.run("q", params, inputs)), batch.action)
+        return jnp.mean((values - batch.target) ** 2) / 2, {"value": values.mean()}

@@ -1,0 +1,215 @@
+"""One update of PQN and of CrossQ, against the papers' equations in NumPy and float64.
+
+Gradients there are central differences, so nothing is shared with the code under test.
+"""
+
+import copy
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from agents import built
+from haiku_models import nets
+from haiku_models.rl import networks, replay
+from haiku_models.training.state import AXIS, Context
+from support import shared_state
+
+RATE = 0.1
+DISCOUNT = 0.9
+PLAIN_DESCENT = {
+    "model__hidden_sizes": (3,),
+    "discount": DISCOUNT,
+    "normalize_observations": False,
+    "normalize_rewards": False,
+    "optimizer__name": "sgd",
+    "optimizer__momentum": 0,
+    "optimizer__clip_norm": None,
+    "optimizer__learning_rate": RATE,
+    "optimizer__schedule": "constant",
+}
+
+
+def shaken(experiment, rng):
+    """Its shared state, with no parameter at a value that would hide a term."""
+    shared = shared_state(experiment)
+    weights = shared.weights
+    params = jax.tree.map(lambda x: np.float32(x + rng.normal(0, 0.3, x.shape)), weights.params)
+    return shared._replace(weights=weights._replace(params=params))
+
+
+def on_one_device(experiment, function, *given):
+    hyper = jax.tree.map(jnp.float32, experiment.hyperparameters())
+    ctx = Context(jnp.int32(0), jax.random.key(0), jnp.arange(4), hyper)
+
+    def scoped(shared, *more):
+        with networks.within(networks.Scope(shared.weights.state, ctx.key, ctx.rows)):
+            return function(shared, *more, ctx)
+
+    return jax.jit(jax.vmap(scoped, None, None, axis_name=AXIS, axis_size=1))(*given)
+
+
+def in_float64(tree):
+    return jax.tree.map(lambda x: np.array(x, np.float64), tree)
+
+
+def descended(loss, params, prefixes):
+    """One step of SGD on the modules whose names start so."""
+    stepped = copy.deepcopy(params)
+    for module in (module for module in params if module.startswith(prefixes)):
+        for name, array in params[module].items():
+            for index in np.ndindex(array.shape):
+                own = array[index]
+                sides = []
+                for change in (1e-6, -1e-6):
+                    array[index] = own + change
+                    sides.append(loss(params))
+                array[index] = own
+                stepped[module][name][index] -= RATE * (sides[0] - sides[1]) / 2e-6
+    return stepped
+
+
+def assert_trees_close(found, expected):
+    jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, atol=2e-5), found, expected)
+
+
+def dense(layer, x):
+    return x @ layer["w"] + layer["b"]
+
+
+def test_pqn():
+    sizes = {"rollout_length": 6, "minibatch_size": 24, "pqn__epochs": 1, "pqn__q_lambda": 0.7}
+    experiment = built("rl_pqn", "Recall", **PLAIN_DESCENT, **sizes)
+    rng = np.random.default_rng(0)
+    shared = shaken(experiment, rng)
+    seen = jax.tree.map(lambda x: x[0], experiment.batch_source()(0))
+    terminated, truncated = rng.uniform(size=(2, 4, 6)) < 0.2
+    reward = rng.normal(size=(4, 6)).astype(np.float32)
+    seen = seen._replace(reward=reward, terminated=terminated, truncated=truncated)
+    found, _, metrics = on_one_device(experiment, experiment.agent.improve, shared, None, seen)
+
+    def q(params, x):
+        x = dense(params["q/hidden_0"], x)
+        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+        x = x * params["q/norm_0"]["scale"] + params["q/norm_0"]["offset"]
+        return dense(params["q/output"], np.maximum(x, 0))
+
+    params = in_float64(shared.weights.params)
+    after, is_legal = seen.next_observation
+    best = np.where(is_legal, q(params, after), -np.inf).max(axis=-1)
+    assert (best < q(params, after).max(axis=-1)).any()
+    assert terminated.any()
+    assert (truncated & ~terminated)[:, :-1].any()
+    returns = np.zeros((4, 7))
+    for time in reversed(range(6)):
+        smoothing = 0.7 * ~truncated[:, time] * (time < 5)
+        later = (1 - smoothing) * best[:, time] + smoothing * returns[:, time + 1]
+        returns[:, time] = reward[:, time] + DISCOUNT * ~terminated[:, time] * later
+
+    def loss(params):
+        taken = np.take_along_axis(q(params, seen.observation[0]), seen.action[..., None], 2)
+        return np.mean((taken[..., 0] - returns[:, :6]) ** 2) / 2
+
+    assert metrics["loss"] == pytest.approx(loss(params), rel=1e-5)
+    assert_trees_close(found.weights.params, descended(loss, params, "q/"))
+    assert found.target is None
+
+
+def with_batch_norm(params, role, x, running=None, seen=None):
+    """By the `running` statistics, or else by the batch's own, which go into `seen`."""
+
+    def norm(name, x):
+        own = {"mean": x.mean(0)[None], "variance": x.var(0)[None], "count": 1}
+        if seen is not None:
+            seen[name] = own
+        used = running[name] if running else own
+        x = (x - used["mean"]) / np.sqrt(used["variance"] + 1e-3)
+        return x * params[name]["scale"] + params[name]["offset"]
+
+    x = np.maximum(dense(params[f"{role}/hidden_0"], norm(f"{role}/input_norm", x)), 0)
+    return dense(params[f"{role}/output"], norm(f"{role}/norm_0", x))
+
+
+def squashed_action(outputs, noise):
+    mu, raw = np.split(outputs, 2, axis=1)
+    log_std = -5 + 7 / (1 + np.exp(-raw - 0.5))
+    action = np.tanh(mu + np.exp(log_std) * noise)
+    normal = -(noise**2) / 2 - log_std - np.log(2 * np.pi) / 2
+    return action, np.sum(normal - np.log(1 - action**2), axis=1)
+
+
+def test_crossq():
+    experiment = built("rl_crossq", "Reach", **PLAIN_DESCENT)
+    agent = experiment.agent
+    rng = np.random.default_rng(0)
+    shared = shaken(experiment, rng)
+    size = agent.actions.size
+    now, after = rng.normal(size=(2, 8, *agent.torso.output_space.shape)).astype(np.float32)
+    after += 1  # So separate passes would give other statistics.
+    action = rng.uniform(-1, 1, (8, size)).astype(np.float32)
+    reward = rng.normal(size=8).astype(np.float32)
+    terminated = np.arange(8) % 3 == 0
+    noise = rng.normal(0, 0.5, (8, 2, size)).astype(np.float32)
+    batch = replay.Memory(now, action, reward, after, terminated)
+
+    def either(shared, flags, ctx):
+        return [agent.update(shared, batch, (noise, flag), ctx)[0].weights for flag in flags]
+
+    waiting, due = on_one_device(experiment, either, shared, np.array([False, True]))
+
+    params, state = in_float64(shared.weights)
+    alpha = np.exp(params["temperature"]["log"])
+    next_action, log_density = squashed_action(
+        with_batch_norm(params, "policy", after, state), noise[:, 1]
+    )
+    pairs = np.block([[now, action], [after, next_action]])
+
+    def both(params, seen=None):
+        return np.stack([with_batch_norm(params, q, pairs, None, seen)[:, 0] for q in ("q1", "q2")])
+
+    later = both(params, state)[:, 8:].min(axis=0) - alpha * log_density
+    targets = reward + DISCOUNT * ~terminated * later
+    params = descended(lambda p: np.mean((both(p)[:, :8] - targets) ** 2), params, ("q1", "q2"))
+    assert_trees_close(tuple(waiting), (params, state))
+
+    def act(params, seen=None):
+        return squashed_action(with_batch_norm(params, "policy", now, None, seen), noise[:, 0])
+
+    def actor_loss(params):
+        action, log_density = act(params)
+        values = [with_batch_norm(params, q, np.hstack([now, action]), state) for q in ("q1", "q2")]
+        return np.mean(alpha * log_density - np.minimum(*values)[:, 0])
+
+    entropy = -act(params, state)[1].mean()
+    params = descended(actor_loss, params, "policy")
+    params["temperature"]["log"] -= RATE * (entropy + size)
+    assert_trees_close(tuple(due), (params, state))
+
+
+@pytest.mark.parametrize("updates", [4, 32])
+def test_crossqs_actor_steps_at_every_third_update_however_they_fall_into_steps(updates):
+    agent = built("rl_crossq", "Reach", replay__updates=updates).agent
+    contexts = (Context(step, jax.random.key(0), jnp.arange(4), {}) for step in range(4))
+    is_due = np.concatenate([agent.update_noise(ctx, (updates, 1))[1] for ctx in contexts])
+    np.testing.assert_array_equal(np.flatnonzero(is_due), np.arange(0, 4 * updates, 3))
+
+
+def test_batch_renorm_moves_a_batch_to_the_running_statistics_within_its_limits():
+    """The second channel's spread, and the third's mean, are beyond them."""
+    norm = hk.transform_with_state(lambda x: nets.BatchRenorm(warmup=200, name="n")(x, True))
+    x = np.random.default_rng(0).normal([1, 0, 20], [2, 10, 1], (16, 3)).astype(np.float32)
+    params, state = norm.init(jax.random.key(0), x)
+    apply = jax.jit(lambda count, x: norm.apply(params, {"n": state["n"] | count}, None, x))
+    spread = np.sqrt(x.var(0) + 1e-3)
+    standard = (x - x.mean(0)) / spread
+    np.testing.assert_allclose(apply({"count": np.int32(199)}, x)[0], standard, atol=1e-5)
+    warm = {"count": np.int32(200)}
+    found, moved = apply(warm, x)
+    r = np.array([spread[0] / 1.001**0.5, 3, spread[2] / 1.001**0.5])
+    d = np.array([*x.mean(0)[:2] / 1.001**0.5, 5])
+    np.testing.assert_allclose(found, r * standard + d, atol=1e-4)
+    np.testing.assert_allclose(moved["n"]["mean"][0], 0.01 * x.mean(0), rtol=1e-4)
+    # With r and d as constants, the outputs' sum does not depend on the inputs.
+    np.testing.assert_allclose(jax.grad(lambda x: apply(warm, x)[0].sum())(x), 0, atol=1e-5)

@@ -1,0 +1,141 @@
+"""Stepping in several processes, and beside learning: neither may make a result depend on time."""
+
+import contextlib
+import multiprocessing
+from pathlib import Path
+
+import gymnasium
+import jax
+import numpy as np
+import pytest
+
+from agents import ENVS, built, config
+from haiku_models.errors import RunError, UsageError
+from haiku_models.rl import spreading, workers
+from haiku_models.rl.sources import Source
+from haiku_models.rl.stepper import Wanted
+from support import assert_same_bits, python, run, saved_experiment
+
+LANDER = "gymnasium:LunarLander-v3"
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """Any run is worth two processes."""
+    monkeypatch.setattr(spreading.parallel, "cores", lambda: 2)
+    monkeypatch.setattr(spreading, "LEAST_SECONDS_OF_A_SHARE", 1e-9)
+    monkeypatch.setattr(spreading, "LEAST_SECONDS_OF_A_RUN", 0)
+
+
+def rollouts(name, **settings):
+    """Two of them, and how many other processes there were meanwhile."""
+    before = set(multiprocessing.active_children())
+    experiment = built("rl_ppo", "", env__name=name, rollout_length=96, **settings)
+    with contextlib.closing(experiment):
+        seen = [experiment.batch_source()(step) for step in range(2)]
+        started = set(multiprocessing.active_children()) - before
+    assert not any(process.is_alive() for process in started)
+    return seen, len(started)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [LANDER, "gymnasium:Hopper-v5"])
+def test_any_number_of_processes_gives_the_steps_of_gymnasium_itself(name, eager):
+    alone, others = rollouts(name, env__workers=1)
+    assert others == 0
+    spread, others = rollouts(name, **{"env__workers": 3} if name == LANDER else {})
+    assert others == (2 if name == LANDER else 1)
+    assert_same_bits(spread, alone)
+    assert any(seen.terminated.any() for seen in alone)
+
+    first = jax.tree.map(lambda x: x[0, 3], alone[0])
+    plain = gymnasium.make(name.removeprefix("gymnasium:"))
+    seed = np.random.SeedSequence((2, 42, 0)).generate_state(4)[3] >> 1
+    np.testing.assert_allclose(plain.reset(seed=int(seed))[0], first.observation[0][0], rtol=1e-6)
+    action = first.action[0] if name == LANDER else first.action[0].clip(-1, 1)
+    assert plain.step(action)[1] == pytest.approx(first.reward[0])
+
+
+@pytest.mark.slow
+def test_an_environment_that_only_this_process_knows_stays_in_it(eager, monkeypatch, caplog):
+    """One has another time limit here, and no other process can make the other."""
+    spec = gymnasium.spec("CartPole-v1")
+    monkeypatch.setattr(spec, "max_episode_steps", 20)
+    monkeypatch.setitem(gymnasium.registry, "Mine-v0", spec)
+    for name in ("CartPole-v1", "Mine-v0"):
+        caplog.clear()
+        seen, others = rollouts(f"gymnasium:{name}")
+        assert others == 0
+        assert seen[0].truncated.any()
+        assert "stay in this process" in caplog.text
+
+
+def test_a_users_environment_is_not_spread_unasked_under_a_script_that_may_change_it(eager, caplog):
+    assert rollouts(f"{ENVS}:Recall")[1] == 0
+    assert "env.workers=2 would step" in caplog.text
+
+
+def test_arguments_that_cannot_leave_the_process_are_named():
+    source = Source(f"{ENVS}:Recall", {"masks": lambda: None})
+    with pytest.raises(UsageError, match=r"env\.kwargs: cannot be sent.*env\.workers=1"):
+        workers.Workers(source, Wanted(), np.dtype(bool), 2, workers.Layout(2))
+
+
+@pytest.mark.slow
+def test_a_script_with_no_guard_is_run_once():
+    Path("script.py").write_text(f"""
+from haiku_models.rl import group, sources, stepper, workers
+print("started")
+source = sources.Source("{ENVS}:Recall", {{}})
+row = group.row_dtype([("f4", (2,))], 0)
+own = workers.Workers(source, stepper.Wanted(), row, 2, workers.Layout(2))
+print(len(own.call("reset", {{0: (0,), 1: (1,)}})))
+""")
+    done = python("script.py")
+    assert (done.stdout.split(), done.returncode) == (["started", "2"], 0), done.stderr
+
+
+@pytest.mark.slow
+def test_a_worker_that_dies_is_reported():
+    before = set(multiprocessing.active_children())
+    with contextlib.closing(built("rl_ppo", "Recall", env__workers=2)) as experiment:
+        experiment.batch_source()(0)
+        (worker,) = set(multiprocessing.active_children()) - before
+        worker.kill()
+        with pytest.raises(RunError, match="has died"):
+            experiment.batch_source()(1)
+
+
+def test_an_overlapping_rollout_acts_by_the_weights_from_before_the_last_update():
+    experiment = built("rl_dqn", "Recall", dqn__final_epsilon=0, dqn__exploration_fraction=0)
+    weights = experiment.program.shared(experiment.weights)[0]
+
+    def preferring(action):
+        params = {"q/output": {"w": np.zeros((2, 4), "f"), "b": np.eye(4, dtype="f")[action]}}
+        return jax.tree.map(lambda x: x[None], weights._replace(params=params))
+
+    hyper = experiment.hyperparameters()
+    chosen = []
+    with contextlib.closing(experiment):
+        for step, action in enumerate([0, 1, 0, 0], start=1):
+            newest = preferring(action)
+            seen = experiment.world.collect(experiment.agent, lambda w=newest: w, [0], step, hyper)
+            chosen += set(seen.action.ravel())
+    assert chosen == [0, 0, 1, 0]
+
+
+@pytest.mark.slow
+def test_an_overlapping_run_on_mujoco_resumes_exactly_with_other_workers():
+    settings = {"env__name": "gymnasium:Hopper-v5", "optimizer__decay_steps": 6, "test_episodes": 2}
+    settings |= {"model__hidden_sizes": (8,), "optimizer__learning_rate": 0.05}
+
+    def train(steps, folder, workers):
+        more = {"training_steps": steps, "checkpoint_dir": folder, "env__workers": workers}
+        run(config("rl_crossq", "", **settings, **more))
+
+    train(6, "whole", 1)
+    train(3, "parts", 1)
+    train(6, "parts", 2)
+    whole = saved_experiment("whole")
+    assert any("source/behind" in key for key in whole)
+    assert_same_bits(saved_experiment("parts"), whole)
