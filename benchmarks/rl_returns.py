@@ -20,13 +20,13 @@ import numpy as np
 from haiku_models.config import resolve
 from haiku_models.launch import job, modes, predictor
 
+FIRST = {"defaults_version": 1}
 AGENTS = [
     ("rl_ppo", "CartPole-v1", 5),
     ("rl_ppo", "Acrobot-v1", 5),
     ("rl_ppo", "Pendulum-v1", 5),
     ("rl_dqn", "CartPole-v1", 5),
     ("rl_sac", "Pendulum-v1", 5),
-    ("rl_ppo", "Breakout-MinAtar", 1),
     ("rl_ppo", "gymnasium:Taxi-v4", 3),
     ("rl_dqn", "gymnasium:Taxi-v4", 3),
 ]
@@ -77,7 +77,7 @@ def main() -> None:
     for recipe, name, seeds in AGENTS:
         if f"{recipe} {name}".startswith(arguments.only):
             with tempfile.TemporaryDirectory() as folder:
-                result = train(recipe, {"env.name": name, "seeds": seeds}, folder)
+                result = train(recipe, FIRST | {"env.name": name, "seeds": seeds}, folder)
                 scores = (describe(result, f"test/{key}") for key in ("return", "final_return"))
                 print(recipe, name, *scores, f"in {result['seconds']:.0f} s", flush=True)
                 if (recipe, name) == AGENTS[0][:2]:
@@ -86,7 +86,8 @@ def main() -> None:
     for memory, (name, task) in itertools.product(MEMORIES, MEMORY_TASKS.items()):
         if f"memory {memory} {name}".startswith(arguments.only):
             with tempfile.TemporaryDirectory() as folder:
-                result = train("rl_ppo", task | {"model.memory": memory, "seeds": 3}, folder)
+                settings = task | {"model.memory": memory, "seeds": 3}
+                result = train("rl_ppo", settings | (FIRST if memory == "none" else {}), folder)
             scores = (describe(result, f"test/{key}") for key in ("return", "final_return"))
             print("memory", memory, name, *scores, f"in {result['seconds']:.0f} s", flush=True)
 

@@ -3,9 +3,9 @@
     .venv/bin/python benchmarks/speed.py [WORK]... [--peer=PYTHON] [--rounds=3]
         [--crystals=FOLDER] [--text=FILE] [--words=FILE]
 
-PYTHON is that of another environment, with torch and stable-baselines3. What lacks its data or its
-peer is left out. Each side runs in a process of its own, and the sides take turns. Use an idle
-machine: PyTorch above all is many times slower beside another job.
+PYTHON is that of another environment, with torch, stable-baselines3, sbx-rl, mujoco and box2d. What
+lacks its data or its peer is left out. Each side runs in a process of its own, and the sides take
+turns. Use an idle machine: PyTorch above all is many times slower beside another job.
 """
 
 import argparse
@@ -42,6 +42,12 @@ def works(arguments: argparse.Namespace, images: str) -> dict[str, Work]:
     bare, jaxline = ["a bare loop"], ["jaxline's loop"]
     small = {"model.name": "mlp_regression", "model.hidden_sizes": "50,50"}
     words = {"data.path": arguments.words, "data.tokenizer": "words"}
+    first = {"defaults_version": 1}
+    cleanrl = {"batch_size": 4, "minibatch_size": 128}
+    lander = {"env.name": "gymnasium:LunarLander-v3"}
+    hopper = {"env.name": "gymnasium:Hopper-v5"}
+    theirs = {"batch_size": 16, "minibatch_size": 64}
+    no_norm = {"model.norm": "none"}  # which Stable-Baselines3's networks lack
     return {
         "table": Work("table_mlp", {}, bare),
         "small-table": Work("table_mlp", small, bare + jaxline),
@@ -50,10 +56,15 @@ def works(arguments: argparse.Namespace, images: str) -> dict[str, Work]:
         "cgcnn": Work("crystal_cgcnn", {"data.path": arguments.crystals}, bare, "cgcnn"),
         "text": Work("text_transformer_xl", {"data.path": arguments.text}, bare, "transformer"),
         "words": Work("text_transformer_xl", words, (), "transformer"),
-        "ppo": Work("rl_ppo", {}, bare, "agents"),
-        "ppo-cleanrl": Work("rl_ppo", {"batch_size": 4, "minibatch_size": 128}, (), "agents"),
-        "dqn": Work("rl_dqn", {}, (), "agents"),
-        "sac": Work("rl_sac", {}, (), "agents"),
+        "ppo": Work("rl_ppo", first, bare, "agents"),
+        "ppo-cleanrl": Work("rl_ppo", first | cleanrl, (), "agents"),
+        "dqn": Work("rl_dqn", first, (), "agents"),
+        "sac": Work("rl_sac", first, (), "agents"),
+        "lander-ppo": Work("rl_ppo", lander, (), "agents"),
+        "hopper-ppo": Work("rl_ppo", hopper, (), "agents"),
+        "hopper-ppo-64": Work("rl_ppo", hopper | theirs, (), "agents"),
+        "lander-dqn": Work("rl_dqn", lander | no_norm, (), "agents"),
+        "hopper-sac": Work("rl_sac", hopper | no_norm, (), "agents"),
     }
 
 
@@ -70,6 +81,9 @@ def sides(work: Work, peer: str | None, scratch: str) -> dict[str, list[Any]]:
         process(sys.executable, HERE / "peer_inputs.py", scratch, *given[:2])
         name = "Stable-Baselines3" if work.script == "agents" else "PyTorch"
         found[name] = [peer, HERE / "peers" / f"{work.script}.py", scratch]
+        if str(work.settings.get("env.name")).startswith("gymnasium:"):
+            found["SBX"] = [*found[name], "sbx"]
+            found["the environment alone"] = [peer, HERE / "peers" / "environment.py", scratch]
     return found
 
 

@@ -1,0 +1,126 @@
+"""The agents' returns on MuJoCo, Box2D and MinAtar, with only the task and the budget given.
+
+    .venv/bin/python benchmarks/rl_tasks.py FOLDER [--only=TEXT] [--figure=docs/curves.png]
+
+Each seed is a command of its own, whose run stays in FOLDER. So several of these scripts can share
+the work, as with `taskset` and `--only`, and one with no `--only` then prints the table.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+from timing import command
+
+COLOURS = {"rl_ppo": "C0", "rl_pqn": "C1", "rl_sac": "C2", "rl_crossq": "C3"}
+
+
+class Row(NamedTuple):
+    """A recipe on a task, for so many environment steps. No default was chosen by its seeds."""
+
+    recipe: str
+    environment: str
+    steps: int
+    seeds: tuple[int, ...] = (101, 102, 103)
+
+    @property
+    def task(self) -> str:
+        """The environment's id."""
+        return self.environment.removeprefix("gymnasium:")
+
+    def name(self, seed: int) -> str:
+        """That of a seed's run folder."""
+        return f"{self.recipe}-{self.task}-{seed}"
+
+
+ROWS = [
+    Row("rl_ppo", "gymnasium:LunarLander-v3", 1_000_000),
+    Row("rl_ppo", "gymnasium:Hopper-v5", 1_000_000, (102, 103, 104)),
+    Row("rl_ppo", "gymnasium:HalfCheetah-v5", 1_000_000, (105, 106, 107)),
+    Row("rl_sac", "gymnasium:Hopper-v5", 100_000),
+    Row("rl_crossq", "gymnasium:Hopper-v5", 100_000),
+    Row("rl_pqn", "Breakout-MinAtar", 10_000_000),
+    Row("rl_ppo", "Breakout-MinAtar", 10_000_000),
+]
+
+
+def train(row: Row, seed: int, folder: Path) -> None:
+    """Runs a seed unless it has been run, and notes its seconds beside its folder."""
+    run = folder / row.name(seed)
+    note = folder / f"{run.name}.seconds"
+    if note.exists():
+        return
+    settings = {"env.name": row.environment, "env.steps": row.steps, "random_seed": seed}
+    flags = [f"--config.{key}={value}" for key, value in settings.items()]
+    place = f"--config.checkpoint_dir={run}"
+    note.write_text(
+        str(command("train", f"--config={row.recipe}", *flags, place, "--restart").seconds)
+    )
+
+
+def table_line(row: Row, folder: Path) -> str:
+    """The means over the seeds, and their ranges."""
+    runs = [folder / row.name(seed) for seed in row.seeds]
+    results = [json.loads((run / "result.json").read_text())["metrics"] for run in runs]
+    seconds = np.mean([float(Path(f"{run}.seconds").read_text()) for run in runs])
+
+    def spread(metric: str) -> str:
+        values = [result[metric] for result in results]
+        return f"{np.mean(values):,.0f} ({min(values):,.0f} to {max(values):,.0f})"
+
+    scores = f"{spread('test/return')} | {spread('test/final_return')}"
+    return f"| `{row.recipe}` | {row.task} | {row.steps:,} | {scores} | {seconds / 60:.1f} |"
+
+
+def curve(run: Path) -> Any:
+    """The environment steps and the return of each validation, [2, validations]."""
+    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    keys = "validation/env_steps", "validation/return"
+    return np.array([[row[key] for key in keys] for row in rows if keys[1] in row]).T
+
+
+def draw(folder: Path, path: Path) -> None:
+    """A panel for each task and budget: the seeds' mean validation return, within their range."""
+    panels = list(dict.fromkeys((row.task, row.steps) for row in ROWS))
+    figure = Figure(figsize=(2.7 * len(panels), 2.8), layout="constrained")
+    axes = dict(zip(panels, figure.subplots(1, len(panels)), strict=True))
+    for row in ROWS:
+        steps, returns = np.stack([curve(folder / row.name(seed)) for seed in row.seeds], axis=1)
+        own = axes[row.task, row.steps]
+        colour = COLOURS[row.recipe]
+        own.plot(steps[0], returns.mean(axis=0), color=colour, label=row.recipe)
+        own.fill_between(steps[0], returns.min(0), returns.max(0), color=colour, alpha=0.2, lw=0)
+        own.set(title=row.task, xlabel="environment steps", xlim=(0, row.steps))
+        own.xaxis.set_major_formatter(EngFormatter(sep=""))
+        own.set_xticks([0, row.steps / 2, row.steps])
+        own.legend(loc="lower right", frameon=False)
+    axes[panels[0]].set_ylabel("validation return")
+    figure.savefig(path, dpi=90)
+
+
+def main() -> None:
+    """Trains what is missing."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument(
+        "--only", help="train only the runs whose names have this, and print nothing"
+    )
+    parser.add_argument("--figure", type=Path, help="where to draw the learning curves")
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    for row in ROWS:
+        for seed in row.seeds:
+            if (arguments.only or "") in row.name(seed):
+                train(row, seed, arguments.folder)
+        if not arguments.only:
+            print(table_line(row, arguments.folder), flush=True)
+    if arguments.figure:
+        draw(arguments.folder, arguments.figure)
+
+
+if __name__ == "__main__":
+    main()
