@@ -26,7 +26,9 @@ AGENTS = [
     ("rl_ppo", "Acrobot-v1", 5),
     ("rl_ppo", "Pendulum-v1", 5),
     ("rl_dqn", "CartPole-v1", 5),
+    ("rl_pqn", "CartPole-v1", 5),
     ("rl_sac", "Pendulum-v1", 5),
+    ("rl_crossq", "Pendulum-v1", 5),
     ("rl_ppo", "gymnasium:Taxi-v4", 3),
     ("rl_dqn", "gymnasium:Taxi-v4", 3),
 ]
@@ -77,7 +79,7 @@ def main() -> None:
     for recipe, name, seeds in AGENTS:
         if f"{recipe} {name}".startswith(arguments.only):
             with tempfile.TemporaryDirectory() as folder:
-                result = train(recipe, FIRST | {"env.name": name, "seeds": seeds}, folder)
+                result = train(recipe, {"env.name": name, "seeds": seeds}, folder)
                 scores = (describe(result, f"test/{key}") for key in ("return", "final_return"))
                 print(recipe, name, *scores, f"in {result['seconds']:.0f} s", flush=True)
                 if (recipe, name) == AGENTS[0][:2]:

@@ -46,7 +46,6 @@ def works(arguments: argparse.Namespace, images: str) -> dict[str, Work]:
     cleanrl = {"batch_size": 4, "minibatch_size": 128}
     lander = {"env.name": "gymnasium:LunarLander-v3"}
     hopper = {"env.name": "gymnasium:Hopper-v5"}
-    theirs = {"batch_size": 16, "minibatch_size": 64}
     no_norm = {"model.norm": "none"}  # which Stable-Baselines3's networks lack
     return {
         "table": Work("table_mlp", {}, bare),
@@ -62,8 +61,6 @@ def works(arguments: argparse.Namespace, images: str) -> dict[str, Work]:
         "sac": Work("rl_sac", first, (), "agents"),
         "lander-ppo": Work("rl_ppo", lander, (), "agents"),
         "hopper-ppo": Work("rl_ppo", hopper, (), "agents"),
-        "hopper-ppo-64": Work("rl_ppo", hopper | theirs, (), "agents"),
-        "lander-dqn": Work("rl_dqn", lander | no_norm, (), "agents"),
         "hopper-sac": Work("rl_sac", hopper | no_norm, (), "agents"),
     }
 

@@ -58,14 +58,14 @@ def build(recipe: str, settings: dict[str, Any], is_sbx: bool) -> Any:
 
 
 def main() -> None:
-    """Prints the seconds of a rollout and its updates, on the better of one thread and two."""
+    """Prints the seconds of a rollout and its updates. PyTorch has the better of 1 and 2 threads."""
     settings, rates = peer_settings(), []
     recipe = settings["recipe"]
     is_sbx = sys.argv[2:] == ["sbx"]
     model = build(recipe, settings, is_sbx)
     rollout = settings["batch_size"] * settings["rollout_length"]
     model.learn(settings.get("replay.start", 0) + 3 * rollout)  # SBX has then compiled.
-    for threads in (1, 2):
+    for threads in (2,) if is_sbx else (1, 2):
         torch.set_num_threads(threads)
         before, began = model.num_timesteps, time.perf_counter()
         model.learn(ENVIRONMENT_STEPS[recipe], reset_num_timesteps=False)

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import multiprocessing
+import os
 import pickle
 import signal
 import sys
@@ -23,6 +24,7 @@ from haiku_models.rl.sources import Source
 from haiku_models.rl.stepper import Wanted
 
 _SECONDS_TO_CLOSE = 5.0
+_SECONDS_AWAKE = 1e-3
 
 
 class Layout(NamedTuple):
@@ -128,7 +130,7 @@ class Workers:
                 results[own] = getattr(self._own, method)(*requests[own])
         finally:
             with self._alive():
-                results |= {group: self._pipes[group].recv() for group in asked}
+                results |= {group: _receive(self._pipes[group]) for group in asked}
         _raise_any([results[group] for group in asked])
         return results
 
@@ -158,6 +160,14 @@ def _raise_any(results: Sequence[Any]) -> None:
             raise result
 
 
+def _receive(pipe: Connection) -> Any:
+    """Waits awake at first, as waking a core that sleeps takes as long as several steps do."""
+    deadline = time.perf_counter() + _SECONDS_AWAKE
+    while not pipe.poll() and time.perf_counter() < deadline:
+        os.sched_yield()
+    return pipe.recv()
+
+
 def _serve(pipe: Connection, make: Callable[[], Group], name: str) -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         group = _result(make, (), name)
@@ -167,7 +177,7 @@ def _serve(pipe: Connection, make: Callable[[], Group], name: str) -> None:
         with contextlib.closing(group):
             pipe.send(None)
             while True:
-                method, given = pipe.recv()
+                method, given = _receive(pipe)
                 pipe.send(_result(getattr(group, method), given, name))
 
 
