@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# ./run.sh                 trains the default recipe
+# ./run.sh                 trains on built-in data
 # ./run.sh test [--quick]  runs the linters and the tests; further arguments go to pytest
 # ./run.sh accept          checks and times this machine's devices, and writes a report
 # ./run.sh wheels          gathers what a machine with no network needs for the set-up
@@ -115,7 +115,7 @@ fi
 is_ready || set_up
 
 if [ $# -eq 0 ]; then
-  set -- train --config=table_gln
+  set -- train --config=table_mlp --config.data.path=builtin:terrain
 elif [ "$1" = accept ]; then
   shift
   PYTHONPATH=$root/benchmarks${PYTHONPATH:+:$PYTHONPATH} exec "$venv/bin/python" -P -m accept "$@"

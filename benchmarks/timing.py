@@ -20,6 +20,7 @@ class Cost(NamedTuple):
     seconds: float
     gigabytes: float
     printed: str
+    cpu_seconds: float
 
     def __str__(self) -> str:
         return f"{self.seconds:.1f} s, {self.gigabytes:.2f} GB"
@@ -37,7 +38,8 @@ def process(*words: Any, **variables: str) -> Cost:
         progress.seek(0)
         if child.returncode:
             raise SystemExit(f"This failed: {child.args}\n{progress.read()}")
-        return Cost(seconds, usage.ru_maxrss * 1024 / 1e9, out.read())
+        cpu_seconds = usage.ru_utime + usage.ru_stime
+        return Cost(seconds, usage.ru_maxrss * 1024 / 1e9, out.read(), cpu_seconds)
 
 
 def command(*words: Any, **variables: str) -> Cost:

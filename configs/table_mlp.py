@@ -7,23 +7,72 @@ RMSE under 60; a constant gets 80. That small, noisy table suits a linear model 
 """
 
 from ml_collections import ConfigDict
-from ml_collections.config_dict import placeholder
+from ml_collections.config_dict import FieldReference, placeholder
 
-from haiku_models.config import base
+from haiku_models.config import base, defaults, rules
+from haiku_models.config.rules import Draft
 from haiku_models.data.tables.spec import TableSpec
+from haiku_models.errors import UsageError
+from haiku_models.training.stored_run import StoredRun
+
+_MODEL = "table_ensemble"
+_OPTIMIZER = "muon_adam"
+_ADAM_RATES = {
+    "optimizer.learning_rate": 3e-3,
+    "optimizer.weight_decay": 0.02,
+}
+_FOR_OTHER_MODELS = _ADAM_RATES | {
+    "optimizer.name": "adamw",
+    "optimizer.beta2": 0.99,
+    "batch_size": 64,
+    "ema_decay": None,
+    "nll_beta": None,
+}
+_VERSION_1 = _FOR_OTHER_MODELS | {
+    "model.name": "mlp_ensemble",
+    "data.target_encoding": None,
+    "data.target_limits": None,
+}
 
 
 def get_config() -> ConfigDict:
     """Returns the recipe."""
     config = base.gradient_config("haiku_models.experiments.table_mlp:TableMLP")
     settings = config.experiment_kwargs.config
-    settings.data = base.section(TableSpec())
+    settings.data = base.section(TableSpec(target_encoding=True, target_limits=True))
     settings.init_from = placeholder(str)
     settings.regression_loss = placeholder(str)
-    settings.model = base.model_section("mlp_ensemble")
-    settings.batch_size = 64
-    settings.optimizer.learning_rate = 3e-3
-    settings.optimizer.weight_decay = 0.02
-    settings.optimizer.beta2 = 0.99
+    settings.nll_beta = FieldReference(0.8)
+    settings.model = base.model_section(_MODEL)
+    settings.batch_size = 256
+    settings.ema_decay = 0.98
+    settings.optimizer.name = _OPTIMIZER
+    settings.optimizer.learning_rate = 0.02
+    settings.optimizer.weight_decay = 0.1
+    settings.optimizer.beta2 = 0.95
     settings.optimizer.clip_norm = 1.0
+    defaults.attach(config, {1: _VERSION_1})
+    rules.attach(config, _choose, since=2)
     return config.lock()
+
+
+def _choose(draft: Draft) -> None:
+    """The values above suit only that model with that optimiser."""
+    if draft["init_from"] and draft.is_free("model.name"):
+        _take_earlier_model(draft)
+    if draft["model.name"] != _MODEL:
+        draft.suggest(_FOR_OTHER_MODELS)
+    elif draft["optimizer.name"] != _OPTIMIZER:
+        draft.suggest(_ADAM_RATES)
+
+
+def _take_earlier_model(draft: Draft) -> None:
+    """A run with version 1's model can be started from as it could then, without naming that."""
+    try:
+        earlier = StoredRun(draft["init_from"]).config["experiment_kwargs"].get("config") or {}
+    except UsageError as error:
+        raise UsageError(f"init_from: {error}") from error
+    name = _VERSION_1["model.name"]
+    if earlier.get("model", {}).get("name") == name:
+        values = base.model_section(str(name))
+        draft.suggest({f"model.{key}": value for key, value in values.items()})

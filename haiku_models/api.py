@@ -1,10 +1,11 @@
 """`haiku_models.train` and `haiku_models.load`, for scripts and notebooks."""
 
 import contextlib
+import copy
 import functools
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,7 @@ def train(
         if data is not None:
             if any(key.removeprefix(resolve.PREFIX) == "data.path" for key in given):
                 raise UsageError("data and data.path both give the data. Give only one.")
-            given["data.path"] = stack.enter_context(_as_file(data, "data"))
+            given["data.path"] = stack.enter_context(inputs.scratch_file(data, "data"))
         resolved = resolve.resolve(recipe, given)
         coded = [] if data is None else inputs.numbered_categories(data)
         if coded and resolve.short_keys(resolved.to_dict()).get("data.categorical", "") is None:
@@ -82,17 +83,6 @@ def train(
 def _as_flags(overrides: Mapping[str, Any] | None) -> dict[str, Any]:
     pairs = (overrides or {}).items()
     return {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in pairs}
-
-
-@contextlib.contextmanager
-def _as_file(data: Any, what: str) -> Iterator[str]:
-    """Labelled data as a file, which errors call by the name `what`."""
-    with tempfile.TemporaryDirectory() as scratch:
-        file = str(inputs.as_labelled_file(data, Path(scratch), what))
-        try:
-            yield file
-        except UsageError as error:
-            raise UsageError(str(error).replace(file, what)) from None
 
 
 class Predictor:
@@ -120,7 +110,9 @@ class Predictor:
         """That seed's Haiku state."""
         return self.experiment.selection.best_seed(self._bests).weights.state
 
-    def predict(self, given: Any, keep: str | Sequence[str] = ()) -> Any:
+    def predict(
+        self, given: Any, keep: str | Sequence[str] = (), *, level: float | None = None
+    ) -> Any:
         """Returns the columns of `haiku-models predict`, with a DataFrame's own index.
 
         For your own `GradientExperiment`, inputs in memory give its outputs, as NumPy arrays.
@@ -129,7 +121,10 @@ class Predictor:
           given: a path or a list of them; a DataFrame; an array or a list of rows, in the order of
             the training columns; an array of images; or a list of texts or of SMILES.
           keep: input columns to copy through.
+          level: the share of targets that the intervals are to hold, if not 0.9.
         """
+        if level is not None:
+            return self._at_level(level).predict(given, keep)
         keep = keep.split(",") if isinstance(keep, str) else keep
         if isinstance(given, str) and self.experiment.TAKES_TEXTS and not _may_exist(given):
             raise UsageError(f"predict: there is no file {given[:60]!r}. Give texts in a list.")
@@ -158,7 +153,11 @@ class Predictor:
     __call__ = predict
 
     def evaluate(
-        self, given: Any = None, overrides: Mapping[str, Any] | None = None
+        self,
+        given: Any = None,
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        level: float | None = None,
     ) -> dict[str, float]:
         """Returns the metrics of `haiku-models evaluate`, by their names in result.json.
 
@@ -166,10 +165,11 @@ class Predictor:
           given: a path, a DataFrame or a dict of arrays, with the targets; or None for the run's
             own test.
           overrides: changes to the run's config, such as {"env.name": ...}.
+          level: as for `predict`.
         """
         with contextlib.ExitStack() as stack:
             if given is not None and not isinstance(given, str | os.PathLike):
-                given = stack.enter_context(_as_file(given, "the input"))
+                given = stack.enter_context(inputs.scratch_file(given, "the input"))
             path = None if given is None else os.fspath(given)
             result = testing.evaluate(
                 self._run,
@@ -177,6 +177,7 @@ class Predictor:
                 _as_flags(overrides),
                 trust_run_code=self._trusts,
                 bests=self._bests,
+                level=level,
             )
         return result["metrics"]
 
@@ -199,9 +200,14 @@ class Predictor:
             *opened, output, seed, trust_run_code=self._trusts, prompt=prompt, **text
         )
 
-    def export(self, output: str | os.PathLike[str]) -> None:
+    def export(self, output: str | os.PathLike[str], *, level: float | None = None) -> None:
         """As `haiku-models export`, of the weights that were loaded."""
-        exporter.export(self.experiment, self._bests, os.fspath(output))
+        exporter.export(self._at_level(level).experiment, self._bests, os.fspath(output))
+
+    def _at_level(self, level: float | None) -> "Predictor":
+        other = copy.copy(self)
+        other.experiment = predictor.at_level(self.experiment, level)
+        return other
 
     def _are_paths(self, items: Sequence[Any]) -> bool:
         """A text may happen to be a file's name, so a model of texts takes only `Path`s as such."""

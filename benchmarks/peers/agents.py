@@ -58,7 +58,7 @@ def build(recipe: str, settings: dict[str, Any], is_sbx: bool) -> Any:
 
 
 def main() -> None:
-    """Prints the seconds of a rollout and its updates. PyTorch has the better of 1 and 2 threads."""
+    """Prints the seconds of a rollout and its updates. PyTorch gets 1 thread or 2, if better."""
     settings, rates = peer_settings(), []
     recipe = settings["recipe"]
     is_sbx = sys.argv[2:] == ["sbx"]

@@ -17,6 +17,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", metavar="FILE.json", help="write every metric to this file too")
     parser.set_defaults(overrides={})
     parser.epilog = "--config.KEY=VALUE changes the run's config, as with --config.env.name=NAME."
+    flags.add_level_flag(parser)
     flags.add_trust_flag(parser)
 
 
@@ -30,7 +31,11 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.output:
         outputs.check(arguments.output, arguments.run, [arguments.input] if arguments.input else [])
     result = testing.evaluate(
-        arguments.run, arguments.input, arguments.overrides, trust_run_code=arguments.trust_run_code
+        arguments.run,
+        arguments.input,
+        arguments.overrides,
+        trust_run_code=arguments.trust_run_code,
+        level=arguments.level,
     )
     print(*summary.aligned(summary.table(result)), sep="\n")
     if arguments.output:

@@ -21,6 +21,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--keep", metavar="COLUMNS", help="input columns to copy through, separated by commas"
     )
+    flags.add_level_flag(parser)
     flags.add_trust_flag(parser)
 
 
@@ -35,7 +36,11 @@ def run(arguments: argparse.Namespace) -> None:
         outputs.check(arguments.output, arguments.run, [arguments.input])
     with predictions.destination(arguments.output) as file:
         parts = predictor.predict_in_parts(
-            arguments.run, arguments.input, keep, trust_run_code=arguments.trust_run_code
+            arguments.run,
+            arguments.input,
+            keep,
+            trust_run_code=arguments.trust_run_code,
+            level=arguments.level,
         )
         for index, part in enumerate(parts):
             predictions.write_csv(file, part, header=index == 0)

@@ -130,6 +130,13 @@ def add_platform_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_level_flag(parser: argparse.ArgumentParser) -> None:
+    """Declares --level."""
+    parser.add_argument(
+        "--level", type=float, help="the share of targets inside their intervals (usually 0.9)"
+    )
+
+
 def add_trust_flag(parser: argparse.ArgumentParser) -> None:
     """Adds the flag of the commands that open a run folder."""
     parser.add_argument(

@@ -7,12 +7,14 @@ from typing import Any
 
 import optax
 
+from haiku_models.muon import muon_adam
+
 MOMENTUM = 0.9
 BETA2 = 0.999
 """The defaults of `optimizer.momentum` and `optimizer.beta2`."""
 OWN_OPTIMIZERS = (
     *("sgd", "nesterov", "adam", "adamw", "adabelief"),
-    *("adagrad", "lamb", "lars", "lion", "rmsprop"),
+    *("adagrad", "lamb", "lars", "lion", "rmsprop", "muon_adam"),
 )
 """Those for which recipes set these two."""
 OWN_SCHEDULES = ("cosine", "constant")
@@ -27,7 +29,7 @@ def optimizers() -> Mapping[str, Callable[..., Any]]:
     """The functions of optax and optax.contrib that make an optimiser from a learning rate."""
     found = _functions(optax.contrib, _UNFIT_OPTIMIZERS) | _functions(optax, _UNFIT_OPTIMIZERS)
     named = {name: f for name, f in found.items() if rate_argument(f) and "_by_" not in name}
-    return named | {"nesterov": functools.partial(optax.sgd, nesterov=True)}
+    return named | {"nesterov": functools.partial(optax.sgd, nesterov=True), "muon_adam": muon_adam}
 
 
 @functools.cache

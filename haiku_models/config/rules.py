@@ -43,6 +43,10 @@ class Draft:
     def __getitem__(self, key: str) -> Any:
         return self.settings[key]
 
+    def is_free(self, key: str) -> bool:
+        """Whether nobody has set it."""
+        return key in self._free
+
     def without(self, prefix: str) -> "Draft":
         """Returns one in which no key that starts so is free."""
         return Draft(self.config, [key for key in self._free if not key.startswith(prefix)])

@@ -110,6 +110,8 @@ class ComposedDriver:
         predicted = self.experiment.test_predictions(outcome.bests)
         if hosts.is_chief():
             folder.lock.check()
+            if any(best.calibration for best in outcome.bests):  # An earlier save lacks that.
+                checkpointer.series("best").outdate()
             _save_best(checkpointer, outcome.bests)
             for row in outcome.closing_rows:
                 log.write(step, row)

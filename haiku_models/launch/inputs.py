@@ -1,8 +1,10 @@
 """Data that is in memory, as the files that a recipe reads. So both take one path to a model."""
 
+import contextlib
 import json
+import tempfile
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +73,17 @@ def as_labelled_file(value: Any, folder: Path, what: str) -> Path:
     file = folder / f"{in_memory.FILE_STEM}.parquet"
     _plain(value, what).to_parquet(file, index=False)
     return file
+
+
+@contextlib.contextmanager
+def scratch_file(value: Any, what: str) -> Iterator[str]:
+    """`as_labelled_file` for a while. Errors inside call it by the name `what`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        file = str(as_labelled_file(value, Path(scratch), what))
+        try:
+            yield file
+        except UsageError as error:
+            raise UsageError(str(error).replace(file, what)) from None
 
 
 def numbered_categories(value: Any) -> list[str]:

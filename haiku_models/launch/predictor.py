@@ -13,6 +13,7 @@ from haiku_models.launch import job
 from haiku_models.runs import identity, outputs, user_code
 from haiku_models.runs.folder import RunFolder
 from haiku_models.runs.predictions import Predictions
+from haiku_models.tasks.supervised import Supervised
 from haiku_models.training import transfer
 from haiku_models.training.experiment import Experiment
 from haiku_models.training.selection import Best
@@ -31,11 +32,34 @@ def predict(
 
 
 def predict_in_parts(
-    run: str, path: str, keep: Sequence[str] = (), *, trust_run_code: bool = False
+    run: str,
+    path: str,
+    keep: Sequence[str] = (),
+    *,
+    trust_run_code: bool = False,
+    level: float | None = None,
 ) -> Iterator[Predictions]:
-    """As `predict`, some rows at a time where the experiment can."""
+    """As `predict`, some rows at a time where the experiment can, with intervals of any `level`."""
     experiment, bests = _open(run, trust_run_code)
+    experiment = at_level(experiment, level)
     return experiment.predict_in_parts(bests, path, keep)
+
+
+def at_level(experiment: Experiment, level: float | None) -> Experiment:
+    """Returns an opened experiment like this one, whose intervals have that `level`, if any."""
+    if level is None:
+        return experiment
+    require(0 < level < 1, "level", "a share, such as 0.95", level)
+    task = experiment.composition.task
+    if not isinstance(task, Supervised) or task.classifies:
+        raise UsageError("level: this model predicts no intervals. Leave it out.")
+    stored = experiment.stored_preprocessing
+    other: Any = type(experiment)(
+        experiment.mode, config=experiment.config, stored_preprocessing=stored
+    )
+    other.composition.task.level = level
+    other.reuse_compiled(experiment)
+    return other
 
 
 def _open(run: str, trust_run_code: bool) -> tuple[Experiment, list[Best]]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from ml_collections import ConfigDict
 
 from haiku_models import console, hosts, stores
@@ -118,7 +119,9 @@ def _pooled(results: Sequence[dict[str, Any]]) -> dict[str, Any]:
         return {name: pool[name]([own[name] for own in each]).item() for name in names}
 
     metrics = [result["metrics"] for result in results]
-    return {
+    importances = pd.DataFrame([result.get("importances", {}) for result in results])
+    ranked = importances.fillna(0.0).mean().sort_values(ascending=False).to_dict()
+    return ({"importances": ranked} if ranked else {}) | {
         "step": max(result["step"] for result in results),
         "metrics": means(metrics),
         "last_step": max(result["last_step"] for result in results),
@@ -126,6 +129,7 @@ def _pooled(results: Sequence[dict[str, Any]]) -> dict[str, Any]:
         "baselines": {
             name: means([result["baselines"][name] for result in results])
             for name in results[0]["baselines"]
+            if all(name in result["baselines"] for result in results)
         },
         "intervals": intervals.of_metrics(metrics, are_folds=True),
         "folds": [

@@ -24,6 +24,7 @@ _KEYS_OF_THE_WEIGHTS = """
     experiment seeds init_from pretrained regression_loss normalize_observations
     env.masks env.channels
     data.target data.task data.target_transform data.target_bounds data.classes
+    data.target_encoding data.target_limits
     data.features data.ignore data.categorical data.numeric data.dates data.max_categories
     data.size data.crop_fraction data.interpolation data.background data.frames data.frame_rate
     data.tokenizer data.lowercase data.min_count data.max_vocabulary
@@ -37,6 +38,7 @@ def evaluate(
     *,
     trust_run_code: bool = False,
     bests: Sequence[Best] | None = None,
+    level: float | None = None,
 ) -> dict[str, Any]:
     """Tests a run's best weights, and writes nothing.
 
@@ -46,6 +48,7 @@ def evaluate(
       overrides: changes to that config, by dotted key.
       trust_run_code: as for `predict`.
       bests: weights that were loaded from it before.
+      level: of the intervals whose coverage is measured, if not 0.9.
 
     Returns:
       "metrics", and for several seeds "seeds" and "intervals", as in result.json.
@@ -61,6 +64,7 @@ def evaluate(
     if is_elsewhere:
         fitted = fitted | {"environment": overrides["env.name"]}
     experiment = job.build(cls, "evaluate", config, stored_preprocessing=fitted)
+    experiment = predictor.at_level(experiment, level)
     with contextlib.closing(experiment):
         if not is_elsewhere:
             find_file = functools.partial(

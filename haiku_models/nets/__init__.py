@@ -35,6 +35,7 @@ from haiku_models.nets.resnet.sizes import (
     wide_resnet101_2,
 )
 from haiku_models.nets.resnet.stochastic import StochasticResNet, resnet50_fsvi
+from haiku_models.nets.table_ensemble import TableEnsemble
 from haiku_models.nets.text.cnn_lstm import CNNLSTM
 from haiku_models.nets.text.conditioned import Bow2TextTransformer, Graph2TextTransformer
 from haiku_models.nets.text.graph_encoder import GraphsTuple, pad_graphs
@@ -81,6 +82,7 @@ __all__ = [
     "SparseGCNLayer",
     "SparseGCNPredicator",
     "StochasticResNet",
+    "TableEnsemble",
     "TransformerXL",
     "TransformerXLSampler",
     "chamfer_distance",

@@ -79,11 +79,8 @@ class PeriodicFeatures(hk.Module):
         name: str = "periodic",
     ) -> None:
         super().__init__(name=name)
-        if len(scales) != 2 or min(scales) <= 0:
-            raise ValueError(f"frequency_scales: expected two positive numbers, got {scales}.")
         self._num_frequencies = num_frequencies
-        low, high = scales if num_members > 1 else [np.sqrt(np.prod(scales))] * 2
-        self._scales = np.geomspace(low, high, num_members)
+        self._scales = member_scales(num_members, scales)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         def initializer(shape: Sequence[int], dtype: Any) -> jax.Array:
@@ -124,12 +121,7 @@ class MLPEnsemble(hk.Module):
         name: str = "mlp_ensemble",
     ) -> None:
         super().__init__(name=name)
-        _check_sizes(hidden_sizes, dropout_rate)
-        if num_members < 1 or num_frequencies < 0:
-            raise ValueError(
-                "Expected num_members of 1 or more and num_frequencies of 0 or more, "
-                f"got {num_members} and {num_frequencies}."
-            )
+        check_ensemble(hidden_sizes, dropout_rate, num_members, num_frequencies)
         self._hidden_sizes = hidden_sizes
         self._num_outputs = num_outputs
         self._num_members = num_members
@@ -153,6 +145,26 @@ class MLPEnsemble(hk.Module):
                 dropped = row_dropout(hk.next_rng_key(), self._dropout_rate, x.swapaxes(0, 1))
                 x = dropped.swapaxes(0, 1)
         return EnsembleLinear(self._num_outputs, name="output")(x).swapaxes(0, 1)
+
+
+def member_scales(num_members: int, scales: Sequence[float]) -> np.ndarray:
+    """Returns [E], rising by one factor between two `scales`. A lone member has their middle."""
+    if len(scales) != 2 or min(scales) <= 0:
+        raise ValueError(f"frequency_scales: expected two positive numbers, got {scales}.")
+    low, high = scales if num_members > 1 else [np.sqrt(np.prod(scales))] * 2
+    return np.geomspace(low, high, num_members)
+
+
+def check_ensemble(
+    hidden_sizes: Sequence[int], dropout_rate: float, num_members: int, num_frequencies: int
+) -> None:
+    """Refuses impossible arguments."""
+    _check_sizes(hidden_sizes, dropout_rate)
+    if num_members < 1 or num_frequencies < 0:
+        raise ValueError(
+            "Expected num_members of 1 or more and num_frequencies of 0 or more, "
+            f"got {num_members} and {num_frequencies}."
+        )
 
 
 def _check_sizes(hidden_sizes: Sequence[int], dropout_rate: float) -> None:

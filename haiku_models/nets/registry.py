@@ -15,6 +15,7 @@ from haiku_models.nets.entries import graphs, images, points, stochastic, text, 
 from haiku_models.nets.entries.entry import CLASSIFICATION, OWN, REGRESSION, DataInfo, Entry
 from haiku_models.nets.gln.predictor import GLNClassifier, GLNRegressor
 from haiku_models.nets.mlp import MLP, MLPEnsemble
+from haiku_models.nets.table_ensemble import TableEnsemble
 
 
 def _gaussian_outputs(info: DataInfo) -> int:
@@ -33,9 +34,9 @@ def _logistic_regression(info: DataInfo) -> MLP:
     return MLP((), info["num_classes"])
 
 
-def _mlp_ensemble(info: DataInfo, **arguments: Any) -> MLPEnsemble:
+def _ensemble(cls: Callable[..., hk.Module], info: DataInfo, **arguments: Any) -> hk.Module:
     outputs = info.get("num_classes") or _gaussian_outputs(info)
-    return MLPEnsemble(num_outputs=outputs, num_continuous=info.get("num_continuous"), **arguments)
+    return cls(num_outputs=outputs, num_continuous=info.get("num_continuous"), **arguments)
 
 
 def _gaussian_gln(info: DataInfo, **arguments: Any) -> GLNRegressor:
@@ -86,11 +87,25 @@ MODELS = {
         _GLN,
         small.learning_gln(small.CLASSES, np.array([0, 2, 1, 2])),
     ),
+    "table_ensemble": Entry(
+        "a small ensemble of MLPs on embeddings of each number",
+        "mlp",
+        REGRESSION + CLASSIFICATION,
+        functools.partial(_ensemble, TableEnsemble),
+        {
+            "hidden_sizes": (128, 128),
+            "num_members": 6,
+            "num_frequencies": 8,
+            "frequency_scales": (0.1, 3.0),
+            "dropout_rate": 0.0,
+        },
+        small.mlp(small.REGRESSION, hidden_sizes=(small.WIDTH,), num_members=2, dropout_rate=0.2),
+    ),
     "mlp_ensemble": Entry(
         "a small ensemble of MLPs on periodic features",
         "mlp",
         REGRESSION + CLASSIFICATION,
-        _mlp_ensemble,
+        functools.partial(_ensemble, MLPEnsemble),
         {
             "hidden_sizes": (128, 128, 128),
             "num_members": 4,

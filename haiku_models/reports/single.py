@@ -26,6 +26,7 @@ _USUAL = (
     "episode_length",
 )
 _MOST_CHARTS = 6
+_MOST_COLUMNS = 20
 _RETURNS = {"validation": "best actions, in validation", "train": "exploring, in training"}
 
 
@@ -51,6 +52,7 @@ def page(record: Record) -> str:
         ),
         _result(record),
         pictures.of_run(record),
+        markup.section("Which columns matter", *_importances(record)),
         markup.section("Learning curves", *_curves(record)),
         markup.section("Settings", _settings(record), _environment(record)),
     )
@@ -79,6 +81,26 @@ def _result(record: Record) -> Html:
             ),
         ]
     )
+
+
+def _importances(record: Record) -> Sequence[Html]:
+    result = record.result or {}
+    ranked = sorted(result.get("importances", {}).items(), key=lambda pair: -(pair[1] or 0))
+    if not ranked:
+        return []
+    most = max(ranked[0][1] or 0, 1e-12)
+    rows = [
+        [name, f"{rise or 0:z.3f}", tag("i", style=f"width: {max(rise or 0, 0) / most:.1%}")]
+        for name, rise in ranked[:_MOST_COLUMNS]
+    ]
+    measure = "fall in R²" if "validation/rmse" in result["metrics"] else "rise in NLL"
+    note = (
+        f"The {measure} on validation rows when one column is shuffled. It shows what this model "
+        "leans on, not what causes the target, and columns that say the same share the credit."
+    )
+    if len(ranked) > len(rows):
+        note += f" These are the first {len(rows)} of {len(ranked)}; result.json has all."
+    return [markup.aside(note), markup.table([["column", measure, ""], *rows], "bars")]
 
 
 def _curves(record: Record) -> Sequence[Html]:

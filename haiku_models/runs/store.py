@@ -71,7 +71,8 @@ class Series:
             self._pending = self._worker.submit(self._write, step, tree)
 
     def outdate(self) -> None:
-        """Lets the next save replace the checkpoint that was loaded, even at the same step."""
+        """Lets the next save replace the newest checkpoint, even at the same step."""
+        self.wait()
         self._whole_step = None
 
     def check(self) -> None:

@@ -26,6 +26,9 @@ class Encoder:
     It knows nothing of the target. `inputs` are a dataset's `Examples.inputs`.
     """
 
+    SUITS_TREES = False
+    """Whether gradient boosting on its `linear_features` is a baseline worth having."""
+
     def __init__(self, experiment: Any) -> None:
         self.experiment = experiment
         self.config = experiment.config
@@ -131,6 +134,10 @@ class Encoder:
                 return None
             features[name] = np.hstack([array.reshape(len(array), -1) for array in arrays])
         return features
+
+    def inputs_by_column(self) -> Mapping[str, Sequence[int]]:
+        """If it encodes to [N, D], which of the D come from each column, for their importances."""
+        return {}
 
     def illustrate(self, examples: Examples, indices: Sequence[int]) -> dict[str, Any]:
         """Shows some of the examples in the report: "images" or "texts", by id."""

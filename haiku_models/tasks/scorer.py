@@ -1,9 +1,9 @@
-"""Running a model through an encoder and a head: its predictions, metrics and baselines.
+"""Running a model through an encoder and a head: its predictions and metrics.
 
 Axes: B batch, N examples.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 
 from haiku_models.data.dataset import Loaded
 from haiku_models.data.examples import Examples
-from haiku_models.runs.metrics import mean_metrics
+from haiku_models.tasks import importances
 from haiku_models.tasks.encoder import Encoder, Model
 from haiku_models.tasks.heads import classification
 from haiku_models.tasks.heads.classification import Verdicts
@@ -28,20 +28,29 @@ class Scorer:
     Args:
       encoder: feeds the model.
       head: reads its results.
-      distribution: maps weights and the model's inputs [B, ...] to what the head calls predicted.
+      model: maps weights and an encoded batch [B, ...] to what the head calls predicted.
     """
 
-    def __init__(self, encoder: Encoder, head: Head, distribution: Model) -> None:
+    def __init__(self, encoder: Encoder, head: Head, model: Model) -> None:
         self._encoder = encoder
         self._head = head
-        self._distribution = distribution
+        self._model = model
         self._tested: tuple[Sequence[Best], PyTree, PyTree] | None = None
 
     def validate(self, weights: Weights, encoded: Any, loaded: Loaded) -> dict[str, float]:
         """Returns the metrics on the validation part, whose inputs are `encoded`."""
         truth = loaded.parts["validation"].targets
-        predicted = self._summarised([weights], encoded, truth, lambda seeds: seeds[0])
-        return self._head.validate(predicted, truth)
+        return self._head.validate(self._uncalibrated(weights, encoded, truth), truth)
+
+    def calibration(self, weights: Weights, encoded: Any, loaded: Loaded) -> dict[str, Any]:
+        """Likewise returns `Head.calibration`."""
+        truth = loaded.parts["validation"].targets
+        return self._head.calibration(self._uncalibrated(weights, encoded, truth), truth)
+
+    def distributions(self, bests: Sequence[Best], encoded: Any) -> PyTree:
+        """As `predicted`, with nothing summarised."""
+        chunks = self._chunks([best.weights for best in bests], encoded)
+        return _joined([self._pooled(each, bests) for each in chunks])
 
     def predicted(self, bests: Sequence[Best], encoded: Any, truth: Any = None) -> PyTree:
         """Returns the mean of the seeds' calibrated predictions."""
@@ -72,18 +81,17 @@ class Scorer:
             self._tested = list(bests), own, unseen
         return self._tested[1:]
 
-    def baselines(self, loaded: Loaded) -> dict[str, dict[str, float]]:
-        """Fits, calibrates and tests a linear model and a constant."""
-        parts = loaded.parts
-        train = parts["train"].targets
-        held_out = [name for name in parts if name != "train"]
-        guesses = {}
-        features = self._encoder.linear_features({name: own.inputs for name, own in parts.items()})
-        linear = features and self._head.linear(features["train"], train)
-        if features and linear:
-            guesses["linear"] = {name: linear(features[name]) for name in held_out}
-        guesses["constant"] = {n: self._head.constant(train, parts[n].targets) for n in held_out}
-        return {name: self._judged(guess, parts) for name, guess in guesses.items()}
+    def importances(self, bests: Sequence[Best], part: Examples) -> dict[str, float]:
+        """Returns how much the `loss` on a part rises without each column, if inputs have any."""
+        columns = self._encoder.inputs_by_column()
+        if not 0 < len(columns) <= importances.MOST_COLUMNS:
+            return {}
+
+        def loss(encoded: np.ndarray, truth: np.ndarray) -> float:
+            return self._head.score(self.predicted(bests, encoded, truth), truth)["loss"]
+
+        encoded = self._encoder.encode(part.inputs)
+        return importances.by_shuffling(loss, encoded, part.targets, columns)
 
     def illustrations(self, loaded: Loaded) -> dict[str, Any] | None:
         """Shows a classifier's worst mistakes. It computes nothing, as only one host asks."""
@@ -102,15 +110,19 @@ class Scorer:
 
     def exported(self, bests: Sequence[Best], batch: PyTree) -> dict[str, jax.Array]:
         """As `Head.exported`, from an encoded batch [B, ...] on the device."""
-        each = [self._on_device(best.weights, batch) for best in bests]
+        each = [self._model(best.weights, batch) for best in bests]
         return self._head.exported(self._pooled(each, bests))
 
-    def _on_device(self, weights: Weights, batch: PyTree) -> PyTree:
-        return self._encoder.evaluate(self._distribution, weights, batch)
-
     def _pooled(self, each: Sequence[PyTree], bests: Sequence[Best]) -> PyTree:
-        pairs = zip(each, bests, strict=True)
-        return pool([self._head.calibrate(own, best.metrics) for own, best in pairs])
+        fitted = [{**best.metrics, **(best.calibration or {})} for best in bests]
+        return pool(list(map(self._head.calibrate, each, fitted)))
+
+    def _uncalibrated(self, weights: Weights, encoded: Any, truth: np.ndarray) -> PyTree:
+        return self._summarised([weights], encoded, truth, lambda seeds: seeds[0])
+
+    def _chunks(self, seeds: Sequence[Weights], encoded: Any) -> Iterator[list[PyTree]]:
+        for each in self._encoder.map(self._model, seeds, encoded):
+            yield jax.tree.map(lambda array: array.astype(np.float64), each)
 
     def _summarised(
         self,
@@ -121,20 +133,14 @@ class Scorer:
     ) -> PyTree:
         chunks = []
         done = 0
-        for each in self._encoder.map(self._on_device, seeds, encoded):
-            combined = combine(jax.tree.map(lambda array: array.astype(np.float64), each))
+        for each in self._chunks(seeds, encoded):
+            combined = combine(each)
             count = len(jax.tree.leaves(combined)[0])
             own_truth = None if truth is None else truth[done : done + count]
             chunks.append(self._head.summarise(combined, own_truth))
             done += count
-        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *chunks)
+        return _joined(chunks)
 
-    def _judged(
-        self, guesses: Mapping[str, PyTree], parts: Mapping[str, Examples]
-    ) -> dict[str, float]:
-        fitted = self._head.validate(guesses["validation"], parts["validation"].targets)
-        scores = mean_metrics("validation", [fitted])
-        if "test" in parts:
-            calibrated = self._head.calibrate(guesses["test"], fitted)
-            scores |= mean_metrics("test", [self._head.score(calibrated, parts["test"].targets)])
-        return scores
+
+def _joined(chunks: Sequence[PyTree]) -> PyTree:
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *chunks)

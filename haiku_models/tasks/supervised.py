@@ -14,12 +14,12 @@ import numpy as np
 from haiku_models.data.dataset import Dataset, Loaded
 from haiku_models.data.examples import Examples
 from haiku_models.data.tables import targets
-from haiku_models.errors import UsageError, check_choice
+from haiku_models.errors import UsageError, check_choice, require
 from haiku_models.nets import registry
 from haiku_models.runs import files
 from haiku_models.runs.predictions import Predictions
-from haiku_models.tasks import answers
-from haiku_models.tasks.encoder import Encoder
+from haiku_models.tasks import answers, baselines
+from haiku_models.tasks.encoder import Encoder, Model
 from haiku_models.tasks.heads import head as heads
 from haiku_models.tasks.heads import regression
 from haiku_models.tasks.models import Models, WarmStart
@@ -64,7 +64,11 @@ class Supervised(Task):
         self.TAKES_TEXTS = self.dataset.TAKES_TEXTS
         self._models = models
         self._regression_loss = self.config.get("regression_loss") or models.regression_loss
+        beta = self.config.get("nll_beta")
+        self._beta = regression.USUAL.beta if beta is None else beta
         self._fitted = experiment.stored_preprocessing
+        self.level = regression.USUAL.level
+        """The share of targets that intervals hold. Set it before the head is first used."""
 
     def parts(self) -> Sequence[Any]:
         return self, self.encoder
@@ -72,6 +76,7 @@ class Supervised(Task):
     def check_config(self) -> None:
         self.encoder.check_config()
         check_choice("regression_loss", self._regression_loss, regression.LOSSES)
+        require(0 <= self._beta <= 1, "nll_beta", "0 to 1", self._beta)
         if "model" in self.config and self._models.family:
             registry.check_fits(self.config.model.name, self._models.family, None)
         why = None if self.has_start() else self.experiment.needs_start()
@@ -126,7 +131,8 @@ class Supervised(Task):
     @functools.cached_property
     def head(self) -> heads.Head:
         """What the outputs mean."""
-        return heads.for_target(self.target, self._regression_loss)
+        options = regression.Options(self._regression_loss, self._beta, self.level)
+        return heads.for_target(self.target, options)
 
     @property
     def classifies(self) -> bool:
@@ -260,6 +266,11 @@ class Supervised(Task):
     def validate(self, weights: Weights) -> Mapping[str, float]:
         return self._scorer.validate(weights, self._validation_inputs, self.loaded)
 
+    def calibration(self, weights: Weights) -> Mapping[str, Any] | None:
+        if self.classifies:
+            return None
+        return self._scorer.calibration(weights, self._validation_inputs, self.loaded)
+
     def test(self, best: Best) -> Mapping[str, float]:
         return self._scorer.test(best, self.loaded)
 
@@ -270,7 +281,10 @@ class Supervised(Task):
         return [self._scorer.score(best, examples) for best in bests]
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
-        return self._scorer.baselines(self.loaded)
+        return baselines.scores(self.encoder, self.head, self.loaded.parts)
+
+    def importances(self, bests: Sequence[Best]) -> Mapping[str, float]:
+        return self._scorer.importances(bests, self.loaded.parts["validation"])
 
     def columns(self, predicted: PyTree) -> Predictions:
         """The columns that `predict` writes."""
@@ -301,6 +315,10 @@ class Supervised(Task):
         """Returns `columns` for encoded inputs."""
         return self.experiment.columns(self._scorer.predicted(bests, encoded))
 
+    def distributions(self, bests: Sequence[Best], encoded: Any) -> PyTree:
+        """Returns what the head calls predicted for encoded inputs, once it is calibrated."""
+        return self._scorer.distributions(bests, encoded)
+
     def input_columns(self) -> Sequence[Sequence[str]]:
         self.experiment.require_stored_preprocessing()
         return self.dataset.input_columns()
@@ -317,24 +335,31 @@ class Supervised(Task):
 
         return Exportable(function, (example,), about | self.head.about())
 
+    def reuse_compiled(self, other: Any) -> None:
+        self._on_device = other._on_device
+
     def _answers(
         self, bests: Sequence[Best], path: str, keep: Sequence[str], in_parts: bool
     ) -> Iterator[Predictions]:
         self.experiment.require_stored_preprocessing()
         columns_of = functools.partial(self.predicted_columns, bests)
+        names = functools.partial(self._column_names, bests[0])
         for examples in self.dataset.unlabelled(path, in_parts):
-            yield answers.of(
-                examples, keep, self.dataset, self.encoder, columns_of, self._column_names
-            )
+            yield answers.of(examples, keep, self.dataset, self.encoder, columns_of, names)
 
-    def _column_names(self) -> Sequence[str]:
+    def _column_names(self, best: Best) -> Sequence[str]:
         outputs = np.zeros((1, self.head.num_outputs), np.float32)
         predicted = jax.tree.map(np.asarray, self.head.distribution(outputs))  # type: ignore[arg-type]
-        return list(self.experiment.columns(self.head.summarise(predicted, None)))
+        calibrated = self.head.calibrate(predicted, best.metrics)
+        return list(self.experiment.columns(self.head.summarise(calibrated, None)))
+
+    @functools.cached_property
+    def _on_device(self) -> Model:
+        return functools.partial(self.encoder.evaluate, self.experiment.distribution)
 
     @functools.cached_property
     def _scorer(self) -> Scorer:
-        return Scorer(self.encoder, self.head, self.experiment.distribution)
+        return Scorer(self.encoder, self.head, self._on_device)
 
     @functools.cached_property
     def _train(self) -> Examples:

@@ -33,6 +33,8 @@ _LEAST_ROWS_PER_DEVICE = 1024
 class TableInputs(Encoder):
     """Inputs [B, D], the continuous ones first."""
 
+    SUITS_TREES = True
+
     @functools.cached_property
     def table_encoder(self) -> TableEncoder:
         """How each column becomes part of them."""
@@ -56,6 +58,10 @@ class TableInputs(Encoder):
 
     def linear_features(self, parts: Mapping[str, Any]) -> dict[str, Any]:
         return dict(parts)
+
+    def inputs_by_column(self) -> dict[str, list[int]]:
+        places = zip(self.features, self.table_encoder.places, strict=True)
+        return {feature.name: [*continuous, *flags] for feature, (continuous, flags) in places}
 
     def to_json(self, inputs: Any) -> dict[str, Any]:
         return {}
@@ -92,7 +98,7 @@ def raw_columns(encoder: TableEncoder) -> list[dict[str, Any]]:
     """Says what each of the F raw values is. They are in the training table's order."""
     return [
         {"name": feature.name, "give": _MEANINGS[feature.kind]}
-        | ({"values": feature.values} if isinstance(feature, CategoryFeature) else {})
+        | ({"values": feature.known} if isinstance(feature, CategoryFeature) else {})
         for feature in sorted(encoder.features, key=lambda f: encoder.columns.index(f.name))
     ]
 
@@ -108,6 +114,10 @@ def encode_raw(encoder: TableEncoder, raw: jax.Array) -> jax.Array:
             one_hot = x == jnp.arange(len(feature.values))[None]
             centred = one_hot - jnp.array([feature.shares])
             flags.append(jnp.where(one_hot.any(axis=1, keepdims=True), centred, 0))
+            if feature.means:
+                is_known = (x >= 0) & (x < len(feature.known))
+                codes = jnp.where(is_known, x, 0)[:, 0].astype(jnp.int32)
+                continuous.append(jnp.where(is_known, jnp.array(feature.means)[codes], 0))
             continue
         missing = ~jnp.isfinite(x)
         x = jnp.where(missing, feature.median, x)

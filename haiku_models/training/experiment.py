@@ -73,7 +73,7 @@ class Experiment(jaxline_experiment.AbstractExperiment):
 
     TIES_GO_TO_LATER: ClassVar[bool] = False
     """Whether, of weights with equal validation scores, the later count as the best."""
-    VALIDATIONS_A_RUN: ClassVar[int] = 50
+    VALIDATIONS_A_RUN: int = 50
     """How many there are, unless the config gives an interval."""
     TAKES_TEXTS: bool  # These two are the task's, unless a subclass sets them.
     RESUMES_AS_FITTED: bool
@@ -211,6 +211,16 @@ class Experiment(jaxline_experiment.AbstractExperiment):
         twin.mode = mode
         twin.composition = self.composition._replace(trainer=Trainer(twin))
         return twin
+
+    def reuse_compiled(self, other: Self) -> None:
+        """Takes the programs of one that differs only in its seeds and its data's values.
+
+        Call it before any step or prediction. Whatever is fitted to data must be an argument of
+        those programs, as it is for tables.
+        """
+        self._mappers = other._mappers
+        self.composition.task.reuse_compiled(other.composition.task)
+        self.composition.trainer.compiled_as = other.composition.trainer
 
     # Lengths.
 

@@ -54,6 +54,14 @@ class Sampler(NamedTuple):
     draw: Callable[[PyTree, jax.Array, jax.Array, jax.Array], PyTree]
 
 
+class _Traced(NamedTuple):
+    """The functions by which JAX finds what it has compiled, and what tracing them has shown."""
+
+    fresh: Callable[..., Any]
+    steps: Any
+    metric_names: list[str]
+
+
 class Program:
     """Runs `update` for any range of steps, giving the same bits however the range is cut.
 
@@ -70,6 +78,7 @@ class Program:
       in_blocks: whether short steps are taken some at a time, in a loop of a fixed length. A GPU
         waits for its host at each turn of any other loop. The steps that are left over are a second
         copy of `update`, so the bits may then depend on how a range is cut.
+      compiled_as: a program with the same functions and shapes, whose compilations it shares.
     """
 
     def __init__(
@@ -83,6 +92,7 @@ class Program:
         warm_start: Callable[[PyTree], PyTree] = lambda shared: shared,
         *,
         in_blocks: bool = False,
+        compiled_as: "Program | None" = None,
     ) -> None:
         self._in_blocks = in_blocks and not isinstance(data, Sampler | None)
         self._init = init
@@ -95,17 +105,14 @@ class Program:
         self._constants = devices.put_whole((data, self._seeds))
         self._hyper: Mapping[str, jax.Array] = {}
         self._schedules: Mapping[str, Callable[[jax.Array], jax.Array]] = {}
-        self._names: list[str] = []
         self._never_finite: list[str] = []
-        self._run_steps = devices.pmap(
-            self._steps, in_axes=(0, None, None, None, 0), donate_argnums=0
-        )
+        self._traced: _Traced = compiled_as._traced if compiled_as else self._to_trace()
         self.carry: tuple[State, Tally] | None = None
         """What is on the devices. Under pmap, each leaf has a device axis, then a seed axis."""
 
     def initialize(self) -> None:
         """Makes a fresh state."""
-        state, tally = self._devices.create(self._fresh, self._seeds)
+        state, tally = self._devices.create(self._traced.fresh, self._seeds)
         seeds = map(self._warm_start, self._each_seed(state.shared))
         self._put(state._replace(shared=jax.tree.map(_stacked, *seeds)), tally)
 
@@ -134,19 +141,19 @@ class Program:
     def run_placed(self, start: int, stop: int, tally_steps: int, placed: PyTree) -> None:
         """As `run`, for a batch that `place` has sent."""
         span = np.array([start, stop, tally_steps], np.int32)
-        self.carry = self._run_steps(self.carry, span, self._constants, self._hyper, placed)
+        self.carry = self._traced.steps(self.carry, span, self._constants, self._hyper, placed)
 
     def blank_call(self, batch: PyTree = None) -> tuple[Any, tuple[PyTree, ...]]:
         """Returns the function that `run` calls, and arguments for it, first a blank state."""
         shapes = jax.eval_shape(self._fresh, self._seeds)
         blank = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
         given = np.zeros(3, np.int32), self._constants, self._hyper, self.place(batch)
-        return self._run_steps, (self._placed(*blank), *given)
+        return self._traced.steps, (self._placed(*blank), *given)
 
     def metrics(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Waits for the steps; returns each metric's mean in the tally, and `first_bad_step`."""
         tally = self._devices.first(self._carry[1])
-        sums = dict(zip(self._names, tally.sums.T, strict=False))
+        sums = dict(zip(self._traced.metric_names, tally.sums.T, strict=False))
         means = {}
         for name in (name for name in sums if not name.startswith(_ABSENT)):
             steps = tally.steps - sums.get(_ABSENT + name, 0)
@@ -211,6 +218,10 @@ class Program:
         if self.carry is None:
             raise RuntimeError("The program has no state: call initialize or restore first.")
         return self.carry
+
+    def _to_trace(self) -> _Traced:
+        steps = self._devices.pmap(self._steps, in_axes=(0, None, None, None, 0), donate_argnums=0)
+        return _Traced(self._fresh, steps, [])
 
     def _each_seed(self, stacked: PyTree) -> list[PyTree]:
         return [jax.tree.map(lambda x, s=s: x[s], stacked) for s in range(len(self._seeds))]
@@ -327,8 +338,9 @@ class Program:
         shapes = {name: jnp.shape(value) for name, value in metrics.items()}
         if len(shapes) > MAX_METRICS or any(shapes.values()):
             raise ValueError(f"update: expected up to {MAX_METRICS} scalar metrics, got {shapes}.")
-        self._names = sorted(metrics)
-        values = jnp.array([metrics[name] for name in self._names], tally.sums.dtype)
+        names = sorted(metrics)
+        self._traced.metric_names[:] = names
+        values = jnp.array([metrics[name] for name in names], tally.sums.dtype)
         values = jnp.pad(values, (0, MAX_METRICS - len(values)))
         newly_bad = (tally.first_bad_step == NO_STEP) & ~jnp.isfinite(values).all()
         return Tally(

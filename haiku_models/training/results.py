@@ -25,22 +25,31 @@ class Outcome(NamedTuple):
     closing_seeds: Mapping[str, list[float]] = types.MappingProxyType({})  # for seeds.jsonl
 
 
-def conclude(experiment: Experiment, last_step: int) -> Outcome:
-    """Tests each seed's best weights.
+def final_bests(experiment: Experiment, last_step: int) -> tuple[list[Best], list[Best]]:
+    """Returns each seed's best weights, calibrated, and any that had yet to be validated.
 
-    Weights from a last step between two validations are considered too. They stay out of the
-    experiment's own selection, so that a run that is later lengthened equals an unbroken one.
+    Those are from a last step between two validations. They stay out of the experiment's own
+    selection, so that a run that is later lengthened equals an unbroken one.
     """
+    bests = experiment.selection.best
+    candidates = []
+    if experiment.selection.step != last_step or not bests:
+        candidates = experiment.candidates(last_step)
+        bests = experiment.selection.after(candidates)
+    calibration = experiment.composition.task.calibration
+    return [best._replace(calibration=calibration(best.weights)) for best in bests], candidates
+
+
+def conclude(experiment: Experiment, last_step: int) -> Outcome:
+    """Tests each seed's best weights."""
 
     def final(seed_index: int) -> Weights:
         return experiment.program.shared(experiment.weights)[seed_index]
 
-    bests = experiment.selection.best
+    bests, candidates = final_bests(experiment, last_step)
     rows = []
     each = {}
-    if experiment.selection.step != last_step or not bests:
-        candidates = experiment.candidates(last_step)
-        bests = experiment.selection.after(candidates)
+    if candidates:
         rows.append(mean_metrics("validation", [candidate.metrics for candidate in candidates]))
         each = by_seed("validation", [candidate.metrics for candidate in candidates])
     tests = [
@@ -60,6 +69,9 @@ def conclude(experiment: Experiment, last_step: int) -> Outcome:
         "stopped_early": experiment.composition.trainer.has_stopped_early,
         "baselines": experiment.baselines(),
     }
+    importances = experiment.composition.task.importances(bests)
+    if importances:
+        result["importances"] = importances
     _explain_undefined(result["metrics"])
     if len(bests) > 1:
         result["seeds"] = [

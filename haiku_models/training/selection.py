@@ -7,7 +7,7 @@ import json
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from haiku_models.errors import UsageError, nearest, suggestion
 from haiku_models.runs import directions, trees
@@ -23,6 +23,7 @@ class Best(NamedTuple):
     weights: Weights
     metrics: Mapping[str, float]  # on validation data, at that step
     stale: int = 0  # validations since then
+    calibration: Mapping[str, Any] | None = None  # `Task.calibration`, once the run has ended
 
 
 class Selection:
@@ -112,11 +113,13 @@ class Selection:
 
 def to_nested(bests: Sequence[Best]) -> trees.Nested:
     """Returns the stored form of each seed's best."""
-    return {
-        str(index): trees.to_nested(best._replace(metrics={}))
-        | {"metrics": json.dumps(best.metrics)}
-        for index, best in enumerate(bests)
-    }
+    stored = {}
+    for index, best in enumerate(bests):
+        as_text = {"metrics": json.dumps(best.metrics)}
+        if best.calibration:
+            as_text["calibration"] = json.dumps(best.calibration)
+        stored[str(index)] = trees.to_nested(best._replace(metrics={}, calibration=None)) | as_text
+    return stored
 
 
 def from_nested(stored: trees.Nested) -> list[Best]:
@@ -125,5 +128,7 @@ def from_nested(stored: trees.Nested) -> list[Best]:
     for index in range(len(stored)):
         entry = stored[str(index)]
         weights = Weights(*(entry.get("weights", {}).get(part, {}) for part in Weights._fields))
-        bests.append(Best(entry["step"], weights, json.loads(entry["metrics"]), entry["stale"]))
+        metrics = json.loads(entry["metrics"])
+        calibration = json.loads(entry.get("calibration", "null"))
+        bests.append(Best(entry["step"], weights, metrics, entry["stale"], calibration))
     return bests

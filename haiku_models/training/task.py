@@ -196,6 +196,10 @@ class Task:
         """Returns metrics on the validation data."""
         raise self._undefined("validate")
 
+    def calibration(self, weights: Weights) -> Mapping[str, Any] | None:
+        """Returns JSON that is fitted to a seed's best weights at the end, and saved with them."""
+        return None
+
     def test(self, best: Best) -> Mapping[str, float]:
         """Returns metrics on the test data, for one seed's best weights."""
         return {}
@@ -213,6 +217,10 @@ class Task:
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
         """Returns, by name, the metrics of simple methods, keyed as in result.json."""
+        return {}
+
+    def importances(self, bests: Sequence[Best]) -> Mapping[str, float]:
+        """Returns how much each of its inputs matters, by name."""
         return {}
 
     def test_predictions(self, bests: Sequence[Best]) -> Predictions | None:
@@ -253,6 +261,9 @@ class Task:
     def sample(self, bests: Sequence[Best], request: SampleRequest) -> str:
         """Generates something with the model, and returns the text to print."""
         raise UsageError(f"{type(self.experiment).__name__} has nothing to sample. Use predict.")
+
+    def reuse_compiled(self, other: Any) -> None:
+        """Takes from a task of its own class the functions that it gives to `map_examples`."""
 
     def _undefined(self, hook: str) -> UsageError:
         return UsageError(f"{type(self.experiment).__name__} does not define {hook}.")

@@ -40,6 +40,8 @@ class Trainer:
         """Set to end the run after the present step, as a callback may ask."""
         self.first_horizon: int | None = None
         """Where the schedule of a restored run ends."""
+        self.compiled_as: Trainer | None = None
+        """Another, whose compiled program serves this one too."""
         self._unlogged: dict[str, Any] | None = None  # a step's metrics, until it is validated
         # Restored only once it is needed: an evaluator's twin shares the trainer's source.
         self._stored_source: Mapping[str, Any] | None = None
@@ -265,6 +267,7 @@ class Trainer:
             experiment.devices,
             experiment.warm_start,
             in_blocks=is_gpu and not backends.is_deterministic(),
+            compiled_as=self.compiled_as._program if self.compiled_as else None,
         )
 
     def _advance(self, start: int, stop: int, tally_steps: int) -> None:

@@ -47,7 +47,8 @@ def run_sh(tmp_path):
 
 
 def test_it_installs_once_and_runs_the_command_in_the_callers_folder(run_sh):
-    assert run_sh() == (7, ["work", "train", "--config=table_gln"], ["venv", "pip"])
+    first = ["work", "train", "--config=table_mlp", "--config.data.path=builtin:terrain"]
+    assert run_sh() == (7, first, ["venv", "pip"])
     assert run_sh("predict", "a b") == (7, ["work", "predict", "a b"], [])
 
 

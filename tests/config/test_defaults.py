@@ -1,5 +1,7 @@
 """A later release's defaults, stood in for by a recipe that has been changed."""
 
+import copy
+
 import pytest
 
 import haiku_models as hm
@@ -16,7 +18,13 @@ FLAGS = {"training_steps": 4, "model.name": "mlp_regression_small"}
 @pytest.fixture
 def release(monkeypatch):
     """Calling it makes table_mlp the next release's."""
-    released = table_mlp.get_config
+    first = resolve("table_mlp", {"defaults_version": 1})
+    first.defaults_version = None
+
+    def released():
+        return copy.deepcopy(first)
+
+    monkeypatch.setattr(table_mlp, "get_config", released)
     monkeypatch.setattr(defaults, "NEWEST", 1)
 
     def get_config():

@@ -5,6 +5,7 @@ from sklearn import metrics
 
 from haiku_models.data.tables.targets import ClassTarget, NumberTargets
 from haiku_models.tasks.heads.classification import Classification
+from haiku_models.tasks.heads.intervals import Shape
 from haiku_models.tasks.heads.regression import Gaussians, Regression
 
 
@@ -20,6 +21,7 @@ def test_metrics_are_in_each_targets_own_units():
     mean, std = truth + rng.normal(0, [5, 0.05], (200, 2)), np.array([4, 0.06])
     target, task = regression(truth)
     predicted = Gaussians(target.encode(mean), np.tile((std / target.scale) ** 2, (200, 1)))
+    predicted = task.calibrate(predicted, {"interval_scale_a": 1, "interval_scale_b": 1})
     scores, columns = task.score(predicted, truth), task.columns(predicted)
     normal = stats.norm(mean[:, 0], 4)
     lower, upper = normal.interval(0.9)
@@ -39,6 +41,7 @@ def test_under_the_log_transform_predictions_are_log_normal():
     target, task = regression(truth, "log")
     mean = np.full((50, 1), np.exp(2.1))
     predicted = Gaussians(target.encode(mean), np.full((50, 1), (0.4 / target.scale[0]) ** 2))
+    predicted = task.calibrate(predicted, {"interval_scale": 1})
     expected, columns = stats.lognorm(0.4, scale=np.exp(2.1)), task.columns(predicted)
     assert task.score(predicted, truth)["nll"] == pytest.approx(-expected.logpdf(truth).mean())
     assert [columns[name][0] for name in ("prediction", "std", "lower", "upper")] == pytest.approx(
@@ -54,11 +57,67 @@ def test_calibration_on_few_rows_covers_90_percent_of_an_overconfident_models_er
         few, many = (
             Gaussians(target.encode(np.zeros((n, 1))), np.full((n, 1), 0.01)) for n in (29, 200)
         )
-        calibrated = task.calibrate(many, task.validate(few, truth[:29]))
-        covered.append([task.score(p, truth[29:])["coverage"] for p in (many, calibrated)])
-    before, after = np.mean(covered, axis=0)
+        scaled = task.validate(few, truth[:29])
+        fits = {"interval_scale": 1}, scaled, scaled | task.calibration(few, truth[:29])
+        covered.append([task.score(task.calibrate(many, f), truth[29:])["coverage"] for f in fits])
+    before, *after = np.mean(covered, axis=0)
     assert before < 0.3
-    assert after == pytest.approx(0.9, abs=0.009)  # three standard errors
+    assert after == pytest.approx([0.9, 0.9], abs=0.009)  # three standard errors
+
+
+def skewed(rng, count):
+    """Predictions, and errors that are skewed and grow with them, unknown to the model."""
+    mean = rng.uniform(0, 1, count)
+    return mean, (0.3 + mean) * (rng.exponential(size=count) - 1)
+
+
+@pytest.mark.parametrize("level", [0.5, 0.9, 0.99])
+def test_a_shape_holds_its_level_on_new_rows(level):
+    rng = np.random.default_rng(0)
+    covered = []
+    for _ in range(60):
+        shape = Shape.fit(*skewed(rng, 300))
+        mean, errors = skewed(rng, 2000)
+        lower, upper = shape.ends(mean, 1.0, level)
+        covered.append(np.mean((lower <= mean + errors) & (mean + errors <= upper)))
+    assert np.mean(covered) == pytest.approx(level, abs=3 * stats.sem(covered))
+
+
+def test_a_shape_is_skewed_and_holds_in_each_fifth_where_a_normal_interval_does_not():
+    rng = np.random.default_rng(0)
+    known, errors = skewed(rng, 2000)
+    normal = Shape.normal(np.quantile(np.abs(errors), 0.9) / stats.norm.ppf(0.95))
+    shapes = normal, Shape.fit(known, errors)
+    mean, errors = skewed(rng, 20_000)
+    least, widths = [], []
+    for shape in shapes:
+        lower, upper = shape.ends(mean, 1.0, 0.9)
+        covered = (lower <= mean + errors) & (mean + errors <= upper)
+        least.append(min(map(np.mean, np.array_split(covered[mean.argsort()], 5))))
+        widths.append(np.mean(upper - lower))
+    assert least[0] < 0.8
+    assert least[1] > 0.85
+    assert widths[1] < widths[0]
+    assert np.mean(upper - mean) > 1.2 * np.mean(mean - lower)
+
+
+def test_intervals_widen_with_their_level_even_past_what_validation_shows():
+    shape = Shape.fit(*skewed(np.random.default_rng(0), 20))
+    uppers = [shape.ends(np.zeros(1), 1.0, level)[1][0] for level in (0.01, 0.9, 0.96, 0.9999)]
+    assert 0 < uppers[0] < uppers[1] < uppers[2] < uppers[3] < np.inf
+
+
+def test_predictions_stay_within_a_limit_that_many_rows_sit_at_and_no_other():
+    truth = np.maximum(np.random.default_rng(0).normal(1, 1, (200, 1)), 0)
+    target = regression(truth)[0].with_limits(truth)
+    assert target.limits == [[0.0, None]]
+    task = Regression(target)
+    predicted = Gaussians(target.encode(np.array([[-3.0], [50.0]])), np.full((2, 1), 0.01))
+    calibrated = task.calibrate(predicted, {"interval_scale": 1})
+    columns = task.columns(calibrated)
+    assert columns["prediction"] == pytest.approx([0, 50])
+    assert columns["lower"][0] == 0 < columns["upper"][0]
+    assert task.score(calibrated, np.array([[0.0], [50.0]]))["coverage"] == 1
 
 
 def test_classification_metrics_equal_scikit_learns():
@@ -73,3 +132,16 @@ def test_classification_metrics_equal_scikit_learns():
         / np.prod(np.bincount(truth))
     )
     assert task.score(np.array([[0.0, 1.0]]), np.array([-1]))["accuracy"] == 0
+
+
+def test_rows_that_are_sure_at_a_limit_do_not_use_up_the_coverage_of_the_others():
+    rng = np.random.default_rng(0)
+    mean = np.where(np.arange(4000) % 4, -1.0, 10.0)[:, None]
+    truth = np.where(mean > 0, rng.normal(mean), 0)
+    target = regression(truth)[0].with_limits(truth)
+    task = Regression(target)
+    predicted = Gaussians(target.encode(mean), np.ones_like(mean))
+    fitted = task.validate(predicted, truth) | task.calibration(predicted, truth)
+    columns = task.columns(task.calibrate(predicted, fitted))
+    covered = np.diff(stats.norm(10).cdf([columns["lower"][0], columns["upper"][0]]))
+    assert covered == pytest.approx([0.9], abs=0.03)  # three standard errors

@@ -1,5 +1,6 @@
-"""The real data sets that ship inside scikit-learn, as `builtin:NAME`."""
+"""The real data sets that ship inside scikit-learn and Matplotlib, as `builtin:NAME`."""
 
+import numpy as np
 import pandas as pd
 
 from haiku_models.data.tables.table import Table
@@ -7,21 +8,36 @@ from haiku_models.data.tables.typed import from_columns
 from haiku_models.errors import check_choice
 
 PREFIX = "builtin:"
-NAMES = ("breast_cancer", "diabetes", "digits", "iris", "linnerud", "wine")
+NAMES = ("breast_cancer", "diabetes", "digits", "iris", "linnerud", "terrain", "wine")
+_NUMBERS = {"diabetes": "target", "linnerud": "Weight,Waist,Pulse", "terrain": "elevation"}
 
 
 def read(path: str) -> Table:
     """Reads `builtin:NAME`, with features in their own units and classes by name."""
-    from sklearn import datasets  # Takes over a second to import.
-
     name = path.removeprefix(PREFIX)
     check_choice("data.path", path, [PREFIX + known for known in NAMES])
+    return from_columns(path, _terrain() if name == "terrain" else _of_scikit_learn(name))
+
+
+def _terrain() -> dict[str, pd.Series]:
+    """Heights in metres on a grid over southern Vancouver Island, the mainland and the sea bed."""
+    from matplotlib import cbook
+
+    with np.load(cbook.get_sample_data("topobathy.npz", asfileobj=False)) as grid:
+        longitude, latitude = np.meshgrid(grid["longitude"] - 360, grid["latitude"])
+        arrays = {"longitude": longitude, "latitude": latitude, "elevation": grid["topo"]}
+    return {name: pd.Series(array.ravel()) for name, array in arrays.items()}
+
+
+def _of_scikit_learn(name: str) -> dict[str, pd.Series]:
+    from sklearn import datasets  # Takes over a second to import.
+
     options = {"scaled": False} if name == "diabetes" else {}
     bunch = getattr(datasets, f"load_{name}")(as_frame=True, **options)
     columns = dict(bunch.frame.items())
     if "target" in columns and "target_names" in bunch:
         columns["target"] = pd.Series(bunch.target_names[bunch.target].astype(str))
-    return from_columns(path, columns)
+    return columns
 
 
 def usual_settings(path: str) -> dict[str, str]:
@@ -29,7 +45,6 @@ def usual_settings(path: str) -> dict[str, str]:
     if not path.startswith(PREFIX):
         return {}
     name = path.removeprefix(PREFIX)
-    return {
-        "target": "Weight,Waist,Pulse" if name == "linnerud" else "target",
-        "task": "regression" if name in ("diabetes", "linnerud") else "classification",
-    }
+    if name in _NUMBERS:
+        return {"target": _NUMBERS[name], "task": "regression"}
+    return {"target": "target", "task": "classification"}

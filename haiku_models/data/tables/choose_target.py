@@ -225,7 +225,8 @@ def _fit_numbers(
         if transform == "none" and skew > _STRONG_SKEW and column.min() >= 0:
             better = "log" if column.min() > 0 else "log1p"
             logger.info("%r is strongly skewed: try data.target_transform=%s.", name, better)
-    return target.fit(values, scaling)
+    target = target.fit(values, scaling)
+    return target.with_limits(values) if spec.target_limits else target
 
 
 def _number_values(columns: Columns, target: NumberTargets) -> np.ndarray:

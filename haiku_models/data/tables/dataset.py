@@ -17,7 +17,7 @@ import numpy as np
 from haiku_models.data import parts, splits
 from haiku_models.data.dataset import KEYS, Dataset, Loaded
 from haiku_models.data.examples import Examples
-from haiku_models.data.tables import cells, leaks, targets
+from haiku_models.data.tables import cells, leaks, target_means, targets
 from haiku_models.data.tables.choose_features import choose_features
 from haiku_models.data.tables.choose_target import choose_target, read_target, target_names
 from haiku_models.data.tables.columns import Columns
@@ -147,13 +147,17 @@ def load(
 
     target = encoder.target if encoder else choose_target(columns, spec, names, training, scaling)
     values, usable = read_target(columns, target)
+    training = training[usable[training]]
+    numbers = target_means.as_numbers(target, values[training])
     if encoder is not None:
         ignored = dict.fromkeys(table.names, "as when the run began")
     elif earlier is not None:
         ignored = dict.fromkeys(table.names, "as in the run of init_from")
         encoder = _inherited(earlier, columns, target)
     else:
-        features, ignored = choose_features(columns, spec, training[usable[training]], names)
+        features, ignored = choose_features(columns, spec, training, names)
+        if spec.target_encoding:
+            features = target_means.added(features, columns, training, numbers)
         encoder = TableEncoder(features, target, table.names, table.has_header, columns.conventions)
 
     # Encoded part by part, so that each part is a slice and not a copy.
@@ -179,6 +183,7 @@ def load(
     if any(spec.fractions) and not (spec.time or spec.group):
         leaks.warn_of_a_series(columns, encoder.features, train.rows, train.targets)
     parts.warn_of_copies({name: _with_digests(part) for name, part in found.items()}, _NOUN)
+    target_means.leave_own_out(train.inputs, encoder, columns, training, numbers)
     return TableDataset(found, encoder, inputs.num_continuous, fingerprints)
 
 
@@ -228,6 +233,13 @@ def _with_digests(part: Examples) -> Examples:
     return dataclasses.replace(part, digests=digests)
 
 
+def _limits(target: targets.NumberTargets) -> str:
+    if len(target.limits) != 1:
+        return ""
+    sides = zip(("below", "above"), target.limits[0], strict=True)
+    return "".join(f"; never predicted {side} {end:g}" for side, end in sides if end is not None)
+
+
 def _describe(
     spec: TableSpec,
     encoder: TableEncoder,
@@ -239,6 +251,7 @@ def _describe(
         about = "classification: " + listing([cells.quoted(value) for value in target.classes])
     else:
         about = "regression" + ("" if target.transform == "none" else f", {target.transform} scale")
+        about += _limits(target)
     roles = dict.fromkeys(target.names, ("target", about))
     roles |= {name: ("ignored", why) for name, why in ignored.items() if name not in roles}
     roles |= {feature.name: (feature.kind, feature.describe()) for feature in encoder.features}

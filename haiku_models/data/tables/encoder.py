@@ -45,7 +45,7 @@ class TableEncoder:
     def with_own_header(self, options: ReadOptions) -> ReadOptions:
         """The options for another table, by whose header this one's columns are to be found."""
         names = tuple(feature.name for feature in self.features) if self.has_header else ()
-        values = [v for f in self.features if isinstance(f, CategoryFeature) for v in f.values]
+        values = [v for f in self.features if isinstance(f, CategoryFeature) for v in f.known]
         values += self.target.classes if isinstance(self.target, ClassTarget) else []
         return dataclasses.replace(
             options,
@@ -84,6 +84,16 @@ class TableEncoder:
         renamed = table.renamed(dict(zip(wanted, found, strict=True)))
         return Columns(renamed, options, self.conventions, before)
 
+    @property
+    def places(self) -> list[tuple[range, range]]:
+        """Where each feature's continuous inputs are among all inputs, and where its flags are."""
+        widths = np.array([feature.widths for feature in self.features])
+        stops = np.cumsum(widths, axis=0) + np.array([0, widths[:, 0].sum()])
+        return [
+            (range(start[0], stop[0]), range(start[1], stop[1]))
+            for start, stop in zip(stops - widths, stops, strict=True)
+        ]
+
     def encode(self, columns: Columns, dtype: Any, rows: np.ndarray | None = None) -> Inputs:
         """Encodes every row, or these `rows` in their order. Notes go by the table's rows."""
         widths = np.array([feature.widths for feature in self.features])
@@ -95,12 +105,11 @@ class TableEncoder:
             )
         values = np.empty((count, widths.sum()), dtype)
         num_continuous = int(widths[:, 0].sum())
-        starts = np.cumsum(widths, axis=0) - widths + [0, num_continuous]  # [features, 2]
         notes, unreadable = collections.defaultdict(list), collections.defaultdict(list)
-        for feature, own_starts in zip(self.features, starts, strict=True):
+        for feature, places in zip(self.features, self.places, strict=True):
             encoded = feature.encode(columns)
-            for start, block in zip(own_starts, (encoded.continuous, encoded.flags), strict=True):
-                values[:, start : start + block.shape[1]] = block if rows is None else block[rows]
+            for place, block in zip(places, (encoded.continuous, encoded.flags), strict=True):
+                values[:, place.start : place.stop] = block if rows is None else block[rows]
             for row, note in encoded.notes.items():
                 notes[row].append(note)
             for row, reason in encoded.unreadable.items():

@@ -139,14 +139,19 @@ class DateFeature(NumberFeature):
 
 @dataclasses.dataclass(frozen=True)
 class CategoryFeature:
-    """A category, one-hot over its commonest values. "" stands for missing, a value of its own."""
+    """A category, one-hot over its commonest values. "" stands for missing, a value of its own.
+
+    It may also give each value's mean targets, which target_means.py fits.
+    """
 
     kind: ClassVar[str] = "category"
 
     name: str
     values: Sequence[str]
     shares: Sequence[float]
-    num_rare: int  # values that training saw but that got no input of their own
+    num_rare: int  # values that training saw but that got no flag of their own
+    rarer: Sequence[str] = ()  # those of them that have means
+    means: Sequence[Sequence[float]] = ()  # [T] for each of `known`, or none
 
     @classmethod
     def fit(cls, name: str, counts: dict[str, int], max_categories: int) -> Self:
@@ -158,28 +163,42 @@ class CategoryFeature:
     @property
     def widths(self) -> tuple[int, int]:
         """How many continuous inputs it gives, and how many flags."""
-        return 0, len(self.values)
+        return len(self.means[0]) if self.means else 0, len(self.values)
+
+    @property
+    def known(self) -> list[str]:
+        """The values that it tells apart."""
+        return [*self.values, *self.rarer]
+
+    def codes(self, columns: Columns) -> np.ndarray:
+        """Returns [N] indices into `known`, which are negative for any other value."""
+        return columns.lookup(self.name, self.known)
 
     def encode(self, columns: Columns) -> Encoded:
         """Encodes every row of the table."""
-        found = columns.lookup(self.name, self.values)
+        found = self.codes(columns)
+        has_flag = (found >= 0) & (found < len(self.values))
         flags = np.tile(-np.array(self.shares, np.float32), (len(found), 1))
-        flags[np.flatnonzero(found >= 0), found[found >= 0]] += 1
+        flags[has_flag, found[has_flag]] += 1
+        flags[~has_flag] = 0
         unseen = np.flatnonzero(found < 0)
-        flags[unseen] = 0
-        how = "was rare or unseen in training" if self.num_rare else "was not seen in training"
+        means = np.reshape(self.means, (len(self.known), self.widths[0]))[np.maximum(found, 0)]
+        means[unseen] = 0
+        has_unknown = self.num_rare > len(self.rarer)
+        how = "was rare or unseen in training" if has_unknown else "was not seen in training"
         texts = columns.text(self.name, classes=True).iloc[unseen].tolist() if len(unseen) else []
         notes = {
             row: f"{self.name} {cells.quoted(value) if value else '(missing)'} {how}"
             for row, value in zip(unseen.tolist(), texts, strict=True)
         }
-        return Encoded(np.empty((len(found), 0)), flags, notes, {})
+        return Encoded(means, flags, notes, {})
 
     def describe(self) -> str:
         """Says in a few words what the training rows held."""
         shares = dict(zip(self.values, self.shares, strict=True))
         missing = f"; {shares.pop(''):.1%} missing" if "" in shares else ""
-        rare = f"; {counted(self.num_rare, 'rarer value')} pooled" if self.num_rare else ""
+        rare = f"; {counted(self.num_rare, 'rarer value')}" if self.num_rare else ""
+        rare += "; with each one's mean target" if self.means else " pooled" * bool(rare)
         return listing([cells.quoted(value) for value in shares], limit=5) + rare + missing
 
 

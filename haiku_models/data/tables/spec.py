@@ -54,6 +54,9 @@ class TableSpec:
     numeric: Listed = None
     dates: Listed = None
 
+    target_encoding: bool | None = None
+    target_limits: bool | None = None
+
     def __post_init__(self) -> None:
         for key, choices in {
             "task": ("regression", "classification"),

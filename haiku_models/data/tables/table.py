@@ -146,9 +146,10 @@ class Table:
     def columns_named(self, key: str, wanted: Sequence[str]) -> list[str]:
         """As `column_named`, for a comma-separated list. A name may itself hold commas."""
         names: list[str] = []
+        most_pieces = 1 + max(name.count(",") for name in self.names)
         start = 0
         while start < len(wanted):
-            ends = range(len(wanted), start + 1, -1)
+            ends = range(min(len(wanted), start + most_pieces), start + 1, -1)
             end = next((e for e in ends if self.find(",".join(wanted[start:e]))), start + 1)
             names.append(self.column_named(key, ",".join(wanted[start:end]).strip()))
             start = end

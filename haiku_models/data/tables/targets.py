@@ -17,6 +17,8 @@ Scaling = Literal["standard", "range"]
 
 CLASS = "class"  # The name of a target that is no column, as class folders are.
 EDGE = 0.005  # Values at a bound move this far inside, where their logit is finite.
+_SHARE_AT_A_LIMIT = 0.02
+_LEAST_AT_A_LIMIT = 10
 
 
 class Transform(NamedTuple):
@@ -65,6 +67,7 @@ class NumberTargets:
     center: Sequence[float] = ()  # [T]
     scale: Sequence[float] = ()  # [T]
     std: Sequence[float] = ()  # [T], of the training values in their own units
+    limits: Sequence[Sequence[float | None]] = ()  # [T, 2] or none, which predictions stay within
 
     def fit(self, values: np.ndarray, scaling: Scaling) -> Self:
         """Returns a copy that is scaled to the training `values` [N, T]."""
@@ -79,6 +82,30 @@ class NumberTargets:
             self, center=center.tolist(), scale=scale.tolist(), std=values.std(axis=0).tolist()
         )
 
+    def with_limits(self, values: np.ndarray) -> Self:
+        """Takes the lowest or the highest training value for a limit, if many `values` sit at it.
+
+        That is how a count of zero or a cap shows. Elsewhere a model is free to extrapolate.
+        """
+        least = max(_SHARE_AT_A_LIMIT * len(values), _LEAST_AT_A_LIMIT)
+        limits = [
+            [float(end) if np.sum(own == end) >= least else None for end in (own.min(), own.max())]
+            for own in values.T
+        ]
+        return dataclasses.replace(self, limits=limits)
+
+    def ends(self) -> tuple[np.ndarray, np.ndarray]:
+        """The lower and the upper limits, each [T] in their own units, and infinite for none."""
+        limits = np.array(self.limits or [[None, None]] * len(self.names), float)
+        return np.nan_to_num(limits[:, 0], nan=-np.inf), np.nan_to_num(limits[:, 1], nan=np.inf)
+
+    def encoded_ends(self) -> tuple[np.ndarray, np.ndarray]:
+        """`ends` on the model's scale."""
+        ends = np.stack(self.ends())
+        with np.errstate(invalid="ignore"):
+            lower, upper = np.where(np.isfinite(ends), self.encode(ends), ends)
+        return lower, upper
+
     def allows(self, values: np.ndarray) -> np.ndarray:
         """Marks the values [N, T] that the transform can take."""
         return TRANSFORMS[self.transform].allows(self._share(values))
@@ -92,7 +119,8 @@ class NumberTargets:
         low, high = self.bounds
         line = encoded * np.array(self.scale) + self.center
         with np.errstate(over="ignore"):  # An infinite bound is a true answer for a wild input.
-            return low + (high - low) * TRANSFORMS[self.transform].inverse(line)
+            values = low + (high - low) * TRANSFORMS[self.transform].inverse(line)
+        return np.clip(values, *self.ends())
 
     def log_slope(self, values: np.ndarray) -> np.ndarray:
         """The log of `encode`'s derivative, [N, T], which carries a density between the scales."""

@@ -107,8 +107,11 @@ class Classification:
     def about(self) -> dict[str, Any]:
         return {"targets": self._target.names, "classes": self._target.classes}
 
-    def calibrate(self, predicted: Any, validation: Mapping[str, float]) -> Any:
+    def calibrate(self, predicted: Any, validation: Mapping[str, Any]) -> Any:
         return predicted
+
+    def calibration(self, predicted: Any, truth: np.ndarray) -> dict[str, Any]:
+        return {}
 
     def summarise(self, predicted: np.ndarray | Verdicts, truth: np.ndarray | None) -> Verdicts:
         if isinstance(predicted, Verdicts):
@@ -143,12 +146,25 @@ class Classification:
 
     def linear(self, features: Any, train: np.ndarray) -> Callable[[Any], np.ndarray]:
         """A logistic regression."""
-        from sklearn import exceptions, linear_model  # Takes over a second to import.
+        from sklearn import linear_model  # Takes over a second to import.
+
+        return self._fitted(linear_model.LogisticRegression(max_iter=300), features, train)
+
+    def boosting(self, features: np.ndarray, train: np.ndarray) -> Callable[[Any], np.ndarray]:
+        from sklearn import ensemble
+
+        # On a large table it holds rows out by class, which a class of one row does not allow.
+        stops = "auto" if np.unique(train, return_counts=True)[1].min() > 1 else False
+        model = ensemble.HistGradientBoostingClassifier(early_stopping=stops, random_state=0)
+        return self._fitted(model, features, train)
+
+    def _fitted(self, model: Any, features: Any, train: np.ndarray) -> Callable[[Any], np.ndarray]:
+        from sklearn import exceptions
 
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", exceptions.ConvergenceWarning)
             warnings.filterwarnings("ignore", "The number of unique classes")
-            model = linear_model.LogisticRegression(max_iter=300).fit(features, train)
+            model.fit(features, train)
 
         def predict(new: Any) -> np.ndarray:
             probabilities = np.zeros((new.shape[0], self.num_outputs))

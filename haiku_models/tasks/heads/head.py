@@ -12,7 +12,7 @@ import numpy as np
 from haiku_models.data.tables.targets import AnyTarget, ClassTarget, SeparateTargets
 from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks.heads.classification import Classification
-from haiku_models.tasks.heads.regression import Regression
+from haiku_models.tasks.heads.regression import Options, Regression
 from haiku_models.tasks.heads.separate import Separate
 from haiku_models.training.objective import Loss
 from haiku_models.training.state import PyTree
@@ -45,8 +45,8 @@ class Head(Protocol):
 
     # On either.
 
-    def calibrate(self, predicted: PyTree, validation: Mapping[str, float]) -> PyTree:
-        """Applies what `validate` fitted."""
+    def calibrate(self, predicted: PyTree, validation: Mapping[str, Any]) -> PyTree:
+        """Applies what `validate` fitted, and what `calibration` did if that is there too."""
 
     # On the host.
 
@@ -55,6 +55,9 @@ class Head(Protocol):
 
     def validate(self, predicted: PyTree, truth: np.ndarray) -> dict[str, float]:
         """Returns the metrics, and whatever it fits to the validation data."""
+
+    def calibration(self, predicted: PyTree, truth: np.ndarray) -> dict[str, Any]:
+        """Returns, as JSON, what else it fits to the validation data, once a run has ended."""
 
     def score(self, predicted: PyTree, truth: np.ndarray) -> dict[str, float]:
         """Returns the metrics of calibrated predictions."""
@@ -71,14 +74,17 @@ class Head(Protocol):
     def linear(self, features: Any, train: np.ndarray) -> Callable[[Any], PyTree] | None:
         """Fits a linear model to the training `features` [N, D], if it has one."""
 
+    def boosting(self, features: np.ndarray, train: np.ndarray) -> Callable[[Any], PyTree] | None:
+        """Likewise fits scikit-learn's gradient boosting, with its defaults."""
 
-def for_target(target: AnyTarget, regression_loss: str) -> Head:
-    """Returns the head that predicts `target`."""
+
+def for_target(target: AnyTarget, options: Options) -> Head:
+    """Returns the head that predicts `target`. The `options` are for numbers."""
     if isinstance(target, SeparateTargets):
-        return Separate(target, regression_loss)
+        return Separate(target, options)
     if isinstance(target, ClassTarget):
         return Classification(target)
-    return Regression(target, regression_loss)
+    return Regression(target, options)
 
 
 def pool(seeds: Sequence[PyTree]) -> PyTree:

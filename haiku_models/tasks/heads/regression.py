@@ -15,13 +15,15 @@ from haiku_models import nets
 from haiku_models.data.tables import targets
 from haiku_models.data.tables.targets import NumberTargets
 from haiku_models.runs.predictions import Predictions
+from haiku_models.tasks.heads.intervals import USUAL_LEVEL, Shape, normal_reach
 from haiku_models.training.state import PyTree
 
 ERROR_LOSSES = {"mae": jnp.abs, "mse": jnp.square, "huber": optax.huber_loss}
 LOSSES = ("nll", *ERROR_LOSSES)
-COVERAGE = 0.9
-Z = 1.6448536269514722  # A normal holds COVERAGE within this many standard deviations.
+SCALE = "interval_scale"
+SHAPE = "interval_shape"
 _LEAST_SCALE = 1e-9  # A perfect fit would otherwise give a density of infinity.
+_FEWEST_INSIDE = 20
 _PENALTY_FOR_WORDS = 16.0  # the usual 1, for rows of length 4
 NODES, NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
 _INVERSES: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -39,17 +41,43 @@ class Gaussians(NamedTuple):
     variance: Any
 
 
+class Forecast(NamedTuple):
+    """`Gaussians` once calibrated, with the ends of their intervals."""
+
+    mean: Any
+    variance: Any
+    lower: Any
+    upper: Any
+
+
+class Options(NamedTuple):
+    """How numbers are learned and predicted.
+
+    Attributes:
+      loss: one of `LOSSES`.
+      beta: with "nll", from 0 for its plain gradient to 1 for that of the squared error.
+      level: the share of targets that intervals hold.
+    """
+
+    loss: str = "nll"
+    beta: float = 0.5
+    level: float = USUAL_LEVEL
+
+
+USUAL = Options()
+
+
 class Regression:
     """With the loss "nll", a model gives T means and then T raw scales. With another, only means.
 
-    Their variance is then 1 until it is calibrated, so all intervals are equally wide.
+    Their variance is then 1 until it is calibrated, and an interval's width goes by its mean alone.
     """
 
-    def __init__(self, target: NumberTargets, loss: str = "nll") -> None:
+    def __init__(self, target: NumberTargets, options: Options = USUAL) -> None:
         self._target = target
-        self._loss = loss
+        self._loss, self._beta, self._level = options
         self._suffixes = [f"_{name}" for name in target.names] if len(target.names) > 1 else [""]
-        self.num_outputs = len(target.names) * (2 if loss == "nll" else 1)
+        self.num_outputs = len(target.names) * (2 if options.loss == "nll" else 1)
 
     def data_info(self) -> dict[str, int]:
         gaussian = {"num_targets": len(self._target.names)} if self._loss == "nll" else {}
@@ -62,8 +90,8 @@ class Regression:
         mean, std = nets.gaussian_head(outputs)
         nll = jnp.log(jnp.sqrt(2 * jnp.pi) * std) + ((truth - mean) / std) ** 2 / 2
         # The plain gradient neglects rows to which the model has given a large variance. Scaling it
-        # by the std is beta-NLL at beta 0.5 (Seitzer et al. 2022); the value stays the NLL.
-        weighted = nll * jax.lax.stop_gradient(std)
+        # by a power of that is beta-NLL (Seitzer et al. 2022); the value stays the NLL.
+        weighted = nll * jax.lax.stop_gradient(std) ** (2 * self._beta)
         return weighted + jax.lax.stop_gradient(nll - weighted)
 
     def distribution(self, outputs: jax.Array) -> Gaussians:
@@ -74,52 +102,84 @@ class Regression:
         mean, std = nets.gaussian_head(members)  # [B, E, T]
         return Gaussians(mean.mean(axis=1), (std**2).mean(axis=1) + mean.var(axis=1))
 
-    def exported(self, predicted: Gaussians) -> dict[str, jax.Array]:
-        """`columns` once more, in JAX: each is [B, T]."""
+    def exported(self, predicted: Forecast) -> dict[str, jax.Array]:
+        """`quantities` once more, in JAX: each is [B, T]."""
         target = self._target
         low, high = target.bounds
 
-        def at(deviations: float | jax.Array) -> jax.Array:
-            encoded = predicted.mean + deviations * jnp.sqrt(predicted.variance)
+        def decode(encoded: jax.Array) -> jax.Array:
             line = encoded * jnp.array([target.scale]) + jnp.array([target.center])
-            return low + (high - low) * _INVERSES[target.transform](line)
+            values = low + (high - low) * _INVERSES[target.transform](line)
+            return jnp.clip(values, *(end[None] for end in target.ends()))
 
+        prediction = decode(predicted.mean)
+        points = predicted.mean[None] + NODES[:, None, None] * jnp.sqrt(predicted.variance)[None]
+        values = jax.vmap(decode)(points) - prediction[None]
         weights = (NODE_WEIGHTS / NODE_WEIGHTS.sum())[:, None, None]
-        values = jax.vmap(at)(jnp.asarray(NODES)) - at(0)[None]
         spread = values - (values * weights).sum(axis=0, keepdims=True)
-        std = jnp.sqrt((spread**2 * weights).sum(axis=0))
-        return {"prediction": at(0), "std": std, "lower": at(-Z), "upper": at(Z)}
+        return {
+            "prediction": prediction,
+            "std": jnp.sqrt((spread**2 * weights).sum(axis=0)),
+            "lower": decode(predicted.lower),
+            "upper": decode(predicted.upper),
+        }
 
     def about(self) -> dict[str, Any]:
-        return {"targets": self._target.names}
+        return {"targets": self._target.names, "interval_level": self._level}
 
-    def summarise(self, predicted: Gaussians, truth: np.ndarray | None) -> Gaussians:
+    def summarise(self, predicted: PyTree, truth: np.ndarray | None) -> PyTree:
         return predicted
 
     def validate(self, predicted: Gaussians, truth: np.ndarray) -> dict[str, float]:
-        """Returns the metrics, with the `interval_scale` that makes the intervals cover 90%.
+        """Returns the metrics, with the `interval_scale` at which normal intervals cover 90%.
 
         This is split conformal prediction: the scale is the quantile of the standardised errors at
         rank 0.9 (N + 1), which a new error stays below with probability 0.9.
         """
-        errors = np.abs(self._target.encode(truth) - predicted.mean) / np.sqrt(predicted.variance)
-        scales = np.quantile(errors, COVERAGE, axis=0, method="weibull") / Z
-        fitted = self._named("interval_scale", np.maximum(scales, _LEAST_SCALE))
+        errors = np.abs(self._standardised(predicted, truth))
+        reach = np.quantile(errors, USUAL_LEVEL, axis=0, method="weibull")
+        fitted = self._named(SCALE, np.maximum(reach / normal_reach(USUAL_LEVEL), _LEAST_SCALE))
         return self.score(self.calibrate(predicted, fitted), truth) | fitted
 
-    def calibrate(self, predicted: Gaussians, validation: Mapping[str, float]) -> Gaussians:
-        """Widens or narrows predictions by the scale that `validate` found."""
-        scales = np.array([validation[f"interval_scale{suffix}"] for suffix in self._suffixes])
-        return Gaussians(predicted.mean, predicted.variance * scales[None] ** 2)
+    def calibration(self, predicted: Gaussians, truth: np.ndarray) -> dict[str, Any]:
+        """Each target's `Shape`, unless its predictions are not finite.
 
-    def score(self, predicted: Gaussians, truth: np.ndarray) -> dict[str, float]:
+        Rows that are predicted at a limit are left out. They are mostly just right, and would use
+        up the coverage of the rows that are in doubt.
+        """
+        lower, upper = self._target.encoded_ends()
+        inside = (lower < predicted.mean) & (predicted.mean < upper)
+        inside |= inside.sum(axis=0) < _FEWEST_INSIDE
+        each = self._suffixes, predicted.mean.T, self._standardised(predicted, truth).T, inside.T
+        return {
+            SHAPE + suffix: Shape.fit(mean[rows], errors[rows])._asdict()
+            for suffix, mean, errors, rows in zip(*each, strict=True)
+            if np.isfinite(errors).all()
+        }
+
+    def calibrate(self, predicted: Gaussians, validation: Mapping[str, Any]) -> Forecast:
+        """Without a `Shape`, as in an unfinished run or one of format 1, intervals are normal."""
+        xp = predicted.mean.__array_namespace__()
+        mean = self._within_limits(predicted.mean)
+        std = xp.sqrt(predicted.variance)
+        scales = [validation[SCALE + suffix] for suffix in self._suffixes]
+        ends = []
+        for index, suffix in enumerate(self._suffixes):
+            stored = validation.get(SHAPE + suffix)
+            shape = Shape(**stored) if stored else Shape.normal(scales[index])
+            ends.append(shape.ends(mean[:, index], std[:, index], self._level))
+        lower, upper = (xp.stack(side, axis=1) for side in zip(*ends, strict=True))
+        return Forecast(mean, predicted.variance * np.square([scales]), lower, upper)
+
+    def score(self, predicted: Forecast, truth: np.ndarray) -> dict[str, float]:
         """Returns the metrics of calibrated predictions of `truth` [N, T]."""
         target = self._target
         errors = target.decode(predicted.mean) - truth
         squared = np.mean(errors**2, axis=0)
-        standardised = (target.encode(truth) - predicted.mean) ** 2 / predicted.variance
+        standardised = self._standardised(predicted, truth) ** 2
         nll = (np.log(2 * np.pi * predicted.variance) + standardised) / 2 - target.log_slope(truth)
-        lower, upper = self._interval(predicted)
+        lower = target.decode(predicted.lower)
+        upper = target.decode(predicted.upper)
         each = {
             "rmse": np.sqrt(squared),
             "mae": np.abs(errors).mean(axis=0),
@@ -135,15 +195,17 @@ class Regression:
             "count": len(truth),
         }
 
-    def columns(self, predicted: Gaussians) -> Predictions:
-        """Returns the output columns. Under a transform, the prediction is the median."""
-        lower, upper = self._interval(predicted)
-        each = {
+    def quantities(self, predicted: Forecast) -> dict[str, np.ndarray]:
+        """Arrays [N, T] in the targets' units. Under a transform, the prediction is the median."""
+        return {
             "prediction": self._target.decode(predicted.mean),
             "std": self._std(predicted),
-            "lower": lower,
-            "upper": upper,
+            "lower": self._target.decode(predicted.lower),
+            "upper": self._target.decode(predicted.upper),
         }
+
+    def columns(self, predicted: Forecast) -> Predictions:
+        each = self.quantities(predicted)
         return {
             name + suffix: values[:, index].tolist()
             for index, suffix in enumerate(self._suffixes)
@@ -177,15 +239,30 @@ class Regression:
 
         return predict
 
+    def boosting(self, features: np.ndarray, train: np.ndarray) -> Callable[[Any], Gaussians]:
+        from sklearn import ensemble, multioutput
+
+        each = ensemble.HistGradientBoostingRegressor(random_state=0)
+        model = multioutput.MultiOutputRegressor(each).fit(features, self._target.encode(train))
+
+        def predict(new: np.ndarray) -> Gaussians:
+            mean = model.predict(new)
+            return Gaussians(mean, np.ones_like(mean))
+
+        return predict
+
     def _named(self, name: str, values: np.ndarray) -> dict[str, float]:
         return {name + suffix: float(v) for suffix, v in zip(self._suffixes, values, strict=True)}
 
-    def _interval(self, predicted: Gaussians) -> tuple[np.ndarray, np.ndarray]:
-        reach = Z * np.sqrt(predicted.variance)
-        decode = self._target.decode
-        return decode(predicted.mean - reach), decode(predicted.mean + reach)
+    def _standardised(self, predicted: Gaussians | Forecast, truth: np.ndarray) -> np.ndarray:
+        errors = self._target.encode(truth) - self._within_limits(predicted.mean)
+        return errors / np.sqrt(predicted.variance)
 
-    def _std(self, predicted: Gaussians) -> np.ndarray:
+    def _within_limits(self, mean: Any) -> Any:
+        lower, upper = self._target.encoded_ends()
+        return mean.__array_namespace__().clip(mean, lower[None], upper[None])
+
+    def _std(self, predicted: Forecast) -> np.ndarray:
         """The standard deviation in the target's units, by Gauss-Hermite quadrature."""
         points = predicted.mean[None] + NODES[:, None, None] * np.sqrt(predicted.variance)[None]
         values = self._target.decode(points)

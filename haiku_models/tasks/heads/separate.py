@@ -13,7 +13,7 @@ import numpy as np
 from haiku_models.data.tables.targets import ClassTarget, SeparateTargets
 from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks.heads.classification import Classification
-from haiku_models.tasks.heads.regression import Regression
+from haiku_models.tasks.heads.regression import SCALE, SHAPE, Options, Regression
 from haiku_models.training.objective import Loss
 from haiku_models.training.state import PyTree
 
@@ -24,12 +24,10 @@ class Separate:
     A batch has "targets" [B, T] and their "weights" [B, T], which are 0 for a missing label.
     """
 
-    def __init__(self, target: SeparateTargets, regression_loss: str) -> None:
+    def __init__(self, target: SeparateTargets, options: Options) -> None:
         self._classifies = target.task == "classification"
         self._heads: list[Any] = [
-            Classification(own)
-            if isinstance(own, ClassTarget)
-            else Regression(own, regression_loss)
+            Classification(own) if isinstance(own, ClassTarget) else Regression(own, options)
             for own in target.columns
         ]
         self._suffixes = [f"_{name}" for name in target.names] if len(self._heads) > 1 else [""]
@@ -64,15 +62,20 @@ class Separate:
             about |= _suffixed(head.about(), suffix)
         return about
 
-    def calibrate(self, predicted: list[Any], validation: Mapping[str, float]) -> list[Any]:
+    def calibrate(self, predicted: list[Any], validation: Mapping[str, Any]) -> list[Any]:
         """A target that validation has no label of takes the others' mean scale."""
-        usual = validation.get("interval_scale")
-        return [
-            head.calibrate(
-                own, {"interval_scale": validation.get(f"interval_scale{suffix}", usual)}
-            )
-            for head, suffix, own in self._each(predicted)
-        ]
+
+        def of_target(suffix: str) -> dict[str, Any]:
+            scale = validation.get(SCALE + suffix, validation.get(SCALE))
+            return {SCALE: scale, SHAPE: validation.get(SHAPE + suffix)}
+
+        return [head.calibrate(own, of_target(end)) for head, end, own in self._each(predicted)]
+
+    def calibration(self, predicted: list[Any], truth: np.ndarray) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for head, suffix, own, column in self._labelled(predicted, truth):
+            found |= _suffixed(head.calibration(own, column), suffix)
+        return found
 
     def summarise(self, predicted: list[Any], truth: np.ndarray | None) -> list[Any]:
         return [
@@ -112,22 +115,30 @@ class Separate:
     def linear(self, features: Any, train: np.ndarray) -> None:
         return None
 
+    def boosting(self, features: np.ndarray, train: np.ndarray) -> None:
+        return None
+
     def _metrics(
         self, predicted: list[Any], truth: np.ndarray, *, validates: bool
     ) -> dict[str, float]:
         """The means over targets, and each one's own. Each is scored where it has labels."""
         each = {}
-        for index, (head, suffix, own) in enumerate(self._each(predicted)):
-            known = ~np.isnan(truth[:, index])
-            if known.any():
-                judge = head.validate if validates else head.score
-                labelled = jax.tree.map(lambda array, known=known: array[known], own)
-                each[suffix] = judge(labelled, self._column(truth[known], index))
+        for head, suffix, own, column in self._labelled(predicted, truth):
+            judge = head.validate if validates else head.score
+            each[suffix] = judge(own, column)
         names = dict.fromkeys(name for metrics in each.values() for name in metrics)
         found = {name: _mean([m[name] for m in each.values() if name in m], name) for name in names}
         for suffix, metrics in each.items():
             found |= _suffixed({k: v for k, v in metrics.items() if k != "loss"}, suffix)
         return found | {"count": len(truth)}
+
+    def _labelled(self, predicted: list[Any], truth: np.ndarray) -> Iterator[tuple[Any, ...]]:
+        """As `_each` with the truth, of those targets and rows that have labels."""
+        for index, (head, suffix, own) in enumerate(self._each(predicted)):
+            known = ~np.isnan(truth[:, index])
+            if known.any():
+                labelled = jax.tree.map(lambda array, known=known: array[known], own)
+                yield head, suffix, labelled, self._column(truth[known], index)
 
     def _each(self, predicted: Sequence[Any]) -> Iterator[tuple[Any, str, Any]]:
         return zip(self._heads, self._suffixes, predicted, strict=True)

@@ -1,0 +1,91 @@
+"""Target encoding (Micci-Barreca 2001): a category of many values, as the mean target of each.
+
+Axes: N training rows, V values of a category, T targets.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from haiku_models.data.tables import vocabulary
+from haiku_models.data.tables.columns import Columns
+from haiku_models.data.tables.encoder import TableEncoder
+from haiku_models.data.tables.features import CategoryFeature, Feature
+from haiku_models.data.tables.targets import ClassTarget, Target
+
+FEW_VALUES = 8
+MOST_VALUES = 20_000
+_MOST_TARGETS = 4
+_FOLDS = 10
+_LEAST_SHARE_BETWEEN = 0.01
+_LEAST_PRIOR_ROWS = 0.05
+
+
+def as_numbers(target: Target, values: np.ndarray) -> np.ndarray:
+    """The training targets as standardised numbers [N, T]. T is 0 where there would be too many."""
+    if isinstance(target, ClassTarget):
+        numbers = values[:, None] == np.arange(1, len(target.classes))[None]
+    else:
+        numbers = target.encode(values)
+    if numbers.shape[1] > _MOST_TARGETS:
+        return np.empty((len(values), 0))
+    return (numbers - numbers.mean(axis=0)) / np.maximum(numbers.std(axis=0), 1e-12)
+
+
+def added(
+    features: Sequence[Feature], columns: Columns, rows: np.ndarray, numbers: np.ndarray
+) -> list[Feature]:
+    """Gives each category of more than `FEW_VALUES` the means of the training `rows`' `numbers`."""
+
+    def with_means(feature: Feature) -> Feature:
+        if not isinstance(feature, CategoryFeature):
+            return feature
+        if len(feature.values) + feature.num_rare <= FEW_VALUES:
+            return feature
+        counts, _ = vocabulary.count_values(columns.text(feature.name, classes=True).iloc[rows])
+        rarer = list(counts)[len(feature.values) : MOST_VALUES]
+        feature = dataclasses.replace(feature, rarer=rarer)
+        means = _means(feature.codes(columns)[rows], numbers, len(feature.known))
+        return dataclasses.replace(feature, means=means.tolist())
+
+    return list(map(with_means, features) if numbers.size else features)
+
+
+def leave_own_out(
+    inputs: np.ndarray,
+    encoder: TableEncoder,
+    columns: Columns,
+    rows: np.ndarray,
+    numbers: np.ndarray,
+) -> None:
+    """Changes the training `inputs` [N, D], so that no row's own target is in the means it gets.
+
+    Means that were fitted to other data, by the run of `init_from`, stay as they are.
+    """
+    folds = np.random.PCG64(0).random_raw(len(rows)).argsort() % _FOLDS
+    for feature, (places, _) in zip(encoder.features, encoder.places, strict=True):
+        if not isinstance(feature, CategoryFeature) or len(places) != numbers.shape[1]:
+            continue
+        codes = feature.codes(columns)[rows]
+        count = len(feature.known)
+        if not places or not np.allclose(_means(codes, numbers, count), feature.means):
+            continue
+        for fold in np.unique(folds):
+            is_own = folds == fold
+            means = _means(codes[~is_own], numbers[~is_own], count)
+            found = np.where(codes[is_own, None] < 0, 0, means[codes[is_own]])
+            inputs[is_own, places.start : places.stop] = found
+
+
+def _means(codes: np.ndarray, numbers: np.ndarray, count: int) -> np.ndarray:
+    """Returns [V, T], drawn towards 0 as far as chance would explain the values' differences."""
+    known = codes >= 0
+    codes = codes[known]
+    numbers = numbers[known]
+    sizes = np.bincount(codes, minlength=count)[:, None]
+    sums = np.stack([np.bincount(codes, column, count) for column in numbers.T], axis=1)
+    residuals = numbers - (sums / np.maximum(sizes, 1))[codes]
+    within = np.sum(residuals**2, axis=0) / max(len(codes) - np.count_nonzero(sizes), 1)
+    between = np.maximum(1 - within, _LEAST_SHARE_BETWEEN)
+    return sums / (sizes + np.maximum(within / between, _LEAST_PRIOR_ROWS))

@@ -1,0 +1,137 @@
+"""The table recipes as scikit-learn estimators. docs/estimators.md explains them.
+
+Axes: N rows, T targets, K classes.
+"""
+
+import dataclasses
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from sklearn import base, utils
+from sklearn.utils import multiclass, validation
+
+from haiku_models.errors import UsageError
+from haiku_models.estimators import fitting, frames
+
+__all__ = ["Classifier", "Regressor"]
+
+_KEYS = {
+    "hidden_sizes": "model.hidden_sizes",
+    "num_members": "model.num_members",
+    "dropout_rate": "model.dropout_rate",
+    "learning_rate": "optimizer.learning_rate",
+    "weight_decay": "optimizer.weight_decay",
+    "batch_size": "batch_size",
+    "epochs": "epochs",
+    "training_steps": "training_steps",
+}
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class _TableEstimator(base.BaseEstimator):
+    """The parameters of both. One that is None has the recipe's default."""
+
+    hidden_sizes: Sequence[int] | None = None
+    num_members: int | None = None
+    dropout_rate: float | None = None
+    learning_rate: float | None = None
+    weight_decay: float | None = None
+    batch_size: int | None = None
+    epochs: float | None = None
+    training_steps: int | None = None
+    recipe: str = "table_mlp"
+    overrides: Mapping[str, Any] | None = None
+    checkpoint_dir: str | os.PathLike[str] | None = None
+    random_state: int | np.random.RandomState | None = 0
+
+    def __sklearn_tags__(self) -> utils.Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _fit(self, inputs: pd.DataFrame, targets: np.ndarray, task: str) -> None:
+        """Trains on `targets` [N, T]."""
+        table, settings = frames.labelled(inputs, targets)
+        settings |= {"data.task": task, "data.test_fraction": 0.0, "random_seed": self._seed()}
+        overrides = dict(self.overrides or {})
+        for name, key in _KEYS.items():
+            value = getattr(self, name)
+            if value is not None and key in overrides:
+                raise UsageError(f"{name} and overrides[{key!r}] are one setting. Give only one.")
+            if value is not None:
+                settings[key] = np.asarray(value).tolist()  # A search may give NumPy's numbers.
+        self.model_ = fitting.fit(self.recipe, settings | overrides, table, self.checkpoint_dir)
+
+    def _new_rows(self, given: Any) -> pd.DataFrame:
+        validation.check_is_fitted(self, "model_")
+        return frames.inputs(self, given, is_new=True)
+
+    def _seed(self) -> int:
+        if isinstance(self.random_state, numbers.Integral):
+            return int(self.random_state)
+        return int(utils.check_random_state(self.random_state).randint(2**31 - 1))
+
+
+class Regressor(base.RegressorMixin, _TableEstimator):
+    """Predicts one number or several, with calibrated intervals."""
+
+    def __sklearn_tags__(self) -> utils.Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Learns `y` [N] or [N, T] from a DataFrame, an array or a list of rows."""
+        y = validation.validate_data(self, y=y, multi_output=True, y_numeric=True)
+        inputs = frames.inputs(self, X, is_new=False)
+        self._fit(inputs, np.asarray(y, float).reshape(len(y), -1), "regression")
+        self._target_shape = y.shape[1:]
+        return self
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """Returns predictions in the shape that `y` had, and if asked their standard deviations."""
+        found = self._columns(X, None)
+        return (found["prediction"], found["std"]) if return_std else found["prediction"]
+
+    def predict_interval(self, X: Any, level: float = 0.9) -> np.ndarray:
+        """Returns the lower and the upper ends, [N, 2] or [N, T, 2]."""
+        found = self._columns(X, level)
+        return np.stack([found["lower"], found["upper"]], axis=-1)
+
+    def _columns(self, given: Any, level: float | None) -> dict[str, np.ndarray]:
+        rows = self._new_rows(given)
+        head, predicted = self.model_.predict(rows, level)
+        each = head.quantities(predicted)
+        return {name: values.reshape(-1, *self._target_shape) for name, values in each.items()}
+
+
+class Classifier(base.ClassifierMixin, _TableEstimator):
+    """Predicts one column of classes."""
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Learns `y` [N] from a DataFrame, an array or a list of rows."""
+        y = validation.validate_data(self, y=y)
+        multiclass.check_classification_targets(y)
+        inputs = frames.inputs(self, X, is_new=False)
+        classes, indices = np.unique(y, return_inverse=True)
+        self._fit(inputs, indices[:, None], "classification")
+        self.classes_ = classes
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Returns [N, K], in the order of `classes_`. A class that only validation saw gets 0."""
+        rows = self._new_rows(X)
+        head, predicted = self.model_.predict(rows, None)
+        learned = [int(index) for index in head.about()["classes"]]
+        probabilities = np.zeros((len(rows), len(self.classes_)))
+        probabilities[:, learned] = predicted / predicted.sum(axis=1, keepdims=True)
+        return probabilities
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Returns the likeliest classes, [N]."""
+        likeliest = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[likeliest]

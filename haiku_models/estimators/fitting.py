@@ -1,0 +1,100 @@
+"""Training a table recipe with no run folder, and predicting from what that leaves in memory.
+
+Axes: N rows, D encoded inputs.
+"""
+
+import collections
+import dataclasses
+import json
+import os
+import threading
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+from ml_collections import ConfigDict
+
+from haiku_models import api, console
+from haiku_models.config import loading, resolve
+from haiku_models.errors import UsageError
+from haiku_models.launch import inputs, job, predictor
+from haiku_models.runs import files
+from haiku_models.training import results
+from haiku_models.training.experiment import Experiment
+from haiku_models.training.selection import Best
+from haiku_models.training.state import PyTree
+from haiku_models.training.stored_run import StoredRun
+
+_MOST_KEPT = 12  # Each holds its training rows.
+_ROWS_AT_ONCE = 256
+
+_compiled: collections.OrderedDict[str, Experiment] = collections.OrderedDict()
+_lock = threading.Lock()
+
+
+@dataclasses.dataclass(frozen=True)
+class Fitted:
+    """What a run folder would hold, as plain values and NumPy arrays."""
+
+    config: Mapping[str, Any]
+    preprocessing: Mapping[str, Any]
+    bests: Sequence[Best]
+
+    def predict(self, rows: pd.DataFrame, level: float | None) -> tuple[Any, PyTree]:
+        """Returns the head, with intervals of that `level`, and what it calls predicted."""
+        config = ConfigDict(self.config)
+        config.experiment_kwargs.config.eval_batch_size = _ROWS_AT_ONCE
+        cls = loading.load_class(config.experiment)
+        experiment = job.build(cls, "predict", config, stored_preprocessing=self.preprocessing)
+        with inputs.scratch_file(rows, "X") as path:
+            examples = experiment.dataset.read(path, labelled=False)
+        for row, error in examples.errors.items():
+            raise UsageError(f"X, row {row}, column {error}.")
+        # With batches of one size, a row's prediction has the same bits among any others.
+        padded = np.pad(examples.inputs, [(0, -len(rows) % _ROWS_AT_ONCE), (0, 0)])
+        _share_compiled(experiment, padded[:1])
+        experiment = predictor.at_level(experiment, level)
+        predicted = experiment.distributions(self.bests, padded)
+        return experiment.head, jax.tree.map(lambda array: array[: len(rows)], predicted)
+
+
+def fit(
+    recipe: str,
+    settings: Mapping[str, Any],
+    table: pd.DataFrame,
+    folder: str | os.PathLike[str] | None,
+) -> Fitted:
+    """Trains on `table`. With a `folder` that is an ordinary run, which sets an old one aside."""
+    if folder is not None:
+        given = {**settings, "checkpoint_dir": folder}
+        stored = StoredRun(os.fspath(api.train(recipe, given, restart=True, data=table)))
+        return Fitted(stored.config, stored.preprocessing, stored.bests())
+    with inputs.scratch_file(table, "X") as path, console.quietly():
+        prepared = job.prepare(resolve.resolve(recipe, {**settings, "data.path": path}))
+    experiment = prepared.experiment
+    assert experiment is not None
+    _share_compiled(experiment, experiment.data)
+    progress = types.SimpleNamespace(global_step=0)
+    experiment.train_loop(prepared.jaxline_config(), progress, ())
+    bests, _ = results.final_bests(experiment, progress.global_step)
+    return Fitted(files.plain(prepared.config), experiment.preprocessing(), bests)
+
+
+def _share_compiled(experiment: Experiment, arrays: PyTree) -> None:
+    """Gives it the programs of a recent experiment that differed only in its data's values."""
+    settings = files.plain(experiment.config)
+    for key in ("data", "random_seed"):
+        settings.pop(key, None)
+    shapes = jax.tree.map(np.shape, arrays)
+    sizes = experiment.preprocessing()["data_info"]
+    key = json.dumps([loading.reference_to(type(experiment)), settings, shapes, sizes])
+    with _lock:
+        first = _compiled.setdefault(key, experiment)
+        _compiled.move_to_end(key)
+        if len(_compiled) > _MOST_KEPT:
+            _compiled.popitem(last=False)
+    if first is not experiment:
+        experiment.reuse_compiled(first)

@@ -1,0 +1,150 @@
+"""An ensemble of MLPs for tables, which embeds each number by itself before mixing them.
+
+Axes: B batch, D inputs, C continuous inputs, E members, F frequencies, K bins, W numbers of an
+embedding, O outputs.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from haiku_models.nets import mlp
+from haiku_models.nets.dropout import hashed_dropout
+
+_EMBEDDING_SIZE = 3
+_BINS = 24
+_NARROWEST_BIN = 1e-6
+_SCALE_GAIN = 3.0  # The scales learn so much faster than the rest, and can switch an input off.
+
+
+class PeriodicEmbedding(hk.Module):
+    """Mixes F waves of each input, of learned frequency and phase: [B, C] to [E, B, CW].
+
+    After Gorishniy et al. (2022), but the first frequencies' scale rises across `scales` from
+    member to member, and so is not tuned to the data. A wave is two parabolas, within 0.06 of a
+    sine and many times quicker on a CPU.
+    """
+
+    def __init__(
+        self, num_members: int, num_frequencies: int, scales: Sequence[float], name: str
+    ) -> None:
+        super().__init__(name=name)
+        self._scales = mlp.member_scales(num_members, scales)
+        self._num_frequencies = num_frequencies
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        def first_frequencies(shape: Sequence[int], dtype: Any) -> jax.Array:
+            scales = jnp.asarray(self._scales, dtype)[:, None, None]
+            return scales * jax.random.normal(hk.next_rng_key(), shape, dtype)
+
+        shape = (len(self._scales), x.shape[1], self._num_frequencies)
+        bound = self._num_frequencies**-0.5
+        uniform = hk.initializers.RandomUniform
+        frequencies = hk.get_parameter("frequencies", shape, x.dtype, first_frequencies)
+        offset = hk.get_parameter("offset", shape, x.dtype, uniform(0, 1))
+        mix = hk.get_parameter("mix", (*shape, _EMBEDDING_SIZE), x.dtype, uniform(-bound, bound))
+        turns = frequencies[:, :, None] * x.T[None, :, :, None] + offset[:, :, None]  # [E, C, B, F]
+        phase = turns - jnp.round(turns)
+        waves = 16 * phase * (0.5 - jnp.abs(phase))
+        return jnp.matmul(waves, mix).swapaxes(1, 2).reshape(shape[0], len(x), -1)
+
+
+class PiecewiseLinearEmbedding(hk.Module):
+    """Learns W broken lines of each input, from flat ones: [B, C] to [E, B, CW].
+
+    Also after Gorishniy et al. (2022). The bins' `edges` are Haiku state. They start evenly spread
+    over standardised inputs, and `fitted_edges` makes better ones.
+    """
+
+    def __init__(self, num_members: int, name: str) -> None:
+        super().__init__(name=name)
+        self._num_members = num_members
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        rows, columns = x.shape
+        edges = hk.get_state("edges", (columns, _BINS + 1), x.dtype, _even_edges)
+        widths = jnp.diff(edges)
+        is_open = widths > _NARROWEST_BIN  # A value that many rows have is several edges.
+        slopes = jnp.where(is_open, 1 / jnp.maximum(widths, _NARROWEST_BIN), 0).astype(x.dtype)
+        usual = is_open * np.linspace(1, 0, 2 * _BINS + 1)[None, 1::2]
+        beyond = x.T[:, :, None] - edges[:, None, :-1].astype(x.dtype)  # [C, B, K]
+        filled = jnp.clip(beyond * slopes[:, None], 0, 1) - usual[:, None].astype(x.dtype)
+        shape = (columns, _BINS, self._num_members * _EMBEDDING_SIZE)
+        rises = hk.get_parameter("rises", shape, x.dtype, jnp.zeros)
+        lines = jnp.matmul(filled, rises).reshape(columns, rows, self._num_members, -1)
+        return lines.transpose(2, 1, 0, 3).reshape(self._num_members, rows, -1)
+
+
+def _even_edges(shape: Sequence[int], dtype: Any) -> jax.Array:
+    return jnp.broadcast_to(jnp.linspace(-2.5, 2.5, shape[1], dtype=dtype)[None], shape)
+
+
+def fitted_edges(state: hk.State, inputs: np.ndarray) -> dict[str, dict[str, np.ndarray]]:
+    """Returns the part of a model's `state` that puts as many `inputs` [N, D] in every bin."""
+    shares = np.linspace(0, 1, _BINS + 1)
+    return {
+        module: {"edges": np.quantile(inputs[:, : own["edges"].shape[0]], shares, axis=0).T}
+        for module, own in state.items()
+        if module.endswith("/piecewise")
+    }
+
+
+class TableEnsemble(hk.Module):
+    """SiLU networks on the inputs and both their embeddings: [B, ...] to [B, E, O].
+
+    Each member first multiplies those by learned scales (Holzmüller et al. 2024).
+
+    Args:
+      hidden_sizes: the width of each hidden layer.
+      num_outputs: O.
+      num_members: E.
+      num_frequencies: F. With 0 there is no embedding of either kind.
+      frequency_scales: the frequencies' first scale in the first member, and in the last.
+      num_continuous: how many of the inputs, from the first, are embedded; by default all.
+      dropout_rate: after each hidden layer, in training.
+      name: the module's name.
+    """
+
+    def __init__(
+        self,
+        hidden_sizes: Sequence[int],
+        num_outputs: int,
+        *,
+        num_members: int,
+        num_frequencies: int,
+        frequency_scales: Sequence[float],
+        num_continuous: int | None = None,
+        dropout_rate: float = 0.0,
+        name: str = "table_ensemble",
+    ) -> None:
+        super().__init__(name=name)
+        mlp.check_ensemble(hidden_sizes, dropout_rate, num_members, num_frequencies)
+        self._hidden_sizes = hidden_sizes
+        self._num_outputs = num_outputs
+        self._num_members = num_members
+        self._num_frequencies = num_frequencies
+        self._frequency_scales = frequency_scales
+        self._num_continuous = num_continuous
+        self._dropout_rate = dropout_rate
+
+    def __call__(self, inputs: jax.Array, is_training: bool) -> jax.Array:
+        members = self._num_members
+        flat = inputs.reshape(len(inputs), -1)
+        parts = [jnp.broadcast_to(flat[None], (members, *flat.shape))]
+        continuous = flat[:, : self._num_continuous]
+        if self._num_frequencies and continuous.size:
+            waves = members, self._num_frequencies, self._frequency_scales
+            parts.append(PeriodicEmbedding(*waves, name="periodic")(continuous))
+            parts.append(PiecewiseLinearEmbedding(members, name="piecewise")(continuous))
+        x = jnp.concatenate(parts, axis=-1)
+        scale = hk.get_parameter("scale", (members, 1, x.shape[-1]), x.dtype, jnp.zeros)
+        x = x * (1 + _SCALE_GAIN * scale)
+        for index, size in enumerate(self._hidden_sizes):
+            x = jax.nn.silu(mlp.EnsembleLinear(size, name=f"hidden_{index}")(x))
+            if is_training:
+                x = hashed_dropout(self._dropout_rate, x.swapaxes(0, 1)).swapaxes(0, 1)
+        return mlp.EnsembleLinear(self._num_outputs, name="output")(x).swapaxes(0, 1)

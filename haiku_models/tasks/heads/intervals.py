@@ -1,0 +1,113 @@
+"""Conformal intervals that follow the data, at any level.
+
+An error is divided by the model's own standard deviation. How far such errors reach below and above
+is then measured along the predicted range, so an interval is skewed, and wide where the model was
+too sure. One factor on both reaches gives any level.
+
+Axes: N validation examples, G groups of them, Q stored quantiles, B examples to predict for.
+"""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from scipy import special
+
+USUAL_LEVEL = 0.9
+_ROWS_A_GROUP = 100
+_MOST_GROUPS = 10
+_PRIOR_ROWS = 100  # A group of so many is drawn half way to the reaches of all rows.
+_FOLDS = 10
+_MOST_QUANTILES = 400
+_LEAST_REACH = 0.05  # of the symmetric one
+_TINY = 1e-9  # A perfect fit would otherwise have no width to multiply.
+
+
+class Shape(NamedTuple):
+    """One target's intervals, on the model's scale and in its standard deviations.
+
+    Attributes:
+      knots: [G], rising predictions, between which the reaches are interpolated.
+      below: [G].
+      above: [G].
+      levels: [Q], rising.
+      factors: [Q], by which the reaches are multiplied at those levels.
+    """
+
+    knots: Any
+    below: Any
+    above: Any
+    levels: Any
+    factors: Any
+
+    @classmethod
+    def normal(cls, scale: float) -> Self:
+        """The intervals of a normal distribution that is `scale` times as wide as the model's."""
+        return cls([0.0], [scale], [scale], [], [])
+
+    @classmethod
+    def fit(cls, mean: np.ndarray, errors: np.ndarray) -> Self:
+        """Measures signed, standardised `errors` [N] of the predictions `mean` [N].
+
+        Each error is scored against reaches that were measured without it, or it would look small.
+        """
+        scores = np.empty(len(errors))
+        folds = np.random.default_rng(0).permutation(len(errors)) % _FOLDS
+        for fold in np.unique(folds):
+            is_own = folds == fold
+            knots, below, above = _reaches(mean[~is_own], errors[~is_own], errors)
+            sides = (np.interp(mean[is_own], knots, side) for side in (-below, above))
+            scores[is_own] = np.maximum(*(errors[is_own] / side for side in sides))
+        # A new score is below the k-th of N with probability k / (N + 1).
+        angles = np.linspace(0, np.pi / 2, _MOST_QUANTILES)
+        ranks = np.unique(np.round(np.sin(angles) * (len(scores) - 1))).astype(int)
+        quantiles = (ranks + 1) / (len(scores) + 1), np.sort(scores)[ranks]
+        return cls(*(array.tolist() for array in (*_reaches(mean, errors, errors), *quantiles)))
+
+    def ends(self, mean: Any, std: Any, level: float) -> tuple[Any, Any]:
+        """The lower and the upper ends [B], for NumPy's arrays or JAX's."""
+        xp = mean.__array_namespace__()
+        knots = xp.asarray(self.knots)
+        below, above = (xp.interp(mean, knots, xp.asarray(s)) for s in (self.below, self.above))
+        width = self._factor(level) * std
+        return mean - width * below, mean + width * above
+
+    def _factor(self, level: float) -> float:
+        """Past the last level that validation can show, the tail is taken to be a normal one."""
+        if not self.levels:
+            return normal_reach(level)
+        if level > self.levels[-1]:
+            return self.factors[-1] * normal_reach(level) / normal_reach(self.levels[-1])
+        return float(np.interp(level, [0, *self.levels], [0, *self.factors]))
+
+
+def normal_reach(level: float) -> float:
+    """The standard deviations within which a normal distribution has that share."""
+    return float(special.ndtri((1 + level) / 2))
+
+
+def _reaches(
+    mean: np.ndarray, errors: np.ndarray, all_errors: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The knots, and the reaches below and above. Too few rows for a group have symmetric ones."""
+    symmetric = max(np.quantile(np.abs(all_errors), USUAL_LEVEL), _TINY)
+    count = min(len(errors) // _ROWS_A_GROUP, _MOST_GROUPS)
+    if not count:
+        return np.zeros(1), np.full(1, symmetric), np.full(1, symmetric)
+    overall = _shrunk(errors, np.full(2, symmetric))
+    edges = np.unique(np.quantile(mean, np.arange(1, count) / count))
+    places = np.searchsorted(edges, mean)  # Equal predictions stay together.
+    groups = [places == place for place in np.unique(places)]
+    knots = np.array([np.median(mean[group]) for group in groups])
+    sides = np.array([_shrunk(errors[group], overall) for group in groups])
+    below, above = np.maximum(sides, _LEAST_REACH * symmetric).T
+    return knots, below, above
+
+
+def _shrunk(errors: np.ndarray, prior: np.ndarray) -> np.ndarray:
+    """The reaches of the shortest interval that holds the usual share, drawn towards a `prior`."""
+    tails = np.linspace(0.01, 0.99 - USUAL_LEVEL, 9)
+    lower = np.quantile(errors, tails)
+    upper = np.quantile(errors, tails + USUAL_LEVEL)
+    shortest = np.argmin(upper - lower)
+    trust = len(errors) / (len(errors) + _PRIOR_ROWS)
+    return trust * np.array([-lower[shortest], upper[shortest]]) + (1 - trust) * prior
