@@ -79,7 +79,8 @@ def main() -> None:
     for recipe, name, seeds in AGENTS:
         if f"{recipe} {name}".startswith(arguments.only):
             with tempfile.TemporaryDirectory() as folder:
-                result = train(recipe, {"env.name": name, "seeds": seeds}, folder)
+                version = FIRST if "Taxi" in name else {}
+                result = train(recipe, version | {"env.name": name, "seeds": seeds}, folder)
                 scores = (describe(result, f"test/{key}") for key in ("return", "final_return"))
                 print(recipe, name, *scores, f"in {result['seconds']:.0f} s", flush=True)
                 if (recipe, name) == AGENTS[0][:2]:

@@ -1,4 +1,4 @@
-"""Regression or classification on a table, with a Gated Linear Network (the default recipe).
+"""Regression or classification on a table, with a Gated Linear Network.
 
     haiku-models train --config=table_gln [--config.data.path=FILE --config.data.target=COLUMN]
 

@@ -30,7 +30,8 @@ class TableMLP(GradientExperiment):
     def default_steps(self) -> int:
         """Some tens of epochs, within limits that suit small and large tables."""
         if self._embeds:
-            return self.steps_of_epochs(50, 500, 10_000)
+            least = min(max(3 * (self.num_examples or 0), 100), 500)
+            return self.steps_of_epochs(50, least, 10_000)
         return self.steps_of_epochs(30, 2000, 20_000, digits=-3)
 
     def initial_weights(self) -> Weights | None:

@@ -48,6 +48,12 @@ def test_the_notebook_example_passes_its_own_assertions():
     assert names["predicted"].shape == (150, 4)
 
 
+def test_the_estimator_example_passes_its_own_assertion():
+    names = {}
+    exec(example("estimators.md"), names)
+    assert 0.65 < names["y_test"].between(names["lower"], names["upper"]).mean() < 0.95
+
+
 def test_the_gln_example_passes_its_own_assertion():
     names = {}
     exec(example("models.md"), names)

@@ -28,7 +28,7 @@ from haiku_models.training.selection import Best
 from haiku_models.training.state import PyTree
 from haiku_models.training.stored_run import StoredRun
 
-_MOST_KEPT = 12  # Each holds its training rows.
+_MOST_KEPT = 12  # Half are for training, and hold their rows.
 _ROWS_AT_ONCE = 256
 
 _compiled: collections.OrderedDict[str, Experiment] = collections.OrderedDict()

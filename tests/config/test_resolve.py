@@ -102,7 +102,7 @@ def test_the_models_name_brings_its_arguments_in_any_order():
         ("model.hidden_sizes=3,a", "expected a whole number"),
         ("model.name=mlp_ensembel", "Did you mean 'mlp_ensemble'"),
         ("model.name=gln", "needs another recipe"),
-        ("model.name=logistic_regression", "not for regression. Here, choose from mlp_ensemble"),
+        ("model.name=logistic_regression", "not for regression. Here, choose from table_ens"),
         ("model.hidden_sizes=0", "expected positive sizes"),
         ("optimizer.name=adamm", "Did you mean 'adam'"),
         ("precision=bfloat", "Did you mean 'bfloat16'"),
