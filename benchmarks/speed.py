@@ -40,15 +40,15 @@ class Work(NamedTuple):
 def works(arguments: argparse.Namespace, images: str) -> dict[str, Work]:
     """All of them, by name."""
     bare, jaxline = ["a bare loop"], ["jaxline's loop"]
+    first = {"defaults_version": 1}
     small = {"model.name": "mlp_regression", "model.hidden_sizes": "50,50"}
     words = {"data.path": arguments.words, "data.tokenizer": "words"}
-    first = {"defaults_version": 1}
     cleanrl = {"batch_size": 4, "minibatch_size": 128}
     lander = {"env.name": "gymnasium:LunarLander-v3"}
     hopper = {"env.name": "gymnasium:Hopper-v5"}
     no_norm = {"model.norm": "none"}  # which Stable-Baselines3's networks lack
     return {
-        "table": Work("table_mlp", {}, bare),
+        "table": Work("table_mlp", first, bare),
         "small-table": Work("table_mlp", small, bare + jaxline),
         "small-table-4": Work("table_mlp", small, jaxline, devices=4),
         "resnet": Work("image_cifar10", {"data.path": images}, bare, "resnet"),

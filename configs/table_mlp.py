@@ -70,8 +70,8 @@ def _take_earlier_model(draft: Draft) -> None:
     """A run with version 1's model can be started from as it could then, without naming that."""
     try:
         earlier = StoredRun(draft["init_from"]).config["experiment_kwargs"].get("config") or {}
-    except UsageError as error:
-        raise UsageError(f"init_from: {error}") from error
+    except UsageError:  # It is told when the weights are loaded.
+        return
     name = _VERSION_1["model.name"]
     if earlier.get("model", {}).get("name") == name:
         values = base.model_section(str(name))

@@ -267,7 +267,7 @@ class Supervised(Task):
         return self._scorer.validate(weights, self._validation_inputs, self.loaded)
 
     def calibration(self, weights: Weights) -> Mapping[str, Any] | None:
-        if self.classifies:
+        if self.classifies or not self._is_judged_by_head:
             return None
         return self._scorer.calibration(weights, self._validation_inputs, self.loaded)
 
@@ -284,6 +284,8 @@ class Supervised(Task):
         return baselines.scores(self.encoder, self.head, self.loaded.parts)
 
     def importances(self, bests: Sequence[Best]) -> Mapping[str, float]:
+        if not self._is_judged_by_head:
+            return {}
         return self._scorer.importances(bests, self.loaded.parts["validation"])
 
     def columns(self, predicted: PyTree) -> Predictions:
@@ -352,6 +354,11 @@ class Supervised(Task):
         predicted = jax.tree.map(np.asarray, self.head.distribution(outputs))  # type: ignore[arg-type]
         calibrated = self.head.calibrate(predicted, best.metrics)
         return list(self.experiment.columns(self.head.summarise(calibrated, None)))
+
+    @property
+    def _is_judged_by_head(self) -> bool:
+        """An experiment that scores itself may have outputs that the head cannot read."""
+        return not any(map(self.experiment.overrides_hook, ("validate", "test")))
 
     @functools.cached_property
     def _on_device(self) -> Model:

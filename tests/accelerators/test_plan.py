@@ -70,7 +70,7 @@ def test_collectives_count_as_often_as_they_run_and_a_callback_and_a_copy_show()
     [
         ("--gpu=h10", "Did you mean 'h100'?"),
         ("--gpu=h100 --platform=cpu", "give it or --gpu"),
-        ("--devices=3", "Use 63 or 66"),
+        ("--devices=3", "Use 255 or 258"),
         ("--output=plan.txt", "ends in .json"),
         ("--config.matmul_precision=high", "Did you mean 'highest'?"),
         ("--config.batch_norm=per_device --config.parallelism=sharded", "expected global"),

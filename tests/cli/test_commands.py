@@ -80,7 +80,7 @@ def test_each_recipe_is_quiet_and_meets_its_stated_score(recipe):
         assert re.match(r"builtin:diabetes|  \w+ +(number|target)|Training |step ", line), line
     (folder,) = Path("runs").iterdir()
     result = json.loads((folder / "result.json").read_text())
-    assert re.search(r"test \(44 rows\) +model +linear +constant\nrmse +\d", done.stdout)
+    assert re.search(r"test \(44 rows\) +model +linear +boosting +constant\nrmse +\d", done.stdout)
     assert done.stdout.endswith(f"Run folder: {folder}\n")
     stated = re.search(r"RMSE under (\d+)", (ROOT / f"configs/{recipe}.py").read_text())
     assert result["metrics"]["test/rmse"] < int(stated[1])
@@ -90,7 +90,7 @@ def test_each_recipe_is_quiet_and_meets_its_stated_score(recipe):
 def test_the_readmes_journey_on_real_data(shared):
     housing = shared / "tabular/california-housing/housing.csv.gz"
     flags = [f"--config.data.path={housing}", "--config.data.target=median_house_value"]
-    flags += ["--config=table_mlp", "--config.training_steps=300"]
+    flags += ["--config=table_mlp", "--config.training_steps=100"]
     trained = Launch("train", *flags, "--devices=4", XLA_FLAGS="").done()
     assert "on 4 CPU devices" in trained.stderr
     folder = trained.stdout.split()[-1]

@@ -36,7 +36,7 @@ def test_flags_in_each_form_with_and_without_the_prefix():
     assert repr((found["optimizer.learning_rate"], found["training_steps"])) == "(1.0, 1000)"
     assert (found["log_all_train_data"], found["log_async"]) == (True, False)
     assert found["model.hidden_sizes"] == (64, 32)
-    assert found["model.frequency_scales"] == (0.05, 2.0)
+    assert found["model.frequency_scales"] == (0.1, 2.0)
 
 
 OPTIONAL = {
@@ -45,7 +45,7 @@ OPTIONAL = {
     **dict.fromkeys(("training_steps", "validation_interval", "early_stopping_patience"), 7),
     **dict.fromkeys(("optimizer.warmup_steps", "optimizer.decay_steps"), 7),
     **dict.fromkeys(("profile_start", "profile_steps", "data.folds", "data.fold"), 7),
-    **dict.fromkeys(("epochs", "ema_decay"), 0.5),
+    "epochs": 0.5,
     **dict.fromkeys(("best_model_eval_metric_higher_is_better", "data.header"), False),
     **dict.fromkeys(("checkpoint_dir", "data.validation_path", "data.test_path"), "007"),
     **dict.fromkeys(("data.target", "data.features", "data.ignore", "data.categorical"), "1,2"),
@@ -69,6 +69,7 @@ def test_every_optional_key_can_be_set_by_flag_and_gets_its_type():
         found = keys("table_mlp", f"--config.{key}={value}", "--config.interval_type=steps")
         assert repr(found[key]) == repr(value)
     assert keys("table_mlp", "--config.optimizer.clip_norm=None")["optimizer.clip_norm"] is None
+    assert keys("table_mlp", "--config.ema_decay=None")["ema_decay"] is None
 
 
 def test_the_models_name_brings_its_arguments_in_any_order():
@@ -108,7 +109,7 @@ def test_the_models_name_brings_its_arguments_in_any_order():
         ("precision=bfloat", "Did you mean 'bfloat16'"),
         ("interval_type=step", "Did you mean 'steps'"),
         ("log_train_data_interval=0", "whole steps"),
-        ("training_steps=1e9", "at most 67,108,864"),
+        ("training_steps=1e9", "at most 16,777,216"),
         ("experiment=builtins:dict", "not a jaxline AbstractExperiment"),
     ],
 )

@@ -219,7 +219,7 @@ def test_without_a_header_new_rows_go_by_position_with_or_without_the_target(hou
 @pytest.mark.parametrize("name", builtin.NAMES)
 def test_built_in_sets_need_no_other_key(name):
     loaded = dataset.load(TableSpec(path=f"builtin:{name}"))
-    numeric = name in ("diabetes", "linnerud")
+    numeric = name in ("diabetes", "linnerud", "terrain")
     assert loaded.encoder.target.task == ("regression" if numeric else "classification")
     assert np.isfinite(loaded.parts["train"].inputs).all()
 

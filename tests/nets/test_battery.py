@@ -59,6 +59,7 @@ ANOTHER_FORM = [
     *("pad_gcn training", "bernoulli_gln learning", "resnet_fsvi training"),
     *("cnn_lstm training", "byol training", "s3d training", "sparse_gcn training"),
     *("lenet training", "mlp_regression training", "point_mlp with its loss"),
+    "mlp_ensemble training",
 ]
 MORE_OF_THE_SAME = ["s3d with a mixed block"]
 WITH_AN_ENCODER = ["bow2text predicting", "graph2text predicting"]

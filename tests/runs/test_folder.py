@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 
+import haiku_models
 import haiku_models as hm
 import stored_runs
 from haiku_models.config.resolve import resolve
@@ -125,7 +126,7 @@ def test_a_stored_run_of_format_1_predicts_and_resumes(recipe, caplog):
         assert found == pytest.approx([float(row[name]) for row in expected], rel=1e-4)
 
     flags = stored_runs.command(recipe)[1]
-    _, result = run(resolve(recipe, flags | {"training_steps": 30}))
+    result = haiku_models.train(recipe, flags | {"training_steps": 30}, devices=1)
     assert f"Resuming {recipe} at step 20" in caplog.text
     assert result["last_step"] == 30
 
@@ -231,11 +232,12 @@ def test_a_stored_run_goes_on_reading_its_table_as_it_did_though_a_new_run_would
     predicted = predictor.predict("reread", "reread.csv")["prediction"]
     assert predicted[:8] == pytest.approx(expected["predictions"], abs=1e-5)
 
-    resumed, _ = run(resolve("table_mlp", expected["flags"] | {"training_steps": 30}))
+    flags = expected["flags"] | stored_runs.first_defaults("table_mlp")
+    resumed, _ = run(resolve("table_mlp", flags | {"training_steps": 30}))
     assert "Resuming reread at step 20" in caplog.text
     losses = [row["train/loss"] for row in metric_rows("reread") if "train/loss" in row]
     assert losses[-1] == pytest.approx(expected["loss_at_30"], rel=1e-4)
-    fresh = job.prepare(resolve("table_mlp", expected["flags"]))
+    fresh = job.prepare(resolve("table_mlp", flags))
     kinds = [[f.kind for f in own.experiment.encoder.features] for own in (resumed, fresh)]
     assert kinds == [
         ["date", "number", "number", "category", "number"],

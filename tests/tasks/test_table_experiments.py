@@ -13,7 +13,13 @@ from haiku_models.launch import predictor
 from support import SMALL_MLP, assert_close, assert_same_bits, run, run_table, saved, shared_state
 
 SMALL = {
-    "table_mlp": {"model.hidden_sizes": (32,), "model.dropout_rate": 0.1, "training_steps": 300},
+    "table_mlp": {
+        "model.hidden_sizes": (32,),
+        "model.num_members": 2,
+        "model.dropout_rate": 0.1,
+        "batch_size": 64,
+        "training_steps": 300,
+    },
     "table_gln": {"model.output_sizes": (16, 4), "training_steps": 300},
 }
 
@@ -122,11 +128,11 @@ def test_predict_keeps_every_row_and_never_overwrites_its_input(houses, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", SMALL)
-def test_defaults_beat_the_linear_baseline_on_a_real_table(shared, recipe):
+@pytest.mark.parametrize(("recipe", "steps"), [("table_mlp", 80), ("table_gln", 600)])
+def test_defaults_beat_the_linear_baseline_on_a_real_table(shared, recipe, steps):
     path = str(shared / "tabular/auto-mpg/mpg.csv")
     job, result = run(
-        resolve(recipe, {"data.path": path, "data.target": "mpg", "training_steps": 600})
+        resolve(recipe, {"data.path": path, "data.target": "mpg", "training_steps": steps})
     )
     assert result["metrics"]["test/rmse"] < result["baselines"]["linear"]["test/rmse"]
     recorded = json.loads(job.folder.environment.read_text())

@@ -72,11 +72,12 @@ class Shape(NamedTuple):
         return mean - width * below, mean + width * above
 
     def _factor(self, level: float) -> float:
-        """Past the last level that validation can show, the tail is taken to be a normal one."""
+        """Past the usual level and the last that validation shows, the tail is a normal one."""
         if not self.levels:
             return normal_reach(level)
-        if level > self.levels[-1]:
-            return self.factors[-1] * normal_reach(level) / normal_reach(self.levels[-1])
+        last = max(self.levels[-1], USUAL_LEVEL)
+        if level > last:
+            return self.factors[-1] * normal_reach(level) / normal_reach(last)
         return float(np.interp(level, [0, *self.levels], [0, *self.factors]))
 
 
