@@ -96,7 +96,7 @@ def _importances(record: Record) -> Sequence[Html]:
     measure = "fall in R²" if "validation/rmse" in result["metrics"] else "rise in NLL"
     note = (
         f"The {measure} on validation rows when one column is shuffled. It shows what this model "
-        "leans on, not what causes the target, and columns that say the same share the credit."
+        "leans on, not what causes the target, and is rough for columns that go together."
     )
     if len(ranked) > len(rows):
         note += f" These are the first {len(rows)} of {len(ranked)}; result.json has all."
