@@ -24,12 +24,13 @@ _LEAST_PRIOR_ROWS = 0.05
 
 def as_numbers(target: Target, values: np.ndarray) -> np.ndarray:
     """The training targets as standardised numbers [N, T]. T is 0 where there would be too many."""
+    count = len(target.classes) - 1 if isinstance(target, ClassTarget) else len(target.names)
+    if count > _MOST_TARGETS:
+        return np.empty((len(values), 0))
     if isinstance(target, ClassTarget):
-        numbers = values[:, None] == np.arange(1, len(target.classes))[None]
+        numbers = values[:, None] == np.arange(1, count + 1)[None]
     else:
         numbers = target.encode(values)
-    if numbers.shape[1] > _MOST_TARGETS:
-        return np.empty((len(values), 0))
     return (numbers - numbers.mean(axis=0)) / np.maximum(numbers.std(axis=0), 1e-12)
 
 
