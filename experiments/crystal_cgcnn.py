@@ -3,10 +3,7 @@
 import sys
 
 from haiku_models import platform
-from haiku_models.data.crystals.dataset import Crystals
-from haiku_models.tasks.graphs.crystals import CrystalEncoder
-from haiku_models.tasks.graphs.encoder import models
-from haiku_models.tasks.supervised import Supervised
+from haiku_models.tasks.graphs import crystals
 from haiku_models.training.gradient import GradientExperiment
 from haiku_models.training.task import Task
 
@@ -17,13 +14,10 @@ class CrystalCGCNN(GradientExperiment):
     VALIDATIONS_A_RUN = 25
 
     def make_task(self) -> Task:
-        return Supervised(self, Crystals, CrystalEncoder, models("crystal"))
+        return crystals.task(self)
 
     def default_steps(self) -> int:
-        """30 epochs of 2,000 crystals; more of fewer, and fewer of more."""
-        count = self.num_examples or 1
-        epochs = max(30 * (2000 / count) ** 0.18, 15)
-        return max(int(round(epochs * count / self.config.batch_size, -2)), 1000)
+        return crystals.default_steps(self)
 
 
 if __name__ == "__main__":

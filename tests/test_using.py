@@ -13,6 +13,7 @@ import safetensors.numpy
 
 import haiku_models
 from haiku_models.cli.main import main
+from haiku_models.data.molecules.features import MoleculeBuilder
 from haiku_models.data.tables import arrow_formats, delimited, files
 from haiku_models.errors import UsageError
 from support import ROOT, SMALL_MLP, python
@@ -90,7 +91,7 @@ def test_exported_images_and_policies_equal_predict():
 
 
 @pytest.mark.slow
-def test_texts_and_molecules_are_lists_and_an_export_never_overwrites_a_run(caplog):
+def test_texts_and_molecules_are_lists_and_an_export_never_overwrites_a_run():
     writer = haiku_models.load(STORED / "text_transformer_xl")
     writer.export("text")
     tokens = writer.experiment.vocabulary.encode("\nb und x\n")
@@ -99,9 +100,19 @@ def test_texts_and_molecules_are_lists_and_an_export_never_overwrites_a_run(capl
     assert log_probs[np.arange(8), tokens[1:]].sum() == pytest.approx(expected, rel=1e-5)
     shutil.copytree(STORED / "molecule_gcn", "run")
     molecules = haiku_models.load("run")
-    assert molecules.predict(["CCO", "C1"])["prediction"].isna().tolist() == [False, True]
+    predicted = molecules.predict(["CCO", "C1"])["prediction"]
+    assert predicted.isna().tolist() == [False, True]
     molecules.export("graphs")
-    assert "no model.jax is made" in caplog.text
+    nodes, edges, *_ = MoleculeBuilder()(b"CCO")
+    padded = {
+        "num_nodes": np.array([3], np.int32),
+        "features": np.pad(nodes["features"], ((0, 2), (0, 0)), constant_values=9)[None].astype(
+            "f"
+        ),
+        "ends": np.pad(edges["ends"], ((0, 3), (0, 0)), constant_values=-1)[None].astype(np.int32),
+    }
+    exported = program("graphs").call(padded)["prediction"]
+    assert exported[0, 0] == pytest.approx(predicted[0], rel=1e-5)
     with pytest.raises(UsageError, match=r"preprocessing\.json belongs to the run"):
         molecules.export("run")
 

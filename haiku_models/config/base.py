@@ -194,6 +194,7 @@ def graph_config(experiment: str) -> ConfigDict:
     settings.init_from = placeholder(str)
     settings.freeze_backbone = False
     settings.regression_loss = "mse"
+    settings.num_members = placeholder(int)
     settings.optimizer.beta2 = 0.99
     settings.optimizer.clip_norm = 1.0
     return config

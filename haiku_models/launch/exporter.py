@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
@@ -35,12 +36,8 @@ def export(experiment: Experiment, bests: Sequence[Best], output: str) -> list[P
     about["needs_jax_enable_x64"] = experiment.precision.name == "float64"
     with experiment.precision.scope():
         found = experiment.exportable(bests)
-        if found is None:
-            logger.warning("This model's inputs have no fixed shape, so no %s is made.", PROGRAM)
-        elif sum(tensor.nbytes for tensor in tensors.values()) > MAX_PROGRAM_BYTES:
-            logger.warning("These weights are over 2 GB, so no %s is made.", PROGRAM)
-        else:
-            exported = _exported(found)
+        exported = _exported(found, sum(tensor.nbytes for tensor in tensors.values()))
+        if found and exported:
             program = bytes(exported.serialize())
             shapes = jax.tree.unflatten(exported.out_tree, map(str, exported.out_avals))
             about |= {
@@ -85,17 +82,30 @@ def _tensors(bests: Sequence[Best]) -> dict[str, np.ndarray]:
     }
 
 
-def _exported(found: Exportable) -> Any:
+def _exported(found: Exportable | None, weight_bytes: int) -> Any:
+    """Returns the program, or says why there is none."""
+    if found is None:
+        why = "This model's inputs have no fixed shape"
+    elif weight_bytes > MAX_PROGRAM_BYTES:
+        why = "These weights are over 2 GB"
+    else:
+        try:
+            return _traced(found)
+        except (TypeError, jax.errors.InconclusiveDimensionOperation) as error:
+            if found.shapes is None:
+                raise
+            why = f"This model needs to know its inputs' sizes ({str(error).splitlines()[0]})"
+    logger.warning("%s, so no %s is made.", why, PROGRAM)
+    return None
+
+
+def _traced(found: Exportable) -> Any:
     # Traced for one row, as a model may take `len` of its batch, which a free size does not have.
     def one_row(*row: jax.Array) -> Any:
         batch = found.function(*jax.tree.map(lambda array: array[None], row))
         return jax.tree.map(lambda array: array[0], batch)
 
-    (size,) = jax.export.symbolic_shape("batch")
-    shapes = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(
-            (size, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype)
-        ),
-        found.inputs,
+    shapes = jax.export.symbolic_args_specs(
+        jax.tree.map(jnp.asarray, found.inputs), found.shapes or "batch, ..."
     )
     return jax.export.export(jax.jit(jax.vmap(one_row)), platforms=("cpu", "cuda", "tpu"))(*shapes)

@@ -11,6 +11,7 @@ from haiku_models.nets.gln.wrappers import ConstantInputSigma, LastNeuronAggrega
 from haiku_models.nets.graphs.cgcnn import CGCNN, get_model_fn_t
 from haiku_models.nets.graphs.gcn import PadGCN, PadGCNPredicator, SparseGCN, SparseGCNPredicator
 from haiku_models.nets.graphs.gcn_layers import PadGCNLayer, SparseGCNLayer
+from haiku_models.nets.graphs.schnet import SchNet
 from haiku_models.nets.lenet import LeNet
 from haiku_models.nets.mlp import MLP, MLPEnsemble, gaussian_head
 from haiku_models.nets.norms import BatchNorm, BatchRenorm, FilterResponseNorm
@@ -78,6 +79,7 @@ __all__ = [
     "PointMLP",
     "ResNet",
     "S3DClassifier",
+    "SchNet",
     "SparseGCN",
     "SparseGCNLayer",
     "SparseGCNPredicator",

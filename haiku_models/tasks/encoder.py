@@ -154,11 +154,15 @@ class Encoder:
     def export_inputs(self) -> tuple[PyTree, dict[str, Any]] | None:
         """Returns an example [1, ...] of what an exported program takes, and JSON that explains it.
 
-        Inputs with no fixed shape give None.
+        None means that there can be no such program.
         """
         forms = self.fitted["encoded"]
         arrays = {name: np.zeros((1, *shape), dtype) for name, (shape, dtype) in forms.items()}
         return arrays.get("", arrays), {"encoder": f"give what {type(self).__name__}.encode makes"}
+
+    def export_shapes(self) -> PyTree:
+        """Returns `Exportable.shapes`, if more of those sizes are free than the first."""
+        return None
 
     def from_export(self, given: PyTree) -> PyTree:
         """Maps what an exported program takes to an encoded batch."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from haiku_models.data.tables import targets
 from haiku_models.errors import UsageError
+from haiku_models.tasks.heads import regression
 from haiku_models.training import transfer
 from haiku_models.training.state import Weights
 
@@ -28,6 +29,7 @@ class Models:
       needs_last_layer: whether a model without one is refused, where it would have to be new.
       for_numbers: by key, the recipe's value for classes, and what replaces it if the target turns
         out to be numbers. The run's config.json has the latter.
+      has_members: whether the config's `num_members` makes an ensemble of the network.
       start_keys: the config keys that can name trained weights. The first that is set counts.
       open_start: maps such a key's value, the kind of data and the key to those weights.
     """
@@ -39,6 +41,7 @@ class Models:
     keeps_last_layer: bool = True
     needs_last_layer: bool = True
     for_numbers: Mapping[str, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
+    has_members: bool = False
     start_keys: Sequence[str] = ("init_from",)
     open_start: Callable[[str, str, str], transfer.Start] = transfer.earlier_run
 
@@ -66,8 +69,8 @@ class WarmStart:
         if not self.models.keeps_last_layer:
             return False
         earlier = self.start.preprocessing
-        had_variance = earlier.get("regression_loss", "nll") == "nll"
-        has_variance = self.regression_loss == "nll"
+        had_variance = earlier.get("regression_loss", "nll") in regression.WITH_SCALE
+        has_variance = self.regression_loss in regression.WITH_SCALE
         is_as_wide = self.target.task != "regression" or had_variance == has_variance
         keeps = is_as_wide and targets.are_alike(targets.from_json(earlier), self.target)
         if not keeps and earlier.get("target"):

@@ -15,7 +15,7 @@ from haiku_models.data.dataset import Dataset, Loaded
 from haiku_models.data.examples import Examples
 from haiku_models.data.tables import targets
 from haiku_models.errors import UsageError, check_choice, require
-from haiku_models.nets import registry
+from haiku_models.nets import members, registry
 from haiku_models.runs import files
 from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks import answers, baselines
@@ -66,6 +66,7 @@ class Supervised(Task):
         self._regression_loss = self.config.get("regression_loss") or models.regression_loss
         beta = self.config.get("nll_beta")
         self._beta = regression.USUAL.beta if beta is None else beta
+        self._num_members = self.config.get("num_members") if models.has_members else None
         self._fitted = experiment.stored_preprocessing
         self.level = regression.USUAL.level
         """The share of targets that intervals hold. Set it before the head is first used."""
@@ -77,6 +78,8 @@ class Supervised(Task):
         self.encoder.check_config()
         check_choice("regression_loss", self._regression_loss, regression.LOSSES)
         require(0 <= self._beta <= 1, "nll_beta", "0 to 1", self._beta)
+        count = self._num_members
+        require(count is None or count >= 2, "num_members", "2 or more, or None", count)
         if "model" in self.config and self._models.family:
             registry.check_fits(self.config.model.name, self._models.family, None)
         why = None if self.has_start() else self.experiment.needs_start()
@@ -105,6 +108,7 @@ class Supervised(Task):
                 "kind": self.dataset.kind,
                 "model": self.model,
                 "regression_loss": self._regression_loss,
+                **({"num_members": self._num_members} if self._num_members else {}),
                 **self.dataset.to_json(self.target),
             }
             clashing = sorted({*own} & {*shared})
@@ -166,7 +170,10 @@ class Supervised(Task):
         """Without its head, an image model gives features. `changes` are to the `model` keys."""
         info = self.head.data_info() if with_head else {"num_outputs": None, "num_classes": None}
         section = {**self.model, **changes}
-        return registry.build(data_info=info | self.encoder.data_info(), **section)
+        build = functools.partial(
+            registry.build, data_info=info | self.encoder.data_info(), **section
+        )
+        return members.ensemble(build, self._num_members) if self._num_members else build()
 
     def example_inputs(self) -> PyTree:
         return self.encoder.example_inputs()
@@ -224,6 +231,10 @@ class Supervised(Task):
             )
         if family:
             registry.check_fits(name, family, self.target.task)
+        if self.start:
+            theirs = self.start.preprocessing.get("num_members")
+            wanted = f"{theirs}, as the run of {self.start.key} has"
+            require(self._num_members == theirs, "num_members", wanted, self._num_members)
         shapes = self.experiment.weight_shapes()
         if self._warm_start:
             self._warm_start.check(shapes, bool(self.config.get("freeze_backbone")))
@@ -335,7 +346,8 @@ class Supervised(Task):
         def function(given: PyTree) -> dict[str, jax.Array]:
             return self._scorer.exported(bests, self.encoder.from_export(given))
 
-        return Exportable(function, (example,), about | self.head.about())
+        about |= self.head.about()
+        return Exportable(function, (example,), about, self.encoder.export_shapes())
 
     def reuse_compiled(self, other: Any) -> None:
         self._on_device = other._on_device

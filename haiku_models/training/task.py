@@ -43,11 +43,13 @@ class Exportable(NamedTuple):
       function: a pure function of arrays [B, ...] that treats each row by itself.
       inputs: examples of its arguments.
       about: JSON that tells a user what they mean.
+      shapes: if more than B is free, theirs, as `jax.export.symbolic_args_specs` takes them.
     """
 
     function: Callable[..., PyTree]
     inputs: tuple[PyTree, ...]
     about: Mapping[str, Any] = types.MappingProxyType({})
+    shapes: PyTree = None
 
 
 class Task:

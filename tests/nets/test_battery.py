@@ -59,7 +59,7 @@ ANOTHER_FORM = [
     *("pad_gcn training", "bernoulli_gln learning", "resnet_fsvi training"),
     *("cnn_lstm training", "byol training", "s3d training", "sparse_gcn training"),
     *("lenet training", "mlp_regression training", "point_mlp with its loss"),
-    "mlp_ensemble training",
+    *("mlp_ensemble training", "schnet training"),
 ]
 MORE_OF_THE_SAME = ["s3d with a mixed block"]
 WITH_AN_ENCODER = ["bow2text predicting", "graph2text predicting"]
@@ -139,6 +139,7 @@ def inputs(name):
             "segment_ids": ids,
         },
     }
+    special["schnet"] = special["cgcnn"]
     return special.get(name, zeros(2, 16, 16, 3) if takes_images(name) else zeros(2, 5))
 
 

@@ -1,4 +1,4 @@
-"""CGCNN and the GCNs against NumPy. Their padding and symmetry are the battery's to check."""
+"""The graph networks against NumPy. Their padding and symmetry are the battery's to check."""
 
 import haiku as hk
 import jax
@@ -72,6 +72,29 @@ def test_the_originals_padding_and_split_weights_change_no_output_or_statistic(c
     )
     twice = {"neighbor_indices": np.hstack([indices] * 2), "bond_features": np.hstack([bonds] * 2)}
     same(twice | {"neighbor_weights": np.tile([0.25] * 3 + [0.75] * 3, (5, 1))})
+
+
+def test_schnet_follows_its_formula():
+    model = jitted(lambda: nets.SchNet(4, 2, 3, 5, num_outputs=2)(CRYSTALS, True))
+    params = jax.device_get(model.init(KEY)[0])
+    params = jax.tree.map(lambda x: x + RNG.normal(0, 0.1, x.shape).astype("f"), params)
+
+    def linear(x, name):
+        return x @ params[f"schnet/{name}"]["w"] + params[f"schnet/{name}"].get("b", 0)
+
+    def silu(x):
+        return x * special.expit(x)
+
+    v = linear(CRYSTALS["atom_features"].astype(float), "embedding")
+    bonds = silu(linear(CRYSTALS["bond_features"], "bonds"))
+    for name in ("interaction_0", "interaction_1"):
+        own = v / np.sqrt((v**2).mean(axis=1, keepdims=True))
+        sent = linear(own, f"{name}/send")[CRYSTALS["neighbor_indices"]]
+        received = (sent * linear(bonds, f"{name}/filter")).sum(axis=1) / np.sqrt(12)
+        v = v + linear(silu(linear(np.hstack([received, own]), f"{name}/mix")), f"{name}/update")
+    each = linear(silu(linear(v, "hidden")), "output")
+    expected = np.stack([each[:3].mean(0), each[3:].mean(0)])
+    np.testing.assert_allclose(model.apply(params, {}, None)[0], expected, atol=1e-5)
 
 
 ADJACENCY = np.zeros((2, 4, 4), "f")

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +9,7 @@ from scipy.spatial.transform import Rotation
 from sklearn import metrics
 
 import cells
+import haiku_models
 from haiku_models.config.resolve import resolve
 from haiku_models.errors import UsageError
 from haiku_models.launch import job, predictor, trainer
@@ -17,6 +19,11 @@ from support import assert_close, assert_same_bits, run, saved_experiment
 
 SMALL = {
     "crystal_cgcnn": {"model.num_atom_features": 8, "model.num_convs": 1, "data.path": "set"},
+    "crystal_schnet": {
+        "model.num_atom_features": 8,
+        "model.num_interactions": 1,
+        "data.path": "set",
+    },
     "molecule_gcn": {"model.hidden_feats": (16,), "data.path": "set.csv", "data.target": "a,b"},
 }
 
@@ -108,6 +115,66 @@ def test_crystals_from_training_to_screening_and_fine_tuning():
         job.prepare(config("crystal_cgcnn", init_from="run", model__num_convs=2))
 
 
+@pytest.mark.slow
+def test_an_ensemble_of_schnets_is_exported_for_graphs_of_any_size():
+    cells.folder("set", 120)
+    options = {"training_steps": 400, "optimizer__learning_rate": 0.02, "num_members": 2}
+    _, result = run(config("crystal_schnet", **options))
+    assert result["metrics"]["test/mae"] < result["baselines"]["constant"]["test/mae"] / 5
+    model = haiku_models.load("run")
+    members = [model.params[f"member_{index}/schnet/output"]["w"] for index in range(2)]
+    assert not np.allclose(*members, atol=0.01)
+    with pytest.raises(UsageError, match="num_members: expected 2, as the run of init_from has"):
+        job.prepare(config("crystal_schnet", init_from="run", checkpoint_dir="next"))
+
+    # The graphs are made here, by trying every image. No neighbours tie for the last place.
+    lattice = np.array([[3.9, 0, 0], [0.3, 4.2, 0], [0.1, 0.5, 4.6]])
+    shifts = np.indices((5, 5, 5)).reshape(3, -1).T - 2
+    inputs = {
+        "num_nodes": np.array([1, 2], np.int32),
+        "elements": np.array([[[26], [0], [0]], [[55], [17], [0]]], np.int32),
+        "occupancies": np.ones((2, 3, 1), "f"),
+        "ends": np.full((2, 30, 2), -1, np.int32),
+        "distances": np.zeros((2, 30), "f"),
+        "weights": np.ones((2, 30), "f"),
+    }
+    Path("new").mkdir()
+    for row, symbols in enumerate([["Fe"], ["Cs", "Cl"]]):
+        places = np.array([[0, 0, 0], [0.45, 0.52, 0.4]])[: len(symbols)]
+        Path(f"new/{row}.vasp").write_text(cells.poscar(lattice, places, symbols))
+        for site, place in enumerate(places):
+            gaps = np.linalg.norm((places[:, None] + shifts - place) @ lattice, axis=2).ravel()
+            nearest = gaps.argsort()[1:13]
+            own = np.s_[row, 12 * site : 12 * site + 12]
+            inputs["ends"][own] = np.stack([nearest // len(shifts), 0 * nearest + site], axis=1)
+            inputs["distances"][own] = gaps[nearest]
+    model.export("out")
+    program = jax.export.deserialize(bytearray(Path("out/model.jax").read_bytes()))
+    exported = program.call(inputs)
+    predicted = model.predict("new")
+    for name in ("prediction", "std", "lower", "upper"):
+        np.testing.assert_allclose(exported[name][:, 0], predicted[name], rtol=1e-5)
+    assert json.loads(Path("out/export.json").read_text())["arrays"].keys() == inputs.keys()
+
+
+def test_a_network_of_ones_own_gets_every_atom_and_is_exported_as_far_as_it_can_be(caplog):
+    Path("net.py").write_text(
+        "import haiku as hk, jax\n"
+        "def net(inputs):\n"
+        "    atoms = inputs['atom_features'] / len(inputs['atom_features'])\n"
+        "    sums = jax.ops.segment_sum(atoms, inputs['segment_ids'], len(inputs['num_atoms']))\n"
+        "    return hk.Linear(1)(sums)\n"
+    )
+    cells.folder("set", 20)
+    settings = {"model.name": "net.py:net", "data.path": "set", "batch_size": 4}
+    result = haiku_models.train("crystal_cgcnn", settings | {"training_steps": 1}, devices=1)
+    model = haiku_models.load(result)
+    assert "merge_equivalent" not in model.experiment.featurisation
+    model.export("out")
+    assert "needs to know its inputs' sizes" in caplog.text
+    assert Path("out/weights.safetensors").exists()
+
+
 def test_a_shared_site_mixes_the_features_of_atom_init_json():
     cells.folder("set", 20)
     Path("set/m0.cif").write_text(cells.cif(4, ["Fe 0 0 0 0.5", "Na 0 0 0 0.25"]))
@@ -177,6 +244,7 @@ def test_missing_labels_are_masked_and_a_wrong_smiles_keeps_its_row():
         ("crystal_cgcnn", {"data__path": None}, "needs crystals: give --config.data.path"),
         ("crystal_cgcnn", {"data__path": "."}, "has no id_prop.csv"),
         ("crystal_cgcnn", {"data__split": "scaffold"}, "unknown value 'scaffold'"),
+        ("molecule_gcn", {"num_members": 0}, "num_members: expected 2 or more"),
         ("molecule_gcn", {"data__target": None}, "say which column"),
         ("molecule_gcn", {"data__column": "name"}, "Check data.column"),
         ("molecule_gcn", {"data__split": "scaffold"}, "change data.split"),

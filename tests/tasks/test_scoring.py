@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from scipy import stats
@@ -6,7 +7,7 @@ from sklearn import metrics
 from haiku_models.data.tables.targets import ClassTarget, NumberTargets
 from haiku_models.tasks.heads.classification import Classification
 from haiku_models.tasks.heads.intervals import Shape
-from haiku_models.tasks.heads.regression import Gaussians, Regression
+from haiku_models.tasks.heads.regression import Gaussians, Options, Regression
 
 
 def regression(truth, transform="none"):
@@ -145,3 +146,21 @@ def test_rows_that_are_sure_at_a_limit_do_not_use_up_the_coverage_of_the_others(
     columns = task.columns(task.calibrate(predicted, fitted))
     covered = np.diff(stats.norm(10).cdf([columns["lower"][0], columns["upper"][0]]))
     assert covered == pytest.approx([0.9], abs=0.03)  # three standard errors
+
+
+def test_the_laplace_loss_rests_at_the_median_and_the_mean_absolute_deviation():
+    truth = np.random.default_rng(0).exponential(2, (201, 1)).astype("f")
+    head = Regression(regression(truth)[0], Options("laplace"))
+    median = np.median(truth)
+    deviation = np.abs(truth - median).mean()
+
+    def loss(mean, std):
+        raw = jax.numpy.log(jax.numpy.expm1(std - 1e-3))
+        outputs = jax.numpy.tile(jax.numpy.array([mean, raw]), (201, 1))
+        return head.loss(outputs, {"targets": truth}).mean()
+
+    measure = jax.jit(jax.value_and_grad(loss, (0, 1)))
+    value, grads = measure(median, np.sqrt(2) * deviation)
+    assert value == pytest.approx(deviation)
+    np.testing.assert_allclose(grads, 0, atol=1.01 / 201)  # The median's own row has a slope.
+    assert min(measure(truth.mean(), 3 * deviation)[1]) > 0.05

@@ -40,7 +40,8 @@ class Crystals(GraphDataset):
         place = stores.local(path)
         own = place / _FEATURES if place.is_dir() else stores.beside(path, _FEATURES)
         features = elements.read(own) if own.exists() else elements.built_in()
-        return {**self.config["graph"], "atom_features": features}
+        given = {key: value for key, value in self.config["graph"].items() if value is not None}
+        return given | {"atom_features": features}
 
     def list_entries(self, path: str, labelled: bool) -> Listing:
         if labelled:
@@ -50,7 +51,8 @@ class Crystals(GraphDataset):
     def builder(self, labelled: bool) -> CrystalBuilder:
         options = self.featurisation
         known = frozenset(map(int, options["atom_features"]))
-        return CrystalBuilder(options["max_neighbors"], options["radius"], known)
+        merges = options.get("merge_equivalent", False)
+        return CrystalBuilder(options["max_neighbors"], options["radius"], known, merges)
 
     def symbol(self, atomic_number: int) -> str:
         return structure.symbol(atomic_number)

@@ -11,7 +11,7 @@ import importlib.metadata
 
 import numpy as np
 
-from haiku_models.data.crystals import cif, poscar
+from haiku_models.data.crystals import cif, equivalence, poscar
 from haiku_models.data.crystals.structure import Structure, symbol
 from haiku_models.data.graphs.store import BadEntryError, Graph
 from haiku_models.errors import import_extra
@@ -31,6 +31,7 @@ class CrystalBuilder:
     max_neighbors: int
     radius: float
     known: frozenset[int]
+    merges_equivalent: bool = False
 
     def __call__(self, content: bytes) -> Graph:
         found = parse(content)
@@ -39,15 +40,17 @@ class CrystalBuilder:
                 f"holds {symbol(min(unknown))}, for which there are no atom features"
             )
         nodes = {"elements": found.elements, "occupancies": found.occupancies}
-        bonds, group = edges(found, self.max_neighbors, self.radius), found.composition()
+        bonds = edges(found, self.max_neighbors, self.radius)
+        group = found.composition()
         lengths = np.sort(bonds["distances"]).round(3)
+        if self.merges_equivalent:
+            nodes, bonds = equivalence.merged(nodes, bonds)
         return Graph(nodes, bonds, group, group.encode() + lengths.tobytes())
 
     def __repr__(self) -> str:
         versions = [importlib.metadata.version(name) for name in ("gemmi", "pymatgen-core")]
-        return (
-            f"crystal {_VERSION} {versions} {self.max_neighbors} {self.radius} {sorted(self.known)}"
-        )
+        options = self.max_neighbors, self.radius, self.merges_equivalent
+        return f"crystal {_VERSION} {versions} {options} {sorted(self.known)}"
 
 
 def as_text(content: bytes) -> str:

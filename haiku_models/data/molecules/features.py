@@ -30,6 +30,8 @@ _GROUPS: dict[str, tuple[Any, ...]] = {
 _PLACES = [{value: place for place, value in enumerate(values)} for values in _GROUPS.values()]
 _STARTS = np.cumsum([0, *(len(values) + 1 for values in _GROUPS.values())])
 _RING_SIZES = (3, 4, 5, 6, 7)
+SIZE = int(_STARTS[-1]) + 5 + len(_RING_SIZES) + 3
+"""F: the groups, the flags and the mass, the rings, and the shares in three descriptors."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

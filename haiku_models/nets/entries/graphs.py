@@ -14,7 +14,7 @@ import numpy as np
 from haiku_models.case import Case, Padding, Permutation
 from haiku_models.nets.cases import WIDTH, Build, Cases
 from haiku_models.nets.entries.entry import CLASSIFICATION, REGRESSION, DataInfo, Entry
-from haiku_models.nets.graphs import cgcnn, gcn
+from haiku_models.nets.graphs import cgcnn, gcn, schnet
 
 Arrays = Mapping[str, Any]
 Model = Callable[[Arrays, bool], jax.Array]
@@ -43,9 +43,13 @@ def _cgcnn(info: DataInfo, **arguments: Any) -> Model:
             num_outputs=_outputs(info),
             **arguments,
         )
-        return cgcnn.call(network, batch, is_training)
+        return network.on_batch(batch, is_training)
 
     return model
+
+
+def _schnet(info: DataInfo, **arguments: Any) -> Model:
+    return schnet.SchNet(num_outputs=_outputs(info), **arguments)
 
 
 def _gcn(is_sparse: bool) -> Callable[..., Model]:
@@ -126,7 +130,7 @@ def _cases(form: Callable[..., Arrays], arrays: int, **arguments: Any) -> Cases:
 
     def cases(build: Build) -> dict[str, Case]:
         def forward(graphs: tuple[Any, ...], is_training: bool) -> jax.Array:
-            model = build({"num_targets": 2}, cross_replica_axis="i", **arguments)
+            model = build({"num_targets": 2}, **arguments)
             return model(form(*graphs), is_training)
 
         def case(is_training: bool) -> Case:
@@ -146,7 +150,14 @@ def _cases(form: Callable[..., Arrays], arrays: int, **arguments: Any) -> Cases:
 
 def _gcn_entry(summary: str, form: Callable[..., Arrays]) -> Entry:
     # It has no dropout of nodes, which goes by their place and so would follow any reordering.
-    cases = _cases(form, 3, hidden_feats=(WIDTH,), predicator_hidden_feats=WIDTH, batch_norm=True)
+    cases = _cases(
+        form,
+        3,
+        hidden_feats=(WIDTH,),
+        predicator_hidden_feats=WIDTH,
+        batch_norm=True,
+        cross_replica_axis="i",
+    )
     build = _gcn(is_sparse=form is _as_sparse)
     return Entry(
         summary, "molecule", REGRESSION + CLASSIFICATION, build, _GCN, cases, _PYTHON_ARGUMENTS
@@ -165,8 +176,35 @@ ENTRIES = {
             "num_hidden_layers": 1,
             "num_hidden_features": 128,
         },
-        _cases(_as_crystals, 4, num_atom_features=WIDTH, num_convs=1, num_hidden_features=WIDTH),
+        _cases(
+            _as_crystals,
+            4,
+            num_atom_features=WIDTH,
+            num_convs=1,
+            num_hidden_features=WIDTH,
+            cross_replica_axis="i",
+        ),
         _PYTHON_ARGUMENTS,
+    ),
+    "schnet": Entry(
+        "SchNet, a network of filters of the distances in a crystal",
+        "crystal",
+        REGRESSION + CLASSIFICATION,
+        _schnet,
+        {
+            "num_atom_features": 64,
+            "num_interactions": 4,
+            "num_filter_features": 32,
+            "num_hidden_features": 32,
+        },
+        _cases(
+            _as_crystals,
+            4,
+            num_atom_features=WIDTH,
+            num_interactions=1,
+            num_filter_features=WIDTH,
+            num_hidden_features=WIDTH,
+        ),
     ),
     "sparse_gcn": _gcn_entry("a graph convolutional network on lists of edges", _as_sparse),
     "pad_gcn": _gcn_entry("the same network on padded adjacency matrices", _as_padded),

@@ -11,11 +11,12 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
+from haiku_models import aliases
 from haiku_models.nets.graphs import segments
+from haiku_models.nets.graphs.crystal import CrystalBatch
 from haiku_models.nets.norms import BatchNorm
 
-# The original pads with neighbours 1 A beyond the last Gaussian, whose features are below 1e-10.
-_LEAST_BOND_FEATURE = 1e-8
+__getattr__ = aliases.of_module(__name__)
 
 
 def _uniform(fan_in: int) -> hk.initializers.Initializer:
@@ -35,21 +36,21 @@ class _Convolution(hk.Module):
         super().__init__(name=name)
         self._axis = axis
 
-    def __call__(
-        self, v: jax.Array, is_real: jax.Array, edges: tuple[jax.Array, ...], is_training: bool
-    ) -> jax.Array:
-        senders, receivers, bonds, weights = edges
-        size, fan_in = v.shape[1], 2 * v.shape[1] + bonds.shape[1]
+    def __call__(self, v: jax.Array, crystals: CrystalBatch, is_training: bool) -> jax.Array:
+        size = v.shape[1]
+        fan_in = 2 * size + crystals.bonds.shape[1]
         w = hk.get_parameter("w", (fan_in, 2 * size), v.dtype, _uniform(fan_in))
         b = hk.get_parameter("b", (2 * size,), v.dtype, _uniform(fan_in))
         # One linear layer on [atom; neighbour; bond], applied to each atom once and not M times.
         own, other, bond = jnp.split(w, [size, 2 * size])
-        t = segments.take(v @ own + b[None], receivers) + segments.take(v @ other, senders)
+        t = segments.take(v @ own + b[None], crystals.receivers)
+        t += segments.take(v @ other, crystals.senders)
+        t += crystals.bonds @ bond
         norm = BatchNorm(cross_replica_axis=self._axis, name="edge_norm")
-        gate, core = jnp.split(norm(t + bonds @ bond, is_training, mask=weights), 2, axis=1)
-        messages = weights[:, None] * jax.nn.sigmoid(gate) * jax.nn.softplus(core)  # [E, A]
+        gate, core = jnp.split(norm(t, is_training, mask=crystals.edge_counts), 2, axis=1)
+        messages = crystals.weights[:, None] * jax.nn.sigmoid(gate) * jax.nn.softplus(core)
         norm = BatchNorm(cross_replica_axis=self._axis, name="atom_norm")
-        total = norm(segments.total(messages, receivers, len(v)), is_training, mask=is_real)
+        total = norm(crystals.gather(messages), is_training, mask=crystals.counts)
         return jax.nn.softplus(v + total)
 
 
@@ -116,20 +117,16 @@ class CGCNN(hk.Module):
 
         `neighbor_weights` [N, M] count a neighbour in part, as one of a tied shell should be.
         """
-        shape = neighbor_indices.shape
-        if bond_features.shape[:-1] != shape or shape[:-1] != atom_features.shape[:-1]:
-            raise ValueError(
-                f"{self.module_name}: expected indices [N, M], atoms [N, I] and bonds [N, M, G], "
-                f"got {shape}, {atom_features.shape} and {bond_features.shape}."
-            )
-        has_bond = jnp.abs(bond_features).max(axis=-1) > _LEAST_BOND_FEATURE
-        weights = jnp.where(has_bond, 1 if neighbor_weights is None else neighbor_weights, 0)
-        receivers = jnp.broadcast_to(jnp.arange(shape[0])[:, None], shape)
-        edges = jnp.stack([neighbor_indices.ravel(), receivers.ravel()])
-        bonds = bond_features.reshape(-1, bond_features.shape[-1])
-        return self.on_edges(
-            edges, weights.ravel(), atom_features, bonds, num_atoms, segment_ids, is_training
-        )
+        batch = {
+            "neighbor_indices": neighbor_indices,
+            "atom_features": atom_features,
+            "bond_features": bond_features,
+            "num_atoms": num_atoms,
+            "segment_ids": segment_ids,
+        }
+        if neighbor_weights is not None:
+            batch["neighbor_weights"] = neighbor_weights
+        return self.on_batch(batch, is_training)
 
     @hk.name_like("__call__")
     def on_edges(
@@ -143,20 +140,33 @@ class CGCNN(hk.Module):
         is_training: bool,
     ) -> jax.Array:
         """The same for any number of neighbours, as `edges` [2, E] from neighbours to atoms."""
-        if (found := (atom_features.shape[-1], bond_features.shape[-1])) != self._input_sizes:
+        batch = {
+            "edges": edges,
+            "edge_weights": edge_weights,
+            "atom_features": atom_features,
+            "bond_features": bond_features,
+            "num_atoms": num_atoms,
+            "segment_ids": segment_ids,
+        }
+        return self.on_batch(batch, is_training)
+
+    @hk.name_like("__call__")
+    def on_batch(self, batch: Mapping[str, jax.Array], is_training: bool) -> jax.Array:
+        """Takes the arguments of either form as a dict. Other keys are ignored.
+
+        With "atom_counts" [N], each atom stands for so many equivalent ones.
+        """
+        crystals = CrystalBatch.of(batch)
+        found = crystals.atoms.shape[-1], crystals.bonds.shape[-1]
+        if found != self._input_sizes:
             raise ValueError(
                 f"{self.module_name}: expected {self._input_sizes} features of an atom and of a "
                 f"bond, got {found}."
             )
-        is_real = segment_ids < len(num_atoms)
-        senders, receivers, counts = segments.real_edges(edges, is_real)
-        weights = jnp.where(counts, edge_weights, 0).astype(atom_features.dtype)
-        bonds = jnp.where(weights[:, None] > 0, bond_features, 0)
-        v = _linear(jnp.where(is_real[:, None], atom_features, 0), self._size, "embedding")
+        v = _linear(crystals.atoms, self._size, "embedding")
         for index in range(self._num_convs):
-            convolution = _Convolution(self._axis, f"conv_{index}")
-            v = convolution(v, is_real, (senders, receivers, bonds, weights), is_training)
-        x = jax.nn.softplus(segments.pool(v, segment_ids, len(num_atoms), "mean"))
+            v = _Convolution(self._axis, f"conv_{index}")(v, crystals, is_training)
+        x = jax.nn.softplus(crystals.mean(v))
         for index, size in enumerate(self._hidden_sizes):
             x = jax.nn.softplus(_linear(x, size, f"hidden_{index}"))
         return _linear(x, self._num_outputs, "output")
@@ -169,17 +179,6 @@ def get_model_fn_t(*sizes: Any, **named_sizes: Any) -> hk.TransformedWithState:
     """
 
     def forward(batch: Mapping[str, jax.Array], is_training: bool) -> jax.Array:
-        return call(CGCNN(*sizes, **named_sizes), batch, is_training)
+        return CGCNN(*sizes, **named_sizes).on_batch(batch, is_training)
 
     return hk.transform_with_state(forward)
-
-
-def call(model: CGCNN, batch: Mapping[str, jax.Array], is_training: bool) -> jax.Array:
-    """Calls a model with a dict of the arguments of either of its forms. Other keys are ignored."""
-    keys = "atom_features", "bond_features", "num_atoms", "segment_ids"
-    shared: dict[str, Any] = {key: batch[key] for key in keys} | {"is_training": is_training}
-    if "edges" in batch:
-        return model.on_edges(batch["edges"], batch["edge_weights"], **shared)
-    return model(
-        batch["neighbor_indices"], **shared, neighbor_weights=batch.get("neighbor_weights")
-    )

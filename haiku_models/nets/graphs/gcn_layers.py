@@ -128,12 +128,12 @@ class SparseGCNLayer(_Layer):
                 f"{self.module_name}: expected nodes [N, F] and edges [2, E], got "
                 f"{list(node_feats.shape)} and {list(adj.shape)}."
             )
-        count = len(node_feats)
+        count = node_feats.shape[0]
         is_real = jnp.ones(count, bool) if node_mask is None else node_mask.astype(bool)
         x = self._project(node_feats, is_real)
         senders, receivers, counts = segments.real_edges(adj, is_real)
         receivers = jnp.where(counts, receivers, count)
-        degrees = 1 + segments.total(jnp.ones((len(senders), 1), x.dtype), receivers, count)
+        degrees = 1 + segments.total(jnp.ones((*senders.shape, 1), x.dtype), receivers, count)
         scale = jax.lax.rsqrt(degrees) if self._normalize else 1
         x = scale * x
         x = scale * (x + segments.total(segments.take(x, senders), receivers, count))

@@ -1,6 +1,7 @@
 """Gathering, summing and pooling over concatenated graphs.
 
-Axes: B graphs, N nodes, E edges, F features.
+Axes: B graphs, N nodes, E edges, F features. An exported program leaves N and E free, and `len`
+cannot give such a size.
 """
 
 import jax
@@ -22,7 +23,7 @@ def total(x: jax.Array, ids: jax.Array, count: int) -> jax.Array:
 
 def real_edges(edges: jax.Array, is_real: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns senders and receivers [E] within range, and whether an edge joins two real nodes."""
-    ends = jnp.clip(edges, 0, len(is_real) - 1)
+    ends = jnp.clip(edges, 0, is_real.shape[0] - 1)
     return ends[0], ends[1], ((ends == edges) & take(is_real, ends)).all(axis=0)
 
 
@@ -36,6 +37,14 @@ def pool(x: jax.Array, ids: jax.Array, count: int, method: str) -> jax.Array:
         extreme = jax.ops.segment_max if method == "max" else jax.ops.segment_min
         pooled = jnp.where(sizes > 0, extreme(wide, ids, count), 0)
     return pooled.astype(x.dtype)
+
+
+def weighted_mean(x: jax.Array, weights: jax.Array, ids: jax.Array, count: int) -> jax.Array:
+    """As `pool` by the mean, where each node stands for as many as its `weights` [N]."""
+    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    shares = weights[:, None].astype(wide.dtype)
+    sizes = total(shares, ids, count)
+    return (total(wide * shares, ids, count) / jnp.where(sizes > 0, sizes, 1)).astype(x.dtype)
 
 
 def positions(ids: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,26 @@ _LEAST_ROWS_PER_DEVICE = 128
 
 def models(family: str) -> Models:
     """Describes the registry's networks for crystals, or for molecules."""
-    return Models(family, "mse", "output", "(hidden|output).*", keeps_last_layer=False)
+    return Models(
+        family, "mse", "output", "(hidden|output).*", keeps_last_layer=False, has_members=True
+    )
+
+
+class Field(NamedTuple):
+    """An array [B, nodes or edges, ...] that an exported program takes.
+
+    Attributes:
+      axes: its last ones, each a size or the name of a free one.
+      dtype: int or float.
+      meaning: for export.json.
+    """
+
+    axes: tuple[int | str, ...]
+    dtype: type
+    meaning: str
+
+
+_ENDS = Field((2,), int, "each edge's sender and receiver, among its graph's nodes; -1 for padding")
 
 
 class GraphEncoder(Encoder, abc.ABC):
@@ -54,6 +73,10 @@ class GraphEncoder(Encoder, abc.ABC):
     @abc.abstractmethod
     def evaluation_capacity(self) -> Capacity:
         """How many nodes and edges one device evaluates at once."""
+
+    @abc.abstractmethod
+    def export_fields(self) -> tuple[dict[str, Field], dict[str, Field]]:
+        """The arrays of nodes and of edges that `model_inputs` needs, but for "ends"."""
 
     def check_config(self) -> None:
         steps = self.config.accumulation_steps
@@ -160,8 +183,39 @@ class GraphEncoder(Encoder, abc.ABC):
     def linear_features(self, parts: Mapping[str, Any]) -> None:
         return None
 
-    def export_inputs(self) -> None:
-        return None
+    # Exporting.
+
+    def export_inputs(self) -> tuple[PyTree, dict[str, Any]]:
+        """Graphs that are padded to one size, whichever the caller likes."""
+        example = {"num_nodes": np.ones(1, int)}
+        about = {"num_nodes": "how many of a graph's nodes, from the first, are no padding"}
+        for _, name, field in self._fields():
+            sizes = [size if isinstance(size, int) else 1 for size in field.axes]
+            example[name] = np.zeros((1, 1, *sizes), field.dtype)
+            about[name] = field.meaning
+        return example, {"arrays": about}
+
+    def export_shapes(self) -> PyTree:
+        shapes = {
+            name: ", ".join(["batch", kind, *map(str, field.axes)])
+            for kind, name, field in self._fields()
+        }
+        return (shapes | {"num_nodes": "batch"},)
+
+    def from_export(self, given: PyTree) -> PyTree:
+        """It gets one graph at a time."""
+        arrays: dict[str, dict[str, jax.Array]] = {"nodes": {}, "edges": {}}
+        for kind, name, _ in self._fields():
+            arrays[kind][name] = given[name][0]
+        places = jnp.arange(next(iter(arrays["nodes"].values())).shape[0])
+        graph = (places >= given["num_nodes"][0]).astype(jnp.int32)
+        return self.model_inputs(Pack(**arrays, graph=graph, num_nodes=given["num_nodes"]), None)
+
+    def _fields(self) -> Iterator[tuple[str, str, Field]]:
+        nodes, edges = self.export_fields()
+        for kind, fields in {"nodes": nodes, "edges": edges | {"ends": _ENDS}}.items():
+            for name, field in fields.items():
+                yield kind, name, field
 
     @property
     def _graphs(self) -> Graphs:

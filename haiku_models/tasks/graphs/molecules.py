@@ -5,8 +5,9 @@ Axes: B molecules, N atoms of a pack, E bonds, F features.
 
 import jax.numpy as jnp
 
+from haiku_models.data.molecules import features
 from haiku_models.nets.graphs import segments
-from haiku_models.tasks.graphs.encoder import GraphEncoder
+from haiku_models.tasks.graphs.encoder import Field, GraphEncoder
 from haiku_models.tasks.graphs.packing import Capacity, Pack
 from haiku_models.training.state import PyTree
 
@@ -16,6 +17,10 @@ class MoleculeEncoder(GraphEncoder):
 
     def evaluation_capacity(self) -> Capacity:
         return Capacity(2048, 4608)
+
+    def export_fields(self) -> tuple[dict[str, Field], dict[str, Field]]:
+        meaning = f"each heavy atom's, as {features.__name__}.MoleculeBuilder makes them"
+        return {"features": Field((features.SIZE,), float, meaning)}, {}
 
     def model_inputs(self, pack: Pack, largest: int | None) -> PyTree:
         nodes = pack.nodes["features"].astype(self.experiment.precision.dtype)

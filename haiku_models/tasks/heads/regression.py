@@ -19,11 +19,13 @@ from haiku_models.tasks.heads.intervals import USUAL_LEVEL, Shape, normal_reach
 from haiku_models.training.state import PyTree
 
 ERROR_LOSSES = {"mae": jnp.abs, "mse": jnp.square, "huber": optax.huber_loss}
-LOSSES = ("nll", *ERROR_LOSSES)
+WITH_SCALE = ("nll", "laplace")
+LOSSES = (*WITH_SCALE, *ERROR_LOSSES)
 SCALE = "interval_scale"
 SHAPE = "interval_shape"
 _LEAST_SCALE = 1e-9  # A perfect fit would otherwise give a density of infinity.
 _FEWEST_INSIDE = 20
+_SHARE_FOR_SCALE = 0.3
 _PENALTY_FOR_WORDS = 16.0  # the usual 1, for rows of length 4
 NODES, NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
 _INVERSES: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -68,7 +70,7 @@ USUAL = Options()
 
 
 class Regression:
-    """With the loss "nll", a model gives T means and then T raw scales. With another, only means.
+    """With a loss of `WITH_SCALE`, a model gives T means and then T raw scales; else only means.
 
     Their variance is then 1 until it is calibrated, and an interval's width goes by its mean alone.
     """
@@ -76,18 +78,21 @@ class Regression:
     def __init__(self, target: NumberTargets, options: Options = USUAL) -> None:
         self._target = target
         self._loss, self._beta, self._level = options
+        self._has_scale = options.loss in WITH_SCALE
         self._suffixes = [f"_{name}" for name in target.names] if len(target.names) > 1 else [""]
-        self.num_outputs = len(target.names) * (2 if options.loss == "nll" else 1)
+        self.num_outputs = len(target.names) * (2 if self._has_scale else 1)
 
     def data_info(self) -> dict[str, int]:
-        gaussian = {"num_targets": len(self._target.names)} if self._loss == "nll" else {}
+        gaussian = {"num_targets": len(self._target.names)} if self._has_scale else {}
         return {"num_outputs": self.num_outputs} | gaussian
 
     def loss(self, outputs: jax.Array, batch: PyTree) -> jax.Array:
         truth = batch["targets"][:, None] if outputs.ndim == 3 else batch["targets"]
-        if self._loss != "nll":
+        if not self._has_scale:
             return ERROR_LOSSES[self._loss](outputs - truth)
         mean, std = nets.gaussian_head(outputs)
+        if self._loss == "laplace":
+            return _laplace_loss(truth - mean, std)
         nll = jnp.log(jnp.sqrt(2 * jnp.pi) * std) + ((truth - mean) / std) ** 2 / 2
         # The plain gradient neglects rows to which the model has given a large variance. Scaling it
         # by a power of that is beta-NLL (Seitzer et al. 2022); the value stays the NLL.
@@ -96,7 +101,7 @@ class Regression:
 
     def distribution(self, outputs: jax.Array) -> Gaussians:
         members = outputs.reshape(len(outputs), -1, outputs.shape[-1])
-        if self._loss != "nll":
+        if not self._has_scale:
             mean = members.mean(axis=1)
             return Gaussians(mean, jnp.ones_like(mean))
         mean, std = nets.gaussian_head(members)  # [B, E, T]
@@ -269,3 +274,15 @@ class Regression:
         with np.errstate(over="ignore", invalid="ignore"):
             deviations = values - np.average(values, axis=0, weights=NODE_WEIGHTS)
             return np.sqrt(np.average(deviations**2, axis=0, weights=NODE_WEIGHTS))
+
+
+def _laplace_loss(errors: jax.Array, std: jax.Array) -> jax.Array:
+    """The absolute error, with a gradient besides that fits a Laplace distribution's `std` to it.
+
+    As in beta-NLL at 1, that is scaled so that no row counts for more because it looks easy.
+    """
+    fixed = jax.lax.stop_gradient
+    scale = std / np.sqrt(2).item()
+    nll = jnp.log(scale) + fixed(jnp.abs(errors)) / scale
+    weighted = _SHARE_FOR_SCALE * fixed(scale) * nll
+    return jnp.abs(errors) + (weighted - fixed(weighted))

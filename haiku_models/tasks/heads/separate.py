@@ -39,7 +39,7 @@ class Separate:
 
     def loss(self, outputs: jax.Array, batch: PyTree) -> Loss:
         each = [
-            head.loss(own, {"targets": self._as_truth(column)}).reshape(len(own))
+            head.loss(own, {"targets": self._as_truth(column)}).reshape(len(own), -1).mean(axis=1)
             for head, own, column in zip(
                 self._heads, self._split(outputs), batch["targets"].T, strict=True
             )
