@@ -14,7 +14,8 @@ from haiku_models.data.crystals.dataset import Crystals
 
 def main(folder: str) -> None:
     """Reads, checks and splits the set twice, with a cache that starts empty."""
-    config = {"data": {"path": folder}, "graph": {"max_neighbors": 12, "radius": 8.0, "step": 0.2}}
+    graph = {"max_neighbors": 12, "radius": 8.0, "step": 0.2, "merge_equivalent": True}
+    config = {"data": {"path": folder}, "graph": graph}
     with tempfile.TemporaryDirectory() as os.environ[cache.VARIABLE]:
         for name in ("built", "cached"):
             began = time.perf_counter()

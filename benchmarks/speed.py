@@ -52,7 +52,7 @@ def works(arguments: argparse.Namespace, images: str) -> dict[str, Work]:
         "small-table": Work("table_mlp", small, bare + jaxline),
         "small-table-4": Work("table_mlp", small, jaxline, devices=4),
         "resnet": Work("image_cifar10", {"data.path": images}, bare, "resnet"),
-        "cgcnn": Work("crystal_cgcnn", {"data.path": arguments.crystals}, bare, "cgcnn"),
+        "cgcnn": Work("crystal_cgcnn", first | {"data.path": arguments.crystals}, bare, "cgcnn"),
         "text": Work("text_transformer_xl", {"data.path": arguments.text}, bare, "transformer"),
         "words": Work("text_transformer_xl", words, (), "transformer"),
         "ppo": Work("rl_ppo", first, bare, "agents"),

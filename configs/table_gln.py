@@ -9,7 +9,7 @@ RMSE under 60; a constant gets 80. That small, noisy table suits a linear model 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
-from haiku_models.config import base
+from haiku_models.config import base, defaults
 from haiku_models.data.tables.spec import TableSpec
 
 
@@ -17,11 +17,12 @@ def get_config() -> ConfigDict:
     """Returns the recipe."""
     config = base.base_config("haiku_models.experiments.table_gln:TableGLN")
     settings = config.experiment_kwargs.config
-    settings.data = base.section(TableSpec())
+    settings.data = base.section(TableSpec(target_encoding=True, target_limits=True))
     settings.init_from = placeholder(str)
     settings.model = base.model_section("gln")
     settings.batch_size = 16
     settings.ema_decay = 0.99  # The local rule needs a high rate, whose noise this averages out.
     settings.optimizer.learning_rate = 1.5
     settings.optimizer.clip_norm = 1.0
+    defaults.attach(config, {1: {"data.target_encoding": None, "data.target_limits": None}})
     return config.lock()

@@ -121,9 +121,7 @@ def command(name):
 
 def first_defaults(recipe):
     """The flag that a new run needs for them, if its recipe has others by now."""
-    return (
-        {"defaults_version": 1} if recipe.startswith(("rl_", "table_mlp", "crystal_cgcnn")) else {}
-    )
+    return {"defaults_version": 1} if recipe.startswith(("rl_", "table_", "crystal_cgcnn")) else {}
 
 
 def copy_inputs(folder):

@@ -36,7 +36,7 @@ SMALLER = {
     "image_fsvi": _RESNET,
     "video_s3d": "model.final_endpoint=Conv2d_1a_7x7 data.frames=2 data.size=8",
     "points_chamfer": "batch_size=64",
-    "crystal_cgcnn": "model.num_convs=1",
+    "crystal_schnet": "model.num_interactions=1",
     "molecule_gcn": "model.hidden_feats=4",
     "text_transformer_xl": _TRANSFORMER,
     "text_graph2text": _TRANSFORMER,

@@ -41,7 +41,7 @@ class Model(NamedTuple):
 
 
 _ICONS = {"data.path": "icons.npz"}
-_CRYSTALS = {"data.path": "crystals"}
+_CRYSTALS = {"data.path": "crystals", "defaults_version": 1}  # As the peer: every atom, and AdamW.
 _BOOK = {"data.path": "book.txt"}
 _RESNET_50 = {
     "data.path": "photos.npz",

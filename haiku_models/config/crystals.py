@@ -21,7 +21,7 @@ PLAIN = {
 
 
 def config(experiment: str, data: Any, model: str) -> ConfigDict:
-    """Returns `graph_config` with the keys for crystals. The arguments are `supervised_config`'s."""
+    """Returns `graph_config` with the keys for crystals, from `supervised_config`'s arguments."""
     recipe = base.graph_config(experiment)
     settings = recipe.experiment_kwargs.config
     settings.data = base.section(data)

@@ -119,9 +119,7 @@ def _pooled(results: Sequence[dict[str, Any]]) -> dict[str, Any]:
         return {name: pool[name]([own[name] for own in each]).item() for name in names}
 
     metrics = [result["metrics"] for result in results]
-    importances = pd.DataFrame([result.get("importances", {}) for result in results])
-    ranked = importances.fillna(0.0).mean().sort_values(ascending=False).to_dict()
-    return ({"importances": ranked} if ranked else {}) | {
+    pooled = {
         "step": max(result["step"] for result in results),
         "metrics": means(metrics),
         "last_step": max(result["last_step"] for result in results),
@@ -137,6 +135,12 @@ def _pooled(results: Sequence[dict[str, Any]]) -> dict[str, Any]:
             for index, result in enumerate(results)
         ],
     }
+    importances = pd.DataFrame([result.get("importances", {}) for result in results])
+    if not importances.empty:
+        pooled["importances"] = (
+            importances.fillna(0.0).mean().sort_values(ascending=False).to_dict()
+        )
+    return pooled
 
 
 def _join_predictions(whole: RunFolder, count: int) -> None:

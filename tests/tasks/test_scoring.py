@@ -164,3 +164,16 @@ def test_the_laplace_loss_rests_at_the_median_and_the_mean_absolute_deviation():
     assert value == pytest.approx(deviation)
     np.testing.assert_allclose(grads, 0, atol=1.01 / 201)  # The median's own row has a slope.
     assert min(measure(truth.mean(), 3 * deviation)[1]) > 0.05
+
+
+def test_intervals_follow_errors_that_grow_thirtyfold_where_the_model_gives_no_variance():
+    rng = np.random.default_rng(0)
+    new = np.linspace(0, 1, 1000)
+    errors = stats.norm(new, 30**new)
+    covered = []
+    for mean in rng.uniform(size=(10, 800)):
+        shape = Shape.fit(mean, rng.normal(size=800) * 30**mean)
+        lower, upper = shape.ends(new, np.ones(1000), 0.9)
+        covered.append(errors.cdf(upper) - errors.cdf(lower))
+    fifths = np.reshape(covered, (10, 5, -1)).mean(axis=(0, 2))
+    np.testing.assert_allclose(fifths, 0.9, atol=0.025)  # Three standard errors of 1,600 rows.

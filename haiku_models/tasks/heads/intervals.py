@@ -7,15 +7,16 @@ too sure. One factor on both reaches gives any level.
 Axes: N validation examples, G groups of them, Q stored quantiles, B examples to predict for.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import special
 
 USUAL_LEVEL = 0.9
-_ROWS_A_GROUP = 100
-_MOST_GROUPS = 10
-_PRIOR_ROWS = 100  # A group of so many is drawn half way to the reaches of all rows.
+_ROWS_A_GROUP = 35
+_MOST_GROUPS = 12
+_PRIOR_ROWS = 150  # A group of so many is drawn half way to the skew of all rows.
 _FOLDS = 10
 _MOST_QUANTILES = 400
 _LEAST_REACH = 0.05  # of the symmetric one
@@ -89,19 +90,39 @@ def normal_reach(level: float) -> float:
 def _reaches(
     mean: np.ndarray, errors: np.ndarray, all_errors: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The knots, and the reaches below and above. Too few rows for a group have symmetric ones."""
-    symmetric = max(np.quantile(np.abs(all_errors), USUAL_LEVEL), _TINY)
+    """The knots, and the reaches below and above. Too few rows for two groups have symmetric ones."""
     count = min(len(errors) // _ROWS_A_GROUP, _MOST_GROUPS)
-    if not count:
-        return np.zeros(1), np.full(1, symmetric), np.full(1, symmetric)
-    overall = _shrunk(errors, np.full(2, symmetric))
+    if count < 2:
+        reach = np.full(1, _symmetric_reach(all_errors))
+        return np.zeros(1), reach, reach
     edges = np.unique(np.quantile(mean, np.arange(1, count) / count))
     places = np.searchsorted(edges, mean)  # Equal predictions stay together.
     groups = [places == place for place in np.unique(places)]
     knots = np.array([np.median(mean[group]) for group in groups])
-    sides = np.array([_shrunk(errors[group], overall) for group in groups])
+    sizes = _relative_sizes([np.abs(errors[group]) + _TINY for group in groups])
+    evened = errors / np.interp(mean, knots, sizes)
+    symmetric = _symmetric_reach(evened)
+    overall = _shrunk(evened, np.full(2, symmetric))
+    sides = np.array([_shrunk(evened[group], overall) for group in groups])
     below, above = np.maximum(sides, _LEAST_REACH * symmetric).T
-    return knots, below, above
+    return knots, below * sizes, above * sizes
+
+
+def _symmetric_reach(errors: np.ndarray) -> float:
+    return float(max(np.quantile(np.abs(errors), USUAL_LEVEL), _TINY))
+
+
+def _relative_sizes(groups: Sequence[np.ndarray]) -> np.ndarray:
+    """The mean [G] of each group's absolute errors, over that of the usual group.
+
+    Each is drawn towards 1 by as much as chance explains their spread (empirical Bayes).
+    """
+    counts = np.array([len(group) for group in groups])
+    logs = np.log([group.mean() for group in groups])
+    logs -= np.average(logs, weights=counts)
+    by_chance = np.mean([np.var(group / group.mean()) for group in groups]) / counts + _TINY
+    real = max(np.average(logs**2 - by_chance, weights=counts), 0)
+    return np.exp(logs * real / (real + by_chance))
 
 
 def _shrunk(errors: np.ndarray, prior: np.ndarray) -> np.ndarray:
