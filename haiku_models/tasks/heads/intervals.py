@@ -90,7 +90,7 @@ def normal_reach(level: float) -> float:
 def _reaches(
     mean: np.ndarray, errors: np.ndarray, all_errors: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The knots, and the reaches below and above. Too few rows for two groups have symmetric ones."""
+    """The knots, and the reaches below and above. With too few rows those are symmetric."""
     count = min(len(errors) // _ROWS_A_GROUP, _MOST_GROUPS)
     if count < 2:
         reach = np.full(1, _symmetric_reach(all_errors))
