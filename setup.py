@@ -7,5 +7,5 @@ MAPPED = {"haiku_models.configs": "configs", "haiku_models.experiments": "experi
 setup(
     packages=[*find_packages(include=["haiku_models", "haiku_models.*"]), *MAPPED],
     package_dir={"haiku_models": "haiku_models", **MAPPED},
-    package_data={"haiku_models": ["py.typed", "templates/*"]},
+    package_data={"haiku_models": ["py.typed", "templates/*", "cli/models.json"]},
 )

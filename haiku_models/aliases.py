@@ -20,6 +20,7 @@ MOVED: dict[str, dict[str, str]] = {
         "*": "battery.differences",
     },
     "battery.ways": {"Way": "battery.variants:Variant", "*": "battery.variants"},
+    "data.tables.dates": {"ORDERS": "data.tables.options:DATE_ORDERS"},
     "nets.graphs.cgcnn": {"call": "nets.graphs.cgcnn:CGCNN.on_batch"},
     "reports.markup": {"*": "markup"},
     "rl.compiled": {"Situation": "rl.compiled:EnvState"},

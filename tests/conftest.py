@@ -37,10 +37,11 @@ SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
     """Tests and the processes that they start compile the same small programs many times."""
-    folder = str(tmp_path_factory.mktemp("compiled"))
+    own = tmp_path_factory.getbasetemp()
+    folder = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled")
     for name, value in {
         "compilation_cache_dir": folder,
-        "persistent_cache_min_compile_time_secs": 0.1,
+        "persistent_cache_min_compile_time_secs": 0.02,
     }.items():
         jax.config.update(f"jax_{name}", value)
         os.environ[f"JAX_{name.upper()}"] = str(value)

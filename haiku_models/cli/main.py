@@ -1,5 +1,6 @@
 """The `haiku-models` command. Each command imports its heavy parts only once it runs."""
 
+import atexit
 import gc
 import sys
 from collections.abc import Sequence
@@ -49,10 +50,11 @@ examples:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command that `argv` gives, by default the process's, and returns the exit status."""
-    words = list(sys.argv[1:] if argv is None else argv)
-    if argv is None:  # Importing, tracing and reading rows make many objects, and few cycles.
-        gc.set_threshold(100_000, 20, 20)
-    return console.run_command(lambda: _dispatch(words))
+    if argv is not None:
+        return console.run_command(lambda: _dispatch(list(argv)))
+    gc.set_threshold(100_000, 20, 20)  # Importing and tracing make many objects, and few cycles.
+    atexit.register(gc.freeze)  # Python would spend half a second on freeing them.
+    return main(sys.argv[1:])
 
 
 def _dispatch(words: list[str]) -> None:

@@ -1,5 +1,6 @@
 """Loading the Python that a command names: recipes, and experiment classes."""
 
+import ast
 import hashlib
 import importlib
 import inspect
@@ -22,10 +23,10 @@ _SOURCE = "__source__"
 
 def recipes() -> dict[str, str]:
     """Returns the first line of each bundled recipe's docstring, by the recipe's name."""
-    return {
-        name: (importlib.import_module(f"{_RECIPES}.{name}").__doc__ or "").partition("\n")[0]
-        for name in _recipe_names()
-    }
+    folder = sources.folder_of(_RECIPES)
+    # They are only parsed, since they import JAX.
+    modules = {name: ast.parse((folder / f"{name}.py").read_bytes()) for name in _recipe_names()}
+    return {name: (ast.get_docstring(m) or "").partition("\n")[0] for name, m in modules.items()}
 
 
 def load_recipe(recipe: str) -> tuple[str, ConfigDict]:

@@ -1,5 +1,6 @@
 """A config, run to its end and reported on: as one job, or as one for each fold."""
 
+import collections
 import copy
 import csv
 import logging
@@ -8,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 from ml_collections import ConfigDict
 
 from haiku_models import console, hosts, stores
@@ -135,11 +135,13 @@ def _pooled(results: Sequence[dict[str, Any]]) -> dict[str, Any]:
             for index, result in enumerate(results)
         ],
     }
-    importances = pd.DataFrame([result.get("importances", {}) for result in results])
-    if not importances.empty:
-        pooled["importances"] = (
-            importances.fillna(0.0).mean().sort_values(ascending=False).to_dict()
-        )
+    importances: collections.Counter[str] = collections.Counter()
+    for result in results:
+        importances.update(result.get("importances", {}))
+    if importances:
+        pooled["importances"] = {
+            name: total / len(results) for name, total in importances.most_common()
+        }
     return pooled
 
 

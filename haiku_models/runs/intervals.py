@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy  # It imports `special` at the first use.
 
 _RESAMPLES = 2000
 
@@ -70,7 +70,7 @@ def of_metrics(each: Sequence[Mapping[str, Any]], *, are_folds: bool = False) ->
 
 
 def _student(centre: Any, variance: Any, freedom: float) -> Estimate:
-    reach = special.stdtrit(freedom, 0.975) * np.sqrt(variance)
+    reach = scipy.special.stdtrit(freedom, 0.975) * np.sqrt(variance)
     return Estimate(centre, centre - reach, centre + reach)
 
 

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import fcntl
+import functools
 import hashlib
 import json
 import logging
@@ -22,10 +23,6 @@ from haiku_models import hosts
 from haiku_models.errors import RunError
 from haiku_models.runs import trees
 from haiku_models.runs.trees import Nested
-
-with warnings.catch_warnings():  # Orbax's annotations name classes that JAX 0.12 has deprecated.
-    warnings.filterwarnings("ignore", category=DeprecationWarning, module="orbax")
-    import orbax.checkpoint as ocp
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +65,7 @@ class Series:
         """
         self.wait()
         if step != self._whole_step:
+            _library()  # Threads that import at once may each see the other's modules half made.
             self._pending = self._worker.submit(self._write, step, tree)
 
     def outdate(self) -> None:
@@ -145,8 +143,18 @@ class Series:
             shutil.rmtree(folder, ignore_errors=True)
 
 
+@functools.cache
+def _library() -> Any:
+    """Imports Orbax, for which a launch need not wait."""
+    with warnings.catch_warnings():  # Its annotations name classes that JAX 0.12 has deprecated.
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module="orbax")
+        import orbax.checkpoint as ocp
+    return ocp
+
+
 def _orbax() -> Any:
     """Orbax for this process alone. By default it would wait for the other hosts."""
+    ocp = _library()
     options = {}
     if hosts.count() > 1:
         own = jax.process_index()

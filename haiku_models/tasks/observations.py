@@ -18,7 +18,7 @@ from haiku_models.data.images import arrays, decoding, folders
 from haiku_models.data.in_memory import as_array
 from haiku_models.data.tables import numeric
 from haiku_models.data.tables.files import read_table
-from haiku_models.data.tables.table import ReadOptions
+from haiku_models.data.tables.options import ReadOptions
 from haiku_models.errors import UsageError, listing
 from haiku_models.rl import containers, spaces, stepper
 from haiku_models.rl.agent import Agent

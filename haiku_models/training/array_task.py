@@ -16,7 +16,7 @@ from haiku_models import stores
 from haiku_models.data import in_memory
 from haiku_models.data.images import arrays
 from haiku_models.data.tables import files, numeric
-from haiku_models.data.tables.table import ReadOptions
+from haiku_models.data.tables.options import ReadOptions
 from haiku_models.errors import UsageError, listing
 from haiku_models.runs import trees
 from haiku_models.runs.predictions import Predictions, with_notes

@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 
 from haiku_models import nets
+from haiku_models.cli import listing
 from haiku_models.cli.main import main
+from haiku_models.nets import registry
 from processes import Launch
 from support import (
     ROOT,
@@ -63,11 +65,19 @@ def test_without_pmap_and_jit_the_numbers_are_the_same():
     assert metric_rows("eager")[0] == pytest.approx(metric_rows("run")[0], rel=1e-4)
 
 
-def test_help_imports_nothing_heavy():
-    for words in (["--help"], ["train", "--help"], ["predict", "--help"]):
-        done = python("-X", "importtime", "-m", "haiku_models", *words)
-        assert (done.returncode, done.stdout[:19]) == (0, "usage: haiku-models")
-        assert not re.search(r"\| +(jax|numpy|pandas)$", done.stderr, re.MULTILINE)
+@pytest.mark.parametrize("words", ["--help", "train --help", "predict --help", "list"])
+def test_help_imports_nothing_heavy(words):
+    done = python("-X", "importtime", "-m", "haiku_models", *words.split())
+    assert done.returncode == 0
+    assert done.stdout.startswith("Recipes" if words == "list" else "usage: haiku-models")
+    assert not re.search(r"\| +(jax|numpy|pandas)$", done.stderr, re.MULTILINE)
+
+
+def test_the_list_of_models_is_the_registrys():
+    summaries = {name: entry.summary for name, entry in registry.MODELS.items()}
+    Path("models.json").write_text(json.dumps(summaries, indent=1) + "\n")
+    listed = json.loads(listing.MODELS.read_bytes())
+    assert listed == summaries, f"Copy {Path.cwd()}/models.json over {listing.MODELS}."
 
 
 @pytest.mark.slow

@@ -7,8 +7,8 @@ import pytest
 
 from haiku_models.data.tables import builtin, dataset, targets
 from haiku_models.data.tables.encoder import TableEncoder
+from haiku_models.data.tables.options import ReadOptions
 from haiku_models.data.tables.spec import TableSpec
-from haiku_models.data.tables.table import ReadOptions
 from haiku_models.errors import UsageError
 
 

@@ -20,8 +20,8 @@ from formats import DIALECTS, FORMATS, WRITERS, in_bytes, xlsx
 from haiku_models.data.tables import cells, dataset, delimited, files
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.files import read_table
+from haiku_models.data.tables.options import ReadOptions
 from haiku_models.data.tables.spec import TableSpec
-from haiku_models.data.tables.table import ReadOptions
 from haiku_models.errors import UsageError
 
 

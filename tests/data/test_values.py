@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.conventions import Conventions
-from haiku_models.data.tables.table import ReadOptions, Table
+from haiku_models.data.tables.options import ReadOptions
+from haiku_models.data.tables.table import Table
 from haiku_models.errors import UsageError
 
 

@@ -19,8 +19,9 @@ from haiku_models.data.graphs.spec import GraphSpec
 from haiku_models.data.graphs.store import BadEntryError
 from haiku_models.data.tables import cells
 from haiku_models.data.tables.files import is_table_name, read_table
+from haiku_models.data.tables.options import ReadOptions
 from haiku_models.data.tables.spec import items
-from haiku_models.data.tables.table import ReadOptions, Table
+from haiku_models.data.tables.table import Table
 from haiku_models.errors import UsageError, listing
 
 MAX_FILE_BYTES = 2**26

@@ -9,8 +9,9 @@ from haiku_models.data.graphs.store import BadEntryError
 from haiku_models.data.molecules import features
 from haiku_models.data.tables import cells
 from haiku_models.data.tables.files import read_table
+from haiku_models.data.tables.options import ReadOptions
 from haiku_models.data.tables.spec import TableSpec
-from haiku_models.data.tables.table import ReadOptions, Table, loose_name
+from haiku_models.data.tables.table import Table, loose_name
 from haiku_models.errors import UsageError, listing
 
 logger = logging.getLogger(__name__)

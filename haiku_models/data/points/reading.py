@@ -16,7 +16,8 @@ from haiku_models.data import decoding
 from haiku_models.data.points import shapes
 from haiku_models.data.tables import files, numeric
 from haiku_models.data.tables.numeric import Numeric
-from haiku_models.data.tables.table import ReadOptions, Table, check_rows, check_size, check_width
+from haiku_models.data.tables.options import ReadOptions
+from haiku_models.data.tables.table import Table, check_rows, check_size, check_width
 from haiku_models.errors import UsageError, counted, listing
 
 logger = logging.getLogger(__name__)

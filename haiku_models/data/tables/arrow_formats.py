@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from haiku_models.data.tables import typed
-from haiku_models.data.tables.table import ReadOptions, Table, check_size, check_width
+from haiku_models.data.tables.options import ReadOptions
+from haiku_models.data.tables.table import Table, check_size, check_width
 from haiku_models.errors import UsageError, listing
 
 logger = logging.getLogger(__name__)

@@ -10,9 +10,10 @@ import pyarrow as pa
 
 from haiku_models.data import parallel
 from haiku_models.data.tables import cells, layout, numbers, records, totals
+from haiku_models.data.tables.options import ReadOptions
 from haiku_models.data.tables.records import Record
 from haiku_models.data.tables.spool import Spool
-from haiku_models.data.tables.table import ReadOptions, Table, check_rows, check_width, unique_names
+from haiku_models.data.tables.table import Table, check_rows, check_width, unique_names
 from haiku_models.errors import UsageError, counted, listing
 
 logger = logging.getLogger(__name__)

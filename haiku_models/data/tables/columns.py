@@ -11,7 +11,8 @@ from haiku_models.data.tables import cells, dates, kinds, numbers, vocabulary
 from haiku_models.data.tables.conventions import Conventions, Dialect
 from haiku_models.data.tables.distinct import Distinct
 from haiku_models.data.tables.kinds import Kind
-from haiku_models.data.tables.table import ReadOptions, Table
+from haiku_models.data.tables.options import ReadOptions
+from haiku_models.data.tables.table import Table
 
 logger = logging.getLogger(__name__)
 

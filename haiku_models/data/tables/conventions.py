@@ -10,7 +10,8 @@ import pandas as pd
 
 from haiku_models.data.tables import cells, dates, numbers
 from haiku_models.data.tables.distinct import Distinct
-from haiku_models.data.tables.table import ReadOptions, Table
+from haiku_models.data.tables.options import DATE_ORDERS, ReadOptions
+from haiku_models.data.tables.table import Table
 from haiku_models.errors import UsageError
 
 _MOST_VOTES = 2000
@@ -130,13 +131,13 @@ class Dialect:
         marks = dates.separators(column.texts[doubtful])
         style = self._training.styles.get(name, Style("", ""))
         known = (
-            style.reading if style.reading in dates.ORDERS and {*marks} & {*style.marks} else None
+            style.reading if style.reading in DATE_ORDERS and {*marks} & {*style.marks} else None
         )
         order = self._options.date_order or known or dates.evident_order(column.texts)
         order = order or self._file_date_order or self._before.date_order
         order = order or self._training.date_order
         if order is None:
-            setting = f"date_order={', '.join(dates.ORDERS[:-1])} or {dates.ORDERS[-1]}"
+            setting = f"date_order={', '.join(DATE_ORDERS[:-1])} or {DATE_ORDERS[-1]}"
             doubt = "have its day and month in another order"
             self._refuse(name, column.rows(doubtful), doubt, setting)
         else:

@@ -5,7 +5,11 @@ import re
 import numpy as np
 import pandas as pd
 
-ORDERS = ("day_first", "month_first", "year_first")
+from haiku_models import aliases
+from haiku_models.data.tables.options import DATE_ORDERS
+
+__getattr__ = aliases.of_module(__name__)
+
 _SERIAL_RANGE = (20_000, 80_000)  # A spreadsheet's numbers for the years 1954 to 2119.
 _SERIAL_OF_1970 = 25_569
 _COMPACT_RANGE = (1900_01_01, 2100_12_31)
@@ -46,7 +50,7 @@ def are_surely_dates(column: pd.Series) -> bool:
     is_padded = column.str.fullmatch(r"[0-9]{2}\W[0-9]{2}\W.*|.*/.*")
     if (is_short & ~is_padded).any():
         return False
-    return any(not np.isnan(parse(column, order)).any() for order in ORDERS)
+    return any(not np.isnan(parse(column, order)).any() for order in DATE_ORDERS)
 
 
 def separators(column: pd.Series) -> str:

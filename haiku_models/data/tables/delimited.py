@@ -19,8 +19,9 @@ import pyarrow.csv
 
 from haiku_models.data.tables import layout, records
 from haiku_models.data.tables.assembly import Assembler
+from haiku_models.data.tables.options import ReadOptions
 from haiku_models.data.tables.records import WHITESPACE, Record
-from haiku_models.data.tables.table import ReadOptions, Table
+from haiku_models.data.tables.table import Table
 from haiku_models.errors import UsageError
 
 MAX_LINE_CHARACTERS = 2**22

@@ -12,7 +12,8 @@ from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.conventions import Conventions
 from haiku_models.data.tables.features import FEATURE_KINDS, CategoryFeature, Feature
 from haiku_models.data.tables.files import read_table
-from haiku_models.data.tables.table import ReadOptions, Table
+from haiku_models.data.tables.options import ReadOptions
+from haiku_models.data.tables.table import Table
 from haiku_models.data.tables.targets import TARGET_KINDS, ClassTarget, Target
 from haiku_models.errors import UsageError, listing, nearest
 

@@ -19,7 +19,8 @@ from haiku_models.data.tables import (
     sheets,
     weka,
 )
-from haiku_models.data.tables.table import ReadOptions, Table, check_rows, check_size
+from haiku_models.data.tables.options import ReadOptions
+from haiku_models.data.tables.table import Table, check_rows, check_size
 from haiku_models.errors import UsageError, listing
 
 _START_BYTES = 2**16

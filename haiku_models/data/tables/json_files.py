@@ -11,7 +11,8 @@ import pandas as pd
 import pyarrow as pa
 
 from haiku_models.data.tables import sheets, typed
-from haiku_models.data.tables.table import ReadOptions, Table, check_width, unique_names
+from haiku_models.data.tables.options import ReadOptions
+from haiku_models.data.tables.table import Table, check_width, unique_names
 from haiku_models.errors import UsageError, listing
 
 MAX_DOCUMENT_BYTES = 2**28  # Parsed, JSON takes about ten times its size.

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from haiku_models.data.tables import cells, dates, numbers, records
+from haiku_models.data.tables.options import ReadOptions
 from haiku_models.data.tables.records import WHITESPACE, Record
-from haiku_models.data.tables.table import ReadOptions, loose_name
+from haiku_models.data.tables.table import loose_name
 
 _MAX_PREAMBLE = 50
 _SAMPLE_ROWS = 200

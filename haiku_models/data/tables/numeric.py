@@ -9,7 +9,8 @@ import numpy as np
 
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.files import read_table
-from haiku_models.data.tables.table import ReadOptions, Table
+from haiku_models.data.tables.options import ReadOptions
+from haiku_models.data.tables.table import Table
 from haiku_models.errors import UsageError, counted, listing
 
 logger = logging.getLogger(__name__)

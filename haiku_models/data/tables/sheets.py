@@ -10,8 +10,9 @@ from typing import Any, BinaryIO
 
 from haiku_models.data.tables import layout
 from haiku_models.data.tables.assembly import Assembler
+from haiku_models.data.tables.options import ReadOptions
 from haiku_models.data.tables.records import Record
-from haiku_models.data.tables.table import ReadOptions, Table, check_size, loose_name
+from haiku_models.data.tables.table import Table, check_size, loose_name
 from haiku_models.errors import HaikuModelsError, UsageError, listing, suggestion
 
 logger = logging.getLogger(__name__)

@@ -6,8 +6,7 @@ from typing import Any, Self
 
 from haiku_models.data import splits
 from haiku_models.data.tables import targets
-from haiku_models.data.tables.dates import ORDERS
-from haiku_models.data.tables.table import ReadOptions
+from haiku_models.data.tables.options import DATE_ORDERS, ReadOptions
 from haiku_models.errors import UsageError, check_choice, require
 
 Listed = str | int | Sequence[str | int] | None
@@ -62,7 +61,7 @@ class TableSpec:
             "task": ("regression", "classification"),
             "target_transform": tuple(targets.TRANSFORMS),
             "decimal": (".", ","),
-            "date_order": ORDERS,
+            "date_order": DATE_ORDERS,
         }.items():
             if getattr(self, key) is not None:
                 check_choice(f"data.{key}", getattr(self, key), choices)

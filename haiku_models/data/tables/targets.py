@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
-from scipy import special
+import scipy  # It imports `special` at the first use.
 
 from haiku_models.errors import listing
 
@@ -46,8 +46,8 @@ TRANSFORMS = {
         "0 or more",
     ),
     "logit": Transform(
-        lambda y: special.logit(_inside(y)),
-        lambda z: np.clip((special.expit(z) - EDGE) / (1 - 2 * EDGE), 0, 1),
+        lambda y: scipy.special.logit(_inside(y)),
+        lambda z: np.clip((scipy.special.expit(z) - EDGE) / (1 - 2 * EDGE), 0, 1),
         lambda y: (1 - 2 * EDGE) / (_inside(y) * (1 - _inside(y))),
         lambda y: (y >= 0) & (y <= 1),
         "within data.target_bounds",

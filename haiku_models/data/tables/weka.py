@@ -8,7 +8,8 @@ from typing import Any, TextIO
 import pyarrow as pa
 
 from haiku_models.data.tables import typed
-from haiku_models.data.tables.table import ReadOptions, Table, check_width
+from haiku_models.data.tables.options import ReadOptions
+from haiku_models.data.tables.table import Table, check_width
 from haiku_models.errors import UsageError
 
 _CELLS_A_BLOCK = 500_000

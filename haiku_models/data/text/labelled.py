@@ -15,8 +15,9 @@ from haiku_models.data.examples import Examples
 from haiku_models.data.tables import choose_target
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.files import read_table
+from haiku_models.data.tables.options import ReadOptions
 from haiku_models.data.tables.spec import items
-from haiku_models.data.tables.table import ReadOptions, Table, loose_name, whole
+from haiku_models.data.tables.table import Table, loose_name, whole
 from haiku_models.data.tables.targets import Target
 from haiku_models.data.text import reading, sources
 from haiku_models.data.text.spec import LabelledSpec

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from scipy import special
+import scipy  # It imports `special` at the first use.
 
 from haiku_models.data import labels
 from haiku_models.data.tables.targets import ClassTarget
@@ -48,7 +48,7 @@ class Verdicts(NamedTuple):
             of_truth=np.where(truth < 0, 0, given[:, 0]),
             rank=np.where(truth < 0, count, (~behind).sum(axis=1)),
             of_last=probabilities[:, -1].copy(),
-            entropy=special.entr(probabilities).sum(axis=1),
+            entropy=scipy.special.entr(probabilities).sum(axis=1),
         )
 
     @classmethod

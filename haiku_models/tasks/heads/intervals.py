@@ -7,11 +7,11 @@ too sure. One factor on both reaches gives any level.
 Axes: N validation examples, G groups of them, Q stored quantiles, B examples to predict for.
 """
 
+import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy import special
 
 USUAL_LEVEL = 0.9
 _ROWS_A_GROUP = 35
@@ -84,7 +84,7 @@ class Shape(NamedTuple):
 
 def normal_reach(level: float) -> float:
     """The standard deviations within which a normal distribution has that share."""
-    return float(special.ndtri((1 + level) / 2))
+    return statistics.NormalDist().inv_cdf((1 + level) / 2)
 
 
 def _reaches(
