@@ -1,6 +1,7 @@
 """Names that have moved are still found, and the experiments stay shallow."""
 
 import importlib
+import operator
 
 import pytest
 
@@ -18,7 +19,7 @@ def test_every_moved_name_can_be_imported(module):
         new = importlib.import_module(f"haiku_models.{where}")
         if name == "*":
             name = attribute = next(key for key in reversed(vars(new)) if key[0] != "_")
-        assert getattr(old, name) is getattr(new, attribute)
+        assert getattr(old, name) is operator.attrgetter(attribute)(new)
     assert not hasattr(old, "never_there")
 
 
