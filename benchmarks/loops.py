@@ -128,6 +128,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=6.0)
     parser.add_argument("--fused", type=int)
     arguments = parser.parse_args()
+    backends.tune_heap()
     backends.keep_compilations(cache.folder())
     stopwatch = Stopwatch(arguments.seconds)
     with tempfile.TemporaryDirectory() as folder:

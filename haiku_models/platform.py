@@ -9,7 +9,7 @@ from typing import Any
 from jaxline import utils as jaxline_utils
 from ml_collections import ConfigDict
 
-from haiku_models import console, hosts, patches
+from haiku_models import backends, console, hosts, patches
 from haiku_models.config import absl_flags, defaults, flags, loading, resolve
 from haiku_models.launch import job, modes, process, runner, versions
 from haiku_models.launch.callbacks import Callback
@@ -71,6 +71,7 @@ def launch(
     mode = arguments.jaxline_mode
     restart = bool(arguments.restart)
     is_from_flags = config is None
+    backends.tune_heap(getattr(arguments, "platform", None))
     with stop.watching(getattr(arguments, "time_limit", None)):
         modes.check_mode(mode, restart)
         process.start(arguments)

@@ -2,6 +2,7 @@
 
 import argparse
 
+from haiku_models import backends
 from haiku_models.config import flags
 from haiku_models.launch.stopping import StopRequest
 
@@ -18,6 +19,7 @@ def run(arguments: argparse.Namespace) -> None:
     """Runs the command."""
     if arguments.experiment:
         arguments.overrides["experiment"] = arguments.experiment
+    backends.tune_heap(arguments.platform)
     with (stop := StopRequest()).watching(arguments.time_limit):
         from haiku_models import platform
 

@@ -10,6 +10,7 @@ G groups, C input channels of a group, O output channels of a group.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,10 +19,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from haiku_models.nets import platforms
+from haiku_models.nets import platforms, products
 
 Pair = tuple[int, int]
 _NARROW = 16  # XLA keeps its quickest convolution for more channels than this.
+_FEW_PIXELS = 9  # Each is a product of its own, which takes time to compile.
 
 
 class Window(NamedTuple):
@@ -100,6 +102,48 @@ def convolve(x: jax.Array, w: jax.Array, window: Window) -> jax.Array:
     return platforms.choose(convolve_on_cpu, _plain, x, w, options=(window,))
 
 
+def convolve_on_cpu(x: jax.Array, w: jax.Array, window: Window) -> jax.Array:
+    """A CPU's way to `convolve`."""
+    down = _overlaps(x.shape[1], w.shape[0], window.padding[0], window)
+    across = _overlaps(x.shape[2], w.shape[1], window.padding[1], window)
+    if 0 < len(down) * len(across) < min(w.shape[0] * w.shape[1], _FEW_PIXELS):
+        return _pixel_by_pixel(x, w, down, across, window.groups)
+    return _with_quick_derivative(x, w, window)
+
+
+class _Overlap(NamedTuple):
+    """Along one axis, the inputs that one output sees, and the taps that meet them."""
+
+    inputs: slice
+    taps: slice
+
+
+def _overlaps(length: int, taps: int, padding: Pair, window: Window) -> list[_Overlap]:
+    rate = window.dilation
+    found = []
+    for start in range(-padding[0], length + padding[1] - (taps - 1) * rate, window.stride):
+        first = sum(start + tap * rate < 0 for tap in range(taps))
+        stop = sum(start + tap * rate < length for tap in range(taps))
+        inputs = slice(max(start + first * rate, 0), max(start + stop * rate, 0), rate)
+        found.append(_Overlap(inputs, slice(first, stop)))
+    return found
+
+
+def _pixel_by_pixel(
+    x: jax.Array, w: jax.Array, down: Sequence[_Overlap], across: Sequence[_Overlap], groups: int
+) -> jax.Array:
+    """XLA's convolution takes up to a hundred times as long for a map smaller than its kernel."""
+    x = jnp.moveaxis(x.reshape(*x.shape[:3], groups, -1), 3, 0)  # [G, B, H, W, C]
+    w = jnp.moveaxis(w.reshape(*w.shape[:3], groups, -1), 3, 0)  # [G, K, L, C, O]
+    pixels = []
+    for rows, columns in itertools.product(down, across):
+        seen = lax.collapse(x[:, :, rows.inputs, columns.inputs], 2, 5)
+        taps = lax.collapse(w[:, rows.taps, columns.taps], 1, 4)
+        pixels.append(products.matmul_on_cpu(seen, taps))
+    y = jnp.moveaxis(jnp.stack(pixels, 2), 0, 2)  # [B, YX, G, O]
+    return y.reshape(y.shape[0], len(down), len(across), -1)
+
+
 def _plain(x: jax.Array, w: jax.Array, window: Window, kernel_axes: str = "HWIO") -> jax.Array:
     return lax.conv_general_dilated(
         x,
@@ -130,16 +174,15 @@ def _pixels_at_once(width: int, kernel: tuple[int, ...], window: Window) -> int:
     return count if is_plain and fits and max(inputs, outputs) <= _NARROW < count * outputs else 1
 
 
-convolve_on_cpu = jax.custom_jvp(_narrow, nondiff_argnums=(2,))
-"""A CPU's way to `convolve`."""
+_with_quick_derivative = jax.custom_jvp(_narrow, nondiff_argnums=(2,))
 
 
-@functools.partial(convolve_on_cpu.defjvp, symbolic_zeros=True)
+@functools.partial(_with_quick_derivative.defjvp, symbolic_zeros=True)
 def _derivative(
     window: Window, primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
     (x, w), (dx, dw) = primals, tangents
-    y, terms = convolve_on_cpu(x, w, window), []
+    y, terms = _with_quick_derivative(x, w, window), []
     size = y.shape[1], y.shape[2]
     if not isinstance(dx, jax.custom_derivatives.SymbolicZero):
         terms.append(_linear_in_input(dx, w, window, y))

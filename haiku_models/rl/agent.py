@@ -22,7 +22,7 @@ from haiku_models.rl.spaces import Observation
 from haiku_models.rl.torso import Features, Torso
 from haiku_models.rl.transitions import Transitions
 from haiku_models.training import optimizers, schedule
-from haiku_models.training.state import AXIS, Context, Metrics, PyTree, Weights
+from haiku_models.training.state import Context, Metrics, PyTree, Weights, device_mean
 
 __getattr__ = aliases.of_module(__name__)
 
@@ -249,10 +249,10 @@ class Agent(abc.ABC):
 
         def value_and_grad(own: PyTree) -> tuple[jax.Array, PyTree]:
             (value, _), grads = jax.value_and_grad(objective, has_aux=True)(own)
-            return jax.lax.pmean((value, grads), AXIS)
+            return device_mean((value, grads))
 
         (value, (metrics, state)), grads = jax.value_and_grad(objective, has_aux=True)(own)
-        found = jax.lax.pmean(value, AXIS), jax.lax.pmean(grads, AXIS)
+        found = device_mean((value, grads))
         optimizer = self._make_optimizer(schedule.learning_rate(ctx), ctx.hyper)
         own, opt_state = optimizers.step(optimizer, own, opt_state, found, value_and_grad)
         opt_state = opt_state if part is None else shared.optimizer | {part: opt_state}

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from haiku_models.training.state import AXIS
+from haiku_models.training.state import AXIS, device_mean
 
 Moments = dict[str, jax.Array]
 _LIMIT = 10.0
@@ -18,8 +18,8 @@ def init(shape: tuple[int, ...] = ()) -> Moments:
 def update(old: Moments, values: jax.Array) -> Moments:
     """Takes in this device's values [N, ...] and the other devices' (Chan et al. 1979)."""
     count = jax.lax.psum(len(values), AXIS)
-    mean = jax.lax.pmean(values.mean(axis=0), AXIS)
-    variance = jax.lax.pmean(((values - mean[None]) ** 2).mean(axis=0), AXIS)
+    mean = device_mean(values.mean(axis=0))
+    variance = device_mean(((values - mean[None]) ** 2).mean(axis=0))
     share, shift = count / (old["count"] + count), mean - old["mean"]
     return {
         "count": old["count"] + count,

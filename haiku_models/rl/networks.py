@@ -17,7 +17,7 @@ import numpy as np
 from haiku_models.errors import UsageError
 from haiku_models.nets import dropout, norms
 from haiku_models.rl.approximators import Approximator
-from haiku_models.training.state import AXIS, PyTree, Weights
+from haiku_models.training.state import AXIS, PyTree, Weights, device_mean
 
 
 @dataclasses.dataclass
@@ -123,7 +123,7 @@ def _global_rows(environments: jax.Array | None, count: int) -> jax.Array:
 def _same_everywhere(array: jax.Array) -> jax.Array:
     """Statistics that a net has not synchronised itself must still not drift apart."""
     is_float = jnp.issubdtype(array.dtype, jnp.floating)
-    return jax.lax.pmean(jax.lax.stop_gradient(array), AXIS) if is_float else array
+    return device_mean(jax.lax.stop_gradient(array)) if is_float else array
 
 
 def _require_no_rows(role: str, function: Approximator, state: PyTree) -> None:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from haiku_models.rl.transitions import Transitions
-from haiku_models.training.state import AXIS, IfAny, Metrics
+from haiku_models.training.state import IfAny, Metrics, device_mean
 
 Total = tuple[jax.Array, jax.Array]
 """A sum, and how many values are in it."""
@@ -55,7 +55,7 @@ def totals(scores: Scores, seen: Transitions) -> dict[str, Total]:
 
 def over_devices(metrics: Metrics, totals: dict[str, Total]) -> Metrics:
     """Averages an algorithm's metrics and the `totals`, in one exchange."""
-    means, totals = jax.lax.pmean((dict(metrics), totals), AXIS)
+    means, totals = device_mean((dict(metrics), totals))
     for name, (total, count) in totals.items():
         means[name] = IfAny(total / jnp.where(count > 0, count, 1), count > 0)
     return means

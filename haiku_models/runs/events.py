@@ -1,17 +1,21 @@
 """A file of events for TensorBoard.
 
 Each is written at once. tensorboardX's background writer would lose the last ones to a kill, and
-block for ever on a full disk.
+block for ever on a full disk. Its plain one waits for the disk at each flush.
 """
 
 import contextlib
+import functools
 import importlib
+import math
 import os
+import socket
+import struct
 import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -23,17 +27,17 @@ class EventFile:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._writer: Any = None
+        self._file: BinaryIO | None = None
         self.purge_from: int | None = None
         """The step from which TensorBoard should forget what earlier files say."""
 
     def add_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
         """Writes those that are finite."""
+        summary = _library().proto.summary_pb2.Summary()
         for name, value in scalars.items():
-            if np.isfinite(value):  # tensorboardX would complain on stderr.
-                self._add(step, summary=_library().summary.scalar(name, value))
-        if self._writer is not None:
-            self._writer.flush()
+            if math.isfinite(value):  # tensorboardX would complain on stderr.
+                summary.MergeFrom(_library().summary.scalar(name, value))
+        self._add(step, summary=summary)
 
     def add_images(self, step: int, name: str, pixels: np.ndarray) -> None:
         """Writes [H, W], [H, W, C] or [B, H, W, C], of bytes or of numbers from 0 to 1."""
@@ -41,7 +45,6 @@ class EventFile:
         pixels = pixels[None] if pixels.ndim == 3 else pixels
         pixels = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32).clip(0, 1)
         self._add(step, summary=_library().summary.image(name, pixels, dataformats="NHWC"))
-        self._writer.flush()
 
     def add_histogram(self, step: int, name: str, values: np.ndarray) -> None:
         """Writes the distribution of those values that are finite."""
@@ -49,28 +52,31 @@ class EventFile:
         values = values[np.isfinite(values)]
         if len(values):
             self._add(step, summary=_library().summary.histogram(name, values, _BINS))
-            self._writer.flush()
 
     def close(self) -> None:
         """Closes the file. A write that failed has already said so."""
-        if self._writer is not None:
+        if self._file is not None:
             with contextlib.suppress(OSError):
-                self._writer.close()
-            self._writer = None
+                self._file.close()
+            self._file = None
 
     def _add(self, step: int, **content: Any) -> None:
         events = _library().proto.event_pb2
-        if self._writer is None:
+        if self._file is None:
             self._folder.mkdir(parents=True, exist_ok=True)
-            prefix = self._folder.resolve() / "events"
-            suffix = f".{os.getpid()}.{id(self):x}"
-            self._writer = _library().event_file_writer.EventsWriter(str(prefix), suffix)
+            name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}"
+            self._file = (self._folder / f"{name}.{os.getpid()}.{id(self):x}").open("ab")
+            self._add(0, file_version="brain.Event:2")
             if self.purge_from is not None:
                 start = events.SessionLog(status=events.SessionLog.START)
                 self._add(self.purge_from, session_log=start)
-        self._writer.write_event(events.Event(wall_time=time.time(), step=step, **content))
+        event = events.Event(wall_time=time.time(), step=step, **content).SerializeToString()
+        for part in (struct.pack("<Q", len(event)), event):  # a TFRecord
+            self._file.write(part + struct.pack("<I", _library().record_writer.masked_crc32c(part)))
+        self._file.flush()
 
 
+@functools.cache
 def _library() -> Any:
     """Keeps it from importing an installed PyTorch, whose CUDA libraries can displace JAX's."""
     hidden = "torch" not in sys.modules and "tensorboardX" not in sys.modules

@@ -16,7 +16,7 @@ import optax
 from haiku_models.nets import dropout, norms
 from haiku_models.training import broadcasting
 from haiku_models.training.precision import Precision
-from haiku_models.training.state import AXIS, Context, Metrics, PyTree, Weights
+from haiku_models.training.state import AXIS, Context, Metrics, PyTree, Weights, device_mean
 
 
 class Loss(NamedTuple):
@@ -118,7 +118,7 @@ class Objective:
         weight = jnp.where(weight > 0, weight, 1)
         grads = jax.tree.map(lambda grad: grad / weight, scaler.unscale(grads))
         # Statistics that a net has not synchronised itself must still stay the same everywhere.
-        state = jax.tree.map(lambda x: jax.lax.pmean(x, AXIS) if _is_float(x) else x, state)
+        state = jax.tree.map(lambda x: device_mean(x) if _is_float(x) else x, state)
         state = {name: arrays for name, arrays in state.items() if not self.is_frozen(name)}
         metrics = {"loss": total / weight} | jax.tree.map(ctx.mean, dict(measured))
         return metrics, grads, weights.state | state | memory

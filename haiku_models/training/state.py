@@ -58,4 +58,9 @@ class Context(NamedTuple):
 
     def mean(self, values: jax.Array) -> jax.Array:
         """The mean of `values` over all its entries on all devices."""
-        return jax.lax.pmean(jnp.mean(values), AXIS)
+        return device_mean(jnp.mean(values))
+
+
+def device_mean(tree: PyTree) -> PyTree:
+    """`pmean` over the devices. For a lone one, XLA would still copy each array, and wait."""
+    return jax.lax.pmean(tree, AXIS) if jax.lax.axis_size(AXIS) > 1 else tree

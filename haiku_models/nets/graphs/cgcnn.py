@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from haiku_models import aliases
+from haiku_models.nets import activations, products
 from haiku_models.nets.graphs import segments
 from haiku_models.nets.graphs.crystal import CrystalBatch
 from haiku_models.nets.norms import BatchNorm
@@ -43,12 +44,12 @@ class _Convolution(hk.Module):
         b = hk.get_parameter("b", (2 * size,), v.dtype, _uniform(fan_in))
         # One linear layer on [atom; neighbour; bond], applied to each atom once and not M times.
         own, other, bond = jnp.split(w, [size, 2 * size])
-        t = segments.take(v @ own + b[None], crystals.receivers)
-        t += segments.take(v @ other, crystals.senders)
-        t += crystals.bonds @ bond
+        t = segments.take(products.matmul(v, own) + b[None], crystals.receivers)
+        t += segments.take(products.matmul(v, other), crystals.senders)
+        t += products.matmul(crystals.bonds, bond)
         norm = BatchNorm(cross_replica_axis=self._axis, name="edge_norm")
         gate, core = jnp.split(norm(t, is_training, mask=crystals.edge_counts), 2, axis=1)
-        messages = crystals.weights[:, None] * jax.nn.sigmoid(gate) * jax.nn.softplus(core)
+        messages = crystals.weights[:, None] * jax.nn.sigmoid(gate) * activations.softplus(core)
         norm = BatchNorm(cross_replica_axis=self._axis, name="atom_norm")
         total = norm(crystals.gather(messages), is_training, mask=crystals.counts)
         return jax.nn.softplus(v + total)
