@@ -1,11 +1,12 @@
 """Every speed benchmark beside its peers, as the table of docs/benchmarks.md.
 
-    .venv/bin/python benchmarks/speed.py [WORK]... [--peer=PYTHON] [--rounds=3]
+    .venv/bin/python benchmarks/speed.py [WORK]... [--peer=PYTHON] [--rejax=PYTHON] [--rounds=3]
         [--crystals=FOLDER] [--text=FILE] [--words=FILE]
 
-PYTHON is that of another environment, with torch, stable-baselines3, sbx-rl, mujoco and box2d. What
-lacks its data or its peer is left out. Each side runs in a process of its own, and the sides take
-turns. Use an idle machine: PyTorch above all is many times slower beside another job.
+--peer is the Python of an environment with torch, stable-baselines3, sbx-rl, mujoco and box2d, and
+--rejax that of one with rejax and gymnax 0.0.9. What lacks its data or its peer is left out. Each
+side runs in a process of its own, and the sides take turns. Use an idle machine: PyTorch above all
+is many times slower beside another job.
 """
 
 import argparse
@@ -18,11 +19,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from timing import Cost, command, process, told
+from timing import Cost, process, told
 
 HERE = Path(__file__).parent
 LOOPS = {"harness": "harness", "a bare loop": "bare", "jaxline's loop": "jaxline"}
-PATIENT = "age,sex,bmi,bp,s1,s2,s3,s4,s5,s6\n59,2,32.1,101,157,93.2,38,4,4.86,87\n"
 # The peers gain from the setting that the harness makes for itself, so they are given it too.
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": "2000000000", "MALLOC_MMAP_THRESHOLD_": "1000000000"}
 
@@ -43,6 +43,7 @@ def works(arguments: argparse.Namespace, images: str) -> dict[str, Work]:
     first = {"defaults_version": 1}
     small = {"model.name": "mlp_regression", "model.hidden_sizes": "50,50"}
     words = {"data.path": arguments.words, "data.tokenizer": "words"}
+    resnet50 = {"data.path": images, "model.name": "resnet50"}
     cleanrl = {"batch_size": 4, "minibatch_size": 128}
     lander = {"env.name": "gymnasium:LunarLander-v3"}
     hopper = {"env.name": "gymnasium:Hopper-v5"}
@@ -50,8 +51,10 @@ def works(arguments: argparse.Namespace, images: str) -> dict[str, Work]:
     return {
         "table": Work("table_mlp", first, bare),
         "small-table": Work("table_mlp", small, bare + jaxline),
+        "small-table-quiet": Work("table_mlp", small | {"log_train_data_interval": 2000}, bare),
         "small-table-4": Work("table_mlp", small, jaxline, devices=4),
         "resnet": Work("image_cifar10", {"data.path": images}, bare, "resnet"),
+        "resnet50": Work("image_cifar10", resnet50, (), "resnet"),
         "cgcnn": Work("crystal_cgcnn", first | {"data.path": arguments.crystals}, bare, "cgcnn"),
         "text": Work("text_transformer_xl", {"data.path": arguments.text}, bare, "transformer"),
         "words": Work("text_transformer_xl", words, (), "transformer"),
@@ -65,58 +68,62 @@ def works(arguments: argparse.Namespace, images: str) -> dict[str, Work]:
     }
 
 
-def sides(work: Work, peer: str | None, scratch: str) -> dict[str, list[Any]]:
+def sides(work: Work, peer: str | None, rejax: str | None, scratch: str) -> dict[str, list[Any]]:
     """The command of each side. It prints the seconds that one of the recipe's steps takes."""
     given = work.recipe, json.dumps(work.settings), work.devices
     found = {
         name: [sys.executable, HERE / "loops.py", LOOPS[name], *given]
         for name in ("harness", *work.loops)
     }
-    if work.script == "resnet":
+    is_hosted = str(work.settings.get("env.name")).startswith("gymnasium:")
+    if work.script == "resnet" and "model.name" not in work.settings:
         found["stock Haiku"] = [sys.executable, HERE / "peers" / "stock_haiku.py"]
-    if work.script and peer:
+    if work.script and (peer or rejax):
         process(sys.executable, HERE / "peer_inputs.py", scratch, *given[:2])
+    if work.script == "agents" and rejax and not is_hosted:
+        found["Rejax"] = [rejax, HERE / "peers" / "compiled_agents.py", scratch]
+    if work.script and peer:
         name = "Stable-Baselines3" if work.script == "agents" else "PyTorch"
         found[name] = [peer, HERE / "peers" / f"{work.script}.py", scratch]
-        if str(work.settings.get("env.name")).startswith("gymnasium:"):
+        if is_hosted:
             found["SBX"] = [*found[name], "sbx"]
             found["the environment alone"] = [peer, HERE / "peers" / "environment.py", scratch]
     return found
 
 
-def rows(name: str, costs: Mapping[str, Sequence[Cost]]) -> list[str]:
+def limit(work: Work) -> float:
+    """The milliseconds that a step's matrix products would take at the machine's best rate."""
+    done = process(sys.executable, HERE / "limits.py", work.recipe, json.dumps(work.settings))
+    return 1000 * told(done.printed)["seconds"]
+
+
+def milliseconds(value: float) -> str:
+    """To three digits."""
+    return f"{float(f'{value:.3g}'):,g} ms"
+
+
+def rows(name: str, costs: Mapping[str, Sequence[Cost]], least: float) -> list[str]:
     """A row for each peer. A ratio is its time over ours in the same round, so above 1 we lead."""
     times = {side: [1000 * told(c.printed)["seconds"] for c in own] for side, own in costs.items()}
 
     def summary(side: str) -> str:
-        memory = max(cost.gigabytes for cost in costs[side])
-        return f"{float(f'{statistics.median(times[side]):.3g}'):,g} ms, {memory:.1f} GB"
+        memory = statistics.median(cost.gigabytes for cost in costs[side])
+        return f"{milliseconds(statistics.median(times[side]))}, {memory:.2f} GB"
 
     found = []
     for side in list(costs)[1:]:
         ratios = np.divide(times[side], times["harness"])
         spread = f"{np.median(ratios):.3g} ({ratios.min():.3g} to {ratios.max():.3g})"
-        found.append(f"| `{name}` | {summary('harness')} | {side} | {summary(side)} | {spread} |")
+        cells = f"`{name}`", summary("harness"), side, summary(side), spread, milliseconds(least)
+        found.append(f"| {' | '.join(cells)} |")
     return found
-
-
-def launches(scratch: str, rounds: int) -> None:
-    """Times whole commands whose programs are in the compilation cache."""
-    Path(new := f"{scratch}/new.csv").write_text(PATIENT)
-    for recipe in ("table_gln", "table_mlp"):
-        run = f"{scratch}/{recipe}"
-        train = "train", f"--config={recipe}", f"--config.checkpoint_dir={run}", "--restart"
-        commands = (*train, "--config.training_steps=1"), ("predict", run, new)
-        seconds = [[command(*words).seconds for words in commands] for _ in range(1 + rounds)]
-        one_step, predicting = np.median(seconds[1:], axis=0)
-        print(f"{recipe}: a run of one step takes {one_step:.1f} s, predict {predicting:.1f} s.")
 
 
 def main() -> None:
     """Prints each work's rows as soon as it has them."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="WORK")
-    for flag in ("--peer", "--crystals", "--text", "--words"):
+    for flag in ("--peer", "--rejax", "--crystals", "--text", "--words"):
         parser.add_argument(flag)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_intermixed_args()
@@ -126,13 +133,12 @@ def main() -> None:
         known = works(arguments, images)
         if unknown := set(arguments.names) - set(known):
             parser.error(f"expected some of {', '.join(known)}; got {', '.join(unknown)}")
-        print("| Work | A step of ours | Peer | Its step | Ratio |\n|---|---|---|---|---|")
+        print("| Work | A step of ours | Peer | Its step | Ratio | Limit |\n" + "|---" * 6 + "|")
         for name in arguments.names or known:
             work = known[name]
-            if (
-                None in work.settings.values()
-                or len(ran := sides(work, arguments.peer, scratch)) < 2
-            ):
+            has_data = None not in work.settings.values()
+            ran = sides(work, arguments.peer, arguments.rejax, scratch) if has_data else {}
+            if len(ran) < 2:
                 print(f"{name} is left out, for lack of its data or its peer.", file=sys.stderr)
                 continue
             costs: dict[str, list[Cost]] = {side: [] for side in ran}
@@ -140,9 +146,7 @@ def main() -> None:
                 for side, words in ran.items():
                     variables = {} if side in LOOPS else KEEP_MEMORY
                     costs[side].append(process(*words, PYTHONPATH=str(HERE), **variables))
-            print(*rows(name, costs), sep="\n", flush=True)
-        if not arguments.names:
-            launches(scratch, arguments.rounds)
+            print(*rows(name, costs, limit(work)), sep="\n", flush=True)
 
 
 if __name__ == "__main__":
