@@ -1,5 +1,6 @@
 """Every test runs on four CPU devices, with implicit rank promotion and warnings as errors."""
 
+import functools
 import gc
 import logging
 import os
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from jax._src.interpreters import mlir
 
 from haiku_models import backends
 
@@ -24,6 +26,9 @@ backends.choose_convolutions()  # as the processes that tests start would
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_traceback_in_locations_limit", 0)  # Only a profiler would show them.
+mlir.make_ir_context = functools.cache(mlir.make_ir_context)  # It is a third of a small lowering.
+os.environ["OMP_NUM_THREADS"] = "1"  # The other core is busy, so a second thread would only spin.
 gc.set_threshold(100_000, 20, 20)  # Tracing makes many objects, and JAX's caches keep them.
 
 hypothesis.settings.register_profile(
@@ -35,16 +40,12 @@ SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
 @pytest.fixture(scope="session", autouse=True)
-def compilation_cache(tmp_path_factory):
-    """Tests and the processes that they start compile the same small programs many times."""
-    own = tmp_path_factory.getbasetemp()
-    folder = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled")
-    for name, value in {
-        "compilation_cache_dir": folder,
-        "persistent_cache_min_compile_time_secs": 0.02,
-    }.items():
-        jax.config.update(f"jax_{name}", value)
-        os.environ[f"JAX_{name.upper()}"] = str(value)
+def compilation_cache(pytestconfig):
+    """The workers, their processes and later runs share programs. `--cache-clear` drops them."""
+    backends.keep_compilations(pytestconfig.cache.mkdir("jax"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    for name in ("jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"):
+        os.environ[name.upper()] = str(jax.config.values[name])
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -9,7 +9,12 @@ import time
 from pathlib import Path
 
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(["haiku_models.platform", "haiku_models.experiments.table_mlp"])
+_SERVER.set_forkserver_preload(
+    [
+        *("haiku_models.platform", "haiku_models.experiments.table_mlp", "orbax.checkpoint"),
+        *("matplotlib.figure", "sklearn.ensemble", "sklearn.linear_model", "tensorboardX"),
+    ]
+)
 PATIENCE = 120
 
 

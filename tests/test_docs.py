@@ -48,12 +48,14 @@ def test_the_notebook_example_passes_its_own_assertions():
     assert names["predicted"].shape == (150, 4)
 
 
+@pytest.mark.slow
 def test_the_estimator_example_passes_its_own_assertion():
     names = {}
     exec(example("estimators.md"), names)
     assert 0.65 < names["y_test"].between(names["lower"], names["upper"]).mean() < 0.95
 
 
+@pytest.mark.slow
 def test_the_gln_example_passes_its_own_assertion():
     names = {}
     exec(example("models.md"), names)
@@ -72,6 +74,7 @@ def test_the_graph_example_passes_its_own_assertion():
     assert names["from_edges"].shape == (2, 1)
 
 
+@pytest.mark.slow
 def test_the_text_example_passes_its_own_assertion():
     names = {}
     exec(example("text.md"), names)

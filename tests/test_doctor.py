@@ -104,6 +104,7 @@ def test_each_computation_agrees_with_numpy_and_can_fail(name):
         assert "its numbers are wrong" in probe.compare(wrong)["error"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "words"),
     [("os.abort()", "the process died (Aborted): no cuDNN"), ("time.sleep(60)", "did not finish")],

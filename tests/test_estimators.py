@@ -48,6 +48,7 @@ def test_scikit_learns_own_checks(cls, name):
     assert sum(result["status"] == "passed" for result in results) > 45
 
 
+@pytest.mark.slow
 def test_a_second_fit_compiles_nothing_and_still_learns_its_own_data(houses, compilations):
     inputs = houses.drop(columns=["id", "price"])
     first = Regressor(**SMALL).fit(inputs, houses.price)
@@ -69,6 +70,7 @@ def test_a_second_fit_compiles_nothing_and_still_learns_its_own_data(houses, com
     np.testing.assert_allclose(from_folder.prediction, second.predict(other), rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_it_works_in_a_search_survives_joblib_and_leaves_no_file(houses, monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     inputs = houses.drop(columns=["id", "price"]).set_axis(houses.index[::-1] + 7)
@@ -86,6 +88,7 @@ def test_it_works_in_a_search_survives_joblib_and_leaves_no_file(houses, monkeyp
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_a_frames_types_are_believed_and_its_labels_come_back():
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(

@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 from haiku_models.cli.main import main
 from haiku_models.errors import UsageError
@@ -63,6 +64,7 @@ def test_a_random_search_over_choices_tries_none_twice():
     )
 
 
+@pytest.mark.slow
 def test_an_edit_to_any_swept_file_makes_a_new_sweep(houses):
     def folder():
         return Sweep("table_mlp", {"data.target": "price"}, ["data.path=a.csv,b.csv"]).folder
@@ -141,12 +143,22 @@ def test_a_sweep_goes_on_past_failures_resumes_and_names_a_winner_that_repeats(c
     assert results() == rows
 
 
+@pytest.fixture
+def empty_cache(tmp_path):
+    usual = jax.config.jax_compilation_cache_dir
+    compilation_cache.set_cache_dir(str(tmp_path / "compiled"))
+    compilation_cache.reset_cache()
+    yield tmp_path / "compiled"
+    compilation_cache.set_cache_dir(usual)
+    compilation_cache.reset_cache()
+
+
 @pytest.mark.slow
-def test_learning_rates_share_one_compilation_and_batch_sizes_do_not():
+def test_learning_rates_share_one_compilation_and_batch_sizes_do_not(empty_cache):
     def compilations(*over):
-        before = set(Path(jax.config.jax_compilation_cache_dir).glob("jit__fun*"))
+        before = set(empty_cache.glob("jit__fun*"))
         assert main([*SWEEP[:3], *over]) == 0
-        return len(set(Path(jax.config.jax_compilation_cache_dir).glob("jit__fun*")) - before)
+        return len(set(empty_cache.glob("jit__fun*")) - before)
 
     assert compilations("--over=batch_size=22") >= 1
     over = ["--over=optimizer.learning_rate=0.02,0.03", "--over=optimizer.weight_decay=0.1"]

@@ -2,10 +2,13 @@ import shutil
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from haiku_models.config import loading
 from support import ROOT, python
 
 
+@pytest.mark.slow
 def test_the_wheel_is_one_typed_package_with_every_recipe_and_the_licence():
     for name in ("haiku_models", "configs", "experiments", "benchmarks"):
         shutil.copytree(ROOT / name, Path("source", name), ignore=lambda *_: ["__pycache__"])

@@ -25,6 +25,7 @@ def test_it_writes_its_figures_and_no_run(capsys):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parallelism", ["pmap", "sharded"])
 def test_the_planned_state_is_what_a_device_really_holds(parallelism):
     carry = advance(toy(devices=4, parallelism=parallelism), 1).program.carry
@@ -33,6 +34,7 @@ def test_the_planned_state_is_what_a_device_really_holds(parallelism):
     assert needs.state == needs.donated == held
 
 
+@pytest.mark.slow
 def test_each_remedy_fits_and_accumulation_keeps_the_batch():
     settings = WIDE | {"batch_size": 8192}
     machine = footprint.machine(2, None)._replace(limit=8 * 10**6, memory=8 * 10**6)
@@ -43,6 +45,7 @@ def test_each_remedy_fits_and_accumulation_keeps_the_batch():
     assert plan.make("table_mlp", settings | made.remedies[0][0], machine).fits
 
 
+@pytest.mark.slow
 def test_a_state_too_large_for_one_device_is_to_be_sharded():
     settings = WIDE | {"batch_size": 4}
     roomy = footprint.machine(4, None)

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from haiku_models.nets import convolution, points, pooling, products, windows
+from haiku_models.nets import activations, convolution, points, pooling, products, windows
 from haiku_models.nets.convolution import Window
 from haiku_models.nets.gln.layer import LayerArrays
-from haiku_models.nets.text import blocked_softmax
+from haiku_models.nets.text import attention, blocked_softmax
 from haiku_models.nets.video.convolution import Conv3D
 from haiku_models.training.precision import Precision
 
@@ -43,6 +43,19 @@ LAYERS = {
         (normal(1, 8, 8, 2), normal(3, 3, 2, 2)),
         "optimization_barrier",
         "lhs_dilate = [2, 2]",
+    ),
+    "small map": (
+        lambda x, w: convolution.convolve(x, w, Window(1, ((1, 1), (1, 1)))),
+        (normal(1, 2, 2, 2), normal(3, 3, 2, 2)),
+        "dot_general",
+        "stablehlo.convolution",
+    ),
+    "softplus": (activations.softplus, (normal(9),), None, "log_plus_one"),
+    "relative shift": (
+        lambda x: jnp.tril(attention._by_key(x), 2),
+        (normal(2, 3, 5),),
+        "stablehlo.gather",
+        None,
     ),
     "3-D convolution": (
         *of_module(lambda x: Conv3D(2, (3, 3, 3), 2)(x), normal(1, 4, 6, 6, 2)),
@@ -80,6 +93,7 @@ def with_gradients(function):
     return jax.jit(jax.value_and_grad(lambda given: jnp.sin(function(*given)).sum()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
 def test_the_choice_is_made_at_lowering(name):
     function, given, of_cpu, of_accelerator = LAYERS[name]
@@ -106,6 +120,7 @@ def on_both():
     return expected, found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
 def test_an_accelerators_way_gives_what_a_cpus_does(name, on_both):
     for expected, found in zip(*(jax.tree.leaves(own[name]) for own in on_both), strict=True):

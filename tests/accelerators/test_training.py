@@ -29,6 +29,7 @@ class Normalised(Toy):
         return hk.Linear(1)(nets.BatchNorm()(inputs, is_training))[:, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("batch_norm", "shares"), [(None, 1), ("per_device", 4)])
 def test_batch_norm_takes_its_statistics_over_the_batch_or_over_each_share(batch_norm, shares):
     experiment = advance(toy(Normalised, devices=4, batch_norm=batch_norm), 1)
@@ -38,6 +39,7 @@ def test_batch_norm_takes_its_statistics_over_the_batch_or_over_each_share(batch
     np.testing.assert_allclose(found[0], expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_matmul_precision_is_stored_and_followed_when_the_run_is_used():
     run(toy_config(matmul_precision="highest", training_steps=2))
     with haiku_models.load("run").experiment.precision.scope():
@@ -55,6 +57,7 @@ def images(**settings):
     return job.prepare(resolve("image_resnet", small | settings), device_count=1).experiment
 
 
+@pytest.mark.slow
 def test_weights_are_uploaded_once_for_all_batches(monkeypatch):
     pictures.class_folders("photos", 60)
     experiment = images(eval_batch_size=1)
@@ -73,6 +76,7 @@ def test_weights_are_uploaded_once_for_all_batches(monkeypatch):
     assert not any(from_host[1:])
 
 
+@pytest.mark.slow
 def test_images_from_worker_processes_are_those_from_threads():
     pictures.class_folders("photos")
     batches = []

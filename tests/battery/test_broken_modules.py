@@ -32,6 +32,7 @@ def test_every_property_has_a_broken_module():
     assert {name for name, _ in BROKEN} == set(battery.PROPERTIES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "fault"), BROKEN)
 def test_a_broken_module_fails_and_is_named(name, fault):
     make, words = BROKEN[name, fault]
@@ -42,6 +43,7 @@ def test_a_broken_module_fails_and_is_named(name, fault):
     assert "before" not in report[name].finding.detail
 
 
+@pytest.mark.slow
 def test_the_same_frame_around_a_sound_module_passes_everything():
     case = between(
         lambda x, real: jnp.tanh(x) * real[..., None].astype(x.dtype),
@@ -55,6 +57,7 @@ def test_the_same_frame_around_a_sound_module_passes_everything():
     assert battery.check(case).passed == list(battery.PROPERTIES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "key",
     [
@@ -135,6 +138,7 @@ def test_a_nan_that_a_module_fills_in_is_not_the_first_bad_value():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "key",
     [
@@ -164,6 +168,7 @@ def test_a_model_that_raises_fails_every_property_and_is_told_once():
     assert {report[name].finding.module for name in report.failed} == {"culprit"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "advice"),
     [

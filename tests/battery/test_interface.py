@@ -39,6 +39,7 @@ def test_a_failed_report_is_false_and_reads_as_a_table():
     assert str(report).endswith("1 passed, 1 failed (rank_promotion), 2 skipped.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "options", "message"),
     [

@@ -84,6 +84,7 @@ def test_a_straight_through_estimator_in_a_loop_is_taken_as_meant():
     assert "stop_gradient (in culprit) was taken as meant" in found.notes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function",
     [
@@ -104,6 +105,7 @@ def test_an_explicit_cast_is_not_a_silent_promotion():
     assert "output is float32" in found.notes[0]
 
 
+@pytest.mark.slow
 def test_a_model_that_computes_in_bfloat16_is_judged_at_that_precision():
     def half(x):
         x = x.astype(jnp.bfloat16)
@@ -114,6 +116,7 @@ def test_a_model_that_computes_in_bfloat16_is_judged_at_that_precision():
     assert "0.0078" in report.tolerance
 
 
+@pytest.mark.slow
 def test_every_kind_of_draw_uses_its_key_once():
     def draws(x):
         key = hk.next_rng_key()
@@ -137,6 +140,7 @@ def test_a_fixed_key_is_noted():
     assert "culprit draws from a fixed key" in result(case, "rng").notes[0]
 
 
+@pytest.mark.slow
 def test_initialising_from_the_data_is_allowed():
     def centred(x):
         start = lambda shape, dtype: x.mean(axis=0, keepdims=True)  # noqa: E731
@@ -147,6 +151,7 @@ def test_initialising_from_the_data_is_allowed():
     assert "not tried in init" in report["vmap"].notes[0]
 
 
+@pytest.mark.slow
 def test_a_graph_is_permuted_with_its_edges_relabelled():
     def relabel(order, graph):
         new = np.argsort(order)
@@ -159,6 +164,7 @@ def test_a_graph_is_permuted_with_its_edges_relabelled():
     assert result(unmended, "permutation").status == "failed"
 
 
+@pytest.mark.slow
 def test_outputs_in_the_padding_may_change_if_they_are_declared():
     x, real = padded(SEQUENCES, 1), padded(REAL, 0)
 
@@ -176,6 +182,7 @@ def test_rows_that_are_copies_are_made_to_differ():
     assert "copies of each other" in report.tolerance
 
 
+@pytest.mark.slow
 def test_state_and_keys_with_a_row_for_each_example_are_split_with_the_batch():
     def forward(x, keys):
         memory = hk.get_state("memory", x.shape, x.dtype, jnp.ones) * Dense()(x)
@@ -235,6 +242,7 @@ def test_a_time_major_batch_is_split_along_its_own_axis():
     assert battery.check(case, only=names).passed == names
 
 
+@pytest.mark.slow
 def test_the_callers_modes_and_arrays_are_left_as_they_were():
     before, x = dict(jax.config.values), jnp.array(ROWS)
     with jax.enable_x64(True), jax.debug_nans(True):

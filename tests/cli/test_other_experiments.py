@@ -74,6 +74,7 @@ def test_a_crash_in_either_thread_ends_the_process_with_that_error(thread):
     assert done.stderr.count("Traceback") == 1
 
 
+@pytest.mark.slow
 def test_a_plain_jaxline_experiment_gets_disk_checkpoints_in_every_mode():
     Path("plain.py").write_text(PLAIN)
     words = ["train", "--config=plain.py", "--experiment=plain.py:Plain"]

@@ -56,6 +56,7 @@ def test_an_earlier_version_is_the_earlier_recipe_but_for_what_the_user_has_set(
     assert (settings.batch_size, settings.ema_decay) == (8, 0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", [{}, {"checkpoint_dir": "mine"}])
 def test_a_run_goes_on_with_its_own_defaults_until_it_is_restarted(release, place, caplog):
     first = hm.train("table_mlp", FLAGS | place, devices=1)
@@ -69,6 +70,7 @@ def test_a_run_goes_on_with_its_own_defaults_until_it_is_restarted(release, plac
     assert hm.train("table_mlp", FLAGS | place, devices=1).folder == fresh.folder
 
 
+@pytest.mark.slow
 def test_the_commands_find_an_earlier_run_and_another_run_takes_the_newest(release, capsys):
     flags = ["--config=table_mlp", "--devices=1", *(f"--config.{k}={v}" for k, v in FLAGS.items())]
     sweep = ["sweep", *flags, "--over=optimizer.learning_rate=0.1,0.01"]

@@ -27,6 +27,7 @@ FILES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_a_cloud_is_the_same_however_it_was_saved(name):
     Path(name).write_bytes(FILES[name])

@@ -224,6 +224,7 @@ def test_built_in_sets_need_no_other_key(name):
     assert np.isfinite(loaded.parts["train"].inputs).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "target", "rows", "features"),
     [

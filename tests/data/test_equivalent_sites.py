@@ -81,6 +81,7 @@ def batch(merges):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "depth"), [("cgcnn", {"num_convs": 2}), ("schnet", {"num_interactions": 2})]
 )

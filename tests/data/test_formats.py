@@ -47,6 +47,7 @@ def sales(houses):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_gives_the_csvs_arrays(sales, name):
     sales.to_csv("t.csv", index=False)
@@ -201,6 +202,7 @@ def test_columns_of_unusual_types_are_text(houses):
     assert read_table("t").text("band").nunique() == 3
 
 
+@pytest.mark.slow
 @given(
     st.text("éèàÖäíçñßøÅ£€°µ½ aN", min_size=1, max_size=5),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]),
@@ -267,6 +269,7 @@ def assert_comes_back(frame, table, options):
             assert columns.text(name, classes=True).tolist() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WRITERS)
 @settings(max_examples=20, suppress_health_check=list(HealthCheck))
 @given(frame=frames())
@@ -285,6 +288,7 @@ def test_that_check_notices_a_lost_row_and_a_changed_value(houses):
             assert_comes_back(other, read_table("t.csv"), ReadOptions())
 
 
+@pytest.mark.slow
 @settings(suppress_health_check=list(HealthCheck))
 @given(frames(), st.sampled_from(list(DIALECTS)), st.integers(1, 200))
 def test_the_result_does_not_depend_on_where_blocks_end_or_who_splits_them(frame, name, size):

@@ -41,6 +41,7 @@ def contents(data):
     return {name: (part.inputs.to_arrays(), part.targets) for name, part in data.parts.items()}
 
 
+@pytest.mark.slow
 def test_a_folder_and_tables_of_texts_or_paths_give_one_set():
     values = cells.folder("set", 30)
     data = load_crystals("set")
@@ -109,6 +110,7 @@ def test_missing_unreadable_and_duplicate_entries_are_named_together():
     assert sum(len(p.ids) for p in load_crystals("set", skip_corrupt=True).parts.values()) == 27
 
 
+@pytest.mark.slow
 def test_graphs_are_cached_by_content_and_processes_build_the_same(monkeypatch):
     cells.folder("set", 30)
     monkeypatch.setattr(building, "CHUNK", 8)
@@ -186,6 +188,7 @@ def test_a_first_smiles_is_no_header_even_if_it_is_short_or_wrong(first):
     )
 
 
+@pytest.mark.slow
 def test_the_scaffold_split_of_bbbp(shared, caplog):
     path = shared / "molecules/bbbp/BBBP.csv"
     data = load_molecules(path, target="p_np", split="scaffold")

@@ -213,6 +213,7 @@ def fitted(tmp_path_factory):
     return dataset.load(TableSpec(path=str(path), target="price"))
 
 
+@pytest.mark.slow
 @settings(
     max_examples=30,
     suppress_health_check=list(HealthCheck),

@@ -271,6 +271,7 @@ def test_a_matrix_in_an_npz_becomes_numbered_columns():
 PIECES = [*',,,;\t"\n\n\n #-.', "price", "x", "1", "2.5", "1,5", "NA", "Total", "01/02/2024", "é"]
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(st.lists(st.sampled_from(PIECES), max_size=12), st.integers(0, 150), st.integers(0, 150))
 def test_any_damage_gives_rows_or_a_message_and_never_a_traceback(pieces, start, length):

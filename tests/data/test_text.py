@@ -125,6 +125,7 @@ def test_words_and_marks_knows_many_scripts():
     assert tokenizing.WordsAndMarks().join(pieces) == "It's 3.5km, हिन्दी (日本)!"
 
 
+@pytest.mark.slow
 @given(st.text())
 def test_no_tokenizer_loses_anything_but_spaces(text):
     for kind in tokenizing.BUILT_IN.values():

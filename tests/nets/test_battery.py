@@ -78,16 +78,6 @@ test_simpler_form = as_tests(LESS_A_FEATURE, ["gradients", "dtypes"])
 test_conditioned_form = as_tests(WITH_AN_ENCODER, ["dtypes", *DECLARED])
 
 
-@pytest.fixture(scope="module", autouse=True)
-def nothing_is_worth_caching(compilation_cache):
-    """No other test compiles these programs, and writing them down takes time."""
-    key = "jax_persistent_cache_min_compile_time_secs"
-    before = jax.config.values[key]
-    jax.config.update(key, 60)
-    yield
-    jax.config.update(key, before)
-
-
 def classes_used(case):
     used = set()
 
@@ -101,6 +91,7 @@ def classes_used(case):
     return used
 
 
+@pytest.mark.slow
 def test_every_entry_and_every_exported_module_has_a_case():
     assert [name for name in nets.MODELS if not registry.cases(name)] == []
     exported = [getattr(nets, name) for name in nets.__all__]
@@ -160,6 +151,7 @@ def variables(name, info):
     return found if len(found) < 50 else hashlib.sha256(json.dumps(found).encode()).hexdigest()
 
 
+@pytest.mark.slow
 def test_parameter_names_and_shapes_are_those_that_checkpoints_hold():
     """For a new model, add its part of `parameters.new.json`. A change needs a migration."""
     infos = {"regression": {"num_targets": 2}, "classification": {"num_classes": 3}}

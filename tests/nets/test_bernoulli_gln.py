@@ -53,6 +53,7 @@ def test_weights_stay_within_200():
     np.testing.assert_array_equal(new[NAME]["weights"][0, 0], 200 * np.sign(LOGITS))
 
 
+@pytest.mark.slow
 def test_gating_learns_exclusive_or_which_no_linear_model_can():
     x = np.random.default_rng(0).normal(size=(512, 2)).astype(np.float32)
     y = x[:, 0] * x[:, 1] > 0

@@ -64,6 +64,7 @@ def test_shapes_and_counts(initial):
     assert hk.data_structures.tree_size(state) == 330
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1])
 def test_first_predictions_and_losses_are_the_known_ones_for_any_key(seed):
     update = transformed("update")
@@ -89,6 +90,7 @@ def test_rate_zero_changes_nothing(initial):
     jax.tree.map(np.testing.assert_array_equal, new, initial[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clip", [None, 0.5])
 def test_update_equals_numpy_in_every_branch_of_the_projection(initial, clip):
     rng, seen = np.random.default_rng(0), set()
@@ -120,6 +122,7 @@ def test_weights_beyond_the_clip_get_no_gradient(initial):
     assert not moved[..., 0].any()
 
 
+@pytest.mark.slow
 def test_batch_update_is_the_mean_of_single_updates(initial):
     def one_by_one(*batch):
         network = nets.GaussianGLN(SIZES, 2)
@@ -133,6 +136,7 @@ def test_batch_update_is_the_mean_of_single_updates(initial):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), batched, expected)
 
 
+@pytest.mark.slow
 def test_heads_are_independent_networks():
     inputs, side, _ = random_case(3, 5)
     targets = np.random.default_rng(0).normal(size=(5, 3))

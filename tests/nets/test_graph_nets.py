@@ -36,6 +36,7 @@ def cgcnn():
     return params, lambda batch: jax.jit(lambda: model.apply(params, state, None, batch, True))()
 
 
+@pytest.mark.slow
 def test_cgcnn_follows_the_paper(cgcnn):
     params, apply = cgcnn
 
@@ -57,6 +58,7 @@ def test_cgcnn_follows_the_paper(cgcnn):
     np.testing.assert_allclose(apply(CRYSTALS)[0], expected, atol=2e-6)
 
 
+@pytest.mark.slow
 def test_the_originals_padding_and_split_weights_change_no_output_or_statistic(cgcnn):
     def same(changes):
         found, expected = cgcnn[1](CRYSTALS | changes), cgcnn[1](CRYSTALS)
@@ -123,6 +125,7 @@ def test_both_layers_follow_the_formula(normalize):
     np.testing.assert_allclose(sparse, expected[REAL], atol=2e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pooling", ["mean", "sum", "max", "min"])
 def test_the_two_predicators_agree_in_training_with_dropout_and_batch_norm(pooling):
     arguments = 3, [6, 5], None, [True, True], [0.3, 0.0], pooling, 7, 0.2, 2

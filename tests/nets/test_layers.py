@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from haiku_models import nets
-from haiku_models.nets import convolution, norms, pooling, products
+from haiku_models.nets import activations, convolution, norms, pooling, products
 from haiku_models.nets.convolution import Window
 from support import jitted
 
@@ -33,6 +33,7 @@ def assert_rounding(found, expected):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=5e-5), found, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "window"),
     [
@@ -72,6 +73,39 @@ def test_a_narrow_layer_computes_pixels_together_and_gives_the_same(kernel, padd
     assert "stride = [1, 1]" not in jax.jit(ours).lower(x, w).as_text()
     assert "stride = [1, 1]" in jax.jit(stock).lower(x, w).as_text()
     assert_rounding(derivatives(ours, x, w), derivatives(stock, x, w))
+
+
+@pytest.mark.parametrize(
+    ("size", "kernel", "window"),
+    [
+        ((2, 2), (3, 3), Window(1, ((1, 1), (1, 1)))),
+        ((4, 3), (3, 3), Window(2, ((1, 1), (1, 1)), groups=2)),
+        ((1, 5), (3, 3), Window(1, ((2, 2), (2, 2)), dilation=2)),
+        ((4, 5), (3, 2), Window(2, ((0, 0), (0, 1)))),
+        ((1, 1), (3, 3), Window(4, ((4, 2), (1, 5)))),  # Some pixels see only padding.
+    ],
+)
+def test_a_small_map_is_matrix_products_and_gives_the_same(size, kernel, window):
+    def stock(x, w):
+        rates, layout = [window.dilation] * 2, ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(
+            x, w, [window.stride] * 2, window.padding, None, rates, layout, window.groups
+        )
+
+    def ours(x, w):
+        return convolution.convolve(x, w, window)
+
+    x, w = normal(2, *size, 4), normal(*kernel, 4 // window.groups, 6)
+    assert "stablehlo.convolution" not in jax.jit(ours).lower(x, w).as_text()
+    assert_rounding(derivatives(ours, x, w), derivatives(stock, x, w))
+
+
+def test_softplus_and_its_slope_keep_float32s_digits_far_into_both_tails():
+    x = np.r_[np.linspace(-80, 80, 4001), -np.inf, np.inf].astype(np.float32)
+    values, slopes = jax.jit(jax.vmap(jax.value_and_grad(activations.softplus)))(x)
+    np.testing.assert_allclose(values, np.logaddexp(x.astype(float), 0), rtol=5e-7)
+    np.testing.assert_allclose(slopes, 1 / (1 + np.exp(-x.astype(float))), rtol=5e-7)
+    assert np.isnan(activations.softplus(jnp.float32(np.nan)))
 
 
 def test_max_pool_equals_reduce_window_with_ties_and_negative_edges():

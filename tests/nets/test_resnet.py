@@ -28,6 +28,7 @@ def applied(forward, variables, x):
     return np.array(jax.jit(hk.transform_with_state(forward).apply)(*variables, None, x)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "classes", "image", "options", "count"),
     [
@@ -59,6 +60,7 @@ def test_published_parameter_counts(name, classes, image, options, count):
     assert hk.data_structures.tree_size(params) == count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bottleneck", "v2"), [(True, False), (False, True)])
 def test_it_equals_haikus_resnet_where_their_paddings_agree(bottleneck, v2):
     arguments = (2, 1, 1, 1), 3, None, v2, bottleneck, (8, 8, 12, 16)
@@ -92,6 +94,7 @@ def test_dilation_computes_the_strided_features_at_every_pixel():
     np.testing.assert_allclose(dense[:, ::4, ::4], strided, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("v2", [False, True])
 def test_logits_start_at_zero_and_zeroed_blocks_as_the_identity(v2):
     def forward(x, depth=2):

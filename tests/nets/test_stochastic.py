@@ -17,6 +17,7 @@ def small(**options):
     return nets.resnet50_fsvi(2, zero_init_residual=False, **trunk, **given)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "count"),
     [
@@ -50,6 +51,7 @@ def test_layers_of_one_shape_draw_different_noise_of_the_stated_variance(monkeyp
     assert stats.kstest(np.concatenate([first, second]), "norm", (0, np.exp(-1))).pvalue > 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("linear_model", [True, False])
 def test_samples_differ_and_their_probabilities_are_averaged(linear_model):
     def forward():

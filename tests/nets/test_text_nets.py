@@ -42,6 +42,7 @@ def test_they_have_the_references_counts_of_parameters():
     assert size(lambda: nets.CNNLSTM(2)(TEXTS, False)) == 2_700_098
 
 
+@pytest.mark.slow
 def test_the_graph_network_passes_messages_along_each_edge_as_given():
     encoder = jitted(lambda: GraphEncoder(4, 2, False, "g")(GRAPHS, 2, 4))
     params = jax.device_get(encoder.init(KEY)[0])
@@ -70,6 +71,7 @@ def described(graphs, places=3, padded=False, x=TEXTS, **options):
     return network(graphs, places, padded, x, is_training=False, cache_steps=8)
 
 
+@pytest.mark.slow
 def test_any_object_with_jraphs_fields_padded_or_renumbered_gives_the_same():
     plain = jitted(described)
     params, _ = plain.init(KEY, GRAPHS)
@@ -85,6 +87,7 @@ def test_any_object_with_jraphs_fields_padded_or_renumbered_gives_the_same():
     assert np.abs(plain.apply(params, {}, None, turned)[0] - expected).max() > 1e-3
 
 
+@pytest.mark.slow
 def test_a_graph_that_is_too_large_is_named_and_never_spills():
     message = "graph 1 of the batch has 3 nodes, more than pad_n_nodes, 2"
     with pytest.raises(ValueError, match=message):
@@ -99,6 +102,7 @@ def test_a_graph_that_is_too_large_is_named_and_never_spills():
     assert np.isnan(found).any(axis=(1, 2)).tolist() == [False, True]
 
 
+@pytest.mark.slow
 def test_it_learns_two_toy_sequences_in_500_steps_and_says_each_for_its_graph():
     def loss():
         network = nets.Graph2TextTransformer(**TOY_GRAPHS)
@@ -125,6 +129,7 @@ def language_model(x):
     return network(x, is_training=False, cache_steps=16)
 
 
+@pytest.mark.slow
 def test_greedy_sampling_keeps_what_is_given_and_takes_the_likeliest_after_it():
     x = np.array([[1, 5, -1, -1, 7, -1, -1, -1], [1, -1, -1, 3, -1, -1, -1, -1]])
     whole = jitted(language_model)
@@ -135,6 +140,7 @@ def test_greedy_sampling_keeps_what_is_given_and_takes_the_likeliest_after_it():
     assert len(set(found[x < 0])) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "expected"),
     [

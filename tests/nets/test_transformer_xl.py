@@ -77,6 +77,7 @@ def by_hand(params, tokens, extra, shrink, clamp):
     return np.hstack([head[:, :6], *tails])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shrink", "clamp"), [(1, None), (2, 3)])
 def test_it_computes_the_papers_formulae(shrink, clamp):
     whole = model(tail_shrink_factor=shrink, relative_pos_clamp_len=clamp)
@@ -116,6 +117,7 @@ def fed(transformed, params, cuts, **given):
     return np.concatenate(found, axis=1)
 
 
+@pytest.mark.slow
 def test_whole_in_chunks_and_token_by_token_agree_while_the_memory_lasts():
     whole, given = model(), {"extra": EXTRA, "extra_mask": EXTRA_MASK}
     params = weights(whole, X, **given)
@@ -127,6 +129,7 @@ def test_whole_in_chunks_and_token_by_token_agree_while_the_memory_lasts():
     assert np.abs(short[:, 5:] - expected[:, 5:]).max(axis=2).min() > 1e-3
 
 
+@pytest.mark.slow
 def test_a_document_scores_the_same_alone_and_after_another():
     whole = model()
     params, second = weights(whole, X), np.insert(X[::-1, :7], 0, 1, axis=1)
@@ -147,6 +150,7 @@ def test_padding_stays_hidden_in_the_memory():
     np.testing.assert_array_equal(*(whole.apply(params, s, None, X, mask)[0] for s in states))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [{"tail_shrink_factor": 2}, {"cutoffs": (), "remat": True}])
 def test_the_loss_its_metrics_and_its_gradient_are_those_of_the_full_array(sizes):
     tokens = np.random.default_rng(3).integers(1, V, (40, 13))  # several blocks in each cluster
@@ -179,6 +183,7 @@ def test_the_loss_its_metrics_and_its_gradient_are_those_of_the_full_array(sizes
     )
 
 
+@pytest.mark.slow
 def test_the_loss_and_its_gradient_make_no_array_of_every_token_and_word_on_a_cpu():
     x, sizes = np.ones((8, 128), int), {"vocab_size": 5000, "cutoffs": (), "num_layers": 1}
 
@@ -227,6 +232,7 @@ def test_the_default_arguments_build():
     assert jax.eval_shape(model.apply, params, state, None, tokens)[0].shape == (2, 5, 256)
 
 
+@pytest.mark.slow
 def test_fused_attention_has_the_same_parameters_outputs_and_gradients():
     mask = np.arange(12)[None] < np.array([[12], [7], [12]])
 

@@ -95,6 +95,7 @@ def test_huge_infinite_and_unequal_bounds_are_learned(recipe):
     assert run(config(recipe, "Reach", **settings))[1]["metrics"]["test/return"] > -0.5  # from -3.5
 
 
+@pytest.mark.slow
 def test_dqn_explores_and_bootstraps_among_legal_actions_only():
     experiment = built("rl_dqn", "Recall")
     seen = experiment.batch_source()(0)  # The environment refuses an illegal action.

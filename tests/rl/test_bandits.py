@@ -31,6 +31,7 @@ def test_a_poisonous_mushroom_pays_5_or_minus_35():
     assert bandits.class_payoffs(["e", "p"], "classes").bounds == (0, 1)
 
 
+@pytest.mark.slow
 def test_the_linear_posterior_equals_the_batch_formula():
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(30, 3)).astype(np.float32), rng.normal(size=30).astype(np.float32)
@@ -58,6 +59,7 @@ def wheel(devices=1, **more):
     return job.prepare(resolve("bandit_gln", settings), device_count=devices).experiment
 
 
+@pytest.mark.slow
 def test_each_action_is_tried_first_and_only_the_played_one_learns():
     experiment = advance(wheel(), 1)
     first = shared_state(experiment)["player"]

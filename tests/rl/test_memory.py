@@ -71,6 +71,7 @@ def test_the_gru_equals_its_equations():
     np.testing.assert_allclose(apply(X, FIRST)[0][:, -1, :4], hidden, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "reach"), [("gru", 10), ("transformer_xl", 6)])
 def test_a_step_sees_its_own_episode_within_reach_however_the_steps_are_cut(kind, reach):
     """Each of two layers attends 3 steps back."""

@@ -79,6 +79,7 @@ def dense(layer, x):
     return x @ layer["w"] + layer["b"]
 
 
+@pytest.mark.slow
 def test_pqn():
     sizes = {"rollout_length": 6, "minibatch_size": 24, "pqn__epochs": 1, "pqn__q_lambda": 0.7}
     experiment = built("rl_pqn", "Recall", **PLAIN_DESCENT, **sizes)
@@ -140,6 +141,7 @@ def squashed_action(outputs, noise):
     return action, np.sum(normal - np.log(1 - action**2), axis=1)
 
 
+@pytest.mark.slow
 def test_crossq():
     experiment = built("rl_crossq", "Reach", **PLAIN_DESCENT)
     agent = experiment.agent
@@ -188,6 +190,7 @@ def test_crossq():
     assert_trees_close(tuple(due), (params, state))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("updates", [4, 32])
 def test_crossqs_actor_steps_at_every_third_update_however_they_fall_into_steps(updates):
     agent = built("rl_crossq", "Reach", replay__updates=updates).agent
@@ -196,6 +199,7 @@ def test_crossqs_actor_steps_at_every_third_update_however_they_fall_into_steps(
     np.testing.assert_array_equal(np.flatnonzero(is_due), np.arange(0, 4 * updates, 3))
 
 
+@pytest.mark.slow
 def test_batch_renorm_moves_a_batch_to_the_running_statistics_within_its_limits():
     """The second channel's spread, and the third's mean, are beyond them."""
     norm = hk.transform_with_state(lambda x: nets.BatchRenorm(warmup=200, name="n")(x, True))

@@ -54,6 +54,7 @@ def test_no_stored_transition_spans_two_episodes(name, more):
     assert not memory.terminated.any()
 
 
+@pytest.mark.slow
 def test_a_state_that_starts_as_whole_numbers_is_not_rounded():
     observation = (
         advance(built("rl_ppo", "Cart"), 1).program.state().rows["environment"].observation
@@ -61,6 +62,7 @@ def test_a_state_that_starts_as_whole_numbers_is_not_rounded():
     np.testing.assert_allclose(observation[0], sum(range(8)) / 10, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_untidy_gymnasium_environment_is_stepped():
     seen = built("rl_ppo", "Untidy", ppo__log_std=2.0).batch_source()(0)
     assert seen.reward.shape == (1, 4, 8)
@@ -124,6 +126,7 @@ def test_advantages_equal_their_definition():
     np.testing.assert_allclose(ppo.advantages(seen, values, later, 0.9, 0.7), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_ppo_sees_each_transition_once_an_epoch_and_starts_at_a_ratio_of_one():
     agent = built("rl_ppo", "Counter", ppo__epochs=2).agent
     places = np.array(
@@ -152,6 +155,7 @@ def test_double_dqn_chooses_with_one_network_and_values_with_the_other():
     np.testing.assert_allclose(experiment.agent.targets(learner, batch, 0.5), [1 + 0.5 * 3, 2])
 
 
+@pytest.mark.slow
 def test_replay_draws_only_filled_slots_and_from_every_environment():
     slots = jnp.arange(20).reshape(2, 5, 2)
     flags = jnp.zeros(slots.shape, bool)
@@ -171,6 +175,7 @@ def rollout_with_ends(terminated, truncated):
     return replay.Memory(own, steps, steps, after, np.isin(steps, terminated)), ended
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("terminated", "truncated", "lost"),
     [([], [], []), ([3], [15], []), ([1, 2, 3], [8, 12], []), ([], [0, 4, 8, 9], [8, 9])],

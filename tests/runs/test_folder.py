@@ -115,6 +115,7 @@ def test_text_that_a_spreadsheet_would_run_stays_text():
     assert written == ["'=name", *("'" + cell for cell in cells[:6]), *cells[6:]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["table_gln", "table_mlp"])
 def test_a_stored_run_of_format_1_predicts_and_resumes(recipe, caplog):
     shutil.copytree(STORED / "format_1", ".", dirs_exist_ok=True)
@@ -131,6 +132,7 @@ def test_a_stored_run_of_format_1_predicts_and_resumes(recipe, caplog):
     assert result["last_step"] == 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["rl_ppo", "rl_dqn", "rl_sac", "bandit_gln"])
 def test_a_stored_player_of_format_1_scores_as_it_did_and_its_state_is_restored(recipe):
     shutil.copytree(STORED / "format_1" / recipe, recipe)
@@ -224,6 +226,7 @@ def test_a_stored_image_or_graph_run_of_format_1_predicts_and_is_restored(recipe
     assert_same_bits(experiment.program.snapshot(), tree["experiment"]["program"])
 
 
+@pytest.mark.slow
 def test_a_stored_run_goes_on_reading_its_table_as_it_did_though_a_new_run_would_not(caplog):
     """Its table has zones, dates as 20240131, "Na", "none", "36 months" and "007"."""
     shutil.copytree(STORED / "format_1" / "reread", "reread")

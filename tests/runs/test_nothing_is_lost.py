@@ -55,6 +55,7 @@ def test_a_checkpoint_that_orbax_left_unmerged_under_a_pattern_loads(monkeypatch
     assert_same_bits(Series(Path("sizes=[8,8]")).load()[1], TREE)
 
 
+@pytest.mark.slow
 def test_a_run_under_brackets_resumes_as_an_unbroken_one():
     odd = {"checkpoint_dir": "sizes=[8,8]/run", "optimizer__decay_steps": 30}
     run(toy_config(training_steps=10, **odd))
@@ -79,6 +80,7 @@ def test_restart_moves_nothing_in_a_folder_that_is_no_run(name):
     assert contents("run") == before
 
 
+@pytest.mark.slow
 def test_restart_moves_only_what_the_run_wrote():
     run(toy_config())
     names = ["notes.txt", "checkpoints/model.pt", "tensorboard/a.png", "fold-1/config.json"]
@@ -153,6 +155,7 @@ def test_a_users_own_run_opens_and_says_which_file_runs(caplog):
     assert f"now runs: {Path('mine.py').resolve()}" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("own_run")
 def test_code_that_lies_in_the_run_folder_needs_consent_however_it_is_named(capsys, monkeypatch):
     Path("mine.py").rename("run/mine.py")
@@ -184,6 +187,7 @@ def test_a_run_that_lies_where_it_was_trained_beside_its_own_file_opens_until_it
         hm.load("copy/fold-0")
 
 
+@pytest.mark.slow
 def test_restart_rescues_a_run_whose_config_is_damaged():
     run(toy_config(training_steps=2))
     Path("run/config.json").write_text("")

@@ -50,6 +50,7 @@ def train(checkpoint_dir=RUN, restart=False, **overrides):
     return hm.train(config, devices=1, restart=restart)
 
 
+@pytest.mark.slow
 def test_a_run_can_be_resumed_elsewhere_from_any_moment_of_its_uploads(bucket):
     whole = train("whole")
     assert train() == whole
@@ -74,6 +75,7 @@ def test_a_run_can_be_resumed_elsewhere_from_any_moment_of_its_uploads(bucket):
     assert_same_bits(hm.load(result).predict(inputs), hm.load(whole).predict(inputs))
 
 
+@pytest.mark.slow
 def test_another_run_there_is_refused_or_set_aside(bucket):
     train()
     before = dict(bucket.objects)
@@ -149,6 +151,7 @@ def test_a_table_at_a_url_is_the_run_that_the_file_is_and_a_new_version_is_seen(
         identity(urls[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "write", "inside"),
     [

@@ -63,6 +63,7 @@ def assert_is_scored_as_a_table(result, path, truth):
     return predicted
 
 
+@pytest.mark.slow
 def test_images_regress_from_a_table_of_files():
     frame = lit_images()
     settings = {"data.path": "set/table.csv", "data.target": "level", "training_steps": 150}
@@ -115,6 +116,7 @@ def test_clips_regress():
     assert_is_scored_as_a_table(train("video_s3d", settings), "clips.csv", levels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("step", "task"), [(7, "regression"), (1, "classification")])
 def test_whole_numbers_beside_texts_are_scores_unless_they_count_classes(step, task):
     words = np.arange(150) % 25
@@ -126,6 +128,7 @@ def test_whole_numbers_beside_texts_are_scores_unless_they_count_classes(step, t
         assert_is_scored_as_a_table(train("text_cnn_lstm", settings), "texts.csv", frame["y"])
 
 
+@pytest.mark.slow
 def test_a_table_run_starts_from_another_with_its_columns_and_scales(houses):
     settings = MLP | {"data.target": "price", "training_steps": 100}
     first = train("table_mlp", settings, data=houses)
@@ -187,6 +190,7 @@ def test_evaluate_repeats_the_test_of_a_stored_run_and_takes_an_input(name, capl
     assert before == {file: file.read_bytes() for file in Path(name).rglob("*") if file.is_file()}
 
 
+@pytest.mark.slow
 def test_evaluate_scores_classes_by_name_and_refuses_what_it_cannot_do(capsys):
     pictures.class_folders("set")
     result = train("image_resnet", RESNET | {"data.path": "set", "training_steps": 3})
@@ -202,6 +206,7 @@ def test_evaluate_scores_classes_by_name_and_refuses_what_it_cannot_do(capsys):
     assert "Did you mean --config.eval_batch_size" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_evaluate_warns_where_the_test_part_may_have_been_trained_on(houses, caplog):
     houses.to_csv("t.csv", index=False)
     settings = MLP | {"data.path": "t.csv", "data.target": "price", "training_steps": 2, "seeds": 2}

@@ -157,6 +157,7 @@ def test_an_ensemble_of_schnets_is_exported_for_graphs_of_any_size():
     assert json.loads(Path("out/export.json").read_text())["arrays"].keys() == inputs.keys()
 
 
+@pytest.mark.slow
 def test_a_network_of_ones_own_gets_every_atom_and_is_exported_as_far_as_it_can_be(caplog):
     Path("net.py").write_text(
         "import haiku as hk, jax\n"

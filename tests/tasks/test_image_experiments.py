@@ -215,6 +215,7 @@ def test_the_hubs_resnet18_scores_as_it_does_in_pytorch(shared):
     assert abs(right - 164) <= 1
 
 
+@pytest.mark.slow
 def test_an_array_of_another_depth_gets_the_same_predictions_in_the_labels_own_type():
     images, labels = tinted(30)
     np.savez("set.npz", images=images / 255, labels=10 * labels)

@@ -50,6 +50,7 @@ def test_under_the_log_transform_predictions_are_log_normal():
     )
 
 
+@pytest.mark.slow
 def test_calibration_on_few_rows_covers_90_percent_of_an_overconfident_models_errors():
     rng, covered = np.random.default_rng(0), []
     for _ in range(400):
@@ -72,6 +73,7 @@ def skewed(rng, count):
     return mean, (0.3 + mean) * (rng.exponential(size=count) - 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", [0.5, 0.9, 0.99])
 def test_a_shape_holds_its_level_on_new_rows(level):
     rng = np.random.default_rng(0)

@@ -104,6 +104,7 @@ def test_other_models_and_optimisers_get_rates_that_suit_them():
     assert chosen(init_from=str(ROOT / "tests/runs/stored/format_1/table_mlp")) == first
 
 
+@pytest.mark.slow
 def test_a_run_has_a_boosting_baseline_importances_and_intervals_of_any_level(shops, capsys):
     settings = {"model.hidden_sizes": (16,), "model.num_members": 2, "training_steps": 150}
     job, result = run_table("table_mlp", shops, "sales", **settings)

@@ -24,6 +24,7 @@ SMALL = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", SMALL)
 def test_one_and_four_devices_agree(houses, recipe):
     settings = SMALL[recipe] | {"precision": "float64", "training_steps": 40}
@@ -34,6 +35,7 @@ def test_one_and_four_devices_agree(houses, recipe):
     assert first["metrics"] == pytest.approx(second["metrics"], rel=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", SMALL)
 def test_regression_learns_and_predict_repeats_the_saved_test_predictions(houses, recipe):
     job, result = run_table(recipe, houses, "price", **SMALL[recipe])
@@ -60,6 +62,7 @@ def test_regression_learns_and_predict_repeats_the_saved_test_predictions(houses
     np.testing.assert_allclose(predicted.iloc[:, 1:5], stored.iloc[:, 1:5], rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", SMALL)
 def test_classification_learns_and_predicts_class_names(recipe):
     job, result = run(resolve(recipe, SMALL[recipe] | {"data.path": "builtin:wine"}))
@@ -72,6 +75,7 @@ def test_classification_learns_and_predicts_class_names(recipe):
     assert 1 / 3 <= min(predicted["probability"]) <= max(predicted["probability"]) <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", SMALL)
 def test_several_targets_with_a_transform_and_several_seeds(houses, recipe):
     job, result = run_table(
@@ -86,6 +90,7 @@ def test_several_targets_with_a_transform_and_several_seeds(houses, recipe):
     assert min(predicted["lower_size"]) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "other"), [("price", -1e6), ("town", "York")])
 def test_changing_only_test_labels_changes_no_trained_weight(houses, target, other):
     settings = SMALL["table_mlp"] | {"training_steps": 40}
@@ -97,6 +102,7 @@ def test_changing_only_test_labels_changes_no_trained_weight(houses, target, oth
         assert_same_bits(saved(first.folder.path, series), saved(second.folder.path, series))
 
 
+@pytest.mark.slow
 def test_with_no_test_part_the_summary_shows_validation(houses, capsys):
     houses.to_csv("t.csv", index=False)
     flags = SMALL_MLP | {"data.path": "t.csv", "data.target": "price", "data.test_fraction": 0}
@@ -106,6 +112,7 @@ def test_with_no_test_part_the_summary_shows_validation(houses, capsys):
     assert "validation (30 rows)" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_predict_keeps_every_row_and_never_overwrites_its_input(houses, capsys):
     folder = str(run_table("table_mlp", houses, "price", **SMALL_MLP)[0].folder.path)
     content = "id,town,size,age\n=7,Ayr,90,3\n8,York,90,3\n9,Ayr,big,3\n10,Ayr\n011,Ayr,9e3,\n"
@@ -139,6 +146,7 @@ def test_defaults_beat_the_linear_baseline_on_a_real_table(shared, recipe, steps
     assert recorded["data_fingerprint"] == job.data_fingerprint
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("classes", "name", "dtype", "with_a_gap"),
     [
@@ -165,6 +173,7 @@ def test_predictions_have_the_labels_own_type(houses, classes, name, dtype, with
     assert model.predict(pd.DataFrame({"size": [50, "x"]})).prediction.dtype == with_a_gap
 
 
+@pytest.mark.slow
 def test_a_test_part_of_one_class_is_said_to_have_no_auc(houses, caplog):
     frame = houses[["size"]].assign(big=houses["size"] > 110)
     frame.to_csv("t.csv", index=False)

@@ -123,6 +123,7 @@ def test_each_row_continues_its_own_stream_and_an_epoch_has_each_segment():
     assert sorted(numbers.ravel()) == list(range(320))
 
 
+@pytest.mark.slow
 def test_evaluation_scores_each_token_once_with_all_the_context_that_it_may_have(monkeypatch):
     experiment = job.prepare(config(model__self_att_init_scale=1.0), device_count=4).experiment
     weights, tokens = shared_state(experiment).weights, experiment.corpus.parts["validation"]

@@ -24,6 +24,7 @@ class OneBatch(Linear):
         return Loss(super().loss(outputs, batch), batch["weights"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("devices", "accumulation"), [(1, 1), (4, 1), (2, 4)])
 def test_a_step_descends_the_weighted_mean_of_the_global_batch(devices, accumulation):
     experiment = toy(
@@ -40,11 +41,13 @@ def test_a_step_descends_the_weighted_mean_of_the_global_batch(devices, accumula
     assert_close(metrics["train/loss"], share @ error**2)
 
 
+@pytest.mark.slow
 def test_accumulation_equals_the_big_batch_with_dropout_on():
     whole, parts = advance(toy(), 30), advance(toy(devices=2, accumulation_steps=4), 30)
     assert_close(shared_state(whole), shared_state(parts))
 
 
+@pytest.mark.slow
 def test_synchronised_batch_norm_gives_the_same_state_and_gradients_on_four_devices():
     class Normalised(Toy):
         def forward(self, inputs, is_training):
@@ -74,6 +77,7 @@ def test_ema_averages_parameters_and_state_and_is_what_is_evaluated():
     assert_same_bits(experiment.candidates(8)[0].weights, now.ema)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bfloat16", "float16"])
 def test_half_precision_computes_in_half_and_keeps_float32_weights(name):
     seen = set()
@@ -118,6 +122,7 @@ def test_loss_scaling_saves_gradients_that_float16_would_round_to_zero():
     assert half == pytest.approx(full, rel=0.01)  # float16 has three digits
 
 
+@pytest.mark.slow
 def test_float64_is_real_and_does_not_leak_into_the_next_run():
     before = shared_state(advance(toy(), 5))
     one, four = (shared_state(advance(toy(devices=n, precision="float64"), 5)) for n in (1, 4))

@@ -52,6 +52,7 @@ def by_hand(experiment, optimizer, steps):
     return params
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "optimizer"),
     [
@@ -98,6 +99,7 @@ def test_an_own_transformation_is_used_on_any_device_count():
     np.testing.assert_allclose(np.abs(after - before), 0.02, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_callbacks_get_every_row_and_one_can_stop_a_run_that_then_goes_on_exactly():
     config = toy_config(log_train_data_interval=5)
     heard = []
@@ -133,6 +135,7 @@ def summaries(folder):
         content = content[16 + size :]
 
 
+@pytest.mark.slow
 def test_histograms_and_images_reach_tensorboard():
     class Shows(Linear):
         def write_summaries(self, writer, step, weights):
@@ -148,6 +151,7 @@ def test_histograms_and_images_reach_tensorboard():
     assert (last["train/picture"].image.height, last["train/picture"].image.width) == (5, 7)
 
 
+@pytest.mark.slow
 def test_data_in_memory_trains_as_its_file_does_and_resumes_by_its_content(houses, caplog):
     result = hm.train("table_mlp", TABLE, data=houses, devices=1)
     houses.to_csv("t.csv", index=False)
@@ -160,6 +164,7 @@ def test_data_in_memory_trains_as_its_file_does_and_resumes_by_its_content(house
     assert hm.train("table_mlp", TABLE, data=houses, devices=1).folder != result.folder
 
 
+@pytest.mark.slow
 def test_numbered_categories_stay_categories(houses):
     frame = houses.assign(
         price=pd.Categorical(np.arange(300) % 25), age=pd.Categorical(np.arange(300) % 3)
@@ -173,6 +178,7 @@ def test_numbered_categories_stay_categories(houses):
         model.evaluate()
 
 
+@pytest.mark.slow
 def test_a_dict_may_hold_a_matrix():
     inputs = np.random.default_rng(0).normal(size=(80, 3))
     data = {"x": inputs, "price": inputs.sum(axis=1)}

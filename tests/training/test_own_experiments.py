@@ -63,6 +63,7 @@ def test_editing_a_notebooks_class_or_what_it_uses_starts_a_new_run():
     assert len({first, *(folder_of(cell(CELL.replace(*edit))) for edit in edits)}) == 10
 
 
+@pytest.mark.slow
 def test_a_notebooks_run_that_was_named_without_its_code_is_found(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(job.notebooks, "hashes", lambda cls: {})
@@ -93,6 +94,7 @@ class Scored(Linear):
         return {"r2": r2, "merit": r2}
 
 
+@pytest.mark.slow
 def test_the_best_r2_is_the_highest_and_an_unknown_metric_must_be_told():
     _, result = run(toy_config(best_model_eval_metric="r2"), Scored)
     seen = [row["validation/r2"] for row in metric_rows("run") if "validation/r2" in row]
@@ -109,6 +111,7 @@ def with_loss(function):
     return toy(type("Mine", (Linear,), {"loss": loss}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loss",
     [
@@ -124,6 +127,7 @@ def test_a_loss_that_sets_a_column_against_a_row_is_refused(loss):
             advance(with_loss(loss), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loss",
     [
@@ -156,6 +160,7 @@ class WithoutData(GradientExperiment):
         return {"loss": 0.0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stream",
     [

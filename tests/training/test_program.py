@@ -25,11 +25,13 @@ class WithMemory(Toy):
         return new._replace(rows={"seen": state.rows["seen"] + batch["targets"]}), metrics
 
 
+@pytest.mark.slow
 def test_one_and_four_devices_agree_with_dropout_on():
     one, four = (advance(toy(devices=n, ema_decay=0.9), 30) for n in (1, 4))
     assert_close(shared_state(one), shared_state(four))
 
 
+@pytest.mark.slow
 def test_haikus_own_dropout_would_break_that_agreement():
     class StockDropout(Toy):
         def forward(self, inputs, is_training):
@@ -40,11 +42,13 @@ def test_haikus_own_dropout_would_break_that_agreement():
         assert_close(shared_state(one), shared_state(four))
 
 
+@pytest.mark.slow
 def test_how_steps_are_cut_into_dispatches_changes_no_bit():
     whole, cut = advance(toy(devices=4), 30), advance(toy(devices=4), 1, 2, 13, 30)
     assert_same_bits(whole.snapshot_state(), cut.snapshot_state())
 
 
+@pytest.mark.slow
 def test_old_buffers_are_deleted_even_after_a_snapshot_and_a_validation():
     experiment = toy(WithMemory, devices=4, ema_decay=0.9)
     for step in range(3):
@@ -81,6 +85,7 @@ def test_new_hyperparameters_act_without_a_new_trace():
     assert len(traces) == 1
 
 
+@pytest.mark.slow
 def test_row_state_is_stored_globally_and_moves_between_device_counts():
     snapshot = advance(toy(WithMemory, devices=4), 10).snapshot_state()
     assert snapshot["program"]["state"]["rows"]["seen"].shape == (1, 16)
@@ -91,6 +96,7 @@ def test_row_state_is_stored_globally_and_moves_between_device_counts():
     assert_close(moved.snapshot_state(), advance(toy(WithMemory), 20).snapshot_state())
 
 
+@pytest.mark.slow
 def test_each_of_several_seeds_equals_its_own_run():
     together = advance(toy(devices=2, seeds=3, random_seed=5), 20)
     alone = advance(toy(random_seed=7), 20)
@@ -129,6 +135,7 @@ def stream(seed, count, length):
     return np.array(shuffling.example_indices(keys, jnp.arange(length, dtype=jnp.uint32), count))
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(st.integers(1, 3000), st.integers(0, 2**31 - 1))
 def test_each_epoch_holds_each_example_once(count, seed):
@@ -163,6 +170,7 @@ def test_row_state_of_the_wrong_size_is_named():
         advance(toy(Wrong), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"seeds": 2}, {"parallelism": "sharded"}])
 def test_steps_in_blocks_are_the_same_steps(settings):
     experiment = toy(devices=2, training_steps=100, **settings)

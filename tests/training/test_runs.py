@@ -16,6 +16,7 @@ from jaxline import utils as jaxline_utils
 from tensorboardX.proto import event_pb2
 
 from haiku_models import compat
+from haiku_models.data.images import tfrecord
 from haiku_models.errors import UsageError
 from haiku_models.runs.folder import RunFolder
 from haiku_models.training.program import MAX_METRICS
@@ -54,6 +55,7 @@ def scripted(losses):
     return Scripted
 
 
+@pytest.mark.slow
 def test_13_and_17_steps_equal_30_bit_for_bit():
     settings = {"optimizer__decay_steps": 30, "optimizer__name": "adamw", "ema_decay": 0.9}
     settings["log_train_data_interval"] = 5
@@ -66,6 +68,7 @@ def test_13_and_17_steps_equal_30_bit_for_bit():
     assert [row for row in metric_rows("run") if row["step"] != 13] == metric_rows("whole")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_from_four_devices_continues_on_two():
     run(toy_config(training_steps=10, optimizer__decay_steps=30), devices=4)
     run(toy_config(optimizer__decay_steps=30), devices=2)
@@ -89,6 +92,7 @@ def test_a_run_traces_and_compiles_its_update_once(caplog):
     assert sum(m.startswith("Compiling") and tally in m for m in caplog.messages) == 1
 
 
+@pytest.mark.slow
 def test_jaxlines_own_loop_and_checkpointer_drive_an_experiment_to_the_same_bits():
     class Stepwise(Toy):
         train_loop = jaxline_experiment.AbstractExperiment.train_loop
@@ -103,6 +107,7 @@ def test_jaxlines_own_loop_and_checkpointer_drive_an_experiment_to_the_same_bits
     assert not hasattr(jax, "tree_map")
 
 
+@pytest.mark.slow
 def test_a_longer_run_keeps_the_schedules_horizon_and_says_so(caplog):
     run(toy_config(training_steps=20, **EVERY_TEN))
     _, result = run(toy_config(training_steps=40, **EVERY_TEN))
@@ -139,6 +144,7 @@ def test_early_stopping_keeps_the_best_step(caplog):
     assert "stopped early at step 60" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_seed_that_has_stopped_keeps_its_best_while_the_others_go_on():
     config = toy_config(training_steps=40, seeds=2, early_stopping_patience=1)
     _, result = run(config, scripted([5, 5, 6, 4, 1, 3, 1, 2]))
@@ -146,6 +152,7 @@ def test_a_seed_that_has_stopped_keeps_its_best_while_the_others_go_on():
     assert result["metrics"]["validation/loss"] == 3.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("metric", "step"), [("validation/loss", 20), ("accuracy", 10), ("", 30)])
 def test_the_metrics_name_gives_its_direction(metric, step):
     assert run(toy_config(best_model_eval_metric=metric), scripted([3, 1, 2]))[1]["step"] == step
@@ -161,6 +168,7 @@ def test_an_unknown_best_metric_gets_a_suggestion():
         run(toy_config(best_model_eval_metric="los"))
 
 
+@pytest.mark.slow
 def test_a_damaged_newest_checkpoint_is_named_and_the_run_still_ends_the_same(caplog):
     run(toy_config(**EVERY_TEN))
     shutil.copytree("run", "whole")
@@ -179,16 +187,15 @@ def test_intervals_in_steps_are_exact_and_reach_tensorboard():
     assert sorted(p.name for p in Path("run/checkpoints/latest").iterdir()) == ["10", "20", "30"]
 
     (file,) = Path("run/tensorboard").iterdir()
-    records, events = file.read_bytes(), {}
-    while records:  # A record is its length, a checksum, an event and another checksum.
-        size = int.from_bytes(records[:8], "little")
-        event, records = event_pb2.Event.FromString(records[12 : 12 + size]), records[16 + size :]
-        for value in event.summary.value:
-            if value.tag == "train/loss":
-                events[event.step] = value.simple_value
+    records = tfrecord.Records(file, 1 + len(metric_rows("run")))  # It verifies the checksums.
+    version, *rows = (event_pb2.Event.FromString(record) for record in records)
+    assert version.file_version == "brain.Event:2"
+    values = [(event.step, value) for event in rows for value in event.summary.value]
+    events = {step: value.simple_value for step, value in values if value.tag == "train/loss"}
     assert events == pytest.approx(logged)
 
 
+@pytest.mark.slow
 def test_logging_can_be_turned_off_or_to_every_step():
     run(toy_config(log_train_data_interval=None, checkpoint_dir="off"))
     assert [row["step"] for row in metric_rows("off") if "train/loss" in row] == [30]
@@ -196,6 +203,7 @@ def test_logging_can_be_turned_off_or_to_every_step():
     assert [row["step"] for row in metric_rows("run") if "train/loss" in row] == [*range(1, 31)]
 
 
+@pytest.mark.slow
 def test_another_runs_folder_is_refused_untouched_until_restart():
     run(toy_config())
     before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
@@ -206,6 +214,7 @@ def test_another_runs_folder_is_refused_untouched_until_restart():
     assert (saved("run")[0], saved("run/set-aside/1")[0]) == (10, 30)
 
 
+@pytest.mark.slow
 def test_a_second_trainer_is_refused():
     with RunFolder("run").locked(), pytest.raises(UsageError, match="another process is training"):
         run(toy_config())
@@ -226,6 +235,7 @@ def test_eval_with_no_run_says_so():
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_the_threaded_mode_evaluates_checkpoints_and_trains_as_train_does(caplog):
     _, alone = run(toy_config(checkpoint_dir="alone", **EVERY_TEN), devices=4)
     _, threaded = run(toy_config(**EVERY_TEN), devices=4, mode="train_eval_multithreaded")

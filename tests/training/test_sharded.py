@@ -27,6 +27,7 @@ def bytes_on_each_device(experiment):
     return list(held.values())
 
 
+@pytest.mark.slow
 def test_each_device_holds_a_quarter_and_the_old_state_is_donated():
     whole = bytes_on_each_device(toy(Wide, 4, optimizer__name="adamw"))
     sharded = toy(Wide, 4, optimizer__name="adamw", parallelism="sharded")
@@ -36,6 +37,7 @@ def test_each_device_holds_a_quarter_and_the_old_state_is_donated():
     assert all(leaf.is_deleted() for leaf in old)
 
 
+@pytest.mark.slow
 def test_the_modes_agree_and_a_run_crosses_between_them_and_between_device_counts():
     def train(steps, devices, **keys):
         shared = {"optimizer__decay_steps": 30, "optimizer__learning_rate": 0.005, "seeds": 2}

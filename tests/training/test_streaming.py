@@ -64,6 +64,7 @@ def example(index, rng):
     return {"inputs": rng.random((3, 2), np.float32), "index": index, "process": os.getpid()}
 
 
+@pytest.mark.slow
 def test_processes_give_what_threads_give_and_tell_errors_and_deaths():
     stream = Stream(90, example, workers=2, in_processes=True)
     expected = batches([0, 1, 7], stream._replace(in_processes=False), seeds=(3, 4))
@@ -110,6 +111,7 @@ class Streamed(Toy):
         return {"loss": np.mean((outputs - self.examples["targets"]) ** 2), "count": len(outputs)}
 
 
+@pytest.mark.slow
 def test_a_streamed_and_resumed_run_equals_one_on_the_devices():
     run(toy_config(checkpoint_dir="devices"), devices=2)
     for steps in (13, 30):
@@ -129,6 +131,7 @@ def test_the_crops_are_all_those_of_the_reflected_image(pad, flip, side):
     assert {x.tobytes() for x in np.array(found)} == {x.tobytes() for x in expected}
 
 
+@pytest.mark.slow
 def test_mixup_blends_images_and_labels_alike_on_any_device_count():
     batch = {"inputs": np.random.default_rng(0).normal(size=(8, 2, 3)), "targets": np.eye(8)}
 
@@ -147,6 +150,7 @@ def test_mixup_blends_images_and_labels_alike_on_any_device_count():
     assert_same_bits(mixed(4), one)
 
 
+@pytest.mark.slow
 def test_the_profiler_records_just_its_window_and_changes_no_identity():
     plain, _ = run(toy_config(checkpoint_dir="plain"))
     profiled, _ = run(toy_config(profile_start=3, profile_steps=2))
