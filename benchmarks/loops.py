@@ -29,6 +29,7 @@ from haiku_models.training import program, shuffling
 from haiku_models.training.state import AXIS, Context
 
 WARM_UP = 1.0
+WARM_UP_STEPS = 5
 SAVE_EVERY = 5.0
 LONG = 1_000_000
 
@@ -45,7 +46,8 @@ class Stopwatch:
         """Notes that `step` steps are done."""
         self._compiled = self._compiled or now
         if self._first is None:
-            self._first = (now, step) if now > self._compiled + WARM_UP else None
+            is_warm = now > self._compiled + WARM_UP and step >= WARM_UP_STEPS
+            self._first = (now, step) if is_warm else None
         elif now > self._first[0] + self._seconds:
             memory = jax.local_devices()[0].memory_stats() or {}
             tell((now - self._first[0]) / (step - self._first[1]), memory.get("peak_bytes_in_use"))
@@ -60,8 +62,8 @@ def whole_run(
 ) -> None:
     """Trains as the command does, or with another `loop`."""
     cls = loading.load_class(config.experiment)
-    # The first save would import it, which takes seconds, but only once in a run.
-    importlib.import_module("orbax.checkpoint")
+    for library in ("orbax.checkpoint", "tensorboardX"):  # Each takes a second, but only once.
+        importlib.import_module(library)
 
     class Timed(cls):
         def train_loop(self, config: Any, state: Any, actions: Sequence[Any], writer: Any) -> None:
@@ -128,7 +130,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=6.0)
     parser.add_argument("--fused", type=int)
     arguments = parser.parse_args()
-    backends.tune_heap()
+    backends.keep_freed_memory()
     backends.keep_compilations(cache.folder())
     stopwatch = Stopwatch(arguments.seconds)
     with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,7 @@
 """Starting JAX on the kind of device that was asked for, or refusing to start."""
 
 import contextlib
+import ctypes
 import importlib.util
 import logging
 import os
@@ -14,7 +15,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from haiku_models import heap
 from haiku_models.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 # Natively, in a container, and under WSL 2, whose own device file is the same for any maker's GPU.
 _NVIDIA_FILES = ("/dev/nvidia0", "/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")
 _KINDS = {"cuda": "gpu", "rocm": "gpu"}
+# M_TRIM_THRESHOLD, M_MMAP_MAX and M_ARENA_MAX. A thread's own arena would map each large block.
+_MALLOC_OPTIONS = {-1: 2**31 - 1, -4: 0, -8: 1}
 _DETERMINISTIC = (
     "--xla_gpu_deterministic_ops=true",
     "--xla_gpu_exclude_nondeterministic_ops=true",
@@ -71,7 +73,7 @@ def start(cpu_devices: int | None = None, platform: str | None = None) -> Sequen
         if platform is None and (value := jax.config.values[setting]):
             platform, asked = value.split(",")[0], f"{setting.upper()}={value}"
 
-    tune_heap(platform)
+    keep_freed_memory(platform)
     try:
         with quietly():
             devices = jax.local_devices()
@@ -190,11 +192,23 @@ def is_deterministic() -> bool:
     return _DETERMINISTIC[0] in os.environ.get("XLA_FLAGS", "").split()
 
 
-def tune_heap(platform: str | None = None) -> None:
-    """Keeps freed memory if JAX will compute on the CPU. It works best before any thread starts."""
-    may_have_accelerator = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
-    if platform == "cpu" or (platform is None and not may_have_accelerator):
-        heap.keep_freed_memory()
+def keep_freed_memory(platform: str | None = None) -> None:
+    """Has glibc reuse large blocks, if JAX will compute on the CPU. Call it before threads start.
+
+    There XLA allocates a step's scratch memory anew at every dispatch, and the kernel would map and
+    zero it each time: a quarter of a ResNet's step. An earlier thread leaves an arena of its own,
+    in which that would still happen. A user's own settings are left alone.
+    """
+    is_cpu = platform == "cpu" or (platform is None and not _may_have_accelerator())
+    chosen = "GLIBC_TUNABLES" in os.environ or any(key.startswith("MALLOC_") for key in os.environ)
+    if is_cpu and platform_module.libc_ver()[0] == "glibc" and not chosen:
+        for option, value in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def _may_have_accelerator() -> bool:
+    """JAX reaches GPUs and TPUs through one of these packages."""
+    return any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
 
 
 def warn_of_idle_gpu() -> None:

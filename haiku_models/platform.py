@@ -71,7 +71,7 @@ def launch(
     mode = arguments.jaxline_mode
     restart = bool(arguments.restart)
     is_from_flags = config is None
-    backends.tune_heap(getattr(arguments, "platform", None))
+    backends.keep_freed_memory(getattr(arguments, "platform", None))
     with stop.watching(getattr(arguments, "time_limit", None)):
         modes.check_mode(mode, restart)
         process.start(arguments)

@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace) -> None:
     """Runs the command."""
     if arguments.experiment:
         arguments.overrides["experiment"] = arguments.experiment
-    backends.tune_heap(arguments.platform)
+    backends.keep_freed_memory(arguments.platform)
     with (stop := StopRequest()).watching(arguments.time_limit):
         from haiku_models import platform
 

@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from haiku_models import heap
 from haiku_models.runs import trees
 from haiku_models.training import shuffling
 from haiku_models.training.devices import Devices
@@ -143,7 +142,6 @@ class Program:
         """As `run`, for a batch that `place` has sent."""
         span = np.array([start, stop, tally_steps], np.int32)
         self.carry = self._traced.steps(self.carry, span, self._constants, self._hyper, placed)
-        heap.trim_if_grown()
 
     def blank_call(self, batch: PyTree = None) -> tuple[Any, tuple[PyTree, ...]]:
         """Returns the function that `run` calls, and arguments for it, first a blank state."""
