@@ -104,6 +104,8 @@ def convolve(x: jax.Array, w: jax.Array, window: Window) -> jax.Array:
 
 def convolve_on_cpu(x: jax.Array, w: jax.Array, window: Window) -> jax.Array:
     """A CPU's way to `convolve`."""
+    if any(map(jax.export.is_symbolic_dim, x.shape[1:3])):
+        return _with_quick_derivative(x, w, window)
     down = _overlaps(x.shape[1], w.shape[0], window.padding[0], window)
     across = _overlaps(x.shape[2], w.shape[1], window.padding[1], window)
     if 0 < len(down) * len(across) < min(w.shape[0] * w.shape[1], _FEW_PIXELS):
@@ -133,15 +135,15 @@ def _pixel_by_pixel(
     x: jax.Array, w: jax.Array, down: Sequence[_Overlap], across: Sequence[_Overlap], groups: int
 ) -> jax.Array:
     """XLA's convolution takes up to a hundred times as long for a map smaller than its kernel."""
-    x = jnp.moveaxis(x.reshape(*x.shape[:3], groups, -1), 3, 0)  # [G, B, H, W, C]
-    w = jnp.moveaxis(w.reshape(*w.shape[:3], groups, -1), 3, 0)  # [G, K, L, C, O]
+    x = jnp.moveaxis(x.reshape(*x.shape[:3], groups, w.shape[2]), 3, 0)  # [G, B, H, W, C]
+    kernels = jnp.moveaxis(w.reshape(*w.shape[:3], groups, -1), 3, 0)  # [G, K, L, C, O]
     pixels = []
     for rows, columns in itertools.product(down, across):
         seen = lax.collapse(x[:, :, rows.inputs, columns.inputs], 2, 5)
-        taps = lax.collapse(w[:, rows.taps, columns.taps], 1, 4)
+        taps = lax.collapse(kernels[:, rows.taps, columns.taps], 1, 4)
         pixels.append(products.matmul_on_cpu(seen, taps))
     y = jnp.moveaxis(jnp.stack(pixels, 2), 0, 2)  # [B, YX, G, O]
-    return y.reshape(y.shape[0], len(down), len(across), -1)
+    return y.reshape(y.shape[0], len(down), len(across), w.shape[3])
 
 
 def _plain(x: jax.Array, w: jax.Array, window: Window, kernel_axes: str = "HWIO") -> jax.Array:

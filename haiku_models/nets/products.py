@@ -26,7 +26,7 @@ def matmul_on_cpu(a: jax.Array, b: jax.Array) -> jax.Array:
     a = a.astype(dtype)
     b = b.astype(dtype)
     if b.ndim == 2:
-        return _matmul(a.reshape(-1, a.shape[-1]), b).reshape(*a.shape[:-1], -1)
+        return _matmul(a.reshape(-1, a.shape[-1]), b).reshape(*a.shape[:-1], b.shape[1])
     return _matmul(a, b)
 
 

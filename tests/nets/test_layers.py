@@ -100,6 +100,17 @@ def test_a_small_map_is_matrix_products_and_gives_the_same(size, kernel, window)
     assert_rounding(derivatives(ours, x, w), derivatives(stock, x, w))
 
 
+def test_a_batch_may_be_empty_and_an_export_may_leave_the_size_free():
+    def convolve(x):
+        return convolution.convolve(x, w, Window(1, ((1, 1), (1, 1))))
+
+    x, w = normal(1, 2, 2, 4), normal(3, 3, 4, 20)
+    assert convolve(x[:0]).shape == (0, 2, 2, 20)
+    assert products.matmul(x[:0], w[0, 0]).shape == (0, 2, 2, 20)
+    free = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, h, w, 4"), x.dtype)
+    assert_rounding(jax.export.export(jax.jit(convolve))(free).call(x), convolve(x))
+
+
 def test_softplus_and_its_slope_keep_float32s_digits_far_into_both_tails():
     x = np.r_[np.linspace(-80, 80, 4001), -np.inf, np.inf].astype(np.float32)
     values, slopes = jax.jit(jax.vmap(jax.value_and_grad(activations.softplus)))(x)
