@@ -43,7 +43,6 @@ def works(arguments: argparse.Namespace, images: str) -> dict[str, Work]:
     first = {"defaults_version": 1}
     small = {"model.name": "mlp_regression", "model.hidden_sizes": "50,50"}
     words = {"data.path": arguments.words, "data.tokenizer": "words"}
-    resnet50 = {"data.path": images, "model.name": "resnet50"}
     cleanrl = {"batch_size": 4, "minibatch_size": 128}
     lander = {"env.name": "gymnasium:LunarLander-v3"}
     hopper = {"env.name": "gymnasium:Hopper-v5"}
@@ -54,7 +53,6 @@ def works(arguments: argparse.Namespace, images: str) -> dict[str, Work]:
         "small-table-quiet": Work("table_mlp", small | {"log_train_data_interval": 2000}, bare),
         "small-table-4": Work("table_mlp", small, jaxline, devices=4),
         "resnet": Work("image_cifar10", {"data.path": images}, bare, "resnet"),
-        "resnet50": Work("image_cifar10", resnet50, (), "resnet"),
         "cgcnn": Work("crystal_cgcnn", first | {"data.path": arguments.crystals}, bare, "cgcnn"),
         "text": Work("text_transformer_xl", {"data.path": arguments.text}, bare, "transformer"),
         "words": Work("text_transformer_xl", words, (), "transformer"),
@@ -76,7 +74,7 @@ def sides(work: Work, peer: str | None, rejax: str | None, scratch: str) -> dict
         for name in ("harness", *work.loops)
     }
     is_hosted = str(work.settings.get("env.name")).startswith("gymnasium:")
-    if work.script == "resnet" and "model.name" not in work.settings:
+    if work.script == "resnet":
         found["stock Haiku"] = [sys.executable, HERE / "peers" / "stock_haiku.py"]
     if work.script and (peer or rejax):
         process(sys.executable, HERE / "peer_inputs.py", scratch, *given[:2])
