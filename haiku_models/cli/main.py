@@ -1,6 +1,5 @@
 """The `haiku-models` command. Each command imports its heavy parts only once it runs."""
 
-import atexit
 import gc
 import sys
 from collections.abc import Sequence
@@ -53,7 +52,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is not None:
         return console.run_command(lambda: _dispatch(list(argv)))
     gc.set_threshold(100_000, 20, 20)  # Importing and tracing make many objects, and few cycles.
-    atexit.register(gc.freeze)  # Python would spend half a second on freeing them.
     return main(sys.argv[1:])
 
 
