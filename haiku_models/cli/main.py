@@ -49,10 +49,10 @@ examples:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command that `argv` gives, by default the process's, and returns the exit status."""
-    if argv is not None:
-        return console.run_command(lambda: _dispatch(list(argv)))
-    gc.set_threshold(100_000, 20, 20)  # Importing and tracing make many objects, and few cycles.
-    return main(sys.argv[1:])
+    words = list(sys.argv[1:] if argv is None else argv)
+    if argv is None:  # Importing, tracing and reading rows make many objects, and few cycles.
+        gc.set_threshold(100_000, 20, 20)
+    return console.run_command(lambda: _dispatch(words))
 
 
 def _dispatch(words: list[str]) -> None:

@@ -28,6 +28,16 @@ def derivatives(function, *arguments):
     return jax.jit(all_three)(*arguments)
 
 
+def jaxs_convolution(window):
+    def stock(x, w):
+        rates, layout = [window.dilation] * 2, ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(
+            x, w, [window.stride] * 2, window.padding, None, rates, layout, window.groups
+        )
+
+    return stock
+
+
 def assert_rounding(found, expected):
     """Sums of up to a few hundred float32 terms of size 1, in another order."""
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=5e-5), found, expected)
@@ -46,12 +56,7 @@ def assert_rounding(found, expected):
     ],
 )
 def test_the_cpu_derivative_is_jaxs_own(kernel, window):
-    def stock(x, w):
-        rates, layout = [window.dilation] * 2, ("NHWC", "HWIO", "NHWC")
-        return jax.lax.conv_general_dilated(
-            x, w, [window.stride] * 2, window.padding, None, rates, layout, window.groups
-        )
-
+    stock = jaxs_convolution(window)
     x, w = normal(2, 7, 10, 4), normal(*kernel, 4 // window.groups, 6)
     found = derivatives(lambda x, w: convolution.convolve(x, w, window), x, w)
     assert_rounding(found, derivatives(stock, x, w))
@@ -62,9 +67,7 @@ def test_the_cpu_derivative_is_jaxs_own(kernel, window):
     [((3, 3, 3, 16), ((1, 1), (1, 1))), ((2, 5, 12, 9), ((0, 1), (0, 0)))],
 )
 def test_a_narrow_layer_computes_pixels_together_and_gives_the_same(kernel, padding):
-    def stock(x, w):
-        layout = ("NHWC", "HWIO", "NHWC")
-        return jax.lax.conv_general_dilated(x, w, (1, 1), padding, dimension_numbers=layout)
+    stock = jaxs_convolution(Window(1, padding))
 
     def ours(x, w):
         return convolution.convolve(x, w, Window(1, padding))
@@ -86,11 +89,7 @@ def test_a_narrow_layer_computes_pixels_together_and_gives_the_same(kernel, padd
     ],
 )
 def test_a_small_map_is_matrix_products_and_gives_the_same(size, kernel, window):
-    def stock(x, w):
-        rates, layout = [window.dilation] * 2, ("NHWC", "HWIO", "NHWC")
-        return jax.lax.conv_general_dilated(
-            x, w, [window.stride] * 2, window.padding, None, rates, layout, window.groups
-        )
+    stock = jaxs_convolution(window)
 
     def ours(x, w):
         return convolution.convolve(x, w, window)
