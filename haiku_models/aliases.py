@@ -15,6 +15,14 @@ from typing import Any
 _PACKAGE = "haiku_models."
 
 MOVED: dict[str, dict[str, str]] = {
+    "battery.locating": {
+        "joined": "battery.layouts:joined",
+        "in_any_order": "battery.layouts:in_any_order",
+    },
+    "battery.properties.symmetry": {
+        "padding": "battery.properties.padding:padding",
+        "permutation": "battery.properties.permutation:permutation",
+    },
     "battery.slopes": {
         "Slopes": "battery.differences:FiniteDifferences",
         "*": "battery.differences",

@@ -1,7 +1,7 @@
 """A model with example inputs, and what it promises: what the registry gives to the battery."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from haiku_models.errors import UsageError
@@ -32,10 +32,13 @@ class Causality:
     Attributes:
       axis: the inputs' time axis.
       output_axis: the outputs' time axis.
+      streams: the model's state is a memory, so that giving it the sequence in pieces, one call
+        after another, changes no output. The memory must be able to hold the whole sequence.
     """
 
     axis: Axes = 1
     output_axis: Axes = 1
+    streams: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +73,9 @@ class Case:
       padding: see `Padding`.
       causality: see `Causality`.
       permutation: see `Permutation`.
+      updates_state: if True, a call changes every entry of the state; if False, none.
+      stochastic: if True, another key gives another output; if False, the same.
+      strict: whether notes count as faults; or the properties for which they do.
       skip: the reason for each property that the model is not meant to have.
     """
 
@@ -83,6 +89,9 @@ class Case:
     padding: Padding | None = None
     causality: Causality | None = None
     permutation: Permutation | None = None
+    updates_state: bool | None = None
+    stochastic: bool | None = None
+    strict: bool | Collection[str] = False
     skip: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -98,6 +107,11 @@ class Case:
                 raise UsageError(f"{name}: expected battery.{kind.__name__}(...), got {value!r}.")
         if self.padding:
             _check_arguments("padding.padded", self.padding.padded)
+        if isinstance(self.strict, str) or not isinstance(self.strict, bool | Collection):
+            raise UsageError(
+                "strict: expected True, False or a list of properties, as in ['dtypes'], got "
+                f"{self.strict!r}."
+            )
         if not isinstance(self.skip, Mapping) or not all(self.skip.values()):
             raise UsageError(
                 f"skip: expected a reason for each property, as in {{'dtypes': 'it needs "

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import haiku as hk
 from haiku._src.base import JaxUsageError  # Haiku raises it, but does not export it.
@@ -57,8 +58,7 @@ _HINTS = {
     ),
     "rank_promotion": (
         "An array was broadcast to a higher rank, which turns [B] against [B, 1] into [B, B] "
-        "without a word. Add the axes, as in b[None, :], or use jnp.broadcast_to. To allow "
-        "it, skip this property."
+        "without a word. Add the axes, as in b[None, :], or use jnp.broadcast_to."
     ),
     "NotImplementedError.*bfloat16|nsupported dtype bfloat16": (
         "This operation has no bfloat16 form. Cast to float32 around it."
@@ -83,7 +83,7 @@ def explain(summary: str, error: BaseException) -> Finding:
     frames = list(_frames(error))
     kind = type(error).__name__
     message = textwrap.shorten(str(error).strip().partition("\n")[0], _MOST_CHARACTERS)
-    where = users_line((frame.f_code.co_filename, line) for frame, line in reversed(frames))
+    where = line_of(error)
     hints = (hint for pattern, hint in _HINTS.items() if re.search(pattern, f"{kind}: {error}"))
     return Finding(summary, f"{kind}: {message}{where}", _innermost(frames), next(hints, ""))
 
@@ -100,6 +100,12 @@ def explain_misuse(summary: str, error: JaxUsageError) -> Finding:
         _innermost(frames),
         f"Use {ours} in place of {theirs}.",
     )
+
+
+def line_of(error: Any) -> str:
+    """The `users_line` at which an exception was raised."""
+    frames = reversed(list(_frames(error)))
+    return users_line((frame.f_code.co_filename, line) for frame, line in frames)
 
 
 def users_line(stack: Iterable[tuple[str, int]]) -> str:

@@ -58,7 +58,7 @@ class _Origins(jaxprs.Flow[Node | None]):
                 inside = join.kind == "join" and join.module == step.module
                 if set(sources) <= {join, *(join.sources if inside else ())}:
                     return join
-            node = self._node(tuple(step.path), Node("join", step.name, module=step.module))
+            node = self._node(tuple(step.place), Node("join", step.name, module=step.module))
         node.draw_from(sources)
         result = step.equation.outvars[index].aval
         node.shape = arrays.describe(result) if hasattr(result, "dtype") else node.shape

@@ -12,12 +12,12 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import batching, mlir
 
-from haiku_models.battery import arrays
+from haiku_models.battery import arrays, jaxprs, widening
 
-# As shares of an array's typical size. Small ones cross no kink; large ones survive a cast to
-# float32 inside the model.
-_STEPS = {"float64": (1e-6, 1e-7, 1e-5, 1e-4, 1e-3, 3e-3, 1e-2), "float32": (1e-3, 3e-3, 1e-2)}
-_RELATIVE = {"float64": 1e-4, "float32": 1e-2}
+# As shares of an array's typical size. Small ones cross no kink; large ones survive an
+# operation that rounds, such as a callback.
+_STEPS = (1e-6, 1e-7, 1e-5, 1e-4, 1e-3, 3e-3, 1e-2)
+_RELATIVE = 1e-4
 _ROUNDINGS = 32
 _CERTAINTY = 10  # How many times its own uncertainty a difference must be, to count.
 
@@ -50,47 +50,51 @@ class _Estimate(NamedTuple):
 
 
 class FiniteDifferences:
-    """Measures a scalar function of a list of arrays, in their dtype.
+    """Measures a scalar function of a list of arrays, with the same operations in float64.
 
     Args:
       function: the function.
-      values: host arrays of one dtype, float32 or float64.
-      stepwise: whether it rounds to half precision inside, and so may swallow a step whole.
+      values: host arrays of floats.
+      resolution: the function's own rounding, which the constants in its derivative have too.
     """
 
     def __init__(
         self,
         function: Callable[[list[Any]], jax.Array],
         values: Sequence[np.ndarray],
-        stepwise: bool,
+        resolution: float,
     ) -> None:
-        self._stepwise = stepwise
         self._function = function
-        self._values = list(values)
-        self._dtype = self._values[0].dtype
-        self._on_device = jax.device_put(self._values)
-        self._gradients = arrays.to_host(jax.jit(jax.grad(function))(self._on_device))
-        self._plain = jax.jit(function)
-        self._centre = float(self._plain(self._on_device))
+        self._examples = list(values)
+        self._values = arrays.cast(self._examples, np.float64)
+        self._relative = max(_RELATIVE, resolution)
+        self._gradients = widening.widened(jax.grad(function), self._examples)(self._values)
+        self._plain = widening.widened(function, self._examples)
+        self._held: dict[str | None, Callable[..., Any]] = {}
+        self._centre = float(self._plain(self._values))
 
     def verdict(self, index: int) -> Verdict:
         """Checks the gradient of array number `index`."""
         return self._verdict(index, self._plain)
 
-    def verdict_as_meant(self, index: int) -> Verdict:
-        """`verdict`, with the result of every `stop_gradient` held where it is."""
-        return self._verdict(index, functools.partial(self._held, self._on_device))
+    def verdict_as_meant(self, index: int, but_in: str | None = None) -> Verdict:
+        """`verdict`, with the result of every `stop_gradient` held where it is.
 
-    @functools.cached_property
-    def _held(self) -> Callable[..., jax.Array]:
-        traced = jax.make_jaxpr(self._function)(self._on_device)
-        holding = core.jaxpr_as_fun(_with_holds(traced))
+        Those in the module `but_in`, which is "" for code outside any, are left free.
+        """
+        if but_in not in self._held:
+            self._held[but_in] = self._holding(but_in)
+        return self._verdict(index, functools.partial(self._held[but_in], self._values))
+
+    def _holding(self, but_in: str | None) -> Callable[..., jax.Array]:
+        traced = jax.make_jaxpr(self._function)(self._examples)
+        holding = core.jaxpr_as_fun(_with_holds(traced, jaxprs.TOP, but_in))
 
         def both(centre: list[Any], moved: list[Any]) -> jax.Array:
             pairs = map(jnp.stack, zip(centre, moved, strict=True))
             return jax.vmap(holding)(*pairs)[0][1]
 
-        return jax.jit(both)
+        return widening.widened(both, self._examples, self._examples)
 
     def _verdict(self, index: int, function: Callable[..., jax.Array]) -> Verdict:
         value = self._values[index]
@@ -100,29 +104,29 @@ class FiniteDifferences:
         claimed = float(np.sum(self._gradients[index] * direction))
 
         def at(step: float) -> float:
-            moved = list(self._on_device)
-            moved[index] = jax.device_put(np.asarray(value + step * direction, self._dtype))
+            moved = list(self._values)
+            moved[index] = value + step * direction
             return float(function(moved))
 
         estimates = {}
-        for step in _STEPS[self._dtype.name]:
+        for step in _STEPS:
             above = at(step)
             below = at(-step)
             size = max(abs(above), abs(below), abs(claimed))
             found = estimates[step] = _Estimate(
                 slope=(above - below) / (2 * step),
                 bend=abs(above - 2 * self._centre + below) / step,
-                rounding=_ROUNDINGS * float(np.finfo(self._dtype).eps) * size / step,
+                rounding=_ROUNDINGS * float(np.finfo(np.float64).eps) * size / step,
             )
-            allowed = _RELATIVE[self._dtype.name] * abs(claimed) + found.rounding
+            allowed = self._relative * abs(claimed) + found.rounding
             if abs(found.slope - claimed) <= allowed:
                 return Verdict(True, claimed, found.slope)
-        return _judge(claimed, [estimates[step] for step in sorted(estimates)], self._stepwise)
+        return _judge(claimed, [estimates[step] for step in sorted(estimates)])
 
 
-def _judge(claimed: float, estimates: Sequence[_Estimate], stepwise: bool) -> Verdict:
+def _judge(claimed: float, estimates: Sequence[_Estimate]) -> Verdict:
     """No step has confirmed the gradient. It is wrong if two of them agree on something else."""
-    if stepwise or any(estimate.slope for estimate in estimates):  # Otherwise it is truly flat.
+    if any(estimate.slope for estimate in estimates):  # Otherwise it is truly flat.
         estimates = [estimate for estimate in estimates if estimate.slope]
     doubts = {
         first.slope: abs(first.slope - second.slope) + first.bend + first.rounding
@@ -144,18 +148,21 @@ mlir.register_lowering(_hold, lambda context, value: [value])
 batching.primitive_batchers[_hold] = lambda values, axes: (jnp.take(values[0], 0, axes[0]), None)
 
 
-def _with_holds(value: Any) -> Any:
+def _with_holds(value: Any, outer: jaxprs.Step, but_in: str | None) -> Any:
     """Puts `_hold` in place of `stop_gradient`, in a jaxpr or in an operation's parameter."""
     if type(value) is tuple:
-        return tuple(map(_with_holds, value))
+        return tuple(_with_holds(item, outer, but_in) for item in value)
     if isinstance(value, core.Jaxpr):
-        return value.replace(eqns=[_equation_with_holds(equation) for equation in value.eqns])
+        steps = map(outer.inside, value.eqns)
+        return value.replace(eqns=[_equation_with_holds(step, but_in) for step in steps])
     if isinstance(value, core.ClosedJaxpr):
-        return value.replace(jaxpr=_with_holds(value.jaxpr))
+        return value.replace(jaxpr=_with_holds(value.jaxpr, outer, but_in))
     return value
 
 
-def _equation_with_holds(equation: Any) -> Any:
-    if equation.primitive.name == "stop_gradient":
+def _equation_with_holds(step: jaxprs.Step, but_in: str | None) -> Any:
+    equation = step.equation
+    if step.name == "stop_gradient" and (step.module or "") != but_in:
         return equation.replace(primitive=_hold)
-    return equation.replace(params={k: _with_holds(v) for k, v in equation.params.items()})
+    params = {key: _with_holds(value, step, but_in) for key, value in equation.params.items()}
+    return equation.replace(params=params)

@@ -35,9 +35,14 @@ class Step:
         return self.equation.primitive.name
 
     @property
-    def path(self) -> list[int]:
+    def place(self) -> tuple[int, ...]:
         """Tells it from the same equation elsewhere: JAX shares the jaxpr of a jitted function."""
-        return [*self.outer.path, id(self.equation)] if self.outer else []
+        return (*self.outer.place, id(self.equation)) if self.outer else ()
+
+    @property
+    def is_control_flow(self) -> bool:
+        """Whether it is a loop or a conditional."""
+        return self.name in ("scan", "while", "cond")
 
     @property
     def line(self) -> str:
@@ -61,10 +66,10 @@ class Step:
         return any(theirs.get(which, branch) != branch for which, branch in self.branches)
 
 
-_TOP = Step(None)
+TOP = Step(None)
 
 
-def steps(jaxpr: Any, outer: Step = _TOP) -> Iterator[Step]:
+def steps(jaxpr: Any, outer: Step = TOP) -> Iterator[Step]:
     """Yields every operation once, and after each those that it contains."""
     for equation in _open(jaxpr).eqns:
         step = outer.inside(equation)
@@ -101,7 +106,7 @@ class Flow(Generic[T]):
         """The fact about the slice of an array that a scan gives to iteration `index`."""
         return fact
 
-    def run(self, jaxpr: Any, arguments: Sequence[T], outer: Step = _TOP) -> list[T]:
+    def run(self, jaxpr: Any, arguments: Sequence[T], outer: Step = TOP) -> list[T]:
         """Returns the facts about the results."""
         body = _open(jaxpr)
         known = dict(zip(body.invars, arguments, strict=True))

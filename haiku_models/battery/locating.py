@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from haiku_models import aliases
 from haiku_models.battery import arrays, tolerance
 from haiku_models.battery.recording import Event, Record
 
@@ -78,39 +79,6 @@ def not_finite(array: np.ndarray, allow_minus_infinity: bool = False) -> str | N
     return f"has {values[index]} at {list(index)} ({count})"
 
 
-def joined(parts: Record, whole: Record) -> Record:
-    """Makes, of the record of a batch that was split over devices, one like the `whole` batch's.
-
-    Each device must differentiate its own mean loss, and the devices' gradients be averaged.
-    """
-    lanes: dict[Event, dict[int, np.ndarray]] = collections.defaultdict(dict)
-    for event, array in parts.items():
-        lanes[event._replace(lane=0)][event.lane] = array
-    result = {}
-    for event in lanes.keys() & whole.keys():
-        pieces, wanted = [piece for _, piece in sorted(lanes[event].items())], whole[event]
-        if pieces[0].ndim != wanted.ndim:
-            continue
-        axes = np.flatnonzero(np.not_equal(pieces[0].shape, wanted.shape))
-        if len(axes) == 0 and arrays.is_float(wanted):
-            result[event] = np.asarray(arrays.numbers(pieces).mean(axis=0), wanted.dtype)
-        elif len(axes) == 1:
-            array = np.concatenate(pieces, axes[0])
-            result[event] = (array / len(pieces)).astype(array.dtype) if event.backward else array
-    return result
-
-
-def in_any_order(
-    expected: np.ndarray, found: np.ndarray, relative: float, nudged: Sequence[np.ndarray]
-) -> tolerance.Gap | None:
-    """A `Judge` for arrays that hold the same values, laid out in a way that is not known."""
-    direct = tolerance.gap(expected, found, relative, nudged)
-    if direct is None or expected.shape != found.shape:
-        return None
-    first, second, *moved = (np.sort(array, axis=None) for array in (expected, found, *nudged))
-    return tolerance.gap(first, second, relative, moved) and direct
-
-
 def _with_repeats(record: Record, other: Record) -> Record:
     """Repeats what `other` has computed twice, as under remat: the second go must be the same."""
     own, theirs = (collections.Counter(event[:3] for event in r) for r in (record, other))
@@ -152,3 +120,6 @@ def _healing_calls(record: Record) -> list[tuple[int, np.ndarray]]:
         elif site.role == "output":
             ends[call] = max(ends.get(call, 0), site.order if finite else np.inf)
     return [(int(ends[call]), array) for call, array in inputs if ends.get(call, np.inf) < np.inf]
+
+
+__getattr__ = aliases.of_module(__name__)

@@ -28,8 +28,9 @@ def document(title: str, sections: Iterable[markup.Html]) -> str:
 def section(battery: Battery, report: Report) -> markup.Html:
     """One case's part of a page."""
     subject = battery.subject
-    at_fault = {r.finding.module for r in report.results if r.finding and r.finding.module}
-    results = [(r.status, [[r.name], [str(r.status)], lines]) for r, lines in report.rows()]
+    faults = [report[name].finding for name in report.failed]
+    at_fault = {fault.module for fault in faults if fault and fault.module}
+    results = [(r.verdict, [[r.name], [r.verdict], lines]) for r, lines in report.rows()]
     with modes.checking():
         return markup.render(
             "check.html",

@@ -14,7 +14,7 @@ _WIDTH = 100
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """A fault.
+    """A fault, which is a wrong number or a crash; or a note, on something that may be meant.
 
     Attributes:
       summary: what went wrong, and in which way of running.
@@ -32,6 +32,10 @@ class Finding:
         """The finding as labelled lines."""
         parts = {"": self.summary, "module: ": self.module, "what: ": self.detail}
         return [label + text for label, text in (parts | {"hint: ": self.hint}).items() if text]
+
+
+Remark = Finding | str
+"""What a check yields: a note on the model, or information, such as what it could not try."""
 
 
 class Fault(HaikuModelsError):  # noqa: N818 - the model's, not the battery's
@@ -52,10 +56,11 @@ class Result:
 
     Attributes:
       name: the property's.
-      status: whether it held.
+      status: "failed" for a fault. A property with only notes has "passed".
       summary: what held, what failed, or why it was skipped.
-      finding: the fault, if it failed.
-      notes: what else a user should know.
+      finding: the fault; or if there is none, the first note.
+      notes: the summaries of the notes, and all else that a user should know.
+      noted: the notes in full.
     """
 
     name: str
@@ -63,27 +68,50 @@ class Result:
     summary: str
     finding: Finding | None = None
     notes: tuple[str, ...] = ()
+    noted: tuple[Finding, ...] = ()
+
+    @property
+    def verdict(self) -> str:
+        """The status, or "note" if it passed with one."""
+        return "note" if self.status == "passed" and self.noted else self.status
 
     def lines(self) -> list[str]:
-        """The text beside the name and the status."""
-        first = self.finding.lines() if self.finding else [self.summary]
-        return [*first, *(f"note: {note}" for note in self.notes)]
+        """The text beside the name and the verdict."""
+        lines = self.finding.lines() if self.finding else [self.summary]
+        for note in self.noted:
+            if note != self.finding:
+                first, *rest = note.lines()
+                lines += [f"note: {first}", *rest]
+        told = {note.summary for note in self.noted}
+        return lines + [f"info: {text}" for text in self.notes if text not in told]
+
+    def strict(self) -> "Result":
+        """The same result, failed if it has a note."""
+        if self.status == "failed" or not self.noted:
+            return self
+        first = self.noted[0]
+        return dataclasses.replace(self, status="failed", summary=first.summary, finding=first)
 
     def __str__(self) -> str:
         return _row(self, len(self.name), self.lines())
 
 
-def outcome(name: str, claim: str, check: Callable[[], Iterable[str] | None]) -> Result:
-    """Runs a check that gives notes, or raises `Fault` or `Skip`. `claim` is what it then shows."""
-    notes: list[str] = []
+def outcome(name: str, claim: str, check: Callable[[], Iterable[Remark] | None]) -> Result:
+    """Runs a check that yields remarks, or raises `Fault` or `Skip`. `claim` is what it shows."""
+    remarks: dict[Remark, None] = {}
+    result = Result(name, "passed", claim)
     try:
-        for note in check() or ():
-            notes += [] if note in notes else [note]
+        for remark in check() or ():
+            remarks[remark] = None
     except Skip as skip:
-        return Result(name, "skipped", str(skip), notes=tuple(notes))
+        result = Result(name, "skipped", str(skip))
     except Fault as fault:
-        return Result(name, "failed", fault.finding.summary, fault.finding, tuple(notes))
-    return Result(name, "passed", claim, notes=tuple(notes))
+        result = Result(name, "failed", fault.finding.summary, fault.finding)
+    noted = tuple(remark for remark in remarks if isinstance(remark, Finding))
+    notes = tuple(remark if isinstance(remark, str) else remark.summary for remark in remarks)
+    if result.status == "passed" and noted:
+        result = Result(name, "passed", noted[0].summary, noted[0])
+    return dataclasses.replace(result, notes=notes, noted=noted)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -107,12 +135,12 @@ class Report:
 
     @property
     def passed(self) -> list[str]:
-        """The names of the properties that held."""
+        """The names of the properties that found no fault."""
         return self._named("passed")
 
     @property
     def failed(self) -> list[str]:
-        """The names of the properties that did not."""
+        """The names of the properties that found one."""
         return self._named("failed")
 
     @property
@@ -120,11 +148,17 @@ class Report:
         """The names of the properties that could not apply."""
         return self._named("skipped")
 
+    @property
+    def noted(self) -> list[str]:
+        """The names of the properties that passed with a note."""
+        return [result.name for result in self.results if result.verdict == "note"]
+
     def tally(self) -> str:
         """Counts the results by status."""
         failed = f" ({', '.join(self.failed)})" if self.failed else ""
+        noted = f" (notes on {', '.join(self.noted)})" if self.noted else ""
         return (
-            f"{len(self.passed)} passed, {len(self.failed)} failed{failed}, "
+            f"{len(self.passed)} passed{noted}, {len(self.failed)} failed{failed}, "
             f"{len(self.skipped)} skipped."
         )
 
@@ -160,7 +194,7 @@ class Report:
 
 
 def _row(result: Result, name_width: int, lines: list[str]) -> str:
-    status = "FAILED" if result.status == "failed" else result.status
+    status = "FAILED" if result.status == "failed" else result.verdict
     head = f"{result.name:<{name_width}}  {status:<7}  "
     wrapper = textwrap.TextWrapper(
         _WIDTH - len(head), subsequent_indent="  ", break_long_words=False, break_on_hyphens=False

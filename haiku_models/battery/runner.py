@@ -18,12 +18,15 @@ from haiku_models.battery.properties import (
     introspection,
     isolation,
     numpy_inputs,
+    padding,
+    permutation,
+    precision,
     rng,
-    symmetry,
+    state,
     tracing,
     transforms,
 )
-from haiku_models.battery.report import Fault, Finding, Report, Result, Skip, outcome
+from haiku_models.battery.report import Fault, Finding, Remark, Report, Result, Skip, outcome
 from haiku_models.battery.subject import Subject
 from haiku_models.case import Case
 from haiku_models.errors import UsageError, check_choice, suggestion
@@ -32,7 +35,7 @@ MAX_NUMBERS = 100_000_000
 # A case compiles hundreds. Each holds memory mappings, of which Linux allows a process 65,530.
 _MOST_PROGRAMS = 4000
 
-_CHECKS: dict[str, Callable[[Subject], Iterable[str] | None]] = {
+_CHECKS: dict[str, Callable[[Subject], Iterable[Remark] | None]] = {
     function.__name__: function
     for function in (
         transforms.jit,
@@ -42,15 +45,17 @@ _CHECKS: dict[str, Callable[[Subject], Iterable[str] | None]] = {
         numpy_inputs.numpy_inputs,
         devices.pmap,
         gradients.gradients,
+        precision.precision,
         dtypes.dtypes,
         rng.rng,
+        state.state,
         tracing.tracer_leaks,
         tracing.rank_promotion,
         introspection.introspection,
         isolation.batch_independence,
-        symmetry.padding,
+        padding.padding,
         isolation.causality,
-        symmetry.permutation,
+        permutation.permutation,
     )
 }
 PROPERTIES = tuple(_CHECKS)
@@ -70,7 +75,7 @@ def check(
       forward: an untransformed Haiku function, or a whole `Case`.
       inputs: a tuple of the function's arguments.
       only: the properties to check; by default, all.
-      **declarations: any further fields of `Case`.
+      **declarations: any further fields of `Case`, such as `strict=True`.
     """
     for key in declarations:
         if key not in (fields := [field.name for field in dataclasses.fields(Case)]):
@@ -95,6 +100,12 @@ class Battery:
     def __init__(self, case: Case, name: str | None = None) -> None:
         for key in case.skip:
             check_choice("skip", key, PROPERTIES)
+        if isinstance(case.strict, bool):
+            self._strict = set(PROPERTIES if case.strict else ())
+        else:
+            self._strict = set(case.strict)
+        for key in self._strict:
+            check_choice("strict", key, PROPERTIES)
         self.name = name or getattr(case.forward, "__name__", type(case.forward).__name__)
         self.subject = Subject(case)
         if len(jax.extend.backend.get_backend().live_executables()) > _MOST_PROGRAMS:
@@ -108,7 +119,8 @@ class Battery:
         claim = (_CHECKS[name].__doc__ or name).removesuffix(".")
         claim = claim if claim.startswith("NumPy") else claim[0].lower() + claim[1:]
         with modes.checking():
-            return outcome(name, claim, lambda: self._notes(name))
+            result = outcome(name, claim, lambda: self._remarks(name))
+        return result.strict() if name in self._strict else result
 
     def report(
         self, only: Iterable[str] | None = None, announce: Callable[[str], None] = lambda name: None
@@ -121,7 +133,7 @@ class Battery:
             results.append(self.result(name))
         return Report(f"Properties of {self.name}", tuple(results), self._footnote())
 
-    def _notes(self, name: str) -> Iterator[str]:
+    def _remarks(self, name: str) -> Iterator[Remark]:
         if reason := self.subject.case.skip.get(name):
             raise Skip(reason)
         try:

@@ -148,17 +148,22 @@ class Subject:
         return self.start._replace(params=made["parameter"], state=made["state"], key=_key(1))
 
     @functools.cached_property
-    def point(self) -> Point:
-        """`initial` with other parameters: zeros, as in a last layer, hide all before them."""
+    def moved(self) -> Point:
+        """`initial` with other parameters. Zeros and tiny weights would hide all before them."""
         rng = np.random.default_rng(0)
 
         def jitter(array: np.ndarray) -> np.ndarray:
             noise = _JITTER * rng.uniform(-1, 1, array.shape)
-            return np.asarray(np.where(array == 0, noise, array * (1 + noise)), array.dtype)
+            scaled = array * _gain(array) * (1 + noise)
+            return np.asarray(np.where(array == 0, noise, scaled), array.dtype)
 
-        moved = self.initial._replace(params=arrays.map_floats(jitter, self.initial.params))
-        if self._is_finite(moved):
-            return moved
+        return self.initial._replace(params=arrays.map_floats(jitter, self.initial.params))
+
+    @functools.cached_property
+    def point(self) -> Point:
+        """Where most properties are checked: `moved`, if the model's results are finite there."""
+        if self._is_finite(self.moved):
+            return self.moved
         if self._is_finite(self.initial):  # A parameter may be bound to a range.
             return self.initial
         raise Skip("the model's results are not finite, so they cannot be compared: see jit")
@@ -174,14 +179,21 @@ class Subject:
     # What tracing tells.
 
     def trace(
-        self, function: Function, point: Point, label: str = "tracing apply"
+        self,
+        function: Function,
+        point: Point,
+        label: str = "tracing apply",
+        seen: list[sites.Site] | None = None,
     ) -> tuple[Any, Results, list[sites.Site]]:
-        """Returns a function's jaxpr with its modules marked, its results' shapes and its sites."""
-        seen: list[sites.Site] = []
+        """Returns a function's jaxpr with its modules marked, its results' shapes and its sites.
+
+        The sites are also added to `seen`, which keeps those before an error.
+        """
+        met = [] if seen is None else seen
         traced: list[Any] = []
 
         def visit(site: sites.Site, array: Any) -> Any:
-            seen.append(site)
+            met.append(site)
             return array
 
         def run(point: Point) -> Results:
@@ -190,7 +202,7 @@ class Subject:
             return {}
 
         Variant(label, lambda: run)(point)
-        return traced[0], traced[1], seen
+        return traced[0], traced[1], met
 
     @functools.cached_property
     def traced(self) -> tuple[Any, Results, list[sites.Site]]:
@@ -262,9 +274,27 @@ def looped(variant: Variant, label: str, *, threads_state: bool = False) -> Vari
     return Variant(label, build, variant)
 
 
+def viewed(subject: Subject, apply: Function, view: Callable[[PyTree], PyTree]) -> Function:
+    """Compiles `apply` with `view` of its output, and the gradients of that."""
+
+    def with_view(point: Point) -> Results:
+        results = apply(point)
+        return results | {"output": view(results["output"])}
+
+    return jax.jit(subject.differentiated(with_view, of_inputs=False))
+
+
 def on_device(function: Function) -> Function:
     """Runs a function eagerly, on JAX arrays."""
     return lambda point: function(jax.device_put(point))
+
+
+def _gain(weights: np.ndarray) -> float:
+    """The factor that brings a matrix's or a kernel's largest entry up to 1 / sqrt(fan-in)."""
+    if weights.ndim < 2 or not weights.any():
+        return 1.0
+    fan_in = weights.size / weights.shape[-1]
+    return max(1.0, fan_in**-0.5 / float(np.abs(weights).max()))
 
 
 def _key(seed: int) -> np.ndarray:

@@ -132,7 +132,7 @@ class Comparison:
       judge: compares arrays inside the model.
       backward: whether the judge can compare gradients inside the model.
       names_result: whether a finding also names the first result that differs.
-      splits_batch: whether `other` divides the batch over its lanes.
+      join: if `other` divides the work over its lanes, makes its record like the reference's.
     """
 
     reference: Variant
@@ -143,10 +143,10 @@ class Comparison:
     judge: locating.Judge = tolerance.gap
     backward: bool = True
     names_result: bool = False
-    splits_batch: bool = False
+    join: Callable[[Record, Record], Record] | None = None
 
     def check(self, point: Any, summary: str = "") -> Iterator[str]:
-        """Raises a `Fault` if they disagree at `point`. Yields a note if that is hard to tell."""
+        """Raises a `Fault` if they disagree at `point`. Says so if that is hard to tell."""
         expected = self.reference(point)
         found = self.other(point)
         gaps = self._gaps(expected, found, [])
@@ -160,9 +160,13 @@ class Comparison:
         leaf, gap = next(iter(gaps.items()))
         if leaf.part == "output" and _NOTABLE_SHARE < gap.share < float("inf"):
             yield (
-                f"the model amplifies rounding so much that {leaf} differs by {gap.share:.0%} in "
-                f"{self.other.label}; a smaller fault would go unseen"
+                f"the model amplifies rounding so much that {leaf} differs by over "
+                f"{_NOTABLE_SHARE:.0%}, so a small fault would go unseen"
             )
+
+    def agrees(self, point: Any) -> bool:
+        """Whether they agree at `point`, with no allowance for the model's sensitivity."""
+        return not self._gaps(self.reference(point), self.other(point), [])
 
     def _gaps(
         self, expected: Results, found: Results, nudged: Sequence[Results]
@@ -190,10 +194,13 @@ class Comparison:
             return visible
         (expected, before) = references[0]
         (found, after) = others[0]
-        if self.splits_batch:
-            after = locating.joined(after, before)
-        if "state" not in found:
+        if self.join:
+            after = self.join(after, before)
+        elif "state" not in found:
             after = {event: x for event, x in after.items() if event.site.role != "new state"}
+        values_agree = "output" in found and "gradient" in leaf.part
+        if self.join and values_agree:  # What differs on the way to them is the lanes' own padding.
+            after = {event: array for event, array in after.items() if event.backward}
         if not self.backward:
             after = {event: array for event, array in after.items() if not event.backward}
         nudged = [record for _, record in references[1:]]

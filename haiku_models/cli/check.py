@@ -17,6 +17,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--only", metavar="NAMES", help="these properties, separated by commas")
     parser.add_argument(
+        "--strict", action="store_true", default=None, help="let notes fail the check too"
+    )
+    parser.add_argument(
         "--page", metavar="FILE.html", help="also write the results, summary and graph as a page"
     )
     parser.add_argument("--run", metavar="RUN", help="replay steps of this run instead")
@@ -34,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise UsageError("check: give one of MODEL, FILE.py:CASE and --run=RUN.")
     if arguments.model is not None and arguments.steps is not None:
         raise UsageError("--steps goes only with --run.")
-    for flag in ("only", "page"):
+    for flag in ("only", "page", "strict"):
         if arguments.run is not None and getattr(arguments, flag) is not None:
             raise UsageError(f"--{flag} does not go with --run.")
     from haiku_models.launch import checks
@@ -46,7 +49,9 @@ def run(arguments: argparse.Namespace) -> None:
         )
     else:
         only = None if arguments.only is None else arguments.only.replace(",", " ").split()
-        reports = checks.of_model(arguments.model, only, arguments.page, _announce)
+        reports = checks.of_model(
+            arguments.model, only, arguments.page, _announce, strict=bool(arguments.strict)
+        )
     failed: list[str] = []
     for index, report in enumerate(reports):
         _announce("")

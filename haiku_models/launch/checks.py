@@ -1,5 +1,6 @@
 """`haiku-models check`: finding the cases that a command names, and running them."""
 
+import dataclasses
 import inspect
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,14 +31,19 @@ def start_devices(count: int | None, platform: str | None) -> None:
 
 
 def of_model(
-    reference: str, only: Sequence[str] | None, page_path: str | None, announce: Announce
+    reference: str,
+    only: Sequence[str] | None,
+    page_path: str | None,
+    announce: Announce,
+    *,
+    strict: bool = False,
 ) -> Iterator[Report]:
     """Yields the report of each case that `reference` names, then writes their page."""
     wanted = runner.chosen(only)
     target = None if page_path is None else files.output_path("--page", page_path, ".html")
     sections = []
     for name, case in find_cases(reference).items():
-        battery = Battery(case, name)
+        battery = Battery(dataclasses.replace(case, strict=True) if strict else case, name)
         report = battery.report(wanted, announce)
         yield report
         sections += [page.section(battery, report)] if target else []

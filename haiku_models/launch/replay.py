@@ -9,7 +9,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from haiku_models import patches
-from haiku_models.battery import locating, modes, report, tolerance, variants
+from haiku_models.battery import layouts, modes, report, tolerance, variants
 from haiku_models.battery.properties.devices import SPLIT_HINT
 from haiku_models.battery.report import Report, Skip
 from haiku_models.battery.variants import Comparison, Variant
@@ -99,7 +99,7 @@ def check_run(
         "pmap": (
             f"{len(several)} devices equal one",
             lambda: agree(
-                compiled, split, SPLIT_HINT, judge=locating.in_any_order, splits_batch=True
+                compiled, split, SPLIT_HINT, judge=layouts.in_any_order, join=layouts.joined
             ),
         ),
         "repeat": (

@@ -8,7 +8,7 @@ import haiku as hk
 import jax
 import numpy as np
 
-from haiku_models.case import Case
+from haiku_models.case import Case, Permutation
 from haiku_models.nets.gln.gaussian import GaussianGLN
 from haiku_models.nets.gln.wrappers import ConstantInputSigma, LastNeuronAggregator
 
@@ -23,7 +23,8 @@ LAYERS = (WIDTH, WIDTH)
 _GLN_SKIPS = {"dtypes": "a GLN computes in float32 or float64, as rounding would flip its gates"}
 
 
-def _rows(columns: int = WIDTH) -> np.ndarray:
+def rows(columns: int = WIDTH) -> np.ndarray:
+    """Four rows of noise."""
     return np.random.default_rng(0).normal(size=(4, columns)).astype(np.float32)
 
 
@@ -32,41 +33,28 @@ def images(height: int, width: int) -> np.ndarray:
     return np.random.default_rng(0).normal(size=(4, height, width, 4)).astype(np.float32)
 
 
-def _predicting(build: Build, info: Mapping[str, int], **arguments: Any) -> Case:
+def by_rows(build: Build, info: Mapping[str, int], **arguments: Any) -> Case:
+    """A model in training that treats each row by itself, and has no state that changes."""
     return Case(
         lambda x, is_training: build(info, **arguments)(x, is_training),
-        (_rows(), True),
+        (rows(), True),
         batch_independence=True,
         data_parallel=True,
+        updates_state=False,
+        stochastic=bool(arguments.get("dropout_rate")),
     )
 
 
 def mlp(info: Mapping[str, int], **arguments: Any) -> Cases:
     """An MLP in training, with `arguments` that make it small."""
-    return lambda build: {"training": _predicting(build, info, **arguments)}
-
-
-def control(build: Build) -> dict[str, Case]:
-    """An agent's MLP, and in evaluation with batch renormalisation, which leaves rows apart."""
-    case = _predicting(build, CLASSES, hidden_sizes=(WIDTH,))
-    normed = _predicting(build, CLASSES, hidden_sizes=(WIDTH,), norm="batch")
-    evaluating = dataclasses.replace(normed, inputs=(_rows(), False))
-    return {"training": case, "batch renormalisation": evaluating}
-
-
-def grid(build: Build) -> dict[str, Case]:
-    """A convolutional network on grids of 3 by 5."""
-    case = _predicting(
-        build, CLASSES, channels=(WIDTH,), kernel_size=2, hidden_sizes=(), norm="layer"
-    )
-    return {"training": dataclasses.replace(case, inputs=(_rows(30).reshape(4, 3, 5, 2), True))}
+    return lambda build: {"training": by_rows(build, info, **arguments)}
 
 
 def gln(info: Mapping[str, int]) -> Cases:
     """A GLN's prediction."""
 
     def cases(build: Build) -> dict[str, Case]:
-        case = _predicting(build, info, output_sizes=(WIDTH,), context_dim=2)
+        case = by_rows(build, info, output_sizes=(WIDTH,), context_dim=2)
         return {"predicting": dataclasses.replace(case, skip=_GLN_SKIPS)}
 
     return cases
@@ -80,7 +68,10 @@ def learning_gln(info: Mapping[str, int], targets: np.ndarray) -> Cases:
             model = build(info, output_sizes=LAYERS, context_dim=2)
             return model.learn(x, y, 0.1, clip_norm=1.0, axis_name="i")
 
-        learning = Case(learn, (_rows(), targets), axis_name="i", skip=_GLN_SKIPS)
+        any_order = Permutation(0, output_axis=(None, 0))
+        learning = Case(
+            learn, (rows(), targets), axis_name="i", permutation=any_order, skip=_GLN_SKIPS
+        )
         return {**gln(info)(build), "learning": learning}
 
     return cases
@@ -95,5 +86,5 @@ def gaussian_gln(build: Build) -> dict[str, Case]:
         )
         return hk.vmap(lambda row: network.inference(row, row, 0.1), split_rng=False)(x)
 
-    paper = Case(last_neuron, (_rows(),), batch_independence=True, skip=_GLN_SKIPS)
-    return {**learning_gln(REGRESSION, np.tanh(_rows(2)))(build), "last neuron": paper}
+    paper = Case(last_neuron, (rows(),), batch_independence=True, skip=_GLN_SKIPS)
+    return {**learning_gln(REGRESSION, np.tanh(rows(2)))(build), "last neuron": paper}

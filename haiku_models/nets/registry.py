@@ -1,5 +1,6 @@
 """The one table of models, by the names that `model.name` takes."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,8 +11,7 @@ import numpy as np
 from haiku_models.case import Case
 from haiku_models.errors import UsageError, check_choice
 from haiku_models.nets import cases as small
-from haiku_models.nets.control import ControlMLP, GridNet
-from haiku_models.nets.entries import graphs, images, points, stochastic, text, video
+from haiku_models.nets.entries import agents, graphs, images, points, stochastic, text, video
 from haiku_models.nets.entries.entry import CLASSIFICATION, OWN, REGRESSION, DataInfo, Entry
 from haiku_models.nets.gln.predictor import GLNClassifier, GLNRegressor
 from haiku_models.nets.mlp import MLP, MLPEnsemble
@@ -51,12 +51,6 @@ def _gln(info: DataInfo, **arguments: Any) -> GLNRegressor | GLNClassifier:
     if "num_classes" in info:
         return _bernoulli_gln(info, **{key: arguments[key] for key in _GLN})
     return _gaussian_gln(info, **arguments)
-
-
-def _control(info: DataInfo) -> dict[str, Any]:
-    """An agent's network gives "num_outputs"; "name" and "output_gain" tell it from its others."""
-    outputs = info.get("num_outputs") or info.get("num_classes") or info.get("num_targets", 1)
-    return {"num_outputs": outputs} | {k: info[k] for k in ("name", "output_gain") if k in info}
 
 
 _GLN = {"output_sizes": (64, 32), "context_dim": 4, "offset_std": 1.0}
@@ -147,24 +141,7 @@ MODELS = {
         {},
         small.mlp(small.CLASSES),
     ),
-    "rl_mlp": Entry(
-        "an MLP for an agent's policy or values",
-        "rl",
-        ("control",),
-        lambda info, **arguments: ControlMLP(**_control(info), **arguments),
-        {"hidden_sizes": (64, 64), "activation": "tanh"},
-        small.control,
-        python_arguments=("norm",),
-    ),
-    "rl_conv": Entry(
-        "a small convolutional network for an agent that sees a grid",
-        "rl",
-        ("control",),
-        lambda info, **arguments: GridNet(**_control(info), **arguments),
-        {"channels": (16,), "kernel_size": 3, "stride": 1, "hidden_sizes": (128,)},
-        small.grid,
-        python_arguments=("norm",),
-    ),
+    **agents.ENTRIES,
     **images.ENTRIES,
     **stochastic.ENTRIES,
     **video.ENTRIES,
@@ -220,8 +197,14 @@ def build(name: str, data_info: DataInfo, **arguments: Any) -> Any:
 
 
 def cases(name: str) -> Mapping[str, Case]:
-    """Returns an entry's small cases for the battery, by what each shows."""
-    return entry(name).cases(functools.partial(build, name))
+    """Returns an entry's small cases for the battery, by what each shows.
+
+    Notes count as faults in them, unless a case names the properties for which they do.
+    """
+    found = entry(name).cases(functools.partial(build, name))
+    return {
+        kind: dataclasses.replace(case, strict=case.strict or True) for kind, case in found.items()
+    }
 
 
 def get_model(

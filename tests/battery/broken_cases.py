@@ -57,6 +57,15 @@ def wrong_backward(factor):
     return square
 
 
+def is_split():
+    return jax.lax.axis_size("i") > 1
+
+
+def keeps_its_mean(x):
+    hk.set_state("mean", hk.get_state("mean", (), x.dtype, jnp.zeros) + x.mean())
+    return x
+
+
 def traced(x):
     return isinstance(x, jax.core.Tracer)
 
@@ -153,6 +162,35 @@ def with_capacity(x):
     return x * chosen * (chosen.cumsum(axis=0) <= 1)
 
 
+def variance_from_squares(x):
+    x = x + 1000
+    variance = jnp.mean(x * x, axis=0, keepdims=True) - jnp.mean(x, axis=0, keepdims=True) ** 2
+    return x / jnp.sqrt(jnp.abs(variance) + 1)
+
+
+def counter(step):
+    def function(x):
+        hk.set_state("steps", hk.get_state("steps", (), init=jnp.zeros) + step)
+        return x
+
+    return function
+
+
+def running_sum(stored):
+    """Along axis 1, and from call to call. It should store the last of its sums."""
+
+    def function(x):
+        sums = x.cumsum(axis=1) + hk.get_state("sum", (len(x), 1, 3), x.dtype, jnp.zeros)
+        hk.set_state("sum", sums[:, stored][:, None])
+        return sums
+
+    return function
+
+
+def only_in_float32(function):
+    return lambda x: function(x) if x.dtype == jnp.float32 else x
+
+
 def padded(array, value):
     return np.concatenate([array, np.full_like(array[:, :2], value)], axis=1)
 
@@ -221,6 +259,17 @@ BROKEN = {
         ),
         "split over 4 devices",
     ),
+    ("pmap", "no gradient through the exchange"): (
+        lambda: between(
+            lambda x: x - jax.lax.pmean(jax.lax.stop_gradient(x) if is_split() else x, "i").mean(),
+            axis_name="i",
+        ),
+        "backward",
+    ),
+    ("pmap", "an average that each device keeps to itself"): (
+        lambda: between(keeps_its_mean, axis_name="i"),
+        "devices end with different state",
+    ),
     ("pmap", "a look at the devices"): (
         lambda: between(lambda x: x * (1 + len(jax.sharding.get_abstract_mesh().axis_names))),
         "on 4 devices differs",
@@ -248,6 +297,60 @@ BROKEN = {
     ("gradients", "a while loop"): (
         lambda: between(lambda x: jax.lax.while_loop(lambda y: y.max() < 9, lambda y: y + 1, x)),
         "A while loop has no gradient",
+    ),
+    ("gradients", "a wrong rule that float64 would not reach"): (
+        lambda: between(only_in_float32(wrong_backward(lambda x: 2))),
+        "finite differences give",
+    ),
+    ("gradients", "a stopped branch"): (
+        lambda: between(lambda x: x + jax.lax.stop_gradient(jnp.tanh(x))),
+        "stop_gradient (in culprit) changes",
+    ),
+    ("precision", "a variance that cancels"): (
+        lambda: between(variance_from_squares),
+        "They are lost at",
+    ),
+    ("precision", "an overflow on the way"): (
+        lambda: between(lambda x: jnp.log1p(jnp.exp(x + 100))),
+        "lost at exp (broken_cases.py, line",
+    ),
+    ("precision", "a detour through float16"): (
+        lambda: between(lambda x: x.astype(jnp.float16).astype(x.dtype)),
+        "rounded to half precision",
+    ),
+    ("precision", "digits lost in a loop"): (
+        lambda: in_a_recurrence(lambda x: jnp.abs(x + 1e6) - 1e6),
+        "lost at add",
+    ),
+    ("state", "a counter that stands still"): (
+        lambda: between(counter(0), updates_state=True),
+        "does not update",
+    ),
+    ("state", "a counter that should stand still"): (
+        lambda: between(counter(1), updates_state=False),
+        "apply changes state",
+    ),
+    ("state", "a counter that serves nothing"): (lambda: between(counter(0)), "neither used"),
+    ("rng", "dropout in evaluation"): (
+        lambda: between(lambda x: hk.dropout(hk.next_rng_key(), 0.5, x), stochastic=False),
+        "with another key differs",
+    ),
+    ("rng", "dropout with a fixed key"): (
+        lambda: between(lambda x: hk.dropout(jax.random.key(0), 0.5, x), stochastic=True),
+        "a fixed key",
+    ),
+    ("causality", "a memory of the wrong step"): (
+        lambda: between(running_sum(0), (SEQUENCES,), causality=Causality(streams=True)),
+        "in two calls differs",
+    ),
+    ("dtypes", "a promotion that the next layer refuses"): (
+        lambda: Case(
+            lambda x: hk.to_module(lambda a, b: jax.lax.add(a, b))("next")(
+                Culprit(lambda y: y * ROWS)(x), x
+            ),
+            (ROWS,),
+        ),
+        "its output is float32[4, 3], and",
     ),
     ("dtypes", "a float32 constant"): (
         lambda: between(lambda x: x * jnp.ones((1, 3), jnp.float32)),
@@ -335,4 +438,15 @@ BROKEN = {
         lambda: between(lambda x: x[:, 0], (SEQUENCES,), permutation=Permutation(1, None)),
         "forward, its output",
     ),
+}
+
+# These are no wrong number and no crash, so they fail only a strict case.
+NOTES = {
+    ("pmap", "an average that each device keeps to itself"),
+    ("gradients", "a stopped branch"),
+    ("precision", "a detour through float16"),
+    ("dtypes", "a float32 constant"),
+    ("dtypes", "a NumPy scalar"),
+    ("state", "a counter that serves nothing"),
+    ("rank_promotion", "a bare vector"),
 }

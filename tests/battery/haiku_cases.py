@@ -157,7 +157,7 @@ REAL_FAULTS = {
     ),
     "a first state that is always float32": (
         unrolled(conv_lstm, IMAGES),
-        "conv1_dlstm/hidden_to_hidden",
+        "conv1_dlstm",
         "to have the same dtypes",
     ),
 }

@@ -11,6 +11,7 @@ import pytest
 from broken_cases import (
     BROKEN,
     MORE_PADDING,
+    NOTES,
     REAL,
     ROWS,
     SEQUENCES,
@@ -19,6 +20,7 @@ from broken_cases import (
     between,
     in_a_recurrence,
     parameters_in_lax_scan,
+    running_sum,
     traced,
 )
 from haiku_models import battery
@@ -37,10 +39,12 @@ def test_every_property_has_a_broken_module():
 def test_a_broken_module_fails_and_is_named(name, fault):
     make, words = BROKEN[name, fault]
     report = battery.check(make(), only=name)
-    assert report.failed == [name]
+    assert (report.noted, report.failed) == (
+        ([name], []) if (name, fault) in NOTES else ([], [name])
+    )
     assert report[name].finding.module == "culprit"
     assert words in " ".join(report[name].lines())
-    assert "before" not in report[name].finding.detail
+    assert "before" not in report[name].finding.detail or fault == "a stopped branch"
 
 
 @pytest.mark.slow
@@ -54,7 +58,29 @@ def test_the_same_frame_around_a_sound_module_passes_everything():
         causality=battery.Causality(),
         permutation=battery.Permutation(1, 1),
     )
-    assert battery.check(case).passed == list(battery.PROPERTIES)
+    report = battery.check(case, strict=True, updates_state=False, stochastic=False)
+    assert (report.failed, report.skipped) == ([], ["state"])
+
+
+@pytest.mark.slow
+def test_a_sound_memory_streams():
+    causality = battery.Causality(streams=True)
+    case = between(running_sum(-1), (SEQUENCES,), causality=causality, updates_state=True)
+    names = ["state", "causality"]
+    assert battery.check(case, only=names, strict=True).passed == names
+
+
+def test_a_model_that_should_be_stochastic_and_is_not_fails():
+    assert "with any key" in finding(between(jnp.tanh, stochastic=True), "rng").summary
+
+
+def test_the_stop_that_matters_is_named_and_a_softmaxs_is_not():
+    def forward(x):
+        x = hk.to_module(lambda x: jax.nn.softmax(x))("first")(Dense()(x))
+        x = Culprit(lambda x: x * jax.lax.stop_gradient(x))(x)
+        return hk.to_module(lambda x: jax.nn.softmax(x))("last")(x)
+
+    assert finding(battery.Case(forward, (ROWS,)), "gradients").module == "culprit"
 
 
 @pytest.mark.slow
@@ -68,7 +94,7 @@ def test_the_same_frame_around_a_sound_module_passes_everything():
     ],
 )
 def test_a_fault_of_one_kind_fails_one_property(key):
-    assert battery.check(BROKEN[key][0]()).failed == [key[0]]
+    assert battery.check(BROKEN[key][0](), strict=True).failed == [key[0]]
 
 
 def test_the_size_of_the_gap_is_the_true_one():
@@ -163,7 +189,7 @@ def test_a_model_that_raises_fails_every_property_and_is_told_once():
         raise KeyError("no such feature")
 
     report = battery.check(between(refuse))
-    assert report.failed == list(battery.PROPERTIES[:12])
+    assert report.failed == list(battery.PROPERTIES[:14])
     assert str(report).count("no such feature") == 1
     assert {report[name].finding.module for name in report.failed} == {"culprit"}
 
@@ -195,3 +221,16 @@ def test_undeclared_mixing_of_rows_is_a_note_and_declared_a_failure():
     result = battery.check(dataclasses.replace(case, data_parallel=False), only="pmap")["pmap"]
     assert result.status == "passed"
     assert "changes the results, from culprit on" in result.notes[0]
+    assert result.strict().status == "failed"
+
+
+@pytest.mark.slow
+def test_tiny_first_weights_hide_no_fault():
+    """At these weights, the leak moves the output by less than its rounding."""
+
+    def forward(x):
+        tiny = hk.Linear(3, with_bias=False, w_init=hk.initializers.Constant(1e-7))
+        return x + tiny(Culprit(lambda x: jnp.flip(x, 1))(x))
+
+    case = battery.Case(forward, (SEQUENCES,), permutation=battery.Permutation(1, 1))
+    assert finding(case, "permutation")

@@ -21,7 +21,9 @@ def same(x, *rest):
 
 
 def test_a_failed_report_is_false_and_reads_as_a_table():
-    case = between(lambda x: x + np.ones(3, x.dtype), skip={"jit": "it is slow"})
+    case = between(
+        lambda x: x + np.ones(3, x.dtype), skip={"jit": "it is slow"}, strict=["rank_promotion"]
+    )
     report = battery.check(case, only=["padding", "rank_promotion", "jit", "tracer_leaks"])
     assert not report
     assert (report.ok, report.failed, report.passed) == (
@@ -51,6 +53,8 @@ def test_a_failed_report_is_false_and_reads_as_a_table():
         ((same, (ROWS,)), {"only": []}, "got none"),
         ((same, (ROWS,)), {"skip": {"dtype": "why"}}, "Did you mean 'dtypes'"),
         ((same, (ROWS,)), {"skip": ["dtypes"]}, "a reason"),
+        ((same, (ROWS,)), {"strict": "dtypes"}, "a list of properties"),
+        ((same, (ROWS,)), {"strict": ["dtype"]}, "Did you mean 'dtypes'"),
         ((same, (ROWS,)), {"causality": True}, r"battery.Causality\(...\)"),
         ((same, (ROWS,)), {"causality": Causality(2)}, r"an axis of float32\[4, 3\], got 2"),
         ((same, (ROWS,)), {"causality": Causality(1, 0)}, "the inputs' size, 3"),
@@ -88,12 +92,12 @@ def test_a_users_suite_gets_a_test_for_each_property():
     Path("test_mine.py").write_text(
         "from broken_cases import BROKEN\n"
         "from haiku_models import battery\n"
-        "test_mine = battery.as_tests(BROKEN['rank_promotion', 'a bare vector'][0]())\n"
+        "test_mine = battery.as_tests(BROKEN['tracer_leaks', 'a global list'][0]())\n"
     )
     path = environment()["PYTHONPATH"]
     settings = environment() | {"PYTHONPATH": f"{path}/battery", "JAX_NUM_CPU_DEVICES": "1"}
     output = python("-m", "pytest", "-rfs", "test_mine.py", env=settings).stdout
-    assert "1 failed, 10 passed, 5 skipped" in output
-    assert "test_mine[rank_promotion]" in output
+    assert "1 failed, 11 passed, 6 skipped" in output
+    assert "test_mine[tracer_leaks]" in output
     assert "module: culprit" in output
     assert "JAX has only one device" in output

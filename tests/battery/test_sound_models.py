@@ -43,7 +43,7 @@ def test_a_stateful_stochastic_model_of_a_tree_with_integers_and_flags():
 
     batch = {"ids": np.array([3, 0, 1, 1]), "numbers": [ROWS.astype(np.float64)], "name": "a"}
     report = battery.check(forward, (batch, True, "noisy"))
-    assert report.passed == list(battery.PROPERTIES[:12]), report
+    assert report.passed == list(battery.PROPERTIES[:14]), report
 
 
 def test_a_model_of_integers_alone_skips_what_needs_floats():
@@ -67,7 +67,27 @@ def test_masked_logits_may_be_minus_infinity():
 def test_parameters_without_a_gradient_are_listed():
     found = result(between(lambda x: x * jax.lax.stop_gradient(parameter(x))), "gradients")
     assert found.status == "passed"
-    assert found.notes[0] == "these parameters get no gradient: culprit/p"
+    assert "these parameters get no gradient: culprit/p" in found.notes
+
+
+@pytest.mark.slow
+def test_a_head_that_is_not_used_is_a_note():
+    def forward(x):
+        Dense("value")(x)
+        return Dense("policy")(x)
+
+    report = battery.check(forward, (ROWS,))
+    assert (report.failed, report.noted) == ([], ["gradients", "introspection"])
+    assert {report[name].finding.module for name in report.noted} == {"value"}
+
+
+def test_float64_draws_the_same_samples_and_widens_explicit_casts():
+    def noisy(x):
+        return hk.dropout(hk.next_rng_key(), 0.5, x) + jax.random.normal(hk.next_rng_key(), x.shape)
+
+    assert result(between(noisy), "precision").verdict == "passed"
+    lossy = between(lambda x: jnp.abs(x.astype(jnp.float32) + 1e6) - 1e6)
+    assert result(lossy, "precision").verdict == "failed"
 
 
 def test_a_last_layer_of_zeros_hides_no_gradient():
@@ -81,7 +101,7 @@ def test_a_straight_through_estimator_in_a_loop_is_taken_as_meant():
 
     found = result(between(rounded), "gradients")
     assert found.status == "passed"
-    assert "stop_gradient (in culprit) was taken as meant" in found.notes[0]
+    assert "stop_gradient (in culprit) changes the gradients" in found.notes[0]
 
 
 @pytest.mark.slow
@@ -212,7 +232,7 @@ def test_bytes_may_be_cast_to_float32():
 
 def test_a_step_that_half_precision_swallows_is_no_wrong_gradient():
     case = between(lambda x: (100 + parameter(x, 1e-4) * x).astype(jnp.bfloat16))
-    assert "too rough to judge before/w" in str(result(case, "gradients").notes)
+    assert result(case, "gradients").verdict == "passed"
 
 
 def test_a_dataclass_works_once_it_is_registered():

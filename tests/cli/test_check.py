@@ -44,11 +44,19 @@ def mine(in_scratch_folder):
     ("name", "count"), [(":CASE", 1), (":PAIR", 1), (":BOTH", 2), (":make", 1), ("", 1)]
 )
 def test_a_case_is_found_in_each_form(name, count, capsys):
-    assert main(["check", f"mine.py{name}", "--only=tracer_leaks,rank_promotion"]) == 1
+    assert main(["check", f"mine.py{name}", "--only=tracer_leaks,rank_promotion", "--strict"]) == 1
     output, errors = capsys.readouterr()
     assert output.count("1 passed, 1 failed (rank_promotion)") == count
     assert "module: shift" in output
     assert errors == "error: the check failed: rank_promotion.\n"
+
+
+def test_ordinary_broadcasting_is_a_note(capsys):
+    assert main(["check", "mine.py:CASE", "--only=rank_promotion"]) == 0
+    output = capsys.readouterr().out
+    assert "rank_promotion  note     an array is broadcast" in output
+    assert "add on shapes (2, 3) (3,) (mine.py, line 7)" in output
+    assert output.endswith("1 passed (notes on rank_promotion), 0 failed, 0 skipped.\n")
 
 
 @pytest.mark.parametrize(
@@ -66,6 +74,7 @@ def test_a_case_is_found_in_each_form(name, count, capsys):
         (["gln", "--page=no/page.html"], "no folder no"),
         (["gln", "--steps=2"], "--steps goes only with --run"),
         (["--run=run", "--page=a.html"], "--page does not go with --run"),
+        (["--run=run", "--strict"], "--strict does not go with --run"),
         (["--run=run", "--steps=0"], "1 or more"),
         (["--run=."], "not a run folder"),
         (["gln", "--platform=gpu"], "no usable GPU"),
@@ -90,7 +99,10 @@ class Page(html.parser.HTMLParser):
 
 
 def test_the_page_has_results_summary_and_graph_and_keeps_text_as_text():
-    assert main(["check", "mine.py:CASE", "--only=rank_promotion", "--page=page.html"]) == 1
+    assert (
+        main(["check", "mine.py:CASE", "--only=rank_promotion", "--strict", "--page=page.html"])
+        == 1
+    )
     text = Path("page.html").read_text()
     page = Page(text)
     assert {"module: shift", "<script>: float32[3]", "inputs[0]['<b>']"} <= set(page.texts)
@@ -128,7 +140,7 @@ def test_a_model_that_cannot_run_still_gets_a_page():
 def test_a_registry_model_is_checked_on_four_devices_with_no_flag():
     done = command("check", "logistic_regression")
     assert (done.returncode, done.stderr) == (0, "")
-    assert "13 passed, 0 failed, 3 skipped." in done.stdout
+    assert "14 passed, 0 failed, 4 skipped." in done.stdout
 
 
 @pytest.mark.slow

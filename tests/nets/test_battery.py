@@ -14,7 +14,6 @@ import pytest
 from haiku_models import battery, nets
 from haiku_models.battery import arrays
 from haiku_models.nets import registry
-from haiku_models.nets.entries import graphs
 
 
 def computation(case):
@@ -39,43 +38,19 @@ def distinct_cases():
 CASES = distinct_cases()
 SNAPSHOT = Path(__file__).with_name("parameters.json")
 
-# CI has no time for every property of a case that is another one but for a detail, or is made of
-# layers that others have. It gets those that bear on it.
-# `benchmarks/battery.py --registry` runs them all.
+# CI has no time for every property of every case. `benchmarks/battery.py registry` runs them all.
+IN_FULL = ("resnet", "resnet18", "gaussian_gln", "bernoulli_gln", "cgcnn", "transformer_xl")
+FOR_ALL = ["jit", "vmap", "remat", "scan", "numpy_inputs", "dtypes", "state"]
 DECLARED = ["batch_independence", "padding", "causality", "permutation"]
-OTHER_MODE = [  # of batch norm, than in the model's first case
-    name
-    for name, case in CASES.items()
-    if case.padding and case.batch_independence and name.split()[0] in graphs.ENTRIES
-]
-LESS_A_FEATURE = [
-    *("resnet50 training", "resnet20_frn training", "smooth_cnn_lstm training"),
-    *("mlp_classification training", "mlp_regression_small training", "resnet1 training"),
-    *("logistic_regression training", "gln predicting", "bernoulli_gln predicting"),
-    *("gaussian_gln last neuron", "resnet training", "resnet50_fsvi training"),
-    *("resnext50_32x4d training", "resnet20_frn_swish training", "gaussian_gln predicting"),
-]
-ANOTHER_FORM = [
-    *("pad_gcn training", "bernoulli_gln learning", "resnet_fsvi training"),
-    *("cnn_lstm training", "byol training", "s3d training", "sparse_gcn training"),
-    *("lenet training", "mlp_regression training", "point_mlp with its loss"),
-    *("mlp_ensemble training", "schnet training"),
-]
-MORE_OF_THE_SAME = ["s3d with a mixed block"]
-WITH_AN_ENCODER = ["bow2text predicting", "graph2text predicting"]
+WHOLE = {name: case for name, case in CASES.items() if name.split()[0] in IN_FULL}
+OTHERS = {name: case for name, case in CASES.items() if name not in WHOLE}
+
+test_property = pytest.mark.slow(battery.as_tests(WHOLE))
+test_main_property = pytest.mark.slow(battery.as_tests(OTHERS, only=FOR_ALL + DECLARED))
 
 
-def as_tests(names, only=None):
-    return pytest.mark.slow(battery.as_tests({name: CASES[name] for name in names}, only=only))
-
-
-IN_PART = OTHER_MODE + ANOTHER_FORM + LESS_A_FEATURE + MORE_OF_THE_SAME + WITH_AN_ENCODER
-test_property = as_tests([name for name in CASES if name not in IN_PART])
-test_longer_form = as_tests(MORE_OF_THE_SAME, ["dtypes"])
-test_declared_property = as_tests(OTHER_MODE, DECLARED)
-test_other_form = as_tests(ANOTHER_FORM, ["gradients", "dtypes", *DECLARED])
-test_simpler_form = as_tests(LESS_A_FEATURE, ["gradients", "dtypes"])
-test_conditioned_form = as_tests(WITH_AN_ENCODER, ["dtypes", *DECLARED])
+def test_no_model_that_is_checked_in_full_has_lost_its_cases():
+    assert {name.split()[0] for name in WHOLE} == set(IN_FULL)
 
 
 def classes_used(case):

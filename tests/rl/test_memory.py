@@ -12,7 +12,6 @@ from scipy.special import expit
 
 import haiku_models as hm
 from agents import built, config
-from haiku_models import battery
 from haiku_models.errors import UsageError
 from haiku_models.nets import memory
 from haiku_models.rl import sequences
@@ -42,19 +41,6 @@ def initialised(kind):
     transformed = hk.transform(lambda *given: remember(kind, *given))
     params = jax.jit(transformed.init)(jax.random.key(0), X, FIRST)
     return params, jax.jit(lambda *given: transformed.apply(params, None, *given))
-
-
-def case(kind):
-    return battery.Case(
-        lambda x, first: remember(kind, x, first)[0],
-        (X[:, :6], FIRST[:, :6]),
-        batch_independence=True,
-        causality=battery.Causality(),
-    )
-
-
-CASES = {kind: case(kind) for kind in MODULES}
-test_property = pytest.mark.slow(battery.as_tests(CASES, only=["dtypes", "causality"]))
 
 
 def test_the_gru_equals_its_equations():

@@ -1,5 +1,6 @@
 """Several devices give what one gives."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -8,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from haiku_models.battery import arrays, locating
+from haiku_models.battery import arrays, layouts
 from haiku_models.battery.properties import batches
-from haiku_models.battery.report import Fault, Skip
+from haiku_models.battery.report import Fault, Finding, Remark, Skip
 from haiku_models.battery.subject import Point, Subject, looped
 from haiku_models.battery.variants import Comparison, Function, Results, Variant
 from haiku_models.errors import UsageError
@@ -21,10 +22,14 @@ SPLIT_HINT = (
     "Each device sees only its own rows. Reduce over the device axis wherever rows are mixed "
     "(cross_replica_axis in batch norm), and draw noise by global row, as nets.row_dropout does."
 )
+_REPLICA_HINT = (
+    "The harness averages it after each step, which mends that. In a loop that does not, the "
+    "devices drift apart."
+)
 _OWN_AXIS = "battery"
 
 
-def pmap(subject: Subject) -> Iterator[str]:
+def pmap(subject: Subject) -> Iterator[Remark]:
     """Several devices, with donated arguments, give what one device gives."""
     devices = _several_devices()
     for stage, build, reference, point in [
@@ -38,6 +43,8 @@ def pmap(subject: Subject) -> Iterator[str]:
 
     if subject.case.data_parallel or subject.case.axis_name:
         yield from _split_comparison(subject, devices).check(subject.point)
+        if subject.case.axis_name and subject.initial.state:
+            yield from _check_replicas(subject, devices)
         return
     # Mixing rows is no fault by itself, as batch norm shows. But a user should hear of it.
     try:
@@ -51,11 +58,23 @@ def pmap(subject: Subject) -> Iterator[str]:
         if fault.__cause__ is not None:  # It raised.
             yield f"each device had a whole batch: splitting one gave {fault.finding.detail}"
             return
-        where = f", from {fault.finding.module} on" if fault.finding.module else ""
-        yield (
-            f"each device had a whole batch. Splitting one over them changes the results{where}, "
-            "so training will depend on the device count. Case(data_parallel=True) demands it"
+        module = fault.finding.module
+        where = f", from {module} on" if module else ""
+        yield Finding(
+            f"splitting a batch over devices changes the results{where}, so training will depend "
+            "on the device count",
+            module=module,
+            hint=SPLIT_HINT,
         )
+
+
+def _check_replicas(subject: Subject, devices: Sequence[Any]) -> Iterator[Remark]:
+    """A model with collectives should leave the same state on each device, without an average."""
+    try:
+        yield from _split_comparison(subject, devices, only_own_state=True).check(subject.point)
+    except Fault as fault:
+        summary = "devices end with different state"
+        yield dataclasses.replace(fault.finding, summary=summary, hint=_REPLICA_HINT)
 
 
 def _several_devices() -> Sequence[Any]:
@@ -91,8 +110,13 @@ def _by_leaf(function: Callable[[Any, int | None], Any], tree: Any, axes: batche
     return jax.tree.unflatten(structure, map(function, leaves, axes))
 
 
-def _split_comparison(subject: Subject, devices: Sequence[Any]) -> Comparison:
-    """Compares the whole batch with its parts, joined as the harness joins them."""
+def _split_comparison(
+    subject: Subject, devices: Sequence[Any], *, only_own_state: bool = False
+) -> Comparison:
+    """Compares the whole batch with its parts, joined as the harness joins them.
+
+    With `only_own_state`, it compares just the first device's state, before any average.
+    """
     axes, size = subject.inputs.axes(subject.case.batch_axis, "batch_axis")
     count = next((n for n in range(len(devices), 1, -1) if size % n == 0), None)
     if count is None:
@@ -106,7 +130,8 @@ def _split_comparison(subject: Subject, devices: Sequence[Any]) -> Comparison:
     def join(array: jax.Array, axis: int | None = None) -> jax.Array:
         if axis is not None:
             return jax.lax.all_gather(array, name, axis=axis, tiled=True)
-        return jax.lax.pmean(array, name) if arrays.is_float(array) else array
+        is_averaged = arrays.is_float(array) and not only_own_state
+        return jax.lax.pmean(array, name) if is_averaged else array
 
     def joined(point: Point) -> Results:
         lane = jax.lax.axis_index(name)
@@ -129,19 +154,20 @@ def _split_comparison(subject: Subject, devices: Sequence[Any]) -> Comparison:
         }
 
     def on_each(point: Point, _: jax.Array) -> Results:
+        if only_own_state:
+            return {"state": joined(point)["state"]}
         results = subject.differentiated(joined, of_inputs=False)(point)
         return results | {
             part: jax.tree.map(join, results[part]) for part in {"gradient"} & {*results}
         }
 
     def build() -> Function:
-        mapped = jax.pmap(
-            functools.partial(on_each), name, in_axes=(None, 0), devices=devices[:count]
-        )
+        untraced = functools.partial(on_each)  # JAX would reuse a trace that records nothing.
+        mapped = jax.pmap(untraced, name, in_axes=(None, 0), devices=devices[:count])
         return lambda point: arrays.take(arrays.to_host(mapped(point, np.arange(count))), 0)
 
     variant = Variant(f"apply with the batch split over {count} devices", build)
     whole = subject.compiled.named("one device")
     return subject.comparison(
-        whole, variant, SPLIT_HINT, judge=locating.in_any_order, splits_batch=True
+        whole, variant, SPLIT_HINT, judge=layouts.by_rows(size), join=layouts.joined
     )

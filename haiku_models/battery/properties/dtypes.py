@@ -1,5 +1,6 @@
 """The model works in bfloat16, as the harness runs it: state stays in its own dtype."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -7,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from haiku_models.battery import arrays, jaxprs, tolerance, variants
-from haiku_models.battery.report import Fault, Finding, Skip
+from haiku_models.battery import arrays, jaxprs, sites, tolerance, variants
+from haiku_models.battery.report import Fault, Finding, Remark, Skip
 from haiku_models.battery.subject import VALUES, Point, Subject
 from haiku_models.battery.variants import Comparison, Function, Results, Variant
 
@@ -29,19 +30,24 @@ _ACCURACY_HINT = (
     "near-equal numbers in float32, and cast the result back. Haiku's own batch norm needs that "
     "if its decay is above 0.998, or a feature's mean is many times its spread."
 )
+_SENSITIVE_HINT = (
+    "Rounding the inputs and parameters to bfloat16 does that by itself, so no layer is at fault. "
+    "Standardise the inputs, or train in float32."
+)
 
 
-def dtypes(subject: Subject) -> Iterator[str]:
+def dtypes(subject: Subject) -> Iterator[Remark]:
     """In bfloat16, results stay finite and close, and nothing is promoted silently."""
     point = subject.point
     if not any(map(arrays.is_float, jax.tree.leaves((point.params, point.arrays)))):
         raise Skip("the model has no floating-point parameter or input")
-    subject.trace(subject.init(), _halved(subject, subject.start), "init in bfloat16")
-    yield from _check_promotion(subject, _halved(subject, point))
+    _require_to_trace(subject, subject.init(), subject.start, "init in bfloat16")
+    _require_to_trace(subject, subject.apply(), point, "apply in bfloat16")
+    yield from _check_promotion(subject, _halved(point))
 
     def build() -> Function:
         function = jax.jit(subject.differentiated(subject.apply(), of_inputs=False))
-        return lambda point: function(_halved(subject, point))
+        return lambda point: function(_halved(point))
 
     half = Variant("apply in bfloat16", build)
     parts = (
@@ -51,7 +57,7 @@ def dtypes(subject: Subject) -> Iterator[str]:
     )
     variants.require_finite(half, point, [*VALUES, *parts], _ACCURACY_HINT)
 
-    narrow = subject.trace(subject.apply(), _halved(subject, point))[0]
+    narrow = subject.trace(subject.apply(), _halved(point))[0]
     if _random_bits(narrow) != _random_bits(subject.traced[0]):
         yield "closeness was not judged: a key gives other samples in bfloat16 than in float32"
         return
@@ -59,10 +65,25 @@ def dtypes(subject: Subject) -> Iterator[str]:
     try:
         yield from _check_closeness(subject, half, "state")
     except Fault as fault:  # A moving average whose decay is rounded is still an average.
-        yield f"state drifts in bfloat16, from {fault.finding.module} on: {fault.finding.detail}"
+        yield dataclasses.replace(fault.finding, summary="state drifts in bfloat16")
 
 
-def _check_closeness(subject: Subject, half: Variant, part: str) -> Iterator[str]:
+def _require_to_trace(subject: Subject, function: Function, point: Point, label: str) -> None:
+    """If a module raises on being given float32, the fault is that of the one that made it."""
+    seen: list[sites.Site] = []
+    try:
+        subject.trace(function, _halved(point), label, seen)
+    except Fault as fault:
+        finding = fault.finding
+        wide = [s for s in seen if s.role in ("input", "output") and s.form.startswith("float32")]
+        if not any(site.module == finding.module and site.role == "input" for site in wide):
+            raise
+        module, array = wide[0].blame()
+        detail = f"{array} is {wide[0].form}, and {finding.module} then raises {finding.detail}"
+        raise Fault(Finding(finding.summary, detail, module, _PROMOTION_HINT)) from fault
+
+
+def _check_closeness(subject: Subject, half: Variant, part: str) -> Iterator[Remark]:
     """Fails results that are further from float32's than both `_CLOSE` and nudging explain."""
 
     def widened(function: Function) -> Function:
@@ -82,7 +103,8 @@ def _check_closeness(subject: Subject, half: Variant, part: str) -> Iterator[str
         )
         list(comparison.check(subject.point))
     if part == "output":
-        yield f"{worst} differs from float32's by {shares[worst]:.0%} (root mean square)"
+        text = f"{worst} differs from float32's by {shares[worst]:.0%} (root mean square)"
+        yield Finding(text, hint=_SENSITIVE_HINT) if shares[worst] > _CLOSE else text
 
 
 def _share(expected: np.ndarray, found: np.ndarray) -> float:
@@ -102,7 +124,7 @@ def _random_bits(jaxpr: Any) -> list[int]:
     return [step.equation.params["bit_width"] for step in draws]
 
 
-def _halved(subject: Subject, point: Point) -> Point:
+def _halved(point: Point) -> Point:
     return point._replace(
         params=arrays.cast(point.params, jnp.bfloat16),
         arrays=arrays.cast(point.arrays, jnp.bfloat16),
@@ -186,8 +208,8 @@ def _is_explicit(step: jaxprs.Step) -> bool:
     return False
 
 
-def _check_promotion(subject: Subject, point: Point) -> Iterator[str]:
-    """Fails a promotion that reaches an output or a matrix product."""
+def _check_promotion(subject: Subject, point: Point) -> Iterator[Remark]:
+    """Notes a promotion that reaches an output or a matrix product."""
 
     def outputs(point: Point) -> Results:
         return {"output": subject.apply()(point)["output"]}
@@ -206,7 +228,8 @@ def _check_promotion(subject: Subject, point: Point) -> Iterator[str]:
             reached = leaf if width.promotion else "a matrix product"
             detail = f"forward, a bfloat16 array becomes {wide}{step.line}, which reaches {reached}"
             summary = "apply in bfloat16 is silently promoted"
-            raise Fault(Finding(summary, detail, step.module, _PROMOTION_HINT))
+            yield Finding(summary, detail, step.module, _PROMOTION_HINT)
+            return
     kept = [(leaf, shape) for leaf, shape in named if _is_wide(shape)]
     if kept:
         leaf, shape = kept[0]

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from haiku_models.battery import arrays, jaxprs, sites, tolerance, variants
+from haiku_models.battery import arrays, jaxprs, sites, variants
 from haiku_models.battery.differences import FiniteDifferences, Verdict
-from haiku_models.battery.report import Fault, Finding, Skip
+from haiku_models.battery.report import Fault, Finding, Remark, Skip
 from haiku_models.battery.subject import VALUES, Point, Subject, objective
 from haiku_models.battery.variants import Leaf, Variant
 from haiku_models.errors import listing
@@ -28,10 +28,14 @@ _INDEX_HINT = (
     "Look for an index that is out of range, such as a token beyond the vocabulary: JAX reads the "
     "nearest entry, but drops its gradient."
 )
+_UNUSED_HINT = (
+    "That is usual for a head that this call does not use. Otherwise look for a result that is "
+    "dropped or rounded."
+)
 _JAX = str(Path(jax.__file__).parent)
 
 
-def gradients(subject: Subject) -> Iterator[str]:
+def gradients(subject: Subject) -> Iterator[Remark]:
     """Gradients are finite and agree with finite differences."""
     variants.require_finite(subject.compiled, subject.initial, VALUES)
     outputs = jax.tree.leaves(subject.traced[1]["output"])
@@ -47,19 +51,11 @@ def gradients(subject: Subject) -> Iterator[str]:
     if not found[0]:
         raise Skip("the model has neither parameters nor inputs that vary continuously")
     unused = [
-        str(leaf).removeprefix("gradient of ")
+        leaf
         for leaf in found[0]
         if leaf.part == "gradient" and not any(at[leaf].any() for at in found)
     ]
-    if unused:
-        yield f"these parameters get no gradient: {listing(unused, limit=40)}"
-
-    dtype = np.float64 if _runs_in_float64(subject) else np.float32
-    if dtype is np.float32:
-        yield "the model does not run in float64, so finite differences resolve only 1%"
-    with jax.enable_x64(dtype is np.float64):
-        notes = list(_finite_differences(subject, arrays.cast(subject.point, dtype)))
-    yield from notes
+    yield from _finite_differences(subject, subject.point, unused)
 
 
 def _explain_no_gradient(subject: Subject) -> None:
@@ -74,17 +70,7 @@ def _explain_no_gradient(subject: Subject) -> None:
         raise Fault(dataclasses.replace(fault.finding, module=module)) from fault
 
 
-def _runs_in_float64(subject: Subject) -> bool:
-    point = arrays.cast(subject.point, np.float64)
-    try:
-        with jax.enable_x64(True):
-            jax.eval_shape(subject.with_gradients(subject.apply()), point)
-    except Exception:  # It fixes a dtype somewhere, which is no fault.
-        return False
-    return True
-
-
-def _finite_differences(subject: Subject, point: Point) -> Iterator[str]:
+def _finite_differences(subject: Subject, point: Point, unused: list[Leaf]) -> Iterator[Remark]:
     named = {"gradient": point.params}
     named["input gradient"] = dict(zip(subject.inputs.names, point.arrays, strict=True))
     every = variants.leaves(named)
@@ -102,33 +88,52 @@ def _finite_differences(subject: Subject, point: Point) -> Iterator[str]:
             lambda path, _: merged[Leaf("gradient", path)], point.params
         )
         moved = point._replace(params=params, arrays=[given[name] for name in subject.inputs.names])
-        return objective(subject.apply()(jax.tree.map(jax.numpy.asarray, moved))["output"])
+        with sites.visiting():
+            return objective(subject.apply()(jax.tree.map(jax.numpy.asarray, moved))["output"])
 
-    differences = FiniteDifferences(
-        function, [every[leaf] for leaf in varied], _has_halves(subject)
-    )
+    differences = FiniteDifferences(function, [every[leaf] for leaf in varied], subject.resolution)
     stops = [s.module for s in jaxprs.steps(subject.traced[0]) if s.name == "stop_gradient"]
     unclear = []
-    held = False
+    cut = []
     for index, leaf in enumerate(varied):
         verdict = differences.verdict(index)
         if stops and not verdict.agrees:
             verdict = differences.verdict_as_meant(index)
-            held |= bool(verdict.agrees)
+            cut += [index] if verdict.agrees else []
         if verdict.agrees is False:
             raise Fault(_locate(subject, point, leaf, verdict, bool(stops)))
         if verdict.agrees is None:
-            unclear.append(str(leaf).removeprefix("gradient of "))
-    if held:
-        where = listing(list(dict.fromkeys(module or "the function itself" for module in stops)))
-        yield f"stop_gradient (in {where}) was taken as meant: its results were held fixed"
-    if len(unclear) == len(varied):
-        raise Skip(
-            "gradients are finite, but the model is too rough for finite differences"
-            + (": check it in float32" if _has_halves(subject) else "")
+            unclear.append(leaf)
+    if cut:
+        module = _first_to_cut(differences, cut[0], stops)
+        yield Finding(
+            f"stop_gradient (in {module or 'the function itself'}) changes the gradients",
+            f"it cuts some or all of the gradient of {_names([varied[index] for index in cut])}",
+            module,
+            "It was taken as meant: finite differences held its results fixed.",
         )
+    if unused:
+        summary = f"these parameters get no gradient: {_names(unused)}"
+        yield Finding(summary, module=unused[0].module, hint=_UNUSED_HINT)
+    if len(unclear) == len(varied):
+        raise Skip("gradients are finite, but the model is too rough for finite differences")
     if unclear:
-        yield f"finite differences were too rough to judge {listing(unclear)}"
+        yield f"finite differences were too rough to judge {_names(unclear)}"
+
+
+def _names(leaves: list[Leaf]) -> str:
+    return listing([str(leaf).removeprefix("gradient of ") for leaf in leaves], limit=40)
+
+
+def _first_to_cut(
+    differences: FiniteDifferences, index: int, stops: list[str | None]
+) -> str | None:
+    """The module whose `stop_gradient` matters to array `index`. A softmax's, say, does not."""
+    *others, last = dict.fromkeys(stops)
+    for module in others:
+        if not differences.verdict_as_meant(index, but_in=module or "").agrees:
+            return module
+    return last
 
 
 def _locate(subject: Subject, point: Point, leaf: Leaf, verdict: Verdict, stops: bool) -> Finding:
@@ -156,7 +161,7 @@ def _locate(subject: Subject, point: Point, leaf: Leaf, verdict: Verdict, stops:
     jax.eval_shape(function, None)
     if seen:
         zeros = [np.zeros((), jax.numpy.result_type(float))] * len(seen)
-        differences = FiniteDifferences(function, zeros, _has_halves(subject))
+        differences = FiniteDifferences(function, zeros, subject.resolution)
         for index, site in reversed(list(enumerate(seen))):
             found = differences.verdict_as_meant(index) if stops else differences.verdict(index)
             if found.agrees is False:
@@ -166,10 +171,6 @@ def _locate(subject: Subject, point: Point, leaf: Leaf, verdict: Verdict, stops:
                 if module in rules:
                     return wrong[-1]
     return wrong[0] if wrong else Finding(summary, f"the {leaf} {verdict}", leaf.module, hint)
-
-
-def _has_halves(subject: Subject) -> bool:
-    return subject.resolution > tolerance.resolution([np.float32])
 
 
 def _own_rules(subject: Subject) -> list[str | None]:

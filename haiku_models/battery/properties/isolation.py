@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from haiku_models.battery import arrays, inputs, tolerance
-from haiku_models.battery.properties import batches
+from haiku_models.battery.properties import batches, streaming
 from haiku_models.battery.properties.batches import Axes
 from haiku_models.battery.report import Skip
 from haiku_models.battery.subject import Point, Subject
@@ -48,6 +48,8 @@ def causality(subject: Subject) -> Iterator[str]:
     for cut in np.unique(np.linspace(1, size - 1, _MOST_CUTS).round().astype(int)):
         summary = f"changing the inputs from position {cut} on changes earlier outputs"
         yield from _check(subject, axes, output_axes, np.arange(size) < cut, summary, hint)
+    if declared.streams:
+        yield from streaming.check(subject, axes, output_axes, size)
 
 
 def _require_two(key: str, size: int) -> None:

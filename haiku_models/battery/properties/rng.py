@@ -1,6 +1,7 @@
 """All randomness comes from the key, and no key is drawn from twice."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -11,13 +12,15 @@ import numpy as np
 
 from haiku_models.battery import arrays, jaxprs
 from haiku_models.battery.arrays import PyTree
-from haiku_models.battery.report import OUTSIDE_MODULES, Fault, Finding
+from haiku_models.battery.report import OUTSIDE_MODULES, Fault, Finding, Remark
 from haiku_models.battery.subject import Point, Subject, on_device
 from haiku_models.battery.variants import Function, Variant
 
 _CONSUMERS = ("random_bits", "random_split", "random_gamma")
 _SAME_KEY = ("random_wrap", "random_unwrap", "copy")
 _MOST_HASHED_ENTRIES = 64
+_OTHER_KEYS = 8
+_FIXED_HINT = "Unless that is meant, draw from hk.next_rng_key()."
 _KEYLESS_HINT = (
     "Draw from hk.next_rng_key(), not from NumPy or Python, and keep counters in Haiku's state."
 )
@@ -27,7 +30,7 @@ _REUSE_HINT = (
 )
 
 
-def rng(subject: Subject) -> Iterator[str]:
+def rng(subject: Subject) -> Iterator[Remark]:
     """The same key gives the same result, and no key is used twice."""
     # An accelerator may add up in another order each time. A CPU repeats itself bit for bit.
     exact = {"relative": 0.0, "measured": False} if jax.devices()[0].platform == "cpu" else {}
@@ -40,7 +43,14 @@ def rng(subject: Subject) -> Iterator[str]:
     uses = _check_uses(subject, "apply", subject.apply(), subject.point)
     fixed = [step for step, from_key in uses if not from_key]
     if fixed:
-        yield f"{fixed[0].module or OUTSIDE_MODULES} draws from a fixed key, the same at each step"
+        module = fixed[0].module
+        summary = f"{module or OUTSIDE_MODULES} draws from a fixed key, the same at each step"
+        finding = Finding(summary, module=module, hint=_FIXED_HINT)
+        if subject.case.stochastic and len(fixed) == len(uses):
+            raise Fault(finding)
+        yield finding
+    if subject.case.stochastic is not None:
+        yield from _check_other_key(subject)
 
     def optimized(values: list[Any]) -> PyTree:
         return hk.experimental.optimize_rng_use(lambda: subject.forward(values))()
@@ -55,6 +65,26 @@ def rng(subject: Subject) -> Iterator[str]:
         compiled = plain or Variant(f"{label} under jit", lambda b=build: jax.jit(b(optimized)))
         eager = Variant(label, lambda build=build: on_device(build(optimized)))
         yield from subject.comparison(compiled, eager).check(point)
+
+
+def _check_other_key(subject: Subject) -> Iterator[str]:
+    """Holds the model to `Case.stochastic`. Several keys are tried, as few draws may coincide."""
+
+    def with_key(key: np.ndarray, function: Function) -> Function:
+        return lambda point: {"output": function(point._replace(key=key))["output"]}
+
+    hint = "Pass is_training down to every dropout."
+    for key in subject.several(_OTHER_KEYS).key:
+        other = Variant(
+            "apply with another key", functools.partial(with_key, key), subject.compiled
+        )
+        comparison = subject.comparison(subject.compiled, other, hint, backward=False)
+        if not subject.case.stochastic:
+            yield from comparison.check(subject.point)
+        elif not comparison.agrees(subject.point):
+            return
+    if subject.case.stochastic:
+        raise Fault(Finding("apply gives the same output with any key", hint=hint))
 
 
 class _Identities(jaxprs.Flow[int]):
@@ -111,7 +141,7 @@ def _check_uses(
     for key, step in flow.uses:
         first = next((other for other in earlier[key] if not other.excludes(step)), None)
         if first:
-            if first.path == step.path:
+            if first.place == step.place:
                 detail = f"every iteration of a loop draws from the same key{step.line}"
             else:
                 detail = (

@@ -2,15 +2,22 @@
 
 import dataclasses
 import gc
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
-from haiku_models.battery import arrays, sites
-from haiku_models.battery.report import Fault
+from haiku_models.battery import arrays, crashes, sites
+from haiku_models.battery.report import Fault, Finding, Remark
 from haiku_models.battery.subject import Point, Subject
 from haiku_models.battery.variants import Function, Results, Variant
+
+_BROADCAST = re.compile(r"together for (\S+) on shapes (.*) and with .*jax_numpy_rank_promotion")
+_BROADCAST_HINT = (
+    "That is harmless for a bias, but it would also turn [B] against [B, 1] into [B, B]. To make "
+    "it explicit, add the axes, as in b[None, :]."
+)
 
 
 def tracer_leaks(subject: Subject) -> None:
@@ -29,11 +36,20 @@ def tracer_leaks(subject: Subject) -> None:
         raise Fault(dataclasses.replace(finding, summary=summary, module=module, detail=detail))
 
 
-def rank_promotion(subject: Subject) -> None:
+def rank_promotion(subject: Subject) -> Iterator[Remark]:
     """No array is broadcast to a higher rank implicitly."""
     for stage, build, point in _stages(subject):
-        label = f"{stage} with rank promotion forbidden"
-        _abstractly(label, build, lambda: jax.numpy_rank_promotion("raise"))(point)
+        try:
+            _abstractly(f"tracing {stage}", build, lambda: jax.numpy_rank_promotion("raise"))(point)
+        except Fault as fault:
+            found = _BROADCAST.search(str(fault.__cause__))
+            if found is None:
+                raise
+            where = crashes.line_of(fault.__cause__)
+            summary = "an array is broadcast to a higher rank"
+            detail = f"{found[1]} on shapes {found[2]}{where}"
+            yield Finding(summary, detail, fault.finding.module, _BROADCAST_HINT)
+            return
 
 
 def _stages(subject: Subject) -> list[tuple[str, Callable[[], Function], Point]]:

@@ -140,6 +140,8 @@ def _cases(form: Callable[..., Arrays], arrays: int, **arguments: Any) -> Cases:
                 axis_name="i",
                 padding=Padding((_graphs(4, 3)[:arrays], is_training)),
                 permutation=Permutation(relabel=_relabel),
+                updates_state=is_training and "cross_replica_axis" in arguments,
+                stochastic=None if is_training else False,
             )
 
         predicting = dataclasses.replace(case(False), batch_independence=True)

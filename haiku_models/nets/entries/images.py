@@ -1,5 +1,6 @@
 """The models for images."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -46,8 +47,17 @@ def _one_block(size: sizes.Size, **more: Any) -> Cases:
             (images(*((3, 5) if arguments.get("stem") == "small" else (9, 12))), True),
             batch_independence=has_frn,
             axis_name="i",
+            updates_state=not has_frn,
+            stochastic="dropout_rate" in more,
         )
-        return {"training": case}
+        predicting = dataclasses.replace(
+            case,
+            inputs=(case.inputs[0], False),
+            batch_independence=True,
+            updates_state=False,
+            stochastic=False,
+        )
+        return {"training": case} | ({"predicting": predicting} if "dropout_rate" in more else {})
 
     return cases
 
@@ -132,7 +142,9 @@ ENTRIES = {
             "stem": "small",
         },
         # This form has what the others lack.
-        _one_block(sizes.resnet20, resnet_v2=True, strides=(2,), use_projection=(True,)),
+        _one_block(
+            sizes.resnet20, resnet_v2=True, strides=(2,), use_projection=(True,), dropout_rate=0.2
+        ),
     ),
     "lenet": Entry(
         "LeNet-5: three convolutions and two linear layers",

@@ -110,21 +110,26 @@ def _language_cases(form: Callable[..., Arrays] | None, **arguments: Any) -> Cas
     small |= {"self_att_init_scale": 0.5, "dense_init_scale": 0.5, "dropout_prob": 0.2}
 
     def cases(build: Build) -> dict[str, Case]:
-        def forward(text: Arrays, nodes: Any) -> jax.Array:
+        def forward(text: Arrays, nodes: Any, is_training: bool) -> jax.Array:
             info = {"vocab_size": _WORDS, "memory_length": 2, "max_nodes": nodes[0].shape[1]}
             model = build(info, **small, **arguments)
             if form is None:
-                return model(text, True)
-            return model({"tokens": text["tokens"], "mask": text["mask"], **form(*nodes)}, False)
+                return model(text, is_training)
+            given = {"tokens": text["tokens"], "mask": text["mask"], **form(*nodes)}
+            return model(given, is_training)
 
-        case = Case(
-            forward,
-            (_sentences(0), _node_rows(2)),
-            batch_independence=True,
-            padding=Padding((_sentences(5), _node_rows(3))),
-            causality=Causality(axis=(1, None)),
-        )
-        return {"predicting" if form else "training": case}
+        def case(is_training: bool) -> Case:
+            return Case(
+                forward,
+                (_sentences(0), _node_rows(2), is_training),
+                batch_independence=True,
+                padding=Padding((_sentences(5), _node_rows(3), is_training)),
+                causality=Causality(axis=(1, None, None), streams=not is_training),
+                updates_state=True,
+                stochastic=is_training,
+            )
+
+        return ({} if form else {"training": case(True)}) | {"predicting": case(False)}
 
     return cases
 

@@ -1,6 +1,7 @@
-"""Another form of the same inputs gives the same results: more padding, or another order."""
+"""More padding, or other values in it, changes no real result."""
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,15 +11,14 @@ import numpy as np
 from haiku_models.battery import arrays, inputs, locating, tolerance
 from haiku_models.battery.arrays import PyTree
 from haiku_models.battery.report import Skip
-from haiku_models.battery.subject import Point, Subject
-from haiku_models.battery.variants import Function, Results, Variant
+from haiku_models.battery.subject import Subject, viewed
+from haiku_models.battery.variants import Function, Variant
 from haiku_models.errors import UsageError
 
-_PADDING_HINT = (
+_HINT = (
     "Mask before every sum, mean, softmax and statistic, and after every bias. Divide by the "
     "number of real entries."
 )
-_ORDER_HINT = "Look for a position embedding, a flattening, a convolution or a tie that is broken."
 
 
 def padding(subject: Subject) -> Iterator[str]:
@@ -45,69 +45,15 @@ def padding(subject: Subject) -> Iterator[str]:
         return lambda point: function(point._replace(arrays=padded.arrays))
 
     init = Variant("init with more padding", lambda: with_padding(jax.jit(subject.init(forward))))
-    yield from subject.comparison(subject.compiled_init, init, _PADDING_HINT).check(subject.start)
-    plain = Variant("the case's own inputs", lambda: _viewed(subject, subject.apply(), real))
+    yield from subject.comparison(subject.compiled_init, init, _HINT).check(subject.start)
+    plain = Variant("the case's own inputs", lambda: viewed(subject, subject.apply(), real))
     more = Variant(
         "apply with more padding",
-        lambda: with_padding(_viewed(subject, subject.apply(forward), real)),
+        lambda: with_padding(viewed(subject, subject.apply(forward), real)),
     )
-    comparison = subject.comparison(plain, more, _PADDING_HINT, judge=_judge_padded)
+    judge = functools.partial(_judge_padded, _unchanged(subject.start.arrays, padded.arrays))
+    comparison = subject.comparison(plain, more, _HINT, judge=judge)
     yield from comparison.check(subject.point)
-
-
-def permutation(subject: Subject) -> Iterator[str]:
-    """Reordering the members reorders the outputs likewise, or leaves them as they are."""
-    declared = subject.case.permutation
-    if declared is None:
-        raise Skip("not declared: Case(permutation=Permutation(...))")
-    axes, size = subject.inputs.axes(declared.axis, "permutation.axis")
-    if size < 2:
-        raise UsageError("permutation: expected inputs with 2 or more members, got 1.")
-    outputs = subject.traced[1]["output"]
-    output_axes = inputs.sized_axes(declared.output_axis, outputs, size, "permutation.output_axis")
-
-    def reordered(function: Function, order: np.ndarray) -> Function:
-        def run(point: Point) -> Results:
-            values = _take(point.arrays, order, axes)
-            if declared.relabel:
-                arguments = declared.relabel(order, *subject.inputs.arguments(values))
-                values = inputs.Inputs(arguments).arrays
-            return function(point._replace(arrays=values))
-
-        return run
-
-    def restored(order: np.ndarray) -> Function:
-        def view(output: PyTree) -> PyTree:
-            leaves, structure = jax.tree.flatten(output)
-            return jax.tree.unflatten(structure, _take(leaves, np.argsort(order), output_axes))
-
-        return reordered(_viewed(subject, subject.apply(), view), order)
-
-    # A rotation and one swap generate every permutation.
-    for order in (np.roll(np.arange(size), 1), np.array([1, 0, *range(2, size)])):
-        init = Variant(
-            "init on reordered inputs", lambda f, o=order: reordered(f, o), subject.compiled_init
-        )
-        yield from subject.comparison(subject.compiled_init, init, _ORDER_HINT).check(subject.start)
-        plain = subject.compiled.named("the first order")
-        apply = Variant("apply on reordered inputs", lambda order=order: restored(order))
-        comparison = subject.comparison(plain, apply, _ORDER_HINT, judge=locating.in_any_order)
-        yield from comparison.check(subject.point)
-
-
-def _viewed(subject: Subject, apply: Function, view: Callable[[PyTree], PyTree]) -> Function:
-    """Compiles `apply` with `view` of its output, and the gradients of that."""
-
-    def viewed(point: Point) -> Results:
-        results = apply(point)
-        return results | {"output": view(results["output"])}
-
-    return jax.jit(subject.differentiated(viewed, of_inputs=False))
-
-
-def _take(values: Sequence[Any], order: np.ndarray, axes: Sequence[int | None]) -> list[Any]:
-    pairs = zip(values, axes, strict=True)
-    return [array if axis is None else array.take(order, axis) for array, axis in pairs]
 
 
 def _crop(array: Any, shape: Sequence[int]) -> Any:
@@ -141,10 +87,44 @@ def _require_more_padding(plain: inputs.Inputs, padded: inputs.Inputs) -> None:
         )
 
 
+def _unchanged(plain: Sequence[Any], padded: Sequence[Any]) -> list[np.ndarray]:
+    """For each input whose padding has other values, a mask over its leading axes of the rest."""
+    masks = []
+    for first, second in zip(plain, padded, strict=True):
+        mask = arrays.numbers(first) == _crop(
+            arrays.numbers(second), np.shape(arrays.numbers(first))
+        )
+        if mask.all() or not mask.any():
+            continue
+        while mask.ndim > 1 and (mask == mask[..., :1]).all():  # Such an axis is of features.
+            mask = mask[..., 0]
+        masks.append(mask)
+    return masks
+
+
 def _judge_padded(
+    masks: Sequence[np.ndarray],
+    expected: np.ndarray,
+    found: np.ndarray,
+    relative: float,
+    nudged: Sequence[np.ndarray],
+) -> tolerance.Gap | None:
+    """Passes over the places at which an input's padding differs, in arrays that have those."""
+    for mask in masks:
+        for real in (mask, mask.ravel()):
+            if expected.shape[: real.ndim] == found.shape[: real.ndim] == real.shape:
+                return _judge_cropped(
+                    expected[real], found[real], relative, [x[real] for x in nudged]
+                )
+    return _judge_cropped(expected, found, relative, nudged)
+
+
+def _judge_cropped(
     expected: np.ndarray, found: np.ndarray, relative: float, nudged: Sequence[np.ndarray]
 ) -> tolerance.Gap | None:
     """An array is right if its corner is, or if its values are all there, as after a reshape."""
+    if not arrays.is_float(expected):  # Indices are rightly others among more entries.
+        return None
     if expected.ndim != found.ndim or np.greater(expected.shape, found.shape).any():
         return None
     if not locating.not_finite(expected, True) and (text := locating.not_finite(found, True)):

@@ -1,0 +1,131 @@
+"""Rounding costs no more digits than the problem itself does.
+
+The reference is the same computation in float64. Some error is the data's and not the model's: an
+input of 1000 ± 0.01 has only two digits of its spread left in float32. So the allowance is how far
+the reference moves when parameters and inputs are nudged by one rounding.
+"""
+
+import bisect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from haiku_models.battery import arrays, jaxprs, tolerance, variants, widening
+from haiku_models.battery.report import OUTSIDE_MODULES, Fault, Finding, Remark, Skip
+from haiku_models.battery.subject import Point, Subject
+from haiku_models.battery.variants import Leaf, Results
+
+_FAULT = 1e-3  # of an array's largest value: fewer than three of float32's seven digits are left
+_NOTE = 1e-4
+_ZERO = 1e-12  # What is zero on paper consists of rounding, and has no digits to lose.
+_FLOAT32 = tolerance.resolution([np.float32])
+_NUDGE = 2 * float(np.finfo(np.float32).eps)
+_HINT = (
+    "Near-equal numbers are subtracted, as in a variance taken as E[x²] - E[x]², or a result "
+    "overflows on the way. Subtract the mean or the maximum first, or standardise the inputs. "
+    "nets.BatchNorm does the first, and hk.BatchNorm does not."
+)
+_NARROW_HINT = (
+    "If that is meant, as in mixed precision, check the model in float32 too: every tolerance "
+    "follows the coarsest dtype, so small faults go unseen."
+)
+
+Arrays = dict[Leaf, Any]
+
+
+def precision(subject: Subject) -> Iterator[Remark]:
+    """Results agree with float64's, as far as the inputs' own digits allow."""
+    jaxpr, shapes, _ = subject.traced
+    if subject.resolution != _FLOAT32:
+        yield _narrowing(subject)
+        return
+
+    def compiled(keeps: widening.Choice) -> Callable[[Point], Arrays]:
+        function = widening.of_jaxpr(jaxpr, shapes, keeps)
+        return lambda point: _floats(function(point))
+
+    def finding(point: Point, reference: _Reference, share: float) -> Finding | None:
+        results = subject.compiled(point)
+        detail = reference.first_gap(_floats({part: results[part] for part in shapes}), share)
+        if detail is None:
+            return None
+        step = _culprit(jaxpr, lambda keeps: reference.first_gap(compiled(keeps)(point), share))
+        return _finding(detail, step)
+
+    exact = compiled(lambda step: False)
+    references = [(point, _Reference(exact, point)) for point in (subject.initial, subject.moved)]
+    for point, reference in references:
+        if fault := finding(point, reference, _FAULT):
+            raise Fault(fault)
+    for point, reference in references:
+        if note := finding(point, reference, _NOTE):
+            yield note
+            return
+
+
+def _narrowing(subject: Subject) -> Finding:
+    """The note on a model that is given only float32, and rounds it to half precision."""
+    given = [leaf.dtype for leaf in jax.tree.leaves(subject.initial)]
+    if tolerance.resolution(given) != _FLOAT32:
+        raise Skip("the model's coarsest floats are not float32")
+    made = (
+        (step, v.aval) for step in jaxprs.steps(subject.traced[0]) for v in step.equation.outvars
+    )
+    step, array = next(
+        (step, array)
+        for step, array in made
+        if arrays.is_float(array) and tolerance.resolution([array.dtype]) > _FLOAT32
+    )
+    detail = f"{step.name}{step.line} makes {arrays.describe(array)}"
+    return Finding("float32 is rounded to half precision", detail, step.module, _NARROW_HINT)
+
+
+class _Reference:
+    """Results in float64 at one point, and what they become under nudges."""
+
+    def __init__(self, exact: Callable[[Point], Arrays], point: Point) -> None:
+        wide = arrays.cast(point, np.float64)  # Or a nudge would be rounded away.
+        self._expected = exact(wide)
+        self._nudged = [exact(nudged) for nudged in tolerance.nudges(wide, _NUDGE)]
+
+    def first_gap(self, found: Arrays, share: float) -> str | None:
+        """Describes the first array that is off by over `share`, and more than nudges explain."""
+        for leaf, expected in self._expected.items():
+            if np.isnan(expected).any() or np.abs(expected).max(initial=0) < _ZERO:
+                continue
+            moved = [results[leaf] for results in self._nudged]
+            if gap := tolerance.gap(expected, found[leaf], share, moved):
+                return f"{leaf} {gap.text}"
+        return None
+
+
+def _floats(results: Results) -> Arrays:
+    """Leaves out choices, such as an argmax: a near tie among them may go either way."""
+    return {
+        leaf: arrays.numbers(array)
+        for leaf, array in variants.leaves(results).items()
+        if jax.dtypes.issubdtype(array.dtype, np.inexact)
+    }
+
+
+def _culprit(jaxpr: Any, is_wrong: Callable[[widening.Choice], object]) -> jaxprs.Step | None:
+    """Finds the operation after which float64 can no longer save the result."""
+    steps = list(jaxprs.steps(jaxpr))
+    places = {step.place: index for index, step in enumerate(steps)}
+
+    def is_lost_by(last: int) -> bool:
+        return bool(is_wrong(lambda step: places[step.place] <= last))
+
+    index = bisect.bisect_left(range(len(steps)), True, key=is_lost_by)
+    return steps[index] if index < len(steps) else None
+
+
+def _finding(detail: str, step: jaxprs.Step | None) -> Finding:
+    summary = "float32 loses digits that float64 keeps"
+    if step is None:  # Only the compiler's rewriting of the whole program loses them.
+        return Finding(summary, detail, hint=_HINT)
+    where = "" if step.module else f", in {OUTSIDE_MODULES}"
+    detail += f". They are lost at {step.name}{step.line}{where}"
+    return Finding(summary, detail, step.module, _HINT)

@@ -1,0 +1,83 @@
+"""State is kept for a purpose, and changes when the case says that it does."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+
+from haiku_models.battery import jaxprs, tolerance, variants
+from haiku_models.battery.report import Fault, Finding, Remark, Skip
+from haiku_models.battery.subject import Subject
+from haiku_models.battery.variants import Leaf
+
+_STALE_HINT = "Write the new value back with hk.set_state, and pass is_training down to the module."
+
+
+def state(subject: Subject) -> Iterator[Remark]:
+    """State is used or updated."""
+    point = subject.point._replace(state=subject.initial.state)
+    before = variants.leaves({"state": point.state})
+    if not before and subject.case.updates_state:
+        raise Fault(Finding("apply updates no state, as the model has none", hint=_STALE_HINT))
+    if not before:
+        raise Skip("the model has no state")
+    # Other inputs too: a first value may have been taken from those that init saw.
+    points = point, subject.several(2, point).pick(1)
+    afters = [variants.leaves({"state": subject.compiled(at)["state"]}) for at in points]
+    gaps = {}
+    for leaf in _in_order(subject, before):
+        each = (tolerance.gap(before[leaf], after[leaf], 0.0) for after in afters)
+        gaps[leaf] = next(filter(None, each), None)
+    unchanged = [leaf for leaf, gap in gaps.items() if gap is None]
+
+    if subject.case.updates_state is False:
+        for leaf, gap in gaps.items():
+            if gap:
+                hint = "Pass is_training down to the module, and write state only if it is set."
+                raise Fault(Finding("apply changes state", f"{leaf} {gap.text}", leaf.module, hint))
+    if subject.case.updates_state:
+        for leaf in unchanged:
+            detail = f"a call leaves {leaf} as it was"
+            raise Fault(Finding("apply does not update state", detail, leaf.module, _STALE_HINT))
+    # By module: in evaluation a batch norm uses its averages, but not their counter.
+    using = {leaf.module for leaf in _used(subject, list(before))}
+    for leaf in unchanged:
+        if leaf.module not in using:
+            detail = f"{leaf} reaches no output, and a call leaves it as it was"
+            yield Finding("state is neither used nor updated", detail, leaf.module, _STALE_HINT)
+            return
+
+
+def _in_order(subject: Subject, leaves: dict[Leaf, Any]) -> list[Leaf]:
+    """Sorts entries of state as their modules run."""
+    orders = {site.module: site.order for site in reversed(subject.traced[2])}
+    return sorted(leaves, key=lambda leaf: orders.get(leaf.module or "", 0))
+
+
+class _Sources(jaxprs.Flow[frozenset[Leaf]]):
+    """The entries of state that an array is computed from."""
+
+    def constant(self, value: Any) -> frozenset[Leaf]:
+        return frozenset()
+
+    def either(self, facts: Sequence[frozenset[Leaf]]) -> frozenset[Leaf]:
+        return frozenset().union(*facts)
+
+    def result(
+        self, step: jaxprs.Step, operands: Sequence[frozenset[Leaf]], index: int
+    ) -> frozenset[Leaf]:
+        return self.either(operands)
+
+
+def _used(subject: Subject, leaves: Sequence[Leaf]) -> frozenset[Leaf]:
+    """Those of the state's `leaves` that reach an output."""
+    jaxpr, shapes, _ = subject.traced
+    own = jax.tree.unflatten(
+        jax.tree.structure(subject.initial.state), [frozenset([leaf]) for leaf in leaves]
+    )
+    marked = jax.tree.map(lambda _: frozenset(), subject.initial)._replace(state=own)
+    flow = _Sources()
+    results = jax.tree.unflatten(
+        jax.tree.structure(shapes), flow.run(jaxpr, jax.tree.leaves(marked))
+    )
+    return flow.either(jax.tree.leaves(results["output"]))
