@@ -1,0 +1,1 @@
+"""What benchmarks/battery.py runs the battery on."""
