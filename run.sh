@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # ./run.sh                 trains on built-in data
 # ./run.sh test [--quick]  runs the linters and the tests; further arguments go to pytest
+# ./run.sh docs            builds the manual, with its API and config references, in site/
 # ./run.sh accept          checks and times this machine's devices, and writes a report
 # ./run.sh wheels          gathers what a machine with no network needs for the set-up
 # ./run.sh ARGS...         runs `haiku-models ARGS...` in the current folder
@@ -92,18 +93,23 @@ set_up() {
   exec 9>&-
 }
 
-# What only the tests need: the packages of the manual's examples, and the compiler for GPUs.
-add_test_tools() {
-  if [ "$(cat "$venv/examples-for" 2>/dev/null)" != "$wanted" ]; then
-    local packages
-    read -ra packages < <(python3 -c 'import tomllib
-print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["examples"])')
-    if pip_install "${packages[@]}" >>"$venv/set-up.log" 2>&1; then
-      echo "$wanted" >"$venv/examples-for"
-    else
-      echo "run.sh: could not install the examples extra; see $venv/set-up.log." >&2
-    fi
+# Installs an extra that few commands need, once.
+add_extra() {
+  [ "$(cat "$venv/$1-for" 2>/dev/null)" != "$wanted" ] || return 0
+  local packages
+  read -ra packages < <(python3 -c 'import sys, tomllib
+print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"][sys.argv[1]])' "$1")
+  if pip_install "${packages[@]}" >>"$venv/set-up.log" 2>&1; then
+    echo "$wanted" >"$venv/$1-for"
+  else
+    echo "run.sh: could not install the $1 extra; see $venv/set-up.log." >&2
   fi
+}
+
+# What only the tests need: the packages of the manual and its examples, and the compiler for GPUs.
+add_test_tools() {
+  add_extra examples
+  add_extra docs
   "$venv/bin/python" -c 'from haiku_models.planning import compiler; compiler.use()' || true
 }
 
@@ -119,6 +125,11 @@ if [ $# -eq 0 ]; then
 elif [ "$1" = accept ]; then
   shift
   PYTHONPATH=$root/benchmarks${PYTHONPATH:+:$PYTHONPATH} exec "$venv/bin/python" -P -m accept "$@"
+elif [ "$1" = docs ]; then
+  shift
+  cd "$root"
+  add_extra docs
+  exec "$venv/bin/mkdocs" build --strict "$@"
 elif [ "$1" = test ]; then
   shift
   if [ "${1:-}" = --quick ]; then

@@ -14,9 +14,10 @@ import pytest
 
 import cells
 import clips
+import manual
 import pictures
 from haiku_models.cli.main import main
-from support import ROOT
+from support import ROOT, command
 
 _AGENT = "model.hidden_sizes=4 rollout_length=4 validation_episodes=1 test_episodes=1"
 _RESNET = "model.blocks_per_group=1 model.channels_per_group=4 batch_size=8"
@@ -42,19 +43,18 @@ SMALLER = {
     "text_graph2text": _TRANSFORMER,
     "text_cnn_lstm": "model.hidden_size=4",
 }
-# Each of these has a test of its own: the tutorial, run.sh, several hosts, old code, `check`
-# and compiling for GPUs.
-ELSEWHERE = r"sine|gated\.py|--coordinator|--legacy_jax|^(test|check|doctor|plan|accept)|^$"
+TAKEN = manual.taken()
+(DEFAULT,) = re.findall(r"set -- (train .*)", (ROOT / "run.sh").read_text())
 
 
 def commands(page):
-    blocks = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
-    lines = re.findall(r"^(?:haiku-models|\./run\.sh) *(.*)", blocks.replace("\\\n", ""), re.M)
-    each = [shlex.split(line, comments=True) for line in lines]
-    return [words for words in each if not re.search(ELSEWHERE, " ".join(words))]
+    """Every line of each shell block that is not excused, and that no other test runs."""
+    blocks = [b for b in manual.blocks(page) if b.language == "sh" and not b.is_excused]
+    lines = manual.lines("".join(block.code for block in blocks if block.code not in TAKEN))
+    return [shlex.split(line, comments=True) for line in lines]
 
 
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if commands(page)]
+PAGES = [page for page in manual.PAGES if commands(page)]
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +103,7 @@ def shortened(words, runs):
     if words[0] in ("train", "sweep"):
         smaller = SMALLER[words[1].removeprefix("--config=")].split()
         found += [f"--config.{setting}" for setting in ("training_steps=2", *smaller)]
+        found += ["--config.env.max_steps=8"] * ("ALE/" in " ".join(words))
         found += ["--devices=1"] + ["--trial=0"] * (words[0] == "sweep")
     return found
 
@@ -116,12 +117,22 @@ def need_the_hub(words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES)
 def test_the_commands_of_a_page_run_in_their_order(page, files, monkeypatch, capsys):
     monkeypatch.chdir(files)
     runs = {}
-    for words in commands(page):
+    for program, *words in commands(page):
+        assert program in ("haiku-models", "./run.sh")
+        words = words or DEFAULT.split()
+        if words == ["test"]:  # That is what is running.
+            assert "./run.sh test" in (ROOT / ".ci/run").read_text()
+            continue
         need_the_hub(words)
+        if words[0] == "plan":  # JAX looks for the compiler for GPUs only once in a process.
+            done = command(*words)
+            assert done.returncode == 0, done.stderr
+            assert json.loads(Path("plan.json").read_text())["fits"]
+            continue
         status = main(shortened(words, runs))
         out, err = capsys.readouterr()
         assert status == 0, f"{words}: {err}"

@@ -13,6 +13,7 @@ import pytest
 import haiku_models as hm
 from haiku_models.cli.main import main
 from haiku_models.config import loading
+from manual import block, lines
 from support import (
     ROOT,
     assert_close,
@@ -26,17 +27,8 @@ from support import (
 pytestmark = pytest.mark.slow
 
 
-def block(page, word, language="python"):
-    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
-    blocks = re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
-    (code,) = [code for kind, code in blocks if kind == language and word in code]
-    return code
-
-
-def commands(page, word):
-    return [
-        shlex.split(line)[1:] for line in block(page, word, "").replace("\\\n", "").splitlines()
-    ]
+def commands(page, words):
+    return [shlex.split(line)[1:] for line in lines(block(page, words))]
 
 
 def needs(module):
@@ -54,8 +46,8 @@ def test_a_dataset_and_an_encoder_give_a_new_kind_of_input_everything():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         np.savetxt(name, peak + rng.normal(0, 0.02, len(places)))
     pd.DataFrame({"file": names, "height": heights}).to_csv("heights.csv", index=False)
-    Path("spectra.py").write_text(block("architecture.md", "class Spectra"))
-    for words in commands("architecture.md", "spectra.py"):
+    Path("spectra.py").write_text(block("inputs.md", "class Spectra"))
+    for words in commands("inputs.md", "--config=spectra.py"):
         shorter = ["--config.training_steps=200", "--devices=1"] * (words[0] == "train")
         assert main(words + shorter) == 0
     assert json.loads(Path("kinds/result.json").read_text())["metrics"]["test/accuracy"] == 1
@@ -73,7 +65,7 @@ def test_a_dataset_and_an_encoder_give_a_new_kind_of_input_everything():
 
 def test_the_model_is_built_for_prepared_inputs():
     halved = "    def prepare(self, batch):\n        return batch[:, ::2]\n\n    def encode("
-    code = block("architecture.md", "class Spectra").replace("    def encode(", halved)
+    code = block("inputs.md", "class Spectra").replace("    def encode(", halved)
     Path("halved.py").write_text(code)
     for index in range(30):
         file = Path("set", "ab"[index % 2], f"{index}.dat")
@@ -86,7 +78,7 @@ def test_the_model_is_built_for_prepared_inputs():
 
 def test_folders_of_parts_are_no_classes():
     names = {}
-    exec(block("architecture.md", "class Spectra"), names)
+    exec(block("inputs.md", "class Spectra"), names)
     for index in range(40):
         file = Path("set", "Test" if index < 6 else "train", "ab"[index % 2], f"{index}.dat")
         file.parent.mkdir(parents=True, exist_ok=True)

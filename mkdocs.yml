@@ -1,0 +1,84 @@
+site_name: haiku-models
+strict: true
+use_directory_urls: false # so that the site can be read from the disk
+exclude_docs: /_site/
+hooks:
+  - docs/_site/pages.py
+  - docs/_site/api.py
+  - docs/_site/recipes.py
+watch: [README.md, haiku_models, configs, experiments]
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false # They would be fetched from elsewhere.
+  features: [navigation.sections, content.code.copy]
+
+markdown_extensions:
+  - tables
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            merge_init_into_class: true
+            separate_signature: true
+            members_order: source
+            docstring_section_style: list
+            filters: ["!^_", "^__call__$"]
+
+nav:
+  - Overview: index.md
+  - Tutorials:
+      - From a DataFrame to intervals: notebooks/intervals.md
+      - From your environment to a policy: notebooks/environment.md
+      - tutorial.md
+  - How-to guides:
+      - tables.md
+      - estimators.md
+      - rl.md
+      - agents.md
+      - bandits.md
+      - using.md
+      - studies.md
+      - tracking.md
+      - battery.md
+      - diagnosis.md
+      - accelerators.md
+      - scale.md
+      - experiments.md
+      - inputs.md
+      - jaxline.md
+      - Other kinds of data:
+          - images.md
+          - byol.md
+          - stochastic.md
+          - video.md
+          - points.md
+          - graphs.md
+          - text.md
+  - Reference:
+      - configuration.md
+      - Recipes and their keys: recipes/index.md
+      - models.md
+      - api.md
+      - runs.md
+      - benchmarks.md
+  - Design:
+      - architecture.md
+      - contributing.md
