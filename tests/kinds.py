@@ -30,6 +30,12 @@ _KINDS = {
         "minibatch_size=16 replay.capacity=1024 replay.start=64 validation_interval=50 "
         "validation_episodes=4 test_episodes=4"
     ),
+    "agent with memory": (
+        "rl_ppo training_steps=300 env.name=MemoryChain-bsuite model.memory=transformer_xl "
+        "model.memory_size=8 model.memory_steps=8 model.memory_layers=1 model.hidden_sizes=16 "
+        "batch_size=4 rollout_length=8 minibatch_size=16 validation_interval=50 "
+        "validation_episodes=4 test_episodes=4"
+    ),
 }
 NAMES = tuple(_KINDS)
 

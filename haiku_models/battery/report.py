@@ -17,7 +17,7 @@ class Finding:
     """A fault, which is a wrong number or a crash; or a note, on something that may be meant.
 
     Attributes:
-      summary: what went wrong, and in which way of running.
+      summary: what went wrong, and in which variant, such as under jit.
       detail: the array and the size of the gap, or the error.
       module: the Haiku name of the module at fault, if the fault lies in one.
       hint: what to do, if the cause is a known one.

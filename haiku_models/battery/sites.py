@@ -21,7 +21,7 @@ _NOT_COMPUTING = ("__init__", "__post_init__", "params_dict", "state_dict")
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """One array of one call. Two ways of running a model have equal sites.
+    """One array of one call. Two variants of a model's run have equal sites.
 
     Attributes:
       role: what the array is to the module.

@@ -222,7 +222,7 @@ class Subject:
     def comparison(
         self, reference: Variant, other: Variant, hint: str = "", **options: Any
     ) -> Comparison:
-        """Two ways that should agree to this model's rounding."""
+        """Two variants that should agree to this model's rounding."""
         return dataclasses.replace(Comparison(reference, other, self.resolution, hint), **options)
 
     @functools.cached_property
@@ -257,7 +257,7 @@ def objective(output: PyTree) -> jax.Array:
 
 
 def looped(variant: Variant, label: str, *, threads_state: bool = False) -> Variant:
-    """Runs a way at each of `Subject.several` in turn, and stacks its results but the gradients."""
+    """Runs a variant at each of `Subject.several` in turn, and stacks all but the gradients."""
 
     def build(function: Function) -> Function:
         def loop(points: Point) -> Results:

@@ -80,7 +80,7 @@ def _watched(function: Function, point: Any, recorder: Recorder) -> Results:
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-    """Where an array is in a way's results."""
+    """Where an array is in a variant's results."""
 
     part: str
     path: tuple[Any, ...]
@@ -121,7 +121,7 @@ def changed_forms(first: Results, second: Results) -> Iterator[tuple[Leaf, str, 
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """Two ways that should agree in every part that the second returns.
+    """Two variants that should agree in every part that the second returns.
 
     Attributes:
       reference: the one whose sensitivity to rounding is measured.

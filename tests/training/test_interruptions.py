@@ -63,7 +63,7 @@ def slow(in_scratch_folder):
 
 @pytest.mark.parametrize("kind", ["streamed images", "memory", "replay"])
 def test_a_killed_run_ends_as_an_unbroken_one_does(kind):
-    """benchmarks/kills.py has many more, and tables and graphs too."""
+    """benchmarks/kills.py has many more, and tables, graphs and an agent with memory too."""
     kinds.write_data()
     length = f"training_steps={kinds.steps(kind) // 3}"
     words = kinds.command(kind, length, "checkpoint_dir=run")
