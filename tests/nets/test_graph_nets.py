@@ -76,6 +76,21 @@ def test_the_originals_padding_and_split_weights_change_no_output_or_statistic(c
     same(twice | {"neighbor_weights": np.tile([0.25] * 3 + [0.75] * 3, (5, 1))})
 
 
+@pytest.mark.slow
+def test_a_list_of_edges_gives_what_the_table_of_neighbours_does(cgcnn):
+    params, apply = cgcnn
+    expected, state = apply(CRYSTALS)
+    edges = np.stack([CRYSTALS["neighbor_indices"].ravel(), np.arange(5).repeat(3)])
+    features = CRYSTALS["atom_features"], CRYSTALS["bond_features"].reshape(15, 41)
+    cells = CRYSTALS["num_atoms"], CRYSTALS["segment_ids"]
+
+    def forward():
+        model = nets.CGCNN(92, 4, 41, 2, 1, 6, 3, 2)
+        return model.on_edges(edges, np.ones(15, "f"), *features, *cells, True)
+
+    np.testing.assert_allclose(jitted(forward).apply(params, state, None)[0], expected, atol=2e-6)
+
+
 def test_schnet_follows_its_formula():
     model = jitted(lambda: nets.SchNet(4, 2, 3, 5, num_outputs=2)(CRYSTALS, True))
     params = jax.device_get(model.init(KEY)[0])
