@@ -197,14 +197,9 @@ def build(name: str, data_info: DataInfo, **arguments: Any) -> Any:
 
 
 def cases(name: str) -> Mapping[str, Case]:
-    """Returns an entry's small cases for the battery, by what each shows.
-
-    Notes count as faults in them, unless a case names the properties for which they do.
-    """
+    """Returns an entry's small cases for the battery, by what each shows. They are strict."""
     found = entry(name).cases(functools.partial(build, name))
-    return {
-        kind: dataclasses.replace(case, strict=case.strict or True) for kind, case in found.items()
-    }
+    return {kind: dataclasses.replace(case, strict=True) for kind, case in found.items()}
 
 
 def get_model(

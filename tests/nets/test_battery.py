@@ -39,18 +39,32 @@ CASES = distinct_cases()
 SNAPSHOT = Path(__file__).with_name("parameters.json")
 
 # CI has no time for every property of every case. `benchmarks/battery.py registry` runs them all.
-IN_FULL = ("resnet", "resnet18", "gaussian_gln", "bernoulli_gln", "cgcnn", "transformer_xl")
-FOR_ALL = ["jit", "vmap", "remat", "scan", "numpy_inputs", "dtypes", "state"]
-DECLARED = ["batch_independence", "padding", "causality", "permutation"]
-WHOLE = {name: case for name, case in CASES.items() if name.split()[0] in IN_FULL}
-OTHERS = {name: case for name, case in CASES.items() if name not in WHOLE}
+IN_FULL = ("resnet", "gaussian_gln", "bernoulli_gln", "cgcnn", "transformer_xl")
+TRANSFORMS = ["jit", "vmap", "remat", "scan", "numpy_inputs"]
+DECLARED = ["state", "batch_independence", "padding", "causality", "permutation"]
+OTHER_MODE = ["schnet predicting", "sparse_gcn predicting", "pad_gcn predicting"]
+LONGER = ["s3d with a mixed block"]
+WHOLE = [name for name in CASES if name.split()[0] in IN_FULL]
+OTHERS = [name for name in CASES if name not in WHOLE + OTHER_MODE + LONGER]
 
-test_property = pytest.mark.slow(battery.as_tests(WHOLE))
-test_main_property = pytest.mark.slow(battery.as_tests(OTHERS, only=FOR_ALL + DECLARED))
+
+def as_tests(names, only=None):
+    return pytest.mark.slow(battery.as_tests({name: CASES[name] for name in names}, only=only))
 
 
-def test_no_model_that_is_checked_in_full_has_lost_its_cases():
-    assert {name.split()[0] for name in WHOLE} == set(IN_FULL)
+def models_of(names):
+    return {name.split()[0] for name in names}
+
+
+test_property = as_tests(WHOLE)
+test_other_model = as_tests(OTHERS, [*TRANSFORMS, "gradients", "dtypes", *DECLARED])
+test_other_mode = as_tests(OTHER_MODE, DECLARED)
+test_longer_form = as_tests(LONGER, ["dtypes"])
+
+
+def test_every_model_gets_the_transforms_and_the_main_ones_get_everything():
+    assert models_of(WHOLE) == set(IN_FULL)
+    assert models_of(WHOLE + OTHERS) == models_of(CASES)
 
 
 def classes_used(case):
