@@ -23,7 +23,7 @@ from broken_cases import (
     running_sum,
     traced,
 )
-from haiku_models import battery
+from haiku_models import battery, nets
 
 
 def finding(case, name):
@@ -68,6 +68,24 @@ def test_a_sound_memory_streams():
     case = between(running_sum(-1), (SEQUENCES,), causality=causality, updates_state=True)
     names = ["state", "causality"]
     assert battery.check(case, only=names, strict=True).passed == names
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_a_wrong_mode_is_the_fault_of_the_module_that_passed_it_on(is_training):
+    class Block(hk.Module):
+        def __call__(self, x, is_training):
+            return nets.BatchNorm(name="norm")(x, not is_training)
+
+    class Net(hk.Module):
+        def __call__(self, x, *, is_training):
+            return Block()(x, is_training)
+
+    case = battery.Case(
+        lambda x: Net()(x, is_training=is_training), (ROWS,), updates_state=is_training
+    )
+    found = finding(case, "state")
+    assert found.module == "net/block"
+    assert f"net/block/norm gets is_training={not is_training}" in found.detail
 
 
 def test_a_model_that_should_be_stochastic_and_is_not_fails():

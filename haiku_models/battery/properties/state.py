@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from haiku_models.battery import jaxprs, tolerance, variants
+from haiku_models.battery import flags, jaxprs, tolerance, variants
 from haiku_models.battery.report import Fault, Finding, Remark, Skip
 from haiku_models.battery.subject import Subject
 from haiku_models.battery.variants import Leaf
@@ -34,11 +34,13 @@ def state(subject: Subject) -> Iterator[Remark]:
         for leaf, gap in gaps.items():
             if gap:
                 hint = "Pass is_training down to the module, and write state only if it is set."
-                raise Fault(Finding("apply changes state", f"{leaf} {gap.text}", leaf.module, hint))
+                finding = Finding("apply changes state", f"{leaf} {gap.text}", leaf.module, hint)
+                raise Fault(flags.blame(subject, finding))
     if subject.case.updates_state:
         for leaf in unchanged:
             detail = f"a call leaves {leaf} as it was"
-            raise Fault(Finding("apply does not update state", detail, leaf.module, _STALE_HINT))
+            finding = Finding("apply does not update state", detail, leaf.module, _STALE_HINT)
+            raise Fault(flags.blame(subject, finding))
     # By module: in evaluation a batch norm uses its averages, but not their counter.
     using = {leaf.module for leaf in _used(subject, list(before))}
     for leaf in unchanged:
