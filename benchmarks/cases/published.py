@@ -69,21 +69,6 @@ def _egnn() -> Case:
     return Case(forward, (_graph(normal(NODES, 2)), normal(NODES, 3)))
 
 
-def _segnn() -> Case:
-    import e3nn_jax as e3nn
-    from segnn_jax import SEGNN, SteerableGraphsTuple
-
-    def forward(graph: Any, of_nodes: Any, of_edges: Any) -> Any:
-        graph = graph._replace(nodes=e3nn.IrrepsArray("0e + 1o", graph.nodes))
-        attributes = (e3nn.IrrepsArray("0e + 1o", x) for x in (of_nodes, of_edges))
-        network = SEGNN(
-            e3nn.Irreps("2x0e + 1o"), e3nn.Irreps("1o"), 1, task="node", o3_layer="fctp"
-        )
-        return network(SteerableGraphsTuple(graph, *attributes))
-
-    return Case(forward, (_graph(normal(NODES, 4)), normal(NODES, 4)[::-1], normal(9, 4)))
-
-
 def _e3nn(make: Callable[[Any], Any], **declared: Any) -> Callable[[], Case]:
     def case() -> Case:
         import e3nn_jax as e3nn
@@ -170,7 +155,6 @@ CASES: dict[str, Callable[[], Case]] = {
     "haiku-geometric GatedGraphConv": _geometric("GatedGraphConv", lambda: (4, 2)),
     "jraph GraphNetwork": _graph_network,
     "egnn-jax EGNN": _egnn,
-    "segnn-jax SEGNN": _segnn,
     "e3nn-jax Linear": _e3nn(lambda e3nn: e3nn.haiku.Linear("0e + 1o"), batch_independence=True),
     "e3nn-jax BatchNorm": _e3nn(lambda e3nn: e3nn.haiku.BatchNorm()),
     "alphafold Attention": _alphafold(
