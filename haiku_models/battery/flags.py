@@ -2,7 +2,8 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import haiku as hk
@@ -19,24 +20,24 @@ class _Call(NamedTuple):
 
 def blame(subject: Subject, finding: Finding) -> Finding:
     """For a module in the wrong mode: moves the finding to a caller that put it there, if any."""
-    given: dict[str, _Call] = {}
-    calls = _calls_down_to(subject, finding.module)
-    for caller, call in zip([None, *calls], calls, strict=False):
-        for name, value in call.flags.items():
-            outer = given.setdefault(name, call)
-            if caller and outer.flags[name] != value:
-                detail = (
-                    f"{finding.detail}. {outer.module} is given {name}={not value}, but "
-                    f"{call.module} gets {name}={value}"
-                )
-                return dataclasses.replace(finding, detail=detail, module=caller.module)
+    for stack in _stacks(subject, finding.module):
+        given: dict[str, _Call] = {}
+        for caller, call in itertools.pairwise(stack):
+            given |= dict.fromkeys(caller.flags, caller)
+            for name, value in call.flags.items():
+                if name in given and given[name].flags[name] != value:
+                    detail = (
+                        f"{finding.detail}. {given[name].module} is given {name}={not value}, but "
+                        f"{call.module} gets {name}={value}"
+                    )
+                    return dataclasses.replace(finding, detail=detail, module=caller.module)
     return finding
 
 
-def _calls_down_to(subject: Subject, module: str | None) -> Sequence[_Call]:
-    """The calls that are in progress, from the outermost, when `module` is first given a flag."""
+def _stacks(subject: Subject, module: str | None) -> list[list[_Call]]:
+    """For each call of `module`, the calls that are in progress, from the outermost to that one."""
     stack: list[_Call] = []
-    found: list[_Call] = []
+    found = []
 
     def intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         name = getattr(context.module, "module_name", None)
@@ -45,8 +46,8 @@ def _calls_down_to(subject: Subject, module: str | None) -> Sequence[_Call]:
         arguments = inspect.signature(context.orig_method).bind(*args, **kwargs).arguments
         flags = {key: value for key, value in arguments.items() if isinstance(value, bool)}
         stack.append(_Call(name, flags))
-        if name == module and flags and not found:
-            found.extend(stack)
+        if name == module:
+            found.append(list(stack))
         result = method(*args, **kwargs)
         stack.pop()
         return result

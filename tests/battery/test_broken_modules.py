@@ -1,6 +1,7 @@
 """Each property can fail, and then names the module at fault."""
 
 import dataclasses
+import functools
 
 import haiku as hk
 import jax
@@ -70,11 +71,18 @@ def test_a_sound_memory_streams():
     assert battery.check(case, only=names, strict=True).passed == names
 
 
-@pytest.mark.parametrize("is_training", [False, True])
-def test_a_wrong_mode_is_the_fault_of_the_module_that_passed_it_on(is_training):
+@pytest.mark.parametrize(
+    ("norm", "is_training"),
+    [
+        (nets.BatchNorm, False),
+        (nets.BatchNorm, True),
+        (functools.partial(hk.BatchNorm, True, True, 0.9), False),  # Its children hold its state.
+    ],
+)
+def test_a_wrong_mode_is_the_fault_of_the_module_that_passed_it_on(norm, is_training):
     class Block(hk.Module):
         def __call__(self, x, is_training):
-            return nets.BatchNorm(name="norm")(x, not is_training)
+            return norm(name="norm")(x, not is_training)
 
     class Net(hk.Module):
         def __call__(self, x, *, is_training):
