@@ -23,7 +23,7 @@ def test_the_site_builds_with_every_recipe_and_docstring():
     done = python("-m", "mkdocs", "build", "--strict", "-f", ROOT / "mkdocs.yml", "-d", site)
     assert done.returncode == 0, done.stderr
     assert {page.stem for page in site.glob("recipes/*")} == {"index", *loading.recipes()}
-    row = r"ppo.clip</code></td>\s*<td><code>0.2</code></td>\s*<td><a href=.../rl.html#keys"
+    row = r"ppo.clip</code></td>\s*<td><code>0.2</code></td>\s*<td>passes over .*/rl.html#keys"
     assert re.search(row, (site / "recipes/rl_ppo.html").read_text())
     assert "resumes a run that has begun" in (site / "api/haiku_models.html").read_text()
     assert "data:image/png" in (site / "notebooks/intervals.html").read_text()

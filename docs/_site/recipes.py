@@ -61,19 +61,35 @@ def _page(recipe: str) -> str:
 
 
 def _meaning(key: str, pages: list[str]) -> str:
-    """A link to the section that explains a key: one whose table has a row for it, if any has."""
+    """A key's row in a table of meanings, if it has one, and a link to the section about it."""
     quoted = re.escape(f"`{key}`")
-    for pattern in (rf"^\|[^|]*{quoted}", quoted):
+    for pattern in (rf"^\|[^|]*{quoted}.*", quoted):
         for page in pages:
             text = (DOCS / f"{page}.md").read_text(encoding="utf-8")
             if found := re.search(pattern, text, re.MULTILINE):
-                prose = re.sub(r"(?s)```.*?```", "", text[: found.start()])
-                title, *headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
-                if not headings:
-                    return f"[{title}](../{page}.md)"
-                return f"[{title}: {headings[-1]}](../{page}.md#{slugify(headings[-1], '-')})"
+                before = text[: found.start()]
+                return _cell(page, before, found[0]) + _link(page, before)
     if key.startswith("model."):
         return "[Models](../models.md)"
     if key in base_config.get_base_config():
         return "as in jaxline"
     raise ValueError(f"{key} is explained on none of the pages {', '.join(pages)}.")
+
+
+def _cell(page: str, before: str, row: str) -> str:
+    """The last cell of a row that comes after `before`, if its column is headed "Meaning"."""
+    header = before.rpartition("\n\n")[2].partition("\n")[0]
+    if not (row.startswith("|") and header.endswith("| Meaning |")):
+        return ""
+    cell = row.removesuffix(" |").rpartition(" | ")[2]
+    cell = cell.replace("](#", f"]({page}.md#")
+    return re.sub(r"\]\((?=\w+\.md)", "](../", cell) + "<br>"
+
+
+def _link(page: str, before: str) -> str:
+    """Leads to the section in which the text `before` ends."""
+    prose = re.sub(r"(?s)```.*?```", "", before)
+    title, *headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    if not headings:
+        return f"[{title}](../{page}.md)"
+    return f"[{title}: {headings[-1]}](../{page}.md#{slugify(headings[-1], '-')})"
