@@ -29,6 +29,7 @@ MOVED: dict[str, dict[str, str]] = {
     },
     "battery.ways": {"Way": "battery.variants:Variant", "*": "battery.variants"},
     "data.tables.dates": {"ORDERS": "data.tables.options:DATE_ORDERS"},
+    "nets.cases": {"grid": "nets.entries.agents:grid_cases"},
     "nets.graphs.cgcnn": {"call": "nets.graphs.cgcnn:CGCNN.on_batch"},
     "reports.markup": {"*": "markup"},
     "rl.compiled": {"Situation": "rl.compiled:EnvState"},

@@ -39,6 +39,20 @@ hypothesis.settings.load_profile("quick")
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
+def in_a_large_frame(function):
+    return function()
+
+
+# Before 3.13, Python maps and unmaps memory whenever a call crosses the end of its 16 KB chunk of
+# frames, as JAX's deep stacks do all the time. This frame gets a chunk with a megabyte to spare.
+in_a_large_frame.__code__ = in_a_large_frame.__code__.replace(co_stacksize=2**17)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        item.runtest = functools.partial(in_a_large_frame, item.runtest)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(pytestconfig):
     """The workers, their processes and later runs share programs. `--cache-clear` drops them."""

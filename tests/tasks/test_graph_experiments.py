@@ -152,8 +152,10 @@ def test_an_ensemble_of_schnets_is_exported_for_graphs_of_any_size():
     program = jax.export.deserialize(bytearray(Path("out/model.jax").read_bytes()))
     exported = program.call(inputs)
     predicted = model.predict("new")
+    # The network computes in units of the target's spread, so that sets a small std's rounding.
+    rounding = 1e-6 * result["baselines"]["constant"]["test/rmse"]
     for name in ("prediction", "std", "lower", "upper"):
-        np.testing.assert_allclose(exported[name][:, 0], predicted[name], rtol=1e-5)
+        np.testing.assert_allclose(exported[name][:, 0], predicted[name], rtol=1e-6, atol=rounding)
     assert json.loads(Path("out/export.json").read_text())["arrays"].keys() == inputs.keys()
 
 

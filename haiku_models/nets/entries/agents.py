@@ -80,7 +80,9 @@ def _remembering(build: Build, make: Callable[[], Any]) -> Case:
     )
 
 
-def _grid_cases(build: Build) -> dict[str, Case]:
+def grid_cases(build: Build) -> dict[str, Case]:
+    """A convolutional network on grids, and the convolutions of a torso."""
+
     def after_pictures(pictures: jax.Array, is_training: bool) -> jax.Array:
         features = PictureNet([(3, 2, 2), (4, 2, 1)], norm="layer")(pictures)
         return ControlMLP((), CLASSES["num_classes"])(features, is_training)
@@ -111,7 +113,7 @@ ENTRIES = {
         ("control",),
         lambda info, **arguments: GridNet(**_settings(info), **arguments),
         {"channels": (16,), "kernel_size": 3, "stride": 1, "hidden_sizes": (128,)},
-        _grid_cases,
+        grid_cases,
         python_arguments=("norm",),
     ),
 }
