@@ -10,8 +10,7 @@ from haiku_models import battery, nets
 pytestmark = pytest.mark.slow
 
 # One of each kind. benchmarks/battery.py has them all.
-KINDS = ("Linear", "Conv2D", "MaxPool", "BatchNorm", "SpectralNorm")
-KINDS += ("Embed", "MultiHeadAttention", "LSTM", "VectorQuantizerEMA")
+KINDS = ("Conv2D", "BatchNorm", "Embed", "MultiHeadAttention", "LSTM", "VectorQuantizerEMA")
 CASES = {name: (LAYERS | NETS)[name] for name in KINDS}
 ALWAYS = set(battery.PROPERTIES[:14]) - {"state"}
 

@@ -42,9 +42,13 @@ SNAPSHOT = Path(__file__).with_name("parameters.json")
 IN_FULL = ("resnet", "gaussian_gln", "bernoulli_gln", "cgcnn", "transformer_xl")
 TRANSFORMS = ["jit", "vmap", "remat", "scan", "numpy_inputs"]
 DECLARED = ["state", "batch_independence", "padding", "causality", "permutation"]
-OTHER_MODE = ["schnet predicting", "sparse_gcn predicting", "pad_gcn predicting"]
+OTHER_MODE = [  # of a model that has a case in training too
+    *("resnet predicting", "transformer_xl predicting", "gaussian_gln last neuron"),
+    *("gaussian_gln predicting", "bernoulli_gln predicting", "cgcnn predicting"),
+    *("schnet predicting", "sparse_gcn predicting", "pad_gcn predicting"),
+]
 LONGER = ["s3d with a mixed block"]
-WHOLE = [name for name in CASES if name.split()[0] in IN_FULL]
+WHOLE = [name for name in CASES if name.split()[0] in IN_FULL and name not in OTHER_MODE]
 OTHERS = [name for name in CASES if name not in WHOLE + OTHER_MODE + LONGER]
 
 
