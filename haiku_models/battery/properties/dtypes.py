@@ -34,8 +34,8 @@ def dtypes(subject: Subject) -> Iterator[Remark]:
     point = subject.point
     if not any(map(arrays.is_float, jax.tree.leaves((point.params, point.arrays)))):
         raise Skip("the model has no floating-point parameter or input")
-    _require_to_trace(subject, subject.init(), subject.start, "init in bfloat16")
-    _require_to_trace(subject, subject.apply(), point, "apply in bfloat16")
+    _traced_in_bfloat16(subject, subject.init(), subject.start, "init in bfloat16")
+    narrow = _traced_in_bfloat16(subject, subject.apply(), point, "apply in bfloat16")
     yield from promotion.check(subject, _halved(point))
 
     def build() -> Function:
@@ -50,7 +50,6 @@ def dtypes(subject: Subject) -> Iterator[Remark]:
     )
     variants.require_finite(half, point, [*VALUES, *parts], _ACCURACY_HINT)
 
-    narrow = subject.trace(subject.apply(), _halved(point))[0]
     if _random_bits(narrow) != _random_bits(subject.traced[0]):
         yield "closeness was not judged: a key gives other samples in bfloat16 than in float32"
         return
@@ -61,11 +60,11 @@ def dtypes(subject: Subject) -> Iterator[Remark]:
         yield dataclasses.replace(fault.finding, summary="state drifts in bfloat16")
 
 
-def _require_to_trace(subject: Subject, function: Function, point: Point, label: str) -> None:
-    """If a module raises on being given float32, the fault is that of the one that made it."""
+def _traced_in_bfloat16(subject: Subject, function: Function, point: Point, label: str) -> Any:
+    """Returns the jaxpr. If a module raises on float32, the one that made it is at fault."""
     seen: list[sites.Site] = []
     try:
-        subject.trace(function, _halved(point), label, seen)
+        return subject.trace(function, _halved(point), label, seen)[0]
     except Fault as fault:
         finding = fault.finding
         wide = [s for s in seen if s.role in ("input", "output") and s.form.startswith("float32")]
