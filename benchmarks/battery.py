@@ -22,7 +22,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from cases import published, seeding
-from haiku_models import backends, battery, nets
+from haiku_models import battery, nets
+from haiku_models.hardware import backends
 from haiku_models.nets import registry
 
 Cases = Mapping[str, Callable[[], battery.Case]]

@@ -24,8 +24,8 @@ def pretrained(scratch: Path, labels: Labels) -> None:
     from haiku_models.launch import predictor
 
     for name in ("timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"):
-        experiment, bests = predictor.open_pretrained(name)
-        found = experiment.predict(bests, str(scratch / "images"), ())
+        experiment, best_checkpoints = predictor.open_pretrained(name)
+        found = experiment.predict(best_checkpoints, str(scratch / "images"), ())
         truth = {row["file"]: experiment.setup.classes[int(row["class_index"])] for row in labels}
         right = sum(truth[f] == p for f, p in zip(found["id"], found["prediction"], strict=True))
         print(f"{name}: {right} of {len(truth)}")

@@ -21,9 +21,9 @@ import jax.numpy as jnp
 from jaxline.experiment import AbstractExperiment
 from timing import tell, wait_for_turn
 
-from haiku_models import backends
 from haiku_models.config import loading, resolve
 from haiku_models.data import cache
+from haiku_models.hardware import backends
 from haiku_models.launch import job, modes
 from haiku_models.training import program, shuffling
 from haiku_models.training.state import AXIS, Context

@@ -57,9 +57,9 @@ def describe(result: dict[str, Any], metric: str) -> str:
 
 def in_gymnasium(folder: str, episodes: int = 100) -> list[float]:
     """Each seed's mean return in Gymnasium's CartPole-v1."""
-    experiment, bests = predictor.open_run(folder)
+    experiment, best_checkpoints = predictor.open_run(folder)
     environment, means = gymnasium.make("CartPole-v1"), []
-    for best in bests:
+    for best in best_checkpoints:
         policy, total = experiment.policy([best]), 0.0  # type: ignore[attr-defined]
         for episode in range(episodes):
             observation, ends = environment.reset(seed=episode)[0], [False]

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from haiku_models.config import base, presets
 from haiku_models.config.rules import Draft
 from haiku_models.rl import tuning
-from haiku_models.rl.traits import Traits
+from haiku_models.rl.envs.traits import Traits
 
 # Version 1 of the defaults went by names.
 _BY_NAME = {

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from haiku_models import platform
 from haiku_models.errors import check_choice, require
 from haiku_models.nets import registry
-from haiku_models.rl.glcb import GLCB
+from haiku_models.rl.bandits.glcb import GLCB
 from haiku_models.tasks.bandit import BanditExperiment
 from haiku_models.training import schedule
 from haiku_models.training.state import Context, Weights

@@ -20,7 +20,7 @@ from haiku_models.errors import UsageError, require
 from haiku_models.nets import byol, registry
 from haiku_models.tasks.images.embedding import Embedding
 from haiku_models.training.gradient import GradientExperiment
-from haiku_models.training.selection import Best
+from haiku_models.training.selection import Checkpoint
 from haiku_models.training.state import AXIS, Context, Metrics, PyTree, Weights
 from haiku_models.training.task import Task
 from haiku_models.training.two_views import Views
@@ -138,7 +138,7 @@ class Byol(GradientExperiment):
             metrics = {"accuracy": np.mean((found["choice"] == labels)[is_known])} | metrics
         return {name: float(value) for name, value in metrics.items()} | {"count": len(labels)}
 
-    def test(self, best: Best) -> Mapping[str, float]:
+    def test(self, best: Checkpoint) -> Mapping[str, float]:
         if best.metrics["spread"] < _COLLAPSED and best.metrics["count"] > 1:
             logger.warning(
                 "The projections have collapsed to a point, so the low loss means nothing. Lower "

@@ -15,7 +15,7 @@ from haiku_models import platform
 from haiku_models.errors import check_choice, require
 from haiku_models.nets import dropout
 from haiku_models.nets.resnet import stochastic
-from haiku_models.tasks.heads.classification import Verdicts
+from haiku_models.tasks.heads.classification import ClassSummary
 from haiku_models.tasks.images.task import image_task
 from haiku_models.training.gradient import GradientExperiment
 from haiku_models.training.state import AXIS, Metrics, PyTree
@@ -86,7 +86,7 @@ class StochasticClassifier(GradientExperiment):
         logits, kl = outputs
         return {"nll": optax.softmax_cross_entropy(logits, batch["targets"]).mean(), "kl": kl}
 
-    def columns(self, verdicts: Verdicts) -> dict[str, list[Any]]:
+    def columns(self, verdicts: ClassSummary) -> dict[str, list[Any]]:
         """Adds each prediction's entropy."""
         return self.head.columns(verdicts) | {"entropy": verdicts.entropy.tolist()}
 
@@ -94,7 +94,7 @@ class StochasticClassifier(GradientExperiment):
         config = self.config
         options = self.config.model
         if options.stochastic_parameters and options.linear_model:
-            share = config.batch_size // self.devices.lanes // config.accumulation_steps
+            share = config.batch_size // self.devices.num_shards // config.accumulation_steps
             expected = f"a divisor of the {share} images that a device takes at once"
             require(
                 share % config.context.every == 0, "context.every", expected, config.context.every

@@ -7,11 +7,7 @@ Importing this package loads nothing heavy: take what you need with
 import importlib
 from typing import Any
 
-from haiku_models import aliases
-
 __version__ = "0.1.0"
-
-aliases.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -12,11 +12,13 @@ from typing import Any
 import pandas as pd
 from ml_collections import ConfigDict
 
-from haiku_models import backends, stores
+from haiku_models import stores
 from haiku_models.config import resolve
 from haiku_models.data.labels import Label
 from haiku_models.errors import UsageError
-from haiku_models.launch import exporter, inputs, job, predictor, runner, testing, versions
+from haiku_models.hardware import backends
+from haiku_models.inference import evaluation, exporter
+from haiku_models.launch import inputs, job, predictor, runner, versions
 from haiku_models.launch.callbacks import Callback
 from haiku_models.runs import summary
 from haiku_models.tasks.supervised import Supervised
@@ -171,12 +173,12 @@ class Predictor:
             if given is not None and not isinstance(given, str | os.PathLike):
                 given = stack.enter_context(inputs.scratch_file(given, "the input"))
             path = None if given is None else os.fspath(given)
-            result = testing.evaluate(
+            result = evaluation.evaluate(
                 self._run,
                 path,
                 _as_flags(overrides),
                 trust_run_code=self._trusts,
-                bests=self._bests,
+                best_checkpoints=self._bests,
                 level=level,
             )
         return result["metrics"]

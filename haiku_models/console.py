@@ -10,8 +10,9 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from haiku_models import hosts, legacy
+from haiku_models.compat import legacy
 from haiku_models.errors import HaikuModelsError, printable
+from haiku_models.hardware import hosts
 
 WORKER_THREAD_PREFIX = "haiku-models-"
 _SIGINT_STATUS = 130

@@ -9,8 +9,10 @@ from typing import Any
 from jaxline import utils as jaxline_utils
 from ml_collections import ConfigDict
 
-from haiku_models import backends, console, hosts, patches
-from haiku_models.config import absl_flags, defaults, flags, loading, resolve
+from haiku_models import console
+from haiku_models.compat import absl_flags, patches
+from haiku_models.config import defaults, flags, loading, resolve
+from haiku_models.hardware import backends, hosts
 from haiku_models.launch import job, modes, process, runner, versions
 from haiku_models.launch.callbacks import Callback
 from haiku_models.launch.stopping import StopRequest

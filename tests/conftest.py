@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 from jax._src.interpreters import mlir
 
-from haiku_models import backends
+from haiku_models.hardware import backends
 
 # Compiling is most of the suite's time.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 import pytest
 
-from haiku_models import backends
 from haiku_models.doctor import computations, examination, packages, probe
+from haiku_models.hardware import backends
 from support import command, environment
 
 CUDNN = "nvidia/cudnn/lib/libcudnn.so.9"

@@ -33,7 +33,7 @@ _BYTES_OF_ALL_SPEEDS = 50e9
 _PROPERTIES_OF_A_PROCESS = 7
 _DESCRIBE = """
 import json
-from haiku_models import backends
+from haiku_models.hardware import backends
 found = backends.start()
 backends.warn_of_idle_gpu()
 memory = (found[0].memory_stats() or {}).get("bytes_limit")

@@ -22,8 +22,9 @@ import jax
 from jax.extend import source_info_util
 
 import haiku_models
-from haiku_models import backends, battery
+from haiku_models import battery
 from haiku_models.battery import sites
+from haiku_models.hardware import backends
 from haiku_models.nets import registry
 
 PACKAGE = Path(haiku_models.__file__).parent

@@ -3,7 +3,7 @@
 from haiku_models.battery.report import Finding, Report, Result
 from haiku_models.battery.runner import PROPERTIES, Battery, check
 from haiku_models.battery.testing import as_tests
-from haiku_models.case import Case, Causality, Padding, Permutation
+from haiku_models.nets.case import Case, Causality, Padding, Permutation
 
 __all__ = [
     "PROPERTIES",

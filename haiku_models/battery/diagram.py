@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from haiku_models import markup
 from haiku_models.battery import arrays, jaxprs, variants
 from haiku_models.battery.subject import Subject
+from haiku_models.templates import markup
 
 MAX_NODES = 600
 _ROW = 58

@@ -9,8 +9,8 @@ import numpy as np
 
 from haiku_models.battery import arrays
 from haiku_models.battery.arrays import PyTree
-from haiku_models.case import Axes
 from haiku_models.errors import UsageError
+from haiku_models.nets.case import Axes
 
 
 class Inputs:

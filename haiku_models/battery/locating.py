@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from haiku_models import aliases
 from haiku_models.battery import arrays, tolerance
 from haiku_models.battery.recording import Event, Record
 
@@ -120,6 +119,3 @@ def _healing_calls(record: Record) -> list[tuple[int, np.ndarray]]:
         elif site.role == "output":
             ends[call] = max(ends.get(call, 0), site.order if finite else np.inf)
     return [(int(ends[call]), array) for call, array in inputs if ends.get(call, np.inf) < np.inf]
-
-
-__getattr__ = aliases.of_module(__name__)

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from haiku_models import markup
 from haiku_models.battery import arrays, diagram, modes, views
 from haiku_models.battery.report import Report
 from haiku_models.battery.runner import Battery
 from haiku_models.battery.subject import Subject
+from haiku_models.templates import markup
 
 
 class _View(NamedTuple):

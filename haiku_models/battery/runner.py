@@ -28,8 +28,8 @@ from haiku_models.battery.properties import (
 )
 from haiku_models.battery.report import Fault, Finding, Remark, Report, Result, Skip, outcome
 from haiku_models.battery.subject import Subject
-from haiku_models.case import Case
 from haiku_models.errors import UsageError, check_choice, suggestion
+from haiku_models.nets.case import Case
 
 MAX_NUMBERS = 100_000_000
 # A case compiles hundreds. Each holds memory mappings, of which Linux allows a process 65,530.

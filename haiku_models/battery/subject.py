@@ -23,7 +23,7 @@ from haiku_models.battery import (
 from haiku_models.battery.arrays import PyTree
 from haiku_models.battery.report import Fault, Skip
 from haiku_models.battery.variants import Comparison, Function, Results, Variant
-from haiku_models.case import Case
+from haiku_models.nets.case import Case
 
 HaikuFunction = Callable[[list[Any]], PyTree]
 VALUES = ("output", "state")

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 
 from haiku_models.battery import runner
-from haiku_models.case import Case
+from haiku_models.nets.case import Case
 
 
 def as_tests(

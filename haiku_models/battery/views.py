@@ -6,8 +6,8 @@ from typing import Any
 import haiku as hk
 import jax
 
-from haiku_models import patches
 from haiku_models.battery.subject import Point, Subject
+from haiku_models.compat import patches
 
 _jaxpr_info = hk.experimental.jaxpr_info
 

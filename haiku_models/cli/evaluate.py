@@ -25,12 +25,12 @@ def run(arguments: argparse.Namespace) -> None:
     """Runs the command."""
     import json
 
-    from haiku_models.launch import testing
+    from haiku_models.inference import evaluation
     from haiku_models.runs import files, outputs, predictions, summary
 
     if arguments.output:
         outputs.check(arguments.output, arguments.run, [arguments.input] if arguments.input else [])
-    result = testing.evaluate(
+    result = evaluation.evaluate(
         arguments.run,
         arguments.input,
         arguments.overrides,

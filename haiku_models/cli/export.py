@@ -15,8 +15,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Runs the command."""
-    from haiku_models.launch import exporter, predictor
+    from haiku_models.inference import exporter
+    from haiku_models.launch import predictor
 
-    experiment, bests = predictor.open_run(arguments.run, trust_run_code=arguments.trust_run_code)
+    experiment, best_checkpoints = predictor.open_run(
+        arguments.run, trust_run_code=arguments.trust_run_code
+    )
     experiment = predictor.at_level(experiment, arguments.level)
-    print(*exporter.export(experiment, bests, arguments.output), sep="\n")
+    print(*exporter.export(experiment, best_checkpoints, arguments.output), sep="\n")

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import haiku_models
-from haiku_models import backends, console
+from haiku_models import console
 from haiku_models.cli import (
     check,
     doctor,
@@ -22,6 +22,7 @@ from haiku_models.cli import (
 )
 from haiku_models.config.flags import Parser
 from haiku_models.errors import UsageError, suggestion
+from haiku_models.hardware import backends
 
 _COMMANDS = {
     "train": train,

@@ -2,9 +2,9 @@
 
 import argparse
 
-from haiku_models import backends
 from haiku_models.config import flags
 from haiku_models.errors import UsageError, check_choice
+from haiku_models.hardware import backends
 from haiku_models.planning.gpus import GPUS
 
 

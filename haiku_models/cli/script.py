@@ -2,7 +2,7 @@
 
 import argparse
 
-from haiku_models import legacy
+from haiku_models.compat import legacy
 from haiku_models.config import flags
 from haiku_models.errors import UsageError
 

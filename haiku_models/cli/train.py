@@ -2,8 +2,8 @@
 
 import argparse
 
-from haiku_models import backends
 from haiku_models.config import flags
+from haiku_models.hardware import backends
 from haiku_models.launch.stopping import StopRequest
 
 

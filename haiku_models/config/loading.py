@@ -12,7 +12,7 @@ from types import ModuleType
 
 from ml_collections import ConfigDict
 
-from haiku_models import legacy
+from haiku_models.compat import legacy
 from haiku_models.config import packages, sources
 from haiku_models.errors import UsageError, suggestion
 

@@ -12,10 +12,10 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from haiku_models import backends
 from haiku_models.doctor import packages, probe
 from haiku_models.doctor.findings import Finding
 from haiku_models.errors import counted
+from haiku_models.hardware import backends
 
 TIMEOUT_SECONDS = 180
 Stages = dict[str, dict[str, Any]]

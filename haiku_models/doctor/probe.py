@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from haiku_models import backends
+from haiku_models.hardware import backends
 
 CPU_DEVICES = 4
 CHECKS = ("convolution", "lstm", "collectives")

@@ -24,7 +24,7 @@ from haiku_models.launch import inputs, job, predictor
 from haiku_models.runs import files
 from haiku_models.training import results
 from haiku_models.training.experiment import Experiment
-from haiku_models.training.selection import Best
+from haiku_models.training.selection import Checkpoint
 from haiku_models.training.state import PyTree
 from haiku_models.training.stored_run import StoredRun
 
@@ -41,7 +41,7 @@ class Fitted:
 
     config: Mapping[str, Any]
     preprocessing: Mapping[str, Any]
-    bests: Sequence[Best]
+    best_checkpoints: Sequence[Checkpoint]
 
     def predict(self, rows: pd.DataFrame, level: float | None) -> tuple[Any, PyTree]:
         """Returns the head, with intervals of that `level`, and what it calls predicted."""
@@ -57,7 +57,7 @@ class Fitted:
         padded = np.pad(examples.inputs, [(0, -len(rows) % _ROWS_AT_ONCE), (0, 0)])
         _share_compiled(experiment, padded[:1])
         experiment = predictor.at_level(experiment, level)
-        predicted = experiment.distributions(self.bests, padded)
+        predicted = experiment.distributions(self.best_checkpoints, padded)
         return experiment.head, jax.tree.map(lambda array: array[: len(rows)], predicted)
 
 
@@ -71,7 +71,7 @@ def fit(
     if folder is not None:
         given = {**settings, "checkpoint_dir": folder}
         stored = StoredRun(os.fspath(api.train(recipe, given, restart=True, data=table)))
-        return Fitted(stored.config, stored.preprocessing, stored.bests())
+        return Fitted(stored.config, stored.preprocessing, stored.best_checkpoints())
     with inputs.scratch_file(table, "X") as path, console.quietly():
         prepared = job.prepare(resolve.resolve(recipe, {**settings, "data.path": path}))
     experiment = prepared.experiment
@@ -79,8 +79,8 @@ def fit(
     _share_compiled(experiment, experiment.data)
     progress = types.SimpleNamespace(global_step=0)
     experiment.train_loop(prepared.jaxline_config(), progress, ())
-    bests, _ = results.final_bests(experiment, progress.global_step)
-    return Fitted(files.plain(prepared.config), experiment.preprocessing(), bests)
+    best_checkpoints, _ = results.final_bests(experiment, progress.global_step)
+    return Fitted(files.plain(prepared.config), experiment.preprocessing(), best_checkpoints)
 
 
 def _share_compiled(experiment: Experiment, arrays: PyTree) -> None:

@@ -2,8 +2,8 @@
 
 import time
 
-from haiku_models import hosts
 from haiku_models.errors import UsageError
+from haiku_models.hardware import hosts
 from haiku_models.launch.job import Job
 from haiku_models.launch.stopping import StopRequest
 from haiku_models.runs import identity

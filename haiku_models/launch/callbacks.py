@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from haiku_models import hosts
 from haiku_models.errors import UsageError
+from haiku_models.hardware import hosts
 from haiku_models.runs.metrics import MetricsLog
 
 logger = logging.getLogger(__name__)

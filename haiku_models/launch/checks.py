@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from haiku_models import backends
 from haiku_models.battery import Battery, Case, Report, page, runner
 from haiku_models.battery.properties.devices import MOST_DEVICES
 from haiku_models.config import loading
 from haiku_models.errors import UsageError, require, suggestion
+from haiku_models.hardware import backends
 from haiku_models.nets import registry
 from haiku_models.runs import files
 from haiku_models.training import devices

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from ml_collections import ConfigDict
 
-from haiku_models import hosts
 from haiku_models.config import own_models, resolve, sources
+from haiku_models.hardware import hosts
 from haiku_models.runs import files, predictions
 from haiku_models.runs.checkpointer import DiskCheckpointer
 from haiku_models.runs.folder import RunFolder
@@ -18,7 +18,7 @@ from haiku_models.runs.progress import opening
 from haiku_models.runs.store import Series
 from haiku_models.training import results, selection
 from haiku_models.training.experiment import Experiment
-from haiku_models.training.selection import Best
+from haiku_models.training.selection import Checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -107,15 +107,17 @@ class ComposedDriver:
         self, step: int, folder: RunFolder, checkpointer: DiskCheckpointer, log: MetricsLog
     ) -> dict[str, Any]:
         outcome = results.conclude(self.experiment, step)
-        predicted = self.experiment.test_predictions(outcome.bests)
+        predicted = self.experiment.test_predictions(outcome.best_checkpoints)
         if hosts.is_chief():
             folder.lock.check()
-            if any(best.calibration for best in outcome.bests):  # An earlier save lacks that.
+            if any(
+                best.calibration for best in outcome.best_checkpoints
+            ):  # An earlier save lacks that.
                 checkpointer.series("best").outdate()
-            _save_best(checkpointer, outcome.bests)
+            _save_best(checkpointer, outcome.best_checkpoints)
             for row in outcome.closing_rows:
                 log.write(step, row)
-            if outcome.closing_seeds and len(outcome.bests) > 1:
+            if outcome.closing_seeds and len(outcome.best_checkpoints) > 1:
                 log.write_seeds(step, outcome.closing_seeds)
             log.check()
             if predicted is not None:
@@ -127,8 +129,8 @@ class ComposedDriver:
         return outcome.result
 
     def illustrate(self, folder: RunFolder) -> None:
-        bests = selection.from_nested(Series(folder.checkpoints / "best").load()[1])
-        shown = self.experiment.illustrations(bests)
+        best_checkpoints = selection.from_nested(Series(folder.checkpoints / "best").load()[1])
+        shown = self.experiment.illustrations(best_checkpoints)
         if shown is not None:
             files.write_json(folder.illustrations, shown)
 
@@ -167,8 +169,8 @@ class ComposedDriver:
         )
 
 
-def _save_best(checkpointer: DiskCheckpointer, bests: list[Best]) -> None:
+def _save_best(checkpointer: DiskCheckpointer, best_checkpoints: list[Checkpoint]) -> None:
     # Patience is left out: it would make the content depend on when the save happened.
-    stored = selection.to_nested([best._replace(stale=0) for best in bests])
+    stored = selection.to_nested([best._replace(stale=0) for best in best_checkpoints])
     if hosts.is_chief():
-        checkpointer.series("best").save(max(best.step for best in bests), stored)
+        checkpointer.series("best").save(max(best.step for best in best_checkpoints), stored)

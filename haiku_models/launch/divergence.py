@@ -12,9 +12,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from haiku_models import hosts
 from haiku_models.battery import arrays, locating, variants
 from haiku_models.errors import DivergedError, RunError
+from haiku_models.hardware import hosts
 from haiku_models.launch import stepping
 from haiku_models.launch.job import Job
 from haiku_models.launch.stopping import StopRequest
@@ -121,7 +121,7 @@ def _examine(experiment: Experiment, seed: int, step: int) -> Iterator[str]:
 
 
 def _newly_bad(
-    experiment: Experiment, before: stepping.Moment, results: variants.Results
+    experiment: Experiment, before: stepping.StepState, results: variants.Results
 ) -> tuple[variants.Leaf, str] | None:
     old = {"state": experiment.weights(before.state.shared).state, "training state": before.state}
     excused = {leaf for leaf, array in variants.leaves(old).items() if locating.not_finite(array)}
@@ -145,7 +145,7 @@ def _origin(
 
 
 def _bad_input(
-    experiment: Experiment, seed: int, variant: variants.Variant, before: stepping.Moment
+    experiment: Experiment, seed: int, variant: variants.Variant, before: stepping.StepState
 ) -> str | None:
     """Names a value of the batch without which the step is finite. A masked NaN is not one."""
     if experiment.data is None:

@@ -12,7 +12,7 @@ from haiku_models.runs.metrics import MetricsLog
 
 
 class Driver(Protocol):
-    """launch/composed.py and plain/driver.py have one each.
+    """launch/composed.py and compat/driver.py have one each.
 
     Attributes:
       experiment: the `Experiment`, with its data loaded. jaxline constructs a plain one itself.

@@ -9,8 +9,9 @@ from typing import Any
 
 from jaxline import train as jaxline_train
 
-from haiku_models import hosts, patches
+from haiku_models.compat import patches
 from haiku_models.errors import UsageError
+from haiku_models.hardware import hosts
 from haiku_models.launch.driver import Driver
 from haiku_models.launch.job import Job
 from haiku_models.runs import metrics

@@ -11,13 +11,14 @@ from typing import Any
 from jaxline import experiment as jaxline_experiment
 from ml_collections import ConfigDict
 
-from haiku_models import hosts, patches
+from haiku_models.compat import patches
+from haiku_models.compat.driver import PlainDriver
 from haiku_models.config import loading, notebooks, own_models, resolve
 from haiku_models.errors import UsageError
+from haiku_models.hardware import hosts
 from haiku_models.launch.callbacks import Callback, checked
 from haiku_models.launch.composed import ComposedDriver
 from haiku_models.launch.driver import Driver
-from haiku_models.plain.driver import PlainDriver
 from haiku_models.runs import files, identity, user_code
 from haiku_models.runs.folder import RunFolder
 from haiku_models.training import devices

@@ -7,9 +7,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from haiku_models import console, hosts
+from haiku_models import console
 from haiku_models.config.flags import MODES
 from haiku_models.errors import UsageError, check_choice
+from haiku_models.hardware import hosts
 from haiku_models.launch import agreement, evaluator, trainer
 from haiku_models.launch.job import Job
 from haiku_models.launch.stopping import StopRequest

@@ -16,7 +16,7 @@ from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks.supervised import Supervised
 from haiku_models.training import transfer
 from haiku_models.training.experiment import Experiment
-from haiku_models.training.selection import Best
+from haiku_models.training.selection import Checkpoint
 from haiku_models.training.stored_run import StoredRun
 from haiku_models.training.task import SampleRequest
 
@@ -27,8 +27,8 @@ def predict(
     run: str, path: str, keep: Sequence[str] = (), *, trust_run_code: bool = False
 ) -> Predictions:
     """Returns the predictions of a run's best weights for the input at `path`."""
-    experiment, bests = _open(run, trust_run_code)
-    return experiment.predict(bests, path, keep)
+    experiment, best_checkpoints = _open(run, trust_run_code)
+    return experiment.predict(best_checkpoints, path, keep)
 
 
 def predict_in_parts(
@@ -40,9 +40,9 @@ def predict_in_parts(
     level: float | None = None,
 ) -> Iterator[Predictions]:
     """As `predict`, some rows at a time where the experiment can, with intervals of any `level`."""
-    experiment, bests = _open(run, trust_run_code)
+    experiment, best_checkpoints = _open(run, trust_run_code)
     experiment = at_level(experiment, level)
-    return experiment.predict_in_parts(bests, path, keep)
+    return experiment.predict_in_parts(best_checkpoints, path, keep)
 
 
 def at_level(experiment: Experiment, level: float | None) -> Experiment:
@@ -62,7 +62,7 @@ def at_level(experiment: Experiment, level: float | None) -> Experiment:
     return other
 
 
-def _open(run: str, trust_run_code: bool) -> tuple[Experiment, list[Best]]:
+def _open(run: str, trust_run_code: bool) -> tuple[Experiment, list[Checkpoint]]:
     if run.startswith("hub:") or run.lower().endswith(".safetensors"):
         return open_pretrained(run)
     return open_run(run, trust_run_code=trust_run_code)
@@ -75,14 +75,16 @@ def sample(
 
     For a language model, `text` may hold prompt, graph, length, temperature, top_k and top_p.
     """
-    experiment, bests = open_run(run, trust_run_code=trust_run_code)
-    return sample_from(run, experiment, bests, output, seed, trust_run_code=trust_run_code, **text)
+    experiment, best_checkpoints = open_run(run, trust_run_code=trust_run_code)
+    return sample_from(
+        run, experiment, best_checkpoints, output, seed, trust_run_code=trust_run_code, **text
+    )
 
 
 def sample_from(
     run: str,
     experiment: Experiment,
-    bests: Sequence[Best],
+    best_checkpoints: Sequence[Checkpoint],
     output: str | None,
     seed: int,
     *,
@@ -95,10 +97,10 @@ def sample_from(
     if output is not None:
         outputs.check(output, run, [given["graph"]] if "graph" in given else [])
     find_file = functools.partial(user_code.find, RunFolder(run).path, trusted=trust_run_code)
-    return experiment.sample(bests, SampleRequest(output, seed, find_file, given))
+    return experiment.sample(best_checkpoints, SampleRequest(output, seed, find_file, given))
 
 
-def open_pretrained(weights: str) -> tuple[Experiment, list[Best]]:
+def open_pretrained(weights: str) -> tuple[Experiment, list[Checkpoint]]:
     """An image experiment with no run behind it, which predicts with the weights' own head."""
     from haiku_models.tasks.images import starting  # It brings the image libraries.
 
@@ -108,16 +110,18 @@ def open_pretrained(weights: str) -> tuple[Experiment, list[Best]]:
     experiment = job.build(cls, "predict", config, stored_preprocessing=start.preprocessing)
     advice = "The file may be incomplete."
     transfer.require_fit("pretrained", start.weights, experiment.weight_shapes(), advice)
-    return experiment, [Best(0, start.weights, {})]
+    return experiment, [Checkpoint(0, start.weights, {})]
 
 
-def open_run(run: str, *, trust_run_code: bool = False) -> tuple[Experiment, list[Best]]:
+def open_run(run: str, *, trust_run_code: bool = False) -> tuple[Experiment, list[Checkpoint]]:
     """Returns a run's experiment, without its data, and each seed's best weights."""
     stored = StoredRun(run)
     cls = experiment_class(stored, trust_run_code)
-    bests = stored.bests()
+    best_checkpoints = stored.best_checkpoints()
     config = ConfigDict(stored.config)
-    return job.build(cls, "predict", config, stored_preprocessing=stored.preprocessing), bests
+    return job.build(
+        cls, "predict", config, stored_preprocessing=stored.preprocessing
+    ), best_checkpoints
 
 
 def experiment_class(stored: StoredRun, trust_run_code: bool) -> type[Experiment]:

@@ -10,10 +10,12 @@ from pathlib import Path
 import jax
 from absl import flags as absl
 
-from haiku_models import backends, console, hosts, nvidia, patches
+from haiku_models import console
+from haiku_models.compat import patches
 from haiku_models.config import packages
 from haiku_models.data import cache
 from haiku_models.errors import UsageError
+from haiku_models.hardware import backends, hosts, nvidia
 from haiku_models.training import devices
 
 _HOST_FLAGS = ("coordinator", "num_processes", "process_id")

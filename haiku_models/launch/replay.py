@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from ml_collections import ConfigDict
 
-from haiku_models import patches
 from haiku_models.battery import layouts, modes, report, tolerance, variants
 from haiku_models.battery.properties.devices import SPLIT_HINT
 from haiku_models.battery.report import Report, Skip
 from haiku_models.battery.variants import Comparison, Variant
+from haiku_models.compat import patches
 from haiku_models.config import resolve
 from haiku_models.errors import UsageError, counted
 from haiku_models.launch import job, stepping
-from haiku_models.rl.sources import Source
+from haiku_models.rl.envs.sources import Source
 from haiku_models.runs import identity, user_code
 from haiku_models.runs.checkpointer import DiskCheckpointer
 from haiku_models.training.devices import Devices
@@ -65,7 +65,7 @@ def check_run(
     first = split or compiled
 
     @functools.cache
-    def moments() -> list[stepping.Moment]:
+    def moments() -> list[stepping.StepState]:
         found = [stepping.moment(experiment, seed, start)]
         while True:
             named = compiled.named(f"step {found[-1].step + 1}")
@@ -76,7 +76,9 @@ def check_run(
                 return found
             state = compiled(found[-1])["training state"]
             step = found[-1].step + 1
-            found.append(stepping.Moment(state, step, stepping.host_batch(experiment, seed, step)))
+            found.append(
+                stepping.StepState(state, step, stepping.host_batch(experiment, seed, step))
+            )
 
     def agree(
         reference: Variant, other: Variant | None, hint: str, **options: object

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from ml_collections import ConfigDict
 
-from haiku_models import console, hosts, stores
+from haiku_models import console, stores
+from haiku_models.hardware import hosts
 from haiku_models.launch import job, modes
 from haiku_models.launch.stopping import StopRequest
 from haiku_models.runs import files, identity, intervals, mirror

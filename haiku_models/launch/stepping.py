@@ -13,7 +13,7 @@ from haiku_models.training.program import Program
 from haiku_models.training.state import Context, Metrics, PyTree, State
 
 
-class Moment(NamedTuple):
+class StepState(NamedTuple):
     """One seed's state on the host, before the step that has `step` others before it."""
 
     state: State
@@ -21,10 +21,10 @@ class Moment(NamedTuple):
     batch: PyTree = None  # if it comes from the host
 
 
-def moment(experiment: Experiment, seed: int, step: int) -> Moment:
+def moment(experiment: Experiment, seed: int, step: int) -> StepState:
     """The experiment's present state, for one of its seeds."""
     state = arrays.take(experiment.program.state(), experiment.seeds.index(seed))
-    return Moment(state, step, host_batch(experiment, seed, step))
+    return StepState(state, step, host_batch(experiment, seed, step))
 
 
 def host_batch(experiment: Experiment, seed: int, step: int) -> PyTree:
@@ -41,7 +41,7 @@ def step_variant(
     eagerly: bool = False,
     gradients: bool = False,
 ) -> Variant:
-    """Returns a way from a `Moment` to the step's results. Run it in the run's precision scope.
+    """Returns a way from a `StepState` to the step's results. Run it in the run's precision scope.
 
     Args:
       label: names it in a sentence.
@@ -71,7 +71,7 @@ def step_variant(
         program = Program(experiment.init, update, data, [seed], size, devices)
         program.set_hyperparameters(experiment.hyperparameters())
 
-        def run(before: Moment) -> Results:
+        def run(before: StepState) -> Results:
             old = experiment.weights(before.state.shared).params
             state = before.state._replace(shared=(before.state.shared, old if gradients else None))
             state, batch = arrays.stack([(state, before.batch)])

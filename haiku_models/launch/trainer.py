@@ -1,24 +1,33 @@
 """jaxline's `train` mode, with a run folder around it."""
 
 import contextlib
+import importlib.metadata
 import logging
-from collections.abc import Callable, Iterator
+import os
+import platform
+import subprocess
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxline import train as jaxline_train
 
-from haiku_models import hosts
 from haiku_models.errors import DivergedError
+from haiku_models.hardware import hosts
 from haiku_models.launch.agreement import Agreement
 from haiku_models.launch.callbacks import Listeners
 from haiku_models.launch.job import Job
 from haiku_models.launch.stopping import StopRequest
-from haiku_models.runs import environment, files, profiling
+from haiku_models.runs import files, profiling
 from haiku_models.runs.checkpointer import DiskCheckpointer
 from haiku_models.runs.metrics import MetricsLog, Writer
 from haiku_models.runs.progress import Progress
 
 logger = logging.getLogger(__name__)
+
+_PACKAGES = (
+    *("haiku-models", "jax", "jaxlib", "dm-haiku", "jaxline", "optax", "orbax-checkpoint"),
+    *("numpy", "pandas", "scikit-learn"),
+)
 
 
 @contextlib.contextmanager
@@ -32,7 +41,7 @@ def claimed_folder(job: Job, restart: bool) -> Iterator[MetricsLog]:
             driver.check_new_run()
         stack.enter_context(folder.locked())
         folder.claim(job.config, job.identity, restart=restart)
-        described = environment.describe(driver.devices, driver.data_fingerprint)
+        described = _describe_machine(driver.devices, driver.data_fingerprint)
         files.write_json(folder.environment, described)
         driver.describe(folder)
 
@@ -165,3 +174,36 @@ class _Hooks:
 
     def wait_to_finish(self) -> None:
         """Nothing here runs in the background."""
+
+
+def _describe_machine(
+    devices: Sequence[Any], data_fingerprint: Mapping[str, str]
+) -> dict[str, Any]:
+    """Returns the content of environment.json."""
+    return {
+        "python": platform.python_version(),
+        "system": platform.platform(),
+        "versions": {name: _version(name) for name in _PACKAGES},
+        "devices": [device.device_kind for device in devices],
+        "xla_flags": os.environ.get("XLA_FLAGS", ""),
+        "git_commit": _git_commit(),
+        "data_fingerprint": dict(data_fingerprint),
+    }
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _git_commit() -> str | None:
+    """The commit of the working folder, ending in "-dirty" if it has uncommitted changes."""
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.check_output(
+            command, stderr=subprocess.DEVNULL, text=True, timeout=5
+        ).strip()
+    except (OSError, subprocess.SubprocessError):
+        return None

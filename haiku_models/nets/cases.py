@@ -8,12 +8,9 @@ import haiku as hk
 import jax
 import numpy as np
 
-from haiku_models import aliases
-from haiku_models.case import Case, Permutation
+from haiku_models.nets.case import Case, Permutation
 from haiku_models.nets.gln.gaussian import GaussianGLN
 from haiku_models.nets.gln.wrappers import ConstantInputSigma, LastNeuronAggregator
-
-__getattr__ = aliases.of_module(__name__)
 
 Build = Callable[..., Any]
 """Builds an entry's model, inside a transform, from a `DataInfo` and any of its arguments."""

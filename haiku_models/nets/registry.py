@@ -8,9 +8,9 @@ from typing import Any
 import haiku as hk
 import numpy as np
 
-from haiku_models.case import Case
 from haiku_models.errors import UsageError, check_choice
 from haiku_models.nets import cases as small
+from haiku_models.nets.case import Case
 from haiku_models.nets.entries import agents, graphs, images, points, stochastic, text, video
 from haiku_models.nets.entries.entry import CLASSIFICATION, OWN, REGRESSION, DataInfo, Entry
 from haiku_models.nets.gln.predictor import GLNClassifier, GLNRegressor

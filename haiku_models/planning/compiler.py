@@ -14,8 +14,8 @@ from pathlib import Path
 
 import filelock
 
-from haiku_models import backends
 from haiku_models.errors import UsageError
+from haiku_models.hardware import backends
 
 logger = logging.getLogger(__name__)
 

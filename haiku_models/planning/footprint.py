@@ -1,7 +1,10 @@
 """A run's real update, compiled for some devices, and what it needs of each."""
 
+import collections
 import contextlib
+import functools
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,14 +12,59 @@ import jax
 from jax.experimental import topologies
 from ml_collections import ConfigDict
 
-from haiku_models import backends
 from haiku_models.config import loading
 from haiku_models.errors import UsageError, check_choice, require
+from haiku_models.hardware import backends
 from haiku_models.launch import job
-from haiku_models.planning import hlo
 from haiku_models.planning.gpus import GPUS, MOST_GPUS
 from haiku_models.training import devices
 from haiku_models.training.experiment import Experiment
+from haiku_models.training.program import BLOCKS_SCOPE
+
+_COMPUTATION = re.compile(r"^(ENTRY )?%?(\S+) \(.*\{\n((?:.+\n)*?)\}", re.MULTILINE)
+_COLLECTIVE = re.compile(
+    r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute|collective-broadcast)"
+    r"(?:-start)?\("
+)
+_CALLED = re.compile(r"\b(?:body|condition|calls|to_apply)=%?([\w.-]+)")
+_BRANCHES = re.compile(r"branch_computations=\{([^}]*)\}|(?:true|false)_computation=([%\w.-]+)")
+_TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
+_HOST_CALL = re.compile(r'custom_call_target="[^"]*callback| (?:infeed|outfeed)\(|is_host_transfer')
+
+
+def collectives(text: str) -> dict[str, int]:
+    """Counts each kind as often as it runs.
+
+    A loop whose length is known only when it runs, as that over the steps, counts as one turn. Of
+    a conditional, the branch with the most counts.
+    """
+    found = _COMPUTATION.findall(text)
+    bodies = {name: body for _, name, body in found}
+
+    @functools.cache
+    def count(name: str) -> collections.Counter[str]:
+        total = collections.Counter[str]()
+        for line in bodies[name].splitlines():
+            if " async-done(" in line or " async-update(" in line:  # Its start has counted.
+                continue
+            if f"/{BLOCKS_SCOPE}/" in line or f"({BLOCKS_SCOPE})/" in line:  # the same steps again
+                continue
+            total.update(_COLLECTIVE.findall(line)[:1])
+            trips = _TRIPS.search(line)
+            times = int(trips[1]) if trips else 1
+            for called in _CALLED.findall(line):
+                total.update({kind: times * number for kind, number in count(called).items()})
+            branches = re.findall(r"[\w.-]+", str(_BRANCHES.findall(line)))
+            total.update(max(map(count, branches), key=collections.Counter.total, default={}))
+        return total
+
+    (entry,) = (name for is_entry, name, _ in found if is_entry)
+    return dict(sorted((+count(entry)).items()))
+
+
+def host_calls(text: str) -> int:
+    """Counts the places at which it calls Python, or exchanges arrays with the host."""
+    return sum(bool(_HOST_CALL.search(line)) for line in text.splitlines())
 
 
 class Machine(NamedTuple):
@@ -98,8 +146,8 @@ def measure(compiled: jax.stages.Compiled, state: Any) -> Footprint:
         donated=min(memory.alias_size_in_bytes, state_bytes),  # A TPU pads arrays.
         data=max(memory.argument_size_in_bytes - state_bytes, 0),
         scratch=memory.temp_size_in_bytes,
-        collectives=hlo.collectives(text),
-        host_calls=hlo.host_calls(text),
+        collectives=collectives(text),
+        host_calls=host_calls(text),
     )
 
 

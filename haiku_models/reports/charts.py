@@ -9,10 +9,10 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
-from haiku_models import markup
-from haiku_models.markup import Html
 from haiku_models.reports.records import Curve
 from haiku_models.runs.intervals import Estimate
+from haiku_models.templates import markup
+from haiku_models.templates.markup import Html
 
 COLOURS = ("#1a5fb4", "#e66100", "#26a269", "#c01c28", "#813d9c", "#986a44", "#d56199", "#2190a4")
 GREY = "#8a94a3"

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from haiku_models import markup
 from haiku_models.errors import UsageError, counted, suggestion
-from haiku_models.markup import Html
 from haiku_models.reports import charts, records, settings
 from haiku_models.reports.settings import Setting
 from haiku_models.runs import directions, files, summary
+from haiku_models.templates import markup
+from haiku_models.templates.markup import Html
 
 _MOST_KEYS_IN_A_LABEL = 3
 _ABOUT_DATA = ("data.", "env.", "training data")

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from haiku_models import markup
-from haiku_models.markup import Html, tag
 from haiku_models.reports import charts
+from haiku_models.templates import markup
+from haiku_models.templates.markup import Html, tag
 
 
 def sections(shown: Mapping[str, Any]) -> Html:

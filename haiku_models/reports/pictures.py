@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from haiku_models import markup
-from haiku_models.markup import Html, tag
 from haiku_models.reports import charts, illustrations
 from haiku_models.reports.records import Record
 from haiku_models.runs import files
 from haiku_models.runs.predictions import MISTAKES_SHOWN
+from haiku_models.templates import markup
+from haiku_models.templates.markup import Html, tag
 
 _MOST_TARGETS = 4
 _MOST_POINTS = 1500

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from haiku_models import markup
-from haiku_models.markup import Html, tag
 from haiku_models.reports import charts, pictures, records
 from haiku_models.reports.records import Record
 from haiku_models.runs import files, intervals, summary
 from haiku_models.runs.folder import RunFolder
+from haiku_models.templates import markup
+from haiku_models.templates.markup import Html, tag
 
 _THROUGHPUT = "steps_per_sec"
 _USUAL = (

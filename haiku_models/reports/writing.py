@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from haiku_models import markup
 from haiku_models.errors import UsageError
 from haiku_models.reports import single
 from haiku_models.reports.comparison import Comparison
 from haiku_models.runs import files
 from haiku_models.runs.folder import RunFolder
+from haiku_models.templates import markup
 
 WINNER = "winner.txt"
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from haiku_models.errors import UsageError
-from haiku_models.rl.containers import kinds
+from haiku_models.rl.envs.containers import kinds
 
 MAX_COMBINATIONS = 4096
 HUGE_BOUND = 1e6

@@ -12,19 +12,16 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from haiku_models import aliases
 from haiku_models.rl import moments, networks, normalizers, scores, torso
 from haiku_models.rl.actions import Actions
 from haiku_models.rl.approximators import Approximator
+from haiku_models.rl.envs.spaces import Observation
 from haiku_models.rl.networks import Networks, Scope
 from haiku_models.rl.observations import Observations
-from haiku_models.rl.spaces import Observation
 from haiku_models.rl.torso import Features, Torso
 from haiku_models.rl.transitions import Transitions
 from haiku_models.training import optimizers, schedule
 from haiku_models.training.state import Context, Metrics, PyTree, Weights, device_mean
-
-__getattr__ = aliases.of_module(__name__)
 
 ENVIRONMENT, _NOISE, SAMPLING, LEARNING, _ACTING, _NETWORKS = range(6)
 """The streams of a step's key."""

@@ -19,8 +19,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from haiku_models.rl import distributions, spaces
-from haiku_models.rl.spaces import kinds
+from haiku_models.rl import distributions
+from haiku_models.rl.envs import spaces
+from haiku_models.rl.envs.spaces import kinds
 from haiku_models.training.state import PyTree
 
 _TRIAL_BATCH = 3  # With one row, [B] against [1] or [B, 1] against [1, n] could go unnoticed.

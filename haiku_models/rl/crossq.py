@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from haiku_models.rl import torso
 from haiku_models.rl.agent import AgentState
-from haiku_models.rl.replay import Memory
+from haiku_models.rl.replay import Batch
 from haiku_models.rl.sac import CRITICS, SoftActor, temperature
 from haiku_models.training.state import Context, Metrics, PyTree
 
@@ -33,7 +33,7 @@ class CrossQ(SoftActor):
         return super().update_noise(ctx, shape), done % self.settings.policy_delay == 0
 
     def update(
-        self, shared: AgentState, batch: Memory, noise: Any, ctx: Context
+        self, shared: AgentState, batch: Batch, noise: Any, ctx: Context
     ) -> tuple[AgentState, Metrics]:
         normal, is_due = noise
         shared, metrics = self.step_critics(shared, batch, normal[:, 1], ctx)
@@ -61,7 +61,7 @@ class CrossQ(SoftActor):
         return shared, memory, metrics
 
     def step_critics(
-        self, shared: AgentState, batch: Memory, noise: jax.Array, ctx: Context
+        self, shared: AgentState, batch: Batch, noise: jax.Array, ctx: Context
     ) -> tuple[AgentState, Metrics]:
         """Present and next pairs go through as one batch, so both are normalised alike."""
         fixed = shared.weights.params

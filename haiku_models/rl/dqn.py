@@ -13,7 +13,7 @@ import optax
 from haiku_models.rl import epsilon_greedy
 from haiku_models.rl.agent import AgentState, View
 from haiku_models.rl.distributions import pick
-from haiku_models.rl.replay import Buffer, Memory, ReplayAgent
+from haiku_models.rl.replay import Batch, Buffer, ReplayAgent
 from haiku_models.rl.transitions import Transitions
 from haiku_models.training.state import Context, Metrics, PyTree, Weights
 
@@ -50,7 +50,7 @@ class DQN(ReplayAgent):
         target = optax.tree.where(due, shared.weights.params, shared.target)
         return shared._replace(target=target), memory, {**metrics, "epsilon": self.epsilon(ctx)}
 
-    def targets(self, shared: AgentState, batch: Memory, discount: jax.Array) -> jax.Array:
+    def targets(self, shared: AgentState, batch: Batch, discount: jax.Array) -> jax.Array:
         """The online network chooses the next action, and the target network values it: [N]."""
         online = self._values(shared.weights.params, batch.next_observation)
         target = self._values(shared.target, batch.next_observation)
@@ -59,7 +59,7 @@ class DQN(ReplayAgent):
         return batch.reward + discount * jnp.where(batch.terminated, 0, later)
 
     def update(
-        self, shared: AgentState, batch: Memory, noise: None, ctx: Context
+        self, shared: AgentState, batch: Batch, noise: None, ctx: Context
     ) -> tuple[AgentState, Metrics]:
         targets = self.targets(shared, batch, ctx.hyper["discount"])
 

@@ -11,8 +11,8 @@ from haiku_models.config import torso_keys
 from haiku_models.errors import UsageError, check_choice
 from haiku_models.nets import memory, registry
 from haiku_models.nets.control import NATURE_SIDE, NORMS
-from haiku_models.rl import containers, pictures, reading
 from haiku_models.rl.agent import Agent
+from haiku_models.rl.envs import containers, env_spec, pictures
 from haiku_models.rl.observations import Observations
 from haiku_models.rl.torso import Torso
 
@@ -65,7 +65,7 @@ class Model:
         channels: str | None,
         convolves: bool,
     ) -> tuple[list[pictures.Axes | None], bool]:
-        """Returns a new run's `Reading.axes` and `convolved`.
+        """Returns a new run's `EnvSpec.axes` and `convolved`.
 
         Args:
           space: of the observations.
@@ -88,7 +88,7 @@ class Model:
             convolved = bool(sides) and self._needs_convolutions(network, len(simple), max(sides))
         if convolved or (network == "rl_conv" and len(simple) == 1 and sides):
             return axes, convolved
-        if not reading.is_lone_grid(simple):
+        if not env_spec.is_lone_grid(simple):
             return [None] * len(simple), False
         is_turned = network != "own" or stacks[0] or channels
         return [axes[0] if axes[0] and is_turned else (0, 1, 2)], False

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from haiku_models.errors import UsageError, counted
-from haiku_models.rl import containers, pictures, spaces
-from haiku_models.rl.containers import kinds
-from haiku_models.rl.spaces import Observation
+from haiku_models.rl.envs import containers, pictures, spaces
+from haiku_models.rl.envs.containers import kinds
+from haiku_models.rl.envs.spaces import Observation
 
 MAX_FEATURES = 1_000_000
 PLAIN = "observations"

@@ -18,11 +18,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from haiku_models import backends
 from haiku_models.errors import UsageError
-from haiku_models.rl import frames, pictures
+from haiku_models.hardware import backends
 from haiku_models.rl.agent import SAMPLING, Agent, AgentState, flatten, row_keys
-from haiku_models.rl.spaces import Observation
+from haiku_models.rl.envs import pictures
+from haiku_models.rl.envs.spaces import Observation
 from haiku_models.rl.transitions import Transitions
 from haiku_models.runs import trees
 from haiku_models.training.state import Context, Metrics, PyTree
@@ -31,8 +31,56 @@ _ALWAYS_ALLOWED = 8 * 2**30
 _STEPS_PER_SPARE_PLACE = 8
 _SMALL_BYTES = 64  # Observations up to this size get a spare place at every step.
 
+_STEPS_PER_SPARE_PLACE = 8
 
-class Memory(NamedTuple):
+
+class Pooled(NamedTuple):
+    """One stacked part of a rollout."""
+
+    pool: jax.Array  # [P, F]
+    places: jax.Array  # [T, K]
+    next_places: jax.Array  # [T, K], of no use where an episode terminated
+    steps: jax.Array  # how many of the steps, from the first, the pool has room for
+
+
+def pool_frames(own: jax.Array, following: jax.Array, terminated: jax.Array) -> Pooled:
+    """Pools the observations [T, K, F] of a rollout, and those that followed them.
+
+    Frames are matched by content, so what is read back is exact however a new stack is padded.
+    T is the rollout's steps, K a stack's frames, and F the numbers of a frame.
+
+    The pool has a place for each step's new frame, for two whole stacks, and one in 8 to spare.
+    An episode takes a spare one if it is cut short, and one if its stack is padded with zeros.
+    """
+    length, depth, _ = own.shape
+    size = length + 2 * depth + math.ceil(length / _STEPS_PER_SPARE_PLACE)
+    # Each stack is compared with the one before it in own[0], following[0], own[1], ...
+    previous = jnp.roll(following, 1, axis=0)
+    continues = (own == previous).all(axis=(1, 2)) & ~jnp.roll(terminated, 1)
+    continues = continues.at[0].set(False)
+    has_moved_up = (following[:, :-1] == own[:, 1:]).all(axis=(1, 2))
+    repeats = jnp.pad((own[:, 1:] == own[:, :-1]).all(axis=2), [(0, 0), (1, 0)])  # [T, K]
+    is_newest = (jnp.arange(depth) == depth - 1)[None]
+    own_is_new = ~continues[:, None] & ~repeats
+    next_is_new = ~terminated[:, None] & (is_newest | ~has_moved_up[:, None])
+    is_new = jnp.stack([own_is_new, next_is_new], axis=1)  # [T, 2, K]
+    fresh = jnp.cumsum(is_new).reshape(is_new.shape) - 1  # A repeated frame gets the one before.
+
+    def one_step(before: jax.Array, step: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+        own_fresh, goes_on, is_new = step
+        places = jnp.where(goes_on, before, own_fresh[0])
+        after = jnp.where(is_new, own_fresh[1], jnp.roll(places, -1))
+        return after, jnp.stack([places, after])
+
+    _, places = jax.lax.scan(one_step, fresh[0, 0], (fresh, continues, next_is_new))
+    (sources,) = jnp.nonzero(is_new.reshape(-1), size=size, fill_value=0)
+    steps, which, frames = jnp.unravel_index(sources, is_new.shape)
+    pool = jnp.where(which[:, None] == 0, own[steps, frames], following[steps, frames])
+    places = jnp.minimum(places, size - 1).astype(jnp.int32)
+    return Pooled(pool, places[:, 0], places[:, 1], jnp.sum(fresh[:, 1, -1] < size))
+
+
+class Batch(NamedTuple):
     """Transitions, [N, ...] in a minibatch. Where `terminated`, do not use `next_observation`."""
 
     observation: Any
@@ -58,7 +106,7 @@ class Buffer(NamedTuple):
 Stacks = Sequence[pictures.Stack | None]
 
 
-def packed(rollout: Memory, ended: jax.Array) -> Buffer:
+def packed(rollout: Batch, ended: jax.Array) -> Buffer:
     """Packs one rollout [T, ...], given the steps [T] after which an episode begins anew.
 
     If the spare places are too few, they go to truncated episodes, whose last observation has a
@@ -88,7 +136,7 @@ def packed(rollout: Memory, ended: jax.Array) -> Buffer:
     return Buffer(observations, *places, *(array[kept] for array in others))
 
 
-def with_pools(rollout: Memory, ended: jax.Array, stacks: Stacks) -> Buffer:
+def with_pools(rollout: Batch, ended: jax.Array, stacks: Stacks) -> Buffer:
     """As `packed`, with each stacked frame once. Steps that find no room are replaced by others."""
     own = list(rollout.observation)
     following = list(rollout.next_observation)
@@ -97,7 +145,7 @@ def with_pools(rollout: Memory, ended: jax.Array, stacks: Stacks) -> Buffer:
     for index, stack in enumerate(stacks):
         if stack is not None:
             before, after = (pictures.as_frames(x[index], stack) for x in (own, following))
-            found = frames.pooled(before, after, rollout.terminated)
+            found = pool_frames(before, after, rollout.terminated)
             pools[index] = found.pool
             own[index] = found.places
             following[index] = found.next_places
@@ -113,20 +161,20 @@ def with_pools(rollout: Memory, ended: jax.Array, stacks: Stacks) -> Buffer:
 def store(buffer: Buffer, seen: Transitions, step: jax.Array, stacks: Stacks = ()) -> Buffer:
     """Writes step number `step`'s rollout over the oldest."""
     pack = functools.partial(with_pools, stacks=stacks)
-    new = jax.vmap(pack)(Memory(*seen[:5]), seen.terminated | seen.truncated)
+    new = jax.vmap(pack)(Batch(*seen[:5]), seen.terminated | seen.truncated)
     index = step % buffer.reward.shape[1]
     return jax.tree.map(
         lambda old, own: jax.lax.dynamic_update_index_in_dim(old, own, index, axis=1), buffer, new
     )
 
 
-def sample(buffer: Buffer, keys: jax.Array, filled: jax.Array, shape: tuple[int, int]) -> Memory:
+def sample(buffer: Buffer, keys: jax.Array, filled: jax.Array, shape: tuple[int, int]) -> Batch:
     """Draws [U, N, ...] from the first `filled` steps. `shape` is U and an environment's share.
 
     A stacked part comes as its frames, [U, N, frames, the numbers of one].
     """
 
-    def draw(own: Buffer, key: jax.Array) -> Memory:
+    def draw(own: Buffer, key: jax.Array) -> Batch:
         rollouts, steps = divmod(jax.random.randint(key, shape, 0, filled), own.reward.shape[1])
 
         def take(tree: PyTree, places: jax.Array = steps) -> PyTree:
@@ -140,7 +188,7 @@ def sample(buffer: Buffer, keys: jax.Array, filled: jax.Array, shape: tuple[int,
                 parts[index] = pool.at[where].get(mode="promise_in_bounds")
             return parts
 
-        return Memory(
+        return Batch(
             observation=observation(take(own.place)),
             action=take(own.action),
             reward=take(own.reward),
@@ -152,8 +200,8 @@ def sample(buffer: Buffer, keys: jax.Array, filled: jax.Array, shape: tuple[int,
 
 
 def migrated(stored: dict[str, Any], length: int) -> Buffer:
-    """Packs the memory [S, B, RT, ...] of seeds that format 1 first kept, as a `Memory`."""
-    old = Memory(**stored)
+    """Packs the memory [S, B, RT, ...] of seeds that format 1 first kept, as a `Batch`."""
+    old = Batch(**stored)
     ended = np.zeros_like(old.terminated)
     pairs = zip(*map(jax.tree.leaves, (old.observation, old.next_observation)), strict=True)
     for own, following in pairs:
@@ -186,7 +234,7 @@ class ReplayAgent(Agent):
 
     @abc.abstractmethod
     def update(
-        self, shared: AgentState, batch: Memory, noise: PyTree, ctx: Context
+        self, shared: AgentState, batch: Batch, noise: PyTree, ctx: Context
     ) -> tuple[AgentState, Metrics]:
         """Takes one gradient step on a minibatch of features, for `encode`, and scaled rewards."""
 
@@ -202,7 +250,7 @@ class ReplayAgent(Agent):
         length = self.config.rollout_length
         observation = self.observations.blank(length)
         flags = jnp.zeros(length, bool)
-        rollout = Memory(
+        rollout = Batch(
             observation, self.actions.blank(length), jnp.zeros(length), observation, flags
         )
         lead = self.config.batch_size, math.ceil(self.config.replay.capacity / self._step_size)
@@ -224,7 +272,7 @@ class ReplayAgent(Agent):
         shape = config.replay.updates, config.minibatch_size // config.batch_size
         drawn = sample(memory, row_keys(ctx, SAMPLING), filled, shape)
 
-        def one(shared: AgentState, given: tuple[Memory, PyTree]) -> tuple[AgentState, Metrics]:
+        def one(shared: AgentState, given: tuple[Batch, PyTree]) -> tuple[AgentState, Metrics]:
             batch, noise = given
             weights = shared.weights
             batch = batch._replace(

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from haiku_models.rl import distributions, torso
 from haiku_models.rl.agent import LEARNING, AgentState, View, flatten, row_keys
 from haiku_models.rl.approximators import soft_update
-from haiku_models.rl.replay import Memory, ReplayAgent
+from haiku_models.rl.replay import Batch, ReplayAgent
 from haiku_models.training.state import Context, Metrics, PyTree, Weights
 
 CRITICS = ("q1", "q2")
@@ -67,7 +67,7 @@ class SoftActor(ReplayAgent):
         return actor + tuning * self.settings.learn_temperature, metrics
 
     def next_action(
-        self, params: PyTree, batch: Memory, noise: jax.Array
+        self, params: PyTree, batch: Batch, noise: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """The present policy's action [N, A] after each transition, and its log-density [N]."""
         policy = self.run("policy", params, self.encode(params, batch.next_observation))
@@ -87,7 +87,7 @@ class SAC(SoftActor):
         return self.owned(params, *CRITICS, torso.ROLE)
 
     def targets(
-        self, shared: AgentState, batch: Memory, noise: jax.Array, discount: jax.Array
+        self, shared: AgentState, batch: Batch, noise: jax.Array, discount: jax.Array
     ) -> jax.Array:
         """The reward, and the soft value of the present policy's next action: [N]."""
         params = shared.weights.params
@@ -97,7 +97,7 @@ class SAC(SoftActor):
         return batch.reward + discount * jnp.where(batch.terminated, 0, later)
 
     def update(
-        self, shared: AgentState, batch: Memory, noise: jax.Array, ctx: Context
+        self, shared: AgentState, batch: Batch, noise: jax.Array, ctx: Context
     ) -> tuple[AgentState, Metrics]:
         fixed = shared.weights.params
         targets = self.targets(shared, batch, noise[:, 1], ctx.hyper["discount"])

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from haiku_models.nets.control import Layers, PictureNet
-from haiku_models.rl.containers import kinds
+from haiku_models.rl.envs.containers import kinds
 from haiku_models.rl.observations import PLAIN
 from haiku_models.training.state import PyTree
 

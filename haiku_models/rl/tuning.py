@@ -11,8 +11,8 @@ from ml_collections.config_dict import placeholder
 from haiku_models.config import defaults, loading, resolve, rules
 from haiku_models.config.rules import Draft
 from haiku_models.errors import UsageError
-from haiku_models.rl import traits
-from haiku_models.rl.traits import Traits
+from haiku_models.rl.envs import traits
+from haiku_models.rl.envs.traits import Traits
 from haiku_models.training.stored_run import StoredRun
 
 logger = logging.getLogger(__name__)

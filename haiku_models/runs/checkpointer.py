@@ -13,8 +13,9 @@ import numpy as np
 from jaxline import utils
 from ml_collections import ConfigDict
 
-from haiku_models import hosts
-from haiku_models.runs import containers, in_memory, replicas, trees
+from haiku_models.compat import memory_checkpoints
+from haiku_models.hardware import hosts
+from haiku_models.runs import containers, replicas, trees
 from haiku_models.runs.store import Series
 
 _POLL_SECONDS = 0.1
@@ -72,7 +73,7 @@ class DiskCheckpointer:
         experiment = state.pop("experiment_module")
         snapshot = experiment.snapshot_state()
         if self._in_memory_too:
-            in_memory.mirror(ckpt_series, state | {"experiment_module": snapshot})
+            memory_checkpoints.mirror(ckpt_series, state | {"experiment_module": snapshot})
         if ckpt_series != "latest":  # An evaluator saves only what is better, at whatever step.
             self.series(ckpt_series).outdate()
         is_pmapped = _has_device_axis(state.get(_RNG))
@@ -91,7 +92,7 @@ class DiskCheckpointer:
         if self.restore_path(ckpt_series) == _IN_MEMORY:
             state, given = (
                 self.get_experiment_state(ckpt_series),
-                in_memory.given(ckpt_series) or {},
+                memory_checkpoints.given(ckpt_series) or {},
             )
             state.experiment_module.restore_from_snapshot(given.pop("experiment_module"))
             state.update(given)
@@ -111,7 +112,7 @@ class DiskCheckpointer:
     def restore_path(self, ckpt_series: str) -> str | None:
         series = self.series(ckpt_series)
         steps = hosts.from_chief(series.steps) if ckpt_series == "latest" else series.steps()
-        if not steps and self._in_memory_too and in_memory.given(ckpt_series):
+        if not steps and self._in_memory_too and memory_checkpoints.given(ckpt_series):
             return _IN_MEMORY
         return str(series.path / str(steps[-1])) if steps else None
 

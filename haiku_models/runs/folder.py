@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from haiku_models import hosts, stores
+from haiku_models import stores
 from haiku_models.errors import UsageError, listing, nearest
+from haiku_models.hardware import hosts
 from haiku_models.runs import files, identity, mirror
 from haiku_models.runs.identity import Identity
 from haiku_models.runs.lock import Lock

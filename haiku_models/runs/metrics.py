@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from haiku_models import hosts, patches
+from haiku_models.compat import patches
 from haiku_models.errors import RunError
+from haiku_models.hardware import hosts
 from haiku_models.runs import files
 from haiku_models.runs.events import EventFile
 from haiku_models.runs.folder import RunFolder

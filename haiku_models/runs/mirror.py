@@ -15,8 +15,9 @@ from pathlib import Path, PurePosixPath
 
 import filelock
 
-from haiku_models import hosts, stores
+from haiku_models import stores
 from haiku_models.errors import RunError, UsageError
+from haiku_models.hardware import hosts
 
 _TOKEN = ".trainer"
 _CHECKSUMS = "checksums.json"  # A checkpoint counts once it has this.

@@ -10,7 +10,7 @@ from typing import Self
 import rich.console
 import rich.progress
 
-from haiku_models import hosts
+from haiku_models.hardware import hosts
 from haiku_models.runs.metrics import MetricsLog
 
 logger = logging.getLogger(__name__)

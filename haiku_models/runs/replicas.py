@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from haiku_models import hosts, patches
+from haiku_models.compat import patches
+from haiku_models.hardware import hosts
 from haiku_models.runs.trees import Nested
 
 logger = logging.getLogger(__name__)

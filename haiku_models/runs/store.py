@@ -19,8 +19,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from haiku_models import hosts
 from haiku_models.errors import RunError
+from haiku_models.hardware import hosts
 from haiku_models.runs import trees
 from haiku_models.runs.trees import Nested
 

@@ -5,10 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from haiku_models import aliases
-
-__getattr__ = aliases.of_module(__name__)
-
 _NOT_SHOWN = ("count", "loss", "interval_scale")
 _UNITS = {"return": "episodes", "regret": "choices", "perplexity": "tokens", "chamfer": "points"}
 _MOST_LINES = 16

@@ -18,14 +18,14 @@ from haiku_models.data.tables import numeric
 from haiku_models.data.tables.dataset import Tables
 from haiku_models.data.tables.targets import ClassTarget
 from haiku_models.errors import UsageError, check_choice, listing, require
-from haiku_models.rl.players import LINEAR, Players
+from haiku_models.rl.bandits.players import LINEAR, Players
 from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks import answers, table
 from haiku_models.tasks.encoder import Encoder
 from haiku_models.training import transfer
 from haiku_models.training.experiment import Experiment
 from haiku_models.training.learner import Learner
-from haiku_models.training.selection import Best
+from haiku_models.training.selection import Checkpoint
 from haiku_models.training.state import Context, PyTree, Weights
 from haiku_models.training.task import Exportable, Task
 
@@ -142,7 +142,7 @@ class Bandit(Task):
         baselines = {f"regret_{name}": totals[name] for name in (*LINEAR, "uniform")}
         return {"regret": totals["model"], **self._held_out(weights, "validation"), **baselines}
 
-    def test(self, best: Best) -> Mapping[str, float]:
+    def test(self, best: Checkpoint) -> Mapping[str, float]:
         totals = best.weights.state["totals"]
         return {
             "regret": totals["model"],
@@ -162,18 +162,24 @@ class Bandit(Task):
             for name in (*LINEAR, "uniform")
         }
 
-    def test_on(self, bests: Sequence[Best], path: str) -> Sequence[Mapping[str, float]]:
+    def test_on(
+        self, best_checkpoints: Sequence[Checkpoint], path: str
+    ) -> Sequence[Mapping[str, float]]:
         if self._is_wheel:
-            return super().test_on(bests, path)
+            return super().test_on(best_checkpoints, path)
         rows = self._tables.read(path, labelled=True)
         rows = rows.take(rows.targets >= 0)
         contexts = bandits.Contexts(rows.inputs, rows.targets)
-        return [self._regret(best.weights, contexts) | {"count": len(rows)} for best in bests]
+        return [
+            self._regret(best.weights, contexts) | {"count": len(rows)} for best in best_checkpoints
+        ]
 
-    def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
+    def predict(
+        self, best_checkpoints: Sequence[Checkpoint], path: str, keep: Sequence[str]
+    ) -> Predictions:
         def columns(inputs: np.ndarray) -> Predictions:
             inputs = inputs.astype(self.experiment.precision.dtype)
-            each = [self._estimates(best.weights, inputs) for best in bests]
+            each = [self._estimates(best.weights, inputs) for best in best_checkpoints]
             estimates = np.mean(each, axis=0, dtype=np.float64)
             chosen = [self.payoffs.actions[action] for action in estimates.argmax(axis=1)]
             return {"prediction": chosen, "reward": estimates.max(axis=1).round(6).tolist()}
@@ -189,14 +195,15 @@ class Bandit(Task):
     def input_columns(self) -> Sequence[Sequence[str]]:
         return [bandits.WHEEL_COLUMNS] if self._is_wheel else self._tables.encoder.layouts
 
-    def exportable(self, bests: Sequence[Best]) -> Exportable | None:
+    def exportable(self, best_checkpoints: Sequence[Checkpoint]) -> Exportable | None:
         if self._is_wheel:  # It is a benchmark, with nothing to deploy.
             return None
 
         def function(raw: jax.Array) -> dict[str, jax.Array]:
             inputs = table.encode_raw(self._tables.encoder, raw)
             rewards = jnp.mean(
-                jnp.stack([self.experiment.estimates(b.weights, inputs) for b in bests]), axis=0
+                jnp.stack([self.experiment.estimates(b.weights, inputs) for b in best_checkpoints]),
+                axis=0,
             )
             return {"prediction": rewards.argmax(axis=1), "rewards": rewards}
 

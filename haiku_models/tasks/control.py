@@ -21,17 +21,18 @@ import pandas as pd
 from haiku_models.config import sources
 from haiku_models.errors import UsageError, counted, require
 from haiku_models.nets import registry
-from haiku_models.rl import drawing, replay
+from haiku_models.rl import replay
 from haiku_models.rl.actions import Actions
 from haiku_models.rl.agent import Agent
 from haiku_models.rl.approximators import Approximator
-from haiku_models.rl.episodes import RandomPlayer
-from haiku_models.rl.hosted_world import HostedWorld
+from haiku_models.rl.envs import drawing
+from haiku_models.rl.envs.env_spec import EnvSpec
+from haiku_models.rl.envs.episodes import RandomPlayer
+from haiku_models.rl.envs.hosted_world import HostedWorld
+from haiku_models.rl.envs.spaces import Observation
+from haiku_models.rl.envs.world import TEST, VALIDATION, World
 from haiku_models.rl.learner import AgentLearner
 from haiku_models.rl.model import Model
-from haiku_models.rl.reading import Reading
-from haiku_models.rl.spaces import Observation
-from haiku_models.rl.world import TEST, VALIDATION, World
 from haiku_models.runs import files, trees
 from haiku_models.runs.metrics import mean_metrics
 from haiku_models.runs.predictions import Predictions
@@ -41,7 +42,7 @@ from haiku_models.tasks.policy import TrainedPolicy
 from haiku_models.training import optimizers, transfer
 from haiku_models.training.experiment import Experiment
 from haiku_models.training.learner import Learner
-from haiku_models.training.selection import Best, Selection
+from haiku_models.training.selection import Checkpoint, Selection
 from haiku_models.training.state import PyTree, Weights
 from haiku_models.training.task import Exportable, SampleRequest, Task
 
@@ -145,7 +146,7 @@ class Control(Task):
         return self.environment.world
 
     @property
-    def reading(self) -> Reading:
+    def reading(self) -> EnvSpec:
         """How the run reads it."""
         return self.environment.reading
 
@@ -256,17 +257,19 @@ class Control(Task):
     def validate(self, weights: Weights) -> Mapping[str, float]:
         return self.environment.score(self.agent, weights, VALIDATION)
 
-    def test(self, best: Best) -> Mapping[str, float]:
+    def test(self, best: Checkpoint) -> Mapping[str, float]:
         return self.environment.score(self.agent, best.weights, TEST)
 
-    def test_on(self, bests: Sequence[Best], path: str) -> Sequence[Mapping[str, float]]:
+    def test_on(
+        self, best_checkpoints: Sequence[Checkpoint], path: str
+    ) -> Sequence[Mapping[str, float]]:
         raise UsageError(
             f"{path}: an agent is evaluated in an environment, and on no file. Leave INPUT out, or "
             "name another environment with --config.env.name."
         )
 
     def test_final(self, weights: Callable[[], Weights]) -> Mapping[str, float]:
-        return {"final_return": self.test(Best(0, weights(), {}))["return"]}
+        return {"final_return": self.test(Checkpoint(0, weights(), {}))["return"]}
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
         player = RandomPlayer(self.agent.actions, self.reading.is_masked)
@@ -276,18 +279,22 @@ class Control(Task):
         """Maps an observation [B, ...] to the environment's actions, with no memory."""
         return self.agent.play(weights, None, observation, None)[0]
 
-    def policy(self, bests: Sequence[Best]) -> TrainedPolicy:
+    def policy(self, best_checkpoints: Sequence[Checkpoint]) -> TrainedPolicy:
         """Returns the best seed's policy, from one observation as the environment gives it."""
         self.experiment.require_stored_preprocessing()
-        return TrainedPolicy(self.agent, self._best_seed(bests), self.experiment.precision.scope)
+        return TrainedPolicy(
+            self.agent, self._best_seed(best_checkpoints), self.experiment.precision.scope
+        )
 
-    def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
-        policy = self.policy(bests)
+    def predict(
+        self, best_checkpoints: Sequence[Checkpoint], path: str, keep: Sequence[str]
+    ) -> Predictions:
+        policy = self.policy(best_checkpoints)
         with self.experiment.precision.scope():
             return policy.predict(observations.read(path, self.agent, keep), self._map_rows)
 
-    def predict_arrays(self, bests: Sequence[Best], inputs: PyTree) -> PyTree:
-        policy = self.policy(bests)
+    def predict_arrays(self, best_checkpoints: Sequence[Checkpoint], inputs: PyTree) -> PyTree:
+        policy = self.policy(best_checkpoints)
         with self.experiment.precision.scope():
             rows = observations.in_memory(inputs, self.agent)
             return rows and pd.DataFrame(policy.predict(rows, self._map_rows))
@@ -295,19 +302,19 @@ class Control(Task):
     def input_columns(self) -> Sequence[Sequence[str]]:
         return [observations.column_names(self.agent.observation_space)]
 
-    def exportable(self, bests: Sequence[Best]) -> Exportable:
-        return self.policy(bests).exportable()
+    def exportable(self, best_checkpoints: Sequence[Checkpoint]) -> Exportable:
+        return self.policy(best_checkpoints).exportable()
 
     def locate_code(self, find_file: Callable[[str], str]) -> None:
         self.environment.source = self.environment.source.found_by(find_file)
 
-    def sample(self, bests: Sequence[Best], request: SampleRequest) -> str:
+    def sample(self, best_checkpoints: Sequence[Checkpoint], request: SampleRequest) -> str:
         for flag, value in request.text.items():
             raise UsageError(f"--{flag}={value}: is for language models. This run is an agent's.")
         path = files.output_path("--output", request.output or "episode.gif", ".gif")
         self.locate_code(request.find_file)
         with self.experiment.precision.scope(), files.replacing_bytes(path) as file:
-            frames = self.world.episode(self.policy(bests).act, request.seed)
+            frames = self.world.episode(self.policy(best_checkpoints).act, request.seed)
             rewards = drawing.write_gif(file, frames)
         return (
             f"Wrote {path}: {counted(len(rewards), 'step')}, with a return of {sum(rewards):.6g}."
@@ -320,8 +327,8 @@ class Control(Task):
     def _map_rows(self, weights: Weights, observation: Observation) -> PyTree:
         return self.experiment.map_examples(self.actions, weights, observation)
 
-    def _best_seed(self, bests: Sequence[Best]) -> Weights:
+    def _best_seed(self, best_checkpoints: Sequence[Checkpoint]) -> Weights:
         """The mean of two good policies need not be a good one, so one is chosen, by validation."""
         has_metric = self.config.best_model_eval_metric
         selection = self.experiment.selection if has_metric else Selection("return", True, None)
-        return selection.best_seed(bests).weights
+        return selection.best_seed(best_checkpoints).weights

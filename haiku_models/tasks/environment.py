@@ -3,23 +3,23 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from time import monotonic
 from typing import Any
 
 import numpy as np
 
 from haiku_models.config import kwargs
 from haiku_models.errors import UsageError, check_choice, counted, listing, require
-from haiku_models.rl import reading, spaces, world
-from haiku_models.rl.acting import Scope
-from haiku_models.rl.compiled import CompiledEnvironment
-from haiku_models.rl.compiled_world import CompiledWorld
-from haiku_models.rl.episodes import Player
-from haiku_models.rl.hosted_world import HostedWorld
+from haiku_models.rl.envs import env_spec, spaces, world
+from haiku_models.rl.envs.acting import Scope
+from haiku_models.rl.envs.compiled import CompiledEnvironment
+from haiku_models.rl.envs.compiled_world import CompiledWorld
+from haiku_models.rl.envs.env_spec import EnvSpec
+from haiku_models.rl.envs.episodes import Player
+from haiku_models.rl.envs.hosted_world import HostedWorld
+from haiku_models.rl.envs.sources import Source
 from haiku_models.rl.model import Model
-from haiku_models.rl.reading import Reading
-from haiku_models.rl.sources import Source
-from haiku_models.rl.validation_clock import ValidationClock
 from haiku_models.runs import trees
 from haiku_models.training.state import Weights
 
@@ -27,6 +27,10 @@ logger = logging.getLogger(__name__)
 
 LONGEST_EPISODE = 10_000
 MAX_INFO_KEYS = 10
+
+
+_MOST_SHARE = 0.15
+_LEAST_SECONDS = 120.0
 
 
 class Environment:
@@ -81,20 +85,20 @@ class Environment:
         return opened
 
     @functools.cached_property
-    def reading(self) -> Reading:
+    def reading(self) -> EnvSpec:
         """How the run reads it. With a stored run's, the agent needs no environment."""
         if self._experiment.stored_preprocessing:
-            return Reading.from_json(self._experiment.stored_preprocessing)
+            return EnvSpec.from_json(self._experiment.stored_preprocessing)
         space = self.world.observation_space
         with self._experiment.precision.scope():
-            stacks = reading.find_stacks(self.world)
+            stacks = env_spec.find_stacks(self.world)
         channels = self._config.env.get("channels")
         axes, convolved = self._model.pictures(space, stacks, channels, self._experiment.CONVOLVES)
-        found = Reading(
+        found = EnvSpec(
             space, self.world.action_space, self.world.is_masked, axes, stacks, convolved
         )
         start = self._experiment.start
-        return found.as_begun_by(Reading.from_json(start.preprocessing)) if start else found
+        return found.as_begun_by(EnvSpec.from_json(start.preprocessing)) if start else found
 
     def score(self, player: Player, weights: Weights | None, stream: int) -> dict[str, float]:
         """Plays the validation or the test episodes, and returns their metrics."""
@@ -135,7 +139,7 @@ class Environment:
 
     def _finds_masks(self, opened: Any) -> bool:
         wanted = self._config.env.get("masks")
-        return reading.find_masks(opened, self._experiment.AGENT, wanted, self.source.name)
+        return env_spec.find_masks(opened, self._experiment.AGENT, wanted, self.source.name)
 
 
 def _open_world(source: Source, config: Any, info_keys: Sequence[str], scope: Scope) -> world.World:
@@ -149,11 +153,11 @@ def _open_world(source: Source, config: Any, info_keys: Sequence[str], scope: Sc
         return HostedWorld(source, made, config, info_keys, scope)
 
 
-def _require_same_spaces(stored: Reading, opened: world.World, name: str) -> None:
+def _require_same_spaces(stored: EnvSpec, opened: world.World, name: str) -> None:
     """A stored policy may be evaluated in another environment, whose bounds may differ."""
     has_same_actions = spaces.to_json(stored.action_space) == spaces.to_json(opened.action_space)
     if not (
-        has_same_actions and reading.is_alike(stored.observation_space, opened.observation_space)
+        has_same_actions and env_spec.is_alike(stored.observation_space, opened.observation_space)
     ):
         raise UsageError(
             f"env.name: the policy maps {stored.observation_space} to {stored.action_space}, but "
@@ -162,3 +166,32 @@ def _require_same_spaces(stored: Reading, opened: world.World, name: str) -> Non
         )
     if stored.revision >= 2 and isinstance(opened, HostedWorld):
         opened.require_no_statistics()
+
+
+class ValidationClock:
+    """Times validations from the end of the first, which compiles. It warns once at the most."""
+
+    def __init__(self) -> None:
+        self._began: float | None = None
+        self._spent = 0.0
+        self._has_warned = False
+
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[None]:
+        """One validation goes inside."""
+        start = monotonic()
+        yield
+        end = monotonic()
+        if self._began is None:
+            self._began = end
+            return
+        self._spent += end - start
+        elapsed = end - self._began
+        if self._has_warned or elapsed < _LEAST_SECONDS or self._spent < _MOST_SHARE * elapsed:
+            return
+        self._has_warned = True
+        logger.warning(
+            "Validation is taking %.0f%% of this run's time. To spend less, stop the run and go on "
+            "with a larger --config.validation_interval.",
+            100 * self._spent / elapsed,
+        )

@@ -20,9 +20,9 @@ from haiku_models.data.tables import numeric
 from haiku_models.data.tables.files import read_table
 from haiku_models.data.tables.options import ReadOptions
 from haiku_models.errors import UsageError, listing
-from haiku_models.rl import containers, spaces, stepper
 from haiku_models.rl.agent import Agent
-from haiku_models.rl.containers import kinds
+from haiku_models.rl.envs import containers, spaces, stepper
+from haiku_models.rl.envs.containers import kinds
 from haiku_models.runs.predictions import Predictions
 
 EPISODE = "episode"

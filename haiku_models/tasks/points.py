@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import spatial
 
-from haiku_models import aliases
 from haiku_models.data.points import reading
 from haiku_models.data.points.pair import Frame, Pair, PairSpec
 from haiku_models.errors import require
@@ -22,11 +21,9 @@ from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks import answers
 from haiku_models.training import shuffling, transfer
 from haiku_models.training.program import Sampler
-from haiku_models.training.selection import Best
+from haiku_models.training.selection import Checkpoint
 from haiku_models.training.state import PyTree, Weights
 from haiku_models.training.task import Exportable, Task
-
-__getattr__ = aliases.of_module(__name__)
 
 logger = logging.getLogger(__name__)
 
@@ -93,15 +90,17 @@ class PointClouds(Task):
     def validate(self, weights: Weights) -> Mapping[str, float]:
         return self._score(self._moved(weights, self._pair.source))
 
-    def test(self, best: Best) -> Mapping[str, float]:
+    def test(self, best: Checkpoint) -> Mapping[str, float]:
         """Nothing is held out, so only `evaluate` has a test: on its config's clouds."""
         return self.validate(best.weights) if self.experiment.mode == "evaluate" else {}
 
-    def test_on(self, bests: Sequence[Best], path: str) -> Sequence[Mapping[str, float]]:
+    def test_on(
+        self, best_checkpoints: Sequence[Checkpoint], path: str
+    ) -> Sequence[Mapping[str, float]]:
         """Moves another sample of the source, and compares it with the run's target."""
         found, _ = reading.read("", path, self.experiment.stored_preprocessing["columns"])
         points = np.delete(found.values, list(found.unreadable), axis=0)
-        return [self._score(self._moved(best.weights, points)) for best in bests]
+        return [self._score(self._moved(best.weights, points)) for best in best_checkpoints]
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
         source = self._pair.source
@@ -114,23 +113,27 @@ class PointClouds(Task):
             for name, cloud in clouds.items()
         }
 
-    def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
+    def predict(
+        self, best_checkpoints: Sequence[Checkpoint], path: str, keep: Sequence[str]
+    ) -> Predictions:
         """Seeds may send a point to different places, so this goes by the best one."""
         self.experiment.require_stored_preprocessing()
         found, _ = reading.read(
             "", path, self.experiment.stored_preprocessing["columns"], keep_rows=True
         )
         rows = found._replace(kept=found.table.columns_named("--keep", keep))
-        moved = self._moved(self.experiment.selection.best_seed(bests).weights, rows.values)
+        moved = self._moved(
+            self.experiment.selection.best_seed(best_checkpoints).weights, rows.values
+        )
         named = zip(reading.AXES, moved.T, strict=False)
         return answers.of_numbers(
             rows, {f"prediction_{axis}": values.tolist() for axis, values in named}
         )
 
-    def exportable(self, bests: Sequence[Best]) -> Exportable:
+    def exportable(self, best_checkpoints: Sequence[Checkpoint]) -> Exportable:
         self.experiment.require_stored_preprocessing()
         (source, target) = self._frames
-        weights = self.experiment.selection.best_seed(bests).weights
+        weights = self.experiment.selection.best_seed(best_checkpoints).weights
         farthest = max(np.abs(frame.centre).max() / frame.radius for frame in self._frames)
         if farthest * np.finfo(self.experiment.precision.dtype).eps > _COARSE:
             logger.warning(
@@ -145,10 +148,10 @@ class PointClouds(Task):
             {"points": "in the source file's units"},
         )
 
-    def illustrations(self, bests: Sequence[Best]) -> Mapping[str, Any]:
+    def illustrations(self, best_checkpoints: Sequence[Checkpoint]) -> Mapping[str, Any]:
         rng = np.random.default_rng(0)
         source, target = (rng.permutation(cloud)[:_POINTS_SHOWN] for cloud in self._pair)
-        moved = self._moved(self.experiment.selection.best_seed(bests).weights, source)
+        moved = self._moved(self.experiment.selection.best_seed(best_checkpoints).weights, source)
         clouds = {"source": source, "moved": moved, "target": target}
         return {"clouds": {name: cloud.tolist() for name, cloud in clouds.items()}}
 

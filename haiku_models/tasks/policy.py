@@ -14,9 +14,10 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from haiku_models.errors import UsageError
-from haiku_models.rl import containers, observations, stepper
+from haiku_models.rl import observations
 from haiku_models.rl.agent import Agent
-from haiku_models.rl.spaces import Observation
+from haiku_models.rl.envs import containers, stepper
+from haiku_models.rl.envs.spaces import Observation
 from haiku_models.runs.predictions import Predictions, with_notes
 from haiku_models.tasks.observations import Rows, of_one
 from haiku_models.training.state import PyTree, Weights

@@ -3,7 +3,7 @@
 Axes: B batch, N examples.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,15 +11,19 @@ import numpy as np
 
 from haiku_models.data.dataset import Loaded
 from haiku_models.data.examples import Examples
-from haiku_models.tasks import importances
 from haiku_models.tasks.encoder import Encoder, Model
 from haiku_models.tasks.heads import classification
-from haiku_models.tasks.heads.classification import Verdicts
+from haiku_models.tasks.heads.classification import ClassSummary
 from haiku_models.tasks.heads.head import Head, pool
-from haiku_models.training.selection import Best
+from haiku_models.training.selection import Checkpoint
 from haiku_models.training.state import PyTree, Weights
 
 _BINS = 20
+
+MOST_COLUMNS = 200
+_MOST_ROWS = 1024
+_LEAST_ROWS = 256  # Fewer are shuffled several times,
+_MOST_SHUFFLES = 5  # but no more often than this.
 
 
 class Scorer:
@@ -35,7 +39,7 @@ class Scorer:
         self._encoder = encoder
         self._head = head
         self._model = model
-        self._tested: tuple[Sequence[Best], PyTree, PyTree] | None = None
+        self._tested: tuple[Sequence[Checkpoint], PyTree, PyTree] | None = None
 
     def validate(self, weights: Weights, encoded: Any, loaded: Loaded) -> dict[str, float]:
         """Returns the metrics on the validation part, whose inputs are `encoded`."""
@@ -47,22 +51,26 @@ class Scorer:
         truth = loaded.parts["validation"].targets
         return self._head.calibration(self._uncalibrated(weights, encoded, truth), truth)
 
-    def distributions(self, bests: Sequence[Best], encoded: Any) -> PyTree:
+    def distributions(self, best_checkpoints: Sequence[Checkpoint], encoded: Any) -> PyTree:
         """As `predicted`, with nothing summarised."""
-        chunks = self._chunks([best.weights for best in bests], encoded)
-        return _joined([self._pooled(each, bests) for each in chunks])
+        chunks = self._chunks([best.weights for best in best_checkpoints], encoded)
+        return _joined([self._pooled(each, best_checkpoints) for each in chunks])
 
-    def predicted(self, bests: Sequence[Best], encoded: Any, truth: Any = None) -> PyTree:
+    def predicted(
+        self, best_checkpoints: Sequence[Checkpoint], encoded: Any, truth: Any = None
+    ) -> PyTree:
         """Returns the mean of the seeds' calibrated predictions."""
-        seeds = [best.weights for best in bests]
-        return self._summarised(seeds, encoded, truth, lambda each: self._pooled(each, bests))
+        seeds = [best.weights for best in best_checkpoints]
+        return self._summarised(
+            seeds, encoded, truth, lambda each: self._pooled(each, best_checkpoints)
+        )
 
-    def score(self, best: Best, examples: Examples) -> dict[str, float]:
+    def score(self, best: Checkpoint, examples: Examples) -> dict[str, float]:
         """Returns one seed's metrics on labelled examples."""
         encoded = self._encoder.encode(examples.inputs)
         return self._head.score(self.predicted([best], encoded, examples.targets), examples.targets)
 
-    def test(self, best: Best, loaded: Loaded) -> dict[str, float]:
+    def test(self, best: Checkpoint, loaded: Loaded) -> dict[str, float]:
         """Returns one seed's metrics on the test part, if there is one."""
         if "test" not in loaded.parts:
             return {}
@@ -70,32 +78,40 @@ class Scorer:
         metrics = self._head.score(own, loaded.parts["test"].targets)
         return metrics | (own.against(unseen) if unseen else {})
 
-    def tested(self, bests: Sequence[Best], loaded: Loaded) -> tuple[PyTree, PyTree]:
+    def tested(
+        self, best_checkpoints: Sequence[Checkpoint], loaded: Loaded
+    ) -> tuple[PyTree, PyTree]:
         """Predicts for the test part and for unseen classes. A lone seed's are asked for twice."""
-        if self._tested is None or list(map(id, self._tested[0])) != list(map(id, bests)):
+        if self._tested is None or list(map(id, self._tested[0])) != list(
+            map(id, best_checkpoints)
+        ):
             part = loaded.parts["test"]
-            own = self.predicted(bests, self._encoder.encode(part.inputs), part.targets)
+            own = self.predicted(best_checkpoints, self._encoder.encode(part.inputs), part.targets)
             unseen = None
             if loaded.unseen:
-                unseen = self.predicted(bests, self._encoder.encode(loaded.unseen.inputs))
-            self._tested = list(bests), own, unseen
+                unseen = self.predicted(
+                    best_checkpoints, self._encoder.encode(loaded.unseen.inputs)
+                )
+            self._tested = list(best_checkpoints), own, unseen
         return self._tested[1:]
 
-    def importances(self, bests: Sequence[Best], part: Examples) -> dict[str, float]:
+    def importances(
+        self, best_checkpoints: Sequence[Checkpoint], part: Examples
+    ) -> dict[str, float]:
         """Returns how much the `loss` on a part rises without each column, if inputs have any."""
         columns = self._encoder.inputs_by_column()
-        if not 0 < len(columns) <= importances.MOST_COLUMNS:
+        if not 0 < len(columns) <= MOST_COLUMNS:
             return {}
 
         def loss(encoded: np.ndarray, truth: np.ndarray) -> float:
-            return self._head.score(self.predicted(bests, encoded, truth), truth)["loss"]
+            return self._head.score(self.predicted(best_checkpoints, encoded, truth), truth)["loss"]
 
         encoded = self._encoder.encode(part.inputs)
-        return importances.by_shuffling(loss, encoded, part.targets, columns)
+        return permutation_importances(loss, encoded, part.targets, columns)
 
     def illustrations(self, loaded: Loaded) -> dict[str, Any] | None:
         """Shows a classifier's worst mistakes. It computes nothing, as only one host asks."""
-        if self._tested is None or not isinstance(self._tested[1], Verdicts):
+        if self._tested is None or not isinstance(self._tested[1], ClassSummary):
             return None
         _, own, unseen = self._tested
         part = loaded.parts["test"]
@@ -108,13 +124,15 @@ class Scorer:
             shown["entropies"] = {"edges": edges.tolist(), "counts": counts}
         return shown or None
 
-    def exported(self, bests: Sequence[Best], batch: PyTree) -> dict[str, jax.Array]:
+    def exported(
+        self, best_checkpoints: Sequence[Checkpoint], batch: PyTree
+    ) -> dict[str, jax.Array]:
         """As `Head.exported`, from an encoded batch [B, ...] on the device."""
-        each = [self._model(best.weights, batch) for best in bests]
-        return self._head.exported(self._pooled(each, bests))
+        each = [self._model(best.weights, batch) for best in best_checkpoints]
+        return self._head.exported(self._pooled(each, best_checkpoints))
 
-    def _pooled(self, each: Sequence[PyTree], bests: Sequence[Best]) -> PyTree:
-        fitted = [{**best.metrics, **(best.calibration or {})} for best in bests]
+    def _pooled(self, each: Sequence[PyTree], best_checkpoints: Sequence[Checkpoint]) -> PyTree:
+        fitted = [{**best.metrics, **(best.calibration or {})} for best in best_checkpoints]
         return pool(list(map(self._head.calibrate, each, fitted)))
 
     def _uncalibrated(self, weights: Weights, encoded: Any, truth: np.ndarray) -> PyTree:
@@ -144,3 +162,36 @@ class Scorer:
 
 def _joined(chunks: Sequence[PyTree]) -> PyTree:
     return jax.tree.map(lambda *arrays: np.concatenate(arrays), *chunks)
+
+
+def permutation_importances(
+    loss: Callable[[np.ndarray, np.ndarray], float],
+    inputs: np.ndarray,
+    truth: np.ndarray,
+    columns: Mapping[str, Sequence[int]],
+) -> dict[str, float]:
+    """Returns the rise in `loss` when each column is shuffled among the rows, the largest first.
+
+    Args:
+      loss: of some inputs, given their targets.
+      inputs: [N, D].
+      truth: [N, ...].
+      columns: by name, which of the D inputs are made from it. Those move together.
+    """
+    generator = np.random.default_rng(0)
+    rows = generator.permutation(len(inputs))[:_MOST_ROWS]
+    inputs = inputs[rows]
+    truth = truth[rows]
+    shuffles = min(-(-_LEAST_ROWS // len(rows)), _MOST_SHUFFLES)
+
+    def shuffled_loss(places: Sequence[int], shift: int) -> float:
+        changed = inputs.copy()
+        changed[:, places] = np.roll(inputs[:, places], shift, axis=0)  # The order is random.
+        return loss(changed, truth)
+
+    usual = loss(inputs, truth)
+    rises = {
+        name: float(np.mean([shuffled_loss(places, 1 + k) for k in range(shuffles)]) - usual)
+        for name, places in columns.items()
+    }
+    return dict(sorted(rises.items(), key=lambda pair: -pair[1]))

@@ -27,7 +27,7 @@ from haiku_models.tasks.scorer import Scorer
 from haiku_models.training import transfer
 from haiku_models.training.objective import Loss
 from haiku_models.training.program import Sampler
-from haiku_models.training.selection import Best
+from haiku_models.training.selection import Checkpoint
 from haiku_models.training.state import Context, PyTree, Weights
 from haiku_models.training.streaming import Stream
 from haiku_models.training.task import Exportable, Task
@@ -282,61 +282,67 @@ class Supervised(Task):
             return None
         return self._scorer.calibration(weights, self._validation_inputs, self.loaded)
 
-    def test(self, best: Best) -> Mapping[str, float]:
+    def test(self, best: Checkpoint) -> Mapping[str, float]:
         return self._scorer.test(best, self.loaded)
 
-    def test_on(self, bests: Sequence[Best], path: str) -> Sequence[Mapping[str, float]]:
+    def test_on(
+        self, best_checkpoints: Sequence[Checkpoint], path: str
+    ) -> Sequence[Mapping[str, float]]:
         examples = self.dataset.labelled(path, self.target)
         if not len(examples):
             raise UsageError(f"{path}: has no usable {self.dataset.NOUN} with a target.")
-        return [self._scorer.score(best, examples) for best in bests]
+        return [self._scorer.score(best, examples) for best in best_checkpoints]
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
         return baselines.scores(self.encoder, self.head, self.loaded.parts)
 
-    def importances(self, bests: Sequence[Best]) -> Mapping[str, float]:
+    def importances(self, best_checkpoints: Sequence[Checkpoint]) -> Mapping[str, float]:
         if not self._is_judged_by_head:
             return {}
-        return self._scorer.importances(bests, self.loaded.parts["validation"])
+        return self._scorer.importances(best_checkpoints, self.loaded.parts["validation"])
 
     def columns(self, predicted: PyTree) -> Predictions:
         """The columns that `predict` writes."""
         return self.head.columns(predicted)
 
-    def test_predictions(self, bests: Sequence[Best]) -> Predictions | None:
+    def test_predictions(self, best_checkpoints: Sequence[Checkpoint]) -> Predictions | None:
         part = self.loaded.parts.get("test")
         if part is None:
             return None
-        columns = self.experiment.columns(self._scorer.tested(bests, self.loaded)[0])
+        columns = self.experiment.columns(self._scorer.tested(best_checkpoints, self.loaded)[0])
         return {"id": part.ids, **columns, **self.head.truth_columns(part.targets)}
 
-    def illustrations(self, bests: Sequence[Best]) -> Mapping[str, Any] | None:
+    def illustrations(self, best_checkpoints: Sequence[Checkpoint]) -> Mapping[str, Any] | None:
         return self._scorer.illustrations(self.loaded)
 
-    def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
-        chunks = list(self._answers(bests, path, keep, in_parts=False))
+    def predict(
+        self, best_checkpoints: Sequence[Checkpoint], path: str, keep: Sequence[str]
+    ) -> Predictions:
+        chunks = list(self._answers(best_checkpoints, path, keep, in_parts=False))
         return {name: [cell for chunk in chunks for cell in chunk[name]] for name in chunks[0]}
 
     def predict_in_parts(
-        self, bests: Sequence[Best], path: str, keep: Sequence[str]
+        self, best_checkpoints: Sequence[Checkpoint], path: str, keep: Sequence[str]
     ) -> Iterator[Predictions]:
         if self.experiment.overrides_hook("predict"):
-            return super().predict_in_parts(bests, path, keep)
-        return self._answers(bests, path, keep, in_parts=True)
+            return super().predict_in_parts(best_checkpoints, path, keep)
+        return self._answers(best_checkpoints, path, keep, in_parts=True)
 
-    def predicted_columns(self, bests: Sequence[Best], encoded: Any) -> Predictions:
+    def predicted_columns(
+        self, best_checkpoints: Sequence[Checkpoint], encoded: Any
+    ) -> Predictions:
         """Returns `columns` for encoded inputs."""
-        return self.experiment.columns(self._scorer.predicted(bests, encoded))
+        return self.experiment.columns(self._scorer.predicted(best_checkpoints, encoded))
 
-    def distributions(self, bests: Sequence[Best], encoded: Any) -> PyTree:
+    def distributions(self, best_checkpoints: Sequence[Checkpoint], encoded: Any) -> PyTree:
         """Returns what the head calls predicted for encoded inputs, once it is calibrated."""
-        return self._scorer.distributions(bests, encoded)
+        return self._scorer.distributions(best_checkpoints, encoded)
 
     def input_columns(self) -> Sequence[Sequence[str]]:
         self.experiment.require_stored_preprocessing()
         return self.dataset.input_columns()
 
-    def exportable(self, bests: Sequence[Best]) -> Exportable | None:
+    def exportable(self, best_checkpoints: Sequence[Checkpoint]) -> Exportable | None:
         self.experiment.require_stored_preprocessing()
         found = self.encoder.export_inputs()
         if found is None:
@@ -344,7 +350,7 @@ class Supervised(Task):
         example, about = found
 
         def function(given: PyTree) -> dict[str, jax.Array]:
-            return self._scorer.exported(bests, self.encoder.from_export(given))
+            return self._scorer.exported(best_checkpoints, self.encoder.from_export(given))
 
         about |= self.head.about()
         return Exportable(function, (example,), about, self.encoder.export_shapes())
@@ -353,15 +359,15 @@ class Supervised(Task):
         self._on_device = other._on_device
 
     def _answers(
-        self, bests: Sequence[Best], path: str, keep: Sequence[str], in_parts: bool
+        self, best_checkpoints: Sequence[Checkpoint], path: str, keep: Sequence[str], in_parts: bool
     ) -> Iterator[Predictions]:
         self.experiment.require_stored_preprocessing()
-        columns_of = functools.partial(self.predicted_columns, bests)
-        names = functools.partial(self._column_names, bests[0])
+        columns_of = functools.partial(self.predicted_columns, best_checkpoints)
+        names = functools.partial(self._column_names, best_checkpoints[0])
         for examples in self.dataset.unlabelled(path, in_parts):
             yield answers.of(examples, keep, self.dataset, self.encoder, columns_of, names)
 
-    def _column_names(self, best: Best) -> Sequence[str]:
+    def _column_names(self, best: Checkpoint) -> Sequence[str]:
         outputs = np.zeros((1, self.head.num_outputs), np.float32)
         predicted = jax.tree.map(np.asarray, self.head.distribution(outputs))  # type: ignore[arg-type]
         calibrated = self.head.calibrate(predicted, best.metrics)

@@ -21,7 +21,7 @@ from haiku_models.errors import UsageError, listing
 from haiku_models.runs import trees
 from haiku_models.runs.predictions import Predictions, with_notes
 from haiku_models.training import broadcasting
-from haiku_models.training.selection import Best
+from haiku_models.training.selection import Checkpoint
 from haiku_models.training.state import PyTree, Weights
 from haiku_models.training.task import Exportable, Task
 
@@ -34,21 +34,27 @@ class ArrayTask(Task):
 
     required_hooks = ("forward", "loss", "validate")
 
-    def predict_arrays(self, bests: Sequence[Best], inputs: PyTree) -> PyTree:
+    def predict_arrays(self, best_checkpoints: Sequence[Checkpoint], inputs: PyTree) -> PyTree:
         as_array = functools.partial(in_memory.as_array, "predict")
-        return self._outputs(bests, jax.tree.map(as_array, inputs, is_leaf=_is_one_array))
+        return self._outputs(
+            best_checkpoints, jax.tree.map(as_array, inputs, is_leaf=_is_one_array)
+        )
 
-    def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
+    def predict(
+        self, best_checkpoints: Sequence[Checkpoint], path: str, keep: Sequence[str]
+    ) -> Predictions:
         if Path(path).suffix.lower() not in _NUMPY:
-            return self._predict_table(bests, path, keep)
+            return self._predict_table(best_checkpoints, path, keep)
         if keep:
             raise UsageError(f"--keep: {path} holds arrays, which have no columns.")
         named = _arrays(path)
         inputs = next(iter(named.values())) if len(named) == 1 else named.get("inputs", named)
-        columns = _columns(self._outputs(bests, inputs))
+        columns = _columns(self._outputs(best_checkpoints, inputs))
         return with_notes(range(len(jax.tree.leaves(inputs)[0])), columns)
 
-    def test_on(self, bests: Sequence[Best], path: str) -> Sequence[Mapping[str, float]]:
+    def test_on(
+        self, best_checkpoints: Sequence[Checkpoint], path: str
+    ) -> Sequence[Mapping[str, float]]:
         """The mean of `loss`, on arrays like a batch's."""
         batch = _arrays(path) if Path(path).suffix.lower() == ".npz" else {}
         if "inputs" not in batch:
@@ -56,29 +62,31 @@ class ArrayTask(Task):
                 f'{path}: expected an .npz file with a batch\'s arrays: "inputs", and what else '
                 f"`loss` reads. For other files, define {type(self.experiment).__name__}.test_on."
             )
-        each = [self._mapped(self._row_losses, best.weights, batch) for best in bests]
+        each = [self._mapped(self._row_losses, best.weights, batch) for best in best_checkpoints]
         return [
             {"loss": totals.sum(dtype=float) / weights.sum(dtype=float), "count": len(totals)}
             for totals, weights in each
         ]
 
-    def exportable(self, bests: Sequence[Best]) -> Exportable:
+    def exportable(self, best_checkpoints: Sequence[Checkpoint]) -> Exportable:
         experiment = self.experiment
-        weights = experiment.selection.best_seed(bests).weights
+        weights = experiment.selection.best_seed(best_checkpoints).weights
         function = functools.partial(experiment.outputs, weights)
         return Exportable(function, (experiment.example_inputs(),))
 
-    def _predict_table(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
+    def _predict_table(
+        self, best_checkpoints: Sequence[Checkpoint], path: str, keep: Sequence[str]
+    ) -> Predictions:
         """The inputs [N, columns] are all its columns but those that are kept."""
         table = files.read_table(path, ReadOptions(keep_rows=True))
         kept = table.columns_named("--keep", keep)
         rows = numeric.read(path, [name for name in table.names if name not in kept], keep)
-        columns = _columns(self._outputs(bests, rows.values))
+        columns = _columns(self._outputs(best_checkpoints, rows.values))
         copied = {name: rows.table.text(name).tolist() for name in rows.kept}
         return with_notes(range(len(table)), columns, rows.unreadable, kept=copied)
 
-    def _outputs(self, bests: Sequence[Best], inputs: PyTree) -> PyTree:
-        weights = self.experiment.selection.best_seed(bests).weights
+    def _outputs(self, best_checkpoints: Sequence[Checkpoint], inputs: PyTree) -> PyTree:
+        weights = self.experiment.selection.best_seed(best_checkpoints).weights
         return self._mapped(self.experiment.outputs, weights, inputs)
 
     def _row_losses(self, weights: Weights, batch: PyTree) -> tuple[jax.Array, jax.Array]:

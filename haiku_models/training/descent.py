@@ -11,7 +11,7 @@ import optax
 from ml_collections import ConfigDict
 
 from haiku_models.errors import check_choice, require
-from haiku_models.training import averaging, learner, optimizers, schedule
+from haiku_models.training import learner, optimizers, schedule
 from haiku_models.training.objective import Objective
 from haiku_models.training.state import Context, Metrics, PyTree, State, Weights
 
@@ -94,7 +94,7 @@ class GradientDescent(learner.Learner):
             value_and_grad,
         )
         weights = self.after_descent(Weights(old.weights.params | params, model_state), ctx)
-        ema = averaging.update(old.ema, weights, ctx)
+        ema = learner.moving_average(old.ema, weights, ctx)
         new = TrainState(weights, opt_state, ema, old.loss_scale)
         metrics |= {"grad_norm": optax.tree.norm(grads), "learning_rate": rate}
 

@@ -9,8 +9,9 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from haiku_models import backends, hosts, patches
+from haiku_models.compat import patches
 from haiku_models.errors import UsageError, counted, require
+from haiku_models.hardware import backends, hosts
 from haiku_models.training.state import AXIS, PyTree
 
 MAX_CPU_DEVICES = 64
@@ -107,7 +108,7 @@ class Devices:
         return text if self.hosts == 1 else f"{text} in {self.hosts} processes"
 
     @property
-    def lanes(self) -> int:
+    def num_shards(self) -> int:
         """The size of the device axis that a mapped function sees."""
         return len(self)
 
@@ -123,7 +124,7 @@ class Devices:
 
     def index(self) -> jax.Array | int:
         """Inside `pmap`, which of these devices this is."""
-        return jax.lax.axis_index(AXIS) if self.lanes > 1 else 0
+        return jax.lax.axis_index(AXIS) if self.num_shards > 1 else 0
 
     def create(self, function: Callable[..., PyTree], *arguments: Any) -> PyTree:
         """Returns what a function that runs once makes, on the host."""

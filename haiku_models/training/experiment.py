@@ -12,7 +12,7 @@ import numpy as np
 from jaxline import experiment as jaxline_experiment
 from ml_collections import ConfigDict
 
-from haiku_models import aliases, patches
+from haiku_models.compat import patches
 from haiku_models.errors import UsageError, check_choice, require
 from haiku_models.runs import trees
 from haiku_models.training import schedule, shuffling
@@ -26,8 +26,6 @@ from haiku_models.training.sharded import ShardedDevices
 from haiku_models.training.state import PyTree, Weights
 from haiku_models.training.task import Task
 from haiku_models.training.trainer import Trainer
-
-__getattr__ = aliases.of_module(__name__)
 
 _PARALLELISM = {"pmap": Devices, "sharded": ShardedDevices}
 _LEAST_VALIDATION_INTERVAL = 10

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import optax
 
-from haiku_models import aliases
 from haiku_models.errors import UsageError
 from haiku_models.training import learner, optimizers
 from haiku_models.training.array_task import ArrayTask
@@ -20,7 +19,6 @@ from haiku_models.training.state import Context, Metrics, PyTree, Weights
 from haiku_models.training.task import Task
 
 __all__ = ["GradientExperiment", "Loss"]
-__getattr__ = aliases.of_module(__name__)
 
 
 class GradientExperiment(Experiment):

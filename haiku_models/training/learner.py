@@ -5,6 +5,7 @@ from typing import Any
 
 import haiku as hk
 import jax
+import jax.numpy as jnp
 
 from haiku_models.training.state import Context, Metrics, PyTree, State, Weights
 
@@ -58,3 +59,20 @@ def merged(fresh: Weights, given: Weights) -> Weights:
 def cast_like(given: Weights, fresh: Weights) -> Weights:
     """Returns the `given` weights in the types of the `fresh` ones."""
     return jax.tree.map(lambda new, old: new.astype(old.dtype), given, fresh)
+
+
+def moving_average(average: Weights | None, new: Weights, ctx: Context) -> Weights | None:
+    """Moves the average, if there is one, towards `new`. Counters and other integers are copied.
+
+    The decay rises to `ema_decay` over the first steps, so that the initial weights fade.
+    """
+    if average is None:
+        return None
+    decay = jnp.minimum(ctx.hyper["ema_decay"], (1 + ctx.step) / (10 + ctx.step))
+
+    def move(old: jax.Array, value: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(old.dtype, jnp.floating):
+            return value
+        return (value + decay * (old - value)).astype(old.dtype)
+
+    return jax.tree.map(move, average, new)

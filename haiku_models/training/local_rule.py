@@ -6,7 +6,7 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from haiku_models.training import averaging, schedule
+from haiku_models.training import learner, schedule
 from haiku_models.training.learner import Learner, merged
 from haiku_models.training.state import AXIS, Context, Metrics, PyTree, State, Weights
 
@@ -46,7 +46,7 @@ class LocalRule(Learner):
         old = state.shared
         (params, losses), gates = hk.transform_with_state(learn).apply(*old["weights"], None)
         weights = Weights(params, gates)
-        new = {"weights": weights, "ema": averaging.update(old["ema"], weights, ctx)}
+        new = {"weights": weights, "ema": learner.moving_average(old["ema"], weights, ctx)}
         return State(new), {"loss": ctx.mean(losses), "learning_rate": rate}
 
     def weights(self, shared: PyTree) -> Weights:

@@ -25,13 +25,13 @@ class Pacing:
         self._intervals = [validation_interval]
         self._marks = profiling.window(config) or ()
         self._size = 1
-        self.tally_steps = 1
+        self.logging_steps = 1
         """How many steps a logged training metric is the mean of."""
         if config.log_all_train_data:
             self._intervals.append(1)
         elif (config.logging_interval_type or config.interval_type) == "steps":
-            self.tally_steps = min(int(config.log_train_data_interval), 2**31 - 1)
-            self._intervals.append(self.tally_steps)
+            self.logging_steps = min(int(config.log_train_data_interval), 2**31 - 1)
+            self._intervals.append(self.logging_steps)
         saves_by_steps = (config.checkpoint_interval_type or config.interval_type) == "steps"
         if saves_by_steps and config.save_checkpoint_interval > 0:
             self._intervals.append(int(config.save_checkpoint_interval))

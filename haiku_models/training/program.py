@@ -28,7 +28,7 @@ _SMALL_BATCH = 2**16
 _INIT_STREAM, _STEP_STREAM, _SHUFFLE_STREAM = range(3)
 
 
-class Tally(NamedTuple):
+class MetricSums(NamedTuple):
     """The training metrics of the present logging interval, for each seed.
 
     They have a fixed number of slots, so that `update` need not be traced to learn its names.
@@ -107,7 +107,7 @@ class Program:
         self._schedules: Mapping[str, Callable[[jax.Array], jax.Array]] = {}
         self._never_finite: list[str] = []
         self._traced: _Traced = compiled_as._traced if compiled_as else self._to_trace()
-        self.carry: tuple[State, Tally] | None = None
+        self.carry: tuple[State, MetricSums] | None = None
         """What is on the devices. Under pmap, each leaf has a device axis, then a seed axis."""
 
     def initialize(self) -> None:
@@ -131,16 +131,16 @@ class Program:
         split = self._devices.split if is_whole else self._devices.split_share
         return split(batch, axis=1)
 
-    def run(self, start: int, stop: int, tally_steps: int, batch: PyTree = None) -> None:
-        """Takes steps `start` to `stop` - 1, starting a new tally every `tally_steps`.
+    def run(self, start: int, stop: int, logging_steps: int, batch: PyTree = None) -> None:
+        """Takes steps `start` to `stop` - 1, starting a new tally every `logging_steps`.
 
         A host `batch` takes the place of one drawn from the data.
         """
-        self.run_placed(start, stop, tally_steps, self.place(batch))
+        self.run_placed(start, stop, logging_steps, self.place(batch))
 
-    def run_placed(self, start: int, stop: int, tally_steps: int, placed: PyTree) -> None:
+    def run_placed(self, start: int, stop: int, logging_steps: int, placed: PyTree) -> None:
         """As `run`, for a batch that `place` has sent."""
-        span = np.array([start, stop, tally_steps], np.int32)
+        span = np.array([start, stop, logging_steps], np.int32)
         self.carry = self._traced.steps(self.carry, span, self._constants, self._hyper, placed)
 
     def blank_call(self, batch: PyTree = None) -> tuple[Any, tuple[PyTree, ...]]:
@@ -181,13 +181,13 @@ class Program:
         self, state: State, step: int, batch: PyTree = None, *, eagerly: bool = False
     ) -> None:
         """Takes up a `state()`, and takes one step. `eagerly` needs a program of one device."""
-        tally = jax.tree.map(lambda leaf: np.stack([leaf] * len(self._seeds)), _new_tally())
+        tally = jax.tree.map(lambda leaf: np.stack([leaf] * len(self._seeds)), _zero_sums())
         if not eagerly:
             self._put(state, tally)
             self.run(step, step + 1, 1, batch)
             return
 
-        def take() -> tuple[State, Tally]:
+        def take() -> tuple[State, MetricSums]:
             data, seeds = self._constants
             one_step = functools.partial(self._step_function(1, data, self._hyper), step)
             carry, given = jax.device_put(((state, tally), batch))
@@ -214,7 +214,7 @@ class Program:
         self._put(restored["state"], restored["tally"])
 
     @property
-    def _carry(self) -> tuple[State, Tally]:
+    def _carry(self) -> tuple[State, MetricSums]:
         if self.carry is None:
             raise RuntimeError("The program has no state: call initialize or restore first.")
         return self.carry
@@ -226,11 +226,11 @@ class Program:
     def _each_seed(self, stacked: PyTree) -> list[PyTree]:
         return [jax.tree.map(lambda x, s=s: x[s], stacked) for s in range(len(self._seeds))]
 
-    def _put(self, state: State, tally: Tally) -> None:
+    def _put(self, state: State, tally: MetricSums) -> None:
         self.carry = self._placed(state, tally)
         self._never_finite = _not_finite(state.shared)  # as the log of a prior of 0 may be
 
-    def _placed(self, state: State, tally: Tally) -> tuple[State, Tally]:
+    def _placed(self, state: State, tally: MetricSums) -> tuple[State, MetricSums]:
         for path, leaf in jax.tree.leaves_with_path(state.rows):
             if leaf.shape[1:2] != (self._batch_size,):
                 raise ValueError(
@@ -240,24 +240,24 @@ class Program:
         shared, tally = self._devices.replicate((state.shared, tally))
         return State(shared, self._devices.split(state.rows, axis=1)), tally
 
-    def _fresh(self, seeds: jax.Array) -> tuple[State, Tally]:
-        def fresh(seed: jax.Array) -> tuple[State, Tally]:
-            return self._init(_stream(seed, _INIT_STREAM)), _new_tally()
+    def _fresh(self, seeds: jax.Array) -> tuple[State, MetricSums]:
+        def fresh(seed: jax.Array) -> tuple[State, MetricSums]:
+            return self._init(_stream(seed, _INIT_STREAM)), _zero_sums()
 
         return _over_seeds(fresh, seeds)
 
     def _steps(
         self,
-        carry: tuple[State, Tally],
+        carry: tuple[State, MetricSums],
         span: jax.Array,
         constants: tuple[PyTree, jax.Array],
         hyper: Mapping[str, jax.Array],
         given: PyTree,
-    ) -> tuple[State, Tally]:
-        (start, stop, tally_steps) = span
+    ) -> tuple[State, MetricSums]:
+        (start, stop, logging_steps) = span
         (data, seeds) = constants
         devices = self._devices
-        one_step = self._step_function(tally_steps, data, hyper)
+        one_step = self._step_function(logging_steps, data, hyper)
 
         # The seeds are outside the loop. Inside it, a lone seed's axis would come and go at each
         # step, and XLA would then copy the whole state where it can now update it in place.
@@ -291,13 +291,13 @@ class Program:
         return _over_seeds(loop, carry, seeds, given)
 
     def _step_function(
-        self, tally_steps: jax.Array | int, data: PyTree, hyper: Mapping[str, jax.Array]
-    ) -> Callable[..., tuple[State, Tally]]:
+        self, logging_steps: jax.Array | int, data: PyTree, hyper: Mapping[str, jax.Array]
+    ) -> Callable[..., tuple[State, MetricSums]]:
         rows = self._rows()
 
         def one_step(
-            step: jax.Array, carry: tuple[State, Tally], keys: Any, batch: PyTree
-        ) -> tuple[State, Tally]:
+            step: jax.Array, carry: tuple[State, MetricSums], keys: Any, batch: PyTree
+        ) -> tuple[State, MetricSums]:
             step = jnp.asarray(step, jnp.int32)  # With jit turned off, it comes as a Python int.
             (state, tally) = carry
             (step_key, shuffle_keys) = keys
@@ -308,13 +308,13 @@ class Program:
                 step, jax.random.fold_in(step_key, step), own_rows, {**hyper, **scheduled}
             )
             state, metrics = self._update(state, batch, ctx)
-            return state, self._count(tally, metrics, step, step % tally_steps == 0)
+            return state, self._count(tally, metrics, step, step % logging_steps == 0)
 
         return one_step
 
     def _rows(self) -> jax.Array:
         """This device's rows of the global batch."""
-        local_size = self._batch_size // self._devices.lanes
+        local_size = self._batch_size // self._devices.num_shards
         return self._devices.index() * local_size + jnp.arange(local_size, dtype=jnp.int32)
 
     def _batch(self, data: PyTree, keys: jax.Array, step: jax.Array, rows: jax.Array) -> PyTree:
@@ -329,7 +329,9 @@ class Program:
         positions = step.astype(jnp.uint32) * self._batch_size + rows.astype(jnp.uint32)
         return shuffling.example_indices(keys, positions, len(jax.tree.leaves(data)[0]))
 
-    def _count(self, tally: Tally, metrics: Metrics, step: jax.Array, reset: jax.Array) -> Tally:
+    def _count(
+        self, tally: MetricSums, metrics: Metrics, step: jax.Array, reset: jax.Array
+    ) -> MetricSums:
         metrics = dict(metrics)
         for name, metric in list(metrics.items()):
             if isinstance(metric, IfAny):
@@ -343,7 +345,7 @@ class Program:
         values = jnp.array([metrics[name] for name in names], tally.sums.dtype)
         values = jnp.pad(values, (0, MAX_METRICS - len(values)))
         newly_bad = (tally.first_bad_step == NO_STEP) & ~jnp.isfinite(values).all()
-        return Tally(
+        return MetricSums(
             jnp.where(reset, 0, tally.sums) + values,
             jnp.where(reset, 0, tally.steps) + 1,
             jnp.where(newly_bad, step, tally.first_bad_step),
@@ -372,8 +374,8 @@ def _not_finite(tree: PyTree) -> list[str]:
     return ["/".join(path[1:]) or "the state" for path, x in named if not np.isfinite(x).all()]
 
 
-def _new_tally() -> Tally:
-    return Tally(jnp.zeros(MAX_METRICS, float), jnp.int32(0), jnp.int32(NO_STEP))
+def _zero_sums() -> MetricSums:
+    return MetricSums(jnp.zeros(MAX_METRICS, float), jnp.int32(0), jnp.int32(NO_STEP))
 
 
 def _stream(seed: jax.Array, stream: int) -> jax.Array:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from haiku_models.runs import intervals
 from haiku_models.runs.metrics import by_seed, mean_metrics
 from haiku_models.training.experiment import Experiment
-from haiku_models.training.selection import Best
+from haiku_models.training.selection import Checkpoint
 from haiku_models.training.state import Weights
 
 logger = logging.getLogger(__name__)
@@ -19,25 +19,29 @@ logger = logging.getLogger(__name__)
 class Outcome(NamedTuple):
     """How a run ended."""
 
-    bests: list[Best]
+    best_checkpoints: list[Checkpoint]
     result: dict[str, Any]  # the content of result.json
     closing_rows: list[dict[str, float]]  # for metrics.jsonl, at the last step
     closing_seeds: Mapping[str, list[float]] = types.MappingProxyType({})  # for seeds.jsonl
 
 
-def final_bests(experiment: Experiment, last_step: int) -> tuple[list[Best], list[Best]]:
+def final_bests(
+    experiment: Experiment, last_step: int
+) -> tuple[list[Checkpoint], list[Checkpoint]]:
     """Returns each seed's best weights, calibrated, and any that had yet to be validated.
 
     Those are from a last step between two validations. They stay out of the experiment's own
     selection, so that a run that is later lengthened equals an unbroken one.
     """
-    bests = experiment.selection.best
+    best_checkpoints = experiment.selection.best
     candidates = []
-    if experiment.selection.step != last_step or not bests:
+    if experiment.selection.step != last_step or not best_checkpoints:
         candidates = experiment.candidates(last_step)
-        bests = experiment.selection.after(candidates)
+        best_checkpoints = experiment.selection.after(candidates)
     calibration = experiment.composition.task.calibration
-    return [best._replace(calibration=calibration(best.weights)) for best in bests], candidates
+    return [
+        best._replace(calibration=calibration(best.weights)) for best in best_checkpoints
+    ], candidates
 
 
 def conclude(experiment: Experiment, last_step: int) -> Outcome:
@@ -46,7 +50,7 @@ def conclude(experiment: Experiment, last_step: int) -> Outcome:
     def final(seed_index: int) -> Weights:
         return experiment.program.shared(experiment.weights)[seed_index]
 
-    bests, candidates = final_bests(experiment, last_step)
+    best_checkpoints, candidates = final_bests(experiment, last_step)
     rows = []
     each = {}
     if candidates:
@@ -54,32 +58,34 @@ def conclude(experiment: Experiment, last_step: int) -> Outcome:
         each = by_seed("validation", [candidate.metrics for candidate in candidates])
     tests = [
         {**experiment.test(best), **experiment.test_final(functools.partial(final, index))}
-        for index, best in enumerate(bests)
+        for index, best in enumerate(best_checkpoints)
     ]
     rows.append(mean_metrics("test", tests))
 
     def metrics(seeds: slice) -> dict[str, float]:
-        validation = mean_metrics("validation", [best.metrics for best in bests[seeds]])
+        validation = mean_metrics("validation", [best.metrics for best in best_checkpoints[seeds]])
         return mean_metrics("test", tests[seeds]) | validation
 
     result: dict[str, Any] = {
-        "step": max(best.step for best in bests),
+        "step": max(best.step for best in best_checkpoints),
         "metrics": metrics(slice(None)),
         "last_step": last_step,
         "stopped_early": experiment.composition.trainer.has_stopped_early,
         "baselines": experiment.baselines(),
     }
-    importances = experiment.composition.task.importances(bests)
+    importances = experiment.composition.task.importances(best_checkpoints)
     if importances:
         result["importances"] = importances
     _explain_undefined(result["metrics"])
-    if len(bests) > 1:
+    if len(best_checkpoints) > 1:
         result["seeds"] = [
             {"seed": seed, "step": best.step, "metrics": metrics(slice(index, index + 1))}
-            for index, (seed, best) in enumerate(zip(experiment.seeds, bests, strict=True))
+            for index, (seed, best) in enumerate(
+                zip(experiment.seeds, best_checkpoints, strict=True)
+            )
         ]
         result["intervals"] = intervals.of_metrics([seed["metrics"] for seed in result["seeds"]])
-    return Outcome(bests, result, rows, each)
+    return Outcome(best_checkpoints, result, rows, each)
 
 
 def _explain_undefined(metrics: Mapping[str, float]) -> None:

@@ -16,7 +16,7 @@ from haiku_models.training.state import Weights
 logger = logging.getLogger(__name__)
 
 
-class Best(NamedTuple):
+class Checkpoint(NamedTuple):
     """One seed's best weights so far."""
 
     step: int
@@ -50,7 +50,7 @@ class Selection:
         self._has_direction = higher_is_better is not None
         self._sign = 1 if higher_is_better else -1
         self._patience = math.inf if patience is None else patience
-        self.best: list[Best] = []
+        self.best: list[Checkpoint] = []
         self.step = 0
         """The last step whose weights were considered."""
 
@@ -77,7 +77,7 @@ class Selection:
         """The indices of those of so many seeds that have not stopped."""
         return [index for index in range(seeds) if not self.has_stopped(index)]
 
-    def after(self, candidates: Sequence[Best]) -> list[Best]:
+    def after(self, candidates: Sequence[Checkpoint]) -> list[Checkpoint]:
         """Returns what `best` would be after seeing one candidate for each seed."""
         if self._metric and self._metric not in candidates[0].metrics:
             raise UsageError(
@@ -102,19 +102,19 @@ class Selection:
                 chosen.append((new if tied else old)._replace(stale=old.stale + 1))
         return chosen
 
-    def best_seed(self, bests: Sequence[Best]) -> Best:
+    def best_seed(self, best_checkpoints: Sequence[Checkpoint]) -> Checkpoint:
         """The seed that validated best, or with no metric the first."""
-        return max(bests, key=self._score) if self._metric else bests[0]
+        return max(best_checkpoints, key=self._score) if self._metric else best_checkpoints[0]
 
-    def _score(self, best: Best) -> float:
+    def _score(self, best: Checkpoint) -> float:
         score = self._sign * best.metrics[self._metric]
         return -math.inf if math.isnan(score) else score
 
 
-def to_nested(bests: Sequence[Best]) -> trees.Nested:
+def to_nested(best_checkpoints: Sequence[Checkpoint]) -> trees.Nested:
     """Returns the stored form of each seed's best."""
     stored = {}
-    for index, best in enumerate(bests):
+    for index, best in enumerate(best_checkpoints):
         as_text = {"metrics": json.dumps(best.metrics)}
         if best.calibration:
             as_text["calibration"] = json.dumps(best.calibration)
@@ -122,13 +122,15 @@ def to_nested(bests: Sequence[Best]) -> trees.Nested:
     return stored
 
 
-def from_nested(stored: trees.Nested) -> list[Best]:
+def from_nested(stored: trees.Nested) -> list[Checkpoint]:
     """The inverse of `to_nested`."""
-    bests = []
+    best_checkpoints = []
     for index in range(len(stored)):
         entry = stored[str(index)]
         weights = Weights(*(entry.get("weights", {}).get(part, {}) for part in Weights._fields))
         metrics = json.loads(entry["metrics"])
         calibration = json.loads(entry.get("calibration", "null"))
-        bests.append(Best(entry["step"], weights, metrics, entry["stale"], calibration))
-    return bests
+        best_checkpoints.append(
+            Checkpoint(entry["step"], weights, metrics, entry["stale"], calibration)
+        )
+    return best_checkpoints

@@ -51,7 +51,7 @@ class ShardedDevices(Devices):
         return f"{super().__str__()}, sharded"
 
     @property
-    def lanes(self) -> int:
+    def num_shards(self) -> int:
         return 1
 
     def pmap(self, function: Callable[..., Any], **options: Any) -> Any:

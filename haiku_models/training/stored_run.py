@@ -9,7 +9,7 @@ from haiku_models.runs import files
 from haiku_models.runs.folder import RunFolder
 from haiku_models.runs.store import Series
 from haiku_models.training import selection
-from haiku_models.training.selection import Best
+from haiku_models.training.selection import Checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class StoredRun:
         """Whether it holds a run for each fold, and no weights of its own."""
         return self.folder.fold(0).config.exists()
 
-    def bests(self) -> list[Best]:
+    def best_checkpoints(self) -> list[Checkpoint]:
         """Returns each seed's best weights."""
         if self.is_cross_validation:
             raise UsageError(

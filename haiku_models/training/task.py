@@ -13,7 +13,7 @@ from haiku_models.runs import trees
 from haiku_models.runs.predictions import Predictions
 from haiku_models.training.objective import Loss
 from haiku_models.training.program import Sampler
-from haiku_models.training.selection import Best
+from haiku_models.training.selection import Checkpoint
 from haiku_models.training.state import Context, PyTree, Weights
 from haiku_models.training.streaming import Stream
 
@@ -202,7 +202,7 @@ class Task:
         """Returns JSON that is fitted to a seed's best weights at the end, and saved with them."""
         return None
 
-    def test(self, best: Best) -> Mapping[str, float]:
+    def test(self, best: Checkpoint) -> Mapping[str, float]:
         """Returns metrics on the test data, for one seed's best weights."""
         return {}
 
@@ -210,7 +210,9 @@ class Task:
         """Returns further test metrics, of one seed's last weights, which `weights` fetches."""
         return {}
 
-    def test_on(self, bests: Sequence[Best], path: str) -> Sequence[Mapping[str, float]]:
+    def test_on(
+        self, best_checkpoints: Sequence[Checkpoint], path: str
+    ) -> Sequence[Mapping[str, float]]:
         """Returns each seed's metrics on a user's labelled input, for `haiku-models evaluate`."""
         raise UsageError(
             f"{type(self.experiment).__name__} is evaluated on no INPUT. Leave that out, and "
@@ -221,15 +223,15 @@ class Task:
         """Returns, by name, the metrics of simple methods, keyed as in result.json."""
         return {}
 
-    def importances(self, bests: Sequence[Best]) -> Mapping[str, float]:
+    def importances(self, best_checkpoints: Sequence[Checkpoint]) -> Mapping[str, float]:
         """Returns how much each of its inputs matters, by name."""
         return {}
 
-    def test_predictions(self, bests: Sequence[Best]) -> Predictions | None:
+    def test_predictions(self, best_checkpoints: Sequence[Checkpoint]) -> Predictions | None:
         """Returns the predictions on the test data that the run should save."""
         return None
 
-    def illustrations(self, bests: Sequence[Best]) -> Mapping[str, Any] | None:
+    def illustrations(self, best_checkpoints: Sequence[Checkpoint]) -> Mapping[str, Any] | None:
         """Returns JSON for the report: "texts" or "images" by id, or reports/illustrations.py's."""
         return None
 
@@ -238,17 +240,19 @@ class Task:
     def locate_code(self, find_file: Callable[[str], str]) -> None:
         """Finds again any `FILE.py:NAME` that testing needs, which may have moved with the run."""
 
-    def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
+    def predict(
+        self, best_checkpoints: Sequence[Checkpoint], path: str, keep: Sequence[str]
+    ) -> Predictions:
         """Returns predictions for a user's input, with its columns `keep` copied through."""
         raise self._undefined("predict")
 
     def predict_in_parts(
-        self, bests: Sequence[Best], path: str, keep: Sequence[str]
+        self, best_checkpoints: Sequence[Checkpoint], path: str, keep: Sequence[str]
     ) -> Iterator[Predictions]:
         """Yields `predict`'s rows some at a time, for an input that need not fit in memory."""
-        yield self.experiment.predict(bests, path, keep)
+        yield self.experiment.predict(best_checkpoints, path, keep)
 
-    def predict_arrays(self, bests: Sequence[Best], inputs: PyTree) -> PyTree:
+    def predict_arrays(self, best_checkpoints: Sequence[Checkpoint], inputs: PyTree) -> PyTree:
         """Returns the outputs for inputs in memory, or None to have `predict` read them."""
         return None
 
@@ -256,11 +260,11 @@ class Task:
         """If `predict` reads tables, the columns that an array may stand for: the usual first."""
         return ()
 
-    def exportable(self, bests: Sequence[Best]) -> Exportable | None:
+    def exportable(self, best_checkpoints: Sequence[Checkpoint]) -> Exportable | None:
         """Returns the model with its weights, if its inputs have a fixed shape."""
         return None
 
-    def sample(self, bests: Sequence[Best], request: SampleRequest) -> str:
+    def sample(self, best_checkpoints: Sequence[Checkpoint], request: SampleRequest) -> str:
         """Generates something with the model, and returns the text to print."""
         raise UsageError(f"{type(self.experiment).__name__} has nothing to sample. Use predict.")
 

@@ -11,14 +11,15 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from haiku_models import backends, hosts, patches
+from haiku_models.compat import patches
 from haiku_models.errors import DivergedError, UsageError
+from haiku_models.hardware import backends, hosts
 from haiku_models.runs import trees
 from haiku_models.runs.metrics import by_seed, mean_metrics
 from haiku_models.training import selection, streaming
 from haiku_models.training.pacing import Pacing
 from haiku_models.training.program import NO_STEP, Program
-from haiku_models.training.selection import Best, Selection
+from haiku_models.training.selection import Checkpoint, Selection
 from haiku_models.training.state import PyTree
 from haiku_models.training.streaming import Feeder, Prefetcher, Stream
 
@@ -97,7 +98,7 @@ class Trainer:
                 start = state.global_step
                 stop = pacing.next_stop(start)
                 began = time.perf_counter()
-                self._advance(start, stop, pacing.tally_steps)
+                self._advance(start, stop, pacing.logging_steps)
                 pacing.record(stop - start, hosts.gathered(time.perf_counter() - began)[0])
                 state.global_step = stop
             scalars = self._validated(state.global_step, writer)
@@ -150,15 +151,15 @@ class Trainer:
                 self._program.set_hyperparameters(self._experiment.hyperparameters())
         return self._program
 
-    def run_steps(self, start: int, stop: int, tally_steps: int = 1) -> None:
+    def run_steps(self, start: int, stop: int, logging_steps: int = 1) -> None:
         """Dispatches steps `start` to `stop` - 1, without waiting for them."""
         program = self.program
         with self._scope():
             if self._host_batches is None:
-                program.run(start, stop, tally_steps)
+                program.run(start, stop, logging_steps)
                 return
             for step in range(start, stop):
-                program.run_placed(step, step + 1, tally_steps, self._placed_batches(step))
+                program.run_placed(step, step + 1, logging_steps, self._placed_batches(step))
 
     def lower(self, platform: str | None = None) -> tuple[jax.stages.Lowered, PyTree]:
         """Lowers the program, for its devices or only for a `platform`, and returns its state too.
@@ -173,7 +174,7 @@ class Trainer:
             traced = jax.jit(function).trace(*arguments)
             return traced.lower(lowering_platforms=(platform,)), arguments[0]
 
-    def candidates(self, global_step: Any) -> list[Best]:
+    def candidates(self, global_step: Any) -> list[Checkpoint]:
         """Validates each seed's present weights."""
         step = patches.host_step(global_step)
         seeds = self.program.shared(self._experiment.weights)
@@ -182,7 +183,7 @@ class Trainer:
             for found in map(self._experiment.validate, seeds)
         ]
         # The chief's, so that rounding cannot have hosts choose or stop differently.
-        return list(map(functools.partial(Best, step), seeds, hosts.gathered(metrics)[0]))
+        return list(map(functools.partial(Checkpoint, step), seeds, hosts.gathered(metrics)[0]))
 
     def check_state(self, step: int) -> None:
         """Refuses a state that is no longer finite, which a step's metrics need not show."""
@@ -270,9 +271,9 @@ class Trainer:
             compiled_as=self.compiled_as._program if self.compiled_as else None,
         )
 
-    def _advance(self, start: int, stop: int, tally_steps: int) -> None:
+    def _advance(self, start: int, stop: int, logging_steps: int) -> None:
         """Takes steps `start` to `stop` - 1, and keeps their metrics for `_validated`."""
-        self._experiment.run_steps(start, stop, tally_steps)
+        self._experiment.run_steps(start, stop, logging_steps)
         metrics, first_bad_steps = self.program.metrics()
         for index in self.selection.running(len(self._seeds)):
             if first_bad_steps[index] != NO_STEP:

@@ -7,13 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from haiku_models import aliases
 from haiku_models.errors import UsageError, listing
 from haiku_models.runs import trees
 from haiku_models.training.state import Weights
 from haiku_models.training.stored_run import StoredRun
-
-__getattr__ = aliases.of_module(__name__)
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +50,7 @@ def earlier_run(run: str, kind: str, key: str = "init_from") -> Start:
             raise UsageError(
                 f"expected a run on {kind}; {run} is a run of {stored.config['recipe']}."
             )
-        weights, *others = (seed.weights for seed in stored.bests())
+        weights, *others = (seed.weights for seed in stored.best_checkpoints())
     except UsageError as error:
         raise UsageError(f"{key}: {error}") from error
     if others:

@@ -103,7 +103,7 @@ def test_a_small_models_steps_are_in_a_loop_that_needs_no_host(programs, name):
 def test_the_compiler_without_a_gpu_leaves_other_commands_quiet(programs):
     script = (
         "from haiku_models.planning import compiler; compiler.use(); "
-        "from haiku_models import backends; print(backends.start()[0].platform)"
+        "from haiku_models.hardware import backends; print(backends.start()[0].platform)"
     )
     variables = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
     variables["CUDA_VISIBLE_DEVICES"] = ""

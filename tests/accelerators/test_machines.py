@@ -7,10 +7,11 @@ from pathlib import Path
 import jax
 import pytest
 
-from haiku_models import backends, console, hosts, nvidia
+from haiku_models import console
 from haiku_models.cli.main import main
 from haiku_models.config import loading
 from haiku_models.config.resolve import resolve
+from haiku_models.hardware import backends, hosts, nvidia
 from haiku_models.training import devices
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from haiku_models.cli.main import main
-from haiku_models.planning import footprint, hlo, plan
+from haiku_models.planning import footprint, plan
 from haiku_models.training.state import AXIS
 from support import advance, toy, toy_config
 
@@ -63,7 +63,7 @@ def test_collectives_count_as_often_as_they_run_and_a_callback_and_a_copy_show()
 
     state = jax.pmap(lambda x: x)(np.ones(4, np.float32))
     compiled = jax.pmap(step, AXIS, in_axes=(0, None)).lower(state, 3).compile()
-    assert hlo.collectives(compiled.as_text()) == {"all-gather": 1, "all-reduce": 5 + 1}
+    assert footprint.collectives(compiled.as_text()) == {"all-gather": 1, "all-reduce": 5 + 1}
     needs = footprint.measure(compiled, state)
     assert (needs.host_calls, needs.state, needs.donated) == (1, 4, 0)
 

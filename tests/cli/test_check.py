@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from haiku_models import backends, battery
+from haiku_models import battery
 from haiku_models.battery import diagram, modes
 from haiku_models.cli.main import main
+from haiku_models.hardware import backends
 from support import command, environment
 
 MINE = """

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from haiku_models import legacy
+from haiku_models.compat import legacy
 from processes import Launch, newest, on_hosts
 from support import assert_same_bits, metric_rows, saved, saved_experiment
 

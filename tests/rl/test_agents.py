@@ -135,8 +135,8 @@ def test_the_default_solves_cartpole_and_so_does_its_policy_in_gymnasium():
     done = python("-m", "haiku_models", "train", *flags, env=environment(optimised=True))
     assert "test (100 episodes)" in done.stdout, done.stderr
     assert json.loads(Path("run/result.json").read_text())["metrics"]["test/return"] >= 475
-    experiment, bests = predictor.open_run("run")
-    policy, pole = experiment.policy(bests), gymnasium.make("CartPole-v1")
+    experiment, best_checkpoints = predictor.open_run("run")
+    policy, pole = experiment.policy(best_checkpoints), gymnasium.make("CartPole-v1")
     observation, steps, ends = pole.reset(seed=0)[0], 0, [False]
     while not any(ends):
         observation, _, *ends, _ = pole.step(policy(observation))

@@ -12,8 +12,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Te
 from scipy import integrate, stats
 
 from haiku_models.errors import UsageError
-from haiku_models.rl import Policy, Q, V, distributions, spaces
+from haiku_models.rl import Policy, Q, V, distributions
 from haiku_models.rl.actions import Actions
+from haiku_models.rl.envs import spaces
 
 PLANE, THREE = Box(-1, 1, (2,)), Discrete(3, start=1)
 S0 = np.array([0.5, -0.25], np.float32)

@@ -14,7 +14,7 @@ from haiku_models.cli.main import main
 from haiku_models.config.resolve import resolve
 from haiku_models.data import bandits
 from haiku_models.launch import job
-from haiku_models.rl import glcb, linear_bandits
+from haiku_models.rl.bandits import glcb, linear
 from support import advance, assert_close, run, run_table, shared_state
 
 
@@ -35,7 +35,7 @@ def test_a_poisonous_mushroom_pays_5_or_minus_35():
 def test_the_linear_posterior_equals_the_batch_formula():
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(30, 3)).astype(np.float32), rng.normal(size=30).astype(np.float32)
-    posterior, learn = linear_bandits.prior(2, 3), jax.jit(linear_bandits.learn)
+    posterior, learn = linear.prior(2, 3), jax.jit(linear.learn)
     for context, reward in zip(x, y, strict=True):
         posterior = learn(posterior, context, 1, reward)
     design = np.c_[x, np.ones(30)]
@@ -44,7 +44,7 @@ def test_the_linear_posterior_equals_the_batch_formula():
     assert_close((posterior.mean[1], posterior.covariance[1]), (mean, np.linalg.inv(precision)))
     assert posterior.scale[1] == pytest.approx(6 + (y @ y - mean @ precision @ mean) / 2, rel=1e-5)
     assert not posterior.mean[0].any()
-    assert linear_bandits.epsilon_greedy(posterior, x[:1], jax.random.key(0), 0.0) == 0  # untried
+    assert linear.epsilon_greedy(posterior, x[:1], jax.random.key(0), 0.0) == 0  # untried
 
 
 def test_the_pseudo_count_goes_from_the_mean_to_the_minimum():

@@ -16,8 +16,9 @@ from haiku_models.config import loading
 from haiku_models.config.resolve import resolve, short_keys
 from haiku_models.errors import UsageError
 from haiku_models.launch import job
-from haiku_models.rl import traits, validation_clock
+from haiku_models.rl.envs import traits
 from haiku_models.runs.folder import RunFolder
+from haiku_models.tasks import environment
 from support import python
 
 HOPPER = "gymnasium:Hopper-v5"
@@ -158,8 +159,8 @@ def test_a_recipe_is_listed_without_its_environment(monkeypatch):
 @pytest.mark.parametrize(("seconds", "warnings"), [(5, 0), (30, 1)])
 def test_slow_validation_is_pointed_out_once(seconds, warnings, monkeypatch, caplog):
     now = [0]
-    monkeypatch.setattr(validation_clock, "monotonic", lambda: now[0])
-    clock = validation_clock.ValidationClock()
+    monkeypatch.setattr(environment, "monotonic", lambda: now[0])
+    clock = environment.ValidationClock()
     for _ in range(10):
         now[0] += 60
         with clock.timing():

@@ -12,9 +12,10 @@ from agents import ENVS, built, config
 from haiku_models.cli.main import main
 from haiku_models.errors import DivergedError, RunError, UsageError
 from haiku_models.experiments.rl_ppo import PPOExperiment
-from haiku_models.rl import hosted, observations, stepper, workers
-from haiku_models.rl.sources import Source
-from haiku_models.training.selection import Best
+from haiku_models.rl import observations
+from haiku_models.rl.envs import hosted, stepper, workers
+from haiku_models.rl.envs.sources import Source
+from haiku_models.training.selection import Checkpoint
 from support import assert_same_bits, metric_rows, run
 
 
@@ -54,7 +55,12 @@ def test_an_info_that_is_no_number_is_refused():
 
 def environments(name, count=2, processes=1):
     space = Source(f"{ENVS}:{name}", {}).make().observation_space
-    given = Source(f"{ENVS}:{name}", {}), stepper.Wanted([4]), observations.layout(space, 4), count
+    given = (
+        Source(f"{ENVS}:{name}", {}),
+        stepper.StepOptions([4]),
+        observations.layout(space, 4),
+        count,
+    )
     return contextlib.closing(hosted.HostedEnvironments(*given, workers.Layout(processes)))
 
 
@@ -134,5 +140,7 @@ def test_a_mask_of_other_actions_is_ignored_unless_masks_are_asked_for(caplog):
 
 def test_the_seed_that_acts_is_chosen_by_the_runs_own_metric():
     experiment = built("rl_ppo", "shaped", best_model_eval_metric="wrapped_return")
-    bests = [Best(0, seed, {"return": seed, "wrapped_return": -seed}) for seed in (1, 0, 2)]
-    assert experiment.composition.task._best_seed(bests) == 0
+    best_checkpoints = [
+        Checkpoint(0, seed, {"return": seed, "wrapped_return": -seed}) for seed in (1, 0, 2)
+    ]
+    assert experiment.composition.task._best_seed(best_checkpoints) == 0

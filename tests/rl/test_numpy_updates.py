@@ -154,7 +154,7 @@ def test_crossq():
     reward = rng.normal(size=8).astype(np.float32)
     terminated = np.arange(8) % 3 == 0
     noise = rng.normal(0, 0.5, (8, 2, size)).astype(np.float32)
-    batch = replay.Memory(now, action, reward, after, terminated)
+    batch = replay.Batch(now, action, reward, after, terminated)
 
     def either(shared, flags, ctx):
         return [agent.update(shared, batch, (noise, flag), ctx)[0].weights for flag in flags]

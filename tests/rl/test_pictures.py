@@ -19,9 +19,10 @@ from haiku_models.errors import UsageError
 from haiku_models.experiments.rl_dqn import DQNExperiment
 from haiku_models.launch import job
 from haiku_models.nets.control import PictureNet
-from haiku_models.rl import pictures, replay
-from haiku_models.rl.pictures import Stack
-from haiku_models.training.selection import Best
+from haiku_models.rl import replay
+from haiku_models.rl.envs import pictures
+from haiku_models.rl.envs.pictures import Stack
+from haiku_models.training.selection import Checkpoint
 from support import run, shared_state
 
 
@@ -88,7 +89,7 @@ def stacked_rollout(ends, padding):
         stack = begun() if end else following[-1]
     own, following = (np.tile(np.uint8(x)[:, None, None], (1, 2, 2, 1)) for x in (own, following))
     steps = np.arange(16)
-    return replay.Memory([own], steps, steps, [following], np.equal(ends, 1)), np.greater(ends, 0)
+    return replay.Batch([own], steps, steps, [following], np.equal(ends, 1)), np.greater(ends, 0)
 
 
 @settings(max_examples=60)
@@ -161,15 +162,15 @@ def test_a_camera_in_a_dict_is_convolved_learned_from_and_predicted_for(recipe):
 def test_image_files_and_arrays_get_the_same_actions():
     experiment = built("rl_ppo", "Dot", {"shape": (8, 10, 3)})
     experiment.stored_preprocessing = experiment.preprocessing()
-    bests = [Best(0, shared_state(experiment).weights, {"return": 0})]
+    best_checkpoints = [Checkpoint(0, shared_state(experiment).weights, {"return": 0})]
     frames = np.random.default_rng(0).integers(0, 256, (8, 8, 10, 3), np.uint8)
     np.save("frames.npy", frames)
     Path("frames").mkdir()
     for index, frame in enumerate([*frames, frames[0, :4]]):
         Image.fromarray(frame).save(f"frames/{index}.png")
-    expected = experiment.predict(bests, "frames.npy", ())["prediction"]
+    expected = experiment.predict(best_checkpoints, "frames.npy", ())["prediction"]
     assert set(expected) == {0, 1}
-    found = experiment.predict(bests, "frames", ())
+    found = experiment.predict(best_checkpoints, "frames", ())
     assert found["prediction"] == [*expected, None]
     assert "[4, 10, 3], and not [8, 10, 3]" in found["note"][8]
 

@@ -149,7 +149,7 @@ def test_double_dqn_chooses_with_one_network_and_values_with_the_other():
     learner = learner._replace(
         weights=learner.weights._replace(params=network(1, 0)), target=network(3, 8)
     )
-    batch = replay.Memory(
+    batch = replay.Batch(
         None, None, jnp.array([1.0, 2.0]), jnp.ones((2, 1)), jnp.array([False, True])
     )
     np.testing.assert_allclose(experiment.agent.targets(learner, batch, 0.5), [1 + 0.5 * 3, 2])
@@ -159,7 +159,7 @@ def test_double_dqn_chooses_with_one_network_and_values_with_the_other():
 def test_replay_draws_only_filled_slots_and_from_every_environment():
     slots = jnp.arange(20).reshape(2, 5, 2)
     flags = jnp.zeros(slots.shape, bool)
-    buffer = jax.vmap(jax.vmap(replay.packed))(replay.Memory(*[slots] * 4, flags), flags)
+    buffer = jax.vmap(jax.vmap(replay.packed))(replay.Batch(*[slots] * 4, flags), flags)
     keys = jax.random.split(jax.random.key(0), 2)
     drawn = replay.sample(buffer, keys, 3, (50, 4))
     assert set(np.ravel(drawn.reward)) == {0, 1, 2, 10, 11, 12}
@@ -172,7 +172,7 @@ def rollout_with_ends(terminated, truncated):
     ended = np.isin(steps, [*terminated, *truncated])
     following = np.where(ended, 100 + steps, steps + 1)
     own, after = ([np.tile(x[:, None], 32)] for x in (steps, following))
-    return replay.Memory(own, steps, steps, after, np.isin(steps, terminated)), ended
+    return replay.Batch(own, steps, steps, after, np.isin(steps, terminated)), ended
 
 
 @pytest.mark.slow

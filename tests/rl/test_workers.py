@@ -11,9 +11,9 @@ import pytest
 
 from agents import ENVS, built, config
 from haiku_models.errors import RunError, UsageError
-from haiku_models.rl import spreading, workers
-from haiku_models.rl.sources import Source
-from haiku_models.rl.stepper import Wanted
+from haiku_models.rl.envs import hosted_world, workers
+from haiku_models.rl.envs.sources import Source
+from haiku_models.rl.envs.stepper import StepOptions
 from support import assert_same_bits, python, run, saved_experiment
 
 LANDER = "gymnasium:LunarLander-v3"
@@ -22,9 +22,9 @@ LANDER = "gymnasium:LunarLander-v3"
 @pytest.fixture
 def eager(monkeypatch):
     """Any run is worth two processes."""
-    monkeypatch.setattr(spreading.parallel, "cores", lambda: 2)
-    monkeypatch.setattr(spreading, "LEAST_SECONDS_OF_A_SHARE", 1e-9)
-    monkeypatch.setattr(spreading, "LEAST_SECONDS_OF_A_RUN", 0)
+    monkeypatch.setattr(hosted_world.parallel, "cores", lambda: 2)
+    monkeypatch.setattr(hosted_world, "LEAST_SECONDS_OF_A_SHARE", 1e-9)
+    monkeypatch.setattr(hosted_world, "LEAST_SECONDS_OF_A_RUN", 0)
 
 
 def rollouts(name, **settings):
@@ -78,13 +78,13 @@ def test_a_users_environment_is_not_spread_unasked_under_a_script_that_may_chang
 def test_arguments_that_cannot_leave_the_process_are_named():
     source = Source(f"{ENVS}:Recall", {"masks": lambda: None})
     with pytest.raises(UsageError, match=r"env\.kwargs: cannot be sent.*env\.workers=1"):
-        workers.Workers(source, Wanted(), np.dtype(bool), 2, workers.Layout(2))
+        workers.Workers(source, StepOptions(), np.dtype(bool), 2, workers.Layout(2))
 
 
 @pytest.mark.slow
 def test_a_script_with_no_guard_is_run_once():
     Path("script.py").write_text(f"""
-from haiku_models.rl import group, sources, stepper, workers
+from haiku_models.rl.envs import group, sources, stepper, workers
 print("started")
 source = sources.Source("{ENVS}:Recall", {{}})
 row = group.row_dtype([("f4", (2,))], 0)

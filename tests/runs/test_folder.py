@@ -161,9 +161,11 @@ def test_a_stored_agent_of_format_1_goes_on_reading_its_environment_as_it_did(na
     """With no masks or heads, frames as rows, bounds unscaled, and a wrapper now refused."""
     shutil.copytree(STORED / "format_1" / name, name)
     shutil.copy(STORED / "format_1/wrapped_envs.py", ".")
-    experiment, bests = predictor.open_run(name)
+    experiment, best_checkpoints = predictor.open_run(name)
     stacks = np.random.default_rng(0).integers(0, 256, (4, 3, 8, 8), np.uint8)
-    np.testing.assert_allclose([*map(experiment.policy(bests), stacks)], actions, atol=1e-6)
+    np.testing.assert_allclose(
+        [*map(experiment.policy(best_checkpoints), stacks)], actions, atol=1e-6
+    )
     recipe, flags = stored_runs.command(name)
     assert hm.train(recipe, flags | {"training_steps": 4}, devices=1)["last_step"] == 4
     assert predictor.open_run(name)[0].reading == experiment.reading

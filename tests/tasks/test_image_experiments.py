@@ -18,7 +18,7 @@ from haiku_models.data import safetensors_files
 from haiku_models.data.tables.targets import ClassTarget
 from haiku_models.errors import UsageError
 from haiku_models.launch import job, predictor
-from haiku_models.tasks.heads.classification import Classification, Verdicts
+from haiku_models.tasks.heads.classification import Classification, ClassSummary
 from pictures import class_folders, encoded, tinted
 from support import assert_close, assert_same_bits, run, saved, saved_experiment
 
@@ -38,8 +38,8 @@ def best(folder):
 def test_scores_equal_scikit_learns():
     rng = np.random.default_rng(0)
     probabilities, truth = special.softmax(rng.normal(size=(103, 8)), 1), rng.integers(0, 8, 103)
-    parts = [Verdicts.of(probabilities[s], truth[s]) for s in (np.s_[:32], np.s_[32:])]
-    found = Verdicts.joined(parts).metrics(truth, 8)
+    parts = [ClassSummary.of(probabilities[s], truth[s]) for s in (np.s_[:32], np.s_[32:])]
+    found = ClassSummary.joined(parts).metrics(truth, 8)
     assert found["accuracy"] == metrics.accuracy_score(truth, probabilities.argmax(axis=1))
     assert found["accuracy_top5"] == metrics.top_k_accuracy_score(truth, probabilities, k=5)
     assert found["nll"] == pytest.approx(metrics.log_loss(truth, probabilities))

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import kinds
-from haiku_models import hosts
 from haiku_models.cli.main import main
+from haiku_models.hardware import hosts
 from processes import Launch, newest, on_hosts
 from support import assert_close, assert_same_bits, metric_rows, saved_experiment
 

@@ -145,7 +145,7 @@ def test_histograms_and_images_reach_tensorboard():
     config = toy_config(log_histograms=True, best_model_eval_metric="")
     result = hm.train(config, experiment=Shows, devices=1)
     last = {value.tag: value for step, value in summaries(result.folder) if step == 30}
-    weights = StoredRun("run").bests()[0].weights
+    weights = StoredRun("run").best_checkpoints()[0].weights
     histogram = last["train/params/line/w"].histo
     assert (histogram.num, histogram.sum) == (3, pytest.approx(weights.params["line"]["w"].sum()))
     assert (last["train/picture"].image.height, last["train/picture"].image.width) == (5, 7)

@@ -15,7 +15,7 @@ from jaxline import train as jaxline_train
 from jaxline import utils as jaxline_utils
 from tensorboardX.proto import event_pb2
 
-from haiku_models import compat
+from haiku_models.compat import patches
 from haiku_models.data.images import tfrecord
 from haiku_models.errors import UsageError
 from haiku_models.runs.folder import RunFolder
@@ -97,7 +97,7 @@ def test_jaxlines_own_loop_and_checkpointer_drive_an_experiment_to_the_same_bits
     class Stepwise(Toy):
         train_loop = jaxline_experiment.AbstractExperiment.train_loop
 
-    compat.apply()
+    patches.apply()
     config = toy_config()
     checkpointer = jaxline_utils.InMemoryCheckpointer(config, "train")
     jaxline_train.train(Stepwise, config, checkpointer, writer=None)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from haiku_models.errors import RunError
-from haiku_models.training import augmentation
+from haiku_models.tasks.images import encoder
 from haiku_models.training.state import AXIS
 from haiku_models.training.streaming import Feeder, Prefetcher, Stream
 from support import Toy, assert_same_bits, run, saved_experiment, toy_config
@@ -125,7 +125,7 @@ def test_the_crops_are_all_those_of_the_reflected_image(pad, flip, side):
     padded = np.pad(image[..., 0], pad, "reflect")
     windows = np.lib.stride_tricks.sliding_window_view(padded, (side or 5, side or 6))
     crops = list(np.concatenate(windows))
-    crop = jax.jit(augmentation.crop_and_flip, static_argnums=(3, 4, 5))
+    crop = jax.jit(encoder.crop_and_flip, static_argnums=(3, 4, 5))
     found = crop(jax.random.key(0), np.arange(600), np.stack([image] * 600), pad, flip, side)
     expected = crops + [crop[:, ::-1] for crop in crops] * flip
     assert {x.tobytes() for x in np.array(found)} == {x.tobytes() for x in expected}
@@ -137,9 +137,7 @@ def test_mixup_blends_images_and_labels_alike_on_any_device_count():
 
     def mixed(devices):
         parts = jax.tree.map(lambda x: x.reshape(devices, -1, *x.shape[1:]), (np.arange(8), batch))
-        found = jax.pmap(lambda r, b: augmentation.mixup(jax.random.key(0), r, b, 2.0), AXIS)(
-            *parts
-        )
+        found = jax.pmap(lambda r, b: encoder.mixup(jax.random.key(0), r, b, 2.0), AXIS)(*parts)
         return jax.tree.map(np.concatenate, jax.device_get(found))
 
     one = mixed(1)

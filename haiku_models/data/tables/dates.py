@@ -5,10 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from haiku_models import aliases
 from haiku_models.data.tables.options import DATE_ORDERS
-
-__getattr__ = aliases.of_module(__name__)
 
 _SERIAL_RANGE = (20_000, 80_000)  # A spreadsheet's numbers for the years 1954 to 2119.
 _SERIAL_OF_1970 = 25_569

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from haiku_models.case import Case, Causality, Padding
 from haiku_models.nets import memory, norms
+from haiku_models.nets.case import Case, Causality, Padding
 from haiku_models.nets.cases import CLASSES, WIDTH, Build, by_rows, rows
 from haiku_models.nets.control import ControlMLP, GridNet, PictureNet
 from haiku_models.nets.entries.entry import DataInfo, Entry

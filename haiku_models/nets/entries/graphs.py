@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from haiku_models.case import Case, Padding, Permutation
+from haiku_models.nets.case import Case, Padding, Permutation
 from haiku_models.nets.cases import WIDTH, Build, Cases
 from haiku_models.nets.entries.entry import CLASSIFICATION, REGRESSION, DataInfo, Entry
 from haiku_models.nets.graphs import cgcnn, gcn, schnet

@@ -7,8 +7,8 @@ from typing import Any
 
 import haiku as hk
 
-from haiku_models.case import Case
 from haiku_models.nets.byol import BYOL
+from haiku_models.nets.case import Case
 from haiku_models.nets.cases import CLASSES, Build, Cases, images
 from haiku_models.nets.entries.entry import CLASSIFICATION, REGRESSION, DataInfo, Entry, num_outputs
 from haiku_models.nets.lenet import LeNet

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from haiku_models.case import Case, Padding, Permutation
 from haiku_models.nets import points
+from haiku_models.nets.case import Case, Padding, Permutation
 from haiku_models.nets.cases import WIDTH, Build
 from haiku_models.nets.entries.entry import REGRESSION, Entry
 

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from haiku_models.case import Case
+from haiku_models.nets.case import Case
 from haiku_models.nets.cases import CLASSES, Build, images
 from haiku_models.nets.entries.entry import CLASSIFICATION, DataInfo, Entry
 from haiku_models.nets.entries.images import RESNET_ARGUMENTS

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from haiku_models.case import Case, Causality, Padding
+from haiku_models.nets.case import Case, Causality, Padding
 from haiku_models.nets.cases import CLASSES, Build, Cases
 from haiku_models.nets.entries.entry import CLASSIFICATION, REGRESSION, DataInfo, Entry, num_outputs
 from haiku_models.nets.text.cnn_lstm import CNNLSTM

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from haiku_models.case import Case
+from haiku_models.nets.case import Case
 from haiku_models.nets.cases import CLASSES, Build
 from haiku_models.nets.entries.entry import CLASSIFICATION, REGRESSION, DataInfo, Entry, num_outputs
 from haiku_models.nets.video import s3d

@@ -11,13 +11,10 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from haiku_models import aliases
 from haiku_models.nets import activations, products
 from haiku_models.nets.graphs import segments
 from haiku_models.nets.graphs.crystal import CrystalBatch
 from haiku_models.nets.norms import BatchNorm
-
-__getattr__ = aliases.of_module(__name__)
 
 
 def _uniform(fan_in: int) -> hk.initializers.Initializer:

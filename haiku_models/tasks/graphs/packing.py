@@ -8,10 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from haiku_models import aliases
 from haiku_models.data.graphs.store import Graphs
-
-__getattr__ = aliases.of_module(__name__)
 
 NO_GRAPH = -1
 

@@ -22,7 +22,7 @@ _LEAST_PROBABILITY = 1e-7  # It is what a class that training never saw is taken
 _TOP = 5
 
 
-class Verdicts(NamedTuple):
+class ClassSummary(NamedTuple):
     """What is kept of each example's probabilities, so that memory does not grow with N times K."""
 
     choice: np.ndarray
@@ -76,7 +76,7 @@ class Verdicts(NamedTuple):
 
 
 class Classification:
-    """A model gives K logits. What it predicts is probabilities [N, K], or their `Verdicts`."""
+    """A model gives K logits. What it predicts is probabilities [N, K], or their `ClassSummary`."""
 
     def __init__(self, target: ClassTarget) -> None:
         self._target = target
@@ -113,36 +113,38 @@ class Classification:
     def calibration(self, predicted: Any, truth: np.ndarray) -> dict[str, Any]:
         return {}
 
-    def summarise(self, predicted: np.ndarray | Verdicts, truth: np.ndarray | None) -> Verdicts:
-        if isinstance(predicted, Verdicts):
+    def summarise(
+        self, predicted: np.ndarray | ClassSummary, truth: np.ndarray | None
+    ) -> ClassSummary:
+        if isinstance(predicted, ClassSummary):
             return predicted
-        return Verdicts.of(predicted, np.zeros(len(predicted), int) if truth is None else truth)
+        return ClassSummary.of(predicted, np.zeros(len(predicted), int) if truth is None else truth)
 
-    def validate(self, predicted: np.ndarray | Verdicts, truth: np.ndarray) -> dict[str, float]:
+    def validate(self, predicted: np.ndarray | ClassSummary, truth: np.ndarray) -> dict[str, float]:
         return self.score(predicted, truth)
 
-    def score(self, predicted: np.ndarray | Verdicts, truth: np.ndarray) -> dict[str, float]:
+    def score(self, predicted: np.ndarray | ClassSummary, truth: np.ndarray) -> dict[str, float]:
         return self.summarise(predicted, truth).metrics(truth, self.num_outputs)
 
-    def columns(self, predicted: np.ndarray | Verdicts) -> Predictions:
+    def columns(self, predicted: np.ndarray | ClassSummary) -> Predictions:
         """The likeliest class, and its probability."""
-        verdicts = self.summarise(predicted, None)
+        summary = self.summarise(predicted, None)
         return {
-            "prediction": [self._classes[index] for index in verdicts.choice],
-            "probability": verdicts.confidence.tolist(),
+            "prediction": [self._classes[index] for index in summary.choice],
+            "probability": summary.confidence.tolist(),
         }
 
     def truth_columns(self, truth: np.ndarray) -> Predictions:
         """An unknown class is empty."""
         return {"target": [self._classes[index] if index >= 0 else None for index in truth]}
 
-    def constant(self, train: np.ndarray, truth: np.ndarray) -> Verdicts:
+    def constant(self, train: np.ndarray, truth: np.ndarray) -> ClassSummary:
         """The classes' shares."""
         known = train[train >= 0]
         shares = np.bincount(known, minlength=self.num_outputs) / len(known)
         classes, which = np.unique(truth, return_inverse=True)
-        each = Verdicts.joined(Verdicts.of(shares[None], label[None]) for label in classes)
-        return Verdicts(*(column[which] for column in each))
+        each = ClassSummary.joined(ClassSummary.of(shares[None], label[None]) for label in classes)
+        return ClassSummary(*(column[which] for column in each))
 
     def linear(self, features: Any, train: np.ndarray) -> Callable[[Any], np.ndarray]:
         """A logistic regression."""

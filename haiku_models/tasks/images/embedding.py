@@ -19,7 +19,7 @@ from haiku_models.tasks.images import starting
 from haiku_models.tasks.images.encoder import ImageEncoder
 from haiku_models.tasks.models import Models
 from haiku_models.tasks.supervised import Supervised
-from haiku_models.training.selection import Best
+from haiku_models.training.selection import Checkpoint
 from haiku_models.training.state import PyTree, Weights
 from haiku_models.training.task import Exportable
 
@@ -55,13 +55,15 @@ class Embedding(Supervised):
         labels = self.loaded.parts["validation"].targets
         return self.experiment.score(weights, self._validation_inputs, labels)
 
-    def test(self, best: Best) -> Mapping[str, float]:
+    def test(self, best: Checkpoint) -> Mapping[str, float]:
         part = self.loaded.parts.get("test")
         return {} if part is None else self._score(best, part)
 
-    def test_on(self, bests: Sequence[Best], path: str) -> Sequence[Mapping[str, float]]:
+    def test_on(
+        self, best_checkpoints: Sequence[Checkpoint], path: str
+    ) -> Sequence[Mapping[str, float]]:
         examples = self.dataset.labelled(path, self.target)
-        return [self._score(best, examples) for best in bests]
+        return [self._score(best, examples) for best in best_checkpoints]
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
         known = {name: part.targets[part.targets >= 0] for name, part in self.loaded.parts.items()}
@@ -73,24 +75,28 @@ class Embedding(Supervised):
         }
         return {"constant": scores} if scores else {}
 
-    def test_predictions(self, bests: Sequence[Best]) -> None:
+    def test_predictions(self, best_checkpoints: Sequence[Checkpoint]) -> None:
         return None
 
-    def predicted_columns(self, bests: Sequence[Best], encoded: Any) -> Predictions:
-        features = self.mapped(self._embed, self._best(bests), encoded)
+    def predicted_columns(
+        self, best_checkpoints: Sequence[Checkpoint], encoded: Any
+    ) -> Predictions:
+        features = self.mapped(self._embed, self._best(best_checkpoints), encoded)
         return {f"prediction_{index}": own.tolist() for index, own in enumerate(features.T)}
 
-    def exportable(self, bests: Sequence[Best]) -> Exportable:
+    def exportable(self, best_checkpoints: Sequence[Checkpoint]) -> Exportable:
         self.experiment.require_stored_preprocessing()
-        weights = self._best(bests)
+        weights = self._best(best_checkpoints)
         example, about = self.encoder.export_inputs()
         return Exportable(lambda x: {"prediction": self._embed(weights, (x,))}, (example,), about)
 
-    def illustrations(self, bests: Sequence[Best]) -> Mapping[str, Any]:
+    def illustrations(self, best_checkpoints: Sequence[Checkpoint]) -> Mapping[str, Any]:
         """Some held-out images, each with those whose embeddings point most nearly its way."""
         images = self.loaded.parts["validation"].inputs
         images = images[np.random.default_rng(0).permutation(len(images))[:_SEARCHED]]
-        features = self.mapped(self._embed, self._best(bests), self.encoder.encode(images))
+        features = self.mapped(
+            self._embed, self._best(best_checkpoints), self.encoder.encode(images)
+        )
         features -= features.mean(axis=0)
         features /= np.maximum(np.linalg.norm(features, axis=1, keepdims=True), 1e-12)
         likeness = features[:_QUERIES] @ features.T
@@ -101,11 +107,11 @@ class Embedding(Supervised):
             "neighbours": [[thumbnails.as_text(images.image(i, view)) for i in r] for r in rows]
         }
 
-    def _best(self, bests: Sequence[Best]) -> Weights:
+    def _best(self, best_checkpoints: Sequence[Checkpoint]) -> Weights:
         """Seeds' embeddings cannot be averaged, so they are of one."""
-        return self.experiment.selection.best_seed(bests).weights
+        return self.experiment.selection.best_seed(best_checkpoints).weights
 
-    def _score(self, best: Best, examples: Examples) -> Mapping[str, float]:
+    def _score(self, best: Checkpoint, examples: Examples) -> Mapping[str, float]:
         images = self.encoder.encode(examples.inputs)
         return self.experiment.score(best.weights, images, examples.targets)
 

@@ -23,7 +23,7 @@ from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks.text import language, vocabularies, writing
 from haiku_models.tasks.text.language import LanguageTask, Ring, Text
 from haiku_models.tasks.text.vocabularies import unknown_note
-from haiku_models.training.selection import Best
+from haiku_models.training.selection import Checkpoint
 from haiku_models.training.state import PyTree, Weights
 from haiku_models.training.task import SampleRequest
 
@@ -110,18 +110,22 @@ class DescribedGraphs(LanguageTask):
     def validate(self, weights: Weights) -> Mapping[str, float]:
         return self._score(weights, self._parts["validation"])
 
-    def test(self, best: Best) -> Mapping[str, float]:
+    def test(self, best: Checkpoint) -> Mapping[str, float]:
         return self._test(best.weights, self._parts["test"]) if "test" in self._parts else {}
 
-    def test_on(self, bests: Sequence[Best], path: str) -> Sequence[Mapping[str, float]]:
+    def test_on(
+        self, best_checkpoints: Sequence[Checkpoint], path: str
+    ) -> Sequence[Mapping[str, float]]:
         entries = described.usable(triples.read([path], self.spec.encoding), self.spec)
         encoded = self._encoded(entries)
-        return [self._test(best.weights, encoded) for best in bests]
+        return [self._test(best.weights, encoded) for best in best_checkpoints]
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
         return language.unigram_baseline({k: self._counts(v) for k, v in self._parts.items()})
 
-    def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
+    def predict(
+        self, best_checkpoints: Sequence[Checkpoint], path: str, keep: Sequence[str]
+    ) -> Predictions:
         require(set(keep) <= {"text"}, "--keep", "text, which copies each text", ",".join(keep))
         entries = [
             described.checked(e, self.spec) for e in triples.read([path], self.spec.encoding)
@@ -132,7 +136,7 @@ class DescribedGraphs(LanguageTask):
         sizes = {}
         if scored:
             encoded = self._encoded([entry for entry in entries if not entry.error])
-            each = [self._log_probs(best.weights, encoded) for best in bests]
+            each = [self._log_probs(best.weights, encoded) for best in best_checkpoints]
             values[scored] = np.logaddexp.reduce(each) - np.log(len(each))
             sizes = {i: len(text.labels) for i, text in zip(scored, encoded.texts, strict=True)}
         return {
@@ -143,7 +147,7 @@ class DescribedGraphs(LanguageTask):
             **({"text": [text for _, text in rows]} if keep else {}),
         }
 
-    def sample(self, bests: Sequence[Best], request: SampleRequest) -> str:
+    def sample(self, best_checkpoints: Sequence[Checkpoint], request: SampleRequest) -> str:
         options = writing.Options.of(request, length=100)
         if not options.graph:
             raise UsageError(
@@ -159,7 +163,7 @@ class DescribedGraphs(LanguageTask):
         if unseen:
             logger.warning("--graph: %s with words %s.", counted(len(unseen), "graph"), unseen[0])
         writer = writing.Writer(
-            self.experiment, bests, options, request.seed, banned=(PADDING, UNKNOWN)
+            self.experiment, best_checkpoints, options, request.seed, banned=(PADDING, UNKNOWN)
         )
         graphs = self.words.arrays(entries)
         size = min(len(entries), _TEXTS_AT_ONCE)
@@ -170,14 +174,16 @@ class DescribedGraphs(LanguageTask):
         lines = [" ".join(text.split("\n")) for text in texts[: len(entries)]]
         return writing.delivered("\n".join(lines), request.output)
 
-    def illustrations(self, bests: Sequence[Best]) -> Mapping[str, Any] | None:
+    def illustrations(self, best_checkpoints: Sequence[Checkpoint]) -> Mapping[str, Any] | None:
         devices = self.experiment.devices
-        if devices.lanes < len(devices):  # One device may not hold the weights.
+        if devices.num_shards < len(devices):  # One device may not hold the weights.
             return None
         entries = self._loaded[0]["validation"]
         entries = entries[:: max(len(entries) // 5, 1)][:5]
         options = writing.Options(100, temperature=0)
-        writer = writing.Writer(self.experiment, bests, options, seed=0, banned=(PADDING, UNKNOWN))
+        writer = writing.Writer(
+            self.experiment, best_checkpoints, options, seed=0, banned=(PADDING, UNKNOWN)
+        )
         texts = writer.write([BEGIN], self.words.arrays(entries))
         given = ("; ".join(map(" | ".join, entry.triples)) for entry in entries)
         return {"samples": [{"given": g, "text": t} for g, t in zip(given, texts, strict=True)]}

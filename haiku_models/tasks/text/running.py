@@ -19,7 +19,7 @@ from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks.text import language, vocabularies, writing
 from haiku_models.tasks.text.language import LanguageTask, Ring, Text
 from haiku_models.tasks.text.vocabularies import unknown_note
-from haiku_models.training.selection import Best
+from haiku_models.training.selection import Checkpoint
 from haiku_models.training.state import Weights
 from haiku_models.training.task import Exportable, SampleRequest
 
@@ -72,23 +72,27 @@ class RunningText(LanguageTask):
     def validate(self, weights: Weights) -> Mapping[str, float]:
         return self._score(weights, self.corpus, "validation")
 
-    def test(self, best: Best) -> Mapping[str, float]:
+    def test(self, best: Checkpoint) -> Mapping[str, float]:
         return self._score(best.weights, self.corpus, "test") if "test" in self.corpus.parts else {}
 
-    def test_on(self, bests: Sequence[Best], path: str) -> Sequence[Mapping[str, float]]:
+    def test_on(
+        self, best_checkpoints: Sequence[Checkpoint], path: str
+    ) -> Sequence[Mapping[str, float]]:
         text = corpus.held_out(path, self.spec, self.vocabulary)
-        return [self._score(best.weights, text, "test") for best in bests]
+        return [self._score(best.weights, text, "test") for best in best_checkpoints]
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
         return language.unigram_baseline({p: _counts(self.corpus, p) for p in self.corpus.parts})
 
-    def predict(self, bests: Sequence[Best], path: str, keep: Sequence[str]) -> Predictions:
+    def predict(
+        self, best_checkpoints: Sequence[Checkpoint], path: str, keep: Sequence[str]
+    ) -> Predictions:
         require(set(keep) <= {"text"}, "--keep", "text, which copies each line", ",".join(keep))
         documents = reading.documents([path], self.spec.encoding)
         lines = [line for document in documents for line in reading.lines(*document)]
         rows = [np.append(self._opening, self.vocabulary.encode(line + "\n")) for line in lines]
         texts = [Text(tokens[:-1], tokens[1:]) for tokens in rows]
-        each = [self.log_probs(best.weights, texts) for best in bests]
+        each = [self.log_probs(best.weights, texts) for best in best_checkpoints]
         return {
             "id": range(len(lines)),
             "prediction": (np.logaddexp.reduce(each) - np.log(len(each))).tolist(),
@@ -97,15 +101,17 @@ class RunningText(LanguageTask):
             **({"text": lines} if keep else {}),
         }
 
-    def sample(self, bests: Sequence[Best], request: SampleRequest) -> str:
+    def sample(self, best_checkpoints: Sequence[Checkpoint], request: SampleRequest) -> str:
         options = writing.Options.of(request, length=500)
         if options.graph is not None:
             raise UsageError("--graph: this run was trained without graphs. Give a --prompt.")
-        writer = writing.Writer(self.experiment, bests, options, request.seed, banned=RESERVED)
+        writer = writing.Writer(
+            self.experiment, best_checkpoints, options, request.seed, banned=RESERVED
+        )
         return writing.delivered(writer.write([self._opening])[0], request.output)
 
-    def exportable(self, bests: Sequence[Best]) -> Exportable:
-        weights = self.experiment.selection.best_seed(bests).weights
+    def exportable(self, best_checkpoints: Sequence[Checkpoint]) -> Exportable:
+        weights = self.experiment.selection.best_seed(best_checkpoints).weights
         example = np.zeros((1, self.config.eval_memory_length), np.int32)
         how = f"{self._opening}, then the text's tokens, then zeros"
         return Exportable(
@@ -114,13 +120,13 @@ class RunningText(LanguageTask):
             {"tokens": f"{how}. {vocabularies.MEANING}"},
         )
 
-    def illustrations(self, bests: Sequence[Best]) -> Mapping[str, Any] | None:
+    def illustrations(self, best_checkpoints: Sequence[Checkpoint]) -> Mapping[str, Any] | None:
         devices = self.experiment.devices
-        if devices.lanes < len(devices):  # One device may not hold the weights.
+        if devices.num_shards < len(devices):  # One device may not hold the weights.
             return None
         length = 300 if self.vocabulary.tokenizer.name == "characters" else 80
         writer = writing.Writer(
-            self.experiment, bests, writing.Options(length), seed=0, banned=RESERVED
+            self.experiment, best_checkpoints, writing.Options(length), seed=0, banned=RESERVED
         )
         return {"samples": [{"text": writer.write([self._opening])[0]} for _ in range(3)]}
 

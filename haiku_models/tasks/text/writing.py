@@ -16,7 +16,7 @@ from haiku_models.errors import require
 from haiku_models.nets.text.sampling import Sampler
 from haiku_models.runs import predictions
 from haiku_models.tasks.text.vocabularies import unknown_note
-from haiku_models.training.selection import Best
+from haiku_models.training.selection import Checkpoint
 from haiku_models.training.state import PyTree
 from haiku_models.training.task import SampleRequest
 
@@ -61,7 +61,7 @@ class Writer:
     def __init__(
         self,
         experiment: Any,
-        bests: Sequence[Best],
+        best_checkpoints: Sequence[Checkpoint],
         options: Options,
         seed: int,
         banned: Sequence[int],
@@ -72,7 +72,7 @@ class Writer:
 
         self._experiment = experiment
         self._options = options
-        self._params = min(bests, key=lambda best: best.metrics["loss"]).weights.params
+        self._params = min(best_checkpoints, key=lambda best: best.metrics["loss"]).weights.params
         choices: dict[str, Any] = {"top_k": options.top_k, "top_p": options.top_p, "banned": banned}
         self._sampler = Sampler(model, options.temperature, rng=jax.random.key(seed), **choices)
         note = unknown_note(experiment.vocabulary.unknown(options.prompt))

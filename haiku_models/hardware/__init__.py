@@ -1,0 +1,1 @@
+"""Starting JAX, choosing GPUs, and passing values between hosts."""

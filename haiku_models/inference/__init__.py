@@ -1,0 +1,1 @@
+"""Using a finished run: predicting, evaluating, sampling and exporting."""

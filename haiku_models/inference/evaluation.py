@@ -1,0 +1,117 @@
+"""`haiku-models evaluate`: a finished run's metrics on new data, or in another environment."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from haiku_models.config import resolve
+from haiku_models.data import in_memory
+from haiku_models.errors import UsageError
+from haiku_models.launch import job, predictor
+from haiku_models.runs import files, identity, intervals, user_code
+from haiku_models.runs.metrics import mean_metrics
+from haiku_models.training.experiment import Experiment
+from haiku_models.training.selection import Checkpoint
+from haiku_models.training.stored_run import StoredRun
+
+logger = logging.getLogger(__name__)
+
+_SECTIONS_OF_THE_WEIGHTS = ("model", "optimizer", "heads", "graph")
+# These decided what was fitted, which the run's preprocessing.json now holds.
+_KEYS_OF_THE_WEIGHTS = """
+    experiment seeds init_from pretrained regression_loss normalize_observations
+    env.masks env.channels
+    data.target data.task data.target_transform data.target_bounds data.classes
+    data.target_encoding data.target_limits
+    data.features data.ignore data.categorical data.numeric data.dates data.max_categories
+    data.size data.crop_fraction data.interpolation data.background data.frames data.frame_rate
+    data.tokenizer data.lowercase data.min_count data.max_vocabulary
+"""
+
+
+def evaluate(
+    run: str,
+    path: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    trust_run_code: bool = False,
+    best_checkpoints: Sequence[Checkpoint] | None = None,
+    level: float | None = None,
+) -> dict[str, Any]:
+    """Tests a run's best weights, and writes nothing.
+
+    Args:
+      run: its folder.
+      path: labelled data. Without it, the run is tested as its config says.
+      overrides: changes to that config, by dotted key.
+      trust_run_code: as for `predict`.
+      bests: weights that were loaded from it before.
+      level: of the intervals whose coverage is measured, if not 0.9.
+
+    Returns:
+      "metrics", and for several seeds "seeds" and "intervals", as in result.json.
+    """
+    overrides = {key.removeprefix(resolve.PREFIX): v for key, v in (overrides or {}).items()}
+    stored = StoredRun(run)
+    cls = predictor.experiment_class(stored, trust_run_code)
+    best_checkpoints = best_checkpoints or stored.best_checkpoints()
+    config = resolve.changed(stored.config, overrides)
+    _require_same_model(stored.config, files.plain(config))
+    fitted = stored.preprocessing
+    is_elsewhere = "env.name" in overrides and isinstance(fitted, dict)
+    if is_elsewhere:
+        fitted = fitted | {"environment": overrides["env.name"]}
+    experiment = job.build(cls, "evaluate", config, stored_preprocessing=fitted)
+    experiment = predictor.at_level(experiment, level)
+    with contextlib.closing(experiment):
+        if not is_elsewhere:
+            find_file = functools.partial(
+                user_code.find, stored.folder.path, trusted=trust_run_code
+            )
+            experiment.composition.task.locate_code(find_file)
+        if path is None:
+            each = _on_its_own_data(experiment, best_checkpoints, stored, overrides)
+        else:
+            each = experiment.test_on(best_checkpoints, path)
+    result: dict[str, Any] = {"metrics": mean_metrics("test", each)}
+    if len(each) > 1:
+        seeds = [mean_metrics("test", [own]) for own in each]
+        pairs = zip(experiment.seeds, seeds, strict=True)
+        result["seeds"] = [{"seed": seed, "metrics": metrics} for seed, metrics in pairs]
+        result["intervals"] = intervals.of_metrics(seeds)
+    return result
+
+
+def _require_same_model(stored: Mapping[str, Any], changed: Mapping[str, Any]) -> None:
+    before = resolve.short_keys(stored)
+    for key, value in resolve.short_keys(changed).items():
+        is_fixed = key.partition(".")[0] in _SECTIONS_OF_THE_WEIGHTS
+        is_fixed |= key in _KEYS_OF_THE_WEIGHTS.split()
+        if is_fixed and str(value) != str(before.get(key)):
+            raise UsageError(
+                f"--config.{key}: the weights were trained with {before.get(key)!r}, so it cannot "
+                "change now. Make the data as the run expects it, or train another."
+            )
+
+
+def _on_its_own_data(
+    experiment: Experiment,
+    best_checkpoints: Sequence[Checkpoint],
+    stored: StoredRun,
+    overrides: Mapping[str, Any],
+) -> Sequence[Mapping[str, float]]:
+    if in_memory.is_scratch_file(experiment.config.get("data.path")):
+        raise UsageError(f"{stored.folder.location}: was trained on data in memory. Give an INPUT.")
+    each = [experiment.test(best) for best in best_checkpoints]
+    if not each[0]:
+        raise UsageError(f"{stored.folder.location}: has no test data of its own. Give an INPUT.")
+    changed = identity.changed_data(stored.identity, experiment.data_fingerprint())
+    is_split_anew = any(key.startswith("data.") and key != "data.path" for key in overrides)
+    if ("data.path" in changed or is_split_anew) and "data.test_path" not in overrides:
+        logger.warning(
+            "The data is not as it was in training, so its test part may hold examples that the "
+            "model has learnt from. To test on all of a new file, give that as INPUT."
+        )
+    return each

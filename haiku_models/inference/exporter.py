@@ -1,0 +1,113 @@
+"""A run's model as files that need neither this package nor Haiku."""
+
+import importlib.metadata
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+
+from haiku_models import stores
+from haiku_models.errors import UsageError, listing
+from haiku_models.runs import files, outputs, trees
+from haiku_models.training.experiment import Experiment
+from haiku_models.training.selection import Checkpoint
+from haiku_models.training.task import Exportable
+
+logger = logging.getLogger(__name__)
+
+PROGRAM, WEIGHTS, PREPROCESSING, ABOUT = _FILES = (
+    *("model.jax", "weights.safetensors", "preprocessing.json", "export.json"),
+)
+MAX_PROGRAM_BYTES = 2**31 - 2**26  # FlatBuffers holds 2 GiB, and the program holds the weights.
+
+
+def export(
+    experiment: Experiment, best_checkpoints: Sequence[Checkpoint], output: str
+) -> list[Path]:
+    """Writes the files into a folder that is new, empty or an earlier export, and returns them."""
+    folder = _checked(output)
+    tensors = _tensors(best_checkpoints)
+    program = None
+    about: dict[str, Any] = {"steps": [best.step for best in best_checkpoints]}
+    about["versions"] = {name: importlib.metadata.version(name) for name in ("haiku-models", "jax")}
+    about["needs_jax_enable_x64"] = experiment.precision.name == "float64"
+    with experiment.precision.scope():
+        found = experiment.exportable(best_checkpoints)
+        exported = _exported(found, sum(tensor.nbytes for tensor in tensors.values()))
+        if found and exported:
+            program = bytes(exported.serialize())
+            shapes = jax.tree.unflatten(exported.out_tree, map(str, exported.out_avals))
+            about |= {
+                "inputs": list(
+                    jax.tree.unflatten(exported.in_tree, map(str, exported.in_avals))[0]
+                ),
+                "outputs": shapes,
+                **found.about,
+            }
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        files.write_json(folder / ABOUT, about)  # First: it marks the folder as an export.
+        files.write_json(folder / PREPROCESSING, experiment.stored_preprocessing or {})
+        (folder / PROGRAM).unlink(missing_ok=True)
+        for name, content in {WEIGHTS: safetensors.numpy.save(tensors), PROGRAM: program}.items():
+            if content is not None:
+                with files.replacing_bytes(folder / name) as file:
+                    file.write(content)
+    except OSError as error:
+        raise UsageError(f"--output: cannot write to {folder}: {error.strerror}.") from error
+    return [folder / name for name in _FILES if (folder / name).exists()]
+
+
+def _checked(output: str) -> Path:
+    stores.require_local("--output", output)
+    folder = Path(output).expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"--output: expected a folder, but {folder} is a file.")
+    outputs.check(folder / PREPROCESSING)
+    clashing = [name for name in _FILES if (folder / name).exists()]
+    if clashing and ABOUT not in clashing:
+        raise UsageError(f"--output: {folder} has {listing(clashing)}, which would be lost.")
+    return folder
+
+
+def _tensors(best_checkpoints: Sequence[Checkpoint]) -> dict[str, np.ndarray]:
+    """Named "params/MODULE/NAME" or "state/…", after "seed_K/" if there are several."""
+    return {
+        f"seed_{index}/" * (len(best_checkpoints) > 1) + "/".join(path): np.array(leaf, order="C")
+        for index, best in enumerate(best_checkpoints)
+        for path, leaf in trees.items(trees.to_nested(best.weights))
+    }
+
+
+def _exported(found: Exportable | None, weight_bytes: int) -> Any:
+    """Returns the program, or says why there is none."""
+    if found is None:
+        why = "This model's inputs have no fixed shape"
+    elif weight_bytes > MAX_PROGRAM_BYTES:
+        why = "These weights are over 2 GB"
+    else:
+        try:
+            return _traced(found)
+        except (TypeError, jax.errors.InconclusiveDimensionOperation) as error:
+            if found.shapes is None:
+                raise
+            why = f"This model needs to know its inputs' sizes ({str(error).splitlines()[0]})"
+    logger.warning("%s, so no %s is made.", why, PROGRAM)
+    return None
+
+
+def _traced(found: Exportable) -> Any:
+    # Traced for one row, as a model may take `len` of its batch, which a free size does not have.
+    def one_row(*row: jax.Array) -> Any:
+        batch = found.function(*jax.tree.map(lambda array: array[None], row))
+        return jax.tree.map(lambda array: array[0], batch)
+
+    shapes = jax.export.symbolic_args_specs(
+        jax.tree.map(jnp.asarray, found.inputs), found.shapes or "batch, ..."
+    )
+    return jax.export.export(jax.jit(jax.vmap(one_row)), platforms=("cpu", "cuda", "tpu"))(*shapes)

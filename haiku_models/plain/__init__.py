@@ -1,1 +1,0 @@
-"""Running a plain jaxline experiment: any `AbstractExperiment` that is not built on ours."""

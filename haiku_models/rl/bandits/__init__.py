@@ -1,0 +1,1 @@
+"""Contextual bandits: the players, and the learner that has them play."""

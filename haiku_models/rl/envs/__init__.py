@@ -1,0 +1,1 @@
+"""Environments: finding, stepping and drawing them, in the compiled program or on the host."""

@@ -1,0 +1,331 @@
+"""A gymnax-style environment, stepped inside the compiled program.
+
+Axes: T steps of a rollout, B environments.
+"""
+
+import functools
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from haiku_models.errors import UsageError, import_extra
+from haiku_models.rl.actions import Actions
+from haiku_models.rl.envs import spaces
+from haiku_models.rl.envs.containers import kinds
+from haiku_models.rl.envs.episodes import Episodes
+from haiku_models.rl.envs.spaces import Observation
+from haiku_models.rl.envs.stepper import MASK_KEY, MaskError, entry
+from haiku_models.rl.transitions import Transitions
+from haiku_models.training.state import PyTree
+
+logger = logging.getLogger(__name__)
+
+
+class EnvState(NamedTuple):
+    """Where an environment stands."""
+
+    state: PyTree
+    observation: Observation
+    age: jax.Array  # steps into its episode
+
+
+class Outcome(NamedTuple):
+    """What a step leads to, before any reset."""
+
+    env_state: EnvState
+    reward: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array
+    info: jax.Array  # a number for each of the keys, or NaN
+
+
+class CompiledEnvironment:
+    """Pure functions over an environment and its parameters.
+
+    Args:
+      environment: has `observation_space(params)` and `action_space(params)`, and either
+        `reset_env` and `step_env`, or `reset` and `step` as in gymnax 1.
+      params: its parameters.
+      max_steps: truncates episodes, beside any limit of the environment's own.
+      info_keys: the numbers to take from each step's info.
+
+    Attributes:
+      mask_size: if it is set, observations end in a mask of so many choices: that of the
+        environment's `action_masks(state, params)`, or else that in its info.
+    """
+
+    def __init__(
+        self,
+        environment: Any,
+        params: Any,
+        max_steps: int | None = None,
+        info_keys: Sequence[str] = (),
+    ) -> None:
+        self.mask_size = 0
+        self._info_keys = info_keys
+        self.environment = environment
+        self.params = params
+        self._max_steps = max_steps
+        self.name = type(environment).__name__
+        # gymnax's own `step` draws a new episode each time, which a rollout can do ahead in bulk.
+        self._own_step = _is_own(environment, "step")
+        needed = ("reset", "step") if self._own_step else ("reset_env", "step_env")
+        for method in ("observation_space", "action_space", *needed):
+            if not callable(getattr(environment, method, None)):
+                raise UsageError(f"env.name: {self.name} must define {method}, as in gymnax.")
+        if _is_own(environment, "is_terminal") and not _is_own(environment, "is_terminated"):
+            logger.warning(
+                "%s has is_terminal but no is_terminated, as before gymnax 1. If its time limit "
+                "makes step_env say done, it is learned as a true end: leave that to is_truncated.",
+                self.name,
+            )
+        self.observation_space = _as_gymnasium(environment.observation_space(params))
+        self.action_space = _as_gymnasium(environment.action_space(params))
+        self._actions = Actions(self.action_space, heads=True)
+        self._masks: Any = getattr(environment, "action_masks", None)
+
+    def mask_sources(self) -> tuple[bool, bool]:
+        """Whether it has a method for masks, and whether a step's info has one."""
+        has_mask = []
+
+        def one_step(key: jax.Array) -> None:
+            state = self.own_state(self.reset(key))
+            info = self._advance(key, state, self._blank_action())[5]
+            self._read_mask(state, info)
+            has_mask.append(entry(info, MASK_KEY) is not None)
+
+        jax.eval_shape(one_step, jax.random.key(0))
+        return callable(self._masks), any(has_mask)
+
+    def reset(self, key: jax.Array) -> EnvState:
+        """Starts one episode."""
+        return self._steady(self._reset(key))
+
+    def step(self, key: jax.Array, before: EnvState, action: jax.Array) -> Outcome:
+        """Takes one action of the environment's own space."""
+        outcome = self._step(key, before, action)
+        return outcome._replace(env_state=self._steady(outcome.env_state))
+
+    def rollout(
+        self,
+        act: Callable[..., tuple[jax.Array, PyTree]],
+        for_environment: Callable[[jax.Array], jax.Array],
+        env_states: EnvState,
+        carry: PyTree,
+        noise: PyTree,
+        keys: jax.Array,
+    ) -> tuple[EnvState, PyTree, Transitions]:
+        """Steps B environments, with `keys` [B], once for each entry of `noise` [B, T, ...].
+
+        `act` maps a carry, observations, `first`, noise and the time to actions and a new carry.
+        """
+        length = jax.tree.leaves(noise)[0].shape[1]
+        keys = jax.vmap(lambda key: jax.random.split(key, (2, length)), out_axes=2)(keys)
+        fresh = jax.vmap(jax.vmap(self.reset))(keys[0])  # [T, B, ...]
+
+        def one_step(held: Any, given: Any) -> tuple[Any, Transitions]:
+            before, carry = held
+            time, step_keys, restart, step_noise = given
+            first = before.age == 0
+            action, carry = act(carry, before.observation, first, step_noise, time)
+            after, reward, terminated, truncated, info = jax.vmap(self.step)(
+                step_keys, before, for_environment(action)
+            )
+            seen = Transitions(
+                before.observation,
+                action,
+                reward,
+                after.observation,
+                terminated,
+                truncated,
+                first,
+                info=dict(zip(self._info_keys, info.T, strict=True)),
+            )
+            return (_select(terminated | truncated, restart, after), carry), seen
+
+        steps = jnp.arange(length), keys[1], fresh, _swap(noise)
+        (env_states, after), seen = jax.lax.scan(one_step, (env_states, carry), steps)
+        return env_states, after, _swap(seen)._replace(carry=carry)
+
+    def play(
+        self, act: Callable[..., Any], carry: PyTree, key: jax.Array, count: int, limit: int
+    ) -> tuple[Episodes, Any]:
+        """Plays `count` episodes of up to `limit` steps. Also says if any had no legal action.
+
+        `act` maps a carry, observations, `first` and the time to actions and a new carry.
+        """
+        start, onwards = jax.random.split(key)
+
+        def one_step(held: Any) -> Any:
+            time, episodes, before, carry, is_stuck = held
+            if self.mask_size:
+                is_stuck |= ~self._actions.has_choice(before.observation[-1]).all()
+            keys = jax.random.split(jax.random.fold_in(onwards, time), count)
+            actions, carry = act(carry, before.observation, before.age == 0, time)
+            after, reward, terminated, truncated, info = jax.vmap(self.step)(keys, before, actions)
+            after = _select(episodes.ended, before, after)
+            episodes = episodes.after(reward, reward, terminated | truncated, info)
+            return time + 1, episodes, after, carry, is_stuck
+
+        first = jax.vmap(self.reset)(jax.random.split(start, count))
+        _, episodes, _, _, is_stuck = jax.lax.while_loop(
+            lambda held: (held[0] < limit) & ~held[1].ended.all(),
+            one_step,
+            (0, Episodes.empty(count, len(self._info_keys)), first, carry, False),
+        )
+        return episodes, is_stuck
+
+    def own_state(self, env_state: EnvState) -> PyTree:
+        """The environment's state as it made it."""
+        pairs = zip(env_state.state, jax.tree.leaves(self._like), strict=True)
+        leaves = (jax.random.wrap_key_data(x) if _is_key(like) else x for x, like in pairs)
+        return jax.tree.unflatten(jax.tree.structure(self._like), leaves)
+
+    @functools.cached_property
+    def _like(self) -> PyTree:
+        """The state's lasting form. A reset may give 0 for what only some steps make a float."""
+
+        def settled(key: jax.Array) -> PyTree:
+            action = self._blank_action()
+            state = jax.tree.map(jnp.asarray, self._reset(key).state)
+            for _ in range(len(jax.tree.leaves(state)) + 1):
+                before = state
+                state = jax.tree.map(_wider, self._advance(key, state, action)[1], state)
+                if [x.dtype for x in jax.tree.leaves(state)] == [
+                    x.dtype for x in jax.tree.leaves(before)
+                ]:
+                    break
+            return state
+
+        return jax.eval_shape(settled, jax.random.key(0))
+
+    def _steady(self, env_state: EnvState) -> EnvState:
+        """Holds the state as a list of plain arrays, which a loop and a checkpoint can carry."""
+        pairs = zip(jax.tree.leaves(env_state.state), jax.tree.leaves(self._like), strict=True)
+        state = [
+            jax.random.key_data(x)
+            if _is_key(like)
+            else jnp.asarray(x, like.dtype).reshape(like.shape)
+            for x, like in pairs
+        ]
+        return env_state._replace(state=state)
+
+    def _reset(self, key: jax.Array) -> EnvState:
+        reset = self.environment.reset if self._own_step else self.environment.reset_env
+        observation, state = reset(key, self.params)
+        return EnvState(state, self._split(observation) + self._mask(state, {}), jnp.int32(0))
+
+    def _step(self, key: jax.Array, before: EnvState, action: jax.Array) -> Outcome:
+        observation, state, *rest, info = self._advance(key, self.own_state(before), action)
+        reward, terminated, truncated = (jnp.reshape(value, ()) for value in rest)
+        terminated = terminated.astype(bool)
+        truncated = truncated.astype(bool)
+        age = before.age + 1
+        if self._max_steps is not None:
+            truncated |= age >= self._max_steps
+        masks = [
+            mask | ((terminated | truncated) & ~self._actions.has_choice(mask[None])[0])
+            for mask in self._mask(state, info)
+        ]
+        after = EnvState(state, self._split(observation) + masks, age)
+        numbers = jnp.array([self._number(info, key) for key in self._info_keys], float)
+        return Outcome(after, reward.astype(float), terminated, truncated, numbers)
+
+    def _mask(self, state: PyTree, info: Any) -> list[jax.Array]:
+        """Returns one array, or if actions are not masked none."""
+        return [self._read_mask(state, info)] if self.mask_size else []
+
+    def _read_mask(self, state: PyTree, info: Any) -> jax.Array:
+        size = self._actions.size
+        given = self._masks(state, self.params) if callable(self._masks) else entry(info, MASK_KEY)
+        if given is None:
+            return jnp.ones(size, bool)
+        mask = jnp.concatenate([jnp.ravel(part) for part in jax.tree.leaves(given)])
+        if len(mask) != size:
+            raise MaskError(
+                f"{self.name}: expected an action mask of {size} flags, head by head; got "
+                f"{len(mask)}."
+            )
+        return mask.astype(bool)
+
+    def _number(self, info: Mapping[str, Any], key: str) -> jax.Array:
+        value = entry(info, key)
+        if value is None or isinstance(value, Mapping) or jnp.size(value) != 1:
+            raise UsageError(
+                f"env.log_info: expected a number as info[{key!r}] of {self.name}, whose info has "
+                f"{jax.tree.map(lambda x: list(jnp.shape(x)), info)}."
+            )
+        return jnp.reshape(value, ())
+
+    def _blank_action(self) -> jax.Array:
+        return self._actions.for_environment(self._actions.blank(1))[0]
+
+    def _advance(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[Any, ...]:
+        """Returns the true next observation, the state, the reward, terminated, truncated, info."""
+        environment = self.environment
+        params = self.params
+        if self._own_step:
+            result = environment.step(key, state, action, params)
+            if len(result) != 6 or "final_observation" not in result[5]:
+                raise UsageError(
+                    f"env.name: expected {self.name}.step to return observation, state, reward, "
+                    "terminated, truncated and an info with 'final_observation', as in gymnax 1. "
+                    "One `done` cannot tell a time limit from an end. Or define step_env instead."
+                )
+            return result[5]["final_observation"], *result[1:]
+        observation, state, reward, terminated, info = environment.step_env(
+            key, state, action, params
+        )
+        is_truncated = getattr(environment, "is_truncated", lambda state, params: False)
+        return observation, state, reward, terminated, is_truncated(state, params), info
+
+    def _split(self, observation: Any) -> Observation:
+        return [jnp.asarray(part) for part in spaces.split(self.observation_space, observation)]
+
+
+def _is_own(environment: Any, name: str) -> bool:
+    """Whether it has such a method, other than from gymnax's base class."""
+    method = getattr(type(environment), name, None)
+    return method is not None and method.__module__ != "gymnax.environments.environment"
+
+
+def _as_gymnasium(space: Any) -> Any:
+    if isinstance(space, kinds.Space):
+        return space
+    theirs = import_extra("gymnax.environments.spaces", "rl")
+    if isinstance(space, theirs.Box):  # Its bounds need not have its shape, or fit its dtype.
+        shape = tuple(np.atleast_1d(space.shape).astype(int).tolist())
+        low, high = (np.resize(np.asarray(x, np.float32), shape) for x in (space.low, space.high))
+        if np.dtype(space.dtype) == np.uint8:
+            return kinds.Box(low.astype(np.uint8), high.astype(np.uint8), shape, np.uint8)
+        return kinds.Box(low, high, shape)
+    if isinstance(space, theirs.Dict):
+        return kinds.Dict({key: _as_gymnasium(part) for key, part in space.spaces.items()})
+    if isinstance(space, theirs.Tuple):
+        return kinds.Tuple(map(_as_gymnasium, space.spaces))
+    if isinstance(space, theirs.Discrete):
+        return kinds.Discrete(int(space.n))
+    raise UsageError(f"env.name: expected a space of gymnax or Gymnasium, got {space!r}.")
+
+
+def _wider(new: Any, old: jax.Array) -> jax.Array:
+    new = jnp.asarray(new)
+    return new if _is_key(new) else new.astype(jnp.result_type(new, old))
+
+
+def _is_key(like: Any) -> bool:
+    return jnp.issubdtype(like.dtype, jax.dtypes.prng_key)
+
+
+def _select(mask: jax.Array, chosen: PyTree, other: PyTree) -> PyTree:
+    return jax.tree.map(
+        lambda a, b: jnp.where(mask.reshape(-1, *[1] * (a.ndim - 1)), a, b), chosen, other
+    )
+
+
+def _swap(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda array: array.swapaxes(0, 1), tree)

@@ -1,0 +1,87 @@
+"""Environments that are part of the training state, and are stepped in its program."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from haiku_models.errors import RunError
+from haiku_models.rl.actions import Actions
+from haiku_models.rl.agent import ENVIRONMENT, Agent, row_keys
+from haiku_models.rl.envs import drawing, world
+from haiku_models.rl.envs.compiled import CompiledEnvironment
+from haiku_models.rl.envs.episodes import Episodes, Player, RandomPlayer
+from haiku_models.rl.transitions import Transitions
+from haiku_models.training.state import Context, PyTree, Weights
+
+
+class CompiledWorld(world.World):
+    """`count` copies of a gymnax-style environment."""
+
+    def __init__(self, environment: CompiledEnvironment, count: int) -> None:
+        self._environment = environment
+        self._count = count
+        self.observation_space = environment.observation_space
+        self.action_space = environment.action_space
+        self._play = jax.jit(self._episodes, static_argnums=(0, 3, 4))
+
+    def masks(self) -> world.Masks:
+        has_method, is_in_info = self._environment.mask_sources()
+        return world.Masks(has_method, has_method or is_in_info)
+
+    def mask_actions(self) -> None:
+        self.is_masked = True
+        self._environment.mask_size = Actions(self.action_space, heads=True).size
+
+    def probe_rollout(self) -> Transitions:
+        player = RandomPlayer(Actions(self.action_space, heads=True), self.is_masked)
+
+        def act(carry: None, observation: Any, first: Any, noise: Any, time: Any) -> Any:
+            return player.play(None, carry, observation, first, time)
+
+        def steps(keys: jax.Array) -> Transitions:
+            env_states = jax.vmap(self._environment.reset)(keys)
+            noise = jnp.zeros((1, world.PROBE_STEPS))
+            return self._environment.rollout(act, lambda own: own, env_states, None, noise, keys)[2]
+
+        return jax.device_get(jax.jit(steps)(_key(world.PROBE)[None]))
+
+    def init(self, key: jax.Array, agent: Agent) -> dict[str, PyTree]:
+        env_states = jax.vmap(self._environment.reset)(jax.random.split(key, self._count))
+        return {"environment": env_states, "carry": agent.initial_carry(self._count)}
+
+    def experience(
+        self, agent: Agent, weights: Weights, held: Mapping[str, PyTree], batch: None, ctx: Context
+    ) -> tuple[dict[str, PyTree], Transitions]:
+        env_states, carry, seen = self._environment.rollout(
+            functools.partial(agent.explore, weights, ctx),
+            agent.actions.for_environment,
+            held["environment"],
+            held["carry"],
+            agent.rollout_noise(ctx),
+            row_keys(ctx, ENVIRONMENT),
+        )
+        return {"environment": env_states, "carry": carry}, seen
+
+    def play(self, player: Player, weights: Any, stream: int, count: int, limit: int) -> Episodes:
+        episodes, is_stuck = jax.device_get(self._play(player, weights, stream, count, limit))
+        if is_stuck:
+            raise RunError(
+                f"{self._environment.name}: its mask leaves no legal action in some state. End the "
+                "episode there, or allow one that passes."
+            )
+        return episodes
+
+    def episode(self, policy: drawing.Policy, seed: int) -> drawing.Frames:
+        return drawing.compiled_episode(self._environment, policy, seed)
+
+    def _episodes(self, player: Player, weights: Any, stream: int, count: int, limit: int) -> Any:
+        act = functools.partial(player.play, weights)
+        return self._environment.play(act, player.initial_carry(count), _key(stream), count, limit)
+
+
+def _key(stream: int) -> jax.Array:
+    return jax.random.fold_in(jax.random.key(np.uint32(world.EVALUATION_SEED)), stream)

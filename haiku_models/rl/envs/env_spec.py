@@ -1,0 +1,154 @@
+"""How a run reads its environment. That is settled when it begins, and stored with it."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from haiku_models.errors import UsageError
+from haiku_models.rl.actions import Actions
+from haiku_models.rl.agent import Agent
+from haiku_models.rl.envs import containers, pictures, spaces
+from haiku_models.rl.envs.containers import kinds
+from haiku_models.rl.envs.stepper import MaskError
+from haiku_models.rl.envs.world import World
+from haiku_models.rl.observations import Observations
+
+logger = logging.getLogger(__name__)
+
+REVISION = 2
+"""Under 1, a run is validated by its wrapped rewards, and may have wrappers with statistics."""
+
+
+@dataclasses.dataclass(frozen=True)
+class EnvSpec:
+    """The spaces, and what `Observations` and `Actions` are to make of them.
+
+    With `plain_actions`, as the first release had them, choices made at once are one of their
+    combinations, and a Box is scaled whole or not at all.
+    """
+
+    observation_space: Any
+    action_space: Any
+    is_masked: bool
+    axes: list[pictures.Axes | None]
+    stacks: list[pictures.Stack | None]
+    convolved: bool
+    plain_actions: bool = False
+    revision: int = REVISION
+
+    def actions(self, agent: type[Agent]) -> Actions:
+        """As that algorithm sees them."""
+        is_new = not self.plain_actions
+        return Actions(self.action_space, is_new and agent.TAKES_HEADS, is_new, agent.SQUASHES)
+
+    def observations(self) -> Observations:
+        """With their masks."""
+        mask_size = Actions(self.action_space, heads=True).size if self.is_masked else 0
+        return Observations(
+            self.observation_space, mask_size, self.axes, self.stacks, self.convolved
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns plain data that `from_json` reads back."""
+        return {
+            "observation_space": spaces.to_json(self.observation_space),
+            "action_space": spaces.to_json(self.action_space),
+            "revision": self.revision,
+            "action_masks": self.is_masked,
+            "picture_axes": [axes and list(axes) for axes in self.axes],
+            "stacked_frames": [stack and stack._asdict() for stack in self.stacks],
+            "convolved": self.convolved,
+            "plain_actions": self.plain_actions,
+        }
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        """Also reads what has only the spaces, as the first release wrote it."""
+        space = spaces.from_json(stored["observation_space"])
+        simple = [part for _, part in containers.parts(space)]
+        first_axes = [(0, 1, 2) if is_lone_grid(simple) else None for _ in simple]
+        stacks = stored.get("stacked_frames", [None] * len(simple))
+        return cls(
+            space,
+            spaces.from_json(stored["action_space"]),
+            stored.get("action_masks", False),
+            [axes and tuple(axes) for axes in stored.get("picture_axes", first_axes)],
+            [stack and pictures.Stack(**stack) for stack in stacks],
+            stored.get("convolved", False),
+            stored.get("plain_actions", True),
+            stored.get("revision", 1),
+        )
+
+    def as_begun_by(self, earlier: Self) -> Self:
+        """Weights go on only with their own inputs and outputs, if the spaces are alike."""
+        if not is_alike(self.observation_space, earlier.observation_space):
+            return self
+        is_plain = earlier.plain_actions and not self.is_masked  # Masks need heads.
+        return dataclasses.replace(
+            self, axes=earlier.axes, convolved=earlier.convolved, plain_actions=is_plain
+        )
+
+
+def find_masks(world: World, agent: type[Agent], wanted: bool | None, name: str) -> bool:
+    """Whether a new run masks its actions, given `env.masks`."""
+    if wanted is False:
+        return False
+    is_discrete = not isinstance(world.action_space, kinds.Box)
+    try:
+        at_reset, at_step = world.masks() if is_discrete else (False, False)
+    except MaskError as error:  # A wrapper may have changed the actions that it is for.
+        if wanted:
+            raise
+        logger.warning("%s It is ignored; env.masks=False says so.", error)
+        return False
+    if wanted and not at_step:
+        raise UsageError(
+            f"env.masks: {name} gives none. Expected discrete actions, and a method action_masks "
+            'or an info["action_mask"].'
+        )
+    if at_step and not agent.TAKES_HEADS:
+        logger.warning("%s does not set TAKES_HEADS, so it ignores action masks.", agent.__name__)
+        return False
+    if at_step and not at_reset:
+        logger.warning(
+            "%s has an action mask at each step but none at its reset, so an episode's first "
+            "action may be any. Give it a method action_masks.",
+            name,
+        )
+    return at_step
+
+
+def find_stacks(world: World) -> list[pictures.Stack | None]:
+    """Watches the parts that may be stacked frames."""
+    simple = [part for _, part in containers.parts(world.observation_space)]
+    is_candidate = [
+        len(part.shape) >= 3 and (part.dtype == np.uint8 or world.IS_QUICK_TO_PROBE)
+        for part in simple
+    ]
+    if not any(is_candidate):
+        return [None] * len(simple)
+    seen = world.probe_rollout()
+    watched = zip(is_candidate, seen.observation, seen.next_observation, strict=False)
+    return [
+        pictures.stack_of(before[0], after[0]) if may else None for may, before, after in watched
+    ]
+
+
+def is_alike(one: Any, other: Any) -> bool:
+    """Whether two spaces differ in no more than the bounds of their Boxes."""
+
+    def outline(space: Any) -> list[Any]:
+        return [
+            (path, part.shape if isinstance(part, kinds.Box) else spaces.to_json(part))
+            for path, part in containers.parts(space)
+        ]
+
+    return outline(one) == outline(other)
+
+
+def is_lone_grid(simple: list[Any]) -> bool:
+    """Whether some simple spaces are one Box of three axes, which networks get as a grid."""
+    return len(simple) == 1 and isinstance(simple[0], kinds.Box) and len(simple[0].shape) == 3

@@ -1,0 +1,86 @@
+"""Where an agent's experience comes from, in training and in evaluation.
+
+Axes: B environments, T steps of a rollout.
+"""
+
+import abc
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from haiku_models.rl.agent import Agent
+from haiku_models.rl.envs import drawing
+from haiku_models.rl.envs.episodes import Episodes, Player
+from haiku_models.rl.transitions import Transitions
+from haiku_models.training.state import Context, PyTree, Weights
+
+# Streams of seeds. Those of evaluation are the same for every run, and never those of training.
+VALIDATION, TEST, TRAINING, PROBE = range(4)
+EVALUATION_SEED = 2**31  # beyond every random_seed
+PROBE_STEPS = 16
+
+
+class Masks(NamedTuple):
+    """When an environment says which actions are legal."""
+
+    at_reset: bool
+    at_step: bool
+
+
+class World(abc.ABC):
+    """An environment, as an experiment needs it.
+
+    Attributes:
+      changes_rewards: whether it has wrappers that may.
+      is_masked: whether `mask_actions` has been called.
+    """
+
+    IS_QUICK_TO_PROBE = False
+
+    observation_space: Any
+    action_space: Any
+    changes_rewards = False
+    is_masked = False
+
+    @abc.abstractmethod
+    def masks(self) -> Masks:
+        """Looks for masks of its discrete actions."""
+
+    @abc.abstractmethod
+    def mask_actions(self) -> None:
+        """Has each observation end in a mask. Call it before anything is played."""
+
+    @abc.abstractmethod
+    def probe_rollout(self) -> Transitions:
+        """Returns a few random steps [1, T, ...], of an environment of their own."""
+
+    def check(self) -> None:  # noqa: B027 - a compiled one is a pure function
+        """Refuses or warns of what would make a new run's numbers untrustworthy."""
+
+    def init(self, key: jax.Array, agent: Agent) -> dict[str, PyTree]:
+        """Returns what the training state holds of each environment, by name."""
+        return {}
+
+    @abc.abstractmethod
+    def experience(
+        self, agent: Agent, weights: Weights, held: Mapping[str, PyTree], batch: Any, ctx: Context
+    ) -> tuple[dict[str, PyTree], Transitions]:
+        """Inside `update`, returns what is now `held` and this step's rollout."""
+
+    @abc.abstractmethod
+    def play(self, player: Player, weights: Any, stream: int, count: int, limit: int) -> Episodes:
+        """Plays `count` episodes of up to `limit` steps, on environments of their own."""
+
+    @abc.abstractmethod
+    def episode(self, policy: drawing.Policy, seed: int) -> drawing.Frames:
+        """Plays and draws one episode."""
+
+    def close(self) -> None:  # noqa: B027 - most have nothing to close
+        """Ends any processes."""
+
+
+def seeds(count: int, *entropy: int) -> list[int]:
+    """Seeds for Gymnasium's `reset`."""
+    return (np.random.SeedSequence(entropy).generate_state(count) >> 1).tolist()
