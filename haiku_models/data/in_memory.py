@@ -1,31 +1,200 @@
-"""Data that a user has given in Python, and the scratch file through which it is read."""
+"""Data that a user gives in Python. It reaches the readers in place of a path, with no file."""
 
+import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 
 from haiku_models import stores
-from haiku_models.errors import UsageError
+from haiku_models.errors import UsageError, listing
 
-FILE_STEM = "data-in-memory"
+TRAINING_DATA = "in-memory data"
+"""The name to give data that a run trains on. config.json stores it as `data.path`."""
+
+Value = pa.Table | dict[str, np.ndarray] | np.ndarray | str
 
 
-def as_array(what: str, value: Any) -> np.ndarray:
-    """Refuses rows of several shapes. `what` names them in the error."""
+class InMemory(str):
+    """A `value` that stands where a path would. The string is its name in messages.
+
+    Copies and `str()` keep the value. JSON and pickle give only the `name`, so no stored config or
+    pickled estimator holds the data. The name is not a path: check for this class before calling
+    `Path` or `stores.local`, which raise a TypeError for it.
+    """
+
+    value: Value
+
+    def __new__(cls, name: str, value: Value) -> Self:
+        """Names a table, arrays by name, a single array, or lines of text."""
+        self = super().__new__(cls, name)
+        self.value = value
+        return self
+
+    def __str__(self) -> Self:
+        return self  # A ConfigDict calls `str` on what is assigned to a key of that type.
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (self.name,)
+
+    @property
+    def name(self) -> str:
+        """The plain string, without the value."""
+        return super().__str__()
+
+    @property
+    def holds_table(self) -> bool:
+        """Whether the value is named columns."""
+        return isinstance(self.value, pa.Table)
+
+    @property
+    def holds_arrays(self) -> bool:
+        """Whether the value is what an .npy or .npz file would hold."""
+        return isinstance(self.value, np.ndarray | dict)
+
+    def refusal(self, expected: str) -> UsageError:
+        """The error for a reader that cannot take this kind of value."""
+        got = "a table" if self.holds_table else "arrays" if self.holds_arrays else "text"
+        return UsageError(f"{self}: expected {expected}, got {got}.")
+
+
+def labelled(value: Any, name: str) -> InMemory:
+    """Wraps a DataFrame or a dict of arrays. For training, the `name` is `TRAINING_DATA`."""
+    if not isinstance(value, pd.DataFrame | Mapping):
+        raise UsageError(
+            f"{name}: expected a DataFrame or a dict of arrays, got {type(value).__name__}."
+        )
+    if isinstance(value, Mapping):
+        arrays = {str(key): as_array(f"{name}[{key!r}]", cells) for key, cells in value.items()}
+        if any(array.ndim > 1 for array in arrays.values()):
+            typed = {k: v.astype(str) if v.dtype == object else v for k, v in arrays.items()}
+            return InMemory(name, typed)
+        shapes = {key: list(array.shape) for key, array in arrays.items()}
+        if len({array.shape for array in arrays.values()}) != 1 or [] in shapes.values():
+            raise UsageError(f"{name}: expected arrays of one length, got the shapes {shapes}.")
+        # A list keeps its mix of types, which NumPy would make text. A Series' index is not used.
+        value = pd.DataFrame(
+            {k: v if isinstance(v, list) else arrays[str(k)] for k, v in value.items()}
+        )
+    if value.empty:
+        raise UsageError(f"{name}: expected one row or more, got the shape {list(value.shape)}.")
+    return InMemory(name, _as_arrow(value, name))
+
+
+def inputs(value: Any, layouts: Sequence[Sequence[str]], name: str) -> InMemory:
+    """Wraps what `predict` is given: a DataFrame, an array, or a list of rows, texts or records.
+
+    Args:
+      value: the inputs.
+      layouts: the columns that an array may stand for; empty if the model reads no table.
+      name: what messages call the inputs.
+    """
+    if not hasattr(value, "__len__") or not len(value):
+        raise UsageError(f"predict: expected a path, or one input or more; got {value!r:.60}.")
+    if layouts:
+        return InMemory(name, _as_arrow(_as_frame(value, layouts), "predict"))
+    if isinstance(value, pd.DataFrame | Mapping):
+        raise UsageError("predict: this model takes no table. Give paths, an array or a list.")
+    if all(isinstance(item, Mapping) for item in value):
+        return InMemory(name, _as_lines([json.dumps(record) for record in value]))
+    if any(isinstance(item, str) for item in value):
+        return InMemory(name, _as_lines(value))
+    array = as_array("predict", value)
+    if array.dtype == object:
+        raise UsageError("predict: expected paths, or an array of numbers.")
+    return InMemory(name, array)
+
+
+def numbered_categories(value: Any) -> list[str]:
+    """Names the categorical columns whose values a reader would take for quantities."""
+    return [
+        str(name)
+        for name, column in value.items()
+        if isinstance(getattr(column, "dtype", None), pd.CategoricalDtype)
+        and column.dtype.categories.dtype.kind in "iuf"
+    ]
+
+
+def as_array(name: str, value: Any) -> np.ndarray:
+    """Converts rows to an array, and refuses rows of different shapes."""
     try:
         return np.asarray(value)
     except ValueError as error:
         raise UsageError(
-            f"{what}: expected rows that all have one shape, to make an array."
+            f"{name}: expected rows that all have one shape, to make an array."
         ) from error
 
 
-def is_scratch_file(path: object) -> bool:
-    """Whether a path is that of such a file."""
-    return Path(str(path)).stem == FILE_STEM
+def was_in_memory(stored_path: object) -> bool:
+    """Whether the `data.path` in a run's config.json means that it trained on data in memory."""
+    return stored_path == TRAINING_DATA
+
+
+def is_folder(path: str) -> bool:
+    """Whether `path` names a folder. Data in memory never does."""
+    return not isinstance(path, InMemory) and stores.local(path).is_dir()
 
 
 def folder_of(table: str) -> Path:
-    """The folder from which the file names in a table count: its own, or else the working one."""
-    return Path() if is_scratch_file(table) else stores.parent(table)
+    """The folder that a table's file names are relative to: in memory, the working folder."""
+    return Path() if isinstance(table, InMemory) else stores.parent(table)
+
+
+def _as_lines(texts: Sequence[Any]) -> str:
+    for index, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise UsageError(f"predict: expected texts, but input {index} is none.")
+        if "\n" in text or "\r" in text:
+            raise UsageError(f"predict: scores lines, but text {index} has a line break.")
+    return "\n".join(texts) + "\n"
+
+
+def _as_frame(value: Any, layouts: Sequence[Sequence[str]]) -> pd.DataFrame:
+    if isinstance(value, Mapping) and all(np.ndim(cell) == 0 for cell in value.values()):
+        frame = pd.DataFrame([value])
+    elif isinstance(value, pd.DataFrame | Mapping) or isinstance(next(iter(value)), Mapping):
+        frame = pd.DataFrame(value)
+    else:
+        rows = np.asarray(value, None if hasattr(value, "dtype") else object)
+        frame = pd.DataFrame(rows.reshape(len(rows), -1))
+    if list(frame.columns) != list(range(frame.shape[1])):
+        return frame
+    fitting = [names for names in layouts if len(names) == frame.shape[1]]
+    if not fitting:
+        raise UsageError(
+            f"predict: expected a row for each input, of {len(layouts[0])} values: "
+            f"{listing(layouts[0])}. Got the shape {list(frame.shape)}."
+        )
+    return frame.set_axis(list(fitting[0]), axis="columns")
+
+
+def _as_arrow(frame: pd.DataFrame, name: str) -> pa.Table:
+    """Keeps numbers, booleans and times. Other columns become the text that CSV would have."""
+    frame = frame.rename(columns=str)
+    repeated = frame.columns[frame.columns.duplicated()]
+    if len(repeated):
+        raise UsageError(f"{name}: more than one column is called {repeated[0]!r}.")
+    wrappers = (pd.CategoricalDtype, pd.SparseDtype)
+    wrapped = [column for column, dtype in frame.dtypes.items() if isinstance(dtype, wrappers)]
+    frame = frame.assign(**{column: np.asarray(frame[column]) for column in wrapped})
+    frame = frame.infer_objects()
+    others = [column for column, dtype in frame.dtypes.items() if dtype.kind not in "iufbMm"]
+    frame = frame.astype(dict.fromkeys(others, "str"))
+    table = pa.Table.from_pandas(frame, preserve_index=False)
+    return table.cast(pa.schema(map(_as_in_parquet, table.schema)))
+
+
+def _as_in_parquet(field: pa.Field) -> pa.Field:
+    """Parquet has no unit of seconds. A frame and its Parquet file must have one fingerprint."""
+    if pa.types.is_timestamp(field.type) and field.type.unit == "s":
+        return field.with_type(pa.timestamp("ms", field.type.tz))
+    return field

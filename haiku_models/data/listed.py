@@ -15,6 +15,7 @@ from haiku_models import stores
 from haiku_models.data import in_memory, parallel, splits
 from haiku_models.data.dataset import Dataset
 from haiku_models.data.examples import Examples, UnreadableError
+from haiku_models.data.in_memory import InMemory
 from haiku_models.data.splits import PART_NAMES
 from haiku_models.data.tables import cells, choose_target, files
 from haiku_models.data.tables.spec import TableSpec, items
@@ -78,14 +79,14 @@ class FileDataset(Dataset):
 
     def fit_target(self, examples: Examples, rows: np.ndarray) -> AnyTarget:
         """Folders are classes even if their names are numbers."""
-        if not stores.local(examples.source).is_dir():
+        if not in_memory.is_folder(examples.source):
             return super().fit_target(examples, rows)
         assert examples.columns is not None
         spec = dataclasses.replace(self.spec.table, task=self.spec.task or "classification")
         return choose_target.choose_target(examples.columns, spec, [CLASS], rows, "standard")
 
     def read_targets(self, examples: Examples, target: AnyTarget) -> tuple[np.ndarray, np.ndarray]:
-        is_folder = stores.local(examples.source).is_dir()
+        is_folder = in_memory.is_folder(examples.source)
         if len(target.names) > 1 or not (is_folder or list(target.names) == [CLASS]):
             return super().read_targets(examples, target)
         assert examples.columns is not None
@@ -106,14 +107,15 @@ class FileDataset(Dataset):
             return None, "", f"cannot be read ({error.strerror or error})"
 
     def _listed(self, path: str, labelled: bool) -> Listed:
-        place = stores.local(path)
-        if place.is_dir():
-            root = place
-            names = sorted(self._files_in(place))
-        elif place.suffix.lower() in self.ENDINGS:
-            root = place.parent
-            names = [place.name]
-        elif place.suffix.lower() == ".npy":
+        ending = _ending(path)
+        if in_memory.is_folder(path):
+            root = stores.local(path)
+            names = sorted(self._files_in(root))
+        elif ending in self.ENDINGS and not isinstance(path, InMemory):
+            file = stores.local(path)
+            root = file.parent
+            names = [file.name]
+        elif ending == ".npy":
             raise UsageError(
                 f"{path}: expected {listing(self.ENDINGS)} files, a folder or a table of them; got "
                 "an array. Give the files' paths."
@@ -144,8 +146,17 @@ class FileDataset(Dataset):
         ]
 
 
+def _ending(path: str) -> str:
+    """A file's ending in lower case. A single array in memory counts as an .npy file."""
+    if isinstance(path, InMemory):
+        return ".npy" if isinstance(path.value, np.ndarray) else ""
+    return stores.local(path).suffix.lower()
+
+
 def _part_folders(path: str) -> dict[str, str]:
     """The folders such as train/ and test/ that stand above the class folders, by part."""
+    if not in_memory.is_folder(path):
+        return {}
     inside = sorted(stores.local(path).glob("[!._]*/"))
     named = {PART_NAMES.get(folder.name.lower(), ""): folder for folder in inside}
     if "train" not in named or not any(named["train"].glob("[!._]*/")):  # Trains are a class too.
@@ -160,6 +171,8 @@ def _part_folders(path: str) -> dict[str, str]:
 
 def is_table(path: str) -> bool:
     """Whether a path names a table, as one that lists files would be."""
+    if isinstance(path, InMemory):
+        return not path.holds_arrays
     place = stores.local(path)
     is_arrays = place.suffix.lower() in (".npz", ".npy", ".zip")
     return place.is_file() and not is_arrays and files.is_table_name(place.name)

@@ -9,6 +9,7 @@ from haiku_models.data.crystals import elements, listings, structure
 from haiku_models.data.crystals.neighbors import CrystalBuilder
 from haiku_models.data.graphs.dataset import GraphDataset
 from haiku_models.data.graphs.listings import Listing
+from haiku_models.data.in_memory import InMemory
 from haiku_models.errors import require
 
 _FEATURES = "atom_init.json"
@@ -36,10 +37,7 @@ class Crystals(GraphDataset):
         known = self.stored or self.earlier
         if known:
             return known["featurisation"]
-        path = self.spec.path or ""
-        place = stores.local(path)
-        own = place / _FEATURES if place.is_dir() else stores.beside(path, _FEATURES)
-        features = elements.read(own) if own.exists() else elements.built_in()
+        features = _atom_features(self.spec.path or "")
         given = {key: value for key, value in self.config["graph"].items() if value is not None}
         return given | {"atom_features": features}
 
@@ -56,3 +54,12 @@ class Crystals(GraphDataset):
 
     def symbol(self, atomic_number: int) -> str:
         return structure.symbol(atomic_number)
+
+
+def _atom_features(path: str) -> elements.Features:
+    """Reads the atom_init.json beside the data, or else returns the built-in features."""
+    if isinstance(path, InMemory):
+        return elements.built_in()
+    place = stores.local(path)
+    file = place / _FEATURES if place.is_dir() else stores.beside(path, _FEATURES)
+    return elements.read(file) if file.exists() else elements.built_in()

@@ -17,6 +17,7 @@ from haiku_models.data.crystals import cif_text, neighbors
 from haiku_models.data.graphs.listings import Listing
 from haiku_models.data.graphs.spec import GraphSpec
 from haiku_models.data.graphs.store import BadEntryError
+from haiku_models.data.in_memory import InMemory
 from haiku_models.data.tables import cells
 from haiku_models.data.tables.files import is_table_name, read_table
 from haiku_models.data.tables.options import ReadOptions
@@ -34,8 +35,8 @@ _SAMPLE_ROWS = 50
 
 def labelled(path: str, spec: GraphSpec) -> Listing:
     """The crystals that a table lists. A folder stands for its id_prop.csv."""
-    place = stores.local(path)
-    if place.is_dir():
+    if in_memory.is_folder(path):
+        place = stores.local(path)
         if not (place / _INDEX).is_file():
             inside = [str(index.parent) for index in place.glob(f"*/{_INDEX}")]
             raise UsageError(
@@ -53,13 +54,14 @@ def labelled(path: str, spec: GraphSpec) -> Listing:
 
 def unlabelled(path: str, spec: GraphSpec, column: str) -> Listing:
     """The crystals to predict for: a file, the files at any depth of a folder, or a table's."""
-    place = stores.local(path)
-    if place.is_dir():
-        root, names = place, list(_files(place))
+    if in_memory.is_folder(path):
+        root = stores.local(path)
+        names = list(_files(root))
         if not names:
             raise UsageError(f"{path}: holds no file named *.cif, *.vasp, POSCAR* or CONTCAR*.")
-    elif _is_crystal(place):
-        root, names = place.parent, [place.name]
+    elif not isinstance(path, InMemory) and _is_crystal(file := stores.local(path)):
+        root = file.parent
+        names = [file.name]
     else:
         options = dataclasses.replace(spec.table.options_for_new_rows, header=None, expected=())
         return _from_table(path, options, None, [column, *_COLUMNS], unique=False)

@@ -62,7 +62,7 @@ class GraphDataset(Dataset):
         contents = map(hashed, entries.contents())
         count = len(entries.table)
         builder = self.builder(labelled)
-        chunks = building.chunks(builder, contents, count, self.spec.workers, cached=True)
+        chunks = building.chunks(builder, contents, count, self.spec.workers, cached=labelled)
         graphs = Graphs.joined(list(chunks))
         return dataclasses.replace(
             self._examples(entries, graphs, 0),

@@ -20,6 +20,7 @@ from haiku_models.data.examples import UnreadableError
 from haiku_models.data.images.depth import BYTE, Levels, Span
 from haiku_models.data.images.folders import PART_NAMES
 from haiku_models.data.images.sources import NO_LABEL, Seen, Source
+from haiku_models.data.in_memory import InMemory
 from haiku_models.errors import UsageError, check_choice, listing
 
 logger = logging.getLogger(__name__)
@@ -90,7 +91,7 @@ def builtin(key: str, path: str) -> dict[str, Source]:
     return {"train": Arrays(path, (digits.images * 255 / 16).round().astype("u1"), digits.target)}
 
 
-def numpy_file(path: Path, needs_labels: bool = True) -> dict[str, Source]:
+def numpy_file(path: Path | InMemory, needs_labels: bool = True) -> dict[str, Source]:
     """Returns the parts of a file with arrays named as `x` and `y`, or `train_images` and so on."""
     named = load(path)
     found = _roles(path, named)
@@ -127,7 +128,7 @@ def numpy_file(path: Path, needs_labels: bool = True) -> dict[str, Source]:
     return dict(parts)
 
 
-def unlabelled_numpy_file(path: Path, shape: tuple[int, ...]) -> Source:
+def unlabelled_numpy_file(path: Path | InMemory, shape: tuple[int, ...]) -> Source:
     """Returns a file's one array of images, or its one image, for a model that takes `shape`."""
     named = load(path)
     names = [name for (_, role), name in _roles(path, named).items() if role == "images"]
@@ -144,7 +145,7 @@ def unlabelled_numpy_file(path: Path, shape: tuple[int, ...]) -> Source:
     return Arrays(str(path), array[None] if is_single else array, None)
 
 
-def _roles(path: Path, named: Mapping[str, np.ndarray]) -> dict[tuple[str, str], str]:
+def _roles(path: Path | InMemory, named: Mapping[str, np.ndarray]) -> dict[tuple[str, str], str]:
     """The arrays' names, by their part and by whether they are "images", "labels" or "names"."""
     found: dict[tuple[str, str], str] = {}
     for name in named:
@@ -211,8 +212,12 @@ def _idx(path: Path) -> np.ndarray:
     return np.frombuffer(data, dtype).reshape(shape)
 
 
-def load(path: Path) -> Mapping[str, np.ndarray]:
-    """Returns the arrays of an .npz file, or that of an .npy file as "images"."""
+def load(path: Path | InMemory) -> Mapping[str, np.ndarray]:
+    """Returns the arrays of an .npz or .npy file, or in memory. A single array is "images"."""
+    if isinstance(path, InMemory):
+        if not path.holds_arrays:
+            raise path.refusal("arrays")
+        return path.value if isinstance(path.value, dict) else {"images": np.asarray(path.value)}
     try:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:

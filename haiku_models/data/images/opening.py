@@ -10,6 +10,7 @@ from haiku_models.data import splits
 from haiku_models.data.images import arrays, folders, tfds
 from haiku_models.data.images.sources import Source
 from haiku_models.data.images.spec import ImageSpec, SetSpec
+from haiku_models.data.in_memory import InMemory
 from haiku_models.errors import UsageError
 
 _NUMPY = (".npz", ".npy")
@@ -26,6 +27,8 @@ def parts(key: str, path: str, spec: ImageSpec, needs_labels: bool) -> dict[str,
         if key == "data.path" and getattr(spec, name) is not None:
             raise UsageError(f"data.{name}: applies only to tfds: sets, not to {path}.")
     refuse_target(key, path, spec)
+    if isinstance(path, InMemory):
+        return arrays.numpy_file(path, needs_labels)
     if path.startswith("builtin:"):
         return arrays.builtin(key, path)
     place = existing(f"{key}: ", path)
@@ -54,6 +57,8 @@ def refuse_target(key: str, path: str, spec: SetSpec) -> None:
 
 def unlabelled(path: str, shape: tuple[int, ...]) -> Source:
     """Returns the images to predict for: a file, a folder at any depth, or an array of them."""
+    if isinstance(path, InMemory):
+        return arrays.unlabelled_numpy_file(path, shape)
     place = existing("", path)
     if place.is_dir():
         return folders.unlabelled(place)
@@ -67,6 +72,8 @@ def unlabelled(path: str, shape: tuple[int, ...]) -> Source:
 
 def existing(prefix: str, path: str) -> Path:
     """Returns the file or folder at `path`. A message starts with `prefix`."""
+    if isinstance(path, InMemory):
+        raise path.refusal("a folder, or a table of files")
     place = stores.local(path)
     if not path or not place.exists():
         raise UsageError(f"{prefix}there is no file or folder {path!r}.")
@@ -74,6 +81,8 @@ def existing(prefix: str, path: str) -> Path:
 
 
 def _is_prepared(path: str) -> bool:
+    if isinstance(path, InMemory):
+        return False
     place = stores.local(path)
     return any(next(place.glob(f"{up}dataset_info.json"), None) for up in ("", "*.*.*/"))
 

@@ -13,6 +13,7 @@ import pandas as pd
 
 from haiku_models import stores
 from haiku_models.data import decoding
+from haiku_models.data.in_memory import InMemory
 from haiku_models.data.points import shapes
 from haiku_models.data.tables import files, numeric
 from haiku_models.data.tables.numeric import Numeric
@@ -100,6 +101,12 @@ def _coordinates(table: Table, names: list[str], like: Sequence[str]) -> list[st
 
 
 def _array(path: str) -> np.ndarray | None:
+    """The points [N, D], if `path` holds a single array and not a table."""
+    array = path.value if isinstance(path, InMemory) else _npy_file(path)
+    return _as_points(path, array) if isinstance(array, np.ndarray) else None
+
+
+def _npy_file(path: str) -> np.ndarray | None:
     with decoding.explained(path):
         file = stores.local(path)
         if file.is_dir() or not file.stat().st_size:  # A pipe has no size.
@@ -109,12 +116,15 @@ def _array(path: str) -> np.ndarray | None:
                 return None
     check_size(path, file.stat().st_size)
     try:
-        array = np.load(file, mmap_mode="r", allow_pickle=False)
+        return np.load(file, mmap_mode="r", allow_pickle=False)
     except ValueError as error:
         raise UsageError(
             f"{path}: is cut short, or holds objects, which are never unpickled. Save the points "
             "as numbers, with np.save."
         ) from error
+
+
+def _as_points(path: str, array: np.ndarray) -> np.ndarray:
     if array.ndim == 3 and len(array) == 1:
         array = array[0]
     if array.ndim != 2 or not array.size or array.dtype.kind not in "uif":
@@ -131,6 +141,8 @@ def _array(path: str) -> np.ndarray | None:
 
 def _opening(path: str) -> _Opening:
     """A scanner's file may open with its count; chemists' has a comment too, and then elements."""
+    if isinstance(path, InMemory):
+        return _Opening()
     if not (file := stores.local(path)).is_file():  # A pipe can be read only once.
         return _Opening()
     with decoding.explained(path), file.open("rb") as raw:

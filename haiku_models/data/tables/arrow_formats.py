@@ -40,6 +40,15 @@ def read_folder(
     return _tables(source, _folder(source, folder, in_parts), options, in_parts)
 
 
+def read_arrow(
+    source: str, arrow: pa.Table, options: ReadOptions, *, in_parts: bool
+) -> Iterator[Table]:
+    """As `read`, for a table in memory."""
+    rows = max(CELLS_A_PART // max(arrow.num_columns, 1), 1)
+    blocks = (arrow.slice(start, rows) for start in range(0, len(arrow), rows))
+    return _tables(source, blocks, options, in_parts)
+
+
 def _tables(
     source: str, blocks: Iterator[pa.Table], options: ReadOptions, in_parts: bool
 ) -> Iterator[Table]:

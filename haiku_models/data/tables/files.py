@@ -8,8 +8,11 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
+import pyarrow as pa
+
 from haiku_models import stores
 from haiku_models.data import decoding
+from haiku_models.data.in_memory import InMemory
 from haiku_models.data.tables import (
     arrow_formats,
     builtin,
@@ -38,7 +41,7 @@ _NO_TABLE = re.compile(r"(?i)\..*|__MACOSX|~\$.*|thumbs\.db|(readme|licen[cs]e)(
 
 
 def read_table(path: str, options: ReadOptions | None = None) -> Table:
-    """Reads a file, a folder of Parquet files, or `builtin:NAME`."""
+    """Reads a file, a folder of Parquet files, `builtin:NAME`, or data in memory."""
     options = options or ReadOptions()
     (table,) = _read(path, options, in_parts=False)
     check_rows(path, len(table), options)  # Most formats have stopped sooner.
@@ -56,6 +59,9 @@ def is_table_name(name: str) -> bool:
 
 
 def _read(path: str, options: ReadOptions, *, in_parts: bool) -> Iterator[Table]:
+    if isinstance(path, InMemory):
+        yield from _from_memory(path, options, in_parts=in_parts)
+        return
     if path.startswith(builtin.PREFIX):
         yield builtin.read(path)
         return
@@ -69,6 +75,18 @@ def _read(path: str, options: ReadOptions, *, in_parts: bool) -> Iterator[Table]
         with place.open("rb") as raw:
             stream = raw if raw.seekable() else io.BufferedReader(_held(path, raw))
             yield from _from_stream(path, stream, options, in_parts=in_parts)
+
+
+def _from_memory(data: InMemory, options: ReadOptions, *, in_parts: bool) -> Iterator[Table]:
+    if isinstance(data.value, pa.Table):
+        yield from arrow_formats.read_arrow(data, data.value, options, in_parts=in_parts)
+    elif isinstance(data.value, dict):
+        yield npz.of_arrays(data, data.value)
+    elif isinstance(data.value, str):
+        stream = io.BytesIO(data.value.encode("utf-8-sig"))  # The mark outranks data.encoding.
+        yield from _from_text(data, stream, options, in_parts=in_parts)
+    else:
+        raise data.refusal("a table with named columns")
 
 
 def _from_stream(

@@ -3,6 +3,7 @@
 import math
 import zipfile
 import zlib
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
@@ -22,6 +23,12 @@ def read(source: str, archive: zipfile.ZipFile) -> Table:
         raise
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise UsageError(f"{source}: cannot be read. It is damaged ({error}).") from error
+    return of_arrays(source, arrays)
+
+
+def of_arrays(source: str, arrays: Mapping[str, np.ndarray]) -> Table:
+    """Makes a table of arrays by name."""
+    _check(source, {name: (array.shape, array.dtype) for name, array in arrays.items()})
     columns: list[tuple[str, np.ndarray]] = []
     for name, array in arrays.items():
         if array.dtype.names and array.ndim == 1:

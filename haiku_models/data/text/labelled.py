@@ -5,7 +5,6 @@ import dataclasses
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -130,7 +129,7 @@ def _evident_task(columns: Columns, name: str) -> str:
 
 
 def _is_csv(path: str) -> bool:
-    return ".csv" in Path(path).name.lower()
+    return ".csv" in path.rpartition("/")[2].lower()
 
 
 def _is_table(path: str, lines: Sequence[str], column: str | None) -> bool:

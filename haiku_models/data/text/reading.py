@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 
 from haiku_models.data import decoding
+from haiku_models.data.in_memory import InMemory
 from haiku_models.data.text import sources
 from haiku_models.data.text.sources import Member
 from haiku_models.errors import UsageError
@@ -32,9 +33,13 @@ def normalised(text: str) -> str:
 
 def documents(paths: Sequence[str], encoding: str | None) -> Iterator[tuple[str, Iterator[str]]]:
     """Yields each text file's name and blocks. In a folder, other files are named and left out."""
-    for member in sources.members(paths):
-        if found := _encoding(member, encoding):
-            yield member.name, _blocks(member, found)
+    for path in paths:
+        if isinstance(path, InMemory) and isinstance(path.value, str):
+            yield path, iter([normalised(path.value)])
+            continue
+        for member in sources.members([path]):
+            if found := _encoding(member, encoding):
+                yield member.name, _blocks(member, found)
 
 
 def lines(name: str, blocks: Iterator[str]) -> Iterator[str]:

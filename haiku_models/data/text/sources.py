@@ -11,8 +11,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from haiku_models import stores
-from haiku_models.data import cache, decoding
+from haiku_models.data import cache, decoding, in_memory
 from haiku_models.data.dataset import KEYS
+from haiku_models.data.in_memory import InMemory
 from haiku_models.data.splits import PART_NAMES
 from haiku_models.errors import UsageError, listing
 
@@ -33,7 +34,8 @@ class Member(NamedTuple):
 
 def by_part(path: str, validation_path: str | None, test_path: str | None) -> dict[str, list[str]]:
     """Returns each part's paths. A folder may name them, as with x.train.txt and x.valid.txt."""
-    parts = _named_parts(stores.local(path)) or {"train": [path]}
+    named = _named_parts(stores.local(path)) if in_memory.is_folder(path) else {}
+    parts = named or {"train": [path]}
     given = {"validation": validation_path, "test": test_path}
     parts |= {part: [own] for part, own in given.items() if own}
     return {part: parts[part] for part in KEYS if part in parts}
@@ -50,12 +52,14 @@ def fingerprints(digests: Mapping[str, str], spec: Any) -> dict[str, str]:
 def files(paths: Sequence[str]) -> Iterator[Path]:
     """Yields the files on disk, a folder's in the order of their names, without hidden ones."""
     for path in paths:
+        if isinstance(path, InMemory):
+            raise path.refusal("text")
         yield from _walk(stores.local(path), frozenset())
 
 
 def members(paths: Sequence[str]) -> Iterator[Member]:
     """Yields what `files` hold. An archive reads as the folder that it unpacks to."""
-    named = {stores.local(path) for path in paths}
+    named = {stores.local(path) for path in paths if not isinstance(path, InMemory)}
     for file in files(paths):
         with decoding.explained(str(file)), file.open("rb") as raw:
             stream = _buffered(decoding.unpacked(raw))
@@ -72,7 +76,7 @@ def members(paths: Sequence[str]) -> Iterator[Member]:
 
 def _named_parts(folder: Path) -> dict[str, list[str]]:
     parts: dict[str, list[str]] = {}
-    for entry in _entries(folder) if folder.is_dir() else ():
+    for entry in _entries(folder):
         words = {PART_NAMES.get(word) for word in re.findall("[a-z]+", entry.name.lower())}
         found = [part for part in words if part]
         if len(found) == 1:

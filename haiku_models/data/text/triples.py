@@ -11,6 +11,7 @@ from typing import Any, AnyStr, NamedTuple
 from xml.etree import ElementTree
 
 from haiku_models.data import decoding
+from haiku_models.data.in_memory import InMemory
 from haiku_models.data.text import reading, sources
 from haiku_models.errors import UsageError
 
@@ -60,7 +61,8 @@ def from_text(text: str) -> Entry:
 
 def _check_sizes(paths: Sequence[str]) -> None:
     """A first pass, which keeps nothing. A pipe cannot have one, and is checked as it is read."""
-    for member in sources.members([path for path in paths if not Path(path).is_fifo()]):
+    on_disk = [path for path in paths if not (isinstance(path, InMemory) or Path(path).is_fifo())]
+    for member in sources.members(on_disk):
         blocks = iter(functools.partial(member.stream.read, sources.SAMPLE_BYTES), b"")
         with decoding.explained(member.name):
             for _ in _limited(member.name, blocks):

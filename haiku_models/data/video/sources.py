@@ -5,13 +5,14 @@ Axes: N clips, T frames, H height, W width.
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from haiku_models.data.images import arrays, folders, opening
 from haiku_models.data.images.sources import NO_LABEL, Seen, Source
+from haiku_models.data.in_memory import InMemory
 from haiku_models.data.video import decoding, motion
 from haiku_models.data.video.spec import VideoSpec
 from haiku_models.errors import UsageError, check_choice
@@ -81,10 +82,16 @@ def parts(key: str, path: str, spec: VideoSpec, needs_labels: bool) -> dict[str,
 
 def unlabelled(path: str) -> Source:
     """Returns the clips to predict for: a file, a folder at any depth, or an array of them."""
+    if isinstance(path, InMemory):
+        return _of_array(path, arrays.load(path))
     place = opening.existing("", path)
     if place.suffix.lower() != ".npy" or place.is_dir():
         return folders.unlabelled(place, VideoFiles)
-    (array,) = arrays.load(place).values()
+    return _of_array(path, arrays.load(place))
+
+
+def _of_array(path: str, loaded: Mapping[str, np.ndarray]) -> ClipArray:
+    (array,) = loaded.values()
     if (
         array.ndim not in (4, 5)
         or array.shape[-1] != 3
