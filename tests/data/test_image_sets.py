@@ -8,9 +8,12 @@ import socket
 import struct
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pandas as pd
 import pytest
+from PIL import Image
 
 from haiku_models.data import cache
 from haiku_models.data.images import arrays, dataset, decoding, opening
@@ -292,3 +295,26 @@ def test_a_damaged_shard_is_named(prepared, kind):
         shard.write_bytes(damaged)
         with pytest.raises(UsageError, match=shard.name):
             load("set", train_split="train[:50]")
+
+
+@pytest.mark.parametrize(
+    ("values", "keys", "is_numeric"),
+    [
+        (np.arange(30) / 7, {}, True),
+        (np.arange(30) % 5, {}, True),
+        (np.arange(30) % 5, {"task": "classification"}, False),
+        (np.arange(30) % 2, {}, False),
+        (["oak", "ash"] * 15, {}, False),
+        (["oak", "ash"] * 15, {"path": "set"}, False),
+    ],
+)
+def test_a_numeric_target_is_found_with_no_image_decoded(values, keys, is_numeric, caplog):
+    class_folders("set")
+    files = sorted(map(str, Path("set").rglob("*.png")))
+    pd.DataFrame({"file": files, "y": values}).to_csv("t.csv", index=False)
+    images = dataset.Images({"data": {"path": "t.csv", **keys}})
+    with mock.patch.object(Image, "open") as opening:
+        assert images.has_numeric_target() is is_numeric
+    assert not opening.called
+    assert not caplog.messages
+    assert (images.loaded.target.task == "regression") is is_numeric

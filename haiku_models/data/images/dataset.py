@@ -3,11 +3,12 @@
 Axes: N images.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import logging
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,7 +20,7 @@ from haiku_models.data.images import folders, lazy, opening, survey
 from haiku_models.data.images.lazy import LazyImages
 from haiku_models.data.images.sources import NO_LABEL, Source
 from haiku_models.data.images.spec import ImageSpec
-from haiku_models.data.tables import targets
+from haiku_models.data.tables import choose_target, targets
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.targets import AnyTarget, ClassTarget
 from haiku_models.errors import UsageError, check_choice, counted, listing, require
@@ -55,6 +56,26 @@ class Images(Dataset):
     def classes(self) -> Sequence[str]:
         """Those of the training set, if its target is classes."""
         return getattr(self.loaded.target, "classes", ())
+
+    def has_numeric_target(self) -> bool:
+        """Whether loading would find a regression target. It decodes no image and logs nothing.
+
+        Every listed image is taken to be readable.
+        """
+        stored = self.stored_target()
+        if stored is not None:
+            return stored.task == "regression"
+        if self.spec.path is None or not listed.is_table(self.spec.path):
+            return False
+        with _silenced():
+            examples = self._in_table(self.spec.path, labelled=True)
+            if examples.columns is None:
+                return False
+            spec = self.spec.table
+            training = examples.rows[self.assign(examples, spec) == splits.TRAIN]
+            names = self.target_names(examples)
+            task = choose_target.choose_task(examples.columns, spec, names, training)
+        return task == "regression"
 
     def open_sets(self, key: str, path: str) -> dict[str, Source]:
         """Returns the parts that the set at `path` comes in, by their names in `splits.PARTS`."""
@@ -213,6 +234,16 @@ class Images(Dataset):
             logger.warning("%s: it is left out.", lack)
             del files[part]
         return files
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 def _all_of(source: Source) -> Examples:

@@ -47,8 +47,7 @@ def choose_target(
     columns: Columns, spec: TableSpec, names: Sequence[str], rows: np.ndarray, scaling: Scaling
 ) -> Target:
     """Fits the target to the training `rows`; other rows' labels have no say in it."""
-    task = spec.task or _evident_task(columns, spec, names, rows)
-    if task == "regression":
+    if choose_task(columns, spec, names, rows) == "regression":
         return _fit_numbers(columns, spec, names, rows, scaling)
     if len(names) > 1:
         raise UsageError(
@@ -139,7 +138,10 @@ def _spelt(table: Table, target: Target, dropped: np.ndarray) -> str:
     return f" If {quoted} is a class, list it in data.not_missing." if words else ""
 
 
-def _evident_task(columns: Columns, spec: TableSpec, names: Sequence[str], rows: np.ndarray) -> str:
+def choose_task(columns: Columns, spec: TableSpec, names: Sequence[str], rows: np.ndarray) -> str:
+    """Returns `data.task`, or else the task that the training `rows` of the targets suggest."""
+    if spec.task:
+        return spec.task
     usual = builtin.usual_settings(spec.path)
     if items(usual.get("target")) == list(names):
         return usual["task"]
