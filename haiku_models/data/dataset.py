@@ -18,7 +18,8 @@ from haiku_models.data.spec import DataSpec
 from haiku_models.data.tables import choose_target, targets
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.conventions import Conventions
-from haiku_models.data.tables.spec import TableSpec, items
+from haiku_models.data.tables.options import items
+from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import Table
 from haiku_models.data.tables.targets import AnyTarget
 from haiku_models.errors import UsageError, listing

@@ -18,7 +18,8 @@ from haiku_models.data.examples import Examples, UnreadableError
 from haiku_models.data.in_memory import InMemory
 from haiku_models.data.splits import PART_NAMES
 from haiku_models.data.tables import cells, choose_target, files
-from haiku_models.data.tables.spec import TableSpec, items
+from haiku_models.data.tables.options import items
+from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import Table
 from haiku_models.data.tables.targets import CLASS, AnyTarget
 from haiku_models.errors import UsageError, listing
@@ -188,7 +189,7 @@ def in_table(
     root = in_memory.folder_of(path)
     options = spec.read_options
     if not labelled:
-        options = dataclasses.replace(spec.options_for_new_rows, header=None, expected=())
+        options = spec.options_for_new_listing
     options = dataclasses.replace(options, holds_files=True)
     table = files.read_table(path, options)
     if options.header is None and table.has_header and any(_is_file(root, n) for n in table.names):

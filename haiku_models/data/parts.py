@@ -14,7 +14,8 @@ from haiku_models.data import splits
 from haiku_models.data.examples import Examples
 from haiku_models.data.tables import vocabulary
 from haiku_models.data.tables.columns import Columns
-from haiku_models.data.tables.spec import TableSpec, items
+from haiku_models.data.tables.options import items
+from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import bad_rows
 from haiku_models.errors import UsageError, counted, listing
 

@@ -20,8 +20,7 @@ from haiku_models.data.graphs.store import BadEntryError
 from haiku_models.data.in_memory import InMemory
 from haiku_models.data.tables import cells
 from haiku_models.data.tables.files import is_table_name, read_table
-from haiku_models.data.tables.options import ReadOptions
-from haiku_models.data.tables.spec import items
+from haiku_models.data.tables.options import ReadOptions, items
 from haiku_models.data.tables.table import Table
 from haiku_models.errors import UsageError, listing
 
@@ -63,7 +62,7 @@ def unlabelled(path: str, spec: GraphSpec, column: str) -> Listing:
         root = file.parent
         names = [file.name]
     else:
-        options = dataclasses.replace(spec.table.options_for_new_rows, header=None, expected=())
+        options = spec.table.options_for_new_listing
         return _from_table(path, options, None, [column, *_COLUMNS], unique=False)
     ids = [os.fsencode(name).decode(errors="backslashreplace") for name in names]
     table = Table(path, pd.DataFrame({"file": ids}))

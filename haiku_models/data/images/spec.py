@@ -1,26 +1,22 @@
 """The `data` section of an image recipe."""
 
 import dataclasses
-import functools
 
 from haiku_models.data import parallel
 from haiku_models.data.images.views import INTERPOLATIONS, MAX_SIDE
-from haiku_models.data.tables.spec import Listed, TableSpec
+from haiku_models.data.tables.options import FileKeys
+from haiku_models.data.tables.spec import TargetKeys
 from haiku_models.errors import check_choice, require
 
 _MOST_WORKERS = 32
 
 
 @dataclasses.dataclass(frozen=True)
-class SetSpec:
+class SetSpec(FileKeys, TargetKeys):
     """What sets of images and of clips share. docs/images.md explains each key."""
 
     path: str | None = "builtin:digits"
-    validation_path: str | None = None
-    test_path: str | None = None
-    validation_fraction: float = 0.1
-    test_fraction: float = 0.1
-    split_seed: int = 0
+    column: str | None = None
     classes: str | None = None
 
     size: int | None = None
@@ -30,24 +26,6 @@ class SetSpec:
     skip_corrupt: bool = False
     stream: bool | None = None
     workers: int | None = None
-
-    # For a table of files and their targets.
-    _: dataclasses.KW_ONLY
-    column: str | None = None
-    target: Listed = None
-    task: str | None = None
-    target_transform: str | None = None
-    target_bounds: tuple[float, ...] | None = None
-    group: Listed = None
-    time: Listed = None
-    delimiter: str | None = None
-    encoding: str | None = None
-    header: bool | None = None
-    sheet: str | None = None
-
-    folds: int | None = None
-    fold: int | None = None
-
     processes: bool | None = None
 
     def __post_init__(self) -> None:
@@ -59,18 +37,12 @@ class SetSpec:
         for key, holds, expected in [
             ("validation_fraction", 0 < validation < 1, "a share above 0 and below 1"),
             ("test_fraction", 0 <= test < 1 - validation, "0 to below the rest"),
-            ("split_seed", self.split_seed >= 0, "0 or more"),
             ("size", self.size is None or 1 <= self.size <= MAX_SIDE, f"1 to {MAX_SIDE}"),
             ("crop_fraction", crop is None or 0.1 <= crop <= 1, "0.1 to 1"),
             ("workers", self.workers is None or 1 <= self.workers <= 1024, "1 to 1024"),
         ]:
             require(holds, f"data.{key}", expected, getattr(self, key))
-        _ = self.table
-
-    @functools.cached_property
-    def table(self) -> TableSpec:
-        """The keys that a table has too."""
-        return TableSpec.sharing(self)
+        super().__post_init__()
 
     @property
     def threads(self) -> int:

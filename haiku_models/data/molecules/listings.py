@@ -38,7 +38,7 @@ def read(path: str, options: ReadOptions, wanted: str | None, usual: str = "smil
 
 def to_predict(path: str, spec: TableSpec, usual: str) -> Listing:
     """As `read`, for a file that may be laid out otherwise than the training table."""
-    options = dataclasses.replace(spec.options_for_new_rows, header=None, expected=())
+    options = spec.options_for_new_listing
     return read(path, options, None, usual)
 
 

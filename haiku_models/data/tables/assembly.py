@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from haiku_models.data import parallel
 from haiku_models.data.tables import cells, layout, numbers, records, totals
-from haiku_models.data.tables.options import ReadOptions
+from haiku_models.data.tables.options import ReadOptions, items
 from haiku_models.data.tables.records import Record
 from haiku_models.data.tables.spool import Spool
 from haiku_models.data.tables.table import Table, check_rows, check_width, unique_names
@@ -158,7 +158,7 @@ class Assembler:
 
     def _table(self, count: int) -> Table:
         """Columns that are plain numbers throughout become floats, and the others stay text."""
-        blanks = cells.standard_missing(self._options.not_missing)
+        blanks = cells.standard_missing(items(self._options.not_missing))
 
         def typed(text: pa.ChunkedArray) -> np.ndarray | pd.Series:
             values = numbers.of_plain_column(text, blanks)

@@ -10,7 +10,8 @@ from haiku_models.data.tables import cells, rounding, vocabulary
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.features import CategoryFeature, DateFeature, Feature, NumberFeature
 from haiku_models.data.tables.kinds import Kind
-from haiku_models.data.tables.spec import TableSpec, items
+from haiku_models.data.tables.options import items
+from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import Table, loose_name
 from haiku_models.errors import UsageError, listing
 

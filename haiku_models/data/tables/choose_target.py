@@ -11,7 +11,8 @@ from haiku_models.data import labels
 from haiku_models.data.tables import builtin, cells, kinds, numbers, rounding, vocabulary
 from haiku_models.data.tables.choose_features import warn_of_merged_spellings
 from haiku_models.data.tables.columns import Columns
-from haiku_models.data.tables.spec import TableSpec, items
+from haiku_models.data.tables.options import items
+from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import Table
 from haiku_models.data.tables.targets import (
     TRANSFORMS,

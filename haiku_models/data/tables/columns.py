@@ -11,7 +11,7 @@ from haiku_models.data.tables import cells, dates, kinds, numbers, vocabulary
 from haiku_models.data.tables.conventions import Conventions, Dialect
 from haiku_models.data.tables.distinct import Distinct
 from haiku_models.data.tables.kinds import Kind
-from haiku_models.data.tables.options import ReadOptions
+from haiku_models.data.tables.options import ReadOptions, items
 from haiku_models.data.tables.table import Table
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,8 @@ class Columns:
         self.table = table
         self._options = options
         self._dialect = Dialect(table, options, earlier, before)
-        self._codes = numbers.parse(pd.Series(options.missing, dtype="str").str.strip(), ".").values
+        self._missing = items(options.missing)
+        self._codes = numbers.parse(pd.Series(self._missing, dtype="str").str.strip(), ".").values
         self._kinds: dict[str, Kind] = {}
         self._numbers: dict[tuple[str, str | None], Values] = {}
         self._dates: dict[tuple[str, bool], Values] = {}
@@ -85,7 +86,7 @@ class Columns:
         others = texts[~is_missing]
         if len(others) and others.str.fullmatch("[A-Z]{2}").all():  # Namibia, or North America
             is_word |= texts == "NA"
-        is_listed = texts.str.lower().isin([word.strip().lower() for word in self._options.missing])
+        is_listed = texts.str.lower().isin([word.strip().lower() for word in self._missing])
         return column.blanked(is_missing & (is_listed | ~is_word)).column()
 
     def lookup(self, name: str, values: Sequence[str]) -> np.ndarray:
@@ -202,8 +203,8 @@ class Columns:
         return column._replace(texts=whole)
 
     def _is_missing(self, texts: pd.Series, *, classes: bool) -> pd.Series:
-        options = self._options
-        return cells.is_missing(texts, options.missing, options.not_missing, classes=classes)
+        not_missing = items(self._options.not_missing)
+        return cells.is_missing(texts, self._missing, not_missing, classes=classes)
 
     def _warn(self, name: str, rows: np.ndarray, what: str) -> None:
         if len(rows):

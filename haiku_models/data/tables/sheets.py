@@ -85,13 +85,14 @@ def _rows(sheet: Any) -> Iterator[Sequence[Any]]:
 
 def _chosen(source: str, sheets: Sequence[Any], options: ReadOptions) -> Any:
     by_title = {sheet.title: sheet for sheet in sheets}
-    if options.sheet in by_title:
-        return by_title[options.sheet]
-    if options.sheet is not None and not options.keep_rows:  # New rows may be on any sheet.
-        if options.sheet.isdecimal() and int(options.sheet) < len(sheets):
-            return sheets[int(options.sheet)]
-        advice = suggestion(options.sheet, by_title)
-        raise UsageError(f"data.sheet: {source} has no sheet {options.sheet!r}. {advice}")
+    wanted = None if options.sheet is None else str(options.sheet)
+    if wanted in by_title:
+        return by_title[wanted]
+    if wanted is not None and not options.keep_rows:  # New rows may be on any sheet.
+        if wanted.isdecimal() and int(wanted) < len(sheets):
+            return sheets[int(wanted)]
+        advice = suggestion(wanted, by_title)
+        raise UsageError(f"data.sheet: {source} has no sheet {wanted!r}. {advice}")
     expected = set(map(loose_name, options.expected))
     shown = [sheet for sheet in sheets if sheet.sheet_state == "visible"] or sheets
     words = {sheet.title: _first_words(sheet) for sheet in shown}

@@ -1,58 +1,63 @@
-"""The `data` section of a table recipe."""
+"""The `data` section of a table recipe, and the groups of keys that other recipes share."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Mapping
 from typing import Any, Self
 
 from haiku_models.data import splits
 from haiku_models.data.tables import targets
-from haiku_models.data.tables.options import DATE_ORDERS, ReadOptions
+from haiku_models.data.tables.options import DATE_ORDERS, Listed, ReadKeys, ReadOptions, items
 from haiku_models.errors import UsageError, check_choice, require
-
-Listed = str | int | Sequence[str | int] | None
-"""One item or several: comma-separated text, or in a config file a list."""
 
 
 @dataclasses.dataclass(frozen=True)
-class TableSpec:
-    """Which table to learn from, and how. docs/tables.md explains each key."""
+class PathKeys:
+    """Where each part's data is, or how large a share of `path` it gets."""
 
-    path: str = "builtin:diabetes"
+    path: str | None = None
     validation_path: str | None = None
     test_path: str | None = None
+    validation_fraction: float = 0.1
+    test_fraction: float = 0.1
+
+    def __post_init__(self) -> None:
+        _ = self.table  # Building it checks the keys.
+
+    @functools.cached_property
+    def table(self) -> "TableSpec":
+        """This section's keys that tables have too, with a table's defaults for the rest."""
+        return TableSpec.from_section(_shared_keys(self, TableSpec) | {"path": self.path or ""})
+
+
+@dataclasses.dataclass(frozen=True)
+class TargetKeys(PathKeys):
+    """Adds which columns to predict, and how to split labelled rows."""
 
     target: Listed = None
     task: str | None = None
     target_transform: str | None = None
     target_bounds: tuple[float, ...] | None = None
 
-    features: Listed = None
-    ignore: Listed = None
-    categorical: Listed = None
-    max_categories: int = 100
-
-    validation_fraction: float = 0.1
-    test_fraction: float = 0.1
     split_seed: int = 0
     group: Listed = None
     time: Listed = None
-
-    delimiter: str | None = None
-    encoding: str | None = None
-    header: bool | None = None
-    skip_rows: int = 0
-    decimal: str | None = None
-    date_order: str | None = None
-    missing: Listed = None
-    not_missing: Listed = None
-
     folds: int | None = None
     fold: int | None = None
 
-    sheet: str | None = None
+
+@dataclasses.dataclass(frozen=True)
+class TableSpec(ReadKeys, TargetKeys):
+    """Which table to learn from, and how. docs/tables.md explains each key."""
+
+    path: str = "builtin:diabetes"
+
+    features: Listed = None
+    ignore: Listed = None
+    categorical: Listed = None
     numeric: Listed = None
     dates: Listed = None
-
+    max_categories: int = 100
     target_encoding: bool | None = None
     target_limits: bool | None = None
 
@@ -104,12 +109,10 @@ class TableSpec:
         except TypeError as error:
             raise UsageError(f"data: {str(error).partition('() ')[2] or error}.") from error
 
-    @classmethod
-    def sharing(cls, other: Any) -> Self:
-        """Takes from another kind of data's section the keys that a table has too."""
-        shared = {field.name for field in dataclasses.fields(cls)}
-        keys = {name: value for name, value in dataclasses.asdict(other).items() if name in shared}
-        return cls.from_section(keys | {"path": other.path or ""})
+    @functools.cached_property
+    def table(self) -> Self:
+        """Itself, so that any section's `table` is a `TableSpec`."""
+        return self
 
     @property
     def fractions(self) -> tuple[float, float]:
@@ -129,29 +132,21 @@ class TableSpec:
     @property
     def read_options(self) -> ReadOptions:
         """The keys that say how to read a file."""
-        return ReadOptions(
-            delimiter=self.delimiter,
-            encoding=self.encoding,
-            header=self.header,
-            skip_rows=self.skip_rows,
-            decimal=self.decimal,
-            date_order=self.date_order,
-            missing=tuple(items(self.missing)),
-            not_missing=tuple(items(self.not_missing)),
-            expected=tuple(items(self.target)),
-            sheet=None if self.sheet is None else str(self.sheet),
-        )
+        return ReadOptions(**_shared_keys(self, ReadKeys), expected=tuple(items(self.target)))
 
     @property
     def options_for_new_rows(self) -> ReadOptions:
-        """As `read_options`, without the keys that describe the training file's own layout."""
+        """As `read_options`, without the keys that describe the training file's layout."""
         return dataclasses.replace(self.read_options, delimiter=None, skip_rows=0, keep_rows=True)
 
+    @property
+    def options_for_new_listing(self) -> ReadOptions:
+        """As `options_for_new_rows`, for a table that may have another header, or none."""
+        return dataclasses.replace(self.options_for_new_rows, header=None, expected=())
 
-def items(value: Listed) -> list[str]:
-    """Returns the items of a `Listed` value."""
-    if value is None or value == "":
-        return []
-    if isinstance(value, str | int | float):
-        return str(value).split(",")
-    return [str(item) for item in value]
+
+def _shared_keys(section: Any, other: type) -> dict[str, Any]:
+    """The fields of the dataclass `section` that the dataclass `other` has too."""
+    shared = {field.name for field in dataclasses.fields(other)}
+    names = [field.name for field in dataclasses.fields(section)]
+    return {name: getattr(section, name) for name in names if name in shared}

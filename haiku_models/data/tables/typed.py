@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from haiku_models.data.tables import cells
+from haiku_models.data.tables.options import ReadOptions
 from haiku_models.data.tables.table import (
-    ReadOptions,
     Table,
     check_rows,
     check_size,

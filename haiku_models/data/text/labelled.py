@@ -14,8 +14,7 @@ from haiku_models.data.examples import Examples
 from haiku_models.data.tables import choose_target
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.files import read_table
-from haiku_models.data.tables.options import ReadOptions
-from haiku_models.data.tables.spec import items
+from haiku_models.data.tables.options import ReadOptions, items
 from haiku_models.data.tables.table import Table, loose_name, whole
 from haiku_models.data.tables.targets import Target
 from haiku_models.data.text import reading, sources
@@ -95,7 +94,7 @@ class LabelledTexts(Dataset):
 
 def to_predict(path: str, spec: LabelledSpec, column: str | None) -> tuple[Table, list[str]]:
     """Reads a table with the `column` that training had, or else a file with a text a line."""
-    options = dataclasses.replace(spec.table.options_for_new_rows, header=None, expected=())
+    options = spec.table.options_for_new_listing
     lines: list[str] = []
     with contextlib.suppress(UsageError):  # If it is not text, the reader of tables says so.
         documents = reading.documents([path], spec.encoding)

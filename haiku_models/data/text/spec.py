@@ -1,21 +1,16 @@
 """The `data` sections of the recipes for text. docs/text.md explains each key."""
 
 import dataclasses
-import functools
 
-from haiku_models.data.tables.spec import Listed, TableSpec
+from haiku_models.data.tables.options import CellKeys
+from haiku_models.data.tables.spec import PathKeys, TargetKeys
 from haiku_models.errors import require
 
 
 @dataclasses.dataclass(frozen=True)
-class TextSpec:
-    """The keys that all of them have."""
+class TextSpec(PathKeys):
+    """The keys that every text recipe has."""
 
-    path: str | None = None
-    validation_path: str | None = None
-    test_path: str | None = None
-    validation_fraction: float = 0.1
-    test_fraction: float = 0.1
     encoding: str | None = None
 
     tokenizer: str = "words_and_marks"
@@ -24,13 +19,8 @@ class TextSpec:
     max_vocabulary: int = 50_000
 
     def __post_init__(self) -> None:
-        _ = self.table
+        super().__post_init__()
         self._require_at_least(min_count=1, max_vocabulary=5)
-
-    @functools.cached_property
-    def table(self) -> TableSpec:
-        """The keys that a table has too."""
-        return TableSpec.sharing(self)
 
     def _require_at_least(self, **bounds: int) -> None:
         for key, least in bounds.items():
@@ -66,31 +56,13 @@ class TriplesSpec(TextSpec):
 
 
 @dataclasses.dataclass(frozen=True)
-class LabelledSpec(TextSpec):
+class LabelledSpec(TextSpec, CellKeys, TargetKeys):
     """A table with a column of texts and one of classes or scores."""
 
     lowercase: bool = True
     max_vocabulary: int = 20_000
     column: str | None = None
-    target: Listed = None
     max_length: int = 400
-
-    split_seed: int = 0
-    group: Listed = None
-    time: Listed = None
-
-    delimiter: str | None = None
-    header: bool | None = None
-    skip_rows: int = 0
-    date_order: str | None = None
-    missing: Listed = None
-    not_missing: Listed = None
-    sheet: str | None = None
-    task: str | None = None
-    target_transform: str | None = None
-    target_bounds: tuple[float, ...] | None = None
-    folds: int | None = None
-    fold: int | None = None
 
     skip_corrupt = True  # It is no key: a row with no text is always left out.
 
