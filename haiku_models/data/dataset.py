@@ -21,7 +21,7 @@ from haiku_models.data.tables.conventions import Conventions
 from haiku_models.data.tables.options import items
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import Table
-from haiku_models.data.tables.targets import AnyTarget
+from haiku_models.data.tables.targets import AnyTarget, Scaling
 from haiku_models.errors import UsageError, listing
 
 logger = logging.getLogger(__name__)
@@ -66,6 +66,7 @@ class Dataset(abc.ABC):
         self.config = config
         self.spec = self.make_spec(config["data"])
         self.stored = stored
+        self.scaling: Scaling = "standard"
         self.layout: dict[str, Any] = dict(stored or {})
         """What the training file showed, by which later ones are read. The run saves it."""
         self.earlier: Mapping[str, Any] = {}
@@ -93,38 +94,29 @@ class Dataset(abc.ABC):
         return self.loaded.parts
 
     def load(self) -> Loaded:
-        """Reads each path of the config, and splits off the parts that have none."""
+        """Reads each path of the config, and splits off the parts that have no path."""
         files = self.read_parts()
         self._report_unreadable(files)
         main = files["train"]
         given: dict[str, Any] = {f"{k}_path": v.source for k, v in files.items() if k != "train"}
         spec = dataclasses.replace(self.spec.table, **given)
-        assigned = self.assign(main, spec)
-        training = main.rows[assigned == splits.TRAIN]
-        parts.check_size("train", len(training), main, spec, self.NOUN)
-        target = self.stored_target() or self.fit_target(main, training)
+        assigned, target = self.split_and_fit_target(main, spec)
         whole, usable = self._with_targets(main, target)
         if main.columns is not None:
             self.layout.setdefault("conventions", dataclasses.asdict(main.columns.conventions))
         found = {}
         for index, name in enumerate(splits.PARTS):
             if name != "train" and name in files:
-                own, its_usable = self._with_targets(files[name], target)
-                found[name] = own.take(its_usable)
-            elif name != "test" or spec.test_fraction:
+                found[name] = self._usable_with_targets(files[name], target)
+            else:
                 found[name] = whole.take(usable & (assigned == index))
-        for name, part in found.items():
-            parts.check_size(name, len(part), files.get(name, main), spec, self.NOUN)
-        logger.info("%s", self.describe(found, spec, target))
-        parts.warn_of_copies(found, self.NOUN)
-        return Loaded(found, target, self.fingerprints(files))
+        return self.check_parts(files, found, spec, target)
 
     def labelled(self, path: str, target: AnyTarget) -> Examples:
         """Returns the usable examples at `path`, with their targets, to test a finished run on."""
         examples = self.read(path, labelled=True)
         self._report_unreadable({"test": examples})
-        examples, usable = self._with_targets(examples, target)
-        return examples.take(usable)
+        return self._usable_with_targets(examples, target)
 
     def unlabelled(self, path: str, in_parts: bool) -> Iterator[Examples]:
         """Yields all that there is to predict for. `in_parts` allows some rows at a time."""
@@ -184,7 +176,7 @@ class Dataset(abc.ABC):
         assert examples.columns is not None
         names = self.target_names(examples)
         return choose_target.choose_target(
-            examples.columns, self.spec.table, names, rows, "standard"
+            examples.columns, self.spec.table, names, rows, self.scaling
         )
 
     def read_targets(self, examples: Examples, target: AnyTarget) -> tuple[np.ndarray, np.ndarray]:
@@ -219,6 +211,29 @@ class Dataset(abc.ABC):
 
     # For a subclass to use.
 
+    def split_and_fit_target(self, main: Examples, spec: TableSpec) -> tuple[np.ndarray, AnyTarget]:
+        """Returns [N] indices into `splits.PARTS`, and the target of the training part."""
+        assigned = self.assign(main, spec)
+        training = main.rows[assigned == splits.TRAIN]
+        parts.check_size("train", len(training), main, spec, self.NOUN)
+        return assigned, self.stored_target() or self.fit_target(main, training)
+
+    def check_parts(
+        self,
+        files: Mapping[str, Examples],
+        found: Mapping[str, Examples],
+        spec: TableSpec,
+        target: AnyTarget,
+    ) -> Loaded:
+        """Checks and describes the parts `found` in `files`. Drops a test part nobody asked for."""
+        has_test = "test" in files or spec.test_fraction
+        kept = {name: part for name, part in found.items() if name != "test" or has_test}
+        for name, part in kept.items():
+            parts.check_size(name, len(part), files.get(name, files["train"]), spec, self.NOUN)
+        logger.info("%s", self.describe(kept, spec, target))
+        parts.warn_of_copies(kept, self.NOUN)
+        return Loaded(kept, target, self.fingerprints(files))
+
     def note_layout(self, train: Examples) -> None:
         """Remembers where the training table has its inputs."""
         if train.columns is not None:
@@ -240,3 +255,7 @@ class Dataset(abc.ABC):
     def _with_targets(self, examples: Examples, target: AnyTarget) -> tuple[Examples, np.ndarray]:
         values, usable = self.read_targets(examples, target)
         return dataclasses.replace(examples, targets=values), usable & examples.is_readable
+
+    def _usable_with_targets(self, examples: Examples, target: AnyTarget) -> Examples:
+        examples, usable = self._with_targets(examples, target)
+        return examples.take(usable)

@@ -114,7 +114,7 @@ def test_given_parts_are_used_whole_and_the_rest_is_split_off(houses):
     loaded = load(houses[:250], test_path="test.parquet")
     assert [len(part.rows) for part in loaded.parts.values()] == [225, 25, 50]
     np.testing.assert_array_equal(loaded.parts["test"].targets[:, 0], houses.price[250:])
-    assert set(loaded.fingerprints) == {"data.path", "data.test_path"}
+    assert set(loaded.loaded.fingerprints) == {"data.path", "data.test_path"}
 
 
 def test_duplicates_across_parts_are_warned_of(houses, caplog):

@@ -8,47 +8,38 @@ Axes: N rows of a part, D encoded inputs, T targets.
 
 import dataclasses
 import functools
-import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from haiku_models.data import parts, splits
-from haiku_models.data.dataset import KEYS, Dataset, Loaded
+from haiku_models.data.dataset import Dataset, Loaded
 from haiku_models.data.examples import Examples
-from haiku_models.data.tables import cells, leaks, target_means, targets
+from haiku_models.data.tables import cells, choose_target, leaks, target_means, targets
 from haiku_models.data.tables.choose_features import choose_features
-from haiku_models.data.tables.choose_target import choose_target, read_target, target_names
 from haiku_models.data.tables.columns import Columns
-from haiku_models.data.tables.encoder import Inputs, TableEncoder
+from haiku_models.data.tables.conventions import Conventions
+from haiku_models.data.tables.encoder import TableEncoder
+from haiku_models.data.tables.features import Feature
 from haiku_models.data.tables.files import read_in_parts, read_table
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import Table, bad_rows, whole
 from haiku_models.data.tables.targets import AnyTarget, ClassTarget, Scaling, Target
 from haiku_models.errors import UsageError, listing
 
-logger = logging.getLogger(__name__)
-
 _COLUMNS_SHOWN = 40
-_NOUN = "row"
-
-
-@dataclasses.dataclass(frozen=True)
-class TableDataset:
-    """A table, split and encoded. `parts` has no "test" if none was asked for."""
-
-    parts: Mapping[str, Examples]  # with inputs [N, D]
-    encoder: TableEncoder
-    num_continuous: int
-    fingerprints: dict[str, str]  # of each file's content, by its key in the config
 
 
 class Tables(Dataset):
     """The table that `config.data` names."""
 
-    NOUN = _NOUN
+    NOUN = "row"
     kind = "tables"
+
+    # Set by `load`.
+    _encoder: TableEncoder
+    _ignored: dict[str, str]
 
     def __init__(
         self,
@@ -57,7 +48,7 @@ class Tables(Dataset):
         scaling: Scaling = "standard",
     ) -> None:
         super().__init__(config, stored)
-        self._scaling = scaling
+        self.scaling = scaling
         self._dtype = np.float64 if config["precision"] == "float64" else np.float32
 
     def make_spec(self, section: Mapping[str, Any]) -> TableSpec:
@@ -66,14 +57,59 @@ class Tables(Dataset):
     @functools.cached_property
     def encoder(self) -> TableEncoder:
         """What was fitted to the training rows."""
-        return TableEncoder.from_json(self.stored) if self.stored else self._table.encoder
+        if self.stored:
+            return TableEncoder.from_json(self.stored)
+        _ = self.loaded
+        return self._encoder
 
     def load(self) -> Loaded:
-        return Loaded(self._table.parts, self._table.encoder.target, self._table.fingerprints)
+        """Fits the encoder before the other files are read, as it says which columns they need."""
+        spec = self.spec
+        known = self.stored or self.earlier
+        conventions = Conventions.from_json(known["conventions"]) if known else None
+        table = whole(read_table(spec.path, spec.read_options))
+        columns = Columns(table, spec.read_options, conventions)
+        files = {"train": _all_rows(columns)}
+        names = self.target_names(files["train"])
+        assigned, target = self.split_and_fit_target(files["train"], spec)
+        assert not isinstance(target, targets.SeparateTargets)
+        values, usable = choose_target.read_target(columns, target)
+        rows = [np.flatnonzero((assigned == index) & usable) for index in range(len(splits.PARTS))]
+        training = rows[splits.TRAIN]
+        numbers = target_means.as_numbers(target, values[training])
+        encoder, self._ignored = self._fit_encoder(columns, target, names, training, numbers)
+        self._encoder = encoder
+
+        # Rows are encoded in the order of the parts, so that each part is a slice and not a copy.
+        inputs = _encode_or_refuse(encoder, columns, self._dtype, np.concatenate(rows))
+        slices = np.split(inputs, np.cumsum([len(chosen) for chosen in rows[:-1]]))
+        found = {}
+        for name, chosen, encoded in zip(splits.PARTS, rows, slices, strict=True):
+            if name != "train" and (path := self.paths().get(name)):
+                part = self._read_labelled(path, encoder)
+                files[name] = _all_rows(Columns(part.table, spec.read_options))
+            else:
+                part = self._examples(table, chosen, encoded, values[chosen])
+            found[name] = _with_digests(part)
+        loaded = self.check_parts(files, found, spec, target)
+
+        train = found["train"]
+        leaks.warn_of_giveaways(columns, encoder.features, train.rows, train.targets)
+        if any(spec.fractions) and not (spec.time or spec.group):
+            leaks.warn_of_a_series(columns, encoder.features, train.rows, train.targets)
+        target_means.use_out_of_fold_means(train.inputs, encoder, columns, training, numbers)
+        return loaded
+
+    def target_names(self, examples: Examples) -> list[str]:
+        return choose_target.target_names(examples.table, self.spec)
+
+    def describe(self, found: Mapping[str, Examples], spec: TableSpec, target: AnyTarget) -> str:
+        lines = _describe_columns(self._encoder, self._ignored)
+        return "\n".join([parts.describe(found, spec, self.NOUN), *lines])
 
     def read(self, path: str, labelled: bool) -> Examples:
         if labelled:
-            return _load_part(path, self.spec, self.encoder, self._dtype)
+            return self._read_labelled(path, self.encoder)
         return next(self.unlabelled(path, in_parts=False))
 
     def labelled(self, path: str, target: AnyTarget) -> Examples:
@@ -108,7 +144,7 @@ class Tables(Dataset):
             info = {"num_classes": len(target.classes)}
         else:
             info = {"num_targets": len(target.names)}
-        info["num_continuous"] = self._table.num_continuous
+        info["num_continuous"] = self.encoder.num_continuous
         return dataclasses.replace(self.encoder, target=target).to_json() | {"data_info": info}
 
     def explain(self, error: str) -> str:
@@ -117,89 +153,74 @@ class Tables(Dataset):
     def input_columns(self) -> list[list[str]]:
         return self.encoder.layouts
 
-    @functools.cached_property
-    def _table(self) -> TableDataset:
-        stored = self.encoder if self.stored else None
-        earlier = TableEncoder.from_json(self.earlier) if self.earlier else None
-        return load(self.spec, self._scaling, self._dtype, stored, earlier)
+    def _fit_encoder(
+        self,
+        columns: Columns,
+        target: Target,
+        names: Sequence[str],
+        rows: np.ndarray,
+        numbers: np.ndarray,
+    ) -> tuple[TableEncoder, dict[str, str]]:
+        """Returns the encoder, and why each column that is no input is ignored.
 
-
-def load(
-    spec: TableSpec,
-    scaling: Scaling = "standard",
-    dtype: Any = np.float32,
-    encoder: TableEncoder | None = None,
-    earlier: TableEncoder | None = None,
-) -> TableDataset:
-    """Reads, splits and encodes a table, and says how each column was understood.
-
-    A run that is under way gives the `encoder` that it has. Otherwise one is fitted, which keeps
-    the inputs of an `earlier` run's.
-    """
-    known = encoder or earlier
-    table = whole(read_table(spec.path, spec.read_options))
-    columns = Columns(table, spec.read_options, known.conventions if known else None)
-    everything = Examples(table.source, None, np.arange(len(table)), columns=columns)
-    names = target_names(table, spec)
-    assigned = parts.assign(everything, spec)
-    training = np.flatnonzero(assigned == splits.TRAIN)
-    parts.check_size("train", len(training), everything, spec, _NOUN)
-
-    target = encoder.target if encoder else choose_target(columns, spec, names, training, scaling)
-    values, usable = read_target(columns, target)
-    training = training[usable[training]]
-    numbers = target_means.as_numbers(target, values[training])
-    if encoder is not None:
-        ignored = dict.fromkeys(table.names, "as when the run began")
-    elif earlier is not None:
-        ignored = dict.fromkeys(table.names, "as in the run of init_from")
-        encoder = _inherited(earlier, columns, target)
-    else:
-        features, ignored = choose_features(columns, spec, training, names)
-        if spec.target_encoding:
-            features = target_means.added(features, columns, training, numbers)
+        A resumed run keeps its encoder, and a run with `init_from` keeps that run's features.
+        """
+        table = columns.table
+        if self.stored:
+            return self.encoder, dict.fromkeys(table.names, "as when the run began")
+        if self.earlier:
+            features = _inherited_features(TableEncoder.from_json(self.earlier), table, target)
+            ignored = dict.fromkeys(table.names, "as in the run of init_from")
+        else:
+            features, ignored = choose_features(columns, self.spec, rows, names)
+            if self.spec.target_encoding:
+                features = target_means.with_means(features, columns, rows, numbers)
         encoder = TableEncoder(features, target, table.names, table.has_header, columns.conventions)
+        return encoder, ignored
 
-    # Encoded part by part, so that each part is a slice and not a copy.
-    own_rows = [np.flatnonzero((assigned == index) & usable) for index in range(len(splits.PARTS))]
-    inputs = _encode_whole(encoder, columns, dtype, np.concatenate(own_rows))
-    own_inputs = np.split(inputs.values, np.cumsum([len(rows) for rows in own_rows[:-1]]))
-    found = {}
-    fingerprints = {"data.path": table.fingerprint()}
-    for name, rows, encoded in zip(splits.PARTS, own_rows, own_inputs, strict=True):
-        path = getattr(spec, f"{name}_path", None)
-        if path:
-            found[name] = _load_part(path, spec, encoder, dtype)
-            fingerprints[KEYS[name]] = found[name].table.fingerprint()
-        elif name != "test" or spec.test_fraction:
-            found[name] = _part(table, spec, rows, encoded, values[rows])
-    for name, part in found.items():
-        file = dataclasses.replace(part, rows=np.arange(len(part.table)))
-        parts.check_size(name, len(part), file, spec, _NOUN)
+    def _read_labelled(self, path: str, encoder: TableEncoder) -> Examples:
+        options = self.spec.read_options
+        table = whole(encoder.read(path, options))
+        columns = encoder.open(table, options, with_target=True)
+        values, usable = choose_target.read_target(columns, encoder.target)
+        rows = np.flatnonzero(usable)
+        inputs = _encode_or_refuse(encoder, columns, self._dtype, rows)
+        return self._examples(table, rows, inputs, values[rows])
 
-    logger.info("%s", _describe(spec, encoder, ignored, found))
-    train = found["train"]
-    leaks.warn_of_giveaways(columns, encoder.features, train.rows, train.targets)
-    if any(spec.fractions) and not (spec.time or spec.group):
-        leaks.warn_of_a_series(columns, encoder.features, train.rows, train.targets)
-    parts.warn_of_copies({name: _with_digests(part) for name, part in found.items()}, _NOUN)
-    target_means.leave_own_out(train.inputs, encoder, columns, training, numbers)
-    return TableDataset(found, encoder, inputs.num_continuous, fingerprints)
+    def _examples(
+        self, table: Table, rows: np.ndarray, inputs: np.ndarray, values: np.ndarray
+    ) -> Examples:
+        """Gives the examples fresh `Columns`, so that the parsed values can be freed."""
+        return Examples(table.source, inputs, rows, values, Columns(table, self.spec.read_options))
 
 
-def _inherited(earlier: TableEncoder, columns: Columns, target: Target) -> TableEncoder:
-    """The earlier run's inputs, under this table's spelling of their names."""
+def load(spec: TableSpec) -> Tables:
+    """Reads, splits and encodes a table in float32, outside any experiment."""
+    tables = Tables({"data": dataclasses.asdict(spec), "precision": "float32"})
+    _ = tables.loaded
+    return tables
+
+
+def _all_rows(columns: Columns) -> Examples:
     table = columns.table
+    rows = np.arange(len(table))
+    return Examples(table.source, None, rows, columns=columns, fingerprint=table.fingerprint())
+
+
+def _inherited_features(earlier: TableEncoder, table: Table, target: Target) -> list[Feature]:
+    """The earlier run's features, under this table's spelling of their names."""
     features = []
     for feature in earlier.features:
         name = table.column_named("init_from: that run's model reads a column, but", feature.name)
         if name in target.names:
             raise UsageError(f"data.target: {name!r} is an input of the model of init_from.")
         features.append(dataclasses.replace(feature, name=name))
-    return TableEncoder(features, target, table.names, table.has_header, columns.conventions)
+    return features
 
 
-def _encode_whole(encoder: TableEncoder, columns: Columns, dtype: Any, rows: np.ndarray) -> Inputs:
+def _encode_or_refuse(
+    encoder: TableEncoder, columns: Columns, dtype: Any, rows: np.ndarray
+) -> np.ndarray:
     inputs = encoder.encode(columns, dtype, rows)
     if inputs.unreadable:
         raise bad_rows(
@@ -208,23 +229,7 @@ def _encode_whole(encoder: TableEncoder, columns: Columns, dtype: Any, rows: np.
             "Correct or empty those cells. If they mean no value, list them in data.missing; "
             "if the column holds codes, list it in data.categorical.",
         )
-    return inputs
-
-
-def _load_part(path: str, spec: TableSpec, encoder: TableEncoder, dtype: Any) -> Examples:
-    table = whole(encoder.read(path, spec.read_options))
-    columns = encoder.open(table, spec.read_options, with_target=True)
-    values, usable = read_target(columns, encoder.target)
-    rows = np.flatnonzero(usable)
-    inputs = _encode_whole(encoder, columns, dtype, rows)
-    return _part(table, spec, rows, inputs.values, values[rows])
-
-
-def _part(
-    table: Table, spec: TableSpec, rows: np.ndarray, inputs: np.ndarray, values: np.ndarray
-) -> Examples:
-    """Its columns are fresh ones, so that those which were parsed need not stay in memory."""
-    return Examples(table.source, inputs, rows, values, Columns(table, spec.read_options))
+    return inputs.values
 
 
 def _with_digests(part: Examples) -> Examples:
@@ -240,12 +245,7 @@ def _limits(target: targets.NumberTargets) -> str:
     return "".join(f"; never predicted {side} {end:g}" for side, end in sides if end is not None)
 
 
-def _describe(
-    spec: TableSpec,
-    encoder: TableEncoder,
-    ignored: Mapping[str, str],
-    found: Mapping[str, Examples],
-) -> str:
+def _describe_columns(encoder: TableEncoder, ignored: Mapping[str, str]) -> list[str]:
     target = encoder.target
     if isinstance(target, ClassTarget):
         about = "classification: " + listing([cells.quoted(value) for value in target.classes])
@@ -264,4 +264,4 @@ def _describe(
     ]
     if len(roles) > len(shown):
         lines.append(f"  and {len(roles) - len(shown):,} more; see the run's preprocessing.json")
-    return "\n".join([parts.describe(found, spec, _NOUN), *lines])
+    return lines

@@ -24,7 +24,6 @@ class Inputs(NamedTuple):
     """A table's N rows as a model takes them."""
 
     values: np.ndarray  # [N, D], the continuous inputs first
-    num_continuous: int
     notes: dict[int, list[str]]  # by row: why its prediction deserves less trust
     unreadable: dict[int, list[str]]  # by row: why it cannot be used at all
 
@@ -86,6 +85,11 @@ class TableEncoder:
         return Columns(renamed, options, self.conventions, before)
 
     @property
+    def num_continuous(self) -> int:
+        """How many of the inputs are continuous. They come before the flags."""
+        return sum(feature.widths[0] for feature in self.features)
+
+    @property
     def places(self) -> list[tuple[range, range]]:
         """Where each feature's continuous inputs are among all inputs, and where its flags are."""
         widths = np.array([feature.widths for feature in self.features])
@@ -105,7 +109,6 @@ class TableEncoder:
                 "the limit. Use fewer rows or columns, or lower data.max_categories."
             )
         values = np.empty((count, widths.sum()), dtype)
-        num_continuous = int(widths[:, 0].sum())
         notes, unreadable = collections.defaultdict(list), collections.defaultdict(list)
         for feature, places in zip(self.features, self.places, strict=True):
             encoded = feature.encode(columns)
@@ -116,7 +119,7 @@ class TableEncoder:
             for row, reason in encoded.unreadable.items():
                 unreadable[row].append(reason)
         broken = {row: [why] for row, why in columns.table.broken.items()}
-        return Inputs(values, num_continuous, dict(notes), dict(unreadable) | broken)
+        return Inputs(values, dict(notes), dict(unreadable) | broken)
 
     def to_json(self) -> dict[str, Any]:
         """Returns plain data that `from_json` reads back."""

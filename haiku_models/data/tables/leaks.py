@@ -1,6 +1,7 @@
 """Warnings about tables on which a test score would look better than it is."""
 
 import logging
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,14 +23,14 @@ _ALIKE_IN_TIME = 0.3  # the correlation between targets that follow each other
 
 def row_hashes(inputs: np.ndarray, target: np.ndarray) -> np.ndarray:
     """Returns [N], equal for rows whose inputs [N, D] and target are."""
-    weights = np.random.PCG64(0).random_raw(inputs.shape[1] + target[0].size) | 1
-    hashes = []
+    weights = np.random.PCG64(0).random_raw(inputs.shape[1] + math.prod(target.shape[1:])) | 1
+    hashes = np.zeros(len(inputs), np.uint64)
     for start in range(0, len(inputs), _ROWS_HASHED_AT_ONCE):
         rows = slice(start, start + _ROWS_HASHED_AT_ONCE)
         block = np.column_stack([inputs[rows], target[rows]]).astype(np.float64)
         each = pd.util.hash_array(block.ravel()).reshape(block.shape)
-        hashes.append((each * weights).sum(axis=1))
-    return np.concatenate(hashes)
+        hashes[rows] = (each * weights).sum(axis=1)
+    return hashes
 
 
 def warn_of_a_series(

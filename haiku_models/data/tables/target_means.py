@@ -34,12 +34,12 @@ def as_numbers(target: Target, values: np.ndarray) -> np.ndarray:
     return (numbers - numbers.mean(axis=0)) / np.maximum(numbers.std(axis=0), 1e-12)
 
 
-def added(
+def with_means(
     features: Sequence[Feature], columns: Columns, rows: np.ndarray, numbers: np.ndarray
 ) -> list[Feature]:
     """Gives each category of more than `FEW_VALUES` the means of the training `rows`' `numbers`."""
 
-    def with_means(feature: Feature) -> Feature:
+    def add_means(feature: Feature) -> Feature:
         if not isinstance(feature, CategoryFeature):
             return feature
         if len(feature.values) + feature.num_rare <= FEW_VALUES:
@@ -50,10 +50,10 @@ def added(
         means = _means(feature.codes(columns)[rows], numbers, len(feature.known))
         return dataclasses.replace(feature, means=means.tolist())
 
-    return list(map(with_means, features) if numbers.size else features)
+    return list(map(add_means, features) if numbers.size else features)
 
 
-def leave_own_out(
+def use_out_of_fold_means(
     inputs: np.ndarray,
     encoder: TableEncoder,
     columns: Columns,
