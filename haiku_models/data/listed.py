@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from haiku_models import stores
-from haiku_models.data import in_memory, parallel, splits
+from haiku_models.data import in_memory, parallel, splits, walking
 from haiku_models.data.dataset import Dataset
 from haiku_models.data.examples import Examples, UnreadableError
 from haiku_models.data.in_memory import InMemory
@@ -111,7 +111,7 @@ class FileDataset(Dataset):
         ending = _ending(path)
         if in_memory.is_folder(path):
             root = stores.local(path)
-            names = sorted(self._files_in(root))
+            names = sorted(walking.files_below(root, self._has_ending, follow_links=False))
         elif ending in self.ENDINGS and not isinstance(path, InMemory):
             file = stores.local(path)
             root = file.parent
@@ -137,14 +137,8 @@ class FileDataset(Dataset):
             frame[CLASS] = [name.partition("/")[0] for name in names]
         return Listed(Table(path, pd.DataFrame(frame, dtype="str")), _FILE, root, names)
 
-    def _files_in(self, root: Path) -> list[str]:
-        found = (file.relative_to(root) for file in root.rglob("*"))
-        return [
-            file.as_posix()
-            for file in found
-            if file.suffix.lower() in self.ENDINGS
-            and not any(part.startswith((".", "__MACOSX")) for part in file.parts)
-        ]
+    def _has_ending(self, entry: os.DirEntry[str]) -> bool:
+        return Path(entry.name).suffix.lower() in self.ENDINGS
 
 
 def _ending(path: str) -> str:
@@ -158,9 +152,9 @@ def _part_folders(path: str) -> dict[str, str]:
     """The folders such as train/ and test/ that stand above the class folders, by part."""
     if not in_memory.is_folder(path):
         return {}
-    inside = sorted(stores.local(path).glob("[!._]*/"))
+    inside = _visible_folders(stores.local(path))
     named = {PART_NAMES.get(folder.name.lower(), ""): folder for folder in inside}
-    if "train" not in named or not any(named["train"].glob("[!._]*/")):  # Trains are a class too.
+    if "train" not in named or not _visible_folders(named["train"]):  # Trains are a class too.
         return {}
     if "" in named or len(named) < len(inside):
         raise UsageError(
@@ -168,6 +162,10 @@ def _part_folders(path: str) -> dict[str, str]:
             f"each; got {listing([folder.name for folder in inside])}."
         )
     return {part: str(folder) for part, folder in named.items()}
+
+
+def _visible_folders(folder: Path) -> list[Path]:
+    return [inner for inner in walking.subfolders(folder) if not inner.name.startswith("_")]
 
 
 def is_table(path: str) -> bool:

@@ -8,7 +8,7 @@ import pytest
 
 import cells
 from haiku_models.data.crystals import elements, neighbors
-from haiku_models.data.graphs.store import BadEntryError
+from haiku_models.data.examples import UnreadableError
 from support import assert_same_bits
 
 FCC = "_symmetry_space_group_name_H-M 'F m -3 m'"
@@ -139,7 +139,7 @@ def test_the_formula_decides_what_a_label_in_capitals_is():
     ids=lambda value: value[:12],
 )
 def test_an_unreadable_file_says_why(text, reason):
-    with pytest.raises(BadEntryError, match=reason):
+    with pytest.raises(UnreadableError, match=reason):
         parse(text)
 
 

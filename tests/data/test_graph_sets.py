@@ -16,9 +16,9 @@ import cells
 from haiku_models.data.crystals import listings as crystals
 from haiku_models.data.crystals import neighbors
 from haiku_models.data.crystals.dataset import Crystals
+from haiku_models.data.examples import UnreadableError
 from haiku_models.data.graphs import building
 from haiku_models.data.graphs.spec import GraphSpec
-from haiku_models.data.graphs.store import BadEntryError
 from haiku_models.data.molecules import features
 from haiku_models.data.molecules import listings as molecules
 from haiku_models.data.molecules.dataset import Molecules
@@ -160,7 +160,7 @@ def test_a_molecules_graph_is_its_heavy_atoms_and_bonds():
     ids=lambda value: value[:9],
 )
 def test_a_wrong_smiles_says_why(smiles, reason):
-    with pytest.raises(BadEntryError, match=reason):
+    with pytest.raises(UnreadableError, match=reason):
         features.parse(smiles)
 
 
@@ -213,7 +213,7 @@ def test_a_block_of_a_cif_is_chosen_after_the_files_name():
         neighbors.parse(block.encode()).composition() for block in blocks[::-1]
     ]
     assert "its blocks are made_up, iron" in str(tin)
-    with pytest.raises(BadEntryError, match="choose one by writing #made_up after"):
+    with pytest.raises(UnreadableError, match="choose one by writing #made_up after"):
         neighbors.parse(both)
     assert list(crystals.unlabelled("two.cif#iron", spec, "file").contents()) == [iron]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from haiku_models.data.crystals import cif_text, structure, symmetry
 from haiku_models.data.crystals.structure import SAME_PLACE, Structure
-from haiku_models.data.graphs.store import BadEntryError
+from haiku_models.data.examples import UnreadableError
 from haiku_models.errors import listing
 
 _CELL_TAGS = ("length_a", "length_b", "length_c", "angle_alpha", "angle_beta", "angle_gamma")
@@ -28,7 +28,7 @@ def parse(text: str) -> Structure:
     labels = [label for label, *_ in atoms]
     numbers = _elements(labels, block)
     if not numbers.all():
-        raise BadEntryError(f"has the atom {labels[numbers.argmin()]!r}, which is no element")
+        raise UnreadableError(f"has the atom {labels[numbers.argmin()]!r}, which is no element")
     values = np.array([values for _, *values in atoms]).reshape(-1, 4)
     structure.check_cell(lattice, len(values))
     operations = symmetry.operations(block, lattice)
@@ -50,12 +50,12 @@ def parse(text: str) -> Structure:
 def _block(text: str) -> Any:
     try:
         blocks = _with_atoms(text)
-    except BadEntryError:  # The fault may be in a list of authors or of bonds.
+    except UnreadableError:  # The fault may be in a list of authors or of bonds.
         blocks = _with_atoms(cif_text.structure_only(text))
     if not blocks:
-        raise BadEntryError("has no atoms with _atom_site_fract_x")
+        raise UnreadableError("has no atoms with _atom_site_fract_x")
     if len(blocks) > 1:
-        raise BadEntryError(
+        raise UnreadableError(
             f"holds {len(blocks)} structures ({listing([block.name for block in blocks])}): "
             f"choose one by writing #{blocks[0].name} after the file's name"
         )
@@ -67,7 +67,7 @@ def _with_atoms(text: str) -> list[Any]:
         blocks = structure.gemmi().cif.read_string(text)
     except (ValueError, RuntimeError) as error:
         cause = re.sub(r"^(string|data):(\d+)(:\d+\(\d+\))?", r"line \2", str(error))
-        raise BadEntryError(f"is no valid CIF: {cause}") from error
+        raise UnreadableError(f"is no valid CIF: {cause}") from error
     return [block for block in blocks if block.find_values("_atom_site_fract_x")]
 
 
@@ -111,7 +111,7 @@ def _lattice(block: Any) -> np.ndarray:
         text = block.find_value(f"_cell_{tag}")
         cell.append(90.0 if text is None and "angle" in tag else _number(text or "?"))
         if not 0 < cell[-1] < (180 if "angle" in tag else np.inf):
-            raise BadEntryError(f"has no usable _cell_{tag}" + (f": got {text}" if text else ""))
+            raise UnreadableError(f"has no usable _cell_{tag}" + (f": got {text}" if text else ""))
     return np.array(gemmi.UnitCell(*cell).orth.mat.tolist()).T
 
 
@@ -123,12 +123,12 @@ def _atoms(block: Any) -> list[tuple[Any, ...]]:
         kind, label, occupancy, flag = (row.str(i) if row.has(i) else "" for i in range(3, 7))
         share = _number(occupancy) if occupancy else 1.0
         if not share >= 0:
-            raise BadEntryError(f"gives the atom {label or kind} the occupancy {occupancy}")
+            raise UnreadableError(f"gives the atom {label or kind} the occupancy {occupancy}")
         if share and flag != "dum":
             place = [0.0 if row[axis] == "." else _number(row[axis]) for axis in range(3)]
             atoms.append((kind or label, *place, share))
             if not math.isfinite(sum(place)):
-                raise BadEntryError(
+                raise UnreadableError(
                     f"gives the atom {label or kind} coordinates that are no numbers"
                 )
     return atoms

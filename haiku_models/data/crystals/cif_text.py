@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from haiku_models.data.graphs.store import BadEntryError
+from haiku_models.data.examples import UnreadableError
 from haiku_models.errors import listing
 
 _STRUCTURE = re.compile(
@@ -40,7 +40,7 @@ def chosen(text: str, wanted: str) -> str:
         block = found[int(wanted)]
     else:
         names = listing([block.name for block in found]) or "none"
-        raise BadEntryError(
+        raise UnreadableError(
             f"has {len(named)} structures called {wanted!r}; its blocks are {names}"
         )
     return "\n" * block.lines_before + "".join(block.lines)

@@ -12,11 +12,11 @@ from pathlib import Path
 import pandas as pd
 
 from haiku_models import stores
-from haiku_models.data import in_memory
+from haiku_models.data import in_memory, walking
 from haiku_models.data.crystals import cif_text, neighbors
+from haiku_models.data.examples import UnreadableError
 from haiku_models.data.graphs.listings import Listing
 from haiku_models.data.graphs.spec import GraphSpec
-from haiku_models.data.graphs.store import BadEntryError
 from haiku_models.data.in_memory import InMemory
 from haiku_models.data.tables import cells
 from haiku_models.data.tables.files import is_table_name, read_table
@@ -64,7 +64,7 @@ def unlabelled(path: str, spec: GraphSpec, column: str) -> Listing:
     else:
         options = spec.table.options_for_new_listing
         return _from_table(path, options, None, [column, *_COLUMNS], unique=False)
-    ids = [os.fsencode(name).decode(errors="backslashreplace") for name in names]
+    ids = [walking.display_name(name) for name in names]
     table = Table(path, pd.DataFrame({"file": ids}))
     return Listing(table, "file", ids, lambda row: _read(root / names[row]))
 
@@ -122,14 +122,14 @@ def _file_reader(
 
     def read(row: int) -> bytes:
         if not names[row]:
-            raise BadEntryError("names no file")
+            raise UnreadableError("names no file")
         if (file := _find(folder, names[row])) is None:
             has_ending = _FILE_NAME.fullmatch(names[row])
-            raise BadEntryError(
+            raise UnreadableError(
                 f"is missing: there is no {names[row]}{'' if has_ending else '.cif'}"
             )
         if unique and (first := first_rows.setdefault(os.path.normpath(file), row)) != row:
-            raise BadEntryError(f"is a duplicate of {table.locate([first])}")
+            raise UnreadableError(f"is a duplicate of {table.locate([first])}")
         return _read(file)
 
     return read
@@ -145,9 +145,11 @@ def _read(path: str | Path) -> bytes:
         if content[:2] == b"\x1f\x8b" and len(content) <= MAX_FILE_BYTES:
             content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_FILE_BYTES + 1)
     except (OSError, EOFError, zlib.error) as error:
-        raise BadEntryError(f"cannot be read ({getattr(error, 'strerror', 0) or error})") from error
+        raise UnreadableError(
+            f"cannot be read ({getattr(error, 'strerror', 0) or error})"
+        ) from error
     if len(content) > MAX_FILE_BYTES:
-        raise BadEntryError(f"is over {MAX_FILE_BYTES // 2**20} MiB, the limit")
+        raise UnreadableError(f"is over {MAX_FILE_BYTES // 2**20} MiB, the limit")
     return content
 
 
@@ -172,6 +174,6 @@ def _is_crystal(file: Path) -> bool:
         return not is_table_name(file.name)
     try:
         neighbors.parse(_read(file))
-    except BadEntryError:
+    except UnreadableError:
         return False
     return True

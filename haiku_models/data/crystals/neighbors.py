@@ -13,7 +13,8 @@ import numpy as np
 
 from haiku_models.data.crystals import cif, equivalence, poscar
 from haiku_models.data.crystals.structure import Structure, symbol
-from haiku_models.data.graphs.store import BadEntryError, Graph
+from haiku_models.data.examples import UnreadableError
+from haiku_models.data.graphs.store import Graph
 from haiku_models.errors import import_extra
 
 TIE = 0.01
@@ -36,7 +37,7 @@ class CrystalBuilder:
     def __call__(self, content: bytes) -> Graph:
         found = parse(content)
         if unknown := set(np.unique(found.elements).tolist()) - self.known - {0}:
-            raise BadEntryError(
+            raise UnreadableError(
                 f"holds {symbol(min(unknown))}, for which there are no atom features"
             )
         nodes = {"elements": found.elements, "occupancies": found.occupancies}
@@ -64,7 +65,7 @@ def parse(content: bytes) -> Structure:
     """Reads either format, told by content."""
     text = as_text(content)
     if not text.strip():
-        raise BadEntryError("is empty")
+        raise UnreadableError("is empty")
     return cif.parse(text) if cif.is_cif(text) else poscar.parse(text)
 
 
@@ -115,5 +116,5 @@ def _compact(crystal: Structure) -> tuple[np.ndarray, np.ndarray]:
         lattice = import_extra("pymatgen.core.lattice", "crystals").Lattice(lattice).lll_matrix
         points = np.linalg.solve(lattice.T, points.T).T % 1 @ lattice
     if np.linalg.norm(lattice, axis=1).min() < 0.5:
-        raise BadEntryError("repeats itself within half an angstrom: check its cell")
+        raise UnreadableError("repeats itself within half an angstrom: check its cell")
     return np.array(lattice, order="C"), np.ascontiguousarray(points)

@@ -10,7 +10,7 @@ import numpy as np
 
 from haiku_models.data.crystals import structure
 from haiku_models.data.crystals.structure import Structure
-from haiku_models.data.graphs.store import BadEntryError
+from haiku_models.data.examples import UnreadableError
 
 
 def parse(text: str) -> Structure:
@@ -35,11 +35,11 @@ def parse(text: str) -> Structure:
         body = lines[4 + len(named) + len(counted) :]
         mode, *rows = body[1:] if body[0][0][0] in "sS" else body
         positions = _vectors(rows[: sum(counts)], sum(counts))
-    except BadEntryError:
+    except UnreadableError:
         raise
     except (IndexError, ValueError) as error:
         cause = "it ends too soon" if isinstance(error, IndexError) else error
-        raise BadEntryError(f"is neither a CIF nor a POSCAR file: {cause}") from error
+        raise UnreadableError(f"is neither a CIF nor a POSCAR file: {cause}") from error
 
     structure.check_cell(lattice / max(np.abs(lattice).max(), 1), len(positions))
     if mode[0][0] in "cCkK":
@@ -61,14 +61,16 @@ def _numbers(names: list[str], counts: list[int], last_words: list[str], title: 
         return found if exact else []
 
     if names and len(elements(names)) != len(counts):
-        raise BadEntryError(f"should name {len(counts)} elements, and has {' '.join(names)[:40]!r}")
+        raise UnreadableError(
+            f"should name {len(counts)} elements, and has {' '.join(names)[:40]!r}"
+        )
     if not names and "F" not in last_words and (each := elements(last_words)):
         return np.array(each)
     if len(found := elements(names or title.split())) != len(counts):
         # A last word "F" may be fluorine, or a flag of selective dynamics.
         if "T" not in last_words and set(last_words) != {"F"} and (each := elements(last_words)):
             return np.array(each)
-        raise BadEntryError("names no elements: add them in a line above their counts")
+        raise UnreadableError("names no elements: add them in a line above their counts")
     return np.repeat(found, counts)
 
 

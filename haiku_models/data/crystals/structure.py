@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from haiku_models.data.graphs.store import BadEntryError
+from haiku_models.data.examples import UnreadableError
 from haiku_models.errors import import_extra
 
 MAX_SITES = 10_000
@@ -41,11 +41,11 @@ class Structure(NamedTuple):
         """Checks atoms, and joins those at one place into a site."""
         check_cell(lattice, len(positions))
         if not np.isfinite(positions).all():
-            raise BadEntryError("has an atom whose coordinates are no numbers")
+            raise UnreadableError("has an atom whose coordinates are no numbers")
         first = first_at_place(lattice, positions, SAME_PLACE)
         places, site = np.unique(first, return_inverse=True)
         if abs(np.linalg.det(lattice)) < _LEAST_VOLUME_OF_A_SITE * len(places):
-            raise BadEntryError("is far too dense: lengths must be in angstroms")
+            raise UnreadableError("is far too dense: lengths must be in angstroms")
         order = np.lexsort((numbers, site))
         column = np.arange(len(order)) - np.searchsorted(site[order], site[order])
         elements = np.zeros((len(places), column.max() + 1), np.uint8)
@@ -61,7 +61,7 @@ class Structure(NamedTuple):
                 if z
             )
             where = ", ".join(f"{x:.4g}" for x in positions[places[full]])
-            raise BadEntryError(f"has more than one atom at ({where}): {held}")
+            raise UnreadableError(f"has more than one atom at ({where}): {held}")
         return cls(lattice, positions[places] % 1, elements, occupancies)
 
     def contents(self) -> dict[str, float]:
@@ -102,13 +102,13 @@ def check_cell(lattice: np.ndarray, atoms: int) -> None:
     """Refuses a cell that is flat, empty or too large."""
     lengths = np.linalg.norm(lattice, axis=1)
     if not np.isfinite(lattice).all() or abs(np.linalg.det(lattice)) <= 1e-6 * lengths.prod():
-        raise BadEntryError("has no cell with a volume")
+        raise UnreadableError("has no cell with a volume")
     if lengths.max() > MAX_LENGTH:
-        raise BadEntryError(
+        raise UnreadableError(
             f"has a cell edge of {lengths.max():,.0f} A; the limit is {MAX_LENGTH:,.0f}"
         )
     if not 1 <= atoms <= MAX_SITES:
-        raise BadEntryError(f"has {atoms:,} atoms in its cell; expected 1 to {MAX_SITES:,}")
+        raise UnreadableError(f"has {atoms:,} atoms in its cell; expected 1 to {MAX_SITES:,}")
 
 
 def first_at_place(lattice: np.ndarray, positions: np.ndarray, tolerance: float) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from haiku_models.data.crystals.structure import gemmi
-from haiku_models.data.graphs.store import BadEntryError
+from haiku_models.data.examples import UnreadableError
 
 _MOST_OPERATIONS = 10_000
 _MOST_MISFIT = 0.02  # of the cell's metric, as a share of the product of two edges
@@ -48,8 +48,8 @@ def operations(block: Any, lattice: np.ndarray) -> np.ndarray:
     return np.eye(3, 4)[None]
 
 
-def _unreadable(cause: object) -> BadEntryError:
-    return BadEntryError(f"has a symmetry that cannot be read: {cause}")
+def _unreadable(cause: object) -> UnreadableError:
+    return UnreadableError(f"has a symmetry that cannot be read: {cause}")
 
 
 def _values(block: Any, tag: str) -> list[str]:

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 from haiku_models.data import cache, parallel
-from haiku_models.data.graphs.store import BadEntryError, Graph, Graphs
+from haiku_models.data.examples import UnreadableError
+from haiku_models.data.graphs.store import Graph, Graphs
 
 CHUNK = 256
 _LEAST_FOR_PROCESSES = 4 * CHUNK  # Starting them takes about as long as these do.
 
-Content = bytes | BadEntryError
+Content = bytes | UnreadableError
 """An entry's text, or why it has none."""
 
 
@@ -19,7 +20,7 @@ class Builder(Protocol):
     """Makes a graph of an entry's text. Its `repr` names all that the result depends on."""
 
     def __call__(self, content: bytes) -> Graph:
-        """Raises `BadEntryError` if it cannot."""
+        """Raises `UnreadableError` if it cannot."""
 
 
 def chunks(
@@ -68,7 +69,7 @@ def _build(builder: Builder, contents: Sequence[Content]) -> Graphs:
     def one(content: Content) -> Graph | str:
         try:
             return builder(content) if isinstance(content, bytes) else str(content)
-        except BadEntryError as error:
+        except UnreadableError as error:
             return str(error)
 
     return Graphs.of([one(content) for content in contents])

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from haiku_models.data.examples import UnreadableError
 from haiku_models.data.graphs.building import Content
-from haiku_models.data.graphs.store import BadEntryError
 from haiku_models.data.tables.table import Table
 
 
@@ -15,7 +15,7 @@ class Listing(NamedTuple):
       table: a row for each entry.
       column: the one that holds the entries, or names their files.
       ids: what predictions call each entry.
-      read: maps a row to its entry's text, or raises `BadEntryError`.
+      read: maps a row to its entry's text, or raises `UnreadableError`.
     """
 
     table: Table
@@ -28,9 +28,9 @@ class Listing(NamedTuple):
         for row in range(len(self.table)):
             try:
                 if row in self.table.broken:
-                    raise BadEntryError(f"is in a broken row: {self.table.broken[row]}")
+                    raise UnreadableError(f"is in a broken row: {self.table.broken[row]}")
                 yield self.read(row)
-            except BadEntryError as error:
+            except UnreadableError as error:
                 yield error.with_traceback(None)
 
     def place(self, row: int) -> str:

@@ -14,10 +14,6 @@ Arrays = dict[str, np.ndarray]
 _LISTS = ("num_nodes", "num_edges", "groups", "digests", "errors")
 
 
-class BadEntryError(ValueError):
-    """Why one crystal or molecule cannot be used, in words that follow its name."""
-
-
 class Graph(NamedTuple):
     """One graph.
 

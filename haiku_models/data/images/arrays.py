@@ -18,9 +18,9 @@ import numpy as np
 
 from haiku_models.data.examples import UnreadableError
 from haiku_models.data.images.depth import BYTE, Levels, Span
-from haiku_models.data.images.folders import PART_NAMES
 from haiku_models.data.images.sources import NO_LABEL, Seen, Source
 from haiku_models.data.in_memory import InMemory
+from haiku_models.data.splits import PART_NAMES
 from haiku_models.errors import UsageError, check_choice, listing
 
 logger = logging.getLogger(__name__)

@@ -1,5 +1,6 @@
 """Image files in folders: one for each class, with or without train/ and test/ above them."""
 
+import functools
 import logging
 import os
 import re
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from haiku_models.data import walking
 from haiku_models.data.examples import UnreadableError
 from haiku_models.data.images import decoding
 from haiku_models.data.images.sources import NO_LABEL, Source, files_stamp
@@ -19,7 +21,6 @@ from haiku_models.errors import UsageError, counted, listing
 logger = logging.getLogger(__name__)
 
 _MOST_WRAPPERS = 3
-_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
 class Files(Source):
@@ -58,10 +59,10 @@ class Files(Source):
             raise UnreadableError(f"cannot be read ({error.strerror})") from error
 
     def name(self, index: int) -> str:
-        return _text(os.fsdecode(self._names[index]))
+        return walking.display_name(os.fsdecode(self._names[index]))
 
     def place(self, index: int) -> str:
-        return _text(str(self._path(index)))
+        return walking.display_name(str(self._path(index)))
 
     def stamp(self) -> str:
         return f"{self._root.absolute()} {files_stamp(map(self._path, range(len(self))))}"
@@ -83,11 +84,11 @@ def unlabelled(path: Path, kind: type[Files] = Files) -> Files:
 def parts_with_any_labels(key: str, root: Path) -> dict[str, Source]:
     """As `parts`, but where images are not all in class folders, they have no labels."""
     root = _unwrapped(root)
-    named = {part: folder for folder in _subfolders(root) if (part := _part_name(folder))}
+    named = {part: folder for folder in walking.subfolders(root) if (part := _part_name(folder))}
     train = named.get("train", root)
-    if len(_subfolders(_unwrapped(train))) > 1 and not _loose_images(Files, train):
+    if len(walking.subfolders(_unwrapped(train))) > 1 and not _loose_images(Files, train):
         return parts(key, root)
-    others = [folder for folder in _subfolders(root) if folder not in named.values()]
+    others = [folder for folder in walking.subfolders(root) if folder not in named.values()]
     if "train" not in named or (others and len(named) == 1):
         return {"train": unlabelled(root)}
     _warn_of_others(root, others)
@@ -97,7 +98,7 @@ def parts_with_any_labels(key: str, root: Path) -> dict[str, Source]:
 def parts(key: str, root: Path, kind: type[Files] = Files) -> dict[str, Source]:
     """Returns a folder's parts by their names in `splits.PARTS`; if it has none, as "train"."""
     root = _unwrapped(root) if key == "data.path" else root
-    folders = _subfolders(root)
+    folders = walking.subfolders(root)
     named: dict[str, Path] = {}
     for folder in folders:
         part = _part_name(folder)
@@ -107,20 +108,20 @@ def parts(key: str, root: Path, kind: type[Files] = Files) -> dict[str, Source]:
             )
     others = [folder for folder in folders if folder not in named.values()]
     # Trains are a class, too: CIFAR-100 and Pascal VOC have it.
-    if "train" not in named or not _subfolders(named["train"]):
+    if "train" not in named or not walking.subfolders(named["train"]):
         if len(named) > 1 and not others:
             raise _no_classes(kind, key, named.get("train", root))
-        named = {part: folder for part, folder in named.items() if _subfolders(folder)}
+        named = {part: folder for part, folder in named.items() if walking.subfolders(folder)}
         rest = [folder for folder in folders if folder not in named.values()]
         found: dict[str, Source] = {"train": _classes(kind, key, root, rest)}
     else:
         train = _unwrapped(named.pop("train"))
-        found = {"train": _classes(kind, key, train, _subfolders(train))}
+        found = {"train": _classes(kind, key, train, walking.subfolders(train))}
         _warn_of_others(root, others)
     for part, folder in named.items():
-        is_wrapped = [_part_name(inner) for inner in _subfolders(folder)] == [part]
+        is_wrapped = [_part_name(inner) for inner in walking.subfolders(folder)] == [part]
         folder = _unwrapped(folder) if is_wrapped else folder
-        classes = _subfolders(folder)
+        classes = walking.subfolders(folder)
         if len(classes) > 1 or any(_class_name(f) in found["train"].classes for f in classes):
             found[part] = _classes(kind, key, folder, classes)
         else:
@@ -140,21 +141,23 @@ def _part_name(folder: Path) -> str | None:
     """Reads "train", and above class folders also "training_set" and "seg_test"."""
     words = re.split(r"[^a-z]+", folder.name.lower())
     found = {PART_NAMES[word] for word in words if word in PART_NAMES}
-    return found.pop() if len(found) == 1 and (len(words) == 1 or _subfolders(folder)) else None
+    return (
+        found.pop() if len(found) == 1 and (len(words) == 1 or walking.subfolders(folder)) else None
+    )
 
 
 def _unwrapped(folder: Path) -> Path:
     """An archive often unpacks into a folder of its own."""
     for _ in range(_MOST_WRAPPERS):
-        inner = _subfolders(folder)
-        if len(inner) == 1 and _subfolders(inner[0]):
+        inner = walking.subfolders(folder)
+        if len(inner) == 1 and walking.subfolders(inner[0]):
             folder = inner[0]
     return folder
 
 
 def _class_name(folder: Path) -> str:
     """macOS stores accents apart from their letters, and other systems joined."""
-    return unicodedata.normalize("NFC", _text(folder.name))
+    return unicodedata.normalize("NFC", walking.display_name(folder.name))
 
 
 def _classes(kind: type[Files], key: str, root: Path, folders: Sequence[Path]) -> Files:
@@ -167,7 +170,9 @@ def _classes(kind: type[Files], key: str, root: Path, folders: Sequence[Path]) -
             names += found
             labels += [classes.setdefault(_class_name(folder), len(classes))] * len(found)
         else:
-            logger.warning("%s: holds no %s, so it is no class.", _text(str(folder)), kind.NOUN)
+            logger.warning(
+                "%s: holds no %s, so it is no class.", walking.display_name(str(folder)), kind.NOUN
+            )
     if not names:
         raise _no_classes(kind, key, root)
     loose = _loose_images(kind, root)
@@ -185,42 +190,14 @@ def _no_classes(kind: type[Files], key: str, root: Path) -> UsageError:
 
 
 def _loose_images(kind: type[Files], folder: Path) -> int:
-    return sum(entry.is_file() and _is_image(kind, entry) for entry in _entries(folder))
+    return sum(entry.is_file() and _is_image(kind, entry) for entry in walking.entries(folder))
 
 
-def _images(kind: type[Files], folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[str]:
-    """Yields their paths from `folder`, in order. Links are followed, but not round in a circle."""
-    real = folder.resolve()
-    if real in above:
-        return
-    for entry in _entries(folder):
-        if entry.is_dir():
-            yield from (
-                f"{entry.name}/{name}" for name in _images(kind, Path(entry), above | {real})
-            )
-        elif _is_image(kind, entry):
-            yield entry.name
+def _images(kind: type[Files], folder: Path) -> Iterator[str]:
+    return walking.files_below(folder, functools.partial(_is_image, kind), follow_links=True)
 
 
 def _is_image(kind: type[Files], entry: os.DirEntry[str]) -> bool:
     if re.fullmatch(rf".*\.({kind.ENDINGS})", entry.name, re.I | re.S):
         return entry.is_file() or not Path(entry).exists()  # A broken link is named, but no pipe.
     return entry.is_file() and kind.recognises(Path(entry))
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    return [Path(entry) for entry in _entries(folder) if entry.is_dir()]
-
-
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as entries:
-            shown = [e for e in entries if e.name[0] != "." and e.name not in _SYSTEM_FOLDERS]
-    except OSError as error:
-        raise UsageError(f"{folder}: cannot be listed: {error.strerror}.") from error
-    return sorted(shown, key=lambda entry: unicodedata.normalize("NFC", entry.name))
-
-
-def _text(name: str) -> str:
-    """A file's name may hold bytes that are no UTF-8."""
-    return os.fsencode(name).decode(errors="backslashreplace")

@@ -17,9 +17,9 @@ import numpy as np
 from haiku_models import stores
 from haiku_models.data.examples import UnreadableError
 from haiku_models.data.images import tfrecord
-from haiku_models.data.images.folders import PART_NAMES
 from haiku_models.data.images.sources import NO_LABEL, Source, files_stamp
 from haiku_models.data.images.spec import ImageSpec
+from haiku_models.data.splits import PART_NAMES
 from haiku_models.errors import UsageError, check_choice, listing, nearest
 
 PREFIX = "tfds:"

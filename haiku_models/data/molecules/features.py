@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from haiku_models.data.graphs.store import BadEntryError, Graph
+from haiku_models.data.examples import UnreadableError
+from haiku_models.data.graphs.store import Graph
 from haiku_models.errors import import_extra
 
 MAX_ATOMS = 2000
@@ -64,21 +65,21 @@ def parse(smiles: str) -> Any:
     """Returns RDKit's molecule, or says why there is none."""
     chem, text = _rdkit(), smiles.strip()
     if not text:
-        raise BadEntryError("is empty")
+        raise UnreadableError("is empty")
     if len(text) > MAX_CHARACTERS:
-        raise BadEntryError(f"has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}")
+        raise UnreadableError(f"has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}")
     # RDKit would stop at a space or such a character, and read only the part before it.
     if odd := re.search(r"[^!-~]", re.sub(r" \|.*\|$", "", text)):
-        raise BadEntryError(f"is no SMILES: it holds {odd[0]!r}")
+        raise UnreadableError(f"is no SMILES: it holds {odd[0]!r}")
     with import_extra("rdkit.rdBase", "molecules").BlockLogs():
         raw = chem.MolFromSmiles(text, sanitize=False)
         if raw is None:
-            raise BadEntryError("is no SMILES: RDKit cannot parse it")
+            raise UnreadableError("is no SMILES: RDKit cannot parse it")
         if raw.GetNumAtoms() > MAX_ATOMS:
-            raise BadEntryError(f"has {raw.GetNumAtoms():,} atoms; the limit is {MAX_ATOMS:,}")
+            raise UnreadableError(f"has {raw.GetNumAtoms():,} atoms; the limit is {MAX_ATOMS:,}")
         if (molecule := chem.MolFromSmiles(text)) is None:
             problems = [problem.Message() for problem in chem.DetectChemistryProblems(raw)]
-            raise BadEntryError(f"is no possible molecule: {'; '.join(problems[:2]).strip()}")
+            raise UnreadableError(f"is no possible molecule: {'; '.join(problems[:2]).strip()}")
     return molecule
 
 

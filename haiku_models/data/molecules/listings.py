@@ -4,8 +4,8 @@ import dataclasses
 import logging
 import re
 
+from haiku_models.data.examples import UnreadableError
 from haiku_models.data.graphs.listings import Listing
-from haiku_models.data.graphs.store import BadEntryError
 from haiku_models.data.molecules import features
 from haiku_models.data.tables import cells
 from haiku_models.data.tables.files import read_table
@@ -79,6 +79,6 @@ def _holds_smiles(table: Table, name: str) -> bool:
 def _is_smiles(text: str) -> bool:
     try:
         features.parse(text)
-    except BadEntryError:
+    except UnreadableError:
         return False
     return True
