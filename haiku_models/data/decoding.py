@@ -1,12 +1,12 @@
 """From a file's bytes to its text: compression and encoding, both told from the content."""
 
 import bz2
+import codecs
 import contextlib
 import gzip
 import io
 import logging
 import lzma
-import math
 import re
 import tarfile
 import zipfile
@@ -14,8 +14,6 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-
-import charset_normalizer
 
 from haiku_models import stores
 from haiku_models.errors import UsageError, nearest
@@ -41,7 +39,13 @@ _PACKED: dict[bytes, Callable[..., Any]] = {
     b"\xfd7zXZ\x00": lzma.open,
     **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
 }
-_ENCODINGS = ["utf_8", "cp1252", "utf_32", "utf_16", "utf_16_le", "utf_16_be"]  # by preference
+_MARKS = {
+    codecs.BOM_UTF8: "utf_8_sig",
+    **dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf_32"),
+    **dict.fromkeys((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf_16"),
+}
+# The first that decodes is taken. Statistical detectors favour prose, and misread short tables.
+_ENCODINGS = ("utf_8", "cp1252", "utf_16_le", "utf_16_be")
 _CONTROL_CODE = re.compile(r"[\x00-\x08\x0e-\x1a]")
 _DAMAGE = (gzip.BadGzipFile, EOFError, zlib.error, lzma.LZMAError)
 
@@ -76,48 +80,31 @@ def find_encoding(source: str, content: bytes, given: str | None, *, whole: bool
 
     A byte order mark outranks the `given` one, which may have been meant for another file.
     """
-    # The library ranks readings by how much they are like prose, which a table of codes is not.
-    matches = charset_normalizer.from_bytes(
-        content if whole else _whole_characters(content),
-        cp_isolation=_ENCODINGS,
-        threshold=math.inf,
-        preemptive_behaviour=False,
-    )
-    found = min(filter(_is_text, matches), key=_rank, default=None)
-    if found is not None and found.bom:
-        return "utf_8_sig" if found.encoding == "utf_8" else found.encoding
-    if given or found is None:
-        return given
-    if found.encoding == "cp1252":
+    marked = [encoding for mark, encoding in _MARKS.items() if content.startswith(mark)]
+    readable = (e for e in (*marked, *_ENCODINGS) if _is_text(content, e, whole=whole))
+    found = next(readable, None)
+    if found in marked:
+        return found
+    if found == "cp1252" and not given:
         logger.warning(
             "%s is not UTF-8, so it is read as Windows-1252. "
             "If its text looks wrong, set data.encoding.",
             source,
         )
-    return found.encoding
+    return given or found
 
 
-def _is_text(match: charset_normalizer.CharsetMatch) -> bool:
-    """Most pairs of bytes are some character in UTF-16, so it must also have a line's end."""
-    text = str(match)
-    if match.encoding.startswith("utf_16") and not match.bom and not re.search("[\r\n]", text):
+def _is_text(content: bytes, encoding: str, *, whole: bool) -> bool:
+    """Whether `content` decodes, to text with few control codes."""
+    try:
+        text = codecs.getincrementaldecoder(encoding)().decode(content, final=whole)
+    except UnicodeError:
+        return False
+    # Most pairs of bytes are some character in UTF-16, so without a mark it needs a line break.
+    if encoding.startswith("utf_16_") and not re.search("[\r\n]", text):
         return False
     start = text[:4096]
     return len(_CONTROL_CODE.findall(start)) <= max(len(start) // 20, 2)
-
-
-def _rank(match: charset_normalizer.CharsetMatch) -> tuple[bool, int]:
-    return not match.bom, min(map(_ENCODINGS.index, match.could_be_from_charset))
-
-
-def _whole_characters(content: bytes) -> bytes:
-    """Cuts where neither UTF-8 nor UTF-16 nor UTF-32 would be in the middle of a character."""
-    for end in range((len(content) - 1) // 4 * 4, 0, -4):
-        continues_utf_8 = 0x80 <= content[end] < 0xC0
-        awaits_surrogate = any(0xD8 <= byte < 0xDC for byte in content[end - 2 : end])
-        if not continues_utf_8 and not awaits_surrogate:
-            return content[:end]
-    return content
 
 
 @contextlib.contextmanager

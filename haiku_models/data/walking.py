@@ -28,7 +28,7 @@ def subfolders(folder: Path) -> list[Path]:
 def files_below(
     root: Path, is_wanted: Callable[[os.DirEntry[str]], bool], *, follow_links: bool
 ) -> Iterator[str]:
-    """Yields the wanted files at any depth, relative to `root`. A cycle of links is not followed."""
+    """Yields the wanted files at any depth, relative to `root`. Cycles of links are cut."""
 
     def walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
         real = folder.resolve()
