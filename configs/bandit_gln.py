@@ -10,12 +10,10 @@ pays 1.
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
-from haiku_models.config import base, presets
+from haiku_models.config import base, rules
+from haiku_models.config.rules import Draft
 from haiku_models.data.bandits import WHEEL
 from haiku_models.data.tables.spec import TableSpec
-
-# The wheel's prizes lie in a thin rim, which takes more gates, further out, to cut off.
-_PRESETS = {WHEEL: {"model.context_dim": 6, "model.offset_std": 1.5}}
 
 
 def get_config() -> ConfigDict:
@@ -38,5 +36,10 @@ def get_config() -> ConfigDict:
     settings.bandit = ConfigDict(
         {"exploration": 0.1, "epsilon": 0.05, "rewards": placeholder(str), "wheel_delta": 0.95}
     )
-    presets.attach(config, "data.path", _PRESETS)
-    return config.lock()
+    return rules.finish(config, _choose_gates)
+
+
+def _choose_gates(draft: Draft) -> None:
+    """The wheel's prizes lie in a thin rim, which takes more gates, further out, to cut off."""
+    if draft["data.path"] == WHEEL:
+        draft.suggest({"model.context_dim": 6, "model.offset_std": 1.5})

@@ -8,7 +8,7 @@ Project's crystals take 16 minutes, to a test error of 0.042 eV/atom in formatio
 
 from ml_collections import ConfigDict
 
-from haiku_models.config import crystals, defaults, rules
+from haiku_models.config import crystals, rules
 from haiku_models.data.graphs.spec import GraphSpec
 
 
@@ -17,6 +17,4 @@ def get_config() -> ConfigDict:
     config = crystals.config(
         "haiku_models.experiments.crystal_cgcnn:CrystalCGCNN", GraphSpec(), "cgcnn"
     )
-    defaults.attach(config, {1: crystals.PLAIN})
-    rules.attach(config, crystals.plain_for_own_code, since=2)
-    return config.lock()
+    return rules.finish(config, crystals.plain_for_own_code)

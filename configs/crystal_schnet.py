@@ -18,5 +18,4 @@ def get_config() -> ConfigDict:
         "haiku_models.experiments.crystal_schnet:CrystalSchNet", GraphSpec(), "schnet"
     )
     config.experiment_kwargs.config.graph.step = 0.25
-    rules.attach(config, crystals.plain_for_own_code, since=1)
-    return config.lock()
+    return rules.finish(config, crystals.plain_for_own_code)

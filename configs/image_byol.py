@@ -9,7 +9,7 @@ a test accuracy of about 92%. image_byol_eval judges the result.
 from ml_collections import ConfigDict
 from ml_collections.config_dict import FieldReference, placeholder
 
-from haiku_models.config import base
+from haiku_models.config import base, rules
 from haiku_models.data.images.spec import ImageSpec
 from haiku_models.training.two_views import Views
 
@@ -39,4 +39,4 @@ def get_config() -> ConfigDict:
     settings.optimizer.reference_batch_size = FieldReference(256)
     settings.optimizer.weight_decay = 1e-6
     settings.optimizer.final_fraction = 0.0
-    return config.lock()
+    return rules.finish(config)

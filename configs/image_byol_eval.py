@@ -10,9 +10,11 @@ of CIFAR-10 a linear head takes a minute on two CPU cores, to about 50%, or 30% 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
-from haiku_models.config import base, presets
+from haiku_models.config import base, rules
+from haiku_models.config.rules import Draft
 from haiku_models.configs import image_byol
 from haiku_models.data.images.spec import ImageSpec
+from haiku_models.tasks.images import setup
 
 
 def get_config() -> ConfigDict:
@@ -27,5 +29,9 @@ def get_config() -> ConfigDict:
     settings.freeze_backbone = True
     settings.optimizer.update(name="nesterov", learning_rate=0.2, reference_batch_size=256)
     settings.optimizer.update(warmup_steps=0, final_fraction=0.0)
-    presets.attach(config, "freeze_backbone", {"False": {"optimizer.learning_rate": 0.05}})
-    return config.lock()
+    return rules.finish(config, _choose_rate, setup.regression_defaults)
+
+
+def _choose_rate(draft: Draft) -> None:
+    if not draft["freeze_backbone"]:
+        draft.suggest({"optimizer.learning_rate": 0.05})

@@ -8,8 +8,10 @@ The model and its preprocessing come with the weights, so there is no `model` se
 
 from ml_collections import ConfigDict
 
-from haiku_models.config import base, presets
+from haiku_models.config import base, rules
+from haiku_models.config.rules import Draft
 from haiku_models.data.images.spec import ImageSpec
+from haiku_models.tasks.images import setup
 
 
 def get_config() -> ConfigDict:
@@ -22,5 +24,9 @@ def get_config() -> ConfigDict:
     settings.label_smoothing = 0.1
     settings.optimizer.learning_rate = 5e-4
     settings.optimizer.weight_decay = 0.01
-    presets.attach(config, "freeze_backbone", {"True": {"optimizer.learning_rate": 1e-2}})
-    return config.lock()
+    return rules.finish(config, _choose_rate, setup.regression_defaults)
+
+
+def _choose_rate(draft: Draft) -> None:
+    if draft["freeze_backbone"]:
+        draft.suggest({"optimizer.learning_rate": 1e-2})

@@ -9,7 +9,7 @@ With no flags it trains on builtin:digits, within a minute on two CPU cores, to 
 
 from ml_collections import ConfigDict
 
-from haiku_models.config import base
+from haiku_models.config import base, rules
 from haiku_models.data.images.spec import ImageSpec
 
 
@@ -29,4 +29,4 @@ def get_config() -> ConfigDict:
     settings.optimizer.learning_rate = 0.1
     settings.optimizer.weight_decay = 5e-4
     settings.optimizer.final_fraction = 0.0
-    return config.lock()
+    return rules.finish(config)

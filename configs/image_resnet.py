@@ -8,8 +8,9 @@ of 98% or more. For photographs, image_finetune does far better with few example
 
 from ml_collections import ConfigDict
 
-from haiku_models.config import base
+from haiku_models.config import base, rules
 from haiku_models.data.images.spec import ImageSpec
+from haiku_models.tasks.images import setup
 
 
 def get_config() -> ConfigDict:
@@ -24,4 +25,4 @@ def get_config() -> ConfigDict:
     settings.optimizer.learning_rate = 0.1
     settings.optimizer.weight_decay = 5e-4
     settings.optimizer.final_fraction = 0.0
-    return config.lock()
+    return rules.finish(config, setup.regression_defaults)

@@ -9,7 +9,7 @@ scaffold split.
 
 from ml_collections import ConfigDict
 
-from haiku_models.config import base
+from haiku_models.config import base, rules
 from haiku_models.data.graphs.spec import GraphSpec
 
 
@@ -24,4 +24,4 @@ def get_config() -> ConfigDict:
     settings.ema_decay = 0.99
     settings.optimizer.learning_rate = 5e-3
     settings.optimizer.weight_decay = 0.05
-    return config.lock()
+    return rules.finish(config)

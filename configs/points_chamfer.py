@@ -10,7 +10,7 @@ Chamfer distance under 0.005.
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
-from haiku_models.config import base
+from haiku_models.config import base, rules
 from haiku_models.data.points.pair import PairSpec
 
 
@@ -27,4 +27,4 @@ def get_config() -> ConfigDict:
     settings.eval_batch_size = 8192
     settings.optimizer.name = "adabelief"
     settings.optimizer.learning_rate = 1e-3
-    return config.lock()
+    return rules.finish(config)

@@ -30,5 +30,4 @@ def get_config() -> ConfigDict:
     settings.optimizer.final_fraction = 0.1
     settings.replay = ConfigDict({"capacity": 100_000, "start": 1000, "updates": 32})
     settings.crossq = ConfigDict({"policy_delay": 3, "temperature": 0.1, "learn_temperature": True})
-    tuning.attach(config, tuning.for_soft_actor)
-    return config.lock()
+    return tuning.finish(config, tuning.for_soft_actor)

@@ -8,7 +8,7 @@ about 500. It needs the `rl` extra.
 
 from ml_collections import ConfigDict
 
-from haiku_models.config import base, presets
+from haiku_models.config import base
 from haiku_models.config.rules import Draft
 from haiku_models.rl import tuning
 from haiku_models.rl.envs.traits import Traits
@@ -23,9 +23,6 @@ _PIXELS = {
     "optimizer.learning_rate": 1e-4,
 }
 _PIXEL_UPDATES = {"minibatch_size": 32, "replay.updates": 32, "dqn.target_period": 16}
-
-# Version 1 of the defaults went by names.
-_BY_NAME = {"CartPole-v1": {"env.steps": 200_000, "replay.capacity": 20_000}}
 
 
 def get_config() -> ConfigDict:
@@ -45,10 +42,7 @@ def get_config() -> ConfigDict:
     settings.dqn = ConfigDict(
         {"target_period": 4, "final_epsilon": 0.05, "exploration_fraction": 0.2}
     )
-    presets.attach(config, "env.name", _BY_NAME, until=1)
-    base.attach_atari(config)
-    tuning.attach(config, _choose)
-    return config.lock()
+    return tuning.finish(config, _choose)
 
 
 def _choose(draft: Draft, task: Traits) -> None:

@@ -8,7 +8,7 @@ about 500. It needs the `rl` extra.
 
 from ml_collections import ConfigDict
 
-from haiku_models.config import base, presets
+from haiku_models.config import base
 from haiku_models.config.rules import Draft
 from haiku_models.rl import tuning
 from haiku_models.rl.envs.traits import Traits
@@ -27,21 +27,6 @@ _PIXELS = {
     "normalize_observations": False,
     "optimizer.learning_rate": 2.5e-4,
     "ppo.clip": 0.1,
-}
-
-# Version 1 of the defaults went by names.
-_BY_NAME: dict[str, dict[str, object]] = {
-    "CartPole-v1": {"env.steps": 200_000},
-    "Acrobot-v1": {"env.steps": 1_000_000},
-    "Pendulum-v1": {"env.steps": 500_000, "discount": 0.95, "ppo.entropy_weight": 0.0},
-    "Breakout-MinAtar": {
-        "env.steps": 4_000_000,
-        "batch_size": 64,
-        "minibatch_size": 1024,
-        "model.activation": "relu",
-        "normalize_observations": False,
-        "optimizer.learning_rate": 5e-3,
-    },
 }
 
 
@@ -67,10 +52,7 @@ def get_config() -> ConfigDict:
             "log_std": -0.5,
         }
     )
-    presets.attach(config, "env.name", _BY_NAME, until=1)
-    base.attach_atari(config)
-    tuning.attach(config, _choose)
-    return config.lock()
+    return tuning.finish(config, _choose)
 
 
 def _choose(draft: Draft, task: Traits) -> None:

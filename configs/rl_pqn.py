@@ -42,9 +42,7 @@ def get_config() -> ConfigDict:
     settings.pqn = ConfigDict(
         {"epochs": 4, "q_lambda": 0.8, "final_epsilon": 0.05, "exploration_fraction": 0.2}
     )
-    base.attach_atari(config)
-    tuning.attach(config, _choose)
-    return config.lock()
+    return tuning.finish(config, _choose)
 
 
 def _choose(draft: Draft, task: Traits) -> None:

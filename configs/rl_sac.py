@@ -8,19 +8,10 @@ about -140. It needs the `rl` extra.
 
 from ml_collections import ConfigDict
 
-from haiku_models.config import base, presets
+from haiku_models.config import base
 from haiku_models.config.rules import Draft
 from haiku_models.rl import tuning
 from haiku_models.rl.envs.traits import Traits
-
-# Version 1 of the defaults went by names.
-_BY_NAME = {
-    "Pendulum-v1": {
-        "env.steps": 20_000,
-        "model.hidden_sizes": (64, 64),
-        "optimizer.learning_rate": 2e-3,
-    }
-}
 
 
 def get_config() -> ConfigDict:
@@ -39,9 +30,7 @@ def get_config() -> ConfigDict:
     settings.optimizer.final_fraction = 0.1
     settings.replay = ConfigDict({"capacity": 100_000, "start": 1000, "updates": 32})
     settings.sac = ConfigDict({"tau": 0.005, "temperature": 1.0, "learn_temperature": True})
-    presets.attach(config, "env.name", _BY_NAME, until=1)
-    tuning.attach(config, _choose)
-    return config.lock()
+    return tuning.finish(config, _choose)
 
 
 def _choose(draft: Draft, task: Traits) -> None:

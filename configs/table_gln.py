@@ -9,7 +9,7 @@ RMSE under 60; a constant gets 80. That small, noisy table suits a linear model 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
-from haiku_models.config import base, defaults
+from haiku_models.config import base, rules
 from haiku_models.data.tables.spec import TableSpec
 
 
@@ -24,5 +24,4 @@ def get_config() -> ConfigDict:
     settings.ema_decay = 0.99  # The local rule needs a high rate, whose noise this averages out.
     settings.optimizer.learning_rate = 1.5
     settings.optimizer.clip_norm = 1.0
-    defaults.attach(config, {1: {"data.target_encoding": None, "data.target_limits": None}})
-    return config.lock()
+    return rules.finish(config)

@@ -9,7 +9,7 @@ RMSE under 60; a constant gets 80. That small, noisy table suits a linear model 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import FieldReference, placeholder
 
-from haiku_models.config import base, defaults, rules
+from haiku_models.config import base, rules
 from haiku_models.config.rules import Draft
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.errors import UsageError
@@ -28,11 +28,7 @@ _FOR_OTHER_MODELS = _ADAM_RATES | {
     "ema_decay": None,
     "nll_beta": None,
 }
-_VERSION_1 = _FOR_OTHER_MODELS | {
-    "model.name": "mlp_ensemble",
-    "data.target_encoding": None,
-    "data.target_limits": None,
-}
+_OTHER_ENSEMBLE = "mlp_ensemble"
 
 
 def get_config() -> ConfigDict:
@@ -51,9 +47,7 @@ def get_config() -> ConfigDict:
     settings.optimizer.weight_decay = 0.1
     settings.optimizer.beta2 = 0.95
     settings.optimizer.clip_norm = 1.0
-    defaults.attach(config, {1: _VERSION_1})
-    rules.attach(config, _choose, since=2)
-    return config.lock()
+    return rules.finish(config, _choose)
 
 
 def _choose(draft: Draft) -> None:
@@ -67,12 +61,11 @@ def _choose(draft: Draft) -> None:
 
 
 def _take_earlier_model(draft: Draft) -> None:
-    """A run with version 1's model can be started from as it could then, without naming that."""
+    """A run of the other ensemble can be started from without naming its model."""
     try:
         earlier = StoredRun(draft["init_from"]).config["experiment_kwargs"].get("config") or {}
     except UsageError:  # It is told when the weights are loaded.
         return
-    name = _VERSION_1["model.name"]
-    if earlier.get("model", {}).get("name") == name:
-        values = base.model_section(str(name))
+    if earlier.get("model", {}).get("name") == _OTHER_ENSEMBLE:
+        values = base.model_section(_OTHER_ENSEMBLE)
         draft.suggest({f"model.{key}": value for key, value in values.items()})

@@ -8,7 +8,7 @@ SST-2 takes about a minute on two CPU cores, to a test accuracy of about 80%.
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
-from haiku_models.config import base
+from haiku_models.config import base, rules
 from haiku_models.data.text.spec import LabelledSpec
 
 
@@ -25,4 +25,4 @@ def get_config() -> ConfigDict:
     settings.ema_decay = 0.99
     settings.optimizer.learning_rate = 1e-3
     settings.optimizer.clip_norm = 1.0
-    return config.lock()
+    return rules.finish(config)

@@ -8,7 +8,7 @@ graphs, which model.name=transformer_xl leaves out, it is 1.5.
 
 from ml_collections import ConfigDict
 
-from haiku_models.config import base
+from haiku_models.config import base, rules
 from haiku_models.data.text.spec import TriplesSpec
 
 
@@ -22,4 +22,4 @@ def get_config() -> ConfigDict:
     settings.eval_batch_size = 64
     settings.eval_memory_length = 64
     settings.optimizer.learning_rate = 2e-3
-    return config.lock()
+    return rules.finish(config)

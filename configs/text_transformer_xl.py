@@ -10,7 +10,8 @@ Tiny Shakespeare. The Penn Treebank by words takes under 20, to a perplexity of 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
-from haiku_models.config import base, presets
+from haiku_models.config import base, rules
+from haiku_models.config.rules import Draft
 from haiku_models.data.text.spec import CorpusSpec
 
 _LARGER_PIECES = {
@@ -35,5 +36,9 @@ def get_config() -> ConfigDict:
     settings.fused_attention = placeholder(bool)
     settings.batch_size = 12
     settings.optimizer.learning_rate = 2e-3
-    presets.attach(config, "data.tokenizer", {"characters": {}, presets.OTHERWISE: _LARGER_PIECES})
-    return config.lock()
+    return rules.finish(config, _choose_size)
+
+
+def _choose_size(draft: Draft) -> None:
+    if draft["data.tokenizer"] != "characters":
+        draft.suggest(_LARGER_PIECES)

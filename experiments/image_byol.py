@@ -20,7 +20,7 @@ from haiku_models.errors import UsageError, require
 from haiku_models.nets import byol, registry
 from haiku_models.tasks.images.embedding import Embedding
 from haiku_models.training.gradient import GradientExperiment
-from haiku_models.training.selection import Checkpoint
+from haiku_models.training.selection import Checkpoint, Checkpoints
 from haiku_models.training.state import AXIS, Context, Metrics, PyTree, Weights
 from haiku_models.training.task import Task
 from haiku_models.training.two_views import Views
@@ -39,6 +39,7 @@ class Byol(GradientExperiment):
     """
 
     VALIDATIONS_A_RUN = 10
+    task: Embedding
 
     def make_task(self) -> Task:
         return Embedding(self)
@@ -57,7 +58,7 @@ class Byol(GradientExperiment):
         try:
             shapes = super().weight_shapes()
             with self.precision.scope():
-                jax.eval_shape(self.embed, shapes, super().example_inputs())
+                jax.eval_shape(self.outputs, shapes, super().example_inputs())
         except UsageError:
             raise
         except (TypeError, ValueError) as error:
@@ -71,8 +72,8 @@ class Byol(GradientExperiment):
         return super().hyperparameters() | {"target_decay": self.config.target_decay}
 
     def example_inputs(self) -> np.ndarray:
-        side = self._views.size or min(self.setup.view.shape[:2])
-        return np.zeros((2, 2, side, side, self.setup.view.channels), np.float32)
+        side = self._views.size or min(self.task.encoder.setup.view.shape[:2])
+        return np.zeros((2, 2, side, side, self.task.encoder.setup.view.channels), np.float32)
 
     def augment(self, batch: PyTree, ctx: Context) -> PyTree:
         key = jax.random.fold_in(ctx.key, _VIEWS_STREAM)
@@ -91,7 +92,7 @@ class Byol(GradientExperiment):
             embedding = own[0].embedding
             outputs["predictions"] = jnp.stack([jnp.asarray(x.prediction) for x in own], axis=1)
             outputs["targets"] = jnp.stack([view.projection for view in its], axis=1)  # [B, 2, P]
-        count = len(self.setup.classes)
+        count = len(self.task.encoder.setup.classes)
         if count:
             outputs["logits"] = hk.Linear(count, name="probe")(jax.lax.stop_gradient(embedding))
         return outputs | {"embedding": embedding}
@@ -100,7 +101,9 @@ class Byol(GradientExperiment):
         loss = byol.loss(outputs["predictions"], outputs["targets"])
         if "logits" not in outputs:
             return loss
-        labels = jax.nn.one_hot(batch["targets"], len(self.setup.classes))  # Zeros, for no label.
+        labels = jax.nn.one_hot(
+            batch["targets"], len(self.task.encoder.setup.classes)
+        )  # Zeros, for no label.
         return loss + optax.softmax_cross_entropy(outputs["logits"], labels)
 
     def measures(self, outputs: PyTree, batch: PyTree) -> Metrics:
@@ -120,15 +123,34 @@ class Byol(GradientExperiment):
         moved = optax.incremental_update(online, target, 1 - kept)
         return weights._replace(params=weights.params | moved)
 
-    def embed(self, weights: Weights, inputs: jax.Array) -> jax.Array:
-        """Maps normalised images to the online encoder's features."""
-        return self.outputs(weights, inputs)["embedding"]
+    def validate(self, weights: Weights) -> Mapping[str, float]:
+        labels = self.task.loaded.parts["validation"].targets
+        return self._score(weights, self.task.validation_inputs, labels)
 
-    def score(
+    def test(self, best: Checkpoint) -> Mapping[str, float]:
+        if best.metrics["spread"] < _COLLAPSED and best.metrics["count"] > 1:
+            logger.warning(
+                "The projections have collapsed to a point, so the low loss means nothing. Lower "
+                "optimizer.learning_rate, or raise target_decay."
+            )
+        part = self.task.loaded.parts.get("test")
+        if part is None:
+            return {}
+        return self._score(best.weights, self.task.encoder.encode(part.inputs), part.targets)
+
+    def test_on(self, best_checkpoints: Checkpoints, path: str) -> list[Mapping[str, float]]:
+        task = self.task
+        examples = task.dataset.labelled(path, task.target)
+        return [
+            self._score(best.weights, task.encoder.encode(examples.inputs), examples.targets)
+            for best in best_checkpoints
+        ]
+
+    def _score(
         self, weights: Weights, images: Iterable[np.ndarray], labels: np.ndarray
     ) -> dict[str, float]:
         """Returns the metrics of N images."""
-        found = self.mapped(self._judge, weights, images)
+        found = self.task.mapped(self._judge, weights, images)
         metrics = {
             "bootstrap_loss": found["loss"].mean(dtype=float),
             "spread": _spread(found["direction"].var(0, float)),
@@ -138,14 +160,6 @@ class Byol(GradientExperiment):
             metrics = {"accuracy": np.mean((found["choice"] == labels)[is_known])} | metrics
         return {name: float(value) for name, value in metrics.items()} | {"count": len(labels)}
 
-    def test(self, best: Checkpoint) -> Mapping[str, float]:
-        if best.metrics["spread"] < _COLLAPSED and best.metrics["count"] > 1:
-            logger.warning(
-                "The projections have collapsed to a point, so the low loss means nothing. Lower "
-                "optimizer.learning_rate, or raise target_decay."
-            )
-        return super().test(best)
-
     @functools.cached_property
     def _views(self) -> Views:
         return Views(**self.config.views)
@@ -153,19 +167,19 @@ class Byol(GradientExperiment):
     @functools.cached_property
     def _black_and_white(self) -> tuple[float, float]:
         """An array that is not of bytes may be standardised, or in an instrument's units."""
-        if self.setup.view.dtype == "uint8":
+        if self.task.encoder.setup.view.dtype == "uint8":
             return 0, 255
-        train = self.dataset.parts["train"].inputs
+        train = self.task.loaded.parts["train"].inputs
         some = train[np.arange(0, len(train), -(-len(train) // _SAMPLED_IMAGES))]
-        ends = np.array([(x.min(), x.max()) for x in some.images(self.setup.view, 1)])
+        ends = np.array([(x.min(), x.max()) for x in some.images(self.task.encoder.setup.view, 1)])
         black = min(float(ends.min()), 0)
         return black, max(float(ends.max()), black + 1e-6)
 
     def _two_views(self, key: jax.Array, rows: jax.Array, pixels: jax.Array) -> jax.Array:
-        return self.normalised(self._views(key, rows, pixels, *self._black_and_white))
+        return self.task.encoder.normalised(self._views(key, rows, pixels, *self._black_and_white))
 
     def _network(self, is_target: bool) -> byol.BYOL:
-        info = {"encoder": lambda: self.build_model(with_head=False), "is_target": is_target}
+        info = {"encoder": lambda: self.task.build_model(with_head=False), "is_target": is_target}
         return registry.build("byol", info, **self.config.heads)
 
     def _judge(self, weights: Weights, given: tuple[jax.Array, jax.Array]) -> dict[str, jax.Array]:
@@ -173,7 +187,7 @@ class Byol(GradientExperiment):
         pixels, numbers = given
         views = self._two_views(jax.random.key(0), numbers, pixels)
         both = self.outputs(weights, views)
-        whole = self.outputs(weights, self.normalised(pixels))
+        whole = self.outputs(weights, self.task.encoder.normalised(pixels))
         loss = byol.loss(both["predictions"], both["targets"])
         direction = both["targets"][:, 0]
         probed = {"choice": whole["logits"].argmax(axis=1)} if "logits" in whole else {}

@@ -3,6 +3,7 @@
 Axes: B batch, M context inputs, G images that make one of them, F features, K classes.
 """
 
+import dataclasses
 import sys
 from typing import Any
 
@@ -12,11 +13,15 @@ import jax.numpy as jnp
 import optax
 
 from haiku_models import platform
-from haiku_models.errors import check_choice, require
+from haiku_models.data.images.dataset import Images
+from haiku_models.errors import check_choice, require, require_positive
 from haiku_models.nets import dropout
 from haiku_models.nets.resnet import stochastic
+from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks.heads.classification import ClassSummary
-from haiku_models.tasks.images.task import image_task
+from haiku_models.tasks.images.encoder import ImageEncoder
+from haiku_models.tasks.images.models import MODELS
+from haiku_models.tasks.supervised import Supervised
 from haiku_models.training.gradient import GradientExperiment
 from haiku_models.training.state import AXIS, Metrics, PyTree
 from haiku_models.training.task import Task
@@ -35,12 +40,14 @@ class StochasticClassifier(GradientExperiment):
     VALIDATIONS_A_RUN = 10
 
     def make_task(self) -> Task:
-        return image_task(self, family="stochastic")
+        return _WithEntropy(
+            self, Images, ImageEncoder, dataclasses.replace(MODELS, family="stochastic")
+        )
 
     def check_config(self) -> None:
         super().check_config()
         config = self.config
-        self.require_positive("prior_variance", "context.every", "num_samples")
+        require_positive(config, "prior_variance", "context.every", "num_samples")
         most = _MOST_SAMPLES
         require(config.num_samples <= most, "num_samples", f"at most {most:,}", config.num_samples)
         require(config.kl_scale >= 0, "kl_scale", "0 or more", config.kl_scale)
@@ -53,7 +60,7 @@ class StochasticClassifier(GradientExperiment):
 
     def forward(self, inputs: jax.Array, is_training: bool) -> Any:
         """In evaluation, the log of the mean probabilities. In training, logits and the penalty."""
-        model = self.build_model()
+        model = self.task.build_model()
         options = self.config.model
         if not is_training:
             count = self.config.num_samples if options.stochastic_parameters else 1
@@ -66,7 +73,7 @@ class StochasticClassifier(GradientExperiment):
         if not options.linear_model:
             logits = model(inputs, learns)
             weights = optax.tree.cast(model.distributions(), dtype)
-            return logits, stochastic.weight_space_kl(weights, prior) / (self.num_examples or 1)
+            return logits, stochastic.weight_space_kl(weights, prior) / self.batches.size
 
         # Contexts join the batch, so that batch norm treats them as it does any other image.
         contexts, own_rows = self._contexts(inputs)
@@ -85,10 +92,6 @@ class StochasticClassifier(GradientExperiment):
     def measures(self, outputs: PyTree, batch: PyTree) -> Metrics:
         logits, kl = outputs
         return {"nll": optax.softmax_cross_entropy(logits, batch["targets"]).mean(), "kl": kl}
-
-    def columns(self, verdicts: ClassSummary) -> dict[str, list[Any]]:
-        """Adds each prediction's entropy."""
-        return self.head.columns(verdicts) | {"entropy": verdicts.entropy.tolist()}
 
     def training_data(self) -> PyTree:
         config = self.config
@@ -115,6 +118,11 @@ class StochasticClassifier(GradientExperiment):
             return noise.astype(inputs.dtype), rows
         # The square root keeps the contrast that a mean would lose.
         return groups.sum(axis=1) / every**0.5 if kind == "blend" else groups[:, 0], rows
+
+
+class _WithEntropy(Supervised):
+    def columns(self, predicted: ClassSummary) -> Predictions:
+        return {**super().columns(predicted), "entropy": predicted.entropy.tolist()}
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ class MoleculeGCN(GradientExperiment):
     """Either model is evaluated in the sparse form, whose memory is linear in the atoms."""
 
     VALIDATIONS_A_RUN = 25
+    task: Supervised
 
     def make_task(self) -> Task:
         return Supervised(self, Molecules, MoleculeEncoder, models("molecule"))
@@ -28,7 +29,7 @@ class MoleculeGCN(GradientExperiment):
 
     def forward(self, inputs: PyTree, is_training: bool) -> jax.Array:
         as_sparse = self.config.model.name == "pad_gcn" and "graph_idx" in inputs
-        model = self.build_model(name="sparse_gcn") if as_sparse else self.build_model()
+        model = self.task.build_model(name="sparse_gcn") if as_sparse else self.task.build_model()
         return model(inputs, is_training and not self.config.freeze_backbone)
 
 

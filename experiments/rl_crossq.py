@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from haiku_models import platform
-from haiku_models.errors import require
-from haiku_models.rl.actions import Actions
+from haiku_models.errors import require, require_positive
 from haiku_models.rl.approximators import Approximator
 from haiku_models.rl.crossq import CrossQ
 from haiku_models.tasks import roles
@@ -17,17 +16,15 @@ class CrossQExperiment(ControlExperiment):
     """An actor and two critics, which `model.norm` gives batch renormalisation."""
 
     AGENT = CrossQ
+    ACTIONS = "continuous"
     CONVOLVES = True
 
     def check_config(self) -> None:
         super().check_config()
-        self.require_positive("replay.capacity", "replay.updates", "crossq.temperature")
+        require_positive(self.config, "replay.capacity", "replay.updates", "crossq.temperature")
         delay = self.config.crossq.policy_delay
         most = self.config.replay.updates
         require(1 <= delay <= most, "crossq.policy_delay", f"1 to replay.updates, {most}", delay)
-
-    def check_actions(self, actions: Actions) -> None:
-        roles.require_actions(actions, "rl_crossq", self.config.env.name, discrete=False)
 
     def approximators(self, features: Any, actions: Any) -> Mapping[str, Approximator]:
         return roles.actor_and_critics(self.network, features, actions)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from haiku_models import platform
-from haiku_models.errors import require
+from haiku_models.errors import require, require_positive
 from haiku_models.rl.approximators import Approximator, Policy, V
 from haiku_models.rl.ppo import PPO
 from haiku_models.tasks.control import ControlExperiment
@@ -27,7 +27,7 @@ class PPOExperiment(ControlExperiment):
     def check_config(self) -> None:
         super().check_config()
         ppo = self.config.ppo
-        self.require_positive("ppo.epochs", "ppo.clip")
+        require_positive(self.config, "ppo.epochs", "ppo.clip")
         require(0 <= ppo.gae_lambda <= 1, "ppo.gae_lambda", "0 to 1", ppo.gae_lambda)
 
     def approximators(self, features: Any, actions: Any) -> Mapping[str, Approximator]:

@@ -1,6 +1,10 @@
 """An MLP, or an ensemble of them, on a table.
 
-Axes: B batch, E ensemble members, O outputs.
+`GradientExperiment` (training/gradient.py) transforms `forward` and differentiates `loss`.
+training/program.py runs that update under `jax.pmap`, with the state donated. For another loss,
+subclass this experiment and override `loss`.
+
+Axes: B batch, D encoded inputs, T targets, E ensemble members, O outputs.
 """
 
 import sys
@@ -9,28 +13,46 @@ from typing import Any
 import jax
 
 from haiku_models import platform
+from haiku_models.data.tables.dataset import Tables
 from haiku_models.nets import table_ensemble
-from haiku_models.tasks import table
-from haiku_models.training.gradient import GradientExperiment
-from haiku_models.training.state import Weights
-from haiku_models.training.task import Task
+from haiku_models.tasks.models import Models
+from haiku_models.tasks.supervised import Supervised
+from haiku_models.tasks.table import TableInputs
+from haiku_models.training.gradient import GradientExperiment, Loss
+from haiku_models.training.state import PyTree, Weights
 
 
 class TableMLP(GradientExperiment):
     """Each member descends its own negative log-likelihood; predictions are their mixture."""
+
+    task: Supervised
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self._embeds:  # It fits within a few epochs: the best of more would often be by chance.
             self.VALIDATIONS_A_RUN = 20
 
-    def make_task(self) -> Task:
-        return table.task(self, "mlp")
+    def make_task(self) -> Supervised:
+        """`Tables` reads and splits the file, and encodes each row as numbers [D]."""
+        return Supervised(self, Tables, TableInputs, Models("mlp"))
+
+    def forward(self, inputs: jax.Array, is_training: bool) -> jax.Array:
+        """Maps rows [B, D] to [B, E, O]: logits, or T means and then T raw scales."""
+        ensemble = self.task.build_model()  # `nets.TableEnsemble`, with the config's `model` keys
+        outputs = ensemble(inputs, is_training and not self.config.get("freeze_backbone"))
+        return outputs.reshape(len(outputs), -1, outputs.shape[-1])
+
+    def loss(self, outputs: jax.Array, batch: PyTree) -> jax.Array | Loss:
+        """The members' Gaussian negative log-likelihoods [B, E, T] of scaled "targets" [B, T].
+
+        `regression_loss` chooses another. For classes it is cross-entropy [B, E], of indices [B].
+        """
+        return self.head.loss(outputs, batch)  # tasks/heads/regression.py or classification.py
 
     def default_steps(self) -> int:
         """Some tens of epochs, within limits that suit small and large tables."""
         if self._embeds:
-            least = min(max(3 * (self.num_examples or 0), 100), 500)
+            least = min(max(3 * self.batches.size, 100), 500)
             return self.steps_of_epochs(50, least, 10_000)
         return self.steps_of_epochs(30, 2000, 20_000, digits=-3)
 
@@ -41,10 +63,6 @@ class TableMLP(GradientExperiment):
             return earlier
         state = self.weight_shapes().state
         return Weights({}, table_ensemble.fitted_edges(state, self.data["inputs"]))
-
-    def forward(self, inputs: jax.Array, is_training: bool) -> jax.Array:
-        outputs = super().forward(inputs, is_training)
-        return outputs.reshape(len(outputs), -1, outputs.shape[-1])  # [B, E, O]
 
     @property
     def _embeds(self) -> bool:

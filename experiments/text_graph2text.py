@@ -3,17 +3,14 @@
 import sys
 
 from haiku_models import platform
+from haiku_models.experiments.text_transformer_xl import TextTransformerXL
 from haiku_models.tasks.text.described import DescribedGraphs
-from haiku_models.training.gradient import GradientExperiment
-from haiku_models.training.task import Task
 
 
-class GraphToText(GradientExperiment):
+class GraphToText(TextTransformerXL):
     """Describes a graph, which it sees whole, as a bag of words, or not at all."""
 
-    VALIDATIONS_A_RUN = 10
-
-    def make_task(self) -> Task:
+    def make_task(self) -> DescribedGraphs:
         return DescribedGraphs(self)
 
 

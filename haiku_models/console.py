@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+from haiku_models import redaction
 from haiku_models.compat import legacy
 from haiku_models.errors import HaikuModelsError, printable
 from haiku_models.hardware import hosts
@@ -125,7 +126,7 @@ def _tell_unexpected(error: Exception) -> None:
     elif isinstance(error, OSError) and error.errno in _NO_ROOM:
         print(f"error: {error}. Make room on the disk, and launch it again.", file=sys.stderr)
     else:
-        traceback.print_exc()
+        print(redaction.text(traceback.format_exc()), end="", file=sys.stderr)
         advice = [text for sign, text in _DEVICE_ADVICE.items() if sign in str(error).upper()]
         for text in filter(None, [legacy.advice(error), *advice[:1]]):
             print(text, file=sys.stderr)

@@ -6,6 +6,8 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+from haiku_models import redaction
+
 _CONTROL_CODE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
 
 
@@ -13,6 +15,9 @@ class HaikuModelsError(Exception):
     """An error whose message is all that the user needs: no traceback is shown."""
 
     exit_status = 1
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redaction.text(message))
 
 
 class UsageError(HaikuModelsError, ValueError):
@@ -87,6 +92,22 @@ def require(condition: bool, key: str, expected: str, value: object) -> None:
     """Refuses a config value for which `condition` does not hold."""
     if not condition:
         raise UsageError(f"{key}: expected {expected}, got {value!r}.")
+
+
+def require_positive(config: Any, *keys: str) -> None:
+    """Refuses any of a config's dotted keys that is set, and is not above 0."""
+    for key in keys:
+        value = config[key]
+        require(value is None or value > 0, key, "more than 0", value)
+
+
+def require_secret(key: str, value: object) -> None:
+    """Refuses a stored value whose secret was left out of the run folder."""
+    if redaction.is_hidden(value):
+        raise UsageError(
+            f"{key}: the run folder keeps no secrets, and has only {value!r}. Give the whole value "
+            f"again, with --config.{key}=VALUE."
+        )
 
 
 def printable(text: str) -> str:

@@ -11,15 +11,17 @@ from ml_collections import ConfigDict
 
 from haiku_models import console
 from haiku_models.compat import absl_flags, patches
-from haiku_models.config import defaults, flags, loading, resolve
+from haiku_models.config import flags, loading, resolve
+from haiku_models.errors import UsageError
 from haiku_models.hardware import backends, hosts
-from haiku_models.launch import job, modes, process, runner, versions
+from haiku_models.launch import continuing, job, modes, process, runner
 from haiku_models.launch.callbacks import Callback
 from haiku_models.launch.stopping import StopRequest
 from haiku_models.runs import files, summary
 from haiku_models.runs.checkpointer import DiskCheckpointer
 from haiku_models.runs.folder import RunFolder
 from haiku_models.runs.metrics import MetricsLog, Writer, section_of
+from haiku_models.training.stored_run import StoredRun
 
 _given_to_run: dict[str, Any] = {}  # the flags of `haiku-models run`, which its script never sees
 
@@ -49,8 +51,7 @@ def main(
         if absl_flags.were_parsed() and not any(word.startswith("--config") for word in words):
             arguments = _under_absl()
             config = absl_flags.parsed_config()
-            if config is not None and _has_other_defaults(config, arguments):
-                config = None  # It is resolved again, with a look for a run under earlier ones.
+            config = config and _if_edited(config, arguments)
         else:
             arguments = _parsed(program, words)
             config = None
@@ -72,11 +73,20 @@ def launch(
     stop = stop or StopRequest()
     mode = arguments.jaxline_mode
     restart = bool(arguments.restart)
-    is_from_flags = config is None
+    is_from_flags = config is None and arguments.resume is None
     backends.keep_freed_memory(getattr(arguments, "platform", None))
     with stop.watching(getattr(arguments, "time_limit", None)):
         modes.check_mode(mode, restart)
         process.start(arguments)
+        if arguments.resume is not None:
+            if restart:
+                raise UsageError(
+                    "--restart takes today's defaults, so give --config, not --resume."
+                )
+            stored = StoredRun(arguments.resume, trust_run_code=arguments.trust_run_code)
+            config, experiment_class = continuing.from_run(
+                stored, arguments.overrides, experiment_class
+            )
         config = config or resolve.resolve(arguments.config, arguments.overrides)
         absl_flags.publish(config, mode)
         if experiment_class is None and config.experiment:
@@ -95,7 +105,7 @@ def launch(
             return prepared
 
         if is_from_flags and not restart:
-            config = versions.continued(config, arguments.config, arguments.overrides, prepare)
+            config = continuing.continued(config, arguments.config, arguments.overrides, prepare)
         run = jaxline_utils.debugger_fallback(runner.run)
         finished = run(config, prepare, mode, restart=restart, stop=stop)
     if hosts.is_chief():
@@ -144,12 +154,18 @@ def _under_absl() -> argparse.Namespace:
     return _parsed(Path(sys.argv[0]).name, words, others=True)
 
 
-def _has_other_defaults(config: ConfigDict, arguments: argparse.Namespace) -> bool:
-    """Whether `FLAGS.config` went by a budget, and the script has left it as the flags made it."""
-    if config.get(defaults.BUDGET) is None:
-        return False
-    fresh = resolve.resolve(arguments.config, arguments.overrides)
-    return bool(files.plain(config) == files.plain(fresh))
+def _if_edited(config: ConfigDict, arguments: argparse.Namespace) -> ConfigDict | None:
+    """Returns `FLAGS.config`, unless a script has left it as the flags made it.
+
+    The launch then goes by the flags, and so finds a run that began under other defaults.
+    """
+    if not resolve.is_ours(config):
+        return config
+    edited = resolve.short_keys(files.plain(config))
+    fresh = resolve.short_keys(files.plain(resolve.resolve(arguments.config, arguments.overrides)))
+    changed = {key for key, value in edited.items() if value != fresh.get(key)}
+    config.given_keys = tuple(sorted(changed.union(config.given_keys)))
+    return config if changed or edited.keys() != fresh.keys() else None
 
 
 def _config_under_absl() -> ConfigDict:

@@ -15,7 +15,7 @@ from urllib import parse
 
 import filelock
 
-from haiku_models.errors import HaikuModelsError, UsageError, counted
+from haiku_models.errors import HaikuModelsError, UsageError, counted, require_secret
 
 logger = logging.getLogger(__name__)
 
@@ -91,6 +91,7 @@ class Store:
     def __init__(self, url: str) -> None:
         import fsspec
 
+        require_secret("data.path", url)
         self.url = url.rstrip("/")
         scheme = url.partition("://")[0]
         if scheme not in _PACKAGES:
@@ -155,7 +156,7 @@ class Store:
             raise kind(
                 f"{self.url}: could not be {verb} ({cause}). Check the name, the credentials and "
                 "the network."
-            ) from error
+            ) from None  # The client's error may quote a signed URL.
 
     def _update(self, versions: Versions, copy: Path) -> None:
         record = copy.parent / ".versions.json"

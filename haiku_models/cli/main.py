@@ -6,37 +6,24 @@ from collections.abc import Sequence
 
 import haiku_models
 from haiku_models import console
-from haiku_models.cli import (
-    check,
-    doctor,
-    evaluate,
-    export,
-    listing,
-    plan,
-    predict,
-    report,
-    sample,
-    script,
-    sweep,
-    train,
-)
+from haiku_models.cli import inspecting, training, using
 from haiku_models.config.flags import Parser
 from haiku_models.errors import UsageError, suggestion
 from haiku_models.hardware import backends
 
 _COMMANDS = {
-    "train": train,
-    "run": script,
-    "predict": predict,
-    "evaluate": evaluate,
-    "sample": sample,
-    "sweep": sweep,
-    "report": report,
-    "export": export,
-    "plan": plan,
-    "check": check,
-    "doctor": doctor,
-    "list": listing,
+    "train": (training.train_flags, training.run_train),
+    "run": (training.script_flags, training.run_script),
+    "predict": (using.predict_flags, using.run_predict),
+    "evaluate": (using.evaluate_flags, using.run_evaluate),
+    "sample": (using.sample_flags, using.run_sample),
+    "sweep": (training.sweep_flags, training.run_sweep),
+    "report": (using.report_flags, using.run_report),
+    "export": (using.export_flags, using.run_export),
+    "plan": (training.plan_flags, training.run_plan),
+    "check": (inspecting.check_flags, inspecting.run_check),
+    "doctor": (inspecting.doctor_flags, inspecting.run_doctor),
+    "list": (inspecting.list_flags, inspecting.run_list),
 }
 _EXAMPLES = """\
 examples:
@@ -59,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(words: list[str]) -> None:
     name = words[0] if words else "--help"
     if name in ("-h", "--help", "help"):
-        commands = [f"  {key:<9}{module.__doc__}" for key, module in _COMMANDS.items()]
+        commands = [f"  {key:<9}{run.__doc__}" for key, (_, run) in _COMMANDS.items()]
         print(
             "usage: haiku-models COMMAND ...", "", "commands:", *commands, "", _EXAMPLES, sep="\n"
         )
@@ -68,13 +55,13 @@ def _dispatch(words: list[str]) -> None:
     elif name not in _COMMANDS:
         raise UsageError(f"there is no command {name!r}. {suggestion(name, _COMMANDS)}")
     else:
-        command = _COMMANDS[name]
-        parser = Parser(prog=f"haiku-models {name}", description=command.__doc__)
-        command.add_flags(parser)
-        own, rest = script.split(words[1:]) if command is script else (words[1:], [])
+        add_flags, run = _COMMANDS[name]
+        parser = Parser(prog=f"haiku-models {name}", description=run.__doc__)
+        add_flags(parser)
+        own, rest = training.split_script(words[1:]) if name == "run" else (words[1:], [])
         arguments = parser.parse(own)
         arguments.rest = rest
         console.set_up(verbose=bool(getattr(arguments, "verbose", False)))
-        if command not in (train, script):
+        if name not in ("train", "run"):
             backends.share_memory()
-        command.run(arguments)
+        run(arguments)

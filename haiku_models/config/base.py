@@ -9,10 +9,10 @@ from jaxline import base_config as jaxline_config
 from ml_collections import ConfigDict
 from ml_collections.config_dict import FieldReference, placeholder
 
-from haiku_models.config import optax_names, own_models, presets, torso_keys
+from haiku_models.config import optax_names, own_models, torso_keys
 from haiku_models.nets import registry
 
-_SHARED_WITH_EXPERIMENT = (
+SHARED_WITH_EXPERIMENT = (
     "random_seed",
     "training_steps",
     "best_model_eval_metric",
@@ -43,11 +43,10 @@ def base_config(experiment: str) -> ConfigDict:
     config.best_model_eval_metric = "loss"
     config.max_checkpoints_to_keep = 2
     config.experiment = experiment
-    config.defaults_version = placeholder(int)
     config.checkpoint_dir = placeholder(str)
 
     settings = config.experiment_kwargs.config = ConfigDict()
-    for key in _SHARED_WITH_EXPERIMENT:  # jaxline hands an experiment only its own kwargs.
+    for key in SHARED_WITH_EXPERIMENT:  # jaxline hands an experiment only its own kwargs.
         settings[key] = config.get_ref(key)
     settings.seeds = 1
     settings.batch_size = 64
@@ -139,25 +138,6 @@ def control_config(experiment: str, environment: str) -> ConfigDict:
     settings.validation_episodes = 32
     settings.test_episodes = 100
     return config
-
-
-def attach_atari(config: ConfigDict) -> None:
-    """Attaches a preset that gives ale-py's games their usual preprocessing and lengths."""
-    usual = {
-        "env.atari": True,
-        "env.steps": 10_000_000,
-        "env.max_steps": 27_000,  # half an hour of play
-        "normalize_rewards": False,  # They are clipped.
-        "test_episodes": 16,
-    }
-    table = dict.fromkeys(("ALE/*", "ale_py:*", "*NoFrameskip-v?"), usual)
-    presets.attach(config, "env.name", table, since=2, unless=_is_game_as_it_is)
-
-
-def _is_game_as_it_is(settings: ConfigDict) -> bool:
-    """Whether a game is asked for its memory, or to skip frames itself."""
-    arguments = settings.env.kwargs
-    return arguments.get("obs_type") == "ram" or arguments.get("frameskip", 1) != 1
 
 
 def image_config(experiment: str) -> ConfigDict:

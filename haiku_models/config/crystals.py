@@ -8,7 +8,7 @@ from ml_collections.config_dict import FieldReference
 from haiku_models.config import base, own_models
 from haiku_models.config.rules import Draft
 
-PLAIN = {
+_PLAIN = {
     "graph.merge_equivalent": None,
     "regression_loss": "mae",
     "batch_size": 32,
@@ -40,4 +40,4 @@ def plain_for_own_code(draft: Draft) -> None:
     """A rule. Code that does not read "atom_counts" would go wrong without a sign."""
     is_our_experiment = str(draft.config.experiment).startswith("haiku_models.experiments.")
     if own_models.is_own(draft["model.name"]) or not is_our_experiment:
-        draft.suggest(PLAIN)
+        draft.suggest(_PLAIN)

@@ -31,7 +31,9 @@ class Parser(argparse.ArgumentParser):
 
     def names(self) -> dict[str, bool]:
         """Whether each flag is a switch, by its name with no dashes."""
-        return {a.dest: a.type is _boolean for a in self._actions if a.dest != "help"}
+        return {
+            a.dest: a.type is _boolean or a.nargs == 0 for a in self._actions if a.dest != "help"
+        }
 
     def parse(self, argv: Sequence[str], *, others: bool = False) -> argparse.Namespace:
         """Parses `argv`, passing over unknown flags only if they may be `others`.
@@ -67,11 +69,11 @@ class Parser(argparse.ArgumentParser):
         return UsageError(f"unknown flag {flag}{setting}. See `{self.prog} --help`.")
 
 
-def add_config_flag(parser: argparse.ArgumentParser) -> None:
+def add_config_flag(parser: Any, *, required: bool = True) -> None:
     """Adds the flag that names a recipe, and with it those that change its keys."""
     parser.add_argument(
         "--config",
-        required=True,
+        required=required,
         metavar="RECIPE",
         help="a recipe's name or a config file, with an optional :argument; "
         "change any of its keys with --config.KEY=VALUE",
@@ -80,7 +82,14 @@ def add_config_flag(parser: argparse.ArgumentParser) -> None:
 
 def add_launch_flags(parser: argparse.ArgumentParser) -> None:
     """Adds the flags that `haiku-models train` and an experiment run as a script share."""
-    add_config_flag(parser)
+    source = parser.add_mutually_exclusive_group(required=True)
+    add_config_flag(source, required=False)
+    source.add_argument(
+        "--resume",
+        metavar="RUN",
+        help="go on with a run by its stored config; --config.training_steps=N makes it longer",
+    )
+    add_trust_flag(parser)
     parser.add_argument(
         "--jaxline_mode", default="train", metavar="MODE", help=f"one of {', '.join(MODES)}"
     )
@@ -142,7 +151,7 @@ def add_trust_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trust_run_code",
         action="store_true",
-        help="let a Python file that lies in the run folder run",
+        help="load any Python that the run folder names",
     )
 
 

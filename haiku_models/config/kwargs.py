@@ -7,6 +7,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from haiku_models import redaction
 from haiku_models.config import values
 from haiku_models.errors import require
 
@@ -30,8 +31,13 @@ def apply(env: ConfigDict, flags: Mapping[str, Any]) -> None:
             with env.kwargs.ignore_type():
                 env.kwargs[name] = value
     # JSON, and so a stored config and a run's identity, would lose None, tuples and number keys.
-    written = {name: repr(value) for name, value in sorted(env.kwargs.to_dict().items())}
-    env.kwargs_as_python = json.dumps(written)
+    env.kwargs_as_python = as_python(env.kwargs.to_dict())
+
+
+def as_python(arguments: Mapping[str, Any]) -> str:
+    """Returns the value of `env.kwargs_as_python`. It leaves out the arguments with a secret."""
+    public = {k: v for k, v in arguments.items() if not redaction.has_secret(v, k)}
+    return json.dumps({name: repr(value) for name, value in sorted(public.items())})
 
 
 def exact(env: ConfigDict) -> dict[str, Any]:

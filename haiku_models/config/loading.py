@@ -25,7 +25,7 @@ def recipes() -> dict[str, str]:
     """Returns the first line of each bundled recipe's docstring, by the recipe's name."""
     folder = sources.folder_of(_RECIPES)
     # They are only parsed, since they import JAX.
-    modules = {name: ast.parse((folder / f"{name}.py").read_bytes()) for name in _recipe_names()}
+    modules = {name: ast.parse((folder / f"{name}.py").read_bytes()) for name in recipe_names()}
     return {name: (ast.get_docstring(m) or "").partition("\n")[0] for name, m in modules.items()}
 
 
@@ -34,11 +34,11 @@ def load_recipe(recipe: str) -> tuple[str, ConfigDict]:
     path, colon, argument = recipe.partition(":")
     if path.endswith(".py"):
         module = _load_file("--config", Path(path))
-    elif path in _recipe_names():
+    elif path in recipe_names():
         module = importlib.import_module(f"{_RECIPES}.{path}")
     else:
         raise UsageError(
-            f"--config: there is no recipe {path!r}. {suggestion(path, _recipe_names())} "
+            f"--config: there is no recipe {path!r}. {suggestion(path, recipe_names())} "
             "For a file of your own, give its path, ending in .py."
         )
     arguments = [argument] if colon else []
@@ -102,7 +102,8 @@ def reference_to(cls: type) -> str:
     return f"{module.__spec__.name if module.__spec__ else module.__name__}:{cls.__name__}"
 
 
-def _recipe_names() -> list[str]:
+def recipe_names() -> list[str]:
+    """Returns the names of the bundled recipes."""
     return sorted(
         module.name for module in pkgutil.iter_modules([str(sources.folder_of(_RECIPES))])
     )

@@ -1,6 +1,7 @@
-"""The one resolver: recipe, presets, the model's own arguments, flags, its rule, checks, lock."""
+"""The one resolver: recipe, the model's arguments, flags, checks, the recipe's rules, lock."""
 
 import copy
+import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -9,13 +10,13 @@ from jaxline import base_config as jaxline_config
 from ml_collections import ConfigDict
 from ml_collections.config_dict import FieldReference, placeholder
 
+from haiku_models import redaction
 from haiku_models.config import (
-    defaults,
+    base,
     kwargs,
     loading,
     optax_names,
     own_models,
-    presets,
     rules,
     torso_keys,
     values,
@@ -24,6 +25,7 @@ from haiku_models.errors import UsageError, check_choice, listing, nearest, requ
 from haiku_models.nets import registry
 
 PREFIX = "experiment_kwargs.config."
+LENGTH_KEYS = ("training_steps", "epochs", "env.steps")
 _EVAL_WAIT_SECONDS = 30.0
 
 
@@ -34,7 +36,11 @@ class _Field(NamedTuple):
 
 
 def resolve(
-    recipe: str | ConfigDict, overrides: Mapping[str, Any] | None = None, *, by_rule: bool = True
+    recipe: str | ConfigDict,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    by_rule: bool = True,
+    kept: Mapping[str, Any] | None = None,
 ) -> ConfigDict:
     """Returns a checked and locked config.
 
@@ -43,6 +49,7 @@ def resolve(
       overrides: values by dotted key, with or without "experiment_kwargs.config.". Text is read
         as a flag's would be. Their order does not matter.
       by_rule: whether the recipe may work defaults out, for which an agent's makes its environment.
+      kept: a stored run's values, by dotted key, which take the place of the recipe's defaults.
     """
     name, config = loading.load_recipe(recipe) if isinstance(recipe, str) else ("run", recipe)
     config = copy.deepcopy(config).unlock()
@@ -63,41 +70,75 @@ def resolve(
     }
     config.update({key: value for key, value in launcher_keys.items() if key not in config})
 
+    recipe_rules = rules.take(config)
     overrides = dict(overrides or {})
-    flags = {key.removeprefix(PREFIX): value for key, value in overrides.items()}
-    earlier = defaults.chosen(config, flags)
-    if defaults.KEY in config:
-        overrides.pop(defaults.KEY, None)
-    rule, free = rules.take(config)
-    overrides = _set_kwargs(config, earlier | overrides)
-    preset = _take_preset(config, overrides)
+    kept = kept or {}
+    flagged = _flagged_keys(overrides)
+    leaves = {key.removeprefix(PREFIX): (s[n], held) for key, s, n, held in rules.leaves(config)}
+    free = {key for key, (_, held) in leaves.items() if rules.is_default(held)} - flagged
+    in_file = {
+        key
+        for key, (value, held) in leaves.items()
+        if not rules.is_default(held) and (value is not None or isinstance(held, rules.Default))
+    }
+    if "model.name" in kept:
+        overrides["model.name"] = kept["model.name"]
+    overrides = _set_kwargs(config, overrides)
     _choose_model(config, overrides)
     _choose_optimizer(config, overrides)
-    fields = dict(_fields(config))
-    for key, value in (preset | overrides).items():
-        _assign(fields, key, value)
+    _assign_all(config, overrides)
     _choose_length(config, overrides)
+    _keep(config, kept)
     _check(config)
-    if rule and by_rule:
-        free -= {key.partition("[")[0] for key in (*earlier, *preset, *flags)}
-        rule.complete(rules.Draft(config, free))
+    if by_rule and is_ours(config):
+        recipe_rules.apply(config, free - {*kept})
+        is_as_bundled = isinstance(recipe, str) and is_bundled(recipe)
+        config.given_keys = tuple(sorted(flagged if is_as_bundled else flagged | in_file))
     return config.lock()
 
 
-def changed(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> ConfigDict:
-    """Returns a run's stored config with some values changed, and no recipe read again.
+def from_stored(
+    stored: Mapping[str, Any], overrides: Mapping[str, Any] | None = None
+) -> ConfigDict:
+    """Returns a run's stored config with some values changed. No recipe is read again.
 
     A whole dict of `env.kwargs` replaces the run's, which may be meant for another environment.
     """
     config = ConfigDict(stored)
+    if not overrides or not is_ours(config):
+        return config
+    settings = config.experiment_kwargs.config
+    for key in base.SHARED_WITH_EXPERIMENT:  # JSON has made two keys of each.
+        del settings[key]
+        settings[key] = config.get_ref(key)
+    flagged = _flagged_keys(overrides)
     env = _environment(config)
-    if env is not None and kwargs.KEY in overrides:
+    if env is not None and kwargs.KEY in flagged:
         env.kwargs = ConfigDict()
-    rest = _set_kwargs(config, overrides) if overrides else {}
-    fields = dict(_fields(config))
-    for key, value in rest.items():
-        _assign(fields, key, value)
+    if flagged & {*LENGTH_KEYS}:
+        _keep(config, dict.fromkeys({*LENGTH_KEYS} - flagged))
+    _assign_all(config, _set_kwargs(config, overrides))
+    config.given_keys = sorted(flagged.union(config.get("given_keys", ())))
+    _check(config)
     return config
+
+
+def as_flags(overrides: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Returns overrides from Python by their short dotted keys, with paths as text."""
+    return {
+        key.removeprefix(PREFIX): os.fspath(value) if isinstance(value, os.PathLike) else value
+        for key, value in (overrides or {}).items()
+    }
+
+
+def is_bundled(recipe: str) -> bool:
+    """Whether a `--config` is the bare name of one of this package's recipes."""
+    return recipe in loading.recipe_names()
+
+
+def is_ours(config: ConfigDict) -> bool:
+    """Whether a config is for this package's experiments, and not for a plain jaxline one."""
+    return bool(_own_settings(config))
 
 
 def short_keys(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -168,14 +209,25 @@ def _unknown_key(key: str, fields: Mapping[str, _Field]) -> UsageError:
     return UsageError(f"--config.{key}: this recipe has no such key. {advice}")
 
 
-def _take_preset(config: ConfigDict, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Removes a recipe's presets from it, and returns the settings of the one that applies."""
-    found = config.get(presets.KEY)
-    if not isinstance(found, presets.Presets):
-        return {}
-    del config[presets.KEY]
-    flags = {key.removeprefix(PREFIX): value for key, value in overrides.items()}
-    return found.chosen(config.experiment_kwargs.config, flags, config.get(defaults.KEY))
+def _flagged_keys(overrides: Mapping[str, Any]) -> set[str]:
+    return {key.removeprefix(PREFIX).partition("[")[0] for key in overrides}
+
+
+def _assign_all(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
+    redaction.settings(overrides)  # An error may quote a flag, and this makes its secret known.
+    fields = dict(_fields(config))
+    for key, value in overrides.items():
+        _assign(fields, key, value)
+    redaction.settings(config.to_dict())
+
+
+def _keep(config: ConfigDict, stored: Mapping[str, Any]) -> None:
+    """Sets values as a run has stored them, with no conversion but that of lists to tuples."""
+    for key, section, name, _ in list(rules.leaves(config)):
+        if key.removeprefix(PREFIX) in stored:
+            value = stored[key.removeprefix(PREFIX)]
+            with section.ignore_type():
+                section[name] = tuple(value) if isinstance(value, list) else value
 
 
 def _set_kwargs(config: ConfigDict, overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import importlib
+import json
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -35,6 +36,12 @@ def hashes_from(files: Sequence[Path | None]) -> dict[str, str]:
         file.name if names.count(file.name) == 1 else f"{file.parent.name}/{file.name}": digest
         for file, digest in found.items()
     }
+
+
+def hash_of(file: Path, name: str) -> str:
+    """Returns one hash for a `name` that a file defines, and for all of `hashes_from` that file."""
+    content = [name, sorted(hashes_from([file]).items())]
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
 def file_of(module: ModuleType) -> Path | None:

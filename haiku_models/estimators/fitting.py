@@ -9,7 +9,7 @@ import json
 import os
 import threading
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -19,12 +19,14 @@ from ml_collections import ConfigDict
 
 from haiku_models import api, console
 from haiku_models.config import loading, resolve
+from haiku_models.data import in_memory
 from haiku_models.errors import UsageError
-from haiku_models.launch import inputs, job, predictor
+from haiku_models.launch import job
 from haiku_models.runs import files
+from haiku_models.tasks.supervised import Supervised
 from haiku_models.training import results
 from haiku_models.training.experiment import Experiment
-from haiku_models.training.selection import Checkpoint
+from haiku_models.training.selection import Checkpoints
 from haiku_models.training.state import PyTree
 from haiku_models.training.stored_run import StoredRun
 
@@ -41,7 +43,7 @@ class Fitted:
 
     config: Mapping[str, Any]
     preprocessing: Mapping[str, Any]
-    best_checkpoints: Sequence[Checkpoint]
+    best_checkpoints: Checkpoints
 
     def predict(self, rows: pd.DataFrame, level: float | None) -> tuple[Any, PyTree]:
         """Returns the head, with intervals of that `level`, and what it calls predicted."""
@@ -49,16 +51,18 @@ class Fitted:
         config.experiment_kwargs.config.eval_batch_size = _ROWS_AT_ONCE
         cls = loading.load_class(config.experiment)
         experiment = job.build(cls, "predict", config, stored_preprocessing=self.preprocessing)
-        with inputs.scratch_file(rows, "X") as path:
-            examples = experiment.dataset.read(path, labelled=False)
+        task = experiment.task
+        assert isinstance(task, Supervised)
+        examples = task.dataset.read(in_memory.labelled(rows, "X"), labelled=False)
         for row, error in examples.errors.items():
             raise UsageError(f"X, row {row}, column {error}.")
         # With batches of one size, a row's prediction has the same bits among any others.
         padded = np.pad(examples.inputs, [(0, -len(rows) % _ROWS_AT_ONCE), (0, 0)])
         _share_compiled(experiment, padded[:1])
-        experiment = predictor.at_level(experiment, level)
-        predicted = experiment.distributions(self.best_checkpoints, padded)
-        return experiment.head, jax.tree.map(lambda array: array[: len(rows)], predicted)
+        checkpoints = self.best_checkpoints
+        checkpoints = checkpoints if level is None else task.at_level(checkpoints, level)
+        predicted = task.distributions(checkpoints, padded)
+        return task.head, jax.tree.map(lambda array: array[: len(rows)], predicted)
 
 
 def fit(
@@ -72,15 +76,16 @@ def fit(
         given = {**settings, "checkpoint_dir": folder}
         stored = StoredRun(os.fspath(api.train(recipe, given, restart=True, data=table)))
         return Fitted(stored.config, stored.preprocessing, stored.best_checkpoints())
-    with inputs.scratch_file(table, "X") as path, console.quietly():
+    path = in_memory.labelled(table, "X")
+    with console.quietly():
         prepared = job.prepare(resolve.resolve(recipe, {**settings, "data.path": path}))
     experiment = prepared.experiment
     assert experiment is not None
     _share_compiled(experiment, experiment.data)
     progress = types.SimpleNamespace(global_step=0)
     experiment.train_loop(prepared.jaxline_config(), progress, ())
-    best_checkpoints, _ = results.final_bests(experiment, progress.global_step)
-    return Fitted(files.plain(prepared.config), experiment.preprocessing(), best_checkpoints)
+    best_checkpoints, _ = results.final_checkpoints(experiment, progress.global_step)
+    return Fitted(files.plain(prepared.config), experiment.task.preprocessing(), best_checkpoints)
 
 
 def _share_compiled(experiment: Experiment, arrays: PyTree) -> None:
@@ -89,7 +94,7 @@ def _share_compiled(experiment: Experiment, arrays: PyTree) -> None:
     for key in ("data", "random_seed"):
         settings.pop(key, None)
     shapes = jax.tree.map(np.shape, arrays)
-    sizes = experiment.preprocessing()["data_info"]
+    sizes = experiment.task.preprocessing()["data_info"]
     key = json.dumps([loading.reference_to(type(experiment)), settings, shapes, sizes])
     with _lock:
         first = _compiled.setdefault(key, experiment)

@@ -1,7 +1,6 @@
 """`haiku-models evaluate`: a finished run's metrics on new data, or in another environment."""
 
 import contextlib
-import functools
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,11 +8,11 @@ from typing import Any
 from haiku_models.config import resolve
 from haiku_models.data import in_memory
 from haiku_models.errors import UsageError
-from haiku_models.launch import job, predictor
-from haiku_models.runs import files, identity, intervals, user_code
+from haiku_models.launch import job
+from haiku_models.runs import files, identity, intervals
 from haiku_models.runs.metrics import mean_metrics
 from haiku_models.training.experiment import Experiment
-from haiku_models.training.selection import Checkpoint
+from haiku_models.training.selection import Checkpoints
 from haiku_models.training.stored_run import StoredRun
 
 logger = logging.getLogger(__name__)
@@ -32,56 +31,55 @@ _KEYS_OF_THE_WEIGHTS = """
 
 
 def evaluate(
-    run: str,
-    path: str | None = None,
-    overrides: Mapping[str, Any] | None = None,
-    *,
-    trust_run_code: bool = False,
-    best_checkpoints: Sequence[Checkpoint] | None = None,
-    level: float | None = None,
+    stored: StoredRun,
+    opened: Experiment,
+    best_checkpoints: Checkpoints,
+    path: str | None,
+    overrides: Mapping[str, Any],
 ) -> dict[str, Any]:
     """Tests a run's best weights, and writes nothing.
 
     Args:
-      run: its folder.
+      stored: the run.
+      opened: its experiment, for predicting.
+      best_checkpoints: its weights.
       path: labelled data. Without it, the run is tested as its config says.
-      overrides: changes to that config, by dotted key.
-      trust_run_code: as for `predict`.
-      bests: weights that were loaded from it before.
-      level: of the intervals whose coverage is measured, if not 0.9.
+      overrides: changes to that config, by short dotted key.
 
     Returns:
       "metrics", and for several seeds "seeds" and "intervals", as in result.json.
     """
-    overrides = {key.removeprefix(resolve.PREFIX): v for key, v in (overrides or {}).items()}
-    stored = StoredRun(run)
-    cls = predictor.experiment_class(stored, trust_run_code)
-    best_checkpoints = best_checkpoints or stored.best_checkpoints()
-    config = resolve.changed(stored.config, overrides)
+    if path is not None and not overrides:
+        each = opened.test_on(best_checkpoints, path)
+    else:
+        with contextlib.closing(with_overrides(stored, type(opened), overrides)) as experiment:
+            if path is None:
+                each = _on_stored_data(experiment, best_checkpoints, stored, overrides)
+            else:
+                each = experiment.test_on(best_checkpoints, path)
+    result: dict[str, Any] = {"metrics": mean_metrics("test", each)}
+    if len(each) > 1:
+        seeds = [mean_metrics("test", [own]) for own in each]
+        pairs = zip(opened.seeds, seeds, strict=True)
+        result["seeds"] = [{"seed": seed, "metrics": metrics} for seed, metrics in pairs]
+        result["intervals"] = intervals.of_metrics(seeds)
+    return result
+
+
+def with_overrides(
+    stored: StoredRun, cls: type[Experiment], overrides: Mapping[str, Any]
+) -> Experiment:
+    """Returns the run's experiment under changes that its weights allow, by short dotted key."""
+    config = resolve.from_stored(stored.config, overrides)
     _require_same_model(stored.config, files.plain(config))
     fitted = stored.preprocessing
     is_elsewhere = "env.name" in overrides and isinstance(fitted, dict)
     if is_elsewhere:
         fitted = fitted | {"environment": overrides["env.name"]}
     experiment = job.build(cls, "evaluate", config, stored_preprocessing=fitted)
-    experiment = predictor.at_level(experiment, level)
-    with contextlib.closing(experiment):
-        if not is_elsewhere:
-            find_file = functools.partial(
-                user_code.find, stored.folder.path, trusted=trust_run_code
-            )
-            experiment.composition.task.locate_code(find_file)
-        if path is None:
-            each = _on_its_own_data(experiment, best_checkpoints, stored, overrides)
-        else:
-            each = experiment.test_on(best_checkpoints, path)
-    result: dict[str, Any] = {"metrics": mean_metrics("test", each)}
-    if len(each) > 1:
-        seeds = [mean_metrics("test", [own]) for own in each]
-        pairs = zip(experiment.seeds, seeds, strict=True)
-        result["seeds"] = [{"seed": seed, "metrics": metrics} for seed, metrics in pairs]
-        result["intervals"] = intervals.of_metrics(seeds)
-    return result
+    if not is_elsewhere:  # A name that the user has typed needs no consent.
+        experiment.task.find_code_with(stored.code.find)
+    return experiment
 
 
 def _require_same_model(stored: Mapping[str, Any], changed: Mapping[str, Any]) -> None:
@@ -96,13 +94,13 @@ def _require_same_model(stored: Mapping[str, Any], changed: Mapping[str, Any]) -
             )
 
 
-def _on_its_own_data(
+def _on_stored_data(
     experiment: Experiment,
-    best_checkpoints: Sequence[Checkpoint],
+    best_checkpoints: Checkpoints,
     stored: StoredRun,
     overrides: Mapping[str, Any],
 ) -> Sequence[Mapping[str, float]]:
-    if in_memory.is_scratch_file(experiment.config.get("data.path")):
+    if in_memory.was_in_memory(experiment.config.get("data.path")):
         raise UsageError(f"{stored.folder.location}: was trained on data in memory. Give an INPUT.")
     each = [experiment.test(best) for best in best_checkpoints]
     if not each[0]:

@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from haiku_models import stores
 from haiku_models.errors import UsageError, listing
 from haiku_models.runs import files, outputs, trees
 from haiku_models.training.experiment import Experiment
-from haiku_models.training.selection import Checkpoint
+from haiku_models.training.selection import Checkpoints
 from haiku_models.training.task import Exportable
 
 logger = logging.getLogger(__name__)
@@ -26,9 +25,7 @@ PROGRAM, WEIGHTS, PREPROCESSING, ABOUT = _FILES = (
 MAX_PROGRAM_BYTES = 2**31 - 2**26  # FlatBuffers holds 2 GiB, and the program holds the weights.
 
 
-def export(
-    experiment: Experiment, best_checkpoints: Sequence[Checkpoint], output: str
-) -> list[Path]:
+def export(experiment: Experiment, best_checkpoints: Checkpoints, output: str) -> list[Path]:
     """Writes the files into a folder that is new, empty or an earlier export, and returns them."""
     folder = _checked(output)
     tensors = _tensors(best_checkpoints)
@@ -37,7 +34,7 @@ def export(
     about["versions"] = {name: importlib.metadata.version(name) for name in ("haiku-models", "jax")}
     about["needs_jax_enable_x64"] = experiment.precision.name == "float64"
     with experiment.precision.scope():
-        found = experiment.exportable(best_checkpoints)
+        found = experiment.task.exportable(best_checkpoints)
         exported = _exported(found, sum(tensor.nbytes for tensor in tensors.values()))
         if found and exported:
             program = bytes(exported.serialize())
@@ -75,7 +72,7 @@ def _checked(output: str) -> Path:
     return folder
 
 
-def _tensors(best_checkpoints: Sequence[Checkpoint]) -> dict[str, np.ndarray]:
+def _tensors(best_checkpoints: Checkpoints) -> dict[str, np.ndarray]:
     """Named "params/MODULE/NAME" or "state/…", after "seed_K/" if there are several."""
     return {
         f"seed_{index}/" * (len(best_checkpoints) > 1) + "/".join(path): np.array(leaf, order="C")

@@ -18,7 +18,7 @@ from haiku_models.runs.progress import opening
 from haiku_models.runs.store import Series
 from haiku_models.training import results, selection
 from haiku_models.training.experiment import Experiment
-from haiku_models.training.selection import Checkpoint
+from haiku_models.training.selection import Checkpoint, Selection
 
 logger = logging.getLogger(__name__)
 
@@ -30,9 +30,7 @@ class ComposedDriver:
 
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
-        self._trainer = experiment.composition.trainer
-        _ = experiment.data
-        experiment.composition.task.check_model()
+        experiment.prepare_training()
         self.devices: Sequence[Any] = experiment.devices.list
 
     @functools.cached_property
@@ -56,7 +54,7 @@ class ComposedDriver:
         return lambda mode, init_rng, **kwargs: self.experiment
 
     def metrics_log(self, folder: RunFolder, *, evaluates: bool) -> MetricsLog:
-        return MetricsLog(folder, self.experiment.step_unit())
+        return MetricsLog(folder, self.experiment.task.step_unit())
 
     def close(self) -> None:
         self.experiment.close()
@@ -64,11 +62,11 @@ class ComposedDriver:
     # Training.
 
     def check_new_run(self) -> None:
-        self.experiment.selection.check_direction()
-        self.experiment.composition.task.check_new_run()
+        Selection.from_config(self.experiment.config).check_direction()
+        self.experiment.task.check_new_run()
 
     def describe(self, folder: RunFolder) -> None:
-        fitted = self.experiment.preprocessing()
+        fitted = self.experiment.task.preprocessing()
         if fitted is not None:
             files.write_json(folder.preprocessing, fitted)
 
@@ -77,7 +75,7 @@ class ComposedDriver:
         log.cut_back(step)
         if experiment.should_run_step(step, config):
             folder.forget_ending()
-        if experiment.selection.all_stopped:
+        if experiment.trainer.selection.all_stopped:
             return (
                 f"{folder.location} stopped early at step {step:,}, so there is nothing to train. "
                 "To go further, raise early_stopping_patience, which starts a new run."
@@ -87,27 +85,27 @@ class ComposedDriver:
         return text + self._horizon(config.training_steps) * (step < config.training_steps)
 
     def allow_saving(self, context: Callable[[], Any]) -> None:
-        self._trainer.while_validating = context
+        self.experiment.trainer.while_validating = context
 
     def stop(self) -> None:
-        self._trainer.is_stopped = True
+        self.experiment.trainer.is_stopped = True
 
     def before_save(self, step: int) -> None:
-        self._trainer.check_state(step)
+        self.experiment.trainer.check_state(step)
 
     def after_save(self, checkpointer: DiskCheckpointer, folder: RunFolder) -> None:
         # A finished run's best may be from its very last step, which its selection does not hold.
-        if self.experiment.selection.best and not folder.result.exists():
-            _save_best(checkpointer, self.experiment.selection.best)
+        if self.experiment.trainer.selection.best and not folder.result.exists():
+            _save_best(checkpointer, self.experiment.trainer.selection.best)
 
     def is_between_steps(self) -> bool:
-        return not self._trainer.has_unlogged_step
+        return not self.experiment.trainer.has_unlogged_step
 
     def conclude(
         self, step: int, folder: RunFolder, checkpointer: DiskCheckpointer, log: MetricsLog
     ) -> dict[str, Any]:
         outcome = results.conclude(self.experiment, step)
-        predicted = self.experiment.test_predictions(outcome.best_checkpoints)
+        predicted = self.experiment.task.test_predictions(outcome.best_checkpoints)
         if hosts.is_chief():
             folder.lock.check()
             if any(
@@ -137,7 +135,7 @@ class ComposedDriver:
     # Evaluating checkpoints.
 
     def evaluator(self) -> Self:
-        return type(self)(self.experiment.twin("eval"))
+        return type(self)(self.experiment.eval_copy())
 
     def needs_trainer(self, config: ConfigDict, has_own_checkpointer: bool) -> bool:
         return True

@@ -18,9 +18,11 @@ from haiku_models.hardware import hosts
 from haiku_models.launch import stepping
 from haiku_models.launch.job import Job
 from haiku_models.launch.stopping import StopRequest
+from haiku_models.training.batches import Interaction
 from haiku_models.training.experiment import Experiment
 from haiku_models.training.pacing import Pacing
 from haiku_models.training.program import NO_STEP
+from haiku_models.training.streaming import Prefetcher
 
 logger = logging.getLogger(__name__)
 
@@ -45,8 +47,7 @@ def explained(
     try:
         if hosts.count() > 1:
             raise RunError("that takes a replay, which a launch on one host would make.")
-        is_live = experiment.batch_source() is not None
-        if is_live and not experiment.composition.task.snapshot_source():
+        if not isinstance(experiment.batches.from_host, Interaction | Prefetcher | None):
             raise RunError(f"batches from a live source cannot be made again. {_ADVICE}")
         with experiment.precision.scope():
             start = _rewind(experiment, checkpointer)
@@ -61,7 +62,7 @@ def explained(
 
 def _rewind(experiment: Experiment, checkpointer: Any) -> int:
     if not checkpointer.can_be_restored("latest"):
-        experiment.program.initialize()
+        experiment.trainer.program.initialize()
         return 0
     checkpointer.restore("latest")
     return int(checkpointer.get_experiment_state("latest").global_step)
@@ -71,10 +72,9 @@ def _run_up_to_fault(
     job: Job, experiment: Experiment, error: DivergedError, good: int, stop: StopRequest
 ) -> int:
     """Leaves the state as it was before the first bad step, whose number from 1 it returns."""
-    program = experiment.program
+    program = experiment.trainer.program
     bad = error.step
-    trainer = experiment.composition.trainer
-    snapshot = trainer.snapshot_state()
+    snapshot = experiment.snapshot_state()
     probe = bad - 1  # Mostly, the first probe settles it.
     while bad - good > 1:
         pacing = Pacing(job.jaxline_config(), probe, probe)
@@ -84,23 +84,23 @@ def _run_up_to_fault(
                 raise RunError("the replay was stopped.")
             began = time.perf_counter()
             until = pacing.next_stop(step)
-            experiment.run_steps(step, until)
+            experiment.trainer.run_steps(step, until)
             first_bad_steps = program.metrics()[1]
             pacing.record(until - step, time.perf_counter() - began)
             step = until
         index = experiment.seeds.index(error.seed)
         if program.non_finite()[index] is None and first_bad_steps[index] == NO_STEP:
             good = probe
-            snapshot = trainer.snapshot_state()
+            snapshot = experiment.snapshot_state()
         else:
             bad = probe
-            trainer.restore_from_snapshot(snapshot)
+            experiment.restore_from_snapshot(snapshot)
         probe = (good + bad) // 2
     return bad
 
 
 def _examine(experiment: Experiment, seed: int, step: int) -> Iterator[str]:
-    before = stepping.moment(experiment, seed, step - 1)
+    before = stepping.present_state(experiment, seed, step - 1)
     variant = stepping.step_variant("the step", experiment, seed, experiment.devices)
     bad_input = _bad_input(experiment, seed, variant, before)
     if bad_input:
@@ -150,7 +150,7 @@ def _bad_input(
     """Names a value of the batch without which the step is finite. A masked NaN is not one."""
     if experiment.data is None:
         return None
-    examples = experiment.program.examples(seed, before.step)
+    examples = experiment.trainer.program.examples(seed, before.step)
     named, structure = jax.tree.flatten_with_path(experiment.data)
     batch = arrays.to_host([array[examples] for _, array in named])
     suspects = [index for index, array in enumerate(batch) if locating.not_finite(array)]

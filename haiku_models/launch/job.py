@@ -5,7 +5,6 @@ import dataclasses
 import logging
 import math
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from jaxline import experiment as jaxline_experiment
@@ -13,17 +12,16 @@ from ml_collections import ConfigDict
 
 from haiku_models.compat import patches
 from haiku_models.compat.driver import PlainDriver
-from haiku_models.config import loading, notebooks, own_models, resolve
+from haiku_models.config import loading, notebooks, resolve
 from haiku_models.errors import UsageError
 from haiku_models.hardware import hosts
 from haiku_models.launch.callbacks import Callback, checked
 from haiku_models.launch.composed import ComposedDriver
 from haiku_models.launch.driver import Driver
-from haiku_models.runs import files, identity, user_code
+from haiku_models.runs import files, identity
 from haiku_models.runs.folder import RunFolder
 from haiku_models.training import devices
 from haiku_models.training.experiment import Experiment
-from haiku_models.training.stored_run import StoredRun
 
 logger = logging.getLogger(__name__)
 
@@ -131,22 +129,23 @@ def prepare(
 
 
 def resumed(job: Job) -> Job:
-    """Returns the job with what its folder's run was fitted with, where a new fit differs.
+    """Returns the job with the length and the preprocessing with which its folder's run began.
 
-    A later release may read the same file better, but weights go on only with their own inputs.
-    A change that shows in no fitted value is marked by a "revision".
+    A default length, or the reading of a file, may have changed since then. Weights go on only
+    with the inputs that they were trained on.
     """
     folder = job.folder
     experiment = job.experiment
-    if experiment is None or not (folder.is_run() and folder.preprocessing.exists()):
+    if experiment is None or not folder.is_run():
         return job
-    if not experiment.RESUMES_AS_FITTED:
+    begun = folder.read_config()
+    if identity.differences(begun["identity"], job.identity):
         return job
-    if identity.differences(folder.read_config()["identity"], job.identity):
-        return job
-    stored = files.read_json(folder.preprocessing)
-    fresh = files.plain(experiment.preprocessing())
-    if _is_within(stored, fresh) and stored.get("revision") == fresh.get("revision"):
+    given = {*begun.get("given_keys", ()), *job.config.get("given_keys", resolve.LENGTH_KEYS)}
+    if given.isdisjoint(resolve.LENGTH_KEYS):
+        job.config.training_steps = begun["training_steps"]
+    stored = folder.read_preprocessing() if experiment.task.RESUMES_AS_FITTED else None
+    if stored is None or _is_within(stored, files.plain(experiment.task.preprocessing())):
         return job
     logger.info("%s goes on reading its data as it did when it began:", folder.location)
     experiment.close()
@@ -174,26 +173,6 @@ def build(cls: type[Experiment], mode: str, config: ConfigDict, **options: Any) 
             "haiku_models.config.base's functions, or from a recipe."
         )
     return cls(mode, **config.experiment_kwargs, **options)
-
-
-def load_code(stored: StoredRun, trusted: bool) -> tuple[type, Path | None]:
-    """Loads a stored run's experiment class, and its user's network, whose file it returns."""
-    reference = user_code.find(stored.folder.path, stored.config["experiment"], trusted=trusted)
-    model_file = None
-    for name in _model_names(stored):
-        found = user_code.find(stored.folder.path, name, trusted=trusted)
-        own_models.register(name, found)
-        model_file = model_file or own_models.file_of(found)
-    return loading.load_class(reference), model_file
-
-
-def _model_names(stored: StoredRun) -> list[str]:
-    """A run that began from another has that one's network, which its preprocessing names."""
-    fitted = stored.preprocessing
-    inherited = fitted.get("model") if isinstance(fitted, dict) else None
-    names = [resolve.short_keys(stored.config).get("model.name")]
-    names += [inherited.get("name")] if isinstance(inherited, dict) else []
-    return [str(name) for name in dict.fromkeys(names) if own_models.is_own(name)]
 
 
 def _named_class(config: ConfigDict) -> type:

@@ -56,7 +56,7 @@ def _train_and_evaluate(job: Job, log: MetricsLog, stop: StopRequest) -> dict[st
     """Runs each in a thread, and raises the first error of either without waiting for the other."""
     outcomes: queue.SimpleQueue[tuple[str, Any, BaseException | None]] = queue.SimpleQueue()
     over = threading.Event()
-    twin = job.driver.evaluator()
+    evaluating = job.driver.evaluator()
 
     def start(name: str, work: Callable[[], Any]) -> None:
         def report() -> None:
@@ -69,7 +69,7 @@ def _train_and_evaluate(job: Job, log: MetricsLog, stop: StopRequest) -> dict[st
         threading.Thread(target=report, name=thread_name, daemon=True).start()
 
     start("train", lambda: trainer.train(job, log, stop))
-    start("eval", lambda: evaluator.follow(job, twin, log, "eval", lambda: not over.is_set()))
+    start("eval", lambda: evaluator.follow(job, evaluating, log, "eval", lambda: not over.is_set()))
     returned: dict[str, Any] = {}
     try:
         while len(returned) < 2:

@@ -1,23 +1,19 @@
 """Checking a run: a few of its real steps, taken in several ways that should agree."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from ml_collections import ConfigDict
 
 from haiku_models.battery import layouts, modes, report, tolerance, variants
 from haiku_models.battery.properties.devices import SPLIT_HINT
 from haiku_models.battery.report import Report, Skip
 from haiku_models.battery.variants import Comparison, Variant
 from haiku_models.compat import patches
-from haiku_models.config import resolve
-from haiku_models.errors import UsageError, counted
-from haiku_models.launch import job, stepping
-from haiku_models.rl.envs.sources import Source
-from haiku_models.runs import identity, user_code
+from haiku_models.errors import counted
+from haiku_models.launch import continuing, job, stepping
+from haiku_models.runs import identity
 from haiku_models.runs.checkpointer import DiskCheckpointer
 from haiku_models.training.devices import Devices
 from haiku_models.training.experiment import Experiment
@@ -48,7 +44,7 @@ def check_run(
 
     Each step starts from the same state in every way, so that rounding cannot add up.
     """
-    experiment, start, remarks = _open(StoredRun(run), device_count, trust_run_code)
+    experiment, start, remarks = _open(StoredRun(run, trust_run_code=trust_run_code), device_count)
     seed = experiment.seeds[0]
     several = experiment.devices
     one = Devices(several.list[:1])
@@ -65,8 +61,8 @@ def check_run(
     first = split or compiled
 
     @functools.cache
-    def moments() -> list[stepping.StepState]:
-        found = [stepping.moment(experiment, seed, start)]
+    def step_states() -> list[stepping.StepState]:
+        found = [stepping.present_state(experiment, seed, start)]
         while True:
             named = compiled.named(f"step {found[-1].step + 1}")
             variants.require_finite(
@@ -89,9 +85,9 @@ def check_run(
             raise Skip("with batch_norm=per_device, the number of devices is meant to matter")
         settings = {"relative": relative, "hint": hint, "names_result": True} | options
         comparison = Comparison(reference, other, **settings)  # type: ignore[arg-type]
-        for moment in moments():
-            summary = f"at step {moment.step + 1}, {other.label} differs from {reference.label}"
-            yield from comparison.check(moment, summary)
+        for before in step_states():
+            summary = f"at step {before.step + 1}, {other.label} differs from {reference.label}"
+            yield from comparison.check(before, summary)
 
     checks = {
         "jit": (
@@ -125,25 +121,13 @@ def check_run(
     return Report(title, tuple(results), " ".join([tolerance.explanation(relative), *remarks]))
 
 
-def _open(
-    run: StoredRun, device_count: int | None, trust_run_code: bool
-) -> tuple[Experiment, int, list[str]]:
+def _open(run: StoredRun, device_count: int | None) -> tuple[Experiment, int, list[str]]:
     """Returns the run's experiment at its newest checkpoint, that step, and what has changed."""
     patches.apply()
     folder = run.folder
-    stored = {key: value for key, value in run.config.items() if key != "format_version"}
-    cls, _ = job.load_code(run, trust_run_code)
-    if not issubclass(cls, Experiment):
-        raise UsageError(
-            f"{folder.location}: {cls.__name__} is a plain jaxline experiment, whose steps cannot "
-            "be replayed. Check its model instead, with `haiku-models check FILE.py:CASE`."
-        )
-    name = resolve.short_keys(stored).get("env.name")
-    if name:  # for its announcement and consent
-        find_file = functools.partial(user_code.find, folder.path, trusted=trust_run_code)
-        Source(name, {}).found_by(find_file)
-    prepared = job.prepare(ConfigDict(stored), cls, device_count)
-    prepared = job.resumed(dataclasses.replace(prepared, folder=folder))
+    config, cls = continuing.from_run(run, {})
+    prepared = job.prepare(config, cls, device_count)
+    prepared = job.resumed(prepared)
     experiment = prepared.experiment
     step = 0
     assert experiment is not None

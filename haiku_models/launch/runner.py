@@ -15,7 +15,7 @@ from haiku_models import console, stores
 from haiku_models.hardware import hosts
 from haiku_models.launch import job, modes
 from haiku_models.launch.stopping import StopRequest
-from haiku_models.runs import files, identity, intervals, mirror
+from haiku_models.runs import files, identity, intervals, mirror, trust
 from haiku_models.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -110,6 +110,7 @@ def _closed(prepared: job.Job) -> job.Job:
 def _claim(whole: RunFolder, config: ConfigDict, found: identity.Identity, restart: bool) -> None:
     with whole.locked():
         whole.claim(config, found, restart=restart)
+        trust.record_training(whole)
         whole.result.unlink(missing_ok=True)
 
 

@@ -21,15 +21,15 @@ class StepState(NamedTuple):
     batch: PyTree = None  # if it comes from the host
 
 
-def moment(experiment: Experiment, seed: int, step: int) -> StepState:
+def present_state(experiment: Experiment, seed: int, step: int) -> StepState:
     """The experiment's present state, for one of its seeds."""
-    state = arrays.take(experiment.program.state(), experiment.seeds.index(seed))
+    state = arrays.take(experiment.trainer.program.state(), experiment.seeds.index(seed))
     return StepState(state, step, host_batch(experiment, seed, step))
 
 
 def host_batch(experiment: Experiment, seed: int, step: int) -> PyTree:
     """One seed's batch for a step, if batches come from the host."""
-    return arrays.take(experiment.host_batch(step), experiment.seeds.index(seed))
+    return arrays.take(experiment.trainer.host_batch(step), experiment.seeds.index(seed))
 
 
 def step_variant(
@@ -62,11 +62,11 @@ def step_variant(
             with recording.lane(devices.index()):
                 new, metrics = experiment.update(own, batch, ctx)
                 with recording.paused():  # It repeats the work of `update`.
-                    found = experiment.gradients(own, batch, ctx) if gradients else None
+                    found = experiment.learner.gradients(own, batch, ctx) if gradients else None
             has_gradients = found is not None
             return new._replace(shared=(new.shared, found if has_gradients else slot)), metrics
 
-        data = experiment.sampler() or experiment.data
+        data = experiment.batches.on_devices
         size = experiment.config.batch_size
         program = Program(experiment.init, update, data, [seed], size, devices)
         program.set_hyperparameters(experiment.hyperparameters())

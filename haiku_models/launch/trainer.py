@@ -17,7 +17,7 @@ from haiku_models.launch.agreement import Agreement
 from haiku_models.launch.callbacks import Listeners
 from haiku_models.launch.job import Job
 from haiku_models.launch.stopping import StopRequest
-from haiku_models.runs import files, profiling
+from haiku_models.runs import files, profiling, trust
 from haiku_models.runs.checkpointer import DiskCheckpointer
 from haiku_models.runs.metrics import MetricsLog, Writer
 from haiku_models.runs.progress import Progress
@@ -41,9 +41,10 @@ def claimed_folder(job: Job, restart: bool) -> Iterator[MetricsLog]:
             driver.check_new_run()
         stack.enter_context(folder.locked())
         folder.claim(job.config, job.identity, restart=restart)
-        described = _describe_machine(driver.devices, driver.data_fingerprint)
-        files.write_json(folder.environment, described)
         driver.describe(folder)
+        described = _describe_machine(driver.devices, driver.data_fingerprint)
+        files.write_json(folder.environment, described | {"code_hashes": trust.code_hashes(folder)})
+        trust.record_training(folder)
 
     with contextlib.ExitStack() as stack:
         hosts.from_chief(claim)

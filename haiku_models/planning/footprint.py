@@ -128,9 +128,8 @@ def lower(
         parts = settings.get("accumulation_steps", 1)
         devices.require_division(settings.batch_size, parts, len(planned))
         experiment.devices = type(experiment.devices)(planned, is_planned=True)
-        _ = experiment.data
-        experiment.composition.task.check_model()
-        return experiment.composition.trainer.lower(platform)
+        experiment.prepare_training()
+        return experiment.trainer.lower(platform)
 
 
 def measure(compiled: jax.stages.Compiled, state: Any) -> Footprint:

@@ -109,10 +109,6 @@ class Agent(abc.ABC):
         """Returns what it keeps for each environment, such as replay: [batch_size, ...]."""
         return None
 
-    def migrate(self, memory: Any) -> Any:
-        """Brings a checkpoint's `memory`, as nested dicts of [seeds, ...], to today's form."""
-        return memory
-
     def target(self, params: PyTree) -> PyTree:
         """Picks the parameters that have a target copy."""
         return None

@@ -10,37 +10,25 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from haiku_models.rl import epsilon_greedy
-from haiku_models.rl.agent import AgentState, View
+from haiku_models.rl.agent import AgentState
 from haiku_models.rl.distributions import pick
+from haiku_models.rl.epsilon_greedy import ValueAgent
 from haiku_models.rl.replay import Batch, Buffer, ReplayAgent
 from haiku_models.rl.transitions import Transitions
-from haiku_models.training.state import Context, Metrics, PyTree, Weights
+from haiku_models.training.state import Context, Metrics, PyTree
 
 
-class DQN(ReplayAgent):
+class DQN(ValueAgent, ReplayAgent):
     """Its approximator is "q", a `Q` of type 2."""
 
     SECTION = "dqn"
-    TAKES_HEADS = True
 
     def target(self, params: PyTree) -> PyTree:
         return params
 
     def epsilon(self, ctx: Context) -> jax.Array:
         """The chance of a random action, which is 1 while the replay memory fills."""
-        return jnp.where(self.is_filling(ctx.step), 1, epsilon_greedy.epsilon(ctx))
-
-    def noise(self, key: jax.Array, ctx: Context) -> epsilon_greedy.Noise:
-        length = self.config.rollout_length
-        return epsilon_greedy.noise(key, self.actions, length, self.epsilon(ctx))
-
-    def act(self, weights: Weights, view: View, noise: epsilon_greedy.Noise) -> jax.Array:
-        return epsilon_greedy.explored(self.actions, self.greedy(weights, view), view.mask, noise)
-
-    def greedy(self, weights: Weights, view: View) -> jax.Array:
-        values = self.run("q", weights.params, view.inputs)
-        return epsilon_greedy.best(self.actions, values, view.mask)
+        return jnp.where(self.is_filling(ctx.step), 1, super().epsilon(ctx))
 
     def improve(
         self, shared: AgentState, memory: Buffer, seen: Transitions, ctx: Context
@@ -54,7 +42,7 @@ class DQN(ReplayAgent):
         """The online network chooses the next action, and the target network values it: [N]."""
         online = self._values(shared.weights.params, batch.next_observation)
         target = self._values(shared.target, batch.next_observation)
-        chosen = epsilon_greedy.best(self.actions, online, batch.next_mask)
+        chosen = self.best_actions(online, batch.next_mask)
         later = pick(self.actions.by_head(target), chosen)
         return batch.reward + discount * jnp.where(batch.terminated, 0, later)
 

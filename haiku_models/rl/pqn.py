@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from haiku_models.rl import epsilon_greedy, sequences
-from haiku_models.rl.agent import Agent, AgentState, View, flatten
+from haiku_models.rl import sequences
+from haiku_models.rl.agent import AgentState, flatten
 from haiku_models.rl.distributions import pick
+from haiku_models.rl.epsilon_greedy import ValueAgent
 from haiku_models.rl.torso import Features
 from haiku_models.rl.transitions import Transitions
 from haiku_models.training.state import Context, Metrics, PyTree, Weights
@@ -47,23 +48,11 @@ def lambda_returns(
     return jax.lax.scan(back, jnp.zeros_like(next_values[:, 0]), steps, reverse=True)[1].T
 
 
-class PQN(Agent):
+class PQN(ValueAgent):
     """Its approximator is "q", a `Q` of type 2."""
 
     SECTION = "pqn"
-    TAKES_HEADS = True
     TAKES_MEMORY = True
-
-    def noise(self, key: jax.Array, ctx: Context) -> epsilon_greedy.Noise:
-        length = self.config.rollout_length
-        return epsilon_greedy.noise(key, self.actions, length, epsilon_greedy.epsilon(ctx))
-
-    def act(self, weights: Weights, view: View, noise: epsilon_greedy.Noise) -> jax.Array:
-        return epsilon_greedy.explored(self.actions, self.greedy(weights, view), view.mask, noise)
-
-    def greedy(self, weights: Weights, view: View) -> jax.Array:
-        values = self.run("q", weights.params, view.inputs)
-        return epsilon_greedy.best(self.actions, values, view.mask)
 
     def improve(
         self, shared: AgentState, memory: None, seen: Transitions, ctx: Context
@@ -76,7 +65,7 @@ class PQN(Agent):
             return self.descend(shared, lambda params: self.loss(params, batch, carry), ctx)
 
         shared, metrics = sequences.over_epochs(self, update, shared, examples, carries, ctx)
-        return shared, None, {**metrics, "epsilon": epsilon_greedy.epsilon(ctx)}
+        return shared, None, {**metrics, "epsilon": self.epsilon(ctx)}
 
     def examples(
         self, weights: Weights, seen: Transitions, ctx: Context
@@ -86,7 +75,7 @@ class PQN(Agent):
         _, next_inputs, carries = sequences.replayed(self, weights, seen)
         values = self.run("q", weights.params, next_inputs)
         mask = self.observations.mask(flatten(seen.next_observation))
-        best = pick(self.actions.by_head(values), epsilon_greedy.best(self.actions, values, mask))
+        best = pick(self.actions.by_head(values), self.best_actions(values, mask))
         scaled = seen._replace(reward=self.rewards(weights, flatten(seen.reward)).reshape(shape))
         hyper = ctx.hyper
         returns = lambda_returns(scaled, best.reshape(shape), hyper["discount"], hyper["q_lambda"])

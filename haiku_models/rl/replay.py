@@ -24,7 +24,6 @@ from haiku_models.rl.agent import SAMPLING, Agent, AgentState, flatten, row_keys
 from haiku_models.rl.envs import pictures
 from haiku_models.rl.envs.spaces import Observation
 from haiku_models.rl.transitions import Transitions
-from haiku_models.runs import trees
 from haiku_models.training.state import Context, Metrics, PyTree
 
 _ALWAYS_ALLOWED = 8 * 2**30
@@ -199,20 +198,6 @@ def sample(buffer: Buffer, keys: jax.Array, filled: jax.Array, shape: tuple[int,
     return jax.vmap(flatten)(jax.vmap(draw, out_axes=1)(buffer, keys))
 
 
-def migrated(stored: dict[str, Any], length: int) -> Buffer:
-    """Packs the memory [S, B, RT, ...] of seeds that format 1 first kept, as a `Batch`."""
-    old = Batch(**stored)
-    ended = np.zeros_like(old.terminated)
-    pairs = zip(*map(jax.tree.leaves, (old.observation, old.next_observation)), strict=True)
-    for own, following in pairs:
-        ended |= (np.roll(own, -1, axis=2) != following).reshape(*ended.shape, -1).any(axis=3)
-    by_rollout = jax.tree.map(
-        lambda array: array.reshape(*array.shape[:2], -1, length, *array.shape[3:]),
-        (old, ended | old.terminated),
-    )
-    return jax.device_get(jax.jit(jax.vmap(jax.vmap(jax.vmap(packed))))(*by_rollout))
-
-
 def require_room(memory: PyTree, seeds: int) -> None:
     """It is made on one device, and the host holds it twice over while it is saved."""
     size = seeds * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(memory))
@@ -257,11 +242,6 @@ class ReplayAgent(Agent):
         pack = functools.partial(with_pools, stacks=self.observations.stacks)
         shapes = jax.eval_shape(pack, rollout, flags)
         return jax.tree.map(lambda like: jnp.zeros((*lead, *like.shape), like.dtype), shapes)
-
-    def migrate(self, memory: Any) -> Any:
-        if "next_observation" not in memory:
-            return memory
-        return trees.to_nested(migrated(memory, self.config.rollout_length))
 
     def improve(
         self, shared: AgentState, memory: Buffer, seen: Transitions, ctx: Context

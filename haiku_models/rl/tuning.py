@@ -3,12 +3,13 @@
 import functools
 import logging
 import math
+import re
 from collections.abc import Callable
 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
-from haiku_models.config import defaults, loading, resolve, rules
+from haiku_models.config import loading, resolve, rules
 from haiku_models.config.rules import Draft
 from haiku_models.errors import UsageError
 from haiku_models.rl.envs import traits
@@ -19,6 +20,14 @@ logger = logging.getLogger(__name__)
 
 Choose = Callable[[Draft, Traits], object]
 
+_BUDGET = "defaults_budget"
+_ATARI_NAME = re.compile(r"(gymnasium:)?(ALE/.*|ale_py:.*|.*NoFrameskip-v.)")
+_ATARI = {
+    "env.atari": True,
+    "env.max_steps": 27_000,  # half an hour of play
+    "normalize_rewards": False,  # They are clipped.
+    "test_episodes": 16,
+}
 _KEYS_OF_THE_WEIGHTS = (
     *("model.hidden_sizes", "model.activation", "model.norm"),
     *("normalize_observations", "normalize_rewards"),
@@ -39,10 +48,10 @@ _LEAST_EPISODES = 3
 _MOST_EPISODES = 32
 
 
-def attach(config: ConfigDict, choose: Choose) -> None:
-    """Has a recipe `choose` its defaults by its environment, and then fits validation to them."""
-    config[defaults.BUDGET] = placeholder(int)
-    rules.attach(config, functools.partial(_complete, choose), since=2)
+def finish(config: ConfigDict, choose: Choose) -> ConfigDict:
+    """Ends an agent's recipe, which is to `choose` its defaults by its environment."""
+    config[_BUDGET] = placeholder(int)
+    return rules.finish(config, _for_atari, functools.partial(_complete, choose))
 
 
 def budget(draft: Draft, usual: int) -> int:
@@ -53,8 +62,8 @@ def budget(draft: Draft, usual: int) -> int:
     """
     if draft["env.steps"] is not None:
         draft.suggest({"env.steps": usual})
-    steps = draft.config[defaults.BUDGET] or draft["env.steps"] or usual
-    draft.config[defaults.BUDGET] = max(steps, 1)
+    steps = draft.config[_BUDGET] or draft["env.steps"] or usual
+    draft.config[_BUDGET] = max(steps, 1)
     return max(steps, 1)
 
 
@@ -97,12 +106,20 @@ def for_soft_actor(draft: Draft, task: Traits) -> int:
     return steps
 
 
+def _for_atari(draft: Draft) -> None:
+    """Gives a game its usual preprocessing and length, unless it shows its RAM or skips frames."""
+    arguments = draft["env.kwargs"]
+    is_raw = arguments.get("obs_type") == "ram" or arguments.get("frameskip", 1) != 1
+    if _ATARI_NAME.fullmatch(draft["env.name"]) and not is_raw:
+        draft.suggest(_ATARI)
+        if draft["env.steps"] is not None:
+            draft.suggest({"env.steps": 10_000_000})
+
+
 def _complete(choose: Choose, draft: Draft) -> None:
     task = _traits(draft)
     if task is None:
         return
-    if draft["model.name"] != "rl_mlp":
-        draft = draft.without("model.")
     choose(draft, task)
     if draft["init_from"]:
         _fit_earlier_run(draft)
@@ -144,7 +161,7 @@ def _fit_validation(draft: Draft, task: Traits) -> None:
     worth = (1 + rows / _ROWS_WORTH_A_STEP) * (_COMPILED_STEPS_WORTH_ONE if task.is_compiled else 1)
     episodes_a_step = _VALIDATION_SHARE * worth / task.time_limit
     if not task.is_compiled:  # Compiled episodes are played at once, so fewer would save little.
-        each = int(episodes_a_step * draft.config[defaults.BUDGET] / _USUAL_VALIDATIONS)
+        each = int(episodes_a_step * draft.config[_BUDGET] / _USUAL_VALIDATIONS)
         draft.suggest({"validation_episodes": min(max(each, _LEAST_EPISODES), _MOST_EPISODES)})
     steps = draft["training_steps"] or math.ceil((draft["env.steps"] or 0) / rollout)
     steps = max(steps, draft["optimizer.decay_steps"] or 0)  # A part validates as the whole would.

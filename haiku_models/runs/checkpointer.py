@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 
 from haiku_models.compat import memory_checkpoints
 from haiku_models.hardware import hosts
-from haiku_models.runs import containers, replicas, trees
+from haiku_models.runs import containers, migrate, replicas, trees
 from haiku_models.runs.store import Series
 
 _POLL_SECONDS = 0.1
@@ -172,11 +172,7 @@ def _has_device_axis(key: Any) -> bool:
 
 
 def _rebuilt(tree: trees.Nested, experiment: Any) -> dict[str, Any]:
-    if "outline" not in tree:  # Then only the experiment's present state can tell the containers.
-        snapshot = tree.get("experiment", {})
-        if not tree["only_dicts"]:
-            snapshot = trees.from_nested(experiment.snapshot_state(), snapshot)
-        return {"experiment": snapshot, "jaxline": tree["jaxline"]}
+    tree = migrate.checkpoint(tree, experiment.snapshot_state)
     outline, present = json.loads(tree["outline"]), {}
     if containers.needs_present(outline):
         with contextlib.suppress(Exception):  # It may have no state before its first step.

@@ -1,6 +1,7 @@
 """The run folder: which files it has, whose they are, and who may write them."""
 
 import contextlib
+import glob
 import itertools
 import logging
 import re
@@ -9,16 +10,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from haiku_models import stores
+from haiku_models import redaction, stores
 from haiku_models.errors import UsageError, listing, nearest
 from haiku_models.hardware import hosts
-from haiku_models.runs import files, identity, mirror
+from haiku_models.runs import files, identity, migrate, mirror
 from haiku_models.runs.identity import Identity
 from haiku_models.runs.lock import Lock
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _STEP = re.compile(r"[0-9]+|\.temporary-\w+")
 
 
@@ -54,20 +55,30 @@ class RunFolder:
 
     @classmethod
     def by_default(cls, recipe: str, run_identity: Identity) -> "RunFolder":
-        """Where a run lives unless it is told. A notebook's may be named without its code."""
-        named = (identity.without_notebook_code(run_identity), run_identity)
-        older, usual = (cls(Path("runs", f"{recipe}-{identity.short_hash(own)}")) for own in named)
-        is_there = older.is_run() and not identity.differences(
-            older._stored()["identity"], run_identity
-        )
-        return older if is_there else usual
+        """Where a run lives unless `checkpoint_dir` says: where it began, or under its hash."""
+        usual = cls(Path("runs", f"{recipe}-{identity.short_hash(run_identity)}"))
+        if usual.is_run():
+            return usual
+        for folder in cls.with_default_names(recipe):  # A migration may have changed the hash.
+            if not identity.differences(folder.read_config()["identity"], run_identity):
+                return folder
+        return usual
+
+    @classmethod
+    def with_default_names(cls, recipe: str) -> list["RunFolder"]:
+        """A recipe's readable runs that were given no `checkpoint_dir`, the last used first."""
+        paths = Path("runs").glob(f"{glob.escape(recipe)}-{'[0-9a-f]' * 10}")
+        folders = map(cls, sorted(paths, key=lambda path: path.stat().st_mtime, reverse=True))
+        return [
+            f for f in folders if f.is_run() and f._stored()["format_version"] <= FORMAT_VERSION
+        ]
 
     def fold(self, index: int) -> "RunFolder":
         """The run of one fold, if this is a cross-validation."""
         return RunFolder(f"{self.location}/fold-{index}")
 
     def read_config(self) -> dict[str, Any]:
-        """Returns config.json, having checked that this release can read the run."""
+        """Returns config.json in today's format."""
         if not self.config.exists():
             inside = sorted(str(file.parent) for file in self.path.glob("*/config.json"))
             beside = [str(file.parent) for file in self.path.parent.glob("*/config.json")]
@@ -85,7 +96,13 @@ class RunFolder:
                 f"{self.location}: has format version {version}, and this release reads up to "
                 f"{FORMAT_VERSION}. Upgrade haiku-models."
             )
-        return stored
+        return migrate.config(stored)
+
+    def read_preprocessing(self) -> Any:
+        """Returns preprocessing.json in today's format, or None if the run has fitted nothing."""
+        if not self.preprocessing.exists():
+            return None
+        return migrate.preprocessing(files.read_json(self.preprocessing), self._stored())
 
     def is_run(self) -> bool:
         """Whether the folder has a config.json that this project wrote, in any release."""
@@ -140,7 +157,7 @@ class RunFolder:
     def write_config(self, config: Any, run_identity: Identity) -> None:
         """Writes config.json: the resolved config, with the format version and the identity."""
         extra = {"format_version": FORMAT_VERSION, "identity": run_identity}
-        files.write_json(self.config, files.plain(config) | extra)
+        files.write_json(self.config, redaction.settings(files.plain(config)) | extra)
 
     def check_identity(self, given: Identity) -> None:
         """Refuses a folder that holds another run, or other files under this run's names."""

@@ -7,13 +7,13 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
+from haiku_models import redaction
+
 Identity = dict[str, Any]
 
 _SOURCE = "source file "
 _INSIDE = "inside of "
 _DEEPEST = 6
-# Preparing a job may change these.
-_SETTLED_LATER = ("experiment", "model.name", "best_model_eval_metric", "optimizer.clip_norm")
 _NOT_IDENTITY = frozenset(
     {
         # Length and place
@@ -27,8 +27,9 @@ _NOT_IDENTITY = frozenset(
         *("save_initial_train_checkpoint", "train_checkpoint_all_hosts"),
         *("best_checkpoint_all_hosts", "eval_initial_weights", "one_off_evaluate"),
         *("eval_batch_size", "eval_wait_seconds", "env.subprocesses", "env.workers"),
-        *("profile_start", "profile_steps", "log_histograms", "defaults_version"),
-        "defaults_budget",
+        *("profile_start", "profile_steps", "log_histograms"),
+        # How the settings came about
+        *("given_keys", "defaults_budget"),
         # How data is found and fed
         *("data.tfds_dir", "data.stream", "data.workers", "data.skip_corrupt", "parallelism"),
         *("data.processes", "fused_attention"),
@@ -41,23 +42,31 @@ def identify(
 ) -> Identity:
     """Returns a run's identity.
 
-    Unset keys are left out, so that a release can add an optional key without renaming old runs.
+    Unset keys are left out, so that adding an optional key renames no run. So are secrets, so that
+    a run resumes with a new password.
 
     Args:
       settings: the resolved config's plain values, by dotted key.
       data: hashes of the data. One under a config key, such as "data.path", takes its place.
       sources: hashes of the user's own source files, by name.
     """
-    identity = {k: v for k, v in settings.items() if k not in _NOT_IDENTITY and v is not None}
+    identity = redaction.settings(
+        {k: v for k, v in settings.items() if is_part(k) and v is not None}
+    )
     identity["experiment"] = identity["experiment"].rpartition(":")[2]  # Its file may be moved.
     hashes = {**data, **{_SOURCE + name: digest for name, digest in sources.items()}}
-    return identity | {key: _content(digest) for key, digest in hashes.items()}
+    return identity | {key: content(digest) for key, digest in hashes.items()}
+
+
+def is_part(key: str) -> bool:
+    """Whether another value of a dotted config key makes another run."""
+    return key not in _NOT_IDENTITY
 
 
 def insides(settings: Mapping[str, Any]) -> dict[str, str]:
     """Hashes the values that do not show what they hold, such as a schedule with its rate."""
     return {
-        _INSIDE + key: _content(hashlib.sha256(repr(_opened(value, 0)).encode()).hexdigest())
+        _INSIDE + key: content(hashlib.sha256(repr(_opened(value, 0)).encode()).hexdigest())
         for key, value in settings.items()
         if " at 0x" in repr(value) and not isinstance(value, str)
     }
@@ -65,12 +74,7 @@ def insides(settings: Mapping[str, Any]) -> dict[str, str]:
 
 def notebook_code(hashes: Mapping[str, str]) -> dict[str, str]:
     """The part of an identity for classes that have no file. A run that lacks it still resumes."""
-    return {f"{_INSIDE}class {name}": _content(digest) for name, digest in hashes.items()}
-
-
-def without_notebook_code(identity: Identity) -> Identity:
-    """The identity that format 1 first gave such a run."""
-    return {key: value for key, value in identity.items() if not key.startswith(f"{_INSIDE}class ")}
+    return {f"{_INSIDE}class {name}": content(digest) for name, digest in hashes.items()}
 
 
 def _opened(value: Any, depth: int) -> Any:
@@ -106,26 +110,21 @@ def differences(stored: Identity, given: Identity) -> list[str]:
     ]
 
 
-def has_settings(stored: Identity, settings: Mapping[str, Any]) -> bool:
-    """Whether a run has these settings, whatever its data and its code are."""
-    return all(
-        stored.get(key) == value or str(stored.get(key)).startswith(_content(""))
-        for key, value in settings.items()
-        if key not in (*_NOT_IDENTITY, *_SETTLED_LATER)
-    )
-
-
 def changed_data(stored: Identity, data: Mapping[str, str]) -> list[str]:
     """Names the keys whose data is not as the run had it."""
-    return [key for key, digest in data.items() if stored.get(key) != _content(digest)]
+    return [key for key, digest in data.items() if stored.get(key) != content(digest)]
 
 
 def edited_sources(stored: Identity, sources: Mapping[str, str]) -> list[str]:
     """Names the user's source files that are not as the run had them."""
-    return [
-        name for name, hash_ in sources.items() if stored.get(_SOURCE + name) != _content(hash_)
-    ]
+    return [name for name, hash_ in sources.items() if stored.get(_SOURCE + name) != content(hash_)]
 
 
-def _content(digest: str) -> str:
+def is_content(value: Any) -> bool:
+    """Whether an identity's value is a hash, which stands in for a file's path."""
+    return str(value).startswith(content(""))
+
+
+def content(digest: str) -> str:
+    """How an identity holds a hash."""
     return f"content {digest[:16]}"

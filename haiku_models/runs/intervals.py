@@ -3,11 +3,12 @@
 Axes: S seeds or folds, X points of a curve.
 """
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy  # It imports `special` at the first use.
+import scipy  # It imports `special` and `stats` at their first use.
 
 _RESAMPLES = 2000
 
@@ -29,14 +30,17 @@ def mean(values: Any, *, are_folds: bool = False) -> Estimate:
     if (count := len(values)) == 1:
         return Estimate(values[0], values[0] * np.nan, values[0] * np.nan)
     variance = values.var(axis=0, ddof=1) * (1 / count + are_folds / (count - 1))
-    return _student(values.mean(axis=0), variance, count - 1)
+    reach = scipy.special.stdtrit(count - 1, 0.975) * np.sqrt(variance)
+    centre = values.mean(axis=0)
+    return Estimate(centre, centre - reach, centre + reach)
 
 
 def difference(first: Sequence[float], second: Sequence[float]) -> Estimate:
     """The first mean less the second, with Welch's interval. Each needs two values or more."""
-    parts, sizes = np.array([(np.var(x, ddof=1) / len(x), len(x)) for x in (first, second)]).T
-    freedom = parts.sum() ** 2 / (parts**2 / (sizes - 1)).sum() if parts.any() else 1
-    return _student(np.mean(first) - np.mean(second), parts.sum(), freedom)
+    gap = float(np.mean(first) - np.mean(second))
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # for equal values
+        bounds = scipy.stats.ttest_ind(first, second, equal_var=False).confidence_interval()
+    return Estimate(gap, *np.nan_to_num(bounds, nan=gap))
 
 
 def interquartile_mean(values: Any, less: Any = None) -> Estimate:
@@ -44,21 +48,19 @@ def interquartile_mean(values: Any, less: Any = None) -> Estimate:
 
     The interval is a percentile bootstrap (Agarwal et al. 2021), and is too narrow for few seeds.
     """
-    rng, value, draws = np.random.default_rng(0), 0.0, 0.0
-    groups = [np.asarray(own, float) for own in (values, less) if own is not None]
-    for sign, own in zip((1, -1), groups, strict=False):
-        value += sign * _middle(own)
-        draws += sign * _middle(own[rng.integers(len(own), size=(len(own), _RESAMPLES))])
-    if min(map(len, groups)) == 1:
-        return Estimate(value, value * np.nan, value * np.nan)
-    return Estimate(value, *np.quantile(draws, [0.025, 0.975], axis=0))
+
+    def statistic(*samples: np.ndarray, axis: int = 0) -> Any:
+        first, *second = (scipy.stats.trim_mean(sample, 0.25, axis) for sample in samples)
+        return first - sum(second)
+
+    groups = [np.asarray(group, float) for group in (values, less) if group is not None]
+    return _bootstrap(groups, statistic, _RESAMPLES)
 
 
 def over_rows(statistic: Callable[[np.ndarray], float], count: int) -> Estimate:
     """A statistic of `count` rows, given by index, with a percentile bootstrap over them."""
-    rng, resamples = np.random.default_rng(0), int(np.clip(2e7 / count, 200, _RESAMPLES))
-    draws = [statistic(rng.integers(count, size=count)) for _ in range(resamples)]
-    return Estimate(statistic(np.arange(count)), *np.quantile(draws, [0.025, 0.975]))
+    resamples = int(np.clip(2e7 / count, 200, _RESAMPLES))
+    return _bootstrap([np.arange(count)], statistic, resamples)
 
 
 def of_metrics(each: Sequence[Mapping[str, Any]], *, are_folds: bool = False) -> dict[str, Any]:
@@ -69,11 +71,12 @@ def of_metrics(each: Sequence[Mapping[str, Any]], *, are_folds: bool = False) ->
     return {name: [float(own.lower), float(own.upper)] for name, own in found.items()}
 
 
-def _student(centre: Any, variance: Any, freedom: float) -> Estimate:
-    reach = scipy.special.stdtrit(freedom, 0.975) * np.sqrt(variance)
-    return Estimate(centre, centre - reach, centre + reach)
-
-
-def _middle(values: np.ndarray) -> Any:
-    cut = len(values) // 4
-    return np.sort(values, axis=0)[cut : len(values) - cut].mean(axis=0)
+def _bootstrap(groups: list[np.ndarray], statistic: Callable[..., Any], resamples: int) -> Estimate:
+    value = statistic(*groups)
+    if min(map(len, groups)) == 1:
+        return Estimate(value, value * np.nan, value * np.nan)
+    options = {"n_resamples": resamples, "batch": 100, "method": "percentile", "rng": 0}
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # for a curve's gaps
+        return Estimate(
+            value, *scipy.stats.bootstrap(groups, statistic, **options).confidence_interval
+        )

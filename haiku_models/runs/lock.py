@@ -6,7 +6,6 @@ otherwise once the file has stood still for a while. No two clocks are compared.
 """
 
 import contextlib
-import fcntl
 import functools
 import logging
 import time
@@ -32,7 +31,6 @@ class Lock:
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Holds it, or says who does."""
-        self._check_first_release()
         self._acquire()
         try:
             yield
@@ -76,14 +74,6 @@ class Lock:
             heartbeat_interval=BEAT_SECONDS,
             thread_local=False,
         )
-
-    def _check_first_release(self) -> None:
-        """A trainer of format 1's first release holds `flock` on another file."""
-        with contextlib.suppress(OSError), self._path.with_name(".lock").open("rb") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise self._taken("of an earlier release") from None
 
     def _taken(self, holder: str) -> UsageError:
         return UsageError(

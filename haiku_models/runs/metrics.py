@@ -222,6 +222,6 @@ def mean_metrics(part: str, seeds: Sequence[Mapping[str, float]]) -> dict[str, f
 
 
 def by_seed(part: str, seeds: Sequence[Mapping[str, float]]) -> dict[str, list[float]]:
-    """Each seed's value of the metrics that all have: an earlier release may have scored some."""
+    """Each seed's value of the metrics that all seeds have."""
     names = [name for name in seeds[0] if all(name in own for own in seeds)] if seeds else []
     return {f"{part}/{name}": [np.asarray(own[name]).item() for own in seeds] for name in names}

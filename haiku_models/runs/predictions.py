@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from haiku_models import stores
+from haiku_models import redaction, stores
 from haiku_models.errors import UsageError, printable
 from haiku_models.runs import files
 
@@ -70,7 +70,8 @@ def with_notes(
     for name, values in columns.items():
         output[name] = [None if row in unreadable else value for row, value in enumerate(values)]
     reasons = {**(notes or {}), **unreadable}
-    output["note"] = ["; ".join(reasons.get(row, ())) for row in range(len(ids))]
+    texts = {row: redaction.text("; ".join(parts)) for row, parts in reasons.items() if parts}
+    output["note"] = [texts.get(row, "") for row in range(len(ids))]
     for name, values in (kept or {}).items():
         label = name
         while label in output:

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from haiku_models import redaction
+
 _NOT_SHOWN = ("count", "loss", "interval_scale")
 _UNITS = {"return": "episodes", "regret": "choices", "perplexity": "tokens", "chamfer": "points"}
 _MOST_LINES = 16
@@ -12,11 +14,10 @@ _MOST_LINES = 16
 
 def summarise(result: Mapping[str, Any] | None, folder: Path | str) -> str:
     """Sets out a run's result.json: its test metrics beside the baselines', and where it is."""
+    place = f"Run folder: {redaction.text(str(folder))}"
     if result is None:
-        return f"Run folder: {folder}"
-    return "\n".join(
-        [f"{opening(result)}:", "", *aligned(table(result)), "", f"Run folder: {folder}"]
-    )
+        return place
+    return "\n".join([f"{opening(result)}:", "", *aligned(table(result)), "", place])
 
 
 def opening(result: Mapping[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import glob
 import logging
 import os
 import traceback
@@ -11,8 +12,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from haiku_models import stores
-from haiku_models.config import defaults, resolve
+from haiku_models import redaction, stores
+from haiku_models.config import resolve
 from haiku_models.errors import (
     DivergedError,
     HaikuModelsError,
@@ -22,9 +23,10 @@ from haiku_models.errors import (
     import_extra,
     require,
 )
-from haiku_models.launch import job, runner
+from haiku_models.launch import continuing, job, runner
 from haiku_models.launch.stopping import StopRequest
-from haiku_models.runs import files, identity
+from haiku_models.runs import files, identity, migrate
+from haiku_models.runs.folder import FORMAT_VERSION
 from haiku_models.sweeps import trials
 from haiku_models.sweeps.space import Space, Values
 from haiku_models.sweeps.trials import Trial
@@ -70,9 +72,10 @@ class Sweep:
         stores.require_local("A sweep's checkpoint_dir", given)
         self._place = given and Path(given).expanduser()
         self._name = plain.recipe
+        self._kept: dict[str, Any] = {}
         self._identity = self._identify()
-        if defaults.KEY not in self._shared and not self._is_begun():
-            self._find_earlier(plain.get(defaults.KEY) or 1)
+        if not self._holds_this(self.folder):
+            self._find_begun()
 
     @property
     def folder(self) -> Path:
@@ -92,8 +95,12 @@ class Sweep:
             for number in numbers:
                 self._run(Trial(self.folder, number), stop)
         found = self._trials()
+        kept = {
+            k: ",".join(map(str, v)) if isinstance(v, list) else v for k, v in self._kept.items()
+        }
+        shared = redaction.settings(kept | self._shared)
         command = ["haiku-models", "train", f"--config={self._recipe}"]
-        command += [f"--config.{key}={value}" for key, value in self._shared.items()]
+        command += [f"--config.{key}={value}" for key, value in shared.items()]
         ranking = trials.conclude(self.folder, found, self._metric, command)
         if all(found[number].error and not found[number].record for number in numbers):
             raise RunError(
@@ -107,7 +114,9 @@ class Sweep:
         if trial.folder.has_trainer():
             logger.info("Trial %d is being trained by another process.", trial.number)
             return
-        values = trial.values or self.space.values(trial.number, self._losses())
+        values = trial.values
+        if not values or redaction.is_hidden(values):
+            values = self.space.values(trial.number, self._losses())
         trial.note(values)
         said = " ".join(f"{key}={value}" for key, value in values.items())
         logger.info("Trial %d of 0 to %d: %s", trial.number, self.space.trials - 1, said)
@@ -140,7 +149,7 @@ class Sweep:
 
     def _config(self, values: Values, folder: Path | None = None) -> ConfigDict:
         place = {"checkpoint_dir": str(folder)} if folder else {}
-        return resolve.resolve(self._recipe, self._shared | values | place)
+        return resolve.resolve(self._recipe, self._shared | values | place, kept=self._kept)
 
     def _identify(self) -> identity.Identity:
         """That of the first trial which can be prepared, so new data or code is a new sweep."""
@@ -156,7 +165,9 @@ class Sweep:
             lengths = {key: flat.get(key) for key in ("training_steps", "epochs", "env.steps")}
             search = {"over": repr(self.space.axes), "search": self.space.search}
             search |= self._other_files(self.space.values(number))
-            return files.plain(found | lengths | search | {"seed": self.space.seed})
+            return redaction.settings(
+                files.plain(found | lengths | search | {"seed": self.space.seed})
+            )
         raise errors[0]
 
     def _other_files(self, first: Values) -> dict[str, str]:
@@ -171,30 +182,42 @@ class Sweep:
                         found[f"{key}={choice}"] = identity.short_hash(own)
         return found
 
-    def _is_begun(self) -> bool:
-        file = self.folder / "sweep.json"
-        return file.exists() and not identity.differences(
-            files.read_json(file)["identity"], self._identity
-        )
+    def _differences(self, folder: Path) -> list[str]:
+        stored = migrate.identity(files.read_json(folder / "sweep.json")["identity"])
+        return identity.differences(stored, self._identity)
 
-    def _find_earlier(self, newest: int) -> None:
-        """Goes on under an earlier release's defaults, if the sweep began with those."""
-        own = self._shared, self._identity
-        for version in range(newest - 1, 0, -1):
-            self._shared = self._shared | {defaults.KEY: version}
+    def _holds_this(self, folder: Path) -> bool:
+        return (folder / "sweep.json").exists() and not self._differences(folder)
+
+    def _find_begun(self) -> None:
+        """Looks for this sweep as it began, under other defaults, and goes on with those."""
+        today = self._identity
+        pattern = f"{glob.escape(self._name)}-sweep-{'[0-9a-f]' * 10}"
+        for folder in [self._place] if self._place else sorted(Path("runs").glob(pattern)):
+            begun = (Trial(folder, number) for number in range(self.space.trials))
+            trial = next((t for t in begun if t.values and t.folder.is_run()), None)
+            if trial is None or trial.values != self.space.values(trial.number):
+                continue
+            self._kept = {}
+            config = self._config(self.space.values(trial.number))
+            stored = trial.folder.read_config()
+            kept = continuing.kept_values(config, stored, is_named=bool(self._place)) or {}
+            self._kept = continuing.other_than_today(config, kept)
             with _said_once():
-                self._identity = self._identify()
-            if self._is_begun():
-                logger.info("This sweep began with defaults_version=%d, and keeps those.", version)
+                self._identity = self._identify() if self._kept else today
+            if self._holds_this(folder):
+                self._place = folder
+                continuing.announce(config, self._kept)
                 return
-        self._shared, self._identity = own
+        self._kept = {}
+        self._identity = today
 
     def _claim(self) -> None:
         file = self.folder / "sweep.json"
         # Looked at first, as the jobs of an array may all be starting.
         is_empty = all(entry.name.startswith(".") for entry in self.folder.glob("*"))
         if file.exists():
-            different = identity.differences(files.read_json(file)["identity"], self._identity)
+            different = self._differences(self.folder)
             if different:
                 raise UsageError(
                     f"{self.folder}: holds another sweep ({'; '.join(different[:5])}). Use its "
@@ -205,7 +228,9 @@ class Sweep:
         else:
             try:
                 self.folder.mkdir(parents=True, exist_ok=True)
-                files.write_json(file, {"format_version": 1, "identity": self._identity})
+                files.write_json(
+                    file, {"format_version": FORMAT_VERSION, "identity": self._identity}
+                )
             except OSError as error:
                 raise UsageError(f"{self.folder}: cannot be used: {error.strerror}.") from error
 

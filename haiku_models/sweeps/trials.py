@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from haiku_models import redaction
 from haiku_models.errors import UsageError, suggestion
 from haiku_models.reports import records, writing
 from haiku_models.reports.comparison import Comparison
@@ -43,7 +44,8 @@ class Trial:
     ) -> None:
         """Writes trial.json."""
         self.folder.path.mkdir(parents=True, exist_ok=True)
-        files.write_json(self._file, {"values": values, "error": error, "is_final": is_final})
+        noted = {"values": redaction.settings(values), "error": error and redaction.text(error)}
+        files.write_json(self._file, noted | {"is_final": is_final})
 
     def loss(self, metric: Metric | None) -> float:
         """Its score, turned so that lower is better. Without one, infinity."""

@@ -3,7 +3,6 @@
 Axes: B contexts of a step, D features, A actions.
 """
 
-import abc
 import functools
 import logging
 from collections.abc import Mapping, Sequence
@@ -18,15 +17,13 @@ from haiku_models.data.tables import numeric
 from haiku_models.data.tables.dataset import Tables
 from haiku_models.data.tables.targets import ClassTarget
 from haiku_models.errors import UsageError, check_choice, listing, require
-from haiku_models.rl.bandits.players import LINEAR, Players
+from haiku_models.rl.bandits.players import LINEAR
 from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks import answers, table
 from haiku_models.tasks.encoder import Encoder
-from haiku_models.training import transfer
-from haiku_models.training.experiment import Experiment
-from haiku_models.training.learner import Learner
-from haiku_models.training.selection import Checkpoint
-from haiku_models.training.state import Context, PyTree, Weights
+from haiku_models.training.batches import TrainingSet
+from haiku_models.training.selection import Checkpoint, Checkpoints
+from haiku_models.training.state import Weights
 from haiku_models.training.task import Exportable, Task
 
 logger = logging.getLogger(__name__)
@@ -36,52 +33,21 @@ _MOST_HELD_OUT = 2000
 _COLUMNS = ("prediction", "reward")
 
 
-class BanditExperiment(Experiment):
-    """A player that sees `batch_size` contexts a step, and only the rewards of what it chooses.
+class Bandit(Task):
+    """The contexts and rewards that `config.data` and `config.bandit` name.
 
-    The baselines play the same contexts beside it. Regret is against the best expected reward.
+    The model's outputs are expected rewards [B, A]. Regret is against the best expected reward.
     """
 
-    def make_task(self) -> Task:
-        return Bandit(self)
-
-    def make_learner(self) -> Learner:
-        return Players(self)
-
-    @abc.abstractmethod
-    def init_player(self, key: jax.Array) -> Weights:
-        """Returns the player's first weights."""
-
-    @abc.abstractmethod
-    def estimates(self, weights: Weights, contexts: jax.Array) -> jax.Array:
-        """Maps contexts [B, D] to expected rewards [B, A]."""
-
-    @abc.abstractmethod
-    def choose(self, weights: Weights, contexts: jax.Array, ctx: Context) -> jax.Array:
-        """Returns exploring actions [B]."""
-
-    @abc.abstractmethod
-    def learn(
-        self,
-        weights: Weights,
-        context: jax.Array,
-        action: jax.Array,
-        reward: jax.Array,
-        ctx: Context,
-    ) -> Weights:
-        """Takes in the reward of one action in one context [D]."""
-
-
-class Bandit(Task):
-    """The contexts and rewards that `config.data` and `config.bandit` name."""
-
+    REQUIRED_HOOKS = ("outputs",)
     RESUMES_AS_FITTED = True
+    kind = "bandits"
 
     def check_config(self) -> None:
         config = self.config
         bandit = self.config.bandit
         require(config.ema_decay is None, "ema_decay", "None for a bandit", config.ema_decay)
-        self.experiment.precision.require_full("a bandit")
+        self.precision.require_full("a bandit")
         require(0 <= bandit.epsilon <= 1, "bandit.epsilon", "0 to 1", bandit.epsilon)
         require(0 < bandit.wheel_delta < 1, "bandit.wheel_delta", "0 to 1", bandit.wheel_delta)
         check_choice("bandit.rewards", bandit.rewards or "classes", ("classes", "mushroom"))
@@ -103,7 +69,7 @@ class Bandit(Task):
         """Every device would learn from all of them."""
         return self.config.batch_size
 
-    def training_data(self) -> PyTree:
+    def load_training_set(self) -> TrainingSet:
         contexts = self._parts["train"]
         actions = self.payoffs.actions
         width = contexts.inputs.shape[1]
@@ -116,21 +82,14 @@ class Bandit(Task):
             )
         low, high = self.payoffs.bounds
         logger.info("Actions: %s. Rewards run from %.3g to %.3g.", listing(actions), low, high)
-        return {
-            "inputs": contexts.inputs.astype(self.experiment.precision.dtype),
-            "classes": contexts.classes,
-        }
+        inputs = contexts.inputs.astype(self.precision.dtype)
+        return TrainingSet({"inputs": inputs, "classes": contexts.classes})
 
-    def data_fingerprint(self) -> dict[str, str]:
-        own = {} if self._is_wheel else self._tables.loaded.fingerprints
-        return own | (self._start.fingerprint if self._start else {})
+    def fingerprints(self) -> dict[str, str]:
+        return {} if self._is_wheel else self._tables.loaded.fingerprints
 
-    def initial_weights(self) -> Weights | None:
-        return self._start and transfer.without(self._start.weights, _is_totals)
-
-    def check_model(self) -> None:
-        if self._start:
-            self._start.require_fit(self.experiment.weight_shapes(), _is_totals)
+    def starts_afresh(self, module: str) -> bool:
+        return module == "totals"
 
     def preprocessing(self) -> Any:
         return None if self._is_wheel else self._tables.encoder.to_json()
@@ -152,8 +111,9 @@ class Bandit(Task):
             "count": totals["count"],
         }
 
-    def baselines(self) -> Mapping[str, Mapping[str, float]]:
-        seeds = self.experiment.program.shared(lambda shared: shared["totals"])
+    def baseline_regrets(self, last: Sequence[Weights]) -> Mapping[str, Mapping[str, float]]:
+        """Returns the baselines' metrics, which each seed's `last` weights have summed."""
+        seeds = [weights.state["totals"] for weights in last]
         return {
             name: {
                 "test/regret": float(np.mean([totals[name] for totals in seeds])),
@@ -162,9 +122,7 @@ class Bandit(Task):
             for name in (*LINEAR, "uniform")
         }
 
-    def test_on(
-        self, best_checkpoints: Sequence[Checkpoint], path: str
-    ) -> Sequence[Mapping[str, float]]:
+    def test_on(self, best_checkpoints: Checkpoints, path: str) -> Sequence[Mapping[str, float]]:
         if self._is_wheel:
             return super().test_on(best_checkpoints, path)
         rows = self._tables.read(path, labelled=True)
@@ -174,11 +132,9 @@ class Bandit(Task):
             self._regret(best.weights, contexts) | {"count": len(rows)} for best in best_checkpoints
         ]
 
-    def predict(
-        self, best_checkpoints: Sequence[Checkpoint], path: str, keep: Sequence[str]
-    ) -> Predictions:
+    def predict(self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str]) -> Predictions:
         def columns(inputs: np.ndarray) -> Predictions:
-            inputs = inputs.astype(self.experiment.precision.dtype)
+            inputs = inputs.astype(self.precision.dtype)
             each = [self._estimates(best.weights, inputs) for best in best_checkpoints]
             estimates = np.mean(each, axis=0, dtype=np.float64)
             chosen = [self.payoffs.actions[action] for action in estimates.argmax(axis=1)]
@@ -187,22 +143,22 @@ class Bandit(Task):
         if self._is_wheel:
             rows = numeric.read(path, bandits.WHEEL_COLUMNS, keep)
             return answers.of_numbers(rows, columns(bandits.wheel_features(rows.values)))
-        self.experiment.require_stored_preprocessing()
+        self.require_stored()
         examples = self._tables.read(path, labelled=False)
-        encoder = Encoder(self.experiment)
+        encoder = Encoder(self.config)
         return answers.of(examples, keep, self._tables, encoder, columns, lambda: _COLUMNS)
 
     def input_columns(self) -> Sequence[Sequence[str]]:
         return [bandits.WHEEL_COLUMNS] if self._is_wheel else self._tables.encoder.layouts
 
-    def exportable(self, best_checkpoints: Sequence[Checkpoint]) -> Exportable | None:
+    def exportable(self, best_checkpoints: Checkpoints) -> Exportable | None:
         if self._is_wheel:  # It is a benchmark, with nothing to deploy.
             return None
 
         def function(raw: jax.Array) -> dict[str, jax.Array]:
             inputs = table.encode_raw(self._tables.encoder, raw)
             rewards = jnp.mean(
-                jnp.stack([self.experiment.estimates(b.weights, inputs) for b in best_checkpoints]),
+                jnp.stack([self.runner.outputs(b.weights, inputs) for b in best_checkpoints]),
                 axis=0,
             )
             return {"prediction": rewards.argmax(axis=1), "rewards": rewards}
@@ -211,7 +167,7 @@ class Bandit(Task):
             "columns": table.raw_columns(self._tables.encoder),
             "actions": self.payoffs.actions,
         }
-        example = np.zeros((1, len(self._tables.encoder.features)), self.experiment.precision.dtype)
+        example = np.zeros((1, len(self._tables.encoder.features)), self.precision.dtype)
         return Exportable(function, (example,), about)
 
     def _held_out(self, weights: Weights, part: str) -> dict[str, float]:
@@ -219,11 +175,11 @@ class Bandit(Task):
         return self._regret(weights, contexts)
 
     def _estimates(self, weights: Weights, inputs: np.ndarray) -> np.ndarray:
-        return self.experiment.map_examples(self.experiment.estimates, weights, inputs)
+        return self.runner.mapper.map(self.runner.outputs, weights, inputs)
 
     def _regret(self, weights: Weights, contexts: bandits.Contexts) -> dict[str, float]:
         """That of a choice without exploring, on contexts that were never played."""
-        chosen = self._estimates(weights, contexts.inputs.astype(self.experiment.precision.dtype))
+        chosen = self._estimates(weights, contexts.inputs.astype(self.precision.dtype))
         means = self.payoffs.means[contexts.classes]
         lost = means.max(axis=1) - means[np.arange(len(means)), chosen.argmax(axis=1)]
         return {"greedy_regret": float(lost.mean())}
@@ -233,16 +189,12 @@ class Bandit(Task):
         return self.config.data.path == bandits.WHEEL
 
     @functools.cached_property
-    def _start(self) -> transfer.Start | None:
-        return transfer.of_experiment(self.experiment, "bandits")
-
-    @functools.cached_property
     def _tables(self) -> Tables:
         data = {**self.config.data, "task": self.config.data.task or "classification"}
-        stored = self.experiment.stored_preprocessing
+        stored = self.stored
         tables = Tables({"data": data, "precision": self.config.precision}, stored)
-        if stored is None and self._start:
-            tables.earlier = self._start.preprocessing
+        if stored is None and self.start:
+            tables.earlier = self.start.preprocessing
         return tables
 
     @functools.cached_property
@@ -252,10 +204,6 @@ class Bandit(Task):
                 self.config.bandit.wheel_delta, self._tables.spec.split_seed
             )
         return {k: bandits.Contexts(v.inputs, v.targets) for k, v in self._tables.parts.items()}
-
-
-def _is_totals(module: str) -> bool:
-    return module == "totals"
 
 
 def _share(regret: float, uniform: float) -> float:

@@ -8,14 +8,14 @@ from typing import Any
 
 import jax
 import numpy as np
+from ml_collections import ConfigDict
 
 from haiku_models.data.examples import Examples
-from haiku_models.training.program import Sampler
+from haiku_models.training.batches import TrainingSet
+from haiku_models.training.devices import Devices
+from haiku_models.training.evaluation import ExampleMapper, Function
+from haiku_models.training.precision import Precision
 from haiku_models.training.state import Context, PyTree, Weights
-from haiku_models.training.streaming import Stream
-
-Model = Callable[[Weights, PyTree], PyTree]
-"""Maps weights and a batch [B, ...] to results [B, ...], each row by itself."""
 
 _MOST_LINEAR_FEATURES = 2048
 
@@ -23,20 +23,24 @@ _MOST_LINEAR_FEATURES = 2048
 class Encoder:
     """A subclass overrides `fit` and `encode`. The rest suits arrays that fit in memory.
 
-    It knows nothing of the target. `inputs` are a dataset's `Examples.inputs`.
+    An encoder knows nothing of the target, nor of the experiment. `inputs` are a dataset's
+    `Examples.inputs`.
+
+    Attributes:
+      config: the experiment's.
+      fitted: the run's preprocessing.json, which has what `fit` returned. It is set after `fit`.
+      train: the training examples, with targets on the model's scale. A finished run has none.
     """
 
     SUITS_TREES = False
-    """Whether gradient boosting on its `linear_features` is a baseline worth having."""
+    """Whether gradient boosting on the `linear_features` is a baseline worth having."""
 
-    def __init__(self, experiment: Any) -> None:
-        self.experiment = experiment
-        self.config = experiment.config
+    fitted: Mapping[str, Any]
+    train: Examples
 
-    @property
-    def fitted(self) -> Mapping[str, Any]:
-        """The run's preprocessing.json, which has what `fit` returned. Do not read it in `fit`."""
-        return self.experiment.composition.task.fitted
+    def __init__(self, config: ConfigDict) -> None:
+        self.config = config
+        self.precision = Precision.from_config(config)
 
     def check_config(self) -> None:
         """Refuses impossible settings."""
@@ -68,9 +72,8 @@ class Encoder:
         return {}
 
     def example_inputs(self) -> PyTree:
-        """Returns a small batch of what the model takes."""
-        encoded = self.experiment.composition.trainer.example_batch()["inputs"]
-        return self.prepare(jax.tree.map(jax.numpy.asarray, encoded))
+        """Returns a small batch of what the model takes, or None to `prepare` a training batch."""
+        return None
 
     def prepare(self, batch: PyTree) -> PyTree:
         """Makes the model's inputs from encoded ones [B, ...], on the device."""
@@ -78,20 +81,11 @@ class Encoder:
 
     # Training.
 
-    def training_data(self, train: Examples) -> PyTree:
-        """Returns "inputs" and "targets" [N, ...], or None if batches come otherwise.
-
-        The targets of `train` are on the model's scale already.
-        """
-        return {"inputs": self.encode(train.inputs), "targets": train.targets}
-
-    def training_stream(self, train: Examples) -> Stream | None:
-        """As `Task.training_stream`."""
-        return None
-
-    def sampler(self, train: Examples) -> Sampler | None:
-        """As `Task.sampler`."""
-        return None
+    def training_set(self, devices: Devices) -> TrainingSet:
+        """Encodes the `train` examples, as "inputs" and "targets"."""
+        return TrainingSet(
+            {"inputs": self.encode(self.train.inputs), "targets": self.train.targets}
+        )
 
     def with_batch(
         self, batch: PyTree, ctx: Context, function: Callable[[PyTree, Context], PyTree]
@@ -113,17 +107,19 @@ class Encoder:
 
     # Evaluation.
 
-    def held(self, inputs: Any) -> Any:
+    def encode_for_reuse(self, inputs: Any) -> Any:
         """As `encode`, for inputs that are to be evaluated many times."""
         return self.encode(inputs)
 
-    def evaluate(self, model: Model, weights: Weights, batch: PyTree) -> PyTree:
+    def evaluate(self, model: Function, weights: Weights, batch: PyTree) -> PyTree:
         """Runs `model` on an encoded batch [B, ...], on the device."""
         return model(weights, self.prepare(batch))
 
-    def map(self, model: Model, seeds: Sequence[Weights], encoded: Any) -> Iterator[list[PyTree]]:
+    def map(
+        self, mapper: ExampleMapper, model: Function, seeds: Sequence[Weights], encoded: Any
+    ) -> Iterator[list[PyTree]]:
         """Yields each seed's results, for one chunk of the examples after another."""
-        yield [self.experiment.map_examples(model, weights, encoded) for weights in seeds]
+        yield [mapper.map(model, weights, encoded) for weights in seeds]
 
     def linear_features(self, parts: Mapping[str, Any]) -> dict[str, Any] | None:
         """Returns each part's inputs as [N, D], for a linear baseline, or None to have none."""

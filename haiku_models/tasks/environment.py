@@ -3,14 +3,15 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
 import numpy as np
+from ml_collections import ConfigDict
 
-from haiku_models.config import kwargs
 from haiku_models.errors import UsageError, check_choice, counted, listing, require
+from haiku_models.rl.agent import Agent
 from haiku_models.rl.envs import env_spec, spaces, world
 from haiku_models.rl.envs.acting import Scope
 from haiku_models.rl.envs.compiled import CompiledEnvironment
@@ -20,7 +21,7 @@ from haiku_models.rl.envs.episodes import Player
 from haiku_models.rl.envs.hosted_world import HostedWorld
 from haiku_models.rl.envs.sources import Source
 from haiku_models.rl.model import Model
-from haiku_models.runs import trees
+from haiku_models.training.precision import Precision
 from haiku_models.training.state import Weights
 
 logger = logging.getLogger(__name__)
@@ -33,86 +34,99 @@ _MOST_SHARE = 0.15
 _LEAST_SECONDS = 120.0
 
 
+def check_config(config: ConfigDict, agent: type[Agent]) -> None:
+    """Refuses impossible `env` keys."""
+    check_choice("env.channels", config.env.get("channels") or "last", ("first", "last"))
+    workers = config.env.get("workers")
+    require(workers is None or workers > 0, "env.workers", "1 or more, or None", workers)
+    if config.env.get("overlap") and not agent.IS_OFF_POLICY:
+        raise UsageError(
+            f"env.overlap: {agent.__name__} has to learn from what its newest weights did. "
+            "Set it to False, or use an agent with replay."
+        )
+    keys = _info_keys(config)
+    require(len(keys) <= MAX_INFO_KEYS, "env.log_info", f"up to {MAX_INFO_KEYS} keys", keys)
+
+
 class Environment:
-    """That of a `ControlExperiment`, whose networks are `model`. Nothing is made until needed."""
+    """A run's environment. Nothing is made until it is needed, and predicting never needs it.
 
-    def __init__(self, experiment: Any, model: Model) -> None:
-        self._experiment = experiment
-        self._config = experiment.config
+    Args:
+      config: the experiment's.
+      find_source: returns the environment's name and arguments, once they may be loaded.
+      model: the agent's networks.
+      agent: its algorithm.
+      convolves: `ControlExperiment.CONVOLVES`.
+      stored: the run's preprocessing.json, if it has begun.
+      earlier: the preprocessing.json of the run that it starts from, if any.
+    """
+
+    def __init__(
+        self,
+        config: ConfigDict,
+        find_source: Callable[[], Source],
+        model: Model,
+        agent: type[Agent],
+        convolves: bool,
+        stored: Mapping[str, Any] | None,
+        earlier: Mapping[str, Any] | None,
+    ) -> None:
+        self._config = config
+        self._find_source = find_source
         self._model = model
+        self._agent = agent
+        self._convolves = convolves
+        self._stored = stored
+        self._earlier = earlier
+        self._scope = Precision.from_config(config).scope
+        self._info_keys = _info_keys(config)
         self._clock = ValidationClock()
-
-    def check_config(self) -> None:
-        """Refuses impossible settings."""
-        check_choice("env.channels", self._config.env.get("channels") or "last", ("first", "last"))
-        workers = self._config.env.get("workers")
-        require(workers is None or workers > 0, "env.workers", "1 or more, or None", workers)
-        agent = self._experiment.AGENT
-        if self._config.env.get("overlap") and not agent.IS_OFF_POLICY:
-            raise UsageError(
-                f"env.overlap: {agent.__name__} has to learn from what its newest weights did. "
-                "Set it to False, or use an agent with replay."
-            )
-        keys = self.info_keys
-        require(len(keys) <= MAX_INFO_KEYS, "env.log_info", f"up to {MAX_INFO_KEYS} keys", keys)
 
     @functools.cached_property
     def source(self) -> Source:
-        """The config's environment. A finished run knows better where its file is."""
-        env = self._config.env
-        stored = self._experiment.stored_preprocessing if self._experiment.is_finished else None
-        name = (stored or {}).get("environment", env.name)
-        return Source(name, kwargs.exact(env), env.max_steps, bool(env.get("atari")))
-
-    @property
-    def info_keys(self) -> list[str]:
-        """Those of `env.log_info`."""
-        keys = (key.strip() for key in (self._config.env.get("log_info") or "").split(","))
-        return list(dict.fromkeys(filter(None, keys)))
+        """What the environment is made from."""
+        return self._find_source()
 
     @functools.cached_property
     def world(self) -> world.World:
         """The environment, made."""
-        stored = self._experiment.stored_preprocessing
-        with self._experiment.precision.scope():
-            opened = _open_world(
-                self.source, self._config, self.info_keys, self._experiment.precision.scope
-            )
-            if stored:
-                _require_same_spaces(self.reading, opened, self.source.name)
-            if self.reading.is_masked if stored else self._finds_masks(opened):
+        with self._scope():
+            opened = _open_world(self.source, self._config, self._info_keys, self._scope)
+            if self._stored:
+                _require_same_spaces(self.spec, opened, self.source.name)
+            if self.spec.is_masked if self._stored else self._finds_masks(opened):
                 opened.mask_actions()
         return opened
 
     @functools.cached_property
-    def reading(self) -> EnvSpec:
+    def spec(self) -> EnvSpec:
         """How the run reads it. With a stored run's, the agent needs no environment."""
-        if self._experiment.stored_preprocessing:
-            return EnvSpec.from_json(self._experiment.stored_preprocessing)
+        if self._stored:
+            return EnvSpec.from_json(self._stored)
         space = self.world.observation_space
-        with self._experiment.precision.scope():
+        with self._scope():
             stacks = env_spec.find_stacks(self.world)
         channels = self._config.env.get("channels")
-        axes, convolved = self._model.pictures(space, stacks, channels, self._experiment.CONVOLVES)
+        axes, convolved = self._model.pictures(space, stacks, channels, self._convolves)
         found = EnvSpec(
             space, self.world.action_space, self.world.is_masked, axes, stacks, convolved
         )
-        start = self._experiment.start
-        return found.as_begun_by(EnvSpec.from_json(start.preprocessing)) if start else found
+        return found.as_begun_by(EnvSpec.from_json(self._earlier)) if self._earlier else found
 
-    def score(self, player: Player, weights: Weights | None, stream: int) -> dict[str, float]:
+    def score(
+        self, player: Player, weights: Weights | None, stream: int, *, is_timed: bool = False
+    ) -> dict[str, float]:
         """Plays the validation or the test episodes, and returns their metrics."""
         config = self._config
         is_test = stream == world.TEST
         count = config.test_episodes if is_test else config.validation_episodes
         limit = config.env.max_steps or LONGEST_EPISODE
-        is_timed = not is_test and self._experiment.mode == "train"
         timing = self._clock.timing() if is_timed else contextlib.nullcontext()
-        with self._experiment.precision.scope(), timing:
+        with self._scope(), timing:
             episodes = self.world.play(player, weights, stream, count, limit)
-        if self.reading.revision == 1 and not is_test:  # Its best so far was chosen by these.
+        if self.spec.wrapped_rewards and not is_test:
             episodes = episodes._replace(returns=episodes.wrapped_returns)
-        metrics = episodes.metrics(self.info_keys)
+        metrics = episodes.metrics(self._info_keys)
         if self.world.changes_rewards:
             metrics["wrapped_return"] = float(np.mean(episodes.wrapped_returns))
         if not is_test or weights is None:
@@ -122,7 +136,7 @@ class Environment:
                 "%s had not ended after %d steps, and were cut there. env.max_steps sets a limit.",
                 *(counted(int((~episodes.ended).sum()), "test episode"), limit),
             )
-        lacking = [repr(key) for key in self.info_keys if f"info/{key}" not in metrics]
+        lacking = [repr(key) for key in self._info_keys if f"info/{key}" not in metrics]
         if lacking:
             logger.warning("env.log_info: no test episode's info had %s.", listing(lacking))
         return metrics
@@ -132,14 +146,14 @@ class Environment:
         if "world" in vars(self):
             self.world.close()
 
-    def snapshot(self) -> trees.Nested:
-        """Where the training environments stand, if they are on the host."""
-        opened = vars(self).get("world")
-        return opened.snapshot() if isinstance(opened, HostedWorld) else {}
-
     def _finds_masks(self, opened: Any) -> bool:
         wanted = self._config.env.get("masks")
-        return env_spec.find_masks(opened, self._experiment.AGENT, wanted, self.source.name)
+        return env_spec.find_masks(opened, self._agent, wanted, self.source.name)
+
+
+def _info_keys(config: ConfigDict) -> list[str]:
+    keys = (key.strip() for key in (config.env.get("log_info") or "").split(","))
+    return list(dict.fromkeys(filter(None, keys)))
 
 
 def _open_world(source: Source, config: Any, info_keys: Sequence[str], scope: Scope) -> world.World:
@@ -164,7 +178,7 @@ def _require_same_spaces(stored: EnvSpec, opened: world.World, name: str) -> Non
             f"{name} has {opened.observation_space} and {opened.action_space}. Choose an "
             "environment with the same spaces."
         )
-    if stored.revision >= 2 and isinstance(opened, HostedWorld):
+    if not stored.wrapped_rewards and isinstance(opened, HostedWorld):
         opened.require_no_statistics()
 
 

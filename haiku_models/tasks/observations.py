@@ -15,7 +15,7 @@ import pandas as pd
 from haiku_models import stores
 from haiku_models.data.examples import UnreadableError
 from haiku_models.data.images import arrays, decoding, folders
-from haiku_models.data.in_memory import as_array
+from haiku_models.data.in_memory import InMemory, as_array
 from haiku_models.data.tables import numeric
 from haiku_models.data.tables.files import read_table
 from haiku_models.data.tables.options import ReadOptions
@@ -48,7 +48,7 @@ def column_names(space: Any, limit: int | None = None) -> list[str]:
 
 def read(path: str, agent: Agent, keep: Sequence[str]) -> Rows:
     """Reads a table or, for an agent that sees pictures, also arrays or image files."""
-    if not _sees_pictures(agent):
+    if isinstance(path, InMemory) or not _sees_pictures(agent):
         return _of_table(path, agent, keep)
     file = stores.local(path)
     is_arrays = file.suffix.lower() in (".npy", ".npz")

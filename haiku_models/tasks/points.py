@@ -5,7 +5,7 @@ Axes: B rows of the batch, N points of a cloud, D coordinates.
 
 import functools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,15 +19,15 @@ from haiku_models.errors import require
 from haiku_models.nets import registry
 from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks import answers
-from haiku_models.training import shuffling, transfer
+from haiku_models.training import shuffling
+from haiku_models.training.batches import TrainingSet
 from haiku_models.training.program import Sampler
-from haiku_models.training.selection import Checkpoint
+from haiku_models.training.selection import Checkpoint, Checkpoints
 from haiku_models.training.state import PyTree, Weights
 from haiku_models.training.task import Exportable, Task
 
 logger = logging.getLogger(__name__)
 
-_KIND = "points"
 _POINTS_SHOWN = 1200
 _COARSE = 1e-4  # of a cloud's radius
 _LEAST_POINTS_PER_DEVICE = 4096
@@ -40,50 +40,44 @@ class PointClouds(Task):
     "input_weights" and "target_weights" [B]. Those have a mean of 1, and are 0 for padding.
     """
 
+    REQUIRED_HOOKS = ("loss",)
+    kind = "points"
+
     def check_config(self) -> None:
         registry.check_fits(self.config.model.name, "points", "regression")
         steps = self.config.accumulation_steps
         require(steps == 1, "accumulation_steps", "1, as each point meets all the others", steps)
-        self.experiment.precision.require_full("distances between points")
+        self.precision.require_full("distances between points")
 
-    def check_model(self) -> None:
-        shapes = self.experiment.weight_shapes()
-        if self._start:
-            self._start.require_fit(shapes)
+    def check_model(self, weight_shapes: Callable[[], Weights]) -> None:
+        shapes = weight_shapes()  # A model that cannot be built is refused too.
+        super().check_model(lambda: shapes)
 
     def build_model(self) -> Any:
         return registry.build(data_info={"num_outputs": self._dimensions}, **self.config.model)
 
-    def forward(self, inputs: jax.Array, is_training: bool) -> jax.Array:
-        return self.experiment.build_model()(inputs, is_training)
-
     # What it learns from.
 
-    def training_data(self) -> None:
+    def load_training_set(self) -> TrainingSet:
         sizes = map(len, self._pair)
         logger.info(
             "Moving {:,} points onto {:,}, in {} dimensions.".format(*sizes, self._dimensions)
         )
-
-    def sampler(self) -> Sampler:
-        return Sampler(max(map(len, self._pair)), self._framed, self._draw)
+        return TrainingSet(sampler=Sampler(max(map(len, self._pair)), self._framed, self._draw))
 
     def least_rows_per_device(self) -> int:
         return _LEAST_POINTS_PER_DEVICE
 
     def example_inputs(self) -> np.ndarray:
-        return np.zeros((2, self._dimensions), self.experiment.precision.dtype)
+        return np.zeros((2, self._dimensions), self.precision.dtype)
 
-    def initial_weights(self) -> Weights | None:
-        return self._start and self._start.weights
-
-    def data_fingerprint(self) -> dict[str, str]:
-        return self._pair.fingerprints() | (self._start.fingerprint if self._start else {})
+    def fingerprints(self) -> dict[str, str]:
+        return self._pair.fingerprints()
 
     def preprocessing(self) -> Any:
         source, target = self._frames
         frames = {"source": source._asdict(), "target": target._asdict()}
-        return {"kind": _KIND, "columns": self._loaded[1], **frames}
+        return {"kind": self.kind, "columns": self._loaded[1], **frames}
 
     # How it is judged.
 
@@ -92,13 +86,11 @@ class PointClouds(Task):
 
     def test(self, best: Checkpoint) -> Mapping[str, float]:
         """Nothing is held out, so only `evaluate` has a test: on its config's clouds."""
-        return self.validate(best.weights) if self.experiment.mode == "evaluate" else {}
+        return self.validate(best.weights) if self.runner.mode == "evaluate" else {}
 
-    def test_on(
-        self, best_checkpoints: Sequence[Checkpoint], path: str
-    ) -> Sequence[Mapping[str, float]]:
+    def test_on(self, best_checkpoints: Checkpoints, path: str) -> Sequence[Mapping[str, float]]:
         """Moves another sample of the source, and compares it with the run's target."""
-        found, _ = reading.read("", path, self.experiment.stored_preprocessing["columns"])
+        found, _ = reading.read("", path, self.stored["columns"])
         points = np.delete(found.values, list(found.unreadable), axis=0)
         return [self._score(self._moved(best.weights, points)) for best in best_checkpoints]
 
@@ -113,45 +105,37 @@ class PointClouds(Task):
             for name, cloud in clouds.items()
         }
 
-    def predict(
-        self, best_checkpoints: Sequence[Checkpoint], path: str, keep: Sequence[str]
-    ) -> Predictions:
+    def predict(self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str]) -> Predictions:
         """Seeds may send a point to different places, so this goes by the best one."""
-        self.experiment.require_stored_preprocessing()
-        found, _ = reading.read(
-            "", path, self.experiment.stored_preprocessing["columns"], keep_rows=True
-        )
+        self.require_stored()
+        found, _ = reading.read("", path, self.stored["columns"], keep_rows=True)
         rows = found._replace(kept=found.table.columns_named("--keep", keep))
-        moved = self._moved(
-            self.experiment.selection.best_seed(best_checkpoints).weights, rows.values
-        )
+        moved = self._moved(self.best_weights(best_checkpoints), rows.values)
         named = zip(reading.AXES, moved.T, strict=False)
         return answers.of_numbers(
             rows, {f"prediction_{axis}": values.tolist() for axis, values in named}
         )
 
-    def exportable(self, best_checkpoints: Sequence[Checkpoint]) -> Exportable:
-        self.experiment.require_stored_preprocessing()
+    def exportable(self, best_checkpoints: Checkpoints) -> Exportable:
+        self.require_stored()
         (source, target) = self._frames
-        weights = self.experiment.selection.best_seed(best_checkpoints).weights
+        weights = self.best_weights(best_checkpoints)
         farthest = max(np.abs(frame.centre).max() / frame.radius for frame in self._frames)
-        if farthest * np.finfo(self.experiment.precision.dtype).eps > _COARSE:
+        if farthest * np.finfo(self.precision.dtype).eps > _COARSE:
             logger.warning(
                 "These clouds lie so far from the origin that float32 blurs them, which `predict` "
                 "avoids and an exported program cannot. Train with --config.precision=float64."
             )
         return Exportable(
-            lambda x: {
-                "prediction": target.out_of(self.experiment.outputs(weights, source.into(x)))
-            },
+            lambda x: {"prediction": target.out_of(self.runner.outputs(weights, source.into(x)))},
             (self.example_inputs(),),
             {"points": "in the source file's units"},
         )
 
-    def illustrations(self, best_checkpoints: Sequence[Checkpoint]) -> Mapping[str, Any]:
+    def illustrations(self, best_checkpoints: Checkpoints) -> Mapping[str, Any]:
         rng = np.random.default_rng(0)
         source, target = (rng.permutation(cloud)[:_POINTS_SHOWN] for cloud in self._pair)
-        moved = self._moved(self.experiment.selection.best_seed(best_checkpoints).weights, source)
+        moved = self._moved(self.best_weights(best_checkpoints), source)
         clouds = {"source": source, "moved": moved, "target": target}
         return {"clouds": {name: cloud.tolist() for name, cloud in clouds.items()}}
 
@@ -164,12 +148,8 @@ class PointClouds(Task):
         return self._loaded[0]
 
     @functools.cached_property
-    def _start(self) -> transfer.Start | None:
-        return transfer.of_experiment(self.experiment, _KIND)
-
-    @functools.cached_property
     def _frames(self) -> tuple[Frame, Frame]:
-        stored = self.experiment.stored_preprocessing
+        stored = self.stored
         if stored:
             return Frame(**stored["source"]), Frame(**stored["target"])
         return Frame.of(self._pair.source), Frame.of(self._pair.target)
@@ -177,7 +157,7 @@ class PointClouds(Task):
     @functools.cached_property
     def _framed(self) -> list[np.ndarray]:
         each = zip(self._frames, self._pair, strict=True)
-        return [frame.into(cloud).astype(self.experiment.precision.dtype) for frame, cloud in each]
+        return [frame.into(cloud).astype(self.precision.dtype) for frame, cloud in each]
 
     @functools.cached_property
     def _target_tree(self) -> Any:
@@ -200,9 +180,9 @@ class PointClouds(Task):
         return batch
 
     def _moved(self, weights: Weights, points: np.ndarray) -> np.ndarray:
-        inputs = self._frames[0].into(points).astype(self.experiment.precision.dtype)
+        inputs = self._frames[0].into(points).astype(self.precision.dtype)
         return self._frames[1].out_of(
-            self.experiment.map_examples(self.experiment.outputs, weights, inputs).astype(float)
+            self.runner.mapper.map(self.runner.outputs, weights, inputs).astype(float)
         )
 
     def _score(self, moved: np.ndarray) -> dict[str, float]:

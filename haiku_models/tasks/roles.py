@@ -6,8 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from haiku_models.errors import UsageError
-from haiku_models.rl.actions import Actions
 from haiku_models.rl.approximators import Approximator, Policy, Q
 from haiku_models.rl.sac import CRITICS
 
@@ -16,17 +14,6 @@ Network = Callable[..., Any]
 
 _LEAST_LOG_STD = -5.0
 _MOST_LOG_STD = 2.0
-
-
-def require_actions(actions: Actions, recipe: str, environment: str, *, discrete: bool) -> None:
-    """Refuses actions of the other kind, and names the recipes that take them."""
-    if actions.discrete != discrete:
-        kind = "discrete" if discrete else "continuous"
-        others = "rl_sac, rl_crossq" if discrete else "rl_dqn, rl_pqn"
-        raise UsageError(
-            f"{recipe} needs {kind} actions, and {environment} has {actions.space}. "
-            f"Use {others} or rl_ppo."
-        )
 
 
 def action_values(network: Network, features: Any, actions: Any) -> dict[str, Approximator]:

@@ -3,19 +3,23 @@
 Axes: B batch, N examples.
 """
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+import threadpoolctl
 
 from haiku_models.data.dataset import Loaded
 from haiku_models.data.examples import Examples
-from haiku_models.tasks.encoder import Encoder, Model
+from haiku_models.runs.metrics import mean_metrics
+from haiku_models.tasks.encoder import Encoder
 from haiku_models.tasks.heads import classification
 from haiku_models.tasks.heads.classification import ClassSummary
 from haiku_models.tasks.heads.head import Head, pool
-from haiku_models.training.selection import Checkpoint
+from haiku_models.training.evaluation import ExampleMapper, Function
+from haiku_models.training.selection import Checkpoint, Checkpoints
 from haiku_models.training.state import PyTree, Weights
 
 _BINS = 20
@@ -25,6 +29,11 @@ _MOST_ROWS = 1024
 _LEAST_ROWS = 256  # Fewer are shuffled several times,
 _MOST_SHUFFLES = 5  # but no more often than this.
 
+logger = logging.getLogger(__name__)
+
+MOST_BOOSTED_VALUES = 10_000_000  # N times D times the outputs: about half a minute
+_LEAST_ROWS_COUNTED = 2000  # With fewer, a tree takes hardly less time.
+
 
 class Scorer:
     """Scores any encoder's inputs with any head.
@@ -32,10 +41,14 @@ class Scorer:
     Args:
       encoder: feeds the model.
       head: reads its results.
+      mapper: runs the model on the devices.
       model: maps weights and an encoded batch [B, ...] to what the head calls predicted.
     """
 
-    def __init__(self, encoder: Encoder, head: Head, model: Model) -> None:
+    def __init__(
+        self, encoder: Encoder, head: Head, mapper: ExampleMapper, model: Function
+    ) -> None:
+        self._mapper = mapper
         self._encoder = encoder
         self._head = head
         self._model = model
@@ -51,14 +64,12 @@ class Scorer:
         truth = loaded.parts["validation"].targets
         return self._head.calibration(self._uncalibrated(weights, encoded, truth), truth)
 
-    def distributions(self, best_checkpoints: Sequence[Checkpoint], encoded: Any) -> PyTree:
+    def distributions(self, best_checkpoints: Checkpoints, encoded: Any) -> PyTree:
         """As `predicted`, with nothing summarised."""
         chunks = self._chunks([best.weights for best in best_checkpoints], encoded)
         return _joined([self._pooled(each, best_checkpoints) for each in chunks])
 
-    def predicted(
-        self, best_checkpoints: Sequence[Checkpoint], encoded: Any, truth: Any = None
-    ) -> PyTree:
+    def predicted(self, best_checkpoints: Checkpoints, encoded: Any, truth: Any = None) -> PyTree:
         """Returns the mean of the seeds' calibrated predictions."""
         seeds = [best.weights for best in best_checkpoints]
         return self._summarised(
@@ -78,10 +89,11 @@ class Scorer:
         metrics = self._head.score(own, loaded.parts["test"].targets)
         return metrics | (own.against(unseen) if unseen else {})
 
-    def tested(
-        self, best_checkpoints: Sequence[Checkpoint], loaded: Loaded
-    ) -> tuple[PyTree, PyTree]:
-        """Predicts for the test part and for unseen classes. A lone seed's are asked for twice."""
+    def tested(self, best_checkpoints: Checkpoints, loaded: Loaded) -> tuple[PyTree, PyTree]:
+        """Predicts for the test part and for unseen classes.
+
+        Cached: the metrics and the predictions file both need them.
+        """
         if self._tested is None or list(map(id, self._tested[0])) != list(
             map(id, best_checkpoints)
         ):
@@ -95,9 +107,7 @@ class Scorer:
             self._tested = list(best_checkpoints), own, unseen
         return self._tested[1:]
 
-    def importances(
-        self, best_checkpoints: Sequence[Checkpoint], part: Examples
-    ) -> dict[str, float]:
+    def importances(self, best_checkpoints: Checkpoints, part: Examples) -> dict[str, float]:
         """Returns how much the `loss` on a part rises without each column, if inputs have any."""
         columns = self._encoder.inputs_by_column()
         if not 0 < len(columns) <= MOST_COLUMNS:
@@ -124,14 +134,12 @@ class Scorer:
             shown["entropies"] = {"edges": edges.tolist(), "counts": counts}
         return shown or None
 
-    def exported(
-        self, best_checkpoints: Sequence[Checkpoint], batch: PyTree
-    ) -> dict[str, jax.Array]:
+    def exported(self, best_checkpoints: Checkpoints, batch: PyTree) -> dict[str, jax.Array]:
         """As `Head.exported`, from an encoded batch [B, ...] on the device."""
         each = [self._model(best.weights, batch) for best in best_checkpoints]
         return self._head.exported(self._pooled(each, best_checkpoints))
 
-    def _pooled(self, each: Sequence[PyTree], best_checkpoints: Sequence[Checkpoint]) -> PyTree:
+    def _pooled(self, each: Sequence[PyTree], best_checkpoints: Checkpoints) -> PyTree:
         fitted = [{**best.metrics, **(best.calibration or {})} for best in best_checkpoints]
         return pool(list(map(self._head.calibrate, each, fitted)))
 
@@ -139,7 +147,7 @@ class Scorer:
         return self._summarised([weights], encoded, truth, lambda seeds: seeds[0])
 
     def _chunks(self, seeds: Sequence[Weights], encoded: Any) -> Iterator[list[PyTree]]:
-        for each in self._encoder.map(self._model, seeds, encoded):
+        for each in self._encoder.map(self._mapper, self._model, seeds, encoded):
             yield jax.tree.map(lambda array: array.astype(np.float64), each)
 
     def _summarised(
@@ -170,7 +178,7 @@ def permutation_importances(
     truth: np.ndarray,
     columns: Mapping[str, Sequence[int]],
 ) -> dict[str, float]:
-    """Returns the rise in `loss` when each column is shuffled among the rows, the largest first.
+    """Returns the rise in `loss` when each column is shuffled (Breiman 2001), the largest first.
 
     Args:
       loss: of some inputs, given their targets.
@@ -195,3 +203,44 @@ def permutation_importances(
         for name, places in columns.items()
     }
     return dict(sorted(rises.items(), key=lambda pair: -pair[1]))
+
+
+def baseline_scores(
+    encoder: Encoder, head: Head, parts: Mapping[str, Examples]
+) -> dict[str, dict[str, float]]:
+    """Fits, calibrates and tests each that applies. Returns their metrics, by name."""
+    train = parts["train"].targets
+    held_out = [name for name in parts if name != "train"]
+    features = encoder.linear_features({name: own.inputs for name, own in parts.items()}) or {}
+    fits: dict[str, Callable[..., Any]] = {"linear": head.linear} if features else {}
+    if encoder.SUITS_TREES and _can_boost(features["train"], head):
+        fits["boosting"] = head.boosting
+    guesses = {}
+    # Beside any other work, OpenMP's threads would spend minutes waiting for each other.
+    with threadpoolctl.threadpool_limits(1, "openmp"):
+        for name, fit in fits.items():
+            predict = fit(features["train"], train)
+            if predict:
+                guesses[name] = {part: predict(features[part]) for part in held_out}
+    guesses["constant"] = {part: head.constant(train, parts[part].targets) for part in held_out}
+    return {name: _judged(head, guess, parts) for name, guess in guesses.items()}
+
+
+def _can_boost(features: Any, head: Head) -> bool:
+    rows, width = features.shape
+    if max(rows, _LEAST_ROWS_COUNTED) * width * head.num_outputs <= MOST_BOOSTED_VALUES:
+        return True
+    logger.info("The boosting baseline is left out, as it would take long on this table.")
+    return False
+
+
+def _judged(
+    head: Head, guesses: Mapping[str, PyTree], parts: Mapping[str, Examples]
+) -> dict[str, float]:
+    validation = guesses["validation"], parts["validation"].targets
+    metrics = head.validate(*validation)
+    found = mean_metrics("validation", [metrics])
+    if "test" in parts:
+        calibrated = head.calibrate(guesses["test"], metrics | head.calibration(*validation))
+        found |= mean_metrics("test", [head.score(calibrated, parts["test"].targets)])
+    return found

@@ -6,87 +6,80 @@ Axes: B batch, N examples.
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from ml_collections import ConfigDict
 
 from haiku_models.data.dataset import Dataset, Loaded
-from haiku_models.data.examples import Examples
 from haiku_models.data.tables import targets
 from haiku_models.errors import UsageError, check_choice, require
 from haiku_models.nets import members, registry
 from haiku_models.runs import files
 from haiku_models.runs.predictions import Predictions
-from haiku_models.tasks import answers, baselines
-from haiku_models.tasks.encoder import Encoder, Model
+from haiku_models.tasks import answers, scorer
+from haiku_models.tasks.encoder import Encoder
 from haiku_models.tasks.heads import head as heads
 from haiku_models.tasks.heads import regression
-from haiku_models.tasks.models import Models, WarmStart
+from haiku_models.tasks.heads.intervals import USUAL_LEVEL
+from haiku_models.tasks.models import Models
 from haiku_models.tasks.scorer import Scorer
-from haiku_models.training import transfer
-from haiku_models.training.objective import Loss
-from haiku_models.training.program import Sampler
-from haiku_models.training.selection import Checkpoint
+from haiku_models.training import schedule, transfer
+from haiku_models.training.batches import TrainingSet
+from haiku_models.training.evaluation import Function
+from haiku_models.training.selection import Checkpoint, Checkpoints
 from haiku_models.training.state import Context, PyTree, Weights
-from haiku_models.training.streaming import Stream
-from haiku_models.training.task import Exportable, Task
+from haiku_models.training.task import Exportable, Runner, Task
 
 _MOST_STEPS = 100_000
 _ANY_MODEL = Models()
 
 
 class Supervised(Task):
-    """Puts the parts together. None of them knows another.
-
-    An experiment may define `distribution`, `columns`, `model_section` or `needs_start` itself.
+    """Puts a dataset, an encoder and the target's head together. None of them knows another.
 
     Args:
-      experiment: whose task it is.
+      runner: the experiment.
       dataset: a `Dataset`'s class.
       encoder: an `Encoder`'s class.
-      models: what it has to know of the network.
+      models: what the task has to know of the network.
     """
 
+    REQUIRED_HOOKS: ClassVar[Sequence[str]] = ()
     RESUMES_AS_FITTED = True
 
     def __init__(
         self,
-        experiment: Any,
+        runner: Runner,
         dataset: Callable[[Any, Any], Dataset],
-        encoder: Callable[[Any], Encoder],
+        encoder: Callable[[ConfigDict], Encoder],
         models: Models = _ANY_MODEL,
     ) -> None:
-        super().__init__(experiment)
-        self.dataset = dataset(self.config, experiment.stored_preprocessing)
-        self.encoder = encoder(experiment)
-        self.spec = self.dataset.spec
-        self.TAKES_TEXTS = self.dataset.TAKES_TEXTS
+        super().__init__(runner)
+        self.dataset = dataset(self.config, self.stored)
+        self.kind = self.dataset.kind
+        self.takes_texts = self.dataset.TAKES_TEXTS
+        self._encoder = encoder(self.config)
         self._models = models
         self._regression_loss = self.config.get("regression_loss") or models.regression_loss
         beta = self.config.get("nll_beta")
         self._beta = regression.USUAL.beta if beta is None else beta
         self._num_members = self.config.get("num_members") if models.has_members else None
-        self._fitted = experiment.stored_preprocessing
-        self.level = regression.USUAL.level
-        """The share of targets that intervals hold. Set it before the head is first used."""
-
-    def parts(self) -> Sequence[Any]:
-        return self, self.encoder
 
     def check_config(self) -> None:
-        self.encoder.check_config()
+        self._encoder.check_config()
         check_choice("regression_loss", self._regression_loss, regression.LOSSES)
         require(0 <= self._beta <= 1, "nll_beta", "0 to 1", self._beta)
         count = self._num_members
         require(count is None or count >= 2, "num_members", "2 or more, or None", count)
         if "model" in self.config and self._models.family:
             registry.check_fits(self.config.model.name, self._models.family, None)
-        why = None if self.has_start() else self.experiment.needs_start()
-        if why:
-            raise UsageError(why)
-        if self.spec.path is None and not self.experiment.is_finished:
-            raise UsageError(f"This recipe needs {self.dataset.kind}: give {self.dataset.EXAMPLE}.")
+        if not self._names_start:
+            self.check_without_start()
+        if self.dataset.spec.path is None and not self.is_finished:
+            raise UsageError(f"This recipe needs {self.kind}: give {self.dataset.EXAMPLE}.")
 
     # What is fitted.
 
@@ -96,47 +89,56 @@ class Supervised(Task):
         self.dataset.earlier = self.start.preprocessing if self.start else {}
         return self.dataset.loaded
 
-    @property
+    @functools.cached_property
     def fitted(self) -> dict[str, Any]:
         """What the run saves as preprocessing.json."""
-        if self._fitted is None:
-            self.experiment.require_stored_preprocessing()
-            inputs = self.loaded.parts["train"].inputs
-            earlier = self.dataset.earlier
-            own = self.encoder.refit(inputs, earlier) if earlier else self.encoder.fit(inputs)
-            shared = {
-                "kind": self.dataset.kind,
-                "model": self.model,
-                "regression_loss": self._regression_loss,
-                **({"num_members": self._num_members} if self._num_members else {}),
-                **self.dataset.to_json(self.target),
-            }
-            clashing = sorted({*own} & {*shared})
-            if clashing:
-                raise UsageError(
-                    f"{type(self.encoder).__name__}.fit: preprocessing.json has {clashing} "
-                    "already. Use other keys."
-                )
-            self._fitted = files.plain(shared | own)
-            self._fitted |= files.plain(self.encoder.to_json(inputs))
-        return self._fitted
+        self.require_stored()
+        if self.stored is not None:
+            return self.stored
+        encoder = self._encoder
+        inputs = self.loaded.parts["train"].inputs
+        earlier = self.dataset.earlier
+        of_encoder = encoder.refit(inputs, earlier) if earlier else encoder.fit(inputs)
+        shared = {
+            "kind": self.kind,
+            "model": self.model,
+            "regression_loss": self._regression_loss,
+            **({"num_members": self._num_members} if self._num_members else {}),
+            **self.dataset.to_json(self.target),
+        }
+        clashing = sorted({*of_encoder} & {*shared})
+        if clashing:
+            raise UsageError(
+                f"{type(encoder).__name__}.fit: preprocessing.json has {clashing} already. Use "
+                "other keys."
+            )
+        encoder.fitted = files.plain(shared | of_encoder)
+        return {**encoder.fitted, **files.plain(encoder.to_json(inputs))}
+
+    @functools.cached_property
+    def encoder(self) -> Encoder:
+        """The encoder, fitted."""
+        self._encoder.fitted = self.fitted
+        if not self.is_finished:
+            train = self.loaded.parts["train"]
+            targets = self.target.encode(train.targets)
+            self._encoder.train = dataclasses.replace(train, targets=targets)
+        return self._encoder
 
     @functools.cached_property
     def target(self) -> targets.AnyTarget:
         """What is predicted. A last layer that is kept keeps the scale of its numbers too."""
-        if self.experiment.stored_preprocessing is not None:
-            return targets.from_json(self.experiment.stored_preprocessing)
-        self.experiment.require_stored_preprocessing()
-        warm = self._warm_start
-        if warm and warm.target.task == "regression" and warm.keeps_last_layer:
-            return targets.from_json(warm.start.preprocessing)
+        self.require_stored()
+        if self.stored is not None:
+            return targets.from_json(self.stored)
+        if self.start and self.loaded.target.task == "regression" and self._keeps_last_layer:
+            return targets.from_json(self.start.preprocessing)
         return self.loaded.target
 
     @functools.cached_property
     def head(self) -> heads.Head:
-        """What the outputs mean."""
-        options = regression.Options(self._regression_loss, self._beta, self.level)
-        return heads.for_target(self.target, options)
+        """What the outputs mean: their loss, their distribution and their metrics."""
+        return heads.for_target(self.target, regression.Options(self._regression_loss, self._beta))
 
     @property
     def classifies(self) -> bool:
@@ -146,28 +148,25 @@ class Supervised(Task):
     def preprocessing(self) -> Any:
         return self.fitted
 
-    def data_fingerprint(self) -> dict[str, str]:
-        start = self.start.fingerprint if self.start else {}
-        return self.loaded.fingerprints | self.encoder.fingerprints() | start
+    def fingerprints(self) -> dict[str, str]:
+        return self.loaded.fingerprints | self.encoder.fingerprints()
 
     # The model.
 
-    def model_section(self) -> Mapping[str, Any]:
+    @functools.cached_property
+    def model(self) -> Mapping[str, Any]:
         """The registry entry's name and arguments: the config's, or else the trained weights'."""
         return self.config.model if "model" in self.config else self.inherited_model()
 
-    @functools.cached_property
-    def model(self) -> Mapping[str, Any]:
-        """`model_section()`, once."""
-        return self.experiment.model_section()
-
     def inherited_model(self) -> Mapping[str, Any]:
-        """That of the weights which this run starts from."""
-        stored = self.experiment.stored_preprocessing
-        return (stored or (self.start and self.start.preprocessing) or self.config)["model"]
+        """The `model` section of the weights that this run starts from."""
+        return (self.stored or (self.start and self.start.preprocessing) or self.config)["model"]
 
     def build_model(self, with_head: bool = True, **changes: Any) -> Any:
-        """Without its head, an image model gives features. `changes` are to the `model` keys."""
+        """Builds the config's Haiku module, sized for the encoder's inputs and the head's outputs.
+
+        Without its head, an image model gives features. `changes` are to the `model` keys.
+        """
         info = self.head.data_info() if with_head else {"num_outputs": None, "num_classes": None}
         section = {**self.model, **changes}
         build = functools.partial(
@@ -178,80 +177,62 @@ class Supervised(Task):
     def example_inputs(self) -> PyTree:
         return self.encoder.example_inputs()
 
-    def forward(self, inputs: PyTree, is_training: bool) -> PyTree:
-        learns = is_training and not self.config.get("freeze_backbone")
-        return self.experiment.build_model()(inputs, learns)
-
-    def loss(self, outputs: PyTree, batch: PyTree) -> jax.Array | Loss:
-        return self.head.loss(outputs, batch)
+    def prepare(self, inputs: PyTree) -> PyTree:
+        return self.encoder.prepare(jax.tree.map(jnp.asarray, inputs))
 
     def distribution(self, weights: Weights, inputs: PyTree) -> PyTree:
-        """Maps the model's inputs [B, ...] to what the head calls predicted, on the device."""
-        return self.head.distribution(self.experiment.outputs(weights, inputs))
+        """Maps the model's inputs [B, ...] to the head's predictive distribution, on the device."""
+        return self.head.distribution(self.runner.outputs(weights, inputs))
 
-    # Its first weights.
+    # Trained weights to start from.
 
-    def has_start(self) -> bool:
-        """Whether the config names trained weights."""
-        return any(self.config.get(key) for key in self._models.start_keys)
-
-    def needs_start(self) -> str | None:
-        """Says why the config must name trained weights, if it must."""
+    def check_without_start(self) -> None:
+        """Refuses a config that names no trained weights, if it needs some."""
         is_frozen = self.config.get("freeze_backbone")
-        if "model" in self.config and not is_frozen:
-            return None
-        keys = " or ".join(
-            sorted((k for k in self._models.start_keys if k in self.config), reverse=True)
-        )
-        why = "freeze_backbone" if is_frozen else "This recipe"
-        return f"{why} needs trained weights: set {keys}."
+        if "model" not in self.config or is_frozen:
+            keys = sorted((k for k in self._models.start_keys if k in self.config), reverse=True)
+            who = "freeze_backbone" if is_frozen else "This recipe"
+            raise UsageError(f"{who} needs trained weights: set {' or '.join(keys)}.")
 
-    @functools.cached_property
-    def start(self) -> transfer.Start | None:
-        """Those weights."""
+    def open_start(self) -> transfer.Start | None:
         for key in self._models.start_keys:
-            if self.config.get(key) and not self.experiment.is_finished:
+            if self.config.get(key):
                 return self._models.open_start(self.config[key], self.dataset.kind, key)
         return None
 
-    def initial_weights(self) -> Weights | None:
-        return self._warm_start.weights() if self._warm_start else None
+    def starts_afresh(self, module: str) -> bool:
+        return self._models.is_last(module) and not self._keeps_last_layer
 
     def is_frozen(self, module: str) -> bool:
         return bool(self.config.get("freeze_backbone")) and self._models.is_backbone(module)
 
-    def check_model(self) -> None:
+    def check_model(self, weight_shapes: Callable[[], Weights]) -> None:
         """Refuses a model that cannot be built, or that the trained weights do not fit."""
         name = self.model["name"]
         family = self._models.family
-        if family and self.start and ":" not in name and registry.entry(name).family != family:
+        start = self.start
+        if family and start and ":" not in name and registry.entry(name).family != family:
             raise UsageError(
-                f"{self.start.key}: that run's model, {name}, needs another recipe. Give it to the "
+                f"{start.key}: that run's model, {name}, needs another recipe. Give it to the "
                 "recipe that trained it, as init_from."
             )
         if family:
             registry.check_fits(name, family, self.target.task)
-        if self.start:
-            theirs = self.start.preprocessing.get("num_members")
-            wanted = f"{theirs}, as the run of {self.start.key} has"
+        if start:
+            theirs = start.preprocessing.get("num_members")
+            wanted = f"{theirs}, as the run of {start.key} has"
             require(self._num_members == theirs, "num_members", wanted, self._num_members)
-        shapes = self.experiment.weight_shapes()
-        if self._warm_start:
-            self._warm_start.check(shapes, bool(self.config.get("freeze_backbone")))
+        shapes = weight_shapes()
+        if start:
+            is_new_target = self._models.keeps_last_layer and not self._keeps_last_layer
+            if is_new_target or self.config.get("freeze_backbone"):
+                self._models.require_last_layer(start.key, shapes)
+        super().check_model(lambda: shapes)
 
-    # What it learns from.
+    # The training data.
 
-    def training_data(self) -> PyTree:
-        for key, (usual, instead) in self._models.for_numbers.items():
-            if not self.classifies and self.config[key] == usual:
-                self.config.update_from_flattened_dict({key: instead})
-        return self.encoder.training_data(self._train)
-
-    def training_stream(self) -> Stream | None:
-        return self.encoder.training_stream(self._train)
-
-    def sampler(self) -> Sampler | None:
-        return self.encoder.sampler(self._train)
+    def load_training_set(self) -> TrainingSet:
+        return self.encoder.training_set(self.runner.mapper.devices)
 
     def with_batch(
         self, batch: PyTree, ctx: Context, function: Callable[[PyTree, Context], PyTree]
@@ -263,87 +244,87 @@ class Supervised(Task):
 
     def default_steps(self) -> int:
         """30 epochs from scratch and 10 from trained weights, within limits."""
-        epochs, least = (10, 100) if self.has_start() else (30, 500)
-        return self.experiment.steps_of_epochs(epochs, least, _MOST_STEPS)
+        epochs, least = (10, 100) if self._names_start else (30, 500)
+        steps = epochs * len(self.loaded.parts["train"]) / self.config.batch_size
+        return schedule.round_steps(steps, least, _MOST_STEPS)
 
     def least_validation_interval(self) -> int:
         return self.encoder.least_validation_interval(len(self.loaded.parts["validation"]))
 
     def least_rows_per_device(self) -> int:
-        return self.encoder.least_rows_per_device()
+        return self._encoder.least_rows_per_device()
 
     # How it is judged and used.
 
     def validate(self, weights: Weights) -> Mapping[str, float]:
-        return self._scorer.validate(weights, self._validation_inputs, self.loaded)
+        return self._scorer.validate(weights, self.validation_inputs, self.loaded)
 
     def calibration(self, weights: Weights) -> Mapping[str, Any] | None:
-        if self.classifies or not self._is_judged_by_head:
+        if self.classifies:
             return None
-        return self._scorer.calibration(weights, self._validation_inputs, self.loaded)
+        return self._scorer.calibration(weights, self.validation_inputs, self.loaded)
 
     def test(self, best: Checkpoint) -> Mapping[str, float]:
         return self._scorer.test(best, self.loaded)
 
-    def test_on(
-        self, best_checkpoints: Sequence[Checkpoint], path: str
-    ) -> Sequence[Mapping[str, float]]:
+    def test_on(self, best_checkpoints: Checkpoints, path: str) -> Sequence[Mapping[str, float]]:
         examples = self.dataset.labelled(path, self.target)
         if not len(examples):
             raise UsageError(f"{path}: has no usable {self.dataset.NOUN} with a target.")
         return [self._scorer.score(best, examples) for best in best_checkpoints]
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
-        return baselines.scores(self.encoder, self.head, self.loaded.parts)
+        return scorer.baseline_scores(self.encoder, self.head, self.loaded.parts)
 
-    def importances(self, best_checkpoints: Sequence[Checkpoint]) -> Mapping[str, float]:
-        if not self._is_judged_by_head:
-            return {}
+    def importances(self, best_checkpoints: Checkpoints) -> Mapping[str, float]:
         return self._scorer.importances(best_checkpoints, self.loaded.parts["validation"])
 
     def columns(self, predicted: PyTree) -> Predictions:
         """The columns that `predict` writes."""
         return self.head.columns(predicted)
 
-    def test_predictions(self, best_checkpoints: Sequence[Checkpoint]) -> Predictions | None:
+    def test_predictions(self, best_checkpoints: Checkpoints) -> Predictions | None:
         part = self.loaded.parts.get("test")
         if part is None:
             return None
-        columns = self.experiment.columns(self._scorer.tested(best_checkpoints, self.loaded)[0])
+        columns = self.columns(self._scorer.tested(best_checkpoints, self.loaded)[0])
         return {"id": part.ids, **columns, **self.head.truth_columns(part.targets)}
 
-    def illustrations(self, best_checkpoints: Sequence[Checkpoint]) -> Mapping[str, Any] | None:
+    def illustrations(self, best_checkpoints: Checkpoints) -> Mapping[str, Any] | None:
         return self._scorer.illustrations(self.loaded)
 
-    def predict(
-        self, best_checkpoints: Sequence[Checkpoint], path: str, keep: Sequence[str]
-    ) -> Predictions:
+    def predict(self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str]) -> Predictions:
         chunks = list(self._answers(best_checkpoints, path, keep, in_parts=False))
         return {name: [cell for chunk in chunks for cell in chunk[name]] for name in chunks[0]}
 
     def predict_in_parts(
-        self, best_checkpoints: Sequence[Checkpoint], path: str, keep: Sequence[str]
+        self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str]
     ) -> Iterator[Predictions]:
-        if self.experiment.overrides_hook("predict"):
-            return super().predict_in_parts(best_checkpoints, path, keep)
         return self._answers(best_checkpoints, path, keep, in_parts=True)
 
-    def predicted_columns(
-        self, best_checkpoints: Sequence[Checkpoint], encoded: Any
-    ) -> Predictions:
+    def predicted_columns(self, best_checkpoints: Checkpoints, encoded: Any) -> Predictions:
         """Returns `columns` for encoded inputs."""
-        return self.experiment.columns(self._scorer.predicted(best_checkpoints, encoded))
+        return self.columns(self._scorer.predicted(best_checkpoints, encoded))
 
-    def distributions(self, best_checkpoints: Sequence[Checkpoint], encoded: Any) -> PyTree:
+    def distributions(self, best_checkpoints: Checkpoints, encoded: Any) -> PyTree:
         """Returns what the head calls predicted for encoded inputs, once it is calibrated."""
         return self._scorer.distributions(best_checkpoints, encoded)
 
     def input_columns(self) -> Sequence[Sequence[str]]:
-        self.experiment.require_stored_preprocessing()
+        self.require_stored()
         return self.dataset.input_columns()
 
-    def exportable(self, best_checkpoints: Sequence[Checkpoint]) -> Exportable | None:
-        self.experiment.require_stored_preprocessing()
+    def at_level(self, best_checkpoints: Checkpoints, level: float) -> Checkpoints:
+        require(0 < level < 1, "level", "a share, such as 0.95", level)
+        if self.classifies:
+            return super().at_level(best_checkpoints, level)
+        return [
+            best._replace(calibration={**(best.calibration or {}), regression.LEVEL: level})
+            for best in best_checkpoints
+        ]
+
+    def exportable(self, best_checkpoints: Checkpoints) -> Exportable | None:
+        self.require_stored()
         found = self.encoder.export_inputs()
         if found is None:
             return None
@@ -352,16 +333,17 @@ class Supervised(Task):
         def function(given: PyTree) -> dict[str, jax.Array]:
             return self._scorer.exported(best_checkpoints, self.encoder.from_export(given))
 
-        about |= self.head.about()
+        calibration = best_checkpoints[0].calibration or {}
+        about |= self.head.about(calibration.get(regression.LEVEL, USUAL_LEVEL))
         return Exportable(function, (example,), about, self.encoder.export_shapes())
 
     def reuse_compiled(self, other: Any) -> None:
         self._on_device = other._on_device
 
     def _answers(
-        self, best_checkpoints: Sequence[Checkpoint], path: str, keep: Sequence[str], in_parts: bool
+        self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str], in_parts: bool
     ) -> Iterator[Predictions]:
-        self.experiment.require_stored_preprocessing()
+        self.require_stored()
         columns_of = functools.partial(self.predicted_columns, best_checkpoints)
         names = functools.partial(self._column_names, best_checkpoints[0])
         for examples in self.dataset.unlabelled(path, in_parts):
@@ -371,32 +353,29 @@ class Supervised(Task):
         outputs = np.zeros((1, self.head.num_outputs), np.float32)
         predicted = jax.tree.map(np.asarray, self.head.distribution(outputs))  # type: ignore[arg-type]
         calibrated = self.head.calibrate(predicted, best.metrics)
-        return list(self.experiment.columns(self.head.summarise(calibrated, None)))
+        return list(self.columns(self.head.summarise(calibrated, None)))
 
     @property
-    def _is_judged_by_head(self) -> bool:
-        """An experiment that scores itself may have outputs that the head cannot read."""
-        return not any(map(self.experiment.overrides_hook, ("validate", "test")))
+    def _names_start(self) -> bool:
+        return any(self.config.get(key) for key in self._models.start_keys)
 
     @functools.cached_property
-    def _on_device(self) -> Model:
-        return functools.partial(self.encoder.evaluate, self.experiment.distribution)
+    def _on_device(self) -> Function:
+        return functools.partial(self.encoder.evaluate, self.distribution)
 
     @functools.cached_property
     def _scorer(self) -> Scorer:
-        return Scorer(self.encoder, self.head, self._on_device)
+        return Scorer(self.encoder, self.head, self.runner.mapper, self._on_device)
 
     @functools.cached_property
-    def _train(self) -> Examples:
-        train = self.loaded.parts["train"]
-        return dataclasses.replace(train, targets=self.target.encode(train.targets))
+    def validation_inputs(self) -> Any:
+        """The validation part, encoded once."""
+        return self.encoder.encode_for_reuse(self.loaded.parts["validation"].inputs)
 
     @functools.cached_property
-    def _validation_inputs(self) -> Any:
-        return self.encoder.held(self.loaded.parts["validation"].inputs)
-
-    @functools.cached_property
-    def _warm_start(self) -> WarmStart | None:
-        if self.start is None:
-            return None
-        return WarmStart(self.start, self._models, self.loaded.target, self._regression_loss)
+    def _keeps_last_layer(self) -> bool:
+        start = self.start
+        target = self.loaded.target
+        return bool(
+            start and self._models.can_keep_last_layer(start, target, self._regression_loss)
+        )

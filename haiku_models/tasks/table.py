@@ -5,21 +5,15 @@ Axes: B rows, F features, D encoded inputs.
 
 import functools
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from haiku_models.data.tables.dataset import Tables
 from haiku_models.data.tables.encoder import TableEncoder
 from haiku_models.data.tables.features import CategoryFeature, DateFeature
-from haiku_models.data.tables.targets import Scaling
 from haiku_models.tasks.encoder import Encoder
-from haiku_models.tasks.models import Models
-from haiku_models.tasks.supervised import Supervised
-from haiku_models.training.experiment import Experiment
-from haiku_models.training.task import Task
 
 _MEANINGS = {
     "number": "the number, or NaN if it is missing",
@@ -45,11 +39,6 @@ class TableInputs(Encoder):
         """The columns that are inputs."""
         return self.table_encoder.features
 
-    @property
-    def target(self) -> Any:
-        """The columns that are predicted."""
-        return self.table_encoder.target
-
     def least_rows_per_device(self) -> int:
         return _LEAST_ROWS_PER_DEVICE
 
@@ -67,31 +56,11 @@ class TableInputs(Encoder):
         return {}
 
     def export_inputs(self) -> tuple[np.ndarray, dict[str, Any]]:
-        example = np.zeros((1, len(self.features)), self.experiment.precision.dtype)
+        example = np.zeros((1, len(self.features)), self.precision.dtype)
         return example, {"columns": raw_columns(self.table_encoder)}
 
     def from_export(self, given: jax.Array) -> jax.Array:
         return encode_raw(self.table_encoder, given)
-
-
-def task(experiment: Experiment, family: str, scaling: Scaling = "standard") -> Supervised:
-    """Returns the task of predicting columns of a table with a model of the registry's `family`."""
-    dataset = functools.partial(Tables, scaling=scaling)
-    return Supervised(experiment, dataset, TableInputs, Models(family))
-
-
-class TableExperiment(Experiment):
-    """An experiment with that task, for a subclass that learns by a rule of its own.
-
-    The subclass defines `distribution(weights, inputs)`, which maps [B, D] to `Gaussians` on the
-    targets' scale, or to class probabilities.
-    """
-
-    MODEL_FAMILY: ClassVar[str]
-    TARGET_SCALING: ClassVar[Scaling] = "standard"
-
-    def make_task(self) -> Task:
-        return task(self, self.MODEL_FAMILY, self.TARGET_SCALING)
 
 
 def raw_columns(encoder: TableEncoder) -> list[dict[str, Any]]:

@@ -4,7 +4,7 @@ Axes: N examples.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,9 @@ from haiku_models.errors import UsageError, listing
 from haiku_models.runs import trees
 from haiku_models.runs.predictions import Predictions, with_notes
 from haiku_models.training import broadcasting
-from haiku_models.training.selection import Checkpoint
+from haiku_models.training.selection import Checkpoints
 from haiku_models.training.state import PyTree, Weights
-from haiku_models.training.task import Exportable, Task
+from haiku_models.training.task import Exportable, Runner, Task
 
 MAX_OUTPUT_COLUMNS = 20_000
 _NUMPY = (".npy", ".npz")
@@ -32,18 +32,26 @@ _NUMPY = (".npy", ".npz")
 class ArrayTask(Task):
     """Predicts and exports the outputs of the seed that validated best: they may have no mean."""
 
-    required_hooks = ("forward", "loss", "validate")
+    REQUIRED_HOOKS = ("forward", "loss", "validate")
 
-    def predict_arrays(self, best_checkpoints: Sequence[Checkpoint], inputs: PyTree) -> PyTree:
+    def __init__(
+        self,
+        runner: Runner,
+        loss: Callable[[PyTree, PyTree], Any],
+        example_inputs: Callable[[], PyTree],
+    ) -> None:
+        super().__init__(runner)
+        self._loss = loss
+        self._example_inputs = example_inputs
+
+    def predict_arrays(self, best_checkpoints: Checkpoints, inputs: PyTree) -> PyTree:
         as_array = functools.partial(in_memory.as_array, "predict")
         return self._outputs(
             best_checkpoints, jax.tree.map(as_array, inputs, is_leaf=_is_one_array)
         )
 
-    def predict(
-        self, best_checkpoints: Sequence[Checkpoint], path: str, keep: Sequence[str]
-    ) -> Predictions:
-        if Path(path).suffix.lower() not in _NUMPY:
+    def predict(self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str]) -> Predictions:
+        if not _holds_arrays(path, _NUMPY):
             return self._predict_table(best_checkpoints, path, keep)
         if keep:
             raise UsageError(f"--keep: {path} holds arrays, which have no columns.")
@@ -52,15 +60,13 @@ class ArrayTask(Task):
         columns = _columns(self._outputs(best_checkpoints, inputs))
         return with_notes(range(len(jax.tree.leaves(inputs)[0])), columns)
 
-    def test_on(
-        self, best_checkpoints: Sequence[Checkpoint], path: str
-    ) -> Sequence[Mapping[str, float]]:
+    def test_on(self, best_checkpoints: Checkpoints, path: str) -> Sequence[Mapping[str, float]]:
         """The mean of `loss`, on arrays like a batch's."""
-        batch = _arrays(path) if Path(path).suffix.lower() == ".npz" else {}
+        batch = _arrays(path) if _holds_arrays(path, [".npz"]) else {}
         if "inputs" not in batch:
             raise UsageError(
                 f'{path}: expected an .npz file with a batch\'s arrays: "inputs", and what else '
-                f"`loss` reads. For other files, define {type(self.experiment).__name__}.test_on."
+                f"`loss` reads. For other files, define {self._name}.test_on."
             )
         each = [self._mapped(self._row_losses, best.weights, batch) for best in best_checkpoints]
         return [
@@ -68,14 +74,12 @@ class ArrayTask(Task):
             for totals, weights in each
         ]
 
-    def exportable(self, best_checkpoints: Sequence[Checkpoint]) -> Exportable:
-        experiment = self.experiment
-        weights = experiment.selection.best_seed(best_checkpoints).weights
-        function = functools.partial(experiment.outputs, weights)
-        return Exportable(function, (experiment.example_inputs(),))
+    def exportable(self, best_checkpoints: Checkpoints) -> Exportable:
+        function = functools.partial(self.runner.outputs, self.best_weights(best_checkpoints))
+        return Exportable(function, (self._example_inputs(),))
 
     def _predict_table(
-        self, best_checkpoints: Sequence[Checkpoint], path: str, keep: Sequence[str]
+        self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str]
     ) -> Predictions:
         """The inputs [N, columns] are all its columns but those that are kept."""
         table = files.read_table(path, ReadOptions(keep_rows=True))
@@ -85,15 +89,15 @@ class ArrayTask(Task):
         copied = {name: rows.table.text(name).tolist() for name in rows.kept}
         return with_notes(range(len(table)), columns, rows.unreadable, kept=copied)
 
-    def _outputs(self, best_checkpoints: Sequence[Checkpoint], inputs: PyTree) -> PyTree:
-        weights = self.experiment.selection.best_seed(best_checkpoints).weights
-        return self._mapped(self.experiment.outputs, weights, inputs)
+    def _outputs(self, best_checkpoints: Checkpoints, inputs: PyTree) -> PyTree:
+        weights = self.best_weights(best_checkpoints)
+        return self._mapped(self.runner.outputs, weights, inputs)
 
     def _row_losses(self, weights: Weights, batch: PyTree) -> tuple[jax.Array, jax.Array]:
         """Each row's weighted sum of losses, and the sum of its weights."""
-        outputs = self.experiment.outputs(weights, batch["inputs"])
-        broadcasting.check(self.experiment.loss, outputs, batch, len(jax.tree.leaves(batch)[0]))
-        result = self.experiment.loss(outputs, batch)
+        outputs = self.runner.outputs(weights, batch["inputs"])
+        broadcasting.check(self._loss, outputs, batch, len(jax.tree.leaves(batch)[0]))
+        result = self._loss(outputs, batch)
         values, mask = result if isinstance(result, tuple) else (result, jnp.ones_like(result))
         axes = tuple(range(1, values.ndim))
         return (jnp.where(mask > 0, values, 0) * mask).sum(axes), mask.sum(axes)
@@ -106,10 +110,10 @@ class ArrayTask(Task):
         if len(counts) != 1 or counts & {(), (0,)} or not is_numbers:
             raise UsageError(f"Expected arrays of numbers [N, ...] of one N; got {shapes}.")
         try:
-            return self.experiment.map_examples(function, weights, given)
+            return self.runner.mapper.map(function, weights, given)
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise UsageError(
-                f"{type(self.experiment).__name__} cannot take {shapes}: {error!r}. Give a batch "
+                f"{self._name} cannot take {shapes}: {error!r}. Give a batch "
                 "like those that it was trained on, with a row for each example."
             ) from error
 
@@ -119,7 +123,15 @@ def _is_one_array(value: Any) -> bool:
     return not isinstance(value, Mapping | tuple)
 
 
+def _holds_arrays(path: str, suffixes: Sequence[str]) -> bool:
+    if isinstance(path, in_memory.InMemory):
+        return path.holds_arrays
+    return Path(path).suffix.lower() in suffixes
+
+
 def _arrays(path: str) -> dict[str, np.ndarray]:
+    if isinstance(path, in_memory.InMemory):
+        return dict(arrays.load(path))
     file = stores.local(path)
     if not file.is_file():
         raise UsageError(f"there is no file {path!r}.")

@@ -1,6 +1,7 @@
 """The learner that descends an `Objective` with an optax optimiser."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +11,6 @@ import jmp
 import optax
 from ml_collections import ConfigDict
 
-from haiku_models.errors import check_choice, require
 from haiku_models.training import learner, optimizers, schedule
 from haiku_models.training.objective import Objective
 from haiku_models.training.state import Context, Metrics, PyTree, State, Weights
@@ -29,44 +29,39 @@ class TrainState(NamedTuple):
 
 @dataclasses.dataclass
 class GradientDescent(learner.Learner):
-    """With a moving average and loss scaling. The functions are an experiment's hooks."""
+    """With a moving average and loss scaling.
+
+    Attributes:
+      config: the experiment's.
+      objective: the model and its loss.
+      with_batch: calls a function on a drawn batch, once that is packed and augmented.
+      make_optimizer: an experiment's `make_optax_optimizer`.
+      after_descent: an experiment's.
+      all_hyperparameters: returns `ctx.hyper`'s values, for the optimiser's first state.
+    """
 
     config: ConfigDict
     objective: Objective
-    loss_and_grads: Callable[[Weights, PyTree, Context, Any], tuple[Any, PyTree, PyTree]]
+    with_batch: Callable[[PyTree, Context, Callable[[PyTree, Context], Any]], Any]
     make_optimizer: optimizers.Factory
     after_descent: Callable[[Weights, Context], Weights]
-    initial_weights: Callable[[], Weights | None]
     all_hyperparameters: Callable[[], optimizers.Hyper]
-
-    def check_config(self) -> None:
-        optimizers.check(self.config.optimizer)
-        steps = self.config.accumulation_steps
-        require(steps >= 1, "accumulation_steps", "1 or more", steps)
-        statistics = self.config.get("batch_norm")
-        if statistics is not None:
-            check_choice("batch_norm", statistics, ("global", "per_device"))
-        is_possible = statistics != "per_device" or self.config.get("parallelism") != "sharded"
-        require(is_possible, "batch_norm", "global, as sharding sees the whole batch", statistics)
 
     def hyperparameters(self) -> dict[str, Any]:
         return optimizers.hyperparameters(self.config.optimizer)
 
     def init(self, key: jax.Array) -> State:
-        weights, memory = self.objective.init(key)
+        weights, row_state = self.objective.init(key)
         params = self.objective.trainable(weights.params)
         opt_state = optimizers.init(self.make_optimizer, self.all_hyperparameters(), params)
         ema = None if self.config.ema_decay is None else weights
         loss_scale = None
         if self.objective.precision.scales_loss:
             loss_scale = jnp.float32(_FIRST_LOSS_SCALE), jnp.int32(0)
-        rows = jax.tree.map(lambda x: x[:1].repeat(self.config.batch_size, axis=0), memory)
+        rows = jax.tree.map(lambda x: x[:1].repeat(self.config.batch_size, axis=0), row_state)
         return State(TrainState(weights, opt_state, ema, loss_scale), rows or None)
 
-    def warm_start(self, shared: TrainState) -> TrainState:
-        given = self.initial_weights()
-        if given is None:
-            return shared
+    def start_from(self, shared: TrainState, given: Weights) -> TrainState:
         weights = learner.merged(shared.weights, given)
         return shared._replace(weights=weights, ema=shared.ema and weights)
 
@@ -77,13 +72,13 @@ class GradientDescent(learner.Learner):
         old: TrainState = state.shared
         scaler = _scaler(old)
         whole = self._with_row_state(state)
-        metrics, grads, model_state = self.loss_and_grads(whole, batch, ctx, scaler)
-        memory, model_state = self.objective.split_state(model_state)
+        metrics, grads, model_state = self._loss_and_grads(whole, batch, ctx, scaler)
+        row_state, model_state = self.objective.split_state(model_state)
 
         def value_and_grad(params: PyTree) -> tuple[jax.Array, PyTree]:
             moved = whole._replace(params=whole.params | params)
-            found, its_grads, _ = self.loss_and_grads(moved, batch, ctx, scaler)
-            return found["loss"], its_grads
+            found, moved_grads, _ = self._loss_and_grads(moved, batch, ctx, scaler)
+            return found["loss"], moved_grads
 
         rate = schedule.learning_rate(ctx)
         params, opt_state = optimizers.step(
@@ -105,22 +100,30 @@ class GradientDescent(learner.Learner):
             new = new._replace(loss_scale=(scaler.loss_scale, scaler.counter))
             metrics["grad_norm"] = jnp.where(finite, metrics["grad_norm"], 0)
             metrics["loss_scale"] = scaler.loss_scale
-        return State(new, state.rows | memory if memory else state.rows), metrics
+        return State(new, state.rows | row_state if row_state else state.rows), metrics
 
     def gradients(self, state: State, batch: PyTree, ctx: Context) -> PyTree:
         shared: TrainState = state.shared
-        _, grads, _ = self.loss_and_grads(self._with_row_state(state), batch, ctx, _scaler(shared))
+        _, grads, _ = self._loss_and_grads(self._with_row_state(state), batch, ctx, _scaler(shared))
         zeros = optax.tree.zeros_like(shared.weights.params)
         grads = zeros | grads
         if not shared.loss_scale:
             return grads
         return jmp.select_tree(jmp.all_finite(grads), grads, zeros)  # An overflow is skipped.
 
+    def _loss_and_grads(
+        self, weights: Weights, batch: PyTree, ctx: Context, scaler: Any
+    ) -> tuple[dict[str, jax.Array], PyTree, PyTree]:
+        compute = functools.partial(self.objective.loss_and_grads, weights, scaler=scaler)
+        return self.with_batch(batch, ctx, compute)
+
     def _with_row_state(self, state: State) -> Weights:
         """An experiment may keep other things in `State.rows` too."""
         weights = state.shared.weights
-        memory, _ = self.objective.split_state(state.rows if isinstance(state.rows, dict) else {})
-        return weights._replace(state=weights.state | memory)
+        row_state, _ = self.objective.split_state(
+            state.rows if isinstance(state.rows, dict) else {}
+        )
+        return weights._replace(state=weights.state | row_state)
 
 
 def _scaler(shared: TrainState) -> Any:

@@ -1,80 +1,71 @@
-"""The base class of every experiment: a jaxline experiment, made of a task and a learner."""
+"""The base class of every experiment: a jaxline experiment that is two pure functions.
+
+`init` and `update` are wrapped once, in training/program.py:
+
+    jax.pmap(vmap over seeds(fori_loop over steps(update)), donate_argnums=<the state>)
+
+An experiment calls its parts, and gives them values and functions. No part calls back into it.
+"""
 
 import copy
 import functools
 import math
-import operator
-from collections.abc import Callable
-from typing import Any, ClassVar, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
-import numpy as np
 from jaxline import experiment as jaxline_experiment
 from ml_collections import ConfigDict
 
 from haiku_models.compat import patches
-from haiku_models.errors import UsageError, check_choice, require
-from haiku_models.runs import trees
+from haiku_models.errors import UsageError, check_choice, require, require_positive
+from haiku_models.hardware import backends
+from haiku_models.runs import migrate, trees
+from haiku_models.runs.metrics import mean_metrics
+from haiku_models.runs.predictions import Predictions
 from haiku_models.training import schedule, shuffling
+from haiku_models.training.batches import Batches, BatchSource, TrainingSet
 from haiku_models.training.devices import Devices
 from haiku_models.training.evaluation import ExampleMapper
 from haiku_models.training.learner import Learner
 from haiku_models.training.precision import Precision
-from haiku_models.training.program import Program
-from haiku_models.training.selection import Selection
+from haiku_models.training.program import Program, Sampler
+from haiku_models.training.selection import Checkpoint, Checkpoints, Selection
 from haiku_models.training.sharded import ShardedDevices
-from haiku_models.training.state import PyTree, Weights
+from haiku_models.training.state import Context, Metrics, PyTree, State, Weights
+from haiku_models.training.streaming import Stream
 from haiku_models.training.task import Task
-from haiku_models.training.trainer import Trainer
+from haiku_models.training.trainer import Trainer, Validation
 
 _PARALLELISM = {"pmap": Devices, "sharded": ShardedDevices}
 _LEAST_VALIDATION_INTERVAL = 10
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 
 
 class Composition(NamedTuple):
-    """The parts of an experiment."""
+    """The parts of an experiment that is training."""
 
     task: Task
     learner: Learner
     trainer: Trainer
 
 
-def hook(
-    method: Callable[Concatenate[Any, _Arguments], _Result],
-) -> Callable[Concatenate[Any, _Arguments], _Result]:
-    """Turns a method of `Task`, `Learner` or `Trainer` into one that calls an experiment's own."""
-    find = operator.attrgetter(f"composition.{method.__qualname__.lower()}")
-
-    @functools.wraps(method)
-    def call(experiment: Any, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        return find(experiment)(*args, **kwargs)
-
-    vars(call)["is_hook"] = True
-    return call
-
-
 class Experiment(jaxline_experiment.AbstractExperiment):
-    """A subclass chooses its parts with `make_task` and `make_learner`, or overrides their hooks.
+    """A subclass chooses its parts with `make_task` and `make_learner`, or overrides the hooks.
 
-    The task's own attributes, such as a recipe's `dataset`, can be read from the experiment.
-    Constructing one checks its settings, but reads no data and compiles nothing.
+    Constructing an experiment checks its settings, but reads no data and compiles nothing.
 
     Args:
-      mode: jaxline's mode.
+      mode: jaxline's mode; or "predict" or "evaluate", for a finished run.
       init_rng: not used. Every key derives from `random_seed`, so that seeds can be run together.
       config: the recipe's `experiment_kwargs.config`.
       devices: how many to use; by default, the most that divide the batch.
-      stored_preprocessing: an earlier run's `preprocessing()`, for predicting without its data.
+      stored_preprocessing: a run's preprocessing.json, in place of fitting that to the data.
     """
 
     TIES_GO_TO_LATER: ClassVar[bool] = False
     """Whether, of weights with equal validation scores, the later count as the best."""
     VALIDATIONS_A_RUN: int = 50
-    """How many there are, unless the config gives an interval."""
-    TAKES_TEXTS: bool  # These two are the task's, unless a subclass sets them.
-    RESUMES_AS_FITTED: bool
+    """How many validations there are, unless the config gives an interval."""
 
     def __init__(
         self,
@@ -89,75 +80,48 @@ class Experiment(jaxline_experiment.AbstractExperiment):
         self.mode = mode
         self.config = config
         self.stored_preprocessing = stored_preprocessing
-        self.precision = Precision(config.precision, config.get("matmul_precision"))
+        self.precision = Precision.from_config(config)
         self.seeds = range(config.random_seed, config.random_seed + config.seeds)
-        self._mappers: dict[Callable[..., Any], ExampleMapper] = {}
-        self.composition = Composition(self.make_task(), self.make_learner(), Trainer(self))
-        self._require_hooks()
+        self._first_horizon: int | None = None
+        self._compiled_as: Self | None = None
+        self.task: Task = self.make_task()
+        missing = [name for name in self._required_hooks() if not self.overrides(name)]
+        if missing:
+            raise UsageError(f"experiment: {type(self).__name__} must define {', '.join(missing)}.")
         self.check_config()
         parallelism = config.get("parallelism", "pmap")
         check_choice("parallelism", parallelism, _PARALLELISM)
         parts = config.get("accumulation_steps", 1)
         # Sharding is for memory, so it takes all the devices that it can.
-        least = self.composition.task.least_rows_per_device() if parallelism == "pmap" else 1
+        least = self.task.least_rows_per_device() if parallelism == "pmap" else 1
         self.devices = _PARALLELISM[parallelism].for_batch(config.batch_size, parts, devices, least)
 
+    # Hooks: the parts and the settings.
+
     def make_task(self) -> Task:
-        """Returns what it learns from and is judged by."""
-        task = Task(self)
-        task.required_hooks = ("validate",)
-        return task
+        """Returns the `Task`: what the experiment learns from, and how it is judged."""
+        return Task(self)
 
     def make_learner(self) -> Learner:
-        """Returns the rule by which it learns."""
-        learner = Learner()
-        learner.required_hooks = ("init", "update", "weights")
-        return learner
-
-    # The hooks. Each is documented where its default is, and a subclass may override any.
-
-    init = hook(Learner.init)
-    update = hook(Learner.update)
-    weights = hook(Learner.weights)
-    warm_start = hook(Learner.warm_start)
-    gradients = hook(Learner.gradients)
-
-    training_data = hook(Task.training_data)
-    training_stream = hook(Task.training_stream)
-    sampler = hook(Task.sampler)
-    batch_source = hook(Task.batch_source)
-    data_fingerprint = hook(Task.data_fingerprint)
-    preprocessing = hook(Task.preprocessing)
-    default_steps = hook(Task.default_steps)
-    step_unit = hook(Task.step_unit)
-    build_model = hook(Task.build_model)
-
-    validate = hook(Task.validate)
-    test = hook(Task.test)
-    test_final = hook(Task.test_final)
-    test_on = hook(Task.test_on)
-    baselines = hook(Task.baselines)
-    test_predictions = hook(Task.test_predictions)
-    illustrations = hook(Task.illustrations)
-
-    predict = hook(Task.predict)
-    predict_in_parts = hook(Task.predict_in_parts)
-    input_columns = hook(Task.input_columns)
-    exportable = hook(Task.exportable)
-    sample = hook(Task.sample)
+        """Returns the rule by which the experiment learns. Only training calls this."""
+        return Learner()
 
     def check_config(self) -> None:
         """Refuses impossible settings."""
-        self.require_positive("seeds", "batch_size", "eval_batch_size", "training_steps", "epochs")
-        self.require_positive("validation_interval", "early_stopping_patience")
-        patience = self.config.early_stopping_patience
-        is_judged = patience is None or bool(self.config.best_model_eval_metric)
+        config = self.config
+        require_positive(config, "seeds", "batch_size", "eval_batch_size", "training_steps")
+        require_positive(config, "epochs", "validation_interval", "early_stopping_patience")
+        patience = config.early_stopping_patience
+        is_judged = patience is None or bool(config.best_model_eval_metric)
         require(is_judged, "early_stopping_patience", "None, as no metric picks a best", patience)
-        decay = self.config.ema_decay
+        decay = config.ema_decay
         require(decay is None or 0 <= decay < 1, "ema_decay", "0 to below 1, or None", decay)
-        schedule.check(self.config.optimizer)
-        self.composition.learner.check_config()
-        self.composition.task.check_config()
+        schedule.check(config.optimizer)
+        self.task.check_config()
+
+    def default_steps(self) -> int:
+        """Returns the run's length, for a config that gives none."""
+        return self.task.default_steps()
 
     def hyperparameters(self) -> dict[str, Any]:
         """Returns what `update` finds in `ctx.hyper`: numbers, or functions of the step."""
@@ -165,7 +129,82 @@ class Experiment(jaxline_experiment.AbstractExperiment):
         hyper = schedule.hyperparameters(optimizer, self.horizon, self.config.batch_size)
         optional = {"clip_norm": optimizer.clip_norm, "ema_decay": self.config.ema_decay}
         hyper |= {name: value for name, value in optional.items() if value is not None}
-        return hyper | self.composition.learner.hyperparameters()
+        return hyper | self.learner.hyperparameters()
+
+    # Hooks: learning.
+
+    def init(self, key: jax.Array) -> State:
+        """Returns one seed's first state. It must be pure."""
+        return self.learner.init(key)
+
+    def update(self, state: State, batch: PyTree, ctx: Context) -> tuple[State, Metrics]:
+        """Takes one step on this device's rows of the batch. It is pure, and `state` is donated."""
+        return self.learner.update(state, batch, ctx)
+
+    def weights(self, shared: PyTree) -> Weights:
+        """Picks, from the shared state, the weights to evaluate."""
+        return self.learner.weights(shared)
+
+    def initial_weights(self) -> Weights | None:
+        """Returns modules' parameters and state to start from, in place of random ones."""
+        return self.task.initial_weights()
+
+    def outputs(self, weights: Weights, inputs: PyTree) -> PyTree:
+        """Runs the model for evaluation, on inputs [B, ...]. Pass it to `map_examples`."""
+        raise UsageError(f"{type(self).__name__} does not define outputs.")
+
+    # Hooks: the training data, in any one of four forms.
+
+    def training_data(self) -> PyTree:
+        """Returns NumPy arrays [N, ...] to keep on the devices, and to draw batches from."""
+        return self.task.training_set.arrays
+
+    def training_stream(self) -> Stream | None:
+        """Returns examples that stay on the host."""
+        return self.task.training_set.stream
+
+    def sampler(self) -> Sampler | None:
+        """Returns data for the devices that is no array of rows, with a way to draw a batch."""
+        return self.task.training_set.sampler
+
+    def batch_source(self) -> BatchSource | None:
+        """Returns a function that makes each step's batch on the host, one step after another.
+
+        It returns arrays [batch_size, ...] for all seeds, or [seeds, batch_size, ...]. The rows may
+        be only those of `devices.share(batch_size)`.
+        """
+        return self.task.training_set.source
+
+    def data_fingerprint(self) -> dict[str, str]:
+        """Returns hashes of the data. A hash under a config key, as "data.path", replaces it."""
+        known = self.task.data_fingerprint()
+        return {"training data": self.batches.digest()} if known is None else known
+
+    # Hooks: judging and predicting. These run on the host, and are given NumPy weights.
+
+    def validate(self, weights: Weights) -> Mapping[str, float]:
+        """Returns metrics on the validation data."""
+        return self.task.validate(weights)
+
+    def test(self, best: Checkpoint) -> Mapping[str, float]:
+        """Returns metrics on the test data, for one seed's best `weights`."""
+        return self.task.test(best)
+
+    def test_on(self, best_checkpoints: Checkpoints, path: str) -> Sequence[Mapping[str, float]]:
+        """Returns each seed's metrics on a user's labelled input, for `haiku-models evaluate`."""
+        return self.task.test_on(best_checkpoints, path)
+
+    def baselines(self) -> Mapping[str, Mapping[str, float]]:
+        """Returns, by name, the metrics of simple methods, keyed as in result.json."""
+        return self.task.baselines()
+
+    def predict(self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str]) -> Predictions:
+        """Returns columns of predictions for a user's input, with its columns `keep` copied."""
+        return self.task.predict(best_checkpoints, path, keep)
+
+    def illustrations(self, best_checkpoints: Checkpoints) -> Mapping[str, Any] | None:
+        """Returns JSON for the report: "texts" or "images" by id, or reports/illustrations.py's."""
+        return self.task.illustrations(best_checkpoints)
 
     def write_summaries(self, writer: Any, step: int, weights: Weights) -> None:
         """Called at each validation with the first seed's weights, to write to TensorBoard.
@@ -176,66 +215,93 @@ class Experiment(jaxline_experiment.AbstractExperiment):
             named = trees.items(trees.to_nested({"params": weights.params}))
             writer.write_histograms(step, {"/".join(path): array for path, array in named})
 
-    def close(self) -> None:
-        """Ends whatever the experiment has started, such as threads and worker processes."""
-        self.composition.trainer.close()
-        self.composition.task.close()
+    # jaxline's interface.
 
-    # jaxline's interface, and the state on the devices.
+    def step(self, *, global_step: Any, rng: Any = None, writer: Any = None) -> dict[str, Any]:
+        """Takes exactly one step, so that jaxline's loop can drive the experiment."""
+        return self.trainer.step(patches.host_step(global_step), self._validation(), writer)
 
-    should_run_step = hook(Trainer.should_run_step)
-    step = hook(Trainer.step)
-    train_loop = hook(Trainer.train_loop)
-    evaluate = hook(Trainer.evaluate)
-    snapshot_state = hook(Trainer.snapshot_state)
-    restore_from_snapshot = hook(Trainer.restore_from_snapshot)
-    run_steps = hook(Trainer.run_steps)
-    host_batch = hook(Trainer.host_batch)
-    candidates = hook(Trainer.candidates)
+    def train_loop(
+        self, config: ConfigDict, state: Any, periodic_actions: Sequence[Any], writer: Any = None
+    ) -> None:
+        """Takes many steps a dispatch, with the same result as `step` would give."""
+        goes_on = functools.partial(self.should_run_step, config=config)
+        self.trainer.loop(
+            config,
+            state,
+            periodic_actions,
+            writer,
+            self._validation(),
+            self.training_steps,
+            goes_on,
+        )
 
-    @property
-    def program(self) -> Program:
-        """The compiled program, which holds the state on the devices."""
-        return self.composition.trainer.program
+    def should_run_step(self, global_step: int, config: ConfigDict) -> bool:
+        """Whether the run goes on after so many steps."""
+        return global_step < self.training_steps and not self.trainer.has_stopped_early
 
-    @property
-    def selection(self) -> Selection:
-        """Each seed's best weights so far."""
-        return self.composition.trainer.selection
+    def evaluate(self, *, global_step: Any, rng: Any = None, writer: Any = None) -> dict[str, Any]:
+        """Returns the validation metrics of the present weights."""
+        validated = self.trainer.validate(patches.host_step(global_step), self.validate)
+        return mean_metrics("validation", [checkpoint.metrics for checkpoint in validated])
 
-    def twin(self, mode: str) -> Self:
-        """Returns an experiment that shares this one's loaded data, but has a state of its own."""
-        twin = copy.copy(self)
-        twin.mode = mode
-        twin.composition = self.composition._replace(trainer=Trainer(twin))
-        return twin
+    def snapshot_state(self) -> trees.Nested:
+        """Returns all that a resumed run needs, as nested dicts."""
+        return self.trainer.snapshot() | {"horizon": self.horizon}
 
-    def reuse_compiled(self, other: Self) -> None:
-        """Takes the programs of one that differs only in its seeds and its data's values.
+    def restore_from_snapshot(self, snapshot_state: Mapping[str, Any]) -> None:
+        """Takes up a snapshot from any number of devices."""
+        self._first_horizon = int(snapshot_state["horizon"])
+        self.trainer.restore(migrate.snapshot(snapshot_state, self.config))
 
-        Call it before any step or prediction. Whatever is fitted to data must be an argument of
-        those programs, as it is for tables.
-        """
-        self._mappers = other._mappers
-        self.composition.task.reuse_compiled(other.composition.task)
-        self.composition.trainer.compiled_as = other.composition.trainer
+    # The parts that only training needs. Each is made when it is first used.
 
-    # Lengths.
+    @functools.cached_property
+    def learner(self) -> Learner:
+        """`make_learner()`."""
+        learner = self.make_learner()
+        learner.check_config()
+        return learner
 
     @functools.cached_property
     def data(self) -> PyTree:
         """`training_data()`, read once."""
-        data = self.training_data()
-        sizes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(data)}
-        if data is not None and (len(sizes) != 1 or sizes & {(), (0,)}):
-            shapes = jax.tree.map(np.shape, data)
-            raise ValueError(f"training_data: expected arrays [N, ...] of one N, got {shapes}.")
-        return data
+        return self.training_data()
+
+    @functools.cached_property
+    def batches(self) -> Batches:
+        """The training data, in whichever form the hooks give it."""
+        given = self.data, self.training_stream(), self.sampler(), self.batch_source()
+        training_set = TrainingSet(*given, size=self.task.training_set.size)
+        return Batches(training_set, self.seeds, self.config.batch_size)
+
+    @functools.cached_property
+    def trainer(self) -> Trainer:
+        """Holds the compiled program with its state, and each seed's best weights."""
+        is_gpu = self.devices.list[0].platform == "gpu"
+        with self.precision.scope():
+            program = Program(
+                self.init,
+                self.update,
+                self.batches.on_devices,
+                self.seeds,
+                self.config.batch_size,
+                self.devices,
+                self._warm_start,
+                in_blocks=is_gpu and not backends.is_deterministic(),
+                compiled_as=self._compiled_as and self._compiled_as.trainer.compiled,
+            )
+        selection = Selection.from_config(self.config, self.TIES_GO_TO_LATER)
+        return Trainer(
+            program, self.batches, selection, self.precision, self.weights, self.hyperparameters
+        )
 
     @property
-    def num_examples(self) -> int | None:
-        """How many training examples there are, if there is training data."""
-        return self.composition.task.count_examples()
+    def composition(self) -> Composition:
+        """The three parts together."""
+        return Composition(self.task, self.learner, self.trainer)
+
+    # Lengths.
 
     @property
     def training_steps(self) -> int:
@@ -243,8 +309,9 @@ class Experiment(jaxline_experiment.AbstractExperiment):
         steps = self.config.training_steps
         epochs = self.config.epochs
         if steps is None and epochs is not None:
-            require(bool(self.num_examples), "epochs", "None, as there is no data set", epochs)
-            steps = math.ceil(epochs * (self.num_examples or 0) / self.config.batch_size)
+            count = self.batches.size
+            require(bool(count), "epochs", "None, as there is no data set", epochs)
+            steps = math.ceil(epochs * count / self.config.batch_size)
         steps = steps or self.default_steps()
         most = min(shuffling.MAX_EXAMPLES_SEEN // self.config.batch_size, 2**31 - 1)
         require(steps <= most, "training_steps", f"at most {most:,} at this batch_size", steps)
@@ -252,9 +319,8 @@ class Experiment(jaxline_experiment.AbstractExperiment):
 
     @property
     def horizon(self) -> int:
-        """The step at which the schedule ends. A run that is lengthened keeps its first one."""
-        first = self.composition.trainer.first_horizon
-        return self.config.optimizer.decay_steps or first or self.training_steps
+        """The step at which the schedule ends. A run that is lengthened keeps its first horizon."""
+        return self.config.optimizer.decay_steps or self._first_horizon or self.training_steps
 
     @property
     def validation_interval(self) -> int:
@@ -262,67 +328,78 @@ class Experiment(jaxline_experiment.AbstractExperiment):
         if self.config.validation_interval:
             return self.config.validation_interval
         share = max(self.horizon, self.training_steps) // self.VALIDATIONS_A_RUN
-        least = self.composition.task.least_validation_interval()
-        return max(share, least, _LEAST_VALIDATION_INTERVAL)
-
-    # For subclasses and parts to use.
+        return max(share, self.task.least_validation_interval(), _LEAST_VALIDATION_INTERVAL)
 
     def steps_of_epochs(self, epochs: float, least: int, most: int, digits: int = -2) -> int:
         """A round number of steps for `default_steps`."""
-        steps = epochs * (self.num_examples or 0) / self.config.batch_size
-        return min(max(int(round(steps, digits)), least), most)
+        return schedule.round_steps(
+            epochs * self.batches.size / self.config.batch_size, least, most, digits
+        )
 
-    def require_positive(self, *keys: str) -> None:
-        """Refuses any of these dotted keys that is set, and is not above 0."""
-        for key in keys:
-            value = self.config[key]
-            require(value is None or value > 0, key, "more than 0", value)
+    # For subclasses and the launcher to call.
 
-    @property
-    def is_finished(self) -> bool:
-        """Whether it was opened from a run folder to use its weights, and not to train."""
-        return self.mode in ("predict", "evaluate")
-
-    def require_stored_preprocessing(self) -> None:
-        """Refuses to predict from a run folder that has lost what was fitted to its data."""
-        if self.stored_preprocessing is None and self.is_finished:
-            raise UsageError("The run's preprocessing.json is missing. Copy the whole run folder.")
+    @functools.cached_property
+    def mapper(self) -> ExampleMapper:
+        """Runs functions of the weights over many examples, on the devices."""
+        return ExampleMapper(self.devices, self.precision, self.config.eval_batch_size)
 
     def map_examples(
         self, function: Callable[[Weights, PyTree], PyTree], weights: Weights, inputs: PyTree
     ) -> PyTree:
         """Applies a method of weights and a batch to each of `inputs` [N, ...] exactly once."""
-        if function not in self._mappers:
-            size = self.config.eval_batch_size
-            self._mappers[function] = ExampleMapper(function, self.devices, size)
-        with self.precision.scope():
-            return self._mappers[function](weights, inputs)
-
-    def on_devices(self, weights: Weights) -> Weights:
-        """Uploads weights once, for many calls of `map_examples`, which alone can use them."""
-        with self.precision.scope():
-            return self.devices.put_weights(weights)
+        return self.mapper.map(function, weights, inputs)
 
     def weight_shapes(self) -> Weights:
         """Returns the shapes of the weights, without making them."""
         with self.precision.scope():
             return jax.eval_shape(lambda: self.weights(self.init(jax.random.key(0)).shared))
 
-    def overrides_hook(self, name: str) -> bool:
-        """Whether a subclass has taken a hook from its part."""
-        return not hasattr(getattr(type(self), name), "is_hook")
+    def prepare_training(self) -> None:
+        """Reads the data and makes the learner, so that whatever is wrong with them shows now."""
+        _ = self.batches, self.learner
+        if self.task.start and type(self.learner).start_from is Learner.start_from:
+            raise UsageError(
+                f"{self.task.start.key}: this experiment's learner cannot start from trained "
+                "weights. Define its method start_from(shared, weights), or unset that key."
+            )
+        self.task.check_model(self.weight_shapes)
 
-    def __getattr__(self, name: str) -> Any:
-        is_public = not name.startswith("_") and not hasattr(type(self), name)
-        if is_public and "composition" in vars(self):
-            for part in self.composition.task.parts():
-                if hasattr(type(part), name) or name in vars(part):
-                    return getattr(part, name)
-        return object.__getattribute__(self, name)  # A property's own error is raised again.
+    def overrides(self, hook: str) -> bool:
+        """Whether a subclass has replaced a hook of the base class that introduced it."""
+        owners = [base for base in type(self).__mro__ if hook in vars(base)]
+        return len(owners) > 1
 
-    def _require_hooks(self) -> None:
-        task, learner, _ = self.composition
-        required = sorted([*task.required_hooks, *learner.required_hooks])
-        missing = [name for name in required if not self.overrides_hook(name)]
-        if missing:
-            raise UsageError(f"experiment: {type(self).__name__} must define {', '.join(missing)}.")
+    def eval_copy(self) -> Self:
+        """Returns an experiment that shares this one's data, but has a trainer of its own."""
+        evaluator = copy.copy(self)
+        evaluator.mode = "eval"
+        evaluator.__dict__.pop("trainer", None)
+        return evaluator
+
+    def reuse_compiled(self, other: Self) -> None:
+        """Takes the programs of an experiment that differs only in its seeds and its data's values.
+
+        Call it before any step or prediction. Whatever is fitted to data must be an argument of
+        those programs, as it is for tables.
+        """
+        self.mapper = other.mapper
+        self.task.reuse_compiled(other.task)
+        self._compiled_as = other
+
+    def close(self) -> None:
+        """Ends whatever the experiment has started, such as threads and worker processes."""
+        for part in ("trainer", "batches", "task"):
+            if part in vars(self):
+                vars(self)[part].close()
+
+    def _required_hooks(self) -> list[str]:
+        has_learner = self.overrides("make_learner")
+        rule = [] if has_learner else ["init", "update", "weights"]
+        return sorted([*rule, *self.task.REQUIRED_HOOKS])
+
+    def _validation(self) -> Validation:
+        return Validation(self.validation_interval, self.validate, self.write_summaries)
+
+    def _warm_start(self, shared: PyTree) -> PyTree:
+        given = self.initial_weights()
+        return shared if given is None else self.learner.start_from(shared, given)

@@ -1,19 +1,25 @@
-"""An experiment whose learner is gradient descent.
+"""An experiment that learns by gradient descent: a subclass writes `forward` and `loss`.
+
+`forward` is transformed below, in `gradient_objective`. `jax.grad` is taken in
+`Objective.loss_and_grads`, and the optimiser steps in `GradientDescent.update`.
 
 Axes: B rows of a batch on one device.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
+import haiku as hk
 import jax
 import optax
 
-from haiku_models.errors import UsageError
-from haiku_models.training import learner, optimizers
+from haiku_models.errors import UsageError, check_choice, require
+from haiku_models.training import optimizers
 from haiku_models.training.array_task import ArrayTask
 from haiku_models.training.descent import GradientDescent
-from haiku_models.training.experiment import Experiment, hook
+from haiku_models.training.experiment import Experiment
+from haiku_models.training.learner import Learner
 from haiku_models.training.objective import Loss, Objective
 from haiku_models.training.state import Context, Metrics, PyTree, Weights
 from haiku_models.training.task import Task
@@ -22,43 +28,56 @@ __all__ = ["GradientExperiment", "Loss"]
 
 
 class GradientExperiment(Experiment):
-    """An experiment that descends the mean of `loss`, with the config's optimiser.
+    """Descends the mean of `loss`, with the config's optimiser.
 
-    Its training data is a dict with the model's "inputs" and whatever else `loss` needs.
+    A batch is a dict with the model's "inputs", and whatever else `loss` needs.
     """
 
-    def make_task(self) -> Task:
-        return ArrayTask(self)
+    # Hooks: the model and its loss.
 
-    def make_learner(self) -> learner.Learner:
-        if "accumulation_steps" not in self.config:
-            raise UsageError(
-                f"--config: {type(self).__name__} learns by gradient descent, so it needs a config "
-                "that starts from haiku_models.config.base.gradient_config."
-            )
-        return GradientDescent(
-            self.config,
-            self.gradient_objective,
-            self.loss_and_gradients,
-            self.make_optax_optimizer,
-            self.after_descent,
-            self.initial_weights,
-            self.hyperparameters,
-        )
+    def forward(self, inputs: PyTree, is_training: bool) -> PyTree:
+        """The model, as an untransformed Haiku function of inputs [B, ...].
 
-    # The hooks that it adds.
+        With a `Supervised` task, the default is the config's `model`.
+        """
+        model = self.task.build_model()
+        return model(inputs, is_training and not self.config.get("freeze_backbone"))
 
-    forward = hook(Task.forward)
-    loss = hook(Task.loss)
-    augment = hook(Task.augment)
-    example_inputs = hook(Task.example_inputs)
-    initial_weights = hook(Task.initial_weights)
-    is_frozen = hook(Task.is_frozen)
-    has_row_state = hook(Task.has_row_state)
+    def loss(self, outputs: PyTree, batch: PyTree) -> jax.Array | Loss:
+        """Returns losses [B, ...], not their mean. With a `Supervised` task, the head's."""
+        return self.head.loss(outputs, batch)
 
     def measures(self, outputs: PyTree, batch: PyTree) -> Metrics:
         """Returns further scalars to log, of this device's rows. They are averaged over devices."""
         return {}
+
+    def augment(self, batch: PyTree, ctx: Context) -> PyTree:
+        """Changes a training batch on the device, before the model sees it."""
+        return self.task.augment(batch, ctx)
+
+    def example_inputs(self) -> PyTree:
+        """Returns a small batch of inputs, to make parameters of the right shapes."""
+        inputs = self.task.example_inputs()
+        return self.task.prepare(self.batches.example["inputs"]) if inputs is None else inputs
+
+    def has_row_state(self, module: str) -> bool:
+        """Whether a module's Haiku state is a memory [B, ...], which goes into `State.rows`.
+
+        Each row starts as the first example's does in `init`. Evaluation is given no such state.
+        """
+        return False
+
+    # Hooks: the optimiser.
+
+    def make_optax_optimizer(
+        self, learning_rate: Any, hyper: optimizers.Hyper
+    ) -> optax.GradientTransformation:
+        """Returns the optimiser of one step, given the schedule's rate and `ctx.hyper`."""
+        return optimizers.from_config(self.config.optimizer, learning_rate, hyper)
+
+    def is_frozen(self, module: str) -> bool:
+        """Whether the parameters and state of the module with this name stay as they begin."""
+        return self.task.is_frozen(module)
 
     def descends(self, module: str) -> bool:
         """Whether the optimiser changes a module's parameters."""
@@ -68,30 +87,43 @@ class GradientExperiment(Experiment):
         """Changes the weights after each step of the optimiser, as a target network needs."""
         return weights
 
-    def make_optax_optimizer(
-        self, learning_rate: Any, hyper: optimizers.Hyper
-    ) -> optax.GradientTransformation:
-        """Returns the optimiser of one step, given the schedule's rate and `ctx.hyper`."""
-        return optimizers.from_config(self.config.optimizer, learning_rate, hyper)
+    # The parts.
 
-    def loss_and_gradients(
-        self, weights: Weights, batch: PyTree, ctx: Context, scaler: Any
-    ) -> tuple[dict[str, jax.Array], PyTree, PyTree]:
-        """Returns the global batch's "loss" and `measures`, its gradients, and the Haiku state."""
+    def make_task(self) -> Task:
+        return ArrayTask(self, self.loss, self.example_inputs)
 
-        def compute(whole: PyTree, ctx: Context) -> PyTree:
-            augmented = self.augment(whole, ctx)
-            return self.gradient_objective.loss_and_grads(weights, augmented, ctx, scaler)
+    def make_learner(self) -> Learner:
+        return GradientDescent(
+            self.config,
+            self.gradient_objective,
+            self._with_batch,
+            self.make_optax_optimizer,
+            self.after_descent,
+            self.hyperparameters,
+        )
 
-        return self.composition.task.with_batch(batch, ctx, compute)
-
-    # For subclasses and parts to use.
+    def check_config(self) -> None:
+        config = self.config
+        if "accumulation_steps" not in config:
+            raise UsageError(
+                f"--config: {type(self).__name__} learns by gradient descent, so it needs a config "
+                "that starts from haiku_models.config.base.gradient_config."
+            )
+        optimizers.check(config.optimizer)
+        steps = config.accumulation_steps
+        require(steps >= 1, "accumulation_steps", "1 or more", steps)
+        statistics = config.get("batch_norm")
+        if statistics is not None:
+            check_choice("batch_norm", statistics, ("global", "per_device"))
+        is_possible = statistics != "per_device" or config.get("parallelism") != "sharded"
+        require(is_possible, "batch_norm", "global, as sharding sees the whole batch", statistics)
+        super().check_config()
 
     @functools.cached_property
     def gradient_objective(self) -> Objective:
-        """`forward` and `loss`, transformed. A learner of your own can be built on it."""
+        """`forward` and `loss`, as pure functions. A learner of your own can be built on it."""
         return Objective(
-            self.forward,
+            hk.transform_with_state(self.forward),
             self.loss,
             self.measures,
             self.example_inputs,
@@ -103,8 +135,13 @@ class GradientExperiment(Experiment):
             synchronises_norms=self.config.get("batch_norm") != "per_device",
         )
 
+    @functools.cached_property
+    def head(self) -> Any:
+        """A `Supervised` task's head, which has `num_outputs` and the `loss` for its target."""
+        return self.task.head
+
     def outputs(self, weights: Weights, inputs: PyTree) -> PyTree:
-        """Runs the model for evaluation, in the run's precision. Pass it to `map_examples`."""
+        """Runs `forward` for evaluation, in the run's precision. Pass it to `map_examples`."""
         return self.outputs_and_state(weights, inputs)[0]
 
     def outputs_and_state(self, weights: Weights, inputs: PyTree) -> tuple[PyTree, PyTree]:
@@ -120,3 +157,11 @@ class GradientExperiment(Experiment):
             raise
         except ValueError as error:
             raise UsageError(f"model: {error}") from error
+
+    def _with_batch(
+        self, batch: PyTree, ctx: Context, function: Callable[[PyTree, Context], Any]
+    ) -> Any:
+        def augmented(packed: PyTree, ctx: Context) -> Any:
+            return function(self.augment(packed, ctx), ctx)
+
+        return self.task.with_batch(batch, ctx, augmented)

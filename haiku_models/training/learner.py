@@ -1,6 +1,5 @@
 """A learner: one rule of learning, as pure functions over one pytree."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import haiku as hk
@@ -11,10 +10,7 @@ from haiku_models.training.state import Context, Metrics, PyTree, State, Weights
 
 
 class Learner:
-    """The interface of a rule. As with a `Task`, its methods are hooks of the experiment."""
-
-    required_hooks: Sequence[str] = ()
-    """Those that the experiment has to override, as this learner cannot."""
+    """The interface of a rule. A learner is built from values, and holds no experiment."""
 
     def check_config(self) -> None:
         """Refuses impossible settings."""
@@ -38,13 +34,9 @@ class Learner:
         """Picks, from the shared state, the weights to evaluate."""
         raise NotImplementedError
 
-    def warm_start(self, shared: PyTree) -> PyTree:
-        """Changes a fresh shared state on the host, where large arrays need no compiling."""
+    def start_from(self, shared: PyTree, given: Weights) -> PyTree:
+        """Puts an experiment's `initial_weights` into a fresh shared state, on the host."""
         return shared
-
-    def migrate(self, state: dict[str, Any]) -> dict[str, Any]:
-        """Brings a checkpoint's `State`, as nested dicts of [seeds, ...], to today's form."""
-        return state
 
     def gradients(self, state: State, batch: PyTree, ctx: Context) -> PyTree:
         """Returns the gradients that `update` would descend, if it has any, for `check --run`."""
@@ -62,7 +54,7 @@ def cast_like(given: Weights, fresh: Weights) -> Weights:
 
 
 def moving_average(average: Weights | None, new: Weights, ctx: Context) -> Weights | None:
-    """Moves the average, if there is one, towards `new`. Counters and other integers are copied.
+    """Moves an exponential average, if there is one, towards `new`. Integers are copied.
 
     The decay rises to `ema_decay` over the first steps, so that the initial weights fade.
     """

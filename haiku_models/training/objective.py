@@ -4,7 +4,6 @@ Axes: B rows of a batch on one device.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -28,9 +27,12 @@ class Loss(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """The mean of `loss` over a batch, in a precision. The functions are an experiment's hooks."""
+    """The mean of `loss` over a batch, in a precision.
 
-    forward: Callable[[PyTree, bool], PyTree]
+    `model` is an experiment's `forward`, transformed. The functions are that experiment's hooks.
+    """
+
+    model: hk.TransformedWithState
     loss: Callable[[PyTree, PyTree], jax.Array | Loss]
     measures: Callable[[PyTree, PyTree], Metrics]
     example_inputs: Callable[[], PyTree]
@@ -45,9 +47,9 @@ class Objective:
         """Returns random weights, and the example inputs' row state."""
         inputs = jax.tree.map(jnp.asarray, self.example_inputs())
         inputs = self.precision.policy.cast_to_param(inputs)
-        params, state = self._transformed.init(key, inputs, True)
-        memory, state = self.split_state(state)
-        return Weights(params, state), memory
+        params, state = self.model.init(key, inputs, True)
+        row_state, state = self.split_state(state)
+        return Weights(params, state), row_state
 
     def apply(
         self, weights: Weights, key: jax.Array, inputs: PyTree, is_training: bool
@@ -56,16 +58,16 @@ class Objective:
         policy = self.precision.policy
         params, inputs = policy.cast_to_compute((weights.params, inputs))
         state: PyTree
-        outputs, state = self._transformed.apply(params, weights.state, key, inputs, is_training)
+        outputs, state = self.model.apply(params, weights.state, key, inputs, is_training)
         given = {name: state[name] for name in weights.state}
         given = jax.tree.map(lambda new, old: new.astype(old.dtype), given, weights.state)
         return policy.cast_to_output(outputs), state | given
 
     def split_state(self, state: PyTree) -> tuple[PyTree, PyTree]:
         """Divides Haiku state into that of rows, and the rest."""
-        memory = {name: arrays for name, arrays in state.items() if self.has_row_state(name)}
-        rest = {name: arrays for name, arrays in state.items() if name not in memory}
-        return memory, rest
+        row_state = {name: arrays for name, arrays in state.items() if self.has_row_state(name)}
+        rest = {name: arrays for name, arrays in state.items() if name not in row_state}
+        return row_state, rest
 
     def trainable(self, params: PyTree) -> PyTree:
         """Picks the parameters that have gradients."""
@@ -92,25 +94,25 @@ class Objective:
             measured = self.measures(jax.lax.stop_gradient(outputs), part)
             return scaler.scale(total), (state, means, measured)
 
-        def one_part(state: PyTree, part: PyTree, rows: jax.Array, memory: PyTree) -> Any:
+        def one_part(state: PyTree, part: PyTree, rows: jax.Array, row_state: PyTree) -> Any:
             grad_fn = jax.grad(scaled_loss, has_aux=True)
-            grads, (state, means, measured) = grad_fn(trainable, state | memory, part, rows)
-            memory, state = self.split_state(state)
-            return (state, (grads, means)), (memory, measured)
+            grads, (state, means, measured) = grad_fn(trainable, state | row_state, part, rows)
+            row_state, state = self.split_state(state)
+            return (state, (grads, means)), (row_state, measured)
 
         def add_part(carry: PyTree, part: PyTree) -> tuple[PyTree, PyTree]:
             (state, sums), own = one_part(carry[0], *part)
             return (state, optax.tree.add(carry[1], sums)), own
 
-        memory, state = self.split_state(weights.state)
+        row_state, state = self.split_state(weights.state)
         if steps == 1:
-            (state, sums), (memory, measured) = one_part(state, batch, ctx.rows, memory)
+            (state, sums), (row_state, measured) = one_part(state, batch, ctx.rows, row_state)
         else:
-            by_row = batch, ctx.rows, memory
+            by_row = batch, ctx.rows, row_state
             parts = jax.tree.map(lambda x: x.reshape(steps, -1, *x.shape[1:]), by_row)
             zeros = optax.tree.zeros_like(trainable), jnp.zeros(2, self.precision.dtype)
-            (state, sums), (memory, measured) = jax.lax.scan(add_part, (state, zeros), parts)
-            memory = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), memory)
+            (state, sums), (row_state, measured) = jax.lax.scan(add_part, (state, zeros), parts)
+            row_state = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), row_state)
 
         if jax.lax.axis_size(AXIS) > 1:  # On one device, XLA would still copy every gradient.
             sums = jax.lax.psum(sums, AXIS)
@@ -121,11 +123,7 @@ class Objective:
         state = jax.tree.map(lambda x: device_mean(x) if _is_float(x) else x, state)
         state = {name: arrays for name, arrays in state.items() if not self.is_frozen(name)}
         metrics = {"loss": total / weight} | jax.tree.map(ctx.mean, dict(measured))
-        return metrics, grads, weights.state | state | memory
-
-    @functools.cached_property
-    def _transformed(self) -> hk.TransformedWithState:
-        return hk.transform_with_state(self.forward)
+        return metrics, grads, weights.state | state | row_state
 
 
 def _as_loss(result: jax.Array | Loss, rows: int) -> Loss:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any, Self
 
 import jax
 import jmp
@@ -30,6 +31,11 @@ class Precision:
         self.policy = jmp.get_policy(_POLICIES[name])
         self.dtype = np.dtype(self.policy.param_dtype)
         self.scales_loss = name == "float16"  # Small gradients would otherwise round to zero.
+
+    @classmethod
+    def from_config(cls, config: Any) -> Self:
+        """Reads an experiment's `precision` and `matmul_precision`."""
+        return cls(config.precision, config.get("matmul_precision"))
 
     def require_full(self, learner: str) -> None:
         """Refuses half precision for a `learner`, such as "a GLN", that cannot use it."""

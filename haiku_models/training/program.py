@@ -98,11 +98,11 @@ class Program:
         self._init = init
         self._update = update
         self._warm_start = warm_start
-        self._seeds = np.array(seeds, np.uint32)
+        self.seeds = np.array(seeds, np.uint32)
         self._batch_size = batch_size
         self._devices = devices
         data, self._draw = data[1:] if isinstance(data, Sampler) else (data, self._batch)
-        self._constants = devices.put_whole((data, self._seeds))
+        self._constants = devices.put_whole((data, self.seeds))
         self._hyper: Mapping[str, jax.Array] = {}
         self._schedules: Mapping[str, Callable[[jax.Array], jax.Array]] = {}
         self._never_finite: list[str] = []
@@ -112,7 +112,7 @@ class Program:
 
     def initialize(self) -> None:
         """Makes a fresh state."""
-        state, tally = self._devices.create(self._traced.fresh, self._seeds)
+        state, tally = self._devices.create(self._traced.fresh, self.seeds)
         seeds = map(self._warm_start, self._each_seed(state.shared))
         self._put(state._replace(shared=jax.tree.map(_stacked, *seeds)), tally)
 
@@ -145,7 +145,7 @@ class Program:
 
     def blank_call(self, batch: PyTree = None) -> tuple[Any, tuple[PyTree, ...]]:
         """Returns the function that `run` calls, and arguments for it, first a blank state."""
-        shapes = jax.eval_shape(self._fresh, self._seeds)
+        shapes = jax.eval_shape(self._fresh, self.seeds)
         blank = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
         given = np.zeros(3, np.int32), self._constants, self._hyper, self.place(batch)
         return self._traced.steps, (self._placed(*blank), *given)
@@ -181,7 +181,7 @@ class Program:
         self, state: State, step: int, batch: PyTree = None, *, eagerly: bool = False
     ) -> None:
         """Takes up a `state()`, and takes one step. `eagerly` needs a program of one device."""
-        tally = jax.tree.map(lambda leaf: np.stack([leaf] * len(self._seeds)), _zero_sums())
+        tally = jax.tree.map(lambda leaf: np.stack([leaf] * len(self.seeds)), _zero_sums())
         if not eagerly:
             self._put(state, tally)
             self.run(step, step + 1, 1, batch)
@@ -209,7 +209,7 @@ class Program:
 
     def restore(self, snapshot: trees.Nested) -> None:
         """Takes up a `snapshot` from any number of devices."""
-        state, tally = jax.eval_shape(self._fresh, self._seeds)
+        state, tally = jax.eval_shape(self._fresh, self.seeds)
         restored = trees.from_nested({"state": state, "tally": tally}, snapshot)
         self._put(restored["state"], restored["tally"])
 
@@ -224,7 +224,7 @@ class Program:
         return _Traced(self._fresh, steps, [])
 
     def _each_seed(self, stacked: PyTree) -> list[PyTree]:
-        return [jax.tree.map(lambda x, s=s: x[s], stacked) for s in range(len(self._seeds))]
+        return [jax.tree.map(lambda x, s=s: x[s], stacked) for s in range(len(self.seeds))]
 
     def _put(self, state: State, tally: MetricSums) -> None:
         self.carry = self._placed(state, tally)

@@ -11,7 +11,6 @@ from haiku_models.runs import intervals
 from haiku_models.runs.metrics import by_seed, mean_metrics
 from haiku_models.training.experiment import Experiment
 from haiku_models.training.selection import Checkpoint
-from haiku_models.training.state import Weights
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +24,7 @@ class Outcome(NamedTuple):
     closing_seeds: Mapping[str, list[float]] = types.MappingProxyType({})  # for seeds.jsonl
 
 
-def final_bests(
+def final_checkpoints(
     experiment: Experiment, last_step: int
 ) -> tuple[list[Checkpoint], list[Checkpoint]]:
     """Returns each seed's best weights, calibrated, and any that had yet to be validated.
@@ -33,31 +32,35 @@ def final_bests(
     Those are from a last step between two validations. They stay out of the experiment's own
     selection, so that a run that is later lengthened equals an unbroken one.
     """
-    best_checkpoints = experiment.selection.best
+    selection = experiment.trainer.selection
+    best_checkpoints = selection.best
     candidates = []
-    if experiment.selection.step != last_step or not best_checkpoints:
-        candidates = experiment.candidates(last_step)
-        best_checkpoints = experiment.selection.after(candidates)
-    calibration = experiment.composition.task.calibration
-    return [
-        best._replace(calibration=calibration(best.weights)) for best in best_checkpoints
-    ], candidates
+    if selection.step != last_step or not best_checkpoints:
+        candidates = experiment.trainer.validate(last_step, experiment.validate)
+        best_checkpoints = selection.after(candidates)
+    if _is_scored_by_task(experiment):
+        calibrate = experiment.task.calibration
+        best_checkpoints = [b._replace(calibration=calibrate(b.weights)) for b in best_checkpoints]
+    return best_checkpoints, candidates
 
 
 def conclude(experiment: Experiment, last_step: int) -> Outcome:
     """Tests each seed's best weights."""
 
-    def final(seed_index: int) -> Weights:
-        return experiment.program.shared(experiment.weights)[seed_index]
+    def test_last(seed_index: int) -> Mapping[str, float]:
+        return experiment.test(Checkpoint(last_step, experiment.trainer.weights()[seed_index], {}))
 
-    best_checkpoints, candidates = final_bests(experiment, last_step)
+    best_checkpoints, candidates = final_checkpoints(experiment, last_step)
     rows = []
     each = {}
     if candidates:
         rows.append(mean_metrics("validation", [candidate.metrics for candidate in candidates]))
         each = by_seed("validation", [candidate.metrics for candidate in candidates])
     tests = [
-        {**experiment.test(best), **experiment.test_final(functools.partial(final, index))}
+        {
+            **experiment.test(best),
+            **experiment.task.final_metrics(functools.partial(test_last, index)),
+        }
         for index, best in enumerate(best_checkpoints)
     ]
     rows.append(mean_metrics("test", tests))
@@ -70,10 +73,10 @@ def conclude(experiment: Experiment, last_step: int) -> Outcome:
         "step": max(best.step for best in best_checkpoints),
         "metrics": metrics(slice(None)),
         "last_step": last_step,
-        "stopped_early": experiment.composition.trainer.has_stopped_early,
+        "stopped_early": experiment.trainer.has_stopped_early,
         "baselines": experiment.baselines(),
     }
-    importances = experiment.composition.task.importances(best_checkpoints)
+    importances = _is_scored_by_task(experiment) and experiment.task.importances(best_checkpoints)
     if importances:
         result["importances"] = importances
     _explain_undefined(result["metrics"])
@@ -86,6 +89,11 @@ def conclude(experiment: Experiment, last_step: int) -> Outcome:
         ]
         result["intervals"] = intervals.of_metrics([seed["metrics"] for seed in result["seeds"]])
     return Outcome(best_checkpoints, result, rows, each)
+
+
+def _is_scored_by_task(experiment: Experiment) -> bool:
+    """An experiment that scores itself may have outputs that its task cannot read."""
+    return not (experiment.overrides("validate") or experiment.overrides("test"))
 
 
 def _explain_undefined(metrics: Mapping[str, float]) -> None:

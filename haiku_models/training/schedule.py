@@ -64,6 +64,11 @@ def learning_rate(ctx: Context) -> jax.Array:
     return ctx.hyper["learning_rate"] * jnp.minimum((step + 1) / (warmup + 1), 1) * decay
 
 
+def round_steps(steps: float, least: int, most: int, digits: int = -2) -> int:
+    """Makes a default length a round number within limits."""
+    return min(max(int(round(steps, digits)), least), most)
+
+
 def _from_optax(optimizer: ConfigDict, hyper: dict[str, Any]) -> Callable[[jax.Array], jax.Array]:
     """An argument that the schedule needs, and that is not given, comes from the usual keys."""
     function = optax_names.schedules()[optimizer.schedule]

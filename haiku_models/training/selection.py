@@ -7,7 +7,7 @@ import json
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from haiku_models.errors import UsageError, nearest, suggestion
 from haiku_models.runs import directions, trees
@@ -17,13 +17,17 @@ logger = logging.getLogger(__name__)
 
 
 class Checkpoint(NamedTuple):
-    """One seed's best weights so far."""
+    """One seed's validated weights."""
 
     step: int
     weights: Weights
     metrics: Mapping[str, float]  # on validation data, at that step
     stale: int = 0  # validations since then
     calibration: Mapping[str, Any] | None = None  # `Task.calibration`, once the run has ended
+
+
+Checkpoints = Sequence[Checkpoint]
+"""One for each seed."""
 
 
 class Selection:
@@ -53,6 +57,16 @@ class Selection:
         self.best: list[Checkpoint] = []
         self.step = 0
         """The last step whose weights were considered."""
+
+    @classmethod
+    def from_config(cls, config: Any, ties_go_to_later: bool = False) -> Self:
+        """Reads an experiment's keys for the best model and for early stopping."""
+        return cls(
+            config.best_model_eval_metric,
+            config.best_model_eval_metric_higher_is_better,
+            config.early_stopping_patience,
+            ties_go_to_later,
+        )
 
     def check_direction(self) -> None:
         """Refuses a metric of which neither its name nor the config says which way is better."""

@@ -5,16 +5,13 @@ import logging
 from typing import Any
 
 from haiku_models.errors import UsageError
-from haiku_models.runs import files
 from haiku_models.runs.folder import RunFolder
 from haiku_models.runs.store import Series
+from haiku_models.runs.trust import RunCode
 from haiku_models.training import selection
 from haiku_models.training.selection import Checkpoint
 
 logger = logging.getLogger(__name__)
-
-# Format 1 gave these no "kind". A key that only they have tells it.
-_KINDS_BY_KEY = {"data_info": "tables", "action_space": "environments"}
 
 
 class StoredRun:
@@ -24,28 +21,29 @@ class StoredRun:
       folder: where it is.
       config: the resolved config, as plain values.
       identity: what makes it this run.
+      code: finds the Python that the run names, if the user trusts that.
     """
 
-    def __init__(self, run: str) -> None:
+    def __init__(self, run: str, *, trust_run_code: bool = False) -> None:
         self._name = run
         self.folder = RunFolder(run)
         self.config = self.folder.read_config()
         self.identity = self.config.pop("identity")
+        for key in ("format_version", "maybe_given_keys"):
+            self.config.pop(key, None)
+        self.code = RunCode(self.folder, is_trusted=trust_run_code)
 
     @functools.cached_property
     def preprocessing(self) -> Any:
-        """What was fitted to its training data, if anything was."""
-        file = self.folder.preprocessing
-        return files.read_json(file) if file.exists() else None
+        """What was fitted to the training data, if anything was."""
+        return self.folder.read_preprocessing()
 
     @property
     def kind(self) -> str | None:
-        """What its data is, if it is one of the recipes'."""
-        fitted = self.preprocessing if isinstance(self.preprocessing, dict) else {}
+        """What the data is, if the run is a recipe's."""
         if "bandit" in (self.config["experiment_kwargs"].get("config") or {}):
             return "bandits"
-        told = [kind for key, kind in _KINDS_BY_KEY.items() if key in fitted]
-        return fitted.get("kind", told[0] if told else None)
+        return self.preprocessing.get("kind") if isinstance(self.preprocessing, dict) else None
 
     @property
     def is_cross_validation(self) -> bool:

@@ -1,21 +1,20 @@
 """A task: what an experiment learns from, and how its weights are judged and used."""
 
-import hashlib
+import functools
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
-import jax
-import numpy as np
+from ml_collections import ConfigDict
 
 from haiku_models.errors import UsageError
-from haiku_models.runs import trees
 from haiku_models.runs.predictions import Predictions
-from haiku_models.training.objective import Loss
-from haiku_models.training.program import Sampler
-from haiku_models.training.selection import Checkpoint
+from haiku_models.training import transfer
+from haiku_models.training.batches import TrainingSet
+from haiku_models.training.evaluation import ExampleMapper
+from haiku_models.training.precision import Precision
+from haiku_models.training.selection import Checkpoint, Checkpoints, Selection
 from haiku_models.training.state import Context, PyTree, Weights
-from haiku_models.training.streaming import Stream
 
 _DEFAULT_STEPS = 1000
 
@@ -26,13 +25,11 @@ class SampleRequest(NamedTuple):
     Attributes:
       output: the file to write, if one is named.
       seed: decides what is random.
-      find_file: finds a user's `FILE.py:NAME` again, which may have moved with the run.
       text: the flags for drawing text that were given, by name, such as "prompt".
     """
 
     output: str | None
     seed: int
-    find_file: Callable[[str], str]
     text: Mapping[str, Any] = types.MappingProxyType({})
 
 
@@ -52,89 +49,108 @@ class Exportable(NamedTuple):
     shapes: PyTree = None
 
 
-class Task:
-    """The task of an experiment that has chosen none, and the interface of those in `tasks/`.
+class Runner(Protocol):
+    """All that a task knows of its experiment: the settings, and how to run the model."""
 
-    The harness calls these through the experiment, whose hooks they are: a subclass of
-    `Experiment` may override any. Constructing a task reads no data.
+    mode: str
+    config: ConfigDict
+    stored_preprocessing: Any
+
+    @property
+    def mapper(self) -> ExampleMapper:
+        """Runs a function of the weights over many examples, on the devices."""
+
+    def outputs(self, weights: Weights, inputs: PyTree) -> PyTree:
+        """Runs the model for evaluation, on inputs [B, ...]."""
+
+
+class Task:
+    """The task of an experiment that has chosen none, and the base of those in tasks/.
+
+    Constructing a task reads no data. A method with the name of one of `Experiment`'s hooks is
+    that hook's default, and is documented there.
     """
 
-    required_hooks: Sequence[str] = ()
-    """Those that the experiment has to override, as this task cannot."""
-    TAKES_TEXTS = False
-    """Whether strings that are given to a predictor in Python are inputs, and not paths."""
-    RESUMES_AS_FITTED = False
+    REQUIRED_HOOKS: ClassVar[Sequence[str]] = ("validate",)
+    """The hooks that the experiment has to override, as this task has no default for them."""
+    RESUMES_AS_FITTED: ClassVar[bool] = False
     """Whether it can also train by a `stored_preprocessing`, which a resumed run then gives it."""
 
-    def __init__(self, experiment: Any) -> None:
-        self.experiment = experiment
-        self.config = experiment.config
+    kind: str | None = None
+    """What the data is. `init_from` takes a run of the same kind, and None takes no run."""
+    takes_texts = False
+    """Whether strings that are given to a predictor in Python are inputs, and not paths."""
+    head: Any
+    """What the model's outputs mean, in a task that has a head."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self.config = runner.config
+        self.precision = Precision.from_config(runner.config)
+        self.stored = runner.stored_preprocessing
+        self.is_finished = runner.mode in ("predict", "evaluate")
 
     def check_config(self) -> None:
         """Refuses impossible settings."""
 
-    def check_model(self) -> None:
-        """Refuses a model that cannot learn from the data, once that is loaded."""
-
     def check_new_run(self) -> None:
-        """Refuses what only a run that has begun already may go on with."""
+        """Checks that apply to new runs only."""
 
     def close(self) -> None:
-        """Ends whatever it has started, such as worker processes."""
+        """Ends whatever the task has started, such as worker processes."""
 
-    def parts(self) -> Sequence[Any]:
-        """Returns the objects whose attributes can be read from the experiment."""
-        return (self,)
+    def require_stored(self) -> None:
+        """Refuses to predict from a run folder that has lost what was fitted to its data."""
+        if self.stored is None and self.is_finished:
+            raise UsageError("The run's preprocessing.json is missing. Copy the whole run folder.")
 
-    # What it learns from.
+    # The training data.
 
-    def training_data(self) -> PyTree:
-        """Returns NumPy arrays [N, ...] to draw batches from, or None if they come otherwise."""
+    @functools.cached_property
+    def training_set(self) -> TrainingSet:
+        """`load_training_set()`, once."""
+        return self.load_training_set()
+
+    def load_training_set(self) -> TrainingSet:
+        """Reads and encodes the training examples."""
+        return TrainingSet()
+
+    def fingerprints(self) -> dict[str, str] | None:
+        """Returns hashes of the data by config key, or None to have the training arrays hashed."""
         return None
 
-    def training_stream(self) -> Stream | None:
-        """Returns examples that stay on the host, in place of `training_data`."""
-        return None
-
-    def sampler(self) -> Sampler | None:
-        """Returns data for the devices that is no array of rows, in place of `training_data`."""
-        return None
-
-    def batch_source(self) -> Callable[[int], PyTree] | None:
-        """Returns a function that makes a step's batch on the host, if it is the experiment's own.
-
-        It is given each step in turn, and returns arrays [batch_size, ...] for all seeds, or
-        [seeds, batch_size, ...]. The rows may be only those of `devices.share(batch_size)`.
-        """
-        return None
-
-    def snapshot_source(self) -> trees.Nested:
-        """Returns, for a checkpoint, whatever its `batch_source` keeps from step to step."""
-        return {}
-
-    def restore_source(self, snapshot: Mapping[str, Any]) -> None:
-        """Takes up a `snapshot_source`, just before the next batch is asked for."""
-
-    def data_fingerprint(self) -> dict[str, str]:
-        """Returns hashes of the data. One named after a key, as "data.path", stands in for it."""
-        digest = hashlib.sha256()
-        for path, array in trees.items(trees.to_nested({"data": self.experiment.data})):
-            digest.update(f"{path}{array.shape}{array.dtype}".encode())
-            digest.update(np.ascontiguousarray(array).tobytes())
-        return {"training data": digest.hexdigest()}
+    def data_fingerprint(self) -> dict[str, str] | None:
+        hashes = self.fingerprints()
+        return hashes | self.start.fingerprint if self.start and hashes is not None else hashes
 
     def preprocessing(self) -> Any:
         """Returns, as JSON, whatever was fitted to the training data and is needed to predict."""
         return None
 
-    # How long it learns.
+    def build_model(self) -> Any:
+        """Builds the config's model for this data. Call it inside a Haiku transform."""
+        raise NotImplementedError
 
-    def count_examples(self) -> int | None:
-        """Returns how many examples make an epoch, if there is a data set."""
-        return self.experiment.composition.trainer.count_examples()
+    def example_inputs(self) -> PyTree:
+        """Returns a small batch of the model's inputs, or None to `prepare` a training batch's."""
+        return None
+
+    def prepare(self, inputs: PyTree) -> PyTree:
+        """Makes the model's inputs from a batch's "inputs"."""
+        return inputs
+
+    def with_batch(
+        self, batch: PyTree, ctx: Context, function: Callable[[PyTree, Context], PyTree]
+    ) -> PyTree:
+        """Calls `function` on a batch that was drawn, after putting it together on the device."""
+        return function(batch, ctx)
+
+    def augment(self, batch: PyTree, ctx: Context) -> PyTree:
+        return batch
+
+    # Lengths and sizes.
 
     def default_steps(self) -> int:
-        """The run's length when the config gives none."""
         return _DEFAULT_STEPS
 
     def least_validation_interval(self) -> int:
@@ -146,113 +162,88 @@ class Task:
         return 1
 
     def step_unit(self) -> tuple[str, int] | None:
-        """Returns a unit for curves to go by, and how many of it make a step."""
+        """Returns a unit for curves to go by, and how many of that unit make a step."""
         return None
 
-    # Its model. All but the first two are for gradient descent.
+    # `init_from`.
 
-    def build_model(self, *arguments: Any, **options: Any) -> Any:
-        """Builds the config's model for this data. Call it inside a Haiku transform."""
-        raise self._undefined("build_model")
+    @functools.cached_property
+    def start(self) -> transfer.Start | None:
+        """The trained weights that a new or resumed run starts from."""
+        return None if self.is_finished else self.open_start()
+
+    def open_start(self) -> transfer.Start | None:
+        """Opens the run that `init_from` names, if any."""
+        run = self.config.get("init_from")
+        return transfer.earlier_run(run, self.kind) if run and self.kind else None
+
+    def starts_afresh(self, module: str) -> bool:
+        """Whether a module's trained weights are left behind."""
+        return False
 
     def initial_weights(self) -> Weights | None:
-        """Returns modules' parameters and state to start from, in place of random ones."""
-        return None
-
-    def example_inputs(self) -> PyTree:
-        """Returns a small batch of inputs, to make parameters of the right shapes."""
-        return self.experiment.composition.trainer.example_batch()["inputs"]
-
-    def forward(self, inputs: PyTree, is_training: bool) -> PyTree:
-        """The model, as an untransformed Haiku function of inputs [B, ...]."""
-        raise self._undefined("forward")
-
-    def loss(self, outputs: PyTree, batch: PyTree) -> jax.Array | Loss:
-        """Returns losses [B, ...], not their mean."""
-        raise self._undefined("loss")
-
-    def with_batch(
-        self, batch: PyTree, ctx: Context, function: Callable[[PyTree, Context], PyTree]
-    ) -> PyTree:
-        """Calls `function` on a batch that was drawn, after putting it together on the device."""
-        return function(batch, ctx)
-
-    def augment(self, batch: PyTree, ctx: Context) -> PyTree:
-        """Changes a training batch on the device, before the model sees it."""
-        return batch
+        return self.start and transfer.without(self.start.weights, self.starts_afresh)
 
     def is_frozen(self, module: str) -> bool:
-        """Whether the parameters and state of the module with this name stay as they begin."""
         return False
 
-    def has_row_state(self, module: str) -> bool:
-        """Whether a module's Haiku state is a memory [B, ...], which goes into `State.rows`.
+    def check_model(self, weight_shapes: Callable[[], Weights]) -> None:
+        """Refuses a model that the trained weights do not fit, once the data is loaded."""
+        if self.start:
+            self.start.require_fit(weight_shapes(), self.starts_afresh)
 
-        Each row starts as the first example's does in `init`. Evaluation is given no such state.
-        """
-        return False
-
-    # How it is judged. These run on the host, and are given NumPy weights.
+    # Judging weights.
 
     def validate(self, weights: Weights) -> Mapping[str, float]:
-        """Returns metrics on the validation data."""
-        raise self._undefined("validate")
+        raise NotImplementedError
 
     def calibration(self, weights: Weights) -> Mapping[str, Any] | None:
         """Returns JSON that is fitted to a seed's best weights at the end, and saved with them."""
         return None
 
     def test(self, best: Checkpoint) -> Mapping[str, float]:
-        """Returns metrics on the test data, for one seed's best weights."""
         return {}
 
-    def test_final(self, weights: Callable[[], Weights]) -> Mapping[str, float]:
-        """Returns further test metrics, of one seed's last weights, which `weights` fetches."""
-        return {}
-
-    def test_on(
-        self, best_checkpoints: Sequence[Checkpoint], path: str
-    ) -> Sequence[Mapping[str, float]]:
-        """Returns each seed's metrics on a user's labelled input, for `haiku-models evaluate`."""
+    def test_on(self, best_checkpoints: Checkpoints, path: str) -> Sequence[Mapping[str, float]]:
         raise UsageError(
-            f"{type(self.experiment).__name__} is evaluated on no INPUT. Leave that out, and "
-            "change what it is tested on with --config flags."
+            f"{self._name} is evaluated on no INPUT. Leave that out, and change what it is tested "
+            "on with --config flags."
         )
 
+    def final_metrics(self, test_last: Callable[[], Mapping[str, float]]) -> Mapping[str, float]:
+        """Returns further test metrics, for which it may have a seed's last weights tested."""
+        return {}
+
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
-        """Returns, by name, the metrics of simple methods, keyed as in result.json."""
         return {}
 
-    def importances(self, best_checkpoints: Sequence[Checkpoint]) -> Mapping[str, float]:
-        """Returns how much each of its inputs matters, by name."""
+    def importances(self, best_checkpoints: Checkpoints) -> Mapping[str, float]:
+        """Returns how much each input matters, by name."""
         return {}
 
-    def test_predictions(self, best_checkpoints: Sequence[Checkpoint]) -> Predictions | None:
+    def test_predictions(self, best_checkpoints: Checkpoints) -> Predictions | None:
         """Returns the predictions on the test data that the run should save."""
         return None
 
-    def illustrations(self, best_checkpoints: Sequence[Checkpoint]) -> Mapping[str, Any] | None:
-        """Returns JSON for the report: "texts" or "images" by id, or reports/illustrations.py's."""
+    def illustrations(self, best_checkpoints: Checkpoints) -> Mapping[str, Any] | None:
         return None
 
-    # How it is used.
+    # Using weights.
 
-    def locate_code(self, find_file: Callable[[str], str]) -> None:
-        """Finds again any `FILE.py:NAME` that testing needs, which may have moved with the run."""
+    def best_weights(self, best_checkpoints: Checkpoints) -> Weights:
+        """Returns the weights of the seed that validated best."""
+        return Selection.from_config(self.config).best_seed(best_checkpoints).weights
 
-    def predict(
-        self, best_checkpoints: Sequence[Checkpoint], path: str, keep: Sequence[str]
-    ) -> Predictions:
-        """Returns predictions for a user's input, with its columns `keep` copied through."""
-        raise self._undefined("predict")
+    def predict(self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str]) -> Predictions:
+        raise UsageError(f"{self._name} does not define predict.")
 
     def predict_in_parts(
-        self, best_checkpoints: Sequence[Checkpoint], path: str, keep: Sequence[str]
+        self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str]
     ) -> Iterator[Predictions]:
         """Yields `predict`'s rows some at a time, for an input that need not fit in memory."""
-        yield self.experiment.predict(best_checkpoints, path, keep)
+        yield self.predict(best_checkpoints, path, keep)
 
-    def predict_arrays(self, best_checkpoints: Sequence[Checkpoint], inputs: PyTree) -> PyTree:
+    def predict_arrays(self, best_checkpoints: Checkpoints, inputs: PyTree) -> PyTree:
         """Returns the outputs for inputs in memory, or None to have `predict` read them."""
         return None
 
@@ -260,16 +251,24 @@ class Task:
         """If `predict` reads tables, the columns that an array may stand for: the usual first."""
         return ()
 
-    def exportable(self, best_checkpoints: Sequence[Checkpoint]) -> Exportable | None:
+    def at_level(self, best_checkpoints: Checkpoints, level: float) -> Checkpoints:
+        """Returns the checkpoints, calibrated for intervals that hold this share of targets."""
+        raise UsageError("level: this model predicts no intervals. Leave it out.")
+
+    def exportable(self, best_checkpoints: Checkpoints) -> Exportable | None:
         """Returns the model with its weights, if its inputs have a fixed shape."""
         return None
 
-    def sample(self, best_checkpoints: Sequence[Checkpoint], request: SampleRequest) -> str:
+    def sample(self, best_checkpoints: Checkpoints, request: SampleRequest) -> str:
         """Generates something with the model, and returns the text to print."""
-        raise UsageError(f"{type(self.experiment).__name__} has nothing to sample. Use predict.")
+        raise UsageError(f"{self._name} has nothing to sample. Use predict.")
+
+    def find_code_with(self, find: Callable[[str], str]) -> None:
+        """Has any code that the stored run names for the task go through `RunCode.find`."""
 
     def reuse_compiled(self, other: Any) -> None:
-        """Takes from a task of its own class the functions that it gives to `map_examples`."""
+        """Takes from a task of the same class the functions that it gives to the mapper."""
 
-    def _undefined(self, hook: str) -> UsageError:
-        return UsageError(f"{type(self.experiment).__name__} does not define {hook}.")
+    @property
+    def _name(self) -> str:
+        return type(self.runner).__name__

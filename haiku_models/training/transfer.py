@@ -28,7 +28,7 @@ class Start(NamedTuple):
         """Its part of a run's identity."""
         return {self.key: self.digest}
 
-    def require_fit(self, shapes: Weights, is_fresh: Callable[[str], bool] | None = None) -> None:
+    def require_fit(self, shapes: Weights, is_fresh: Callable[[str], bool]) -> None:
         """Refuses a model whose weights have other names or `shapes`, but for the fresh ones."""
         if self.key == "pretrained":
             advice = (
@@ -38,7 +38,7 @@ class Start(NamedTuple):
             advice = that_run_has(self.preprocessing["model"])
         else:
             advice = "Give the `model` keys that its config.json has, and data of the same shape."
-        given, wanted = (without(own, is_fresh or _none) for own in (self.weights, shapes))
+        given, wanted = (without(weights, is_fresh) for weights in (self.weights, shapes))
         require_fit(self.key, given, wanted, advice)
 
 
@@ -59,16 +59,6 @@ def earlier_run(run: str, kind: str, key: str = "init_from") -> Start:
     for path, array in trees.items(trees.to_nested(weights)):
         digest.update(repr(path).encode() + np.ascontiguousarray(array).tobytes())
     return Start(weights, digest.hexdigest(), stored.preprocessing or {}, key)
-
-
-def of_experiment(experiment: Any, kind: str) -> Start | None:
-    """Opens the run that `init_from` names, if it is set and the experiment is to train."""
-    run = experiment.config.get("init_from")
-    return earlier_run(run, kind) if run and not experiment.is_finished else None
-
-
-def _none(module: str) -> bool:
-    return False
 
 
 def without(weights: Weights, leave_out: Callable[[str], bool]) -> Weights:

@@ -11,8 +11,8 @@ import pytest
 from sklearn import ensemble, metrics
 
 import haiku_models
-from haiku_models import muon
 from haiku_models.cli.main import main
+from haiku_models.config import optax_names
 from haiku_models.config.resolve import resolve, short_keys
 from haiku_models.data.tables import dataset
 from haiku_models.data.tables.spec import TableSpec
@@ -63,7 +63,7 @@ def test_muon_adam_orthogonalises_each_hidden_matrix_and_leaves_the_rest_to_adam
     stack = np.random.default_rng(0).normal(size=(2, 12, 5)).astype(np.float32)
     stack[1] *= 100
     grads = {"net/hidden": {"w": stack, "b": stack}, "net/output": {"w": stack}}
-    optimizer = muon.muon_adam(1.0)
+    optimizer = optax_names.muon_adam(1.0)
     updates, _ = jax.jit(optimizer.update)(grads, optimizer.init(grads), grads)
     for matrix, update in zip(stack, updates["net/hidden"]["w"], strict=True):
         left, values, right = np.linalg.svd(matrix / np.linalg.norm(matrix), full_matrices=False)

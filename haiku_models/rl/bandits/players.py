@@ -3,11 +3,14 @@
 Axes: B contexts of a step, A actions.
 """
 
-from typing import Any
+import dataclasses
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from haiku_models.data.bandits import Payoffs
 from haiku_models.rl.bandits import linear
 from haiku_models.training.learner import Learner, cast_like
 from haiku_models.training.state import AXIS, Context, Metrics, PyTree, State, Weights
@@ -15,28 +18,55 @@ from haiku_models.training.state import AXIS, Context, Metrics, PyTree, State, W
 LINEAR = ("linear_thompson", "epsilon_greedy")
 
 
-class Players(Learner):
-    """All see the same contexts, and only the rewards of what they choose themselves."""
+class Player(Protocol):
+    """A rule for choosing actions, and for learning from their rewards."""
 
-    def __init__(self, experiment: Any) -> None:
-        self._experiment = experiment
+    def init(self, key: jax.Array, context: jax.Array) -> Weights:
+        """Returns the first weights, for contexts like this one [D]."""
+
+    def choose(self, weights: Weights, contexts: jax.Array, ctx: Context) -> jax.Array:
+        """Returns exploring actions [B]."""
+
+    def learn(
+        self,
+        weights: Weights,
+        context: jax.Array,
+        action: jax.Array,
+        reward: jax.Array,
+        ctx: Context,
+    ) -> Weights:
+        """Takes in the reward of one action in one context [D]."""
+
+
+@dataclasses.dataclass
+class Players(Learner):
+    """All players see the same contexts, and only the rewards of what they choose themselves.
+
+    Attributes:
+      player: the one that is trained.
+      payoffs: what the actions pay.
+      example: a context [D].
+      epsilon: the ε-greedy baseline's share of random actions.
+    """
+
+    player: Player
+    payoffs: Payoffs
+    example: np.ndarray
+    epsilon: float
 
     def hyperparameters(self) -> dict[str, Any]:
-        return {"epsilon": self._experiment.config.bandit.epsilon}
+        return {"epsilon": self.epsilon}
 
-    def warm_start(self, shared: PyTree) -> PyTree:
+    def start_from(self, shared: PyTree, given: Weights) -> PyTree:
         """The baselines start afresh, and so does the count of regret."""
-        given = self._experiment.composition.task.initial_weights()
-        return shared if given is None else shared | {"player": cast_like(given, shared["player"])}
+        return shared | {"player": cast_like(given, shared["player"])}
 
     def init(self, key: jax.Array) -> State:
-        prior = linear.prior(
-            len(self._experiment.payoffs.actions), self._experiment.data["inputs"].shape[1]
-        )
+        prior = linear.prior(len(self.payoffs.actions), len(self.example))
         totals = {name: jnp.zeros(()) for name in ("model", *LINEAR, "uniform", "reward")}
         return State(
             {
-                "player": self._experiment.init_player(key),
+                "player": self.player.init(key, jnp.asarray(self.example)),
                 "linear": dict.fromkeys(LINEAR, prior),
                 "totals": totals | {"count": jnp.int32(0)},
             }
@@ -44,7 +74,7 @@ class Players(Learner):
 
     def update(self, state: State, batch: PyTree, ctx: Context) -> tuple[State, Metrics]:
         old = state.shared
-        payoffs = self._experiment.payoffs
+        payoffs = self.payoffs
         # Rewards are learned from one after another, so every device needs them all.
         batch = jax.lax.all_gather(batch, AXIS, tiled=True)
         contexts = batch["inputs"]
@@ -55,7 +85,7 @@ class Players(Learner):
         rewards = means + spreads * (noise if payoffs.normal else jnp.sign(noise))  # [B, A]
         thompson, greedy = (old["linear"][name] for name in LINEAR)
         actions = {
-            "model": self._experiment.choose(old["player"], contexts, ctx),
+            "model": self.player.choose(old["player"], contexts, ctx),
             LINEAR[0]: linear.thompson(thompson, contexts, for_thompson),
             LINEAR[1]: linear.epsilon_greedy(greedy, contexts, for_greedy, ctx.hyper["epsilon"]),
         }
@@ -66,7 +96,7 @@ class Players(Learner):
                 for name, chosen in actions.items()
             }
             return {
-                "player": self._experiment.learn(players["player"], *seen["model"], ctx),
+                "player": self.player.learn(players["player"], *seen["model"], ctx),
                 "linear": {k: linear.learn(v, *seen[k]) for k, v in players["linear"].items()},
             }
 

@@ -18,16 +18,16 @@ from haiku_models.rl.observations import Observations
 
 logger = logging.getLogger(__name__)
 
-REVISION = 2
-"""Under 1, a run is validated by its wrapped rewards, and may have wrappers with statistics."""
-
 
 @dataclasses.dataclass(frozen=True)
 class EnvSpec:
     """The spaces, and what `Observations` and `Actions` are to make of them.
 
-    With `plain_actions`, as the first release had them, choices made at once are one of their
-    combinations, and a Box is scaled whole or not at all.
+    Attributes:
+      plain_actions: whether choices that are made at once count as one of their combinations, and
+        a Box is scaled whole or not at all.
+      wrapped_rewards: whether validation goes by the wrappers' rewards, and wrappers may keep
+        running statistics.
     """
 
     observation_space: Any
@@ -37,12 +37,12 @@ class EnvSpec:
     stacks: list[pictures.Stack | None]
     convolved: bool
     plain_actions: bool = False
-    revision: int = REVISION
+    wrapped_rewards: bool = False
 
     def actions(self, agent: type[Agent]) -> Actions:
         """As that algorithm sees them."""
-        is_new = not self.plain_actions
-        return Actions(self.action_space, is_new and agent.TAKES_HEADS, is_new, agent.SQUASHES)
+        by_entry = not self.plain_actions
+        return Actions(self.action_space, by_entry and agent.TAKES_HEADS, by_entry, agent.SQUASHES)
 
     def observations(self) -> Observations:
         """With their masks."""
@@ -56,7 +56,7 @@ class EnvSpec:
         return {
             "observation_space": spaces.to_json(self.observation_space),
             "action_space": spaces.to_json(self.action_space),
-            "revision": self.revision,
+            "wrapped_rewards": self.wrapped_rewards,
             "action_masks": self.is_masked,
             "picture_axes": [axes and list(axes) for axes in self.axes],
             "stacked_frames": [stack and stack._asdict() for stack in self.stacks],
@@ -66,20 +66,20 @@ class EnvSpec:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        """Also reads what has only the spaces, as the first release wrote it."""
+        """The inverse of `to_json`. Without "picture_axes", only a lone grid is a picture."""
         space = spaces.from_json(stored["observation_space"])
-        simple = [part for _, part in containers.parts(space)]
-        first_axes = [(0, 1, 2) if is_lone_grid(simple) else None for _ in simple]
-        stacks = stored.get("stacked_frames", [None] * len(simple))
+        parts = [part for _, part in containers.parts(space)]
+        as_they_lie = [(0, 1, 2) if is_lone_grid(parts) else None for _ in parts]
+        stacks = stored["stacked_frames"] or [None] * len(parts)
         return cls(
             space,
             spaces.from_json(stored["action_space"]),
-            stored.get("action_masks", False),
-            [axes and tuple(axes) for axes in stored.get("picture_axes", first_axes)],
+            stored["action_masks"],
+            [axes and tuple(axes) for axes in stored["picture_axes"] or as_they_lie],
             [stack and pictures.Stack(**stack) for stack in stacks],
-            stored.get("convolved", False),
-            stored.get("plain_actions", True),
-            stored.get("revision", 1),
+            stored["convolved"],
+            stored["plain_actions"],
+            stored["wrapped_rewards"],
         )
 
     def as_begun_by(self, earlier: Self) -> Self:

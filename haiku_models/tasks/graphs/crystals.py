@@ -4,36 +4,16 @@ Axes: N atoms, K elements of a site, E edges, I atom features.
 """
 
 import functools
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from haiku_models.data.crystals import elements
-from haiku_models.data.crystals.dataset import Crystals
-from haiku_models.tasks.graphs.encoder import Field, GraphEncoder, models
+from haiku_models.tasks.graphs.encoder import Field, GraphEncoder
 from haiku_models.tasks.graphs.packing import Capacity, Pack
-from haiku_models.tasks.supervised import Supervised
 from haiku_models.training.state import PyTree
 
 _ATOMS_AT_ONCE = 2048
-
-
-def task(experiment: Any) -> Supervised:
-    """Predicts numbers or classes from a crystal's structure."""
-    return Supervised(experiment, Crystals, CrystalEncoder, models("crystal"))
-
-
-def default_steps(experiment: Any) -> int:
-    """30 epochs of 2,000 crystals; more of fewer, and fewer of more.
-
-    Merged sites make an epoch several times cheaper, so there are then three times as many.
-    """
-    count = experiment.num_examples or 1
-    epochs = max(30 * (2000 / count) ** 0.18, 15)
-    if experiment.featurisation.get("merge_equivalent"):
-        epochs *= 3
-    return max(int(round(epochs * count / experiment.config.batch_size, -2)), 1000)
 
 
 class CrystalEncoder(GraphEncoder):
@@ -50,9 +30,7 @@ class CrystalEncoder(GraphEncoder):
     def model_inputs(self, pack: Pack, largest: int | None) -> PyTree:
         radius = self.featurisation["radius"]
         step = self.featurisation["step"]
-        centres = (step * np.arange(int(radius / step + 1e-6) + 1)).astype(
-            self.experiment.precision.dtype
-        )
+        centres = (step * np.arange(int(radius / step + 1e-6) + 1)).astype(self.precision.dtype)
         each = jnp.asarray(self._atom_features)[pack.nodes["elements"]]  # [N, K, I]
         counts = {"atom_counts": pack.nodes["counts"]} if "counts" in pack.nodes else {}
         return counts | {
@@ -82,7 +60,7 @@ class CrystalEncoder(GraphEncoder):
     def _atom_features(self) -> np.ndarray:
         """[atomic number, I]."""
         given = self.featurisation["atom_features"]
-        rows = np.array(list(given.values()), self.experiment.precision.dtype)
+        rows = np.array(list(given.values()), self.precision.dtype)
         table = np.zeros((elements.HEAVIEST + 1, rows.shape[1]), rows.dtype)
         table[list(map(int, given))] = rows
         return table

@@ -13,15 +13,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from ml_collections import ConfigDict
 
-from haiku_models.data.examples import Examples
 from haiku_models.data.graphs.store import Graphs
 from haiku_models.errors import require
-from haiku_models.tasks.encoder import Encoder, Model
+from haiku_models.tasks.encoder import Encoder
 from haiku_models.tasks.graphs import packing, strata
 from haiku_models.tasks.graphs.packing import NO_GRAPH, Capacity, Pack
 from haiku_models.tasks.models import Models
-from haiku_models.training.evaluation import ExampleMapper
+from haiku_models.training.batches import TrainingSet
+from haiku_models.training.devices import Devices
+from haiku_models.training.evaluation import ExampleMapper, Function
 from haiku_models.training.program import Sampler
 from haiku_models.training.state import AXIS, Context, PyTree, Weights
 
@@ -61,10 +63,9 @@ class GraphEncoder(Encoder, abc.ABC):
     missing label and for a row with no graph.
     """
 
-    def __init__(self, experiment: Any) -> None:
-        super().__init__(experiment)
-        self._mappers: dict[Model, ExampleMapper] = {}
-        self._sampler: Sampler | None = None
+    def __init__(self, config: ConfigDict) -> None:
+        super().__init__(config)
+        self._over_packs: dict[Function, Function] = {}
 
     @abc.abstractmethod
     def model_inputs(self, pack: Pack, largest: int | None) -> PyTree:
@@ -101,8 +102,8 @@ class GraphEncoder(Encoder, abc.ABC):
         """The training graphs, by size."""
         return strata.Strata(self._graphs.num_nodes, self._graphs.num_edges, self.config.batch_size)
 
-    def training_data(self, train: Examples) -> None:
-        plan = self.strata.plan(len(self.experiment.devices))
+    def training_set(self, devices: Devices) -> TrainingSet:
+        plan = self.strata.plan(len(devices))
         shapes = " or ".join(f"{capacity.nodes:,}" for capacity in plan.capacities)
         logger.info(
             "Each device gets room for %s atoms a step: %.0f%% is padding.",
@@ -110,17 +111,14 @@ class GraphEncoder(Encoder, abc.ABC):
             100 * plan.padding,
         )
 
-    def sampler(self, train: Examples) -> Sampler:
         def draw(stored: PyTree, keys: jax.Array, step: jax.Array, rows: jax.Array) -> PyTree:
             own = jnp.asarray(self.strata.plan(jax.lax.axis_size(AXIS)).strata, jnp.int32)[rows]
             ids = strata.draw(stored["table"], keys, step, own)
             return {"stored": stored, "ids": ids, "strata": own}
 
-        if self._sampler is None:
-            targets = train.targets.astype(self.experiment.precision.dtype)
-            stored = packing.arrays(train.inputs) | {"targets": targets, "table": self.strata.table}
-            self._sampler = Sampler(len(train), stored, draw)
-        return self._sampler
+        targets = self.train.targets.astype(self.precision.dtype)
+        stored = packing.arrays(self._graphs) | {"targets": targets, "table": self.strata.table}
+        return TrainingSet(sampler=Sampler(len(self.train), stored, draw))
 
     def with_batch(
         self, batch: PyTree, ctx: Context, function: Callable[[PyTree, Context], PyTree]
@@ -159,10 +157,10 @@ class GraphEncoder(Encoder, abc.ABC):
     # Evaluation.
 
     def map(
-        self, model: Model, seeds: Sequence[Weights], encoded: Graphs
+        self, mapper: ExampleMapper, model: Function, seeds: Sequence[Weights], encoded: Graphs
     ) -> Iterator[list[PyTree]]:
         """Evaluates each graph once, whatever its size."""
-        seeds = list(map(self.experiment.on_devices, seeds))
+        seeds = list(map(mapper.upload, seeds))
         stored = packing.arrays(encoded)
         usual = self.evaluation_capacity()
         planned = packing.in_order(encoded, usual, self.config.eval_batch_size)
@@ -172,8 +170,8 @@ class GraphEncoder(Encoder, abc.ABC):
             ids = np.stack([ids if capacity == usual else ids[:1] for ids, _ in same])
             each = [packing.pack(stored, own, capacity) for own in ids]
             packs = jax.tree.map(lambda *arrays: np.stack(arrays), *each)
-            with self.experiment.precision.scope():
-                found = [self._mapper(model)(weights, packs) for weights in seeds]
+            function = self._over_packs.setdefault(model, functools.partial(self._one_pack, model))
+            found = [mapper.map(function, weights, packs, len(mapper.devices)) for weights in seeds]
             is_graph = ids != NO_GRAPH
             order.append(ids[is_graph])
             results.append(jax.tree.map(lambda array, mask=is_graph: array[mask], found))
@@ -219,15 +217,10 @@ class GraphEncoder(Encoder, abc.ABC):
 
     @property
     def _graphs(self) -> Graphs:
-        return self.experiment.loaded.parts["train"].inputs
+        return self.train.inputs
 
-    def _mapper(self, model: Model) -> ExampleMapper:
-        def one_pack(weights: Weights, packs: Pack) -> PyTree:
-            pack = jax.tree.map(lambda array: array[0], packs)
-            results = model(weights, self.model_inputs(pack, None))
-            return jax.tree.map(lambda array: array[None], results)
-
-        if model not in self._mappers:
-            devices = self.experiment.devices
-            self._mappers[model] = ExampleMapper(one_pack, devices, len(devices))
-        return self._mappers[model]
+    def _one_pack(self, model: Function, weights: Weights, packs: Pack) -> PyTree:
+        """Runs the model on a device's share of the packs, which is one."""
+        pack = jax.tree.map(lambda array: array[0], packs)
+        results = model(weights, self.model_inputs(pack, None))
+        return jax.tree.map(lambda array: array[None], results)

@@ -23,7 +23,7 @@ class MoleculeEncoder(GraphEncoder):
         return {"features": Field((features.SIZE,), float, meaning)}, {}
 
     def model_inputs(self, pack: Pack, largest: int | None) -> PyTree:
-        nodes = pack.nodes["features"].astype(self.experiment.precision.dtype)
+        nodes = pack.nodes["features"].astype(self.precision.dtype)
         edges = pack.edges["ends"].T
         if largest is None or self.config.model.name != "pad_gcn":
             return {

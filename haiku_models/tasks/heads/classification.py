@@ -104,7 +104,7 @@ class Classification:
         """The likeliest class's index [B], and every class's probability [B, K]."""
         return {"prediction": predicted.argmax(axis=1), "probabilities": predicted}
 
-    def about(self) -> dict[str, Any]:
+    def about(self, level: float | None = None) -> dict[str, Any]:
         return {"targets": self._target.names, "classes": self._target.classes}
 
     def calibrate(self, predicted: Any, validation: Mapping[str, Any]) -> Any:

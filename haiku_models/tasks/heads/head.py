@@ -29,8 +29,8 @@ class Head(Protocol):
     def data_info(self) -> dict[str, int]:
         """Returns what a model has to know to give the right outputs."""
 
-    def about(self) -> dict[str, Any]:
-        """Returns JSON that says what an exported program's results mean."""
+    def about(self, level: float = ...) -> dict[str, Any]:
+        """Returns JSON that says what exported results mean, with intervals of that `level`."""
 
     # On the device.
 

@@ -23,6 +23,7 @@ WITH_SCALE = ("nll", "laplace")
 LOSSES = (*WITH_SCALE, *ERROR_LOSSES)
 SCALE = "interval_scale"
 SHAPE = "interval_shape"
+LEVEL = "interval_level"
 _LEAST_SCALE = 1e-9  # A perfect fit would otherwise give a density of infinity.
 _FEWEST_INSIDE = 20
 _SHARE_FOR_SCALE = 0.3
@@ -58,12 +59,10 @@ class Options(NamedTuple):
     Attributes:
       loss: one of `LOSSES`.
       beta: with "nll", from 0 for its plain gradient to 1 for that of the squared error.
-      level: the share of targets that intervals hold.
     """
 
     loss: str = "nll"
     beta: float = 0.5
-    level: float = USUAL_LEVEL
 
 
 USUAL = Options()
@@ -77,7 +76,7 @@ class Regression:
 
     def __init__(self, target: NumberTargets, options: Options = USUAL) -> None:
         self._target = target
-        self._loss, self._beta, self._level = options
+        self._loss, self._beta = options
         self._has_scale = options.loss in WITH_SCALE
         self._suffixes = [f"_{name}" for name in target.names] if len(target.names) > 1 else [""]
         self.num_outputs = len(target.names) * (2 if self._has_scale else 1)
@@ -129,8 +128,8 @@ class Regression:
             "upper": decode(predicted.upper),
         }
 
-    def about(self) -> dict[str, Any]:
-        return {"targets": self._target.names, "interval_level": self._level}
+    def about(self, level: float = USUAL_LEVEL) -> dict[str, Any]:
+        return {"targets": self._target.names, LEVEL: level}
 
     def summarise(self, predicted: PyTree, truth: np.ndarray | None) -> PyTree:
         return predicted
@@ -163,16 +162,17 @@ class Regression:
         }
 
     def calibrate(self, predicted: Gaussians, validation: Mapping[str, Any]) -> Forecast:
-        """Without a `Shape`, as in an unfinished run or one of format 1, intervals are normal."""
+        """Without a `Shape`, as in an unfinished run, intervals are normal."""
         xp = predicted.mean.__array_namespace__()
         mean = self._within_limits(predicted.mean)
         std = xp.sqrt(predicted.variance)
         scales = [validation[SCALE + suffix] for suffix in self._suffixes]
+        level = validation.get(LEVEL, USUAL_LEVEL)
         ends = []
         for index, suffix in enumerate(self._suffixes):
             stored = validation.get(SHAPE + suffix)
             shape = Shape(**stored) if stored else Shape.normal(scales[index])
-            ends.append(shape.ends(mean[:, index], std[:, index], self._level))
+            ends.append(shape.ends(mean[:, index], std[:, index], level))
         lower, upper = (xp.stack(side, axis=1) for side in zip(*ends, strict=True))
         return Forecast(mean, predicted.variance * np.square([scales]), lower, upper)
 

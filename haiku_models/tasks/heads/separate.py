@@ -13,7 +13,8 @@ import numpy as np
 from haiku_models.data.tables.targets import ClassTarget, SeparateTargets
 from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks.heads.classification import Classification
-from haiku_models.tasks.heads.regression import SCALE, SHAPE, Options, Regression
+from haiku_models.tasks.heads.intervals import USUAL_LEVEL
+from haiku_models.tasks.heads.regression import LEVEL, SCALE, SHAPE, Options, Regression
 from haiku_models.training.objective import Loss
 from haiku_models.training.state import PyTree
 
@@ -56,10 +57,10 @@ class Separate:
             results |= _suffixed(head.exported(own), suffix)
         return results
 
-    def about(self) -> dict[str, Any]:
+    def about(self, level: float = USUAL_LEVEL) -> dict[str, Any]:
         about: dict[str, Any] = {}
         for head, suffix in zip(self._heads, self._suffixes, strict=True):
-            about |= _suffixed(head.about(), suffix)
+            about |= _suffixed(head.about(level), suffix)
         return about
 
     def calibrate(self, predicted: list[Any], validation: Mapping[str, Any]) -> list[Any]:
@@ -67,7 +68,8 @@ class Separate:
 
         def of_target(suffix: str) -> dict[str, Any]:
             scale = validation.get(SCALE + suffix, validation.get(SCALE))
-            return {SCALE: scale, SHAPE: validation.get(SHAPE + suffix)}
+            level = validation.get(LEVEL, USUAL_LEVEL)
+            return {SCALE: scale, SHAPE: validation.get(SHAPE + suffix), LEVEL: level}
 
         return [head.calibrate(own, of_target(end)) for head, end, own in self._each(predicted)]
 

@@ -8,22 +8,28 @@ import itertools
 import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from ml_collections import ConfigDict
 
 from haiku_models.data import parallel
 from haiku_models.data.examples import Examples
 from haiku_models.data.images import lazy, thumbnails
 from haiku_models.data.images.lazy import LazyImages
-from haiku_models.errors import require
+from haiku_models.data.images.spec import ImageSpec
+from haiku_models.data.video.spec import VideoSpec
+from haiku_models.errors import require, require_positive
 from haiku_models.runs import files
-from haiku_models.tasks.encoder import Encoder, Model
+from haiku_models.tasks.encoder import Encoder
 from haiku_models.tasks.images import setup
 from haiku_models.tasks.images.setup import Setup
+from haiku_models.training.batches import TrainingSet
+from haiku_models.training.devices import Devices
+from haiku_models.training.evaluation import ExampleMapper, Function
 from haiku_models.training.state import AXIS, Context, PyTree, Weights
 from haiku_models.training.streaming import Stream
 
@@ -41,8 +47,14 @@ _MOST_LINEAR_IMAGES = 100_000
 class ImageEncoder(Encoder):
     """A batch's inputs are pixels [B, H, W, C] from 0 to 255, until they are `normalised`."""
 
+    SPEC: ClassVar[type] = ImageSpec
+
+    def __init__(self, config: ConfigDict) -> None:
+        super().__init__(config)
+        self._spec = self.SPEC(**config.data)
+
     def check_config(self) -> None:
-        self.experiment.require_positive("optimizer.reference_batch_size")
+        require_positive(self.config, "optimizer.reference_batch_size")
         if "augment" not in self.config:
             return
         area = self.config.augment.least_area
@@ -61,7 +73,7 @@ class ImageEncoder(Encoder):
         return self.refit(inputs, {})
 
     def refit(self, inputs: LazyImages, earlier: Mapping[str, Any]) -> dict[str, Any]:
-        model = files.plain(self.experiment.composition.task.model)
+        model = files.plain(self.config.get("model", {}))
         inherited = Setup.from_json(earlier) if earlier else None
         fitted = setup.fit(inputs, self._spec, model, inherited).to_json()
         return {key: fitted[key] for key in ("view", "mean", "std", "scale", "array_spans")}
@@ -75,16 +87,12 @@ class ImageEncoder(Encoder):
         images = inputs.images(self.setup.view, self._spec.threads)
         return images if inputs.survey else parallel.tracked(images, len(inputs), "Predicting")
 
-    def held(self, inputs: LazyImages) -> Iterable[np.ndarray]:
+    def encode_for_reuse(self, inputs: LazyImages) -> Iterable[np.ndarray]:
         return self._stacked(inputs) if self._fits(len(inputs)) else _Again(self, inputs)
-
-    def images_of(self, part: str) -> Iterable[np.ndarray]:
-        """Yields the pixels of a part's images, for a subclass's own metrics."""
-        return self.encode(self.experiment.dataset.parts[part].inputs)
 
     def normalised(self, pixels: jax.Array) -> jax.Array:
         """Standardises each channel of [..., C], in full precision."""
-        dtype = self.experiment.precision.dtype
+        dtype = self.precision.dtype
         mean = np.array(self.setup.mean, dtype, ndmin=pixels.ndim)
         std = np.array(self.setup.std, dtype, ndmin=pixels.ndim)
         return (jnp.asarray(pixels, dtype) - mean) / std
@@ -94,19 +102,15 @@ class ImageEncoder(Encoder):
 
     # Training.
 
-    def training_data(self, train: Examples) -> PyTree:
+    def training_set(self, devices: Devices) -> TrainingSet:
+        train = self.train
         if "augment" in self.config:
             _ = self._pad
         streams = self._streams(len(train))
         shape = " by ".join(map(str, self.setup.view.shape))
         logger.info("Each is %s. They are %s.", shape, "streamed" if streams else "in memory")
-        if streams:
-            return None
-        return {"inputs": self._stacked(train.inputs), "targets": train.targets}
-
-    def training_stream(self, train: Examples) -> Stream | None:
-        if not self._streams(len(train)):
-            return None
+        if not streams:
+            return TrainingSet({"inputs": self._stacked(train.inputs), "targets": train.targets})
         lazy.rescale(train.inputs.source, self.setup.array_spans)
         is_random = bool(self._drawn_on_host())
         read = lazy.Reader(
@@ -114,9 +118,9 @@ class ImageEncoder(Encoder):
         )
         in_processes = self._spec.processes
         if in_processes is None:  # On a CPU, the model leaves no cores for them.
-            is_accelerated = self.experiment.devices.list[0].platform != "cpu"
+            is_accelerated = devices.list[0].platform != "cpu"
             in_processes = is_accelerated and train.inputs.source.IS_ON_DISK
-        return Stream(len(train), read, self._spec.threads, in_processes)
+        return TrainingSet(stream=Stream(len(train), read, self._spec.threads, in_processes))
 
     def least_rows_per_device(self) -> int:
         pixels = (self._spec.size or _USUAL_SIDE) ** 2 * getattr(self._spec, "frames", 1)
@@ -133,25 +137,29 @@ class ImageEncoder(Encoder):
         if self.setup.classes:
             targets = jax.nn.one_hot(targets, len(self.setup.classes))
             targets = optax.smooth_labels(targets, self.config.label_smoothing)
-        batch = {"inputs": self.experiment.normalised(pixels), "targets": targets}
+        batch = {"inputs": self.normalised(pixels), "targets": targets}
         if options.mixup:
             return mixup(mixing, ctx.rows, batch, options.mixup)
         return batch
 
     # Evaluation.
 
-    def evaluate(self, model: Model, weights: Weights, batch: PyTree) -> PyTree:
-        inputs = self.experiment.normalised(batch[0])
+    def evaluate(self, model: Function, weights: Weights, batch: PyTree) -> PyTree:
+        inputs = self.normalised(batch[0])
         if not self._option("flip_in_evaluation"):
             return model(weights, inputs)
         both = model(weights, jnp.concatenate([inputs, inputs[..., ::-1, :]]))
         return jax.tree.map(lambda x: x.reshape(2, len(inputs), -1).mean(axis=0), both)
 
     def map(
-        self, model: Model, seeds: Sequence[Weights], encoded: Iterable[np.ndarray]
+        self,
+        mapper: ExampleMapper,
+        model: Function,
+        seeds: Sequence[Weights],
+        encoded: Iterable[np.ndarray],
     ) -> Iterator[list[PyTree]]:
         """`model` is given pixels, and each image's number [B]."""
-        seeds = list(map(self.experiment.on_devices, seeds))
+        seeds = list(map(mapper.upload, seeds))
         remaining = iter(encoded)
         size = self.config.eval_batch_size
         done = 0
@@ -160,7 +168,7 @@ class ImageEncoder(Encoder):
             # A short last chunk would otherwise get a program of its own.
             pixels = np.stack(some + some[:1] * (size - count if done else 0))
             batch = pixels, np.arange(done, done + len(pixels), dtype=np.int32)
-            each = [self.experiment.map_examples(model, weights, batch) for weights in seeds]
+            each = [mapper.map(model, weights, batch) for weights in seeds]
             yield jax.tree.map(lambda array, count=count: array[:count], each)
             done += count
 
@@ -184,16 +192,12 @@ class ImageEncoder(Encoder):
     def from_export(self, given: jax.Array) -> PyTree:
         return (given,)
 
-    @property
-    def _spec(self) -> Any:
-        return self.experiment.composition.task.spec
-
     @functools.cached_property
     def _flips(self) -> bool:
         """Grey images are often of writing, and a number may be a place or an angle."""
         if self.config.augment.flip is not None:
             return self.config.augment.flip
-        survey = self.experiment.dataset.parts["train"].inputs.survey
+        survey = self.train.inputs.survey
         return survey.channels > 1 and bool(self.setup.classes)
 
     @functools.cached_property
@@ -235,6 +239,12 @@ class ImageEncoder(Encoder):
     def _stacked(self, images: LazyImages) -> np.ndarray:
         lazy.rescale(images.source, self.setup.array_spans)
         return images.stacked(self.setup.view, self._spec.threads)
+
+
+class ClipEncoder(ImageEncoder):
+    """A batch's inputs are pixels [B, T, H, W, C]."""
+
+    SPEC = VideoSpec
 
 
 class _Again:

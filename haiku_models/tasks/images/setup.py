@@ -3,6 +3,7 @@
 Axes: C channels.
 """
 
+import contextlib
 import dataclasses
 import logging
 import math
@@ -11,13 +12,16 @@ from typing import Any, Self
 
 import numpy as np
 
+from haiku_models.config.rules import Draft
 from haiku_models.data.images import depth, lazy
 from haiku_models.data.images.arrays import Arrays
+from haiku_models.data.images.dataset import Images
 from haiku_models.data.images.lazy import LazyImages
 from haiku_models.data.images.spec import SetSpec
 from haiku_models.data.images.views import View
 from haiku_models.data.video.spec import VideoSpec
 from haiku_models.data.video.views import ClipView
+from haiku_models.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
@@ -64,12 +68,8 @@ class Setup:
         """Reads preprocessing.json."""
         names = {field.name for field in dataclasses.fields(cls)} - {"view"}
         fields = {key: value for key, value in stored.items() if key in names}
-        if stored.get("scale"):
-            fields.setdefault("array_spans", {"any": (0, 255 / stored["scale"])})
-        view = dict(stored["view"])
-        if view.get("dtype") == "float32":
-            view.setdefault("spans", depth.FORMAT_1_SPANS)
-        return cls(**fields, view=(ClipView if stored["kind"] == "clips" else View)(**view))
+        view_class = ClipView if stored["kind"] == "clips" else View
+        return cls(**fields, view=view_class(**stored["view"]))
 
 
 def fit(train: LazyImages, spec: SetSpec, model: Mapping[str, Any], earlier: Setup | None) -> Setup:
@@ -110,6 +110,16 @@ def fit(train: LazyImages, spec: SetSpec, model: Mapping[str, Any], earlier: Set
         std = list(earlier.std)
     is_scaled = isinstance(source, Arrays) and source.images.dtype != np.uint8
     return Setup(model, (), view, mean, std, source.scale if is_scaled else None, spans)  # type: ignore[attr-defined]
+
+
+def regression_defaults(draft: Draft, dataset: type[Images] = Images) -> None:
+    """A recipe's rule, for images whose target turns out to be numbers."""
+    with contextlib.suppress(UsageError):  # Loading the data will say what is wrong with it.
+        if draft["data.path"] and dataset(draft.settings).has_numeric_target():
+            # Unclipped, a regression diverges at the rates that suit a classifier.
+            draft.suggest({"optimizer.clip_norm": 1.0})
+            if draft.config.best_model_eval_metric == "accuracy":
+                draft.config.best_model_eval_metric = "loss"
 
 
 def _moments(train: LazyImages, view: View, spec: SetSpec) -> tuple[list[float], list[float]]:

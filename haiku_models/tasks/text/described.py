@@ -23,7 +23,7 @@ from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks.text import language, vocabularies, writing
 from haiku_models.tasks.text.language import LanguageTask, Ring, Text
 from haiku_models.tasks.text.vocabularies import unknown_note
-from haiku_models.training.selection import Checkpoint
+from haiku_models.training.selection import Checkpoint, Checkpoints
 from haiku_models.training.state import PyTree, Weights
 from haiku_models.training.task import SampleRequest
 
@@ -45,14 +45,14 @@ class DescribedGraphs(LanguageTask):
     """A text starts from BEGIN and ends by predicting it. A long one takes several segments."""
 
     SPEC = TriplesSpec
-    KIND = "graphs with texts"
+    kind = "graphs with texts"
     MODELS = "language", "triples"
     EXAMPLE = "--config.data.path=FILE, WebNLG's XML or JSON Lines of triples and text"
 
     @functools.cached_property
     def words(self) -> described.GraphWords:
         """What the graphs' tokens mean."""
-        self.experiment.require_stored_preprocessing()
+        self.require_stored()
         return described.GraphWords.from_json(self.fitted["graph_words"])
 
     def fit(self) -> dict[str, Any]:
@@ -83,9 +83,10 @@ class DescribedGraphs(LanguageTask):
             np.clip(_EPOCHS * self.ring.tokens.size, _FEWEST_TOKENS, _MOST_TOKENS)
         )
 
-    def conditioned(self, condition: PyTree) -> tuple[dict[str, Any], dict[str, Any]]:
+    def conditioning(self, inputs: PyTree) -> tuple[dict[str, Any], dict[str, Any]]:
         """Counts each name's words, and packs the graphs. A triple is an edge in each direction."""
-        dtype = self.experiment.precision.policy.compute_dtype
+        condition = inputs["condition"]
+        dtype = self.precision.policy.compute_dtype
         nodes = _counts(condition["nodes"], self.words.nodes.size, dtype)  # [B, N, words]
         edges = _counts(condition["edges"], self.words.edges.size, dtype)  # [B, E, words]
         is_node, is_edge = (condition[name][..., 0] != PADDING for name in ("nodes", "edges"))
@@ -113,9 +114,7 @@ class DescribedGraphs(LanguageTask):
     def test(self, best: Checkpoint) -> Mapping[str, float]:
         return self._test(best.weights, self._parts["test"]) if "test" in self._parts else {}
 
-    def test_on(
-        self, best_checkpoints: Sequence[Checkpoint], path: str
-    ) -> Sequence[Mapping[str, float]]:
+    def test_on(self, best_checkpoints: Checkpoints, path: str) -> Sequence[Mapping[str, float]]:
         entries = described.usable(triples.read([path], self.spec.encoding), self.spec)
         encoded = self._encoded(entries)
         return [self._test(best.weights, encoded) for best in best_checkpoints]
@@ -123,9 +122,7 @@ class DescribedGraphs(LanguageTask):
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
         return language.unigram_baseline({k: self._counts(v) for k, v in self._parts.items()})
 
-    def predict(
-        self, best_checkpoints: Sequence[Checkpoint], path: str, keep: Sequence[str]
-    ) -> Predictions:
+    def predict(self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str]) -> Predictions:
         require(set(keep) <= {"text"}, "--keep", "text, which copies each text", ",".join(keep))
         entries = [
             described.checked(e, self.spec) for e in triples.read([path], self.spec.encoding)
@@ -147,7 +144,7 @@ class DescribedGraphs(LanguageTask):
             **({"text": [text for _, text in rows]} if keep else {}),
         }
 
-    def sample(self, best_checkpoints: Sequence[Checkpoint], request: SampleRequest) -> str:
+    def sample(self, best_checkpoints: Checkpoints, request: SampleRequest) -> str:
         options = writing.Options.of(request, length=100)
         if not options.graph:
             raise UsageError(
@@ -162,9 +159,7 @@ class DescribedGraphs(LanguageTask):
         unseen = [note for e in entries if (note := unknown_note(self.words.unknown(e)))]
         if unseen:
             logger.warning("--graph: %s with words %s.", counted(len(unseen), "graph"), unseen[0])
-        writer = writing.Writer(
-            self.experiment, best_checkpoints, options, request.seed, banned=(PADDING, UNKNOWN)
-        )
+        writer = self.writer(best_checkpoints, options, request.seed, banned=(PADDING, UNKNOWN))
         graphs = self.words.arrays(entries)
         size = min(len(entries), _TEXTS_AT_ONCE)
         texts = []
@@ -174,16 +169,14 @@ class DescribedGraphs(LanguageTask):
         lines = [" ".join(text.split("\n")) for text in texts[: len(entries)]]
         return writing.delivered("\n".join(lines), request.output)
 
-    def illustrations(self, best_checkpoints: Sequence[Checkpoint]) -> Mapping[str, Any] | None:
-        devices = self.experiment.devices
+    def illustrations(self, best_checkpoints: Checkpoints) -> Mapping[str, Any] | None:
+        devices = self.runner.mapper.devices
         if devices.num_shards < len(devices):  # One device may not hold the weights.
             return None
         entries = self._loaded[0]["validation"]
         entries = entries[:: max(len(entries) // 5, 1)][:5]
         options = writing.Options(100, temperature=0)
-        writer = writing.Writer(
-            self.experiment, best_checkpoints, options, seed=0, banned=(PADDING, UNKNOWN)
-        )
+        writer = self.writer(best_checkpoints, options, seed=0, banned=(PADDING, UNKNOWN))
         texts = writer.write([BEGIN], self.words.arrays(entries))
         given = ("; ".join(map(" | ".join, entry.triples)) for entry in entries)
         return {"samples": [{"given": g, "text": t} for g, t in zip(given, texts, strict=True)]}

@@ -12,11 +12,15 @@ import jax
 import numpy as np
 
 from haiku_models.data.examples import Examples
+from haiku_models.data.text.spec import LabelledSpec
 from haiku_models.data.text.vocabulary import BEGIN, UNKNOWN, Vocabulary
 from haiku_models.errors import counted
 from haiku_models.nets.text import cnn_lstm
-from haiku_models.tasks.encoder import Encoder, Model
+from haiku_models.tasks.encoder import Encoder
 from haiku_models.tasks.text import vocabularies
+from haiku_models.training.batches import TrainingSet
+from haiku_models.training.devices import Devices
+from haiku_models.training.evaluation import ExampleMapper, Function
 from haiku_models.training.state import PyTree, Weights
 
 logger = logging.getLogger(__name__)
@@ -35,7 +39,7 @@ class TextEncoder(Encoder):
         return Vocabulary.from_json(self.fitted["vocabulary"])
 
     def fit(self, inputs: Sequence[str]) -> dict[str, Any]:
-        return {"vocabulary": vocabularies.fit_vocabulary(self.experiment.spec, inputs)}
+        return {"vocabulary": vocabularies.fit_vocabulary(LabelledSpec(**self.config.data), inputs)}
 
     def refit(self, inputs: Sequence[str], earlier: Mapping[str, Any]) -> dict[str, Any]:
         return {"vocabulary": earlier["vocabulary"]}
@@ -63,8 +67,8 @@ class TextEncoder(Encoder):
     def example_inputs(self) -> np.ndarray:
         return np.ones((1, 1), np.int32)
 
-    def training_data(self, train: Examples) -> PyTree:
-        rows = self.encode(train.inputs)
+    def training_set(self, devices: Devices) -> TrainingSet:
+        rows = self.encode(self.train.inputs)
         cut = sum(len(row) > self._most for row in rows)
         if cut:
             count = counted(cut, "training text")
@@ -72,22 +76,27 @@ class TextEncoder(Encoder):
                 "%s: only the last %d tokens are read (data.max_length).", count, self._most
             )
         framed = list(map(self._framed, rows))
-        return {"inputs": _padded(framed, max(map(len, framed))), "targets": train.targets}
+        inputs = _padded(framed, max(map(len, framed)))
+        return TrainingSet({"inputs": inputs, "targets": self.train.targets})
 
     def least_rows_per_device(self) -> int:
         return _LEAST_ROWS_PER_DEVICE
 
     def map(
-        self, model: Model, seeds: Sequence[Weights], encoded: Sequence[np.ndarray]
+        self,
+        mapper: ExampleMapper,
+        model: Function,
+        seeds: Sequence[Weights],
+        encoded: Sequence[np.ndarray],
     ) -> Iterator[list[PyTree]]:
         """Padding to a few widths compiles few programs."""
-        seeds = list(map(self.experiment.on_devices, seeds))
+        seeds = list(map(mapper.upload, seeds))
         framed = list(map(self._framed, encoded))
         widths = np.array([max(2 ** (len(row) - 1).bit_length(), _LEAST_WIDTH) for row in framed])
         results = []
         for width in np.unique(widths):
             inputs = _padded([framed[row] for row in np.flatnonzero(widths == width)], width)
-            results.append([self.experiment.map_examples(model, own, inputs) for own in seeds])
+            results.append([mapper.map(model, own, inputs) for own in seeds])
         back = widths.argsort(kind="stable").argsort()
         yield jax.tree.map(lambda *arrays: np.concatenate(arrays)[back], *results)
 

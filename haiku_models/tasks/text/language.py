@@ -10,7 +10,7 @@ import abc
 import collections
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +22,12 @@ from haiku_models.errors import UsageError, require
 from haiku_models.nets import registry
 from haiku_models.runs import files
 from haiku_models.tasks.text import vocabularies
-from haiku_models.training import program, transfer
-from haiku_models.training.objective import Loss
+from haiku_models.tasks.text.writing import Options, Writer
+from haiku_models.training import program
+from haiku_models.training.batches import TrainingSet
+from haiku_models.training.selection import Checkpoints
 from haiku_models.training.state import PyTree, Weights
-from haiku_models.training.task import Task
+from haiku_models.training.task import Runner, Task
 
 MAX_LENGTH = 2**14
 _MOST_TOKENS_ON_DEVICES = 2**26
@@ -63,20 +65,30 @@ class Text(NamedTuple):
     labels: np.ndarray
 
 
+class LanguageModel(Runner, Protocol):
+    """A `Runner` whose model carries a memory from one segment to the next."""
+
+    def forward(self, inputs: PyTree, is_training: bool) -> jax.Array:
+        """The untransformed model, for drawing text a token at a time."""
+
+    def outputs_and_state(self, weights: Weights, inputs: PyTree) -> tuple[PyTree, PyTree]:
+        """As `outputs`, with the memory that the call leaves."""
+
+
 class LanguageTask(Task, abc.ABC):
     """Predicting the next token. The inputs are "tokens", "labels" and maybe a "condition"."""
 
     SPEC: ClassVar[type[TextSpec]]
-    KIND: ClassVar[str]
-    """What the data is. `init_from` takes a run of the same kind."""
     MODELS: ClassVar[tuple[str, str]]
     """The registry's family and task."""
     EXAMPLE: ClassVar[str]
     """The flags to give, for a user who has given none."""
-    TAKES_TEXTS = True
+    REQUIRED_HOOKS = ("forward", "loss")
+    takes_texts = True
+    runner: LanguageModel
 
-    def __init__(self, experiment: Any) -> None:
-        super().__init__(experiment)
+    def __init__(self, runner: LanguageModel) -> None:
+        super().__init__(runner)
         self.spec: Any = self.SPEC(**self.config.data)
 
     @abc.abstractmethod
@@ -91,84 +103,56 @@ class LanguageTask(Task, abc.ABC):
     def make_ring(self) -> Ring:
         """Returns the training text."""
 
-    def conditioned(self, condition: PyTree) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Turns the rows' conditions into the model's inputs and `DataInfo`, on the device."""
+    def conditioning(self, inputs: PyTree) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Turns any "condition" of the inputs into more inputs and `DataInfo`, on the device."""
         return {}, {}
 
     def check_config(self) -> None:
         registry.check_fits(self.config.model.name, *self.MODELS)
         if self.spec.path is None:
-            raise UsageError(f"This recipe needs {self.KIND}: give {self.EXAMPLE}.")
+            raise UsageError(f"This recipe needs {self.kind}: give {self.EXAMPLE}.")
         for key in ("sequence_length", "memory_length", "eval_memory_length"):
             length = self.config[key]
             require(1 <= length <= MAX_LENGTH, key, f"1 to {MAX_LENGTH:,} tokens", length)
         if self.config.get("fused_attention"):
             _require_fusable(self.config)
 
-    def check_model(self) -> None:
-        shapes = self.experiment.weight_shapes()
-        if self.start:
-            self.start.require_fit(shapes)
+    def check_model(self, weight_shapes: Callable[[], Weights]) -> None:
+        shapes = weight_shapes()  # A model that cannot be built is refused too.
+        super().check_model(lambda: shapes)
 
     # What is fitted.
 
-    @functools.cached_property
-    def start(self) -> transfer.Start | None:
-        """The run that this one starts from."""
-        return transfer.of_experiment(self.experiment, self.KIND)
-
     @property
     def inherited(self) -> dict[str, Any]:
-        """What was fitted in that run, if there is one."""
+        """What was fitted in the run that this one starts from, if any."""
         return self.start.preprocessing if self.start else {}
 
     @functools.cached_property
     def fitted(self) -> dict[str, Any]:
         """What the run saves as preprocessing.json."""
-        if self.experiment.stored_preprocessing is not None:
-            return self.experiment.stored_preprocessing
-        return {"kind": self.KIND, "model": files.plain(self.config.model)} | self.fit()
+        if self.stored is not None:
+            return self.stored
+        return {"kind": self.kind, "model": files.plain(self.config.model)} | self.fit()
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
         """What the tokens mean."""
-        self.experiment.require_stored_preprocessing()
+        self.require_stored()
         return Vocabulary.from_json(self.fitted["vocabulary"])
 
-    def initial_weights(self) -> Weights | None:
-        return self.start and self.start.weights
-
-    def data_fingerprint(self) -> dict[str, str]:
-        own = self.text_fingerprints() | vocabularies.fingerprints(self.fitted["vocabulary"])
-        return own | (self.start.fingerprint if self.start else {})
+    def fingerprints(self) -> dict[str, str]:
+        return self.text_fingerprints() | vocabularies.fingerprints(self.fitted["vocabulary"])
 
     def preprocessing(self) -> Any:
         return self.fitted
 
     # How it learns.
 
-    def forward(self, inputs: PyTree, is_training: bool) -> jax.Array:
-        more, info = self.conditioned(inputs["condition"]) if "condition" in inputs else ({}, {})
-        memory = self.config.memory_length if is_training else self.config.eval_memory_length
-        info |= {"vocab_size": self.vocabulary.size, "memory_length": memory}
-        info["fused_attention"] = bool(self.config.get("fused_attention"))
-        # Evaluation's memory is longer. Beyond what training has often seen, all places look alike.
-        info["max_distance"] = self.config.memory_length + self.config.sequence_length // 2
-        return registry.build(data_info=info, **self.config.model)(inputs | more, is_training)
-
-    def has_row_state(self, module: str) -> bool:
-        return True
-
-    def loss(self, outputs: jax.Array, batch: PyTree) -> Loss:
-        return Loss(-outputs, (batch["inputs"]["labels"] != PADDING).astype(outputs.dtype))
-
     @functools.cached_property
     def ring(self) -> Ring:
         """`make_ring()`, once."""
         return self.make_ring()
-
-    def count_examples(self) -> int:
-        return len(self.ring.tokens)
 
     def steps_for(self, tokens: float) -> int:
         """How many steps train on so many tokens."""
@@ -180,23 +164,29 @@ class LanguageTask(Task, abc.ABC):
     def example_inputs(self) -> PyTree:
         return self.ring.batch(np.zeros(1, int))["inputs"]
 
-    def sampler(self) -> program.Sampler | None:
+    def load_training_set(self) -> TrainingSet:
         def draw(ring: Ring, keys: jax.Array, step: jax.Array, rows: jax.Array) -> PyTree:
             return ring.batch(self._segments(keys, step, jnp.asarray(self._starts)[rows]))
 
-        return (
-            None if self._is_streamed else program.Sampler(self.count_examples(), self.ring, draw)
-        )
-
-    def batch_source(self) -> Callable[[int], PyTree] | None:
         def read(step: int) -> PyTree:
-            starts = self._starts[self.experiment.devices.share(len(self._starts))]
+            starts = self._starts[self.runner.mapper.devices.share(len(self._starts))]
             each = [self._segments(keys, np.uint32(step), starts) for keys in self._keys]
             return self.ring.batch(np.stack(each))
 
-        return read if self._is_streamed else None
+        count = len(self.ring.tokens)
+        if self._is_streamed:
+            return TrainingSet(source=read, size=count)
+        return TrainingSet(sampler=program.Sampler(count, self.ring, draw))
 
-    # How it is judged.
+    # Judging and using weights.
+
+    def writer(
+        self, best_checkpoints: Checkpoints, options: Options, seed: int, banned: Sequence[int]
+    ) -> Writer:
+        """Returns what draws text with the weights of the lowest validation loss."""
+        best = min(best_checkpoints, key=lambda checkpoint: checkpoint.metrics["loss"])
+        model = self.runner.forward, best.weights.params, self.vocabulary, self.precision
+        return Writer(*model, options, seed, banned)
 
     def log_probs(
         self, weights: Weights, texts: Sequence[Text], conditions: PyTree = None
@@ -206,7 +196,7 @@ class LanguageTask(Task, abc.ABC):
         Texts are grouped by their own lengths alone, so none depends on another.
         """
         length = self.config.sequence_length
-        weights = self.experiment.on_devices(weights)
+        weights = self.runner.mapper.upload(weights)
         sums = np.zeros(len(texts))
         groups = collections.defaultdict(list)
         for index, text in enumerate(texts):
@@ -217,9 +207,7 @@ class LanguageTask(Task, abc.ABC):
                 padded[:, row, : len(texts[index].tokens)] = texts[index]
             own = jax.tree.map(lambda array, rows=chosen: array[rows], conditions)
             inputs = *padded.reshape(2, len(chosen), count, length), own
-            sums[chosen] = self.experiment.map_examples(self._through, weights, inputs).sum(
-                1, np.float64
-            )
+            sums[chosen] = self.runner.mapper.map(self._through, weights, inputs).sum(1, np.float64)
         return sums
 
     def _through(self, weights: Weights, inputs: PyTree) -> jax.Array:
@@ -228,7 +216,7 @@ class LanguageTask(Task, abc.ABC):
         fixed = {} if condition is None else {"condition": condition}
 
         def step(memory: PyTree, segment: PyTree) -> tuple[PyTree, jax.Array]:
-            found, memory = self.experiment.outputs_and_state(
+            found, memory = self.runner.outputs_and_state(
                 weights._replace(state=memory), segment | fixed
             )
             return memory, jnp.where(segment["labels"] != PADDING, found, 0).sum(axis=1)
@@ -246,14 +234,15 @@ class LanguageTask(Task, abc.ABC):
     @functools.cached_property
     def _starts(self) -> np.ndarray:
         size = self.config.batch_size
-        return (np.arange(size) * self.count_examples() // size).astype(np.uint32)
+        return (np.arange(size) * len(self.ring.tokens) // size).astype(np.uint32)
 
     @functools.cached_property
     def _keys(self) -> list[np.ndarray]:
-        return [program.shuffle_keys(seed) for seed in self.experiment.seeds]
+        first = self.config.random_seed
+        return [program.shuffle_keys(first + index) for index in range(self.config.seeds)]
 
     def _segments(self, keys: Any, step: Any, starts: Any) -> Any:
-        count = np.uint32(self.count_examples())
+        count = np.uint32(len(self.ring.tokens))
         return ((keys[0] % count + step.astype("u4") % count) % count + starts) % count
 
 

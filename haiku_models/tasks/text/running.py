@@ -19,7 +19,7 @@ from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks.text import language, vocabularies, writing
 from haiku_models.tasks.text.language import LanguageTask, Ring, Text
 from haiku_models.tasks.text.vocabularies import unknown_note
-from haiku_models.training.selection import Checkpoint
+from haiku_models.training.selection import Checkpoint, Checkpoints
 from haiku_models.training.state import Weights
 from haiku_models.training.task import Exportable, SampleRequest
 
@@ -33,14 +33,14 @@ class RunningText(LanguageTask):
     """Predicts each token of a corpus from those before it in the same file."""
 
     SPEC = CorpusSpec
-    KIND = "running text"
+    kind = "running text"
     MODELS = "language", "text"
     EXAMPLE = "--config.data.path=FILE, a text file or a folder of them"
 
     @functools.cached_property
     def corpus(self) -> Corpus:
         """The tokens, divided into parts."""
-        given = (self.experiment.stored_preprocessing or self.inherited).get("vocabulary")
+        given = (self.stored or self.inherited).get("vocabulary")
         return corpus.load(self.spec, given and Vocabulary.from_json(given))
 
     def fit(self) -> dict[str, Any]:
@@ -75,18 +75,14 @@ class RunningText(LanguageTask):
     def test(self, best: Checkpoint) -> Mapping[str, float]:
         return self._score(best.weights, self.corpus, "test") if "test" in self.corpus.parts else {}
 
-    def test_on(
-        self, best_checkpoints: Sequence[Checkpoint], path: str
-    ) -> Sequence[Mapping[str, float]]:
+    def test_on(self, best_checkpoints: Checkpoints, path: str) -> Sequence[Mapping[str, float]]:
         text = corpus.held_out(path, self.spec, self.vocabulary)
         return [self._score(best.weights, text, "test") for best in best_checkpoints]
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
         return language.unigram_baseline({p: _counts(self.corpus, p) for p in self.corpus.parts})
 
-    def predict(
-        self, best_checkpoints: Sequence[Checkpoint], path: str, keep: Sequence[str]
-    ) -> Predictions:
+    def predict(self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str]) -> Predictions:
         require(set(keep) <= {"text"}, "--keep", "text, which copies each line", ",".join(keep))
         documents = reading.documents([path], self.spec.encoding)
         lines = [line for document in documents for line in reading.lines(*document)]
@@ -101,33 +97,29 @@ class RunningText(LanguageTask):
             **({"text": lines} if keep else {}),
         }
 
-    def sample(self, best_checkpoints: Sequence[Checkpoint], request: SampleRequest) -> str:
+    def sample(self, best_checkpoints: Checkpoints, request: SampleRequest) -> str:
         options = writing.Options.of(request, length=500)
         if options.graph is not None:
             raise UsageError("--graph: this run was trained without graphs. Give a --prompt.")
-        writer = writing.Writer(
-            self.experiment, best_checkpoints, options, request.seed, banned=RESERVED
-        )
+        writer = self.writer(best_checkpoints, options, request.seed, banned=RESERVED)
         return writing.delivered(writer.write([self._opening])[0], request.output)
 
-    def exportable(self, best_checkpoints: Sequence[Checkpoint]) -> Exportable:
-        weights = self.experiment.selection.best_seed(best_checkpoints).weights
+    def exportable(self, best_checkpoints: Checkpoints) -> Exportable:
+        weights = self.best_weights(best_checkpoints)
         example = np.zeros((1, self.config.eval_memory_length), np.int32)
         how = f"{self._opening}, then the text's tokens, then zeros"
         return Exportable(
-            lambda tokens: {"log_probs": self.experiment.outputs(weights, {"tokens": tokens})},
+            lambda tokens: {"log_probs": self.runner.outputs(weights, {"tokens": tokens})},
             (example,),
             {"tokens": f"{how}. {vocabularies.MEANING}"},
         )
 
-    def illustrations(self, best_checkpoints: Sequence[Checkpoint]) -> Mapping[str, Any] | None:
-        devices = self.experiment.devices
+    def illustrations(self, best_checkpoints: Checkpoints) -> Mapping[str, Any] | None:
+        devices = self.runner.mapper.devices
         if devices.num_shards < len(devices):  # One device may not hold the weights.
             return None
         length = 300 if self.vocabulary.tokenizer.name == "characters" else 80
-        writer = writing.Writer(
-            self.experiment, best_checkpoints, writing.Options(length), seed=0, banned=RESERVED
-        )
+        writer = self.writer(best_checkpoints, writing.Options(length), seed=0, banned=RESERVED)
         return {"samples": [{"text": writer.write([self._opening])[0]} for _ in range(3)]}
 
     @functools.cached_property
@@ -138,7 +130,7 @@ class RunningText(LanguageTask):
 
     def _score(self, weights: Weights, text: Corpus, part: str) -> dict[str, float]:
         passages = self._passages(text.parts[part])
-        weights = self.experiment.on_devices(weights)
+        weights = self.runner.mapper.upload(weights)
         total = 0.0
         while some := list(itertools.islice(passages, _PASSAGES_AT_ONCE)):
             total += self.log_probs(weights, some).sum()

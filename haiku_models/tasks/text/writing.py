@@ -5,7 +5,7 @@ Axes: B texts, L tokens.
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -16,7 +16,7 @@ from haiku_models.errors import require
 from haiku_models.nets.text.sampling import Sampler
 from haiku_models.runs import predictions
 from haiku_models.tasks.text.vocabularies import unknown_note
-from haiku_models.training.selection import Checkpoint
+from haiku_models.training.precision import Precision
 from haiku_models.training.state import PyTree
 from haiku_models.training.task import SampleRequest
 
@@ -48,11 +48,13 @@ class Options:
 
 
 class Writer:
-    """Continues a prompt with the weights of the seed that validated best.
+    """Continues a prompt.
 
     Args:
-      experiment: whose model to run.
-      bests: each seed's weights.
+      forward: the untransformed model.
+      params: its parameters.
+      vocabulary: what its tokens mean.
+      precision: the run's.
       options: the prompt, and how to draw.
       seed: decides the draws.
       banned: tokens that are never drawn. If BEGIN is not among them, it ends a text.
@@ -60,36 +62,38 @@ class Writer:
 
     def __init__(
         self,
-        experiment: Any,
-        best_checkpoints: Sequence[Checkpoint],
+        forward: Callable[[PyTree, bool], jax.Array],
+        params: PyTree,
+        vocabulary: Vocabulary,
+        precision: Precision,
         options: Options,
         seed: int,
         banned: Sequence[int],
     ) -> None:
         def model(condition: PyTree, tokens: jax.Array) -> jax.Array:
             given = {} if condition is None else {"condition": condition}
-            return experiment.forward({"tokens": tokens, **given}, False)
+            return forward({"tokens": tokens, **given}, False)
 
-        self._experiment = experiment
+        self._vocabulary = vocabulary
+        self._precision = precision
         self._options = options
-        self._params = min(best_checkpoints, key=lambda best: best.metrics["loss"]).weights.params
+        self._params = params
         choices: dict[str, Any] = {"top_k": options.top_k, "top_p": options.top_p, "banned": banned}
         self._sampler = Sampler(model, options.temperature, rng=jax.random.key(seed), **choices)
-        note = unknown_note(experiment.vocabulary.unknown(options.prompt))
+        note = unknown_note(self._vocabulary.unknown(options.prompt))
         if note:
             logger.warning("--prompt: %s.", note)
 
     def write(self, opening: Sequence[int], conditions: PyTree = None) -> list[str]:
         """Returns a text for each of `conditions` [B, ...], or one. `opening` is fed, not shown."""
-        experiment = self._experiment
         options = self._options
-        given = [*opening, *experiment.vocabulary.encode(options.prompt)]
+        given = [*opening, *self._vocabulary.encode(options.prompt)]
         rows = 1 if conditions is None else len(jax.tree.leaves(conditions)[0])
         x = np.tile([*given, *[-1] * options.length], (rows, 1))
-        with experiment.precision.scope():
-            params = experiment.precision.policy.cast_to_compute(self._params)
+        with self._precision.scope():
+            params = self._precision.policy.cast_to_compute(self._params)
             drawn = np.array(self._sampler.fill(params, x, conditions))[:, len(given) :]
-        return [_continued(experiment.vocabulary, options.prompt, row.tolist()) for row in drawn]
+        return [_continued(self._vocabulary, options.prompt, row.tolist()) for row in drawn]
 
 
 def delivered(text: str, output: str | None) -> str:

@@ -1,4 +1,4 @@
-"""The weights that an image run starts from: pretrained ones, or an earlier run's."""
+"""The image models, and the weights that they start from: pretrained, or an earlier run's."""
 
 import dataclasses
 import logging
@@ -11,9 +11,10 @@ from haiku_models.data.images.views import INTERPOLATIONS, View
 from haiku_models.errors import UsageError
 from haiku_models.nets import byol, registry
 from haiku_models.nets.resnet import torch_names
-from haiku_models.runs import user_code
 from haiku_models.runs.folder import RunFolder
+from haiku_models.runs.trust import RunCode
 from haiku_models.tasks.images.setup import Setup
+from haiku_models.tasks.models import Models
 from haiku_models.training import transfer
 from haiku_models.training.state import Weights
 from haiku_models.training.transfer import Start
@@ -49,7 +50,7 @@ def with_own_model(run: str, kind: str, key: str) -> Start:
     start = transfer.earlier_run(run, kind, key)
     name = start.preprocessing["model"]["name"]
     if own_models.is_own(name) and not registry.knows(name):
-        own_models.register(name, user_code.find(RunFolder(run).path, name))
+        own_models.register(name, RunCode(RunFolder(run)).find(name))
     return start
 
 
@@ -117,3 +118,11 @@ def _class_names(found: safetensors_files.Checkpoint, count: int) -> list[str]:
             logger.warning("%s", error)
     logger.info("The classes are given by number: a config.json could list them as label_names.")
     return [str(index) for index in range(count)]
+
+
+MODELS = Models(
+    family="image",
+    last_layer="logits",
+    start_keys=("init_from", "pretrained"),
+    open_start=opened,
+)

@@ -1,0 +1,209 @@
+"""A finished run in use. It builds no trainer, reads no training data and writes no file."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from haiku_models import stores
+from haiku_models.config import resolve
+from haiku_models.data import in_memory
+from haiku_models.data.labels import Label
+from haiku_models.errors import UsageError, require
+from haiku_models.hardware import backends
+from haiku_models.inference import evaluation, exporter
+from haiku_models.launch import predictor
+from haiku_models.runs import outputs
+from haiku_models.runs.predictions import Predictions
+from haiku_models.tasks.supervised import Supervised
+from haiku_models.training.selection import Checkpoints
+from haiku_models.training.stored_run import StoredRun
+from haiku_models.training.task import SampleRequest
+
+_INPUT = "the input"
+
+
+class Predictor:
+    """A run's best weights, with its encoder, its head and its compiled model.
+
+    Args:
+      run: a run folder; or pretrained weights, as hub:NAME or FILE.safetensors.
+      trust_run_code: whether to load any Python that the run names.
+
+    Attributes:
+      experiment: the run's, with no data loaded.
+      seeds: each seed's `Weights`. `predict` averages over them.
+    """
+
+    def __init__(self, run: str | os.PathLike[str], *, trust_run_code: bool = False) -> None:
+        backends.share_memory()
+        self._run = os.fspath(run)
+        self._stored: StoredRun | None = None
+        if self._run.startswith("hub:") or self._run.lower().endswith(".safetensors"):
+            self.experiment, self._checkpoints = predictor.open_pretrained(self._run)
+        else:
+            self._stored = StoredRun(self._run, trust_run_code=trust_run_code)
+            self._checkpoints = self._stored.best_checkpoints()
+            self.experiment = predictor.for_predicting(self._stored)
+        self._task = self.experiment.task
+        self.seeds = [best.weights for best in self._checkpoints]
+
+    @property
+    def params(self) -> Any:
+        """The Haiku parameters of the seed that validated best."""
+        return self._task.best_weights(self._checkpoints).params
+
+    @property
+    def state(self) -> Any:
+        """That seed's Haiku state."""
+        return self._task.best_weights(self._checkpoints).state
+
+    def predict(
+        self, given: Any, keep: str | Sequence[str] = (), *, level: float | None = None
+    ) -> Any:
+        """Returns the columns of `haiku-models predict`, with a DataFrame's own index.
+
+        For your own `GradientExperiment`, inputs in memory give its outputs, as NumPy arrays.
+
+        Args:
+          given: a path or a list of them; a DataFrame; an array or a list of rows, in the order of
+            the training columns; an array of images; or a list of texts or of SMILES.
+          keep: input columns to copy through.
+          level: the share of targets that the intervals are to hold, if not 0.9.
+        """
+        checkpoints = self._at_level(level)
+        keep = keep.split(",") if isinstance(keep, str) else keep
+        if isinstance(given, str) and self._task.takes_texts and not _may_exist(given):
+            raise UsageError(f"predict: there is no file {given[:60]!r}. Give texts in a list.")
+        if isinstance(given, str | os.PathLike):
+            return _as_frame(self.experiment.predict(checkpoints, os.fspath(given), keep))
+        if isinstance(given, list | tuple) and given and self._are_paths(given):
+            frames = [self.predict(path, keep, level=level) for path in given]
+            return pd.concat(frames, ignore_index=True)
+        if not self.experiment.overrides("predict"):
+            arrays = self._task.predict_arrays(checkpoints, given)
+            if arrays is not None:
+                return arrays
+        layouts = self._task.input_columns()
+        lists_files = isinstance(self._task, Supervised) and not layouts
+        if lists_files and isinstance(given, pd.DataFrame):
+            source = in_memory.labelled(given, _INPUT)
+        else:
+            source = in_memory.inputs(given, layouts, _INPUT)
+        frame = _as_frame(self.experiment.predict(checkpoints, source, keep))
+        return frame.set_axis(given.index) if isinstance(given, pd.DataFrame | pd.Series) else frame
+
+    __call__ = predict
+
+    def predict_in_parts(
+        self, path: str, keep: Sequence[str] = (), *, level: float | None = None
+    ) -> Iterator[Predictions]:
+        """Yields dicts of columns for a file, some rows at a time where its reader can."""
+        checkpoints = self._at_level(level)
+        if self.experiment.overrides("predict"):
+            return iter([self.experiment.predict(checkpoints, path, keep)])
+        return self._task.predict_in_parts(checkpoints, path, keep)
+
+    def evaluate(
+        self,
+        given: Any = None,
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        level: float | None = None,
+    ) -> dict[str, float]:
+        """Returns the metrics of `haiku-models evaluate`, by their names in result.json.
+
+        Args:
+          given: a path, a DataFrame or a dict of arrays, with the targets; or None for the run's
+            own test.
+          overrides: changes to the run's config, such as {"env.name": ...}.
+          level: as for `predict`.
+        """
+        return self.evaluate_by_seed(given, overrides, level=level)["metrics"]
+
+    def evaluate_by_seed(
+        self,
+        given: Any = None,
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        level: float | None = None,
+    ) -> dict[str, Any]:
+        """As `evaluate`, under "metrics". Several seeds add "seeds" and "intervals"."""
+        if isinstance(given, str | os.PathLike):
+            given = os.fspath(given)
+        elif given is not None:
+            given = in_memory.labelled(given, _INPUT)
+        checkpoints = self._at_level(level)
+        changes = resolve.as_flags(overrides)
+        return evaluation.evaluate(self._stored_run, self.experiment, checkpoints, given, changes)
+
+    @functools.cached_property
+    def policy(self) -> Any:
+        """An agent's function from one observation to its action, both as its environment has them.
+
+        It also takes an `action_mask`. With a memory, call its `reset` between episodes.
+        """
+        if not hasattr(self.experiment, "policy"):
+            raise UsageError(f"{self._run}: is no agent's run, so it has no policy. Use predict.")
+        return self.experiment.policy(self._checkpoints)
+
+    def sample(
+        self,
+        prompt: str | None = None,
+        *,
+        output: str | None = None,
+        seed: int = 0,
+        overrides: Mapping[str, Any] | None = None,
+        **text: Any,
+    ) -> str:
+        """As `haiku-models sample`, whose flags are the keywords. `overrides` are `evaluate`'s."""
+        require(0 <= seed < 2**31, "--seed", "0 to 2**31 - 1", seed)
+        given = {
+            name: value for name, value in {"prompt": prompt, **text}.items() if value is not None
+        }
+        if output is not None:
+            outputs.check(output, self._run, [given["graph"]] if "graph" in given else [])
+        request = SampleRequest(output, seed, given)
+        if not overrides:
+            return self._task.sample(self._checkpoints, request)
+        changes = resolve.as_flags(overrides)
+        changed = evaluation.with_overrides(self._stored_run, type(self.experiment), changes)
+        with contextlib.closing(changed):
+            return changed.task.sample(self._checkpoints, request)
+
+    def export(self, output: str | os.PathLike[str], *, level: float | None = None) -> list[Any]:
+        """As `haiku-models export`, of the weights that were loaded. Returns the files' paths."""
+        return exporter.export(self.experiment, self._at_level(level), os.fspath(output))
+
+    @property
+    def _stored_run(self) -> StoredRun:
+        if self._stored is None:
+            raise UsageError(f"{self._run}: is not a run folder, so it can only predict.")
+        return self._stored
+
+    def _at_level(self, level: float | None) -> Checkpoints:
+        return self._checkpoints if level is None else self._task.at_level(self._checkpoints, level)
+
+    def _are_paths(self, items: Sequence[Any]) -> bool:
+        """A text may happen to be a file's name, so a model of texts takes only `Path`s as such."""
+        kinds = os.PathLike if self._task.takes_texts else str | os.PathLike
+        return all(isinstance(item, kinds) for item in items)
+
+
+def _as_frame(columns: Predictions) -> pd.DataFrame:
+    return pd.DataFrame({name: _with_label_type(column) for name, column in columns.items()})
+
+
+def _with_label_type(column: Sequence[Any]) -> Any:
+    """Gives classes the type that they had in the training data. A gap makes that type nullable."""
+    if not any(isinstance(cell, Label) for cell in column):
+        return column
+    values = [None if cell is None else cell.value for cell in column]
+    return pd.array(values) if None in values else values
+
+
+def _may_exist(path: str) -> bool:
+    return path.startswith(("~", "builtin:")) or stores.is_url(path) or os.path.lexists(path)
