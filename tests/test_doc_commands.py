@@ -16,6 +16,7 @@ import cells
 import clips
 import manual
 import pictures
+import stored_runs
 from haiku_models.cli.main import main
 from support import ROOT, command
 
@@ -80,12 +81,11 @@ def files(tmp_path_factory):
     with gzip.open(folder / "shuttle.trn.gz", "wt") as file:
         np.savetxt(file, shuttle, "%d")
     pd.DataFrame(rng.normal(size=(2, 3))).to_csv(folder / "observations.csv", index=False)
-    stored = ROOT / "tests/runs/stored/format_1"
     rings = [f"C1{'C' * size}{atom}1" for size in range(2, 12) for atom in "CNO"]
     pd.DataFrame({"smiles": rings, "logS": rng.normal(size=30)}).to_csv(
         folder / "esol.csv", index=False
     )
-    shutil.copy(stored / "texts.csv", folder / "reviews.csv")
+    shutil.copy(stored_runs.unpacked() / "texts.csv", folder / "reviews.csv")
     for name in ("book.txt", "lines.txt"):
         (folder / name).write_text("Once upon a time\nthere was a book.\n" * 20)
     (folder / "webnlg").mkdir()

@@ -14,6 +14,7 @@ import pytest
 from PIL import Image
 from scipy import stats
 
+import stored_runs
 from haiku_models.cli.main import main
 from haiku_models.config.resolve import resolve
 from haiku_models.errors import UsageError
@@ -21,7 +22,6 @@ from haiku_models.reports import charts
 from haiku_models.reports.comparison import Comparison
 from haiku_models.runs import predictions
 from haiku_models.runs.folder import RunFolder
-from support import ROOT
 
 HOSTILE = "</td></svg><script>document.title='run'</script><img src=x> $x^$ =é"
 
@@ -130,8 +130,8 @@ def test_a_wrong_request_is_refused(words, message, capsys):
 
 
 @pytest.mark.parametrize("recipe", ["table_gln", "rl_ppo", "bandit_gln", "image_resnet"])
-def test_a_stored_run_of_format_1_gets_a_report(recipe):
-    run = ROOT / "tests/runs/stored/format_1" / recipe
+def test_a_stored_run_of_the_first_release_gets_a_report(recipe):
+    run = stored_runs.unpacked(stored_runs.FIRST) / recipe
     assert main(["report", str(run), "--output=page.html"]) == 0
     assert 'class="tiles"' in Path("page.html").read_text()
     assert "<svg" in Path("page.html").read_text()

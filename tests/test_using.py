@@ -12,13 +12,14 @@ import pytest
 import safetensors.numpy
 
 import haiku_models
+import stored_runs
 from haiku_models.cli.main import main
 from haiku_models.data.molecules.features import MoleculeBuilder
 from haiku_models.data.tables import arrow_formats, delimited, files
 from haiku_models.errors import UsageError
-from support import ROOT, SMALL_MLP, python
+from support import SMALL_MLP, python
 
-STORED = ROOT / "tests/runs/stored/format_1"
+STORED = stored_runs.unpacked(stored_runs.FIRST)
 TABLE = SMALL_MLP | {"data.path": "houses.csv", "data.target": "price", "checkpoint_dir": "run"}
 
 

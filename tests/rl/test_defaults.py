@@ -1,7 +1,6 @@
 """Defaults that follow from an environment's spaces and from the budget."""
 
 import math
-import shutil
 import sys
 from pathlib import Path
 
@@ -123,7 +122,7 @@ def test_a_run_that_is_made_longer_keeps_the_defaults_of_its_first_budget(place,
 
 @pytest.mark.slow
 def test_a_script_under_absl_goes_on_with_a_run_of_the_first_release():
-    shutil.copytree(stored_runs.FORMAT_1 / "rl_dqn", "rl_dqn")
+    stored_runs.copy_run("rl_dqn", stored_runs.FIRST)
     Path("script.py").write_text(
         "import functools\n"
         "from absl import app\n"
@@ -131,7 +130,7 @@ def test_a_script_under_absl_goes_on_with_a_run_of_the_first_release():
         "from haiku_models.experiments.rl_dqn import DQNExperiment\n"
         "app.run(functools.partial(platform.main, DQNExperiment))"
     )
-    flags = stored_runs.command("rl_dqn")[1] | {"training_steps": 4}
+    flags = stored_runs.command("rl_dqn", stored_runs.FIRST)[1] | {"training_steps": 4}
     done = python("script.py", "--config=rl_dqn", *(f"--config.{k}={v}" for k, v in flags.items()))
     assert done.returncode == 0, done.stderr
     assert "began with defaults_version=1" in done.stderr

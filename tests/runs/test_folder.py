@@ -18,9 +18,9 @@ from haiku_models.runs import predictions
 from haiku_models.runs.folder import RunFolder
 from haiku_models.runs.metrics import MetricsLog
 from haiku_models.runs.store import Series
-from support import ROOT, assert_same_bits, metric_rows, run, toy_config
+from support import assert_same_bits, metric_rows, run, toy_config
 
-STORED = ROOT / "tests" / "runs" / "stored"
+STORED = stored_runs.unpacked(stored_runs.FIRST)
 
 
 def folder_name(devices=1, **overrides):
@@ -118,7 +118,7 @@ def test_text_that_a_spreadsheet_would_run_stays_text():
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["table_gln", "table_mlp"])
 def test_a_stored_run_of_format_1_predicts_and_resumes(recipe, caplog):
-    shutil.copytree(STORED / "format_1", ".", dirs_exist_ok=True)
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
     with Path(recipe, "test_predictions.csv").open() as file:
         expected = list(csv.DictReader(file))
     predicted = predictor.predict(recipe, "table.csv")
@@ -126,7 +126,7 @@ def test_a_stored_run_of_format_1_predicts_and_resumes(recipe, caplog):
         found = [predicted[name][int(row["id"])] for row in expected]
         assert found == pytest.approx([float(row[name]) for row in expected], rel=1e-4)
 
-    flags = stored_runs.command(recipe)[1]
+    flags = stored_runs.command(recipe, stored_runs.FIRST)[1]
     result = haiku_models.train(recipe, flags | {"training_steps": 30}, devices=1)
     assert f"Resuming {recipe} at step 20" in caplog.text
     assert result["last_step"] == 30
@@ -135,7 +135,7 @@ def test_a_stored_run_of_format_1_predicts_and_resumes(recipe, caplog):
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["rl_ppo", "rl_dqn", "rl_sac", "bandit_gln"])
 def test_a_stored_player_of_format_1_scores_as_it_did_and_its_state_is_restored(recipe):
-    shutil.copytree(STORED / "format_1" / recipe, recipe)
+    shutil.copytree(STORED / recipe, recipe)
     experiment, (best,) = predictor.open_run(recipe)
     assert experiment.validate(best.weights) == pytest.approx(best.metrics, rel=1e-4)
     step, tree = Series(Path(recipe, "checkpoints", "latest")).load()
@@ -159,14 +159,14 @@ def test_a_stored_player_of_format_1_scores_as_it_did_and_its_state_is_restored(
 @pytest.mark.filterwarnings("ignore:.*Overriding environment")
 def test_a_stored_agent_of_format_1_goes_on_reading_its_environment_as_it_did(name, actions):
     """With no masks or heads, frames as rows, bounds unscaled, and a wrapper now refused."""
-    shutil.copytree(STORED / "format_1" / name, name)
-    shutil.copy(STORED / "format_1/wrapped_envs.py", ".")
+    shutil.copytree(STORED / name, name)
+    shutil.copy(STORED / "wrapped_envs.py", ".")
     experiment, best_checkpoints = predictor.open_run(name)
     stacks = np.random.default_rng(0).integers(0, 256, (4, 3, 8, 8), np.uint8)
     np.testing.assert_allclose(
         [*map(experiment.policy(best_checkpoints), stacks)], actions, atol=1e-6
     )
-    recipe, flags = stored_runs.command(name)
+    recipe, flags = stored_runs.command(name, stored_runs.FIRST)
     assert hm.train(recipe, flags | {"training_steps": 4}, devices=1)["last_step"] == 4
     assert predictor.open_run(name)[0].reading == experiment.reading
 
@@ -195,10 +195,10 @@ def as_first_kept(buffer):
     ],
 )
 def test_a_stored_run_of_format_1_predicts_as_it_did_and_is_restored(recipe, data):
-    shutil.copytree(STORED / "format_1", ".", dirs_exist_ok=True)
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
     ((column, expected),) = json.loads(Path("predicted.json").read_text())[recipe].items()
     assert list(predictor.predict(recipe, data)[column]) == pytest.approx(expected, rel=1e-4)
-    flags = stored_runs.command(recipe)[1]
+    flags = stored_runs.command(recipe, stored_runs.FIRST)[1]
     prepared = job.prepare(resolve(recipe, flags))
     prepared.folder.check_identity(prepared.identity)
     _, tree = Series(Path(recipe, "checkpoints", "latest")).load()
@@ -216,7 +216,7 @@ def test_a_stored_run_of_format_1_predicts_as_it_did_and_is_restored(recipe, dat
     ],
 )
 def test_a_stored_image_or_graph_run_of_format_1_predicts_and_is_restored(recipe, data, column):
-    shutil.copytree(STORED / "format_1", ".", dirs_exist_ok=True)
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
     with Path(recipe, "test_predictions.csv").open() as file:
         expected = {row["id"]: float(row[column]) for row in csv.DictReader(file)}
     predicted = predictor.predict(recipe, data)
@@ -231,13 +231,13 @@ def test_a_stored_image_or_graph_run_of_format_1_predicts_and_is_restored(recipe
 @pytest.mark.slow
 def test_a_stored_run_goes_on_reading_its_table_as_it_did_though_a_new_run_would_not(caplog):
     """Its table has zones, dates as 20240131, "Na", "none", "36 months" and "007"."""
-    shutil.copytree(STORED / "format_1" / "reread", "reread")
-    shutil.copy(STORED / "format_1" / "reread.csv", ".")
-    expected = json.loads((STORED / "format_1" / "reread.json").read_text())
+    shutil.copytree(STORED / "reread", "reread")
+    shutil.copy(STORED / "reread.csv", ".")
+    expected = json.loads((STORED / "reread.json").read_text())
     predicted = predictor.predict("reread", "reread.csv")["prediction"]
     assert predicted[:8] == pytest.approx(expected["predictions"], abs=1e-5)
 
-    flags = expected["flags"] | stored_runs.first_defaults("table_mlp")
+    flags = expected["flags"] | {"defaults_version": 1}
     resumed, _ = run(resolve("table_mlp", flags | {"training_steps": 30}))
     assert "Resuming reread at step 20" in caplog.text
     losses = [row["train/loss"] for row in metric_rows("reread") if "train/loss" in row]

@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 
 import haiku_models as hm
+import stored_runs
 from haiku_models.cli.main import main
 from haiku_models.errors import UsageError
 from haiku_models.runs import outputs, store
 from haiku_models.runs.store import Series
-from support import ROOT, assert_same_bits, run, saved, saved_experiment, toy_config
+from support import assert_same_bits, run, saved, saved_experiment, toy_config
 
-STORED = ROOT / "tests" / "runs" / "stored" / "format_1"
+STORED = stored_runs.unpacked(stored_runs.FIRST)
 TREE = {"weights": {"w": np.arange(3.0)}}
 
 

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+import stored_runs
 from haiku_models.config.resolve import resolve
 from haiku_models.data.images import folders
 from haiku_models.errors import UsageError
@@ -11,7 +12,7 @@ from haiku_models.launch import job, predictor
 from haiku_models.nets import byol
 from haiku_models.training.state import Context
 from pictures import class_folders, encoded, tinted
-from support import ROOT, advance, assert_close, assert_same_bits, run, shared_state
+from support import advance, assert_close, assert_same_bits, run, shared_state
 
 TINY = {"model.blocks_per_group": (1,), "model.channels_per_group": (4,), "batch_size": 16}
 HEADS = {"heads.hidden_size": 8, "heads.projection_size": 4, "views.size": 6}
@@ -116,7 +117,7 @@ def test_what_cannot_work_is_refused_before_training():
     flat = {"data.path": "set", "model.name": "lenet", "data.size": 32, "views.size": 16}
     with pytest.raises(UsageError, match="for views and for whole images alike"):
         job.prepare(resolve("image_byol", flat))
-    stochastic = str(ROOT / "tests/runs/stored/format_1/image_fsvi")
+    stochastic = str(stored_runs.unpacked() / "image_fsvi")
     with pytest.raises(UsageError, match="resnet_fsvi, needs another recipe"):
         job.prepare(config("image_byol_eval", checkpoint_to_evaluate=stochastic))
 

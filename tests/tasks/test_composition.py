@@ -161,7 +161,7 @@ def test_every_recipe_has_init_from(recipe):
     "name", ["table_gln", "table_mlp", "image_byol", "rl_ppo", "rl_dqn", "rl_sac", "bandit_gln"]
 )
 def test_a_run_starts_from_the_weights_of_a_stored_one(name):
-    shutil.copytree(stored_runs.FORMAT_1, ".", dirs_exist_ok=True)
+    shutil.copytree(stored_runs.unpacked(), ".", dirs_exist_ok=True)
     recipe, flags = stored_runs.command(name)
     weights = first_weights(recipe, flags | {"init_from": name, "random_seed": 5})
     assert_same_bits(weights.params, hm.load(name).params)
@@ -170,9 +170,16 @@ def test_a_run_starts_from_the_weights_of_a_stored_one(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", stored_runs.STORED)
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name in stored_runs.RUNS[stored_runs.FIRST]
+        if name in stored_runs.RUNS[stored_runs.LATEST]
+    ],
+)
 def test_evaluate_repeats_the_test_of_a_stored_run_and_takes_an_input(name, caplog):
-    shutil.copytree(stored_runs.FORMAT_1, ".", dirs_exist_ok=True)
+    shutil.copytree(stored_runs.unpacked(), ".", dirs_exist_ok=True)
     before = {file: file.read_bytes() for file in Path(name).rglob("*") if file.is_file()}
     stored = json.loads(Path(name, "result.json").read_text())["metrics"]
     assert main(["evaluate", name, "--output=own.json"]) == 0
@@ -225,7 +232,7 @@ def test_evaluate_warns_where_the_test_part_may_have_been_trained_on(houses, cap
 
 
 def test_an_agent_is_evaluated_in_another_environment_and_gives_its_policy():
-    shutil.copytree(stored_runs.FORMAT_1 / "rl_ppo", "run")
+    shutil.copytree(stored_runs.unpacked() / "rl_ppo", "run")
     model = hm.load("run")
     longer = model.evaluate(overrides={"env.max_steps": 9, "test_episodes": 3})
     assert (longer["test/episode_length"], longer["test/count"]) == (9, 3)

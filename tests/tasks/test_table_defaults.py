@@ -11,6 +11,7 @@ import pytest
 from sklearn import ensemble, metrics
 
 import haiku_models
+import stored_runs
 from haiku_models import muon
 from haiku_models.cli.main import main
 from haiku_models.config.resolve import resolve, short_keys
@@ -18,7 +19,7 @@ from haiku_models.data.tables import dataset
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.nets import table_ensemble
 from haiku_models.reports import single
-from support import ROOT, run_table
+from support import run_table
 
 
 @pytest.fixture
@@ -101,7 +102,7 @@ def test_other_models_and_optimisers_get_rates_that_suit_them():
     assert chosen(**{"model.name": "mlp_regression"}) == ["mlp_regression", "adamw", 3e-3]
     first = ["mlp_ensemble", "adamw", 3e-3]
     assert chosen(defaults_version=1) == first
-    assert chosen(init_from=str(ROOT / "tests/runs/stored/format_1/table_mlp")) == first
+    assert chosen(init_from=str(stored_runs.unpacked(stored_runs.FIRST) / "table_mlp")) == first
 
 
 @pytest.mark.slow
