@@ -12,12 +12,13 @@ from ml_collections.config_dict import FieldReference, placeholder
 from haiku_models.config import optax_names, own_models, torso_keys
 from haiku_models.nets import registry
 
-SHARED_WITH_EXPERIMENT = (
-    "random_seed",
-    "training_steps",
-    "best_model_eval_metric",
-    "best_model_eval_metric_higher_is_better",
-)
+SHARED_WITH_EXPERIMENT = {
+    "random_seed": int,
+    "training_steps": int,
+    "best_model_eval_metric": str,
+    "best_model_eval_metric_higher_is_better": bool,
+}
+"""jaxline's keys that are in the experiment's section too, with their types."""
 
 
 def base_config(experiment: str) -> ConfigDict:

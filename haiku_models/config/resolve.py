@@ -108,9 +108,11 @@ def from_stored(
     if not overrides or not is_ours(config):
         return config
     settings = config.experiment_kwargs.config
-    for key in base.SHARED_WITH_EXPERIMENT:  # JSON has made two keys of each.
-        del settings[key]
-        settings[key] = config.get_ref(key)
+    for key, kind in base.SHARED_WITH_EXPERIMENT.items():  # JSON has made two keys of each.
+        shared = FieldReference(config[key], kind)
+        for section in (config, settings):
+            del section[key]
+            section[key] = shared
     flagged = _flagged_keys(overrides)
     env = _environment(config)
     if env is not None and kwargs.KEY in flagged:

@@ -13,7 +13,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from haiku_models import redaction
-from haiku_models.config import loading, resolve
+from haiku_models.config import loading, own_models, resolve
 from haiku_models.data import in_memory
 from haiku_models.errors import UsageError, listing, require_secret
 from haiku_models.launch import predictor, runner
@@ -148,6 +148,8 @@ def from_run(
     if "experiment" in overrides:
         stored_class = loading.load_class(config.experiment)
     settings = config.experiment_kwargs.config
+    if own_models.is_own(settings.get("model.name")):  # Its file may have moved.
+        settings.model.name = own_models.register(stored.code.find(settings.model.name))
     has_other_environment = any(key.endswith("env.name") for key in overrides)
     if trust.names_code(settings.get("env.name")) and not has_other_environment:
         name = (stored.preprocessing or {}).get("environment", settings.env.name)

@@ -40,6 +40,7 @@ class RunCode:
         self._folder = folder
         self._is_trusted = is_trusted
         self._config = folder.read_config()
+        self._announced: set[str] = set()
 
     def experiment(self) -> str:
         """Returns the run's experiment class, as `find` would. A recipe's needs no trust."""
@@ -69,9 +70,10 @@ class RunCode:
                     "config.json. That code is not a file of yours as the run was trained with it, "
                     f"and the run was not trained here. If you trust the run, {_CONSENT}."
                 )
-        logger.warning(
-            "%s names Python code, which now runs: %s.", run, found[-1] if found else where
-        )
+        code = str(found[-1]) if found else where
+        if code not in self._announced:
+            self._announced.add(code)
+            logger.warning("%s names Python code, which now runs: %s.", run, code)
         return f"{found[0]}:{name}" if is_file else reference
 
     def check_checkpoints(self) -> None:
