@@ -50,7 +50,7 @@ def config(stored: dict[str, Any]) -> dict[str, Any]:
     """Upgrades config.json. "maybe_given_keys" are those that the user may have given."""
     if stored["format_version"] > 1:
         return stored
-    stored = copy.deepcopy(stored)
+    stored = {"profile_start": None, "profile_steps": None} | copy.deepcopy(stored)
     version = stored.pop("defaults_version", None) or 1
     settings = stored["experiment_kwargs"].get("config")
     env = settings.get("env") if isinstance(settings, dict) else None
