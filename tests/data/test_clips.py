@@ -6,7 +6,7 @@ import pytest
 
 import clips
 from haiku_models.data.examples import UnreadableError
-from haiku_models.data.video import decoding, motion
+from haiku_models.data.video import decoding, sources
 from haiku_models.data.video.dataset import Clips
 from haiku_models.data.video.views import ClipView
 from haiku_models.errors import UsageError
@@ -69,7 +69,7 @@ def test_real_clips_have_their_known_lengths(shared):
 
 
 def test_generated_clips_move_as_their_labels_say():
-    made, labels = motion.clips(12)
+    made, labels = sources.motion_clips(12)
     shifts = {"down": (1, 0), "left": (0, -1), "right": (0, 1), "up": (-1, 0)}
     for clip, label in zip(made, labels, strict=True):
         changed = (clip[0] != clip[1]).any(axis=2)
@@ -80,7 +80,7 @@ def test_generated_clips_move_as_their_labels_say():
             )
             for name, shift in shifts.items()
         }
-        assert max(matches, key=matches.get) == motion.DIRECTIONS[label]
+        assert max(matches, key=matches.get) == sources.DIRECTIONS[label]
 
 
 @pytest.mark.parametrize(("name", "codec"), [("a.mkv", "mpeg4"), ("a.flv", "flv")])

@@ -8,7 +8,7 @@ import spglib
 
 import cells
 from haiku_models import nets
-from haiku_models.data.crystals import equivalence, neighbors
+from haiku_models.data.crystals import neighbors
 from haiku_models.data.graphs.store import Graphs
 from haiku_models.tasks.graphs import packing
 
@@ -60,9 +60,9 @@ def test_distances_with_no_gap_between_them_are_not_all_taken_as_one():
         "distances": distances,
         "weights": 0 * distances + 1,
     }
-    merged = equivalence.merged(nodes, edges)[1]
+    merged = neighbors.merge_equivalent(nodes, edges)[1]
     each = np.repeat(merged["distances"], merged["weights"].astype(int))
-    assert np.abs(each - distances).max() < equivalence.SAME_DISTANCE
+    assert np.abs(each - distances).max() < neighbors.SAME_DISTANCE
 
 
 def batch(merges):

@@ -19,8 +19,8 @@ from haiku_models.data.crystals.dataset import Crystals
 from haiku_models.data.examples import UnreadableError
 from haiku_models.data.graphs import building
 from haiku_models.data.graphs.spec import GraphSpec
+from haiku_models.data.molecules import dataset as molecules
 from haiku_models.data.molecules import features
-from haiku_models.data.molecules import listings as molecules
 from haiku_models.data.molecules.dataset import Molecules
 from haiku_models.errors import UsageError
 from support import assert_same_bits
@@ -229,5 +229,7 @@ def test_atom_map_numbers_change_neither_a_scaffold_nor_what_is_a_copy():
 def test_a_second_column_of_molecules_is_named(caplog):
     frame = pd.DataFrame({"smiles": ["CCO", "CCN"], "solvent": ["O", "CO"], "y": [1.5, 2]})
     frame.to_csv("t.csv", index=False)
-    assert molecules.read("t.csv", GraphSpec().table.read_options, None).column == "smiles"
+    assert (
+        molecules.list_molecules("t.csv", GraphSpec().table.read_options, None).column == "smiles"
+    )
     assert "only the molecules in 'smiles', and not those in 'solvent'" in caplog.text

@@ -11,10 +11,10 @@ import importlib.metadata
 
 import numpy as np
 
-from haiku_models.data.crystals import cif, equivalence, poscar
+from haiku_models.data.crystals import cif, poscar
 from haiku_models.data.crystals.structure import Structure, symbol
 from haiku_models.data.examples import UnreadableError
-from haiku_models.data.graphs.store import Graph
+from haiku_models.data.graphs.store import Arrays, Graph
 from haiku_models.errors import import_extra
 
 TIE = 0.01
@@ -23,6 +23,9 @@ TIE = 0.01
 _VERSION = 2  # of what is cached
 _MOST_SKEW = 3.0
 _CLOSEST = 1e-6
+
+SAME_DISTANCE = 1e-4
+"""Distances that differ by this many angstroms or less may be taken as one."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -45,7 +48,7 @@ class CrystalBuilder:
         group = found.composition()
         lengths = np.sort(bonds["distances"]).round(3)
         if self.merges_equivalent:
-            nodes, bonds = equivalence.merged(nodes, bonds)
+            nodes, bonds = merge_equivalent(nodes, bonds)
         return Graph(nodes, bonds, group, group.encode() + lengths.tobytes())
 
     def __repr__(self) -> str:
@@ -118,3 +121,57 @@ def _compact(crystal: Structure) -> tuple[np.ndarray, np.ndarray]:
     if np.linalg.norm(lattice, axis=1).min() < 0.5:
         raise UnreadableError("repeats itself within half an angstrom: check its cell")
     return np.array(lattice, order="C"), np.ascontiguousarray(points)
+
+
+def merge_equivalent(nodes: Arrays, edges: Arrays) -> tuple[Arrays, Arrays]:
+    """Keeps a single site for each set of equivalent sites, and a single edge for equal edges.
+
+    Sites are equivalent if they hold the same elements, and have equivalent neighbours at the same
+    distances. Colour refinement finds them with no space group. Message passing gives such sites
+    the same features. The nodes gain "counts" [N], and the edges' weights are summed.
+    """
+    shells = _shells(edges["distances"])
+    colours = _colours(nodes, edges["ends"], shells)
+    _, firsts, counts = np.unique(colours, return_index=True, return_counts=True)
+    kept = {name: array[firsts] for name, array in nodes.items()}
+
+    senders, receivers = colours[edges["ends"]].T
+    keys = (receivers * len(firsts) + senders) * len(shells) + shells
+    _, samples, bundles = np.unique(keys, return_index=True, return_inverse=True)
+    weights = np.bincount(bundles, edges["weights"])
+    distances = np.bincount(bundles, edges["weights"] * edges["distances"].astype(float)) / weights
+    ends = np.stack([senders[samples], receivers[samples]], axis=1)
+    bundled = {
+        "ends": ends.astype(edges["ends"].dtype),
+        "distances": distances.astype(np.float32),
+        "weights": (weights / counts[ends[:, 1]]).astype(np.float32),
+    }
+    return kept | {"counts": counts.astype(np.int16)}, bundled
+
+
+def _shells(distances: np.ndarray) -> np.ndarray:
+    """Numbers distances [E], so that those with one number are within `SAME_DISTANCE`."""
+    values, places = np.unique(distances.astype(float), return_inverse=True)
+    is_first = np.diff(values, prepend=-1.0) > SAME_DISTANCE
+    # A glass has no gaps, so a run of close distances is cut too.
+    starts = np.maximum.accumulate(np.where(is_first, values, 0))
+    cuts = (values - starts) // SAME_DISTANCE
+    return (np.cumsum(is_first | (np.diff(cuts, prepend=0) != 0)) - 1)[places]
+
+
+def _colours(nodes: Arrays, ends: np.ndarray, shells: np.ndarray) -> np.ndarray:
+    """Numbers the sites [N] from 0, with one number for equivalent ones."""
+    senders, receivers = ends.T
+    colours = _numbered(np.hstack([nodes["elements"], nodes["occupancies"]]))
+    slots = np.arange(len(ends)) - np.searchsorted(receivers, receivers)
+    seen = np.full((len(colours), slots.max(initial=0) + 1), -1)
+    while True:
+        seen[receivers, slots] = colours[senders] * len(shells) + shells
+        finer = _numbered(np.hstack([colours[:, None], np.sort(seen, axis=1)]))
+        if finer.max() == colours.max():
+            return colours
+        colours = finer
+
+
+def _numbered(rows: np.ndarray) -> np.ndarray:
+    return np.unique(rows, axis=0, return_inverse=True)[1].ravel()

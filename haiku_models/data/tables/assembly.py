@@ -2,6 +2,8 @@
 
 import functools
 import logging
+import tempfile
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -12,15 +14,17 @@ from haiku_models.data import parallel
 from haiku_models.data.tables import cells, layout, numbers, records, totals
 from haiku_models.data.tables.options import ReadOptions, items
 from haiku_models.data.tables.records import Record
-from haiku_models.data.tables.spool import Spool
 from haiku_models.data.tables.table import Table, check_rows, check_width, unique_names
-from haiku_models.errors import UsageError, counted, listing
+from haiku_models.errors import RunError, UsageError, counted, listing
 
 logger = logging.getLogger(__name__)
 
 _MOST_THREADS = 2  # Each holds a few columns' text in memory.
 _FEWEST_ROWS_FOR_THREADS = 10_000
 _OPEN_QUOTE = 'a quotation mark (") is not closed, so the lines after it became part of a cell'
+
+_MAX_SPOOL_BYTES_IN_MEMORY = 2**22
+_SPOOL_SCHEMA = pa.schema([("cells", pa.string())])
 
 
 class Assembler:
@@ -104,7 +108,7 @@ class Assembler:
         return self._table(count)
 
     def _start_part(self) -> None:
-        self._spool = Spool(self.width)
+        self._spool = _Spool(self.width)
         self._lines: list[np.ndarray] = []
         self._count = 0
         self._broken: dict[int, str] = {}
@@ -194,3 +198,48 @@ class Assembler:
 
 def _bare(record: Record) -> str:
     return record.text[0].lstrip("\ufeff").strip()
+
+
+class _Spool:
+    """The cells as they were written, kept on disk once they are large.
+
+    A table's numbers take a third of the room of their text. The text is still needed, a column at
+    a time: for a run's identity, for codes such as 007, and to copy a cell through or quote it.
+    """
+
+    def __init__(self, width: int) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_MAX_SPOOL_BYTES_IN_MEMORY)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._places: list[list[tuple[int, int]]] = [[] for _ in range(width)]
+        self._end = 0
+        self._latest: tuple[int, pa.ChunkedArray] | None = None
+
+    def append(self, columns: Sequence[pa.Array]) -> None:
+        """Adds a block."""
+        self._latest = None
+        try:
+            self._file.seek(self._end)
+            for places, column in zip(self._places, columns, strict=True):
+                size = self._file.write(pa.record_batch([column], schema=_SPOOL_SCHEMA).serialize())
+                places.append((self._end, size))
+                self._end += size
+            self._file.flush()
+        except OSError as error:
+            raise RunError(
+                f"{tempfile.gettempdir()}: cannot hold a copy of the table while it is read: "
+                f"{error.strerror}. Make room there, or set TMPDIR to another folder."
+            ) from error
+
+    def column(self, index: int, rows: int | None = None) -> pa.ChunkedArray:
+        """Returns a column, or its first `rows`. The latest stays in memory."""
+        if self._latest is None or self._latest[0] != index:
+            self._latest = index, self._read(index)
+        return self._latest[1].slice(0, rows)
+
+    def _read(self, index: int) -> pa.ChunkedArray:
+        chunks = []
+        for start, size in self._places[index]:
+            self._file.seek(start)
+            message = pa.py_buffer(self._file.read(size))
+            chunks.append(pa.ipc.read_record_batch(message, _SPOOL_SCHEMA).column(0))
+        return pa.chunked_array(chunks, pa.string())

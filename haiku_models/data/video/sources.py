@@ -13,9 +13,12 @@ import numpy as np
 from haiku_models.data.images import arrays, folders, opening
 from haiku_models.data.images.sources import NO_LABEL, Seen, Source
 from haiku_models.data.in_memory import InMemory
-from haiku_models.data.video import decoding, motion
+from haiku_models.data.video import decoding
 from haiku_models.data.video.spec import VideoSpec
 from haiku_models.errors import UsageError, check_choice
+
+DIRECTIONS = ("down", "left", "right", "up")
+_STEPS = ((1, 0), (0, -1), (0, 1), (-1, 0))
 
 
 class VideoFiles(folders.Files):
@@ -70,7 +73,7 @@ def parts(key: str, path: str, spec: VideoSpec, needs_labels: bool) -> dict[str,
     opening.refuse_target(key, path, spec)
     if path.startswith("builtin:"):
         check_choice(key, path, ["builtin:motion"])
-        return {"train": ClipArray(path, *motion.clips(), motion.DIRECTIONS)}
+        return {"train": ClipArray(path, *motion_clips(), DIRECTIONS)}
     place = opening.existing(f"{key}: ", path)
     if not place.is_dir():
         raise UsageError(
@@ -104,3 +107,26 @@ def _of_array(path: str, loaded: Mapping[str, np.ndarray]) -> ClipArray:
         )
     array = array.reshape(-1, *array.shape[-4:])
     return ClipArray(path, array, np.full(len(array), NO_LABEL))
+
+
+def motion_clips(
+    count: int = 1200, frames: int = 16, side: int = 32, seed: int = 0
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns uint8 clips [count, frames, side, side, 3], and indices into `DIRECTIONS`.
+
+    A patterned square moves over a patterned background. It starts anywhere and wraps around the
+    edges, so no single frame shows the class.
+    """
+    rng = np.random.default_rng(seed)
+    labels, made = rng.integers(0, len(DIRECTIONS), count), []
+    for label in labels:
+        ground, square = (
+            rng.integers(0, 256, (2, side // 4, side // 4, 3)).repeat(4, 1).repeat(4, 2)
+        )
+        size, speed = rng.integers(side // 4, side // 2 + 1), rng.integers(1, 3)
+        is_inside = (np.indices((side, side, 1)).max(axis=0) < size).astype(int)
+        places = rng.integers(0, side, 2) + np.outer(np.arange(frames) * speed, _STEPS[label])
+        layers = np.concatenate([square, is_inside], axis=-1)
+        moved = np.stack([np.roll(layers, tuple(place), (0, 1)) for place in places])
+        made.append(np.where(moved[..., 3:], moved[..., :3], ground[None] // 2).astype(np.uint8))
+    return np.stack(made), labels
