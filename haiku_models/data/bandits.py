@@ -20,10 +20,10 @@ class Payoffs(NamedTuple):
     """What each action pays in each class of context.
 
     Attributes:
-      actions: their names.
+      actions: the actions' names.
       means: [K, A].
       spreads: [K, A], the standard deviations.
-      normal: whether a reward is normal about its mean. Otherwise it is one spread above or below.
+      normal: whether a reward is normal about its mean, or else the mean ± the spread.
     """
 
     actions: list[str]
@@ -33,7 +33,7 @@ class Payoffs(NamedTuple):
 
     @property
     def bounds(self) -> tuple[float, float]:
-        """The least and the greatest reward, but for a normal's tails."""
+        """The lowest and the highest reward, ignoring a normal's tails."""
         return float((self.means - self.spreads).min()), float((self.means + self.spreads).max())
 
 
@@ -69,7 +69,7 @@ def wheel_features(points: np.ndarray) -> np.ndarray:
 
 
 def class_payoffs(classes: Sequence[str], rewards: str | None) -> Payoffs:
-    """Returns a table's payoffs: "classes", "mushroom", or None to go by its classes' names."""
+    """Returns a table's payoffs: "classes", "mushroom", or None to choose by the class names."""
     is_mushroom = [name.casefold() for name in classes] in _MUSHROOM_CLASSES
     if rewards == "classes" or (rewards is None and not is_mushroom):
         return Payoffs(list(classes), np.eye(len(classes)), np.zeros((len(classes),) * 2))
@@ -78,7 +78,7 @@ def class_payoffs(classes: Sequence[str], rewards: str | None) -> Payoffs:
             f"bandit.rewards: 'mushroom' needs the classes e and p, or edible and poisonous; got "
             f"{listing(classes)}. Check data.target."
         )
-    # Eating a poisonous one pays 5 or -35.
+    # Eating a poisonous mushroom pays 5 or -35.
     return Payoffs(
         ["abstain", "eat"], np.array([[0, 5], [0, -15.0]]), np.array([[0, 0], [0, 20.0]])
     )

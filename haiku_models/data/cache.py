@@ -1,4 +1,4 @@
-"""Arrays that were slow to make from a user's files, kept on disk by a hash of what they came from.
+"""Arrays that were slow to make from a user's files, kept on disk under a hash of their source.
 
 The cache only saves time: an entry that is missing, damaged or cannot be written is made again.
 """
@@ -28,11 +28,11 @@ Arrays = Mapping[str, np.ndarray]
 
 
 def get(kind: str, key: str) -> Arrays | None:
-    """Returns what was `put` under this `key`, which must cover all that it depends on."""
+    """Returns what was `put` under this `key`, which must cover everything the entry depends on."""
     # A damaged archive raises errors of many kinds.
     with contextlib.suppress(Exception), _file(kind, key).open("rb") as opened:
-        arrays = dict(np.load(opened, allow_pickle=False))  # A zip file checks its content's CRC,
-        if arrays.pop(_COUNT) == len(arrays):  # but not its list, which may read as empty.
+        arrays = dict(np.load(opened, allow_pickle=False))  # Zip has a CRC for each member,
+        if arrays.pop(_COUNT) == len(arrays):  # but none for the list of members.
             return arrays
     return None
 
@@ -53,10 +53,10 @@ def put(kind: str, key: str, arrays: Arrays) -> None:
 
 
 @contextlib.contextmanager
-def making(kind: str, key: str) -> Iterator[None]:
-    """Has processes take turns at an entry, so that the first makes it and the others get it."""
+def locked(kind: str, key: str) -> Iterator[None]:
+    """Locks an entry, so that the first process makes it and the others read it."""
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # Without a lock, each makes it.
+        with contextlib.suppress(OSError):  # Without a lock, every process makes the entry.
             stack.enter_context(filelock.FileLock(_file(kind, key).with_suffix(".lock")))
         yield
 
@@ -88,7 +88,7 @@ def put_mapped(kind: str, key: str, blocks: Iterable[np.ndarray], facts: Any) ->
 
 @contextlib.contextmanager
 def scratch(*, named: bool = False) -> Iterator[IO[bytes]]:
-    """Opens a temporary file on the cache's disk, or where there is none, on the system's."""
+    """Opens a temporary file in the cache folder, or else in the system's temporary folder."""
     with contextlib.suppress(OSError):
         folder().mkdir(parents=True, exist_ok=True)
     place = folder() if folder().is_dir() and os.access(folder(), os.W_OK) else None
@@ -98,7 +98,7 @@ def scratch(*, named: bool = False) -> Iterator[IO[bytes]]:
         os.close(handle)
         with Path(name).open("w+b") as file:
             if not named:
-                Path(name).unlink()  # So even a kill leaves nothing.
+                Path(name).unlink()  # Then a killed process leaves no file.
             yield file
     except OSError as error:
         raise RunError(

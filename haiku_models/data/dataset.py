@@ -34,7 +34,7 @@ class Loaded(NamedTuple):
 
     Attributes:
       parts: by their names in `splits.PARTS`. There is no "test" if none was asked for.
-      target: as it was fitted to the training part.
+      target: fitted to the training part.
       fingerprints: hashes of the content, by the config key that named it.
       unseen: test examples of classes that training leaves out.
     """
@@ -48,11 +48,11 @@ class Loaded(NamedTuple):
 class Dataset(abc.ABC):
     """A subclass says how to `read` one path. Targets, splitting and the checks are done here.
 
-    Constructing one checks its settings, and reads nothing.
+    The constructor checks the settings, and reads nothing.
 
     Args:
-      config: the experiment's, of which it reads the `data` section.
-      stored: the preprocessing.json of a run that is under way, or finished.
+      config: the experiment's config. The dataset reads its `data` section.
+      stored: the preprocessing.json of a resumed or finished run.
     """
 
     NOUN: ClassVar[str] = "example"
@@ -68,13 +68,13 @@ class Dataset(abc.ABC):
         self.stored = stored
         self.scaling: Scaling = "standard"
         self.layout: dict[str, Any] = dict(stored or {})
-        """What the training file showed, by which later ones are read. The run saves it."""
+        """The training file's layout, which later files are read by. The run saves it."""
         self.earlier: Mapping[str, Any] = {}
-        """The preprocessing.json of the run that this one starts from."""
+        """The preprocessing.json of the run that `init_from` names."""
 
     @abc.abstractmethod
     def read(self, path: str, labelled: bool) -> Examples:
-        """Returns all that a path holds. If they are `labelled`, their table has the targets."""
+        """Returns every example at `path`. If `labelled`, their table has the targets."""
 
     # What a task calls.
 
@@ -85,7 +85,7 @@ class Dataset(abc.ABC):
 
     @functools.cached_property
     def loaded(self) -> Loaded:
-        """`load()`, once."""
+        """The cached result of `load`."""
         return self.load()
 
     @property
@@ -119,11 +119,11 @@ class Dataset(abc.ABC):
         return self._usable_with_targets(examples, target)
 
     def unlabelled(self, path: str, in_parts: bool) -> Iterator[Examples]:
-        """Yields all that there is to predict for. `in_parts` allows some rows at a time."""
+        """Yields the examples to predict for. With `in_parts` they may come in chunks."""
         yield self.read(path, labelled=False)
 
     def to_json(self, target: AnyTarget) -> dict[str, Any]:
-        """Returns its keys of preprocessing.json."""
+        """Returns the dataset's keys of preprocessing.json."""
         return self.layout | targets.to_json(target)
 
     # What a subclass may change.
@@ -133,7 +133,7 @@ class Dataset(abc.ABC):
         return self.SPEC(**section)
 
     def paths(self) -> dict[str, str]:
-        """Returns each part's own path, the training part's first."""
+        """Returns the paths that the config gives, by part, with the training part first."""
         named = {part: getattr(self.spec, key.removeprefix("data.")) for part, key in KEYS.items()}
         return {part: path for part, path in named.items() if path is not None}
 
@@ -146,7 +146,7 @@ class Dataset(abc.ABC):
         return files
 
     def fingerprints(self, files: Mapping[str, Examples]) -> dict[str, str]:
-        """Files each part's hash under the config key that names it."""
+        """Returns each part's hash, by the config key that names it."""
         return {KEYS[part]: examples.fingerprint for part, examples in files.items()}
 
     def assign(self, examples: Examples, spec: TableSpec) -> np.ndarray:
@@ -154,7 +154,7 @@ class Dataset(abc.ABC):
         return parts.assign(examples, spec)
 
     def target_names(self, examples: Examples) -> list[str]:
-        """The target columns: those asked for, or the only one beside the inputs'."""
+        """The target columns: `data.target`, or else the only column beside the inputs."""
         table = examples.table
         others = [n for n in table.names if n != examples.column and not table.is_blank(n)]
         unindexed = [name for name in others if not name.startswith("Unnamed: ")] or others
@@ -168,11 +168,11 @@ class Dataset(abc.ABC):
         return found
 
     def stored_target(self) -> AnyTarget | None:
-        """That of a run which is under way."""
+        """The target of a resumed or finished run."""
         return targets.from_json(self.stored) if self.stored else None
 
     def fit_target(self, examples: Examples, rows: np.ndarray) -> AnyTarget:
-        """Decides what is predicted, and fits that to the training `rows`."""
+        """Decides what is predicted, and fits the target to the training `rows`."""
         assert examples.columns is not None
         names = self.target_names(examples)
         return choose_target.choose_target(
@@ -202,7 +202,7 @@ class Dataset(abc.ABC):
         return f"{parts.describe(found, spec, self.NOUN)} {targets.describe(target)}"
 
     def explain(self, error: str) -> str:
-        """Makes one of `Examples.errors` a note for `predict`."""
+        """Words a value of `Examples.errors` as a note for `predict`."""
         return f"the {self.NOUN} {error}"
 
     def input_columns(self) -> list[list[str]]:
@@ -235,13 +235,13 @@ class Dataset(abc.ABC):
         return Loaded(kept, target, self.fingerprints(files))
 
     def note_layout(self, train: Examples) -> None:
-        """Remembers where the training table has its inputs."""
+        """Records which column of the training table holds the inputs."""
         if train.columns is not None:
             self.layout.setdefault("column", train.column)
             self.layout.setdefault("has_header", train.table.has_header)
 
     def columns_of(self, table: Table) -> Columns:
-        """Reads a table's numbers and dates as the training table's were."""
+        """Reads a table's numbers and dates by the training table's conventions."""
         return Columns(table, self.spec.table.read_options, self._conventions)
 
     @property

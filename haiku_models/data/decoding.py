@@ -51,7 +51,7 @@ _DAMAGE = (gzip.BadGzipFile, EOFError, zlib.error, lzma.LZMAError)
 
 
 def unpacked(raw: io.BufferedReader) -> Any:
-    """Returns a stream of the content, through gzip, bzip2 or xz if it needs one."""
+    """Returns a stream of the content, decompressed if it is gzip, bzip2 or xz."""
     start = raw.peek(16)
     opener = next((o for magic, o in _PACKED.items() if start.startswith(magic)), None)
     return opener(raw) if opener else raw
@@ -76,9 +76,9 @@ def explained(path: str) -> Iterator[None]:
 
 
 def find_encoding(source: str, content: bytes, given: str | None, *, whole: bool) -> str | None:
-    """Returns the encoding of a file that is, or has the part, `content`; None if it is no text.
+    """Returns the encoding of `content`, a `whole` file or a sample; None if it is not text.
 
-    A byte order mark outranks the `given` one, which may have been meant for another file.
+    A byte order mark outranks the `given` encoding, which may have been meant for another file.
     """
     marked = [encoding for mark, encoding in _MARKS.items() if content.startswith(mark)]
     readable = (e for e in (*marked, *_ENCODINGS) if _is_text(content, e, whole=whole))

@@ -1,4 +1,4 @@
-"""Examples of any kind of data: a whole file's, or one part's.
+"""Examples of any kind of data: a whole file, or a part of the split.
 
 Axes: N examples, R rows of the file that they are from.
 """
@@ -24,14 +24,14 @@ class Examples:
     Attributes:
       source: the file or folder, for messages.
       inputs: [N], as an encoder takes them: a list, or anything that an array of rows can index.
-      rows: [N], their numbers among the R.
+      rows: [N], their row numbers, from 0 to R - 1.
       targets: [N, T] numbers in their own units, or [N] class indices, once they have been read.
-      columns: the table that has a row for each of the R, if there is one.
-      column: the one that holds the inputs, or names their files.
+      columns: the table that has a row for each of the R examples, or None.
+      column: the column that holds the inputs, or names their files.
       fingerprint: a hash of the content.
       digests: [R], equal for copies.
-      groups: [R], equal for those that a split must keep together.
-      errors: by row, why it cannot be used.
+      groups: [R], equal for rows that a split must keep together.
+      errors: by row, why the example cannot be used.
       notes: by row, why its prediction deserves less trust.
       name: maps a row to its `id` in predictions.
       place: maps a row to where a user finds it. By default, its line in the table.
@@ -56,29 +56,29 @@ class Examples:
 
     @property
     def table(self) -> Table:
-        """That of `columns`, which it must have."""
+        """The table of `columns`, which must not be None."""
         assert self.columns is not None
         return self.columns.table
 
     @property
     def ids(self) -> list[Any]:
-        """[N], what predictions call them."""
+        """[N], each example's `id` in predictions."""
         return [self.name(row) for row in self.rows.tolist()]
 
     @property
     def is_readable(self) -> np.ndarray:
-        """[N]."""
+        """[N], true for the examples with no error."""
         return ~np.isin(self.rows, list(self.errors))
 
     def locate(self, row: int) -> str:
-        """Names one of the R for a message."""
+        """Names a row of the file for a message."""
         if self.place:
             return self.place(row)
         where = self.table.locate([row]) if self.columns else f"row {row}"
         return f"{self.source}, {where}"
 
     def take(self, chosen: np.ndarray) -> Self:
-        """Those that a mask [N] picks."""
+        """The examples that a mask [N] picks."""
         if chosen.all():
             return self
         indices = np.flatnonzero(chosen)

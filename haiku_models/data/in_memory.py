@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,7 @@ from haiku_models.errors import UsageError, listing
 TRAINING_DATA = "in-memory data"
 """The name to give data that a run trains on. config.json stores it as `data.path`."""
 
-Value = pa.Table | dict[str, np.ndarray] | np.ndarray | str
+Value: TypeAlias = pa.Table | dict[str, np.ndarray] | np.ndarray | str
 
 
 class InMemory(str):

@@ -24,7 +24,7 @@ class Label(str):
 
 
 def type_of(classes: Sequence[str]) -> str:
-    """Returns "boolean", "integer" or "number" if every class is plainly one, and else "text"."""
+    """Returns "boolean", "integer" or "number" if every class has that form, and else "text"."""
     for label_type, form in _FORMS.items():
         if all(re.fullmatch(form, text) for text in classes):
             return label_type
@@ -32,7 +32,7 @@ def type_of(classes: Sequence[str]) -> str:
 
 
 def typed(classes: Sequence[str], label_type: str | None = None) -> Sequence[str]:
-    """Returns the classes as `Label`s, unless they are text. By default their look decides."""
+    """Returns the classes as `Label`s, unless they are text. By default `type_of` decides."""
     label_type = label_type or type_of(classes)
     if label_type == "text":
         return classes

@@ -28,7 +28,7 @@ _SAMPLE_ROWS = 50
 _FILE = "file"
 
 
-class Listed(NamedTuple):
+class FileList(NamedTuple):
     """A table whose `column` has the `names` of files, from the folder `root`."""
 
     table: Table
@@ -38,10 +38,10 @@ class Listed(NamedTuple):
 
 
 class FileDataset(Dataset):
-    """A dataset of files that fit in memory. A subclass says how to `decode` one."""
+    """A dataset of files that fit in memory. A subclass says how to `decode` a file."""
 
     ENDINGS: ClassVar[tuple[str, ...]]
-    """Those of its files in a folder, in lower case, as ".wav"."""
+    """The endings of the files to read in a folder, in lower case, such as ".wav"."""
     EXAMPLE = "--config.data.path=FOLDER, with a folder for each class, or a TABLE of files"
 
     @abc.abstractmethod
@@ -51,10 +51,10 @@ class FileDataset(Dataset):
     def read(self, path: str, labelled: bool) -> Examples:
         parts = _part_folders(path) if labelled else {}
         path = parts.get("test") or parts.get("validation") or parts.get("train") or path
-        found = self._listed(path, labelled)
+        found = self._list_files(path, labelled)
         paths = [found.root / name for name in found.names]
         workers = self.spec.workers or parallel.cores()
-        results = parallel.in_threads(self._opened, paths, workers)
+        results = parallel.in_threads(self._read_file, paths, workers)
         inputs, digests, errors = zip(
             *parallel.tracked(results, len(paths), "Reading"), strict=True
         )
@@ -94,8 +94,8 @@ class FileDataset(Dataset):
         names = [CLASS] if examples.table.find(CLASS) else self.target_names(examples)
         return choose_target.read_named(examples.columns, target, names)
 
-    def _opened(self, path: Path) -> tuple[Any, str, str]:
-        """A file's input, its hash, and why it has neither."""
+    def _read_file(self, path: Path) -> tuple[Any, str, str]:
+        """Returns a file's input, its hash, and an error, which is empty if it was read."""
         if not path.is_file():
             return None, "", "is missing"
         try:
@@ -107,7 +107,7 @@ class FileDataset(Dataset):
         except OSError as error:
             return None, "", f"cannot be read ({error.strerror or error})"
 
-    def _listed(self, path: str, labelled: bool) -> Listed:
+    def _list_files(self, path: str, labelled: bool) -> FileList:
         ending = _ending(path)
         if in_memory.is_folder(path):
             root = stores.local(path)
@@ -135,7 +135,7 @@ class FileDataset(Dataset):
                     "each class, or a table of files and their targets."
                 )
             frame[CLASS] = [name.partition("/")[0] for name in names]
-        return Listed(Table(path, pd.DataFrame(frame, dtype="str")), _FILE, root, names)
+        return FileList(Table(path, pd.DataFrame(frame, dtype="str")), _FILE, root, names)
 
     def _has_ending(self, entry: os.DirEntry[str]) -> bool:
         return Path(entry.name).suffix.lower() in self.ENDINGS
@@ -154,7 +154,7 @@ def _part_folders(path: str) -> dict[str, str]:
         return {}
     inside = _visible_folders(stores.local(path))
     named = {PART_NAMES.get(folder.name.lower(), ""): folder for folder in inside}
-    if "train" not in named or not _visible_folders(named["train"]):  # Trains are a class too.
+    if "train" not in named or not _visible_folders(named["train"]):  # "train" may also be a class.
         return {}
     if "" in named or len(named) < len(inside):
         raise UsageError(
@@ -169,7 +169,7 @@ def _visible_folders(folder: Path) -> list[Path]:
 
 
 def is_table(path: str) -> bool:
-    """Whether a path names a table, as one that lists files would be."""
+    """Whether a path names a table, which may list files."""
     if isinstance(path, InMemory):
         return not path.holds_arrays
     place = stores.local(path)
@@ -179,10 +179,10 @@ def is_table(path: str) -> bool:
 
 def in_table(
     path: str, spec: TableSpec, wanted: str | None, usual: str | None, labelled: bool
-) -> Listed:
-    """Reads a table with a column of files, whose names count from the table's own folder.
+) -> FileList:
+    """Reads a table with a column of files, whose paths are relative to the table's folder.
 
-    That column is the one `wanted`, or else the `usual`, or else the one that names most files.
+    The column is `wanted`, or else `usual`, or else the column that names the most files.
     """
     root = in_memory.folder_of(path)
     options = spec.read_options
@@ -197,7 +197,7 @@ def in_table(
         column = table.find(usual)
     column = column or _column_of_files(table, root, items(spec.target))
     names = [_as_path(text) for text in table.text(column)]
-    return Listed(table, column, root, names)
+    return FileList(table, column, root, names)
 
 
 def _column_of_files(table: Table, root: Path, targets: Sequence[str]) -> str:
@@ -208,7 +208,7 @@ def _column_of_files(table: Table, root: Path, targets: Sequence[str]) -> str:
     }
     if not any(counts.values()):
         raise UsageError(
-            f"{table.source}: expected a column of file names, with their endings, that count from "
+            f"{table.source}: expected a column of file names, with their endings, relative to "
             f"the table's own folder, {root.absolute()}. None of {listing(table.names, 12)} names "
             "a file there."
         )

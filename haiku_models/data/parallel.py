@@ -21,7 +21,7 @@ _SECONDS_BETWEEN_LINES = 10.0
 
 
 def cores() -> int:
-    """How many this process may use."""
+    """How many cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -46,7 +46,7 @@ def in_threads(
 def tracked(
     items: Iterable[Item], total: int, doing: str, size: Callable[[Item], int] = lambda item: 1
 ) -> Iterator[Item]:
-    """Yields items whose sizes add up to `total`, under a bar, or with a line now and then."""
+    """Yields items whose sizes add up to `total`, with a progress bar or periodic log lines."""
     if sys.stderr.isatty():
         console = rich.console.Console(stderr=True)
         with rich.progress.Progress(console=console, transient=True, redirect_stdout=False) as bar:

@@ -28,7 +28,7 @@ _COPIES_NAMED = 5
 def assign(examples: Examples, spec: TableSpec, *, largest_first: bool = False) -> np.ndarray:
     """Returns [N] indices into `splits.PARTS`. An unreadable example gets `splits.NO_PART`.
 
-    With `largest_first`, the rarest of the examples' groups are held out, and not random ones.
+    With `largest_first`, the rarest groups are held out, in place of random groups.
     """
     readable = examples.is_readable
     rows = examples.rows[readable]
@@ -100,7 +100,7 @@ def _read_times(columns: Columns, names: list[str]) -> np.ndarray:
 
 
 def check_size(part: str, count: int, whole: Examples, spec: TableSpec, noun: str) -> None:
-    """Refuses a part that gets only `count` of the `whole`'s examples, if that is too few."""
+    """Refuses a part that gets too few examples: `count` of the `whole` file's."""
     if count < (2 if part == "train" else 1):
         units = "groups" if spec.group else "different times" if spec.time else f"{noun}s"
         keys = (
@@ -116,7 +116,7 @@ def check_size(part: str, count: int, whole: Examples, spec: TableSpec, noun: st
 
 
 def report_unreadable(files: Collection[Examples], noun: str, skip: bool) -> None:
-    """Names the examples that cannot be used, and refuses them unless it may `skip` them."""
+    """Refuses the examples that cannot be used, or with `skip` only warns of them."""
     bad = [(file, row) for file in files for row in sorted(file.errors)]
     if not bad:
         return

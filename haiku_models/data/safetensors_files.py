@@ -1,4 +1,4 @@
-"""Weights that were trained elsewhere: a safetensors file, here or on the Hugging Face hub."""
+"""Weights that were trained elsewhere: a safetensors file, on disk or on the Hugging Face hub."""
 
 import hashlib
 import json
@@ -28,7 +28,7 @@ _WEIGHTS, _CONFIG = "model.safetensors", "config.json"
 
 
 class Checkpoint(NamedTuple):
-    """A file's tensors and hash, the config.json beside it or {}, and whether the hub gave it."""
+    """A file's tensors and hash, the config.json beside it or {}, and whether it is the hub's."""
 
     tensors: dict[str, np.ndarray]
     digest: str
@@ -61,8 +61,8 @@ def load(key: str, name: str) -> Checkpoint:
                 raise
     else:
         file = path / _WEIGHTS if path.is_dir() else path
-    is_lone = not from_hub and file == path
-    config = stores.beside(name, _CONFIG) if is_lone else file.with_name(_CONFIG)
+    is_single_file = not from_hub and file == path
+    config = stores.beside(name, _CONFIG) if is_single_file else file.with_name(_CONFIG)
     if not file.is_file():
         raise UsageError(
             f"{key}: there is no file {file}. Expected a .safetensors file, or a name on the "
@@ -81,10 +81,10 @@ def hub_file(key: str, repository: str, name: str) -> Path:
     """Fetches a file of the hub into its client's cache, which also serves it offline."""
     import huggingface_hub
 
-    owned, _, revision = repository.partition("@")
+    name_on_hub, _, revision = repository.partition("@")
     try:
-        revision = revision or _PINNED.get(owned, "main")
-        return Path(huggingface_hub.hf_hub_download(owned, name, revision=revision))
+        revision = revision or _PINNED.get(name_on_hub, "main")
+        return Path(huggingface_hub.hf_hub_download(name_on_hub, name, revision=revision))
     except Exception as error:  # The client's errors come from several HTTP libraries.
         cause = str(error).partition("\n")[0].partition(" (Request ID")[0]
         raise UsageError(

@@ -20,7 +20,7 @@ _BLOCK = 10
 def at_random(count: int, fractions: tuple[float, float], seed: int) -> np.ndarray:
     """Returns [N] indices into PARTS, given the validation and test `fractions`.
 
-    Each run of ten rows is shuffled by itself, over the ten tenths of [0, 1). So the parts have
+    Each block of ten rows is shuffled separately, over the tenths of [0, 1). So the parts have
     nearly their exact sizes, and yet a row's part does not change when rows are appended. Only
     when that would leave a part empty are the rows ranked all together.
     """
@@ -60,7 +60,7 @@ def largest_groups_first(groups: np.ndarray, fractions: tuple[float, float]) -> 
 def by_time(times: np.ndarray, fractions: tuple[float, float]) -> np.ndarray:
     """Makes the latest `times` [N] the test part, and the next latest the validation part.
 
-    Rows of one time stay together.
+    Rows with equal times stay together.
     """
     parts = np.full(len(times), TRAIN)
     for part, fraction in ((TEST, fractions[1]), (VALIDATION, fractions[0])):
@@ -72,7 +72,7 @@ def by_time(times: np.ndarray, fractions: tuple[float, float]) -> np.ndarray:
 
 
 class Fold(NamedTuple):
-    """One of `folds` in a cross-validation. `validation` is a share of the rows outside it."""
+    """Fold `number` of a cross-validation. `validation` is a share of the other folds' rows."""
 
     number: int
     folds: int
@@ -93,7 +93,7 @@ class Fold(NamedTuple):
         return parts[groups]
 
     def by_time(self, times: np.ndarray) -> np.ndarray:
-        """Cuts `times` [N] into one period more than there are folds, and tests the one after ours.
+        """Cuts `times` [N] into `folds + 1` periods, and tests period `number + 1`.
 
         A model sees only what came before, so the first period is never tested.
         """

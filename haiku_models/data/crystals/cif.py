@@ -43,7 +43,9 @@ def parse(text: str) -> Structure:
     origin, positions = np.repeat(np.arange(len(orbits)), list(map(len, orbits))), np.vstack(orbits)
     facts = np.column_stack([numbers[origin], values[origin, 3]])
     listed_at = structure.first_at_place(lattice, values[:, :3], SAME_PLACE)[origin]
-    kept = _once(structure.first_at_place(lattice, positions, SAME_PLACE), listed_at, facts)
+    kept = _distinct_atoms(
+        structure.first_at_place(lattice, positions, SAME_PLACE), listed_at, facts
+    )
     return Structure.of_atoms(lattice, positions[kept], numbers[origin[kept]], facts[kept, 1])
 
 
@@ -71,16 +73,16 @@ def _with_atoms(text: str) -> list[Any]:
     return [block for block in blocks if block.find_values("_atom_site_fract_x")]
 
 
-def _once(places: np.ndarray, listed_at: np.ndarray, facts: np.ndarray) -> np.ndarray:
-    """Which of N images to keep, by their place, their atom's, and `facts`: element and occupancy.
+def _distinct_atoms(places: np.ndarray, listed_at: np.ndarray, facts: np.ndarray) -> np.ndarray:
+    """Which of N images to keep, by place, listed atom, and `facts`: element and occupancy.
 
     Some programs list every atom of the cell and the symmetry too, and so each atom many times.
     Equal atoms that are listed at one place, as Fe2+ and Fe3+ may be, both count if there is room.
     """
     _, first, which = np.unique(np.column_stack([places, facts]), True, True, axis=0)
-    is_own = listed_at == listed_at[first[which]]
-    has_room = np.bincount(which, is_own)[which] * facts[:, 1] <= 1
-    return (first[which] == np.arange(len(which))) | (is_own & has_room)
+    is_listed_there = listed_at == listed_at[first[which]]
+    has_room = np.bincount(which, is_listed_there)[which] * facts[:, 1] <= 1
+    return (first[which] == np.arange(len(which))) | (is_listed_there & has_room)
 
 
 def _elements(labels: list[str], block: Any) -> np.ndarray:
@@ -97,7 +99,7 @@ def _elements(labels: list[str], block: Any) -> np.ndarray:
 
 
 def _orbit(lattice: np.ndarray, images: np.ndarray) -> np.ndarray:
-    """The distinct images of an atom. Those that nearly coincide give their mean."""
+    """The distinct images of an atom. Images that nearly coincide are averaged."""
     first = structure.first_at_place(lattice, images, SAME_PLACE)
     distinct, which, counts = np.unique(first, return_inverse=True, return_counts=True)
     gaps, shifts = images - images[first], np.zeros((len(distinct), 3))

@@ -28,7 +28,7 @@ def undotted(text: str) -> str:
 
 
 def chosen(text: str, wanted: str) -> str:
-    """The structure whose block has the `wanted` name, or that place, counted from 0.
+    """The text of the block whose name, or index from 0, is `wanted`.
 
     Blank lines before it keep the file's numbering.
     """
@@ -63,7 +63,7 @@ def structure_only(text: str) -> str:
     in_loop_header = False
     for line, word in _lines(text):
         is_tag = word.startswith("_")
-        in_loop_header &= not is_tag or all(own[0] in "_#" for own in line.split()[:2])
+        in_loop_header &= not is_tag or all(token[0] in "_#" for token in line.split()[:2])
         is_loop = word.lower() == "loop_"
         is_block = word.lower().startswith("data_")
         if is_loop or is_block or (is_tag and not in_loop_header):

@@ -33,7 +33,7 @@ class Crystals(GraphDataset):
 
     @functools.cached_property
     def featurisation(self) -> dict[str, Any]:
-        """This run's own, or that of the run which it starts from."""
+        """The stored settings, or those of the `init_from` run, or else the config's."""
         known = self.stored or self.earlier
         if known:
             return known["featurisation"]

@@ -1,4 +1,4 @@
-"""What CGCNN is told of each element: a user's atom_init.json, or one-hot groups of properties."""
+"""CGCNN's features of each element: a user's atom_init.json, or one-hot groups of properties."""
 
 import json
 import warnings
@@ -40,7 +40,7 @@ def built_in() -> Features:
     """
     element = import_extra("pymatgen.core.periodic_table", "crystals").Element
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # It warns of each value that it lacks.
+        warnings.simplefilter("ignore")  # pymatgen warns of each value that it lacks.
         return {str(z): _features(element.from_Z(z)) for z in range(1, HEAVIEST + 1)}
 
 

@@ -88,7 +88,7 @@ def _from_table(
 
 
 def _column(table: Table, folder: Path, wanted: str | None, usual: Sequence[str]) -> str:
-    """The column asked for, or one of a usual name, or else the first that names files."""
+    """The column asked for, or a column with a usual name, or else the first that names files."""
     if wanted:
         return table.column_named("data.column", wanted)
     if table.has_header and (named := next(filter(None, map(table.find, usual)), None)):
@@ -105,7 +105,7 @@ def _column(table: Table, folder: Path, wanted: str | None, usual: Sequence[str]
 
 
 def _find(folder: Path, name: str) -> str | None:
-    """The file that a name stands for, with "#BLOCK" after it if the name chooses one."""
+    """The file that a name stands for, with "#BLOCK" after it if the name chooses a block."""
     # A table that was written on Windows has backslashes.
     stem = os.path.join(folder, name.replace("\\", "/"))  # noqa: PTH118 - it is faster
     found = next(filter(os.path.isfile, (stem + end for end in _ENDINGS if name)), None)
@@ -167,7 +167,7 @@ def _files(root: Path) -> Iterator[str]:
 
 
 def _is_crystal(file: Path) -> bool:
-    """By its name if that tells, and else by its content."""
+    """Whether a file holds a crystal: judged by its name if possible, and else by its content."""
     if not file.is_file():
         return "#" in file.name and _find(file.parent, file.name) is not None
     if is_table_name(file.name) or _FILE_NAME.fullmatch(file.name):

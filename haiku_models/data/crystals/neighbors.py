@@ -1,6 +1,6 @@
 """A crystal's graph: each site's nearest neighbours, periodic images included.
 
-Cutting a list at the twelfth neighbour picks among equals by rounding and by order. Here a tied
+Cutting a list at the twelfth neighbour breaks ties by rounding and by order. Here a tied
 shell shares the places that are left, by weights that change continuously with the distances.
 
 Axes: N sites, C candidate neighbours of each, E edges.
@@ -25,7 +25,7 @@ _MOST_SKEW = 3.0
 _CLOSEST = 1e-6
 
 SAME_DISTANCE = 1e-4
-"""Distances that differ by this many angstroms or less may be taken as one."""
+"""Distances that differ by this many angstroms or less may count as equal."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -58,7 +58,7 @@ class CrystalBuilder:
 
 
 def as_text(content: bytes) -> str:
-    """Only remarks and names can hold other characters than ASCII, and CIF allows none of them."""
+    """Decodes to ASCII. Other characters occur only in remarks and names, and CIF forbids them."""
     is_wide = content[:2] in (b"\xff\xfe", b"\xfe\xff")
     text = content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
     return text.replace("\r\n", "\n").replace("\r", "\n").encode("ascii", "replace").decode()
@@ -113,7 +113,7 @@ def _candidates(crystal: Structure, count: int, radius: float) -> tuple[np.ndarr
 
 
 def _compact(crystal: Structure) -> tuple[np.ndarray, np.ndarray]:
-    """The lattice and the sites' places in it, with a skewed cell exchanged for a reduced one."""
+    """The lattice and the sites' places in it, with a skewed cell replaced by its reduced cell."""
     lattice, points = crystal.lattice, crystal.positions @ crystal.lattice
     if np.linalg.norm(lattice, axis=1).prod() > _MOST_SKEW * abs(np.linalg.det(lattice)):
         lattice = import_extra("pymatgen.core.lattice", "crystals").Lattice(lattice).lll_matrix
@@ -150,7 +150,7 @@ def merge_equivalent(nodes: Arrays, edges: Arrays) -> tuple[Arrays, Arrays]:
 
 
 def _shells(distances: np.ndarray) -> np.ndarray:
-    """Numbers distances [E], so that those with one number are within `SAME_DISTANCE`."""
+    """Numbers distances [E], so that distances with equal numbers are within `SAME_DISTANCE`."""
     values, places = np.unique(distances.astype(float), return_inverse=True)
     is_first = np.diff(values, prepend=-1.0) > SAME_DISTANCE
     # A glass has no gaps, so a run of close distances is cut too.
@@ -160,14 +160,14 @@ def _shells(distances: np.ndarray) -> np.ndarray:
 
 
 def _colours(nodes: Arrays, ends: np.ndarray, shells: np.ndarray) -> np.ndarray:
-    """Numbers the sites [N] from 0, with one number for equivalent ones."""
+    """Numbers the sites [N] from 0, with equal numbers for equivalent sites."""
     senders, receivers = ends.T
     colours = _numbered(np.hstack([nodes["elements"], nodes["occupancies"]]))
     slots = np.arange(len(ends)) - np.searchsorted(receivers, receivers)
-    seen = np.full((len(colours), slots.max(initial=0) + 1), -1)
+    neighbour_colours = np.full((len(colours), slots.max(initial=0) + 1), -1)
     while True:
-        seen[receivers, slots] = colours[senders] * len(shells) + shells
-        finer = _numbered(np.hstack([colours[:, None], np.sort(seen, axis=1)]))
+        neighbour_colours[receivers, slots] = colours[senders] * len(shells) + shells
+        finer = _numbered(np.hstack([colours[:, None], np.sort(neighbour_colours, axis=1)]))
         if finer.max() == colours.max():
             return colours
         colours = finer

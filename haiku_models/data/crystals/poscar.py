@@ -44,7 +44,7 @@ def parse(text: str) -> Structure:
     structure.check_cell(lattice / max(np.abs(lattice).max(), 1), len(positions))
     if mode[0][0] in "cCkK":
         positions = np.linalg.solve(lattice.T, positions.T).T
-    if scale[0] < 0:  # It is the volume.
+    if scale[0] < 0:  # A negative scale is the cell's volume.
         scale = np.cbrt(-scale[:1] / abs(np.linalg.det(lattice)))
     names = [word for words in named for word in words]
     numbers = _numbers(names, counts, [row[-1] for row in rows[: len(positions)]], title)

@@ -24,7 +24,7 @@ class Structure(NamedTuple):
 
     Attributes:
       lattice: [3, 3], a cell vector in each row.
-      positions: [N, 3], as fractions of those.
+      positions: [N, 3], as fractions of the cell vectors.
       elements: [N, K], atomic numbers; 0 fills a row.
       occupancies: [N, K].
     """
@@ -38,7 +38,7 @@ class Structure(NamedTuple):
     def of_atoms(
         cls, lattice: np.ndarray, positions: np.ndarray, numbers: np.ndarray, shares: np.ndarray
     ) -> Self:
-        """Checks atoms, and joins those at one place into a site."""
+        """Checks atoms, and joins atoms at the same place into a site."""
         check_cell(lattice, len(positions))
         if not np.isfinite(positions).all():
             raise UnreadableError("has an atom whose coordinates are no numbers")

@@ -73,7 +73,7 @@ def _by_hall(text: str) -> Iterator[Any]:
 
 
 def _by_name(text: str) -> Iterator[Any]:
-    """A name may leave the origin or the axes open: then each choice."""
+    """Yields every setting that fits a name, which may leave the origin or the axes open."""
     name = re.sub(r"(?<!:)\s+([SZHR])$", lambda ending: _ICSD_ENDINGS[ending[1]], text.strip())
     if name.isdecimal():
         yield from _by_number(name)

@@ -10,7 +10,7 @@ from haiku_models.data.examples import UnreadableError
 from haiku_models.data.graphs.store import Graph, Graphs
 
 CHUNK = 256
-_LEAST_FOR_PROCESSES = 4 * CHUNK  # Starting them takes about as long as these do.
+_LEAST_FOR_PROCESSES = 4 * CHUNK  # Starting processes takes as long as building this many.
 
 Content = bytes | UnreadableError
 """An entry's text, or why it has none."""
@@ -20,13 +20,13 @@ class Builder(Protocol):
     """Makes a graph of an entry's text. Its `repr` names all that the result depends on."""
 
     def __call__(self, content: bytes) -> Graph:
-        """Raises `UnreadableError` if it cannot."""
+        """Raises `UnreadableError` for a bad entry."""
 
 
 def chunks(
     builder: Builder, contents: Iterable[Content], count: int, workers: int | None, *, cached: bool
 ) -> Iterator[Graphs]:
-    """Yields the graphs of `count` entries in order, a chunk at a time, and holds few at once."""
+    """Yields the graphs of `count` entries in order, a chunk at a time, with few in memory."""
     import joblib
 
     method = repr(builder)
@@ -66,10 +66,10 @@ def digest(contents: Iterable[Content]) -> str:
 
 
 def _build(builder: Builder, contents: Sequence[Content]) -> Graphs:
-    def one(content: Content) -> Graph | str:
+    def build_graph(content: Content) -> Graph | str:
         try:
             return builder(content) if isinstance(content, bytes) else str(content)
         except UnreadableError as error:
             return str(error)
 
-    return Graphs.of([one(content) for content in contents])
+    return Graphs.of([build_graph(content) for content in contents])

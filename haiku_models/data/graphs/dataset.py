@@ -25,7 +25,7 @@ from haiku_models.errors import check_choice
 
 
 class GraphDataset(Dataset):
-    """Its examples' inputs are `Graphs`, and their targets [G, T] may be missing one by one."""
+    """The examples' inputs are `Graphs`. Any single value of the targets [G, T] may be missing."""
 
     SPLITS: ClassVar[tuple[str, ...]]
 
@@ -35,7 +35,7 @@ class GraphDataset(Dataset):
 
     @abc.abstractmethod
     def builder(self, labelled: bool) -> building.Builder:
-        """Returns what makes their graphs."""
+        """Returns the builder of the entries' graphs."""
 
     @abc.abstractmethod
     def symbol(self, atomic_number: int) -> str:
@@ -108,7 +108,7 @@ class GraphDataset(Dataset):
         return assigned
 
     def fit_target(self, examples: Examples, rows: np.ndarray) -> SeparateTargets:
-        """If any column holds quantities, all are taken to."""
+        """If any column is a regression, every column is."""
         columns = examples.columns
         names = self.target_names(examples)
 
@@ -126,8 +126,8 @@ class GraphDataset(Dataset):
     def to_json(self, target: AnyTarget) -> dict[str, Any]:
         seen = set(np.unique(self.parts["train"].inputs.nodes["elements"]).tolist())
         seen.update(self.earlier.get("elements", ()))
-        own = {"elements": sorted(seen), "featurisation": self.featurisation}
-        return super().to_json(target) | own
+        graph_keys = {"elements": sorted(seen), "featurisation": self.featurisation}
+        return super().to_json(target) | graph_keys
 
     def describe(self, found: Mapping[str, Examples], spec: TableSpec, target: AnyTarget) -> str:
         how = "" if self.spec.split == "random" else f"by {self.spec.split}"

@@ -1,4 +1,4 @@
-"""Which entries a path holds, and the table that says more about them."""
+"""Which entries a path holds, and the table with their other columns."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -13,7 +13,7 @@ class Listing(NamedTuple):
 
     Attributes:
       table: a row for each entry.
-      column: the one that holds the entries, or names their files.
+      column: the column that holds the entries, or names their files.
       ids: what predictions call each entry.
       read: maps a row to its entry's text, or raises `UnreadableError`.
     """

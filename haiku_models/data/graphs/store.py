@@ -32,7 +32,7 @@ class Graph(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Graphs:
-    """G entries. One that could not be read has its reason in `errors`, and no node."""
+    """G entries. An unreadable entry has its reason in `errors`, and no node."""
 
     nodes: Arrays
     edges: Arrays
@@ -61,7 +61,7 @@ class Graphs:
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        """One after another."""
+        """Concatenates the parts' graphs."""
         lists = (np.concatenate([getattr(part, name) for part in parts]) for name in _LISTS)
         return cls(_joined([p.nodes for p in parts]), _joined([p.edges for p in parts]), *lists)
 

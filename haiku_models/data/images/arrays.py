@@ -18,7 +18,7 @@ import numpy as np
 
 from haiku_models.data.examples import UnreadableError
 from haiku_models.data.images.depth import BYTE, Levels, Span
-from haiku_models.data.images.sources import NO_LABEL, Seen, Source
+from haiku_models.data.images.sources import NO_LABEL, ImageFacts, Source
 from haiku_models.data.in_memory import InMemory
 from haiku_models.data.splits import PART_NAMES
 from haiku_models.errors import UsageError, check_choice, listing
@@ -54,7 +54,7 @@ class Arrays(Source):
 
     @property
     def scale(self) -> float:
-        """What its numbers are multiplied by."""
+        """The factor that maps `span` to 255 levels."""
         return 255 / (self.span[1] - self.span[0])
 
     def read(self, index: int) -> tuple[np.ndarray, int]:
@@ -65,15 +65,15 @@ class Arrays(Source):
                 raise UnreadableError("has pixels that are not finite")
         return pixels, int(self.labels[index])
 
-    def examine(self, index: int) -> Seen:
-        seen = super().examine(index)
+    def examine(self, index: int) -> ImageFacts:
+        facts = super().examine(index)
         if self.scale in (1, 255) or self.kind == "uint16":
-            return seen
-        unscaled = self.images[index].astype(np.float32)  # as a run's identity has always had it
-        return seen._replace(digest=hashlib.sha256(unscaled.tobytes()).digest())
+            return facts
+        unscaled = self.images[index].astype(np.float32)  # Stored fingerprints hash these.
+        return facts._replace(digest=hashlib.sha256(unscaled.tobytes()).digest())
 
     def _evident_span(self) -> Span:
-        """An array's type says less than a file's: bytes and masks are often kept in wider ones."""
+        """Judges by the values, since arrays often keep bytes and masks in wider types."""
         finite = np.isfinite(self.images)
         low = float(self.images.min(where=finite, initial=0))
         high = float(self.images.max(where=finite, initial=0))
@@ -167,14 +167,14 @@ def _roles(path: Path | InMemory, named: Mapping[str, np.ndarray]) -> dict[tuple
 
 
 def idx_files(path: Path) -> list[Path]:
-    """The IDX image files in a folder, or the one that `path` is, less packed copies."""
+    """The IDX image files in a folder, or `path` itself, without compressed duplicates."""
     files = sorted(path.glob("*[uU][bB][yY][tT][eE]*")) if path.is_dir() else [path]
     found = [file for file in files if _IDX_NAME.fullmatch(file.name) and file.is_file()]
     return [file for file in found if file.suffix != ".gz" or file.with_suffix("") not in found]
 
 
 def idx(files: list[Path], *, labelled: bool = True) -> dict[str, Source]:
-    """Returns the parts that IDX image files are, each with the label file beside it."""
+    """Returns IDX image files by part, each with the labels from the file beside it."""
     parts: dict[str, Source] = {}
     for file in files:
         part = "test" if len(files) > 1 and re.search("t10k|test", file.name.lower()) else "train"
@@ -198,7 +198,7 @@ def _idx(path: Path) -> np.ndarray:
             file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
             zero, kind, rank = struct.unpack(">HBB", file.read(4))
             if zero or kind not in _IDX_TYPES:
-                raise ValueError("it does not begin as one")
+                raise ValueError("its header is wrong")
             shape = struct.unpack(f">{rank}I", file.read(4 * rank))
             dtype = np.dtype(_IDX_TYPES[kind])
             size = _check_size(path, math.prod(shape) * dtype.itemsize)

@@ -31,9 +31,9 @@ _KEYS_OF_TABLES = ("column", "target_transform", "target_bounds", "group", "time
 
 
 class Images(Dataset):
-    """Its examples' inputs are `LazyImages`.
+    """The examples' inputs are `LazyImages`.
 
-    Unless it `needs_labels`, images without one are kept, with `NO_LABEL`.
+    Without `needs_labels`, unlabelled images are kept, with `NO_LABEL`.
     """
 
     NOUN = "image"
@@ -50,11 +50,11 @@ class Images(Dataset):
         super().__init__(config, stored)
         self.needs_labels = needs_labels
         self._keys: dict[str, str] = {}  # by part, the config key that named it
-        self._digests: dict[str, str] = {}  # by part, also of one that is left out
+        self._digests: dict[str, str] = {}  # by part, including parts that are left out
 
     @property
     def classes(self) -> Sequence[str]:
-        """Those of the training set, if its target is classes."""
+        """The training set's classes; empty for regression."""
         return getattr(self.loaded.target, "classes", ())
 
     def has_numeric_target(self) -> bool:
@@ -92,7 +92,7 @@ class Images(Dataset):
             return self._surveyed(found.get("test") or found.get("validation") or found["train"])
         if listed.is_table(path):
             return self._in_table(path, labelled=False)
-        return _all_of(self.open_inputs(path))
+        return _as_examples(self.open_inputs(path))
 
     def read_parts(self) -> dict[str, Examples]:
         opened = self._open("data.path", self.spec.path)
@@ -113,11 +113,11 @@ class Images(Dataset):
             lazy.rescale(examples.inputs.source, spans)
         files = {part: self._surveyed(opened[part]) for part in splits.PARTS if part in opened}
         self._digests = {part: examples.fingerprint for part, examples in files.items()}
-        return self._usable(files)
+        return self._without_empty_parts(files)
 
     def load(self) -> Loaded:
         loaded = super().load()
-        return loaded if self.spec.classes is None else _only(loaded, self.spec.classes)
+        return loaded if self.spec.classes is None else _keep_classes(loaded, self.spec.classes)
 
     def fingerprints(self, files: Mapping[str, Examples]) -> dict[str, str]:
         digests = {key: hashlib.sha256() for key in self._keys.values()}
@@ -175,7 +175,7 @@ class Images(Dataset):
         return super().to_json(target) | named
 
     def stored_target(self) -> AnyTarget | None:
-        """`data.classes` picks after the split, so that needs all the classes again."""
+        """`data.classes` applies after the split, so loading needs all the classes again."""
         return None if self.spec.classes is not None else super().stored_target()
 
     def describe(self, found: Mapping[str, Examples], spec: TableSpec, target: AnyTarget) -> str:
@@ -187,19 +187,19 @@ class Images(Dataset):
     def _open(self, key: str, path: str) -> dict[str, Examples]:
         if listed.is_table(path):
             return {"train": self._in_table(path, labelled=True)}
-        return {part: _all_of(source) for part, source in self.open_sets(key, path).items()}
+        return {part: _as_examples(source) for part, source in self.open_sets(key, path).items()}
 
     def _in_table(self, path: str, labelled: bool) -> Examples:
         wanted = self.spec.column if labelled else None
         found = listed.in_table(path, self.spec.table, wanted, self.layout.get("column"), labelled)
         source = self.FILES(found.root, found.names, [NO_LABEL] * len(found.names))
-        examples = dataclasses.replace(_all_of(source), source=path, column=found.column)
+        examples = dataclasses.replace(_as_examples(source), source=path, column=found.column)
         if labelled and not self.needs_labels:
             return examples
         return dataclasses.replace(examples, columns=self.columns_of(found.table))
 
     def _surveyed(self, examples: Examples) -> Examples:
-        """Decodes every image. Of a set with classes, it keeps those that can be learnt from."""
+        """Decodes every image. For a set with classes, keeps only the usable images."""
         source = examples.inputs.source
         found = survey.of(source, self.spec.threads)
         examples = dataclasses.replace(
@@ -219,8 +219,8 @@ class Images(Dataset):
             logger.warning("%s: leaving out %s with no label.", source.title, count)
         return kept
 
-    def _usable(self, files: dict[str, Examples]) -> dict[str, Examples]:
-        """Leaves out an empty part that came with the set, as a test part with no labels does."""
+    def _without_empty_parts(self, files: dict[str, Examples]) -> dict[str, Examples]:
+        """Leaves out an empty part that came with the set, such as a test part with no labels."""
         channels = files["train"].inputs.survey.channels
         for part, examples in list(files.items()):
             lazy.require_channels(examples.source, examples.inputs.survey.channels, channels)
@@ -246,7 +246,7 @@ def _silenced() -> Iterator[None]:
         logging.disable(before)
 
 
-def _all_of(source: Source) -> Examples:
+def _as_examples(source: Source) -> Examples:
     rows = np.arange(len(source), dtype=np.int32)
     images = LazyImages(source, rows)
     return Examples(
@@ -259,8 +259,8 @@ def _renumbered(labels: np.ndarray, old: Sequence[str], new: Sequence[str]) -> n
     return np.array([*(numbers.get(name, NO_LABEL) for name in old), NO_LABEL], np.int32)[labels]
 
 
-def _only(whole: Loaded, names: str) -> Loaded:
-    """Keeps some classes. It comes after the split, so that an image's part stays the same."""
+def _keep_classes(whole: Loaded, names: str) -> Loaded:
+    """Keeps some classes. This runs after the split, so that an image's part stays the same."""
     target = whole.target
     if not isinstance(target, ClassTarget):
         raise UsageError(f"data.classes: expected None, as the target is numbers; got {names!r}.")

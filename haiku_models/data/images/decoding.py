@@ -60,11 +60,11 @@ def decode(
     least_side: float | None = None,
     spans: Mapping[str, Span] | None = None,
 ) -> Picture:
-    """Returns the upright first frame, grey or RGB, over a grey `background` if it is see-through.
+    """Returns the upright first frame, grey or RGB, with transparent pixels over `background`.
 
     A JPEG may be decoded at a half, a quarter or an eighth of its size, which is much faster, as
-    long as its sides stay `least_side` or more. Deep samples go by their kind's entry in `spans`,
-    or else by their own levels.
+    long as its sides stay `least_side` or more. Samples of over 8 bits are scaled by their kind's
+    entry in `spans`, or else by their range.
     """
     if not data:
         raise UnreadableError("is empty")
@@ -77,7 +77,7 @@ def decode(
             image.draft(None, (math.ceil(least_side),) * 2)
         before = image.size
         kind = _deep_kind(image)
-        image.load()  # This turns a TIFF upright by itself.
+        image.load()  # Loading already turns a TIFF upright.
         turn = _turn(image)
         if turn is not None:
             image = image.transpose(turn)
@@ -126,7 +126,7 @@ def _scaled(samples: np.ndarray, kind: str, spans: Mapping[str, Span]) -> tuple[
 def _turn(image: Image.Image) -> Image.Transpose | None:
     try:
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # Viewers too pass over metadata that is damaged.
+    except Exception:  # Viewers also ignore damaged metadata.
         return None
 
 

@@ -1,7 +1,7 @@
-"""Which of an image's numbers are black and white, where it has more than 8 bits.
+"""Which values are black and white in an image of more than 8 bits.
 
-Unsigned 16-bit files say so themselves. Signed, 32-bit and float samples are as often a wide box
-around narrower data, so the narrowest usual span that holds the values is taken.
+Unsigned 16-bit files use their type's full range. Signed, 32-bit and float samples often hold
+narrower data, so the narrowest usual span that holds the values is taken.
 """
 
 from typing import NamedTuple
@@ -19,23 +19,23 @@ _SPANS: dict[str, list[Span]] = {
 }
 FORMAT_1_SPANS = dict.fromkeys(("int16", "uint32", "int32", "float"), BYTE)
 FORMAT_1_SPANS["uint12"] = (0, 2**16 - 1)
-"""Those of a run on deep images that stores none."""
+"""The spans of a run on deep images that stores no spans."""
 
 
 class Levels(NamedTuple):
-    """The `kind` of some samples, such as "int16" or "float", and their least and greatest."""
+    """The `kind` of some samples, such as "int16" or "float", and their range."""
 
     kind: str
     low: float
     high: float
 
     def joined(self, other: "Levels") -> "Levels":
-        """The levels of both, which are of one kind."""
+        """The range that covers both, which must have the same kind."""
         return Levels(self.kind, min(self.low, other.low), max(self.high, other.high))
 
     @property
     def span(self) -> Span:
-        """The narrowest of the kind's usual spans that holds them."""
+        """The narrowest of the kind's usual spans that holds the range."""
         if self.kind == "float":
             return (0, 1) if self.low >= -_OVERSHOOT and self.high <= 1 + _OVERSHOOT else BYTE
         spans = _SPANS[self.kind]

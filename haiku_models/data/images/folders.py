@@ -1,4 +1,4 @@
-"""Image files in folders: one for each class, with or without train/ and test/ above them."""
+"""Image files in folders: a folder for each class, with or without train/ and test/ above them."""
 
 import functools
 import logging
@@ -28,7 +28,7 @@ class Files(Source):
 
     IS_ON_DISK = True
     ENDINGS = "jp(e?g|e|2)|jfif|png|webp|bmp|gif|tiff?|p[pgb]m|avif|hei[cf]"
-    """A file with one of these is meant as an image, so it is named if it is none."""
+    """A file with such an ending counts as an image, and is reported if it cannot be read."""
     FORMATS: Sequence[str] = decoding.FORMATS
     EXAMPLE = "cats/1.jpg and dogs/2.jpg, or IDX files"
 
@@ -46,7 +46,7 @@ class Files(Source):
 
     @staticmethod
     def recognises(path: Path) -> bool:
-        """Whether a file with another ending is one of these all the same."""
+        """Whether a file with another ending is an image, judged by its content."""
         return decoding.is_image(path)
 
     def read(self, index: int) -> tuple[Any, int]:
@@ -96,7 +96,7 @@ def parts_with_any_labels(key: str, root: Path) -> dict[str, Source]:
 
 
 def parts(key: str, root: Path, kind: type[Files] = Files) -> dict[str, Source]:
-    """Returns a folder's parts by their names in `splits.PARTS`; if it has none, as "train"."""
+    """Returns a folder's parts by their names in `splits.PARTS`; by default all is "train"."""
     root = _unwrapped(root) if key == "data.path" else root
     folders = walking.subfolders(root)
     named: dict[str, Path] = {}
@@ -107,23 +107,23 @@ def parts(key: str, root: Path, kind: type[Files] = Files) -> dict[str, Source]:
                 f"{key}: {named[part]} and {folder} are both the {part} part. Move one."
             )
     others = [folder for folder in folders if folder not in named.values()]
-    # Trains are a class, too: CIFAR-100 and Pascal VOC have it.
+    # "train" may also be a class, as in CIFAR-100 and Pascal VOC.
     if "train" not in named or not walking.subfolders(named["train"]):
         if len(named) > 1 and not others:
             raise _no_classes(kind, key, named.get("train", root))
         named = {part: folder for part, folder in named.items() if walking.subfolders(folder)}
         rest = [folder for folder in folders if folder not in named.values()]
-        found: dict[str, Source] = {"train": _classes(kind, key, root, rest)}
+        found: dict[str, Source] = {"train": _read_class_folders(kind, key, root, rest)}
     else:
         train = _unwrapped(named.pop("train"))
-        found = {"train": _classes(kind, key, train, walking.subfolders(train))}
+        found = {"train": _read_class_folders(kind, key, train, walking.subfolders(train))}
         _warn_of_others(root, others)
     for part, folder in named.items():
         is_wrapped = [_part_name(inner) for inner in walking.subfolders(folder)] == [part]
         folder = _unwrapped(folder) if is_wrapped else folder
         classes = walking.subfolders(folder)
         if len(classes) > 1 or any(_class_name(f) in found["train"].classes for f in classes):
-            found[part] = _classes(kind, key, folder, classes)
+            found[part] = _read_class_folders(kind, key, folder, classes)
         else:
             logger.warning(
                 "%s: has no class folders, so it is left out. Use predict on it.", folder
@@ -147,7 +147,7 @@ def _part_name(folder: Path) -> str | None:
 
 
 def _unwrapped(folder: Path) -> Path:
-    """An archive often unpacks into a folder of its own."""
+    """Descends through single wrapping folders, as an unpacked archive often has."""
     for _ in range(_MOST_WRAPPERS):
         inner = walking.subfolders(folder)
         if len(inner) == 1 and walking.subfolders(inner[0]):
@@ -160,7 +160,7 @@ def _class_name(folder: Path) -> str:
     return unicodedata.normalize("NFC", walking.display_name(folder.name))
 
 
-def _classes(kind: type[Files], key: str, root: Path, folders: Sequence[Path]) -> Files:
+def _read_class_folders(kind: type[Files], key: str, root: Path, folders: Sequence[Path]) -> Files:
     names: list[str] = []
     labels: list[int] = []
     classes: dict[str, int] = {}
@@ -199,5 +199,5 @@ def _images(kind: type[Files], folder: Path) -> Iterator[str]:
 
 def _is_image(kind: type[Files], entry: os.DirEntry[str]) -> bool:
     if re.fullmatch(rf".*\.({kind.ENDINGS})", entry.name, re.I | re.S):
-        return entry.is_file() or not Path(entry).exists()  # A broken link is named, but no pipe.
+        return entry.is_file() or not Path(entry).exists()  # Broken links count, pipes do not.
     return entry.is_file() and kind.recognises(Path(entry))

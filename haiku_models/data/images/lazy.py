@@ -24,10 +24,10 @@ class LazyImages:
     """The images `indices` [N] of a source.
 
     Attributes:
-      source: where they are.
-      indices: which.
+      source: the whole set.
+      indices: [N], indices into the set.
       survey: of the whole source, if it was checked beforehand.
-      errors: if it was not, this gains why an image is unreadable, by index, as it is read.
+      errors: with no survey, why each image read so far was unreadable, by index.
     """
 
     source: Source
@@ -79,8 +79,8 @@ class Reader:
       images: the training part.
       targets: [N, ...].
       view: how an image becomes pixels.
-      is_random: whether it is cut anew each time.
-      least_area: the least share of it that such a cut keeps.
+      is_random: whether each read takes a new random crop.
+      least_area: the smallest share of the image that a random crop keeps.
     """
 
     images: LazyImages
@@ -95,7 +95,7 @@ class Reader:
 
 
 def require_channels(title: str, found: int, wanted: int) -> None:
-    """Refuses images whose channels cannot be made the model's. Grey and RGB can."""
+    """Refuses images whose channels cannot be converted to the model's. Grey and RGB can."""
     if found and found != wanted and {found, wanted} != {1, 3}:
         raise UsageError(
             f"{title}: has {counted(found, 'channel')}, where the model takes {wanted}. Save it "
@@ -104,13 +104,13 @@ def require_channels(title: str, found: int, wanted: int) -> None:
 
 
 def array_spans(source: Source) -> dict[str, Span]:
-    """Black and white in an array of other than bytes, by the type of its numbers."""
+    """The values of black and white in an array that is not uint8, by its type."""
     if isinstance(source, Arrays) and source.kind != "uint8":
         return {source.kind: source.span}
     return {}
 
 
 def rescale(source: Source, spans: Mapping[str, Span]) -> None:
-    """Makes an array's numbers mean what those of its type did in training."""
+    """Gives an array the span that arrays of its type had in training."""
     if isinstance(source, Arrays):
         source.span = spans.get(source.kind, spans.get("any", source.span))

@@ -48,7 +48,7 @@ def parts(key: str, path: str, spec: ImageSpec, needs_labels: bool) -> dict[str,
 
 
 def refuse_target(key: str, path: str, spec: SetSpec) -> None:
-    """For a set that has nothing but its classes."""
+    """Refuses `data.target` for a set whose only target is its classes."""
     if key == "data.path" and spec.target is not None:
         raise UsageError(
             f"data.target: applies only to a table of files and to tfds: sets, not to {path}."

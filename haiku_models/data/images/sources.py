@@ -12,31 +12,31 @@ from haiku_models.data.images.depth import Levels
 NO_LABEL = -1
 
 
-class Seen(NamedTuple):
+class ImageFacts(NamedTuple):
     """What decoding one image shows."""
 
     label: int
-    digest: bytes  # of it as it is stored
+    digest: bytes  # of the stored bytes
     shape: tuple[int, int]
     channels: int
-    is_deep: bool  # whether it does not fit 8 bits
+    is_deep: bool  # whether the image has more than 8 bits
     levels: Levels | None = None  # of a deep file's samples
 
 
 class Source(abc.ABC):
-    """Images, or clips, by index. It may be read from several threads.
+    """Images, or clips, by index. A source may be read from several threads.
 
     Attributes:
-      title: names it in messages.
+      title: the source's name in messages.
       classes: the names that its labels index.
-      label_type: what those were before they became names, as in `data.labels`.
+      label_type: the labels' original type, as in `data.labels`.
     """
 
     NOUN: ClassVar[str] = "image"
     AT_ONCE: ClassVar[int] = 64
-    """How many a thread decodes in one go."""
+    """How many images a thread decodes in one go."""
     IS_ON_DISK: ClassVar[bool] = False
-    """Whether it holds only the places of its images, and so is cheap to copy to a process."""
+    """Whether the source holds only file paths, and so is cheap to copy to a process."""
     title: str
     classes: Sequence[str]
     label_type: str = "text"
@@ -48,7 +48,7 @@ class Source(abc.ABC):
     def read(self, index: int) -> tuple[Any, int]:
         """Returns an image, as a view takes it, and its label; or raises `UnreadableError`."""
 
-    def examine(self, index: int) -> Seen:
+    def examine(self, index: int) -> ImageFacts:
         """Decodes an image, or raises `UnreadableError`."""
         stored, label = self.read(index)
         if isinstance(stored, bytes):
@@ -57,7 +57,7 @@ class Source(abc.ABC):
             pixels, shape, levels = stored, stored.shape[-3:-1], None
             stored = stored.tobytes()
         digest = hashlib.sha256(stored).digest()
-        return Seen(label, digest, shape, pixels.shape[-1], pixels.dtype != "u1", levels)
+        return ImageFacts(label, digest, shape, pixels.shape[-1], pixels.dtype != "u1", levels)
 
     def name(self, index: int) -> str | int:
         """An image's `id` in predictions."""
@@ -68,12 +68,12 @@ class Source(abc.ABC):
         return f"{self.title}, {self.NOUN} {index}"
 
     def stamp(self) -> str | None:
-        """Text that changes whenever the files do, if what is learned of them is worth caching."""
+        """Text that changes whenever the files do; None if a survey is not worth caching."""
         return None
 
 
 def files_stamp(paths: Iterable[Path]) -> str:
-    """Hashes the places, sizes and times of change of files, without reading them."""
+    """Hashes the paths, sizes and modification times of files, without reading them."""
     digest = hashlib.sha256()
     for path in paths:
         try:

@@ -12,7 +12,7 @@ import PIL
 from haiku_models.data import cache, parallel
 from haiku_models.data.examples import UnreadableError
 from haiku_models.data.images.depth import Levels, Span
-from haiku_models.data.images.sources import NO_LABEL, Seen, Source
+from haiku_models.data.images.sources import NO_LABEL, ImageFacts, Source
 
 _CACHE_VERSION = 3
 
@@ -25,11 +25,11 @@ class Survey(NamedTuple):
       hashes: [N], 64 bits of each image as it is stored.
       unreadable: why, by index.
       digest: a hash of the images as they are stored and their classes, in order.
-      shape: the height and width of all images, if they have one.
+      shape: the height and width of all images, if they are equal.
       short_side: the median of their shorter sides.
-      channels: the most that any has.
-      is_deep: whether any does not fit 8 bits.
-      spans: black and white in its deep files, by their kind of sample.
+      channels: the most channels of any image.
+      is_deep: whether any image has more than 8 bits.
+      spans: black and white in files of more than 8 bits, by their kind of sample.
     """
 
     labels: np.ndarray
@@ -55,26 +55,26 @@ def of(source: Source, workers: int) -> Survey:
 
 
 def _cached(source: Source, workers: int, key: str) -> cache.Arrays:
-    """The processes of one run, which start together, wait for the first."""
-    with cache.making("images", key):
+    """The processes of one run, which start together, wait for the first to finish."""
+    with cache.locked("images", key):
         found = cache.get("images", key)
         unreadable = json.loads(str(found["facts"]))["unreadable"] if found else []
-        # A fault may have been a passing one, as of a network disk.
+        # A read error may have been temporary, as on a network disk.
         if found is None or any(isinstance(_examine(source, i), tuple) for i, _ in unreadable):
             found = _scan(source, workers)
             cache.put("images", key, found)
     return found
 
 
-def _examine(source: Source, index: int) -> Seen | str:
-    """Returns what there is to know of an image, or why it is unreadable."""
+def _examine(source: Source, index: int) -> ImageFacts | str:
+    """Returns an image's facts, or why it is unreadable."""
     try:
-        seen = source.examine(index)
+        facts = source.examine(index)
     except UnreadableError as error:
         return str(error)
-    if seen.label >= len(source.classes):
-        return f"has the label {seen.label}, of {len(source.classes)} classes"
-    return seen
+    if facts.label >= len(source.classes):
+        return f"has the label {facts.label}, of {len(source.classes)} classes"
+    return facts
 
 
 def _scan(source: Source, workers: int) -> cache.Arrays:
@@ -95,16 +95,17 @@ def _scan(source: Source, workers: int) -> cache.Arrays:
         if isinstance(result, str):
             unreadable.append((index, result))
             continue
-        labels[index], content, shape, its_channels, its_deep, its_levels = result
-        if its_levels is not None:
-            levels[its_levels.kind] = its_levels.joined(levels.get(its_levels.kind, its_levels))
-        digest.update(content)
-        hashes[index] = int.from_bytes(content[:8])
-        sides[min(shape)] += 1
+        labels[index] = result.label
+        if result.levels is not None:
+            kind = result.levels.kind
+            levels[kind] = result.levels.joined(levels.get(kind, result.levels))
+        digest.update(result.digest)
+        hashes[index] = int.from_bytes(result.digest[:8])
+        sides[min(result.shape)] += 1
         if len(shapes) < 2:
-            shapes.add(shape)
-        channels = max(channels, its_channels)
-        is_deep = is_deep or its_deep
+            shapes.add(result.shape)
+        channels = max(channels, result.channels)
+        is_deep = is_deep or result.is_deep
     digest.update(labels.tobytes() + repr((source.classes, len(shapes) == 1 and shapes)).encode())
     facts = {
         "unreadable": unreadable,

@@ -1,7 +1,7 @@
 """Sets that tensorflow-datasets has prepared, in either file format, read without TensorFlow.
 
-The library supplies the metadata and the split syntax. It is given only local folders, since its
-own search by name asks Google's cloud.
+The library supplies the metadata and the split syntax. We give it only local folders, since its
+search by name asks Google's cloud.
 """
 
 import json
@@ -60,7 +60,7 @@ class Split(Source):
         return int(self._starts[-1])
 
     def read(self, index: int) -> tuple[bytes, int]:
-        from tensorflow_datasets.proto import tf_example_pb2  # It cannot be pickled for a worker.
+        from tensorflow_datasets.proto import tf_example_pb2  # A module cannot be pickled.
 
         shard = int(np.searchsorted(self._starts, index, "right")) - 1
         row = int(index - self._starts[shard]) + self._shards[shard].skip
@@ -80,7 +80,7 @@ class Split(Source):
 
 
 def parts(key: str, path: str, spec: ImageSpec, needs_labels: bool) -> dict[str, Source]:
-    """Returns the splits that `spec` names, and otherwise those that the set has by those names."""
+    """Returns the splits that `spec` names, and for other parts the set's split of that name."""
     builder = _builder(key, _folder(key, path.removeprefix(PREFIX), spec.tfds_dir))
     names = list(builder.info.splits)
     splits = {PART_NAMES[name]: name for name in names if name in PART_NAMES}
@@ -88,7 +88,7 @@ def parts(key: str, path: str, spec: ImageSpec, needs_labels: bool) -> dict[str,
         splits = {"train": names[0]}
     given = {part: getattr(spec, f"{part}_split") for part in ("train", "validation", "test")}
     given = {part: split for part, split in given.items() if split}
-    # A split that the user has put to another use is no part of its own as well.
+    # A split that the user's splits draw from is not also used as a part.
     used = {name for split in given.values() for name in re.findall(r"[A-Za-z_][\w-]*", split)}
     splits = {
         part: name for part, name in splits.items() if part == "train" or not used & {name, "all"}

@@ -10,7 +10,7 @@ _SIDE = 96
 
 
 def as_text(pixels: np.ndarray) -> str:
-    """Returns [H, W, C] from 0 to 255 as a PNG file in Base64: in colour, or its first channel.
+    """Returns [H, W, C] from 0 to 255 as a Base64 PNG: in colour, or else the first channel.
 
     A clip [T, H, W, C] is shown as four of its frames, in reading order.
     """

@@ -38,10 +38,10 @@ class View:
       height: H.
       width: W.
       channels: C. Grey and colour images are converted to each other.
-      dtype: "uint8", or "float32" for images that would not fit it.
+      dtype: "uint8", or "float32" for images of more than 8 bits.
       crop_fraction: the share of the shorter side that the centre view keeps.
       interpolation: one of `INTERPOLATIONS`.
-      background: the grey behind see-through pixels.
+      background: the grey behind transparent pixels.
       spans: black and white in the training files, by their kind of deep sample.
     """
 
@@ -99,7 +99,7 @@ class View:
     def _pixels(self, stored: Stored, share: float) -> np.ndarray:
         if isinstance(stored, np.ndarray):
             return stored
-        # Twice what is needed, so that the chosen filter and not JPEG's decides how it looks.
+        # Twice what is needed, so that the chosen filter does the resizing, and not JPEG's.
         least_side = 2 * max(self.height, self.width) / share
         return decoding.decode(stored, self.background, least_side, self.spans).pixels
 
@@ -107,8 +107,8 @@ class View:
         size = (self.width, self.height)
         method = INTERPOLATIONS[self.interpolation]
         if pixels.shape[:2] != (self.height, self.width) or box != (0, 0, *size):
-            whole = pixels.dtype == np.uint8 and pixels.shape[2] == 3
-            planes = [pixels] if whole else np.moveaxis(pixels, 2, 0)
+            is_rgb_bytes = pixels.dtype == np.uint8 and pixels.shape[2] == 3
+            planes = [pixels] if is_rgb_bytes else np.moveaxis(pixels, 2, 0)
             resized = (Image.fromarray(plane).resize(size, method, box) for plane in planes)
             pixels = np.dstack([np.asarray(plane) for plane in resized])
         found = pixels.shape[2]

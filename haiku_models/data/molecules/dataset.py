@@ -38,7 +38,7 @@ class Molecules(GraphDataset):
         return to_predict(path, self.spec.table, self.layout["column"])
 
     def builder(self, labelled: bool) -> features.MoleculeBuilder:
-        """A run with no revision was split by scaffolds that had atom-map numbers, and stays so."""
+        """A run with no revision keeps its split, by scaffolds with atom-map numbers."""
         with_scaffold = labelled and self.spec.split == "scaffold"
         return features.MoleculeBuilder(with_scaffold, not self.stored or "revision" in self.stored)
 
@@ -56,7 +56,7 @@ class Molecules(GraphDataset):
 def list_molecules(
     path: str, options: ReadOptions, wanted: str | None, usual: str = "smiles"
 ) -> Listing:
-    """Takes the column `wanted`, or else the `usual`, one named for SMILES, or one that parses."""
+    """Reads the column `wanted`, or else `usual`, or else a column named or parsed as SMILES."""
     named = dataclasses.replace(options, expected=(*options.expected, wanted or usual))
     table = read_table(path, named)
     column = _column(table, wanted, usual)

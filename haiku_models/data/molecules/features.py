@@ -62,7 +62,7 @@ class MoleculeBuilder:
 
 
 def parse(smiles: str) -> Any:
-    """Returns RDKit's molecule, or says why there is none."""
+    """Returns RDKit's molecule, or raises `UnreadableError`."""
     chem, text = _rdkit(), smiles.strip()
     if not text:
         raise UnreadableError("is empty")
@@ -89,7 +89,7 @@ def symbol(number: int) -> str:
 
 
 def _unmapped(molecule: Any) -> Any:
-    """Written out and read again, since a mapped atom's hydrogens are fixed as well."""
+    """Removes atom-map numbers. Parsing again also frees the mapped atoms' hydrogen counts."""
     for atom in molecule.GetAtoms():
         atom.SetAtomMapNum(0)
     return _rdkit().MolFromSmiles(_rdkit().MolToSmiles(molecule)) or molecule

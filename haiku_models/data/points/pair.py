@@ -1,4 +1,4 @@
-"""A source cloud and its target, each in a frame of its own.
+"""A source cloud and its target, each with its own centre and scale.
 
 Axes: N points, D coordinates.
 """
@@ -23,7 +23,7 @@ class PairSpec:
 
 
 class Frame(NamedTuple):
-    """A cloud's centre [D], and its points' root mean square distance from that."""
+    """A cloud's centre [D], and its points' root mean square distance from the centre."""
 
     centre: Sequence[float]
     radius: float
@@ -34,7 +34,7 @@ class Frame(NamedTuple):
         return cls(points.mean(axis=0).tolist(), float(np.sqrt(points.var(axis=0).sum())) or 1.0)
 
     def into(self, points: Any) -> Any:
-        """Maps [N, D] from the file's units. Do it in float64: a map's coordinates need that."""
+        """Normalises [N, D] in the file's units. Use float64: geographic coordinates need it."""
         return (points - np.array([self.centre])) / self.radius
 
     def out_of(self, points: Any) -> Any:
@@ -50,7 +50,7 @@ class Pair(NamedTuple):
 
     @classmethod
     def load(cls, spec: PairSpec) -> tuple[Self, list[str]]:
-        """Reads both, and also returns the names of the source's coordinates."""
+        """Reads both clouds, and also returns the names of the source's coordinates."""
         if spec.target_path is None and not spec.path.startswith("builtin:"):
             raise UsageError(
                 f"data.target_path: expected the cloud to move {spec.path} onto, as an .npy, .xyz "

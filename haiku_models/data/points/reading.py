@@ -30,7 +30,7 @@ _COUNT = re.compile(r"\s*[0-9]+[\s,;]*\n")
 _START_BYTES = 2**16
 
 
-class _Opening(NamedTuple):
+class _Preamble(NamedTuple):
     lines_to_skip: int = 0
     has_elements: bool = False
 
@@ -38,31 +38,31 @@ class _Opening(NamedTuple):
 def read(
     key: str, path: str, like: Sequence[str] = (), *, keep_rows: bool = False
 ) -> tuple[Numeric, list[str]]:
-    """Returns a file's points [N, D] as float64 with its rows that are none, and their columns.
+    """Returns a file's points [N, D] as float64 with any unreadable rows, and the columns' names.
 
     Args:
       key: the config key that gave the path, or "".
       path: a table, an .npy file or `builtin:NAME`.
-      like: the D columns of a cloud that this one goes with. Otherwise D is 3, or 2 where the file
-        has no more.
+      like: the D columns of the cloud that these points are paired with. Otherwise D is 3, or 2
+        where the file has no more.
       keep_rows: whether an empty row counts.
     """
     array = shapes.builtin(key, path) if path.startswith("builtin:") else _array(path)
-    opening = _opening(path) if array is None else _Opening()
-    header = False if opening.has_elements else None
+    preamble = _preamble(path) if array is None else _Preamble()
+    header = False if preamble.has_elements else None
     options = ReadOptions(
-        skip_rows=opening.lines_to_skip, header=header, keep_rows=keep_rows, max_rows=MAX_POINTS
+        skip_rows=preamble.lines_to_skip, header=header, keep_rows=keep_rows, max_rows=MAX_POINTS
     )
     if array is None:
         table = files.read_table(path, options)
     else:
         table = Table(path, pd.DataFrame(array).rename(columns=str), has_header=False)
-    names = _coordinates(table, table.names[opening.has_elements :], like)
+    names = _coordinates(table, table.names[preamble.has_elements :], like)
     return numeric.of_columns(table, names, options), names
 
 
 def whole(key: str, path: str, like: Sequence[str] = ()) -> tuple[np.ndarray, list[str]]:
-    """As `read`, for a cloud to learn from: it refuses one with a row that is no point."""
+    """As `read`, for a cloud to learn from: refuses a file with an unreadable row."""
     found, names = read(key, path, like)
     if rows := sorted(found.unreadable):
         raise UsageError(
@@ -139,16 +139,16 @@ def _as_points(path: str, array: np.ndarray) -> np.ndarray:
     return np.array(array, np.float64)
 
 
-def _opening(path: str) -> _Opening:
-    """A scanner's file may open with its count; chemists' has a comment too, and then elements."""
+def _preamble(path: str) -> _Preamble:
+    """A scanner's file may open with a count. A chemist's .xyz adds a comment, and elements."""
     if isinstance(path, InMemory):
-        return _Opening()
+        return _Preamble()
     if not (file := stores.local(path)).is_file():  # A pipe can be read only once.
-        return _Opening()
+        return _Preamble()
     with decoding.explained(path), file.open("rb") as raw:
         start = decoding.unpacked(raw).read(_START_BYTES)
     # Only ASCII matters here, so this serves for UTF-16 too.
     text = re.sub(r"\r\n?", "\n", start.replace(b"\0", b"").decode("ascii", "ignore"))
     if text.startswith("ply\n"):
         raise UsageError(f"{path}: is a PLY file. Save its points as .xyz, .csv or .npy.")
-    return _Opening(2, True) if _MOLECULE.match(text) else _Opening(bool(_COUNT.match(text)))
+    return _Preamble(2, True) if _MOLECULE.match(text) else _Preamble(bool(_COUNT.match(text)))

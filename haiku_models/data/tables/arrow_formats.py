@@ -66,20 +66,21 @@ def _tables(
 def _parquet(source: str, stream: BinaryIO, in_parts: bool) -> Iterator[pa.Table]:
     with _explained(source, "Parquet"):
         file = pq.ParquetFile(stream)
-        about = file.metadata
-        check_width(source, about.num_columns)
+        metadata = file.metadata
+        check_width(source, metadata.num_columns)
         if not in_parts:
-            check_size(source, _stated_bytes(about))
-        # Texts stay in their dictionary until it is known how large they are written out.
+            check_size(source, _stated_bytes(metadata))
+        # Texts stay dictionary-encoded until their full size has been checked.
         texts = [field.name for field in file.schema_arrow if "string" in str(field.type)[:12]]
         file = pq.ParquetFile(stream, read_dictionary=texts, pre_buffer=False, buffer_size=2**20)
-        for batch in file.iter_batches(CELLS_A_PART // max(about.num_columns, 1)):
+        for batch in file.iter_batches(CELLS_A_PART // max(metadata.num_columns, 1)):
             yield pa.Table.from_batches([batch])
 
 
-def _stated_bytes(about: pq.FileMetaData) -> int:
-    groups = map(about.row_group, range(about.num_row_groups))
-    return max(sum(own.total_byte_size for own in groups), 8 * about.num_rows * about.num_columns)
+def _stated_bytes(metadata: pq.FileMetaData) -> int:
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    stated = sum(group.total_byte_size for group in groups)
+    return max(stated, 8 * metadata.num_rows * metadata.num_columns)
 
 
 def _feather(source: str, stream: BinaryIO, in_parts: bool) -> Iterator[pa.Table]:
@@ -96,7 +97,7 @@ def _feather(source: str, stream: BinaryIO, in_parts: bool) -> Iterator[pa.Table
 
 
 def _count_rows(stream: BinaryIO) -> int:
-    """From the batches' headers, with nothing unpacked."""
+    """Counts from the batches' headers, and unpacks nothing."""
     import pyarrow.dataset
 
     return pyarrow.dataset.IpcFileFormat().make_fragment(stream).count_rows()
@@ -129,7 +130,7 @@ def _stated_bytes_of(file: Path) -> int:
 
 
 def _with_constant(block: pa.Table, key: str, value: str) -> pa.Table:
-    """Adds a column as Hive spells it. Its type is left open, as a CSV's is."""
+    """Adds a Hive partition's column. The column is text, to be typed as in a CSV."""
     name = urllib.parse.unquote(key)
     if name in block.column_names:
         return block
@@ -138,7 +139,7 @@ def _with_constant(block: pa.Table, key: str, value: str) -> pa.Table:
 
 
 def _parquet_files(source: str, folder: Path) -> list[Path]:
-    """In the order of their names, with 2 before 10. Spark's and Dask's own files start with _."""
+    """Sorted by name, with 2 before 10. Spark's and Dask's metadata files start with _."""
     found: list[Path] = []
     others: list[Path] = []
     for path in folder.rglob("*"):

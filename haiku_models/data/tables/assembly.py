@@ -1,4 +1,4 @@
-"""Making a `Table` of the rows of a text file or a sheet, less the lines that are not rows."""
+"""Making a `Table` of the rows of a text file or a sheet, without the lines that are not rows."""
 
 import functools
 import logging
@@ -32,9 +32,9 @@ class Assembler:
 
     Args:
       source: the path, as the user gave it.
-      first: those of the first rows that are not empty.
+      first: the file's first rows that are not empty.
       options: what the user has said about the file.
-      delimiter: that of a text file; None for a sheet.
+      delimiter: a text file's delimiter; None for a sheet.
     """
 
     def __init__(
@@ -55,23 +55,23 @@ class Assembler:
         self._delimiter = delimiter
         self._names = unique_names(source, where.names)
         self._least_width = where.width
-        self._header = None if header is None else _bare(header)
+        self._header = None if header is None else _stripped_line(header)
         self._skipped = [record.line for record in above if record is not header]
-        self._held: list[Record] = []  # Remarks and empty rows: they are rows only if one follows.
-        self._row_like: list[int] = []
+        self._pending: list[Record] = []  # Remarks and empty rows: kept only if data follows.
+        self._suspect_lines: list[int] = []
         self._start_part()
 
     def __len__(self) -> int:
         return self._count
 
     def has_header_in(self, block: str) -> bool:
-        """Whether some lines may repeat the header, as files that were joined do."""
+        """Whether some lines may repeat the header, as in concatenated files."""
         return self._header is not None and self._header in block
 
     def add_columns(self, columns: Sequence[pa.Array], first_line: int) -> None:
         """Takes plain rows, which are on one line each."""
-        self._add_rows(self._held)
-        self._held = []
+        self._add_rows(self._pending)
+        self._pending = []
         self._append(columns, first_line + np.arange(len(columns[0])))
 
     def add_records(self, found: Iterable[Record]) -> None:
@@ -83,14 +83,14 @@ class Assembler:
         return self._table(len(self))
 
     def last_part(self) -> Table:
-        """As `part`, less the totals. It says which lines of the whole file were skipped."""
+        """As `part`, without rows of totals. Also logs which lines of the file were skipped."""
         if not len(self):
             raise UsageError(f"{self._source}: has a header but no rows of data.")
         count = len(self)
         if not self._options.prose:
             count -= totals.count_at_end(self._spool.column, self._last_rows, self._options.values)
         self._skipped += np.concatenate(self._lines)[count:].tolist()
-        self._skipped += [record.line for record in self._held if not record.is_empty()]
+        self._skipped += [record.line for record in self._pending if not record.is_empty()]
         if self._skipped:
             logger.warning(
                 "%s: skipped %s with a title, comment, units, totals or a repeated header: %s.",
@@ -98,12 +98,12 @@ class Assembler:
                 counted(len(self._skipped), "line"),
                 listing(sorted(self._skipped)),
             )
-        if self._row_like:
+        if self._suspect_lines:
             logger.warning(
                 "%s: a quoted cell takes in lines that look like rows, from line %s on. If they "
                 'are rows, mend the quotation marks (").',
                 self._source,
-                listing(self._row_like),
+                listing(self._suspect_lines),
             )
         return self._table(count)
 
@@ -118,15 +118,15 @@ class Assembler:
         keeps_rows = self._options.keep_rows
         for record in found:
             is_comment = len(record.fields) != self.width and record.is_comment()
-            if is_comment or _bare(record) == self._header:
+            if is_comment or _stripped_line(record) == self._header:
                 self._skipped.append(record.line)
             elif record.is_empty():
-                self._held += [record] if keeps_rows else []
+                self._pending += [record] if keeps_rows else []
             elif record.is_remark(self.width, surely=keeps_rows):
-                self._held.append(record)
+                self._pending.append(record)
             else:
-                yield from self._held
-                self._held = []
+                yield from self._pending
+                self._pending = []
                 yield record
 
     def _add_rows(self, rows: Sequence[Record]) -> None:
@@ -148,7 +148,7 @@ class Assembler:
             if records.has_open_quote(record, self._delimiter, *widths):
                 return _OPEN_QUOTE
             if records.holds_rows(record, self._delimiter, *widths):
-                self._row_like.append(record.line)
+                self._suspect_lines.append(record.line)
         return records.width_problem(record, *widths)
 
     def _append(self, columns: Sequence[pa.Array], lines: np.ndarray) -> None:
@@ -191,12 +191,12 @@ class Assembler:
             written=written,
         )
         if not self._options.prose:
-            totals.warn_of_those_kept(table)
+            totals.warn_of_kept_totals(table)
         self._start_part()
         return table
 
 
-def _bare(record: Record) -> str:
+def _stripped_line(record: Record) -> str:
     return record.text[0].lstrip("\ufeff").strip()
 
 
@@ -231,7 +231,7 @@ class _Spool:
             ) from error
 
     def column(self, index: int, rows: int | None = None) -> pa.ChunkedArray:
-        """Returns a column, or its first `rows`. The latest stays in memory."""
+        """Returns a column, or its first `rows`. The last column read is cached."""
         if self._latest is None or self._latest[0] != index:
             self._latest = index, self._read(index)
         return self._latest[1].slice(0, rows)

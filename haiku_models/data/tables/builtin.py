@@ -52,7 +52,7 @@ def _of_scikit_learn(name: str) -> dict[str, np.ndarray]:
 
 
 def usual_settings(path: str) -> dict[str, str]:
-    """The `data.target` and `data.task` that a built-in set is meant for; none for a file."""
+    """The `data.target` and `data.task` that a built-in set is meant for; {} for a file."""
     if not path.startswith(PREFIX):
         return {}
     name = path.removeprefix(PREFIX)

@@ -20,10 +20,23 @@ MISSING_UNLESS_CLASS = frozenset(
 """Spellings of "missing" that can also be the name of a class, as in none, mild and severe."""
 
 NAMES = frozenset({"Na", "Nan", "Nat"})
-"""Sodium and two people. They mean "missing" only among numbers or dates."""
+"""Sodium and two first names. They mean "missing" only among numbers or dates."""
 
-_OF_PROGRAMS = ("", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "?", "#N/A", "\\N")
-_UNSEEN = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1f\x7f-\x9f\u200b\u200e\u200f\ufeff]")
+_MISSING_IN_EXPORTS = (
+    "",
+    "NA",
+    "N/A",
+    "n/a",
+    "NaN",
+    "nan",
+    "NULL",
+    "null",
+    "None",
+    "?",
+    "#N/A",
+    "\\N",
+)
+_INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1f\x7f-\x9f\u200b\u200e\u200f\ufeff]")
 _TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x2212: ord("-")}
 _NEEDS_WORK = r"[^\x20-\x7e]|  "
 
@@ -34,13 +47,13 @@ def is_text(column: pd.Series) -> bool:
 
 
 def clean_text(text: str) -> str:
-    """Undoes what differs unseen: spacing, control codes, full-width forms, split accents.
+    """Removes invisible differences: spacing, control codes, full-width forms, split accents.
 
     NFKC would do most of this, but it also turns "10²" into "102".
     """
     if text.isascii() and text.isprintable() and " " not in text:
         return text
-    visible = _UNSEEN.sub("", unicodedata.normalize("NFC", text))
+    visible = _INVISIBLE.sub("", unicodedata.normalize("NFC", text))
     return " ".join(visible.translate(_TO_ASCII).split())
 
 
@@ -56,15 +69,15 @@ def clean(column: pd.Series) -> pd.Series:
 
 
 def standard_missing(fewer: Sequence[str]) -> list[str]:
-    """What programs write for a missing number, less the user's exceptions."""
+    """What programs write for a missing number, except the spellings in `fewer`."""
     removed = {clean_text(word).lower() for word in fewer if word}
-    return [word for word in _OF_PROGRAMS if word.lower() not in removed]
+    return [word for word in _MISSING_IN_EXPORTS if word.lower() not in removed]
 
 
 def is_missing(
     column: pd.Series, more: Sequence[str], fewer: Sequence[str], *, classes: bool = False
 ) -> pd.Series:
-    """Marks the cells of a cleaned column that hold no value, with the user's own spellings."""
+    """Marks a cleaned column's missing cells. `more` and `fewer` adjust the usual spellings."""
     added = {clean_text(word).lower() for word in more}
     removed = {clean_text(word).lower() for word in fewer}
     usual = MISSING if classes else MISSING | MISSING_UNLESS_CLASS

@@ -31,7 +31,7 @@ def choose_features(
 
     Returns:
       The features, in an order that does not depend on the file's, and the reason why each other
-      column that is no target is ignored.
+      column, apart from the targets, is ignored.
     """
     table = columns.table
     given_kinds = _given_kinds(table, spec)
@@ -72,7 +72,7 @@ def choose_features(
 
 
 def warn_of_merged_spellings(source: str, name: str, merged: dict[str, str]) -> None:
-    """Says which rare spellings `vocabulary.count_values` took for another."""
+    """Says which rare spellings `vocabulary.count_values` merged into a common spelling."""
     if merged:
         pairs = [f"{cells.quoted(rare)} as {cells.quoted(usual)}" for rare, usual in merged.items()]
         logger.warning("%s: in column %r, read %s.", source, name, listing(pairs, limit=5))

@@ -47,7 +47,7 @@ def target_names(table: Table, spec: TableSpec) -> list[str]:
 def choose_target(
     columns: Columns, spec: TableSpec, names: Sequence[str], rows: np.ndarray, scaling: Scaling
 ) -> Target:
-    """Fits the target to the training `rows`; other rows' labels have no say in it."""
+    """Fits the target to the training `rows`; the other rows' labels are not used."""
     if choose_task(columns, spec, names, rows) == "regression":
         return _fit_numbers(columns, spec, names, rows, scaling)
     if len(names) > 1:
@@ -66,10 +66,10 @@ def choose_target(
 def read_target(
     columns: Columns, target: Target, *, masks_missing: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns every row's target, and [N] whether it is usable. Says which rows are not.
+    """Returns every row's target, and [N] whether it is usable. Warns of unusable rows.
 
     Numbers come as [N, T] in their own units, and classes as [N] indices: -1 for a class that
-    the training rows lack. If the caller `masks_missing` labels, only mistyped ones are told.
+    the training rows lack. With `masks_missing`, only mistyped labels are reported.
     """
     table = columns.table
     if isinstance(target, ClassTarget):
@@ -102,7 +102,7 @@ def read_target(
             *(table.source, counted(len(dropped), "row"), table.locate(dropped)),
             f" Expected a number, but {listing(named, 5)}."
             if named
-            else _spelt(table, target, dropped),
+            else _missing_class_advice(table, target, dropped),
         )
     return values, usable
 
@@ -130,7 +130,7 @@ def read_named(
     return values, ~is_empty
 
 
-def _spelt(table: Table, target: Target, dropped: np.ndarray) -> str:
+def _missing_class_advice(table: Table, target: Target, dropped: np.ndarray) -> str:
     """Offers the key that keeps rows whose class was taken for a spelling of "missing"."""
     if not isinstance(target, ClassTarget):
         return ""
@@ -166,7 +166,7 @@ def choose_task(columns: Columns, spec: TableSpec, names: Sequence[str], rows: n
 
 
 def _is_quantity(columns: Columns, name: str) -> bool:
-    """A few values like "3 days" are categories as an input, but as a target have an order."""
+    """A few values like "3 days" are categories as an input, but numbers as a target."""
     if columns.holds_numbers(name):
         return True
     texts = columns.text(name).drop_duplicates()
@@ -199,9 +199,9 @@ def _fit_classes(columns: Columns, name: str, rows: np.ndarray) -> ClassTarget:
             f"Expected numbers, or 2 to {MAX_CLASSES:,} classes that repeat. Check data.target."
         )
     warn_of_merged_spellings(source, name, merged)
-    lone = [cells.quoted(value) for value, count in counts.items() if count == 1]
-    if lone:
-        logger.warning("%s: in %r, only one training row is %s.", source, name, listing(lone))
+    singletons = [cells.quoted(value) for value, count in counts.items() if count == 1]
+    if singletons:
+        logger.warning("%s: in %r, only one training row is %s.", source, name, listing(singletons))
     classes = sorted(counts, key=lambda value: (vocabulary.fold(value), -counts[value]))
     as_numbers = numbers.parse(pd.Series(classes, dtype="str"), ".").values
     classes = [classes[index] for index in as_numbers.argsort(kind="stable")]

@@ -34,8 +34,8 @@ class Columns:
     Args:
       table: the cells.
       options: what the user has said about the file.
-      earlier: the conventions of the training file, if this is another.
-      before: those of this file's earlier parts.
+      earlier: the training file's conventions, when reading a later file.
+      before: the conventions of this file's earlier chunks.
     """
 
     def __init__(
@@ -53,11 +53,11 @@ class Columns:
         self._kinds: dict[str, Kind] = {}
         self._numbers: dict[tuple[str, str | None], Values] = {}
         self._dates: dict[tuple[str, bool], Values] = {}
-        self._latest: tuple[str, Distinct] | None = None
+        self._last_distinct: tuple[str, Distinct] | None = None
 
     @property
     def conventions(self) -> Conventions:
-        """What has been settled so far."""
+        """The conventions found so far."""
         return self._dialect.found
 
     def kind(self, name: str) -> Kind:
@@ -69,7 +69,7 @@ class Columns:
         return self._kinds[name]
 
     def holds_numbers(self, name: str) -> bool:
-        """Whether a column is written as numbers, even such as stand for dates."""
+        """Whether a column is written as numbers, even if they stand for dates."""
         if name not in self._kinds:
             self._kinds[name] = self._written_kind(name)
         return self._kinds[name] == "number"
@@ -92,7 +92,7 @@ class Columns:
     def lookup(self, name: str, values: Sequence[str]) -> np.ndarray:
         """Returns the place in `values` of each of [N] cells, or `vocabulary`'s UNSEEN or MISSING.
 
-        Each cell is looked up by itself, so the other rows have no say in it.
+        Each cell is looked up separately, so the result does not depend on other rows.
         """
         column = self._labels(name)
         is_missing = self._is_missing(column.texts, classes=False)
@@ -109,7 +109,7 @@ class Columns:
         return self._numbers[name, unit]
 
     def dates(self, name: str, *, in_utc: bool = False) -> Values:
-        """Reads dates as days since 1970: as the clock showed them, or to order them `in_utc`."""
+        """Reads dates as days since 1970: in local time, or `in_utc` for sorting."""
         in_utc = in_utc or not self.conventions.local_times
         if (name, in_utc) not in self._dates:
             self._dates[name, in_utc] = self._read_dates(name, in_utc)
@@ -120,7 +120,7 @@ class Columns:
         dtype = table.frame[name].dtype
         if dtype.kind == "M":
             return "date"
-        is_doubtful = name in table.written and kinds.may_be_no_numbers(table.written[name]())
+        is_doubtful = name in table.written and kinds.may_be_codes(table.written[name]())
         if dtype.kind in "iuf" and not is_doubtful:
             return "number"
         verdict = kinds.of_texts(self._present(name))
@@ -160,7 +160,7 @@ class Columns:
         values, unit, is_unscaled = numbers.parse(column.texts, usual, unit, column.counts)
         again = marks != usual
         if self._dialect.is_new_file and not self._options.decimal:
-            # A new cell that can be read in only one way is, whichever way its neighbours are.
+            # In a later file, a cell that parses with only one decimal mark is read with that mark.
             again |= np.isnan(values) & (column.texts != "").to_numpy()
         if again.any():
             other = "." if usual == "," else ","
@@ -188,10 +188,10 @@ class Columns:
         return Values(days[column.codes], column.rows(is_unreadable))
 
     def _distinct(self, name: str) -> Distinct:
-        """Only the latest is kept: columns are read one after another, and may be large."""
-        if self._latest is None or self._latest[0] != name:
-            self._latest = name, Distinct.of(self.table.text(name))
-        return self._latest[1]
+        """Caches only the last column: columns are read in turn, and may be large."""
+        if self._last_distinct is None or self._last_distinct[0] != name:
+            self._last_distinct = name, Distinct.of(self.table.text(name))
+        return self._last_distinct[1]
 
     def _present(self, name: str) -> Distinct:
         column = self._distinct(name)

@@ -1,4 +1,4 @@
-"""What "1,234" and "01/02/2024" mean in a file: by its other cells, or by the training file's."""
+"""What "1,234" and "01/02/2024" mean, judged by a file's other cells or by the training file."""
 
 import dataclasses
 import functools
@@ -27,14 +27,14 @@ class Style(NamedTuple):
 
 @dataclasses.dataclass
 class Conventions:
-    """How a file was found to write its values. A run stores its training file's.
+    """How a file was found to write its values. A run stores the training file's conventions.
 
     Attributes:
       delimiter: None for a format that has none.
-      decimal: the mark of the file as a whole.
-      date_order: likewise.
-      styles: each column's own, by name.
-      local_times: whether a time with a zone is taken as the clock showed it, or else in UTC.
+      decimal: the decimal mark of the file as a whole.
+      date_order: the order of dates in the file as a whole.
+      styles: each column's style, by name.
+      local_times: whether a time with a zone is read as local time, or else in UTC.
     """
 
     delimiter: str | None = None
@@ -45,20 +45,20 @@ class Conventions:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        """A run that does not say how it took times took them in UTC."""
+        """A run that stores no `local_times` read times in UTC."""
         styles = {name: Style(*style) for name, style in stored.get("styles", {}).items()}
         return cls(**{"local_times": False, **stored, "styles": styles})
 
 
 class Dialect:
-    """Settles the doubts about one table, and notes in `found` what it settled.
+    """Resolves a table's ambiguous numbers and dates, and records the decisions in `found`.
 
     Args:
       table: the cells.
-      options: what the user has said, which comes first.
-      training: the training file's conventions, if this is another. They hold wherever they cover
-        a cell, so that a row reads the same alone and among others.
-      before: what the parts of this file before this one showed.
+      options: the user's settings, which take precedence.
+      training: the training file's conventions, when reading a later file. They apply to every
+        cell that they cover, so that a row reads the same alone and among others.
+      before: the conventions of this file's earlier chunks.
     """
 
     def __init__(
@@ -82,7 +82,7 @@ class Dialect:
 
     @functools.cached_property
     def trusts_points(self) -> bool:
-        """Whether the columns that a program would read as numbers surely mean those numbers."""
+        """Whether columns that parse as plain floats surely use a decimal point."""
         if self._options.decimal:
             return self._options.decimal == "."
         marks = [style.reading for style in self._training.styles.values()]
@@ -101,7 +101,7 @@ class Dialect:
     def decimals(self, name: str, column: Distinct) -> np.ndarray:
         """Returns the decimal mark by which to read each of a column's [K] texts."""
         texts = column.texts
-        if name in self._table.mixed:  # Its true numbers were written out here, with a point.
+        if name in self._table.mixed:  # The typed numbers were converted to text with a point.
             has_comma = texts.str.contains(",")
             others = column.blanked(~has_comma)
             mark = self._options.decimal or self._decimal(
@@ -118,13 +118,13 @@ class Dialect:
             style = Style(".", "")
         is_known = doubtful & texts.str.contains(f"[{style.marks}\0]")
         mark = self._decimal(name, column, doubtful & ~is_known)
-        shown = "".join(own for own in ".," if texts.str.contains(own, regex=False).any())
+        shown = "".join(sign for sign in ".," if texts.str.contains(sign, regex=False).any())
         if shown:
             self.found.styles[name] = Style(mark, shown)
         return np.where(is_known, style.reading, mark)
 
     def date_order(self, name: str, column: Distinct) -> str | None:
-        """Returns the order of a column's dates, if any of them needs one."""
+        """Returns the order of a column's dates, if any date is ambiguous."""
         doubtful = dates.needs_order(column.texts)
         if not doubtful.any():
             return None
@@ -146,16 +146,16 @@ class Dialect:
         return order
 
     def _decimal(self, name: str, column: Distinct, doubtful: pd.Series) -> str:
-        """The mark that the column shows throughout, else the one that the file mostly shows."""
+        """The mark that the column shows throughout, or else the file's commonest mark."""
         texts, delimiter = column.texts, self._table.delimiter
-        own = numbers.decimal_votes(texts, with_words=True)
-        mark = numbers.majority_mark([own])
-        if mark is None or 2 * own[mark] < min((texts != "").sum(), numbers.CELLS_THAT_VOTE):
+        votes = numbers.decimal_votes(texts, with_words=True)
+        mark = numbers.majority_mark([votes])
+        if mark is None or 2 * votes[mark] < min((texts != "").sum(), numbers.CELLS_THAT_VOTE):
             mark = self._training_decimal or self._file_decimal or mark
         mark = mark or self._before.decimal
         if mark is None:
             if delimiter != ";" and self._training.decimal != ",":
-                # Then the point is the usual mark, and in CSV the only one.
+                # Then the point is the usual mark, and in CSV the only mark.
                 doubtful = doubtful & texts.str.contains(",") & (delimiter != ",")
                 doubtful &= ~texts.str.contains("[$£]")
             doubt = "have a decimal mark or a thousands separator"
@@ -176,9 +176,9 @@ class Dialect:
         for texts in self._texts(names):
             sample = [text for text in texts.head(20) if not cells.is_missing_text(text)]
             if sum(map(numbers.looks_like_number, sample)) < _LEAST_NUMBERS * len(sample):
-                continue  # "1,2" among "A,B" is a choice of two.
+                continue  # "1,2" among "A,B" is a list, and not a number.
             votes.append(numbers.decimal_votes(texts, with_words=False))
-            if sum(sum(own.values()) for own in votes) > _MOST_VOTES:
+            if sum(sum(vote.values()) for vote in votes) > _MOST_VOTES:
                 break
         return numbers.majority_mark(votes)
 

@@ -1,6 +1,6 @@
 """Tables: from a `TableSpec` to training, validation and test arrays.
 
-Which columns a table has to have depends on which were chosen as inputs, so reading and encoding
+The columns that a file needs depend on which were chosen as inputs, so reading and encoding
 go together here, and the examples' inputs are already numbers.
 
 Axes: N rows of a part, D encoded inputs, T targets.
@@ -56,7 +56,7 @@ class Tables(Dataset):
 
     @functools.cached_property
     def encoder(self) -> TableEncoder:
-        """What was fitted to the training rows."""
+        """The encoder that was fitted to the training rows."""
         if self.stored:
             return TableEncoder.from_json(self.stored)
         _ = self.loaded
@@ -116,10 +116,10 @@ class Tables(Dataset):
         return self.read(path, labelled=True)
 
     def unlabelled(self, path: str, in_parts: bool) -> Iterator[Examples]:
-        """What one part of a file shows of its conventions holds for the later ones."""
+        """The conventions found in a chunk of the file also apply to its later chunks."""
         encoder = self.encoder
         options = self.spec.options_for_new_rows
-        with_header = encoder.with_own_header(options)
+        with_header = encoder.options_for_other_file(options)
         tables = read_in_parts(path, with_header) if in_parts else [read_table(path, with_header)]
         before = None
         done = 0
@@ -238,7 +238,7 @@ def _with_digests(part: Examples) -> Examples:
     return dataclasses.replace(part, digests=digests)
 
 
-def _limits(target: targets.NumberTargets) -> str:
+def _describe_limits(target: targets.NumberTargets) -> str:
     if len(target.limits) != 1:
         return ""
     sides = zip(("below", "above"), target.limits[0], strict=True)
@@ -251,7 +251,7 @@ def _describe_columns(encoder: TableEncoder, ignored: Mapping[str, str]) -> list
         about = "classification: " + listing([cells.quoted(value) for value in target.classes])
     else:
         about = "regression" + ("" if target.transform == "none" else f", {target.transform} scale")
-        about += _limits(target)
+        about += _describe_limits(target)
     roles = dict.fromkeys(target.names, ("target", about))
     roles |= {name: ("ignored", why) for name, why in ignored.items() if name not in roles}
     roles |= {feature.name: (feature.kind, feature.describe()) for feature in encoder.features}

@@ -42,7 +42,7 @@ def are_dates(column: pd.Series) -> pd.Series:
 
 
 def are_surely_dates(column: pd.Series) -> bool:
-    """Whether cells of a date's form are no look-alikes, such as 1.2.10 or 4-4-20."""
+    """Whether cells of a date's form are not look-alikes, such as 1.2.10 or 4-4-20."""
     is_short = has_short_year(column) & needs_order(column)
     is_padded = column.str.fullmatch(r"[0-9]{2}\W[0-9]{2}\W.*|.*/.*")
     if (is_short & ~is_padded).any():
@@ -77,7 +77,7 @@ def evident_order(column: pd.Series) -> str | None:
 
 
 def parse(column: pd.Series, order: str | None, *, in_utc: bool = False) -> np.ndarray:
-    """Reads [N] cleaned cells as days; NaN where one is no date. A zone counts only `in_utc`."""
+    """Reads [N] cleaned cells as days; NaN for other cells. Zones apply only `in_utc`."""
     texts = column.where(are_dates(column), "").reset_index(drop=True)
     is_iso = texts.str.fullmatch(r"[0-9]{4}-[0-9T :.Z+-]*|")
     texts[~is_iso] = [_year_first(text, order) for text in texts[~is_iso].tolist()]
@@ -86,7 +86,7 @@ def parse(column: pd.Series, order: str | None, *, in_utc: bool = False) -> np.n
         texts = texts.mask(has_time, texts.str.replace(_ZONE, r"\1", regex=True))
     days = to_days(pd.to_datetime(texts, format="ISO8601", utc=True, errors="coerce"))
     has_more = ~texts.str.fullmatch(r"|[0-9-]+").to_numpy()
-    # The general parser is slow, and would swap a month above 12 with the day: it comes last.
+    # The general parser comes last: it is slow, and would swap a month above 12 with the day.
     for form in (*_USUAL_FORMS, "mixed"):
         rest = np.isnan(days) & has_more
         if rest.any():
@@ -103,7 +103,7 @@ def from_numbers(numbers: np.ndarray) -> np.ndarray:
 
 
 def from_compact(numbers: np.ndarray) -> np.ndarray:
-    """Reads [N] numbers like 20240131 as days; NaN where one is no date."""
+    """Reads [N] numbers like 20240131 as days; NaN for other numbers."""
     fits = (_COMPACT_RANGE[0] <= numbers) & (numbers <= _COMPACT_RANGE[1])
     fits &= numbers == np.floor(numbers)
     days = np.full(len(numbers), np.nan)
@@ -114,7 +114,7 @@ def from_compact(numbers: np.ndarray) -> np.ndarray:
 
 
 def from_milliseconds(numbers: np.ndarray) -> np.ndarray:
-    """Reads [N] counts of milliseconds since 1970, as pandas writes to JSON; NaN if unlike one."""
+    """Reads [N] counts of milliseconds since 1970, as pandas writes to JSON; NaN for others."""
     size = np.abs(numbers)
     fits = ((size >= _MILLISECONDS_RANGE[0]) | are_midnights(numbers)) & (
         size < _MILLISECONDS_RANGE[1]
@@ -129,7 +129,7 @@ def are_midnights(milliseconds: np.ndarray) -> np.ndarray:
 
 
 def from_serial(numbers: np.ndarray) -> np.ndarray:
-    """Reads [N] of a spreadsheet's serial dates as days; NaN where one is out of range."""
+    """Reads [N] of a spreadsheet's serial dates as days; NaN if out of range."""
     in_range = (_SERIAL_RANGE[0] <= numbers) & (numbers < _SERIAL_RANGE[1])
     return np.where(in_range, numbers - _SERIAL_OF_1970, np.nan)
 
@@ -153,15 +153,15 @@ def _year_first(text: str, order: str | None) -> str:
     if match := re.fullmatch(_MONTH_AND_YEAR, text):
         return f"{match[2]}-{match[1]}"
     if (match := re.fullmatch(_YEAR_LAST, text)) is None:
-        return re.sub(_SHORT_YEAR, lambda short: short[1] + _full(short[2]) + short[3], text)
+        return re.sub(_SHORT_YEAR, lambda short: short[1] + _full_year(short[2]) + short[3], text)
     first, _, second, third, time = match.groups()
     year, month, day = {
         "day_first": (third, second, first),
         "year_first": (first, second, third),
     }.get(order or "", (third, first, second))
-    return f"{_full(year)}-{month:0>2}-{day:0>2}{time}" if int(month) <= 12 else ""
+    return f"{_full_year(year)}-{month:0>2}-{day:0>2}{time}" if int(month) <= 12 else ""
 
 
-def _full(year: str) -> str:
-    """By the POSIX rule, which unlike dateutil's does not move with today's date."""
+def _full_year(year: str) -> str:
+    """Expands a two-digit year by the POSIX rule, which, unlike dateutil's, is fixed."""
     return year if len(year) == 4 else f"{19 if int(year) >= 69 else 20}{year:0>2}"

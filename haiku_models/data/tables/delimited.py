@@ -26,8 +26,8 @@ from haiku_models.errors import UsageError
 
 MAX_LINE_CHARACTERS = 2**22
 BLOCK_CHARACTERS = 2**21
-_CHARACTERS_A_COLUMN = 2**11  # Each column of a block has a fixed cost, so wide ones are larger.
-_SMALL_BLOCKS = 128  # A block with an odd line is taken again as so many.
+_CHARACTERS_A_COLUMN = 2**11  # Each column of a block has a fixed cost, so wide blocks are larger.
+_SMALL_BLOCKS = 128  # A block with an irregular line is read again as this many blocks.
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", " ": WHITESPACE, "space": WHITESPACE}
 _THREADS = 3
 
@@ -43,11 +43,11 @@ def read(source: str, text: TextIO, options: ReadOptions, *, in_parts: bool) -> 
     if options.prose and delimiter == "\t":
         lines.put_back(_with_quotes_as_meant(list(lines)))
     try:
-        rows = _started(source, lines, delimiter, options)
+        rows = _start_assembler(source, lines, delimiter, options)
         size = max(BLOCK_CHARACTERS, _CHARACTERS_A_COLUMN * rows.width)
         small = max(BLOCK_CHARACTERS // _SMALL_BLOCKS, _CHARACTERS_A_COLUMN * rows.width // 8)
         for block, columns in _split_ahead(lines, rows, delimiter, size):
-            if in_parts and len(rows) and len(block.text) >= size:  # The last is never just totals.
+            if in_parts and len(rows) and len(block.text) >= size:  # So totals are never alone.
                 yield rows.part()
             if columns is not None:
                 rows.add_columns(columns, block.first_line)
@@ -68,24 +68,24 @@ class _Block(NamedTuple):
 
 
 class _Lines:
-    """A text's lines, counted, singly or in blocks. Those that were looked at can be put back."""
+    """A text's lines, counted, singly or in blocks. Lines that were read can be put back."""
 
     def __init__(self, source: str, text: TextIO) -> None:
         self.count = 0
         self._source = source
         self._text = text
-        self._again = io.StringIO()
+        self._put_back = io.StringIO()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._line, "")
 
     def put_back(self, text: str) -> None:
-        self._again = io.StringIO(text + self._again.read())
+        self._put_back = io.StringIO(text + self._put_back.read())
         self.count -= _count_lines(text)
 
     def block(self, size: int) -> _Block | None:
         """Whole lines of about `size` characters."""
-        start = self._again.read(size)
+        start = self._put_back.read(size)
         start += self._text.read(size - len(start))
         text = start + self._rest_of_line(start)
         block = _Block(text, self.count + 1, _count_lines(text))
@@ -98,7 +98,7 @@ class _Lines:
         return line
 
     def _rest_of_line(self, before: str) -> str:
-        rest = self._again.readline() or self._text.readline(MAX_LINE_CHARACTERS)
+        rest = self._put_back.readline() or self._text.readline(MAX_LINE_CHARACTERS)
         if len(rest) >= MAX_LINE_CHARACTERS:
             number = self.count + before.count("\n") + 1
             raise UsageError(
@@ -129,7 +129,7 @@ def _given_delimiter(given: str) -> str:
 
 
 def _with_quotes_as_meant(lines: list[str]) -> str:
-    """Much TSV has quotation marks as mere text. Then each cell is quoted, as CSV would have it."""
+    """Many TSV files use quotation marks as plain text. If so, quotes each cell as CSV does."""
     if _quotes_are_whole(lines):
         return "".join(lines)
     return "".join(_quoted_cells(line) if '"' in line else line for line in lines)
@@ -148,28 +148,28 @@ def _quoted_cells(line: str) -> str:
     return "\t".join(f'"{cell}"' for cell in cells) + "\n"
 
 
-def _started(source: str, lines: _Lines, delimiter: str, options: ReadOptions) -> Assembler:
+def _start_assembler(source: str, lines: _Lines, delimiter: str, options: ReadOptions) -> Assembler:
     """Finds the header, and leaves the `lines` at the first row of data."""
     first_line = lines.count + 1
-    seen: list[str] = []
+    consumed: list[str] = []
 
     def remembered() -> Iterator[str]:
         for line in lines:
-            seen.append(line)
+            consumed.append(line)
             yield line
 
     filled = itertools.filterfalse(
         Record.is_empty, records.split(remembered(), delimiter, first_line)
     )
     rows = Assembler(source, list(layout.sample(filled, Record.size)), options, delimiter)
-    lines.put_back("".join(seen[max(rows.first_line - first_line, 0) :]))
+    lines.put_back("".join(consumed[max(rows.first_line - first_line, 0) :]))
     return rows
 
 
 def _split_ahead(
     lines: _Lines, rows: Assembler, delimiter: str, size: int
 ) -> Iterator[tuple[_Block, _Columns | None]]:
-    """Yields blocks, split in threads. After one that is not plain, the `lines` are at its end."""
+    """Yields blocks, split in threads. After an irregular block, `lines` is at that block's end."""
     threads = _THREADS if size == BLOCK_CHARACTERS else 1  # Wide blocks take much memory.
     pending: collections.deque[tuple[_Block, Future[_Columns | None]]] = collections.deque()
     with ThreadPoolExecutor(threads) as pool:
@@ -197,10 +197,10 @@ def _add_in_small_blocks(
         # The last row may go on beyond the block, inside a quoted cell.
         onwards = itertools.chain(io.StringIO(block.text), lines)
         found = records.split(onwards, delimiter, block.first_line)
-        rows.add_records(_up_to(found, block.first_line + block.num_lines))
+        rows.add_records(_records_before(found, block.first_line + block.num_lines))
 
 
-def _up_to(found: Iterator[Record], end_line: int) -> Iterator[Record]:
+def _records_before(found: Iterator[Record], end_line: int) -> Iterator[Record]:
     for record in found:
         yield record
         if record.line + len(record.text) >= end_line:
@@ -208,7 +208,7 @@ def _up_to(found: Iterator[Record], end_line: int) -> Iterator[Record]:
 
 
 def _plain_columns(block: _Block, rows: Assembler, delimiter: str) -> _Columns | None:
-    """Splits lines into columns of text, if each is a full row that needs no other look."""
+    """Splits lines into columns of text, if each is a full row with nothing irregular."""
     text = block.text
     if rows.has_header_in(text):
         return None
@@ -237,10 +237,10 @@ def _plain_columns(block: _Block, rows: Assembler, delimiter: str) -> _Columns |
         return None
     (batch,) = table.combine_chunks().to_batches()
     columns = batch.columns
-    if columns[-1][-1].as_py().endswith("\n"):  # Its quotation mark closes in the next block.
+    if columns[-1][-1].as_py().endswith("\n"):  # The quoted cell ends in the next block.
         return None
     if " " in text and any(pc.starts_with(cells, " ").true_count for cells in columns):
-        if has_quotes:  # The spaces may be inside them, or stand before one.
+        if has_quotes:  # The spaces may be inside the quotes, or before them.
             return None
         columns = [pc.utf8_ltrim(cells, " ") for cells in columns]
     return None if _has_padded_row(columns) else columns
@@ -252,7 +252,7 @@ def _single_spaced(block: str) -> str:
 
 
 def _has_padded_row(columns: _Columns) -> bool:
-    """Whether a row has nothing after its first cell, as an empty row or a footnote has not."""
+    """Whether a row has nothing after its first cell, like an empty row or a footnote."""
     is_padded = pa.repeat(True, len(columns[0]))
     for cells in reversed(columns[1:]):
         is_padded = pc.and_(is_padded, pc.equal(cells, ""))

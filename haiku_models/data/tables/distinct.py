@@ -1,4 +1,4 @@
-"""A column's distinct texts. Whatever has to look at text looks at each of these once."""
+"""A column's distinct texts. Parsing looks at each distinct text only once."""
 
 from typing import NamedTuple, Self
 
@@ -12,17 +12,17 @@ class Distinct(NamedTuple):
     """N cells as K texts."""
 
     texts: pd.Series  # [K], cleaned, so that two of them may be equal
-    codes: np.ndarray  # [N], indices into them
+    codes: np.ndarray  # [N], indices into `texts`
 
     @classmethod
     def of(cls, column: pd.Series) -> Self:
-        """Finds those of [N] cells of text, in order of first appearance."""
+        """Finds the distinct texts of [N] cells, in order of first appearance."""
         codes, uniques = pd.factorize(column)
         return cls(cells.clean(pd.Series(uniques, dtype="str")), codes)
 
     @property
     def counts(self) -> np.ndarray:
-        """[K], how many cells have each."""
+        """[K], how many cells have each text."""
         return np.bincount(self.codes, minlength=len(self.texts))
 
     def blanked(self, marked: pd.Series) -> Self:

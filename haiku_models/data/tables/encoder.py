@@ -39,11 +39,11 @@ class TableEncoder:
     conventions: Conventions
 
     def read(self, path: str, options: ReadOptions) -> Table:
-        """Reads another table, which has a header if the training table had one."""
-        return read_table(path, self.with_own_header(options))
+        """Reads another table, which has a header if the training table did."""
+        return read_table(path, self.options_for_other_file(options))
 
-    def with_own_header(self, options: ReadOptions) -> ReadOptions:
-        """The options for another table, by whose header this one's columns are to be found."""
+    def options_for_other_file(self, options: ReadOptions) -> ReadOptions:
+        """Adds the training table's header, delimiter and categories, to help read another."""
         names = tuple(feature.name for feature in self.features) if self.has_header else ()
         values = [v for f in self.features if isinstance(f, CategoryFeature) for v in f.known]
         values += self.target.classes if isinstance(self.target, ClassTarget) else []
@@ -57,7 +57,7 @@ class TableEncoder:
 
     @property
     def layouts(self) -> list[list[str]]:
-        """The columns that a table with no header may have: the features, more, or all."""
+        """The columns that a table with no header may have: features, all but targets, or all."""
         features = {feature.name for feature in self.features}
         without_target = [name for name in self.columns if name not in self.target.names]
         return [
@@ -76,7 +76,7 @@ class TableEncoder:
     ) -> Columns:
         """Gives another table's columns the names that they had in training.
 
-        For a later part of a file, `before` is the conventions that the earlier parts showed.
+        For a later chunk of a file, `before` is the conventions of the earlier chunks.
         """
         wanted = [feature.name for feature in self.features]
         wanted += self.target.names if with_target else []
@@ -100,7 +100,7 @@ class TableEncoder:
         ]
 
     def encode(self, columns: Columns, dtype: Any, rows: np.ndarray | None = None) -> Inputs:
-        """Encodes every row, or these `rows` in their order. Notes go by the table's rows."""
+        """Encodes every row, or these `rows` in order. Notes are keyed by the table's rows."""
         widths = np.array([feature.widths for feature in self.features])
         count = len(columns.table) if rows is None else len(rows)
         if len(columns.table) * int(widths.sum()) > MAX_ENCODED_VALUES:

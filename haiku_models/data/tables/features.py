@@ -1,7 +1,7 @@
 """Turning one input column into numbers for a model, by statistics of the training rows.
 
 Axes: N rows. A column gives continuous inputs, with mean 0 and variance near 1, and 0/1 flags,
-centred so that a value never seen in training encodes as the average one.
+centred so that a value never seen in training encodes as the average value.
 """
 
 import dataclasses
@@ -30,7 +30,7 @@ class Encoded(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class NumberFeature:
-    """A number, standardised after asinh has drawn in its tails. A missing one is the median."""
+    """A number, standardised after asinh has shrunk its tails. A gap becomes the median."""
 
     kind: ClassVar[str] = "number"
 
@@ -46,12 +46,12 @@ class NumberFeature:
 
     @classmethod
     def fit(cls, columns: Columns, name: str, rows: np.ndarray) -> Self:
-        """Measures the training `rows`, which must hold two different values or a missing one."""
+        """Measures the training `rows`, which must hold two different values, or a gap."""
         read = cls._read(columns, name, None)
         values = read.values[rows]
         present = values[~np.isnan(values)]
         low, quartile_1, median, quartile_3, high = np.percentile(present, [0, 25, 50, 75, 100])
-        is_constant = rounding.is_constant(present)  # Then only its being missing says anything.
+        is_constant = rounding.is_constant(present)  # Then only the missing flag is informative.
         is_bunched = rounding.are_equal(quartile_1, quartile_3)
         spread = present.std() if is_bunched else (quartile_3 - quartile_1) / _IQR_OF_A_NORMAL
         spread = 1.0 if is_constant else spread or 1.0
@@ -63,7 +63,7 @@ class NumberFeature:
 
     @property
     def widths(self) -> tuple[int, int]:
-        """How many continuous inputs it gives, and how many flags."""
+        """The numbers of continuous inputs and of flags."""
         return self._continuous(np.empty(0)).shape[1], int(self.missing_share > 0)
 
     def read(self, columns: Columns) -> np.ndarray:
@@ -120,7 +120,7 @@ class DateFeature(NumberFeature):
 
     @property
     def periods(self) -> list[float]:
-        """Those that the training rows span, in days."""
+        """The periods that the training rows span, in days."""
         return [days for days in (1, 7, _DAYS_A_YEAR) if days <= self.high - self.low]
 
     @staticmethod
@@ -139,7 +139,7 @@ class DateFeature(NumberFeature):
 
 @dataclasses.dataclass(frozen=True)
 class CategoryFeature:
-    """A category, one-hot over its commonest values. "" stands for missing, a value of its own.
+    """A category, one-hot over its commonest values. "" stands for missing, and is a value too.
 
     It may also give each value's mean targets, which target_means.py fits.
     """
@@ -149,8 +149,8 @@ class CategoryFeature:
     name: str
     values: Sequence[str]
     shares: Sequence[float]
-    num_rare: int  # values that training saw but that got no flag of their own
-    rarer: Sequence[str] = ()  # those of them that have means
+    num_rare: int  # values that training saw but that got no flag
+    rarer: Sequence[str] = ()  # the rare values that have means
     means: Sequence[Sequence[float]] = ()  # [T] for each of `known`, or none
 
     @classmethod
@@ -162,12 +162,12 @@ class CategoryFeature:
 
     @property
     def widths(self) -> tuple[int, int]:
-        """How many continuous inputs it gives, and how many flags."""
+        """The numbers of continuous inputs and of flags."""
         return len(self.means[0]) if self.means else 0, len(self.values)
 
     @property
     def known(self) -> list[str]:
-        """The values that it tells apart."""
+        """The values that have a flag or means."""
         return [*self.values, *self.rarer]
 
     def codes(self, columns: Columns) -> np.ndarray:

@@ -44,7 +44,7 @@ def read_table(path: str, options: ReadOptions | None = None) -> Table:
     """Reads a file, a folder of Parquet files, `builtin:NAME`, or data in memory."""
     options = options or ReadOptions()
     (table,) = _read(path, options, in_parts=False)
-    check_rows(path, len(table), options)  # Most formats have stopped sooner.
+    check_rows(path, len(table), options)  # Most formats check this while reading.
     return table
 
 
@@ -54,7 +54,7 @@ def read_in_parts(path: str, options: ReadOptions) -> Iterator[Table]:
 
 
 def is_table_name(name: str) -> bool:
-    """Whether a file is named as a table is."""
+    """Whether a file's name has a table's ending."""
     return _TABLE_NAME.fullmatch(name) is not None
 
 
@@ -73,7 +73,7 @@ def _read(path: str, options: ReadOptions, *, in_parts: bool) -> Iterator[Table]
         if not in_parts:
             check_size(path, place.stat().st_size)
         with place.open("rb") as raw:
-            stream = raw if raw.seekable() else io.BufferedReader(_held(path, raw))
+            stream = raw if raw.seekable() else io.BufferedReader(_in_buffer(path, raw))
             yield from _from_stream(path, stream, options, in_parts=in_parts)
 
 
@@ -98,7 +98,7 @@ def _from_stream(
     if start.startswith((*arrow_formats.MAGIC, *_ZIP)):
         if in_archive or stream is not raw:  # These formats are read from their end.
             _scan(source, stream, is_limited=True)
-            stream = _held(source, stream)
+            stream = _in_buffer(source, stream)
         if start.startswith(_ZIP):
             yield from _from_zip(source, stream, options, in_parts=in_parts, is_inner=in_archive)
         else:
@@ -136,11 +136,11 @@ def _from_text(
 
 
 def _scan(source: str, stream: Any, *, is_limited: bool) -> tuple[int, bytes]:
-    """Returns the unpacked size, and the first block that is not ASCII, or else the first."""
+    """Returns the unpacked size, and the first block that is not ASCII (else the first block)."""
     size, sample = 0, b""
     while block := stream.read(_BLOCK_BYTES):
         if not sample or (sample.isascii() and not block.isascii()):
-            block += stream.read(_START_BYTES)  # What made it so may be at its very end.
+            block += stream.read(_START_BYTES)  # The first such character may be cut off.
             sample = block
         size += len(block)
         if is_limited:
@@ -149,8 +149,8 @@ def _scan(source: str, stream: Any, *, is_limited: bool) -> tuple[int, bytes]:
     return size, sample
 
 
-def _held(source: str, stream: Any) -> Any:
-    """A copy in memory of a pipe or a packed stream, in which it is quick to move about."""
+def _in_buffer(source: str, stream: Any) -> Any:
+    """Copies a pipe or a compressed stream into memory, where seeking is fast."""
     content = io.BytesIO()
     while block := stream.read(_BLOCK_BYTES):
         check_size(source, content.tell() + len(block))
@@ -179,7 +179,9 @@ def _from_zip(
     with contextlib.ExitStack() as stack:
         try:
             opened = stack.enter_context(archive.open(member))
-        except RuntimeError as error:  # It is encrypted, or packed in a way that Python lacks.
+        except (
+            RuntimeError
+        ) as error:  # The member is encrypted, or packed in a way that Python lacks.
             raise UsageError(f"{source}: cannot be unpacked ({error}). Unpack it.") from error
         yield from _from_stream(source, opened, options, in_parts=in_parts, in_archive=True)
 
@@ -191,7 +193,7 @@ def _only_table(source: str, names: list[str]) -> str:
         if not name.endswith("/") and not any(map(_NO_TABLE.fullmatch, PurePosixPath(name).parts))
     ]
     named = [name for name in files if is_table_name(name) or name.endswith((".dat", ".data"))]
-    tables = [name for name in named if not name.endswith(".json")]  # That may describe the others.
+    tables = [name for name in named if not name.endswith(".json")]  # JSON may be metadata.
     tables = tables or [name for name in files if name.endswith((".json", ".txt"))] or files
     if len(tables) != 1:
         raise UsageError(

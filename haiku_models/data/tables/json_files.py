@@ -17,7 +17,7 @@ from haiku_models.errors import UsageError, listing
 
 MAX_DOCUMENT_BYTES = 2**28  # Parsed, JSON takes about ten times its size.
 _CHARACTERS_A_BLOCK = 2**22
-# A fence or a comment above JSON is an error, which is then told as JSON's.
+# A fence or a comment above JSON still counts as JSON, so that JSON's error is shown.
 _JSON = re.compile(r'(\s*(```|//|#)[^\n]*\n)*+\s*(\{\s*["}]|\[\s*([{\]]|\[\s*[-0-9"tfn\[\]{]))')
 _ARRAYS = re.compile(r"\s*\[[^\n]*\]\s*\n\s*\[[^\n]*\]\s*(\n|$)")
 _ABOVE_A_HEADER = re.compile(r"\s*\{[^\n]*\}\s*\n\s*[^\s{}\[\],`/]")
@@ -26,14 +26,14 @@ _WRAPPERS = ("result", "results", "data", "response")
 
 
 def starts(source: str, text: str) -> bool:
-    """Whether a text begins as JSON does, and not as a table with a line or a column of it."""
+    """Whether a text begins as JSON, and not as a CSV with JSON in a line or a column."""
     if re.search(r"(?i)\.[ct]sv(\.\w+)?$", source):
         return _RECORDS.match(text) is not None
     return bool(_ARRAYS.match(text) or (_JSON.match(text) and not _ABOVE_A_HEADER.match(text)))
 
 
 def read(source: str, text: TextIO, size: int, options: ReadOptions) -> Table:
-    """Reads a text of so many bytes."""
+    """Reads a text of `size` bytes."""
     return dataclasses.replace(_table(source, text, size, options), is_json=True)
 
 
@@ -136,7 +136,7 @@ def _has_rows_outside(document: Mapping[str, Any], expected: Sequence[str]) -> b
 
 
 def _block(source: str, rows: Sequence[Any]) -> pa.Table:
-    """An object inside a row gives columns of its own, named as `address.town`."""
+    """An object inside a row gives further columns, named like `address.town`."""
     if not all(isinstance(row, dict) for row in rows):
         raise UsageError(f'{source}: expected an object for each row, as in {{"size": 90}}.')
     check_width(source, len({key for row in rows for key in row}))

@@ -27,15 +27,15 @@ _TIME_NAME = re.compile(r"(?i)timestamp|datetime|modified|_at$|(^|[ _])time$")
 _FEWEST_UNNAMED_DATES = 5
 
 
-class Verdict(NamedTuple):
-    """A column's kind. Of text, also the kind of most of its cells, and the others' share."""
+class KindGuess(NamedTuple):
+    """A column's kind. Text that is `nearly` another kind also has the share of `others`."""
 
     kind: Kind
     nearly: Kind | None = None
     others: float = 0.0
 
 
-def may_be_no_numbers(written: pa.ChunkedArray) -> bool:
+def may_be_codes(written: pa.ChunkedArray) -> bool:
     """Whether cells that all cast to floats could yet be codes like 007, or months like 07.2022."""
     sample = written.take(np.arange(0, len(written), len(written) // _SAMPLE_TEXTS + 1))
     if pc.any(pc.match_substring_regex(sample, _ZERO_PADDED)).as_py():
@@ -43,37 +43,37 @@ def may_be_no_numbers(written: pa.ChunkedArray) -> bool:
     return pc.all(pc.match_substring_regex(sample, r"^([01][0-9]\.[12][0-9]{3}|[^0-9]*)$")).as_py()
 
 
-def of_texts(column: Distinct) -> Verdict:
+def of_texts(column: Distinct) -> KindGuess:
     """Judges a column whose missing cells have been emptied."""
     present = np.flatnonzero(column.texts != "")
     sample = present[:: len(present) // _SAMPLE_TEXTS + 1]
     texts = column.texts.iloc[sample].reset_index(drop=True)
     counts = column.counts[sample]
     if not len(texts):
-        return Verdict("text")
+        return KindGuess("text")
     repeats = len(present) <= FEW_VALUES and counts.sum() >= 2 * len(present)
     is_date = dates.are_dates(texts).to_numpy()
     if is_date.all():  # 07.2022 is a number too.
-        return Verdict("text" if repeats and not dates.are_surely_dates(texts) else "date")
+        return KindGuess("text" if repeats and not dates.are_surely_dates(texts) else "date")
     each = (numbers.parse(texts, mark, counts=counts) for mark in ".,")
-    read = max(each, key=lambda own: counts[~np.isnan(own.values)].sum())
+    read = max(each, key=lambda parsed: counts[~np.isnan(parsed.values)].sum())
     is_number = ~np.isnan(read.values)
     is_measure = len(texts) > _MOST_NAMED_SIZES and is_number.all() and are_spaced(texts)
     has_words = numbers.is_word(read.unit) and not is_measure
     if repeats and (has_words or texts.str.contains(_ZERO_PADDED).any()):
-        return Verdict("text")
+        return KindGuess("text")
     if counts[is_date].sum() > counts[is_number].sum():
         return _by_share("date", is_date, counts, repeats)
     are_codes = (~is_number).sum() > FEW_VALUES and not (read.values[is_number] % 1).any()
-    return Verdict("text") if are_codes else _by_share("number", is_number, counts, repeats)
+    return KindGuess("text") if are_codes else _by_share("number", is_number, counts, repeats)
 
 
 def are_spaced(texts: pd.Series) -> bool:
-    """Whether each is like "12 days", as measurements are, and not like "2Story" or "1. Poor"."""
+    """Whether every text is like "12 days", and not like "2Story" or "1. Poor"."""
     return bool(texts.str.fullmatch(r"|.*[0-9] .*").all())
 
 
-def _by_share(kind: Kind, fits: np.ndarray, counts: np.ndarray, repeats: bool) -> Verdict:
+def _by_share(kind: Kind, fits: np.ndarray, counts: np.ndarray, repeats: bool) -> KindGuess:
     fitting, others = counts[fits].sum(), counts[~fits].sum()
     is_minority = fitting > others and others <= max(_MOST_MISTYPED * counts.sum(), 1)
     if repeats:
@@ -81,8 +81,8 @@ def _by_share(kind: Kind, fits: np.ndarray, counts: np.ndarray, repeats: bool) -
     else:
         are_strays = is_minority or ((~fits).sum() <= 2 and fits.sum() > FEW_VALUES)
     if are_strays:
-        return Verdict(kind)
-    return Verdict("text", kind, others / counts.sum()) if fitting > others else Verdict("text")
+        return KindGuess(kind)
+    return KindGuess("text", kind, others / counts.sum()) if fitting > others else KindGuess("text")
 
 
 def are_dates(name: str, values: np.ndarray, is_json: bool) -> bool:

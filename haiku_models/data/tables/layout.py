@@ -27,12 +27,12 @@ class Layout(NamedTuple):
     header: int | None
     first_data: int
     names: list[str]
-    width: int  # the fewest fields that a row may have; later ones are empty throughout
+    width: int  # the fewest fields that a row may have; later columns are empty throughout
     doubt: str = ""  # what to tell the user, if the header was a guess
 
 
 def sample(rows: Iterable[T], size: Callable[[T], int]) -> Iterator[T]:
-    """Yields a file's first rows: fewer of long ones, but enough that most are not titles."""
+    """Yields a file's first rows: fewer if they are long, but enough that most are data."""
     characters = long_rows = 0
     for count, row in enumerate(itertools.islice(rows, _SAMPLE_ROWS), 1):
         yield row
@@ -109,14 +109,14 @@ class _Sample:
         body = [row for row in body if len(row) == self.length]
         self.width = max(max(_filled_width(row) for row in body), 1)
         stride = self.width // _SAMPLE_COLUMNS + 1
-        looked_at = sorted({*range(0, self.width, stride), self.width - 1})
-        self._numeric = [c for c in looked_at if _mostly_values([row[c] for row in body])]
+        sampled = sorted({*range(0, self.width, stride), self.width - 1})
+        self._numeric = [c for c in sampled if _mostly_values([row[c] for row in body])]
         self._top = range(min(len(rows), _MAX_PREAMBLE))
         # The first row that is surely data: a header can only be above it.
         self._start = next(filter(self._is_data, self._top), None)
 
     def find_names(self, options: ReadOptions) -> int | None:
-        """The row with most of the expected names. A title may have one too, but has few others."""
+        """The row with most of the expected names. On a tie, a full row beats a title."""
 
         def is_index(name: str) -> bool:
             return re.fullmatch(r"-?[0-9]+", name) is not None and int(name) < self.width
@@ -158,7 +158,7 @@ class _Sample:
         return next(itertools.filterfalse(is_title, self._top), 0)
 
     def names(self, index: int) -> list[str]:
-        """Reads a row as a header, without the "#" that numpy.savetxt puts before one."""
+        """Reads a row as a header, without the "#" that numpy.savetxt puts first."""
         first, *rest = self._rows[index]
         if first == "#" and len(rest) == self.length:
             return rest
@@ -179,7 +179,7 @@ class _Sample:
         return 0 not in self._numeric or all(label.isdecimal() for label in labels)
 
     def is_units(self, index: int) -> bool:
-        """Whether a row is rules, or has words above the numbers and is like no row below."""
+        """Whether a row is dashes, or has words above the numbers and is like no row below."""
         row = self._rows[index]
         filled = {column: text for column, text in enumerate(row) if text}
         if all(re.fullmatch(r"[-=:_\u2013\u2014]+", text) for text in filled.values()):
@@ -197,7 +197,7 @@ class _Sample:
         return len(words) - len(above_text) > 1 or all(text[0] in "([" for text in above_text)
 
     def kinds(self, row: Sequence[str]) -> set[bool]:
-        """For the row's cells in columns of numbers: True if any is one, False if any is a word."""
+        """For the row's cells in numeric columns: holds True for a number, False for a word."""
         present = (row[column] for column in self._numeric if column < len(row))
         return {_is_value(text) for text in present if not cells.is_missing_text(text)}
 
@@ -237,7 +237,7 @@ def _commonest(values: Iterable[int]) -> int:
 
 
 def _evenness(rows: Sequence[Record]) -> float:
-    """The share of rows that have as many fields as is usual further down; 0 if that is one."""
+    """The share of rows that have as many fields as is usual further down; 0 for a single field."""
     lengths = [len(record.fields) for record in rows]
     if not lengths or (usual := _commonest(lengths[len(lengths) // 2 :])) == 1:
         return 0.0

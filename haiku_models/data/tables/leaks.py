@@ -22,7 +22,7 @@ _ALIKE_IN_TIME = 0.3  # the correlation between targets that follow each other
 
 
 def row_hashes(inputs: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """Returns [N], equal for rows whose inputs [N, D] and target are."""
+    """Returns [N], equal for rows with equal inputs [N, D] and target."""
     weights = np.random.PCG64(0).random_raw(inputs.shape[1] + math.prod(target.shape[1:])) | 1
     hashes = np.zeros(len(inputs), np.uint64)
     for start in range(0, len(inputs), _ROWS_HASHED_AT_ONCE):
@@ -36,7 +36,7 @@ def row_hashes(inputs: np.ndarray, target: np.ndarray) -> np.ndarray:
 def warn_of_a_series(
     columns: Columns, features: Sequence[Feature], rows: np.ndarray, target: np.ndarray
 ) -> None:
-    """For a random split: names a column of dates along which the rows, or the `target`, run."""
+    """For a random split: warns if the rows are sorted by a date, or `target` follows a date."""
     for feature in features:
         if not isinstance(feature, DateFeature):
             continue
@@ -60,7 +60,7 @@ def warn_of_a_series(
 
 
 def _likeness_of_neighbours(target: np.ndarray) -> float:
-    """0 if each value is no more like the next than like any other, and 1 if it equals it."""
+    """0 if each value is as unlike the next as any other, and 1 if neighbours are equal."""
     if target.ndim == 1:
         by_chance = 1 - np.sum((np.bincount(target) / len(target)) ** 2)
         return _share_removed(np.mean(target[1:] != target[:-1]), by_chance)
@@ -71,7 +71,7 @@ def _likeness_of_neighbours(target: np.ndarray) -> float:
 def warn_of_giveaways(
     columns: Columns, features: Sequence[Feature], rows: np.ndarray, target: np.ndarray
 ) -> None:
-    """Names each column that by itself all but fixes `target`: [N, T] numbers or [N] classes."""
+    """Names each column that alone almost determines `target`: [N, T] numbers or [N] classes."""
     if len(rows) < _FEWEST_ROWS:
         return
     # Shuffled, so that a file sorted by class does not look sorted by a column with ties.

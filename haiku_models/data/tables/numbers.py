@@ -46,13 +46,13 @@ class Numbers(NamedTuple):
 
     values: np.ndarray  # [N] float64; NaN where the text is no number
     unit: str  # the currency or unit that the cells carry, or ""
-    unscaled: np.ndarray  # [N], the cells that lack it, if like % it changes their meaning
+    unscaled: np.ndarray  # [N], the cells that lack a unit which scales them, such as %
 
 
 def of_plain_column(text: pa.ChunkedArray, blanks: Sequence[str]) -> np.ndarray | None:
     """Returns [N] float64 if each cell is a number as programs write them, or one of `blanks`."""
     # Arrow rounds correctly, so that "1.8e1" and "18.0" are the same float; pandas' parser may not.
-    # Each cell that it cannot cast takes it long, so a few go first.
+    # A failed cast is slow, so a few cells are tried first.
     if len(text) > _CELLS_TO_TRY**2 and _cast(text[:_CELLS_TO_TRY], blanks) is None:
         return None
     values = _cast(text, blanks)
@@ -105,7 +105,7 @@ def is_ambiguous(column: pd.Series) -> pd.Series:
 
 
 def is_word(unit: str) -> bool:
-    """Whether what follows a number is letters, which may as well make it a name: "2Story"."""
+    """Whether a number's unit is letters, so that the cell may be a name like "2Story"."""
     return unit[:1].isalpha() and not re.fullmatch(_CURRENCY, unit)
 
 
@@ -117,8 +117,8 @@ def parse(
     Args:
       column: [N] text.
       decimal: "." or ",".
-      unit: the one unit that cells may carry. By default, the one that most of them do carry, so
-        that a lone "12kg" or "1O" among plain numbers is no number.
+      unit: the only unit that cells may carry. By default, the unit that most cells carry, so
+        that a lone "12kg" or "1O" among plain numbers is unreadable.
       counts: [N], how many cells each text stands for.
     """
     swapped = column if decimal == "." else column.str.replace(".", "_").str.replace(",", ".")
@@ -164,9 +164,9 @@ def _parse_decorated(text: str, decimal: str) -> tuple[float, str]:
 
 
 def _common_unit(units: np.ndarray, weights: np.ndarray) -> str:
-    has_one = units != ""
-    if not has_one.any():
+    has_unit = units != ""
+    if not has_unit.any():
         return ""
-    totals = pd.Series(weights[has_one]).groupby(units[has_one]).sum()
+    totals = pd.Series(weights[has_unit]).groupby(units[has_unit]).sum()
     is_most = 2 * totals.max() > weights.sum()
     return totals.idxmax() if is_most or re.fullmatch(_CURRENCY, totals.idxmax()) else ""

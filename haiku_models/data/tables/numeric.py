@@ -26,7 +26,7 @@ class Numeric(NamedTuple):
 
 
 def read(path: str, names: Sequence[str], keep: Sequence[str] = ()) -> Numeric:
-    """Reads the columns `names` or, if the table has others, all but `keep`, in its own order."""
+    """Reads the columns `names`. If the table lacks them, reads all but `keep` by position."""
     options = ReadOptions(keep_rows=True)
     return of_named(read_table(path, options), options, names, keep)
 

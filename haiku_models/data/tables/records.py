@@ -23,7 +23,7 @@ class Record(NamedTuple):
     text: list[str]  # its lines: several, if a quoted cell holds line breaks
 
     def size(self) -> int:
-        """About how many characters it has."""
+        """Roughly the row's length in characters."""
         return len(self.fields) + sum(map(len, self.fields))
 
     def is_empty(self) -> bool:
@@ -31,12 +31,12 @@ class Record(NamedTuple):
         return not "".join(self.fields).strip()
 
     def is_comment(self) -> bool:
-        """Whether the row starts with "#", and that is no spreadsheet's error value."""
+        """Whether the row starts with "#", and is not a spreadsheet's error value."""
         first = self.fields[0].strip()
         return first.startswith("#") and not cells.is_missing_text(first)
 
     def is_remark(self, width: int, *, surely: bool) -> bool:
-        """Whether it reads like "Source: a survey, 2024", which a spreadsheet may have padded."""
+        """Whether the row reads like "Source: a survey, 2024", perhaps with empty cells."""
         first, *rest = self.fields
         if len(self.fields) < width:
             return re.search(r"^[^\W\d]+: " if rest else r"[^\W\d]", first) is not None
@@ -49,11 +49,11 @@ def split(lines: Iterable[str], delimiter: str, first_line: int = 1) -> Iterator
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     if delimiter == WHITESPACE:
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
-    parsed, seen = itertools.tee(lines)
+    parsed, raw_lines = itertools.tee(lines)
     reader = _reader(parsed, delimiter)
     done = 0
     for fields in reader:
-        text = list(itertools.islice(seen, reader.line_num - done))
+        text = list(itertools.islice(raw_lines, reader.line_num - done))
         if len(fields) > 1 or (text[0].strip() and not text[0].startswith(_NO_ROW)):
             yield Record(first_line + done, fields, text)
         done = reader.line_num
@@ -84,7 +84,7 @@ def has_open_quote(record: Record, delimiter: str, least: int, most: int) -> boo
 
 
 def holds_rows(record: Record, delimiter: str, least: int, most: int) -> bool:
-    """Whether nearly each further line of a row of several would be a row by itself."""
+    """Whether nearly every later line of a multi-line row would be a valid row alone."""
     separator = None if delimiter == WHITESPACE else delimiter
     rows = [line.split(separator) for line in record.text[1:] if line.strip()]
     fitting = [row for row in rows if least <= len(row) <= most]

@@ -15,7 +15,7 @@ def are_equal(low: float, high: float) -> bool:
     size = max(abs(low), abs(high))
     if high - low <= _DOUBLE_ULPS * np.spacing(size):
         return True
-    return _is_single(low) and _is_single(high) and high - low <= _SINGLE_ULPS * size * 2.0**-23
+    return _is_float32(low) and _is_float32(high) and high - low <= _SINGLE_ULPS * size * 2.0**-23
 
 
 def is_constant(values: np.ndarray) -> bool:
@@ -24,8 +24,8 @@ def is_constant(values: np.ndarray) -> bool:
     return are_equal(low, high) and len(np.unique(values)) <= 2 * _DOUBLE_ULPS
 
 
-def _is_single(value: float) -> bool:
-    """Whether it is a float32, or how one is printed."""
+def _is_float32(value: float) -> bool:
+    """Whether `value` is exactly a float32, or a float32 as printed."""
     with np.errstate(over="ignore"):
         single = np.float32(value)
     return value in (float(single), float(str(single)))

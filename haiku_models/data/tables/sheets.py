@@ -30,11 +30,11 @@ def read(source: str, stream: BinaryIO, options: ReadOptions) -> Table:
             warnings.filterwarnings("ignore", module="openpyxl")  # of styles that it drops
             workbook = openpyxl.load_workbook(stream, read_only=True, data_only=True)
             with contextlib.closing(workbook):
-                sheet = _chosen(source, workbook.worksheets, options)
+                sheet = _choose_sheet(source, workbook.worksheets, options)
                 return of_rows(source, _rows(sheet), options)
     except (HaikuModelsError, MemoryError):
         raise
-    except Exception as error:  # openpyxl has many kinds.
+    except Exception as error:  # openpyxl raises many kinds of error.
         raise UsageError(
             f"{source}: is not a spreadsheet workbook that can be read ({error}). Save it again "
             "as .xlsx, or as CSV."
@@ -52,7 +52,7 @@ def of_rows(source: str, rows: Iterable[Sequence[Any]], options: ReadOptions) ->
     numbered = itertools.islice(enumerate(rows, 1), options.skip_rows, None)
     ragged, ahead = itertools.tee(itertools.starmap(as_record, numbered))
     first = list(layout.sample(itertools.filterfalse(Record.is_empty, ahead), Record.size))
-    del ahead  # It would keep every later row alive.
+    del ahead  # This iterator would keep every later row alive.
     width = max((len(record.fields) for record in first), default=0)
     margin = min((_indent(record.fields) for record in first), default=0)
 
@@ -83,7 +83,7 @@ def _rows(sheet: Any) -> Iterator[Sequence[Any]]:
     return sheet.iter_rows(values_only=True)
 
 
-def _chosen(source: str, sheets: Sequence[Any], options: ReadOptions) -> Any:
+def _choose_sheet(source: str, sheets: Sequence[Any], options: ReadOptions) -> Any:
     by_title = {sheet.title: sheet for sheet in sheets}
     wanted = None if options.sheet is None else str(options.sheet)
     if wanted in by_title:

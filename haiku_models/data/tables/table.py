@@ -29,12 +29,12 @@ class Table:
       frame: the cells, indexed 0 to N - 1. Without a header, columns are named "0", "1", ...
       has_header: whether the file named its columns.
       lines: [N], the line of a text file or a sheet on which each row starts; else None.
-      delimiter: that of a text file.
+      delimiter: a text file's delimiter.
       broken: why a row could not be split into its cells, by row. Its cells are empty.
-      written: for each column of numbers that was text in the file, what fetches that text.
+      written: for each column of numbers that was text in the file, a getter of that text.
       strings: the columns whose format says that they are text, whatever they look like.
       mixed: the columns of text in which some cells were numbers by their format.
-      is_json: whether it was, as that counts times in milliseconds.
+      is_json: whether the file was JSON, which counts times in milliseconds.
     """
 
     source: str

@@ -60,7 +60,7 @@ def use_out_of_fold_means(
     rows: np.ndarray,
     numbers: np.ndarray,
 ) -> None:
-    """Changes the training `inputs` [N, D], so that no row's own target is in the means it gets.
+    """Changes the training `inputs` [N, D], so that each row's means exclude its target.
 
     Means that were fitted to other data, by the run of `init_from`, stay as they are.
     """
@@ -73,14 +73,14 @@ def use_out_of_fold_means(
         if not places or not np.allclose(_means(codes, numbers, count), feature.means):
             continue
         for fold in np.unique(folds):
-            is_own = folds == fold
-            means = _means(codes[~is_own], numbers[~is_own], count)
-            found = np.where(codes[is_own, None] < 0, 0, means[codes[is_own]])
-            inputs[is_own, places.start : places.stop] = found
+            in_fold = folds == fold
+            means = _means(codes[~in_fold], numbers[~in_fold], count)
+            found = np.where(codes[in_fold, None] < 0, 0, means[codes[in_fold]])
+            inputs[in_fold, places.start : places.stop] = found
 
 
 def _means(codes: np.ndarray, numbers: np.ndarray, count: int) -> np.ndarray:
-    """Returns [V, T], drawn towards 0 as far as chance would explain the values' differences."""
+    """Returns [V, T], shrunk towards 0 as far as chance would explain the values' differences."""
     known = codes >= 0
     codes = codes[known]
     numbers = numbers[known]

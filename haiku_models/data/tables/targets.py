@@ -8,14 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
-import scipy  # It imports `special` at the first use.
+import scipy  # SciPy imports `special` on first use.
 
 from haiku_models.errors import listing
 
 Scaling = Literal["standard", "range"]
 """To mean 0 and variance 1, or from the training range to [-1, 1]."""
 
-CLASS = "class"  # The name of a target that is no column, as class folders are.
+CLASS = "class"  # The name of a target that comes from folders and not a column.
 EDGE = 0.005  # Values at a bound move this far inside, where their logit is finite.
 _SHARE_AT_A_LIMIT = 0.02
 _LEAST_AT_A_LIMIT = 10
@@ -83,14 +83,17 @@ class NumberTargets:
         )
 
     def with_limits(self, values: np.ndarray) -> Self:
-        """Takes the lowest or the highest training value for a limit, if many `values` sit at it.
+        """Makes the lowest or the highest training value a limit, if many `values` equal it.
 
         That is how a count of zero or a cap shows. Elsewhere a model is free to extrapolate.
         """
         least = max(_SHARE_AT_A_LIMIT * len(values), _LEAST_AT_A_LIMIT)
         limits = [
-            [float(end) if np.sum(own == end) >= least else None for end in (own.min(), own.max())]
-            for own in values.T
+            [
+                float(end) if np.sum(column == end) >= least else None
+                for end in (column.min(), column.max())
+            ]
+            for column in values.T
         ]
         return dataclasses.replace(self, limits=limits)
 
@@ -133,16 +136,16 @@ class NumberTargets:
 
 @dataclasses.dataclass(frozen=True)
 class ClassTarget:
-    """One column of classes: those that the training rows hold."""
+    """One column of classes: the values that the training rows hold."""
 
     task: ClassVar[str] = "classification"
 
     names: Sequence[str]
     classes: Sequence[str]
-    label_type: str | None = None  # as in `data.labels`; None leaves it to their look
+    label_type: str | None = None  # as in `data.labels`; None infers it from the classes
 
     def encode(self, labels: np.ndarray) -> np.ndarray:
-        """Class indices [N] are what a model learns from as they are."""
+        """Class indices [N] need no encoding."""
         return labels
 
 
@@ -152,7 +155,7 @@ TARGET_KINDS: dict[str, type[Target]] = {"regression": NumberTargets, "classific
 
 @dataclasses.dataclass(frozen=True)
 class SeparateTargets:
-    """T columns of one task, each fitted by itself, so that any label may be missing.
+    """T columns of one task, each fitted separately, so that any label may be missing.
 
     Their values are [N, T]: numbers or class indices, and NaN where there is none.
     """
@@ -161,12 +164,12 @@ class SeparateTargets:
 
     @property
     def task(self) -> str:
-        """That of each column."""
+        """The task, which all columns share."""
         return self.columns[0].task
 
     @property
     def names(self) -> list[str]:
-        """The columns'."""
+        """The columns' names."""
         return [column.names[0] for column in self.columns]
 
     def encode(self, values: np.ndarray) -> np.ndarray:
@@ -196,12 +199,14 @@ def from_json(stored: Mapping[str, Any]) -> AnyTarget:
     return TARGET_KINDS[task](**fields)
 
 
-def are_alike(one: AnyTarget, other: AnyTarget) -> bool:
-    """Whether they are the same classes, or the same columns of numbers on any scale."""
-    if isinstance(one, ClassTarget) and isinstance(other, ClassTarget):
-        return list(one.classes) == list(other.classes)
-    if isinstance(one, NumberTargets) and isinstance(other, NumberTargets):
-        first, second = ([*own.names, own.transform, *own.bounds] for own in (one, other))
+def are_alike(target_a: AnyTarget, target_b: AnyTarget) -> bool:
+    """Whether two targets have the same classes, or the same columns of numbers on any scale."""
+    if isinstance(target_a, ClassTarget) and isinstance(target_b, ClassTarget):
+        return list(target_a.classes) == list(target_b.classes)
+    if isinstance(target_a, NumberTargets) and isinstance(target_b, NumberTargets):
+        first, second = (
+            [*target.names, target.transform, *target.bounds] for target in (target_a, target_b)
+        )
         return first == second
     return False
 

@@ -1,6 +1,6 @@
 """Finding the rows of totals that spreadsheets put under a table.
 
-A row is dropped only on two signs together: a label or a gap, and the sums themselves.
+A row is dropped only if it has a label or an empty cell, and its numbers are the sums.
 """
 
 import logging
@@ -50,7 +50,7 @@ def count_at_end(
     return 0
 
 
-def warn_of_those_kept(table: Table) -> None:
+def warn_of_kept_totals(table: Table) -> None:
     """Names the rows whose first cell says that they are a total, unless that is a usual value."""
     first = table.frame.iloc[:, 0]
     if not cells.is_text(first):
@@ -79,7 +79,7 @@ def _sums_up(row: Sequence[str], above: Above, values: Collection[str]) -> bool:
     gaps = [index for index, text in enumerate(texts) if not text][:_MOST_COLUMNS]
     if numeric != filled or len(figures) < 2 or not gaps:
         return False
-    # An ordinary last row is told by the first cells, which spares reading whole columns.
+    # The first cells rule out an ordinary last row, which saves reading whole columns.
     large = sum(_exceeds(text, above(i, _FIRST_CELLS)) for i, text in figures.items())
     if 2 * large <= len(figures) or not any((above(i) != "").all() for i in gaps):
         return False
@@ -104,18 +104,18 @@ def _is_labelled_summary(
     is_data = ~labels.str.fullmatch(_TOTAL)  # Subtotals do not count twice.
     roles = [_roles(text, above(i)[is_data], _ROUNDING_ABOVE) for i, text in figures.items()]
     is_total = re.fullmatch(_TOTAL, label) is not None
-    if is_total and any("sum" in own for own in roles):
+    if is_total and any("sum" in role for role in roles):
         return 2 * sum(map(bool, roles)) >= len(roles)
     # A mean is a likely value, and more so when it is rounded to a whole number.
     has_decimals = any(re.search(r"[.,][0-9]", text) for text in figures.values())
     is_sure = has_decimals or (not is_total and len(labels) >= _FEWEST_ABOVE)
-    return is_alone or (is_sure and bool(roles) and all("mean" in own for own in roles))
+    return is_alone or (is_sure and bool(roles) and all("mean" in role for role in roles))
 
 
 def _exceeds(text: str, column: pd.Series) -> bool:
     both = pd.concat([pd.Series([text], dtype="str"), column], ignore_index=True)
     sizes = (np.abs(np.nan_to_num(numbers.parse(both, mark).values)) for mark in ".,")
-    return any(own[0] > own[1:].max() for own in sizes)
+    return any(size[0] > size[1:].max() for size in sizes)
 
 
 def _roles(text: str, column: pd.Series, tolerance: float) -> set[str]:

@@ -46,7 +46,7 @@ def from_columns(source: str, columns: Mapping[str, pd.Series]) -> Table:
 
 
 def from_arrow(source: str, arrow: pa.Table) -> Table:
-    """Makes a table of Arrow's columns, less pandas' row labels."""
+    """Makes a table of Arrow's columns, without pandas' row labels."""
     names = unique_names(source, arrow.column_names)
     named = zip(names, arrow.columns, strict=True)
     columns = {name: column for name, column in named if not name.startswith("__index_level_")}
@@ -56,7 +56,7 @@ def from_arrow(source: str, arrow: pa.Table) -> Table:
 
 
 def joined(source: str, blocks: Iterable[pa.Table], options: ReadOptions) -> Table:
-    """Makes one table of blocks of rows, and stops at the first that passes a limit.
+    """Makes one table of blocks of rows, and refuses it as soon as it exceeds a limit.
 
     A block may lack columns. Where blocks have types that do not mix, the column becomes text.
     """
@@ -78,7 +78,7 @@ def joined(source: str, blocks: Iterable[pa.Table], options: ReadOptions) -> Tab
         kept.append(block)
     if not rows:
         raise UsageError(f"{source}: has no rows of data.")
-    mixed = [name for name, own in types.items() if not _can_mix(own)]
+    mixed = [name for name, kinds in types.items() if not _can_mix(kinds)]
     same = [_with_text(block, mixed) for block in kept]
     table = from_arrow(source, pa.concat_tables(same, promote_options="permissive"))
     table.mixed.update(map(cells.clean_text, marked.union(mixed)))
@@ -88,7 +88,7 @@ def joined(source: str, blocks: Iterable[pa.Table], options: ReadOptions) -> Tab
 
 def _can_mix(types: set[pa.DataType]) -> bool:
     try:
-        pa.unify_schemas([pa.schema([("", own)]) for own in types], promote_options="permissive")
+        pa.unify_schemas([pa.schema([("", kind)]) for kind in types], promote_options="permissive")
     except pa.ArrowException:
         return False
     return True
@@ -106,7 +106,7 @@ def _unpacked_bytes(column: pa.ChunkedArray) -> int:
     if not pa.types.is_dictionary(column.type) or not _is_string(column.type):
         return column.nbytes
     lengths = (pc.binary_length(chunk.dictionary).take(chunk.indices) for chunk in column.chunks)
-    return sum(pc.sum(own).as_py() or 0 for own in lengths)
+    return sum(pc.sum(chunk_lengths).as_py() or 0 for chunk_lengths in lengths)
 
 
 def _is_string(kind: pa.DataType) -> bool:

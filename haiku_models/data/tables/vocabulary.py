@@ -18,12 +18,12 @@ def fold(text: str) -> str:
 
 
 def count_values(text: pd.Series) -> tuple[dict[str, int], dict[str, str]]:
-    """Counts the values of [N] cleaned cells, merging rare spellings into the usual one.
+    """Counts the values of [N] cleaned cells, merging rare spellings into the common spelling.
 
-    Spellings that are both common stay apart, and so do short ones that recur, as "CO" and "Co".
+    Common spellings stay apart, and so do short spellings that recur, like "CO" and "Co".
 
     Returns:
-      The counts, most frequent first, and the spelling that each merged one was read as.
+      The counts, most frequent first, and what each merged spelling was read as.
     """
     counts: collections.Counter[str] = collections.Counter()
     usual: dict[str, str] = {}
@@ -54,7 +54,7 @@ def indices(
 
     Args:
       texts: what to look up.
-      values: those of the training rows.
+      values: the training rows' values.
       is_missing: [K], which texts mean "no value" unless they are among the `values`.
       by_value: whether the texts were numbers, which have lost the zeros of a code like 007.
     """

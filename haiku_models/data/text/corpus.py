@@ -20,7 +20,7 @@ from haiku_models.errors import UsageError, counted
 logger = logging.getLogger(__name__)
 
 MAX_DISTINCT_PIECES = 2**24
-_FORM = 1  # Raise it when the same files and settings would give other tokens.
+_CACHE_VERSION = 1  # Raise it when the same files and settings would give other tokens.
 _BLOCK_TOKENS = 2**22
 _NEW_DOCUMENT = ""  # No tokenizer has this piece.
 _MANY_UNKNOWN = 0.2
@@ -30,7 +30,7 @@ Spans = dict[str, tuple[int, int]]
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """Each part's tokens [N], in which BEGIN starts a file, and how often it has each token [V]."""
+    """Each part's tokens [N], in which BEGIN starts a file, and its count of each token [V]."""
 
     vocabulary: Vocabulary
     parts: Mapping[str, np.ndarray]
@@ -39,7 +39,7 @@ class Corpus:
 
 
 def load(spec: CorpusSpec, given: Vocabulary | None = None) -> Corpus:
-    """Reads the corpus with the `given` vocabulary, or with one fitted to its training part."""
+    """Reads the corpus with the `given` vocabulary, or else with a newly fitted vocabulary."""
     paths = sources.by_part(spec.path or "", spec.validation_path, spec.test_path)
     vocabulary = given or Vocabulary.empty(spec)
     key = _cache_key(spec, paths, vocabulary)
@@ -74,25 +74,25 @@ def _cache_key(spec: CorpusSpec, paths: Mapping[str, Sequence[str]], vocabulary:
             with file.open("rb") as opened:
                 return hashlib.file_digest(opened, "sha256").hexdigest()
 
-    contents = {part: list(map(digest, sources.files(own))) for part, own in paths.items()}
+    contents = {part: list(map(digest, sources.files(names))) for part, names in paths.items()}
     unnamed = dataclasses.replace(spec, path="", tokenizer="", stream=None)
-    return json.dumps([_FORM, contents, repr(unnamed), vocabulary.to_json()])
+    return json.dumps([_CACHE_VERSION, contents, repr(unnamed), vocabulary.to_json()])
 
 
 def _tokenise(
     spec: CorpusSpec, paths: Mapping[str, Sequence[str]], vocabulary: Vocabulary, key: str
 ) -> tuple[np.ndarray, Any]:
-    """Numbers the pieces as they come, and again once the training part's are counted."""
+    """Numbers the pieces in order of appearance, then renumbers them by training frequency."""
     numbers: dict[str, int] = collections.defaultdict(itertools.count().__next__)
     _ = numbers[_NEW_DOCUMENT]
     with cache.scratch() as scratch:
         spans = {}
         end = 0
-        for part, own in paths.items():
+        for part, part_paths in paths.items():
             start = end
             for pieces in parallel.in_threads(
                 lambda text: vocabulary.split(text) if text else [_NEW_DOCUMENT],
-                _blocks(own, spec.encoding),
+                _blocks(part_paths, spec.encoding),
                 parallel.cores(),
                 chunk=1,
             ):
@@ -101,19 +101,19 @@ def _tokenise(
                 end += len(pieces)
                 if len(numbers) > MAX_DISTINCT_PIECES:
                     raise UsageError(
-                        f"{own[0]}: has over {MAX_DISTINCT_PIECES:,} different words, the limit. "
-                        "Set data.tokenizer to a tokenizer.json, or to characters."
+                        f"{part_paths[0]}: has over {MAX_DISTINCT_PIECES:,} different words, the "
+                        "limit. Set data.tokenizer to a tokenizer.json, or to characters."
                     )
             spans[part] = start, end
         if "train" in spans:
             spans = _divide(spans, spec)
 
-        seen = {
-            part: sum(np.bincount(b, minlength=len(numbers)) for b in _stored(scratch, span))
+        piece_counts = {
+            part: sum(np.bincount(b, minlength=len(numbers)) for b in _read_span(scratch, span))
             for part, span in spans.items()
         }
         if not vocabulary.pieces:
-            counts = dict(zip(numbers, np.asarray(seen["train"]).tolist(), strict=True))
+            counts = dict(zip(numbers, np.asarray(piece_counts["train"]).tolist(), strict=True))
             del counts[_NEW_DOCUMENT]
             vocabulary = vocabulary.fit(counts, spec.min_count, spec.max_vocabulary)
         tokens = vocabulary.number(list(numbers)).astype(np.min_scalar_type(vocabulary.size))
@@ -122,16 +122,16 @@ def _tokenise(
             "pieces": vocabulary.pieces,
             "spans": spans,
             "counts": {
-                p: np.bincount(tokens, n, vocabulary.size).tolist() for p, n in seen.items()
+                p: np.bincount(tokens, n, vocabulary.size).tolist() for p, n in piece_counts.items()
             },
             "digests": {p: _digest(vocabulary, tokens, scratch, span) for p, span in spans.items()},
         }
-        blocks = (tokens[block] for block in _stored(scratch, (0, end)))
+        blocks = (tokens[block] for block in _read_span(scratch, (0, end)))
         return cache.put_mapped("tokens", key, blocks, facts), facts
 
 
 def _blocks(paths: Sequence[str], encoding: str | None) -> Iterator[str]:
-    """Yields the text, with "" before each file that has any."""
+    """Yields the text, with "" before each file that is not empty."""
     is_empty = True
     for _, blocks in reading.documents(paths, encoding):
         for first in itertools.islice(blocks, 1):
@@ -160,7 +160,7 @@ def _divide(spans: Spans, spec: CorpusSpec) -> Spans:
     return {part: spans[part] for part in splits.PARTS if part in spans}
 
 
-def _stored(scratch: IO[bytes], span: tuple[int, int]) -> Iterator[np.ndarray]:
+def _read_span(scratch: IO[bytes], span: tuple[int, int]) -> Iterator[np.ndarray]:
     for start in range(*span, _BLOCK_TOKENS):
         scratch.seek(4 * start)
         yield np.frombuffer(scratch.read(4 * min(_BLOCK_TOKENS, span[1] - start)), np.int32)
@@ -168,7 +168,7 @@ def _stored(scratch: IO[bytes], span: tuple[int, int]) -> Iterator[np.ndarray]:
 
 def _digest(vocabulary: Vocabulary, tokens: np.ndarray, scratch: Any, span: tuple[int, int]) -> str:
     digest = hashlib.sha256(json.dumps(vocabulary.pieces).encode())
-    for block in _stored(scratch, span):
+    for block in _read_span(scratch, span):
         digest.update(tokens[block])
     return digest.hexdigest()
 

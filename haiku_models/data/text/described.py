@@ -1,6 +1,6 @@
 """Graphs and the texts that describe them: checked, divided into parts, and turned into arrays.
 
-Axes: G graphs, N nodes of one, E its triples, W words of a node or predicate.
+Axes: G graphs, N nodes of a graph, E triples of a graph, W words of a node or predicate.
 """
 
 import dataclasses
@@ -49,13 +49,13 @@ class GraphWords:
         """Returns "nodes" [G, N, W], "edges" [G, E, W] and "ends" [G, E, 2], padded with 0."""
         names = list(map(_nodes, entries))
         ends = [
-            [[own.index(triple[0]), own.index(triple[2])] for triple in entry.triples]
-            for entry, own in zip(entries, names, strict=True)
+            [[nodes.index(triple[0]), nodes.index(triple[2])] for triple in entry.triples]
+            for entry, nodes in zip(entries, names, strict=True)
         ]
         predicates = [[triple[1] for triple in entry.triples] for entry in entries]
         return {
-            "nodes": _padded([[_words(self.nodes, name) for name in own] for own in names]),
-            "edges": _padded([[_words(self.edges, name) for name in own] for own in predicates]),
+            "nodes": _padded([[_words(self.nodes, name) for name in row] for row in names]),
+            "edges": _padded([[_words(self.edges, name) for name in row] for row in predicates]),
             "ends": _padded(ends),
         }
 
@@ -78,10 +78,12 @@ class GraphWords:
 def load(spec: TriplesSpec) -> tuple[dict[str, list[Entry]], dict[str, str]]:
     """Returns each part's entries, and their hashes. A split keeps a graph's texts together."""
     paths = sources.by_part(spec.path or "", spec.validation_path, spec.test_path)
-    parts = {part: usable(triples.read(own, spec.encoding), spec) for part, own in paths.items()}
+    parts = {
+        part: usable(triples.read(items, spec.encoding), spec) for part, items in paths.items()
+    }
     digests = {
-        part: hashlib.sha256(json.dumps([entry[1:] for entry in own]).encode()).hexdigest()
-        for part, own in parts.items()
+        part: hashlib.sha256(json.dumps([entry[1:] for entry in items]).encode()).hexdigest()
+        for part, items in parts.items()
     }
     shares = spec.validation_fraction * ("validation" not in parts)
     fractions = shares, spec.test_fraction * ("test" not in parts)
@@ -92,21 +94,21 @@ def load(spec: TriplesSpec) -> tuple[dict[str, list[Entry]], dict[str, str]]:
         for index, part in enumerate(splits.PARTS):
             if index == splits.TRAIN or fractions[index - 1]:
                 parts[part] = [whole[row] for row in np.flatnonzero(assigned == index)]
-    empty = [part for part, own in parts.items() if not own]
+    empty = [part for part, items in parts.items() if not items]
     if empty:
         raise UsageError(
             f"{spec.path}: the {empty[0]} part gets no graph. Give more of them, or change "
             "data.validation_fraction and data.test_fraction."
         )
     parts = {part: parts[part] for part in splits.PARTS if part in parts}
-    sizes = (f"{sum(len(e.texts) for e in own):,} {part}" for part, own in parts.items())
+    sizes = (f"{sum(len(e.texts) for e in items):,} {part}" for part, items in parts.items())
     graphs = counted(sum(map(len, parts.values())), "graph")
     logger.info("%s: %s texts, about %s.", spec.path, ", ".join(sizes), graphs)
     return parts, sources.fingerprints(digests, spec)
 
 
 def checked(entry: Entry, spec: TriplesSpec) -> Entry:
-    """Gives an entry that is too large its `error`."""
+    """Sets the `error` of an entry that is too large."""
     sizes = {
         "max_edges": (len(entry.triples), "triples"),
         "max_nodes": (len(_nodes(entry)), "nodes"),
@@ -122,7 +124,7 @@ def checked(entry: Entry, spec: TriplesSpec) -> Entry:
 
 
 def refuse_unusable(entries: Sequence[Entry]) -> None:
-    """Names the entries that have an `error`."""
+    """Raises an error that names the entries with an `error`."""
     bad = [entry for entry in entries if entry.error]
     if bad:
         lines = [f"  {entry.place}: {entry.error}" for entry in bad[:10]]
@@ -132,16 +134,16 @@ def refuse_unusable(entries: Sequence[Entry]) -> None:
 
 
 def usable(entries: Sequence[Entry], spec: TriplesSpec) -> list[Entry]:
-    """Returns the entries that can be learnt from or scored, and names the others."""
+    """Returns the entries that can be learnt from or scored, and reports the others."""
     refuse_unusable([checked(entry, spec) for entry in entries])
-    silent = [entry for entry in entries if not entry.texts]
-    if silent:
-        if len(silent) == len(entries):
+    textless = [entry for entry in entries if not entry.texts]
+    if textless:
+        if len(textless) == len(entries):
             raise UsageError(
-                f"{silent[0].place}: has no text, nor has any other. Expected {triples.EXAMPLE}"
+                f"{textless[0].place}: has no text, nor has any other. Expected {triples.EXAMPLE}"
             )
-        count = counted(len(silent), "graph")
-        logger.warning("Leaving out %s with no text, from %s on.", count, silent[0].place)
+        count = counted(len(textless), "graph")
+        logger.warning("Leaving out %s with no text, from %s on.", count, textless[0].place)
     return [entry for entry in entries if entry.texts]
 
 
@@ -154,7 +156,7 @@ def _spaced(name: str) -> str:
 
 
 def _words(vocabulary: Vocabulary, name: str) -> Sequence[int]:
-    """Never none, as a row of zeros is padding."""
+    """A name's tokens: at least one, as a row of zeros is padding."""
     return vocabulary.encode(_spaced(name).strip() or name).tolist()
 
 
@@ -162,7 +164,7 @@ def _padded(graphs: Sequence[Sequence[Iterable[int]]]) -> np.ndarray:
     rows = [[list(row) for row in graph] for graph in graphs]
     width = max(len(row) for graph in rows for row in graph)
     array = np.zeros((len(rows), max(map(len, rows)), width), np.int16)
-    for own, graph in zip(array, rows, strict=True):
-        for place, row in zip(own, graph, strict=False):
+    for padded_graph, graph in zip(array, rows, strict=True):
+        for place, row in zip(padded_graph, graph, strict=False):
             place[: len(row)] = row
     return array

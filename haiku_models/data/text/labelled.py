@@ -28,7 +28,7 @@ _EMPTY = "has no text"
 
 
 class LabelledTexts(Dataset):
-    """Its examples' inputs are a list of texts, each on one line."""
+    """The examples' inputs are a list of texts, each on one line."""
 
     NOUN = "text"
     SPEC = LabelledSpec
@@ -64,10 +64,12 @@ class LabelledTexts(Dataset):
     def paths(self) -> dict[str, str]:
         spec = self.spec
         paths = sources.by_part(spec.path or "", spec.validation_path, spec.test_path)
-        for own in paths.values():
-            if len(own) > 1:
-                raise UsageError(f"{spec.path}: expected one table a part, got {listing(own)}.")
-        return {part: own[0] for part, own in paths.items()}
+        for names_of_part in paths.values():
+            if len(names_of_part) > 1:
+                raise UsageError(
+                    f"{spec.path}: expected one table a part, got {listing(names_of_part)}."
+                )
+        return {part: names_of_part[0] for part, names_of_part in paths.items()}
 
     def fingerprints(self, files: Mapping[str, Examples]) -> dict[str, str]:
         digests = {part: examples.fingerprint for part, examples in files.items()}
@@ -96,7 +98,7 @@ def to_predict(path: str, spec: LabelledSpec, column: str | None) -> tuple[Table
     """Reads a table with the `column` that training had, or else a file with a text a line."""
     options = spec.table.options_for_new_listing
     lines: list[str] = []
-    with contextlib.suppress(UsageError):  # If it is not text, the reader of tables says so.
+    with contextlib.suppress(UsageError):  # A file that is not text may be a table.
         documents = reading.documents([path], spec.encoding)
         lines = [line for document in documents for line in reading.lines(*document)]
     if column and lines and loose_name(lines[0]).strip('"') == loose_name(column):
@@ -110,7 +112,7 @@ def to_predict(path: str, spec: LabelledSpec, column: str | None) -> tuple[Table
 
 
 def _evident_task(columns: Columns, name: str) -> str:
-    """Texts often have many numbered classes, so whole numbers that could be those are."""
+    """Texts often have many numbered classes, so whole numbers are classes if they can be."""
     if not columns.holds_numbers(name):
         return "classification"
     values = columns.numbers(name).values
@@ -132,7 +134,7 @@ def _is_csv(path: str) -> bool:
 
 
 def _is_table(path: str, lines: Sequence[str], column: str | None) -> bool:
-    """Sentences have commas too, so a table shows by its name, its tabs or its header."""
+    """Sentences have commas too, so a table is recognised by its name, its tabs or its header."""
     header = map(loose_name, re.split('[,;|"]', lines[0]))
     has_tabs = 2 * sum("\t" in line.strip() for line in lines) > len(lines)
     is_named = _is_csv(path) or _RECORDS_NAME.search(path) is not None
@@ -160,7 +162,7 @@ def wordiest(table: Table, among: Sequence[str]) -> str:
 
 
 def _columns(table: Table, spec: LabelledSpec) -> tuple[str, str]:
-    """The texts' column, and the classes': by default the only other one, or "label"."""
+    """The text column and the target column: by default the only other column, or "label"."""
     names = [name for name in table.names if not name.startswith("Unnamed: ")]
     asked = table.columns_named("data.target", items(spec.target))
     if len(asked) > 1 or len(names) < 2:

@@ -32,7 +32,7 @@ def normalised(text: str) -> str:
 
 
 def documents(paths: Sequence[str], encoding: str | None) -> Iterator[tuple[str, Iterator[str]]]:
-    """Yields each text file's name and blocks. In a folder, other files are named and left out."""
+    """Yields each text file's name and blocks. Other files in a folder get a warning."""
     for path in paths:
         if isinstance(path, InMemory) and isinstance(path.value, str):
             yield path, iter([normalised(path.value)])
@@ -70,7 +70,7 @@ def _encoding(member: Member, given: str | None) -> str | None:
 
 
 def _blocks(member: Member, encoding: str) -> Iterator[str]:
-    """Cuts before a space, so that no word is parted. The last block ends with a line's end."""
+    """Cuts before a space, so that no word is split. The last block ends with a line break."""
     with decoding.explained(member.name), decoding.decoded_as(member.name, encoding):
         stream, rest = io.TextIOWrapper(member.stream, encoding), ""
         try:
@@ -83,6 +83,6 @@ def _blocks(member: Member, encoding: str) -> Iterator[str]:
                     rest = rest[cut:]
         finally:
             if not stream.closed:
-                stream.detach()  # Its owner closes the file.
+                stream.detach()  # `sources.members` closes the file.
         if rest:
             yield rest if rest.endswith("\n") else rest + "\n"

@@ -29,7 +29,7 @@ class Member(NamedTuple):
 
     name: str
     stream: io.BufferedReader  # which can `peek` at SAMPLE_BYTES
-    is_alone: bool  # whether the user named this very file
+    is_alone: bool  # whether the user named this file, and not its folder
 
 
 def by_part(path: str, validation_path: str | None, test_path: str | None) -> dict[str, list[str]]:
@@ -37,12 +37,12 @@ def by_part(path: str, validation_path: str | None, test_path: str | None) -> di
     named = _named_parts(stores.local(path)) if in_memory.is_folder(path) else {}
     parts = named or {"train": [path]}
     given = {"validation": validation_path, "test": test_path}
-    parts |= {part: [own] for part, own in given.items() if own}
+    parts |= {part: [given_path] for part, given_path in given.items() if given_path}
     return {part: parts[part] for part in KEYS if part in parts}
 
 
 def fingerprints(digests: Mapping[str, str], spec: Any) -> dict[str, str]:
-    """Files each part's hash under the config key that names it, or else under its own name."""
+    """Returns each part's hash, by the config key that names it, or else by the part's name."""
     return {
         KEYS[part] if part == "train" or getattr(spec, f"{part}_path") else f"{part} data": digest
         for part, digest in digests.items()
@@ -50,7 +50,7 @@ def fingerprints(digests: Mapping[str, str], spec: Any) -> dict[str, str]:
 
 
 def files(paths: Sequence[str]) -> Iterator[Path]:
-    """Yields the files on disk, a folder's in the order of their names, without hidden ones."""
+    """Yields the files on disk, a folder's in the order of their names, skipping hidden files."""
     for path in paths:
         if isinstance(path, InMemory):
             raise path.refusal("text")
@@ -126,7 +126,9 @@ def _in_zip(file: Path, archive: zipfile.ZipFile) -> Iterator[Member]:
         if not info.is_dir() and _is_wanted(info.filename):
             try:
                 opened = archive.open(info)
-            except RuntimeError as error:  # It is encrypted, or packed in a way that Python lacks.
+            except (
+                RuntimeError
+            ) as error:  # The member is encrypted, or packed in a way that Python lacks.
                 raise UsageError(f"{file}: cannot be unpacked ({error}). Unpack it.") from error
             yield _inside(file, info.filename, opened)
 

@@ -64,7 +64,7 @@ class LabelledSpec(TextSpec, CellKeys, TargetKeys):
     column: str | None = None
     max_length: int = 400
 
-    skip_corrupt = True  # It is no key: a row with no text is always left out.
+    skip_corrupt = True  # Not a config key: a row with no text is always left out.
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -26,9 +26,9 @@ class Tokenizer:
 
     name = "characters"
     pieces: Sequence[str] = ()
-    """All that there can be, if that is known before the text is."""
+    """Every possible piece, if the tokenizer has a fixed set."""
     definition: str | None = None
-    """The content of the file that it came from."""
+    """The content of the tokenizer's file, if it has one."""
 
     def split(self, text: str) -> Sequence[str]:
         """Returns the pieces of `text`."""
@@ -73,35 +73,35 @@ class FromFile(Tokenizer):
 
         try:
             stored = json.loads(definition) | {"padding": None, "truncation": None}
-            if stored["model"].get("dropout"):  # It would cut a text anew each time.
+            if stored["model"].get("dropout"):  # Dropout would make the pieces random.
                 stored["model"]["dropout"] = None
-            self._own = tokenizers.Tokenizer.from_str(json.dumps(stored)).compile()
-        except Exception as error:  # It raises no narrower kind.
+            self._tokenizer = tokenizers.Tokenizer.from_str(json.dumps(stored)).compile()
+        except Exception as error:  # The library raises plain Exception.
             raise UsageError(
                 f"data.tokenizer: {source} is not a Hugging Face tokenizer.json ({error}). "
                 "A model's folder has one, and `tokenizer.save_pretrained` writes one."
             ) from error
-        self.definition, self._numbers = definition, self._own.get_vocab()
+        self.definition, self._numbers = definition, self._tokenizer.get_vocab()
         self._by_number = {number: piece for piece, number in self._numbers.items()}
         self.pieces = sorted(self._numbers)
 
     def split(self, text: str) -> Sequence[str]:
         try:  # The form for batches lets other threads run.
-            (found,) = self._own.encode_batch([text], add_special_tokens=False)
+            (found,) = self._tokenizer.encode_batch([text], add_special_tokens=False)
         except Exception as error:
             raise UsageError(f"data.tokenizer: cannot cut {text[:30]!r}: {error}.") from error
         return [self._by_number[number] for number in found.ids]
 
     def join(self, pieces: Sequence[str]) -> str:
         numbers = [self._numbers[piece] for piece in pieces if piece in self._numbers]
-        return self._own.decode(numbers, skip_special_tokens=False)
+        return self._tokenizer.decode(numbers, skip_special_tokens=False)
 
 
 BUILT_IN = {kind.name: kind for kind in (Tokenizer, Words, WordsAndMarks)}
 
 
 def named(name: str) -> Tokenizer:
-    """Returns what `data.tokenizer` names: a built-in one, a file, or a model's folder."""
+    """Returns what `data.tokenizer` names: a built-in tokenizer, a file, or a model's folder."""
     if name in BUILT_IN:
         return BUILT_IN[name]()
     file = stores.local(name)

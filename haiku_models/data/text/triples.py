@@ -35,7 +35,7 @@ class Entry(NamedTuple):
 
 
 def read(paths: Sequence[str], encoding: str | None) -> list[Entry]:
-    """Returns every entry, in the files' order. In a folder, other files are named and left out."""
+    """Returns every entry, in the files' order. Other files in a folder get a warning."""
     _check_sizes(paths)
     entries: list[Entry] = []
     for name, blocks in reading.documents(paths, encoding):
@@ -55,12 +55,12 @@ def read(paths: Sequence[str], encoding: str | None) -> list[Entry]:
 
 
 def from_text(text: str) -> Entry:
-    """Reads "subject | predicate | object", several parted by semicolons or line ends."""
+    """Reads "subject | predicate | object", with semicolons or line breaks between triples."""
     return _entry("--graph", [part for part in re.split("[;\n]", text) if part.strip()], [])
 
 
 def _check_sizes(paths: Sequence[str]) -> None:
-    """A first pass, which keeps nothing. A pipe cannot have one, and is checked as it is read."""
+    """Checks sizes in a first pass. A pipe can be read only once, so it is checked later."""
     on_disk = [path for path in paths if not (isinstance(path, InMemory) or Path(path).is_fifo())]
     for member in sources.members(on_disk):
         blocks = iter(functools.partial(member.stream.read, sources.SAMPLE_BYTES), b"")
@@ -153,5 +153,5 @@ def _entry(place: str, given: Sequence[Any], texts: Sequence[str]) -> Entry:
 
 
 def _cleaned(text: object) -> str:
-    """JSON can spell half a character, which no file can hold."""
+    """Normalises spaces, and replaces lone surrogates, which JSON allows and UTF-8 does not."""
     return " ".join(reading.normalised(str(text)).encode(errors="replace").decode().split())

@@ -26,14 +26,14 @@ class Vocabulary:
 
     @classmethod
     def empty(cls, spec: TextSpec) -> Self:
-        """Returns one that can `split`, and is yet to be fitted."""
+        """Returns an unfitted vocabulary, which can already `split`."""
         return cls(tokenizing.named(spec.tokenizer), spec.lowercase)
 
     def fit(self, counts: Mapping[str, int], min_count: int | None, most: int) -> Self:
         """Keeps a tokenizer file's pieces, or else the `most` frequent of the training part.
 
         Words that occur once are left out by default, so that a model learns how likely an unknown
-        word is, unless the text has marked its own with <unk>.
+        word is, unless the text already marks unknown words with <unk>.
         """
         if min_count is None:
             is_words = isinstance(self.tokenizer, tokenizing.Words)
@@ -69,7 +69,7 @@ class Vocabulary:
         return self.number(self.split(text))
 
     def unknown(self, text: str) -> list[str]:
-        """Returns each piece of `text` that has no token of its own, once."""
+        """Returns each piece of `text` that is not in the vocabulary, once."""
         lacking = (p for p in self.split(text) if p not in self._tokens and p != UNKNOWN_PIECE)
         return list(dict.fromkeys(lacking))
 
@@ -79,8 +79,8 @@ class Vocabulary:
 
     def to_json(self) -> dict[str, Any]:
         """Returns all that `from_json` needs, a tokenizer's file included."""
-        own = {"tokenizer": self.tokenizer.name, "definition": self.tokenizer.definition}
-        return own | {"lowercase": self.lowercase, "pieces": list(self.pieces)}
+        tokenizer_keys = {"tokenizer": self.tokenizer.name, "definition": self.tokenizer.definition}
+        return tokenizer_keys | {"lowercase": self.lowercase, "pieces": list(self.pieces)}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:

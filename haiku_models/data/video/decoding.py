@@ -76,7 +76,7 @@ def pictures(
 ) -> list[np.ndarray]:
     """Converts the upright RGB picture that shows at each of the rising `times`, in seconds.
 
-    The first frame is at 0, and the last one stays. A time of infinity has every frame decoded.
+    The first frame is at 0, and the last frame lasts for ever. A time of infinity decodes them all.
     """
     found: list[np.ndarray] = []
     with _opened(path) as (container, stream):
@@ -98,8 +98,8 @@ def _from_before(container: Any, stream: Any, time: float) -> Iterator[tuple[flo
         return
     has_index = container.format.name.startswith(_INDEXED) and first.pts is not None
     landed = first
-    # Frames that show just before a key frame may be stored after it, and are then passed over.
-    # So where it lands too late, it goes twice as far back.
+    # Frames that show just before a key frame may be stored after it, and are then skipped.
+    # So if a seek lands too late, the next goes twice as far back.
     margin = _LEAST_SEEK_SECONDS
     while has_index and _LEAST_SEEK_SECONDS < time < math.inf:
         wanted = max(time - margin, 0)
@@ -114,12 +114,12 @@ def _from_before(container: Any, stream: Any, time: float) -> Iterator[tuple[flo
 
 
 def _timed(frames: Iterator[Any], rate: float, first: float | None) -> Iterator[tuple[float, Any]]:
-    """Frames come in the order in which they show, but an AVI file's times may be in another."""
+    """Makes the times rise: frames come in display order, but an AVI file's times may not."""
     last = -1 / rate
     for frame in frames:
         first = frame.time if first is None else first
-        own = None if frame.time is None else frame.time - first
-        last = last + 1 / rate if own is None or own <= last else own
+        stamped = None if frame.time is None else frame.time - first
+        last = last + 1 / rate if stamped is None or stamped <= last else stamped
         yield last, frame
 
 

@@ -1,4 +1,4 @@
-"""Sets of clips: video files in class folders, an array, or generated ones.
+"""Sets of clips: video files in class folders, an array, or generated clips.
 
 Axes: N clips, T frames, H height, W width.
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from haiku_models.data.images import arrays, folders, opening
-from haiku_models.data.images.sources import NO_LABEL, Seen, Source
+from haiku_models.data.images.sources import NO_LABEL, ImageFacts, Source
 from haiku_models.data.in_memory import InMemory
 from haiku_models.data.video import decoding
 from haiku_models.data.video.spec import VideoSpec
@@ -22,7 +22,7 @@ _STEPS = ((1, 0), (0, -1), (0, 1), (-1, 0))
 
 
 class VideoFiles(folders.Files):
-    """Video files below a folder. Reading one gives its path."""
+    """Video files below a folder. `read` returns a file's path."""
 
     NOUN = "clip"
     AT_ONCE = 1
@@ -32,20 +32,20 @@ class VideoFiles(folders.Files):
 
     @staticmethod
     def recognises(path: Path) -> bool:
-        """Only by its ending: pictures and sounds come in the same containers."""
+        """Only the ending counts, as pictures and sounds come in the same containers."""
         return False
 
     def read(self, index: int) -> tuple[Path, int]:
         return self._path(index).absolute(), int(self._labels[index])
 
-    def examine(self, index: int) -> Seen:
+    def examine(self, index: int) -> ImageFacts:
         path, label = self.read(index)
         decoding.timing(path)
         decoding.require_whole(path)
         height, width, channels = decoding.pictures(path, [math.inf], lambda x: x)[0].shape
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").digest()
-        return Seen(label, digest, (height, width), channels, is_deep=False)
+        return ImageFacts(label, digest, (height, width), channels, is_deep=False)
 
 
 class ClipArray(Source):

@@ -22,7 +22,7 @@ class ClipView(View):
 
     Attributes:
       frames: T.
-      frame_rate: how many of them make a second. With None they spread over the whole clip.
+      frame_rate: frames per second. With None the frames spread over the whole clip.
     """
 
     frames: int = 16
@@ -46,7 +46,7 @@ class ClipView(View):
         )
 
     def times(self, seconds: float, place: float) -> np.ndarray:
-        """When to look [T] at a clip of so many seconds, from a `place` between 0 and 1."""
+        """The times [T] to sample in a clip of `seconds`, at an offset `place` from 0 to 1."""
         if self.frame_rate is None:
             return (np.arange(self.frames) + place) * seconds / self.frames
         spare = max(seconds - self.frames / self.frame_rate, 0)
