@@ -1,5 +1,6 @@
 """Every format gives what the same table gives as CSV, with every row and value."""
 
+import functools
 import gzip
 import io
 import json
@@ -13,7 +14,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import HealthCheck, assume, given, note, settings
 from hypothesis import strategies as st
 
 from formats import DIALECTS, FORMATS, WRITERS, in_bytes, xlsx
@@ -27,6 +28,12 @@ from haiku_models.errors import UsageError
 
 def load(path, **keys):
     return dataset.load(TableSpec(path=path, **{"target": "price"} | keys))
+
+
+@functools.cache
+def load_csv_once(text):
+    Path("t.csv").write_bytes(text.encode())
+    return load("t.csv")
 
 
 def assert_same_parts(found, expected):
@@ -50,9 +57,8 @@ def sales(houses):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_gives_the_csvs_arrays(sales, name):
-    sales.to_csv("t.csv", index=False)
     FORMATS[name](sales, "t")
-    assert_same_parts(load("t"), load("t.csv"))
+    assert_same_parts(load("t"), load_csv_once(sales.to_csv(index=False)))
 
 
 def test_times_with_a_zone_keep_their_hour_in_any_format_and_are_ordered_in_utc(sales):
@@ -269,16 +275,28 @@ def assert_comes_back(frame, table, options):
             assert columns.text(name, classes=True).tolist() == expected
 
 
+def all_that_columns_reads(table):
+    """Tables that are equal in this give equal values."""
+    kinds = tuple(map(str, table.frame.dtypes))
+    marks = map(frozenset, (table.written, table.strings, table.mixed, table.broken))
+    return table.fingerprint(), len(table), kinds, table.delimiter, table.is_json, *marks
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", WRITERS)
 @settings(max_examples=20, suppress_health_check=list(HealthCheck))
 @given(frame=frames())
-def test_any_frame_comes_back_with_every_row_and_value(name, frame):
-    WRITERS[name](frame, "t")
-    # "1,125" reads two ways, which another test covers.
-    decimal = "," if name == "semicolons" else None
-    options = ReadOptions(expected=(frame.columns[-1],), decimal=decimal)
-    assert_comes_back(frame, read_table("t", options), options)
+def test_any_frame_comes_back_with_every_row_and_value(frame):
+    checked = set()
+    for name, write in WRITERS.items():
+        note(f"as {name}")
+        write(frame, name)
+        # "1,125" reads two ways, which another test covers.
+        decimal = "," if name == "semicolons" else None
+        options = ReadOptions(expected=(frame.columns[-1],), decimal=decimal)
+        table = read_table(name, options)
+        if (key := (options, all_that_columns_reads(table))) not in checked:
+            assert_comes_back(frame, table, options)
+            checked.add(key)
 
 
 def test_that_check_notices_a_lost_row_and_a_changed_value(houses):

@@ -1,5 +1,6 @@
 """Nothing is dropped, changed or refused on a weak guess, and new rows are not guessed at."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -27,9 +28,9 @@ def feature(houses, values, **keys):
     return next((f for f in loaded.encoder.features if f.name == "x"), None)
 
 
-def stored(loaded):
-    files.write_json(Path("fitted.json"), loaded.encoder.to_json())
-    return TableEncoder.from_json(files.read_json(Path("fitted.json")))
+def stored(loaded, folder="."):
+    files.write_json(Path(folder, "fitted.json"), loaded.encoder.to_json())
+    return TableEncoder.from_json(files.read_json(Path(folder, "fitted.json")))
 
 
 def encoded(encoder, path):
@@ -210,7 +211,19 @@ def fitted(tmp_path_factory):
     frame = pd.DataFrame({name: rng.choice(pool, 200) for name, pool in POOLS.items()})
     path = tmp_path_factory.mktemp("fitted") / "t.csv"
     frame.assign(price=np.arange(200) % 31).to_csv(path, sep=";", index=False)
-    return dataset.load(TableSpec(path=str(path), target="price"))
+    return stored(dataset.load(TableSpec(path=str(path), target="price")), path.parent)
+
+
+@pytest.fixture(scope="module")
+def encoded_alone(fitted):
+    """Hypothesis repeats many rows from one example to the next."""
+
+    @functools.cache
+    def encode(*cells):
+        WRITERS["semicolons"](pd.DataFrame([dict(cells)]), "one")
+        return encoded(fitted, "one")
+
+    return encode
 
 
 @pytest.mark.slow
@@ -219,12 +232,10 @@ def fitted(tmp_path_factory):
     suppress_health_check=list(HealthCheck),
 )
 @given(st.lists(NEW_ROWS, min_size=2, max_size=5), st.sampled_from(["semicolons", "jsonl", "xlsx"]))
-def test_a_row_is_encoded_alike_alone_and_among_others(fitted, rows, name):
-    encoder, frame = stored(fitted), pd.DataFrame(rows)
-    WRITERS[name](frame, "all")
-    together = encoded(encoder, "all")
-    for row in range(len(frame)):
-        WRITERS["semicolons"](frame[row : row + 1], "one")
-        alone = encoded(encoder, "one")
+def test_a_row_is_encoded_alike_alone_and_among_others(fitted, encoded_alone, rows, name):
+    WRITERS[name](pd.DataFrame(rows), "all")
+    together = encoded(fitted, "all")
+    for row, cells in enumerate(rows):
+        alone = encoded_alone(*cells.items())
         np.testing.assert_array_equal(alone.inputs[0], together.inputs[row])
         assert alone.errors.get(0) == together.errors.get(row)

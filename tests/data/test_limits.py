@@ -63,9 +63,10 @@ def test_each_limit_holds_with_400_mib_to_spare():
     pd.DataFrame({"x": np.arange(50) % 7, "y": np.arange(50) / 3}).to_csv("small.csv", index=False)
     with Path("huge.csv").open("wb") as file:
         file.truncate(3 * 2**30)
-    bomb("bomb.csv.gz", b"x,y\n", b"1,2\n", 2)
+    digits = str(3**600).encode()[:256]  # zlib unpacks a long repeat faster than a short one.
+    bomb("bomb.csv.gz", b"x,y\n", digits[:253] + b",2\n", 2)
     bomb("bomb.json.gz", b"[", b'{"y":1},', 0.5)
-    bomb("line.csv.gz", b"x,y\n", b"1", 1)
+    bomb("line.csv.gz", b"x,y\n", digits, 1)
     bomb("graphs.jsonl.gz", b"", b'{"triples": [["a", "b", "c"]], "text": "d"}\n', 1.1)
     Path("wide.csv").write_text(("1," * 1_000_000 + "1\n") * 60)
     rows = 2**16

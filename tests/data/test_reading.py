@@ -1,6 +1,7 @@
 """Files as people save them give the clean file's arrays, or a message that names the cause."""
 
 import bz2
+import functools
 import gzip
 import lzma
 import pickle
@@ -112,16 +113,21 @@ FORMS = {
 }
 
 
+@functools.cache
+def load_once(content):
+    return load(content)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_gives_the_clean_files_arrays(houses, form):
-    assert_same_arrays(load(text(houses)), load(FORMS[form](houses)))
+    assert_same_arrays(load_once(text(houses)), load(FORMS[form](houses)))
 
 
 def test_that_comparison_notices_one_changed_cell(houses):
     changed = houses.copy()
     changed.loc[250, "size"] += 0.1
     with pytest.raises(AssertionError):
-        assert_same_arrays(load(text(houses)), load(text(changed)))
+        assert_same_arrays(load_once(text(houses)), load(text(changed)))
 
 
 def test_skipped_lines_are_named(houses, caplog):

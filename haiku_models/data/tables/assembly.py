@@ -169,9 +169,11 @@ class Assembler:
             return text.to_pandas() if values is None else values
 
         fetchers = [functools.partial(self._spool.column, i, count) for i in range(self.width)]
-        threads = min(parallel.cores(), _MOST_THREADS) if count > _FEWEST_ROWS_FOR_THREADS else 1
         texts = (fetch() for fetch in fetchers)
-        columns = dict(zip(self._names, parallel.in_threads(typed, texts, threads, 1), strict=True))
+        threads = min(parallel.cores(), _MOST_THREADS)
+        is_large = count > _FEWEST_ROWS_FOR_THREADS
+        converted = parallel.in_threads(typed, texts, threads, 1) if is_large else map(typed, texts)
+        columns = dict(zip(self._names, converted, strict=True))
         written = {
             name: fetch
             for name, fetch in zip(self._names, fetchers, strict=True)

@@ -28,6 +28,13 @@ class Values(NamedTuple):
     unit: str = ""
 
 
+def _as_numbers(words: Sequence[str]) -> np.ndarray:
+    """Reads `data.missing` as numbers, such as -999. It is usually empty, and parsing is slow."""
+    if not words:
+        return np.empty(0)
+    return numbers.parse(pd.Series(words, dtype="str").str.strip(), ".").values
+
+
 class Columns:
     """Typed views of a table's columns.
 
@@ -49,7 +56,7 @@ class Columns:
         self._options = options
         self._dialect = Dialect(table, options, earlier, before)
         self._missing = items(options.missing)
-        self._codes = numbers.parse(pd.Series(self._missing, dtype="str").str.strip(), ".").values
+        self._codes = _as_numbers(self._missing)
         self._kinds: dict[str, Kind] = {}
         self._numbers: dict[tuple[str, str | None], Values] = {}
         self._dates: dict[tuple[str, bool], Values] = {}
