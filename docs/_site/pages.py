@@ -12,8 +12,9 @@ ROOT = Path(__file__).parents[2]
 
 def on_files(files: Files, config: Any) -> Files:
     """Adds the pages."""
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    files.append(File.generated(config, "index.md", content=readme.replace("](docs/", "](")))
+    for page, name in {"index.md": "README.md", "CHANGELOG.md": "CHANGELOG.md"}.items():
+        text = (ROOT / name).read_text(encoding="utf-8")
+        files.append(File.generated(config, page, content=text.replace("](docs/", "](")))
     files.append(File.generated(config, "LICENSE", abs_src_path=str(ROOT / "LICENSE")))
     for path in sorted(ROOT.glob("docs/notebooks/*.ipynb")):
         files.append(File.generated(config, f"notebooks/{path.stem}.md", content=_rendered(path)))

@@ -90,6 +90,12 @@ def preprocessing(stored: Any, run_config: Mapping[str, Any]) -> Any:
     """Upgrades preprocessing.json. That of a user's own task is left alone."""
     if not isinstance(stored, dict):
         return stored
+    if isinstance(stored.get("conventions"), dict):  # The first release read times in UTC.
+        stored = stored | {
+            "conventions": {"styles": {}, "local_times": False, **stored["conventions"]}
+        }
+    if stored.get("kind") == "labelled texts":
+        return {"task": "classification", **stored}
     if "action_space" in stored and "observation_space" in stored:
         return _environment(stored)
     if "data_info" in stored and "features" in stored:

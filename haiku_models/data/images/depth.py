@@ -17,9 +17,6 @@ _SPANS: dict[str, list[Span]] = {
     "uint32": [BYTE, (0, 2**16 - 1), (0, 2**32 - 1)],
     "int32": [BYTE, (0, 2**16 - 1), (-(2**15), 2**15 - 1), (0, 2**31 - 1), (-(2**31), 2**31 - 1)],
 }
-FORMAT_1_SPANS = dict.fromkeys(("int16", "uint32", "int32", "float"), BYTE)
-FORMAT_1_SPANS["uint12"] = (0, 2**16 - 1)
-"""The spans of a run on deep images that stores no spans."""
 
 
 class Levels(NamedTuple):

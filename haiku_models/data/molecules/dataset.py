@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import re
-from typing import Any
 
 from haiku_models.data.examples import UnreadableError
 from haiku_models.data.graphs.dataset import GraphDataset
@@ -14,7 +13,6 @@ from haiku_models.data.tables.files import read_table
 from haiku_models.data.tables.options import ReadOptions
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import Table, loose_name
-from haiku_models.data.tables.targets import AnyTarget
 from haiku_models.errors import UsageError, listing
 
 logger = logging.getLogger(__name__)
@@ -38,16 +36,12 @@ class Molecules(GraphDataset):
         return to_predict(path, self.spec.table, self.layout["column"])
 
     def builder(self, labelled: bool) -> features.MoleculeBuilder:
-        """A run with no revision keeps its split, by scaffolds with atom-map numbers."""
         with_scaffold = labelled and self.spec.split == "scaffold"
-        return features.MoleculeBuilder(with_scaffold, not self.stored or "revision" in self.stored)
+        keeps_maps = self.layout.get("scaffolds_keep_atom_maps")
+        return features.MoleculeBuilder(with_scaffold, ignores_maps=not keeps_maps)
 
     def symbol(self, atomic_number: int) -> str:
         return features.symbol(atomic_number)
-
-    def to_json(self, target: AnyTarget) -> dict[str, Any]:
-        revision = {"revision": 2} if self.spec.split == "scaffold" else {}
-        return super().to_json(target) | revision
 
     def input_columns(self) -> list[list[str]]:
         return [["smiles"]]

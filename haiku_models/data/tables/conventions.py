@@ -45,9 +45,9 @@ class Conventions:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        """A run that stores no `local_times` read times in UTC."""
-        styles = {name: Style(*style) for name, style in stored.get("styles", {}).items()}
-        return cls(**{"local_times": False, **stored, "styles": styles})
+        """Reads the "conventions" of preprocessing.json."""
+        styles = {name: Style(*style) for name, style in stored["styles"].items()}
+        return cls(**{**stored, "styles": styles})
 
 
 class Dialect:

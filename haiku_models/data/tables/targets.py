@@ -192,10 +192,10 @@ def from_json(stored: Mapping[str, Any]) -> AnyTarget:
     if "targets" in stored:
         kind = TARGET_KINDS[stored["targets"]["task"]]
         return SeparateTargets([kind(**column) for column in stored["targets"]["columns"]])
-    if "target" not in stored:  # Format 1 has only their classes for images.
+    if "target" not in stored:  # Pretrained weights come with only their classes.
         return ClassTarget([CLASS], stored["classes"], stored.get("label_type", "text"))
     fields = dict(stored["target"])
-    task = fields.pop("kind", stored.get("task", "classification"))
+    task = fields.pop("kind", None) or stored["task"]
     return TARGET_KINDS[task](**fields)
 
 
