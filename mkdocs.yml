@@ -6,7 +6,7 @@ hooks:
   - docs/_site/pages.py
   - docs/_site/api.py
   - docs/_site/recipes.py
-watch: [README.md, haiku_models, configs, experiments]
+watch: [README.md, CHANGELOG.md, haiku_models, configs, experiments]
 
 validation:
   omitted_files: warn
@@ -78,6 +78,7 @@ nav:
       - models.md
       - api.md
       - runs.md
+      - CHANGELOG.md
       - benchmarks.md
   - Design:
       - architecture.md

@@ -50,7 +50,7 @@ def _flops_of(equation: Any) -> float:
 def main(recipe: str, settings: str) -> None:
     """Prints it in seconds."""
     experiment: Any = job.prepare(resolve.resolve(recipe, json.loads(settings))).experiment
-    steps, arguments = experiment.program.blank_call(experiment.host_batch(0))
+    steps, arguments = experiment.trainer.program.blank_call(experiment.trainer.host_batch(0))
     tell(flops(jax.make_jaxpr(steps)(*arguments).jaxpr) / flops_a_second())
 
 
