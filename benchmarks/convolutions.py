@@ -16,7 +16,7 @@ Passes = tuple[Callable[[], Any], Callable[[], Any]]
 
 
 def in_jax(x: Any, w: Any, is_ours: bool) -> Passes:
-    """With `nets.Conv2D`'s way, or with XLA's own."""
+    """Returns both passes of `nets.Conv2D`'s convolution, or of XLA's."""
     import jax
 
     from haiku_models.nets import convolution
@@ -40,7 +40,7 @@ def in_jax(x: Any, w: Any, is_ours: bool) -> Passes:
 
 
 def in_torch(x: Any, w: Any) -> Passes:
-    """With channels last."""
+    """Returns both passes in PyTorch, with channels last."""
     import torch
 
     given = [

@@ -30,7 +30,7 @@ def train(recipe: str, name: str, *settings: str) -> str:
 
 
 def byol(folder: str) -> None:
-    """A linear head on the pre-trained encoder, and on a random one."""
+    """A linear head on the pre-trained encoder, and on a random encoder."""
     data = f"data.path={folder}"
     run = train("image_byol", "byol", data, "views.size=24", "training_steps=1500")
     train("image_byol_eval", "linear", data, "epochs=10", f"checkpoint_to_evaluate={run}")
@@ -43,7 +43,13 @@ def stochastic(folder: str) -> None:
     scarce = "data.validation_fraction=0.6", "augment.pad=0", "augment.flip=False"
     for suffix, more in {"": (), "-scarce": scarce}.items():
         train("image_fsvi", f"stochastic{suffix}", *data, *more)
-        train("image_fsvi", f"twin{suffix}", *data, *more, "model.stochastic_parameters=False")
+        train(
+            "image_fsvi",
+            f"deterministic{suffix}",
+            *data,
+            *more,
+            "model.stochastic_parameters=False",
+        )
 
 
 def video() -> None:
@@ -63,7 +69,7 @@ def points() -> None:
 
 
 def main() -> None:
-    """Runs the chosen one."""
+    """Runs the chosen benchmark."""
     benchmarks = {function.__name__: function for function in (byol, stochastic, video, points)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("benchmark", choices=benchmarks)

@@ -21,12 +21,13 @@ Labels = list[dict[str, str]]
 
 def pretrained(scratch: Path, labels: Labels) -> None:
     """Counts the photographs that each model classifies rightly."""
-    from haiku_models.launch import predictor
+    import haiku_models as hm
 
     for name in ("timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"):
-        experiment, best_checkpoints = predictor.open_pretrained(name)
-        found = experiment.predict(best_checkpoints, str(scratch / "images"), ())
-        truth = {row["file"]: experiment.setup.classes[int(row["class_index"])] for row in labels}
+        model = hm.load(f"hub:{name}")
+        found = model.predict(scratch / "images")
+        classes = model.experiment.task.encoder.setup.classes
+        truth = {row["file"]: classes[int(row["class_index"])] for row in labels}
         right = sum(truth[f] == p for f, p in zip(found["id"], found["prediction"], strict=True))
         print(f"{name}: {right} of {len(truth)}")
 

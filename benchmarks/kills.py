@@ -1,10 +1,10 @@
-"""SIGKILL at random moments, then the same command: does each run end as an unbroken one does?
+"""SIGKILL at random moments, then the same command: does each run end as an unbroken run does?
 
     .venv/bin/python benchmarks/kills.py [--each=10] [KIND]...
 
-Each kill has a run of its own, which saves all the time, so that many kills land in a save. A fifth
-come at any time from the launch on, and the rest once the first checkpoint is there. The unbroken
-run saves only at its end.
+Each kill hits a fresh run, which saves all the time, so that many kills land in a save. A fifth
+come at any time from the launch on, and the rest after the first checkpoint. The unbroken run saves
+only at its end.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from support import assert_same_bits
 
 
 def lengths(words: list[str]) -> tuple[float, float]:
-    """Runs it; returns the seconds to its first checkpoint, and from there to its end."""
+    """Runs a command; returns the seconds to its first checkpoint, and from there to its end."""
     began = time.monotonic()
     launch = Launch(*words).until(lambda: newest("run"))
     first = time.monotonic()
@@ -35,7 +35,7 @@ def lengths(words: list[str]) -> tuple[float, float]:
 
 
 def kill(words: list[str], before: float, after: float, rng: random.Random) -> str:
-    """Kills a fresh run, trying again if it ends first, and says where that landed."""
+    """Kills a fresh run, trying again if it ends first, and says where the kill landed."""
     while True:
         shutil.rmtree("run", ignore_errors=True)
         launch = Launch(*words)

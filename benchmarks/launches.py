@@ -21,7 +21,7 @@ PROGRAM = sys.executable, "-m", "haiku_models"
 
 
 def to_first_step(recipe: str, scratch: str) -> float:
-    """Until the step's row has been logged."""
+    """The seconds until the first step's row has been logged."""
     folder = Path(tempfile.mkdtemp(dir=scratch), "run")
     flags = f"--config.checkpoint_dir={folder}", "--config.log_train_data_interval=1"
     began = time.perf_counter()
@@ -37,7 +37,7 @@ def to_first_step(recipe: str, scratch: str) -> float:
 
 
 def to_refusal() -> float:
-    """Of a misspelt key."""
+    """The seconds until a misspelt key is refused."""
     began = time.perf_counter()
     words = *PROGRAM, "train", "--config=table_mlp", "--config.bach_size=8"
     if subprocess.run(words, capture_output=True, check=False).returncode != 2:
@@ -46,12 +46,12 @@ def to_refusal() -> float:
 
 
 def seconds(*words: str) -> float:
-    """Of a command."""
+    """The seconds of a whole command."""
     return command(*words).seconds
 
 
 def main() -> None:
-    """Prints the median of each, after a round that fills the cache."""
+    """Prints each command's median, after a round that fills the cache."""
     with tempfile.TemporaryDirectory() as scratch:
         new = Path(scratch, "new.csv")
         new.write_text(PATIENT)

@@ -2,9 +2,9 @@
 
     loops.py harness|jaxline|bare RECIPE SETTINGS_AS_JSON DEVICES [--seconds=6] [--fused=STEPS]
 
-Prints the mean seconds of a step, once it has been compiled. The first two are whole runs, which
-log as the recipe does, and save a checkpoint inside the timed span unless the settings give another
-interval. None validates. The bare loop's length is traced, or fixed by --fused.
+Prints the mean seconds of a compiled step. `harness` and `jaxline` are whole runs, which log
+as the recipe does, and save a checkpoint inside the timed span unless the settings give another
+interval. No loop validates. The bare loop's length is traced, or fixed by --fused.
 """
 
 import argparse
@@ -35,7 +35,7 @@ LONG = 1_000_000
 
 
 class Stopwatch:
-    """Hears of steps, as a periodic action of jaxline's does, and ends the process with a rate."""
+    """A jaxline periodic action, which prints the seconds of a step and then ends the process."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -69,9 +69,9 @@ def whole_run(
         def train_loop(self, config: Any, state: Any, actions: Sequence[Any], writer: Any) -> None:
             # Compiling must not count towards the first checkpoint's time. Running would take
             # memory from the side whose turn it is.
-            self.composition.trainer.lower()[0].compile()
+            self.trainer.lower()[0].compile()
             wait_for_turn()
-            self.run_steps(0, 0)
+            self.trainer.run_steps(0, 0)
             for action in actions:
                 action.update_time(time.time(), 0)
             (loop or cls.train_loop)(self, config, state, (stopwatch, *actions), writer)
@@ -89,7 +89,7 @@ def bare(config: Any, stopwatch: Stopwatch, fused: int | None) -> None:
         if sampler:
             return sampler.draw(data, keys, step, rows)
         positions = (step * size + rows).astype(jnp.uint32)
-        chosen = data and shuffling.example_indices(keys, positions, experiment.num_examples)
+        chosen = data and shuffling.example_indices(keys, positions, experiment.batches.size)
         return jax.tree.map(lambda array: array[chosen], data)
 
     def steps(state: Any, start: jax.Array, count: jax.Array, data: Any, hyper: Any) -> Any:
@@ -121,7 +121,7 @@ def bare(config: Any, stopwatch: Stopwatch, fused: int | None) -> None:
 
 
 def main() -> None:
-    """Runs one of the three."""
+    """Runs the chosen loop."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=["harness", "jaxline", "bare"])
     parser.add_argument("recipe")

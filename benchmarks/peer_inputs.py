@@ -22,13 +22,13 @@ STEPS, NEIGHBOURS = 40, 12
 
 def crystals(experiment: Any) -> dict[str, np.ndarray]:
     """The first step's crystals in the original's dense form, with no padding."""
-    table, keys = experiment.strata.table, program.shuffle_keys(experiment.seeds[0])
+    encoder = experiment.task.encoder
+    table, keys = encoder.strata.table, program.shuffle_keys(experiment.seeds[0])
     ids = strata.draw(table, keys, np.int32(0), np.arange(len(table)))
     ids = ids[ids != packing.NO_GRAPH]
-    train = experiment.dataset.parts["train"]
-    graphs, targets = train.inputs, experiment.target.encode(train.targets)
+    graphs, targets = encoder.train.inputs, encoder.train.targets
     capacity = packing.Capacity(graphs.num_nodes[ids].sum(), graphs.num_edges[ids].sum())
-    inputs = experiment.model_inputs(packing.pack(packing.arrays(graphs), ids, capacity), None)
+    inputs = encoder.model_inputs(packing.pack(packing.arrays(graphs), ids, capacity), None)
     inputs = {name: np.array(array) for name, array in inputs.items()}
     senders, receivers = inputs["edges"]
     slots = np.searchsorted(receivers, np.arange(capacity.nodes))[:, None] + np.arange(NEIGHBOURS)
@@ -42,7 +42,7 @@ def crystals(experiment: Any) -> dict[str, np.ndarray]:
 
 def text(experiment: Any) -> dict[str, np.ndarray]:
     """Tokens and labels [steps, B, T] from all over the text."""
-    ring, shape = experiment.ring, (STEPS, experiment.config.batch_size)
+    ring, shape = experiment.task.ring, (STEPS, experiment.config.batch_size)
     segments = np.random.default_rng(0).integers(len(ring.tokens), size=shape)
     return {
         "tokens": ring.tokens[segments].astype(int),
@@ -51,7 +51,7 @@ def text(experiment: Any) -> dict[str, np.ndarray]:
 
 
 def main(folder: str, recipe: str, given: str) -> None:
-    """The settings are the resolved config's, with the count of parameters for a peer to check."""
+    """Writes the resolved config, with the count of parameters for a peer to check."""
     config = resolve.resolve(recipe, json.loads(given))
     settings = resolve.short_keys(files.plain(config))
     if not recipe.startswith("rl_"):
@@ -59,7 +59,7 @@ def main(folder: str, recipe: str, given: str) -> None:
         shapes = jax.tree.leaves(experiment.weight_shapes().params)
         settings["parameters"] = sum(leaf.size for leaf in shapes)
         if recipe == "text_transformer_xl":
-            settings["vocab_size"] = experiment.vocabulary.size
+            settings["vocab_size"] = experiment.task.vocabulary.size
         if batches := {"crystal_cgcnn": crystals, "text_transformer_xl": text}.get(recipe):
             np.savez(Path(folder, "batches.npz"), **batches(experiment))
     Path(folder, "settings.json").write_text(json.dumps(settings))

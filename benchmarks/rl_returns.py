@@ -3,8 +3,8 @@
     .venv/bin/python benchmarks/rl_returns.py [--only=rl_ppo] [--bandits=FOLDER]
 
 Each line is the mean of some seeds, trained at once. The CartPole policies of PPO then also play
-Gymnasium's own CartPole-v1. The lines that start with "memory" need `pip install popgym`, and take
-an hour. FOLDER holds the UCI mushroom and Statlog shuttle files.
+Gymnasium's CartPole-v1. The lines that start with "memory" need `pip install popgym`, and take an
+hour. FOLDER holds the UCI mushroom and Statlog shuttle files.
 """
 
 import argparse
@@ -20,7 +20,6 @@ import numpy as np
 from haiku_models.config import resolve
 from haiku_models.launch import job, modes, predictor
 
-FIRST = {"defaults_version": 1}
 AGENTS = [
     ("rl_ppo", "CartPole-v1", 5),
     ("rl_ppo", "Acrobot-v1", 5),
@@ -79,8 +78,7 @@ def main() -> None:
     for recipe, name, seeds in AGENTS:
         if f"{recipe} {name}".startswith(arguments.only):
             with tempfile.TemporaryDirectory() as folder:
-                version = FIRST if "Taxi" in name else {}
-                result = train(recipe, version | {"env.name": name, "seeds": seeds}, folder)
+                result = train(recipe, {"env.name": name, "seeds": seeds}, folder)
                 scores = (describe(result, f"test/{key}") for key in ("return", "final_return"))
                 print(recipe, name, *scores, f"in {result['seconds']:.0f} s", flush=True)
                 if (recipe, name) == AGENTS[0][:2]:
@@ -89,8 +87,7 @@ def main() -> None:
     for memory, (name, task) in itertools.product(MEMORIES, MEMORY_TASKS.items()):
         if f"memory {memory} {name}".startswith(arguments.only):
             with tempfile.TemporaryDirectory() as folder:
-                settings = task | {"model.memory": memory, "seeds": 3}
-                result = train("rl_ppo", settings | (FIRST if memory == "none" else {}), folder)
+                result = train("rl_ppo", task | {"model.memory": memory, "seeds": 3}, folder)
             scores = (describe(result, f"test/{key}") for key in ("return", "final_return"))
             print("memory", memory, name, *scores, f"in {result['seconds']:.0f} s", flush=True)
 

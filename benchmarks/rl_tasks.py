@@ -2,8 +2,8 @@
 
     .venv/bin/python benchmarks/rl_tasks.py FOLDER [--only=TEXT] [--figure=docs/curves.png]
 
-Each seed is a command of its own, whose run stays in FOLDER. So several of these scripts can share
-the work, as with `taskset` and `--only`, and one with no `--only` then prints the table.
+Each seed is a separate command, whose run stays in FOLDER. So several copies of this script can
+share the work, with `taskset` and `--only`. A last call with no `--only` then prints the table.
 """
 
 import argparse
@@ -33,7 +33,7 @@ class Row(NamedTuple):
         return self.environment.removeprefix("gymnasium:")
 
     def name(self, seed: int) -> str:
-        """That of a seed's run folder."""
+        """The name of a seed's run folder."""
         return f"{self.recipe}-{self.task}-{seed}"
 
 
@@ -90,14 +90,14 @@ def draw(folder: Path, path: Path) -> None:
     axes = dict(zip(panels, figure.subplots(1, len(panels)), strict=True))
     for row in ROWS:
         steps, returns = np.stack([curve(folder / row.name(seed)) for seed in row.seeds], axis=1)
-        own = axes[row.task, row.steps]
+        panel = axes[row.task, row.steps]
         colour = COLOURS[row.recipe]
-        own.plot(steps[0], returns.mean(axis=0), color=colour, label=row.recipe)
-        own.fill_between(steps[0], returns.min(0), returns.max(0), color=colour, alpha=0.2, lw=0)
-        own.set(title=row.task, xlabel="environment steps", xlim=(0, row.steps))
-        own.xaxis.set_major_formatter(EngFormatter(sep=""))
-        own.set_xticks([0, row.steps / 2, row.steps])
-        own.legend(loc="lower right", frameon=False)
+        panel.plot(steps[0], returns.mean(axis=0), color=colour, label=row.recipe)
+        panel.fill_between(steps[0], returns.min(0), returns.max(0), color=colour, alpha=0.2, lw=0)
+        panel.set(title=row.task, xlabel="environment steps", xlim=(0, row.steps))
+        panel.xaxis.set_major_formatter(EngFormatter(sep=""))
+        panel.set_xticks([0, row.steps / 2, row.steps])
+        panel.legend(loc="lower right", frameon=False)
     axes[panels[0]].set_ylabel("validation return")
     figure.savefig(path, dpi=90)
 

@@ -23,10 +23,11 @@ def main() -> None:
         settings = large_settings(Path(scratch)) | {"parallelism": "sharded"}
         config = resolve("text_transformer_xl", settings)
         experiment: Any = job.prepare(config, device_count=4).experiment
-        experiment.run_steps(0, 2)
-    whole = sum(leaf.nbytes for leaf in jax.tree.leaves(experiment.program.state().shared))
+        experiment.trainer.run_steps(0, 2)
+    program = experiment.trainer.program
+    whole = sum(leaf.nbytes for leaf in jax.tree.leaves(program.state().shared))
     held = collections.Counter[Any]()
-    for leaf in jax.tree.leaves(experiment.program.carry[0].shared):
+    for leaf in jax.tree.leaves(program.carry[0].shared):
         for shard in leaf.addressable_shards:
             held[shard.device] += shard.data.nbytes
     shares = ", ".join(f"{size / whole:.1%}" for size in held.values())

@@ -4,9 +4,9 @@
         [--crystals=FOLDER] [--text=FILE] [--words=FILE]
 
 --peer is the Python of an environment with torch, stable-baselines3, sbx-rl, mujoco and box2d, and
---rejax that of one with rejax and gymnax 0.0.9. What lacks its data or its peer is left out. Each
-side runs in a process of its own, and the sides take turns. Use an idle machine: PyTorch above all
-is many times slower beside another job.
+--rejax the Python of an environment with rejax and gymnax 0.0.9. A benchmark that lacks its data or
+its peer is left out. Each side runs in a separate process, and the sides take turns. Use an idle
+machine: PyTorch above all is many times slower beside another job.
 """
 
 import argparse
@@ -21,14 +21,59 @@ from typing import Any, NamedTuple
 import numpy as np
 from timing import Cost, process, told
 
+from accept.models import PLAIN_CGCNN
+
 HERE = Path(__file__).parent
 LOOPS = {"harness": "harness", "a bare loop": "bare", "jaxline's loop": "jaxline"}
-# The peers gain from the setting that the harness makes for itself, so they are given it too.
+# The peers gain from the harness's malloc settings, so they get the same.
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": "2000000000", "MALLOC_MMAP_THRESHOLD_": "1000000000"}
+
+# What a step costs depends on these, so they are stated here and not left to the recipes.
+TABLE = {
+    "model.name": "mlp_ensemble",
+    "batch_size": 64,
+    "ema_decay": None,
+    "nll_beta": None,
+    "optimizer.name": "adamw",
+}
+PPO = {
+    "env.name": "CartPole-v1",
+    "model.hidden_sizes": (64, 64),
+    "batch_size": 8,
+    "rollout_length": 128,
+    "minibatch_size": 256,
+    "discount": 0.99,
+    "optimizer.learning_rate": 1e-3,
+    "ppo.epochs": 4,
+    "ppo.gae_lambda": 0.95,
+}
+DQN = {
+    "env.name": "CartPole-v1",
+    "model.hidden_sizes": (64, 64),
+    "model.norm": None,
+    "batch_size": 4,
+    "rollout_length": 32,
+    "minibatch_size": 64,
+    "replay.capacity": 20_000,
+    "replay.updates": 16,
+}
+SAC = {
+    "env.name": "Pendulum-v1",
+    "model.hidden_sizes": (64, 64),
+    "model.norm": None,
+    "batch_size": 4,
+    "rollout_length": 8,
+    "minibatch_size": 128,
+    "optimizer.learning_rate": 2e-3,
+    "replay.capacity": 100_000,
+    "replay.updates": 32,
+    "sac.tau": 0.005,
+    "sac.temperature": 1.0,
+}
 
 
 class Work(NamedTuple):
-    """A recipe with its settings, and whom to time beside it: other `LOOPS`, or a script."""
+    """A recipe with its settings, and the peers to time: other `LOOPS`, or a script in peers/."""
 
     recipe: str
     settings: Mapping[str, Any]
@@ -38,28 +83,29 @@ class Work(NamedTuple):
 
 
 def works(arguments: argparse.Namespace, images: str) -> dict[str, Work]:
-    """All of them, by name."""
+    """Returns every benchmark, by name."""
     bare, jaxline = ["a bare loop"], ["jaxline's loop"]
-    first = {"defaults_version": 1}
-    small = {"model.name": "mlp_regression", "model.hidden_sizes": "50,50"}
+    table = TABLE | {"data.target_encoding": None, "data.target_limits": None}
+    small = TABLE | {"model.name": "mlp_regression", "model.hidden_sizes": "50,50"}
+    crystals = PLAIN_CGCNN | {"data.path": arguments.crystals}
     words = {"data.path": arguments.words, "data.tokenizer": "words"}
     cleanrl = {"batch_size": 4, "minibatch_size": 128}
     lander = {"env.name": "gymnasium:LunarLander-v3"}
     hopper = {"env.name": "gymnasium:Hopper-v5"}
     no_norm = {"model.norm": "none"}  # which Stable-Baselines3's networks lack
     return {
-        "table": Work("table_mlp", first, bare),
+        "table": Work("table_mlp", table, bare),
         "small-table": Work("table_mlp", small, bare + jaxline),
         "small-table-quiet": Work("table_mlp", small | {"log_train_data_interval": 2000}, bare),
         "small-table-4": Work("table_mlp", small, jaxline, devices=4),
         "resnet": Work("image_cifar10", {"data.path": images}, bare, "resnet"),
-        "cgcnn": Work("crystal_cgcnn", first | {"data.path": arguments.crystals}, bare, "cgcnn"),
+        "cgcnn": Work("crystal_cgcnn", crystals, bare, "cgcnn"),
         "text": Work("text_transformer_xl", {"data.path": arguments.text}, bare, "transformer"),
         "words": Work("text_transformer_xl", words, (), "transformer"),
-        "ppo": Work("rl_ppo", first, bare, "agents"),
-        "ppo-cleanrl": Work("rl_ppo", first | cleanrl, (), "agents"),
-        "dqn": Work("rl_dqn", first, (), "agents"),
-        "sac": Work("rl_sac", first, (), "agents"),
+        "ppo": Work("rl_ppo", PPO, bare, "agents"),
+        "ppo-cleanrl": Work("rl_ppo", PPO | cleanrl, (), "agents"),
+        "dqn": Work("rl_dqn", DQN, (), "agents"),
+        "sac": Work("rl_sac", SAC, (), "agents"),
         "lander-ppo": Work("rl_ppo", lander, (), "agents"),
         "hopper-ppo": Work("rl_ppo", hopper, (), "agents"),
         "hopper-sac": Work("rl_sac", hopper | no_norm, (), "agents"),
@@ -96,13 +142,16 @@ def limit(work: Work) -> float:
 
 
 def milliseconds(value: float) -> str:
-    """To three digits."""
+    """Formats a time to three digits."""
     return f"{float(f'{value:.3g}'):,g} ms"
 
 
 def rows(name: str, costs: Mapping[str, Sequence[Cost]], least: float) -> list[str]:
     """A row for each peer. A ratio is its time over ours in the same round, so above 1 we lead."""
-    times = {side: [1000 * told(c.printed)["seconds"] for c in own] for side, own in costs.items()}
+    times = {
+        side: [1000 * told(cost.printed)["seconds"] for cost in rounds]
+        for side, rounds in costs.items()
+    }
 
     def summary(side: str) -> str:
         memory = statistics.median(cost.gigabytes for cost in costs[side])
@@ -134,7 +183,7 @@ def main() -> None:
         print("| Work | A step of ours | Peer | Its step | Ratio | Limit |\n" + "|---" * 6 + "|")
         for name in arguments.names or known:
             work = known[name]
-            has_data = None not in work.settings.values()
+            has_data = work.settings.get("data.path", "built in") is not None
             ran = sides(work, arguments.peer, arguments.rejax, scratch) if has_data else {}
             if len(ran) < 2:
                 print(f"{name} is left out, for lack of its data or its peer.", file=sys.stderr)

@@ -18,7 +18,7 @@ SEEDS = 16
 
 
 def seeds(scratch: str, flags: list[str]) -> None:
-    """Prints the share both of launches that each compile, and of ones that share the cache."""
+    """Prints the time of 16 seeds together, as a share of 16 cold and of 16 cached launches."""
 
     def launch(setting: str) -> float:
         folder = f"--config.checkpoint_dir={scratch}/{setting}"
@@ -46,7 +46,7 @@ def predict(scratch: str, run: str, table: str) -> None:
 
 
 def main() -> None:
-    """Runs the chosen one."""
+    """Runs the chosen benchmark."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=("seeds", "predict"))
     arguments, rest = parser.parse_known_args()

@@ -4,7 +4,7 @@
         [--keep=FILE.json] [--config.KEY=VALUE]...
 
 FOLDER has an index.json, which gives each table's "file", its "target" and the columns to "drop".
-PYTHON is that of another environment, with catboost and pytabkit. `--keep` stores the peers'
+PYTHON belongs to another environment, with catboost and pytabkit. `--keep` stores the peers'
 results, so that they run only once. Seconds are a whole process's on the CPU, with nothing cached.
 """
 
@@ -35,7 +35,7 @@ def shuffled(folder: Path, about: Mapping[str, Any]) -> pd.DataFrame:
 
 
 def split(frame: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The rows that a method is given, and those that test it."""
+    """The rows that a method is given, and the test rows."""
     count = min(MOST_GIVEN, 3 * len(frame) // 4)
     return frame[:count], frame[count : count + MOST_TESTED]
 
@@ -62,13 +62,13 @@ def ours(recipe: str, paths: list[str], target: str, flags: list[str]) -> dict[s
 
 
 def peer(python: str, name: str, paths: list[str], target: str) -> dict[str, float]:
-    """Its RMSE and its seconds."""
+    """Returns a peer's RMSE and seconds."""
     cost = process(python, Path(__file__).parent / "peers/table_models.py", name, *paths, target)
     return told(cost.printed) | {"seconds": cost.cpu_seconds}
 
 
 def number(value: float) -> str:
-    """To four digits."""
+    """Formats a number to four digits."""
     return f"{float(f'{value:.4g}'):,g}"
 
 
@@ -97,16 +97,16 @@ def main() -> None:
             ):
                 part.to_csv(path, index=False)
             if arguments.peer and name not in peers:
-                peers[name] = {own: peer(arguments.peer, own, paths, target) for own in PEERS}
+                peers[name] = {side: peer(arguments.peer, side, paths, target) for side in PEERS}
             if keep:
                 keep.write_text(json.dumps(peers))
-            own = ours(arguments.recipe, paths, target, flags)
-        sides = [own, *peers.get(name, {}).values()]
+            result = ours(arguments.recipe, paths, target, flags)
+        sides = [result, *peers.get(name, {}).values()]
         cells = [f"{number(side['rmse'])} ({side['seconds']:.0f} s)" for side in sides]
         cells += [""] * (1 + len(PEERS) - len(sides))
-        ratios.append(own["rmse"] / min((side["rmse"] for side in sides[1:]), default=np.nan))
-        cells += [f"{ratios[-1]:.3f}", number(own["linear"])]
-        cells += [f"{own['coverage']:.1%}", f"{own['least']:.1%}", number(own["width"])]
+        ratios.append(result["rmse"] / min((side["rmse"] for side in sides[1:]), default=np.nan))
+        cells += [f"{ratios[-1]:.3f}", number(result["linear"])]
+        cells += [f"{result['coverage']:.1%}", f"{result['least']:.1%}", number(result["width"])]
         print(f"| {name} | " + " | ".join(cells) + " |", flush=True)
     print(f"Geometric mean of the ratios: {np.exp(np.log(ratios).mean()):.3f}", file=sys.stderr)
 

@@ -4,7 +4,7 @@
     .venv/bin/python benchmarks/text.py corpus TEXT --copies=N
     .venv/bin/python benchmarks/text.py sampling
 
-Each runs in its own process, since a peak of memory cannot be reset.
+Each benchmark needs a separate process, since peak memory cannot be reset.
 """
 
 import argparse
@@ -54,8 +54,8 @@ def large_model(scratch: Path, arguments: argparse.Namespace) -> None:
     ).experiment
     for step in range(3):
         began = time.perf_counter()
-        experiment.run_steps(step, step + 1)
-        experiment.program.metrics()
+        experiment.trainer.run_steps(step, step + 1)
+        experiment.trainer.program.metrics()
     size = sum(leaf.size for leaf in jax.tree.leaves(experiment.weight_shapes().params))
     print(f"{size:,} parameters: {time.perf_counter() - began:.2f} s a step, {peak()}")
 
@@ -89,7 +89,7 @@ def sampling(scratch: Path, arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    """Runs the chosen one."""
+    """Runs the chosen benchmark."""
     benchmarks = {"large_model": large_model, "corpus": large_corpus, "sampling": sampling}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=benchmarks)

@@ -62,7 +62,7 @@ def tell(seconds: float, device_bytes: int | None = None) -> None:
 
 
 def told(printed: str) -> dict[str, Any]:
-    """Reads that result."""
+    """Parses the result that `tell` printed."""
     return json.loads(printed.splitlines()[-1])
 
 

@@ -2,8 +2,8 @@
 
     ./run.sh wheels [--python=3.12] [--everything=cuda12]
 
-By default that is what a machine lacks whose python3 has JAX, optax, Orbax, PyTorch and the usual
-scientific packages: about 30 MB. With --everything it is all, JAX's CUDA build too: several GB.
+By default it assumes that the machine's python3 has JAX, optax, Orbax, PyTorch and the usual
+scientific packages, and gathers about 30 MB. --everything adds those and CUDA: several GB.
 """
 
 import argparse
@@ -26,7 +26,7 @@ _GLIBC = range(17, 36)  # pip takes a wheel only for a version that it is told o
 
 
 def pip(*words: str) -> None:
-    """Runs it, and ends this program if it fails."""
+    """Runs pip, and exits if pip fails."""
     if subprocess.call([sys.executable, "-m", "pip", "--disable-pip-version-check", "-q", *words]):
         sys.exit("wheels: pip failed, and wheels/ is as it was.")
 

@@ -80,7 +80,7 @@ def parse() -> argparse.Namespace:
 
 
 def describe(bench: Bench, peer: str | None) -> dict[str, Any]:
-    """Asks a process of its own, since this one must leave the devices alone."""
+    """Describes the machine from a child process, since this process must not take the devices."""
     machine = json.loads(bench.start(sys.executable, "-c", _DESCRIBE).finish())
     versions = {name: importlib.metadata.version(name) for name in ("jax", "dm-haiku")}
     if peer:
@@ -101,7 +101,7 @@ def submit_battery(
 
 
 def submit_resume(pool: Any, bench: Bench, name: str, model: Model) -> Iterator[Check]:
-    """Two unbroken runs, and one that is killed."""
+    """Two unbroken runs, and a run that is killed."""
     killed = pool.submit(checks.killed_and_resumed, bench, f"{name}-killed", model.small)
     first, second = (pool.submit(checks.unbroken, bench, f"{name}-{n}", model.small) for n in "ab")
 
@@ -128,7 +128,7 @@ def submit_agreement(
 def submit_donation(
     pool: Any, bench: Bench, name: str, model: Model, report: Report
 ) -> Iterator[Check]:
-    """Of the program that is timed."""
+    """Checks that the timed program donates its state."""
     future = pool.submit(checks.donation, bench, name, report.works[name], 1)
 
     def donated() -> str:

@@ -1,4 +1,4 @@
-"""Where the processes of the checks run: one scratch folder, and one log of all that they say."""
+"""Where the processes of the checks run: one scratch folder, and one log of all their output."""
 
 import os
 import subprocess
@@ -21,7 +21,7 @@ class UnfinishedError(FailedError):
 
 
 class Bench:
-    """Starts processes that share the device. Leaving it kills those that still run.
+    """Starts processes that share the device. On exit, it kills any that still run.
 
     Args:
       folder: their working directory.
@@ -75,7 +75,7 @@ class Bench:
 
 
 class Process:
-    """A program whose results go to the file `output`, and whose messages go beside that."""
+    """A program whose results go to the file `output`, and whose messages go to a second file."""
 
     def __init__(
         self, words: list[str], variables: dict[str, str], output: Path, log: IO[str]
@@ -92,7 +92,7 @@ class Process:
 
     @property
     def printed(self) -> str:
-        """Its standard output so far."""
+        """The standard output so far."""
         return self._output.read_text(errors="replace")
 
     def wait_until(self, condition: Any) -> None:
@@ -101,11 +101,11 @@ class Process:
             time.sleep(0.01)
 
     def kill(self) -> None:
-        """Sends it SIGKILL."""
+        """Sends SIGKILL."""
         self._child.kill()
 
     def wait(self) -> int:
-        """Ends its input, waits for its end, logs it, and returns its status."""
+        """Closes the program's input, waits for its end, logs its output and returns its status."""
         self._child.communicate()
         status = self._child.returncode
         seconds = time.monotonic() - self._began

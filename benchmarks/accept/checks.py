@@ -49,7 +49,7 @@ def losses(bench: Bench, name: str, work: Work, platform: str, devices: int) -> 
 
 
 def placements(platform: str, count: int, batch_size: int) -> list[tuple[str, int]]:
-    """One device, then what to compare it with: several of its kind, and several CPU devices."""
+    """One device, then the placements to compare: several of its kind, and several CPU devices."""
     others = [(platform, math.gcd(count, batch_size)), ("cpu", math.gcd(_CPU_DEVICES, batch_size))]
     return list(dict.fromkeys([(platform, 1), *others]))
 
@@ -66,15 +66,15 @@ def agreement(expected: list[float], found: list[float]) -> str:
 
 
 def unbroken(bench: Bench, name: str, work: Work) -> Path:
-    """Trains with `--deterministic`, and with compilations of its own. Returns the run's folder."""
-    bench.command(*_repeatable(name, work), **_own_compilations(bench, name))
+    """Trains with `--deterministic`, and a separate compilation cache. Returns the run's folder."""
+    bench.command(*_repeatable(name, work), **_separate_cache(bench, name))
     return bench.folder / name
 
 
 def killed_and_resumed(bench: Bench, name: str, work: Work) -> tuple[Path, int]:
     """As `unbroken`, but for a SIGKILL. Also returns the step from which it went on."""
     folder = bench.folder / name
-    variables = _own_compilations(bench, name)
+    variables = _separate_cache(bench, name)
     process = bench.start(*COMMAND, *_repeatable(name, work), **variables)
     process.wait_until(lambda: _newest(folder))
     process.kill()
@@ -119,7 +119,7 @@ def _repeatable(name: str, work: Work) -> list[str]:
     return ["train", *work.flags(settings), "--deterministic"]
 
 
-def _own_compilations(bench: Bench, name: str) -> dict[str, str]:
+def _separate_cache(bench: Bench, name: str) -> dict[str, str]:
     return {"JAX_COMPILATION_CACHE_DIR": str(bench.folder / f"{name}-compiled")}
 
 

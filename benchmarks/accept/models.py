@@ -15,20 +15,20 @@ class Work(NamedTuple):
     settings: Settings
 
     def flags(self, changes: Settings | None = None) -> list[str]:
-        """Those of a launch."""
+        """Returns the command-line flags for these settings."""
         given = self.settings | (changes or {})
         return [f"--config={self.recipe}", *(f"--config.{k}={v}" for k, v in given.items())]
 
 
 class Model(NamedTuple):
-    """What is run of one model.
+    """One model's checks and benchmarks.
 
     Attributes:
-      entries: the registry's, for the battery.
+      entries: the registry entries that the battery checks.
       small: trains in seconds anywhere.
       on_cpu: is timed where there is no accelerator.
-      large: is timed on one.
-      fused: how many steps the bare loop takes in a dispatch there.
+      large: is timed on an accelerator.
+      fused: how many steps the bare loop takes in a dispatch on an accelerator.
       peer: its script in benchmarks/peers, if PyTorch has such a model.
     """
 
@@ -40,8 +40,19 @@ class Model(NamedTuple):
     peer: str | None
 
 
+PLAIN_CGCNN: Settings = {
+    "graph.merge_equivalent": None,
+    "regression_loss": "mae",
+    "batch_size": 32,
+    "optimizer.name": "adamw",
+    "optimizer.learning_rate": 1e-2,
+    "optimizer.weight_decay": 0.01,
+    "optimizer.beta2": 0.99,
+}
+"""The work that the PyTorch peer does: every atom, the absolute error, and AdamW."""
+
 _ICONS = {"data.path": "icons.npz"}
-_CRYSTALS = {"data.path": "crystals", "defaults_version": 1}  # As the peer: every atom, and AdamW.
+_CRYSTALS = PLAIN_CGCNN | {"data.path": "crystals"}
 _BOOK = {"data.path": "book.txt"}
 _RESNET_50 = {
     "data.path": "photos.npz",
@@ -102,7 +113,7 @@ MODELS = {
 
 
 def write_data(folder: Path, works: list[Work]) -> None:
-    """Generates what these read."""
+    """Generates the data that `works` read."""
     writers = {
         "icons.npz": lambda path: write_images(path, 640, 32),
         "photos.npz": lambda path: write_images(path, 320, 224),

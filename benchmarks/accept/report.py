@@ -19,7 +19,7 @@ class Outcome(NamedTuple):
 
     @property
     def word(self) -> str:
-        """Its result."""
+        """The result, in a word."""
         if self.is_unfinished:
             return "unfinished"
         return "passed" if self.passed else "FAILED"

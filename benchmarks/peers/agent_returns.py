@@ -1,8 +1,8 @@
-"""Stable-Baselines3's test return, with its own settings, judged as our agents are.
+"""Stable-Baselines3's test return, with tuned settings, judged as our agents are.
 
     PEER/bin/python benchmarks/peers/agent_returns.py ppo|sac SEED
 
-PPO has the settings that RL Baselines3 Zoo tuned for LunarLander, and SAC those for Hopper.
+PPO has the settings that RL Baselines3 Zoo tuned for LunarLander, and SAC its settings for Hopper.
 """
 
 import sys

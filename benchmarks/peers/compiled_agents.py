@@ -31,14 +31,14 @@ def build(settings: dict[str, Any]) -> tuple[Any, int]:
         "agent_kwargs": network,
     }
     if recipe == "rl_ppo":
-        own = {
+        of_ppo = {
             "agent_kwargs": network | sizes,
             "num_envs": settings["batch_size"],
             "num_steps": length,
             "num_epochs": settings["ppo.epochs"],
             "num_minibatches": transitions // settings["minibatch_size"],
         }
-        return rejax.PPO.create(**shared | own), 1
+        return rejax.PPO.create(**shared | of_ppo), 1
     turns = math.gcd(length, settings["replay.updates"])
     shared |= {
         "num_envs": transitions // turns,

@@ -12,7 +12,7 @@ import pandas as pd
 
 
 def inputs(paths: list[str], target: str) -> tuple[list[pd.DataFrame], list[str]]:
-    """Both files' inputs, and the names of those that are text. A gap in one is a category."""
+    """Both files' inputs, and the names of the text columns, in which a gap is a category."""
     frames = [pd.read_csv(path).drop(columns=target) for path in paths]
     texts = list(frames[0].select_dtypes(exclude="number"))
     filled = [frame.fillna(dict.fromkeys(texts, "missing")) for frame in frames]
@@ -20,7 +20,7 @@ def inputs(paths: list[str], target: str) -> tuple[list[pd.DataFrame], list[str]
 
 
 def catboost(given: pd.DataFrame, y: Any, test: pd.DataFrame, texts: list[str]) -> Any:
-    """It trains on every row."""
+    """Trains on every row, and predicts."""
     from catboost import CatBoostRegressor
 
     model = CatBoostRegressor(cat_features=texts, verbose=False, allow_writing_files=False)
@@ -28,7 +28,7 @@ def catboost(given: pd.DataFrame, y: Any, test: pd.DataFrame, texts: list[str]) 
 
 
 def realmlp(given: pd.DataFrame, y: Any, test: pd.DataFrame, texts: list[str]) -> Any:
-    """It validates on a fifth of the rows. It takes no missing numbers, so they are the median."""
+    """Validates on a fifth of the rows. RealMLP takes no missing numbers: they get the median."""
     from pytabkit import RealMLP_TD_Regressor
 
     medians = given.median(numeric_only=True)
