@@ -3,7 +3,7 @@
     haiku-models train --config=crystal_cgcnn_long --config.data.path=FOLDER
 
 Xie and Grossman (2018) reach a mean absolute error of 0.039 eV/atom with 28,046 training crystals.
-This recipe aims there, and has not been run.
+This recipe aims at that figure, and has not been run.
 """
 
 from ml_collections import ConfigDict

@@ -18,7 +18,8 @@ _PRESETS = {  # the rate at batch 256, the weight decay, and the target's first 
     "300": (0.3, 1e-6, 0.99),
     "1000": (0.2, 1.5e-6, 0.996),
 }
-_IMAGES, _WARMUP_EPOCHS = 1_281_167, 10
+_IMAGES = 1_281_167
+_WARMUP_EPOCHS = 10
 
 
 def get_config(epochs: str = "300") -> ConfigDict:
@@ -33,7 +34,9 @@ def get_config(epochs: str = "300") -> ConfigDict:
     settings.model.zero_init_residual = True
     settings.heads.update(hidden_size=4096, projection_size=256)
     settings.views.update(size=224, least_area=0.08, blur=True)
-    settings.batch_size, settings.epochs, settings.precision = 4096, float(epochs), "bfloat16"
+    settings.batch_size = 4096
+    settings.epochs = float(epochs)
+    settings.precision = "bfloat16"
     optimizer = settings.optimizer
     optimizer.learning_rate, optimizer.weight_decay, settings.target_decay = _PRESETS[epochs]
     optimizer.warmup_steps = _WARMUP_EPOCHS * _IMAGES // settings.batch_size

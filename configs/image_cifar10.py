@@ -2,8 +2,8 @@
 
     haiku-models train --config=image_cifar10 [--config.data.path=FOLDER]
 
-It reads tfds:cifar10 by default. He et al. (2016) reach 91.25% so, with a stepped schedule in place
-of the cosine. It has not been run to the end: on a CPU, take image_cifar10_quick.
+It reads tfds:cifar10 by default. He et al. (2016) reach 91.25%, with a stepped schedule in place
+of the cosine. This recipe has not been run to the end: on a CPU, use image_cifar10_quick.
 """
 
 from ml_collections import ConfigDict

@@ -1,10 +1,10 @@
-"""Image classification with a stochastic ResNet, which can say that it does not know.
+"""Image classification with a stochastic ResNet, which estimates its uncertainty.
 
     haiku-models train --config=image_fsvi [--config.data.path=FOLDER] [--config.data.classes=A,B]
         [--config.model.linear_model=False | --config.model.stochastic_parameters=False]
 
 With no flags it trains on builtin:digits, within a minute on two CPU cores, to a test accuracy of
-98% or more. docs/benchmarks.md compares it with its deterministic twin.
+98% or more. docs/benchmarks.md compares it with the deterministic network.
 """
 
 from ml_collections import ConfigDict

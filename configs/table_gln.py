@@ -21,7 +21,7 @@ def get_config() -> ConfigDict:
     settings.init_from = placeholder(str)
     settings.model = base.model_section("gln")
     settings.batch_size = 16
-    settings.ema_decay = 0.99  # The local rule needs a high rate, whose noise this averages out.
+    settings.ema_decay = 0.99  # Averages out the noise of the local rule's high learning rate.
     settings.optimizer.learning_rate = 1.5
     settings.optimizer.clip_norm = 1.0
     return rules.finish(config)

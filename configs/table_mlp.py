@@ -47,11 +47,11 @@ def get_config() -> ConfigDict:
     settings.optimizer.weight_decay = 0.1
     settings.optimizer.beta2 = 0.95
     settings.optimizer.clip_norm = 1.0
-    return rules.finish(config, _choose)
+    return rules.finish(config, _choose_optimizer)
 
 
-def _choose(draft: Draft) -> None:
-    """The values above suit only that model with that optimiser."""
+def _choose_optimizer(draft: Draft) -> None:
+    """The recipe's values suit only its default model with its default optimiser."""
     if draft["init_from"] and draft.is_free("model.name"):
         _take_earlier_model(draft)
     if draft["model.name"] != _MODEL:
@@ -61,10 +61,10 @@ def _choose(draft: Draft) -> None:
 
 
 def _take_earlier_model(draft: Draft) -> None:
-    """A run of the other ensemble can be started from without naming its model."""
+    """Adopts `mlp_ensemble` if the `init_from` run has that model."""
     try:
         earlier = StoredRun(draft["init_from"]).config["experiment_kwargs"].get("config") or {}
-    except UsageError:  # It is told when the weights are loaded.
+    except UsageError:  # Loading the weights will report the error.
         return
     if earlier.get("model", {}).get("name") == _OTHER_ENSEMBLE:
         values = base.model_section(_OTHER_ENSEMBLE)

@@ -14,7 +14,7 @@ from haiku_models.config import base, rules
 from haiku_models.config.rules import Draft
 from haiku_models.data.text.spec import CorpusSpec
 
-_LARGER_PIECES = {
+_FOR_WORDS_OR_SUBWORDS = {
     "model.emb_dim": 192,
     "model.num_layers": 2,
     "model.dense_dim": 512,
@@ -41,4 +41,4 @@ def get_config() -> ConfigDict:
 
 def _choose_size(draft: Draft) -> None:
     if draft["data.tokenizer"] != "characters":
-        draft.suggest(_LARGER_PIECES)
+        draft.suggest(_FOR_WORDS_OR_SUBWORDS)

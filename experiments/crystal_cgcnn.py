@@ -43,9 +43,9 @@ class CrystalCGCNN(GradientExperiment):
         return self.head.loss(outputs, batch)  # tasks/heads/separate.py
 
     def default_steps(self) -> int:
-        """30 epochs of 2,000 crystals; more of fewer, and fewer of more.
+        """30 epochs for 2,000 crystals; more for a smaller set, and fewer for a larger one.
 
-        Merged sites make an epoch several times cheaper, so there are then three times as many.
+        Merging equivalent sites makes an epoch several times cheaper, and triples the epochs.
         """
         count = self.batches.size
         epochs = max(30 * (2000 / count) ** 0.18, 15)

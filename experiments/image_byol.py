@@ -5,6 +5,7 @@ Axes: B batch, N images, S a view's side, C channels, P the projection's size, K
 
 import functools
 import logging
+import math
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -22,31 +23,30 @@ from haiku_models.tasks.images.embedding import Embedding
 from haiku_models.training.gradient import GradientExperiment
 from haiku_models.training.selection import Checkpoint, Checkpoints
 from haiku_models.training.state import AXIS, Context, Metrics, PyTree, Weights
-from haiku_models.training.task import Task
 from haiku_models.training.two_views import Views
 
 logger = logging.getLogger(__name__)
 
 _VIEWS_STREAM = 0xB701
-_COLLAPSED = 0.05
+_COLLAPSED_SPREAD = 0.05
 _SAMPLED_IMAGES = 500
 
 
 class Byol(GradientExperiment):
-    """The target network is a second set of modules, which follows the first and has no gradient.
+    """The target network is a moving average of the online network, and gets no gradient.
 
-    Where images have labels, a linear probe learns them from the embedding, which it cannot change.
+    If images have labels, a linear probe learns them from the embedding, behind a stop_gradient.
     """
 
     VALIDATIONS_A_RUN = 10
     task: Embedding
 
-    def make_task(self) -> Task:
+    def make_task(self) -> Embedding:
         return Embedding(self)
 
     def check_config(self) -> None:
         super().check_config()
-        _ = self._views
+        _ = self._views  # Building them checks the `views` keys.
         decay = self.config.target_decay
         require(0 <= decay <= 1, "target_decay", "0 to 1", decay)
 
@@ -72,8 +72,9 @@ class Byol(GradientExperiment):
         return super().hyperparameters() | {"target_decay": self.config.target_decay}
 
     def example_inputs(self) -> np.ndarray:
-        side = self._views.size or min(self.task.encoder.setup.view.shape[:2])
-        return np.zeros((2, 2, side, side, self.task.encoder.setup.view.channels), np.float32)
+        view = self.task.encoder.setup.view
+        side = self._views.size or min(view.shape[:2])
+        return np.zeros((2, 2, side, side, view.channels), np.float32)
 
     def augment(self, batch: PyTree, ctx: Context) -> PyTree:
         key = jax.random.fold_in(ctx.key, _VIEWS_STREAM)
@@ -88,10 +89,11 @@ class Byol(GradientExperiment):
         else:
             target = self._network(is_target=True)
             views = inputs.swapaxes(0, 1)
-            own, its = ([network(x, is_training) for x in views] for network in (online, target))
-            embedding = own[0].embedding
-            outputs["predictions"] = jnp.stack([jnp.asarray(x.prediction) for x in own], axis=1)
-            outputs["targets"] = jnp.stack([view.projection for view in its], axis=1)  # [B, 2, P]
+            by_online = [online(view, is_training) for view in views]
+            by_target = [target(view, is_training) for view in views]
+            embedding = by_online[0].embedding
+            outputs["predictions"] = jnp.stack([jnp.asarray(x.prediction) for x in by_online], 1)
+            outputs["targets"] = jnp.stack([x.projection for x in by_target], 1)  # [B, 2, P]
         count = len(self.task.encoder.setup.classes)
         if count:
             outputs["logits"] = hk.Linear(count, name="probe")(jax.lax.stop_gradient(embedding))
@@ -101,9 +103,7 @@ class Byol(GradientExperiment):
         loss = byol.loss(outputs["predictions"], outputs["targets"])
         if "logits" not in outputs:
             return loss
-        labels = jax.nn.one_hot(
-            batch["targets"], len(self.task.encoder.setup.classes)
-        )  # Zeros, for no label.
+        labels = jax.nn.one_hot(batch["targets"], outputs["logits"].shape[-1])  # 0 for no label
         return loss + optax.softmax_cross_entropy(outputs["logits"], labels)
 
     def measures(self, outputs: PyTree, batch: PyTree) -> Metrics:
@@ -117,10 +117,10 @@ class Byol(GradientExperiment):
         return not module.startswith("target/")
 
     def after_descent(self, weights: Weights, ctx: Context) -> Weights:
-        kept = byol.target_decay(ctx.hyper["target_decay"], ctx.step, ctx.hyper["decay_steps"])
-        target = {name: own for name, own in weights.params.items() if not self.descends(name)}
+        decay = byol.target_decay(ctx.hyper["target_decay"], ctx.step, ctx.hyper["decay_steps"])
+        target = {k: v for k, v in weights.params.items() if not self.descends(k)}
         online = {name: weights.params[name.replace("target", "online", 1)] for name in target}
-        moved = optax.incremental_update(online, target, 1 - kept)
+        moved = optax.incremental_update(online, target, 1 - decay)
         return weights._replace(params=weights.params | moved)
 
     def validate(self, weights: Weights) -> Mapping[str, float]:
@@ -128,7 +128,7 @@ class Byol(GradientExperiment):
         return self._score(weights, self.task.validation_inputs, labels)
 
     def test(self, best: Checkpoint) -> Mapping[str, float]:
-        if best.metrics["spread"] < _COLLAPSED and best.metrics["count"] > 1:
+        if best.metrics["spread"] < _COLLAPSED_SPREAD and best.metrics["count"] > 1:
             logger.warning(
                 "The projections have collapsed to a point, so the low loss means nothing. Lower "
                 "optimizer.learning_rate, or raise target_decay."
@@ -150,14 +150,14 @@ class Byol(GradientExperiment):
         self, weights: Weights, images: Iterable[np.ndarray], labels: np.ndarray
     ) -> dict[str, float]:
         """Returns the metrics of N images."""
-        found = self.task.mapped(self._judge, weights, images)
+        results = self.task.map_images(self._evaluate_batch, weights, images)
         metrics = {
-            "bootstrap_loss": found["loss"].mean(dtype=float),
-            "spread": _spread(found["direction"].var(0, float)),
+            "bootstrap_loss": results["loss"].mean(dtype=float),
+            "spread": _spread(results["direction"].var(0, float)),
         }
         is_known = labels >= 0
         if is_known.any():
-            metrics = {"accuracy": np.mean((found["choice"] == labels)[is_known])} | metrics
+            metrics = {"accuracy": np.mean((results["choice"] == labels)[is_known])} | metrics
         return {name: float(value) for name, value in metrics.items()} | {"count": len(labels)}
 
     @functools.cached_property
@@ -166,12 +166,13 @@ class Byol(GradientExperiment):
 
     @functools.cached_property
     def _black_and_white(self) -> tuple[float, float]:
-        """An array that is not of bytes may be standardised, or in an instrument's units."""
-        if self.task.encoder.setup.view.dtype == "uint8":
+        """The range of pixel values. Floats may be standardised, or in an instrument's units."""
+        view = self.task.encoder.setup.view
+        if view.dtype == "uint8":
             return 0, 255
         train = self.task.loaded.parts["train"].inputs
-        some = train[np.arange(0, len(train), -(-len(train) // _SAMPLED_IMAGES))]
-        ends = np.array([(x.min(), x.max()) for x in some.images(self.task.encoder.setup.view, 1)])
+        sample = train[np.arange(0, len(train), math.ceil(len(train) / _SAMPLED_IMAGES))]
+        ends = np.array([(x.min(), x.max()) for x in sample.images(view, 1)])
         black = min(float(ends.min()), 0)
         return black, max(float(ends.max()), black + 1e-6)
 
@@ -182,10 +183,12 @@ class Byol(GradientExperiment):
         info = {"encoder": lambda: self.task.build_model(with_head=False), "is_target": is_target}
         return registry.build("byol", info, **self.config.heads)
 
-    def _judge(self, weights: Weights, given: tuple[jax.Array, jax.Array]) -> dict[str, jax.Array]:
-        """An image has the same two views at every validation. The probe sees it whole."""
-        pixels, numbers = given
-        views = self._two_views(jax.random.key(0), numbers, pixels)
+    def _evaluate_batch(
+        self, weights: Weights, batch: tuple[jax.Array, jax.Array]
+    ) -> dict[str, jax.Array]:
+        """An image has the same two views at every validation. The probe sees the whole image."""
+        pixels, indices = batch
+        views = self._two_views(jax.random.key(0), indices, pixels)
         both = self.outputs(weights, views)
         whole = self.outputs(weights, self.task.encoder.normalised(pixels))
         loss = byol.loss(both["predictions"], both["targets"])
@@ -195,7 +198,7 @@ class Byol(GradientExperiment):
 
 
 def _spread(variance: Any) -> Any:
-    """Of directions with these variances [P]: 1 if they point every way, and 0 if all one way."""
+    """Maps unit vectors' variances [P] to 1 if they are spread evenly, and 0 if all are equal."""
     return (variance**0.5).mean() * len(variance) ** 0.5
 
 

@@ -39,7 +39,7 @@ class ByolEvaluation(ImageClassifier):
 
 
 class _Probing(Supervised):
-    """The model is that of the run which is judged, if there is one."""
+    """Takes the `model` section from the run that is evaluated, if the config names one."""
 
     def check_without_start(self) -> None:
         if not self.config.allow_train_from_scratch:
@@ -59,7 +59,7 @@ class _Probing(Supervised):
 
 def _encoder_alone(run: str, kind: str, key: str) -> Start:
     """The last layer is new, even if the run is a classifier of the same classes."""
-    return models.without_classes(models.opened(run, kind, key))
+    return models.without_classes(models.open_start(run, kind, key))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Variational inference for a ResNet, in function space (Rudner et al. 2022) or in weight space.
 
-Axes: B batch, M context inputs, G images that make one of them, F features, K classes.
+Axes: B batch, M context inputs, G images for each context input, F features, K classes.
 """
 
 import dataclasses
@@ -24,7 +24,6 @@ from haiku_models.tasks.images.models import MODELS
 from haiku_models.tasks.supervised import Supervised
 from haiku_models.training.gradient import GradientExperiment
 from haiku_models.training.state import AXIS, Metrics, PyTree
-from haiku_models.training.task import Task
 
 _CONTEXTS = ("blend", "noise", "image")
 _MOST_SAMPLES = 1000
@@ -39,24 +38,23 @@ class StochasticClassifier(GradientExperiment):
     TIES_GO_TO_LATER = True
     VALIDATIONS_A_RUN = 10
 
-    def make_task(self) -> Task:
-        return _WithEntropy(
-            self, Images, ImageEncoder, dataclasses.replace(MODELS, family="stochastic")
-        )
+    def make_task(self) -> Supervised:
+        models = dataclasses.replace(MODELS, family="stochastic")
+        return _WithEntropy(self, Images, ImageEncoder, models)
 
     def check_config(self) -> None:
         super().check_config()
         config = self.config
         require_positive(config, "prior_variance", "context.every", "num_samples")
-        most = _MOST_SAMPLES
-        require(config.num_samples <= most, "num_samples", f"at most {most:,}", config.num_samples)
+        count = config.num_samples
+        require(count <= _MOST_SAMPLES, "num_samples", f"at most {_MOST_SAMPLES:,}", count)
         require(config.kl_scale >= 0, "kl_scale", "0 or more", config.kl_scale)
         check_choice("context.kind", config.context.kind, _CONTEXTS)
         name = config.model.name
         require(":" not in name, "model.name", "resnet_fsvi or resnet50_fsvi", name)
         rate = config.model.dropout_rate
-        drops = config.model.dropout
-        require(drops or not rate, "model.dropout_rate", "0, or model.dropout=True", rate)
+        has_dropout = config.model.dropout
+        require(has_dropout or not rate, "model.dropout_rate", "0, or model.dropout=True", rate)
 
     def forward(self, inputs: jax.Array, is_training: bool) -> Any:
         """In evaluation, the log of the mean probabilities. In training, logits and the penalty."""
@@ -65,20 +63,20 @@ class StochasticClassifier(GradientExperiment):
         if not is_training:
             count = self.config.num_samples if options.stochastic_parameters else 1
             return jnp.log(model.sample(inputs, count).mean)
-        learns = not self.config.freeze_backbone
+        trains_backbone = not self.config.freeze_backbone
         if hk.running_init() or not options.stochastic_parameters:
-            return model(inputs, learns), jnp.zeros(())
+            return model(inputs, trains_backbone), jnp.zeros(())
         prior = self.config.prior_variance
         dtype = self.precision.dtype
         if not options.linear_model:
-            logits = model(inputs, learns)
+            logits = model(inputs, trains_backbone)
             weights = optax.tree.cast(model.distributions(), dtype)
             return logits, stochastic.weight_space_kl(weights, prior) / self.batches.size
 
         # Contexts join the batch, so that batch norm treats them as it does any other image.
-        contexts, own_rows = self._contexts(inputs)
-        with dropout.global_rows(jnp.concatenate([dropout.rows_of(inputs), own_rows])):
-            features, last = model.linearised(jnp.concatenate([inputs, contexts]), learns)
+        contexts, context_rows = self._contexts(inputs)
+        with dropout.global_rows(jnp.concatenate([dropout.rows_of(inputs), context_rows])):
+            features, last = model.linearised(jnp.concatenate([inputs, contexts]), trains_backbone)
         at_contexts = jax.lax.all_gather(features[len(inputs) :], AXIS, tiled=True)  # [M, F + 1]
         kl = stochastic.function_space_kl(
             at_contexts.astype(dtype), optax.tree.cast(last, dtype), prior
@@ -95,29 +93,26 @@ class StochasticClassifier(GradientExperiment):
 
     def training_data(self) -> PyTree:
         config = self.config
-        options = self.config.model
-        if options.stochastic_parameters and options.linear_model:
+        if config.model.stochastic_parameters and config.model.linear_model:
             share = config.batch_size // self.devices.num_shards // config.accumulation_steps
             expected = f"a divisor of the {share} images that a device takes at once"
-            require(
-                share % config.context.every == 0, "context.every", expected, config.context.every
-            )
+            every = config.context.every
+            require(share % every == 0, "context.every", expected, every)
         return super().training_data()
 
     def _contexts(self, inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """One input from each G images, and a row for it beyond the batch's."""
+        """Makes a context input from each G images, with a row index beyond the batch's."""
         every = self.config.context.every
         kind = self.config.context.kind
         rows = self.config.batch_size + dropout.rows_of(inputs)[::every]
         groups = inputs.reshape(-1, every, *inputs.shape[1:])  # [M, G, ...]
         if kind == "noise":
             keys = jax.vmap(jax.random.fold_in, (None, 0))(hk.next_rng_key(), rows)
-            noise = jax.vmap(lambda key: jax.random.normal(key, inputs.shape[1:], jnp.float32))(
-                keys
-            )
-            return noise.astype(inputs.dtype), rows
-        # The square root keeps the contrast that a mean would lose.
-        return groups.sum(axis=1) / every**0.5 if kind == "blend" else groups[:, 0], rows
+            draw = jax.vmap(lambda key: jax.random.normal(key, inputs.shape[1:], jnp.float32))
+            return draw(keys).astype(inputs.dtype), rows
+        if kind == "blend":  # The square root keeps the contrast that a mean would lose.
+            return groups.sum(axis=1) / every**0.5, rows
+        return groups[:, 0], rows
 
 
 class _WithEntropy(Supervised):

@@ -38,7 +38,7 @@ class ImageClassifier(GradientExperiment):
         return resnet(inputs, is_training and not self.config.freeze_backbone)
 
     def loss(self, outputs: jax.Array, batch: PyTree) -> jax.Array:
-        """Cross-entropy [B] with "targets" [B, K], which smoothing and mixup have made shares."""
+        """Cross-entropy [B] with "targets" [B, K]: one-hot labels, after smoothing and mixup."""
         if self.task.classifies and outputs.shape == batch["targets"].shape:
             return optax.softmax_cross_entropy(outputs, batch["targets"])
         return self.head.loss(outputs, batch)  # such as `regression_loss`, in tasks/heads/

@@ -11,7 +11,6 @@ from haiku_models.tasks.graphs.molecules import MoleculeEncoder
 from haiku_models.tasks.supervised import Supervised
 from haiku_models.training.gradient import GradientExperiment
 from haiku_models.training.state import PyTree
-from haiku_models.training.task import Task
 
 
 class MoleculeGCN(GradientExperiment):
@@ -20,7 +19,7 @@ class MoleculeGCN(GradientExperiment):
     VALIDATIONS_A_RUN = 25
     task: Supervised
 
-    def make_task(self) -> Task:
+    def make_task(self) -> Supervised:
         return Supervised(self, Molecules, MoleculeEncoder, models("molecule"))
 
     def default_steps(self) -> int:

@@ -13,24 +13,24 @@ from haiku_models.nets.points import squared_distances
 from haiku_models.tasks.points import PointClouds
 from haiku_models.training.gradient import GradientExperiment
 from haiku_models.training.state import AXIS, PyTree
-from haiku_models.training.task import Task
 
 
 class ChamferRegression(GradientExperiment):
-    """Each device moves its own points, and looks for their nearest among those of all devices."""
+    """Each device moves its share of the points, and seeks their neighbours on all devices."""
 
     VALIDATIONS_A_RUN = 20
 
-    def make_task(self) -> Task:
+    def make_task(self) -> PointClouds:
         return PointClouds(self)
 
     def loss(self, outputs: jax.Array, batch: PyTree) -> jax.Array:
-        whole = functools.partial(jax.lax.all_gather, axis_name=AXIS, tiled=True)
+        gather = functools.partial(jax.lax.all_gather, axis_name=AXIS, tiled=True)
         targets = batch["targets"]
-        weights = (batch["input_weights"], batch["target_weights"])
-        there = squared_distances(outputs, whole(targets), whole(weights[1]) > 0)
-        back = squared_distances(targets, whole(outputs), whole(weights[0]) > 0)
-        return weights[0] * there + weights[1] * back
+        input_weights = batch["input_weights"]
+        target_weights = batch["target_weights"]
+        to_targets = squared_distances(outputs, gather(targets), gather(target_weights) > 0)
+        to_outputs = squared_distances(targets, gather(outputs), gather(input_weights) > 0)
+        return input_weights * to_targets + target_weights * to_outputs
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """A Gated Linear Network on a table. No gradient passes between its layers.
 
-So this is an `Experiment` with a learning rule of its own, and no `GradientExperiment`.
+So this is an `Experiment` with a local learning rule, and not a `GradientExperiment`.
 training/program.py runs the rule's `update` under `jax.pmap`, with the state donated.
 
 Axes: B batch, D encoded inputs, H heads: one for each target or class.
@@ -34,18 +34,17 @@ class TableGLN(Experiment):
 
     def make_task(self) -> Supervised:
         """`Tables` reads and splits the file, and scales each target to a range."""
-        return _GLNTask(
-            self, functools.partial(Tables, scaling="range"), TableInputs, Models("gln")
-        )
+        dataset = functools.partial(Tables, scaling="range")
+        return _GLNTask(self, dataset, TableInputs, Models("gln"))
 
     def make_learner(self) -> learner.Learner:
-        # It builds `nets.GaussianGLN`s for numbers, or `nets.BernoulliGLN`s for classes.
+        # Builds `nets.GaussianGLN`s for numbers, or `nets.BernoulliGLN`s for classes.
         build = self.task.build_model
         return LocalRule(build, self.data["inputs"][:1], has_average=bool(self.config.ema_decay))
 
     def outputs(self, weights: Weights, inputs: jax.Array) -> jax.Array:
         """Maps rows [B, D] to means and variances [B, H, 2], or to probabilities [B, H]."""
-        return _predictor(self.task.build_model).apply(*weights, None, inputs)[0]
+        return _transformed(self.task.build_model).apply(*weights, None, inputs)[0]
 
     def check_config(self) -> None:
         super().check_config()
@@ -71,7 +70,7 @@ class LocalRule(learner.Learner):
     has_average: bool
 
     def init(self, key: jax.Array) -> State:
-        weights = Weights(*_predictor(self.build).init(key, jnp.asarray(self.example)))
+        weights = Weights(*_transformed(self.build).init(key, jnp.asarray(self.example)))
         return State({"weights": weights, "ema": weights if self.has_average else None})
 
     def update(self, state: State, batch: PyTree, ctx: Context) -> tuple[State, Metrics]:
@@ -94,11 +93,11 @@ class LocalRule(learner.Learner):
 
     def start_from(self, shared: PyTree, given: Weights) -> PyTree:
         weights = learner.merged(shared["weights"], given)
-        return {"weights": weights, "ema": shared["ema"] and weights}
+        return {"weights": weights, "ema": weights if self.has_average else None}
 
 
 class _GLNTask(Supervised):
-    """A GLN's outputs are a distribution already, and no logits or raw scales."""
+    """A GLN's outputs are a distribution already, not logits or raw scales."""
 
     def distribution(self, weights: Weights, inputs: jax.Array) -> PyTree:
         outputs = self.runner.outputs(weights, inputs)
@@ -108,7 +107,7 @@ class _GLNTask(Supervised):
         return outputs / outputs.sum(axis=-1, keepdims=True)
 
 
-def _predictor(build: Callable[[], Any]) -> hk.TransformedWithState:
+def _transformed(build: Callable[[], Any]) -> hk.TransformedWithState:
     return hk.transform_with_state(lambda inputs: build()(inputs, False))
 
 

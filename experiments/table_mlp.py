@@ -29,7 +29,8 @@ class TableMLP(GradientExperiment):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if self._embeds:  # It fits within a few epochs: the best of more would often be by chance.
+        if self._is_table_ensemble:
+            # This model fits in a few epochs. The best of more validations would often be luck.
             self.VALIDATIONS_A_RUN = 20
 
     def make_task(self) -> Supervised:
@@ -51,21 +52,21 @@ class TableMLP(GradientExperiment):
 
     def default_steps(self) -> int:
         """Some tens of epochs, within limits that suit small and large tables."""
-        if self._embeds:
+        if self._is_table_ensemble:
             least = min(max(3 * self.batches.size, 100), 500)
             return self.steps_of_epochs(50, least, 10_000)
         return self.steps_of_epochs(30, 2000, 20_000, digits=-3)
 
     def initial_weights(self) -> Weights | None:
-        """Those of `init_from`, or else only the bins of the training rows."""
+        """The weights of `init_from`, or else only bin edges, fitted to the training rows."""
         earlier = super().initial_weights()
-        if earlier is not None or not self._embeds:
+        if earlier is not None or not self._is_table_ensemble:
             return earlier
         state = self.weight_shapes().state
         return Weights({}, table_ensemble.fitted_edges(state, self.data["inputs"]))
 
     @property
-    def _embeds(self) -> bool:
+    def _is_table_ensemble(self) -> bool:
         return bool(self.config.model.name == "table_ensemble")
 
 

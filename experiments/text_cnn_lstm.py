@@ -8,7 +8,6 @@ from haiku_models.tasks.models import Models
 from haiku_models.tasks.supervised import Supervised
 from haiku_models.tasks.text.encoder import TextEncoder
 from haiku_models.training.gradient import GradientExperiment
-from haiku_models.training.task import Task
 
 
 class TextClassifier(GradientExperiment):
@@ -16,8 +15,10 @@ class TextClassifier(GradientExperiment):
 
     VALIDATIONS_A_RUN = 25
 
-    def make_task(self) -> Task:
-        models = Models("sentence", "mse", "output", keeps_last_layer=False)
+    def make_task(self) -> Supervised:
+        models = Models(
+            "sentence", regression_loss="mse", last_layer="output", keeps_last_layer=False
+        )
         return Supervised(self, LabelledTexts, TextEncoder, models)
 
     def default_steps(self) -> int:

@@ -40,7 +40,7 @@ class TextTransformerXL(GradientExperiment):
         sizes |= {
             "vocab_size": self.task.vocabulary.size,
             "memory_length": config.memory_length if is_training else config.eval_memory_length,
-            # Evaluation's memory is longer. Beyond what training has seen, all places look alike.
+            # Evaluation's memory is longer. Distances that training rarely sees are clipped.
             "max_distance": config.memory_length + config.sequence_length // 2,
             "fused_attention": bool(config.get("fused_attention")),
         }
@@ -48,7 +48,7 @@ class TextTransformerXL(GradientExperiment):
         return transformer(inputs | extra_inputs, is_training)
 
     def loss(self, outputs: jax.Array, batch: PyTree) -> Loss:
-        """The negative log-likelihood [B, T] of each label that is no padding."""
+        """The negative log-likelihood [B, T] of each label that is not padding."""
         is_label = batch["inputs"]["labels"] != PADDING
         return Loss(-outputs, is_label.astype(outputs.dtype))
 

@@ -50,8 +50,8 @@ def train(
       config: a recipe's name, a config file, or a config.
       overrides: values by dotted key, as `--config.KEY=VALUE` gives them.
       experiment: a class to run in place of the one that the config names.
-      devices: how many to use. CPU devices can be made only before JAX has started.
-      restart: whether to set the folder's run aside.
+      devices: how many devices to use. CPU devices can be made only before JAX has started.
+      restart: whether to set aside a run that is already in the folder, and begin again.
       data: a DataFrame or a dict of arrays, in place of `data.path`. Its content names the run.
       callbacks: each is called as f(step, metrics) with every new row of metrics.jsonl, the test's
         included. If one returns True, training ends there, and the best weights so far are tested.
@@ -67,9 +67,9 @@ def train(
             raise UsageError("data and data.path both give the data. Give only one.")
         given["data.path"] = in_memory.labelled(data, in_memory.TRAINING_DATA)
     resolved = resolve.resolve(recipe, given)
-    coded = [] if data is None else in_memory.numbered_categories(data)
-    if coded and resolve.short_keys(resolved.to_dict()).get("data.categorical", "") is None:
-        given["data.categorical"] = ",".join(coded)
+    categorical = [] if data is None else in_memory.numbered_categories(data)
+    if categorical and resolve.short_keys(resolved.to_dict()).get("data.categorical", "") is None:
+        given["data.categorical"] = ",".join(categorical)
         resolved = resolve.resolve(recipe, given)
     if not restart:
         resolved = continuing.continued(resolved, recipe, given, prepare)
@@ -79,6 +79,6 @@ def train(
 def load(run: str | os.PathLike[str], *, trust_run_code: bool = False) -> Predictor:
     """Opens a run folder, or what `train` returned.
 
-    Python that the run names, and that you have not vouched for, runs only with `trust_run_code`.
+    Code that the run names, and that is not yet trusted, runs only with `trust_run_code`.
     """
     return Predictor(run, trust_run_code=trust_run_code)

@@ -33,7 +33,7 @@ _KEYS = {
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class _TableEstimator(base.BaseEstimator):
-    """The parameters of both. One that is None has the recipe's default."""
+    """The parameters of both estimators. None means the recipe's default."""
 
     hidden_sizes: Sequence[int] | None = None
     num_members: int | None = None
@@ -60,10 +60,11 @@ class _TableEstimator(base.BaseEstimator):
         overrides = dict(self.overrides or {})
         for name, key in _KEYS.items():
             value = getattr(self, name)
-            if value is not None and key in overrides:
+            if value is None:
+                continue
+            if key in overrides:
                 raise UsageError(f"{name} and overrides[{key!r}] are one setting. Give only one.")
-            if value is not None:
-                settings[key] = np.asarray(value).tolist()  # A search may give NumPy's numbers.
+            settings[key] = np.asarray(value).tolist()  # A search may give NumPy's numbers.
         self.model_ = fitting.fit(self.recipe, settings | overrides, table, self.checkpoint_dir)
 
     def _new_rows(self, given: Any) -> pd.DataFrame:
@@ -94,19 +95,19 @@ class Regressor(base.RegressorMixin, _TableEstimator):
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Returns predictions in the shape that `y` had, and if asked their standard deviations."""
-        found = self._columns(X, None)
-        return (found["prediction"], found["std"]) if return_std else found["prediction"]
+        columns = self._columns(X, None)
+        return (columns["prediction"], columns["std"]) if return_std else columns["prediction"]
 
     def predict_interval(self, X: Any, level: float = 0.9) -> np.ndarray:
         """Returns the lower and the upper ends, [N, 2] or [N, T, 2]."""
-        found = self._columns(X, level)
-        return np.stack([found["lower"], found["upper"]], axis=-1)
+        columns = self._columns(X, level)
+        return np.stack([columns["lower"], columns["upper"]], axis=-1)
 
     def _columns(self, given: Any, level: float | None) -> dict[str, np.ndarray]:
         rows = self._new_rows(given)
         head, predicted = self.model_.predict(rows, level)
-        each = head.quantities(predicted)
-        return {name: values.reshape(-1, *self._target_shape) for name, values in each.items()}
+        arrays = head.quantities(predicted)
+        return {name: values.reshape(-1, *self._target_shape) for name, values in arrays.items()}
 
 
 class Classifier(base.ClassifierMixin, _TableEstimator):

@@ -30,7 +30,7 @@ from haiku_models.training.selection import Checkpoints
 from haiku_models.training.state import PyTree
 from haiku_models.training.stored_run import StoredRun
 
-_MOST_KEPT = 12  # Half are for training, and hold their rows.
+_CACHE_SIZE = 12  # Half of the cached experiments are for training, and keep their rows in memory.
 _ROWS_AT_ONCE = 256
 
 _compiled: collections.OrderedDict[str, Experiment] = collections.OrderedDict()
@@ -46,7 +46,7 @@ class Fitted:
     best_checkpoints: Checkpoints
 
     def predict(self, rows: pd.DataFrame, level: float | None) -> tuple[Any, PyTree]:
-        """Returns the head, with intervals of that `level`, and what it calls predicted."""
+        """Returns the head and its calibrated distributions, with intervals at `level`."""
         config = ConfigDict(self.config)
         config.experiment_kwargs.config.eval_batch_size = _ROWS_AT_ONCE
         cls = loading.load_class(config.experiment)
@@ -56,11 +56,12 @@ class Fitted:
         examples = task.dataset.read(in_memory.labelled(rows, "X"), labelled=False)
         for row, error in examples.errors.items():
             raise UsageError(f"X, row {row}, column {error}.")
-        # With batches of one size, a row's prediction has the same bits among any others.
+        # With batches of one size, a row's prediction is bitwise independent of the other rows.
         padded = np.pad(examples.inputs, [(0, -len(rows) % _ROWS_AT_ONCE), (0, 0)])
         _share_compiled(experiment, padded[:1])
         checkpoints = self.best_checkpoints
-        checkpoints = checkpoints if level is None else task.at_level(checkpoints, level)
+        if level is not None:
+            checkpoints = task.at_level(checkpoints, level)
         predicted = task.distributions(checkpoints, padded)
         return task.head, jax.tree.map(lambda array: array[: len(rows)], predicted)
 
@@ -71,7 +72,7 @@ def fit(
     table: pd.DataFrame,
     folder: str | os.PathLike[str] | None,
 ) -> Fitted:
-    """Trains on `table`. With a `folder` that is an ordinary run, which sets an old one aside."""
+    """Trains on `table`. With a `folder`, it is an ordinary run, and sets any earlier run aside."""
     if folder is not None:
         given = {**settings, "checkpoint_dir": folder}
         stored = StoredRun(os.fspath(api.train(recipe, given, restart=True, data=table)))
@@ -89,7 +90,7 @@ def fit(
 
 
 def _share_compiled(experiment: Experiment, arrays: PyTree) -> None:
-    """Gives it the programs of a recent experiment that differed only in its data's values."""
+    """Reuses the programs of a recent experiment that differed only in its data's values."""
     settings = files.plain(experiment.config)
     for key in ("data", "random_seed"):
         settings.pop(key, None)
@@ -99,7 +100,7 @@ def _share_compiled(experiment: Experiment, arrays: PyTree) -> None:
     with _lock:
         first = _compiled.setdefault(key, experiment)
         _compiled.move_to_end(key)
-        if len(_compiled) > _MOST_KEPT:
+        if len(_compiled) > _CACHE_SIZE:
             _compiled.popitem(last=False)
     if first is not experiment:
         experiment.reuse_compiled(first)

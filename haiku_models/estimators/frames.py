@@ -14,7 +14,7 @@ from haiku_models.data.tables.table import loose_name
 
 
 def inputs(estimator: Any, given: Any, *, is_new: bool) -> pd.DataFrame:
-    """Checks rows as scikit-learn does, and names their columns as those of the fit were named."""
+    """Checks rows as scikit-learn does, and gives their columns the names used in `fit`."""
     if isinstance(given, pd.DataFrame):
         validation.validate_data(estimator, given, reset=not is_new, skip_check_array=True)
         frame = given.reset_index(drop=True)
@@ -23,16 +23,16 @@ def inputs(estimator: Any, given: Any, *, is_new: bool) -> pd.DataFrame:
         rows = np.array(given, object) if isinstance(given, list) else given
         options = {"dtype": None, "ensure_all_finite": "allow-nan"}
         frame = pd.DataFrame(validation.validate_data(estimator, rows, reset=not is_new, **options))
-    frame = frame.set_axis(_names(estimator), axis="columns").infer_objects()
+    frame = frame.set_axis(_column_names(estimator), axis="columns").infer_objects()
     for name in frame.columns[frame.dtypes == np.dtype(object)]:
         _require_scalars(name, frame[name])
     return frame
 
 
 def labelled(frame: pd.DataFrame, targets: np.ndarray) -> tuple[pd.DataFrame, dict[str, Any]]:
-    """Joins `targets` [N, T] on. Returns that table, and the `data` keys that describe it.
+    """Returns the frame with `targets` [N, T] added, and the `data` keys that describe it.
 
-    A dtype is believed, so that no column of numbers is left out as an id, or read as dates.
+    Dtypes are trusted, so that no column of numbers is left out as an id, or read as dates.
     """
     validation.check_consistent_length(frame, targets)
     if len(frame) < 2:
@@ -50,12 +50,12 @@ def labelled(frame: pd.DataFrame, targets: np.ndarray) -> tuple[pd.DataFrame, di
     return frame.join(pd.DataFrame(targets, columns=names)), settings
 
 
-def _names(estimator: Any) -> list[str]:
-    """The user's own, where a table could tell them apart."""
+def _column_names(estimator: Any) -> list[str]:
+    """The user's column names if the table reader can tell them apart, or else x0, x1, ..."""
     count = estimator.n_features_in_
-    own = [str(name) for name in getattr(estimator, "feature_names_in_", ())]
-    if len({loose_name(name) for name in own} - {""}) == count:
-        return own
+    names = [str(name) for name in getattr(estimator, "feature_names_in_", ())]
+    if len({loose_name(name) for name in names} - {""}) == count:
+        return names
     return [f"x{index}" for index in range(count)]
 
 

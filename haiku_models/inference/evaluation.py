@@ -17,9 +17,9 @@ from haiku_models.training.stored_run import StoredRun
 
 logger = logging.getLogger(__name__)
 
-_SECTIONS_OF_THE_WEIGHTS = ("model", "optimizer", "heads", "graph")
-# These decided what was fitted, which the run's preprocessing.json now holds.
-_KEYS_OF_THE_WEIGHTS = """
+_FIXED_SECTIONS = ("model", "optimizer", "heads", "graph")
+# These keys decided what was fitted, which the run's preprocessing.json now holds.
+_FIXED_KEYS = """
     experiment seeds init_from pretrained regression_loss normalize_observations
     env.masks env.channels
     data.target data.task data.target_transform data.target_bounds data.classes
@@ -41,25 +41,25 @@ def evaluate(
 
     Args:
       stored: the run.
-      opened: its experiment, for predicting.
-      best_checkpoints: its weights.
+      opened: the run's experiment, in predict mode.
+      best_checkpoints: the run's weights.
       path: labelled data. Without it, the run is tested as its config says.
-      overrides: changes to that config, by short dotted key.
+      overrides: changes to the run's config, by short dotted key.
 
     Returns:
       "metrics", and for several seeds "seeds" and "intervals", as in result.json.
     """
     if path is not None and not overrides:
-        each = opened.test_on(best_checkpoints, path)
+        by_seed = opened.test_on(best_checkpoints, path)
     else:
         with contextlib.closing(with_overrides(stored, type(opened), overrides)) as experiment:
             if path is None:
-                each = _on_stored_data(experiment, best_checkpoints, stored, overrides)
+                by_seed = _on_stored_data(experiment, best_checkpoints, stored, overrides)
             else:
-                each = experiment.test_on(best_checkpoints, path)
-    result: dict[str, Any] = {"metrics": mean_metrics("test", each)}
-    if len(each) > 1:
-        seeds = [mean_metrics("test", [own]) for own in each]
+                by_seed = experiment.test_on(best_checkpoints, path)
+    result: dict[str, Any] = {"metrics": mean_metrics("test", by_seed)}
+    if len(by_seed) > 1:
+        seeds = [mean_metrics("test", [metrics]) for metrics in by_seed]
         pairs = zip(opened.seeds, seeds, strict=True)
         result["seeds"] = [{"seed": seed, "metrics": metrics} for seed, metrics in pairs]
         result["intervals"] = intervals.of_metrics(seeds)
@@ -69,15 +69,15 @@ def evaluate(
 def with_overrides(
     stored: StoredRun, cls: type[Experiment], overrides: Mapping[str, Any]
 ) -> Experiment:
-    """Returns the run's experiment under changes that its weights allow, by short dotted key."""
+    """Builds the run's experiment with `overrides`. Refuses keys that the weights depend on."""
     config = resolve.from_stored(stored.config, overrides)
     _require_same_model(stored.config, files.plain(config))
     fitted = stored.preprocessing
-    is_elsewhere = "env.name" in overrides and isinstance(fitted, dict)
-    if is_elsewhere:
+    changes_environment = "env.name" in overrides and isinstance(fitted, dict)
+    if changes_environment:
         fitted = fitted | {"environment": overrides["env.name"]}
     experiment = job.build(cls, "evaluate", config, stored_preprocessing=fitted)
-    if not is_elsewhere:  # A name that the user has typed needs no consent.
+    if not changes_environment:  # A name that the user has typed needs no consent.
         experiment.task.find_code_with(stored.code.find)
     return experiment
 
@@ -85,8 +85,8 @@ def with_overrides(
 def _require_same_model(stored: Mapping[str, Any], changed: Mapping[str, Any]) -> None:
     before = resolve.short_keys(stored)
     for key, value in resolve.short_keys(changed).items():
-        is_fixed = key.partition(".")[0] in _SECTIONS_OF_THE_WEIGHTS
-        is_fixed |= key in _KEYS_OF_THE_WEIGHTS.split()
+        is_fixed = key.partition(".")[0] in _FIXED_SECTIONS
+        is_fixed |= key in _FIXED_KEYS.split()
         if is_fixed and str(value) != str(before.get(key)):
             raise UsageError(
                 f"--config.{key}: the weights were trained with {before.get(key)!r}, so it cannot "
@@ -102,14 +102,14 @@ def _on_stored_data(
 ) -> Sequence[Mapping[str, float]]:
     if in_memory.was_in_memory(experiment.config.get("data.path")):
         raise UsageError(f"{stored.folder.location}: was trained on data in memory. Give an INPUT.")
-    each = [experiment.test(best) for best in best_checkpoints]
-    if not each[0]:
+    by_seed = [experiment.test(best) for best in best_checkpoints]
+    if not by_seed[0]:
         raise UsageError(f"{stored.folder.location}: has no test data of its own. Give an INPUT.")
     changed = identity.changed_data(stored.identity, experiment.data_fingerprint())
-    is_split_anew = any(key.startswith("data.") and key != "data.path" for key in overrides)
-    if ("data.path" in changed or is_split_anew) and "data.test_path" not in overrides:
+    changes_split = any(key.startswith("data.") and key != "data.path" for key in overrides)
+    if ("data.path" in changed or changes_split) and "data.test_path" not in overrides:
         logger.warning(
             "The data is not as it was in training, so its test part may hold examples that the "
             "model has learnt from. To test on all of a new file, give that as INPUT."
         )
-    return each
+    return by_seed

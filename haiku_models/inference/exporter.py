@@ -19,33 +19,30 @@ from haiku_models.training.task import Exportable
 
 logger = logging.getLogger(__name__)
 
-PROGRAM, WEIGHTS, PREPROCESSING, ABOUT = _FILES = (
-    *("model.jax", "weights.safetensors", "preprocessing.json", "export.json"),
-)
+PROGRAM = "model.jax"
+WEIGHTS = "weights.safetensors"
+PREPROCESSING = "preprocessing.json"
+ABOUT = "export.json"
+_FILES = (PROGRAM, WEIGHTS, PREPROCESSING, ABOUT)
 MAX_PROGRAM_BYTES = 2**31 - 2**26  # FlatBuffers holds 2 GiB, and the program holds the weights.
 
 
 def export(experiment: Experiment, best_checkpoints: Checkpoints, output: str) -> list[Path]:
     """Writes the files into a folder that is new, empty or an earlier export, and returns them."""
-    folder = _checked(output)
+    folder = _output_folder(output)
     tensors = _tensors(best_checkpoints)
     program = None
     about: dict[str, Any] = {"steps": [best.step for best in best_checkpoints]}
     about["versions"] = {name: importlib.metadata.version(name) for name in ("haiku-models", "jax")}
     about["needs_jax_enable_x64"] = experiment.precision.name == "float64"
     with experiment.precision.scope():
-        found = experiment.task.exportable(best_checkpoints)
-        exported = _exported(found, sum(tensor.nbytes for tensor in tensors.values()))
-        if found and exported:
+        model = experiment.task.exportable(best_checkpoints)
+        exported = _exported(model, sum(tensor.nbytes for tensor in tensors.values()))
+        if model and exported:
             program = bytes(exported.serialize())
-            shapes = jax.tree.unflatten(exported.out_tree, map(str, exported.out_avals))
-            about |= {
-                "inputs": list(
-                    jax.tree.unflatten(exported.in_tree, map(str, exported.in_avals))[0]
-                ),
-                "outputs": shapes,
-                **found.about,
-            }
+            inputs, _ = jax.tree.unflatten(exported.in_tree, map(str, exported.in_avals))
+            results = jax.tree.unflatten(exported.out_tree, map(str, exported.out_avals))
+            about |= {"inputs": list(inputs), "outputs": results, **model.about}
     try:
         folder.mkdir(parents=True, exist_ok=True)
         files.write_json(folder / ABOUT, about)  # First: it marks the folder as an export.
@@ -60,7 +57,7 @@ def export(experiment: Experiment, best_checkpoints: Checkpoints, output: str) -
     return [folder / name for name in _FILES if (folder / name).exists()]
 
 
-def _checked(output: str) -> Path:
+def _output_folder(output: str) -> Path:
     stores.require_local("--output", output)
     folder = Path(output).expanduser()
     if folder.exists() and not folder.is_dir():
@@ -73,38 +70,39 @@ def _checked(output: str) -> Path:
 
 
 def _tensors(best_checkpoints: Checkpoints) -> dict[str, np.ndarray]:
-    """Named "params/MODULE/NAME" or "state/…", after "seed_K/" if there are several."""
-    return {
-        f"seed_{index}/" * (len(best_checkpoints) > 1) + "/".join(path): np.array(leaf, order="C")
-        for index, best in enumerate(best_checkpoints)
-        for path, leaf in trees.items(trees.to_nested(best.weights))
-    }
+    """Returns arrays named "params/MODULE/NAME" or "state/…", after "seed_K/" for several seeds."""
+    tensors = {}
+    for index, best in enumerate(best_checkpoints):
+        prefix = f"seed_{index}/" if len(best_checkpoints) > 1 else ""
+        for path, leaf in trees.items(trees.to_nested(best.weights)):
+            tensors[prefix + "/".join(path)] = np.array(leaf, order="C")
+    return tensors
 
 
-def _exported(found: Exportable | None, weight_bytes: int) -> Any:
-    """Returns the program, or says why there is none."""
-    if found is None:
+def _exported(model: Exportable | None, weight_bytes: int) -> Any:
+    """Returns the program, or logs why there is none."""
+    if model is None:
         why = "This model's inputs have no fixed shape"
     elif weight_bytes > MAX_PROGRAM_BYTES:
         why = "These weights are over 2 GB"
     else:
         try:
-            return _traced(found)
+            return _traced(model)
         except (TypeError, jax.errors.InconclusiveDimensionOperation) as error:
-            if found.shapes is None:
+            if model.shapes is None:
                 raise
             why = f"This model needs to know its inputs' sizes ({str(error).splitlines()[0]})"
     logger.warning("%s, so no %s is made.", why, PROGRAM)
     return None
 
 
-def _traced(found: Exportable) -> Any:
-    # Traced for one row, as a model may take `len` of its batch, which a free size does not have.
+def _traced(model: Exportable) -> Any:
+    # Traced for one row and vmapped, as a model may call `len`, which fails on a symbolic size.
     def one_row(*row: jax.Array) -> Any:
-        batch = found.function(*jax.tree.map(lambda array: array[None], row))
+        batch = model.function(*jax.tree.map(lambda array: array[None], row))
         return jax.tree.map(lambda array: array[0], batch)
 
     shapes = jax.export.symbolic_args_specs(
-        jax.tree.map(jnp.asarray, found.inputs), found.shapes or "batch, ..."
+        jax.tree.map(jnp.asarray, model.inputs), model.shapes or "batch, ..."
     )
     return jax.export.export(jax.jit(jax.vmap(one_row)), platforms=("cpu", "cuda", "tpu"))(*shapes)

@@ -34,7 +34,7 @@ class Predictor:
       trust_run_code: whether to load any Python that the run names.
 
     Attributes:
-      experiment: the run's, with no data loaded.
+      experiment: the run's experiment, with no data loaded.
       seeds: each seed's `Weights`. `predict` averages over them.
     """
 
@@ -58,7 +58,7 @@ class Predictor:
 
     @property
     def state(self) -> Any:
-        """That seed's Haiku state."""
+        """The Haiku state of the seed that validated best."""
         return self._task.best_weights(self._checkpoints).state
 
     def predict(
@@ -118,7 +118,7 @@ class Predictor:
 
         Args:
           given: a path, a DataFrame or a dict of arrays, with the targets; or None for the run's
-            own test.
+            test data.
           overrides: changes to the run's config, such as {"env.name": ...}.
           level: as for `predict`.
         """
@@ -142,7 +142,7 @@ class Predictor:
 
     @functools.cached_property
     def policy(self) -> Any:
-        """An agent's function from one observation to its action, both as its environment has them.
+        """An agent's function from one observation to an action, in the environment's spaces.
 
         It also takes an `action_mask`. With a memory, call its `reset` between episodes.
         """
@@ -159,11 +159,10 @@ class Predictor:
         overrides: Mapping[str, Any] | None = None,
         **text: Any,
     ) -> str:
-        """As `haiku-models sample`, whose flags are the keywords. `overrides` are `evaluate`'s."""
+        """As `haiku-models sample`, whose flags are the keywords. `overrides`: see `evaluate`."""
         require(0 <= seed < 2**31, "--seed", "0 to 2**31 - 1", seed)
-        given = {
-            name: value for name, value in {"prompt": prompt, **text}.items() if value is not None
-        }
+        text["prompt"] = prompt
+        given = {name: value for name, value in text.items() if value is not None}
         if output is not None:
             outputs.check(output, self._run, [given["graph"]] if "graph" in given else [])
         request = SampleRequest(output, seed, given)
@@ -188,7 +187,7 @@ class Predictor:
         return self._checkpoints if level is None else self._task.at_level(self._checkpoints, level)
 
     def _are_paths(self, items: Sequence[Any]) -> bool:
-        """A text may happen to be a file's name, so a model of texts takes only `Path`s as such."""
+        """For a model of texts only a `Path` is a path, as a text may equal a file's name."""
         kinds = os.PathLike if self._task.takes_texts else str | os.PathLike
         return all(isinstance(item, kinds) for item in items)
 
@@ -198,7 +197,7 @@ def _as_frame(columns: Predictions) -> pd.DataFrame:
 
 
 def _with_label_type(column: Sequence[Any]) -> Any:
-    """Gives classes the type that they had in the training data. A gap makes that type nullable."""
+    """Gives classes the type that they had in the training data. It is nullable if any is None."""
     if not any(isinstance(cell, Label) for cell in column):
         return column
     values = [None if cell is None else cell.value for cell in column]

@@ -16,7 +16,7 @@ MAX_TRIALS = 10_000
 _NUMBER = r"[-+]?(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _RANGE = re.compile(rf"({_NUMBER})\.\.({_NUMBER})(:log)?")
 _ITEM = re.compile(r"""(?:\[[^\]]*\]|\([^)]*\)|[^,])+""")
-_RANDOM_FIRST = 5  # trials, before Optuna goes by their results
+_RANDOM_TRIALS = 5  # before Optuna uses their results
 
 Values = dict[str, str]
 
@@ -32,15 +32,15 @@ class Range:
 
     def at(self, share: float) -> str:
         """The value at a share of the range, from 0 to below 1."""
-        low, high = self.low, self.high + self.is_whole
+        low = self.low
+        high = self.high + 1 if self.is_whole else self.high
         value = low * (high / low) ** share if self.log else low + (high - low) * share
         return self.text(math.floor(value) if self.is_whole else value)
 
     def text(self, value: float) -> str:
-        """Three digits are short enough to type, and finer than any search can tell."""
-        digits = 3 + max(
-            0, math.ceil(math.log10(max(abs(self.high), abs(self.low)) / (self.high - self.low)))
-        )
+        """Rounds to three digits of the range: short to type, and finer than a search resolves."""
+        magnitude = max(abs(self.high), abs(self.low)) / (self.high - self.low)
+        digits = 3 + max(0, math.ceil(math.log10(magnitude)))
         rounded = min(max(float(f"{value:.{digits}g}"), self.low), self.high)
         return str(int(value)) if self.is_whole else repr(rounded)
 
@@ -50,9 +50,9 @@ class Space:
 
     Args:
       flags: each KEY=A,B,C or KEY=LOW..HIGH[:log].
-      types: the recipe's, by dotted key, which tell whole numbers from others.
+      types: the type of each of the recipe's keys, to tell integer ranges from others.
       search: one of SEARCHES; by default a grid, unless there is a range.
-      trials: the budget; for a grid, by default all of it.
+      trials: how many to run; for a grid, by default every point.
       seed: decides the random draws.
     """
 
@@ -72,7 +72,8 @@ class Space:
             require(key not in self.axes, "--over", "each key once", flag)
             self.axes[key] = _axis(key, text, types.get(key))
         ranges = [key for key, axis in self.axes.items() if isinstance(axis, Range)]
-        self.search, self.seed = search or ("random" if ranges else "grid"), seed
+        self.search = search or ("random" if ranges else "grid")
+        self.seed = seed
         check_choice("--search", self.search, SEARCHES)
         require(0 <= seed < 2**31, "--seed", "0 to 2**31 - 1", seed)
         if self.search == "grid":
@@ -87,12 +88,13 @@ class Space:
         self.trials = trials
 
     def values(self, trial: int, losses: Sequence[tuple[Values, float]] = ()) -> Values:
-        """A trial's values. Only Optuna's depend on the `losses` of other trials."""
-        if self.search == "optuna" and len(losses) >= _RANDOM_FIRST:
+        """A trial's values. Only Optuna uses the `losses` of other trials."""
+        if self.search == "optuna" and len(losses) >= _RANDOM_TRIALS:
             return self._suggested(trial, losses)
-        if len(sizes := self._sizes()) == len(self.axes) and self.search != "optuna":
-            trial = trial if self.search == "grid" else self._shuffled[trial]
-            places = [trial // math.prod(sizes[i + 1 :]) % size for i, size in enumerate(sizes)]
+        sizes = self._sizes()
+        if len(sizes) == len(self.axes) and self.search != "optuna":
+            point = trial if self.search == "grid" else self._shuffled[trial]
+            places = [point // math.prod(sizes[i + 1 :]) % size for i, size in enumerate(sizes)]
             shares = [(place + 0.5) / size for place, size in zip(places, sizes, strict=True)]
         else:
             bits = np.random.PCG64([self.seed, trial]).random_raw(len(self.axes))
@@ -104,8 +106,9 @@ class Space:
 
     @functools.cached_property
     def _shuffled(self) -> list[int]:
-        """Points of the grid at random, none twice."""
-        bits, size = np.random.PCG64(self.seed), math.prod(self._sizes())
+        """Random points of the grid, without replacement."""
+        bits = np.random.PCG64(self.seed)
+        size = math.prod(self._sizes())
         drawn: dict[int, None] = {}
         while len(drawn) < self.trials:
             drawn[int(bits.random_raw()) % size] = None
@@ -115,14 +118,16 @@ class Space:
         return [len(axis) for axis in self.axes.values() if isinstance(axis, list)]
 
     def _suggested(self, trial: int, losses: Sequence[tuple[Values, float]]) -> Values:
-        """The study is made anew from the trials' folders, so it needs no storage of its own."""
+        """Rebuilds the study from the trials' results each time, so Optuna needs no storage."""
         optuna = import_extra("optuna", "optuna")
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        kinds, readers, distributions = optuna.distributions, {}, {}
+        kinds = optuna.distributions
+        parsers = {}
+        distributions = {}
         for key, axis in self.axes.items():
             if isinstance(axis, Range):
                 kind = kinds.IntDistribution if axis.is_whole else kinds.FloatDistribution
-                readers[key] = int if axis.is_whole else float
+                parsers[key] = int if axis.is_whole else float
                 distributions[key] = kind(axis.low, axis.high, log=axis.log)
             else:
                 distributions[key] = kinds.CategoricalDistribution(axis)
@@ -131,26 +136,30 @@ class Space:
         )
         study = optuna.create_study(sampler=sampler)
         for values, loss in losses:
-            params = {key: readers.get(key, str)(text) for key, text in values.items()}
+            params = {key: parsers.get(key, str)(text) for key, text in values.items()}
             study.add_trial(
                 optuna.trial.create_trial(params=params, distributions=distributions, value=loss)
             )
         asked = study.ask(distributions).params
         return {
-            k: a.text(asked[k]) if isinstance(a, Range) else asked[k] for k, a in self.axes.items()
+            key: axis.text(asked[key]) if isinstance(axis, Range) else asked[key]
+            for key, axis in self.axes.items()
         }
 
 
 def _axis(key: str, text: str, kind: type | None) -> list[str] | Range:
-    if not (found := _RANGE.fullmatch(text)):
+    match = _RANGE.fullmatch(text)
+    if not match:
         choices = [item.strip() for item in _ITEM.findall(text)]
         if not choices or any(re.match(rf"{_NUMBER}\.\.", choice) for choice in choices):
             raise UsageError(f"--over={key}: expected A,B,C or LOW..HIGH[:log], got {text!r}.")
         return list(dict.fromkeys(choices))
-    low, high, log = float(found[1]), float(found[2]), bool(found[3])
+    low = float(match[1])
+    high = float(match[2])
+    log = bool(match[3])
     require(low < high < math.inf, f"--over={key}", "a lower and then a higher number", text)
     require(low > 0 or not log, f"--over={key}", "a range above 0, with :log", text)
-    looks_whole = not set(found[1] + found[2]) & set(".eE")
+    looks_whole = not set(match[1] + match[2]) & set(".eE")
     is_whole = kind is int or (looks_whole and kind is not float)
     if is_whole:
         require(low % 1 == high % 1 == 0, f"--over={key}", "whole numbers", text)

@@ -33,19 +33,19 @@ from haiku_models.sweeps.trials import Trial
 
 logger = logging.getLogger(__name__)
 
-_MOST_TRIED_FOR_A_NAME = 20
+_MOST_TRIALS_TO_IDENTIFY = 20
 
 
 class Sweep:
-    """A recipe, the overrides that all trials share, and a `Space`. It finds its own folder.
+    """A recipe, the overrides that all trials share, and a `Space`.
 
     Args:
       recipe: as for `--config`.
       overrides: by dotted key. `checkpoint_dir` is the sweep's folder.
       over: the `--over` flags.
-      metric: the validation metric to rank by; by default, that which picks a run's best weights.
-      devices: how many each trial uses.
-      **search: `Space`'s.
+      metric: the validation metric to rank by; by default, `best_model_eval_metric`.
+      devices: how many devices each trial uses.
+      **search: further arguments of `Space`.
     """
 
     def __init__(
@@ -70,19 +70,18 @@ class Sweep:
         if self.space.search == "optuna":
             import_extra("optuna", "optuna")
         stores.require_local("A sweep's checkpoint_dir", given)
-        self._place = given and Path(given).expanduser()
+        self._folder = given and Path(given).expanduser()
         self._name = plain.recipe
-        self._kept: dict[str, Any] = {}
+        self._stored_values: dict[str, Any] = {}
         self._identity = self._identify()
-        if not self._holds_this(self.folder):
-            self._find_begun()
+        if not self._is_in(self.folder):
+            self._find_started()
 
     @property
     def folder(self) -> Path:
-        """Where it lives."""
-        return self._place or Path(
-            "runs", f"{self._name}-sweep-{identity.short_hash(self._identity)}"
-        )
+        """The folder that was given or found, or else one named by the sweep's identity."""
+        name = f"{self._name}-sweep-{identity.short_hash(self._identity)}"
+        return self._folder or Path("runs", name)
 
     def run(self, only: int | None = None, stop: StopRequest | None = None) -> str:
         """Runs the trials that are left, or `only` one, and returns the ranking so far."""
@@ -91,21 +90,21 @@ class Sweep:
         self._claim()
         logger.info("Sweeping over %s in %s.", ", ".join(self.space.axes), self.folder)
         numbers = range(count) if only is None else [only]
-        with _said_once():
+        with _quiet_data_log():
             for number in numbers:
                 self._run(Trial(self.folder, number), stop)
-        found = self._trials()
+        all_trials = self._trials()
         kept = {
-            k: ",".join(map(str, v)) if isinstance(v, list) else v for k, v in self._kept.items()
+            k: ",".join(map(str, v)) if isinstance(v, list) else v
+            for k, v in self._stored_values.items()
         }
         shared = redaction.settings(kept | self._shared)
         command = ["haiku-models", "train", f"--config={self._recipe}"]
         command += [f"--config.{key}={value}" for key, value in shared.items()]
-        ranking = trials.conclude(self.folder, found, self._metric, command)
-        if all(found[number].error and not found[number].record for number in numbers):
-            raise RunError(
-                f"{'Every trial' if only is None else f'Trial {only}'} failed.\n{ranking}"
-            )
+        ranking = trials.conclude(self.folder, all_trials, self._metric, command)
+        if all(all_trials[number].error and not all_trials[number].record for number in numbers):
+            which = "Every trial" if only is None else f"Trial {only}"
+            raise RunError(f"{which} failed.\n{ranking}")
         return ranking
 
     def _run(self, trial: Trial, stop: StopRequest | None) -> None:
@@ -117,24 +116,24 @@ class Sweep:
         values = trial.values
         if not values or redaction.is_hidden(values):
             values = self.space.values(trial.number, self._losses())
-        trial.note(values)
-        said = " ".join(f"{key}={value}" for key, value in values.items())
-        logger.info("Trial %d of 0 to %d: %s", trial.number, self.space.trials - 1, said)
+        trial.write(values)
+        shown = " ".join(f"{key}={value}" for key, value in values.items())
+        logger.info("Trial %d of 0 to %d: %s", trial.number, self.space.trials - 1, shown)
         try:
             config = self._config(values, trial.folder.path)
             result = runner.run(config, self._prepare, stop=stop).result
         except Interrupted:
             raise
         except Exception as error:
-            is_told = isinstance(error, HaikuModelsError)
-            message = str(error) if is_told else f"{error!r}\n{traceback.format_exc()}"
+            is_expected = isinstance(error, HaikuModelsError)
+            message = str(error) if is_expected else f"{error!r}\n{traceback.format_exc()}"
             logger.warning("Trial %d failed: %s", trial.number, message)
             if not trial.folder.has_trainer():  # Otherwise another process came first.
-                trial.note(values, message, is_final=isinstance(error, DivergedError))
+                trial.write(values, message, is_final=isinstance(error, DivergedError))
             return
         if result is None:
             raise UsageError("A plain jaxline experiment has no result, so it cannot be ranked.")
-        trials.ranked_by([Trial(self.folder, trial.number)], self._metric)  # Refuse a wrong one.
+        trials.ranked_by([Trial(self.folder, trial.number)], self._metric)  # Checks --metric.
 
     def _trials(self) -> list[Trial]:
         return [Trial(self.folder, number) for number in range(self.space.trials)]
@@ -149,72 +148,76 @@ class Sweep:
 
     def _config(self, values: Values, folder: Path | None = None) -> ConfigDict:
         place = {"checkpoint_dir": str(folder)} if folder else {}
-        return resolve.resolve(self._recipe, self._shared | values | place, kept=self._kept)
+        return resolve.resolve(
+            self._recipe, self._shared | values | place, kept=self._stored_values
+        )
 
     def _identify(self) -> identity.Identity:
-        """That of the first trial which can be prepared, so new data or code is a new sweep."""
+        """Builds on the first valid trial's identity, so that new data or code is a new sweep."""
         errors = []
-        for number in range(min(self.space.trials, _MOST_TRIED_FOR_A_NAME)):
+        for number in range(min(self.space.trials, _MOST_TRIALS_TO_IDENTIFY)):
             try:
                 config = self._config(self.space.values(number))
-                found = runner.identify(config, self._prepare)
+                of_trial = runner.identify(config, self._prepare)
             except UsageError as error:
                 errors.append(error)
                 continue
             flat = resolve.short_keys(config.to_dict())
             lengths = {key: flat.get(key) for key in ("training_steps", "epochs", "env.steps")}
-            search = {"over": repr(self.space.axes), "search": self.space.search}
+            search: dict[str, Any] = {"over": repr(self.space.axes), "search": self.space.search}
             search |= self._other_files(self.space.values(number))
-            return redaction.settings(
-                files.plain(found | lengths | search | {"seed": self.space.seed})
-            )
+            search["seed"] = self.space.seed
+            return redaction.settings(files.plain(of_trial | lengths | search))
         raise errors[0]
 
     def _other_files(self, first: Values) -> dict[str, str]:
-        """Hashes what the first trial would be with each other file that is among the choices."""
-        found = {}
+        """For each choice that names another file, hashes the first trial's identity with it."""
+        hashes = {}
         for key, axis in self.space.axes.items():
             for choice in axis if isinstance(axis, list) else ():
-                where = choice.partition(":")[0].replace("~", str(Path.home()), choice[:1] == "~")
-                if choice != first[key] and os.path.lexists(where):
-                    with contextlib.suppress(UsageError), _said_once():
-                        own = runner.identify(self._config(first | {key: choice}), self._prepare)
-                        found[f"{key}={choice}"] = identity.short_hash(own)
-        return found
+                path = choice.partition(":")[0]
+                if path.startswith("~"):
+                    path = f"{Path.home()}{path[1:]}"
+                if choice != first[key] and os.path.lexists(path):
+                    with contextlib.suppress(UsageError), _quiet_data_log():
+                        config = self._config(first | {key: choice})
+                        of_trial = runner.identify(config, self._prepare)
+                        hashes[f"{key}={choice}"] = identity.short_hash(of_trial)
+        return hashes
 
     def _differences(self, folder: Path) -> list[str]:
         stored = migrate.identity(files.read_json(folder / "sweep.json")["identity"])
         return identity.differences(stored, self._identity)
 
-    def _holds_this(self, folder: Path) -> bool:
+    def _is_in(self, folder: Path) -> bool:
         return (folder / "sweep.json").exists() and not self._differences(folder)
 
-    def _find_begun(self) -> None:
-        """Looks for this sweep as it began, under other defaults, and goes on with those."""
+    def _find_started(self) -> None:
+        """Looks for this sweep in a folder that began under other defaults, and adopts them."""
         today = self._identity
         pattern = f"{glob.escape(self._name)}-sweep-{'[0-9a-f]' * 10}"
-        for folder in [self._place] if self._place else sorted(Path("runs").glob(pattern)):
+        for folder in [self._folder] if self._folder else sorted(Path("runs").glob(pattern)):
             begun = (Trial(folder, number) for number in range(self.space.trials))
             trial = next((t for t in begun if t.values and t.folder.is_run()), None)
             if trial is None or trial.values != self.space.values(trial.number):
                 continue
-            self._kept = {}
+            self._stored_values = {}
             config = self._config(self.space.values(trial.number))
             stored = trial.folder.read_config()
-            kept = continuing.kept_values(config, stored, is_named=bool(self._place)) or {}
-            self._kept = continuing.other_than_today(config, kept)
-            with _said_once():
-                self._identity = self._identify() if self._kept else today
-            if self._holds_this(folder):
-                self._place = folder
-                continuing.announce(config, self._kept)
+            kept = continuing.kept_values(config, stored, is_named=bool(self._folder)) or {}
+            self._stored_values = continuing.other_than_today(config, kept)
+            with _quiet_data_log():
+                self._identity = self._identify() if self._stored_values else today
+            if self._is_in(folder):
+                self._folder = folder
+                continuing.announce(config, self._stored_values)
                 return
-        self._kept = {}
+        self._stored_values = {}
         self._identity = today
 
     def _claim(self) -> None:
         file = self.folder / "sweep.json"
-        # Looked at first, as the jobs of an array may all be starting.
+        # Checked before the file, which another job of the same array may be writing.
         is_empty = all(entry.name.startswith(".") for entry in self.folder.glob("*"))
         if file.exists():
             different = self._differences(self.folder)
@@ -236,8 +239,8 @@ class Sweep:
 
 
 @contextlib.contextmanager
-def _said_once() -> Iterator[None]:
-    """What there is to say about the data was said when the sweep was named."""
+def _quiet_data_log() -> Iterator[None]:
+    """Silences notes about the data, which were logged once when the sweep was identified."""
     data = logging.getLogger("haiku_models.data")
     level = data.level
     data.setLevel(logging.ERROR)

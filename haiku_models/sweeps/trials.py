@@ -1,4 +1,4 @@
-"""A sweep's trials as their folders tell of them, and their ranking."""
+"""A sweep's trials, read from their folders, and their ranking."""
 
 import math
 import shlex
@@ -26,7 +26,8 @@ class Trial:
     """One trial's run folder. Its trial.json has its `values`, and its `error` if it failed."""
 
     def __init__(self, sweep: Path, number: int) -> None:
-        self.number, self.folder = number, RunFolder(sweep / f"trial-{number:03}")
+        self.number = number
+        self.folder = RunFolder(sweep / f"trial-{number:03}")
         self._file = self.folder.path / "trial.json"
         stored = files.read_json(self._file) if self._file.exists() else {}
         self.values: dict[str, str] | None = stored.get("values")
@@ -36,25 +37,29 @@ class Trial:
 
     @property
     def is_settled(self) -> bool:
-        """Whether it has ended, or has failed as it would again."""
+        """Whether the trial has finished, or has failed in a way that would repeat."""
         return self.record is not None or self.is_final
 
-    def note(
+    def write(
         self, values: Mapping[str, str], error: str | None = None, *, is_final: bool = False
     ) -> None:
         """Writes trial.json."""
         self.folder.path.mkdir(parents=True, exist_ok=True)
-        noted = {"values": redaction.settings(values), "error": error and redaction.text(error)}
-        files.write_json(self._file, noted | {"is_final": is_final})
+        content = {"values": redaction.settings(values), "error": error and redaction.text(error)}
+        files.write_json(self._file, content | {"is_final": is_final})
 
     def loss(self, metric: Metric | None) -> float:
-        """Its score, turned so that lower is better. Without one, infinity."""
-        if metric is None or (score := self.score(metric[0])[0]) is None:
+        """The trial's score, negated if higher is better. Infinity if it has no score."""
+        if metric is None:
             return math.inf
-        return -score if metric[1] else score
+        name, is_higher_better = metric
+        score, _, _ = self.score(name)
+        if score is None:
+            return math.inf
+        return -score if is_higher_better else score
 
     def score(self, name: str) -> tuple[Any, Any, Any]:
-        """A metric over its seeds or folds, as reports pool it, with its bounds; or three Nones."""
+        """A metric pooled over seeds or folds, with its lower and upper bounds; or three Nones."""
         setting = Setting({}, [self.record] if self.record else [])
         if not self.record or not (values := setting.values(name)):
             return None, None, None
@@ -63,8 +68,9 @@ class Trial:
 
 
 def ranked_by(trials: Sequence[Trial], flag: str | None) -> Metric | None:
-    """One metric for all: that of `--metric`, or else that which picks the first's best weights."""
-    if (record := next((trial.record for trial in trials if trial.record), None)) is None:
+    """The metric to rank by: `--metric`, or else the first finished trial's selection metric."""
+    record = next((trial.record for trial in trials if trial.record), None)
+    if record is None:
         return None
     known = [n.partition("/")[2] for n in record.metrics if n.startswith("validation/")]
     if flag and (short := flag.partition(":")[0]) not in known:
@@ -76,7 +82,8 @@ def conclude(sweep: Path, trials: Sequence[Trial], flag: str | None, command: Se
     """Writes results.csv and report.html, and returns the ranking with the winner's command."""
     metric = ranked_by(trials, flag)
     ranked = sorted((t for t in trials if t.values is not None), key=lambda t: t.loss(metric))
-    best, keys = ranked[0], list(ranked[0].values or ())
+    best = ranked[0]
+    keys = list(best.values or ())
     names = []
     if best.record is not None and metric is not None:
         headline = records.headline(best.record.metrics)
@@ -90,10 +97,13 @@ def conclude(sweep: Path, trials: Sequence[Trial], flag: str | None, command: Se
         [str(t.number), *(t.values or {}).values(), *_cells(t, names)] for t in ranked[:_MOST_SHOWN]
     ]
     lines = summary.aligned(rows, left=len(keys) + 1)
-    lines += [f"and {len(ranked) - _MOST_SHOWN:,} more"] * (len(ranked) > _MOST_SHOWN)
-    failures = [[t.number, t.error] for t in trials if t.error and t.record is None]
-    lines += [""] * bool(failures)
-    lines += [f"Trial {n}: {str(error).splitlines()[0]}" for n, error in failures[:_MOST_SHOWN]]
+    if len(ranked) > _MOST_SHOWN:
+        lines.append(f"and {len(ranked) - _MOST_SHOWN:,} more")
+    failures = [
+        f"Trial {t.number}: {t.error.splitlines()[0]}" for t in trials if t.error and not t.record
+    ]
+    if failures:
+        lines += ["", *failures[:_MOST_SHOWN]]
     if metric is not None and best.loss(metric) < math.inf:
         lines += ["", *_winner(sweep, ranked, metric, command)]
     return "\n".join([*lines, "", f"Sweep folder: {sweep}"])
@@ -103,17 +113,19 @@ def _winner(
     sweep: Path, ranked: Sequence[Trial], metric: Metric, command: Sequence[str]
 ) -> list[str]:
     comparison = Comparison([str(sweep)], f"{metric[0]}:{'max' if metric[1] else 'min'}")
-    best, lines = ranked[0], comparison.warnings()
-    if {*_REPEATS} & {*(best.values or ())}:  # The luckiest seed is no winner: they are pooled.
+    best = ranked[0]
+    lines = comparison.warnings()
+    if {*_REPEATS} & {*(best.values or ())}:  # Seeds and folds are pooled, and not ranked.
         folders = [record.folder.path for record in comparison.settings[0].records]
-        best, lines = next(t for t in ranked if t.folder.path in folders), [comparison.text(), ""]
-    own = (f"--config.{k}={v}" for k, v in (best.values or {}).items() if k not in _REPEATS)
-    repeat = shlex.join([*command, *own])
+        best = next(t for t in ranked if t.folder.path in folders)
+        lines = [comparison.text(), ""]
+    flags = (f"--config.{k}={v}" for k, v in (best.values or {}).items() if k not in _REPEATS)
+    repeat = shlex.join([*command, *flags])
     with files.replacing(sweep / writing.WINNER) as file:
         file.write(repeat + "\n")
     comparison.write(sweep / "report.html", sweep.resolve().name, *writing.sweep_sections(sweep))
-    said = f"The {comparison.direction} {metric[0]} is that of {best.folder.path}. To repeat it:"
-    return [*lines, said, f"  {repeat}"]
+    heading = f"The {comparison.direction} {metric[0]} is that of {best.folder.path}. To repeat it:"
+    return [*lines, heading, f"  {repeat}"]
 
 
 def _status(trial: Trial) -> str:
@@ -129,9 +141,8 @@ def _columns(ranked: Sequence[Trial], keys: Sequence[str], first: Sequence[str])
     results = [(trial.record and trial.record.result) or {"metrics": {}} for trial in ranked]
     columns: dict[str, Any] = {"trial": [trial.number for trial in ranked]}
     columns |= {key: [(trial.values or {})[key] for trial in ranked] for key in keys}
-    for name in dict.fromkeys(
-        [*first, *(name for result in results for name in result["metrics"])]
-    ):
+    names = [name for result in results for name in result["metrics"]]
+    for name in dict.fromkeys([*first, *names]):
         columns[name] = [result["metrics"].get(name) for result in results]
         if name in first:
             pooled = zip(*(trial.score(name) for trial in ranked), strict=True)

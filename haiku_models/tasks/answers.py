@@ -1,4 +1,4 @@
-"""`predict`'s rows: one for each example, whatever became of it."""
+"""`predict`'s rows: one for each example, readable or not."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,29 +21,29 @@ def of(
     columns_of: Callable[[Any], Predictions],
     column_names: Callable[[], Sequence[str]],
 ) -> Predictions:
-    """Predicts for the readable examples, and gives each of the others a note.
+    """Predicts for the readable examples, and gives each unreadable example a note.
 
     Args:
-      examples: as `dataset` read them.
-      keep: the columns of their table to copy through.
-      dataset: words the errors.
-      encoder: encodes the inputs, and has notes of its own.
+      examples: what `dataset` read.
+      keep: the input columns to copy through.
+      dataset: explains why an example is unreadable.
+      encoder: encodes the inputs, and may add notes.
       columns_of: maps encoded inputs to their predictions.
-      column_names: names those, for when there is nothing to predict for.
+      column_names: returns the predictions' column names, for when no example is readable.
     """
-    kept = _kept(examples, keep, dataset.NOUN)
+    kept = _kept_columns(examples, keep, dataset.NOUN)
     readable = examples.is_readable
     indices = np.flatnonzero(readable).tolist()
     rows = examples.rows.tolist()
     notes = {index: [*examples.notes.get(rows[index], ())] for index in indices}
     if indices:
         encoded = encoder.encode(examples.take(readable).inputs)
-        found = columns_of(encoded)
-        for place, own in encoder.notes(encoded).items():
-            notes[indices[place]] += own
+        predicted = columns_of(encoded)
+        for place, encoder_notes in encoder.notes(encoded).items():
+            notes[indices[place]] += encoder_notes
     else:
-        found = dict.fromkeys(column_names(), ())
-    columns = {name: _spread(values, indices, len(rows)) for name, values in found.items()}
+        predicted = dict.fromkeys(column_names(), ())
+    columns = {name: _scattered(values, indices, len(rows)) for name, values in predicted.items()}
     # Only now are all errors known: an image is not decoded until it is needed.
     errors = examples.errors
     unreadable = {i: [dataset.explain(errors[row])] for i, row in enumerate(rows) if row in errors}
@@ -56,7 +56,7 @@ def of_numbers(rows: Numeric, columns: Predictions) -> Predictions:
     return with_notes(range(len(rows.table)), columns, rows.unreadable, kept=kept)
 
 
-def _kept(examples: Examples, keep: Sequence[str], noun: str) -> Predictions:
+def _kept_columns(examples: Examples, keep: Sequence[str], noun: str) -> Predictions:
     if not keep:
         return {}
     if examples.columns is None:
@@ -66,7 +66,7 @@ def _kept(examples: Examples, keep: Sequence[str], noun: str) -> Predictions:
     return {name: table.text(name).iloc[examples.rows].tolist() for name in names}
 
 
-def _spread(values: Sequence[Any], indices: Sequence[int], count: int) -> list[Any]:
+def _scattered(values: Sequence[Any], indices: Sequence[int], count: int) -> list[Any]:
     cells: list[Any] = [None] * count
     for index, value in zip(indices, values, strict=True):
         cells[index] = value

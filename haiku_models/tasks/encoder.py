@@ -21,13 +21,13 @@ _MOST_LINEAR_FEATURES = 2048
 
 
 class Encoder:
-    """A subclass overrides `fit` and `encode`. The rest suits arrays that fit in memory.
+    """A subclass overrides `fit` and `encode`. The other defaults suit arrays that fit in memory.
 
     An encoder knows nothing of the target, nor of the experiment. `inputs` are a dataset's
     `Examples.inputs`.
 
     Attributes:
-      config: the experiment's.
+      config: the experiment's config.
       fitted: the run's preprocessing.json, which has what `fit` returned. It is set after `fit`.
       train: the training examples, with targets on the model's scale. A finished run has none.
     """
@@ -46,7 +46,7 @@ class Encoder:
         """Refuses impossible settings."""
 
     def fit(self, inputs: Any) -> dict[str, Any]:
-        """Returns, as JSON, whatever it learns from the training inputs."""
+        """Returns, as JSON, whatever is fitted to the training inputs."""
         return {}
 
     def refit(self, inputs: Any, earlier: Mapping[str, Any]) -> dict[str, Any]:
@@ -62,7 +62,7 @@ class Encoder:
         return {}
 
     def fingerprints(self) -> dict[str, str]:
-        """Returns hashes of files of its own, by the config key that names each."""
+        """Returns hashes of any files that the encoder reads, by the config key that names each."""
         return {}
 
     # The model.
@@ -102,7 +102,7 @@ class Encoder:
         return 1
 
     def least_rows_per_device(self) -> int:
-        """As `Task.least_rows_per_device`. It is asked before any data is read."""
+        """As `Task.least_rows_per_device`. Called before any data is read."""
         return 1
 
     # Evaluation.
@@ -132,7 +132,7 @@ class Encoder:
         return features
 
     def inputs_by_column(self) -> Mapping[str, Sequence[int]]:
-        """If it encodes to [N, D], which of the D come from each column, for their importances."""
+        """For encoded inputs [N, D], the indices that each column makes. Importances need them."""
         return {}
 
     def illustrate(self, examples: Examples, indices: Sequence[int]) -> dict[str, Any]:
@@ -150,14 +150,14 @@ class Encoder:
     def export_inputs(self) -> tuple[PyTree, dict[str, Any]] | None:
         """Returns an example [1, ...] of what an exported program takes, and JSON that explains it.
 
-        None means that there can be no such program.
+        None means that there can be no exported program.
         """
-        forms = self.fitted["encoded"]
-        arrays = {name: np.zeros((1, *shape), dtype) for name, (shape, dtype) in forms.items()}
+        shapes = self.fitted["encoded"]
+        arrays = {name: np.zeros((1, *shape), dtype) for name, (shape, dtype) in shapes.items()}
         return arrays.get("", arrays), {"encoder": f"give what {type(self).__name__}.encode makes"}
 
     def export_shapes(self) -> PyTree:
-        """Returns `Exportable.shapes`, if more of those sizes are free than the first."""
+        """Returns `Exportable.shapes`, if more axes than the batch's are symbolic."""
         return None
 
     def from_export(self, given: PyTree) -> PyTree:

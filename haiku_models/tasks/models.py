@@ -19,15 +19,15 @@ class Models:
     """The models that an experiment trains, and how they start from trained weights.
 
     Attributes:
-      family: the registry's, or None for any.
+      family: the models' family in the registry, or None for any.
       regression_loss: one of `regression.LOSSES`, unless the config has that key.
-      last_layer: a pattern for the last part of that module's name.
-      unfrozen: likewise, for the modules that learn under `freeze_backbone`; by default the last.
-      keeps_last_layer: whether `init_from` keeps it, where the target is the same.
-      needs_last_layer: whether a model without one is refused, where it would have to be new.
+      last_layer: a pattern for the last part of the last layer's module name.
+      unfrozen: such a pattern for what learns under `freeze_backbone`; by default `last_layer`.
+      keeps_last_layer: whether `init_from` keeps the last layer, if the target is the same.
+      needs_last_layer: whether to refuse a model with no such layer, when a new one is needed.
       has_members: whether the config's `num_members` makes an ensemble of the network.
       start_keys: the config keys that can name trained weights. The first that is set counts.
-      open_start: maps such a key's value, the kind of data and the key to those weights.
+      open_start: opens trained weights, given such a key's value, the kind of data and the key.
     """
 
     family: str | None = None
@@ -51,7 +51,7 @@ class Models:
     def can_keep_last_layer(
         self, start: transfer.Start, target: targets.AnyTarget, loss: str
     ) -> bool:
-        """Whether the outputs of `start` mean what they must for this `target` and `loss`."""
+        """Whether the outputs of `start` have the right meaning for this `target` and `loss`."""
         if not self.keeps_last_layer:
             return False
         earlier = start.preprocessing

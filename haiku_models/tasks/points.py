@@ -34,10 +34,10 @@ _LEAST_POINTS_PER_DEVICE = 4096
 
 
 class PointClouds(Task):
-    """The two clouds that `config.data` names, each in its own `Frame`.
+    """The two clouds that `config.data` names, each normalised by a `Frame`.
 
     A batch is a dict of "inputs" and "targets" [B, D], which are not paired, and of their weights
-    "input_weights" and "target_weights" [B]. Those have a mean of 1, and are 0 for padding.
+    "input_weights" and "target_weights" [B]. The weights have a mean of 1, and are 0 for padding.
     """
 
     REQUIRED_HOOKS = ("loss",)
@@ -56,7 +56,7 @@ class PointClouds(Task):
     def build_model(self) -> Any:
         return registry.build(data_info={"num_outputs": self._dimensions}, **self.config.model)
 
-    # What it learns from.
+    # The training data.
 
     def load_training_set(self) -> TrainingSet:
         sizes = map(len, self._pair)
@@ -79,19 +79,20 @@ class PointClouds(Task):
         frames = {"source": source._asdict(), "target": target._asdict()}
         return {"kind": self.kind, "columns": self._loaded[1], **frames}
 
-    # How it is judged.
+    # Judging and using weights.
 
     def validate(self, weights: Weights) -> Mapping[str, float]:
         return self._score(self._moved(weights, self._pair.source))
 
     def test(self, best: Checkpoint) -> Mapping[str, float]:
-        """Nothing is held out, so only `evaluate` has a test: on its config's clouds."""
+        """Nothing is held out, so only `evaluate` has a test: on the config's clouds."""
         return self.validate(best.weights) if self.runner.mode == "evaluate" else {}
 
     def test_on(self, best_checkpoints: Checkpoints, path: str) -> Sequence[Mapping[str, float]]:
         """Moves another sample of the source, and compares it with the run's target."""
-        found, _ = reading.read("", path, self.stored["columns"])
-        points = np.delete(found.values, list(found.unreadable), axis=0)
+        self.require_stored()
+        rows, _ = reading.read("", path, self.stored["columns"])
+        points = np.delete(rows.values, list(rows.unreadable), axis=0)
         return [self._score(self._moved(best.weights, points)) for best in best_checkpoints]
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
@@ -106,10 +107,10 @@ class PointClouds(Task):
         }
 
     def predict(self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str]) -> Predictions:
-        """Seeds may send a point to different places, so this goes by the best one."""
+        """Seeds may send a point to different places, so only the best seed predicts."""
         self.require_stored()
-        found, _ = reading.read("", path, self.stored["columns"], keep_rows=True)
-        rows = found._replace(kept=found.table.columns_named("--keep", keep))
+        rows, _ = reading.read("", path, self.stored["columns"], keep_rows=True)
+        rows = rows._replace(kept=rows.table.columns_named("--keep", keep))
         moved = self._moved(self.best_weights(best_checkpoints), rows.values)
         named = zip(reading.AXES, moved.T, strict=False)
         return answers.of_numbers(
@@ -118,7 +119,7 @@ class PointClouds(Task):
 
     def exportable(self, best_checkpoints: Checkpoints) -> Exportable:
         self.require_stored()
-        (source, target) = self._frames
+        source, target = self._frames
         weights = self.best_weights(best_checkpoints)
         farthest = max(np.abs(frame.centre).max() / frame.radius for frame in self._frames)
         if farthest * np.finfo(self.precision.dtype).eps > _COARSE:
@@ -156,8 +157,8 @@ class PointClouds(Task):
 
     @functools.cached_property
     def _framed(self) -> list[np.ndarray]:
-        each = zip(self._frames, self._pair, strict=True)
-        return [frame.into(cloud).astype(self.precision.dtype) for frame, cloud in each]
+        pairs = zip(self._frames, self._pair, strict=True)
+        return [frame.into(cloud).astype(self.precision.dtype) for frame, cloud in pairs]
 
     @functools.cached_property
     def _target_tree(self) -> Any:
@@ -168,7 +169,7 @@ class PointClouds(Task):
         return len(self._frames[0].centre)
 
     def _draw(self, clouds: PyTree, keys: jax.Array, step: jax.Array, rows: jax.Array) -> PyTree:
-        """A cloud that fits the batch is there whole, and padded. Of a larger one, a new sample."""
+        """Pads a cloud that fits the batch, and draws a new sample from a larger cloud."""
         size = self.config.batch_size
         batch = {}
         positions = step.astype(jnp.uint32) * size + rows.astype(jnp.uint32)
@@ -180,17 +181,17 @@ class PointClouds(Task):
         return batch
 
     def _moved(self, weights: Weights, points: np.ndarray) -> np.ndarray:
-        inputs = self._frames[0].into(points).astype(self.precision.dtype)
-        return self._frames[1].out_of(
-            self.runner.mapper.map(self.runner.outputs, weights, inputs).astype(float)
-        )
+        source, target = self._frames
+        inputs = source.into(points).astype(self.precision.dtype)
+        outputs = self.runner.mapper.map(self.runner.outputs, weights, inputs)
+        return target.out_of(outputs.astype(float))
 
     def _score(self, moved: np.ndarray) -> dict[str, float]:
-        """Of all points, in the target's units. On the host, a k-d tree is the quickest way."""
+        """Distances over all points, in the target's units. On the host, a k-d tree is fastest."""
         if not np.isfinite(moved).all():
             return dict.fromkeys(("chamfer", "hausdorff"), np.nan) | {"count": len(moved)}
-        there, _ = self._target_tree.query(moved, workers=-1)
-        back, _ = spatial.KDTree(moved).query(self._pair.target, workers=-1)
-        chamfer = np.mean(there**2) + np.mean(back**2)
-        farthest = max(there.max(), back.max())
+        to_target, _ = self._target_tree.query(moved, workers=-1)
+        to_moved, _ = spatial.KDTree(moved).query(self._pair.target, workers=-1)
+        chamfer = np.mean(to_target**2) + np.mean(to_moved**2)
+        farthest = max(to_target.max(), to_moved.max())
         return {"chamfer": float(chamfer), "hausdorff": float(farthest), "count": len(moved)}

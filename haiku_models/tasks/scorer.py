@@ -1,9 +1,10 @@
-"""Running a model through an encoder and a head: its predictions and metrics.
+"""Running a model through an encoder and a head: predictions, metrics and baselines.
 
-Axes: B batch, N examples.
+Axes: B batch, N examples, D encoded inputs.
 """
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,17 +23,19 @@ from haiku_models.training.evaluation import ExampleMapper, Function
 from haiku_models.training.selection import Checkpoint, Checkpoints
 from haiku_models.training.state import PyTree, Weights
 
-_BINS = 20
-
-MOST_COLUMNS = 200
-_MOST_ROWS = 1024
-_LEAST_ROWS = 256  # Fewer are shuffled several times,
-_MOST_SHUFFLES = 5  # but no more often than this.
-
 logger = logging.getLogger(__name__)
 
+_ENTROPY_BINS = 20
+
+# Permutation importances.
+MOST_COLUMNS = 200
+_MOST_ROWS = 1024
+_LEAST_ROWS = 256  # Fewer rows are shuffled several times.
+_MOST_SHUFFLES = 5
+
+# The boosting baseline.
 MOST_BOOSTED_VALUES = 10_000_000  # N times D times the outputs: about half a minute
-_LEAST_ROWS_COUNTED = 2000  # With fewer, a tree takes hardly less time.
+_LEAST_ROWS_COUNTED = 2000  # With fewer rows, a tree takes hardly less time.
 
 
 class Scorer:
@@ -40,9 +43,9 @@ class Scorer:
 
     Args:
       encoder: feeds the model.
-      head: reads its results.
+      head: reads the model's results.
       mapper: runs the model on the devices.
-      model: maps weights and an encoded batch [B, ...] to what the head calls predicted.
+      model: maps weights and an encoded batch [B, ...] to the head's distribution.
     """
 
     def __init__(
@@ -54,26 +57,20 @@ class Scorer:
         self._model = model
         self._tested: tuple[Sequence[Checkpoint], PyTree, PyTree] | None = None
 
-    def validate(self, weights: Weights, encoded: Any, loaded: Loaded) -> dict[str, float]:
-        """Returns the metrics on the validation part, whose inputs are `encoded`."""
-        truth = loaded.parts["validation"].targets
-        return self._head.validate(self._uncalibrated(weights, encoded, truth), truth)
-
-    def calibration(self, weights: Weights, encoded: Any, loaded: Loaded) -> dict[str, Any]:
-        """Likewise returns `Head.calibration`."""
-        truth = loaded.parts["validation"].targets
-        return self._head.calibration(self._uncalibrated(weights, encoded, truth), truth)
+    def uncalibrated(self, weights: Weights, encoded: Any, truth: np.ndarray) -> PyTree:
+        """Returns one seed's predictions, for the head to fit its calibration to."""
+        return self._summarised([weights], encoded, truth, lambda by_seed: by_seed[0])
 
     def distributions(self, best_checkpoints: Checkpoints, encoded: Any) -> PyTree:
         """As `predicted`, with nothing summarised."""
         chunks = self._chunks([best.weights for best in best_checkpoints], encoded)
-        return _joined([self._pooled(each, best_checkpoints) for each in chunks])
+        return _joined([self._pooled(by_seed, best_checkpoints) for by_seed in chunks])
 
     def predicted(self, best_checkpoints: Checkpoints, encoded: Any, truth: Any = None) -> PyTree:
         """Returns the mean of the seeds' calibrated predictions."""
         seeds = [best.weights for best in best_checkpoints]
         return self._summarised(
-            seeds, encoded, truth, lambda each: self._pooled(each, best_checkpoints)
+            seeds, encoded, truth, lambda by_seed: self._pooled(by_seed, best_checkpoints)
         )
 
     def score(self, best: Checkpoint, examples: Examples) -> dict[str, float]:
@@ -85,30 +82,27 @@ class Scorer:
         """Returns one seed's metrics on the test part, if there is one."""
         if "test" not in loaded.parts:
             return {}
-        own, unseen = self.tested([best], loaded)
-        metrics = self._head.score(own, loaded.parts["test"].targets)
-        return metrics | (own.against(unseen) if unseen else {})
+        predicted, unseen = self.tested([best], loaded)
+        metrics = self._head.score(predicted, loaded.parts["test"].targets)
+        return metrics | (predicted.against(unseen) if unseen else {})
 
     def tested(self, best_checkpoints: Checkpoints, loaded: Loaded) -> tuple[PyTree, PyTree]:
         """Predicts for the test part and for unseen classes.
 
         Cached: the metrics and the predictions file both need them.
         """
-        if self._tested is None or list(map(id, self._tested[0])) != list(
-            map(id, best_checkpoints)
-        ):
+        if self._tested is None or _ids(self._tested[0]) != _ids(best_checkpoints):
             part = loaded.parts["test"]
-            own = self.predicted(best_checkpoints, self._encoder.encode(part.inputs), part.targets)
+            encode = self._encoder.encode
+            predicted = self.predicted(best_checkpoints, encode(part.inputs), part.targets)
             unseen = None
             if loaded.unseen:
-                unseen = self.predicted(
-                    best_checkpoints, self._encoder.encode(loaded.unseen.inputs)
-                )
-            self._tested = list(best_checkpoints), own, unseen
+                unseen = self.predicted(best_checkpoints, encode(loaded.unseen.inputs))
+            self._tested = list(best_checkpoints), predicted, unseen
         return self._tested[1:]
 
     def importances(self, best_checkpoints: Checkpoints, part: Examples) -> dict[str, float]:
-        """Returns how much the `loss` on a part rises without each column, if inputs have any."""
+        """Returns how much the `loss` on a part rises when each input column is shuffled."""
         columns = self._encoder.inputs_by_column()
         if not 0 < len(columns) <= MOST_COLUMNS:
             return {}
@@ -120,35 +114,32 @@ class Scorer:
         return permutation_importances(loss, encoded, part.targets, columns)
 
     def illustrations(self, loaded: Loaded) -> dict[str, Any] | None:
-        """Shows a classifier's worst mistakes. It computes nothing, as only one host asks."""
+        """Shows a classifier's worst mistakes. Uses no device, as only one host calls this."""
         if self._tested is None or not isinstance(self._tested[1], ClassSummary):
             return None
-        _, own, unseen = self._tested
+        _, predicted, unseen = self._tested
         part = loaded.parts["test"]
-        worst = classification.worst_mistakes(own.choice, own.confidence, part.targets)
+        worst = classification.worst_mistakes(predicted.choice, predicted.confidence, part.targets)
         shown = self._encoder.illustrate(part, worst)
         if unseen:
-            edges = np.linspace(0, np.log(self._head.num_outputs) + 1e-6, _BINS + 1)
-            each = {"its own classes": own, "unseen classes": unseen}
-            counts = {k: np.histogram(v.entropy, edges)[0].tolist() for k, v in each.items()}
+            edges = np.linspace(0, np.log(self._head.num_outputs) + 1e-6, _ENTROPY_BINS + 1)
+            groups = {"its own classes": predicted, "unseen classes": unseen}
+            counts = {k: np.histogram(v.entropy, edges)[0].tolist() for k, v in groups.items()}
             shown["entropies"] = {"edges": edges.tolist(), "counts": counts}
         return shown or None
 
     def exported(self, best_checkpoints: Checkpoints, batch: PyTree) -> dict[str, jax.Array]:
         """As `Head.exported`, from an encoded batch [B, ...] on the device."""
-        each = [self._model(best.weights, batch) for best in best_checkpoints]
-        return self._head.exported(self._pooled(each, best_checkpoints))
+        by_seed = [self._model(best.weights, batch) for best in best_checkpoints]
+        return self._head.exported(self._pooled(by_seed, best_checkpoints))
 
-    def _pooled(self, each: Sequence[PyTree], best_checkpoints: Checkpoints) -> PyTree:
+    def _pooled(self, by_seed: Sequence[PyTree], best_checkpoints: Checkpoints) -> PyTree:
         fitted = [{**best.metrics, **(best.calibration or {})} for best in best_checkpoints]
-        return pool(list(map(self._head.calibrate, each, fitted)))
-
-    def _uncalibrated(self, weights: Weights, encoded: Any, truth: np.ndarray) -> PyTree:
-        return self._summarised([weights], encoded, truth, lambda seeds: seeds[0])
+        return pool(list(map(self._head.calibrate, by_seed, fitted)))
 
     def _chunks(self, seeds: Sequence[Weights], encoded: Any) -> Iterator[list[PyTree]]:
-        for each in self._encoder.map(self._mapper, self._model, seeds, encoded):
-            yield jax.tree.map(lambda array: array.astype(np.float64), each)
+        for by_seed in self._encoder.map(self._mapper, self._model, seeds, encoded):
+            yield jax.tree.map(lambda array: array.astype(np.float64), by_seed)
 
     def _summarised(
         self,
@@ -159,13 +150,17 @@ class Scorer:
     ) -> PyTree:
         chunks = []
         done = 0
-        for each in self._chunks(seeds, encoded):
-            combined = combine(each)
+        for by_seed in self._chunks(seeds, encoded):
+            combined = combine(by_seed)
             count = len(jax.tree.leaves(combined)[0])
-            own_truth = None if truth is None else truth[done : done + count]
-            chunks.append(self._head.summarise(combined, own_truth))
+            chunk_truth = None if truth is None else truth[done : done + count]
+            chunks.append(self._head.summarise(combined, chunk_truth))
             done += count
         return _joined(chunks)
+
+
+def _ids(checkpoints: Checkpoints) -> list[int]:
+    return [id(checkpoint) for checkpoint in checkpoints]
 
 
 def _joined(chunks: Sequence[PyTree]) -> PyTree:
@@ -181,20 +176,20 @@ def permutation_importances(
     """Returns the rise in `loss` when each column is shuffled (Breiman 2001), the largest first.
 
     Args:
-      loss: of some inputs, given their targets.
+      loss: maps inputs and their targets to a loss.
       inputs: [N, D].
       truth: [N, ...].
-      columns: by name, which of the D inputs are made from it. Those move together.
+      columns: by name, the indices of the inputs that a column makes. They are shuffled together.
     """
     generator = np.random.default_rng(0)
     rows = generator.permutation(len(inputs))[:_MOST_ROWS]
     inputs = inputs[rows]
     truth = truth[rows]
-    shuffles = min(-(-_LEAST_ROWS // len(rows)), _MOST_SHUFFLES)
+    shuffles = min(math.ceil(_LEAST_ROWS / len(rows)), _MOST_SHUFFLES)
 
     def shuffled_loss(places: Sequence[int], shift: int) -> float:
         changed = inputs.copy()
-        changed[:, places] = np.roll(inputs[:, places], shift, axis=0)  # The order is random.
+        changed[:, places] = np.roll(inputs[:, places], shift, axis=0)  # The rows are shuffled.
         return loss(changed, truth)
 
     usual = loss(inputs, truth)
@@ -208,22 +203,22 @@ def permutation_importances(
 def baseline_scores(
     encoder: Encoder, head: Head, parts: Mapping[str, Examples]
 ) -> dict[str, dict[str, float]]:
-    """Fits, calibrates and tests each that applies. Returns their metrics, by name."""
+    """Fits, calibrates and tests each baseline that applies. Returns their metrics, by name."""
     train = parts["train"].targets
     held_out = [name for name in parts if name != "train"]
-    features = encoder.linear_features({name: own.inputs for name, own in parts.items()}) or {}
+    features = encoder.linear_features({name: part.inputs for name, part in parts.items()}) or {}
     fits: dict[str, Callable[..., Any]] = {"linear": head.linear} if features else {}
     if encoder.SUITS_TREES and _can_boost(features["train"], head):
         fits["boosting"] = head.boosting
-    guesses = {}
+    predictions = {}
     # Beside any other work, OpenMP's threads would spend minutes waiting for each other.
     with threadpoolctl.threadpool_limits(1, "openmp"):
         for name, fit in fits.items():
             predict = fit(features["train"], train)
             if predict:
-                guesses[name] = {part: predict(features[part]) for part in held_out}
-    guesses["constant"] = {part: head.constant(train, parts[part].targets) for part in held_out}
-    return {name: _judged(head, guess, parts) for name, guess in guesses.items()}
+                predictions[name] = {part: predict(features[part]) for part in held_out}
+    predictions["constant"] = {part: head.constant(train, parts[part].targets) for part in held_out}
+    return {name: _baseline_metrics(head, by_part, parts) for name, by_part in predictions.items()}
 
 
 def _can_boost(features: Any, head: Head) -> bool:
@@ -234,13 +229,13 @@ def _can_boost(features: Any, head: Head) -> bool:
     return False
 
 
-def _judged(
-    head: Head, guesses: Mapping[str, PyTree], parts: Mapping[str, Examples]
+def _baseline_metrics(
+    head: Head, predictions: Mapping[str, PyTree], parts: Mapping[str, Examples]
 ) -> dict[str, float]:
-    validation = guesses["validation"], parts["validation"].targets
+    validation = predictions["validation"], parts["validation"].targets
     metrics = head.validate(*validation)
-    found = mean_metrics("validation", [metrics])
+    scores = mean_metrics("validation", [metrics])
     if "test" in parts:
-        calibrated = head.calibrate(guesses["test"], metrics | head.calibration(*validation))
-        found |= mean_metrics("test", [head.score(calibrated, parts["test"].targets)])
-    return found
+        calibrated = head.calibrate(predictions["test"], metrics | head.calibration(*validation))
+        scores |= mean_metrics("test", [head.score(calibrated, parts["test"].targets)])
+    return scores

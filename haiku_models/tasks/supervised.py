@@ -38,12 +38,12 @@ _ANY_MODEL = Models()
 
 
 class Supervised(Task):
-    """Puts a dataset, an encoder and the target's head together. None of them knows another.
+    """Puts a dataset, an encoder and the target's head together. The three are independent.
 
     Args:
-      runner: the experiment.
-      dataset: a `Dataset`'s class.
-      encoder: an `Encoder`'s class.
+      runner: has the config and runs the model. An experiment passes itself.
+      dataset: a subclass of `Dataset`.
+      encoder: a subclass of `Encoder`.
       models: what the task has to know of the network.
     """
 
@@ -76,7 +76,7 @@ class Supervised(Task):
         require(count is None or count >= 2, "num_members", "2 or more, or None", count)
         if "model" in self.config and self._models.family:
             registry.check_fits(self.config.model.name, self._models.family, None)
-        if not self._names_start:
+        if not self._has_start:
             self.check_without_start()
         if self.dataset.spec.path is None and not self.is_finished:
             raise UsageError(f"This recipe needs {self.kind}: give {self.dataset.EXAMPLE}.")
@@ -127,7 +127,7 @@ class Supervised(Task):
 
     @functools.cached_property
     def target(self) -> targets.AnyTarget:
-        """What is predicted. A last layer that is kept keeps the scale of its numbers too."""
+        """What is predicted. If the last layer is kept, so is the earlier run's target scaling."""
         self.require_stored()
         if self.stored is not None:
             return targets.from_json(self.stored)
@@ -191,8 +191,8 @@ class Supervised(Task):
         is_frozen = self.config.get("freeze_backbone")
         if "model" not in self.config or is_frozen:
             keys = sorted((k for k in self._models.start_keys if k in self.config), reverse=True)
-            who = "freeze_backbone" if is_frozen else "This recipe"
-            raise UsageError(f"{who} needs trained weights: set {' or '.join(keys)}.")
+            subject = "freeze_backbone" if is_frozen else "This recipe"
+            raise UsageError(f"{subject} needs trained weights: set {' or '.join(keys)}.")
 
     def open_start(self) -> transfer.Start | None:
         for key in self._models.start_keys:
@@ -219,9 +219,9 @@ class Supervised(Task):
         if family:
             registry.check_fits(name, family, self.target.task)
         if start:
-            theirs = start.preprocessing.get("num_members")
-            wanted = f"{theirs}, as the run of {start.key} has"
-            require(self._num_members == theirs, "num_members", wanted, self._num_members)
+            earlier = start.preprocessing.get("num_members")
+            wanted = f"{earlier}, as the run of {start.key} has"
+            require(self._num_members == earlier, "num_members", wanted, self._num_members)
         shapes = weight_shapes()
         if start:
             is_new_target = self._models.keeps_last_layer and not self._keeps_last_layer
@@ -244,7 +244,7 @@ class Supervised(Task):
 
     def default_steps(self) -> int:
         """30 epochs from scratch and 10 from trained weights, within limits."""
-        epochs, least = (10, 100) if self._names_start else (30, 500)
+        epochs, least = (10, 100) if self._has_start else (30, 500)
         steps = epochs * len(self.loaded.parts["train"]) / self.config.batch_size
         return schedule.round_steps(steps, least, _MOST_STEPS)
 
@@ -254,15 +254,13 @@ class Supervised(Task):
     def least_rows_per_device(self) -> int:
         return self._encoder.least_rows_per_device()
 
-    # How it is judged and used.
+    # Judging and using weights.
 
     def validate(self, weights: Weights) -> Mapping[str, float]:
-        return self._scorer.validate(weights, self.validation_inputs, self.loaded)
+        return self.head.validate(*self._on_validation(weights))
 
     def calibration(self, weights: Weights) -> Mapping[str, Any] | None:
-        if self.classifies:
-            return None
-        return self._scorer.calibration(weights, self.validation_inputs, self.loaded)
+        return None if self.classifies else self.head.calibration(*self._on_validation(weights))
 
     def test(self, best: Checkpoint) -> Mapping[str, float]:
         return self._scorer.test(best, self.loaded)
@@ -307,7 +305,7 @@ class Supervised(Task):
         return self.columns(self._scorer.predicted(best_checkpoints, encoded))
 
     def distributions(self, best_checkpoints: Checkpoints, encoded: Any) -> PyTree:
-        """Returns what the head calls predicted for encoded inputs, once it is calibrated."""
+        """Returns the head's calibrated distributions for encoded inputs."""
         return self._scorer.distributions(best_checkpoints, encoded)
 
     def input_columns(self) -> Sequence[Sequence[str]]:
@@ -325,10 +323,10 @@ class Supervised(Task):
 
     def exportable(self, best_checkpoints: Checkpoints) -> Exportable | None:
         self.require_stored()
-        found = self.encoder.export_inputs()
-        if found is None:
+        inputs = self.encoder.export_inputs()
+        if inputs is None:
             return None
-        example, about = found
+        example, about = inputs
 
         def function(given: PyTree) -> dict[str, jax.Array]:
             return self._scorer.exported(best_checkpoints, self.encoder.from_export(given))
@@ -339,6 +337,11 @@ class Supervised(Task):
 
     def reuse_compiled(self, other: Any) -> None:
         self._on_device = other._on_device
+
+    def _on_validation(self, weights: Weights) -> tuple[PyTree, np.ndarray]:
+        """Returns the uncalibrated predictions for the validation part, and its targets."""
+        truth = self.loaded.parts["validation"].targets
+        return self._scorer.uncalibrated(weights, self.validation_inputs, truth), truth
 
     def _answers(
         self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str], in_parts: bool
@@ -356,7 +359,7 @@ class Supervised(Task):
         return list(self.columns(self.head.summarise(calibrated, None)))
 
     @property
-    def _names_start(self) -> bool:
+    def _has_start(self) -> bool:
         return any(self.config.get(key) for key in self._models.start_keys)
 
     @functools.cached_property
@@ -374,8 +377,7 @@ class Supervised(Task):
 
     @functools.cached_property
     def _keeps_last_layer(self) -> bool:
-        start = self.start
+        if not self.start:
+            return False
         target = self.loaded.target
-        return bool(
-            start and self._models.can_keep_last_layer(start, target, self._regression_loss)
-        )
+        return self._models.can_keep_last_layer(self.start, target, self._regression_loss)

@@ -1,4 +1,4 @@
-"""Tables as inputs. Their dataset has encoded them already; an exported program does so again.
+"""Tables as inputs. The dataset encodes the rows; an exported program repeats that in JAX.
 
 Axes: B rows, F features, D encoded inputs.
 """
@@ -20,7 +20,6 @@ _MEANINGS = {
     "date": "days since 1970-01-01, or NaN if it is missing",
     "category": "an index into `values`, or -1 for any other",
 }
-
 _LEAST_ROWS_PER_DEVICE = 1024
 
 
@@ -31,13 +30,8 @@ class TableInputs(Encoder):
 
     @functools.cached_property
     def table_encoder(self) -> TableEncoder:
-        """How each column becomes part of them."""
+        """How each column is encoded."""
         return TableEncoder.from_json(self.fitted)
-
-    @property
-    def features(self) -> Any:
-        """The columns that are inputs."""
-        return self.table_encoder.features
 
     def least_rows_per_device(self) -> int:
         return _LEAST_ROWS_PER_DEVICE
@@ -49,14 +43,14 @@ class TableInputs(Encoder):
         return dict(parts)
 
     def inputs_by_column(self) -> dict[str, list[int]]:
-        places = zip(self.features, self.table_encoder.places, strict=True)
+        places = zip(self.table_encoder.features, self.table_encoder.places, strict=True)
         return {feature.name: [*continuous, *flags] for feature, (continuous, flags) in places}
 
     def to_json(self, inputs: Any) -> dict[str, Any]:
         return {}
 
     def export_inputs(self) -> tuple[np.ndarray, dict[str, Any]]:
-        example = np.zeros((1, len(self.features)), self.precision.dtype)
+        example = np.zeros((1, len(self.table_encoder.features)), self.precision.dtype)
         return example, {"columns": raw_columns(self.table_encoder)}
 
     def from_export(self, given: jax.Array) -> jax.Array:
@@ -96,5 +90,6 @@ def encode_raw(encoder: TableEncoder, raw: jax.Array) -> jax.Array:
             periods = jnp.array([feature.periods], x.dtype)
             angles = 2 * np.pi * (x % periods) / periods
             continuous += [jnp.sin(angles), jnp.cos(angles) - 1]
-        flags += [missing - feature.missing_share] if feature.missing_share else []
+        if feature.missing_share:
+            flags.append(missing - feature.missing_share)
     return jnp.concatenate(continuous + flags, axis=1).astype(raw.dtype)

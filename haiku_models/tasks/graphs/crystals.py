@@ -31,15 +31,14 @@ class CrystalEncoder(GraphEncoder):
         radius = self.featurisation["radius"]
         step = self.featurisation["step"]
         centres = (step * np.arange(int(radius / step + 1e-6) + 1)).astype(self.precision.dtype)
-        each = jnp.asarray(self._atom_features)[pack.nodes["elements"]]  # [N, K, I]
+        features = jnp.asarray(self._atom_features)[pack.nodes["elements"]]  # [N, K, I]
+        offsets = pack.edges["distances"][:, None] - centres[None]
         counts = {"atom_counts": pack.nodes["counts"]} if "counts" in pack.nodes else {}
         return counts | {
             "edges": pack.edges["ends"].T,
             "edge_weights": pack.edges["weights"],
-            "atom_features": (pack.nodes["occupancies"][..., None] * each).sum(axis=1),
-            "bond_features": jnp.exp(
-                -(((pack.edges["distances"][:, None] - centres[None]) / step) ** 2)
-            ),
+            "atom_features": (pack.nodes["occupancies"][..., None] * features).sum(axis=1),
+            "bond_features": jnp.exp(-((offsets / step) ** 2)),
             "num_atoms": pack.num_nodes,
             "segment_ids": pack.graph,
         }
@@ -58,7 +57,7 @@ class CrystalEncoder(GraphEncoder):
 
     @functools.cached_property
     def _atom_features(self) -> np.ndarray:
-        """[atomic number, I]."""
+        """The features [I] of each element, indexed by atomic number."""
         given = self.featurisation["atom_features"]
         rows = np.array(list(given.values()), self.precision.dtype)
         table = np.zeros((elements.HEAVIEST + 1, rows.shape[1]), rows.dtype)

@@ -35,7 +35,12 @@ _LEAST_ROWS_PER_DEVICE = 128
 def models(family: str) -> Models:
     """Describes the registry's networks for crystals, or for molecules."""
     return Models(
-        family, "mse", "output", "(hidden|output).*", keeps_last_layer=False, has_members=True
+        family,
+        regression_loss="mse",
+        last_layer="output",
+        unfrozen="(hidden|output).*",
+        keeps_last_layer=False,
+        has_members=True,
     )
 
 
@@ -43,9 +48,9 @@ class Field(NamedTuple):
     """An array [B, nodes or edges, ...] that an exported program takes.
 
     Attributes:
-      axes: its last ones, each a size or the name of a free one.
+      axes: the trailing axes, each a size or the name of a symbolic size.
       dtype: int or float.
-      meaning: for export.json.
+      meaning: the array's description in export.json.
     """
 
     axes: tuple[int | str, ...]
@@ -57,9 +62,9 @@ _ENDS = Field((2,), int, "each edge's sender and receiver, among its graph's nod
 
 
 class GraphEncoder(Encoder, abc.ABC):
-    """A subclass says what a model takes of a `Pack`.
+    """A subclass turns a `Pack` into the model's inputs.
 
-    A batch has those "inputs", "targets" [B, T] and their "weights" [B, T], which are 0 for a
+    A batch has these "inputs", "targets" [B, T] and their "weights" [B, T], which are 0 for a
     missing label and for a row with no graph.
     """
 
@@ -77,7 +82,7 @@ class GraphEncoder(Encoder, abc.ABC):
 
     @abc.abstractmethod
     def export_fields(self) -> tuple[dict[str, Field], dict[str, Field]]:
-        """The arrays of nodes and of edges that `model_inputs` needs, but for "ends"."""
+        """The arrays of nodes and of edges that `model_inputs` needs, other than "ends"."""
 
     def check_config(self) -> None:
         steps = self.config.accumulation_steps
@@ -112,9 +117,10 @@ class GraphEncoder(Encoder, abc.ABC):
         )
 
         def draw(stored: PyTree, keys: jax.Array, step: jax.Array, rows: jax.Array) -> PyTree:
-            own = jnp.asarray(self.strata.plan(jax.lax.axis_size(AXIS)).strata, jnp.int32)[rows]
-            ids = strata.draw(stored["table"], keys, step, own)
-            return {"stored": stored, "ids": ids, "strata": own}
+            of_rows = self.strata.plan(jax.lax.axis_size(AXIS)).strata
+            chosen = jnp.asarray(of_rows, jnp.int32)[rows]
+            ids = strata.draw(stored["table"], keys, step, chosen)
+            return {"stored": stored, "ids": ids, "strata": chosen}
 
         targets = self.train.targets.astype(self.precision.dtype)
         stored = packing.arrays(self._graphs) | {"targets": targets, "table": self.strata.table}
@@ -131,7 +137,7 @@ class GraphEncoder(Encoder, abc.ABC):
             "targets": jnp.where(is_known, targets, 0),
             "weights": is_known.astype(targets.dtype),
         }
-        # Which row a stratum has depends on the device count, so dropout goes by the stratum.
+        # A stratum's row depends on the device count, so dropout is keyed by the stratum.
         ctx = ctx._replace(rows=batch["strata"])
         largest = int(self._graphs.num_nodes.max())
 
@@ -166,17 +172,17 @@ class GraphEncoder(Encoder, abc.ABC):
         planned = packing.in_order(encoded, usual, self.config.eval_batch_size)
         order = []
         results = []
-        for capacity, same in itertools.groupby(planned, lambda pair: pair[1]):
-            ids = np.stack([ids if capacity == usual else ids[:1] for ids, _ in same])
-            each = [packing.pack(stored, own, capacity) for own in ids]
-            packs = jax.tree.map(lambda *arrays: np.stack(arrays), *each)
+        for capacity, group in itertools.groupby(planned, lambda pair: pair[1]):
+            ids = np.stack([ids if capacity == usual else ids[:1] for ids, _ in group])
+            packs = [packing.pack(stored, row, capacity) for row in ids]
+            batch = jax.tree.map(lambda *arrays: np.stack(arrays), *packs)
             function = self._over_packs.setdefault(model, functools.partial(self._one_pack, model))
-            found = [mapper.map(function, weights, packs, len(mapper.devices)) for weights in seeds]
+            by_seed = [mapper.map(function, w, batch, len(mapper.devices)) for w in seeds]
             is_graph = ids != NO_GRAPH
             order.append(ids[is_graph])
-            results.append(jax.tree.map(lambda array, mask=is_graph: array[mask], found))
-        back = np.concatenate(order).argsort()
-        yield jax.tree.map(lambda *arrays: np.concatenate(arrays)[back], *results)
+            results.append(jax.tree.map(lambda array, mask=is_graph: array[mask], by_seed))
+        unsort = np.concatenate(order).argsort()
+        yield jax.tree.map(lambda *arrays: np.concatenate(arrays)[unsort], *results)
 
     def linear_features(self, parts: Mapping[str, Any]) -> None:
         return None
@@ -184,7 +190,7 @@ class GraphEncoder(Encoder, abc.ABC):
     # Exporting.
 
     def export_inputs(self) -> tuple[PyTree, dict[str, Any]]:
-        """Graphs that are padded to one size, whichever the caller likes."""
+        """The caller pads the graphs to one size, of any value."""
         example = {"num_nodes": np.ones(1, int)}
         about = {"num_nodes": "how many of a graph's nodes, from the first, are no padding"}
         for _, name, field in self._fields():
@@ -201,7 +207,7 @@ class GraphEncoder(Encoder, abc.ABC):
         return (shapes | {"num_nodes": "batch"},)
 
     def from_export(self, given: PyTree) -> PyTree:
-        """It gets one graph at a time."""
+        """Takes one graph at a time."""
         arrays: dict[str, dict[str, jax.Array]] = {"nodes": {}, "edges": {}}
         for kind, name, _ in self._fields():
             arrays[kind][name] = given[name][0]
@@ -220,7 +226,7 @@ class GraphEncoder(Encoder, abc.ABC):
         return self.train.inputs
 
     def _one_pack(self, model: Function, weights: Weights, packs: Pack) -> PyTree:
-        """Runs the model on a device's share of the packs, which is one."""
+        """Runs the model on the one pack that a device gets."""
         pack = jax.tree.map(lambda array: array[0], packs)
         results = model(weights, self.model_inputs(pack, None))
         return jax.tree.map(lambda array: array[None], results)

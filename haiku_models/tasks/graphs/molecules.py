@@ -13,7 +13,7 @@ from haiku_models.training.state import PyTree
 
 
 class MoleculeEncoder(GraphEncoder):
-    """Packs molecules as one list of edges, and spreads that into matrices to train `pad_gcn`."""
+    """Packs molecules as one list of edges, or as adjacency matrices to train `pad_gcn`."""
 
     def evaluation_capacity(self) -> Capacity:
         return Capacity(2048, 4608)

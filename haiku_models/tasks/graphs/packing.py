@@ -14,7 +14,7 @@ NO_GRAPH = -1
 
 
 class Capacity(NamedTuple):
-    """N and E."""
+    """How many nodes and edges a pack has room for."""
 
     nodes: int
     edges: int
@@ -25,8 +25,8 @@ class Pack(NamedTuple):
 
     Attributes:
       nodes: arrays [N, ...].
-      edges: arrays [E, ...], with "ends" [E, 2] among these N nodes. A padded edge's are -1.
-      graph: [N], which of the B a node belongs to; B for padding.
+      edges: arrays [E, ...], with "ends" [E, 2] among these N nodes. Padding has -1.
+      graph: [N], the graph that a node belongs to; B for padding.
       num_nodes: [B].
     """
 
@@ -37,21 +37,21 @@ class Pack(NamedTuple):
 
 
 def arrays(graphs: Graphs) -> dict[str, Any]:
-    """What `pack` takes graphs from. A last row stands in where there is no node or edge."""
+    """The arrays that `pack` gathers from. Each has an extra last row of zeros, for padding."""
 
-    def kind(members: dict[str, np.ndarray], counts: np.ndarray) -> dict[str, Any]:
-        spare = {
+    def indexed(members: dict[str, np.ndarray], counts: np.ndarray) -> dict[str, Any]:
+        padded = {
             k: np.concatenate([v, np.zeros((1, *v.shape[1:]), v.dtype)]) for k, v in members.items()
         }
         return {
-            "members": spare,
+            "members": padded,
             "counts": counts,
             "starts": np.cumsum(counts, dtype="i4") - counts,
         }
 
     return {
-        "nodes": kind(graphs.nodes, graphs.num_nodes),
-        "edges": kind(graphs.edges, graphs.num_edges),
+        "nodes": indexed(graphs.nodes, graphs.num_nodes),
+        "edges": indexed(graphs.edges, graphs.num_edges),
     }
 
 
@@ -61,7 +61,7 @@ def counts(stored: dict[str, Any], ids: Any) -> Any:
 
 
 def pack(stored: dict[str, Any], ids: Any, capacity: Capacity) -> Pack:
-    """Gathers the graphs `ids` [B], which must fit. It takes NumPy's arrays or JAX's."""
+    """Gathers the graphs `ids` [B], which must fit. Takes NumPy or JAX arrays."""
     xp = ids.__array_namespace__()
 
     def gather(kind: str, size: int) -> tuple[dict[str, Any], Any, Any]:
@@ -83,7 +83,7 @@ def pack(stored: dict[str, Any], ids: Any, capacity: Capacity) -> Pack:
 def in_order(
     graphs: Graphs, capacity: Capacity, size: int
 ) -> Iterator[tuple[np.ndarray, Capacity]]:
-    """Yields ids [`size`] that fill `capacity` in turn, then each larger graph with its own."""
+    """Yields ids [`size`] that fit `capacity`, then each larger graph with a larger capacity."""
     sizes = np.stack([graphs.num_nodes, graphs.num_edges], axis=1)
     fits = (sizes <= capacity).all(axis=1)
 

@@ -1,9 +1,9 @@
 """Batches of graphs that are all nearly one size, so that they need little padding.
 
-The graphs are sorted by size and cut into B strata, and a batch takes one graph from each, in an
-order of the stratum's own. So an epoch has every graph once, a batch is the same on any device
-count, and its size hardly varies. Only the largest few graphs can make it vary much, and then the
-batches without them get smaller shapes of their own.
+The graphs are sorted by size and cut into B strata, and a batch takes one graph from each. Each
+stratum is shuffled separately. So an epoch has every graph once, a batch is the same on any device
+count, and its size hardly varies. If a few large graphs do make it vary, the batches without them
+are compiled for smaller shapes.
 
 Axes: B rows of the global batch, S steps of an epoch, D devices.
 """
@@ -24,11 +24,11 @@ _CUTS = 32
 
 
 class Plan(NamedTuple):
-    """How batches lie on some number of devices.
+    """How batches are divided among a number of devices.
 
     Attributes:
       strata: [B], the stratum that each row draws from.
-      capacities: the shapes of one device's share, smallest first. The last holds any.
+      capacities: the shapes of one device's share, smallest first. The last fits any batch.
       padding: the share of nodes or of edges that is expected to be padding, whichever is more.
     """
 
@@ -59,9 +59,8 @@ class Strata:
         largest = self._sizes.max(axis=1)
         shares: list[list[int]] = [[] for _ in range(devices)]
         loads = np.zeros(devices)
-        for stratum in reversed(
-            range(len(largest))
-        ):  # Each goes to the emptiest device with a row.
+        # From the largest down, each stratum goes to the emptiest device that has a free row.
+        for stratum in reversed(range(len(largest))):
             has_row = [len(share) < len(largest) // devices for share in shares]
             device = np.where(has_row, loads, np.inf).argmin()
             shares[device].append(stratum)
@@ -74,16 +73,13 @@ class Strata:
         real = self._sizes.mean(axis=1).sum(axis=0) / devices
 
         def padding(capacities: list[np.ndarray]) -> float:
-            chosen = np.array(capacities)[
-                (needs[:, None] <= np.array(capacities)[None]).all(axis=2).argmax(1)
-            ]
+            room = np.array(capacities)
+            chosen = room[(needs[:, None] <= room[None]).all(axis=2).argmax(axis=1)]
             return float((1 - real / np.maximum(chosen.mean(axis=0), 1))[real > 0].max())
 
         def with_capacity(capacity: np.ndarray) -> list[np.ndarray]:
-            return [
-                *sorted([capacity, *capacities[:-1]], key=lambda r: r @ self._weights),
-                capacities[-1],
-            ]
+            smaller = sorted([capacity, *capacities[:-1]], key=lambda room: room @ self._weights)
+            return [*smaller, capacities[-1]]
 
         capacities = [largest[strata].sum(axis=1).max(axis=0)]
         candidates = np.maximum.accumulate(needs)[:: -_SIMULATED_STEPS // _CUTS]
@@ -92,15 +88,12 @@ class Strata:
             if padding(better) > padding(capacities) - _COST_OF_A_SHAPE:
                 break
             capacities = better
-        return Plan(
-            strata.ravel(),
-            [Capacity(*np.maximum(r, 1).tolist()) for r in capacities],
-            padding(capacities),
-        )
+        shapes = [Capacity(*np.maximum(room, 1).tolist()) for room in capacities]
+        return Plan(strata.ravel(), shapes, padding(capacities))
 
 
 def draw(table: Any, keys: Any, step: Any, strata: Any) -> Any:
     """The graphs of a step in the given `strata`, by a seed's shuffling `keys`."""
-    own_keys = keys[:, None] ^ (strata.astype("uint32") * np.uint32(0x9E3779B9))[None]
-    positions = step.astype("uint32") + 0 * own_keys[0]
-    return table[strata, shuffling.example_indices(own_keys, positions, table.shape[1])]
+    stratum_keys = keys[:, None] ^ (strata.astype("uint32") * np.uint32(0x9E3779B9))[None]
+    positions = step.astype("uint32") + 0 * stratum_keys[0]
+    return table[strata, shuffling.example_indices(stratum_keys, positions, table.shape[1])]

@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import scipy  # It imports `special` at the first use.
+import scipy  # Imports `special` lazily.
 
 from haiku_models.data import labels
 from haiku_models.data.tables.targets import ClassTarget
 from haiku_models.runs.predictions import MISTAKES_SHOWN, Predictions
 from haiku_models.training.state import PyTree
 
-_LEAST_PROBABILITY = 1e-7  # It is what a class that training never saw is taken to get.
+_LEAST_PROBABILITY = 1e-7  # also for a class that training never saw
 _TOP = 5
 
 
@@ -27,9 +27,9 @@ class ClassSummary(NamedTuple):
 
     choice: np.ndarray
     confidence: np.ndarray
-    of_truth: np.ndarray
+    of_truth: np.ndarray  # the true class's probability
     rank: np.ndarray  # how many classes come before the true one
-    of_last: np.ndarray
+    of_last: np.ndarray  # the last class's probability, for ROC-AUC
     entropy: np.ndarray  # in nats
 
     @classmethod
@@ -53,7 +53,7 @@ class ClassSummary(NamedTuple):
 
     @classmethod
     def joined(cls, batches: Iterable[Self]) -> Self:
-        """One batch's after another's."""
+        """Concatenates the summaries of several batches."""
         return cls(*map(np.concatenate, zip(*batches, strict=True)))
 
     def metrics(self, truth: np.ndarray, num_classes: int) -> dict[str, float]:
@@ -76,7 +76,7 @@ class ClassSummary(NamedTuple):
 
 
 class Classification:
-    """A model gives K logits. What it predicts is probabilities [N, K], or their `ClassSummary`."""
+    """A model gives K logits. Predictions are probabilities [N, K], or their `ClassSummary`."""
 
     def __init__(self, target: ClassTarget) -> None:
         self._target = target
@@ -87,11 +87,11 @@ class Classification:
         return {"num_outputs": self.num_outputs, "num_classes": self.num_outputs}
 
     def loss(self, outputs: jax.Array, batch: PyTree) -> jax.Array:
-        """The targets are class indices [B], or after smoothing or mixup shares [B, K]."""
+        """The targets are class indices [B], or probabilities [B, K] after smoothing or mixup."""
         truth = batch["targets"]
-        are_shares = truth.ndim == 2
+        is_soft = truth.ndim == 2
         truth = truth[:, None] if outputs.ndim == 3 else truth
-        if are_shares:
+        if is_soft:
             return optax.softmax_cross_entropy(outputs, jnp.broadcast_to(truth, outputs.shape))
         truth = jnp.broadcast_to(truth, outputs.shape[:-1])
         return optax.softmax_cross_entropy_with_integer_labels(outputs, truth)
@@ -139,12 +139,12 @@ class Classification:
         return {"target": [self._classes[index] if index >= 0 else None for index in truth]}
 
     def constant(self, train: np.ndarray, truth: np.ndarray) -> ClassSummary:
-        """The classes' shares."""
+        """Predicts each class's frequency in the training targets."""
         known = train[train >= 0]
         shares = np.bincount(known, minlength=self.num_outputs) / len(known)
         classes, which = np.unique(truth, return_inverse=True)
-        each = ClassSummary.joined(ClassSummary.of(shares[None], label[None]) for label in classes)
-        return ClassSummary(*(column[which] for column in each))
+        by_class = ClassSummary.joined(ClassSummary.of(shares[None], k[None]) for k in classes)
+        return ClassSummary(*(column[which] for column in by_class))
 
     def linear(self, features: Any, train: np.ndarray) -> Callable[[Any], np.ndarray]:
         """A logistic regression."""
@@ -155,7 +155,7 @@ class Classification:
     def boosting(self, features: np.ndarray, train: np.ndarray) -> Callable[[Any], np.ndarray]:
         from sklearn import ensemble
 
-        # On a large table it holds rows out by class, which a class of one row does not allow.
+        # Early stopping makes a stratified split, which fails for a class with one row.
         stops = "auto" if np.unique(train, return_counts=True)[1].min() > 1 else False
         model = ensemble.HistGradientBoostingClassifier(early_stopping=stops, random_state=0)
         return self._fitted(model, features, train)
@@ -177,18 +177,18 @@ class Classification:
 
 
 def log_loss(given: np.ndarray) -> float:
-    """The mean negative log of the probabilities [N] that the true classes were `given`."""
+    """The mean negative log of the probabilities [N] `given` to the true classes."""
     return float(-np.log(np.maximum(given, _LEAST_PROBABILITY)).mean())
 
 
 def calibration_error(confidences: np.ndarray, is_right: np.ndarray, bins: int = 15) -> float:
-    """The gap between confidence [N] and accuracy, averaged over bins of equal width by size."""
+    """The gap between confidence [N] and accuracy, averaged over bins, weighted by their counts."""
     places = np.clip(np.nan_to_num(confidences) * bins, 0, bins - 1).astype(int)
     return float(np.abs(np.bincount(places, confidences - is_right)).sum() / len(places))
 
 
 def worst_mistakes(choices: np.ndarray, confidences: np.ndarray, truth: np.ndarray) -> list[int]:
-    """The rows that a report may show: of those [N] that are wrong, the surest."""
+    """The indices of the most confident wrong predictions, for the report."""
     wrong = np.flatnonzero(choices != truth)
     return wrong[np.argsort(-confidences[wrong], kind="stable")[: 2 * MISTAKES_SHOWN]].tolist()
 

@@ -19,7 +19,7 @@ from haiku_models.training.state import PyTree
 
 
 class Head(Protocol):
-    """Knows nothing of the inputs. A `predicted` is a `distribution`, with a row for each example.
+    """What a model's outputs mean. `predicted` is a result of `distribution`, a row an example.
 
     Outputs are [B, O], or [B, E, O] from an ensemble, whose members' mixture is the prediction.
     """
@@ -30,7 +30,7 @@ class Head(Protocol):
         """Returns what a model has to know to give the right outputs."""
 
     def about(self, level: float = ...) -> dict[str, Any]:
-        """Returns JSON that says what exported results mean, with intervals of that `level`."""
+        """Returns JSON that says what exported results mean, with intervals at `level`."""
 
     # On the device.
 
@@ -43,10 +43,10 @@ class Head(Protocol):
     def exported(self, predicted: PyTree) -> dict[str, jax.Array]:
         """Returns an exported program's results."""
 
-    # On either.
+    # On the device or the host.
 
     def calibrate(self, predicted: PyTree, validation: Mapping[str, Any]) -> PyTree:
-        """Applies what `validate` fitted, and what `calibration` did if that is there too."""
+        """Applies what `validate` fitted, and what `calibration` fitted if it is present."""
 
     # On the host.
 
@@ -54,10 +54,10 @@ class Head(Protocol):
         """Keeps only what the methods below need, so that a large set fits in memory."""
 
     def validate(self, predicted: PyTree, truth: np.ndarray) -> dict[str, float]:
-        """Returns the metrics, and whatever it fits to the validation data."""
+        """Returns the metrics, and whatever is fitted to the validation data."""
 
     def calibration(self, predicted: PyTree, truth: np.ndarray) -> dict[str, Any]:
-        """Returns, as JSON, what else it fits to the validation data, once a run has ended."""
+        """Returns, as JSON, what is fitted to the validation data only when a run ends."""
 
     def score(self, predicted: PyTree, truth: np.ndarray) -> dict[str, float]:
         """Returns the metrics of calibrated predictions."""
@@ -66,20 +66,20 @@ class Head(Protocol):
         """Returns `predict`'s columns."""
 
     def truth_columns(self, truth: np.ndarray) -> Predictions:
-        """Returns the true values as such columns."""
+        """Returns the true values as output columns."""
 
     def constant(self, train: np.ndarray, truth: np.ndarray) -> PyTree:
-        """Predicts for each of `truth` what is best for the `train` targets as a whole."""
+        """Predicts, for each row of `truth`, the best constant for the `train` targets."""
 
     def linear(self, features: Any, train: np.ndarray) -> Callable[[Any], PyTree] | None:
-        """Fits a linear model to the training `features` [N, D], if it has one."""
+        """Fits a linear model to the training `features` [N, D], if the head supports one."""
 
     def boosting(self, features: np.ndarray, train: np.ndarray) -> Callable[[Any], PyTree] | None:
-        """Likewise fits scikit-learn's gradient boosting, with its defaults."""
+        """Fits scikit-learn's gradient boosting, with its defaults."""
 
 
 def for_target(target: AnyTarget, options: Options) -> Head:
-    """Returns the head that predicts `target`. The `options` are for numbers."""
+    """Returns the head that predicts `target`. Only regression uses the `options`."""
     if isinstance(target, SeparateTargets):
         return Separate(target, options)
     if isinstance(target, ClassTarget):
@@ -89,4 +89,4 @@ def for_target(target: AnyTarget, options: Options) -> Head:
 
 def pool(seeds: Sequence[PyTree]) -> PyTree:
     """Averages the seeds' calibrated predictions."""
-    return jax.tree.map(lambda *each: sum(each[1:], each[0]) / len(each), *seeds)
+    return jax.tree.map(lambda *arrays: sum(arrays[1:], arrays[0]) / len(arrays), *seeds)

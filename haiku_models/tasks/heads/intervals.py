@@ -1,8 +1,8 @@
 """Conformal intervals that follow the data, at any level.
 
-An error is divided by the model's own standard deviation. How far such errors reach below and above
-is then measured along the predicted range, so an interval is skewed, and wide where the model was
-too sure. One factor on both reaches gives any level.
+Errors are divided by the predicted standard deviation. Their "reach", the distance from the
+prediction to an interval's end, is measured below and above, along the range of predictions. So an
+interval is skewed, and wide where the model was overconfident. Scaling both reaches sets the level.
 
 Axes: N validation examples, G groups of them, Q stored quantiles, B examples to predict for.
 """
@@ -16,10 +16,10 @@ import numpy as np
 USUAL_LEVEL = 0.9
 _ROWS_A_GROUP = 35
 _MOST_GROUPS = 12
-_PRIOR_ROWS = 150  # A group of so many is drawn half way to the skew of all rows.
+_PRIOR_ROWS = 150  # A group of this size is shrunk halfway to the skew of all rows.
 _FOLDS = 10
 _MOST_QUANTILES = 400
-_LEAST_REACH = 0.05  # of the symmetric one
+_LEAST_REACH = 0.05  # as a share of the symmetric reach
 _TINY = 1e-9  # A perfect fit would otherwise have no width to multiply.
 
 
@@ -28,8 +28,8 @@ class Shape(NamedTuple):
 
     Attributes:
       knots: [G], rising predictions, between which the reaches are interpolated.
-      below: [G].
-      above: [G].
+      below: [G], the reach below the prediction at each knot.
+      above: [G], the reach above it.
       levels: [Q], rising.
       factors: [Q], by which the reaches are multiplied at those levels.
     """
@@ -54,10 +54,10 @@ class Shape(NamedTuple):
         scores = np.empty(len(errors))
         folds = np.random.default_rng(0).permutation(len(errors)) % _FOLDS
         for fold in np.unique(folds):
-            is_own = folds == fold
-            knots, below, above = _reaches(mean[~is_own], errors[~is_own], errors)
-            sides = (np.interp(mean[is_own], knots, side) for side in (-below, above))
-            scores[is_own] = np.maximum(*(errors[is_own] / side for side in sides))
+            held_out = folds == fold
+            knots, below, above = _reaches(mean[~held_out], errors[~held_out], errors)
+            sides = (np.interp(mean[held_out], knots, side) for side in (-below, above))
+            scores[held_out] = np.maximum(*(errors[held_out] / side for side in sides))
         # A new score is below the k-th of N with probability k / (N + 1).
         angles = np.linspace(0, np.pi / 2, _MOST_QUANTILES)
         ranks = np.unique(np.round(np.sin(angles) * (len(scores) - 1))).astype(int)
@@ -65,7 +65,7 @@ class Shape(NamedTuple):
         return cls(*(array.tolist() for array in (*_reaches(mean, errors, errors), *quantiles)))
 
     def ends(self, mean: Any, std: Any, level: float) -> tuple[Any, Any]:
-        """The lower and the upper ends [B], for NumPy's arrays or JAX's."""
+        """The lower and the upper ends [B], for NumPy or JAX arrays."""
         xp = mean.__array_namespace__()
         knots = xp.asarray(self.knots)
         below, above = (xp.interp(mean, knots, xp.asarray(s)) for s in (self.below, self.above))
@@ -73,7 +73,7 @@ class Shape(NamedTuple):
         return mean - width * below, mean + width * above
 
     def _factor(self, level: float) -> float:
-        """Past the usual level and the last that validation shows, the tail is a normal one."""
+        """Beyond both the usual level and the highest measured level, the tail is normal."""
         if not self.levels:
             return normal_reach(level)
         last = max(self.levels[-1], USUAL_LEVEL)
@@ -83,14 +83,14 @@ class Shape(NamedTuple):
 
 
 def normal_reach(level: float) -> float:
-    """The standard deviations within which a normal distribution has that share."""
+    """The standard deviations within which a normal distribution has the share `level`."""
     return statistics.NormalDist().inv_cdf((1 + level) / 2)
 
 
 def _reaches(
     mean: np.ndarray, errors: np.ndarray, all_errors: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The knots, and the reaches below and above. With too few rows those are symmetric."""
+    """The knots, and the reaches below and above. With too few rows the reaches are equal."""
     count = min(len(errors) // _ROWS_A_GROUP, _MOST_GROUPS)
     if count < 2:
         reach = np.full(1, _symmetric_reach(all_errors))
@@ -113,9 +113,9 @@ def _symmetric_reach(errors: np.ndarray) -> float:
 
 
 def _relative_sizes(groups: Sequence[np.ndarray]) -> np.ndarray:
-    """The mean [G] of each group's absolute errors, over that of the usual group.
+    """The mean [G] of each group's absolute errors, relative to the typical group.
 
-    Each is drawn towards 1 by as much as chance explains their spread (empirical Bayes).
+    Each is shrunk towards 1 by as much as chance explains their spread (empirical Bayes).
     """
     counts = np.array([len(group) for group in groups])
     logs = np.log([group.mean() for group in groups])
@@ -126,7 +126,7 @@ def _relative_sizes(groups: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _shrunk(errors: np.ndarray, prior: np.ndarray) -> np.ndarray:
-    """The reaches of the shortest interval that holds the usual share, drawn towards a `prior`."""
+    """The reaches of the shortest interval that holds the usual share, shrunk towards a `prior`."""
     tails = np.linspace(0.01, 0.99 - USUAL_LEVEL, 9)
     lower = np.quantile(errors, tails)
     upper = np.quantile(errors, tails + USUAL_LEVEL)

@@ -1,4 +1,4 @@
-"""The head for numbers: Gaussians, scored in the targets' own units, with calibrated intervals.
+"""The head for numbers: Gaussians, scored in the targets' units, with calibrated intervals.
 
 Axes: B batch, E members of an ensemble, N examples, T targets.
 """
@@ -27,7 +27,7 @@ LEVEL = "interval_level"
 _LEAST_SCALE = 1e-9  # A perfect fit would otherwise give a density of infinity.
 _FEWEST_INSIDE = 20
 _SHARE_FOR_SCALE = 0.3
-_PENALTY_FOR_WORDS = 16.0  # the usual 1, for rows of length 4
+_PENALTY_FOR_WORDS = 16.0  # Ridge's default of 1, scaled for rows of norm 4
 NODES, NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
 _INVERSES: dict[str, Callable[[jax.Array], jax.Array]] = {
     "none": lambda z: z,
@@ -71,7 +71,7 @@ USUAL = Options()
 class Regression:
     """With a loss of `WITH_SCALE`, a model gives T means and then T raw scales; else only means.
 
-    Their variance is then 1 until it is calibrated, and an interval's width goes by its mean alone.
+    Without scales, the variance is 1 until calibrated, and an interval depends on the mean alone.
     """
 
     def __init__(self, target: NumberTargets, options: Options = USUAL) -> None:
@@ -93,8 +93,8 @@ class Regression:
         if self._loss == "laplace":
             return _laplace_loss(truth - mean, std)
         nll = jnp.log(jnp.sqrt(2 * jnp.pi) * std) + ((truth - mean) / std) ** 2 / 2
-        # The plain gradient neglects rows to which the model has given a large variance. Scaling it
-        # by a power of that is beta-NLL (Seitzer et al. 2022); the value stays the NLL.
+        # The plain gradient neglects rows that have a large predicted variance. Scaling it by
+        # a power of the std is beta-NLL (Seitzer et al. 2022); the value stays the NLL.
         weighted = nll * jax.lax.stop_gradient(std) ** (2 * self._beta)
         return weighted + jax.lax.stop_gradient(nll - weighted)
 
@@ -107,7 +107,7 @@ class Regression:
         return Gaussians(mean.mean(axis=1), (std**2).mean(axis=1) + mean.var(axis=1))
 
     def exported(self, predicted: Forecast) -> dict[str, jax.Array]:
-        """`quantities` once more, in JAX: each is [B, T]."""
+        """As `quantities`, in JAX. Each array is [B, T]."""
         target = self._target
         low, high = target.bounds
 
@@ -148,16 +148,16 @@ class Regression:
     def calibration(self, predicted: Gaussians, truth: np.ndarray) -> dict[str, Any]:
         """Each target's `Shape`, unless its predictions are not finite.
 
-        Rows that are predicted at a limit are left out. They are mostly just right, and would use
-        up the coverage of the rows that are in doubt.
+        Rows that are predicted at a limit are left out. They are mostly exact, and would use up
+        the coverage that the uncertain rows need.
         """
         lower, upper = self._target.encoded_ends()
         inside = (lower < predicted.mean) & (predicted.mean < upper)
         inside |= inside.sum(axis=0) < _FEWEST_INSIDE
-        each = self._suffixes, predicted.mean.T, self._standardised(predicted, truth).T, inside.T
+        columns = self._suffixes, predicted.mean.T, self._standardised(predicted, truth).T, inside.T
         return {
             SHAPE + suffix: Shape.fit(mean[rows], errors[rows])._asdict()
-            for suffix, mean, errors, rows in zip(*each, strict=True)
+            for suffix, mean, errors, rows in zip(*columns, strict=True)
             if np.isfinite(errors).all()
         }
 
@@ -185,15 +185,15 @@ class Regression:
         nll = (np.log(2 * np.pi * predicted.variance) + standardised) / 2 - target.log_slope(truth)
         lower = target.decode(predicted.lower)
         upper = target.decode(predicted.upper)
-        each = {
+        by_target = {
             "rmse": np.sqrt(squared),
             "mae": np.abs(errors).mean(axis=0),
             "nll": nll.mean(axis=0),
             "coverage": ((lower <= truth) & (truth <= upper)).mean(axis=0),
         }
-        metrics = {name: float(values.mean()) for name, values in each.items()}
+        metrics = {name: float(values.mean()) for name, values in by_target.items()}
         metrics["rmse"] = float(np.sqrt(squared.mean()))
-        for name, values in each.items():
+        for name, values in by_target.items():
             metrics |= self._named(name, values)
         return metrics | {
             "loss": float(np.mean(squared / np.square(target.std))),
@@ -210,15 +210,14 @@ class Regression:
         }
 
     def columns(self, predicted: Forecast) -> Predictions:
-        each = self.quantities(predicted)
+        quantities = self.quantities(predicted)
         return {
             name + suffix: values[:, index].tolist()
             for index, suffix in enumerate(self._suffixes)
-            for name, values in each.items()
+            for name, values in quantities.items()
         }
 
     def truth_columns(self, truth: np.ndarray) -> Predictions:
-        """Returns the true values as output columns."""
         return {
             f"target{s}": column for s, column in zip(self._suffixes, truth.T.tolist(), strict=True)
         }
@@ -232,9 +231,7 @@ class Regression:
         from sklearn import linear_model  # Takes over a second to import.
 
         ridge = linear_model.RidgeCV(alphas=np.logspace(-6, 4, 11))
-        if not isinstance(
-            features, np.ndarray
-        ):  # Sparse counts of words, too many for that search.
+        if not isinstance(features, np.ndarray):  # Sparse word counts: too wide to cross-validate.
             ridge = linear_model.Ridge(alpha=_PENALTY_FOR_WORDS)
         ridge.fit(features.astype(np.float64), self._target.encode(train))
 
@@ -247,8 +244,8 @@ class Regression:
     def boosting(self, features: np.ndarray, train: np.ndarray) -> Callable[[Any], Gaussians]:
         from sklearn import ensemble, multioutput
 
-        each = ensemble.HistGradientBoostingRegressor(random_state=0)
-        model = multioutput.MultiOutputRegressor(each).fit(features, self._target.encode(train))
+        trees = ensemble.HistGradientBoostingRegressor(random_state=0)
+        model = multioutput.MultiOutputRegressor(trees).fit(features, self._target.encode(train))
 
         def predict(new: np.ndarray) -> Gaussians:
             mean = model.predict(new)
@@ -277,9 +274,9 @@ class Regression:
 
 
 def _laplace_loss(errors: jax.Array, std: jax.Array) -> jax.Array:
-    """The absolute error, with a gradient besides that fits a Laplace distribution's `std` to it.
+    """The absolute error, with an extra gradient that fits a Laplace distribution's `std`.
 
-    As in beta-NLL at 1, that is scaled so that no row counts for more because it looks easy.
+    As in beta-NLL at 1, it is scaled so that no row counts for more because it looks easy.
     """
     fixed = jax.lax.stop_gradient
     scale = std / np.sqrt(2).item()

@@ -28,9 +28,9 @@ _NEIGHBOURS = 7
 
 
 class Embedding(Supervised):
-    """Its classes are only a probe's, and "targets" are -1 for images with no label.
+    """Classes serve only a linear probe, and "targets" are -1 for images with no label.
 
-    The model's outputs have an "embedding" [B, F]. The experiment scores the weights itself.
+    The model's outputs have an "embedding" [B, F]. Scoring is left to `REQUIRED_HOOKS`.
     """
 
     encoder: ImageEncoder
@@ -40,14 +40,16 @@ class Embedding(Supervised):
         dataset = functools.partial(Images, needs_labels=False)
         # Without labels there is no probe.
         encoders = Models(
-            "image", last_layer="probe", needs_last_layer=False, open_start=models.with_own_model
+            "image", last_layer="probe", needs_last_layer=False, open_start=models.open_run
         )
         super().__init__(runner, dataset, ImageEncoder, encoders)
 
-    def mapped(self, function: Function, weights: Weights, images: Iterable[np.ndarray]) -> PyTree:
-        """Applies a function of weights and (pixels, each image's number) to N images."""
+    def map_images(
+        self, function: Function, weights: Weights, images: Iterable[np.ndarray]
+    ) -> PyTree:
+        """Applies a function of weights and (pixels, image indices) to N images."""
         chunks = self.encoder.map(self.runner.mapper, function, [weights], images)
-        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *(one for (one,) in chunks))
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *(chunk[0] for chunk in chunks))
 
     def embed(self, weights: Weights, given: tuple[jax.Array, ...]) -> jax.Array:
         """Maps (pixels [B, H, W, C], ...) to features [B, F]."""
@@ -57,9 +59,9 @@ class Embedding(Supervised):
         known = {name: part.targets[part.targets >= 0] for name, part in self.loaded.parts.items()}
         train = known.pop("train")
         scores = {
-            f"{name}/accuracy": self.head.score(self.head.constant(train, own), own)["accuracy"]
-            for name, own in known.items()
-            if len(own) and len(train)
+            f"{name}/accuracy": self.head.score(self.head.constant(train, y), y)["accuracy"]
+            for name, y in known.items()
+            if len(y) and len(train)
         }
         return {"constant": scores} if scores else {}
 
@@ -67,8 +69,8 @@ class Embedding(Supervised):
         return None
 
     def predicted_columns(self, best_checkpoints: Checkpoints, encoded: Any) -> Predictions:
-        features = self.mapped(self.embed, self.best_weights(best_checkpoints), encoded)
-        return {f"prediction_{index}": own.tolist() for index, own in enumerate(features.T)}
+        features = self.map_images(self.embed, self.best_weights(best_checkpoints), encoded)
+        return {f"prediction_{index}": column.tolist() for index, column in enumerate(features.T)}
 
     def exportable(self, best_checkpoints: Checkpoints) -> Exportable:
         weights = self.best_weights(best_checkpoints)
@@ -76,17 +78,16 @@ class Embedding(Supervised):
         return Exportable(lambda x: {"prediction": self.embed(weights, (x,))}, (example,), about)
 
     def illustrations(self, best_checkpoints: Checkpoints) -> Mapping[str, Any]:
-        """Some held-out images, each with those whose embeddings point most nearly its way."""
+        """Some held-out images, each with its nearest neighbours by cosine similarity."""
         images = self.loaded.parts["validation"].inputs
         images = images[np.random.default_rng(0).permutation(len(images))[:_SEARCHED]]
-        features = self.mapped(
-            self.embed, self.best_weights(best_checkpoints), self.encoder.encode(images)
-        )
+        weights = self.best_weights(best_checkpoints)
+        features = self.map_images(self.embed, weights, self.encoder.encode(images))
         features -= features.mean(axis=0)
         features /= np.maximum(np.linalg.norm(features, axis=1, keepdims=True), 1e-12)
-        likeness = features[:_QUERIES] @ features.T
-        np.fill_diagonal(likeness, np.inf)
-        rows = np.argsort(-likeness, axis=1, kind="stable")[:, : 1 + _NEIGHBOURS]
+        similarity = features[:_QUERIES] @ features.T
+        np.fill_diagonal(similarity, np.inf)
+        rows = np.argsort(-similarity, axis=1, kind="stable")[:, : 1 + _NEIGHBOURS]
         view = self.encoder.setup.view
         return {
             "neighbours": [[thumbnails.as_text(images.image(i, view)) for i in r] for r in rows]

@@ -82,13 +82,15 @@ class ImageEncoder(Encoder):
         return {}
 
     def encode(self, inputs: LazyImages) -> Iterable[np.ndarray]:
-        """They are decoded as they are asked for."""
+        """Decodes the images lazily."""
         lazy.rescale(inputs.source, self.setup.array_spans)
         images = inputs.images(self.setup.view, self._spec.threads)
         return images if inputs.survey else parallel.tracked(images, len(inputs), "Predicting")
 
     def encode_for_reuse(self, inputs: LazyImages) -> Iterable[np.ndarray]:
-        return self._stacked(inputs) if self._fits(len(inputs)) else _Again(self, inputs)
+        return (
+            self._stacked(inputs) if self._fits_in_memory(len(inputs)) else _Redecoded(self, inputs)
+        )
 
     def normalised(self, pixels: jax.Array) -> jax.Array:
         """Standardises each channel of [..., C], in full precision."""
@@ -105,19 +107,19 @@ class ImageEncoder(Encoder):
     def training_set(self, devices: Devices) -> TrainingSet:
         train = self.train
         if "augment" in self.config:
-            _ = self._pad
+            _ = self._pad  # Checks augment.pad and augment.crop.
         streams = self._streams(len(train))
         shape = " by ".join(map(str, self.setup.view.shape))
         logger.info("Each is %s. They are %s.", shape, "streamed" if streams else "in memory")
         if not streams:
             return TrainingSet({"inputs": self._stacked(train.inputs), "targets": train.targets})
         lazy.rescale(train.inputs.source, self.setup.array_spans)
-        is_random = bool(self._drawn_on_host())
+        is_random = bool(self._host_augmentation_key())
         read = lazy.Reader(
             train.inputs, train.targets, self.setup.view, is_random, self._option("least_area")
         )
         in_processes = self._spec.processes
-        if in_processes is None:  # On a CPU, the model leaves no cores for them.
+        if in_processes is None:  # On a CPU, the model leaves no cores for worker processes.
             is_accelerated = devices.list[0].platform != "cpu"
             in_processes = is_accelerated and train.inputs.source.IS_ON_DISK
         return TrainingSet(stream=Stream(len(train), read, self._spec.threads, in_processes))
@@ -127,7 +129,7 @@ class ImageEncoder(Encoder):
         return _LEAST_PIXELS_PER_DEVICE // pixels
 
     def augment(self, batch: PyTree, ctx: Context) -> PyTree:
-        """Shifts, mirrors and blends images. Class indices become shares [B, K]."""
+        """Shifts, mirrors and blends images. Class indices become probabilities [B, K]."""
         options = self.config.augment
         shifting, mixing = jax.random.split(jax.random.fold_in(ctx.key, _AUGMENTATION_STREAM))
         pixels = crop_and_flip(
@@ -158,18 +160,19 @@ class ImageEncoder(Encoder):
         seeds: Sequence[Weights],
         encoded: Iterable[np.ndarray],
     ) -> Iterator[list[PyTree]]:
-        """`model` is given pixels, and each image's number [B]."""
+        """`model` is given pixels, and each image's index [B]."""
         seeds = list(map(mapper.upload, seeds))
         remaining = iter(encoded)
         size = self.config.eval_batch_size
         done = 0
-        while some := list(itertools.islice(remaining, size * _BATCHES_AT_ONCE)):
-            count = len(some)
-            # A short last chunk would otherwise get a program of its own.
-            pixels = np.stack(some + some[:1] * (size - count if done else 0))
+        while images := list(itertools.islice(remaining, size * _BATCHES_AT_ONCE)):
+            count = len(images)
+            if done:  # Pads a short last chunk, which would need another compilation.
+                images += images[:1] * (size - count)
+            pixels = np.stack(images)
             batch = pixels, np.arange(done, done + len(pixels), dtype=np.int32)
-            each = [mapper.map(model, weights, batch) for weights in seeds]
-            yield jax.tree.map(lambda array, count=count: array[:count], each)
+            by_seed = [mapper.map(model, weights, batch) for weights in seeds]
+            yield jax.tree.map(lambda array, count=count: array[:count], by_seed)
             done += count
 
     def linear_features(self, parts: Mapping[str, LazyImages]) -> dict[str, Any] | None:
@@ -194,7 +197,7 @@ class ImageEncoder(Encoder):
 
     @functools.cached_property
     def _flips(self) -> bool:
-        """Grey images are often of writing, and a number may be a place or an angle."""
+        """By default not for grey images, often of writing, nor for targets such as an angle."""
         if self.config.augment.flip is not None:
             return self.config.augment.flip
         survey = self.train.inputs.survey
@@ -207,8 +210,8 @@ class ImageEncoder(Encoder):
         crop = options.crop
         if crop is not None:
             require(1 <= crop <= side, "augment.crop", f"1 to the images' side, {side}", crop)
-            is_resnet = self.setup.model["name"] != "lenet"
-            require(is_resnet, "augment.crop", "None, as lenet takes images of one size", crop)
+            takes_any_size = self.setup.model["name"] != "lenet"
+            require(takes_any_size, "augment.crop", "None, as lenet takes images of one size", crop)
         pad = options.pad
         if pad is None:
             shifts = self.setup.classes and options.least_area is None and crop is None
@@ -219,19 +222,19 @@ class ImageEncoder(Encoder):
     def _option(self, name: str) -> Any:
         return self.config.get("augment", {}).get(name)
 
-    def _drawn_on_host(self) -> str | None:
-        """The key, if any is set, that has each example cut anew from its original."""
+    def _host_augmentation_key(self) -> str | None:
+        """The config key, if any, that makes the host crop each example anew from its original."""
         if getattr(self.setup.view, "frame_rate", None):  # The frames cover only a window.
             return "data.frame_rate"
         return None if self._option("least_area") is None else "augment.least_area"
 
     def _streams(self, count: int) -> bool:
-        key = self._drawn_on_host()
+        key = self._host_augmentation_key()
         stream = self._spec.stream
         require(not key or stream is not False, "data.stream", f"True, as {key} is set", stream)
-        return bool(key) or not self._fits(count)
+        return bool(key) or not self._fits_in_memory(count)
 
-    def _fits(self, count: int) -> bool:
+    def _fits_in_memory(self, count: int) -> bool:
         view = self.setup.view
         size = count * math.prod(view.shape) * np.dtype(view.dtype).itemsize
         return size <= MOST_BYTES_IN_MEMORY if self._spec.stream is None else not self._spec.stream
@@ -247,7 +250,7 @@ class ClipEncoder(ImageEncoder):
     SPEC = VideoSpec
 
 
-class _Again:
+class _Redecoded:
     """Images that are decoded anew for each pass."""
 
     def __init__(self, encoder: ImageEncoder, images: LazyImages) -> None:
@@ -271,39 +274,40 @@ def crop_and_flip(
 ) -> jax.Array:
     """Reflects `pad` pixels at each edge of [B, H, W, C], crops at random, and mirrors half.
 
-    The crop is a square of `side`, or by default H by W. The frames of [B, T, H, W, C] share one.
+    The crop is a square of `side`, or by default H by W. A clip's frames share one crop.
     """
 
-    def source(key: jax.Array, length: int) -> jax.Array:
+    def indices(key: jax.Array, length: int) -> jax.Array:
         size = side or length
         start = jax.random.randint(key, (), -pad, length + pad - size + 1, jnp.int32)
         return length - 1 - jnp.abs(length - 1 - jnp.abs(jnp.arange(size) + start))
 
-    def one(row: jax.Array, image: jax.Array) -> jax.Array:
+    def crop(row: jax.Array, image: jax.Array) -> jax.Array:
         down, across, mirror = jax.random.split(jax.random.fold_in(key, row), 3)
-        ys, xs = source(down, image.shape[-3]), source(across, image.shape[-2])
+        ys = indices(down, image.shape[-3])
+        xs = indices(across, image.shape[-2])
         if flip:
             xs = jnp.where(jax.random.bits(mirror, (), jnp.uint32) % 2 == 1, xs[::-1], xs)
         return image[..., ys, :, :][..., xs, :]
 
-    return jax.vmap(one)(rows, images) if pad or flip or side else images
+    return jax.vmap(crop)(rows, images) if pad or flip or side else images
 
 
 def mixup(key: jax.Array, rows: jax.Array, batch: PyTree, alpha: float) -> PyTree:
-    """Blends each row of float arrays [B, ...] with the row as far from the global batch's end.
+    """Blends each row of float arrays [B, ...] with its partner in the reversed global batch.
 
-    Its own share is drawn from Beta(alpha, alpha) (Zhang et al. 2018). Call it inside the pmap.
+    A row's share is drawn from Beta(alpha, alpha) (Zhang et al. 2018). Call it inside the pmap.
     """
     shares = jax.vmap(
         lambda row: jax.random.beta(jax.random.fold_in(key, row), alpha, alpha, dtype=jnp.float32)
     )(rows)
     devices = jax.lax.axis_size(AXIS)
 
-    def blend(own: jax.Array) -> jax.Array:
-        other = own[::-1]
+    def blend(array: jax.Array) -> jax.Array:
+        other = array[::-1]
         if devices > 1:
             other = jax.lax.ppermute(other, AXIS, [(d, devices - 1 - d) for d in range(devices)])
-        share = shares.reshape(-1, *[1] * (own.ndim - 1)).astype(own.dtype)
-        return share * own + (1 - share) * other
+        share = shares.reshape(-1, *[1] * (array.ndim - 1)).astype(array.dtype)
+        return share * array + (1 - share) * other
 
     return jax.tree.map(blend, batch)

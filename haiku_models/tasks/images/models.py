@@ -21,7 +21,7 @@ from haiku_models.training.transfer import Start
 
 logger = logging.getLogger(__name__)
 
-# Others, such as resnetblur50, have the same tensors and compute something else with them.
+# Other architectures, such as resnetblur50, have the same tensors but compute something else.
 _PLAIN = re.compile(r"((tv|ssl|swsl|ig)_)?(resnet\d+|wide_resnet\d+_2|resnext\d+_\d+x\d+d)")
 _TORCHVISION = {
     "input_size": (3, 224, 224),
@@ -35,18 +35,18 @@ _IMAGENET_CLASSES = 1000
 _HAS_IMAGENET_NAMES = "microsoft/resnet-50"
 
 
-def opened(name: str, kind: str, key: str) -> Start:
-    """The weights that a config key names. Of a BYOL run, they are its online encoder's."""
+def open_start(name: str, kind: str, key: str) -> Start:
+    """The weights that a config key names. For a BYOL run, the online encoder's weights."""
     if key == "pretrained":
         return pretrained(name)
-    start = with_own_model(name, kind, key)
+    start = open_run(name, kind, key)
     if "online/projector/output" not in start.weights.params:
         return start
     return without_classes(start._replace(weights=Weights(*map(byol.encoder_of, start.weights))))
 
 
-def with_own_model(run: str, kind: str, key: str) -> Start:
-    """An earlier run's weights. If its network is a user's, that is loaded too."""
+def open_run(run: str, kind: str, key: str) -> Start:
+    """An earlier run's weights. Also loads the run's network, if a user wrote it."""
     start = transfer.earlier_run(run, kind, key)
     name = start.preprocessing["model"]["name"]
     if own_models.is_own(name) and not registry.knows(name):
@@ -55,25 +55,25 @@ def with_own_model(run: str, kind: str, key: str) -> Start:
 
 
 def without_classes(start: Start) -> Start:
-    """With no classes, it has no last layer to keep."""
+    """Drops the classes, so that the last layer is not kept."""
     fitted = {key: value for key, value in start.preprocessing.items() if key != "target"}
     return start._replace(preprocessing=fitted | {"classes": ()})
 
 
 def pretrained(name: str, *, with_names: bool = False) -> Start:
     """A ResNet from timm or torchvision. Its classes are looked up only `with_names`."""
-    found = safetensors_files.load("pretrained", name)
+    checkpoint = safetensors_files.load("pretrained", name)
     # timm's older files have the preprocessing at the top.
-    config = found.config.get("pretrained_cfg") or found.config
+    config = checkpoint.config.get("pretrained_cfg") or checkpoint.config
     try:
-        architecture = str(found.config.get("architecture", "resnet0"))
+        architecture = str(checkpoint.config.get("architecture", "resnet0"))
         if not _PLAIN.fullmatch(architecture):
             raise ValueError(f"it is a {architecture}")
         for key, usual in _USUAL.items():
-            value = (found.config | config).get(key) or usual
+            value = (checkpoint.config | config).get(key) or usual
             if value != usual:
                 raise ValueError(f"its config.json has {key}={value}")
-        arguments, params, state = torch_names.convert(found.tensors)
+        arguments, params, state = torch_names.convert(checkpoint.tensors)
     except ValueError as error:
         raise UsageError(
             f"pretrained: expected a ResNet, ResNeXt or wide ResNet in timm's or torchvision's "
@@ -86,10 +86,11 @@ def pretrained(name: str, *, with_names: bool = False) -> Start:
     except (TypeError, ValueError) as error:
         raise UsageError(f"pretrained: the pretrained_cfg of {name} is wrong: {error}.") from error
     if with_names:
-        if "b" not in (head := params.get("resnet/logits", {})):
+        head = params.get("resnet/logits", {})
+        if "b" not in head:
             raise UsageError(f"{name}: has no last layer, so it can only be fine-tuned.")
-        setup = dataclasses.replace(setup, classes=_class_names(found, len(head["b"])))
-    return Start(Weights(params, state), found.digest, setup.to_json(), "pretrained")
+        setup = dataclasses.replace(setup, classes=_class_names(checkpoint, len(head["b"])))
+    return Start(Weights(params, state), checkpoint.digest, setup.to_json(), "pretrained")
 
 
 def _setup(arguments: dict[str, Any], config: dict[str, Any]) -> Setup:
@@ -103,13 +104,13 @@ def _setup(arguments: dict[str, Any], config: dict[str, Any]) -> Setup:
     return Setup({"name": "resnet", **arguments}, (), view, mean, std)
 
 
-def _class_names(found: safetensors_files.Checkpoint, count: int) -> list[str]:
-    """The config's own. timm keeps ImageNet's in its code, so another model's config lends them."""
-    names = found.config.get("label_names") or ()
+def _class_names(checkpoint: safetensors_files.Checkpoint, count: int) -> list[str]:
+    """The config's `label_names`. timm's configs lack ImageNet's, so another model's are used."""
+    names = checkpoint.config.get("label_names") or ()
     if len(names) == count:
         return [str(name) for name in (names.values() if isinstance(names, dict) else names)]
-    is_imagenet = "in1k" in str(found.config.get("pretrained_cfg", {}).get("tag"))
-    if found.from_hub and is_imagenet and count == _IMAGENET_CLASSES:
+    is_imagenet = "in1k" in str(checkpoint.config.get("pretrained_cfg", {}).get("tag"))
+    if checkpoint.from_hub and is_imagenet and count == _IMAGENET_CLASSES:
         try:
             file = safetensors_files.hub_file("class names", _HAS_IMAGENET_NAMES, "config.json")
             labels = safetensors_files.read_config(file)["id2label"]
@@ -124,5 +125,5 @@ MODELS = Models(
     family="image",
     last_layer="logits",
     start_keys=("init_from", "pretrained"),
-    open_start=opened,
+    open_start=open_start,
 )

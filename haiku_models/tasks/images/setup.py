@@ -1,4 +1,4 @@
-"""All that turns an image into a model's input and its output into a class: fitted, or inherited.
+"""An image model's preprocessing and classes: fitted to data, or inherited with weights.
 
 Axes: C channels.
 """
@@ -38,13 +38,13 @@ class Setup:
 
     Attributes:
       model: the registry entry's name and arguments.
-      classes: their names, in the order of the logits.
+      classes: the names, in the order of the logits.
       view: how an image becomes pixels.
       mean: [C], of pixels from 0 to 255.
-      std: likewise.
-      scale: what the training array's numbers were multiplied by, if they were no bytes.
+      std: [C].
+      scale: what the training array's numbers were multiplied by, if they were not bytes.
       array_spans: black and white in training, by the type of number, or for "any".
-      label_type: what the classes were before they became names.
+      label_type: the labels' type in the data, before they became names.
     """
 
     model: Mapping[str, Any]
@@ -74,30 +74,30 @@ class Setup:
 
 def fit(train: LazyImages, spec: SetSpec, model: Mapping[str, Any], earlier: Setup | None) -> Setup:
     """Takes the view and the statistics from the `earlier` weights, or else from the data."""
-    found = train.survey
-    assert found is not None
+    survey = train.survey
+    assert survey is not None
     if earlier is not None:
         view = earlier.view
     elif isinstance(spec, VideoSpec):
-        side = min(_LARGEST_CLIP_SIDE, found.short_side)
-        view = ClipView(side, side, found.channels)
+        side = min(_LARGEST_CLIP_SIDE, survey.short_side)
+        view = ClipView(side, side, survey.channels)
     else:
         largest = _LARGEST_SIDE.get(model.get("stem", "small"), 64)
-        side = min(largest, found.short_side)
-        shape = found.shape if found.shape and max(found.shape) <= largest else (side, side)
-        view = View(*shape, found.channels)
+        side = min(largest, survey.short_side)
+        shape = survey.shape if survey.shape and max(survey.shape) <= largest else (side, side)
+        view = View(*shape, survey.channels)
     given = {
         "height": spec.size,
         "width": spec.size,
         "crop_fraction": spec.crop_fraction,
         "interpolation": spec.interpolation,
-        "dtype": "float32" if found.is_deep else "uint8",
+        "dtype": "float32" if survey.is_deep else "uint8",
     } | {key: getattr(spec, key, None) for key in ("background", "frames", "frame_rate")}
     changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     source = train.source
-    spans = found.spans | lazy.array_spans(source)
+    spans = survey.spans | lazy.array_spans(source)
     view = dataclasses.replace(view, **changes, spans={**spans, **view.spans})
-    lazy.require_channels(str(spec.path), found.channels, view.channels)
+    lazy.require_channels(str(spec.path), survey.channels, view.channels)
     mean, std = _moments(train, view, spec)
     if earlier is not None:
         if not 1 / _MOST_CONTRAST < np.mean(std) / np.mean(earlier.std) < _MOST_CONTRAST:

@@ -1,6 +1,6 @@
 """The task of writing a text that describes a graph.
 
-Axes: B graphs, N nodes of one, E its triples, W words of a name, S segments, T tokens.
+Axes: B graphs, N nodes of a graph, E its triples, W words of a name, S segments, T tokens.
 """
 
 import functools
@@ -37,12 +37,12 @@ _TEXTS_AT_ONCE = 32
 
 class _Encoded(NamedTuple):
     texts: list[Text]
-    owners: np.ndarray  # each text's graph
+    graph_ids: np.ndarray  # each text's graph
     graphs: dict[str, np.ndarray]
 
 
 class DescribedGraphs(LanguageTask):
-    """A text starts from BEGIN and ends by predicting it. A long one takes several segments."""
+    """A text starts from BEGIN and ends by predicting it. A long text takes several segments."""
 
     SPEC = TriplesSpec
     kind = "graphs with texts"
@@ -65,30 +65,30 @@ class DescribedGraphs(LanguageTask):
             "graph_words": described.GraphWords.fit(train).to_json(),
         }
 
-    def text_fingerprints(self) -> dict[str, str]:
-        return self._loaded[1]
+    def fingerprints(self) -> dict[str, str]:
+        return self._loaded[1] | super().fingerprints()
 
-    def make_ring(self) -> Ring:
-        (texts, owners, graphs) = self._parts["train"]
+    @functools.cached_property
+    def ring(self) -> Ring:
+        texts, graph_ids, graphs = self._parts["train"]
         length = self.config.sequence_length
         order = np.random.PCG64(self.spec.split_seed).random_raw(len(texts)).argsort()
         padded = [np.pad(texts[i], [(0, 0), (0, -len(texts[i].tokens) % length)]) for i in order]
         tokens, labels = np.concatenate(padded, axis=1).reshape(2, -1, length)
-        owners = np.repeat(owners[order], [text.shape[1] // length for text in padded])
-        return Ring(tokens, labels, owners.astype(np.int32), graphs)
+        graph_ids = np.repeat(graph_ids[order], [text.shape[1] // length for text in padded])
+        return Ring(tokens, labels, graph_ids.astype(np.int32), graphs)
 
     def default_steps(self) -> int:
         """Three epochs, within limits."""
-        return self.steps_for(
-            np.clip(_EPOCHS * self.ring.tokens.size, _FEWEST_TOKENS, _MOST_TOKENS)
-        )
+        tokens = _EPOCHS * self.ring.tokens.size
+        return self.steps_for(np.clip(tokens, _FEWEST_TOKENS, _MOST_TOKENS))
 
     def conditioning(self, inputs: PyTree) -> tuple[dict[str, Any], dict[str, Any]]:
         """Counts each name's words, and packs the graphs. A triple is an edge in each direction."""
         condition = inputs["condition"]
         dtype = self.precision.policy.compute_dtype
-        nodes = _counts(condition["nodes"], self.words.nodes.size, dtype)  # [B, N, words]
-        edges = _counts(condition["edges"], self.words.edges.size, dtype)  # [B, E, words]
+        nodes = _word_counts(condition["nodes"], self.words.nodes.size, dtype)  # [B, N, words]
+        edges = _word_counts(condition["edges"], self.words.edges.size, dtype)  # [B, E, words]
         is_node, is_edge = (condition[name][..., 0] != PADDING for name in ("nodes", "edges"))
         sizes = is_node.sum(axis=1)
         dummy = is_node.size
@@ -120,7 +120,7 @@ class DescribedGraphs(LanguageTask):
         return [self._test(best.weights, encoded) for best in best_checkpoints]
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
-        return language.unigram_baseline({k: self._counts(v) for k, v in self._parts.items()})
+        return language.unigram_baseline({k: self._label_counts(v) for k, v in self._parts.items()})
 
     def predict(self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str]) -> Predictions:
         require(set(keep) <= {"text"}, "--keep", "text, which copies each text", ",".join(keep))
@@ -133,8 +133,8 @@ class DescribedGraphs(LanguageTask):
         sizes = {}
         if scored:
             encoded = self._encoded([entry for entry in entries if not entry.error])
-            each = [self._log_probs(best.weights, encoded) for best in best_checkpoints]
-            values[scored] = np.logaddexp.reduce(each) - np.log(len(each))
+            by_seed = [self._log_probs(best.weights, encoded) for best in best_checkpoints]
+            values[scored] = np.logaddexp.reduce(by_seed) - np.log(len(by_seed))
             sizes = {i: len(text.labels) for i, text in zip(scored, encoded.texts, strict=True)}
         return {
             "id": range(len(rows)),
@@ -151,11 +151,12 @@ class DescribedGraphs(LanguageTask):
                 "This run describes graphs: give --graph='subject | predicate | object; ...', or "
                 "--graph=FILE for a text about each graph in it."
             )
-        is_inline = "|" in options.graph and not _exists(options.graph)
-        found = (
-            [triples.from_text(options.graph)] if is_inline else triples.read([options.graph], None)
-        )
-        described.refuse_unusable(entries := [described.checked(e, self.spec) for e in found])
+        if "|" in options.graph and not _exists(options.graph):
+            given = [triples.from_text(options.graph)]
+        else:
+            given = triples.read([options.graph], None)
+        entries = [described.checked(entry, self.spec) for entry in given]
+        described.refuse_unusable(entries)
         unseen = [note for e in entries if (note := unknown_note(self.words.unknown(e)))]
         if unseen:
             logger.warning("--graph: %s with words %s.", counted(len(unseen), "graph"), unseen[0])
@@ -167,19 +168,16 @@ class DescribedGraphs(LanguageTask):
             rows = np.arange(start, start + size) % len(entries)
             texts += writer.write([BEGIN], {name: array[rows] for name, array in graphs.items()})
         lines = [" ".join(text.split("\n")) for text in texts[: len(entries)]]
-        return writing.delivered("\n".join(lines), request.output)
+        return writing.save_or_return("\n".join(lines), request.output)
 
-    def illustrations(self, best_checkpoints: Checkpoints) -> Mapping[str, Any] | None:
-        devices = self.runner.mapper.devices
-        if devices.num_shards < len(devices):  # One device may not hold the weights.
-            return None
+    def samples(self, best_checkpoints: Checkpoints) -> list[dict[str, str]]:
         entries = self._loaded[0]["validation"]
         entries = entries[:: max(len(entries) // 5, 1)][:5]
         options = writing.Options(100, temperature=0)
         writer = self.writer(best_checkpoints, options, seed=0, banned=(PADDING, UNKNOWN))
         texts = writer.write([BEGIN], self.words.arrays(entries))
         given = ("; ".join(map(" | ".join, entry.triples)) for entry in entries)
-        return {"samples": [{"given": g, "text": t} for g, t in zip(given, texts, strict=True)]}
+        return [{"given": g, "text": t} for g, t in zip(given, texts, strict=True)]
 
     @functools.cached_property
     def _loaded(self) -> tuple[dict[str, list[Entry]], dict[str, str]]:
@@ -192,38 +190,39 @@ class DescribedGraphs(LanguageTask):
     def _encoded(self, entries: Sequence[Entry]) -> _Encoded:
         rows = [self.vocabulary.encode(text) for entry in entries for text in entry.texts]
         texts = [Text(np.insert(row, 0, BEGIN), np.append(row, np.int32(BEGIN))) for row in rows]
-        owners = np.repeat(np.arange(len(entries)), [len(entry.texts) for entry in entries])
-        return _Encoded(texts, owners, self.words.arrays(entries))
+        graph_ids = np.repeat(np.arange(len(entries)), [len(entry.texts) for entry in entries])
+        return _Encoded(texts, graph_ids, self.words.arrays(entries))
 
     def _log_probs(self, weights: Weights, encoded: _Encoded) -> np.ndarray:
-        graphs = {name: array[encoded.owners] for name, array in encoded.graphs.items()}
+        graphs = {name: array[encoded.graph_ids] for name, array in encoded.graphs.items()}
         return self.log_probs(weights, encoded.texts, graphs)
 
-    def _counts(self, encoded: _Encoded) -> np.ndarray:
+    def _label_counts(self, encoded: _Encoded) -> np.ndarray:
         labels = np.concatenate([text.labels for text in encoded.texts])
         return np.bincount(labels, minlength=self.vocabulary.size)
 
     def _score(self, weights: Weights, encoded: _Encoded) -> dict[str, float]:
-        return language.scores(self._log_probs(weights, encoded).sum(), self._counts(encoded))
+        return language.scores(self._log_probs(weights, encoded).sum(), self._label_counts(encoded))
 
     def _test(self, weights: Weights, encoded: _Encoded) -> dict[str, float]:
-        """Also scores each text with another's graph: what that costs is what the graphs gave."""
+        """Also scores each text with another text's graph, to show how much the graphs help."""
         order = np.random.PCG64(0).random_raw(len(encoded.graphs["nodes"])).argsort()
         others = np.roll(order, 1)[order.argsort()]
         metrics = self._score(weights, encoded)
-        shuffled = self._log_probs(weights, encoded._replace(owners=others[encoded.owners])).sum()
+        shuffled = self._log_probs(
+            weights, encoded._replace(graph_ids=others[encoded.graph_ids])
+        ).sum()
         return metrics | {"loss_shuffled": -shuffled / metrics["count"]}
 
     def _note(self, entry: Entry, text: str) -> str:
         if entry.error or not text:
             return f"{entry.place} {entry.error or 'has no text to score; sample writes one'}"
-        return unknown_note(
-            [*dict.fromkeys(self.vocabulary.unknown(text) + self.words.unknown(entry))]
-        )
+        unknown = self.vocabulary.unknown(text) + self.words.unknown(entry)
+        return unknown_note(list(dict.fromkeys(unknown)))
 
 
-def _counts(words: jax.Array, size: int, dtype: Any) -> jax.Array:
-    """Maps tokens [B, N, W] to how often each name has each [B, N, size]."""
+def _word_counts(words: jax.Array, size: int, dtype: Any) -> jax.Array:
+    """Maps tokens [B, N, W] to each name's count of each word [B, N, size]."""
     flat = words.reshape(-1, words.shape[-1])
     zeros = jnp.zeros((len(flat), size), dtype)
     rows = jnp.arange(len(flat))[:, None]
@@ -233,5 +232,5 @@ def _counts(words: jax.Array, size: int, dtype: Any) -> jax.Array:
 def _exists(path: str) -> bool:
     try:
         return stores.local(path).exists()
-    except (OSError, RuntimeError):  # It is too long for a name, or no home folder's.
+    except (OSError, RuntimeError):  # Too long for a file's name, or an unknown ~user.
         return False

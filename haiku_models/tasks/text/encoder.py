@@ -26,7 +26,6 @@ from haiku_models.training.state import PyTree, Weights
 logger = logging.getLogger(__name__)
 
 _LEAST_WIDTH = 64
-
 _LEAST_ROWS_PER_DEVICE = 128
 
 
@@ -45,15 +44,17 @@ class TextEncoder(Encoder):
         return {"vocabulary": earlier["vocabulary"]}
 
     def encode(self, inputs: Sequence[str]) -> list[np.ndarray]:
-        """Each text's own tokens. They are padded only when it is known with which others."""
+        """Returns each text's tokens. They are padded later, when they are batched."""
         return list(map(self.vocabulary.encode, inputs))
 
     def notes(self, encoded: Sequence[np.ndarray]) -> dict[int, list[str]]:
         notes: dict[int, list[str]] = {}
         for index, tokens in enumerate(encoded):
             unknown = int((tokens == UNKNOWN).sum())
-            if len(tokens) > self._most:
-                notes[index] = [f"only the last {self._most} of {len(tokens):,} tokens were read"]
+            if len(tokens) > self._max_length:
+                notes[index] = [
+                    f"only the last {self._max_length} of {len(tokens):,} tokens were read"
+                ]
             if 2 * unknown > len(tokens):
                 notes.setdefault(index, []).append(f"{unknown} of {len(tokens)} tokens are unknown")
         return notes
@@ -69,11 +70,11 @@ class TextEncoder(Encoder):
 
     def training_set(self, devices: Devices) -> TrainingSet:
         rows = self.encode(self.train.inputs)
-        cut = sum(len(row) > self._most for row in rows)
+        cut = sum(len(row) > self._max_length for row in rows)
         if cut:
             count = counted(cut, "training text")
             logger.warning(
-                "%s: only the last %d tokens are read (data.max_length).", count, self._most
+                "%s: only the last %d tokens are read (data.max_length).", count, self._max_length
             )
         framed = list(map(self._framed, rows))
         inputs = _padded(framed, max(map(len, framed)))
@@ -96,19 +97,19 @@ class TextEncoder(Encoder):
         results = []
         for width in np.unique(widths):
             inputs = _padded([framed[row] for row in np.flatnonzero(widths == width)], width)
-            results.append([mapper.map(model, own, inputs) for own in seeds])
-        back = widths.argsort(kind="stable").argsort()
-        yield jax.tree.map(lambda *arrays: np.concatenate(arrays)[back], *results)
+            results.append([mapper.map(model, weights, inputs) for weights in seeds])
+        unsort = widths.argsort(kind="stable").argsort()
+        yield jax.tree.map(lambda *arrays: np.concatenate(arrays)[unsort], *results)
 
     def linear_features(self, parts: Mapping[str, Sequence[str]]) -> dict[str, Any]:
         """The tf-idf weights of the same tokens."""
         from sklearn.feature_extraction.text import TfidfVectorizer
 
         tokens = {name: self.encode(texts) for name, texts in parts.items()}
-        weigher = TfidfVectorizer(analyzer=np.ndarray.tolist, norm=None, binary=True)
-        train = weigher.fit_transform(tokens.pop("train"))
+        tfidf = TfidfVectorizer(analyzer=np.ndarray.tolist, norm=None, binary=True)
+        train = tfidf.fit_transform(tokens.pop("train"))
         scale = 4 / np.sqrt(train.power(2).sum() / train.shape[0])
-        held_out = {name: weigher.transform(own) * scale for name, own in tokens.items()}
+        held_out = {name: tfidf.transform(rows) * scale for name, rows in tokens.items()}
         return {"train": train * scale, **held_out}
 
     def illustrate(self, examples: Examples, indices: Sequence[int]) -> dict[str, Any]:
@@ -120,15 +121,15 @@ class TextEncoder(Encoder):
 
     def export_inputs(self) -> tuple[np.ndarray, dict[str, Any]]:
         how = "1, 1, the text's tokens, 1 until their number divides by 4, then 1, 1, then zeros"
-        example = self._framed(np.zeros(self._most, np.int32))[None]
+        example = self._framed(np.zeros(self._max_length, np.int32))[None]
         return example, {"tokens": f"{how}. {vocabularies.MEANING}"}
 
     @property
-    def _most(self) -> int:
+    def _max_length(self) -> int:
         return self.config.data.max_length
 
     def _framed(self, tokens: np.ndarray) -> np.ndarray:
-        tokens = tokens[-self._most :]
+        tokens = tokens[-self._max_length :]
         margin = cnn_lstm.KERNEL // 2
         margins = margin, margin + -len(tokens) % cnn_lstm.POOL
         return np.pad(tokens, margins, constant_values=BEGIN)

@@ -40,26 +40,26 @@ class Ring(NamedTuple):
     Attributes:
       tokens: [S, T].
       labels: [S, T]; PADDING is not learnt from.
-      owners: [S], which of the `conditions` a segment has.
-      conditions: arrays with one first axis, or None.
+      condition_ids: [S], each segment's index into `conditions`.
+      conditions: arrays with a common first axis, or None.
     """
 
     tokens: Any
     labels: Any
-    owners: Any = None
+    condition_ids: Any = None
     conditions: PyTree = None
 
     def batch(self, segments: Any) -> PyTree:
-        """Returns the batch of these segments [B], from NumPy's arrays or JAX's."""
+        """Returns the batch of these segments [B], from NumPy or JAX arrays."""
         inputs = {name: getattr(self, name)[segments].astype("i4") for name in ("tokens", "labels")}
         if self.conditions is not None:
-            owners = self.owners[segments]
-            inputs["condition"] = jax.tree.map(lambda array: array[owners], self.conditions)
+            ids = self.condition_ids[segments]
+            inputs["condition"] = jax.tree.map(lambda array: array[ids], self.conditions)
         return {"inputs": inputs}
 
 
 class Text(NamedTuple):
-    """Tokens to feed, and the label of each; one that is PADDING is not scored."""
+    """Tokens to feed, and their labels. A PADDING label is not scored."""
 
     tokens: np.ndarray
     labels: np.ndarray
@@ -82,7 +82,7 @@ class LanguageTask(Task, abc.ABC):
     MODELS: ClassVar[tuple[str, str]]
     """The registry's family and task."""
     EXAMPLE: ClassVar[str]
-    """The flags to give, for a user who has given none."""
+    """The flags to suggest when `data.path` is missing."""
     REQUIRED_HOOKS = ("forward", "loss")
     takes_texts = True
     runner: LanguageModel
@@ -95,13 +95,14 @@ class LanguageTask(Task, abc.ABC):
     def fit(self) -> dict[str, Any]:
         """Returns, as JSON, the "vocabulary" and whatever else is fitted to the training part."""
 
+    @property
     @abc.abstractmethod
-    def text_fingerprints(self) -> dict[str, str]:
-        """Returns the hashes of the parts."""
+    def ring(self) -> Ring:
+        """The training text."""
 
     @abc.abstractmethod
-    def make_ring(self) -> Ring:
-        """Returns the training text."""
+    def samples(self, best_checkpoints: Checkpoints) -> list[dict[str, str]]:
+        """Generates texts for the report."""
 
     def conditioning(self, inputs: PyTree) -> tuple[dict[str, Any], dict[str, Any]]:
         """Turns any "condition" of the inputs into more inputs and `DataInfo`, on the device."""
@@ -125,7 +126,7 @@ class LanguageTask(Task, abc.ABC):
 
     @property
     def inherited(self) -> dict[str, Any]:
-        """What was fitted in the run that this one starts from, if any."""
+        """What was fitted in the `init_from` run, if any."""
         return self.start.preprocessing if self.start else {}
 
     @functools.cached_property
@@ -142,20 +143,15 @@ class LanguageTask(Task, abc.ABC):
         return Vocabulary.from_json(self.fitted["vocabulary"])
 
     def fingerprints(self) -> dict[str, str]:
-        return self.text_fingerprints() | vocabularies.fingerprints(self.fitted["vocabulary"])
+        return vocabularies.fingerprints(self.fitted["vocabulary"])
 
     def preprocessing(self) -> Any:
         return self.fitted
 
-    # How it learns.
-
-    @functools.cached_property
-    def ring(self) -> Ring:
-        """`make_ring()`, once."""
-        return self.make_ring()
+    # The training data.
 
     def steps_for(self, tokens: float) -> int:
-        """How many steps train on so many tokens."""
+        """The number of steps that train on this many tokens."""
         return max(round(tokens / (self.config.batch_size * self.config.sequence_length)), 1)
 
     def least_rows_per_device(self) -> int:
@@ -170,8 +166,8 @@ class LanguageTask(Task, abc.ABC):
 
         def read(step: int) -> PyTree:
             starts = self._starts[self.runner.mapper.devices.share(len(self._starts))]
-            each = [self._segments(keys, np.uint32(step), starts) for keys in self._keys]
-            return self.ring.batch(np.stack(each))
+            by_seed = [self._segments(keys, np.uint32(step), starts) for keys in self._keys]
+            return self.ring.batch(np.stack(by_seed))
 
         count = len(self.ring.tokens)
         if self._is_streamed:
@@ -180,20 +176,27 @@ class LanguageTask(Task, abc.ABC):
 
     # Judging and using weights.
 
+    def illustrations(self, best_checkpoints: Checkpoints) -> Mapping[str, Any] | None:
+        devices = self.runner.mapper.devices
+        if devices.num_shards < len(devices):  # One device may not hold the weights.
+            return None
+        return {"samples": self.samples(best_checkpoints)}
+
     def writer(
         self, best_checkpoints: Checkpoints, options: Options, seed: int, banned: Sequence[int]
     ) -> Writer:
-        """Returns what draws text with the weights of the lowest validation loss."""
+        """Returns a `Writer` with the weights of the lowest validation loss."""
         best = min(best_checkpoints, key=lambda checkpoint: checkpoint.metrics["loss"])
-        model = self.runner.forward, best.weights.params, self.vocabulary, self.precision
-        return Writer(*model, options, seed, banned)
+        params = best.weights.params
+        forward = self.runner.forward
+        return Writer(forward, params, self.vocabulary, self.precision, options, seed, banned)
 
     def log_probs(
         self, weights: Weights, texts: Sequence[Text], conditions: PyTree = None
     ) -> np.ndarray:
         """Returns each text's summed log-probability [N], from an empty memory.
 
-        Texts are grouped by their own lengths alone, so none depends on another.
+        A text's padding depends only on its length, so other texts do not change its result.
         """
         length = self.config.sequence_length
         weights = self.runner.mapper.upload(weights)
@@ -205,21 +208,23 @@ class LanguageTask(Task, abc.ABC):
             padded = np.zeros((2, len(chosen), count * length), np.int32)
             for row, index in enumerate(chosen):
                 padded[:, row, : len(texts[index].tokens)] = texts[index]
-            own = jax.tree.map(lambda array, rows=chosen: array[rows], conditions)
-            inputs = *padded.reshape(2, len(chosen), count, length), own
-            sums[chosen] = self.runner.mapper.map(self._through, weights, inputs).sum(1, np.float64)
+            tokens, labels = padded.reshape(2, len(chosen), count, length)
+            condition = jax.tree.map(lambda array, rows=chosen: array[rows], conditions)
+            inputs = tokens, labels, condition
+            by_segment = self.runner.mapper.map(self._segment_log_probs, weights, inputs)
+            sums[chosen] = by_segment.sum(axis=1, dtype=np.float64)
         return sums
 
-    def _through(self, weights: Weights, inputs: PyTree) -> jax.Array:
-        """Feeds segments [B, S, T] in turn, and returns the sum of each [B, S]."""
+    def _segment_log_probs(self, weights: Weights, inputs: PyTree) -> jax.Array:
+        """Feeds segments [B, S, T] in turn, and returns their summed log-probabilities [B, S]."""
         tokens, labels, condition = inputs
         fixed = {} if condition is None else {"condition": condition}
 
         def step(memory: PyTree, segment: PyTree) -> tuple[PyTree, jax.Array]:
-            found, memory = self.runner.outputs_and_state(
+            log_probs, memory = self.runner.outputs_and_state(
                 weights._replace(state=memory), segment | fixed
             )
-            return memory, jnp.where(segment["labels"] != PADDING, found, 0).sum(axis=1)
+            return memory, jnp.where(segment["labels"] != PADDING, log_probs, 0).sum(axis=1)
 
         segments = {"tokens": tokens.swapaxes(0, 1), "labels": labels.swapaxes(0, 1)}
         first = jax.tree.map(lambda array: array[0], segments)
@@ -258,20 +263,25 @@ def scores(log_prob: float, counts: np.ndarray) -> dict[str, float]:
 def unigram_baseline(counts: Mapping[str, np.ndarray]) -> dict[str, dict[str, float]]:
     """Scores the held-out parts by how often the training part has each token, plus one."""
     log_probs = np.log((counts["train"] + 1) / (counts["train"] + 1).sum())
-    found = {p: scores(own @ log_probs, own) for p, own in counts.items() if p != "train"}
-    return {"unigram": {f"{p}/{name}": v for p, own in found.items() for name, v in own.items()}}
+    metrics = {
+        f"{part}/{name}": value
+        for part, held_out in counts.items()
+        if part != "train"
+        for name, value in scores(held_out @ log_probs, held_out).items()
+    }
+    return {"unigram": metrics}
 
 
 def _require_fusable(config: Any) -> None:
     """Refuses the settings with which cuDNN's attention would never be used."""
     model = config.model
-    is_ours = "dropout_attn_prob" in model
+    is_xl = "dropout_attn_prob" in model
     needs = {
         "precision=bfloat16 or float16": config.precision in ("bfloat16", "float16"),
         "an even sequence_length": config.sequence_length % 2 == 0,
         "an even memory_length": config.memory_length % 2 == 0,
-        "transformer_xl with model.dropout_attn_prob=0": is_ours and not model.dropout_attn_prob,
-        "heads whose width is a multiple of 8": is_ours
+        "transformer_xl with model.dropout_attn_prob=0": is_xl and not model.dropout_attn_prob,
+        "heads whose width is a multiple of 8": is_xl
         and model.emb_dim % (8 * model.num_heads) == 0,
     }
     unmet = [need for need, holds in needs.items() if not holds]

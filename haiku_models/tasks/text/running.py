@@ -46,10 +46,11 @@ class RunningText(LanguageTask):
     def fit(self) -> dict[str, Any]:
         return {"vocabulary": self.corpus.vocabulary.to_json()}
 
-    def text_fingerprints(self) -> dict[str, str]:
-        return self.corpus.fingerprints
+    def fingerprints(self) -> dict[str, str]:
+        return self.corpus.fingerprints | super().fingerprints()
 
-    def make_ring(self) -> Ring:
+    @functools.cached_property
+    def ring(self) -> Ring:
         tokens = self.corpus.parts["train"]
         length = self.config.sequence_length
         size = (len(tokens) - 1) // length * length
@@ -61,7 +62,7 @@ class RunningText(LanguageTask):
         return Ring(tokens[:size].reshape(-1, length), tokens[1 : size + 1].reshape(-1, length))
 
     def default_steps(self) -> int:
-        """One and a half epochs of characters, or six of larger pieces, within limits."""
+        """One and a half epochs of characters, or six of words or subwords, within limits."""
         epochs = 1.5 if self.vocabulary.tokenizer.name == "characters" else 6
         return self.steps_for(np.clip(epochs * self.ring.tokens.size, _FEWEST_TOKENS, _MOST_TOKENS))
 
@@ -88,10 +89,10 @@ class RunningText(LanguageTask):
         lines = [line for document in documents for line in reading.lines(*document)]
         rows = [np.append(self._opening, self.vocabulary.encode(line + "\n")) for line in lines]
         texts = [Text(tokens[:-1], tokens[1:]) for tokens in rows]
-        each = [self.log_probs(best.weights, texts) for best in best_checkpoints]
+        by_seed = [self.log_probs(best.weights, texts) for best in best_checkpoints]
         return {
             "id": range(len(lines)),
-            "prediction": (np.logaddexp.reduce(each) - np.log(len(each))).tolist(),
+            "prediction": (np.logaddexp.reduce(by_seed) - np.log(len(by_seed))).tolist(),
             "tokens": [len(text.labels) for text in texts],
             "note": [unknown_note(self.vocabulary.unknown(line)) for line in lines],
             **({"text": lines} if keep else {}),
@@ -102,7 +103,7 @@ class RunningText(LanguageTask):
         if options.graph is not None:
             raise UsageError("--graph: this run was trained without graphs. Give a --prompt.")
         writer = self.writer(best_checkpoints, options, request.seed, banned=RESERVED)
-        return writing.delivered(writer.write([self._opening])[0], request.output)
+        return writing.save_or_return(writer.write([self._opening])[0], request.output)
 
     def exportable(self, best_checkpoints: Checkpoints) -> Exportable:
         weights = self.best_weights(best_checkpoints)
@@ -114,17 +115,14 @@ class RunningText(LanguageTask):
             {"tokens": f"{how}. {vocabularies.MEANING}"},
         )
 
-    def illustrations(self, best_checkpoints: Checkpoints) -> Mapping[str, Any] | None:
-        devices = self.runner.mapper.devices
-        if devices.num_shards < len(devices):  # One device may not hold the weights.
-            return None
+    def samples(self, best_checkpoints: Checkpoints) -> list[dict[str, str]]:
         length = 300 if self.vocabulary.tokenizer.name == "characters" else 80
         writer = self.writer(best_checkpoints, writing.Options(length), seed=0, banned=RESERVED)
-        return {"samples": [{"text": writer.write([self._opening])[0]} for _ in range(3)]}
+        return [{"text": writer.write([self._opening])[0]} for _ in range(3)]
 
     @functools.cached_property
     def _opening(self) -> int:
-        """What comes before a line: a line's end, since a model has seen few files begin."""
+        """The token to feed before a line: a newline, as training sees few starts of files."""
         tokens = self.vocabulary.encode("\n")
         return int(tokens[-1]) if len(tokens) and tokens[-1] != UNKNOWN else BEGIN
 
@@ -132,14 +130,14 @@ class RunningText(LanguageTask):
         passages = self._passages(text.parts[part])
         weights = self.runner.mapper.upload(weights)
         total = 0.0
-        while some := list(itertools.islice(passages, _PASSAGES_AT_ONCE)):
-            total += self.log_probs(weights, some).sum()
+        while batch := list(itertools.islice(passages, _PASSAGES_AT_ONCE)):
+            total += self.log_probs(weights, batch).sum()
         return language.scores(total, _counts(text, part))
 
     def _passages(self, tokens: np.ndarray) -> Iterator[Text]:
         """Cuts tokens [N] into texts of one length, which can be scored side by side.
 
-        Each token is a label once. A passage first reads as many as the memory holds, unscored.
+        Each token is a label once. A passage starts with unscored tokens that fill the memory.
         """
         context = self.config.eval_memory_length
         length = self.config.sequence_length
@@ -150,12 +148,12 @@ class RunningText(LanguageTask):
             labels = tokens[first : first + size].astype(np.int32)
             fed = np.append(tokens[first - 1] if first else self._opening, labels[:-1])
             labels[: start - first] = labels[labels == BEGIN] = PADDING
-            padding = 0, size - len(labels) if start else 0
+            padding = (0, size - len(labels)) if start else (0, 0)
             yield Text(np.pad(fed, padding), np.pad(labels, padding))
             start = first + size
 
 
 def _counts(text: Corpus, part: str) -> np.ndarray:
-    """How often a part has each token [V]. The start of a file is none."""
+    """How often a part has each token [V]. BEGIN is not counted."""
     counts = text.counts[part]
     return np.where(np.arange(len(counts)) == BEGIN, 0, counts)

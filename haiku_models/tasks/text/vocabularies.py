@@ -23,5 +23,5 @@ def fingerprints(vocabulary: Mapping[str, Any]) -> dict[str, str]:
 
 
 def unknown_note(pieces: list[str]) -> str:
-    """Says which of an input's pieces the model cannot tell apart."""
+    """Lists an input's pieces that are not in the vocabulary."""
     return f"not in the vocabulary: {listing([repr(p[:30]) for p in pieces], 5)}" if pieces else ""

@@ -38,13 +38,15 @@ class Options:
 
     @classmethod
     def of(cls, request: SampleRequest, length: int) -> Self:
-        """Checks what was asked for. `length` is the default."""
-        own = cls(**{"length": length, **request.text})
-        require(1 <= own.length <= MAX_TOKENS, "--length", f"1 to {MAX_TOKENS:,}", own.length)
-        require(0 <= own.temperature < np.inf, "--temperature", "0 or more", own.temperature)
-        require(own.top_k is None or own.top_k >= 1, "--top_k", "1 or more", own.top_k)
-        require(own.top_p is None or 0 < own.top_p <= 1, "--top_p", "above 0, up to 1", own.top_p)
-        return own
+        """Returns the request's options. `length` is the default length."""
+        return cls(**{"length": length, **request.text})
+
+    def __post_init__(self) -> None:
+        require(1 <= self.length <= MAX_TOKENS, "--length", f"1 to {MAX_TOKENS:,}", self.length)
+        require(0 <= self.temperature < np.inf, "--temperature", "0 or more", self.temperature)
+        require(self.top_k is None or self.top_k >= 1, "--top_k", "1 or more", self.top_k)
+        top_p = self.top_p
+        require(top_p is None or 0 < top_p <= 1, "--top_p", "above 0, up to 1", top_p)
 
 
 class Writer:
@@ -52,12 +54,12 @@ class Writer:
 
     Args:
       forward: the untransformed model.
-      params: its parameters.
-      vocabulary: what its tokens mean.
-      precision: the run's.
+      params: the model's parameters.
+      vocabulary: what the tokens mean.
+      precision: the run's precision.
       options: the prompt, and how to draw.
       seed: decides the draws.
-      banned: tokens that are never drawn. If BEGIN is not among them, it ends a text.
+      banned: tokens that are never drawn. Unless BEGIN is banned, it ends a text.
     """
 
     def __init__(
@@ -85,7 +87,7 @@ class Writer:
             logger.warning("--prompt: %s.", note)
 
     def write(self, opening: Sequence[int], conditions: PyTree = None) -> list[str]:
-        """Returns a text for each of `conditions` [B, ...], or one. `opening` is fed, not shown."""
+        """Returns B texts for `conditions` [B, ...], or else one. `opening` is fed, not shown."""
         options = self._options
         given = [*opening, *self._vocabulary.encode(options.prompt)]
         rows = 1 if conditions is None else len(jax.tree.leaves(conditions)[0])
@@ -96,7 +98,7 @@ class Writer:
         return [_continued(self._vocabulary, options.prompt, row.tolist()) for row in drawn]
 
 
-def delivered(text: str, output: str | None) -> str:
+def save_or_return(text: str, output: str | None) -> str:
     """Returns what to print: the text, or where it was saved."""
     if output is None:
         return text
@@ -113,4 +115,6 @@ def _continued(vocabulary: Vocabulary, prompt: str, tokens: list[int]) -> str:
     if not whole.startswith(shown):
         return whole
     rest = whole.removeprefix(shown)
-    return prompt + (rest.removeprefix(" ") if prompt[-1:] == " " != shown[-1:] else rest)
+    if prompt.endswith(" ") and not shown.endswith(" "):
+        rest = rest.removeprefix(" ")
+    return prompt + rest
