@@ -13,8 +13,7 @@ import jax
 
 from haiku_models import platform
 from haiku_models.data.crystals.dataset import Crystals
-from haiku_models.tasks.graphs.crystals import CrystalEncoder
-from haiku_models.tasks.graphs.encoder import models
+from haiku_models.tasks.graphs.encoder import CrystalEncoder, models
 from haiku_models.tasks.supervised import Supervised
 from haiku_models.training.gradient import GradientExperiment, Loss
 from haiku_models.training.state import PyTree

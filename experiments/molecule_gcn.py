@@ -6,8 +6,7 @@ import jax
 
 from haiku_models import platform
 from haiku_models.data.molecules.dataset import Molecules
-from haiku_models.tasks.graphs.encoder import models
-from haiku_models.tasks.graphs.molecules import MoleculeEncoder
+from haiku_models.tasks.graphs.encoder import MoleculeEncoder, models
 from haiku_models.tasks.supervised import Supervised
 from haiku_models.training.gradient import GradientExperiment
 from haiku_models.training.state import PyTree

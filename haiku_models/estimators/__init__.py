@@ -6,7 +6,7 @@ Axes: N rows, T targets, K classes.
 import dataclasses
 import numbers
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -14,8 +14,9 @@ import pandas as pd
 from sklearn import base, utils
 from sklearn.utils import multiclass, validation
 
+from haiku_models.data.tables.table import loose_name
 from haiku_models.errors import UsageError
-from haiku_models.estimators import fitting, frames
+from haiku_models.estimators import fitting
 
 __all__ = ["Classifier", "Regressor"]
 
@@ -55,7 +56,7 @@ class _TableEstimator(base.BaseEstimator):
 
     def _fit(self, inputs: pd.DataFrame, targets: np.ndarray, task: str) -> None:
         """Trains on `targets` [N, T]."""
-        table, settings = frames.labelled(inputs, targets)
+        table, settings = _with_targets(inputs, targets)
         settings |= {"data.task": task, "data.test_fraction": 0.0, "random_seed": self._seed()}
         overrides = dict(self.overrides or {})
         for name, key in _KEYS.items():
@@ -69,7 +70,7 @@ class _TableEstimator(base.BaseEstimator):
 
     def _new_rows(self, given: Any) -> pd.DataFrame:
         validation.check_is_fitted(self, "model_")
-        return frames.inputs(self, given, is_new=True)
+        return _as_frame(self, given, reset=False)
 
     def _seed(self) -> int:
         if isinstance(self.random_state, numbers.Integral):
@@ -88,7 +89,7 @@ class Regressor(base.RegressorMixin, _TableEstimator):
     def fit(self, X: Any, y: Any) -> Self:
         """Learns `y` [N] or [N, T] from a DataFrame, an array or a list of rows."""
         y = validation.validate_data(self, y=y, multi_output=True, y_numeric=True)
-        inputs = frames.inputs(self, X, is_new=False)
+        inputs = _as_frame(self, X, reset=True)
         self._fit(inputs, np.asarray(y, float).reshape(len(y), -1), "regression")
         self._target_shape = y.shape[1:]
         return self
@@ -117,7 +118,7 @@ class Classifier(base.ClassifierMixin, _TableEstimator):
         """Learns `y` [N] from a DataFrame, an array or a list of rows."""
         y = validation.validate_data(self, y=y)
         multiclass.check_classification_targets(y)
-        inputs = frames.inputs(self, X, is_new=False)
+        inputs = _as_frame(self, X, reset=True)
         classes, indices = np.unique(y, return_inverse=True)
         self._fit(inputs, indices[:, None], "classification")
         self.classes_ = classes
@@ -136,3 +137,58 @@ class Classifier(base.ClassifierMixin, _TableEstimator):
         """Returns the likeliest classes, [N]."""
         likeliest = self.predict_proba(X).argmax(axis=1)
         return self.classes_[likeliest]
+
+
+def _as_frame(estimator: Any, given: Any, *, reset: bool) -> pd.DataFrame:
+    """Checks rows as scikit-learn does, and gives their columns the names used in `fit`."""
+    if isinstance(given, pd.DataFrame):
+        validation.validate_data(estimator, given, reset=reset, skip_check_array=True)
+        frame = given.reset_index(drop=True)
+    else:
+        # A list keeps its mix of types, which NumPy would make text.
+        rows = np.array(given, object) if isinstance(given, list) else given
+        options = {"dtype": None, "ensure_all_finite": "allow-nan"}
+        frame = pd.DataFrame(validation.validate_data(estimator, rows, reset=reset, **options))
+    frame = frame.set_axis(_column_names(estimator), axis="columns").infer_objects()
+    for name in frame.columns[frame.dtypes == np.dtype(object)]:
+        _require_scalars(name, frame[name])
+    return frame
+
+
+def _with_targets(frame: pd.DataFrame, targets: np.ndarray) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """Returns the frame with `targets` [N, T] added, and the `data` keys that describe it.
+
+    Dtypes are trusted, so that no column of numbers is left out as an id, or read as dates.
+    """
+    validation.check_consistent_length(frame, targets)
+    if len(frame) < 2:
+        raise ValueError(f"X: expected rows to train and to validate on, got {len(frame)} sample.")
+    stem = "y"
+    while any(loose_name(name).startswith(stem) for name in frame):
+        stem += "y"
+    names = [f"{stem}{index}" for index in range(targets.shape[1])]
+    dtypes = list(frame.dtypes.items())
+    settings = {
+        "data.target": names,
+        "data.numeric": [name for name, dtype in dtypes if dtype.kind in "iuf"],
+        "data.categorical": [name for name, dtype in dtypes if dtype == "category"],
+    }
+    return frame.join(pd.DataFrame(targets, columns=names)), settings
+
+
+def _column_names(estimator: Any) -> list[str]:
+    """The user's column names if the table reader can tell them apart, or else x0, x1, ..."""
+    count = estimator.n_features_in_
+    names = [str(name) for name in getattr(estimator, "feature_names_in_", ())]
+    if len({loose_name(name) for name in names} - {""}) == count:
+        return names
+    return [f"x{index}" for index in range(count)]
+
+
+def _require_scalars(name: str, column: pd.Series) -> None:
+    for kind in column.map(type).unique():
+        if issubclass(kind, Collection) and not issubclass(kind, str | bytes):
+            raise TypeError(
+                f"X, column {name!r}: each argument must be a string, a date or a number, not "
+                f"{kind.__name__}."
+            )

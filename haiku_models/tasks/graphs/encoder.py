@@ -1,6 +1,7 @@
-"""Graphs as inputs: kept on the devices, and packed there for each batch.
+"""Crystals and molecules as inputs: kept on the devices, and packed there for each batch.
 
-Axes: G graphs, B graphs of a batch or pack, T targets.
+Axes: B graphs of a batch or pack, N atoms of a pack, K elements of a site, I atom features,
+T targets.
 """
 
 import abc
@@ -15,8 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
+from haiku_models.data.crystals import elements
 from haiku_models.data.graphs.store import Graphs
+from haiku_models.data.molecules import features
 from haiku_models.errors import require
+from haiku_models.nets.graphs import segments
 from haiku_models.tasks.encoder import Encoder
 from haiku_models.tasks.graphs import packing, strata
 from haiku_models.tasks.graphs.packing import NO_GRAPH, Capacity, Pack
@@ -30,6 +34,7 @@ from haiku_models.training.state import AXIS, Context, PyTree, Weights
 logger = logging.getLogger(__name__)
 
 _LEAST_ROWS_PER_DEVICE = 128
+_ATOMS_AT_ONCE = 2048
 
 
 def models(family: str) -> Models:
@@ -230,3 +235,84 @@ class GraphEncoder(Encoder, abc.ABC):
         pack = jax.tree.map(lambda array: array[0], packs)
         results = model(weights, self.model_inputs(pack, None))
         return jax.tree.map(lambda array: array[None], results)
+
+
+class CrystalEncoder(GraphEncoder):
+    """Stores elements and distances, and expands them into features on the device."""
+
+    @property
+    def featurisation(self) -> PyTree:
+        """The config's `graph` section, and each element's features."""
+        return self.fitted["featurisation"]
+
+    def evaluation_capacity(self) -> Capacity:
+        return Capacity(_ATOMS_AT_ONCE, _ATOMS_AT_ONCE * (self.featurisation["max_neighbors"] + 2))
+
+    def model_inputs(self, pack: Pack, largest: int | None) -> PyTree:
+        radius = self.featurisation["radius"]
+        step = self.featurisation["step"]
+        centres = (step * np.arange(int(radius / step + 1e-6) + 1)).astype(self.precision.dtype)
+        by_element = jnp.asarray(self._atom_features)[pack.nodes["elements"]]  # [N, K, I]
+        offsets = pack.edges["distances"][:, None] - centres[None]
+        counts = {"atom_counts": pack.nodes["counts"]} if "counts" in pack.nodes else {}
+        return counts | {
+            "edges": pack.edges["ends"].T,
+            "edge_weights": pack.edges["weights"],
+            "atom_features": (pack.nodes["occupancies"][..., None] * by_element).sum(axis=1),
+            "bond_features": jnp.exp(-((offsets / step) ** 2)),
+            "num_atoms": pack.num_nodes,
+            "segment_ids": pack.graph,
+        }
+
+    def export_fields(self) -> tuple[dict[str, Field], dict[str, Field]]:
+        nearest = "{max_neighbors} nearest within {radius:g} angstroms".format(**self.featurisation)
+        nodes = {
+            "elements": Field(("mixed",), int, "the atomic numbers at each site; 0 fills a row"),
+            "occupancies": Field(("mixed",), float, "their shares of the site"),
+        }
+        edges = {
+            "distances": Field((), float, f"to each site from its {nearest}, images included"),
+            "weights": Field((), float, "1; neighbours that tie for the last places share them"),
+        }
+        return nodes, edges
+
+    @functools.cached_property
+    def _atom_features(self) -> np.ndarray:
+        """The features [I] of each element, indexed by atomic number."""
+        given = self.featurisation["atom_features"]
+        rows = np.array(list(given.values()), self.precision.dtype)
+        table = np.zeros((elements.HEAVIEST + 1, rows.shape[1]), rows.dtype)
+        table[list(map(int, given))] = rows
+        return table
+
+
+class MoleculeEncoder(GraphEncoder):
+    """Packs molecules as one list of edges, or as adjacency matrices to train `pad_gcn`."""
+
+    def evaluation_capacity(self) -> Capacity:
+        return Capacity(2048, 4608)
+
+    def export_fields(self) -> tuple[dict[str, Field], dict[str, Field]]:
+        meaning = f"each heavy atom's, as {features.__name__}.MoleculeBuilder makes them"
+        return {"features": Field((features.SIZE,), float, meaning)}, {}
+
+    def model_inputs(self, pack: Pack, largest: int | None) -> PyTree:
+        nodes = pack.nodes["features"].astype(self.precision.dtype)
+        edges = pack.edges["ends"].T
+        if largest is None or self.config.model.name != "pad_gcn":
+            return {
+                "node_feats": nodes,
+                "adj": edges,
+                "graph_idx": pack.graph,
+                "num_nodes": pack.num_nodes,
+            }
+        count = len(pack.num_nodes)
+        place = segments.positions(pack.graph)
+        graph = jnp.where(edges[1] < 0, count, pack.graph[edges[1]])  # Row B is dropped.
+        matrices = jnp.zeros((count, largest, largest), nodes.dtype)
+        padded = jnp.zeros((count, largest, nodes.shape[1]), nodes.dtype)
+        return {
+            "node_feats": padded.at[pack.graph, place].set(nodes, mode="drop"),
+            "adj": matrices.at[graph, place[edges[1]], place[edges[0]]].set(1, mode="drop"),
+            "node_mask": jnp.arange(largest)[None] < pack.num_nodes[:, None],
+        }
