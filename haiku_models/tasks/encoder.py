@@ -23,8 +23,7 @@ _MOST_LINEAR_FEATURES = 2048
 class Encoder:
     """A subclass overrides `fit` and `encode`. The other defaults suit arrays that fit in memory.
 
-    An encoder knows nothing of the target, nor of the experiment. `inputs` are a dataset's
-    `Examples.inputs`.
+    An encoder knows nothing of the target. `inputs` are a dataset's `Examples.inputs`.
 
     Attributes:
       config: the experiment's config.

@@ -30,7 +30,7 @@ _NEIGHBOURS = 7
 class Embedding(Supervised):
     """Classes serve only a linear probe, and "targets" are -1 for images with no label.
 
-    The model's outputs have an "embedding" [B, F]. Scoring is left to `REQUIRED_HOOKS`.
+    The model's outputs have an "embedding" [B, F]. The runner has to define the scoring hooks.
     """
 
     encoder: ImageEncoder
