@@ -16,9 +16,11 @@ Build = Callable[..., Any]
 """Builds an entry's model, inside a transform, from a `DataInfo` and any of its arguments."""
 Cases = Callable[[Build], Mapping[str, Case]]
 
-REGRESSION, CLASSES = {"num_targets": 2}, {"num_classes": 3}
-WIDTH = 5
-"""Of inputs and layers alike: layers of one shape share their compiled operations."""
+# The cases have common sizes, because JAX compiles each eager operation once for each shape.
+WIDTH = 5  # of inputs and hidden layers
+OUTPUTS = 3
+REGRESSION = {"num_targets": OUTPUTS}
+CLASSES = {"num_classes": OUTPUTS}
 LAYERS = (WIDTH, WIDTH)
 _GLN_SKIPS = {"dtypes": "a GLN computes in float32 or float64, as rounding would flip its gates"}
 
@@ -87,4 +89,4 @@ def gaussian_gln(build: Build) -> dict[str, Case]:
         return hk.vmap(lambda row: network.inference(row, row, 0.1), split_rng=False)(x)
 
     paper = Case(last_neuron, (rows(),), batch_independence=True, skip=_GLN_SKIPS)
-    return {**learning_gln(REGRESSION, np.tanh(rows(2)))(build), "last neuron": paper}
+    return {**learning_gln(REGRESSION, np.tanh(rows(OUTPUTS)))(build), "last neuron": paper}

@@ -12,63 +12,66 @@ import numpy as np
 import pytest
 
 from haiku_models import battery, nets
-from haiku_models.battery import arrays
+from haiku_models.battery import arrays, modes
+from haiku_models.battery.subject import Subject
 from haiku_models.nets import registry
+
+pytestmark = pytest.mark.usefixtures("quick_random_numbers")
+
+SNAPSHOT = Path(__file__).with_name("parameters.json")
+# ResNets that differ only in size have the same small case. The model on the left is checked.
+SAME_CASE = {
+    "resnet1": ["resnet18", "resnet34"],
+    "resnet50": ["resnet101", "resnet152", "resnet200", "wide_resnet50_2", "wide_resnet101_2"],
+    "resnext50_32x4d": ["resnext101_32x8d", "resnext101_64x4d"],
+}
+REPEATS = {name for names in SAME_CASE.values() for name in names}
+CASES = {
+    f"{name} {kind}": case
+    for name in nets.MODELS
+    if name not in REPEATS
+    for kind, case in registry.cases(name).items()
+}
+# The cases of a group share compiled operations, so a group stays on one worker.
+GROUPS = {
+    **dict.fromkeys(("image", "stochastic", "video"), "images"),
+    **dict.fromkeys(("language", "sentence"), "text"),
+}
+
+
+def as_tests(group):
+    cases = {
+        name: case
+        for name, case in CASES.items()
+        if GROUPS.get(nets.MODELS[name.split()[0]].family, "rows") == group
+    }
+    on_one_worker = pytest.mark.xdist_group(f"battery_{group}")
+    return pytest.mark.slow(on_one_worker(battery.as_tests(cases)))
+
+
+test_model_of_rows = as_tests("rows")
+test_model_of_images = as_tests("images")
+test_model_of_text = as_tests("text")
 
 
 def computation(case):
-    subject = battery.Battery(case).subject
-    start = subject.start
-    params, state = jax.eval_shape(subject.init(), start).values()
-    jaxpr = jax.make_jaxpr(subject.apply())(start._replace(params=params, state=state))
+    subject = Subject(case)
+    with modes.checking():
+        params, state = jax.eval_shape(subject.init(), subject.start).values()
+        jaxpr = jax.make_jaxpr(subject.apply())(subject.start._replace(params=params, state=state))
     jaxpr = re.sub("0x[0-9a-f]+", "", str(jaxpr))
     return jaxpr, repr(dataclasses.replace(case, forward=len, inputs=()))
 
 
-def distinct_cases():
-    """ResNets that differ only in size have small forms that compute the same: one is checked."""
-    found = {}
-    for name, entry in nets.MODELS.items():
-        for kind, case in registry.cases(name).items():
-            form = computation(case) if entry.family == "image" else (name, kind)
-            found.setdefault(form, (f"{name} {kind}", case))
-    return dict(found.values())
+@pytest.mark.slow
+@pytest.mark.xdist_group("battery_images")
+@pytest.mark.parametrize("checked", SAME_CASE)
+def test_a_model_that_is_left_out_has_the_same_case_as_one_that_is_checked(checked):
+    def computations(name):
+        return {kind: computation(case) for kind, case in registry.cases(name).items()}
 
-
-CASES = distinct_cases()
-SNAPSHOT = Path(__file__).with_name("parameters.json")
-
-# CI has no time for every property of every case. `benchmarks/battery.py registry` runs them all.
-IN_FULL = ("resnet", "gaussian_gln", "bernoulli_gln", "cgcnn", "transformer_xl")
-TRANSFORMS = ["jit", "vmap", "remat", "scan", "numpy_inputs"]
-DECLARED = ["state", "batch_independence", "padding", "causality", "permutation"]
-OTHER_MODE = [  # of a model that has a case in training too
-    *("resnet predicting", "transformer_xl predicting", "gaussian_gln last neuron"),
-    *("gaussian_gln predicting", "bernoulli_gln predicting", "cgcnn predicting"),
-    *("schnet predicting", "sparse_gcn predicting", "pad_gcn predicting"),
-]
-LONGER = ["s3d with a mixed block"]
-WHOLE = [name for name in CASES if name.split()[0] in IN_FULL and name not in OTHER_MODE]
-OTHERS = [name for name in CASES if name not in WHOLE + OTHER_MODE + LONGER]
-
-
-def as_tests(names, only=None):
-    return pytest.mark.slow(battery.as_tests({name: CASES[name] for name in names}, only=only))
-
-
-def models_of(names):
-    return {name.split()[0] for name in names}
-
-
-test_property = as_tests(WHOLE)
-test_other_model = as_tests(OTHERS, [*TRANSFORMS, "gradients", "dtypes", *DECLARED])
-test_other_mode = as_tests(OTHER_MODE, DECLARED)
-test_longer_form = as_tests(LONGER, ["dtypes"])
-
-
-def test_every_model_gets_the_transforms_and_the_main_ones_get_everything():
-    assert models_of(WHOLE) == set(IN_FULL)
-    assert models_of(WHOLE + OTHERS) == models_of(CASES)
+    expected = computations(checked)
+    assert [name for name in SAME_CASE[checked] if computations(name) != expected] == []
 
 
 def classes_used(case):
@@ -78,8 +81,8 @@ def classes_used(case):
         used.add(type(context.module))
         return method(*args, **kwargs)
 
-    subject = battery.Battery(case).subject
-    with hk.intercept_methods(note):
+    subject = Subject(case)
+    with modes.checking(), hk.intercept_methods(note):
         jax.eval_shape(subject.init(), subject.start)
     return used
 

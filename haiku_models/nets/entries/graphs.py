@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from haiku_models.nets.case import Case, Padding, Permutation
-from haiku_models.nets.cases import WIDTH, Build, Cases
+from haiku_models.nets.cases import OUTPUTS, WIDTH, Build, Cases
 from haiku_models.nets.entries.entry import CLASSIFICATION, REGRESSION, DataInfo, Entry
 from haiku_models.nets.graphs import cgcnn, gcn, schnet
 
@@ -130,7 +130,7 @@ def _cases(form: Callable[..., Arrays], arrays: int, **arguments: Any) -> Cases:
 
     def cases(build: Build) -> dict[str, Case]:
         def forward(graphs: tuple[Any, ...], is_training: bool) -> jax.Array:
-            model = build({"num_targets": 2}, **arguments)
+            model = build({"num_targets": OUTPUTS}, **arguments)
             return model(form(*graphs), is_training)
 
         def case(is_training: bool) -> Case:

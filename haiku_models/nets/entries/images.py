@@ -41,10 +41,13 @@ def _one_block(size: sizes.Size, **more: Any) -> Cases:
         groups = min(arguments["groups"], 2)
         options |= {"groups": groups, "width_per_group": 256 // groups}
 
+    # Either stem hands the block a map of 3 by 5.
+    x = images(3, 5) if arguments.get("stem") == "small" else images(9, 20)
+
     def cases(build: Build) -> dict[str, Case]:
         case = Case(
             lambda x, is_training: build(CLASSES, **(options | more))(x, is_training),
-            (images(*((3, 5) if arguments.get("stem") == "small" else (9, 12))), True),
+            (x, True),
             batch_independence=has_frn,
             axis_name="i",
             updates_state=not has_frn,
@@ -52,7 +55,7 @@ def _one_block(size: sizes.Size, **more: Any) -> Cases:
         )
         predicting = dataclasses.replace(
             case,
-            inputs=(case.inputs[0], False),
+            inputs=(x, False),
             batch_independence=True,
             updates_state=False,
             stochastic=False,
