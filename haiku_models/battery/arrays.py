@@ -60,6 +60,14 @@ def numbers(array: Any) -> np.ndarray:
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
+def floats_as_numbers(tree: PyTree, kind: Any = jnp.floating) -> PyTree:
+    """Applies `numbers` to the leaves of dtype `kind`, and replaces the other leaves with None.
+
+    That leaves out choices, such as an argmax, in which rounding may break a near tie either way.
+    """
+    return jax.tree.map(lambda x: numbers(x) if jnp.issubdtype(x.dtype, kind) else None, tree)
+
+
 def map_floats(function: Callable[[Any], Any], tree: PyTree) -> PyTree:
     """`jax.tree.map` over the floating-point leaves alone."""
     return jax.tree.map(lambda leaf: function(leaf) if is_float(leaf) else leaf, tree)
@@ -78,6 +86,11 @@ def stack(trees: Sequence[PyTree]) -> PyTree:
 def take(tree: PyTree, index: int) -> PyTree:
     """The inverse of `stack`, for one of the trees."""
     return jax.tree.map(lambda leaf: leaf[index, ...], tree)
+
+
+def slice_along(array: Any, axis: int | None, start: int, end: int) -> Any:
+    """Slices an array along `axis`. With no axis, returns the whole array."""
+    return array if axis is None else array[(slice(None),) * axis + (slice(start, end),)]
 
 
 def typical_size(array: np.ndarray) -> float:

@@ -71,7 +71,7 @@ TOP = Step(None)
 
 def steps(jaxpr: Any, outer: Step = TOP) -> Iterator[Step]:
     """Yields every operation once, and after each those that it contains."""
-    for equation in _open(jaxpr).eqns:
+    for equation in body_of(jaxpr).eqns:
         step = outer.inside(equation)
         yield step
         for inner in core.jaxprs_in_params(equation.params):
@@ -108,7 +108,7 @@ class Flow(Generic[T]):
 
     def run(self, jaxpr: Any, arguments: Sequence[T], outer: Step = TOP) -> list[T]:
         """Returns the facts about the results."""
-        body = _open(jaxpr)
+        body = body_of(jaxpr)
         known = dict(zip(body.invars, arguments, strict=True))
         known |= zip(body.constvars, map(self.constant, getattr(jaxpr, "consts", ())), strict=False)
 
@@ -139,7 +139,7 @@ class Flow(Generic[T]):
             ]
             return [self.either(facts) for facts in zip(*results, strict=True)]
         called = params.get("jaxpr") or params.get("call_jaxpr")
-        if called is not None and len(_open(called).invars) == len(operands):
+        if called is not None and len(body_of(called).invars) == len(operands):
             return self.run(called, operands, step)
         return [self.result(step, operands, index) for index in range(count)]
 
@@ -163,5 +163,6 @@ def _in_branch(step: Step, which: int, index: int) -> Step:
     return dataclasses.replace(step, branches=(*step.branches, (which, index)))
 
 
-def _open(jaxpr: Any) -> Any:
+def body_of(jaxpr: Any) -> Any:
+    """The jaxpr inside a closed jaxpr, or an open jaxpr as it is."""
     return getattr(jaxpr, "jaxpr", jaxpr)

@@ -46,7 +46,7 @@ def of_jaxpr(jaxpr: Any, shapes: Any, keeps: Choice) -> Callable[..., Any]:
 
 
 def _run(jaxpr: Any, keeps: Choice, outer: jaxprs.Step, *arguments: Any) -> list[Any]:
-    body = getattr(jaxpr, "jaxpr", jaxpr)
+    body = jaxprs.body_of(jaxpr)
     given = [*getattr(jaxpr, "consts", ()), *arguments]
     known = dict(zip([*body.constvars, *body.invars], given, strict=True))
 
@@ -85,7 +85,7 @@ def _wide_parameter(value: Any, keeps: Choice, step: jaxprs.Step) -> Any:
         return tuple(_wide_parameter(item, keeps, step) for item in value)
     if not isinstance(value, core.Jaxpr | core.ClosedJaxpr):
         return value
-    given: list[Any] = [v.aval for v in getattr(value, "jaxpr", value).invars]
+    given: list[Any] = [v.aval for v in jaxprs.body_of(value).invars]
     shapes = [jax.ShapeDtypeStruct(aval.shape, _wide(aval.dtype)) for aval in given]
     traced = jax.make_jaxpr(functools.partial(_run, value, keeps, step))(*shapes)
     return traced if isinstance(value, core.ClosedJaxpr) else traced.jaxpr

@@ -37,7 +37,7 @@ def hashed_dropout(rate: float, x: jax.Array) -> jax.Array:
     Each entry's number is hashed with its row's key. On a CPU, drawing from JAX's generator would
     take longer than a transformer's layers do.
     """
-    _check_rate(rate)
+    check_rate(rate)
     if not rate:
         return x
     seeds = jax.vmap(lambda key: jax.random.bits(key, (2,), jnp.uint32))(
@@ -84,12 +84,13 @@ def member_dropout(
     return _dropped(jax.vmap(jax.random.fold_in)(keys, places), rate, x)
 
 
-def _check_rate(rate: float) -> None:
+def check_rate(rate: float) -> None:
+    """Refuses a dropout rate outside [0, 1)."""
     if not 0 <= rate < 1:
         raise ValueError(f"dropout_rate: expected 0 to below 1, got {rate}.")
 
 
 def _dropped(keys: jax.Array, rate: float, x: jax.Array) -> jax.Array:
-    _check_rate(rate)
+    check_rate(rate)
     uniform = jax.vmap(lambda key: jax.random.uniform(key, x.shape[1:], jnp.float32))(keys)
     return jnp.where(uniform >= rate, x / (1 - rate), 0)

@@ -4,14 +4,14 @@ Axes: B batch, D inputs, E ensemble members, F frequencies, O outputs, T targets
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from haiku_models.nets.dropout import row_dropout
+from haiku_models.nets.dropout import check_rate, row_dropout
 
 MIN_STD = 1e-3
 
@@ -79,22 +79,52 @@ class PeriodicFeatures(hk.Module):
         name: str = "periodic",
     ) -> None:
         super().__init__(name=name)
+        self._num_members = num_members
         self._num_frequencies = num_frequencies
-        self._scales = member_scales(num_members, scales)
+        self._initializer = frequency_initializer(num_members, scales)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        def initializer(shape: Sequence[int], dtype: Any) -> jax.Array:
-            scales = jnp.asarray(self._scales, dtype)[:, None, None]
-            return scales * jax.random.normal(hk.next_rng_key(), shape, dtype)
-
-        shape = (len(self._scales), self._num_frequencies, x.shape[1])
-        frequencies = hk.get_parameter("frequencies", shape, x.dtype, initializer)
+        shape = (self._num_members, self._num_frequencies, x.shape[1])
+        frequencies = hk.get_parameter("frequencies", shape, x.dtype, self._initializer)
         angles = 2 * jnp.pi * frequencies[:, None] * x[None, :, None]  # [E, B, F, D]
         angles = angles.reshape(*angles.shape[:2], -1)
         return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
 
 
-class MLPEnsemble(hk.Module):
+class Ensemble(hk.Module):
+    """The constructor of `MLPEnsemble` and `TableEnsemble`."""
+
+    default_name: ClassVar[str]
+
+    def __init__(
+        self,
+        hidden_sizes: Sequence[int],
+        num_outputs: int,
+        *,
+        num_members: int,
+        num_frequencies: int,
+        frequency_scales: Sequence[float],
+        num_continuous: int | None = None,
+        dropout_rate: float = 0.0,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name or self.default_name)
+        _check_sizes(hidden_sizes, dropout_rate)
+        if num_members < 1 or num_frequencies < 0:
+            raise ValueError(
+                "Expected num_members of 1 or more and num_frequencies of 0 or more, "
+                f"got {num_members} and {num_frequencies}."
+            )
+        self._hidden_sizes = hidden_sizes
+        self._num_outputs = num_outputs
+        self._num_members = num_members
+        self._num_frequencies = num_frequencies
+        self._frequency_scales = frequency_scales
+        self._num_continuous = num_continuous
+        self._dropout_rate = dropout_rate
+
+
+class MLPEnsemble(Ensemble):
     """A deep ensemble of SiLU networks (Lakshminarayanan et al. 2017): [B, ...] to [B, E, O].
 
     Args:
@@ -108,27 +138,7 @@ class MLPEnsemble(hk.Module):
       name: the module's name.
     """
 
-    def __init__(
-        self,
-        hidden_sizes: Sequence[int],
-        num_outputs: int,
-        *,
-        num_members: int,
-        num_frequencies: int,
-        frequency_scales: Sequence[float],
-        num_continuous: int | None = None,
-        dropout_rate: float = 0.0,
-        name: str = "mlp_ensemble",
-    ) -> None:
-        super().__init__(name=name)
-        check_ensemble(hidden_sizes, dropout_rate, num_members, num_frequencies)
-        self._hidden_sizes = hidden_sizes
-        self._num_outputs = num_outputs
-        self._num_members = num_members
-        self._num_frequencies = num_frequencies
-        self._frequency_scales = frequency_scales
-        self._num_continuous = num_continuous
-        self._dropout_rate = dropout_rate
+    default_name = "mlp_ensemble"
 
     def __call__(self, inputs: jax.Array, is_training: bool) -> jax.Array:
         flat = inputs.reshape(len(inputs), -1)
@@ -147,28 +157,23 @@ class MLPEnsemble(hk.Module):
         return EnsembleLinear(self._num_outputs, name="output")(x).swapaxes(0, 1)
 
 
-def member_scales(num_members: int, scales: Sequence[float]) -> np.ndarray:
-    """Returns [E], rising by one factor between two `scales`. A lone member has their middle."""
+def frequency_initializer(num_members: int, scales: Sequence[float]) -> hk.initializers.Initializer:
+    """Normal entries [E, ., .], whose scale rises geometrically across `scales` along E.
+
+    A single member gets the geometric mean of the two scales.
+    """
     if len(scales) != 2 or min(scales) <= 0:
         raise ValueError(f"frequency_scales: expected two positive numbers, got {scales}.")
     low, high = scales if num_members > 1 else [np.sqrt(np.prod(scales))] * 2
-    return np.geomspace(low, high, num_members)
 
+    def initializer(shape: Sequence[int], dtype: Any) -> jax.Array:
+        member_scales = jnp.asarray(np.geomspace(low, high, num_members), dtype)[:, None, None]
+        return member_scales * jax.random.normal(hk.next_rng_key(), shape, dtype)
 
-def check_ensemble(
-    hidden_sizes: Sequence[int], dropout_rate: float, num_members: int, num_frequencies: int
-) -> None:
-    """Refuses impossible arguments."""
-    _check_sizes(hidden_sizes, dropout_rate)
-    if num_members < 1 or num_frequencies < 0:
-        raise ValueError(
-            "Expected num_members of 1 or more and num_frequencies of 0 or more, "
-            f"got {num_members} and {num_frequencies}."
-        )
+    return initializer
 
 
 def _check_sizes(hidden_sizes: Sequence[int], dropout_rate: float) -> None:
     if any(size < 1 for size in hidden_sizes):
         raise ValueError(f"hidden_sizes: expected positive sizes, got {hidden_sizes}.")
-    if not 0 <= dropout_rate < 1:
-        raise ValueError(f"dropout_rate: expected 0 to below 1, got {dropout_rate}.")
+    check_rate(dropout_rate)

@@ -33,18 +33,15 @@ class PeriodicEmbedding(hk.Module):
         self, num_members: int, num_frequencies: int, scales: Sequence[float], name: str
     ) -> None:
         super().__init__(name=name)
-        self._scales = mlp.member_scales(num_members, scales)
+        self._num_members = num_members
         self._num_frequencies = num_frequencies
+        self._initializer = mlp.frequency_initializer(num_members, scales)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        def first_frequencies(shape: Sequence[int], dtype: Any) -> jax.Array:
-            scales = jnp.asarray(self._scales, dtype)[:, None, None]
-            return scales * jax.random.normal(hk.next_rng_key(), shape, dtype)
-
-        shape = (len(self._scales), x.shape[1], self._num_frequencies)
+        shape = (self._num_members, x.shape[1], self._num_frequencies)
         bound = self._num_frequencies**-0.5
         uniform = hk.initializers.RandomUniform
-        frequencies = hk.get_parameter("frequencies", shape, x.dtype, first_frequencies)
+        frequencies = hk.get_parameter("frequencies", shape, x.dtype, self._initializer)
         offset = hk.get_parameter("offset", shape, x.dtype, uniform(0, 1))
         mix = hk.get_parameter("mix", (*shape, _EMBEDDING_SIZE), x.dtype, uniform(-bound, bound))
         turns = frequencies[:, :, None] * x.T[None, :, :, None] + offset[:, :, None]  # [E, C, B, F]
@@ -93,43 +90,14 @@ def fitted_edges(state: hk.State, inputs: np.ndarray) -> dict[str, dict[str, np.
     }
 
 
-class TableEnsemble(hk.Module):
+class TableEnsemble(mlp.Ensemble):
     """SiLU networks on the inputs and both their embeddings: [B, ...] to [B, E, O].
 
-    Each member first multiplies those by learned scales (Holzmüller et al. 2024).
-
-    Args:
-      hidden_sizes: the width of each hidden layer.
-      num_outputs: O.
-      num_members: E.
-      num_frequencies: F. With 0 there is no embedding of either kind.
-      frequency_scales: the frequencies' first scale in the first member, and in the last.
-      num_continuous: how many of the inputs, from the first, are embedded; by default all.
-      dropout_rate: after each hidden layer, in training.
-      name: the module's name.
+    Each member first multiplies the inputs and embeddings by learned scales (Holzmüller et al.
+    2024). The arguments are `MLPEnsemble`'s. With `num_frequencies=0` there are no embeddings.
     """
 
-    def __init__(
-        self,
-        hidden_sizes: Sequence[int],
-        num_outputs: int,
-        *,
-        num_members: int,
-        num_frequencies: int,
-        frequency_scales: Sequence[float],
-        num_continuous: int | None = None,
-        dropout_rate: float = 0.0,
-        name: str = "table_ensemble",
-    ) -> None:
-        super().__init__(name=name)
-        mlp.check_ensemble(hidden_sizes, dropout_rate, num_members, num_frequencies)
-        self._hidden_sizes = hidden_sizes
-        self._num_outputs = num_outputs
-        self._num_members = num_members
-        self._num_frequencies = num_frequencies
-        self._frequency_scales = frequency_scales
-        self._num_continuous = num_continuous
-        self._dropout_rate = dropout_rate
+    default_name = "table_ensemble"
 
     def __call__(self, inputs: jax.Array, is_training: bool) -> jax.Array:
         members = self._num_members

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from haiku_models.battery import variants
+from haiku_models.battery import arrays, variants
 from haiku_models.battery.subject import Subject
 from haiku_models.errors import UsageError
 
@@ -25,7 +25,7 @@ def find(subject: Subject, axes: Axes, rows: int) -> BatchAxes:
     whole = subject.initial
     label = f"with the batch cut to {rows}, to find the batch axes,"
     fewer = [
-        array if axis is None else array[(slice(None),) * axis + (slice(rows),)]
+        arrays.slice_along(array, axis, 0, rows)
         for array, axis in zip(whole.arrays, axes, strict=True)
     ]
     made = subject.trace(subject.init(), whole._replace(arrays=fewer), f"init {label}")[1]

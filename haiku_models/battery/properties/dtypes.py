@@ -79,7 +79,7 @@ def _check_closeness(subject: Subject, half: Variant, part: str) -> Iterator[Rem
     """Fails results that are further from float32's than both `_CLOSE` and nudging explain."""
 
     def widened(function: Function) -> Function:
-        return lambda point: {part: _floats(arrays.to_host(function(point)[part]))}
+        return lambda point: {part: arrays.floats_as_numbers(arrays.to_host(function(point)[part]))}
 
     full = Variant("float32", widened, subject.compiled)
     narrow = Variant(half.label, widened, half)
@@ -123,14 +123,10 @@ def _halved(point: Point) -> Point:
     )
 
 
-def _floats(tree: Any) -> Any:
-    """Leaves out choices, such as an argmax: a near tie among them may go either way."""
-    return jax.tree.map(lambda x: arrays.numbers(x) if arrays.is_float(x) else None, tree)
-
-
 def _judge(
     expected: Any, found: Any, relative: float, nudged: Sequence[Any]
 ) -> tolerance.Gap | None:
     if not arrays.is_float(expected):
         return None
-    return tolerance.gap(_floats(expected), _floats(found), relative, _floats(nudged))
+    expected, found, nudged = arrays.floats_as_numbers((expected, found, nudged))
+    return tolerance.gap(expected, found, relative, nudged)

@@ -179,6 +179,6 @@ def _own_rules(subject: Subject) -> list[str | None]:
     for step in jaxprs.steps(subject.traced[0]):
         if step.name in ("custom_vjp_call", "custom_jvp_call"):
             called = step.equation.params["call_jaxpr"]
-            if _JAX not in getattr(called, "jaxpr", called).debug_info.func_src_info:
+            if _JAX not in jaxprs.body_of(called).debug_info.func_src_info:
                 modules.append(step.module)
     return modules

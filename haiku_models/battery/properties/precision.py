@@ -44,11 +44,13 @@ def precision(subject: Subject) -> Iterator[Remark]:
 
     def compiled(keeps: widening.Choice) -> Callable[[Point], Arrays]:
         function = widening.of_jaxpr(jaxpr, shapes, keeps)
-        return lambda point: _floats(function(point))
+        return lambda point: _inexact_leaves(function(point))
 
     def finding(point: Point, reference: _Reference, share: float) -> Finding | None:
         results = subject.compiled(point)
-        detail = reference.first_gap(_floats({part: results[part] for part in shapes}), share)
+        detail = reference.first_gap(
+            _inexact_leaves({part: results[part] for part in shapes}), share
+        )
         if detail is None:
             return None
         step = _culprit(jaxpr, lambda keeps: reference.first_gap(compiled(keeps)(point), share))
@@ -101,13 +103,8 @@ class _Reference:
         return None
 
 
-def _floats(results: Results) -> Arrays:
-    """Leaves out choices, such as an argmax: a near tie among them may go either way."""
-    return {
-        leaf: arrays.numbers(array)
-        for leaf, array in variants.leaves(results).items()
-        if jax.dtypes.issubdtype(array.dtype, np.inexact)
-    }
+def _inexact_leaves(results: Results) -> Arrays:
+    return variants.leaves(arrays.floats_as_numbers(results, np.inexact))
 
 
 def _culprit(jaxpr: Any, is_wrong: Callable[[widening.Choice], object]) -> jaxprs.Step | None:

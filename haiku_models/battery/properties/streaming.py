@@ -28,7 +28,8 @@ def check(subject: Subject, axes: Axes, output_axes: Axes, size: int) -> Iterato
             outputs = []
             for lane, (start, end) in enumerate(itertools.pairwise(cuts)):
                 values = [
-                    _part(x, axis, start, end) for x, axis in zip(point.arrays, axes, strict=True)
+                    arrays.slice_along(x, axis, start, end)
+                    for x, axis in zip(point.arrays, axes, strict=True)
                 ]
                 piece = point._replace(arrays=values, lane=np.int32(lane))
                 results = arrays.to_host(function(piece))
@@ -54,10 +55,6 @@ def check(subject: Subject, axes: Axes, output_axes: Axes, size: int) -> Iterato
             join=layouts.joined_in_time,
         )
         yield from comparison.check(empty)
-
-
-def _part(array: Any, axis: int | None, start: int, end: int) -> Any:
-    return array if axis is None else array[(slice(None),) * axis + (slice(start, end),)]
 
 
 def _joined(outputs: Sequence[Any], axes: Axes) -> Any:

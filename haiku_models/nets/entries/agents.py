@@ -16,7 +16,7 @@ from haiku_models.nets import memory, norms
 from haiku_models.nets.case import Case, Causality, Padding
 from haiku_models.nets.cases import CLASSES, WIDTH, Build, by_rows, rows
 from haiku_models.nets.control import ControlMLP, GridNet, PictureNet
-from haiku_models.nets.entries.entry import DataInfo, Entry
+from haiku_models.nets.entries.entry import DataInfo, Entry, num_point_outputs
 
 _STEPS = 5
 _SECOND_EPISODE = np.array([[2], [1], [0], [2]])  # the step at which it begins in each row
@@ -24,8 +24,8 @@ _SECOND_EPISODE = np.array([[2], [1], [0], [2]])  # the step at which it begins 
 
 def _settings(info: DataInfo) -> dict[str, Any]:
     """An agent's network gives "num_outputs"; "name" and "output_gain" tell it from its others."""
-    outputs = info.get("num_outputs") or info.get("num_classes") or info.get("num_targets", 1)
-    return {"num_outputs": outputs} | {k: info[k] for k in ("name", "output_gain") if k in info}
+    given = {key: info[key] for key in ("name", "output_gain") if key in info}
+    return {"num_outputs": num_point_outputs(info), **given}
 
 
 def _mlp_cases(build: Build) -> dict[str, Case]:
@@ -80,7 +80,7 @@ def _remembering(build: Build, make: Callable[[], Any]) -> Case:
     )
 
 
-def grid_cases(build: Build) -> dict[str, Case]:
+def _grid_cases(build: Build) -> dict[str, Case]:
     """A convolutional network on grids, and the convolutions of a torso."""
 
     def after_pictures(pictures: jax.Array, is_training: bool) -> jax.Array:
@@ -113,7 +113,7 @@ ENTRIES = {
         ("control",),
         lambda info, **arguments: GridNet(**_settings(info), **arguments),
         {"channels": (16,), "kernel_size": 3, "stride": 1, "hidden_sizes": (128,)},
-        grid_cases,
+        _grid_cases,
         python_arguments=("norm",),
     ),
 }

@@ -48,6 +48,11 @@ class Entry:
         return dict(self.defaults)
 
 
+def num_point_outputs(info: DataInfo) -> int:
+    """The size of a last layer that gives one number for each class or target, with no scale."""
+    return info.get("num_outputs") or info.get("num_classes") or info.get("num_targets", 1)
+
+
 def num_outputs(info: DataInfo) -> Any:
     """The size of a last layer that is linear. None asks for the features before it."""
     for key in ("num_outputs", "num_classes"):

@@ -13,7 +13,13 @@ import numpy as np
 
 from haiku_models.nets.case import Case, Padding, Permutation
 from haiku_models.nets.cases import OUTPUTS, WIDTH, Build, Cases
-from haiku_models.nets.entries.entry import CLASSIFICATION, REGRESSION, DataInfo, Entry
+from haiku_models.nets.entries.entry import (
+    CLASSIFICATION,
+    REGRESSION,
+    DataInfo,
+    Entry,
+    num_point_outputs,
+)
 from haiku_models.nets.graphs import cgcnn, gcn, schnet
 
 Arrays = Mapping[str, Any]
@@ -31,16 +37,12 @@ _GCN = {
 }
 
 
-def _outputs(info: DataInfo) -> int:
-    return info.get("num_outputs") or info.get("num_classes") or info.get("num_targets", 1)
-
-
 def _cgcnn(info: DataInfo, **arguments: Any) -> Model:
     def model(batch: Arrays, is_training: bool) -> jax.Array:
         network = cgcnn.CGCNN(
             batch["atom_features"].shape[-1],
             num_bond_features=batch["bond_features"].shape[-1],
-            num_outputs=_outputs(info),
+            num_outputs=num_point_outputs(info),
             **arguments,
         )
         return network.on_batch(batch, is_training)
@@ -49,7 +51,7 @@ def _cgcnn(info: DataInfo, **arguments: Any) -> Model:
 
 
 def _schnet(info: DataInfo, **arguments: Any) -> Model:
-    return schnet.SchNet(num_outputs=_outputs(info), **arguments)
+    return schnet.SchNet(num_outputs=num_point_outputs(info), **arguments)
 
 
 def _gcn(is_sparse: bool) -> Callable[..., Model]:
@@ -60,7 +62,7 @@ def _gcn(is_sparse: bool) -> Callable[..., Model]:
         def model(batch: Arrays, is_training: bool) -> jax.Array:
             nodes, adj = batch["node_feats"], batch["adj"]
             cls = gcn.SparseGCNPredicator if is_sparse else gcn.PadGCNPredicator
-            network: Any = cls(nodes.shape[-1], n_out=_outputs(info), **arguments)
+            network: Any = cls(nodes.shape[-1], n_out=num_point_outputs(info), **arguments)
             if is_sparse:
                 return network(nodes, adj, batch["graph_idx"], is_training, len(batch["num_nodes"]))
             return network(nodes, adj, is_training, batch.get("node_mask"))
