@@ -1,8 +1,7 @@
 """Properties that every Haiku model should have, and finding the module that breaks one."""
 
 from haiku_models.battery.report import Finding, Report, Result
-from haiku_models.battery.runner import PROPERTIES, Battery, check
-from haiku_models.battery.testing import as_tests
+from haiku_models.battery.runner import PROPERTIES, Battery, as_tests, check
 from haiku_models.nets.case import Case, Causality, Padding, Permutation
 
 __all__ = [

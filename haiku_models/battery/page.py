@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from haiku_models.battery import arrays, diagram, modes, views
+from haiku_models.battery import arrays, diagram, modes
+from haiku_models.battery.properties import introspection
 from haiku_models.battery.report import Report
 from haiku_models.battery.runner import Battery
 from haiku_models.battery.subject import Subject
@@ -38,15 +39,15 @@ def section(battery: Battery, report: Report) -> markup.Html:
             results=results,
             summary=_tried(lambda: _summary(subject)),
             graph=_tried(lambda: _graph(subject, at_fault)),
-            operations=_tried(lambda: views.operations_page(subject)),
-            dot=_tried(lambda: _without_font(views.dot(subject, abstract=True))),
+            operations=_tried(lambda: introspection.operations_page(subject)),
+            dot=_tried(lambda: _without_font(introspection.dot(subject, abstract=True))),
         )
 
 
 def _summary(subject: Subject) -> dict[str, Any]:
     params, state = subject.initial[:2]
     rows = []
-    for call in views.invocations(subject):
+    for call in introspection.invocations(subject):
         module: Any = call.module_details.module
         method = call.module_details.method_name
         name = module.module_name

@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import haiku as hk
@@ -16,10 +17,8 @@ from haiku_models.battery.properties import (
     dtypes,
     gradients,
     introspection,
+    invariance,
     isolation,
-    numpy_inputs,
-    padding,
-    permutation,
     precision,
     rng,
     state,
@@ -42,7 +41,7 @@ _CHECKS: dict[str, Callable[[Subject], Iterable[Remark] | None]] = {
         transforms.vmap,
         transforms.remat,
         transforms.scan,
-        numpy_inputs.numpy_inputs,
+        invariance.numpy_inputs,
         devices.pmap,
         gradients.gradients,
         precision.precision,
@@ -53,9 +52,9 @@ _CHECKS: dict[str, Callable[[Subject], Iterable[Remark] | None]] = {
         tracing.rank_promotion,
         introspection.introspection,
         isolation.batch_independence,
-        padding.padding,
+        invariance.padding,
         isolation.causality,
-        permutation.permutation,
+        invariance.permutation,
     )
 }
 PROPERTIES = tuple(_CHECKS)
@@ -194,3 +193,32 @@ def _refuse_if_huge(subject: Subject) -> None:
             f"The case has {count:,} numbers in its parameters, state and inputs, and the battery "
             f"takes up to {MAX_NUMBERS:,}, as it keeps many copies. Check a narrower model."
         )
+
+
+def as_tests(
+    cases: Case | Mapping[str, Case], *, only: Iterable[str] | None = None
+) -> Callable[..., None]:
+    """Returns a test function with a test for each property of each case.
+
+    Assign it to a name that starts with `test_`. A property that cannot apply is a skipped test.
+    """
+    import pytest
+
+    named = {"": cases} if isinstance(cases, Case) else dict(cases)
+    pairs = [(name, wanted) for name in named for wanted in chosen(only)]
+
+    @functools.lru_cache(maxsize=1)  # A case's tests come together, and share what is compiled.
+    def battery(name: str) -> Battery:
+        return Battery(named[name], name)
+
+    ids = ["-".join(filter(None, pair)) for pair in pairs]
+
+    @pytest.mark.parametrize(("case_name", "property_name"), pairs, ids=ids)
+    def test(case_name: str, property_name: str) -> None:
+        result = battery(case_name).result(property_name)
+        if result.status == "skipped":
+            pytest.skip(result.summary)
+        if result.status == "failed":
+            pytest.fail(str(result), pytrace=False)
+
+    return test

@@ -11,7 +11,7 @@ import numpy as np
 from haiku_models.errors import UsageError, check_choice
 from haiku_models.nets import cases as small
 from haiku_models.nets.case import Case
-from haiku_models.nets.entries import agents, graphs, images, points, stochastic, text, video
+from haiku_models.nets.entries import agents, graphs, images, text
 from haiku_models.nets.entries.entry import CLASSIFICATION, OWN, REGRESSION, DataInfo, Entry
 from haiku_models.nets.gln.predictor import GLNClassifier, GLNRegressor
 from haiku_models.nets.mlp import MLP, MLPEnsemble
@@ -143,9 +143,6 @@ MODELS = {
     ),
     **agents.ENTRIES,
     **images.ENTRIES,
-    **stochastic.ENTRIES,
-    **video.ENTRIES,
-    **points.ENTRIES,
     **graphs.ENTRIES,
     **text.ENTRIES,
 }

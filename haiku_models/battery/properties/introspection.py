@@ -1,12 +1,17 @@
-"""The tools for looking at a model work on it, and show all of it."""
+"""Haiku's tools for inspecting a model, and the property that they show every module."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
+import haiku as hk
 import jax
 
-from haiku_models.battery import crashes, jaxprs, sites, variants, views
+from haiku_models.battery import crashes, jaxprs, sites, variants
 from haiku_models.battery.report import Fault, Finding, Remark
-from haiku_models.battery.subject import Subject
+from haiku_models.battery.subject import Point, Subject
+from haiku_models.compat import patches
+
+_jaxpr_info = hk.experimental.jaxpr_info
 
 
 def introspection(subject: Subject) -> Iterator[Remark]:
@@ -25,10 +30,10 @@ def introspection(subject: Subject) -> Iterator[Remark]:
     # The last two show operations, so a module that has none is rightly absent.
     outermost = [sites.module_of(equation.source_info.name_stack) for equation in jaxpr.eqns]
     working = [step.module for step in jaxprs.steps(jaxpr)]
-    yield from _shows("tabulate", lambda: views.table(subject), called)
-    yield from _shows("to_dot", lambda: views.dot(subject, abstract=False), called)
-    yield from _shows("abstract_to_dot", lambda: views.dot(subject, abstract=True), called)
-    yield from _shows("jaxpr_info", lambda: views.operations_page(subject), outermost, short=True)
+    yield from _shows("tabulate", lambda: table(subject), called)
+    yield from _shows("to_dot", lambda: dot(subject, abstract=False), called)
+    yield from _shows("abstract_to_dot", lambda: dot(subject, abstract=True), called)
+    yield from _shows("jaxpr_info", lambda: operations_page(subject), outermost, short=True)
     yield from _shows("the profiler", lambda: _scopes(subject), working, short=True)
 
 
@@ -55,3 +60,45 @@ def _shows(
             hint = "That is usual for a module whose result this call does not use."
             yield Finding(f"a module is missing from {tool}", module=module, hint=hint)
             return
+
+
+def invocations(subject: Subject) -> Sequence[hk.experimental.MethodInvocation]:
+    """Each call of a module, from `eval_summary`."""
+    return _summarised(subject, hk.experimental.eval_summary)
+
+
+def table(subject: Subject) -> str:
+    """The summary that `tabulate` writes."""
+    return _summarised(subject, hk.experimental.tabulate)
+
+
+def dot(subject: Subject, *, abstract: bool) -> str:
+    """The graph of every operation, in Graphviz's language."""
+    tool = hk.experimental.abstract_to_dot if abstract else hk.to_dot
+    with patches.working_to_dot():
+        return tool(_apply(subject))(*jax.device_put(subject.initial[:4]))
+
+
+def operations_page(subject: Subject) -> str:
+    """The HTML page of `jaxpr_info`."""
+    info = _jaxpr_info.make_model_info(_apply(subject), include_module_info=False)
+    return _jaxpr_info.as_html_page(info(*subject.initial[:4]))
+
+
+def _apply(subject: Subject) -> Callable[..., Any]:
+    def model(params: Any, state: Any, key: Any, values: list[Any]) -> Any:
+        # As a list: `to_dot` cannot label the fields of a registered class.
+        return jax.tree.leaves(subject.apply()(Point(params, state, key, values, 0)))
+
+    return model
+
+
+def _summarised(subject: Subject, tool: Callable[..., Any]) -> Any:
+    """Runs one of the tools that transform a function themselves, and return no array."""
+    results = []
+
+    def run(values: list[Any]) -> None:
+        results.append(tool(lambda values: subject.forward(values))(values))
+
+    subject.on_one_device(run)(subject.start.arrays)
+    return results[0]

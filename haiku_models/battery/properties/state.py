@@ -1,11 +1,15 @@
 """State is kept for a purpose, and changes when the case says that it does."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+import dataclasses
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import haiku as hk
 import jax
 
-from haiku_models.battery import flags, jaxprs, tolerance, variants
+from haiku_models.battery import jaxprs, tolerance, variants
 from haiku_models.battery.report import Fault, Finding, Remark, Skip
 from haiku_models.battery.subject import Subject
 from haiku_models.battery.variants import Leaf
@@ -35,12 +39,12 @@ def state(subject: Subject) -> Iterator[Remark]:
             if gap:
                 hint = "Pass is_training down to the module, and write state only if it is set."
                 finding = Finding("apply changes state", f"{leaf} {gap.text}", leaf.module, hint)
-                raise Fault(flags.blame(subject, finding))
+                raise Fault(_blame_caller(subject, finding))
     if subject.case.updates_state:
         for leaf in unchanged:
             detail = f"a call leaves {leaf} as it was"
             finding = Finding("apply does not update state", detail, leaf.module, _STALE_HINT)
-            raise Fault(flags.blame(subject, finding))
+            raise Fault(_blame_caller(subject, finding))
     # By module: in evaluation a batch norm uses its averages, but not their counter.
     using = {leaf.module for leaf in _used(subject, list(before))}
     for leaf in unchanged:
@@ -83,3 +87,47 @@ def _used(subject: Subject, leaves: Sequence[Leaf]) -> frozenset[Leaf]:
         jax.tree.structure(shapes), flow.run(jaxpr, jax.tree.leaves(marked))
     )
     return flow.either(jax.tree.leaves(results["output"]))
+
+
+class _Call(NamedTuple):
+    module: str
+    flags: dict[str, bool]
+
+
+def _blame_caller(subject: Subject, finding: Finding) -> Finding:
+    """For a module in the wrong mode: moves the finding to a caller that put it there, if any."""
+    for stack in _call_stacks(subject, finding.module):
+        given: dict[str, _Call] = {}
+        for caller, call in itertools.pairwise(stack):
+            given |= dict.fromkeys(caller.flags, caller)
+            for name, value in call.flags.items():
+                if name in given and given[name].flags[name] != value:
+                    detail = (
+                        f"{finding.detail}. {given[name].module} is given {name}={not value}, but "
+                        f"{call.module} gets {name}={value}"
+                    )
+                    return dataclasses.replace(finding, detail=detail, module=caller.module)
+    return finding
+
+
+def _call_stacks(subject: Subject, module: str | None) -> list[list[_Call]]:
+    """For each call of `module`, the calls that are in progress, from the outermost to that one."""
+    stack: list[_Call] = []
+    found = []
+
+    def intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        name = getattr(context.module, "module_name", None)
+        if name is None:  # Its constructor has not named it yet.
+            return method(*args, **kwargs)
+        arguments = inspect.signature(context.orig_method).bind(*args, **kwargs).arguments
+        flags = {key: value for key, value in arguments.items() if isinstance(value, bool)}
+        stack.append(_Call(name, flags))
+        if name == module:
+            found.append(list(stack))
+        result = method(*args, **kwargs)
+        stack.pop()
+        return result
+
+    with hk.intercept_methods(intercept):
+        jax.eval_shape(subject.apply(), subject.initial)
+    return found

@@ -1,4 +1,4 @@
-"""The models for crystals and molecules. Each takes a dict of its arrays, by their names.
+"""The models for crystals and molecules, which take a dict of arrays, and for point clouds.
 
 Axes: B graphs, N nodes of each, M neighbours of a node.
 """
@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from haiku_models.nets import points
 from haiku_models.nets.case import Case, Padding, Permutation
 from haiku_models.nets.cases import OUTPUTS, WIDTH, Build, Cases
 from haiku_models.nets.entries.entry import (
@@ -127,7 +128,7 @@ def _relabel(order: np.ndarray, arrays: tuple[Any, ...], is_training: bool) -> t
     return (x, is_real, renamed, *rest), is_training
 
 
-def _cases(form: Callable[..., Arrays], arrays: int, **arguments: Any) -> Cases:
+def _graph_cases(form: Callable[..., Arrays], arrays: int, **arguments: Any) -> Cases:
     """In training, where batch norm mixes the graphs, and in prediction, where nothing may."""
 
     def cases(build: Build) -> dict[str, Case]:
@@ -154,7 +155,7 @@ def _cases(form: Callable[..., Arrays], arrays: int, **arguments: Any) -> Cases:
 
 def _gcn_entry(summary: str, form: Callable[..., Arrays]) -> Entry:
     # It has no dropout of nodes, which goes by their place and so would follow any reordering.
-    cases = _cases(
+    cases = _graph_cases(
         form,
         3,
         hidden_feats=(WIDTH,),
@@ -168,7 +169,31 @@ def _gcn_entry(summary: str, form: Callable[..., Arrays]) -> Entry:
     )
 
 
+def _point_cases(build: Build) -> dict[str, Case]:
+    def distance(source: Any, is_real: Any, target: Any) -> Any:
+        moved = build({}, width=WIDTH, depth=1)(source, True)
+        return points.chamfer_distance(moved, target, is_real)
+
+    source, target = np.random.default_rng(0).normal(size=(2, 6, 3)).astype(np.float32)
+    is_real = np.arange(6) < 4
+    with_loss = Case(
+        distance,
+        (source[:5], is_real[:5], target),
+        padding=Padding((np.where(is_real[:, None], source, target), is_real, target)),
+        permutation=Permutation((0, 0, None)),
+    )
+    return {"with its loss": with_loss}
+
+
 ENTRIES = {
+    "point_mlp": Entry(
+        "an MLP that moves each point of a cloud",
+        "points",
+        REGRESSION,
+        lambda info, **arguments: points.PointMLP(**arguments),
+        {"width": 128, "depth": 2},
+        _point_cases,
+    ),
     "cgcnn": Entry(
         "a crystal graph convolutional network",
         "crystal",
@@ -180,7 +205,7 @@ ENTRIES = {
             "num_hidden_layers": 1,
             "num_hidden_features": 128,
         },
-        _cases(
+        _graph_cases(
             _as_crystals,
             4,
             num_atom_features=WIDTH,
@@ -201,7 +226,7 @@ ENTRIES = {
             "num_filter_features": 32,
             "num_hidden_features": 32,
         },
-        _cases(
+        _graph_cases(
             _as_crystals,
             4,
             num_atom_features=WIDTH,

@@ -1,26 +1,49 @@
-"""The models for images."""
+"""The models for images and video clips."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import haiku as hk
+import numpy as np
 
 from haiku_models.nets.byol import BYOL
 from haiku_models.nets.case import Case
 from haiku_models.nets.cases import CLASSES, Build, Cases, images
 from haiku_models.nets.entries.entry import CLASSIFICATION, REGRESSION, DataInfo, Entry, num_outputs
 from haiku_models.nets.lenet import LeNet
-from haiku_models.nets.resnet import sizes
+from haiku_models.nets.resnet import sizes, stochastic
 from haiku_models.nets.resnet.network import ResNet
+from haiku_models.nets.resnet.stochastic import StochasticResNet
+from haiku_models.nets.video import s3d
 
-RESNET_ARGUMENTS = tuple(
+_RESNET_ARGUMENTS = tuple(
     set(inspect.signature(ResNet.__init__).parameters) - {"self", "num_classes"}
 )
 _OPTIONS = {"resnet_v2": False, "zero_init_residual": False}
 _IMAGENET_OPTIONS = _OPTIONS | {"stem": "imagenet", "replace_stride_with_dilation": (False,) * 3}
 _WIDTH = 4
+
+_FSVI = {
+    "stochastic_parameters": True,
+    "linear_model": True,
+    "dropout": False,
+    "dropout_rate": 0.0,
+    "activation_fn": "relu",
+    "mean_init": "uniform",
+}
+_FSVI_ONE_BLOCK = {
+    "blocks_per_group": (1,),
+    "channels_per_group": (_WIDTH,),
+    "log_variance_init": (-5.0, -4.0),
+    "zero_init_residual": False,
+    "stem": "small",
+    "bn_config": {"cross_replica_axis": "i"},
+}
+
+_S3D_STARTS = "temporal_conv_startat", "gating_startat"
 
 
 def _one_block(size: sizes.Size, **more: Any) -> Cases:
@@ -99,7 +122,7 @@ def _entry(
     summary: str, build: Callable[..., ResNet], defaults: Mapping[str, Any], cases: Cases
 ) -> Entry:
     return Entry(
-        summary, "image", REGRESSION + CLASSIFICATION, build, defaults, cases, RESNET_ARGUMENTS
+        summary, "image", REGRESSION + CLASSIFICATION, build, defaults, cases, _RESNET_ARGUMENTS
     )
 
 
@@ -128,6 +151,52 @@ def _byol_cases(build: Build) -> dict[str, Case]:
     return {
         "training": Case(forward, (images(4, 1).reshape(16, 1, 1, _WIDTH), True), axis_name="i")
     }
+
+
+def _fsvi_resnet50(info: DataInfo, **arguments: Any) -> StochasticResNet:
+    return StochasticResNet(info["num_classes"], **arguments)
+
+
+def _fsvi_resnet(
+    info: DataInfo, channels_per_group: tuple[int, ...], **options: Any
+) -> StochasticResNet:
+    if not channels_per_group:
+        raise ValueError("channels_per_group: expected a number for each group, got none.")
+    size = sizes.plain(channels_per_group, stem="small")
+    return StochasticResNet(info["num_classes"], size=size, **options)
+
+
+def _fsvi_cases(build: Build, **options: Any) -> dict[str, Case]:
+    def forward(x: Any, is_training: bool) -> Any:
+        model = build(CLASSES, **_FSVI_ONE_BLOCK, **options)
+        logits = model(x, is_training)
+        return logits, stochastic.weight_space_kl(model.distributions(), 1.0) / 1000
+
+    return {"training": Case(forward, (images(3, 5), True), axis_name="i")}
+
+
+def _s3d(info: DataInfo, norm: str, **arguments: Any) -> s3d.S3DClassifier:
+    # A config key of text cannot be None, so "none" stands for that.
+    arguments |= {key: None for key in _S3D_STARTS if str(arguments[key]).lower() == "none"}
+    if norm != "none":
+        arguments.setdefault("normalize_fn", s3d.get_normalize_fn(norm))
+    return s3d.S3DClassifier(num_outputs(info), **arguments)
+
+
+def _s3d_cases(build: Build) -> dict[str, Case]:
+    def up_to(endpoint: str) -> Case:
+        def forward(x: Any, is_training: bool) -> Any:
+            model = build(
+                CLASSES, norm="cross_replica_batch_norm", final_endpoint=endpoint, **small
+            )
+            return model(x, is_training)
+
+        return Case(forward, (clips, True), axis_name="i")
+
+    small = {"width_multiplier": 1 / 32, "first_temporal_kernel_size": 3, "dropout_rate": 0.0}
+    clips = np.random.default_rng(0).normal(size=(4, 4, 10, 18, 3)).astype(np.float32)
+    # The first has every kind of layer, and the second sets them side by side.
+    return {"training": up_to("Conv2d_2c_3x3"), "with a mixed block": up_to("Mixed_3b")}
 
 
 ENTRIES = {
@@ -165,5 +234,43 @@ ENTRIES = {
         {"hidden_size": 4096, "projection_size": 256},
         _byol_cases,
         ("bn_config",),
+    ),
+    "resnet50_fsvi": Entry(
+        "ResNet-50 with a Gaussian over its last layer's weights, or over all",
+        "stochastic",
+        CLASSIFICATION,
+        _fsvi_resnet50,
+        _FSVI | {"stem": "imagenet", "log_variance_init": (-20.0, -18.0)},
+        functools.partial(
+            _fsvi_cases, width_per_group=256, initial_conv_config={"output_channels": _WIDTH}
+        ),
+        _RESNET_ARGUMENTS,
+    ),
+    "resnet_fsvi": Entry(
+        "the same for a CPU: a small ResNet of any depths and widths",
+        "stochastic",
+        CLASSIFICATION,
+        _fsvi_resnet,
+        _FSVI
+        | {"blocks_per_group": (1, 1, 1), "channels_per_group": (16, 32, 64)}
+        | {"log_variance_init": (-7.0, -5.0)},
+        functools.partial(_fsvi_cases, linear_model=False),
+        _RESNET_ARGUMENTS,
+    ),
+    "s3d": Entry(
+        "S3D-G: separable 3-D convolutions with gates, for clips",
+        "video",
+        REGRESSION + CLASSIFICATION,
+        _s3d,
+        {
+            "width_multiplier": 1.0,
+            "final_endpoint": "Embeddings",
+            "norm": "batch_norm",
+            "first_temporal_kernel_size": 7,
+            **dict.fromkeys(_S3D_STARTS, "Conv2d_2c_3x3"),
+            "dropout_rate": 0.2,
+        },
+        _s3d_cases,
+        ("normalize_fn",),
     ),
 }

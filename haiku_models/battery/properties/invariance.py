@@ -1,23 +1,32 @@
-"""More padding, or other values in it, changes no real result."""
+"""The form of the inputs changes no result: padding, the order of a set, NumPy or JAX arrays."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from haiku_models.battery import arrays, inputs, locating, tolerance
+from haiku_models.battery import arrays, inputs, layouts, locating, tolerance
 from haiku_models.battery.arrays import PyTree
-from haiku_models.battery.report import Skip
-from haiku_models.battery.subject import Subject, viewed
-from haiku_models.battery.variants import Function, Variant
+from haiku_models.battery.report import Fault, Finding, Skip
+from haiku_models.battery.subject import Point, Subject, viewed
+from haiku_models.battery.variants import Function, Results, Variant
 from haiku_models.errors import UsageError
 
-_HINT = (
+_PADDING_HINT = (
     "Mask before every sum, mean, softmax and statistic, and after every bias. Divide by the "
     "number of real entries."
+)
+
+_PERMUTATION_HINT = (
+    "Look for a position embedding, a flattening, a convolution or a tie that is broken."
+)
+
+_NUMPY_HINT = (
+    "NumPy's methods and operators are not JAX's in every respect, and its memory need not be in "
+    "row order. Call jnp.asarray on the argument first."
 )
 
 
@@ -45,14 +54,14 @@ def padding(subject: Subject) -> Iterator[str]:
         return lambda point: function(point._replace(arrays=padded.arrays))
 
     init = Variant("init with more padding", lambda: with_padding(jax.jit(subject.init(forward))))
-    yield from subject.comparison(subject.compiled_init, init, _HINT).check(subject.start)
+    yield from subject.comparison(subject.compiled_init, init, _PADDING_HINT).check(subject.start)
     plain = Variant("the case's own inputs", lambda: viewed(subject, subject.apply(), real))
     more = Variant(
         "apply with more padding",
         lambda: with_padding(viewed(subject, subject.apply(forward), real)),
     )
     judge = functools.partial(_judge_padded, _unchanged(subject.start.arrays, padded.arrays))
-    comparison = subject.comparison(plain, more, _HINT, judge=judge)
+    comparison = subject.comparison(plain, more, _PADDING_HINT, judge=judge)
     yield from comparison.check(subject.point)
 
 
@@ -139,3 +148,106 @@ def _judge_cropped(
     distances = [np.abs(arrays.numbers(x) - arrays.numbers(expected)) for x in (above, below)]
     nearest = np.where(distances[0] <= distances[1], above, below)
     return tolerance.gap(expected, nearest, relative, nudged) and direct
+
+
+def permutation(subject: Subject) -> Iterator[str]:
+    """Reordering the members reorders the outputs likewise, or leaves them as they are."""
+    declared = subject.case.permutation
+    if declared is None:
+        raise Skip("not declared: Case(permutation=Permutation(...))")
+    axes, size = subject.inputs.axes(declared.axis, "permutation.axis")
+    if size < 2:
+        raise UsageError("permutation: expected inputs with 2 or more members, got 1.")
+    outputs = subject.traced[1]["output"]
+    output_axes = inputs.sized_axes(declared.output_axis, outputs, size, "permutation.output_axis")
+
+    def reordered(function: Function, order: np.ndarray) -> Function:
+        def run(point: Point) -> Results:
+            values = _take(point.arrays, order, axes)
+            if declared.relabel:
+                arguments = declared.relabel(order, *subject.inputs.arguments(values))
+                values = inputs.Inputs(arguments).arrays
+            return function(point._replace(arrays=values))
+
+        return run
+
+    def restored(order: np.ndarray) -> Function:
+        def view(output: PyTree) -> PyTree:
+            leaves, structure = jax.tree.flatten(output)
+            return jax.tree.unflatten(structure, _take(leaves, np.argsort(order), output_axes))
+
+        return reordered(viewed(subject, subject.apply(), view), order)
+
+    # A rotation and one swap generate every permutation.
+    for order in (np.roll(np.arange(size), 1), np.array([1, 0, *range(2, size)])):
+        init = Variant(
+            "init on reordered inputs", lambda f, o=order: reordered(f, o), subject.compiled_init
+        )
+        yield from subject.comparison(subject.compiled_init, init, _PERMUTATION_HINT).check(
+            subject.start
+        )
+        plain = subject.compiled.named("the first order")
+        apply = Variant("apply on reordered inputs", lambda order=order: restored(order))
+        comparison = subject.comparison(plain, apply, _PERMUTATION_HINT, judge=layouts.in_any_order)
+        yield from comparison.check(subject.point)
+
+
+def _take(values: Sequence[Any], order: np.ndarray, axes: Sequence[int | None]) -> list[Any]:
+    pairs = zip(values, axes, strict=True)
+    return [array if axis is None else array.take(order, axis) for array, axis in pairs]
+
+
+def _read_only(array: np.ndarray) -> np.ndarray:
+    copy = array.copy()
+    copy.flags.writeable = False
+    return copy
+
+
+def _transposed(array: np.ndarray) -> np.ndarray:
+    return array.copy(order="F")
+
+
+def _strided(array: np.ndarray) -> np.ndarray:
+    """Every other entry of a larger array, backwards."""
+    return np.repeat(array[..., ::-1], 2, axis=-1)[..., ::-2] if array.ndim else array.copy()
+
+
+# Read-only comes first: a model that writes into its argument then raises, at the very line.
+_LAYOUTS = {"read-only": _read_only, "transposed": _transposed, "strided": _strided}
+
+
+def numpy_inputs(subject: Subject) -> Iterator[str]:
+    """NumPy inputs and parameters give the same results, and are left unchanged."""
+    for stage, build, reference, point in [
+        ("init", subject.init, subject.eager_init, subject.start),
+        ("apply", subject.apply, subject.eager, subject.point),
+    ]:
+        for name, layout in _LAYOUTS.items():
+            label = f"{stage} on {name} NumPy arrays"
+            variant = Variant(
+                label, lambda b=build, f=layout, s=label: _on_numpy(subject, b(), f, s)
+            )
+            yield from subject.comparison(reference, variant, _NUMPY_HINT).check(point)
+
+
+def _on_numpy(
+    subject: Subject, function: Function, layout: Callable[[np.ndarray], np.ndarray], label: str
+) -> Function:
+    def run(point: Point) -> Results:
+        given = jax.tree.map(lambda x: x if arrays.is_key(x) else layout(np.asarray(x)), point)
+        results = arrays.to_host(function(given))
+        originals = _named(subject, point)
+        for name, array in _named(subject, given).items():
+            gap = tolerance.gap(originals[name], array, 0.0)
+            if gap:
+                summary = f"{label} changes them"
+                raise Fault(Finding(summary, f"{name} {gap.text}", hint="Do not write in place."))
+        return results
+
+    return run
+
+
+def _named(subject: Subject, point: Point) -> dict[str, Any]:
+    owned = jax.tree.leaves_with_path({"parameter": point.params, "state": point.state})
+    named = {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in owned}
+    return named | dict(zip(subject.inputs.names, point.arrays, strict=True))
