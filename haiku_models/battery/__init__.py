@@ -1,4 +1,4 @@
-"""Properties that every Haiku model should have, and finding the module that breaks one."""
+"""Checks the properties that every Haiku model should have, and names the module at fault."""
 
 from haiku_models.battery.report import Finding, Report, Result
 from haiku_models.battery.runner import PROPERTIES, Battery, as_tests, check

@@ -1,4 +1,4 @@
-"""Host-side handling of the arrays in a tree. It uses NumPy: each eager JAX call would compile."""
+"""Operations on trees of host arrays. They use NumPy, as each eager JAX call would compile."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,7 +28,7 @@ def is_float(value: Any) -> bool:
 
 
 def is_continuous(array: Any) -> bool:
-    """Whether a host array holds measurements, as opposed to a mask or indices kept as floats."""
+    """Whether a host array holds real values, and not a mask or indices stored as floats."""
     return is_float(array) and not np.array_equal(array, np.round(array))
 
 
@@ -47,7 +47,7 @@ def to_host(tree: PyTree) -> PyTree:
 
 
 def not_a_tree(value: object) -> str:
-    """Says what to do about an object that JAX cannot look into."""
+    """The error message for an object that is not a pytree."""
     return (
         f"expected arrays or a pytree of them, got a {type(value).__name__}. Use a NamedTuple, or "
         "register the class, as with jax.tree_util.register_dataclass."
@@ -55,7 +55,7 @@ def not_a_tree(value: object) -> str:
 
 
 def numbers(array: Any) -> np.ndarray:
-    """Returns a host array or key in a dtype in which differences are exact enough to measure."""
+    """Converts a host array or key to float64 or complex128, to measure differences exactly."""
     array = np.asarray(jax.random.key_data(array) if is_key(array) else array)
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
@@ -69,7 +69,7 @@ def floats_as_numbers(tree: PyTree, kind: Any = jnp.floating) -> PyTree:
 
 
 def map_floats(function: Callable[[Any], Any], tree: PyTree) -> PyTree:
-    """`jax.tree.map` over the floating-point leaves alone."""
+    """`jax.tree.map` over only the floating-point leaves."""
     return jax.tree.map(lambda leaf: function(leaf) if is_float(leaf) else leaf, tree)
 
 
@@ -84,7 +84,7 @@ def stack(trees: Sequence[PyTree]) -> PyTree:
 
 
 def take(tree: PyTree, index: int) -> PyTree:
-    """The inverse of `stack`, for one of the trees."""
+    """Returns tree number `index` of a `stack`."""
     return jax.tree.map(lambda leaf: leaf[index, ...], tree)
 
 

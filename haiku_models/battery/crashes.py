@@ -1,4 +1,4 @@
-"""Turning a model's exception into a finding: the module, the line, and a known cause."""
+"""Turns a model's exception into a finding: the module, the line, and a known cause."""
 
 import re
 import sysconfig
@@ -16,9 +16,9 @@ from haiku_models.battery.report import Finding
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib"))
 _BATTERY = str(Path(__file__).parent)
-_MOST_CHARACTERS = 300
+_MAX_CHARACTERS = 300
 
-# By the name of JAX's function on the stack. Those that are built on others come first.
+# By the name of JAX's function on the stack. Transforms that call other transforms come first.
 _REPLACEMENTS = {
     "fori_loop": ("jax.lax.fori_loop", "hk.fori_loop"),
     "map": ("jax.lax.map", "hk.map"),
@@ -31,7 +31,7 @@ _REPLACEMENTS = {
     "value_and_grad_f": ("jax.grad", "hk.grad"),
 }
 
-# By a pattern in the exception's type and message. The first that fits is given.
+# By a pattern in the exception's type and message. The first match is used.
 _HINTS = {
     "TracerBoolConversionError": (
         "Python's `if`, `while`, `and` and `or` need a value, and a traced array has none yet. "
@@ -82,57 +82,57 @@ def explain(summary: str, error: BaseException) -> Finding:
     """Describes an exception that came out of a model."""
     frames = list(_frames(error))
     kind = type(error).__name__
-    message = textwrap.shorten(str(error).strip().partition("\n")[0], _MOST_CHARACTERS)
+    message = textwrap.shorten(str(error).strip().partition("\n")[0], _MAX_CHARACTERS)
     where = line_of(error)
     hints = (hint for pattern, hint in _HINTS.items() if re.search(pattern, f"{kind}: {error}"))
-    return Finding(summary, f"{kind}: {message}{where}", _innermost(frames), next(hints, ""))
+    return Finding(summary, f"{kind}: {message}{where}", _innermost_module(frames), next(hints, ""))
 
 
 def explain_misuse(summary: str, error: JaxUsageError) -> Finding:
-    """Describes a call of Haiku inside one of JAX's own transforms."""
+    """Describes a call of Haiku inside a JAX transform."""
     frames = list(_frames(error))
     called = re.search(r"`(hk\.\w+)` has a side effect", str(error))
-    theirs, ours = _enclosing_transform(frames)
+    used, replacement = _enclosing_transform(frames)
     return Finding(
         summary,
-        f"{called[1] if called else 'Haiku'} is called inside {theirs}, which knows nothing of "
+        f"{called[1] if called else 'Haiku'} is called inside {used}, which knows nothing of "
         "Haiku's parameters, state and keys",
-        _innermost(frames),
-        f"Use {ours} in place of {theirs}.",
+        _innermost_module(frames),
+        f"Use {replacement} in place of {used}.",
     )
 
 
 def line_of(error: Any) -> str:
-    """The `users_line` at which an exception was raised."""
+    """The `user_line` at which an exception was raised."""
     frames = reversed(list(_frames(error)))
-    return users_line((frame.f_code.co_filename, line) for frame, line in frames)
+    return user_line((frame.f_code.co_filename, line) for frame, line in frames)
 
 
-def users_line(stack: Iterable[tuple[str, int]]) -> str:
-    """Of files and lines, the innermost first, gives the model's own as " (FILE, line N)"."""
+def user_line(stack: Iterable[tuple[str, int]]) -> str:
+    """Formats the first frame of the model's code, innermost first, as " (FILE, line N)"."""
     for file, line in stack:
         if file.startswith(_BATTERY) and Path(file).name == "subject.py":
-            break  # What lies further out called the battery.
+            break  # The frames further out called the battery.
         if not file.startswith((*_LIBRARIES, _BATTERY, "<frozen")):
             return f" ({Path(file).name}, line {line})"
     return ""
 
 
 def _frames(error: BaseException) -> Iterator[tuple[FrameType, int]]:
-    """The outermost first. Haiku raises some of JAX's errors anew, so causes count as well."""
+    """Outermost first. Haiku re-raises some of JAX's errors, so the cause's frames follow."""
     yield from traceback.walk_tb(error.__traceback__)
     if type(error.__cause__) is type(error) and error.__cause__ is not None:
         yield from _frames(error.__cause__)
 
 
-def _innermost(frames: list[tuple[FrameType, int]]) -> str | None:
+def _innermost_module(frames: list[tuple[FrameType, int]]) -> str | None:
     owners = (frame.f_locals.get("self") for frame, _ in reversed(frames))
     named = (getattr(o, "module_name", None) for o in owners if isinstance(o, hk.Module))
     return next(filter(None, named), None)
 
 
 def _enclosing_transform(frames: list[tuple[FrameType, int]]) -> tuple[str, str]:
-    """Looks through the innermost run of JAX's frames, which JAX has cut from the traceback."""
+    """Searches the innermost JAX frames, which JAX has filtered from the traceback."""
     names: set[str] = set()
     for frame, _ in traceback.walk_stack(frames[-1][0]):
         module = frame.f_globals.get("__name__", "")

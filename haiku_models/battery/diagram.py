@@ -15,12 +15,12 @@ _ROW = 58
 _BOX = 40
 _MARGIN = 12
 _CHARACTER = 7.3
-_LANE = 16
+_TRACK = 16
 
 
 @dataclasses.dataclass(eq=False)
 class Node:
-    """An input, an output, a layer, or an operation that joins the results of several."""
+    """An input, an output, a layer, or an operation that joins the results of several nodes."""
 
     kind: str
     label: str
@@ -28,13 +28,13 @@ class Node:
     module: str | None = None
     sources: list["Node"] = dataclasses.field(default_factory=list)
 
-    def draw_from(self, sources: Sequence["Node"]) -> None:
+    def add_sources(self, sources: Sequence["Node"]) -> None:
         """Adds edges from `sources`."""
         self.sources += [node for node in sources if node is not self and node not in self.sources]
 
 
 class _Origins(jaxprs.Flow[Node | None]):
-    """Follows each array back to the node that last touched it. Parameters have none."""
+    """Tracks the node that last produced each array. Parameters have no node."""
 
     def __init__(self, layers: set[str]) -> None:
         self._layers = layers
@@ -47,20 +47,22 @@ class _Origins(jaxprs.Flow[Node | None]):
     def either(self, facts: Sequence[Node | None]) -> Node | None:
         return next(filter(None, reversed(facts)), None)
 
-    def result(self, step: jaxprs.Step, operands: Sequence[Node | None], index: int) -> Node | None:
+    def result(
+        self, op: jaxprs.Operation, operands: Sequence[Node | None], index: int
+    ) -> Node | None:
         sources = list(dict.fromkeys(filter(None, operands)))
         if not sources:
             return None
-        if step.module in self._layers:
-            node = self._node(step.module, Node("layer", str(step.module), module=step.module))
+        if op.module in self._layers:
+            node = self._node(op.module, Node("layer", str(op.module), module=op.module))
         else:
-            for join in sources:  # Further work on a join, or on one node's result, stays with it.
-                inside = join.kind == "join" and join.module == step.module
+            for join in sources:  # Further work on a node's result belongs to the same node.
+                inside = join.kind == "join" and join.module == op.module
                 if set(sources) <= {join, *(join.sources if inside else ())}:
                     return join
-            node = self._node(tuple(step.place), Node("join", step.name, module=step.module))
-        node.draw_from(sources)
-        result = step.equation.outvars[index].aval
+            node = self._node(tuple(op.place), Node("join", op.name, module=op.module))
+        node.add_sources(sources)
+        result = op.equation.outvars[index].aval
         node.shape = arrays.describe(result) if hasattr(result, "dtype") else node.shape
         return node
 
@@ -72,10 +74,10 @@ class _Origins(jaxprs.Flow[Node | None]):
 
 def nodes(subject: Subject) -> list[Node]:
     """The nodes between the inputs and the outputs, in the order in which they run."""
-    jaxpr, shapes, seen = subject.traced
+    jaxpr, shapes, visited = subject.traced
     point = subject.initial
-    parents = {site.caller for site in seen if site.role == "output"}
-    flow = _Origins({*point.params, *({site.module for site in seen} - parents)})
+    parents = {site.caller for site in visited if site.role == "output"}
+    flow = _Origins({*point.params, *({site.module for site in visited} - parents)})
     named = zip(subject.inputs.names, point.arrays, strict=True)
     given = [Node("input", name, arrays.describe(array)) for name, array in named]
     facts = flow.run(jaxpr, [*[None] * len(jax.tree.leaves(point[:3])), *given, None])
@@ -84,7 +86,7 @@ def nodes(subject: Subject) -> list[Node]:
         for (leaf, shape), fact in zip(variants.leaves(shapes).items(), facts, strict=True)
         if leaf.part == "output"
     ]
-    last = {site.module: site.form for site in seen if site.role == "output"}
+    last = {site.module: site.spec for site in visited if site.role == "output"}
     reached = set()
     pending = list(outputs)
     while pending:
@@ -97,13 +99,13 @@ def nodes(subject: Subject) -> list[Node]:
 
 
 def svg(graph: Sequence[Node], at_fault: set[str]) -> markup.Html:
-    """Draws the nodes from the top down. An edge that skips some goes round them on the right."""
+    """Draws the nodes from the top down. An edge that skips nodes passes them on the right."""
     width = round(_CHARACTER * max(len(t) for n in graph for t in (n.label, n.shape))) + 2 * _MARGIN
     row = {node: index for index, node in enumerate(graph)}
     edges = [(row[source], row[node]) for node in graph for source in node.sources]
     right = _MARGIN + width
     middle = _MARGIN + width / 2
-    lanes: list[list[range]] = []
+    tracks: list[list[range]] = []
     paths = []
     for start, end in sorted(edges, key=lambda edge: abs(edge[1] - edge[0])):
         top, bottom = (_MARGIN + _ROW * index for index in (start, end))
@@ -111,12 +113,12 @@ def svg(graph: Sequence[Node], at_fault: set[str]) -> markup.Html:
             paths.append(f"M{middle} {top + _BOX}V{bottom}")
             continue
         span = range(min(start, end), max(start, end))
-        free = (i for i, used in enumerate(lanes) if not any({*span} & {*other} for other in used))
-        lane = next(free, len(lanes))
-        if lane == len(lanes):
-            lanes.append([])
-        lanes[lane].append(span)
-        out = right + _LANE * (lane + 1.5)
+        free = (i for i, used in enumerate(tracks) if not any({*span} & {*other} for other in used))
+        track = next(free, len(tracks))
+        if track == len(tracks):
+            tracks.append([])
+        tracks[track].append(span)
+        out = right + _TRACK * (track + 1.5)
         paths.append(f"M{right} {top + _BOX * 0.7}H{out}V{bottom + _BOX * 0.3}H{right}")
     boxes = []
     for node, index in row.items():
@@ -130,6 +132,6 @@ def svg(graph: Sequence[Node], at_fault: set[str]) -> markup.Html:
         middle=middle,
         box_width=width,
         box_height=_BOX,
-        width=right + _LANE * (len(lanes) + 2),
+        width=right + _TRACK * (len(tracks) + 2),
         height=_ROW * len(graph) + _MARGIN,
     )

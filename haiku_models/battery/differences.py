@@ -1,4 +1,4 @@
-"""Checking a function's gradient against finite differences."""
+"""Checks a function's gradient against finite differences."""
 
 import dataclasses
 import functools
@@ -14,17 +14,17 @@ from jax.interpreters import batching, mlir
 
 from haiku_models.battery import arrays, jaxprs, widening
 
-# As shares of an array's typical size. Small ones cross no kink; large ones survive an
+# As fractions of an array's typical size. Small steps cross no kink; large steps survive an
 # operation that rounds, such as a callback.
 _STEPS = (1e-6, 1e-7, 1e-5, 1e-4, 1e-3, 3e-3, 1e-2)
 _RELATIVE = 1e-4
 _ROUNDINGS = 32
-_CERTAINTY = 10  # How many times its own uncertainty a difference must be, to count.
+_CERTAINTY = 10  # A mismatch counts only if it is this many times its uncertainty.
 
 
 @dataclasses.dataclass(frozen=True)
-class Verdict:
-    """About the slope along one random direction in one array.
+class SlopeCheck:
+    """The gradient and finite differences, along a random direction in one array.
 
     Attributes:
       agrees: None if the differences disagree with each other, as at a kink.
@@ -55,7 +55,7 @@ class FiniteDifferences:
     Args:
       function: the function.
       values: host arrays of floats.
-      resolution: the function's own rounding, which the constants in its derivative have too.
+      resolution: the function's relative rounding error, which also affects its derivative.
     """
 
     def __init__(
@@ -73,22 +73,22 @@ class FiniteDifferences:
         self._held: dict[str | None, Callable[..., Any]] = {}
         self._centre = float(self._plain(self._values))
 
-    def verdict(self, index: int) -> Verdict:
+    def check_slope(self, index: int) -> SlopeCheck:
         """Checks the gradient of array number `index`."""
-        return self._verdict(index, self._plain)
+        return self._check_slope(index, self._plain)
 
-    def verdict_as_meant(self, index: int, but_in: str | None = None) -> Verdict:
-        """`verdict`, with the result of every `stop_gradient` held where it is.
+    def check_slope_with_stops(self, index: int, free_module: str | None = None) -> SlopeCheck:
+        """`check_slope`, with the result of every `stop_gradient` held constant.
 
-        Those in the module `but_in`, which is "" for code outside any, are left free.
+        The exception is a `stop_gradient` in `free_module`, which is "" for code outside modules.
         """
-        if but_in not in self._held:
-            self._held[but_in] = self._holding(but_in)
-        return self._verdict(index, functools.partial(self._held[but_in], self._values))
+        if free_module not in self._held:
+            self._held[free_module] = self._holding(free_module)
+        return self._check_slope(index, functools.partial(self._held[free_module], self._values))
 
-    def _holding(self, but_in: str | None) -> Callable[..., jax.Array]:
+    def _holding(self, free_module: str | None) -> Callable[..., jax.Array]:
         traced = jax.make_jaxpr(self._function)(self._examples)
-        holding = core.jaxpr_as_fun(_with_holds(traced, jaxprs.TOP, but_in))
+        holding = core.jaxpr_as_fun(_with_holds(traced, jaxprs.TOP, free_module))
 
         def both(centre: list[Any], moved: list[Any]) -> jax.Array:
             pairs = map(jnp.stack, zip(centre, moved, strict=True))
@@ -96,7 +96,7 @@ class FiniteDifferences:
 
         return widening.widened(both, self._examples, self._examples)
 
-    def _verdict(self, index: int, function: Callable[..., jax.Array]) -> Verdict:
+    def _check_slope(self, index: int, function: Callable[..., jax.Array]) -> SlopeCheck:
         value = self._values[index]
         rng = np.random.default_rng(index)
         direction = rng.uniform(0.5, 1.5, value.shape) * rng.choice([-1, 1], value.shape)
@@ -120,49 +120,49 @@ class FiniteDifferences:
             )
             allowed = self._relative * abs(claimed) + found.rounding
             if abs(found.slope - claimed) <= allowed:
-                return Verdict(True, claimed, found.slope)
+                return SlopeCheck(True, claimed, found.slope)
         return _judge(claimed, [estimates[step] for step in sorted(estimates)])
 
 
-def _judge(claimed: float, estimates: Sequence[_Estimate]) -> Verdict:
-    """No step has confirmed the gradient. It is wrong if two of them agree on something else."""
-    if any(estimate.slope for estimate in estimates):  # Otherwise it is truly flat.
+def _judge(claimed: float, estimates: Sequence[_Estimate]) -> SlopeCheck:
+    """No step size confirmed the gradient. It is wrong if two sizes agree on another slope."""
+    if any(estimate.slope for estimate in estimates):  # Otherwise the function is flat.
         estimates = [estimate for estimate in estimates if estimate.slope]
-    doubts = {
+    uncertainties = {
         first.slope: abs(first.slope - second.slope) + first.bend + first.rounding
         for first, second in itertools.pairwise(estimates)
         if np.isfinite([*first, *second]).all()
     }
-    if not doubts:
-        return Verdict(None, claimed, np.nan)
-    best = min(doubts, key=lambda slope: doubts[slope])
-    return Verdict(
-        False if abs(best - claimed) > _CERTAINTY * doubts[best] else None, claimed, best
+    if not uncertainties:
+        return SlopeCheck(None, claimed, np.nan)
+    best = min(uncertainties, key=lambda slope: uncertainties[slope])
+    return SlopeCheck(
+        False if abs(best - claimed) > _CERTAINTY * uncertainties[best] else None, claimed, best
     )
 
 
-# The identity. Under vmap, it gives every entry the value of the first.
+# The identity. Under vmap, every entry gets the value of the first entry.
 _hold = core.Primitive("hold")
 _hold.def_abstract_eval(lambda shape: shape)
 mlir.register_lowering(_hold, lambda context, value: [value])
 batching.primitive_batchers[_hold] = lambda values, axes: (jnp.take(values[0], 0, axes[0]), None)
 
 
-def _with_holds(value: Any, outer: jaxprs.Step, but_in: str | None) -> Any:
+def _with_holds(value: Any, outer: jaxprs.Operation, free_module: str | None) -> Any:
     """Puts `_hold` in place of `stop_gradient`, in a jaxpr or in an operation's parameter."""
     if type(value) is tuple:
-        return tuple(_with_holds(item, outer, but_in) for item in value)
+        return tuple(_with_holds(item, outer, free_module) for item in value)
     if isinstance(value, core.Jaxpr):
-        steps = map(outer.inside, value.eqns)
-        return value.replace(eqns=[_equation_with_holds(step, but_in) for step in steps])
+        ops = map(outer.inside, value.eqns)
+        return value.replace(eqns=[_equation_with_holds(op, free_module) for op in ops])
     if isinstance(value, core.ClosedJaxpr):
-        return value.replace(jaxpr=_with_holds(value.jaxpr, outer, but_in))
+        return value.replace(jaxpr=_with_holds(value.jaxpr, outer, free_module))
     return value
 
 
-def _equation_with_holds(step: jaxprs.Step, but_in: str | None) -> Any:
-    equation = step.equation
-    if step.name == "stop_gradient" and (step.module or "") != but_in:
+def _equation_with_holds(op: jaxprs.Operation, free_module: str | None) -> Any:
+    equation = op.equation
+    if op.name == "stop_gradient" and (op.module or "") != free_module:
         return equation.replace(primitive=_hold)
-    params = {key: _with_holds(value, step, but_in) for key, value in equation.params.items()}
+    params = {key: _with_holds(value, op, free_module) for key, value in equation.params.items()}
     return equation.replace(params=params)

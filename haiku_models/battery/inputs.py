@@ -1,4 +1,4 @@
-"""A case's arguments: which of them are arrays, along which axes, and other values like them."""
+"""A case's arguments: finding their arrays and axes, and making similar inputs."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ class Inputs:
 
     Attributes:
       arrays: host copies of the arrays.
-      names: how each is reached from the arguments, as "inputs[0]['mask']".
+      names: each array's path in the arguments, as "inputs[0]['mask']".
     """
 
     def __init__(self, arguments: Sequence[Any]) -> None:
@@ -80,7 +80,7 @@ def spread(prefix: PyTree, tree: PyTree, key: str) -> list[Any]:
 
 
 def axes_of(declared: Axes, tree: PyTree, key: str) -> list[int | None]:
-    """Returns each leaf's axis, from 0. Scalars and leaves that are no arrays have none."""
+    """Returns each leaf's axis, from 0. Scalars and non-array leaves get None."""
     axes: list[int | None] = []
     for axis, leaf in zip(spread(declared, tree, key), jax.tree.leaves(tree), strict=True):
         rank = len(getattr(leaf, "shape", ()))
@@ -110,7 +110,7 @@ def sized_axes(declared: Axes, tree: PyTree, size: int, key: str) -> list[int | 
 
 
 def altered(array: Any, rng: np.random.Generator) -> Any:
-    """Returns an array whose every entry differs if it can, within the range of the given ones."""
+    """Returns an array with every entry changed where possible, within the original's range."""
     if arrays.is_key(array) or not array.size:
         return array
     if arrays.is_continuous(array) or array.dtype.kind == "c":
@@ -121,9 +121,9 @@ def altered(array: Any, rng: np.random.Generator) -> Any:
 
 
 def with_distinct_rows(values: list[Any]) -> list[Any]:
-    """Scales floats whose rows are copies, as with `ones`, by 0.5 to 1. They would hide faults.
+    """Scales float arrays with identical rows, which would hide faults, by 0.5 to 1.
 
-    Beside measurements that do differ, they are taken for masks, and `values` itself is returned.
+    If another input has distinct real values, they count as masks, and `values` itself is returned.
     """
     copies = [arrays.is_float(value) and _rows_are_copies(value) for value in values]
     pairs = list(zip(values, copies, strict=True))
@@ -143,8 +143,8 @@ def _rows_are_copies(array: np.ndarray) -> bool:
     return array.size > 1 and bool((rows == rows[:1]).all())
 
 
-def variant(values: Sequence[Any], rng: np.random.Generator) -> list[Any]:
-    """Returns other inputs. Masks and indices change only if there is nothing else to change."""
+def other_inputs(values: Sequence[Any], rng: np.random.Generator) -> list[Any]:
+    """Returns similar inputs. Masks and indices change only if there is nothing else to change."""
     continuous = [arrays.is_continuous(value) for value in values]
     return [
         altered(value, rng) if is_continuous or not any(continuous) else value

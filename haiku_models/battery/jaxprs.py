@@ -1,4 +1,4 @@
-"""Reading a traced model: its operations with their modules, and what flows between them."""
+"""Walks a traced model: its operations, their modules, and the data flow between them."""
 
 import dataclasses
 import itertools
@@ -14,19 +14,19 @@ _ids = itertools.count()
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
-    """An operation.
+class Operation:
+    """An equation of a jaxpr, with its context.
 
     Attributes:
-      equation: JAX's record of it.
-      module: the innermost module around it, if it was traced under `sites.visiting`.
-      outer: the operation that contains it, if any does.
-      branches: for each conditional around it, an id and which branch this is.
+      equation: JAX's equation.
+      module: the innermost enclosing module, if traced under `sites.visiting`.
+      outer: the enclosing operation, if any.
+      branches: an id and a branch index for each enclosing conditional.
     """
 
     equation: Any
     module: str | None = None
-    outer: "Step | None" = None
+    outer: "Operation | None" = None
     branches: tuple[tuple[int, int], ...] = ()
 
     @property
@@ -36,77 +36,80 @@ class Step:
 
     @property
     def place(self) -> tuple[int, ...]:
-        """Tells it from the same equation elsewhere: JAX shares the jaxpr of a jitted function."""
+        """A unique id. The equation is not unique: calls of a jitted function share a jaxpr."""
         return (*self.outer.place, id(self.equation)) if self.outer else ()
 
     @property
     def is_control_flow(self) -> bool:
-        """Whether it is a loop or a conditional."""
+        """Whether this is a loop or a conditional."""
         return self.name in ("scan", "while", "cond")
 
     @property
     def line(self) -> str:
-        """Where the model's code asks for it, as " (FILE, line N)"; empty if that is not known."""
-        # From the outside: a jitted function of JAX's remembers only its first caller.
+        """The line of the model's code that made it, as " (FILE, line N)"; empty if unknown."""
+        # Inside a jitted function, the frames are its first caller's, so use the outer line.
         frames = getattr(self.equation.source_info.traceback, "frames", ())
-        own = crashes.users_line((frame.file_name, frame.line_num) for frame in frames)
+        line = crashes.user_line((frame.file_name, frame.line_num) for frame in frames)
         shared = self.outer is not None and self.outer.equation and self.outer.name == "jit"
-        return (
-            self.outer.line if self.outer and (shared or not own) and self.outer.equation else own
+        if self.outer and self.outer.equation and (shared or not line):
+            return self.outer.line
+        return line
+
+    def inside(self, equation: Any) -> "Operation":
+        """Wraps an equation that this operation contains."""
+        module = sites.module_of(equation.source_info.name_stack) or self.module
+        return Operation(equation, module, self, self.branches)
+
+    def excludes(self, other: "Operation") -> bool:
+        """Whether the two operations are in different branches of one conditional."""
+        other_branches = dict(other.branches)
+        return any(
+            other_branches.get(conditional, branch) != branch
+            for conditional, branch in self.branches
         )
 
-    def inside(self, equation: Any) -> "Step":
-        """The step of an equation that this one contains."""
-        module = sites.module_of(equation.source_info.name_stack) or self.module
-        return Step(equation, module, self, self.branches)
 
-    def excludes(self, other: "Step") -> bool:
-        """Whether the two are in different branches of one conditional."""
-        theirs = dict(other.branches)
-        return any(theirs.get(which, branch) != branch for which, branch in self.branches)
+TOP = Operation(None)
 
 
-TOP = Step(None)
-
-
-def steps(jaxpr: Any, outer: Step = TOP) -> Iterator[Step]:
-    """Yields every operation once, and after each those that it contains."""
+def operations(jaxpr: Any, outer: Operation = TOP) -> Iterator[Operation]:
+    """Yields every operation once, each followed by the operations that it contains."""
     for equation in body_of(jaxpr).eqns:
-        step = outer.inside(equation)
-        yield step
+        op = outer.inside(equation)
+        yield op
         for inner in core.jaxprs_in_params(equation.params):
-            yield from steps(inner, step)
+            yield from operations(inner, op)
 
 
 def dtypes(jaxpr: Any) -> set[Any]:
     """The dtypes of everything that is computed."""
-    variables = (v for step in steps(jaxpr) for v in step.equation.outvars)
+    variables = (v for op in operations(jaxpr) for v in op.equation.outvars)
     return {v.aval.dtype for v in variables if hasattr(v.aval, "dtype")}
 
 
 class Flow(Generic[T]):
-    """Carries a fact of type T about each array through a jaxpr, as if running it.
+    """An abstract interpreter: carries a fact of type T about each array through a jaxpr.
 
-    A loop is followed for two iterations, which shows all that one passes on to the next.
+    A loop is followed for two iterations, which shows what each passes on to the next.
     """
 
     def constant(self, value: Any) -> T:
         """The fact about a constant."""
         raise NotImplementedError
 
-    def result(self, step: Step, operands: Sequence[T], index: int) -> T:
+    def result(self, op: Operation, operands: Sequence[T], index: int) -> T:
         """The fact about an operation's result number `index`."""
         raise NotImplementedError
 
     def either(self, facts: Sequence[T]) -> T:
-        """The fact about an array that is one of several."""
+        """The fact about an array that may be any of several arrays."""
         raise NotImplementedError
 
     def element(self, fact: T, index: int) -> T:
         """The fact about the slice of an array that a scan gives to iteration `index`."""
         return fact
 
-    def run(self, jaxpr: Any, arguments: Sequence[T], outer: Step = TOP) -> list[T]:
+    def run(self, jaxpr: Any, arguments: Sequence[T], outer: Operation = TOP) -> list[T]:
         """Returns the facts about the results."""
         body = body_of(jaxpr)
         known = dict(zip(body.invars, arguments, strict=True))
@@ -121,31 +124,31 @@ class Flow(Generic[T]):
             known |= zip(equation.outvars, facts, strict=True)
         return [read(variable) for variable in body.outvars]
 
-    def _apply(self, step: Step, operands: list[T]) -> list[T]:
-        params, count = step.equation.params, len(step.equation.outvars)
-        if step.name == "scan":
-            return self._scan(step, operands)
-        if step.name == "while":
+    def _apply(self, op: Operation, operands: list[T]) -> list[T]:
+        params, count = op.equation.params, len(op.equation.outvars)
+        if op.name == "scan":
+            return self._scan(op, operands)
+        if op.name == "while":
             carry = operands[-count:]
             constants = operands[params["cond_nconsts"] : -count]
             for _ in range(2):
-                carry = self.run(params["body_jaxpr"], constants + carry, step)
+                carry = self.run(params["body_jaxpr"], constants + carry, op)
             return carry
-        if step.name == "cond":
-            which = next(_ids)
+        if op.name == "cond":
+            conditional = next(_ids)
             results = [
-                self.run(branch, operands[1:], _in_branch(step, which, index))
+                self.run(branch, operands[1:], _in_branch(op, conditional, index))
                 for index, branch in enumerate(params["branches"])
             ]
             return [self.either(facts) for facts in zip(*results, strict=True)]
         called = params.get("jaxpr") or params.get("call_jaxpr")
         if called is not None and len(body_of(called).invars) == len(operands):
-            return self.run(called, operands, step)
-        return [self.result(step, operands, index) for index in range(count)]
+            return self.run(called, operands, op)
+        return [self.result(op, operands, index) for index in range(count)]
 
-    def _scan(self, step: Step, operands: list[T]) -> list[T]:
-        params = step.equation.params
-        if "ft_in" in params:  # As JAX 0.12 has it.
+    def _scan(self, op: Operation, operands: list[T]) -> list[T]:
+        params = op.equation.params
+        if "ft_in" in params:  # JAX 0.12
             start, size, _ = (len(list(group)) for group in params["ft_in"].unpack())
         else:
             start, size = params["num_consts"], params["num_carry"]
@@ -153,14 +156,14 @@ class Flow(Generic[T]):
         stacked = []
         for index in range(2 if params["length"] > 1 else 1):
             elements = [self.element(fact, index) for fact in operands[start + size :]]
-            results = self.run(params["jaxpr"], constants + carry + elements, step)
+            results = self.run(params["jaxpr"], constants + carry + elements, op)
             carry = results[:size]
             stacked.append(results[size:])
         return carry + [self.either(facts) for facts in zip(*stacked, strict=True)]
 
 
-def _in_branch(step: Step, which: int, index: int) -> Step:
-    return dataclasses.replace(step, branches=(*step.branches, (which, index)))
+def _in_branch(op: Operation, conditional: int, index: int) -> Operation:
+    return dataclasses.replace(op, branches=(*op.branches, (conditional, index)))
 
 
 def body_of(jaxpr: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Finding, in a record of a run, the first array that is wrong."""
+"""Finds the first wrong array in the record of a run."""
 
 import collections
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,7 @@ class Place(NamedTuple):
     """Where a fault begins.
 
     Attributes:
-      module: the module at fault, if it is one.
+      module: the module at fault, if any.
       text: the direction, the array, and what is wrong with it.
       event: the first wrong value.
     """
@@ -50,16 +50,16 @@ def first_difference(
 
 
 def first_not_finite(record: Record) -> Place | None:
-    """Returns the first NaN or infinity, passing over those that a module takes in its stride."""
-    healed = _healing_calls(record)
-    minus_is_mask = any((array == -np.inf).any() for _, array in healed)
+    """Returns the first NaN or infinity, except inputs that a module turns into finite outputs."""
+    repaired = _repaired_inputs(record)
+    minus_is_mask = any((array == -np.inf).any() for _, array in repaired)
     wrong = {
         event: text
         for event, array in record.items()
         if (text := not_finite(array, allow_minus_infinity=minus_is_mask and not event.backward))
     }
-    last_healed = max((order for order, _ in healed), default=0)
-    later = {e: text for e, text in wrong.items() if e.backward or e.site.order > last_healed}
+    last_repaired = max((order for order, _ in repaired), default=0)
+    later = {e: text for e, text in wrong.items() if e.backward or e.site.order > last_repaired}
     return _earliest(later or wrong, record) if wrong else None
 
 
@@ -79,17 +79,17 @@ def not_finite(array: np.ndarray, allow_minus_infinity: bool = False) -> str | N
 
 
 def _with_repeats(record: Record, other: Record) -> Record:
-    """Repeats what `other` has computed twice, as under remat: the second go must be the same."""
-    own, theirs = (collections.Counter(event[:3] for event in r) for r in (record, other))
+    """Duplicates the events that `other` has twice, as under remat: both must match."""
+    counts, other_counts = (collections.Counter(event[:3] for event in r) for r in (record, other))
     return record | {
-        event._replace(visit=event.visit + own[event[:3]]): array
+        event._replace(visit=event.visit + counts[event[:3]]): array
         for event, array in record.items()
-        if theirs[event[:3]] == 2 * own[event[:3]]
+        if other_counts[event[:3]] == 2 * counts[event[:3]]
     }
 
 
 def _earliest(wrong: Mapping[Event, str], record: Record) -> Place:
-    """Takes the first to arrive or, as XLA may reorder independent work, the first in the code."""
+    """Picks the first event to arrive. XLA may reorder independent work, so code order decides."""
     visits = collections.Counter(event[:3] for event in record)
 
     def stage(event: Event) -> tuple[bool, int, int]:
@@ -97,16 +97,16 @@ def _earliest(wrong: Mapping[Event, str], record: Record) -> Place:
 
     arrived = next(iter(wrong))
     sign = -1 if arrived.backward else 1
-    rivals = (event for event in wrong if stage(event) == stage(arrived))
-    first = min(rivals, key=lambda event: (sign * event.site.order, event.lane))
+    same_stage = (event for event in wrong if stage(event) == stage(arrived))
+    first = min(same_stage, key=lambda event: (sign * event.site.order, event.shard))
     module, array = first.site.blame(first.backward)
     direction = "backward" if first.backward else "forward"
     when = f", on visit {first.visit + 1} of {visits[first[:3]]}" if visits[first[:3]] > 1 else ""
     return Place(module, f"{direction}{when}, {array} {wrong[first]}", first)
 
 
-def _healing_calls(record: Record) -> list[tuple[int, np.ndarray]]:
-    """Finds inputs that are not finite, of calls whose outputs are, each with the call's end."""
+def _repaired_inputs(record: Record) -> list[tuple[int, np.ndarray]]:
+    """Finds non-finite inputs of calls with finite outputs, each with the order of the output."""
     inputs = []
     ends: dict[object, float] = {}
     for (site, backward, _, _), array in record.items():

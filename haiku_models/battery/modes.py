@@ -1,4 +1,4 @@
-"""The settings of JAX under which a check runs."""
+"""The JAX settings under which a check runs."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -11,10 +11,10 @@ _UNOPTIMISED = "jax_disable_most_optimizations"
 
 @contextlib.contextmanager
 def checking(matmul_precision: str | None = "highest") -> Iterator[None]:
-    """Sets the caller's strict modes aside, so that a fault fails only its own property.
+    """Turns off the caller's strict modes, so that a fault fails only the property for it.
 
     Matrix products are exact unless told otherwise: an accelerator's default keeps three digits,
-    which would hide faults. Programs get all of XLA's rewrites but unpolished machine code, which
+    which would hide faults. Programs get all of XLA's rewrites but unoptimised machine code, which
     compiles in a third of the time.
     """
     with (

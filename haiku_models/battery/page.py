@@ -1,4 +1,4 @@
-"""A check's results, with the model's summary and graph, as one page that loads nothing."""
+"""A check's results, with the model's summary and graph, as one self-contained HTML page."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -15,7 +15,7 @@ from haiku_models.templates import markup
 
 
 class _View(NamedTuple):
-    """What was made, or the reason why the model breaks it."""
+    """A part of the page, or the reason why it could not be made."""
 
     value: Any = None
     reason: str = ""
@@ -37,10 +37,10 @@ def section(battery: Battery, report: Report) -> markup.Html:
             "check.html",
             report=report,
             results=results,
-            summary=_tried(lambda: _summary(subject)),
-            graph=_tried(lambda: _graph(subject, at_fault)),
-            operations=_tried(lambda: introspection.operations_page(subject)),
-            dot=_tried(lambda: _without_font(introspection.dot(subject, abstract=True))),
+            summary=_try_view(lambda: _summary(subject)),
+            graph=_try_view(lambda: _graph(subject, at_fault)),
+            operations=_try_view(lambda: introspection.operations_page(subject)),
+            dot=_try_view(lambda: _without_font(introspection.dot(subject, abstract=True))),
         )
 
 
@@ -84,7 +84,7 @@ def _without_font(dot: str) -> str:
     return "".join(line for line in dot.splitlines(keepends=True) if "@import url" not in line)
 
 
-def _tried(make: Callable[[], Any]) -> _View:
+def _try_view(make: Callable[[], Any]) -> _View:
     try:
         return _View(make())
     except Exception as error:

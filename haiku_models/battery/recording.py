@@ -1,8 +1,8 @@
 """Records the array at every site, and its gradient, however the model is run.
 
 A traced array passes through a host callback that returns it unchanged. That works inside jit,
-vmap, scan and pmap alike, and what depends on an array cannot be recorded before it. It also stops
-the compiler from fusing across sites, so recording serves to find a fault, never to decide on one.
+vmap, scan and pmap alike, and keeps the record in the order of data flow. It also stops
+the compiler from fusing across sites, so recording only locates a fault that is already known.
 """
 
 import collections
@@ -19,22 +19,22 @@ import numpy as np
 from haiku_models.battery import arrays, sites
 from haiku_models.battery.sites import Site
 
-_LANE: contextvars.ContextVar[Any] = contextvars.ContextVar("lane", default=0)
+_SHARD: contextvars.ContextVar[Any] = contextvars.ContextVar("shard", default=0)
 
 
 class Event(NamedTuple):
     """One value at a site.
 
     Attributes:
-      site: where.
+      site: where it was recorded.
       backward: whether it is the gradient.
-      lane: which device, or which of several inputs, it belongs to.
-      visit: how many came before it, as in a loop.
+      shard: the index of its device, or of its point among several.
+      visit: how many values this site recorded before it, as in a loop.
     """
 
     site: Site
     backward: bool
-    lane: int
+    shard: int
     visit: int
 
 
@@ -44,12 +44,12 @@ Record = dict[Event, np.ndarray]
 
 @contextlib.contextmanager
 def lane(index: Any) -> Iterator[None]:
-    """Files what is recorded inside under `index`, a scalar that may be traced or mapped."""
-    token = _LANE.set(index)
+    """Records the events inside as shard `index`, a scalar that may be traced or mapped."""
+    token = _SHARD.set(index)
     try:
         yield
     finally:
-        _LANE.reset(token)
+        _SHARD.reset(token)
 
 
 @contextlib.contextmanager
@@ -85,7 +85,7 @@ class Recorder:
         return record
 
     def _tap(self, site: Site, array: Any) -> Any:
-        index = _LANE.get()
+        index = _SHARD.get()
         if index is None or arrays.is_key(array) or not array.size:
             return array
         if getattr(array, "weak_type", False):  # A callback's result would promote differently.
@@ -93,7 +93,7 @@ class Recorder:
             jax.debug.callback(store, array, index)
             return array
         if _is_traced(index) and not isinstance(array, jax.Array) and site.role == "input":
-            return array  # The module may need it as a constant.
+            return array  # The module may need a concrete array.
         if not (arrays.is_float(array) and _is_traced(array)):
             return self._pass_through(site, False, array, index)
 
@@ -124,7 +124,7 @@ class Recorder:
 
     def _store(self, site: Site, backward: bool, array: Any, index: Any) -> np.ndarray:
         array, index = np.array(array), np.array(index)
-        mapped = index.min() != index.max()  # Then the outermost vmap is over the lanes.
+        mapped = index.min() != index.max()  # Then the outermost vmap is over the shards.
         with self._lock:
             for part, where in zip(array, index, strict=True) if mapped else [(array, index)]:
                 key = site, backward, int(where.flat[0])

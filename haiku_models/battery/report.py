@@ -1,4 +1,4 @@
-"""What the battery found, and how it reads."""
+"""The battery's results, and their text."""
 
 import dataclasses
 import textwrap
@@ -19,8 +19,8 @@ class Finding:
     Attributes:
       summary: what went wrong, and in which variant, such as under jit.
       detail: the array and the size of the gap, or the error.
-      module: the Haiku name of the module at fault, if the fault lies in one.
-      hint: what to do, if the cause is a known one.
+      module: the Haiku name of the module at fault, if any.
+      hint: what to do, if the cause is known.
     """
 
     summary: str
@@ -38,7 +38,7 @@ Remark = Finding | str
 """What a check yields: a note on the model, or information, such as what it could not try."""
 
 
-class Fault(HaikuModelsError):  # noqa: N818 - the model's, not the battery's
+class Fault(HaikuModelsError):  # noqa: N818 - the model's fault, not the battery's error
     """Ends a property as failed."""
 
     def __init__(self, finding: Finding) -> None:
@@ -55,7 +55,7 @@ class Result:
     """The outcome of one property.
 
     Attributes:
-      name: the property's.
+      name: the property's name.
       status: "failed" for a fault. A property with only notes has "passed".
       summary: what held, what failed, or why it was skipped.
       finding: the fault; or if there is none, the first note.
@@ -72,7 +72,7 @@ class Result:
 
     @property
     def verdict(self) -> str:
-        """The status, or "note" if it passed with one."""
+        """The status, or "note" for a pass with a note."""
         return "note" if self.status == "passed" and self.noted else self.status
 
     def lines(self) -> list[str]:
@@ -82,8 +82,8 @@ class Result:
             if note != self.finding:
                 first, *rest = note.lines()
                 lines += [f"note: {first}", *rest]
-        told = {note.summary for note in self.noted}
-        return lines + [f"info: {text}" for text in self.notes if text not in told]
+        summaries = {note.summary for note in self.noted}
+        return lines + [f"info: {text}" for text in self.notes if text not in summaries]
 
     def strict(self) -> "Result":
         """The same result, failed if it has a note."""
@@ -97,7 +97,7 @@ class Result:
 
 
 def outcome(name: str, claim: str, check: Callable[[], Iterable[Remark] | None]) -> Result:
-    """Runs a check that yields remarks, or raises `Fault` or `Skip`. `claim` is what it shows."""
+    """Runs a check that yields remarks, or raises `Fault` or `Skip`. `claim` sums up a pass."""
     remarks: dict[Remark, None] = {}
     result = Result(name, "passed", claim)
     try:
@@ -116,7 +116,7 @@ def outcome(name: str, claim: str, check: Callable[[], Iterable[Remark] | None])
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """The results of a check. `report["jit"]` is one of them, and `str(report)` a table of all.
+    """The results of a check. `report["jit"]` is one result, and `str(report)` a table.
 
     Attributes:
       title: what was checked.
@@ -140,7 +140,7 @@ class Report:
 
     @property
     def failed(self) -> list[str]:
-        """The names of the properties that found one."""
+        """The names of the properties that found a fault."""
         return self._named("failed")
 
     @property
@@ -163,7 +163,7 @@ class Report:
         )
 
     def rows(self) -> list[tuple[Result, list[str]]]:
-        """Each result with its text. A fault that breaks several properties is told once."""
+        """Each result with its text. A fault that breaks several properties is described once."""
         first: dict[object, str] = {}
         rows = []
         for result in self.results:

@@ -1,4 +1,4 @@
-"""Running properties on a case."""
+"""Runs properties on a case: at once, one by one, or as pytest tests."""
 
 import contextlib
 import dataclasses
@@ -31,8 +31,8 @@ from haiku_models.errors import UsageError, check_choice, suggestion
 from haiku_models.nets.case import Case
 
 MAX_NUMBERS = 100_000_000
-# A case compiles hundreds. Each holds memory mappings, of which Linux allows a process 65,530.
-_MOST_PROGRAMS = 4000
+# A case compiles hundreds of programs. Each maps memory, and Linux allows a process 65,530 maps.
+_MAX_PROGRAMS = 4000
 
 _CHECKS: dict[str, Callable[[Subject], Iterable[Remark] | None]] = {
     function.__name__: function
@@ -68,7 +68,7 @@ def check(
     only: Iterable[str] | None = None,
     **declarations: Any,
 ) -> Report:
-    """Checks a model's properties. One that raises fails them; this function does not raise for it.
+    """Checks a model's properties. An exception in the model fails a property, and is not raised.
 
     Args:
       forward: an untransformed Haiku function, or a whole `Case`.
@@ -93,7 +93,7 @@ class Battery:
 
     Args:
       case: what to check.
-      name: what to call it in a report; by default, the function's name.
+      name: the case's name in a report; by default, the function's name.
     """
 
     def __init__(self, case: Case, name: str | None = None) -> None:
@@ -107,7 +107,7 @@ class Battery:
             check_choice("strict", key, PROPERTIES)
         self.name = name or getattr(case.forward, "__name__", type(case.forward).__name__)
         self.subject = Subject(case)
-        if len(jax.extend.backend.get_backend().live_executables()) > _MOST_PROGRAMS:
+        if len(jax.extend.backend.get_backend().live_executables()) > _MAX_PROGRAMS:
             jax.clear_caches()
         with modes.checking():
             _refuse_if_huge(self.subject)
@@ -124,7 +124,7 @@ class Battery:
     def report(
         self, only: Iterable[str] | None = None, announce: Callable[[str], None] = lambda name: None
     ) -> Report:
-        """Checks several properties, and calls `announce` with the name of each before it."""
+        """Checks several properties, and calls `announce` with each name before its check."""
         wanted = chosen(only)
         results = []
         for name in wanted:
@@ -207,7 +207,7 @@ def as_tests(
     named = {"": cases} if isinstance(cases, Case) else dict(cases)
     pairs = [(name, wanted) for name in named for wanted in chosen(only)]
 
-    @functools.lru_cache(maxsize=1)  # A case's tests come together, and share what is compiled.
+    @functools.lru_cache(maxsize=1)  # A case's tests are consecutive, and share compiled programs.
     def battery(name: str) -> Battery:
         return Battery(named[name], name)
 

@@ -1,4 +1,4 @@
-"""The places where arrays enter and leave Haiku modules, and a way to step in at each."""
+"""Sites, where arrays enter and leave Haiku modules, and a way to intercept the array at each."""
 
 import collections
 import contextlib
@@ -27,10 +27,10 @@ class Site:
       role: what the array is to the module.
       module: the module's Haiku name.
       name: the parameter's or state's name, or the array's path in the arguments or results.
-      call: the method, and how many calls of it were traced before this one.
-      caller: the module that made the call, if any did.
-      order: its place among all sites, as the Python code runs.
-      form: the array's dtype and shape.
+      call: the method, and how many calls of that method were traced earlier.
+      caller: the module that made the call, if any.
+      order: its position among all sites, in Python's order of execution.
+      spec: the array's dtype and shape.
     """
 
     role: Role
@@ -39,26 +39,26 @@ class Site:
     call: tuple[str, int] = ("", 0)
     caller: str | None = None
     order: int = dataclasses.field(default=0, compare=False)
-    form: str = dataclasses.field(default="", compare=False)
+    spec: str = dataclasses.field(default="", compare=False)
 
     def blame(self, backward: bool = False) -> tuple[str | None, str]:
-        """Returns the module at fault if this array is the first wrong one, and the array's name.
+        """Returns the module at fault if this is the first wrong array, and the array's name.
 
-        A wrong input is the caller's doing, as is a wrong gradient of an output.
+        A wrong input is the caller's fault, as is a wrong gradient of an output.
         """
-        callers_doing = self.role == ("output" if backward else "input")
+        blames_caller = self.role == ("output" if backward else "input")
         method = self.call[0]
         if self.role not in ("input", "output"):
             array = f"its {'initial' if self.role == 'created' else self.role} {self.name!r}"
-        elif callers_doing:
+        elif blames_caller:
             array = f"{self.role}{self.name} of {self.module}"
         else:
             array = f"its {self.role}{self.name}"
             array += "" if method == "__call__" else f" of {method}()"
-        if callers_doing and self.caller is None:
+        if blames_caller and self.caller is None:
             array += f" (from {OUTSIDE_MODULES})"
         array = f"the gradient of {array}" if backward else array
-        return (self.caller if callers_doing else self.module), array
+        return (self.caller if blames_caller else self.module), array
 
 
 Visitor = Callable[[Site, Any], Any]
@@ -117,20 +117,20 @@ class _Interceptor:
             if arrays.is_array(leaf):
                 self._sites += 1
                 name = label + jax.tree_util.keystr(path)
-                form = arrays.describe(leaf)
-                here = dataclasses.replace(site, name=name, order=self._sites, form=form)
+                spec = arrays.describe(leaf)
+                here = dataclasses.replace(site, name=name, order=self._sites, spec=spec)
                 leaf = self._visit(here, leaf)
             new.append(leaf)
         if all(after is before for after, (_, before) in zip(new, leaves, strict=True)):
-            return tree  # The very same list or dict: the callee may be meant to fill it.
+            return tree  # The same list or dict, as the callee may have to fill it.
         return jax.tree.unflatten(structure, new)
 
-    def _owned(self, role: Role, context: Any, value: Any) -> Any:
+    def _variable(self, role: Role, context: Any, value: Any) -> Any:
         site = Site(role, context.module_name, "", self._stack[-1][1], self._stack[-1][0])
         return self._tree(site, context.name, value)
 
     def _getter(self, role: Role) -> Callable[..., Any]:
-        return lambda proceed, value, context: self._owned(role, context, proceed(value))
+        return lambda proceed, value, context: self._variable(role, context, proceed(value))
 
     def _create(self, proceed: Any, shape: Any, dtype: Any, init: Any, context: Any) -> Any:
-        return self._owned("created", context, proceed(shape, dtype, init))
+        return self._variable("created", context, proceed(shape, dtype, init))

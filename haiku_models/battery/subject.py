@@ -1,4 +1,4 @@
-"""A case made ready for the properties: its pure functions, and the points to run them at."""
+"""A case prepared for the properties: its pure functions, and the points to run them at."""
 
 import dataclasses
 import functools
@@ -28,7 +28,7 @@ from haiku_models.nets.case import Case
 HaikuFunction = Callable[[list[Any]], PyTree]
 VALUES = ("output", "state")
 _JITTER = 0.1
-_MASKED = -1e6  # Logits at or below it would drown the derivatives of all the others.
+_MASKED = -1e6  # Logits at or below it would swamp the derivatives of all other outputs.
 
 
 class Point(NamedTuple):
@@ -38,10 +38,10 @@ class Point(NamedTuple):
     state: PyTree
     key: Any  # uint32 [2]
     arrays: list[Any]
-    lane: Any  # which of several points this is, for `recording.lane`
+    shard: Any  # this point's index among several, for recording
 
     def pick(self, index: int) -> "Point":
-        """One of the points in `Subject.several`."""
+        """Returns point number `index` of `Subject.several`."""
         return Point(self.params, self.state, *arrays.take(self[2:], index))
 
 
@@ -67,7 +67,7 @@ class Subject:
             "apply under jit", lambda: modes.optimised(jax.jit(self.differentiated(self.apply())))
         )
 
-    # Pure functions. Each call returns a new one, which no cache of JAX's has seen.
+    # Pure functions. Each call returns a new function, so JAX's caches never skip a trace.
 
     def forward(self, values: list[Any]) -> PyTree:
         """The model as a Haiku function of the input arrays."""
@@ -78,18 +78,18 @@ class Subject:
 
         def init(point: Point) -> Results:
             transformed = hk.transform_with_state(forward or self.forward)
-            with recording.lane(point.lane):
+            with recording.lane(point.shard):
                 params, state = transformed.init(point.key, point.arrays)
             return {"parameter": params, "state": state}
 
         return self.on_one_device(init)
 
     def apply(self, forward: HaikuFunction | None = None, *, alone: bool = True) -> Function:
-        """Returns `apply`. Unless it runs `alone`, the caller must bind the case's device axis."""
+        """Returns `apply`. Unless `alone`, the caller must bind the case's device axis."""
 
         def apply(point: Point) -> Results:
             transformed = hk.transform_with_state(forward or self.forward)
-            with recording.lane(point.lane):
+            with recording.lane(point.shard):
                 output, state = transformed.apply(*point[:4])
             return {"output": output, "state": state}
 
@@ -114,8 +114,8 @@ class Subject:
         ]
 
         def differentiated(point: Point) -> Results:
-            def scalar(params: PyTree, some: list[Any]) -> tuple[jax.Array, Results]:
-                given = dict(enumerate(point.arrays)) | dict(zip(chosen, some, strict=True))
+            def scalar(params: PyTree, values: list[Any]) -> tuple[jax.Array, Results]:
+                given = dict(enumerate(point.arrays)) | dict(zip(chosen, values, strict=True))
                 merged = jax.tree.map(
                     lambda new, old: old if new is None else new,
                     params,
@@ -127,14 +127,14 @@ class Subject:
 
             floats = jax.tree.map(lambda p: p if arrays.is_float(p) else None, point.params)
             gradient = jax.grad(scalar, argnums=(0, 1), has_aux=True)
-            (of_params, of_some), results = gradient(floats, [point.arrays[i] for i in chosen])
-            named = {self.inputs.names[i]: g for i, g in zip(chosen, of_some, strict=True)}
+            (of_params, of_values), results = gradient(floats, [point.arrays[i] for i in chosen])
+            named = {self.inputs.names[i]: g for i, g in zip(chosen, of_values, strict=True)}
             return results | {"gradient": of_params} | ({"input gradient": named} if named else {})
 
         return differentiated
 
     def differentiated(self, apply: Function, *, of_inputs: bool = True) -> Function:
-        """`with_gradients`, unless the model has none; the `gradients` property then says why."""
+        """`with_gradients`, if the model is differentiable. If not, `gradients` says why."""
         if self.is_differentiable:
             return self.with_gradients(apply, of_inputs=of_inputs)
         return apply
@@ -148,8 +148,8 @@ class Subject:
         return self.start._replace(params=made["parameter"], state=made["state"], key=_key(1))
 
     @functools.cached_property
-    def moved(self) -> Point:
-        """`initial` with other parameters. Zeros and tiny weights would hide all before them."""
+    def perturbed(self) -> Point:
+        """`initial` with perturbed parameters, as zero or tiny weights hide earlier layers."""
         rng = np.random.default_rng(0)
 
         def jitter(array: np.ndarray) -> np.ndarray:
@@ -161,39 +161,39 @@ class Subject:
 
     @functools.cached_property
     def point(self) -> Point:
-        """Where most properties are checked: `moved`, if the model's results are finite there."""
-        if self._is_finite(self.moved):
-            return self.moved
-        if self._is_finite(self.initial):  # A parameter may be bound to a range.
+        """Where most properties are checked: `perturbed`, if the results are finite there."""
+        if self._is_finite(self.perturbed):
+            return self.perturbed
+        if self._is_finite(self.initial):  # A parameter may have a limited range.
             return self.initial
         raise Skip("the model's results are not finite, so they cannot be compared: see jit")
 
     def several(self, count: int, point: Point | None = None) -> Point:
-        """Returns `count` points with their own inputs and keys, stacked along `MAPPED`."""
+        """Returns `count` points with different inputs and keys, stacked along `MAPPED`."""
         point = point or self.point
         rng = np.random.default_rng(1)
-        values = [point.arrays, *(inputs.variant(point.arrays, rng) for _ in range(count - 1))]
+        values = [point.arrays, *(inputs.other_inputs(point.arrays, rng) for _ in range(count - 1))]
         rest = [(_key(2 + i), value, np.int32(i)) for i, value in enumerate(values)]
         return Point(point.params, point.state, *arrays.stack(rest))
 
-    # What tracing tells.
+    # Results of tracing.
 
     def trace(
         self,
         function: Function,
         point: Point,
         label: str = "tracing apply",
-        seen: list[sites.Site] | None = None,
+        visited: list[sites.Site] | None = None,
     ) -> tuple[Any, Results, list[sites.Site]]:
         """Returns a function's jaxpr with its modules marked, its results' shapes and its sites.
 
-        The sites are also added to `seen`, which keeps those before an error.
+        The sites are also appended to `visited`, so the caller has them even after an error.
         """
-        met = [] if seen is None else seen
+        found = [] if visited is None else visited
         traced: list[Any] = []
 
         def visit(site: sites.Site, array: Any) -> Any:
-            met.append(site)
+            found.append(site)
             return array
 
         def run(point: Point) -> Results:
@@ -202,7 +202,7 @@ class Subject:
             return {}
 
         Variant(label, lambda: run)(point)
-        return traced[0], traced[1], met
+        return traced[0], traced[1], found
 
     @functools.cached_property
     def traced(self) -> tuple[Any, Results, list[sites.Site]]:
@@ -215,7 +215,7 @@ class Subject:
         dtypes = {leaf.dtype for leaf in jax.tree.leaves(self.initial)}
         try:
             dtypes |= jaxprs.dtypes(self.traced[0])
-        except Fault:  # It may still run eagerly.
+        except Fault:  # The model may still run eagerly.
             dtypes.add(np.dtype(np.float32))
         return tolerance.resolution(dtypes)
 
@@ -243,7 +243,7 @@ class Subject:
 
 
 def objective(output: PyTree) -> jax.Array:
-    """A fixed random sum of the outputs. A plain sum of probabilities, say, would be constant."""
+    """Sums the outputs with fixed random weights. A plain sum of probabilities is constant."""
     rng = np.random.default_rng(2)
     total = jnp.zeros((), float)
     for leaf in filter(
@@ -262,7 +262,7 @@ def looped(variant: Variant, label: str, *, threads_state: bool = False) -> Vari
     def build(function: Function) -> Function:
         def loop(points: Point) -> Results:
             rounds = []
-            for index in range(len(points.lane)):
+            for index in range(len(points.shard)):
                 results = arrays.to_host(function(points.pick(index)))
                 rounds.append({part: results[part] for part in results if "gradient" not in part})
                 if threads_state:
@@ -275,7 +275,7 @@ def looped(variant: Variant, label: str, *, threads_state: bool = False) -> Vari
 
 
 def viewed(subject: Subject, apply: Function, view: Callable[[PyTree], PyTree]) -> Function:
-    """Compiles `apply` with `view` of its output, and the gradients of that."""
+    """Compiles `apply` with `view` of its output, and the gradients of that view."""
 
     def with_view(point: Point) -> Results:
         results = apply(point)

@@ -2,7 +2,7 @@
 
 The order of a sum, and whether a product is fused into it, change the last few bits of a result.
 How much that matters depends on the model: a deep stack of batch norms amplifies it, and a gradient
-that is zero on paper consists of nothing else. So the allowance has a fixed part, which follows the
+that is zero in exact arithmetic is all rounding. So the tolerance has a fixed part, set by the
 dtype and the array's scale, and a part that is measured by nudging the model's arguments.
 """
 
@@ -20,7 +20,7 @@ _ROUNDINGS = 32  # Errors add up as a random walk, so this covers a sum of a tho
 _MARGIN = 4  # The nudges are a sample of two directions, not a bound.
 _DIRECTIONS = 2
 HUGE = 5e3
-"""Entries of this size or more are often fill values, and are judged by themselves."""
+"""Entries of this size or more are often fill values, and are compared separately."""
 
 
 def resolution(dtypes: Iterable[Any]) -> float:
@@ -43,7 +43,7 @@ def explanation(relative: float) -> str:
 def nudges(tree: PyTree, relative: float) -> Iterator[PyTree]:
     """Yields copies of a host tree, with its continuous values moved by up to `relative`.
 
-    They come in opposite pairs, so that one of each crosses any kink within rounding's reach.
+    They come in opposite pairs, so that one of each pair crosses any kink within rounding's reach.
     """
     for seed in range(_DIRECTIONS):
         for sign in (1, -1):
@@ -65,7 +65,7 @@ class Gap:
 
     Attributes:
       text: says how they differ, to follow the array's name.
-      share: the largest difference over the largest value; infinite if there is no such number.
+      share: the largest difference over the largest value; infinite if that is undefined.
     """
 
     text: str
@@ -90,9 +90,9 @@ def gap(expected: Any, found: Any, relative: float, nudged: Sequence[Any] = ()) 
         index = first_index(broken)
         return Gap(f"has {got[index]:.3g} instead of {want[index]:.3g} at {list(index)}")
 
-    # Apart, or logits masked with -1e9 would excuse any error in the rest.
+    # Compared separately, or logits masked with -1e9 would excuse any error in the rest.
     huge = np.abs(want) >= HUGE
-    floor = float(jnp.finfo(expected.dtype).tiny)  # XLA flushes what is below it; NumPy does not.
+    floor = float(jnp.finfo(expected.dtype).tiny)  # XLA flushes subnormals to 0; NumPy does not.
     for part in (~huge, huge):
         scale, size = _largest(want[part]), _largest(got[part], want[part])
         spread = max((_largest(other[part], want[part]) for other in moved), default=0.0)

@@ -1,4 +1,4 @@
-"""Variants of a model's run, as under jit or vmap, and comparing two down to the module."""
+"""Variants of a model's run, as under jit or vmap, and comparisons that name the module."""
 
 import dataclasses
 import functools
@@ -14,13 +14,13 @@ from haiku_models.battery.report import OUTSIDE_MODULES, Fault, Finding, Skip
 from haiku_models.errors import UsageError
 
 Results = dict[str, PyTree]
-"""What a variant returns, by part. Those in `HAIKU_PARTS` are Haiku's dicts, by module and name."""
+"""What a variant returns, by part. The `HAIKU_PARTS` are Haiku's dicts, by module and name."""
 Function = Callable[[Any], Results]
 
 HAIKU_PARTS = ("parameter", "state", "gradient", "update")
-_ONLY_UNWATCHED = (
-    "It does not recur while the modules are watched one by one, so it comes from the compiler "
-    "rewriting across them. Look for a result that hangs on rounding, such as a difference of "
+_ONLY_UNRECORDED = (
+    "It does not recur while each module is recorded, so it comes from the compiler "
+    "rewriting across them. Look for a result that depends on rounding, such as a difference of "
     "near-equal numbers."
 )
 _ORDER = ("output", "parameter", "state", "gradient", "input gradient", "update")
@@ -32,8 +32,8 @@ class Variant:
     """A function from a point, which is any tree of host arrays, to results.
 
     Attributes:
-      label: names it in a sentence, as "apply under jit".
-      build: makes the function. Nothing in it may have been traced before.
+      label: its name in a sentence, as "apply under jit".
+      build: makes the function. No part of the function may have been traced before.
       base: another variant, whose function `build` then takes as its argument.
     """
 
@@ -42,7 +42,7 @@ class Variant:
     base: "Variant | None" = None
 
     def __call__(self, point: Any) -> Results:
-        """Runs it. An exception becomes a `Fault`."""
+        """Runs the function. An exception becomes a `Fault`."""
         try:
             return arrays.to_host(self._function(point))
         except (Fault, Skip, UsageError):
@@ -55,13 +55,15 @@ class Variant:
         return Variant(label, lambda function: function, self)
 
     def records(self, points: Sequence[Any]) -> list[tuple[Results, Record]]:
-        """Runs it afresh at each point with every site recorded, or returns [] if it cannot be."""
+        """Traces anew, and records every site at each point. Returns [] if recording fails."""
         for backward in (True, False):
             recorder = Recorder(backward)
             try:
                 function = self._fresh()
-                return [(_watched(function, point, recorder), recorder.take()) for point in points]
-            except Exception:  # The fault is known already; only its place is at stake.
+                return [
+                    (_run_recorded(function, point, recorder), recorder.take()) for point in points
+                ]
+            except Exception:  # The fault is already known; only its location is lost.
                 continue
         return []
 
@@ -73,7 +75,7 @@ class Variant:
         return self.build(self.base._fresh()) if self.base else self.build()
 
 
-def _watched(function: Function, point: Any, recorder: Recorder) -> Results:
+def _run_recorded(function: Function, point: Any, recorder: Recorder) -> Results:
     with recorder.watching():
         return arrays.to_host(function(point))
 
@@ -87,7 +89,7 @@ class Leaf:
 
     @property
     def module(self) -> str | None:
-        """The module that owns it."""
+        """The module that owns the array."""
         owner = self.path[0].key if self.part in HAIKU_PARTS and len(self.path) > 1 else "~"
         return None if owner == "~" else owner
 
@@ -110,29 +112,29 @@ def leaves(results: Results) -> dict[Leaf, Any]:
     }
 
 
-def changed_forms(first: Results, second: Results) -> Iterator[tuple[Leaf, str, str]]:
-    """Yields each array whose dtype or shape differs between two results, with both forms."""
-    forms = [{leaf: arrays.describe(x) for leaf, x in leaves(r).items()} for r in (first, second)]
-    for leaf in forms[0] | forms[1]:
-        before, after = (form.get(leaf, "absent") for form in forms)
+def changed_specs(first: Results, second: Results) -> Iterator[tuple[Leaf, str, str]]:
+    """Yields each array whose dtype or shape differs between two results, with both specs."""
+    specs = [{leaf: arrays.describe(x) for leaf, x in leaves(r).items()} for r in (first, second)]
+    for leaf in specs[0] | specs[1]:
+        before, after = (spec.get(leaf, "absent") for spec in specs)
         if before != after:
             yield leaf, before, after
 
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """Two variants that should agree in every part that the second returns.
+    """Two variants that should agree in every part that `other` returns.
 
     Attributes:
-      reference: the one whose sensitivity to rounding is measured.
-      other: the one on trial.
+      reference: the variant whose sensitivity to rounding is measured.
+      other: the variant under test.
       relative: the rounding to expect, from `tolerance.resolution`.
       hint: the usual cause of a difference.
       measured: whether to allow for the model's sensitivity.
       judge: compares arrays inside the model.
       backward: whether the judge can compare gradients inside the model.
       names_result: whether a finding also names the first result that differs.
-      join: if `other` divides the work over its lanes, makes its record like the reference's.
+      join: if `other` divides the work into shards, joins its record to match the reference's.
     """
 
     reference: Variant
@@ -146,7 +148,7 @@ class Comparison:
     join: Callable[[Record, Record], Record] | None = None
 
     def check(self, point: Any, summary: str = "") -> Iterator[str]:
-        """Raises a `Fault` if they disagree at `point`. Says so if that is hard to tell."""
+        """Raises a `Fault` if they disagree at `point`. Warns if rounding could hide a fault."""
         expected = self.reference(point)
         found = self.other(point)
         gaps = self._gaps(expected, found, [])
@@ -178,7 +180,7 @@ class Comparison:
         for leaf, array in got.items():
             others = [tree[leaf] for tree in moved if leaf in tree]
             if leaf not in want:
-                gaps[leaf] = tolerance.Gap("appears in only this one")
+                gaps[leaf] = tolerance.Gap("is not in the reference")
             elif gap := tolerance.gap(want[leaf], array, self.relative, others):
                 gaps[leaf] = gap
         return gaps
@@ -199,13 +201,13 @@ class Comparison:
         elif "state" not in found:
             after = {event: x for event, x in after.items() if event.site.role != "new state"}
         values_agree = "output" in found and "gradient" in leaf.part
-        if self.join and values_agree:  # What differs on the way to them is the lanes' own padding.
+        if self.join and values_agree:  # Forward values then differ only in the shards' padding.
             after = {event: array for event, array in after.items() if event.backward}
         if not self.backward:
             after = {event: array for event, array in after.items() if not event.backward}
         nudged = [record for _, record in references[1:]]
         if not self._gaps(expected, found, [results for results, _ in references[1:]]):
-            return dataclasses.replace(visible, hint=_ONLY_UNWATCHED)
+            return dataclasses.replace(visible, hint=_ONLY_UNRECORDED)
         place = locating.first_difference(before, after, nudged, self.relative, self.judge)
         if place:
             text = place.text
@@ -217,7 +219,7 @@ class Comparison:
 
 
 def _first_computed(differing: Sequence[Leaf], record: Record) -> Leaf:
-    """Of gradients, the first to be computed is that of the last module to run."""
+    """The first gradient to be computed is that of the last module to run."""
     orders = {event.site.module: event.site.order for event in record}
     gradients = [leaf for leaf in differing if leaf.part == "gradient"]
     return max(gradients, key=lambda leaf: orders.get(leaf.module or "", 0), default=differing[0])
@@ -241,7 +243,7 @@ def require_finite(variant: Variant, point: Any, parts: Sequence[str], hint: str
     visible = Finding(summary, f"{leaf} {text}", leaf.module, hint)
     for results, record in variant.records([point]):
         if first_not_finite(results, parts) is None:
-            raise Fault(dataclasses.replace(visible, hint=_ONLY_UNWATCHED))
+            raise Fault(dataclasses.replace(visible, hint=_ONLY_UNRECORDED))
         events = {event: array for event, array in record.items() if event.backward == backward}
         place = locating.first_not_finite(events)
         if place:
@@ -251,7 +253,7 @@ def require_finite(variant: Variant, point: Any, parts: Sequence[str], hint: str
 
 
 def _outside(visible: Finding, leaf: Leaf) -> Finding:
-    """The finding for a fault that shows in the results, and at no site before them."""
+    """The finding for a fault that shows in the results, but at no site."""
     if leaf.module is not None:
         return visible
     return dataclasses.replace(visible, detail=f"{visible.detail} (from {OUTSIDE_MODULES})")

@@ -1,6 +1,6 @@
-"""Running a traced function in float64, whatever dtypes its code asks for.
+"""Runs a traced function in float64, whatever dtypes its code asks for.
 
-JAX's own float64 mode would not do as a reference: it keeps every explicit cast to float32, and a
+JAX's x64 mode is not usable as a reference: it keeps every explicit cast to float32, and a
 key gives other samples in it. Here the operations are the same, and only their rounding differs.
 """
 
@@ -16,28 +16,28 @@ from jax.extend import core
 from haiku_models.battery import arrays, jaxprs
 from haiku_models.battery.report import Skip
 
-Choice = Callable[[jaxprs.Step], bool]
+Choice = Callable[[jaxprs.Operation], bool]
 
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "remat2")
-# These mean a particular dtype, or call code that was made for one.
+# These primitives depend on their dtype, or call code that does.
 _AS_WRITTEN = ("bitcast_convert_type", "nextafter", "reduce_precision", "callback", "ffi_call")
 
 
 def widened(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
     """Traces a function at `examples`, and compiles it with all its floats in float64."""
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
-    return of_jaxpr(jaxpr, shapes, lambda step: False)
+    return of_jaxpr(jaxpr, shapes, lambda op: False)
 
 
 def of_jaxpr(jaxpr: Any, shapes: Any, keeps: Choice) -> Callable[..., Any]:
-    """As `widened`, with results like `shapes`. What `keeps` chooses stays as it is."""
+    """As `widened`, with results like `shapes`. Operations that `keeps` picks keep their dtype."""
     compiled = jax.jit(functools.partial(_run, jaxpr, keeps, jaxprs.TOP))
 
     def run(*arguments: Any) -> Any:
         with jax.enable_x64(True):
             try:
                 results = arrays.to_host(compiled(*jax.tree.leaves(arguments)))
-            except Exception as error:  # The model has been traced, so this is not its doing.
+            except Exception as error:  # The model has been traced, so this is not its fault.
                 reason = str(error).partition("\n")[0]
                 raise Skip(f"the model has an operation with no float64 form: {reason}") from error
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
@@ -45,7 +45,7 @@ def of_jaxpr(jaxpr: Any, shapes: Any, keeps: Choice) -> Callable[..., Any]:
     return run
 
 
-def _run(jaxpr: Any, keeps: Choice, outer: jaxprs.Step, *arguments: Any) -> list[Any]:
+def _run(jaxpr: Any, keeps: Choice, outer: jaxprs.Operation, *arguments: Any) -> list[Any]:
     body = jaxprs.body_of(jaxpr)
     given = [*getattr(jaxpr, "consts", ()), *arguments]
     known = dict(zip([*body.constvars, *body.invars], given, strict=True))
@@ -60,34 +60,34 @@ def _run(jaxpr: Any, keeps: Choice, outer: jaxprs.Step, *arguments: Any) -> list
     return [read(variable) for variable in body.outvars]
 
 
-def _apply(step: jaxprs.Step, keeps: Choice, operands: Sequence[Any]) -> Sequence[Any]:
-    equation = step.equation
-    if step.name in _CALLS:
+def _apply(op: jaxprs.Operation, keeps: Choice, operands: Sequence[Any]) -> Sequence[Any]:
+    equation = op.equation
+    if op.name in _CALLS:
         called = next(
             equation.params[k] for k in ("jaxpr", "call_jaxpr", "call") if k in equation.params
         )
-        return _run(called, keeps, step, *operands)
+        return _run(called, keeps, op, *operands)
     params = equation.params
-    if step.name.endswith(_AS_WRITTEN) or (not step.is_control_flow and keeps(step)):
+    if op.name.endswith(_AS_WRITTEN) or (not op.is_control_flow and keeps(op)):
         pairs = zip(operands, equation.invars, strict=True)
         operands = [_cast(operand, variable.aval.dtype) for operand, variable in pairs]
     else:
-        params = {key: _wide_parameter(value, keeps, step) for key, value in params.items()}
+        params = {key: _wide_parameter(value, keeps, op) for key, value in params.items()}
     results = equation.primitive.bind(*operands, **params)
     return results if equation.primitive.multiple_results else [results]
 
 
-def _wide_parameter(value: Any, keeps: Choice, step: jaxprs.Step) -> Any:
+def _wide_parameter(value: Any, keeps: Choice, op: jaxprs.Operation) -> Any:
     """Widens a dtype, or traces a jaxpr again, such as a loop's body."""
     if isinstance(value, np.dtype):
         return _wide(value)
     if type(value) is tuple:
-        return tuple(_wide_parameter(item, keeps, step) for item in value)
+        return tuple(_wide_parameter(item, keeps, op) for item in value)
     if not isinstance(value, core.Jaxpr | core.ClosedJaxpr):
         return value
     given: list[Any] = [v.aval for v in jaxprs.body_of(value).invars]
     shapes = [jax.ShapeDtypeStruct(aval.shape, _wide(aval.dtype)) for aval in given]
-    traced = jax.make_jaxpr(functools.partial(_run, value, keeps, step))(*shapes)
+    traced = jax.make_jaxpr(functools.partial(_run, value, keeps, op))(*shapes)
     return traced if isinstance(value, core.ClosedJaxpr) else traced.jaxpr
 
 

@@ -17,7 +17,7 @@ def softplus(x: jax.Array) -> jax.Array:
 
 @jax.custom_jvp
 def _by_series(x: jax.Array) -> jax.Array:
-    """log(1 + e) is 2 artanh(e / (2 + e)), whose series is short, as e is 1 at the most."""
+    """log(1 + e) is 2 artanh(e / (2 + e)), whose series converges fast, as e is at most 1."""
     e = jnp.exp(-jnp.abs(x))
     ratio = e / (2 + e)
     series = jnp.zeros_like(x)

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 
 from haiku_models.nets.norms import BatchNorm
 
-_LEAST_SQUARED_NORM = 1e-12
+_MIN_SQUARED_NORM = 1e-12
 
 
 class Encoded(NamedTuple):
-    """What a `BYOL` network makes of one view."""
+    """A `BYOL` network's outputs for one view."""
 
     embedding: jax.Array  # [B, F]
     projection: jax.Array  # [B, P]
@@ -39,7 +39,7 @@ class BYOL(hk.Module):
       encoder: builds a module that maps inputs and `is_training` to features [B, F].
       hidden_size: of the projector and the predictor.
       projection_size: P.
-      predicts: whether there is a predictor, which a target network has no use for.
+      predicts: whether there is a predictor, which a target network does not need.
       bn_config: arguments of the heads' `BatchNorm`.
       name: the module's name.
     """
@@ -74,15 +74,18 @@ class BYOL(hk.Module):
 
 
 def encoder_of(modules: Mapping[str, Any]) -> dict[str, Any]:
-    """Picks the online encoder from Haiku parameters or state, named as it is when it is alone."""
+    """Picks the online encoder from Haiku parameters or state, without the prefix "online/"."""
     heads = "online/projector/", "online/predictor/"
-    own = {k: v for k, v in modules.items() if k.startswith("online/") and not k.startswith(heads)}
-    return {name.removeprefix("online/"): arrays for name, arrays in own.items()}
+    return {
+        name.removeprefix("online/"): arrays
+        for name, arrays in modules.items()
+        if name.startswith("online/") and not name.startswith(heads)
+    }
 
 
 def unit(x: jax.Array) -> jax.Array:
     """Scales each row of [..., P] to length 1."""
-    return x * jax.lax.rsqrt(jnp.maximum(jnp.sum(x**2, -1, keepdims=True), _LEAST_SQUARED_NORM))
+    return x * jax.lax.rsqrt(jnp.maximum(jnp.sum(x**2, -1, keepdims=True), _MIN_SQUARED_NORM))
 
 
 def loss(predictions: jax.Array, targets: jax.Array) -> jax.Array:
@@ -92,5 +95,5 @@ def loss(predictions: jax.Array, targets: jax.Array) -> jax.Array:
 
 
 def target_decay(first: Any, step: Any, steps: Any) -> jax.Array:
-    """The share of itself that the target keeps: `first` at step 0, rising to 1 at `steps`."""
+    """The decay of the target's moving average: `first` at step 0, rising to 1 at `steps`."""
     return 1 - (1 - first) * (1 + jnp.cos(jnp.pi * jnp.minimum(step / steps, 1))) / 2

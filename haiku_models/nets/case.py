@@ -1,4 +1,4 @@
-"""A model with example inputs, and what it promises: what the registry gives to the battery."""
+"""A case: a model, example inputs and the properties it declares, for the battery to check."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 from haiku_models.errors import UsageError
 
 Axes = Any
-"""As `jax.vmap`'s `in_axes`: an axis, None for an array without it, or a tree of those."""
+"""As `jax.vmap`'s `in_axes`: an axis, None for an array without it, or a tree of such axes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Padding:
     Attributes:
       padded: the case's inputs again, with more padding at the end of any axes, or with other
         values in the padding. Fill it with something other than zeros.
-      real: if the case's own outputs have padding, masks over their leading axes that are true
+      real: if the case's outputs have padding, masks over their leading axes that are true
         where an entry is real: one for all outputs, or a tree of them.
     """
 
@@ -50,7 +50,7 @@ class Permutation:
       output_axis: the outputs' axis of members; None for an output that must not change.
       relabel: for inputs that refer to members, as edges do to nodes. It takes `order`, in which
         new member i is old member `order[i]`, then the inputs as reordered along `axis`, and
-        returns the inputs with their references mended.
+        returns the inputs with their indices updated.
     """
 
     axis: Axes = 1
@@ -74,7 +74,7 @@ class Case:
       causality: see `Causality`.
       permutation: see `Permutation`.
       updates_state: if True, a call changes every entry of the state; if False, none.
-      stochastic: if True, another key gives another output; if False, the same.
+      stochastic: if True, a different key gives a different output; if False, the same output.
       strict: whether notes count as faults; or the properties for which they do.
       skip: the reason for each property that the model is not meant to have.
     """

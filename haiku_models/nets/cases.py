@@ -26,7 +26,7 @@ _GLN_SKIPS = {"dtypes": "a GLN computes in float32 or float64, as rounding would
 
 
 def rows(columns: int = WIDTH) -> np.ndarray:
-    """Four rows of noise."""
+    """Four rows of normal noise."""
     return np.random.default_rng(0).normal(size=(4, columns)).astype(np.float32)
 
 
@@ -36,7 +36,7 @@ def images(height: int, width: int) -> np.ndarray:
 
 
 def by_rows(build: Build, info: Mapping[str, int], **arguments: Any) -> Case:
-    """A model in training that treats each row by itself, and has no state that changes."""
+    """A model in training whose rows are independent, and whose state does not change."""
     return Case(
         lambda x, is_training: build(info, **arguments)(x, is_training),
         (rows(), True),

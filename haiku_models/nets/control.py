@@ -20,13 +20,13 @@ NORMS = ("none", "layer", "batch")
 HIDDEN_GAIN = math.sqrt(2)
 
 Layers = Sequence[tuple[int, int, int]]
-"""Of each convolution: its channels, the side of its kernel, and its stride."""
+"""Each convolution's channels, kernel size and stride."""
 NATURE_SIDE = 36
-"""The least height and width that the Nature CNN takes."""
+"""The minimum height and width of the Nature CNN's input."""
 
 
 class ControlMLP(hk.Module):
-    """Flattens [B, ...], with any actions [B, A] beside it, and maps that to [B, O].
+    """Flattens inputs [B, ...], appends any actions [B, A], and maps them to [B, O].
 
     Args:
       hidden_sizes: the width of each hidden layer.
@@ -34,7 +34,7 @@ class ControlMLP(hk.Module):
       activation: "tanh", "relu" or "silu".
       norm: "layer" puts layer norm before each activation, as PQN does. "batch" puts batch
         renormalisation on the inputs and after each activation, as CrossQ does.
-      output_gain: the scale of the last layer's weights. A small one starts a policy near uniform.
+      output_gain: the scale of the last layer's weights. A small gain starts a policy near uniform.
       name: the module's name.
     """
 
@@ -132,10 +132,10 @@ class PictureNet(hk.Module):
     """Unpadded ReLU convolutions and a ReLU layer, from pictures [B, H, W, C] to features.
 
     A picture of 36 by 36 or more gets the Nature CNN (Mnih et al. 2015) and 512 features. A smaller
-    one gets one or two convolutions and 128.
+    picture gets one or two convolutions and 128 features.
 
     Args:
-      layers: other convolutions.
+      layers: convolutions to use in place of the defaults.
       norm: "layer" puts layer norm, over the channels, before each ReLU.
       name: the module's name.
     """
@@ -149,14 +149,14 @@ class PictureNet(hk.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         side = min(x.shape[1:3])
-        for index, (channels, size, stride) in enumerate(self._layers or _usual_layers(side)):
+        for index, (channels, size, stride) in enumerate(self._layers or _default_layers(side)):
             if min(x.shape[1:3]) < size:
                 raise ValueError(
                     f"conv_{index}: expected a picture of at least {size} by {size}, got "
                     f"{list(x.shape[1:])}. Give fewer layers, or a smaller kernel or stride."
                 )
             if stride > 1 and size % stride == 0:  # The same sums, in three quarters of the time.
-                x = _squares_as_channels(x, stride)
+                x = _space_to_depth(x, stride)
                 size //= stride
                 stride = 1
             init = _orthogonal(HIDDEN_GAIN)
@@ -170,7 +170,7 @@ class PictureNet(hk.Module):
 
 
 def linear(size: int, gain: float, name: str) -> products.Linear:
-    """A layer whose matrix starts as `gain` times an orthogonal one."""
+    """A layer whose matrix starts as `gain` times an orthogonal matrix."""
     return products.Linear(size, w_init=_orthogonal(gain), name=name)
 
 
@@ -178,13 +178,13 @@ def _layer_norm(x: jax.Array, norm: str, name: str) -> jax.Array:
     return hk.LayerNorm(-1, True, True, name=name)(x) if norm == "layer" else x
 
 
-def _usual_layers(side: int) -> Layers:
+def _default_layers(side: int) -> Layers:
     if side >= NATURE_SIDE:
         return (32, 8, 4), (64, 4, 2), (64, 3, 1)
     return ((16, 4, 2), (32, 3, 1)) if side >= 16 else ((16, min(side, 3), 1),)
 
 
-def _squares_as_channels(x: jax.Array, side: int) -> jax.Array:
+def _space_to_depth(x: jax.Array, side: int) -> jax.Array:
     rows, height, width, channels = x.shape
     down, across = height // side, width // side
     x = x[:, : down * side, : across * side].reshape(rows, down, side, across, side, channels)
@@ -192,7 +192,7 @@ def _squares_as_channels(x: jax.Array, side: int) -> jax.Array:
 
 
 def _orthogonal(gain: float) -> hk.initializers.Initializer:
-    """Haiku's own promotes ranks, and fails in half precision."""
+    """Haiku's orthogonal initialiser promotes ranks, and fails in half precision."""
 
     def init(shape: Sequence[int], dtype: Any) -> jax.Array:
         inputs, outputs = math.prod(shape[:-1]), shape[-1]

@@ -2,8 +2,8 @@
 
 XLA's CPU backend is quick at plain forward convolutions and at matrix products, but up to twenty
 times slower at the dilated and transposed convolutions that differentiation makes. So on a CPU the
-derivative is written in terms whose transposes are of the quick kind. It is a JVP, so that forward
-mode works too. Accelerators get JAX's own derivative.
+derivative is written with operations whose transposes are fast. It is a JVP, so that forward
+mode works too. Accelerators get JAX's built-in derivative.
 
 Axes: B batch, H and W the input's height and width, Y and X the output's, K and L the kernel's,
 G groups, C input channels of a group, O output channels of a group.
@@ -22,8 +22,8 @@ from jax import lax
 from haiku_models.nets import platforms, products
 
 Pair = tuple[int, int]
-_NARROW = 16  # XLA keeps its quickest convolution for more channels than this.
-_FEW_PIXELS = 9  # Each is a product of its own, which takes time to compile.
+_NARROW = 16  # XLA uses its fastest convolution only for more channels than this.
+_FEW_PIXELS = 9  # Each pixel is a separate product, which takes time to compile.
 
 
 class Window(NamedTuple):
@@ -46,7 +46,7 @@ class Conv2D(hk.Module):
       groups: G.
       padding: by default half the kernel on every side, as PyTorch's ResNets have. "SAME" pads
         less before than after when the stride is 2, and so gives other values. Also "VALID".
-      with_bias: whether to add one.
+      with_bias: whether to add a bias.
       w_init: by default Haiku's, a truncated normal of variance 1 / fan-in.
       name: the module's name.
     """
@@ -78,8 +78,8 @@ class Conv2D(hk.Module):
                 f"{self._channels} output channels."
             )
         shape = (*self._kernel, x.shape[3] // self._groups, self._channels)
-        usual = hk.initializers.TruncatedNormal((shape[0] * shape[1] * shape[2]) ** -0.5)
-        w = self.kernel(shape, x.dtype, self._w_init or usual)
+        default_init = hk.initializers.TruncatedNormal((shape[0] * shape[1] * shape[2]) ** -0.5)
+        w = self.kernel(shape, x.dtype, self._w_init or default_init)
         spans = [(size - 1) * self._rate + 1 for size in self._kernel]
         vertical, horizontal = (
             [(span // 2, span // 2) for span in spans]
@@ -103,18 +103,18 @@ def convolve(x: jax.Array, w: jax.Array, window: Window) -> jax.Array:
 
 
 def convolve_on_cpu(x: jax.Array, w: jax.Array, window: Window) -> jax.Array:
-    """A CPU's way to `convolve`."""
+    """The CPU implementation of `convolve`."""
     if any(map(jax.export.is_symbolic_dim, x.shape[1:3])):
-        return _with_quick_derivative(x, w, window)
+        return _with_fast_derivative(x, w, window)
     down = _overlaps(x.shape[1], w.shape[0], window.padding[0], window)
     across = _overlaps(x.shape[2], w.shape[1], window.padding[1], window)
     if 0 < len(down) * len(across) < min(w.shape[0] * w.shape[1], _FEW_PIXELS):
         return _pixel_by_pixel(x, w, down, across, window.groups)
-    return _with_quick_derivative(x, w, window)
+    return _with_fast_derivative(x, w, window)
 
 
 class _Overlap(NamedTuple):
-    """Along one axis, the inputs that one output sees, and the taps that meet them."""
+    """Along one axis, the inputs that one output reads, and the kernel taps applied to them."""
 
     inputs: slice
     taps: slice
@@ -139,9 +139,9 @@ def _pixel_by_pixel(
     kernels = jnp.moveaxis(w.reshape(*w.shape[:3], groups, -1), 3, 0)  # [G, K, L, C, O]
     pixels = []
     for rows, columns in itertools.product(down, across):
-        seen = lax.collapse(x[:, :, rows.inputs, columns.inputs], 2, 5)
+        patch = lax.collapse(x[:, :, rows.inputs, columns.inputs], 2, 5)
         taps = lax.collapse(kernels[:, rows.taps, columns.taps], 1, 4)
-        pixels.append(products.matmul_on_cpu(seen, taps))
+        pixels.append(products.matmul_on_cpu(patch, taps))
     y = jnp.moveaxis(jnp.stack(pixels, 2), 0, 2)  # [B, YX, G, O]
     return y.reshape(y.shape[0], len(down), len(across), w.shape[3])
 
@@ -159,7 +159,7 @@ def _plain(x: jax.Array, w: jax.Array, window: Window, kernel_axes: str = "HWIO"
 
 
 def _narrow(x: jax.Array, w: jax.Array, window: Window) -> jax.Array:
-    """A narrow layer computes a few neighbouring pixels at once, as the channels of one."""
+    """A narrow layer computes a few neighbouring pixels at once, as the channels of one pixel."""
     if (count := _pixels_at_once(x.shape[2], w.shape, window)) == 1:
         return _plain(x, w, window)
     shifted = jnp.concatenate([_pad(w, {1: (i, count - 1 - i)}) for i in range(count)], -1)
@@ -176,20 +176,20 @@ def _pixels_at_once(width: int, kernel: tuple[int, ...], window: Window) -> int:
     return count if is_plain and fits and max(inputs, outputs) <= _NARROW < count * outputs else 1
 
 
-_with_quick_derivative = jax.custom_jvp(_narrow, nondiff_argnums=(2,))
+_with_fast_derivative = jax.custom_jvp(_narrow, nondiff_argnums=(2,))
 
 
-@functools.partial(_with_quick_derivative.defjvp, symbolic_zeros=True)
+@functools.partial(_with_fast_derivative.defjvp, symbolic_zeros=True)
 def _derivative(
     window: Window, primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
     (x, w), (dx, dw) = primals, tangents
-    y, terms = _with_quick_derivative(x, w, window), []
+    y, terms = _with_fast_derivative(x, w, window), []
     size = y.shape[1], y.shape[2]
     if not isinstance(dx, jax.custom_derivatives.SymbolicZero):
         terms.append(_linear_in_input(dx, w, window, y))
     if not isinstance(dw, jax.custom_derivatives.SymbolicZero):
-        # Without the checkpoint, its copies of the input would be kept for the backward pass.
+        # Without the checkpoint, shifted copies of the input would be kept for the backward pass.
         linear = jax.checkpoint(_linear_in_kernel, static_argnums=(2, 3), prevent_cse=False)
         terms.append(linear(x, dw, window, size))
     return y, functools.reduce(jnp.add, terms)
@@ -198,7 +198,7 @@ def _derivative(
 def _linear_in_input(x: jax.Array, w: jax.Array, window: Window, y: jax.Array) -> jax.Array:
     """Transposing a convolution swaps the kernel's channel axes. Here they start out swapped.
 
-    XLA's quick path takes only the usual layout, and the barrier keeps it from undoing the swap.
+    XLA's fast path takes only the default layout, and the barrier keeps it from undoing the swap.
     A narrow layer is written as the transpose of its transpose, which is then a narrow layer too.
     """
     vertical, horizontal = (

@@ -15,7 +15,7 @@ _ROWS: contextvars.ContextVar[jax.Array | None] = contextvars.ContextVar("rows",
 
 @contextlib.contextmanager
 def global_rows(rows: jax.Array) -> Iterator[None]:
-    """Tells the `row_dropout` calls inside which `rows` [B] of the global batch they are given."""
+    """Sets which `rows` [B] of the global batch the dropout calls inside are given."""
     token = _ROWS.set(rows)
     try:
         yield
@@ -24,9 +24,9 @@ def global_rows(rows: jax.Array) -> Iterator[None]:
 
 
 def row_dropout(key: jax.Array, rate: float, x: jax.Array) -> jax.Array:
-    """As `hk.dropout` on x [B, ...], but a row's mask depends on `key` and its global row alone.
+    """As `hk.dropout` on x [B, ...], but a row's mask depends only on `key` and its global index.
 
-    The harness supplies the rows. Without it they are 0 to B - 1.
+    The harness sets the indices with `global_rows`. By default they are 0 to B - 1.
     """
     return _dropped(_row_keys(key, x), rate, x)
 
@@ -34,7 +34,7 @@ def row_dropout(key: jax.Array, rate: float, x: jax.Array) -> jax.Array:
 def hashed_dropout(rate: float, x: jax.Array) -> jax.Array:
     """As `row_dropout` with Haiku's next key, for large arrays. With a rate of 0 it takes no key.
 
-    Each entry's number is hashed with its row's key. On a CPU, drawing from JAX's generator would
+    Each entry's index is hashed with its row's key. On a CPU, drawing from JAX's generator would
     take longer than a transformer's layers do.
     """
     check_rate(rate)
@@ -44,20 +44,20 @@ def hashed_dropout(rate: float, x: jax.Array) -> jax.Array:
         _row_keys(hk.next_rng_key(), x)
     )
     first, second = (seed.reshape(-1, *[1] * (x.ndim - 1)) for seed in seeds.T)
-    places = jnp.arange(x[0].size, dtype=jnp.uint32).reshape(1, *x.shape[1:])
-    bits = scrambled(scrambled(places + first) ^ second)
+    positions = jnp.arange(x[0].size, dtype=jnp.uint32).reshape(1, *x.shape[1:])
+    bits = scrambled(scrambled(positions + first) ^ second)
     return jnp.where(bits >= np.uint32(rate * 2**32), x / (1 - rate), 0)
 
 
 def scrambled(x: Any) -> Any:
-    """Permutes the uint32s, of JAX or NumPy, with the constants of MurmurHash3's finaliser."""
+    """Hashes a JAX or NumPy array of uint32, one to one, with MurmurHash3's finaliser."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)
 
 
 def rows_of(x: jax.Array) -> jax.Array:
-    """Which rows [B] of the global batch x [B, ...] holds."""
+    """The indices [B] in the global batch of the rows of x [B, ...]."""
     if (rows := _ROWS.get()) is None:
         return jnp.arange(len(x))
     if len(rows) != len(x):
@@ -73,15 +73,15 @@ def _row_keys(key: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def member_dropout(
-    key: jax.Array, rate: float, x: jax.Array, examples: jax.Array, places: jax.Array
+    key: jax.Array, rate: float, x: jax.Array, examples: jax.Array, positions: jax.Array
 ) -> jax.Array:
     """As `row_dropout` for members x [N, ...], such as nodes, of the batch's `examples` [N].
 
-    A member's mask depends on its example's global row, and on its place [N] in that example.
+    A member's mask depends on its example's global row, and on its position [N] in that example.
     """
     rows = examples if (known := _ROWS.get()) is None else jnp.take(known, examples, mode="clip")
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
-    return _dropped(jax.vmap(jax.random.fold_in)(keys, places), rate, x)
+    return _dropped(jax.vmap(jax.random.fold_in)(keys, positions), rate, x)
 
 
 def check_rate(rate: float) -> None:

@@ -8,7 +8,7 @@ from haiku_models.nets.pooling import max_pool
 
 
 class LeNet(hk.Module):
-    """Maps images [B, H, W, C] to logits [B, K]: convolutions that each pool, then two layers.
+    """Maps images [B, H, W, C] to logits [B, K]: pooled convolutions, then two linear layers.
 
     With no `num_classes`, the result is the hidden layer.
     """
@@ -26,11 +26,11 @@ class LeNet(hk.Module):
         self._num_classes, self._channels, self._hidden_size = num_classes, channels, hidden_size
 
     def __call__(self, inputs: jax.Array, is_training: bool) -> jax.Array:
-        least = 2 ** (len(self._channels) + 1) - 1
-        if min(inputs.shape[1:3]) < least:
+        min_side = 2 ** (len(self._channels) + 1) - 1
+        if min(inputs.shape[1:3]) < min_side:
             raise ValueError(
-                f"lenet: expected images of at least {least} by {least}, got {list(inputs.shape)}. "
-                "Resize them, or take fewer layers of channels."
+                f"lenet: expected images of at least {min_side} by {min_side}, got "
+                f"{list(inputs.shape)}. Resize them, or take fewer layers of channels."
             )
         x = inputs
         for index, channels in enumerate(self._channels):

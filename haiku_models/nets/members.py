@@ -16,7 +16,7 @@ Network = Callable[[Any, bool], jax.Array]
 def ensemble(build: Callable[[], Network], num_members: int) -> Network:
     """Returns a network with outputs [B, E, O], whose members' weights are under `member_K/`.
 
-    They are not vmapped, since Haiku cannot map a network that writes state.
+    The members are not vmapped, since Haiku cannot map a network that writes state.
     """
 
     def network(inputs: Any, is_training: bool) -> jax.Array:

@@ -1,8 +1,8 @@
 """An agent's memory of its episode.
 
-A module maps inputs [B, T, D] and a carry to outputs and the next carry, and gives the same however
-the steps are cut into calls. A carry of zeros is an empty memory, to which a row goes back wherever
-`first` is set.
+A module maps inputs [B, T, D] and a carry to outputs and the next carry. The outputs do not depend
+on how the steps are split into calls. A carry of zeros is an empty memory, and a row is reset to
+that wherever `first` is set.
 
 Axes: B environments, T steps, M steps that are remembered, L layers, D input features, H features.
 """
@@ -19,15 +19,15 @@ from haiku_models.nets.text import attention
 
 Carry = dict[str, jax.Array]
 
-_KEEP_BIAS = 2.0  # A gate starts out mostly shut, so that what it guards passes through.
+_KEEP_BIAS = 2.0  # Gates start mostly closed, so that the previous value passes through.
 
 
 class GRU(hk.Module):
-    """A ReLU layer and a gated recurrent unit (Cho et al. 2014), with their outputs side by side.
+    """A ReLU layer and a gated recurrent unit (Cho et al. 2014), with their outputs concatenated.
 
     Args:
       size: H.
-      name: the module's.
+      name: the module's name.
     """
 
     def __init__(self, size: int, name: str = "gru") -> None:
@@ -47,16 +47,16 @@ class GRU(hk.Module):
         from_inputs = linear(3 * size, 1.0, "gates")(x)
         init = hk.initializers.TruncatedNormal(size**-0.5)
         recurrent = hk.get_parameter("recurrent", (size, 3 * size), x.dtype, init)
-        # Its units start out keeping their values for 1 to 50 steps (Tallec and Ollivier 2018).
+        # The units start out keeping their values for 1 to 50 steps (Tallec and Ollivier 2018).
         keep_bias = jnp.linspace(0, 2 * _KEEP_BIAS, size, dtype=x.dtype)[None]
 
         def one_step(hidden: jax.Array, given: Any) -> tuple[jax.Array, jax.Array]:
             from_input, is_first = given
             hidden = jnp.where(is_first[:, None], 0, hidden)
             reset, keep, new = jnp.split(from_input, 3, axis=1)
-            own_reset, own_keep, own_new = jnp.split(hidden @ recurrent, 3, axis=1)
-            new = jnp.tanh(new + jax.nn.sigmoid(reset + own_reset) * own_new)
-            hidden = new + jax.nn.sigmoid(keep + own_keep + keep_bias) * (hidden - new)
+            hidden_reset, hidden_keep, hidden_new = jnp.split(hidden @ recurrent, 3, axis=1)
+            new = jnp.tanh(new + jax.nn.sigmoid(reset + hidden_reset) * hidden_new)
+            hidden = new + jax.nn.sigmoid(keep + hidden_keep + keep_bias) * (hidden - new)
             return hidden, hidden
 
         steps = from_inputs.swapaxes(0, 1), first.T
@@ -65,7 +65,7 @@ class GRU(hk.Module):
 
 
 class GatedTransformerXL(hk.Module):
-    """Transformer-XL with its norms first and gates for sums: GTrXL (Parisotto et al. 2020).
+    """GTrXL (Parisotto et al. 2020): a pre-norm Transformer-XL with gated residual connections.
 
     At each layer a step attends to itself and to the M steps before it, within its episode. The
     norms have no scale or offset, as a matrix follows each, so the carry holds normalised inputs.
@@ -74,8 +74,8 @@ class GatedTransformerXL(hk.Module):
       size: H, an even multiple of `num_heads`.
       steps: M.
       num_layers: L.
-      num_heads: of attention.
-      name: the module's.
+      num_heads: attention heads.
+      name: the module's name.
     """
 
     def __init__(
@@ -94,7 +94,7 @@ class GatedTransformerXL(hk.Module):
         self._num_heads = num_heads
 
     def initial_carry(self, rows: int, dtype: Any = float) -> Carry:
-        """An empty memory: each layer's inputs [B, M, H], and how many [B] are of this episode."""
+        """An empty memory: each layer's inputs [B, M, H], and how many [B] are in this episode."""
         shape = rows, self._steps, self._size
         layers = {f"layer_{index}": jnp.zeros(shape, dtype) for index in range(self._num_layers)}
         return layers | {"filled": jnp.zeros(rows, dtype)}
@@ -123,7 +123,7 @@ class _GatedBlock(hk.Module):
     def __call__(
         self, h: jax.Array, memory: jax.Array, shared: attention.Shared
     ) -> tuple[jax.Array, jax.Array]:
-        """Maps h [B, T, H] and the memory [B, M, H] to new ones."""
+        """Returns the new h [B, T, H] and the new memory [B, M, H]."""
         size = h.shape[2]
         normed = _normalised(h)
         attend = attention.RelativeAttention(size**-0.5, "attention")

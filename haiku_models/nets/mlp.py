@@ -23,7 +23,7 @@ def gaussian_head(outputs: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 class MLP(hk.Module):
-    """Flattens [B, ...] and maps it to [B, O] through ReLU layers; with none it is linear."""
+    """Flattens [B, ...] and maps it to [B, O] through any number of ReLU layers."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class PeriodicFeatures(hk.Module):
     """Maps each input to the sines and cosines of F learned frequencies: [B, D] to [E, B, 2DF].
 
     This lets an MLP fit the sharp steps that trees fit (Gorishniy et al. 2022). Unlike in that
-    paper, the frequencies' first scale is not tuned to the data: it rises from member to member
+    paper, the frequencies' initial scale is not tuned to the data: it rises from member to member
     across `scales`, so that the ensemble holds both smooth and sharp models.
     """
 
@@ -131,9 +131,9 @@ class MLPEnsemble(Ensemble):
       hidden_sizes: the width of each hidden layer.
       num_outputs: O.
       num_members: E.
-      num_frequencies: of `PeriodicFeatures`, which join the inputs; 0 for none.
-      frequency_scales: their first scale in the first member, and in the last.
-      num_continuous: how many of the inputs, from the first, get them; by default all.
+      num_frequencies: F, of the `PeriodicFeatures` that are appended to the inputs; 0 for none.
+      frequency_scales: the frequencies' initial scale in the first member, and in the last.
+      num_continuous: how many leading inputs get periodic features; by default all.
       dropout_rate: after each hidden layer, in training.
       name: the module's name.
     """

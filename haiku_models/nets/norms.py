@@ -1,4 +1,4 @@
-"""Batch norm that can be trusted on several devices and in half precision, and its kin.
+"""Normalisation layers that are accurate on several devices and in half precision.
 
 Axes: C channels, which come last.
 """
@@ -19,7 +19,7 @@ _AXIS: contextvars.ContextVar[str | None] = contextvars.ContextVar("axis", defau
 
 @contextlib.contextmanager
 def synchronised(axis_name: str | None) -> Iterator[None]:
-    """Makes each batch norm inside that names no device axis take its statistics over this one."""
+    """Sets the device axis of every batch norm inside that has no `cross_replica_axis`."""
     token = _AXIS.set(axis_name)
     try:
         yield
@@ -30,7 +30,7 @@ def synchronised(axis_name: str | None) -> Iterator[None]:
 class BatchNorm(hk.Module):
     """Normalises each channel of [..., C] over all other axes (Ioffe and Szegedy 2015).
 
-    Statistics are float32 at the least, and the variance is taken about the mean, so it survives a
+    Statistics are at least float32, and the variance is taken about the mean, so it survives a
     mean far above the spread. The running `mean` and `variance` start at 0 and 1. They are plain
     averages of the first batches, and moving averages once `count` has grown.
 
@@ -40,7 +40,7 @@ class BatchNorm(hk.Module):
       decay_rate: of the running statistics; one minus PyTorch's momentum.
       eps: added to the variance.
       scale_init: by default ones.
-      cross_replica_axis: the device axis to take statistics over. The harness supplies its own.
+      cross_replica_axis: the device axis to take statistics over. The harness sets a default.
       name: the module's name.
     """
 
@@ -81,14 +81,14 @@ class BatchNorm(hk.Module):
         else:
             centred, residue = x - mean, jnp.zeros_like(mean)
         if is_training:
-            _take_in(running, mean, variance, self._decay_rate, has_entries)
+            _update_running(running, mean, variance, self._decay_rate, has_entries)
 
         factor = lax.rsqrt(variance + self._eps)
         if self._create_scale:
             factor *= hk.get_parameter("scale", shape, inputs.dtype, self._scale_init).astype(
                 x.dtype
             )
-        # With the residue in the shift, its gradient needs no pass of its own over the inputs.
+        # With the residue in the shift, its gradient needs no extra pass over the inputs.
         shift = -residue * factor
         if self._create_offset:
             shift += hk.get_parameter("offset", shape, inputs.dtype, jnp.zeros).astype(x.dtype)
@@ -100,12 +100,12 @@ class BatchRenorm(hk.Module):
 
     In training, the normalised batch is scaled by r and shifted by d, which carry no gradient. They
     move it to where the running statistics would put it, but r stays within 1/3 to 3, and d within
-    5. Its state is `BatchNorm`'s, and is shared across devices in the same way.
+    5. The state is as in `BatchNorm`, and is shared across devices in the same way.
 
     Args:
       decay_rate: of the running statistics.
       eps: added to the variances.
-      warmup: for so many batches it is plain batch norm.
+      warmup: the number of batches for which it is plain batch norm.
       name: the module's name.
     """
 
@@ -132,12 +132,12 @@ class BatchRenorm(hk.Module):
             return ((x - running.mean) * (running_factor * scale) + offset).astype(inputs.dtype)
         axis = None if hk.running_init() else _AXIS.get()
         centred, residue, mean, variance, _ = _moments(x, None, axis)
-        _take_in(running, mean, variance, self._decay_rate)
-        own_factor = lax.rsqrt(variance + self._eps)
+        _update_running(running, mean, variance, self._decay_rate)
+        batch_factor = lax.rsqrt(variance + self._eps)
         is_warm = running.batches >= self._warmup
-        r = jnp.where(is_warm, jnp.clip(running_factor / own_factor, 1 / 3, 3), 1)
+        r = jnp.where(is_warm, jnp.clip(running_factor / batch_factor, 1 / 3, 3), 1)
         d = jnp.where(is_warm, jnp.clip((mean - running.mean) * running_factor, -5, 5), 0)
-        factor = own_factor * lax.stop_gradient(r) * scale
+        factor = batch_factor * lax.stop_gradient(r) * scale
         shift = lax.stop_gradient(d) * scale + offset - residue * factor
         return (centred * factor + shift).astype(inputs.dtype)
 
@@ -149,28 +149,28 @@ class _Running(NamedTuple):
 
 
 def _running(shape: tuple[int, ...], dtype: Any) -> _Running:
-    """The present module's statistics."""
+    """The current module's running statistics."""
     mean = hk.get_state("mean", shape, dtype, jnp.zeros)
     variance = hk.get_state("variance", shape, dtype, jnp.ones)
     return _Running(mean, variance, hk.get_state("count", (), jnp.int32, jnp.zeros))
 
 
-def _take_in(
+def _update_running(
     old: _Running, mean: jax.Array, variance: jax.Array, decay_rate: float, counts: Any = True
 ) -> None:
-    """Moves the present module's statistics towards a batch's, if that `counts`."""
-    share = jnp.maximum(1 - decay_rate, 1 / (old.batches.astype(mean.dtype) + 1)) * counts
-    for key, own, new in (("mean", old.mean, mean), ("variance", old.variance, variance)):
-        hk.set_state(key, (own + share * (new - own)).astype(own.dtype))
+    """Moves the current module's running statistics towards a batch's, if the batch `counts`."""
+    rate = jnp.maximum(1 - decay_rate, 1 / (old.batches.astype(mean.dtype) + 1)) * counts
+    for key, value, new in (("mean", old.mean, mean), ("variance", old.variance, variance)):
+        hk.set_state(key, (value + rate * (new - value)).astype(value.dtype))
     hk.set_state("count", old.batches + counts)
 
 
 def _moments(
     x: jax.Array, mask: jax.Array | None, axis_name: str | None
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array | bool]:
-    """Returns x less a guess at its mean, then [1, ..., C] what that left, the mean and variance.
+    """Returns x - guess, mean - guess, the mean, the variance, and whether any entry counted.
 
-    The last is whether any entry counted.
+    The guess is this device's estimate of the mean. The statistics are [1, ..., C].
     """
     weights = None if mask is None else mask[..., None].astype(x.dtype)
 
@@ -184,12 +184,12 @@ def _moments(
 
     entries: Any = math.prod(x.shape[:-1]) if weights is None else weights.sum()
     # The results do not depend on this first guess at the mean, so it needs no gradient.
-    own_guess = guess = lax.stop_gradient(mean(total(x), entries))
+    local_guess = guess = lax.stop_gradient(mean(total(x), entries))
     first, second = total(x - guess), total((x - guess) ** 2)
     if axis_name is not None and lax.axis_size(axis_name) > 1:
-        # One exchange: each device's sums are then moved from its own guess to a common one.
-        own = jnp.stack([jnp.full_like(guess, entries), guess, first, second])
-        counts, guesses, firsts, seconds = lax.all_gather(own, axis_name, axis=1)
+        # One exchange: each device's sums are then shifted from its local guess to a common guess.
+        local = jnp.stack([jnp.full_like(guess, entries), guess, first, second])
+        counts, guesses, firsts, seconds = lax.all_gather(local, axis_name, axis=1)
         entries = counts.sum(axis=0).max()
         guess = lax.stop_gradient(mean((counts * guesses).sum(axis=0), entries))
         shifts = guesses - guess[None]
@@ -197,7 +197,7 @@ def _moments(
         second = (seconds + shifts * (2 * firsts + counts * shifts)).sum(axis=0)
     error = mean(first, entries)
     variance = jnp.maximum(mean(second, entries) - error**2, 0)
-    return x - own_guess, guess - own_guess + error, guess + error, variance, entries > 0
+    return x - local_guess, guess - local_guess + error, guess + error, variance, entries > 0
 
 
 class FilterResponseNorm(hk.Module):

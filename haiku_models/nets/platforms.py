@@ -1,7 +1,7 @@
-"""Choosing between a CPU's way to compute something and an accelerator's.
+"""Chooses between a CPU implementation and an accelerator implementation of a function.
 
 The choice is made when a program is lowered. So an export, or a program compiled for devices that
-this machine lacks, gets the way that suits the device on which it will run.
+this machine lacks, gets the implementation for the device on which it will run.
 """
 
 import functools
@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 
-# The jit keeps both ways and their derivatives from being traced again for each like layer. It is
+# The jit saves tracing both functions and their derivatives again for each equal layer. It is
 # inlined, as XLA's FAST_COMPILE preset gives wrong gradients for a choice that layers share.
 @functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="options", inline=True)
 def choose(

@@ -14,11 +14,11 @@ _BLOCK = 64
 
 
 class PointMLP(hk.Module):
-    """Moves each point of [..., D] by a function of its place. At first they barely move.
+    """Moves each point of [..., D] by a function of its position, initially very little.
 
     Args:
       width: of each hidden layer.
-      depth: how many there are.
+      depth: the number of hidden layers.
       name: the module's name.
     """
 
@@ -31,7 +31,7 @@ class PointMLP(hk.Module):
     def __call__(self, points: jax.Array, is_training: bool) -> jax.Array:
         x = points
         for index in range(self._depth):
-            # Biases spread the first layer's kinks over the cloud: without, all cross its centre.
+            # Biases spread the first layer's kinks over the cloud, and away from its centre.
             spread = None if index else hk.initializers.RandomUniform(-1, 1)
             x = jax.nn.relu(hk.Linear(self._width, b_init=spread, name=f"hidden_{index}")(x))
         small = hk.initializers.TruncatedNormal(0.01 / x.shape[-1] ** 0.5)
@@ -43,7 +43,7 @@ def squared_distances(
 ) -> jax.Array:
     """From each of `points` [N, D] to the nearest of `others` [M, D] that `is_real` [M].
 
-    The search never holds all N times M distances, and the gradient goes through its results alone.
+    The search never holds all N times M distances, and only its results get a gradient.
     """
     candidates = others if is_real is None else jnp.where(is_real[:, None], others, jnp.inf)
     clouds = lax.stop_gradient((points, candidates))
@@ -57,7 +57,7 @@ def chamfer_distance(
     first_is_real: jax.Array | None = None,
     second_is_real: jax.Array | None = None,
 ) -> jax.Array:
-    """The mean squared distance to the nearest point of the other cloud, summed over both ways.
+    """The mean squared distance to the nearest point of the other cloud, summed both ways.
 
     The clouds are [N, D] and [M, D]. The masks [N] and [M] are false for padding of any values.
     """
@@ -85,8 +85,8 @@ def _nearest_by_blocks(points: jax.Array, others: jax.Array) -> jax.Array:
     def consider(index: jax.Array, best: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         # By differences: expanding the square would lose small distances to rounding.
         squares = [(x[None] - y[:, None]) ** 2 for x, y in zip(axes, blocks[index].T, strict=True)]
-        least = sum(squares[1:], squares[0]).min(axis=0)
-        return jnp.minimum(least, best[0]), jnp.where(least < best[0], index, best[1])
+        minimum = sum(squares[1:], squares[0]).min(axis=0)
+        return jnp.minimum(minimum, best[0]), jnp.where(minimum < best[0], index, best[1])
 
     start = jnp.full_like(axes[0], jnp.inf), jnp.zeros(len(points), jnp.int32)
     _, block = lax.fori_loop(jnp.int32(0), jnp.int32(len(blocks)), consider, start)

@@ -48,5 +48,5 @@ def _of_slices(
 
 
 def _larger(best: jax.Array, view: jax.Array) -> jax.Array:
-    """As `jnp.maximum`, but of equal values the first gets the whole gradient, as elsewhere."""
+    """As `jnp.maximum`, but of equal values the first gets the whole gradient, as in XLA."""
     return jnp.where((view > best) | jnp.isnan(view), view, best)

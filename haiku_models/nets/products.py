@@ -1,6 +1,6 @@
-"""Matrix products whose gradients are quick on a CPU.
+"""Matrix products whose gradients are fast on a CPU.
 
-XLA's fast kernel there cannot take a transposed left operand, and its other one has half the speed.
+XLA's fast kernel there cannot take a transposed left operand, and its fallback has half the speed.
 The gradient of a right operand is such a product, so here the transpose is made first.
 """
 
@@ -21,7 +21,7 @@ def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def matmul_on_cpu(a: jax.Array, b: jax.Array) -> jax.Array:
-    """A CPU's way to `matmul`."""
+    """The CPU implementation of `matmul`."""
     dtype = jnp.result_type(a, b)
     a = a.astype(dtype)
     b = b.astype(dtype)
@@ -61,7 +61,7 @@ class Linear(hk.Module):
     def affine(
         self, width: int, dtype: Any, product: Callable[[jax.Array], jax.Array]
     ) -> jax.Array:
-        """Adds the bias to what `product` makes of the matrix [width, size]."""
+        """Returns `product(w) + b`, for weights w [width, size]."""
         init = self._init or hk.initializers.TruncatedNormal(width**-0.5)
         y = product(hk.get_parameter("w", (width, self._size), dtype, init))
         bias = hk.get_parameter("b", [self._size], dtype, jnp.zeros)

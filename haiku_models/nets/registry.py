@@ -1,4 +1,4 @@
-"""The one table of models, by the names that `model.name` takes."""
+"""The table of all models, by the names that `model.name` takes."""
 
 import dataclasses
 import functools
@@ -151,9 +151,9 @@ MODELS = {
 _ADDED: dict[str, Entry] = {}
 
 
-def add(name: str, own: Entry) -> None:
-    """Lets `entry` find a user's network. It is not listed among the `MODELS`."""
-    _ADDED[name] = own
+def add(name: str, user_entry: Entry) -> None:
+    """Registers a user's network, which `entry` then finds. It is not listed in `MODELS`."""
+    _ADDED[name] = user_entry
 
 
 def knows(name: str) -> bool:
@@ -170,7 +170,7 @@ def entry(name: str) -> Entry:
 
 
 def check_fits(name: str, family: str, task: str | None) -> None:
-    """Refuses a model that an experiment for `family` cannot train on `task`, or on any."""
+    """Refuses a model that an experiment for `family` cannot train on `task` (None: any task)."""
     found = entry(name)
     if found.family == OWN and family != "gln":
         return
@@ -194,7 +194,7 @@ def build(name: str, data_info: DataInfo, **arguments: Any) -> Any:
 
 
 def cases(name: str) -> Mapping[str, Case]:
-    """Returns an entry's small cases for the battery, by what each shows. They are strict."""
+    """Returns an entry's small cases for the battery, by name. All are strict."""
     found = entry(name).cases(functools.partial(build, name))
     return {kind: dataclasses.replace(case, strict=True) for kind, case in found.items()}
 

@@ -1,4 +1,4 @@
-"""An ensemble of MLPs for tables, which embeds each number by itself before mixing them.
+"""An ensemble of MLPs for tables, which embeds each continuous input separately.
 
 Axes: B batch, D inputs, C continuous inputs, E members, F frequencies, K bins, W numbers of an
 embedding, O outputs.
@@ -18,15 +18,15 @@ from haiku_models.nets.dropout import hashed_dropout
 _EMBEDDING_SIZE = 3
 _BINS = 24
 _NARROWEST_BIN = 1e-6
-_SCALE_GAIN = 3.0  # The scales learn so much faster than the rest, and can switch an input off.
+_SCALE_GAIN = 3.0  # The scales learn this many times faster, so they can switch an input off.
 
 
 class PeriodicEmbedding(hk.Module):
     """Mixes F waves of each input, of learned frequency and phase: [B, C] to [E, B, CW].
 
-    After Gorishniy et al. (2022), but the first frequencies' scale rises across `scales` from
+    After Gorishniy et al. (2022), but the frequencies' initial scale rises across `scales` from
     member to member, and so is not tuned to the data. A wave is two parabolas, within 0.06 of a
-    sine and many times quicker on a CPU.
+    sine and many times faster on a CPU.
     """
 
     def __init__(
@@ -51,10 +51,10 @@ class PeriodicEmbedding(hk.Module):
 
 
 class PiecewiseLinearEmbedding(hk.Module):
-    """Learns W broken lines of each input, from flat ones: [B, C] to [E, B, CW].
+    """Learns W piecewise linear functions of each input, initially 0: [B, C] to [E, B, CW].
 
     Also after Gorishniy et al. (2022). The bins' `edges` are Haiku state. They start evenly spread
-    over standardised inputs, and `fitted_edges` makes better ones.
+    over standardised inputs, and `fitted_edges` fits them to the data.
     """
 
     def __init__(self, num_members: int, name: str) -> None:
@@ -65,11 +65,11 @@ class PiecewiseLinearEmbedding(hk.Module):
         rows, columns = x.shape
         edges = hk.get_state("edges", (columns, _BINS + 1), x.dtype, _even_edges)
         widths = jnp.diff(edges)
-        is_open = widths > _NARROWEST_BIN  # A value that many rows have is several edges.
-        slopes = jnp.where(is_open, 1 / jnp.maximum(widths, _NARROWEST_BIN), 0).astype(x.dtype)
-        usual = is_open * np.linspace(1, 0, 2 * _BINS + 1)[None, 1::2]
+        has_width = widths > _NARROWEST_BIN  # Ties in the data give bins of no width.
+        slopes = jnp.where(has_width, 1 / jnp.maximum(widths, _NARROWEST_BIN), 0).astype(x.dtype)
+        mean_filled = has_width * np.linspace(1, 0, 2 * _BINS + 1)[None, 1::2]
         beyond = x.T[:, :, None] - edges[:, None, :-1].astype(x.dtype)  # [C, B, K]
-        filled = jnp.clip(beyond * slopes[:, None], 0, 1) - usual[:, None].astype(x.dtype)
+        filled = jnp.clip(beyond * slopes[:, None], 0, 1) - mean_filled[:, None].astype(x.dtype)
         shape = (columns, _BINS, self._num_members * _EMBEDDING_SIZE)
         rises = hk.get_parameter("rises", shape, x.dtype, jnp.zeros)
         lines = jnp.matmul(filled, rises).reshape(columns, rows, self._num_members, -1)
@@ -81,11 +81,11 @@ def _even_edges(shape: Sequence[int], dtype: Any) -> jax.Array:
 
 
 def fitted_edges(state: hk.State, inputs: np.ndarray) -> dict[str, dict[str, np.ndarray]]:
-    """Returns the part of a model's `state` that puts as many `inputs` [N, D] in every bin."""
+    """Returns the part of a model's `state` with edges at the quantiles of `inputs` [N, D]."""
     shares = np.linspace(0, 1, _BINS + 1)
     return {
-        module: {"edges": np.quantile(inputs[:, : own["edges"].shape[0]], shares, axis=0).T}
-        for module, own in state.items()
+        module: {"edges": np.quantile(inputs[:, : arrays["edges"].shape[0]], shares, axis=0).T}
+        for module, arrays in state.items()
         if module.endswith("/piecewise")
     }
 

@@ -1,6 +1,6 @@
 """Unpadded convolutions of small networks, whose kernel is kept as a linear layer's matrix.
 
-A CPU multiplies it by the gathered patches, since there a convolution's weight gradient is tens of
+A CPU multiplies the patches by that matrix, since there a convolution's weight gradient is tens of
 times slower inside a compiled loop. Accelerators convolve.
 
 Axes: B batch, C input channels, O output channels, P the entries of a patch.

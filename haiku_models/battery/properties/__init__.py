@@ -1,1 +1,1 @@
-"""The properties. Each takes a `Subject`, gives notes, and raises `Fault` or `Skip`."""
+"""The properties. Each takes a `Subject`, yields notes, and raises `Fault` or `Skip`."""

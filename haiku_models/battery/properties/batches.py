@@ -1,4 +1,4 @@
-"""Finding the batch axes of a model's outputs and state."""
+"""Finds the batch axes of a model's outputs and state."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ Axes = Sequence[int | None]
 
 
 class BatchAxes(NamedTuple):
-    """For each leaf, the axis that holds the batch's rows, if one does."""
+    """For each leaf, the axis that holds the batch's rows, or None."""
 
     outputs: Axes
     state: Axes
@@ -30,7 +30,7 @@ def find(subject: Subject, axes: Axes, rows: int) -> BatchAxes:
     ]
     made = subject.trace(subject.init(), whole._replace(arrays=fewer), f"init {label}")[1]
     part = whole._replace(params=made["parameter"], state=made["state"], arrays=fewer)
-    for leaf, _, _ in variants.changed_forms(
+    for leaf, _, _ in variants.changed_specs(
         {"parameter": whole.params}, {"parameter": part.params}
     ):
         raise UsageError(f"batch_axis: {leaf} changes its shape with that axis, so it is no batch.")

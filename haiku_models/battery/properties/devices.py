@@ -1,4 +1,4 @@
-"""Several devices give what one gives."""
+"""Several devices give the same results as one."""
 
 import dataclasses
 import functools
@@ -26,7 +26,7 @@ _REPLICA_HINT = (
     "The harness averages it after each step, which mends that. In a loop that does not, the "
     "devices drift apart."
 )
-_OWN_AXIS = "battery"
+_DEFAULT_AXIS = "battery"
 
 
 def pmap(subject: Subject) -> Iterator[Remark]:
@@ -46,7 +46,7 @@ def pmap(subject: Subject) -> Iterator[Remark]:
         if subject.case.axis_name and subject.initial.state:
             yield from _check_replicas(subject, devices)
         return
-    # Mixing rows is no fault by itself, as batch norm shows. But a user should hear of it.
+    # Mixing rows, as batch norm does, is not a fault, but the user should know.
     try:
         comparison = _split_comparison(subject, devices)
     except (Fault, UsageError):
@@ -55,7 +55,7 @@ def pmap(subject: Subject) -> Iterator[Remark]:
     try:
         yield from comparison.check(subject.point)
     except Fault as fault:
-        if fault.__cause__ is not None:  # It raised.
+        if fault.__cause__ is not None:  # The model raised.
             yield f"each device had a whole batch: splitting one gave {fault.finding.detail}"
             return
         module = fault.finding.module
@@ -71,7 +71,7 @@ def pmap(subject: Subject) -> Iterator[Remark]:
 def _check_replicas(subject: Subject, devices: Sequence[Any]) -> Iterator[Remark]:
     """A model with collectives should leave the same state on each device, without an average."""
     try:
-        yield from _split_comparison(subject, devices, only_own_state=True).check(subject.point)
+        yield from _split_comparison(subject, devices, only_local_state=True).check(subject.point)
     except Fault as fault:
         summary = "devices end with different state"
         yield dataclasses.replace(fault.finding, summary=summary, hint=_REPLICA_HINT)
@@ -93,8 +93,8 @@ def _several_devices() -> Sequence[Any]:
 
 
 def _replicas(function: Function, devices: Sequence[Any]) -> Function:
-    """Gives each device its own point, and donates it."""
-    # Returned too, so that every donated buffer has a result to be reused for.
+    """Gives each device a different point, and donates its buffers."""
+    # The point is returned too, so that every donated buffer has a result to be reused for.
     mapped = jax.pmap(lambda point: (function(point), point), devices=devices, donate_argnums=0)
     sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(devices), ("d",)), jax.P("d"))
 
@@ -111,11 +111,11 @@ def _by_leaf(function: Callable[[Any, int | None], Any], tree: Any, axes: batche
 
 
 def _split_comparison(
-    subject: Subject, devices: Sequence[Any], *, only_own_state: bool = False
+    subject: Subject, devices: Sequence[Any], *, only_local_state: bool = False
 ) -> Comparison:
     """Compares the whole batch with its parts, joined as the harness joins them.
 
-    With `only_own_state`, it compares just the first device's state, before any average.
+    With `only_local_state`, compares only the first device's state, before any average.
     """
     axes, size = subject.inputs.axes(subject.case.batch_axis, "batch_axis")
     count = next((n for n in range(len(devices), 1, -1) if size % n == 0), None)
@@ -125,28 +125,28 @@ def _split_comparison(
             f"got {size} rows. Give the case an even number."
         )
     found = batches.find(subject, axes, size // count)
-    name = subject.case.axis_name or _OWN_AXIS
+    name = subject.case.axis_name or _DEFAULT_AXIS
 
     def join(array: jax.Array, axis: int | None = None) -> jax.Array:
         if axis is not None:
             return jax.lax.all_gather(array, name, axis=axis, tiled=True)
-        is_averaged = arrays.is_float(array) and not only_own_state
+        is_averaged = arrays.is_float(array) and not only_local_state
         return jax.lax.pmean(array, name) if is_averaged else array
 
     def joined(point: Point) -> Results:
-        lane = jax.lax.axis_index(name)
+        shard = jax.lax.axis_index(name)
 
-        def own(array: jax.Array, axis: int | None) -> jax.Array:
+        def local(array: jax.Array, axis: int | None) -> jax.Array:
             if axis is None:
                 return array
             length = array.shape[axis] // count
-            return jax.lax.dynamic_slice_in_dim(array, lane * length, length, axis)
+            return jax.lax.dynamic_slice_in_dim(array, shard * length, length, axis)
 
-        state = _by_leaf(own, point.state, found.state)
-        values = _by_leaf(own, point.arrays, axes)
-        with dropout.global_rows(own(jnp.arange(size), 0)):
+        state = _by_leaf(local, point.state, found.state)
+        values = _by_leaf(local, point.arrays, axes)
+        with dropout.global_rows(local(jnp.arange(size), 0)):
             results = subject.apply(alone=False)(
-                point._replace(state=state, arrays=values, lane=lane)
+                point._replace(state=state, arrays=values, shard=shard)
             )
         return {
             "output": _by_leaf(join, results["output"], found.outputs),
@@ -154,7 +154,7 @@ def _split_comparison(
         }
 
     def on_each(point: Point, _: jax.Array) -> Results:
-        if only_own_state:
+        if only_local_state:
             return {"state": joined(point)["state"]}
         results = subject.differentiated(joined, of_inputs=False)(point)
         return results | {

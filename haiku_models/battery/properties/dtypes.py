@@ -1,4 +1,4 @@
-"""The model works in bfloat16, as the harness runs it: state stays in its own dtype."""
+"""The model works in bfloat16, as the harness runs it: state keeps its dtype."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -14,8 +14,8 @@ from haiku_models.battery.report import Fault, Finding, Remark, Skip
 from haiku_models.battery.subject import VALUES, Point, Subject
 from haiku_models.battery.variants import Comparison, Function, Variant
 
-# bfloat16 has two or three digits, and a sound model may lose one of them: Haiku's batch norm does
-# on a few rows. A true loss of accuracy leaves hardly any.
+# bfloat16 has two or three digits, and a correct model may lose one, as Haiku's batch norm does on
+# a few rows. A real loss of accuracy leaves hardly any digits.
 _CLOSE = 0.1
 _WORTH_A_NOTE = 0.03
 _ACCURACY_HINT = (
@@ -36,11 +36,11 @@ def dtypes(subject: Subject) -> Iterator[Remark]:
         raise Skip("the model has no floating-point parameter or input")
     _traced_in_bfloat16(subject, subject.init(), subject.start, "init in bfloat16")
     narrow = _traced_in_bfloat16(subject, subject.apply(), point, "apply in bfloat16")
-    yield from promotion.check(subject, _halved(point))
+    yield from promotion.check(subject, _in_bfloat16(point))
 
     def build() -> Function:
         function = jax.jit(subject.differentiated(subject.apply(), of_inputs=False))
-        return lambda point: function(_halved(point))
+        return lambda point: function(_in_bfloat16(point))
 
     half = Variant("apply in bfloat16", build)
     parts = (
@@ -61,17 +61,19 @@ def dtypes(subject: Subject) -> Iterator[Remark]:
 
 
 def _traced_in_bfloat16(subject: Subject, function: Function, point: Point, label: str) -> Any:
-    """Returns the jaxpr. If a module raises on float32, the one that made it is at fault."""
-    seen: list[sites.Site] = []
+    """Returns the jaxpr. If a module raises on a float32 input, blames that array's source."""
+    visited: list[sites.Site] = []
     try:
-        return subject.trace(function, _halved(point), label, seen)[0]
+        return subject.trace(function, _in_bfloat16(point), label, visited)[0]
     except Fault as fault:
         finding = fault.finding
-        wide = [s for s in seen if s.role in ("input", "output") and s.form.startswith("float32")]
+        wide = [
+            s for s in visited if s.role in ("input", "output") and s.spec.startswith("float32")
+        ]
         if not any(site.module == finding.module and site.role == "input" for site in wide):
             raise
         module, array = wide[0].blame()
-        detail = f"{array} is {wide[0].form}, and {finding.module} then raises {finding.detail}"
+        detail = f"{array} is {wide[0].spec}, and {finding.module} then raises {finding.detail}"
         raise Fault(Finding(finding.summary, detail, module, promotion.HINT)) from fault
 
 
@@ -84,23 +86,23 @@ def _check_closeness(subject: Subject, half: Variant, part: str) -> Iterator[Rem
     full = Variant("float32", widened, subject.compiled)
     narrow = Variant(half.label, widened, half)
     expected, found = (variants.leaves(variant(subject.point)) for variant in (full, narrow))
-    shares = {leaf: _share(expected[leaf], found[leaf]) for leaf in expected}
-    worst = max(shares, key=lambda leaf: shares[leaf], default=None)
-    if worst is None or shares[worst] <= _WORTH_A_NOTE:
+    errors = {leaf: _relative_error(expected[leaf], found[leaf]) for leaf in expected}
+    worst = max(errors, key=lambda leaf: errors[leaf], default=None)
+    if worst is None or errors[worst] <= _WORTH_A_NOTE:
         return
-    if shares[worst] > _CLOSE:
+    if errors[worst] > _CLOSE:
         relative = tolerance.resolution([jnp.bfloat16])
         comparison = Comparison(
             full, narrow, relative, _ACCURACY_HINT, judge=_judge, backward=False
         )
         list(comparison.check(subject.point))
     if part == "output":
-        text = f"{worst} differs from float32's by {shares[worst]:.0%} (root mean square)"
-        yield Finding(text, hint=_SENSITIVE_HINT) if shares[worst] > _CLOSE else text
+        text = f"{worst} differs from float32's by {errors[worst]:.0%} (root mean square)"
+        yield Finding(text, hint=_SENSITIVE_HINT) if errors[worst] > _CLOSE else text
 
 
-def _share(expected: np.ndarray, found: np.ndarray) -> float:
-    """The error's root mean square over the values', without fill values if there are others."""
+def _relative_error(expected: np.ndarray, found: np.ndarray) -> float:
+    """The relative root-mean-square error. Fill values are left out unless all are fill values."""
     finite = np.isfinite(expected)
     if not np.isfinite(found[finite]).all():
         return np.inf
@@ -112,11 +114,11 @@ def _share(expected: np.ndarray, found: np.ndarray) -> float:
 
 
 def _random_bits(jaxpr: Any) -> list[int]:
-    draws = (step for step in jaxprs.steps(jaxpr) if step.name == "random_bits")
-    return [step.equation.params["bit_width"] for step in draws]
+    draws = (op for op in jaxprs.operations(jaxpr) if op.name == "random_bits")
+    return [op.equation.params["bit_width"] for op in draws]
 
 
-def _halved(point: Point) -> Point:
+def _in_bfloat16(point: Point) -> Point:
     return point._replace(
         params=arrays.cast(point.params, jnp.bfloat16),
         arrays=arrays.cast(point.arrays, jnp.bfloat16),

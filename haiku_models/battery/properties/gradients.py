@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from haiku_models.battery import arrays, jaxprs, sites, variants
-from haiku_models.battery.differences import FiniteDifferences, Verdict
+from haiku_models.battery.differences import FiniteDifferences, SlopeCheck
 from haiku_models.battery.report import Fault, Finding, Remark, Skip
 from haiku_models.battery.subject import VALUES, Point, Subject, objective
 from haiku_models.battery.variants import Leaf, Variant
@@ -63,9 +63,9 @@ def _explain_no_gradient(subject: Subject) -> None:
         Variant("jax.grad", lambda: jax.jit(subject.with_gradients(subject.apply())))(subject.point)
     except Fault as fault:
         opaque = ("while", "pure_callback", "io_callback")
-        modules = (step.module for step in jaxprs.steps(subject.traced[0]) if step.name in opaque)
+        modules = (op.module for op in jaxprs.operations(subject.traced[0]) if op.name in opaque)
         module = (
-            fault.finding.module or next(iter(_own_rules(subject)), None) or next(modules, None)
+            fault.finding.module or next(iter(_custom_rules(subject)), None) or next(modules, None)
         )
         raise Fault(dataclasses.replace(fault.finding, module=module)) from fault
 
@@ -92,17 +92,17 @@ def _finite_differences(subject: Subject, point: Point, unused: list[Leaf]) -> I
             return objective(subject.apply()(jax.tree.map(jax.numpy.asarray, moved))["output"])
 
     differences = FiniteDifferences(function, [every[leaf] for leaf in varied], subject.resolution)
-    stops = [s.module for s in jaxprs.steps(subject.traced[0]) if s.name == "stop_gradient"]
+    stops = [s.module for s in jaxprs.operations(subject.traced[0]) if s.name == "stop_gradient"]
     unclear = []
     cut = []
     for index, leaf in enumerate(varied):
-        verdict = differences.verdict(index)
-        if stops and not verdict.agrees:
-            verdict = differences.verdict_as_meant(index)
-            cut += [index] if verdict.agrees else []
-        if verdict.agrees is False:
-            raise Fault(_locate(subject, point, leaf, verdict, bool(stops)))
-        if verdict.agrees is None:
+        slope = differences.check_slope(index)
+        if stops and not slope.agrees:
+            slope = differences.check_slope_with_stops(index)
+            cut += [index] if slope.agrees else []
+        if slope.agrees is False:
+            raise Fault(_locate(subject, point, leaf, slope, bool(stops)))
+        if slope.agrees is None:
             unclear.append(leaf)
     if cut:
         module = _first_to_cut(differences, cut[0], stops)
@@ -128,57 +128,61 @@ def _names(leaves: list[Leaf]) -> str:
 def _first_to_cut(
     differences: FiniteDifferences, index: int, stops: list[str | None]
 ) -> str | None:
-    """The module whose `stop_gradient` matters to array `index`. A softmax's, say, does not."""
+    """The module whose `stop_gradient` matters to array `index`. A softmax's never matters."""
     *others, last = dict.fromkeys(stops)
     for module in others:
-        if not differences.verdict_as_meant(index, but_in=module or "").agrees:
+        if not differences.check_slope_with_stops(index, free_module=module or "").agrees:
             return module
     return last
 
 
-def _locate(subject: Subject, point: Point, leaf: Leaf, verdict: Verdict, stops: bool) -> Finding:
+def _locate(subject: Subject, point: Point, leaf: Leaf, slope: SlopeCheck, stops: bool) -> Finding:
     """Checks the gradient at every site, from the last one backwards."""
     summary = "gradients disagree with finite differences"
-    rules = _own_rules(subject)
+    rules = _custom_rules(subject)
     hint = _RULE_HINT if rules else _INDEX_HINT
-    seen: list[sites.Site] = []
+    visited: list[sites.Site] = []
 
     def function(amounts: list[Any] | None) -> jax.Array:
-        seen.clear()
+        visited.clear()
 
-        def push(site: sites.Site, array: Any) -> Any:
+        def perturb(site: sites.Site, array: Any) -> Any:
             if not (isinstance(array, jax.core.Tracer) and arrays.is_float(array)):
                 return array
-            direction = np.random.default_rng(len(seen)).normal(size=array.shape)
-            seen.append(site)
-            amount = amounts[len(seen) - 1] if amounts else 0.0
+            direction = np.random.default_rng(len(visited)).normal(size=array.shape)
+            visited.append(site)
+            amount = amounts[len(visited) - 1] if amounts else 0.0
             return array + jax.numpy.asarray(amount * direction, array.dtype)
 
-        with sites.visiting(push):
+        with sites.visiting(perturb):
             return objective(jax.jit(subject.apply())(point)["output"])
 
     wrong = []
     jax.eval_shape(function, None)
-    if seen:
-        zeros = [np.zeros((), jax.numpy.result_type(float))] * len(seen)
+    if visited:
+        zeros = [np.zeros((), jax.numpy.result_type(float))] * len(visited)
         differences = FiniteDifferences(function, zeros, subject.resolution)
-        for index, site in reversed(list(enumerate(seen))):
-            found = differences.verdict_as_meant(index) if stops else differences.verdict(index)
+        for index, site in reversed(list(enumerate(visited))):
+            found = (
+                differences.check_slope_with_stops(index)
+                if stops
+                else differences.check_slope(index)
+            )
             if found.agrees is False:
                 module, array = site.blame(backward=True)
                 wrong.append(Finding(summary, f"backward, {array} {found}", module, hint))
                 # In a loop, what comes after the fault also comes before it.
                 if module in rules:
                     return wrong[-1]
-    return wrong[0] if wrong else Finding(summary, f"the {leaf} {verdict}", leaf.module, hint)
+    return wrong[0] if wrong else Finding(summary, f"the {leaf} {slope}", leaf.module, hint)
 
 
-def _own_rules(subject: Subject) -> list[str | None]:
-    """The modules that use a derivative rule which is not one of JAX's."""
+def _custom_rules(subject: Subject) -> list[str | None]:
+    """The modules that use a custom derivative rule from outside JAX."""
     modules = []
-    for step in jaxprs.steps(subject.traced[0]):
-        if step.name in ("custom_vjp_call", "custom_jvp_call"):
-            called = step.equation.params["call_jaxpr"]
+    for op in jaxprs.operations(subject.traced[0]):
+        if op.name in ("custom_vjp_call", "custom_jvp_call"):
+            called = op.equation.params["call_jaxpr"]
             if _JAX not in jaxprs.body_of(called).debug_info.func_src_info:
-                modules.append(step.module)
+                modules.append(op.module)
     return modules

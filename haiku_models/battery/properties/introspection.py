@@ -21,15 +21,15 @@ def introspection(subject: Subject) -> Iterator[Remark]:
         (subject.apply, subject.eager, subject.initial),
     ]:
         predicted = subject.trace(build(), point, "eval_shape")[1]
-        for leaf, first, second in variants.changed_forms(predicted, variant(point)):
+        for leaf, first, second in variants.changed_specs(predicted, variant(point)):
             detail = f"{leaf} is {first} there, and really {second}"
             raise Fault(Finding(f"eval_shape differs from {variant.label}", detail, leaf.module))
 
-    jaxpr, _, seen = subject.traced
-    called = [site.module for site in seen if site.role == "output" and site.module]
-    # The last two show operations, so a module that has none is rightly absent.
+    jaxpr, _, visited = subject.traced
+    called = [site.module for site in visited if site.role == "output" and site.module]
+    # The last two show operations, so a module with no operations is absent.
     outermost = [sites.module_of(equation.source_info.name_stack) for equation in jaxpr.eqns]
-    working = [step.module for step in jaxprs.steps(jaxpr)]
+    working = [op.module for op in jaxprs.operations(jaxpr)]
     yield from _shows("tabulate", lambda: table(subject), called)
     yield from _shows("to_dot", lambda: dot(subject, abstract=False), called)
     yield from _shows("abstract_to_dot", lambda: dot(subject, abstract=True), called)
@@ -38,9 +38,9 @@ def introspection(subject: Subject) -> Iterator[Remark]:
 
 
 def _scopes(subject: Subject) -> str:
-    """A profiler shows these, which XLA gets with each operation."""
+    """The name scopes that XLA gets with each operation, and a profiler shows."""
     jaxpr = jax.make_jaxpr(subject.apply())(subject.initial)
-    return " ".join(str(step.equation.source_info.name_stack) for step in jaxprs.steps(jaxpr))
+    return " ".join(str(op.equation.source_info.name_stack) for op in jaxprs.operations(jaxpr))
 
 
 def _shows(
@@ -94,7 +94,7 @@ def _apply(subject: Subject) -> Callable[..., Any]:
 
 
 def _summarised(subject: Subject, tool: Callable[..., Any]) -> Any:
-    """Runs one of the tools that transform a function themselves, and return no array."""
+    """Runs a tool that transforms the function itself, and returns no array."""
     results = []
 
     def run(values: list[Any]) -> None:

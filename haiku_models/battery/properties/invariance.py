@@ -97,7 +97,7 @@ def _require_more_padding(plain: inputs.Inputs, padded: inputs.Inputs) -> None:
 
 
 def _unchanged(plain: Sequence[Any], padded: Sequence[Any]) -> list[np.ndarray]:
-    """For each input whose padding has other values, a mask over its leading axes of the rest."""
+    """For each input whose padding has other values, a leading-axes mask of the equal entries."""
     masks = []
     for first, second in zip(plain, padded, strict=True):
         mask = arrays.numbers(first) == _crop(
@@ -105,7 +105,7 @@ def _unchanged(plain: Sequence[Any], padded: Sequence[Any]) -> list[np.ndarray]:
         )
         if mask.all() or not mask.any():
             continue
-        while mask.ndim > 1 and (mask == mask[..., :1]).all():  # Such an axis is of features.
+        while mask.ndim > 1 and (mask == mask[..., :1]).all():  # That is a feature axis.
             mask = mask[..., 0]
         masks.append(mask)
     return masks
@@ -118,7 +118,7 @@ def _judge_padded(
     relative: float,
     nudged: Sequence[np.ndarray],
 ) -> tolerance.Gap | None:
-    """Passes over the places at which an input's padding differs, in arrays that have those."""
+    """Ignores the positions where an input's padding differs, in arrays with those axes."""
     for mask in masks:
         for real in (mask, mask.ravel()):
             if expected.shape[: real.ndim] == found.shape[: real.ndim] == real.shape:
@@ -131,13 +131,13 @@ def _judge_padded(
 def _judge_cropped(
     expected: np.ndarray, found: np.ndarray, relative: float, nudged: Sequence[np.ndarray]
 ) -> tolerance.Gap | None:
-    """An array is right if its corner is, or if its values are all there, as after a reshape."""
-    if not arrays.is_float(expected):  # Indices are rightly others among more entries.
+    """An array passes if it matches when cropped, or has all the values, as after a reshape."""
+    if not arrays.is_float(expected):  # Indices are expected to differ with more padding.
         return None
     if expected.ndim != found.ndim or np.greater(expected.shape, found.shape).any():
         return None
     if not locating.not_finite(expected, True) and (text := locating.not_finite(found, True)):
-        return tolerance.Gap(text)  # In the padding too: a product with 0 does not remove it.
+        return tolerance.Gap(text)  # In the padding too: a product with 0 does not remove a NaN.
     direct = tolerance.gap(expected, _crop(found, expected.shape), relative, nudged)
     if direct is None or expected.shape == found.shape:
         return direct
@@ -212,7 +212,7 @@ def _strided(array: np.ndarray) -> np.ndarray:
     return np.repeat(array[..., ::-1], 2, axis=-1)[..., ::-2] if array.ndim else array.copy()
 
 
-# Read-only comes first: a model that writes into its argument then raises, at the very line.
+# Read-only comes first: a model that writes into its argument then raises at that line.
 _LAYOUTS = {"read-only": _read_only, "transposed": _transposed, "strided": _strided}
 
 

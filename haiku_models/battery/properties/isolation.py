@@ -1,4 +1,4 @@
-"""Changing some entries along an axis leaves others alone: batch independence, and causality."""
+"""Batch independence and causality: changing some entries of an axis does not affect the rest."""
 
 import functools
 import itertools
@@ -16,8 +16,8 @@ from haiku_models.battery.subject import Point, Subject
 from haiku_models.battery.variants import Function, Results, Variant
 from haiku_models.errors import UsageError, listing
 
-_MOST_CUTS = 64
-_MOST_SHIFTS = 6
+_MAX_CUTS = 64
+_MAX_SHIFTS = 6
 
 _STREAMING_HINT = (
     "Each call must store its newest steps, row by row, and the next must read them. Turn dropout "
@@ -33,7 +33,7 @@ def batch_independence(subject: Subject) -> Iterator[str]:
     _require_two("batch_independence", size)
     output_axes = batches.find(subject, axes, size - 1).outputs
     hint = "Look for a mean, a norm, a reshape or a recurrence (time_major) across the batch."
-    # Any two rows differ in some bit of their numbers, so each is changed while the other is not.
+    # Any two rows differ in some bit of their indices, so each is changed while the other is kept.
     for bit in range((size - 1).bit_length()):
         for value in (0, 1):
             kept = (np.arange(size) >> bit) & 1 == value
@@ -51,7 +51,7 @@ def causality(subject: Subject) -> Iterator[str]:
     outputs = subject.traced[1]["output"]
     output_axes = inputs.sized_axes(declared.output_axis, outputs, size, "causality.output_axis")
     hint = "Look for attention with no causal mask, SAME padding, or a statistic over time."
-    for cut in np.unique(np.linspace(1, size - 1, _MOST_CUTS).round().astype(int)):
+    for cut in np.unique(np.linspace(1, size - 1, _MAX_CUTS).round().astype(int)):
         summary = f"changing the inputs from position {cut} on changes earlier outputs"
         yield from _check(subject, axes, output_axes, np.arange(size) < cut, summary, hint)
     if declared.streams:
@@ -71,7 +71,7 @@ def _check(
         raise Skip("no output has the axis that is to be checked")
 
     def changed(point: Point, shift: int) -> Point:
-        """Scales the other entries or, which also moves signs and choices, exchanges them."""
+        """Scales the other entries, or with a `shift` swaps them, which also changes signs."""
         rng = np.random.default_rng(3)
         order = np.where(kept, np.arange(len(kept)), np.roll(np.arange(len(kept)), shift))
 
@@ -99,7 +99,7 @@ def _check(
         raise Skip("the inputs hold only one value, so there is none to change them to")
     before = Variant(subject.compiled.label, view, subject.compiled)
     judge = functools.partial(_judge, kept)
-    for shift in range(min(len(kept), _MOST_SHIFTS)):
+    for shift in range(min(len(kept), _MAX_SHIFTS)):
         change = functools.partial(changed, shift=shift)
         after = Variant(
             "apply on changed inputs", functools.partial(view, change=change), subject.compiled
@@ -128,7 +128,7 @@ def _judge(
     relative: float,
     nudged: Sequence[np.ndarray],
 ) -> tolerance.Gap | None:
-    """Inside a model the axis is not known: an array is wrong if none of its axes could be it."""
+    """Inside a model the axis is not known: an array is wrong if it differs along every axis."""
     gaps = []
     for axis, size in enumerate(expected.shape):
         if size % len(kept) == 0:
@@ -142,24 +142,24 @@ def _judge(
 
 
 def _has_axis(array: np.ndarray, kept: np.ndarray) -> bool:
-    """The last axis is taken for features, unless it is the only one or has the very size."""
+    """The last axis is taken for features, unless it is the only axis or has exactly that size."""
     sizes = array.shape[:-1] or array.shape
     return array.shape[-1] == len(kept) or any(size % len(kept) == 0 for size in sizes)
 
 
 def _check_streaming(subject: Subject, axes: Axes, output_axes: Axes, size: int) -> Iterator[str]:
-    """Compares one call on `size` steps with two calls, and with a call for each step."""
+    """For a model with a memory: compares one call on `size` steps with two, and with `size`."""
     apply = Variant("apply under jit", lambda: jax.jit(subject.apply()))
 
     def in_pieces(cuts: Sequence[int], function: Function) -> Function:
         def run(point: Point) -> Results:
             outputs = []
-            for lane, (start, end) in enumerate(itertools.pairwise(cuts)):
+            for shard, (start, end) in enumerate(itertools.pairwise(cuts)):
                 values = [
                     arrays.slice_along(x, axis, start, end)
                     for x, axis in zip(point.arrays, axes, strict=True)
                 ]
-                piece = point._replace(arrays=values, lane=np.int32(lane))
+                piece = point._replace(arrays=values, shard=np.int32(shard))
                 results = arrays.to_host(function(piece))
                 point = point._replace(state=results["state"])
                 outputs.append(results["output"])

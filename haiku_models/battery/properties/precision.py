@@ -1,7 +1,7 @@
-"""Rounding costs no more digits than the problem itself does.
+"""The model loses no more digits to rounding than its inputs force it to.
 
-The reference is the same computation in float64. Some error is the data's and not the model's: an
-input of 1000 ± 0.01 has only two digits of its spread left in float32. So the allowance is how far
+The reference is the same computation in float64. Some error comes from the data: an
+input of 1000 ± 0.01 has only two digits of its spread left in float32. So the tolerance is how far
 the reference moves when parameters and inputs are nudged by one rounding.
 """
 
@@ -19,7 +19,7 @@ from haiku_models.battery.variants import Leaf, Results
 
 _FAULT = 1e-3  # of an array's largest value: fewer than three of float32's seven digits are left
 _NOTE = 1e-4
-_ZERO = 1e-12  # What is zero on paper consists of rounding, and has no digits to lose.
+_ZERO = 1e-12  # An array that is zero in exact arithmetic is all rounding.
 _FLOAT32 = tolerance.resolution([np.float32])
 _NUDGE = 2 * float(np.finfo(np.float32).eps)
 _HINT = (
@@ -53,11 +53,13 @@ def precision(subject: Subject) -> Iterator[Remark]:
         )
         if detail is None:
             return None
-        step = _culprit(jaxpr, lambda keeps: reference.first_gap(compiled(keeps)(point), share))
-        return _finding(detail, step)
+        op = _culprit(jaxpr, lambda keeps: reference.first_gap(compiled(keeps)(point), share))
+        return _finding(detail, op)
 
-    exact = compiled(lambda step: False)
-    references = [(point, _Reference(exact, point)) for point in (subject.initial, subject.moved)]
+    exact = compiled(lambda op: False)
+    references = [
+        (point, _Reference(exact, point)) for point in (subject.initial, subject.perturbed)
+    ]
     for point, reference in references:
         if fault := finding(point, reference, _FAULT):
             raise Fault(fault)
@@ -73,15 +75,15 @@ def _narrowing(subject: Subject) -> Finding:
     if tolerance.resolution(given) != _FLOAT32:
         raise Skip("the model's coarsest floats are not float32")
     made = (
-        (step, v.aval) for step in jaxprs.steps(subject.traced[0]) for v in step.equation.outvars
+        (op, v.aval) for op in jaxprs.operations(subject.traced[0]) for v in op.equation.outvars
     )
-    step, array = next(
-        (step, array)
-        for step, array in made
+    op, array = next(
+        (op, array)
+        for op, array in made
         if arrays.is_float(array) and tolerance.resolution([array.dtype]) > _FLOAT32
     )
-    detail = f"{step.name}{step.line} makes {arrays.describe(array)}"
-    return Finding("float32 is rounded to half precision", detail, step.module, _NARROW_HINT)
+    detail = f"{op.name}{op.line} makes {arrays.describe(array)}"
+    return Finding("float32 is rounded to half precision", detail, op.module, _NARROW_HINT)
 
 
 class _Reference:
@@ -107,22 +109,22 @@ def _inexact_leaves(results: Results) -> Arrays:
     return variants.leaves(arrays.floats_as_numbers(results, np.inexact))
 
 
-def _culprit(jaxpr: Any, is_wrong: Callable[[widening.Choice], object]) -> jaxprs.Step | None:
-    """Finds the operation after which float64 can no longer save the result."""
-    steps = list(jaxprs.steps(jaxpr))
-    places = {step.place: index for index, step in enumerate(steps)}
+def _culprit(jaxpr: Any, is_wrong: Callable[[widening.Choice], object]) -> jaxprs.Operation | None:
+    """Finds the operation after which switching to float64 no longer repairs the result."""
+    ops = list(jaxprs.operations(jaxpr))
+    places = {op.place: index for index, op in enumerate(ops)}
 
     def is_lost_by(last: int) -> bool:
-        return bool(is_wrong(lambda step: places[step.place] <= last))
+        return bool(is_wrong(lambda op: places[op.place] <= last))
 
-    index = bisect.bisect_left(range(len(steps)), True, key=is_lost_by)
-    return steps[index] if index < len(steps) else None
+    index = bisect.bisect_left(range(len(ops)), True, key=is_lost_by)
+    return ops[index] if index < len(ops) else None
 
 
-def _finding(detail: str, step: jaxprs.Step | None) -> Finding:
+def _finding(detail: str, op: jaxprs.Operation | None) -> Finding:
     summary = "float32 loses digits that float64 keeps"
-    if step is None:  # Only the compiler's rewriting of the whole program loses them.
+    if op is None:  # Only the compiler's rewriting of the whole program loses the digits.
         return Finding(summary, detail, hint=_HINT)
-    where = "" if step.module else f", in {OUTSIDE_MODULES}"
-    detail += f". They are lost at {step.name}{step.line}{where}"
-    return Finding(summary, detail, step.module, _HINT)
+    where = "" if op.module else f", in {OUTSIDE_MODULES}"
+    detail += f". They are lost at {op.name}{op.line}{where}"
+    return Finding(summary, detail, op.module, _HINT)

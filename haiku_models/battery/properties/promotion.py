@@ -1,4 +1,4 @@
-"""Finding, in a jaxpr, where bfloat16 becomes float32 although the model did not ask for that."""
+"""Finds where a jaxpr promotes bfloat16 to float32 without an explicit cast."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -25,14 +25,14 @@ class _Width(NamedTuple):
     """What is known of an array's dtype.
 
     Attributes:
-      meant: it is wider than bfloat16 on purpose.
-      promotion: it is wider because of this step.
-      costly: whatever it is now, this promotion widened a matrix product on the way to it.
+      intended: the array is wider than bfloat16 on purpose.
+      promotion: the operation that widened the array implicitly.
+      costly: a promotion that widened an earlier matrix product, whatever the dtype is now.
     """
 
-    meant: bool = False
-    promotion: jaxprs.Step | None = None
-    costly: jaxprs.Step | None = None
+    intended: bool = False
+    promotion: jaxprs.Operation | None = None
+    costly: jaxprs.Operation | None = None
 
 
 class _Widths(jaxprs.Flow[_Width]):
@@ -43,30 +43,26 @@ class _Widths(jaxprs.Flow[_Width]):
         return _Width()
 
     def either(self, facts: Sequence[_Width]) -> _Width:
-        meant, promotion, costly = (
+        intended, promotion, costly = (
             next(filter(None, field), None) for field in zip(_Width(), *facts, strict=True)
         )
-        return _Width(bool(meant), None if meant else promotion, costly)
+        return _Width(bool(intended), None if intended else promotion, costly)
 
-    def result(self, step: jaxprs.Step, operands: Sequence[_Width], index: int) -> _Width:
-        given = [v.aval for v in step.equation.invars]
-        result = step.equation.outvars[index].aval
+    def result(self, op: jaxprs.Operation, operands: Sequence[_Width], index: int) -> _Width:
+        given = [v.aval for v in op.equation.invars]
+        result = op.equation.outvars[index].aval
         width = self.either(operands)
         if not _is_wide(result):
             return _Width(costly=width.costly)
-        if "initial_state" in str(step.equation.source_info.name_stack):
-            return _Width(meant=True)  # Haiku's recurrent cores start from float32 zeros.
-        if (
-            step.name == "convert_element_type"
-            and not self._has_float_inputs
-            and _is_explicit(step)
-        ):
-            return _Width(meant=True, costly=width.costly)  # It has no input's dtype to follow.
+        if "initial_state" in str(op.equation.source_info.name_stack):
+            return _Width(intended=True)  # Haiku's recurrent cores start from float32 zeros.
+        if op.name == "convert_element_type" and not self._has_float_inputs and _is_explicit(op):
+            return _Width(intended=True, costly=width.costly)  # There is no input dtype to follow.
         if any(getattr(shape, "dtype", None) == jnp.bfloat16 for shape in given):
             mixed = any(map(_is_wide, given))
-            silent = mixed or (step.name == "convert_element_type" and not _is_explicit(step))
-            width = self.either([width, _Width(not silent, step if silent else None)])
-        if step.name in _PRODUCTS:
+            silent = mixed or (op.name == "convert_element_type" and not _is_explicit(op))
+            width = self.either([width, _Width(not silent, op if silent else None)])
+        if op.name in _PRODUCTS:
             return width._replace(costly=width.costly or width.promotion)
         return width
 
@@ -75,9 +71,9 @@ def _is_wide(shape: Any) -> bool:
     return arrays.is_float(shape) and jnp.finfo(shape.dtype).bits > 16
 
 
-def _is_explicit(step: jaxprs.Step) -> bool:
-    """A jaxpr shows every cast alike, so this asks which function of JAX's the model called."""
-    for frame in getattr(step.equation.source_info.traceback, "frames", ()):
+def _is_explicit(op: jaxprs.Operation) -> bool:
+    """A jaxpr shows every cast alike, so this asks which JAX function the model called."""
+    for frame in getattr(op.equation.source_info.traceback, "frames", ()):
         if "jax" not in frame.file_name.replace("\\", "/").split("/"):
             return False
         if frame.function_name in _CASTS:
@@ -96,16 +92,16 @@ def check(subject: Subject, point: Point) -> Iterator[Remark]:
         state=jax.tree.map(_is_wide, point.state)
     )
     flow = _Widths(any(map(arrays.is_float, point.arrays)))
-    results = flow.run(jaxpr, [_Width(meant) for meant in jax.tree.leaves(marked)])
+    results = flow.run(jaxpr, [_Width(intended) for intended in jax.tree.leaves(marked)])
     named = dict(zip(variants.leaves(shapes).items(), results, strict=True))
     for (leaf, _), width in named.items():
-        step = width.costly or width.promotion
-        if step:
-            wide = arrays.describe(step.equation.outvars[0].aval)
+        op = width.costly or width.promotion
+        if op:
+            wide = arrays.describe(op.equation.outvars[0].aval)
             reached = leaf if width.promotion else "a matrix product"
-            detail = f"forward, a bfloat16 array becomes {wide}{step.line}, which reaches {reached}"
+            detail = f"forward, a bfloat16 array becomes {wide}{op.line}, which reaches {reached}"
             summary = "apply in bfloat16 is silently promoted"
-            yield Finding(summary, detail, step.module, HINT)
+            yield Finding(summary, detail, op.module, HINT)
             return
     kept = [(leaf, shape) for leaf, shape in named if _is_wide(shape)]
     if kept:

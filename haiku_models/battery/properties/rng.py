@@ -18,9 +18,9 @@ from haiku_models.battery.variants import Function, Variant
 
 _CONSUMERS = ("random_bits", "random_split", "random_gamma")
 _SAME_KEY = ("random_wrap", "random_unwrap", "copy")
-_MOST_HASHED_ENTRIES = 64
+_MAX_HASHED_ENTRIES = 64
 _OTHER_KEYS = 8
-_FIXED_HINT = "Unless that is meant, draw from hk.next_rng_key()."
+_FIXED_HINT = "Unless that is intended, draw from hk.next_rng_key()."
 _KEYLESS_HINT = (
     "Draw from hk.next_rng_key(), not from NumPy or Python, and keep counters in Haiku's state."
 )
@@ -32,16 +32,16 @@ _REUSE_HINT = (
 
 def rng(subject: Subject) -> Iterator[Remark]:
     """The same key gives the same result, and no key is used twice."""
-    # An accelerator may add up in another order each time. A CPU repeats itself bit for bit.
+    # An accelerator may add up in another order each time. A CPU's results repeat bit for bit.
     exact = {"relative": 0.0, "measured": False} if jax.devices()[0].platform == "cpu" else {}
     for variant, point in [(subject.eager_init, subject.start), (subject.eager, subject.point)]:
-        again = Variant("a second one with the same key", variant.build)
+        again = Variant("a second run with the same key", variant.build)
         comparison = subject.comparison(variant, again, _KEYLESS_HINT, **exact)
         yield from comparison.check(point, f"{variant.label} gives two results for the same key")
 
     _check_uses(subject, "init", subject.init(), subject.start)
     uses = _check_uses(subject, "apply", subject.apply(), subject.point)
-    fixed = [step for step, from_key in uses if not from_key]
+    fixed = [op for op, from_key in uses if not from_key]
     if fixed:
         module = fixed[0].module
         summary = f"{module or OUTSIDE_MODULES} draws from a fixed key, the same at each step"
@@ -55,7 +55,7 @@ def rng(subject: Subject) -> Iterator[Remark]:
     def optimized(values: list[Any]) -> PyTree:
         return hk.experimental.optimize_rng_use(lambda: subject.forward(values))()
 
-    # It hands out other keys, so a model that draws any can be compared only with itself.
+    # optimize_rng_use hands out different keys, so a random model is compared only with itself.
     for stage, build, plain, point in [
         ("init", subject.init, None, subject.start),
         ("apply", subject.apply, None if uses else subject.compiled, subject.point),
@@ -68,7 +68,7 @@ def rng(subject: Subject) -> Iterator[Remark]:
 
 
 def _check_other_key(subject: Subject) -> Iterator[str]:
-    """Holds the model to `Case.stochastic`. Several keys are tried, as few draws may coincide."""
+    """Checks `Case.stochastic`. Several keys are tried, as a few draws may coincide by chance."""
 
     def with_key(key: np.ndarray, function: Function) -> Function:
         return lambda point: {"output": function(point._replace(key=key))["output"]}
@@ -88,31 +88,31 @@ def _check_other_key(subject: Subject) -> Iterator[str]:
 
 
 class _Identities(jaxprs.Flow[int]):
-    """Numbers the arrays, so that those computed in the same way from the same ones are equal."""
+    """Value numbering: arrays computed in the same way from the same operands share a number."""
 
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
         self._fresh = itertools.count()
         self.constants: set[int] = set()
-        self.uses: list[tuple[int, jaxprs.Step]] = []
+        self.uses: list[tuple[int, jaxprs.Operation]] = []
 
     def argument(self) -> int:
-        """A number for an array that is like no other."""
+        """A new number, which no other array has."""
         return self._number(("argument", next(self._fresh)), constant=False)
 
     def constant(self, value: Any) -> int:
-        if np.size(value) > _MOST_HASHED_ENTRIES:
+        if np.size(value) > _MAX_HASHED_ENTRIES:
             return self._number(("large", id(value)), constant=True)
         return self._number(("small", np.shape(value), arrays.numbers(value).tobytes()), True)
 
-    def result(self, step: jaxprs.Step, operands: Sequence[int], index: int) -> int:
-        if step.name in _SAME_KEY:
+    def result(self, op: jaxprs.Operation, operands: Sequence[int], index: int) -> int:
+        if op.name in _SAME_KEY:
             return operands[0]
-        if step.name in _CONSUMERS:
-            self.uses.append((operands[0], step))
-        if step.equation.effects:
+        if op.name in _CONSUMERS:
+            self.uses.append((operands[0], op))
+        if op.equation.effects:
             return self.argument()
-        return self._derived((step.name, str(step.equation.params), index), operands)
+        return self._derived((op.name, str(op.equation.params), index), operands)
 
     def either(self, facts: Sequence[int]) -> int:
         return facts[0] if len(set(facts)) == 1 else self._derived("either", facts)
@@ -132,22 +132,22 @@ class _Identities(jaxprs.Flow[int]):
 
 def _check_uses(
     subject: Subject, label: str, function: Function, point: Point
-) -> list[tuple[jaxprs.Step, bool]]:
-    """Fails a key that is used twice. Returns each use, and whether it hangs on an argument."""
+) -> list[tuple[jaxprs.Operation, bool]]:
+    """Fails if a key is used twice. Returns each use, and whether its key is not a constant."""
     flow = _Identities()
     jaxpr = subject.trace(function, point, label)[0]
     flow.run(jaxpr, [flow.argument() for _ in jax.tree.leaves(point)])
-    earlier: dict[int, list[jaxprs.Step]] = collections.defaultdict(list)
-    for key, step in flow.uses:
-        first = next((other for other in earlier[key] if not other.excludes(step)), None)
+    earlier: dict[int, list[jaxprs.Operation]] = collections.defaultdict(list)
+    for key, op in flow.uses:
+        first = next((other for other in earlier[key] if not other.excludes(op)), None)
         if first:
-            if first.place == step.place:
-                detail = f"every iteration of a loop draws from the same key{step.line}"
+            if first.place == op.place:
+                detail = f"every iteration of a loop draws from the same key{op.line}"
             else:
                 detail = (
-                    f"it draws from a key{step.line} that {first.module or OUTSIDE_MODULES} has "
+                    f"it draws from a key{op.line} that {first.module or OUTSIDE_MODULES} has "
                     f"drawn from{first.line}"
                 )
-            raise Fault(Finding(f"{label} uses a key twice", detail, step.module, _REUSE_HINT))
-        earlier[key].append(step)
-    return [(step, key not in flow.constants) for key, step in flow.uses]
+            raise Fault(Finding(f"{label} uses a key twice", detail, op.module, _REUSE_HINT))
+        earlier[key].append(op)
+    return [(op, key not in flow.constants) for key, op in flow.uses]

@@ -1,4 +1,4 @@
-"""State is kept for a purpose, and changes when the case says that it does."""
+"""State is used or updated, and changes as the case declares."""
 
 import dataclasses
 import inspect
@@ -25,7 +25,7 @@ def state(subject: Subject) -> Iterator[Remark]:
         raise Fault(Finding("apply updates no state, as the model has none", hint=_STALE_HINT))
     if not before:
         raise Skip("the model has no state")
-    # Other inputs too: a first value may have been taken from those that init saw.
+    # Other inputs too: the initial state may have been computed from init's inputs.
     points = point, subject.several(2, point).pick(1)
     afters = [variants.leaves({"state": subject.compiled(at)["state"]}) for at in points]
     gaps = {}
@@ -55,7 +55,7 @@ def state(subject: Subject) -> Iterator[Remark]:
 
 
 def _in_order(subject: Subject, leaves: dict[Leaf, Any]) -> list[Leaf]:
-    """Sorts entries of state as their modules run."""
+    """Sorts entries of state in the order in which their modules run."""
     orders = {site.module: site.order for site in reversed(subject.traced[2])}
     return sorted(leaves, key=lambda leaf: orders.get(leaf.module or "", 0))
 
@@ -70,18 +70,18 @@ class _Sources(jaxprs.Flow[frozenset[Leaf]]):
         return frozenset().union(*facts)
 
     def result(
-        self, step: jaxprs.Step, operands: Sequence[frozenset[Leaf]], index: int
+        self, op: jaxprs.Operation, operands: Sequence[frozenset[Leaf]], index: int
     ) -> frozenset[Leaf]:
         return self.either(operands)
 
 
 def _used(subject: Subject, leaves: Sequence[Leaf]) -> frozenset[Leaf]:
-    """Those of the state's `leaves` that reach an output."""
+    """The `leaves` of the state that reach an output."""
     jaxpr, shapes, _ = subject.traced
-    own = jax.tree.unflatten(
+    sources = jax.tree.unflatten(
         jax.tree.structure(subject.initial.state), [frozenset([leaf]) for leaf in leaves]
     )
-    marked = jax.tree.map(lambda _: frozenset(), subject.initial)._replace(state=own)
+    marked = jax.tree.map(lambda _: frozenset(), subject.initial)._replace(state=sources)
     flow = _Sources()
     results = jax.tree.unflatten(
         jax.tree.structure(shapes), flow.run(jaxpr, jax.tree.leaves(marked))
@@ -95,7 +95,7 @@ class _Call(NamedTuple):
 
 
 def _blame_caller(subject: Subject, finding: Finding) -> Finding:
-    """For a module in the wrong mode: moves the finding to a caller that put it there, if any."""
+    """Moves a finding to the caller, if any, that passed on the opposite of a flag it was given."""
     for stack in _call_stacks(subject, finding.module):
         given: dict[str, _Call] = {}
         for caller, call in itertools.pairwise(stack):
@@ -111,7 +111,7 @@ def _blame_caller(subject: Subject, finding: Finding) -> Finding:
 
 
 def _call_stacks(subject: Subject, module: str | None) -> list[list[_Call]]:
-    """For each call of `module`, the calls that are in progress, from the outermost to that one."""
+    """For each call of `module`, the stack of module calls, outermost first."""
     stack: list[_Call] = []
     found = []
 

@@ -68,7 +68,7 @@ def _abstractly(label: str, build: Callable[[], Function], mode: Callable[[], An
 def _find_leak(function: Function, point: Point) -> tuple[str | None, str] | None:
     """Traces again, and looks where a tracer that is still alive was made.
 
-    Each module gets copies of what it is given, so the one that made a tracer also kept it.
+    Each module gets copies of what it is given, so the module that made a tracer also leaked it.
     """
 
     def copy(site: sites.Site, array: Any) -> Any:
@@ -78,7 +78,7 @@ def _find_leak(function: Function, point: Point) -> tuple[str | None, str] | Non
     with sites.visiting(copy):
         try:
             jax.eval_shape(function, point)
-        except jax.errors.UnexpectedTracerError:  # It uses the tracer that it leaked before.
+        except jax.errors.UnexpectedTracerError:  # The model uses a tracer that it leaked earlier.
             return None
     leaked = [tracer for key, tracer in _live_tracers().items() if key not in before]
     places = [getattr(getattr(tracer, "_line_info", None), "name_stack", "") for tracer in leaked]

@@ -64,14 +64,14 @@ def vmap(subject: Subject) -> Iterator[str]:
 
     def inside(transform: Callable[..., variants.Function]) -> variants.Function:
         def run(points: Point) -> Results:
-            def one(values: list[Any], lane: Any) -> PyTree:
-                with recording.lane(lane):
+            def forward(values: list[Any], shard: Any) -> PyTree:
+                with recording.lane(shard):
                     return subject.forward(values)
 
             def mapped(values: list[Any]) -> PyTree:
-                return hk.vmap(one, split_rng=False)(values, points.lane)
+                return hk.vmap(forward, split_rng=False)(values, points.shard)
 
-            return transform(mapped)(points._replace(key=points.key[0], lane=0))
+            return transform(mapped)(points._replace(key=points.key[0], shard=0))
 
         return jax.jit(run)
 
@@ -113,27 +113,27 @@ def remat(subject: Subject) -> Iterator[str]:
 
 def scan(subject: Subject) -> Iterator[str]:
     """Steps that pass their state on agree under hk.scan, lax.scan and a loop."""
-    _require_steady_state(subject)
+    _require_fixed_state_specs(subject)
 
     def inits(points: Point) -> Results:
-        return jax.lax.map(lambda own: subject.init()(Point({}, {}, *own)), points[2:])
+        return jax.lax.map(lambda rest: subject.init()(Point({}, {}, *rest)), points[2:])
 
     def outside(points: Point) -> Results:
-        def step(state: PyTree, own: Any) -> tuple[PyTree, PyTree]:
-            results = subject.apply()(Point(points.params, state, *own))
+        def step(state: PyTree, rest: Any) -> tuple[PyTree, PyTree]:
+            results = subject.apply()(Point(points.params, state, *rest))
             return results["state"], results["output"]
 
         state, output = jax.lax.scan(step, points.state, points[2:])
         return {"output": output, "state": state}
 
     def inside(points: Point) -> Results:
-        def step(_: None, own: Any) -> tuple[None, PyTree]:
-            key, values, lane = own
-            with hk.with_rng(key), recording.lane(lane):
+        def step(_: None, rest: Any) -> tuple[None, PyTree]:
+            key, values, shard = rest
+            with hk.with_rng(key), recording.lane(shard):
                 return None, subject.forward(values)
 
         scanned = subject.apply(lambda _: hk.scan(step, None, points[2:])[1])
-        return scanned(points._replace(key=points.key[0], lane=0))
+        return scanned(points._replace(key=points.key[0], shard=0))
 
     variant = Variant("init under lax.scan", lambda: jax.jit(functools.partial(inits)))
     comparison = subject.comparison(_loops(subject)[0], variant, _PYTHON_RUNS_ONCE)
@@ -167,13 +167,13 @@ def _if_no_gradient(subject: Subject) -> Iterator[str]:
         yield "only values were compared, as the model has no gradient: see gradients"
 
 
-def _require_steady_state(subject: Subject) -> None:
+def _require_fixed_state_specs(subject: Subject) -> None:
     """A compiled loop carries arrays of fixed shapes and dtypes, so the harness needs this too."""
     states = ({"state": state} for state in (subject.initial.state, subject.traced[1]["state"]))
-    for leaf, before, after in variants.changed_forms(*states):
+    for leaf, before, after in variants.changed_specs(*states):
         raise Fault(
             Finding(
-                "apply changes the form of the state, so no compiled loop can carry it",
+                "apply changes the state's shape or dtype, so no compiled loop can carry it",
                 f"{leaf} is {before} after init, and {after} after apply",
                 leaf.module,
                 "Make all state in init, and write it back in the same shape and dtype.",

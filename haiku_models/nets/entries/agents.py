@@ -1,4 +1,4 @@
-"""The networks of agents. Their cases include what a torso puts before them.
+"""The networks of agents. Their cases include the torso's layers, such as a memory.
 
 Axes: B environments, T steps, D features.
 """
@@ -19,11 +19,11 @@ from haiku_models.nets.control import ControlMLP, GridNet, PictureNet
 from haiku_models.nets.entries.entry import DataInfo, Entry, num_point_outputs
 
 _STEPS = 5
-_SECOND_EPISODE = np.array([[2], [1], [0], [2]])  # the step at which it begins in each row
+_SECOND_EPISODE = np.array([[2], [1], [0], [2]])  # its first step in each row
 
 
 def _settings(info: DataInfo) -> dict[str, Any]:
-    """An agent's network gives "num_outputs"; "name" and "output_gain" tell it from its others."""
+    """The constructor's arguments that come from `info`. "name" and "output_gain" are optional."""
     given = {key: info[key] for key in ("name", "output_gain") if key in info}
     return {"num_outputs": num_point_outputs(info), **given}
 
@@ -41,15 +41,15 @@ def _mlp_cases(build: Build) -> dict[str, Case]:
         "a critic that learns": Case(
             critic, (rows(3), rows(2), True), axis_name="i", updates_state=True, stochastic=False
         ),
-        "after a GRU": _remembering(build, lambda: memory.GRU(4)),
-        "after a Transformer-XL": _remembering(
+        "after a GRU": _memory_case(build, lambda: memory.GRU(4)),
+        "after a Transformer-XL": _memory_case(
             build, lambda: memory.GatedTransformerXL(4, 2, 1, 2)
         ),
     }
 
 
-def _remembering(build: Build, make: Callable[[], Any]) -> Case:
-    """The carry is kept as Haiku state. To its second episode, a row's first is as padding."""
+def _memory_case(build: Build, make: Callable[[], Any]) -> Case:
+    """The carry is kept as Haiku state. A row's first episode counts as padding for its second."""
 
     def forward(x: jax.Array, first: jax.Array) -> jax.Array:
         module = make()

@@ -13,7 +13,7 @@ DataInfo = Mapping[str, Any]
 """
 
 OWN = "own"
-"""The family of a user's network, which any experiment that descends a gradient may train."""
+"""The family of a user's network, which any experiment that uses gradients may train."""
 REGRESSION = ("regression",)
 CLASSIFICATION = ("classification",)
 
@@ -24,14 +24,14 @@ class Entry:
 
     Attributes:
       summary: one line for `haiku-models list`.
-      family: the experiments that can train it ask for this.
+      family: the kind of model, by which an experiment says which models it can train.
       tasks: "regression", "classification" or both; "control"; "embedding"; or "text", "triples"
         or both.
       build: called inside a Haiku transform with a `DataInfo` and every argument; returns a
         function of inputs and `is_training`.
-      defaults: its arguments.
+      defaults: its arguments, with their default values.
       cases: makes small cases for the battery, by name, from a function that builds the model.
-      python_arguments: further arguments, which are no config keys.
+      python_arguments: further arguments, which are not config keys.
     """
 
     summary: str

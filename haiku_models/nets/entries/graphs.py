@@ -76,7 +76,7 @@ def _gcn(is_sparse: bool) -> Callable[..., Model]:
 def _graphs(nodes: int, slots: int) -> tuple[np.ndarray, ...]:
     """Graphs with a batch axis: nodes [B, N, F], a mask [B, N], neighbours [B, N, M], and bonds.
 
-    The real part is the same at any size. Padding holds noise, and a neighbour -1 is none.
+    The real part is the same at any size. Padding holds noise, and -1 means no neighbour.
     """
     rng = np.random.default_rng(0)
     x, bonds = rng.normal(size=(4, 4, WIDTH)), rng.uniform(0.1, 1, (4, 4, 3, 2))
@@ -128,20 +128,20 @@ def _relabel(order: np.ndarray, arrays: tuple[Any, ...], is_training: bool) -> t
     return (x, is_real, renamed, *rest), is_training
 
 
-def _graph_cases(form: Callable[..., Arrays], arrays: int, **arguments: Any) -> Cases:
-    """In training, where batch norm mixes the graphs, and in prediction, where nothing may."""
+def _graph_cases(to_batch: Callable[..., Arrays], num_arrays: int, **arguments: Any) -> Cases:
+    """Cases in training, where batch norm mixes graphs, and in prediction, which must not."""
 
     def cases(build: Build) -> dict[str, Case]:
         def forward(graphs: tuple[Any, ...], is_training: bool) -> jax.Array:
             model = build({"num_targets": OUTPUTS}, **arguments)
-            return model(form(*graphs), is_training)
+            return model(to_batch(*graphs), is_training)
 
         def case(is_training: bool) -> Case:
             return Case(
                 forward,
-                (_graphs(3, 2)[:arrays], is_training),
+                (_graphs(3, 2)[:num_arrays], is_training),
                 axis_name="i",
-                padding=Padding((_graphs(4, 3)[:arrays], is_training)),
+                padding=Padding((_graphs(4, 3)[:num_arrays], is_training)),
                 permutation=Permutation(relabel=_relabel),
                 updates_state=is_training and "cross_replica_axis" in arguments,
                 stochastic=None if is_training else False,
@@ -153,17 +153,17 @@ def _graph_cases(form: Callable[..., Arrays], arrays: int, **arguments: Any) -> 
     return cases
 
 
-def _gcn_entry(summary: str, form: Callable[..., Arrays]) -> Entry:
-    # It has no dropout of nodes, which goes by their place and so would follow any reordering.
+def _gcn_entry(summary: str, to_batch: Callable[..., Arrays]) -> Entry:
+    # The case has no dropout of nodes: masks depend on position, so reordering would change them.
     cases = _graph_cases(
-        form,
+        to_batch,
         3,
         hidden_feats=(WIDTH,),
         predicator_hidden_feats=WIDTH,
         batch_norm=True,
         cross_replica_axis="i",
     )
-    build = _gcn(is_sparse=form is _as_sparse)
+    build = _gcn(is_sparse=to_batch is _as_sparse)
     return Entry(
         summary, "molecule", REGRESSION + CLASSIFICATION, build, _GCN, cases, _PYTHON_ARGUMENTS
     )

@@ -47,7 +47,7 @@ _S3D_STARTS = "temporal_conv_startat", "gating_startat"
 
 
 def _one_block(size: sizes.Size, **more: Any) -> Cases:
-    """The model cut down to one narrow block. Models that differ only in size share this form."""
+    """The model cut down to one narrow block. Models that differ only in size get equal cases."""
     arguments = size.arguments
     bottleneck = arguments.get("bottleneck", True)
     has_frn = arguments.get("norm") == "frn"
@@ -137,7 +137,7 @@ def _lenet_cases(build: Build) -> dict[str, Case]:
 
 
 def _byol(info: DataInfo, **arguments: Any) -> BYOL:
-    """`info` may give the "encoder", and say that this "is_target"."""
+    """`info` may have the keys "encoder" and "is_target"."""
     target: Any = {"name": "target", "predicts": False} if info.get("is_target") else {}
     return BYOL(info.get("encoder", lambda: sizes.resnet50(None)), **arguments, **target)
 
@@ -176,7 +176,7 @@ def _fsvi_cases(build: Build, **options: Any) -> dict[str, Case]:
 
 
 def _s3d(info: DataInfo, norm: str, **arguments: Any) -> s3d.S3DClassifier:
-    # A config key of text cannot be None, so "none" stands for that.
+    # A config key of text cannot be None, so "none" stands for None.
     arguments |= {key: None for key in _S3D_STARTS if str(arguments[key]).lower() == "none"}
     if norm != "none":
         arguments.setdefault("normalize_fn", s3d.get_normalize_fn(norm))
@@ -195,7 +195,7 @@ def _s3d_cases(build: Build) -> dict[str, Case]:
 
     small = {"width_multiplier": 1 / 32, "first_temporal_kernel_size": 3, "dropout_rate": 0.0}
     clips = np.random.default_rng(0).normal(size=(4, 4, 10, 18, 3)).astype(np.float32)
-    # The first has every kind of layer, and the second sets them side by side.
+    # The first case has every kind of layer, and the second adds parallel branches.
     return {"training": up_to("Conv2d_2c_3x3"), "with a mixed block": up_to("Mixed_3b")}
 
 
@@ -213,7 +213,7 @@ ENTRIES = {
             "width_per_group": 64,
             "stem": "small",
         },
-        # This form has what the others lack.
+        # This case has the options that the other ResNets' cases lack.
         _one_block(
             sizes.resnet20, resnet_v2=True, strides=(2,), use_projection=(True,), dropout_rate=0.2
         ),

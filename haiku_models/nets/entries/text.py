@@ -1,9 +1,9 @@
 """The models for text.
 
 A language model takes a dict of "tokens" [B, T] and, as it needs them, "bow" [B, any size] or
-"graphs", whose last is a dummy. With "labels" [B, T] it returns their log-probabilities, and
+"graphs", of which the last is a dummy. With "labels" [B, T] it returns their log-probabilities, and
 otherwise every word's. Its `DataInfo` has "vocab_size", "memory_length", "max_nodes",
-and "max_distance", which a `relative_pos_clamp_len` of 0 stands for.
+and "max_distance", which is used when `relative_pos_clamp_len` is 0.
 """
 
 from collections.abc import Callable, Mapping
@@ -83,14 +83,14 @@ def _sentences(filler: int) -> dict[str, np.ndarray]:
     return {"tokens": np.where(mask, tokens[:, :-1], filler), "labels": tokens[:, 1:], "mask": mask}
 
 
-def _node_rows(places: int) -> tuple[np.ndarray, np.ndarray]:
-    """Features [B, P, F], of which those in the padding are noise, and which are real [B, P]."""
+def _node_rows(max_nodes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Features [B, P, F], with noise in the padding, and the mask of real nodes [B, P]."""
     x = np.random.default_rng(0).normal(size=(4, 3, _DIM)).astype("f")
-    return x[:, :places], np.arange(places)[None] < np.array([[2], [1], [2], [2]])
+    return x[:, :max_nodes], np.arange(max_nodes)[None] < np.array([[2], [1], [2], [2]])
 
 
 def _as_graphs(x: jax.Array, is_real: jax.Array) -> Arrays:
-    """Each graph has one edge, from its first node to its last. The padding is the dummy's."""
+    """Each graph has one edge, from its first node to its last. Padding goes to a dummy graph."""
     is_real = jnp.asarray(is_real).at[:, 0].set(True)
     sizes = is_real.sum(axis=1)
     order = jnp.argsort(~is_real.ravel(), stable=True)
@@ -104,8 +104,8 @@ def _as_bow(x: jax.Array, is_real: jax.Array) -> Arrays:
     return {"bow": jnp.where(is_real[..., None], x, 0).sum(axis=1)}
 
 
-def _language_cases(form: Callable[..., Arrays] | None, **arguments: Any) -> Cases:
-    """The plain model's case has the blocked softmax and dropout, and the others' every word."""
+def _language_cases(to_condition: Callable[..., Arrays] | None, **arguments: Any) -> Cases:
+    """Cases for the blocked softmax and dropout, or with `to_condition` for the full softmax."""
     small: dict[str, Any] = {"emb_dim": _DIM, "num_layers": 1, "num_heads": 2, "dense_dim": _DIM}
     small |= {"self_att_init_scale": 0.5, "dense_init_scale": 0.5, "dropout_prob": 0.2}
 
@@ -113,9 +113,9 @@ def _language_cases(form: Callable[..., Arrays] | None, **arguments: Any) -> Cas
         def forward(text: Arrays, nodes: Any, is_training: bool) -> jax.Array:
             info = {"vocab_size": _WORDS, "memory_length": 2, "max_nodes": nodes[0].shape[1]}
             model = build(info, **small, **arguments)
-            if form is None:
+            if to_condition is None:
                 return model(text, is_training)
-            given = {"tokens": text["tokens"], "mask": text["mask"], **form(*nodes)}
+            given = {"tokens": text["tokens"], "mask": text["mask"], **to_condition(*nodes)}
             return model(given, is_training)
 
         def case(is_training: bool) -> Case:
@@ -129,7 +129,7 @@ def _language_cases(form: Callable[..., Arrays] | None, **arguments: Any) -> Cas
                 stochastic=is_training,
             )
 
-        return ({} if form else {"training": case(True)}) | {"predicting": case(False)}
+        return ({} if to_condition else {"training": case(True)}) | {"predicting": case(False)}
 
     return cases
 
@@ -176,7 +176,7 @@ ENTRIES = {
         _language_model(
             Graph2TextTransformer,
             lambda batch, info: (batch["graphs"], info.get("max_nodes", 64), True),
-            check_sizes=False,  # The reader has, and can name the file.
+            check_sizes=False,  # The reader checks them, and can name the file.
         ),
         _TRANSFORMER | {"gnn_embed_dim": 128, "gnn_num_layers": 1, "gnn_layer_norm": True},
         _language_cases(_as_graphs, gnn_embed_dim=_DIM),

@@ -78,7 +78,7 @@ class BernoulliGLN(GatedLinearNetwork):
         return self._inference(_BernoulliNeurons(), inputs, side_info)
 
     def rows(self, side_info: jax.Array, num_inputs: int) -> jax.Array:
-        """Maps one example's side information [S] to the row of weights of each neuron, [N]."""
+        """Maps one example's side information [S] to each neuron's row index, [N]."""
         layers = self._arrays(_BernoulliNeurons(), num_inputs, side_info)
         return jnp.concatenate([layer.contexts(side_info) for layer in layers], axis=-1)
 

@@ -72,11 +72,11 @@ class GaussianGLN(GatedLinearNetwork):
 
     Every layer appends `bias_len` Gaussians to its inputs, with means spread evenly over
     [-bias_max_mu, bias_max_mu] and variance `bias_sigma_sq`. `min_sigma_sq`, an argument of each
-    method, is the least variance that a neuron may predict, in the units of the scaled target.
+    method, is the minimum variance that a neuron may predict, in the units of the scaled target.
     See `GatedLinearNetwork` for the other arguments.
 
     The paper's update diverges easily. `clip_norm`, which limits the norm of each neuron's
-    gradient, is a departure from it that prevents this.
+    gradient, prevents that, and is not in the paper.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""One layer of a Gated Linear Network: its weights, and the gates that choose among them.
+"""One layer of a Gated Linear Network: its weights, and the gates that choose their rows.
 
 Axes: B batch, n neurons, m inputs with the bias inputs, C hyperplanes of a neuron,
 S side information, K rows of weights.
@@ -60,7 +60,7 @@ def _added_in_order(weights: jax.Array, contexts: jax.Array, steps: jax.Array) -
     if count <= len(contexts):
         every_row = jnp.broadcast_to(jnp.arange(count)[:, None], (count, len(weights)))
         return weights + totals(every_row).swapaxes(0, 1)
-    # The first example that chose a row brings the sum for all that did.
+    # The first example that chose a row adds the sum over all examples that chose it.
     first = (contexts[:, None] == contexts[None]).argmax(axis=1)
     rows = jnp.where(first == jnp.arange(len(contexts))[:, None], contexts, count)
     return weights.at[jnp.arange(len(weights))[None], rows].add(totals(contexts), mode="drop")

@@ -1,7 +1,7 @@
 """What Gaussian and Bernoulli GLNs share: stacking gated layers, and the local update.
 
 Axes: B batch, d inputs, m inputs with the bias inputs, n neurons of a layer, N neurons of all
-layers, S side information, H heads. A prediction's own trailing axes are written `...`.
+layers, S side information, H heads. A prediction's trailing axes are written `...`.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ MAX_CONTEXT_DIM = 20
 
 
 class Neurons(Protocol):
-    """The mathematics of one kind of neuron, for a layer of them."""
+    """The formulae for a layer of one kind of neuron."""
 
     @property
     def num_bias(self) -> int:
@@ -132,25 +132,25 @@ class GatedLinearNetwork(hk.Module):
             )
 
         def learn(
-            layer: LayerArrays, below: jax.Array, side: jax.Array, wanted: jax.Array
+            layer: LayerArrays, below: jax.Array, side: jax.Array, targets: jax.Array
         ) -> tuple[jax.Array, ...]:
             contexts = layer.contexts(side)
             rows = layer.rows(contexts)
-            # A neuron's loss depends on its own row alone, so one pullback gives every gradient.
+            # A neuron's loss depends only on its row, so one pullback gives every gradient.
             losses, pullback, outputs = jax.vjp(
-                lambda w: neurons.loss(w, neurons.with_bias(below), wanted), rows, has_aux=True
+                lambda w: neurons.loss(w, neurons.with_bias(below), targets), rows, has_aux=True
             )
             (gradient,) = pullback(jnp.ones_like(losses))
             steps = neurons.limit(rows, -learning_rate * _clip(gradient, clip_norm))
             return contexts, steps, outputs, losses
 
-        def run(layers: list[LayerArrays], wanted: jax.Array) -> tuple[Any, ...]:
+        def run(layers: list[LayerArrays], targets: jax.Array) -> tuple[Any, ...]:
             weights, outputs, losses = [], [inputs], []
             for layer in layers:
                 contexts, steps, output, loss = jax.vmap(learn, (None, 0, 0, 0))(
-                    layer, outputs[-1], side_info, wanted
+                    layer, outputs[-1], side_info, targets
                 )
-                if axis_name is not None:  # Only the chosen rows travel, not all 2^C of them.
+                if axis_name is not None:  # Only the chosen rows are sent, not all 2^C of them.
                     contexts, steps = jax.lax.all_gather((contexts, steps), axis_name, tiled=True)
                 weights.append(layer.add(contexts, steps / len(steps)))
                 outputs.append(output)

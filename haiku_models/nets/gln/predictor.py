@@ -1,4 +1,4 @@
-"""A GLN as a model of standardised features, in the form that the registry's models have.
+"""A GLN as a model of standardised features, with the interface of the registry's models.
 
 The prediction is the mean over the last layer. With one neuron there, that is the papers' last
 neuron; with more, the jumps at their different gates average out.
@@ -29,7 +29,7 @@ def _gates(offset_std: float) -> dict[str, Any]:
 
 
 class GLNRegressor:
-    """A Gaussian GLN for each target. The features are both its input means and what it gates on.
+    """A Gaussian GLN for each target. The features are both input means and side information.
 
     Targets should be scaled to [-1, 1].
     """
@@ -102,7 +102,7 @@ class GLNClassifier:
     def learn_shares(
         self, inputs: jax.Array, targets: jax.Array, learning_rate: Scalar, **options: Any
     ) -> tuple[hk.Params, jax.Array]:
-        """As `learn`, for each head's own target [B, H], from 0 to 1."""
+        """As `learn`, with a target [B, H] from 0 to 1 for each head."""
         x = inputs.reshape(len(inputs), -1)
         params, _, losses = self._network.batch_update(
             jax.nn.sigmoid(x), x, targets, learning_rate, **options

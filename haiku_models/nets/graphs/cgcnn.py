@@ -22,7 +22,7 @@ def _uniform(fan_in: int) -> hk.initializers.Initializer:
 
 
 def _linear(x: jax.Array, size: int, name: str) -> jax.Array:
-    """A layer that starts as PyTorch's does."""
+    """A linear layer with PyTorch's initialisation."""
     initializer = _uniform(x.shape[-1])
     return hk.Linear(size, w_init=initializer, b_init=initializer, name=name)(x)
 
@@ -40,10 +40,10 @@ class _Convolution(hk.Module):
         w = hk.get_parameter("w", (fan_in, 2 * size), v.dtype, _uniform(fan_in))
         b = hk.get_parameter("b", (2 * size,), v.dtype, _uniform(fan_in))
         # One linear layer on [atom; neighbour; bond], applied to each atom once and not M times.
-        own, other, bond = jnp.split(w, [size, 2 * size])
-        t = segments.take(products.matmul(v, own) + b[None], crystals.receivers)
-        t += segments.take(products.matmul(v, other), crystals.senders)
-        t += products.matmul(crystals.bonds, bond)
+        w_atom, w_neighbour, w_bond = jnp.split(w, [size, 2 * size])
+        t = segments.take(products.matmul(v, w_atom) + b[None], crystals.receivers)
+        t += segments.take(products.matmul(v, w_neighbour), crystals.senders)
+        t += products.matmul(crystals.bonds, w_bond)
         norm = BatchNorm(cross_replica_axis=self._axis, name="edge_norm")
         gate, core = jnp.split(norm(t, is_training, mask=crystals.edge_counts), 2, axis=1)
         messages = crystals.weights[:, None] * jax.nn.sigmoid(gate) * activations.softplus(core)
@@ -64,12 +64,12 @@ class CGCNN(hk.Module):
       num_bond_features: G.
       num_convs: how many convolutions.
       num_hidden_layers: after pooling.
-      num_hidden_features: their width.
-      max_num_neighbors: the usual M. Any other is taken too.
+      num_hidden_features: the hidden layers' width.
+      max_num_neighbors: the usual M. Inputs may have any other M.
       batch_size: the usual B, likewise: the length of `num_atoms` decides.
       name: the module's name.
       num_outputs: O.
-      cross_replica_axis: the device axis of batch norm. The harness supplies its own.
+      cross_replica_axis: the device axis of batch norm. The harness sets a default.
     """
 
     def __init__(
@@ -113,7 +113,7 @@ class CGCNN(hk.Module):
     ) -> jax.Array:
         """Maps [N, M], [N, I], [N, M, G], [B] and [N] to [B, O].
 
-        `neighbor_weights` [N, M] count a neighbour in part, as one of a tied shell should be.
+        `neighbor_weights` [N, M] count a neighbour in part, for a shell of tied distances.
         """
         batch = {
             "neighbor_indices": neighbor_indices,
@@ -137,7 +137,7 @@ class CGCNN(hk.Module):
         segment_ids: jax.Array,
         is_training: bool,
     ) -> jax.Array:
-        """The same for any number of neighbours, as `edges` [2, E] from neighbours to atoms."""
+        """As `__call__`, with any number of neighbours: `edges` [2, E] go from them to atoms."""
         batch = {
             "edges": edges,
             "edge_weights": edge_weights,
@@ -150,9 +150,9 @@ class CGCNN(hk.Module):
 
     @hk.name_like("__call__")
     def on_batch(self, batch: Mapping[str, jax.Array], is_training: bool) -> jax.Array:
-        """Takes the arguments of either form as a dict. Other keys are ignored.
+        """Takes the arguments of `__call__` or `on_edges` as a dict. Other keys are ignored.
 
-        With "atom_counts" [N], each atom stands for so many equivalent ones.
+        With "atom_counts" [N], each atom stands for that many equivalent atoms.
         """
         crystals = CrystalBatch.of(batch)
         found = crystals.atoms.shape[-1], crystals.bonds.shape[-1]

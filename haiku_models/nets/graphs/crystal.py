@@ -1,4 +1,4 @@
-"""Concatenated crystals as the networks read them, with their padding made harmless.
+"""Concatenated crystals as the networks read them, with their padding masked.
 
 Axes: B crystals, N atoms, M neighbours of an atom, E edges, I atom features, G bond features.
 """
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from haiku_models.nets.graphs import segments
 
 # CGCNN's authors pad with neighbours 1 A beyond the last Gaussian, whose features are below 1e-10.
-_LEAST_BOND_FEATURE = 1e-8
+_MIN_BOND_FEATURE = 1e-8
 
 
 class CrystalBatch(NamedTuple):
@@ -41,7 +41,7 @@ class CrystalBatch(NamedTuple):
     @classmethod
     def of(cls, batch: Mapping[str, jax.Array]) -> Self:
         """Reads a dict with the arguments of `CGCNN.__call__` or of `CGCNN.on_edges`."""
-        edges, weights, bonds = _listed(batch)
+        edges, weights, bonds = _edge_list(batch)
         size = batch["num_atoms"].shape[0]
         is_real = batch["segment_ids"] < size
         senders, receivers, joins = segments.real_edges(edges, is_real)
@@ -53,12 +53,12 @@ class CrystalBatch(NamedTuple):
 
     @property
     def edge_counts(self) -> jax.Array:
-        """[E], how many of the cell's edges each stands for. It may be too many for float16."""
+        """[E], how many of the cell's edges each stands for. That may overflow float16."""
         wide = jnp.promote_types(self.weights.dtype, jnp.float32)
         return self.weights.astype(wide) * segments.take(self.counts, self.receivers).astype(wide)
 
     def gather(self, messages: jax.Array) -> jax.Array:
-        """Sums what the edges carry [E, F] at their receivers [N, F]."""
+        """Sums the edges' messages [E, F] at their receivers [N, F]."""
         return segments.total(messages, self.receivers, self.atoms.shape[0])
 
     def mean(self, values: jax.Array) -> jax.Array:
@@ -66,7 +66,7 @@ class CrystalBatch(NamedTuple):
         return segments.weighted_mean(values, self.counts, self.segment_ids, self.size)
 
 
-def _listed(batch: Mapping[str, jax.Array]) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _edge_list(batch: Mapping[str, jax.Array]) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Edges [2, E], their weights [E] and their features [E, G]."""
     bonds = batch["bond_features"]
     if "edges" in batch:
@@ -78,7 +78,7 @@ def _listed(batch: Mapping[str, jax.Array]) -> tuple[jax.Array, jax.Array, jax.A
             "Expected indices [N, M], atoms [N, I] and bonds [N, M, G], "
             f"got {indices.shape}, {atoms.shape} and {bonds.shape}."
         )
-    has_bond = jnp.abs(bonds).max(axis=-1) > _LEAST_BOND_FEATURE
+    has_bond = jnp.abs(bonds).max(axis=-1) > _MIN_BOND_FEATURE
     weights = jnp.where(has_bond, batch.get("neighbor_weights", 1), 0)
     receivers = jnp.broadcast_to(jnp.arange(len(indices))[:, None], indices.shape)
     edges = jnp.stack([indices.ravel(), receivers.ravel()])

@@ -20,7 +20,7 @@ from haiku_models.nets.graphs.gcn_layers import Activation, PadGCNLayer, SparseG
 
 
 class _Stack(hk.Module):
-    """Layers of `hidden_feats`. Each option has an entry for each: by default ReLU, False and 0."""
+    """Layers of `hidden_feats`. Each option lists a value per layer: by default ReLU, False, 0."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class _Stack(hk.Module):
 
 
 class PadGCN(_Stack):
-    """`PadGCNLayer`s, called as one is."""
+    """A stack of `PadGCNLayer`s, called with the same arguments as a layer."""
 
     def __call__(
         self,
@@ -76,7 +76,7 @@ class PadGCN(_Stack):
 
 
 class SparseGCN(_Stack):
-    """`SparseGCNLayer`s, called as one is."""
+    """A stack of `SparseGCNLayer`s, called with the same arguments as a layer."""
 
     def __call__(
         self,
@@ -135,7 +135,7 @@ class _Predicator(hk.Module):
 class PadGCNPredicator(_Predicator):
     """Maps nodes [B, N, F] and adjacency [B, N, N] to [B, O].
 
-    Nodes outside `node_mask` [B, N] are padding; by default, those with no feature and no edge.
+    Nodes outside `node_mask` [B, N] are padding; by default, nodes with no feature and no edge.
     """
 
     def __call__(

@@ -21,20 +21,20 @@ Activation = Callable[[jax.Array], jax.Array]
 
 
 class _Layer(hk.Module):
-    """What the two forms share.
+    """The base of the padded and the sparse layer.
 
     Args:
       in_feats: F of the input.
       out_feats: F of the output.
       activation: by default ReLU.
-      bias: whether to add one, after aggregating.
+      bias: whether to add a bias, after aggregating.
       normalize: whether to scale by degrees; otherwise neighbours are summed.
       batch_norm: whether to end in batch norm, over the real nodes.
-      dropout: its rate.
+      dropout: the dropout rate.
       w_init: by default a truncated normal of variance 2 / `in_feats`.
       b_init: by default a truncated normal of variance 1.
       name: the module's name.
-      cross_replica_axis: the device axis of batch norm. The harness supplies its own.
+      cross_replica_axis: the device axis of batch norm. The harness sets a default.
     """
 
     def __init__(

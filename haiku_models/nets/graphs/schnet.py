@@ -32,19 +32,19 @@ def _normalised(v: jax.Array) -> jax.Array:
 
 
 class _Interaction(hk.Module):
-    """Maps atoms [N, A] and weighted bonds [E, H] to what is added to the atoms."""
+    """Maps atoms [N, A] and weighted bonds [E, H] to a residual update [N, A]."""
 
     def __call__(self, v: jax.Array, bonds: jax.Array, crystals: CrystalBatch) -> jax.Array:
         size = v.shape[1]
-        own = _normalised(v)
+        normed = _normalised(v)
         filters = _linear(bonds, size, "filter", 1.5, with_bias=False)  # [E, A]
-        sent = segments.take(_linear(own, size, "send"), crystals.senders)
-        both = jnp.concatenate([crystals.gather(sent * filters), own], axis=1)
+        sent = segments.take(_linear(normed, size, "send"), crystals.senders)
+        both = jnp.concatenate([crystals.gather(sent * filters), normed], axis=1)
         return _linear(jax.nn.silu(_linear(both, size, "mix")), size, "update", 0.5)
 
 
 class SchNet(hk.Module):
-    """Predicts O numbers for each of B crystals, as the means of what it predicts for their atoms.
+    """Predicts O numbers for each of B crystals, as the mean of its atoms' predictions.
 
     It takes a dict of arrays, as `CGCNN.on_batch` does, and has no state. docs/graphs.md lists its
     departures from the paper.
@@ -52,7 +52,7 @@ class SchNet(hk.Module):
     Args:
       num_atom_features: A.
       num_interactions: how many rounds of messages.
-      num_filter_features: H, the width of the filters' hidden layer, which they share.
+      num_filter_features: H, the width of the hidden layer that all filters share.
       num_hidden_features: the width of the layer before the last.
       num_outputs: O.
       name: the module's name.

@@ -40,7 +40,7 @@ def pool(x: jax.Array, ids: jax.Array, count: int, method: str) -> jax.Array:
 
 
 def weighted_mean(x: jax.Array, weights: jax.Array, ids: jax.Array, count: int) -> jax.Array:
-    """As `pool` by the mean, where each node stands for as many as its `weights` [N]."""
+    """As `pool` by the mean, with the nodes weighted by `weights` [N]."""
     wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     shares = weights[:, None].astype(wide.dtype)
     sizes = total(shares, ids, count)
@@ -48,6 +48,6 @@ def weighted_mean(x: jax.Array, weights: jax.Array, ids: jax.Array, count: int) 
 
 
 def positions(ids: jax.Array) -> jax.Array:
-    """Each node's place in its run of equal `ids` [N], from 0."""
-    places = jnp.arange(len(ids))
-    return places - jax.lax.cummax(jnp.where(ids != jnp.roll(ids, 1), places, 0))
+    """Each node's position in its run of equal `ids` [N], from 0."""
+    indices = jnp.arange(len(ids))
+    return indices - jax.lax.cummax(jnp.where(ids != jnp.roll(ids, 1), indices, 0))

@@ -1,1 +1,1 @@
-"""The ResNet family: one network, its published sizes, and weights trained elsewhere."""
+"""The ResNet family: one network, its published sizes, and importing PyTorch weights."""

@@ -24,7 +24,7 @@ _BASE_WIDTH = 64
 
 @dataclasses.dataclass(frozen=True)
 class _Layers:
-    """The kinds of layer that one network is made of, in one mode."""
+    """Builds a network's layers, for training or for evaluation."""
 
     activation: Callable[[jax.Array], jax.Array]
     convolution: Callable[..., Conv2D]
@@ -73,7 +73,7 @@ class _Block(hk.Module):
                 x = layers.activation(layers.norm(x, norm))
                 inputs = x if index == 0 and self._projects else inputs
                 x = layers.drop(x) if index else x
-                # No norm follows it here, so the kernel itself starts at zero.
+                # No norm follows the convolution here, so its kernel starts at zero.
                 zero = {"w_init": jnp.zeros} if is_last and self._from_zero else {}
                 x = layers.conv(x, conv, **options, **zero)
             else:
@@ -101,7 +101,7 @@ class _Block(hk.Module):
 
 
 class _Group(hk.Module):
-    """Blocks of one width, each made when its turn comes."""
+    """A sequence of blocks of one width."""
 
     def __call__(self, x: jax.Array, blocks: Sequence[Mapping[str, Any]]) -> jax.Array:
         for index, options in enumerate(blocks):
@@ -121,20 +121,20 @@ class ResNet(hk.Module):
       resnet_v2: whether norms and activations come before their convolutions.
       bottleneck: whether a block is 1x1, 3x3, 1x1 rather than 3x3, 3x3.
       channels_per_group: each group's output channels.
-      use_projection: whether each group's first shortcut is a convolution; by default all are.
+      use_projection: whether each group's first shortcut is a convolution; by default yes.
         Otherwise it is the identity, subsampled and padded with zeros if the shape changes.
       logits_config: arguments of the last `hk.Linear`, whose weights start at zero by default.
       name: the module's name.
       initial_conv_config: arguments of the stem's `Conv2D`.
       strides: of each group's first block; by default 1, then 2.
       groups: of a bottleneck's 3x3 convolution.
-      width_per_group: the channels of each of those, in a block with 256 outputs.
+      width_per_group: the channels of each convolution group, in a block with 256 outputs.
       replace_stride_with_dilation: for each group but the first, whether it keeps its resolution.
-      zero_init_residual: whether each branch starts at zero, and so each block as its shortcut.
-      stem: "imagenet", a 7x7 convolution and a max pool, each of stride 2; or "small", a 3x3 one.
+      zero_init_residual: whether each branch starts at zero, so that a block equals its shortcut.
+      stem: "imagenet", a 7x7 convolution and a max pool, each of stride 2; or "small", only a 3x3.
       norm: "batch" or "frn".
       activation: "relu", "swish" or "tanh".
-      with_bias: whether convolutions have one.
+      with_bias: whether convolutions have a bias.
       w_init: of kernels; by default normal with variance 2 / fan-out.
       dropout_rate: in training, after the stem, inside each branch, and after each projection.
       convolution: makes each layer from `Conv2D`'s arguments.
@@ -181,8 +181,8 @@ class ResNet(hk.Module):
         _check_choice("norm", norm, ("batch", "frn"))
         _check_choice("activation", activation, _ACTIVATIONS)
         if bottleneck:
-            least = min(channels_per_group) * width_per_group // (4 * _BASE_WIDTH)
-            _check_sizes("groups, and the channels of each", (groups, least), 2)
+            narrowest = min(channels_per_group) * width_per_group // (4 * _BASE_WIDTH)
+            _check_sizes("groups, and the channels of each", (groups, narrowest), 2)
         elif (groups, width_per_group) != (1, _BASE_WIDTH):
             raise ValueError("groups and width_per_group apply only to bottleneck blocks.")
 

@@ -1,4 +1,4 @@
-"""The published members of the family, each a function of `num_classes` and `ResNet`'s options."""
+"""The published ResNets, each a function of `num_classes` and `ResNet`'s options."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -37,7 +37,7 @@ def _bottleneck(*depths: int, groups: int = 1, width: int = 64) -> Size:
 
 
 def _cifar(**arguments: Any) -> Size:
-    """ResNet-20 as Izmailov et al. (2021) have it, with biases and projections."""
+    """ResNet-20 as in Izmailov et al. (2021), with biases and projections."""
     he = hk.initializers.VarianceScaling(2.0, "fan_in", "truncated_normal")
     options = {"stem": "small", "with_bias": True, "w_init": he, "logits_config": {"w_init": he}}
     return plain((16, 32, 64), blocks_per_group=(3, 3, 3), **options, **arguments)

@@ -29,7 +29,7 @@ class Gaussian(NamedTuple):
     log_variance: jax.Array | None
 
     def draw(self, stochastic: bool) -> jax.Array:
-        """One sample, with a key of its own; or the mean."""
+        """Draws a sample with a new key, or returns the mean."""
         if self.log_variance is None or not stochastic:
             return self.mean
         noise = jax.random.normal(hk.next_rng_key(), self.mean.shape, jnp.float32)
@@ -45,7 +45,7 @@ class Samples(NamedTuple):
 
 
 class _Weights(NamedTuple):
-    """How a layer's parameters begin."""
+    """How a layer's parameters are initialised."""
 
     mean: str
     log_variance: Sequence[float] | None
@@ -80,13 +80,13 @@ class _LastLayer(hk.Module):
 class StochasticResNet(hk.Module):
     """Maps images [B, H, W, C] to logits [B, K], with one draw of the weights for the whole batch.
 
-    Kernels are `w_mu`, with `w_logvar` where they are stochastic. Batch norm never is.
+    Kernels are `w_mu`, with `w_logvar` where they are stochastic. Batch norm is never stochastic.
 
     Args:
       output_dim: K.
       activation_fn: "relu" or "tanh".
       stochastic_parameters: whether weights have a distribution.
-      linear_model: whether only the last layer's do.
+      linear_model: whether only the last layer's weights have a distribution.
       dropout: whether `dropout_rate` applies.
       dropout_rate: as `ResNet`'s.
       size: the trunk, such as `nets.resnet50`.
@@ -132,7 +132,7 @@ class StochasticResNet(hk.Module):
     def linearised(
         self, inputs: jax.Array, is_training: bool, stochastic: bool = True
     ) -> tuple[jax.Array, Gaussian]:
-        """Returns the features and a 1, [B, F + 1], and the weights [F + 1, K] that they meet."""
+        """Returns the features with a 1 appended, [B, F + 1], and the last layer [F + 1, K]."""
         convolution = functools.partial(_Convolution, self._inner, stochastic)
         x = self._trunk(convolution=convolution)(inputs, is_training)
         last = _LastLayer(name="logits")(x, self._output_dim, self._last)
@@ -151,7 +151,7 @@ class StochasticResNet(hk.Module):
         return Samples(samples, samples.mean(axis=0), samples.var(axis=0))
 
     def distributions(self) -> list[Gaussian]:
-        """Those of all stochastic weights, once the module has been called."""
+        """The distributions of all stochastic weights. Call the module first."""
         params = self.params_dict()
         named = sorted(key.removesuffix("_logvar") for key in params if key.endswith("_logvar"))
         return [Gaussian(params[f"{name}_mu"], params[f"{name}_logvar"]) for name in named]
@@ -163,8 +163,8 @@ resnet50_fsvi = StochasticResNet
 def weight_space_kl(weights: Sequence[Gaussian], prior_variance: Any) -> jax.Array:
     """KL(q ‖ p) summed over all weights, for a prior p with a mean of 0."""
     total = jnp.zeros(())
-    for own in weights:  # A sum of millions is too much for half precision.
-        mean, log_variance = (jnp.asarray(array).astype(total.dtype) for array in own)
+    for gaussian in weights:  # Half precision cannot sum millions of terms.
+        mean, log_variance = (jnp.asarray(array).astype(total.dtype) for array in gaussian)
         log_ratio = log_variance - jnp.log(prior_variance)
         total += jnp.sum(jnp.exp(log_ratio) + mean**2 / prior_variance - 1 - log_ratio) / 2
     return total

@@ -1,4 +1,4 @@
-"""A ResNet's tensors in torchvision's and timm's naming, as this project's parameters and state."""
+"""Converts a ResNet's tensors from torchvision's and timm's names to Haiku parameters and state."""
 
 import re
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ import numpy as np
 
 from haiku_models.errors import listing
 
-# Large enough that the first new batch moves the running statistics by only the usual share.
+# Large enough that the first new batch moves the running statistics only by 1 - decay_rate.
 _BATCHES_SEEN = 1_000_000
 _FIRST_KERNEL = "layer1.0.conv1.weight"
 _IN_BLOCK = re.compile(r"layer([1-9])\.([0-9]+)\.(?:(conv|bn)([1-3])|downsample\.([01]))")
@@ -24,7 +24,7 @@ Modules = dict[str, dict[str, np.ndarray]]
 
 
 class Converted(NamedTuple):
-    """The `arguments` of the registry's "resnet" that the tensors are for, and its variables."""
+    """The `arguments` for the registry's "resnet" that fit the tensors, and its variables."""
 
     arguments: dict[str, Any]
     params: Modules
@@ -32,7 +32,7 @@ class Converted(NamedTuple):
 
 
 def convert(tensors: Mapping[str, np.ndarray]) -> Converted:
-    """Renames and transposes. Raises `ValueError` for tensors that are no plain ResNet's."""
+    """Renames and transposes. Raises `ValueError` if the tensors are not a plain ResNet's."""
     first = next((name for name in sorted(tensors) if name.endswith(_FIRST_KERNEL)), None)
     if first is None:
         raise ValueError(f"there is no {_FIRST_KERNEL} among {listing(sorted(tensors), 4)}")

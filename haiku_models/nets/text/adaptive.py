@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from haiku_models.nets.text import blocked_softmax
 
 _PADDING_PENALTY = 10.0
-_MOST_KEPT_LOGITS = 2**22
+_MAX_KEPT_LOGITS = 2**22
 
 
 class AdaptiveEmbedding(hk.Module):
@@ -23,8 +23,8 @@ class AdaptiveEmbedding(hk.Module):
       vocab_size: V.
       dim: D.
       cutoffs: the first word of each tail cluster.
-      tail_shrink_factor: each cluster's vectors are this many times narrower than the last one's.
-      name: the module's.
+      tail_shrink_factor: each cluster's vectors are this many times narrower than the previous.
+      name: the module's name.
     """
 
     def __init__(
@@ -76,15 +76,15 @@ class AdaptiveEmbedding(hk.Module):
         return jnp.concatenate([head[:, :size], *tails], axis=1)
 
     def label_log_probs(self, h: jax.Array, labels: jax.Array) -> jax.Array:
-        """Returns `log_probs` at `labels` [N]. A cluster is computed only for its own labels."""
+        """Returns `log_probs` at `labels` [N]. A cluster is computed only for labels in it."""
         size, in_head, total = self._spans[0][1], labels, jnp.zeros((), h.dtype)
         for index, (start, stop) in enumerate(self._spans[1:], 1):
             inside = (labels >= start) & (labels < stop)
             in_head = jnp.where(inside, size + index - 1, in_head)
-            own = jnp.where(inside, labels - start, 0)
-            total += blocked_softmax.label_log_probs(*self._cluster(index, h), own, inside)
+            in_cluster = jnp.where(inside, labels - start, 0)
+            total += blocked_softmax.label_log_probs(*self._cluster(index, h), in_cluster, inside)
         table, bias = self._head()
-        if len(self._spans) > 1 and len(h) * len(table) <= _MOST_KEPT_LOGITS:
+        if len(self._spans) > 1 and len(h) * len(table) <= _MAX_KEPT_LOGITS:
             total += blocked_softmax.in_one_block(h, table, bias, in_head)
         else:
             total += blocked_softmax.label_log_probs(h, table, bias, in_head, None)
@@ -97,10 +97,12 @@ class AdaptiveEmbedding(hk.Module):
         for index, (start, _) in enumerate(self._spans[1:], 1):
             # No word of a cluster is likelier than the cluster. All share the head's normaliser.
             bound = h @ weights[:, index - 1] + bias[index - 1]
-            top, own, log_sum = blocked_softmax.likeliest(*self._cluster(index, h), bound > best)
+            top, in_cluster, log_sum = blocked_softmax.likeliest(
+                *self._cluster(index, h), bound > best
+            )
             wins = (bound > best) & (bound + top - log_sum > best)
             best = jnp.where(wins, bound + top - log_sum, best)
-            word = jnp.where(wins, start + own, word)
+            word = jnp.where(wins, start + in_cluster, word)
         return word
 
     def _is_word(self, tokens: jax.Array) -> jax.Array:
@@ -113,7 +115,7 @@ class AdaptiveEmbedding(hk.Module):
         return h, self._table(index), self._bias(index)
 
     def _head(self) -> tuple[jax.Array, jax.Array]:
-        """The table and biases of the head's words, followed by those of the K clusters."""
+        """The table and biases of the head's words, followed by the K clusters' entries."""
         table = self._table(0) @ self._head_projection() if self._shrink > 1 else self._table(0)
         weights, bias = self._cluster_weights()
         return jnp.concatenate([table, weights.T]), jnp.concatenate([self._bias(0), bias])
@@ -131,9 +133,8 @@ class AdaptiveEmbedding(hk.Module):
 
     def _bias(self, index: int) -> jax.Array:
         start, stop = self._spans[index]
-        bias = hk.get_parameter("bias", [self._spans[-1][1]], jnp.result_type(float), jnp.zeros)[
-            start:stop
-        ]
+        biases = hk.get_parameter("bias", [self._spans[-1][1]], jnp.result_type(float), jnp.zeros)
+        bias = biases[start:stop]
         return bias if index else jnp.asarray(bias).at[0].add(-_PADDING_PENALTY)
 
     def _cluster_weights(self) -> tuple[jax.Array, jax.Array]:

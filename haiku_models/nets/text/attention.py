@@ -15,11 +15,11 @@ import numpy as np
 from haiku_models.nets import platforms, products
 from haiku_models.nets.dropout import hashed_dropout
 
-_HIDDEN_BIAS = -30_000.0  # It fits float16, and cuDNN errs on differences of much larger ones.
+_HIDDEN_BIAS = -30_000.0  # It fits float16, and cuDNN is inexact with much larger biases.
 
 
 class Shared(NamedTuple):
-    """What every block of one call attends with."""
+    """The attention inputs that all blocks of one call share."""
 
     allowed: jax.Array  # [B, T, K + E]
     positions: jax.Array  # [K, D], the codes of the distances K - 1 down to 0
@@ -36,7 +36,7 @@ def position_codes(keys: int, dim: int, clamp: int | None) -> np.ndarray:
 
 
 class RelativeAttention(hk.Module):
-    """Five matrices with no biases, and two more for extra inputs, which share the one softmax."""
+    """Five matrices with no biases, and two more for extra inputs, all under a single softmax."""
 
     def __init__(self, init_scale: float, name: str | None = None, *, fused: bool = False) -> None:
         super().__init__(name=name)
@@ -58,23 +58,24 @@ class RelativeAttention(hk.Module):
             projected = products.matmul(inputs, weights(name, inputs))
             return projected.reshape(*inputs.shape[:-1], heads, width).swapaxes(-2, -3)
 
-        # One query, as in sampling, is cheaper to take through a matrix than the whole memory is.
+        # A single query, as in sampling, is cheaper to project than the whole memory.
         def scores(queries: jax.Array, name: str, inputs: jax.Array) -> jax.Array:
             if steps > 1:
                 return products.matmul(queries, by_head(name, inputs).mT)
             matrix = weights(name, inputs).reshape(-1, heads, width)
             return (jnp.einsum("bhw,dhw->bhd", queries[:, :, 0], matrix) @ inputs.mT)[:, :, None]
 
-        def mixed(shares: jax.Array, name: str, inputs: jax.Array) -> jax.Array:
+        def mixed(probs: jax.Array, name: str, inputs: jax.Array) -> jax.Array:
             if steps > 1:
-                return products.matmul(shares, by_head(name, inputs))
+                return products.matmul(probs, by_head(name, inputs))
             matrix = weights(name, inputs).reshape(-1, heads, width)
-            return jnp.einsum("bhd,dhw->bhw", shares[:, :, 0] @ inputs, matrix)[:, :, None]
+            return jnp.einsum("bhd,dhw->bhw", probs[:, :, 0] @ inputs, matrix)[:, :, None]
 
         queries = by_head("query", x) * width**-0.5  # [B, H, T, W]
         u, v = (b.swapaxes(1, 2) * width**-0.5 for b in (shared.content_bias, shared.position_bias))
         codes = shared.positions
-        codes = hk.dropout(hk.next_rng_key(), rate, codes) if rate else codes  # for all rows alike
+        if rate:  # All rows get the same mask.
+            codes = hk.dropout(hk.next_rng_key(), rate, codes)
         flat = (queries + v).swapaxes(0, 1).reshape(heads, rows * steps, width)
         by_distance = products.matmul(flat, by_head("position", codes).mT)
         by_key = _by_key(by_distance.reshape(heads, rows, steps, -1)).swapaxes(0, 1)
@@ -85,14 +86,14 @@ class RelativeAttention(hk.Module):
             bias = jnp.where(shared.allowed[:, None], by_key, _HIDDEN_BIAS)
             values = _fused(q, k, w, bias)
             return products.matmul(values.reshape(x.shape), weights("output", x))
-        parts = [scores(queries if own else queries + u, f"{own}key", y) for own, y in sources]
+        parts = [scores(queries if kind else queries + u, f"{kind}key", y) for kind, y in sources]
         logits = jnp.concatenate([jnp.concatenate(parts[:2], -1) + by_key, *parts[2:]], -1)
         logits = jnp.where(shared.allowed[:, None], logits, jnp.finfo(logits.dtype).min / 2)
-        shares = hashed_dropout(rate, jax.nn.softmax(logits))
+        probs = hashed_dropout(rate, jax.nn.softmax(logits))
 
         cuts = np.cumsum([y.shape[1] for _, y in sources[:-1]])
-        each = zip(jnp.split(shares, cuts, -1), sources, strict=True)
-        first, *rest = (mixed(part, f"{own}value", y) for part, (own, y) in each)
+        each = zip(jnp.split(probs, cuts, -1), sources, strict=True)
+        first, *rest = (mixed(part, f"{kind}value", y) for part, (kind, y) in each)
         values = sum(rest, first).swapaxes(1, 2).reshape(x.shape)
         return hashed_dropout(rate, products.matmul(values, weights("output", x)))
 
@@ -100,25 +101,22 @@ class RelativeAttention(hk.Module):
 def _fused(queries: jax.Array, keys: jax.Array, values: jax.Array, bias: jax.Array) -> jax.Array:
     """Attends with [B, T or K, H, W] and a `bias` [B, H, T, K], in cuDNN's kernel where it can.
 
-    That keeps neither the logits nor the weights, and gives the bias its gradient.
+    That kernel stores neither the logits nor the weights, and gives the bias its gradient.
     """
     given = queries, keys, values, bias
     plain = functools.partial(jax.nn.dot_product_attention, scale=1.0, implementation="xla")
     by_cudnn = functools.partial(plain, implementation="cudnn")
-    if queries.shape[1] % 2 or keys.shape[1] % 2:  # Only its gradient would refuse these.
+    if queries.shape[1] % 2 or keys.shape[1] % 2:  # cuDNN refuses odd sizes in the gradient.
         return plain(*given)
     try:
         jax.eval_shape(by_cudnn, *given)
-    except (
-        RuntimeError,
-        NotImplementedError,
-    ):  # This machine has no cuDNN, or not for these types.
+    except (RuntimeError, NotImplementedError):  # No cuDNN, or none for these dtypes.
         return plain(*given)
     return jax.lax.platform_dependent(*given, cuda=by_cudnn, default=plain)
 
 
 def _by_key(by_distance: jax.Array) -> jax.Array:
-    """Moves row t of [..., T, K] left by T - 1 - t. What fills its end lands on later keys."""
+    """Moves row t of [..., T, K] left by T - 1 - t. The junk at its end falls on masked keys."""
     return platforms.choose(_by_slicing, _by_reshaping, by_distance)
 
 
@@ -129,7 +127,7 @@ def _by_reshaping(by_distance: jax.Array) -> jax.Array:
 
 
 def _by_slicing(by_distance: jax.Array) -> jax.Array:
-    """After a reshape, a CPU would divide to find each entry's place."""
+    """After a reshape, a CPU would divide to find each entry's index."""
     *lead, queries, keys = by_distance.shape
     padded = jnp.pad(by_distance, [(0, 0)] * (len(lead) + 1) + [(0, queries - 1)])
 

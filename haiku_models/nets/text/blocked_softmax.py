@@ -1,7 +1,7 @@
 """A softmax over many words for a few tokens at a time, and only for the tokens that need it.
 
 The wanted tokens are moved to the front, and a loop runs over as many blocks as they fill. Its
-length is known only when it runs, so the derivative is written out: it computes each block again.
+length is known only when it runs, so the derivative is a custom VJP that recomputes each block.
 
 Axes: N tokens, C tokens of a block, S words, D features.
 """
@@ -17,7 +17,7 @@ from haiku_models.nets import products
 
 _BLOCK = 256  # A CPU's block stays in its cache.
 _SPARSE_BLOCK = 64
-_MOST_LOGITS = 2**28  # An accelerator's is as large as it can spare the memory for.
+_MAX_LOGITS = 2**28  # An accelerator's block is as large as memory allows.
 _SPARSE_SHARE = 8
 
 
@@ -47,8 +47,8 @@ def likeliest(
 
     def block(rows: jax.Array, found: Any) -> Any:
         logits = _logits(_take(h, rows), table, bias)
-        own = logits.max(axis=1), logits.argmax(axis=1), jax.nn.logsumexp(logits, axis=1)
-        return tuple(_put(whole, rows, part) for whole, part in zip(found, own, strict=True))
+        results = logits.max(axis=1), logits.argmax(axis=1), jax.nn.logsumexp(logits, axis=1)
+        return tuple(_put(whole, rows, part) for whole, part in zip(found, results, strict=True))
 
     zeros = jnp.zeros(len(h), _wide(h))
     return _over_blocks(block, h, table, wanted, (zeros, zeros.astype(jnp.int32), zeros))
@@ -57,7 +57,7 @@ def likeliest(
 def _over_blocks(
     block: Callable[..., Any], h: jax.Array, table: jax.Array, wanted: jax.Array | None, start: Any
 ) -> Any:
-    """Folds `block` over the wanted tokens, C at a time. Among them, N stands for none."""
+    """Folds `block` over the wanted tokens, C at a time. The row index N marks padding."""
     count = len(h)
 
     def loop(blocks: int, start: Any) -> Any:
@@ -71,7 +71,7 @@ def _over_blocks(
         return jax.lax.fori_loop(jnp.int32(0), used, lambda i, carry: block(rows[i], carry), start)
 
     small = max(-(-count // (_BLOCK if wanted is None else _SPARSE_BLOCK)), min(count, 2))
-    large = max(-(-count * len(table) // _MOST_LOGITS), 1 if wanted is None else _SPARSE_SHARE)
+    large = max(-(-count * len(table) // _MAX_LOGITS), 1 if wanted is None else _SPARSE_SHARE)
     return jax.lax.platform_dependent(
         start, cpu=functools.partial(loop, small), default=functools.partial(loop, large)
     )

@@ -21,14 +21,14 @@ class CNNLSTM(hk.Module):
 
     Args:
       num_classes: K.
-      vocab_size: how many tokens there are.
-      embedding_dim: their width.
-      num_filters: the convolution's.
-      hidden_size: the LSTM's.
+      vocab_size: the number of distinct tokens.
+      embedding_dim: the width of a token's embedding.
+      num_filters: the convolution's output channels.
+      hidden_size: the LSTM's width.
       smooth: swish in place of ReLU, and no pooling.
       dropout_rate: on the embeddings, and on the LSTM's output.
-      embedding_std: the spread of the first embeddings; Haiku's default is 1.
-      name: the module's.
+      embedding_std: the initial embeddings' standard deviation; Haiku's default is 1.
+      name: the module's name.
     """
 
     def __init__(

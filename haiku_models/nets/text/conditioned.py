@@ -1,6 +1,6 @@
 """Transformer-XL conditioned on a bag of words or on a graph (Wang et al. 2021).
 
-Each method takes its condition first, and passes the rest on to `TransformerXL`'s of that name.
+Each method takes its condition first, and passes the rest to the same `TransformerXL` method.
 
 Axes: B rows, T steps, V words.
 """
@@ -20,11 +20,11 @@ class Bow2TextTransformer(hk.Module):
     """Attends to a few vectors that are made from `bow` [B, any size], which holds counts.
 
     Args:
-      *args: `TransformerXL`'s.
+      *args: passed to `TransformerXL`.
       bow_embedding_dim: each vector's width.
-      bow_n_tokens: how many there are.
-      name: the module's.
-      **kwargs: `TransformerXL`'s.
+      bow_n_tokens: the number of vectors.
+      name: the module's name.
+      **kwargs: passed to `TransformerXL`.
     """
 
     def __init__(
@@ -65,18 +65,18 @@ class Bow2TextTransformer(hk.Module):
 class Graph2TextTransformer(hk.Module):
     """Attends to the nodes of each row's graph, after message passing.
 
-    A condition is `graphs`, any object with jraph's fields; `pad_n_nodes`, the most nodes that one
+    A condition is `graphs`, any object with jraph's fields; `pad_n_nodes`, the most nodes a graph
     may have; and `batch_padded`, whether the last graph is a dummy. The last two must be static.
 
     Args:
-      *args: `TransformerXL`'s.
+      *args: passed to `TransformerXL`.
       gnn_embed_dim: the width of nodes and edges.
       gnn_num_layers: how many rounds of message passing.
       gnn_layer_norm: whether each round's change is normalised.
       check_sizes: whether a graph that is too large raises an error, which compiled code needs a
         callback for. Without it, as for `jax.export`, that graph's results are NaN.
-      name: the module's.
-      **kwargs: `TransformerXL`'s.
+      name: the module's name.
+      **kwargs: passed to `TransformerXL`.
     """
 
     def __init__(
@@ -127,7 +127,7 @@ class Graph2TextTransformer(hk.Module):
         extra = self._encode(graphs, pad_n_nodes, batch_padded, len(inputs))
         return self._transformer.loss(inputs, *args, **extra, **kwargs)
 
-    def _encode(self, graphs: Any, places: int, has_dummy: bool, rows: int) -> dict[str, Array]:
+    def _encode(self, graphs: Any, max_nodes: int, has_dummy: bool, rows: int) -> dict[str, Array]:
         graphs = graph_encoder.as_tuple(graphs)
         if len(graphs.n_node) != rows + has_dummy:
             raise ValueError(
@@ -136,5 +136,7 @@ class Graph2TextTransformer(hk.Module):
                 f"got {len(graphs.n_node)}."
             )
         if self._check_sizes:
-            graph_encoder.refuse_large(graphs.n_node[:rows], places)
-        return dict(zip(("extra", "extra_mask"), self._encoder(graphs, rows, places), strict=True))
+            graph_encoder.refuse_large(graphs.n_node[:rows], max_nodes)
+        return dict(
+            zip(("extra", "extra_mask"), self._encoder(graphs, rows, max_nodes), strict=True)
+        )

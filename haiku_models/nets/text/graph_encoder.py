@@ -1,6 +1,6 @@
 """A graph network that turns a batch of graphs into rows of node vectors.
 
-Axes: B graphs, N nodes and E edges of the whole batch, P places for a graph's nodes, G features.
+Axes: B graphs, N nodes and E edges of the whole batch, P the most nodes of a graph, G features.
 """
 
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from haiku_models.nets import products
 
 
 class GraphsTuple(NamedTuple):
-    """jraph's fields. Any other object that has them does as well.
+    """jraph's fields. Any other object with these fields works too.
 
     Attributes:
       nodes: [N, features], graph after graph.
@@ -67,19 +67,19 @@ def pad_graphs(graphs: Any) -> GraphsTuple:
     )
 
 
-def refuse_large(n_node: Any, places: int) -> None:
-    """Names the first graph with more nodes than `places`. In compiled code, once it runs."""
+def refuse_large(n_node: Any, max_nodes: int) -> None:
+    """Raises for the first graph with over `max_nodes` nodes. Compiled code raises when it runs."""
 
     def refuse(counts: Any) -> None:
-        if len(large := np.flatnonzero(np.asarray(counts) > places)):
+        if len(large := np.flatnonzero(np.asarray(counts) > max_nodes)):
             raise ValueError(
                 f"graphs: graph {large[0]} of the batch has {np.asarray(counts)[large[0]]} nodes, "
-                f"more than pad_n_nodes, {places}. Raise pad_n_nodes, or leave the graph out."
+                f"more than pad_n_nodes, {max_nodes}. Raise pad_n_nodes, or leave the graph out."
             )
 
     if isinstance(n_node, jax.core.Tracer):
         jax.lax.cond(
-            (n_node > places).any(), lambda: jax.debug.callback(refuse, n_node), lambda: None
+            (n_node > max_nodes).any(), lambda: jax.debug.callback(refuse, n_node), lambda: None
         )
     else:
         refuse(n_node)
@@ -90,9 +90,9 @@ class GraphEncoder(hk.Module):
 
     Args:
       dim: G.
-      num_layers: with 0, each node is embedded by itself.
+      num_layers: with 0, nodes are only embedded.
       layer_norm: whether each layer's change is normalised.
-      name: the module's.
+      name: the module's name.
     """
 
     def __init__(
@@ -106,7 +106,9 @@ class GraphEncoder(hk.Module):
             )
         self._dim, self._num_layers, self._layer_norm = dim, num_layers, layer_norm
 
-    def __call__(self, graphs: GraphsTuple, count: int, places: int) -> tuple[jax.Array, jax.Array]:
+    def __call__(
+        self, graphs: GraphsTuple, count: int, max_nodes: int
+    ) -> tuple[jax.Array, jax.Array]:
         """Returns the first `count` graphs' node vectors [B, P, G], and which are real [B, P]."""
         nodes, edges = (
             embed(graphs.nodes, self._dim, "node"),
@@ -123,10 +125,10 @@ class GraphEncoder(hk.Module):
             )
             nodes += _norm(change, f"update_norm_{index}") if self._layer_norm else change
         sizes = jnp.asarray(graphs.n_node)[:count, None]
-        place = jnp.arange(places)[None]
-        rows = jnp.take(nodes, jnp.cumsum(sizes, axis=0) - sizes + place, axis=0, mode="clip")
-        rows = jnp.where((sizes > places)[..., None], jnp.nan, rows)  # never a part of a graph
-        return jnp.where((place < sizes)[..., None], rows, 0), place < sizes
+        position = jnp.arange(max_nodes)[None]
+        rows = jnp.take(nodes, jnp.cumsum(sizes, axis=0) - sizes + position, axis=0, mode="clip")
+        rows = jnp.where((sizes > max_nodes)[..., None], jnp.nan, rows)  # never truncate a graph
+        return jnp.where((position < sizes)[..., None], rows, 0), position < sizes
 
 
 def embed(features: Any, dim: int, name: str) -> jax.Array:

@@ -15,14 +15,14 @@ import numpy as np
 from haiku_models.nets.text import graph_encoder
 
 
-def narrowed(logits: jax.Array, top_k: int | None, top_p: float | None) -> jax.Array:
-    """Keeps of logits [B, V] the `top_k` largest, then the fewest that hold `top_p` of the rest."""
+def top_k_and_p(logits: jax.Array, top_k: int | None, top_p: float | None) -> jax.Array:
+    """Masks logits [B, V] to the `top_k` largest, then to the fewest with probability `top_p`."""
     if top_k is None and top_p is None:
         return logits
     largest, words = jax.lax.top_k(logits, min(top_k or logits.shape[1], logits.shape[1]))
     if top_p is not None and top_p < 1:
-        shares = jax.nn.softmax(largest)
-        largest = jnp.where(jnp.cumsum(shares, axis=1) - shares < top_p, largest, -jnp.inf)
+        probs = jax.nn.softmax(largest)
+        largest = jnp.where(jnp.cumsum(probs, axis=1) - probs < top_p, largest, -jnp.inf)
     rows = jnp.arange(len(logits))[:, None]
     return jnp.full_like(logits, -jnp.inf).at[rows, words].set(largest)
 
@@ -36,7 +36,7 @@ class Sampler:
         `cache_steps`: the default would remember one token.
       temperature: divides the log-probabilities. With 0, the likeliest token is taken.
       device: where to run.
-      rng: the first key. Each call of `sample` splits off a new one.
+      rng: the first key. Each call of `sample` splits off a new key.
       top_k: draw among this many likeliest tokens.
       top_p: draw among the fewest likeliest tokens that hold this much probability.
       banned: tokens that are never drawn.
@@ -78,7 +78,7 @@ class Sampler:
 
     def _loop(self, params: Any, x: jax.Array, condition: Any, key: jax.Array, static: Any) -> Any:
         model = hk.transform_with_state(functools.partial(self._model_fn, *condition, *static))
-        fresh, state = model.init(key, x[:, :1])  # What is not used of this is not computed.
+        fresh, state = model.init(key, x[:, :1])  # XLA drops whatever is unused.
         params = fresh if params is None else params
 
         def step(carry: Any, inputs: Any) -> Any:
@@ -96,14 +96,14 @@ class Sampler:
         if self._temperature < np.finfo(np.float32).tiny:
             return logits.argmax(axis=1).astype(jnp.int32)
         logits = (logits - logits.max(axis=1, keepdims=True)) / self._temperature
-        return jax.random.categorical(key, narrowed(logits, *self._top)).astype(jnp.int32)
+        return jax.random.categorical(key, top_k_and_p(logits, *self._top)).astype(jnp.int32)
 
 
 class TransformerXLSampler(Sampler):
     """Samples from `model_fn(x)`. `Sampler` describes the arguments."""
 
     def sample(self, params: Any, x: Any) -> jax.Array:
-        """Fills the negative entries of x [B, L]. With no `params`, fresh ones are used."""
+        """Fills the negative entries of x [B, L]. With no `params`, they are initialised."""
         return self.fill(params, x)
 
 
@@ -121,10 +121,10 @@ class Graph2TextTransformerSampler(Sampler):
     def sample(self, params: Any, x: Any, graphs: Any, pad: bool = True) -> jax.Array:
         """Fills the negative entries of x [B, L], given each row's graph.
 
-        With `pad`, sizes are rounded up to powers of two, so that like batches share a compilation.
+        With `pad`, sizes are rounded up to powers of two, so similar batches compile once.
         """
         graphs = graph_encoder.as_tuple(graphs)
-        places = max(int(np.max(graphs.n_node)), 1)
+        max_nodes = max(int(np.max(graphs.n_node)), 1)
         if pad:
-            graphs, places = graph_encoder.pad_graphs(graphs), 2 ** (places - 1).bit_length()
-        return self.fill(params, x, graphs, static=(places, pad))
+            graphs, max_nodes = graph_encoder.pad_graphs(graphs), 2 ** (max_nodes - 1).bit_length()
+        return self.fill(params, x, graphs, static=(max_nodes, pad))

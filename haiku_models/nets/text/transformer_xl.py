@@ -22,7 +22,7 @@ Array = jax.Array
 
 
 class TransformerXL(hk.Module):
-    """A language model whose memory is Haiku state: row b of a call continues row b of the last.
+    """A language model whose memory is Haiku state: row b continues row b of the previous call.
 
     Token 0 is padding, token 1 begins a document, and the others go by falling frequency. An empty
     state, `{}`, is an empty memory of any size.
@@ -34,19 +34,19 @@ class TransformerXL(hk.Module):
       vocab_size: V.
       emb_dim: D, which must be even and a multiple of `num_heads`.
       num_layers: how many post-norm blocks.
-      num_heads: of attention.
+      num_heads: attention heads.
       dropout_prob: after attention, and inside and after the feed-forward layers.
       dropout_attn_prob: on the position codes, and on attention's weights and output.
-      self_att_init_scale: the spread of attention's first weights.
-      dense_init_scale: that of the feed-forward layers'.
-      dense_dim: their hidden width.
+      self_att_init_scale: the standard deviation of attention's initial weights.
+      dense_init_scale: the same for the feed-forward layers.
+      dense_dim: the feed-forward layers' hidden width.
       cutoffs: the first word of each tail cluster of the adaptive embedding and softmax. By default
         WikiText-103's, as far as the vocabulary reaches.
-      tail_shrink_factor: how many times narrower each cluster's vectors are than the last one's.
+      tail_shrink_factor: how many times narrower each cluster's vectors are than the previous.
       relative_pos_clamp_len: the distance beyond which all positions look alike.
-      name: the module's.
+      name: the module's name.
       remat: whether to compute each block again in the backward pass, to save memory.
-      fused_attention: whether attention is one kernel of cuDNN's. That needs an NVIDIA GPU, half
+      fused_attention: whether attention is one cuDNN kernel. That needs an NVIDIA GPU, half
         precision, heads whose width is a multiple of 8, an even T and M, no `dropout_attn_prob` and
         no extra inputs. It changes nothing else.
     """
@@ -183,7 +183,7 @@ class TransformerXL(hk.Module):
         extra: Array | None = None,
         extra_mask: Array | None = None,
     ) -> Array:
-        """Returns the last block's output [B * T, D], and moves the memory on."""
+        """Returns the last block's output [B * T, D], and updates the memory."""
         x = jnp.asarray(x)
         if x.ndim != 2 or not jnp.issubdtype(x.dtype, jnp.integer):
             raise ValueError(f"x: expected whole numbers [B, T], got {x.dtype}{list(x.shape)}.")
@@ -234,18 +234,20 @@ class _Block(hk.Module):
         self._make_attention = make_attention
         self._dense_scale = dense_scale
 
-    def __call__(self, h: Array, shared: attention.Shared, rate: float, inner_rate: float) -> Array:
+    def __call__(
+        self, h: Array, shared: attention.Shared, rate: float, attention_rate: float
+    ) -> Array:
         shape = len(h), len(shared.positions) - h.shape[1], h.shape[2]
         stored = hk.get_state("mem", shape, h.dtype, jnp.zeros)
         memory = jax.lax.stop_gradient(stored).astype(h.dtype)
-        seen = jnp.concatenate([memory, jax.lax.stop_gradient(h)], axis=1)
-        hk.set_state("mem", seen[:, h.shape[1] :].astype(stored.dtype))
+        history = jnp.concatenate([memory, jax.lax.stop_gradient(h)], axis=1)
+        hk.set_state("mem", history[:, h.shape[1] :].astype(stored.dtype))
 
         def add_and_norm(h: Array, change: Array, name: str) -> Array:
             return hk.LayerNorm(-1, True, True, name=name)(h + hashed_dropout(rate, change))
 
         attend = self._make_attention()
-        h = add_and_norm(h, attend(h, memory, shared, inner_rate), "attention_norm")
+        h = add_and_norm(h, attend(h, memory, shared, attention_rate), "attention_norm")
         init = hk.initializers.RandomNormal(self._dense_scale)
         hidden = jax.nn.relu(products.Linear(self._sizes[0], w_init=init, name="expand")(h))
         change = products.Linear(self._sizes[1], w_init=init, name="contract")(
@@ -264,7 +266,7 @@ def _allowed_keys(is_real: Array, resets: Array, memory: int) -> Array:
             f"{len(visible)} and {visible.shape[1]}. Keep the batch size and cache_steps (0 means "
             "the input's length), or start an empty memory by passing {} as the state."
         )
-    documents = jnp.cumsum(resets, axis=1)  # The memory's is 0.
+    documents = jnp.cumsum(resets, axis=1)  # The memory belongs to document 0.
     same = documents[:, :, None] == jnp.pad(documents, [(0, 0), (memory, 0)])[:, None]
     is_past = jnp.tri(steps, memory + steps, memory, bool)[None]
     allowed = same & is_past & jnp.concatenate([visible, is_real], axis=1)[:, None]

@@ -1,4 +1,4 @@
-"""A 3-D convolution that on a CPU is a 2-D one, and so has that one's fast gradients.
+"""A 3-D convolution. On a CPU it runs as a 2-D convolution, which has fast gradients.
 
 Axes: B batch, T time, H height, W width, C input channels, O output channels.
 """

@@ -18,7 +18,7 @@ from haiku_models.nets.video.convolution import Conv3D
 
 NormalizeFn = Callable[[jax.Array, bool], jax.Array]
 
-_MIXED = {  # Branch 0's width, the two of branch 1 and of branch 2, and branch 3's.
+_MIXED = {  # Widths: one for branch 0, two each for branches 1 and 2, and one for branch 3.
     "Mixed_3b": (64, 96, 128, 16, 32, 32),
     "Mixed_3c": (128, 128, 192, 32, 96, 64),
     "Mixed_4b": (192, 96, 208, 16, 48, 64),
@@ -69,7 +69,7 @@ def get_normalize_fn(
 
 @dataclasses.dataclass(frozen=True)
 class _Layers:
-    """The kinds of layer at one endpoint, in one mode."""
+    """Builds an endpoint's layers, for training or for evaluation."""
 
     normalize_fn: NormalizeFn | None
     is_training: bool
@@ -90,8 +90,8 @@ class _Layers:
     def gate(self, x: jax.Array) -> jax.Array:
         if not self.is_gated:
             return x
-        shares = jax.nn.sigmoid(hk.Linear(x.shape[-1], name="gate")(x.mean(axis=(1, 2, 3))))
-        return x * shares[:, None, None, None]
+        gates = jax.nn.sigmoid(hk.Linear(x.shape[-1], name="gate")(x.mean(axis=(1, 2, 3))))
+        return x * gates[:, None, None, None]
 
 
 class _Unit(hk.Module):
@@ -103,7 +103,7 @@ class _Unit(hk.Module):
 
 
 class _Branch(hk.Module):
-    """A pointwise unit, a separable one, or one after the other; then the gate."""
+    """A pointwise unit, a separable unit, or both in turn; then the gate."""
 
     def __call__(
         self, x: jax.Array, layers: _Layers, pointwise: int | None, separable: int | None = None
@@ -116,7 +116,9 @@ class _Mixed(hk.Module):
     def __call__(self, x: jax.Array, layers: _Layers, widths: Sequence[int]) -> jax.Array:
         inputs = x, x, x, max_pool_same(x, (3, 3, 3), (1, 1, 1))
         each = zip(inputs, (widths[:1], widths[1:3], widths[3:5], widths[5:]), strict=True)
-        branches = [_Branch(name=f"branch_{i}")(x, layers, *own) for i, (x, own) in enumerate(each)]
+        branches = [
+            _Branch(name=f"branch_{i}")(x, layers, *sizes) for i, (x, sizes) in enumerate(each)
+        ]
         return jnp.concatenate(branches, axis=-1)
 
 
@@ -153,7 +155,8 @@ class S3D(hk.Module):
         self._normalize_fn, self._first, self._width = normalize_fn, first, width_multiplier
         starts = {"temporal_conv_startat": temporal_conv_startat, "gating_startat": gating_startat}
         self._temporal_from, self._gated_from = (
-            len(ENDPOINTS) if start is None else _place(key, start) for key, start in starts.items()
+            len(ENDPOINTS) if start is None else _endpoint_index(key, start)
+            for key, start in starts.items()
         )
 
     def __call__(
@@ -165,8 +168,10 @@ class S3D(hk.Module):
                 f"{list(inputs.shape)}."
             )
         x = inputs
-        for place, name in enumerate(ENDPOINTS[: _place("final_endpoint", final_endpoint) + 1]):
-            temporal, gated = 3 if place >= self._temporal_from else 1, place >= self._gated_from
+        for index, name in enumerate(
+            ENDPOINTS[: _endpoint_index("final_endpoint", final_endpoint) + 1]
+        ):
+            temporal, gated = 3 if index >= self._temporal_from else 1, index >= self._gated_from
             layers = _Layers(self._normalize_fn, is_training, self._width, temporal, gated)
             if name in _MIXED:
                 x = _Mixed(name=name)(x, layers, _MIXED[name])
@@ -208,7 +213,7 @@ class S3DClassifier(hk.Module):
         return hk.Linear(self._num_classes, name="logits")(x)
 
 
-def _place(key: str, endpoint: str) -> int:
+def _endpoint_index(key: str, endpoint: str) -> int:
     if endpoint not in ENDPOINTS:
         raise ValueError(f"{key}: expected one of {', '.join(ENDPOINTS)}; got {endpoint!r}.")
     return ENDPOINTS.index(endpoint)
