@@ -15,6 +15,7 @@ CASES = {name: (LAYERS | NETS)[name] for name in KINDS}
 ALWAYS = set(battery.PROPERTIES[:14]) - {"state"}
 
 
+@pytest.mark.usefixtures("quick_random_numbers")
 @pytest.mark.parametrize("name", CASES)
 def test_no_false_alarm(name):
     report = battery.check(CASES[name])
@@ -22,6 +23,7 @@ def test_no_false_alarm(name):
     assert set(report.passed) >= ALWAYS
 
 
+@pytest.mark.usefixtures("quick_random_numbers")
 @pytest.mark.parametrize("name", REAL_FAULTS)
 def test_the_documented_faults_in_bfloat16_are_found(name):
     case, module, words = REAL_FAULTS[name]

@@ -39,12 +39,36 @@ GROUPS = {
 }
 
 
+# CI has no time for every property of every case. `benchmarks/battery.py registry` runs them all.
+IN_FULL = ("resnet", "gaussian_gln", "bernoulli_gln", "cgcnn", "transformer_xl")
+COSTLY = ("pmap", "rng", "introspection")
+TRANSFORMS = ("jit", "vmap", "remat", "scan", "numpy_inputs", "gradients")
+OTHER_MODE = [  # of a model that has a case in training too
+    *("resnet predicting", "transformer_xl predicting", "gaussian_gln last neuron"),
+    *("gaussian_gln predicting", "bernoulli_gln predicting", "cgcnn predicting"),
+    *("schnet predicting", "sparse_gcn predicting", "pad_gcn predicting"),
+]
+LONGER = ["s3d with a mixed block"]
+
+
+def model_of(name):
+    return name.split()[0]
+
+
+def left_out(name):
+    if name in OTHER_MODE:
+        return *COSTLY, *TRANSFORMS, "dtypes"
+    if name in LONGER:
+        return *COSTLY, *TRANSFORMS
+    return () if model_of(name) in IN_FULL else COSTLY
+
+
 def as_tests(group):
-    cases = {
-        name: case
-        for name, case in CASES.items()
-        if GROUPS.get(nets.MODELS[name.split()[0]].family, "rows") == group
-    }
+    cases = {}
+    for name, case in CASES.items():
+        if GROUPS.get(nets.MODELS[model_of(name)].family, "rows") == group:
+            skip = dict.fromkeys(left_out(name), "left to benchmarks/battery.py, to save time")
+            cases[name] = dataclasses.replace(case, skip={**skip, **case.skip})
     on_one_worker = pytest.mark.xdist_group(f"battery_{group}")
     return pytest.mark.slow(on_one_worker(battery.as_tests(cases)))
 
@@ -52,6 +76,12 @@ def as_tests(group):
 test_model_of_rows = as_tests("rows")
 test_model_of_images = as_tests("images")
 test_model_of_text = as_tests("text")
+
+
+def test_every_model_gets_the_transforms_and_the_main_ones_get_everything():
+    assert {model_of(name) for name in CASES if not left_out(name)} == set(IN_FULL)
+    checked = {model_of(name) for name in CASES if set(left_out(name)) <= set(COSTLY)}
+    assert checked == set(nets.MODELS) - REPEATS
 
 
 def computation(case):

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -6,11 +8,14 @@ from scipy import special
 from haiku_models import nets
 from support import jitted
 
+pytestmark = pytest.mark.usefixtures("quick_random_numbers")
+
 INPUTS, SIDE = np.array([0.001, 0.3, 0.8], np.float32), np.array([0.5, -1.0], np.float32)
 LOGITS = np.append(special.logit([0.01, 0.3, 0.8]), 1.0)
 NAME = "bernoulli_gln/~/bernoulli_gln_layer_0"
 
 
+@functools.cache
 def transformed(method, sizes=(1,), context_dim=0):
     return jitted(
         lambda *arguments: getattr(nets.BernoulliGLN(sizes, context_dim), method)(*arguments)

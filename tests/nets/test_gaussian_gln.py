@@ -1,3 +1,5 @@
+import functools
+
 import haiku as hk
 import jax
 import numpy as np
@@ -6,10 +8,13 @@ import pytest
 from haiku_models import nets
 from support import jitted
 
+pytestmark = pytest.mark.usefixtures("quick_random_numbers")
+
 SIZES = (4, 5, 6)
 ONES = np.ones((10, 2), np.float32), np.ones(10, np.float32)
 
 
+@functools.cache
 def transformed(method, make=lambda: nets.GaussianGLN(SIZES, 2)):
     return jitted(lambda *a, **k: getattr(make(), method)(*a, **k))
 

@@ -9,7 +9,9 @@ from scipy import special
 from haiku_models import nets
 from support import jitted
 
-KEY = jax.random.key(0)
+pytestmark = pytest.mark.usefixtures("quick_random_numbers")
+
+KEY = jax.random.PRNGKey(0)
 RNG = np.random.default_rng(0)
 CRYSTALS = {
     "neighbor_indices": np.array([[1, 2, 1], [0, 0, 2], [2, 1, 0], [4, 3, 4], [3, 3, 3]]),

@@ -6,7 +6,9 @@ import pytest
 from haiku_models import nets
 from haiku_models.errors import UsageError
 
-KEY = jax.random.key(0)
+pytestmark = pytest.mark.usefixtures("quick_random_numbers")
+
+KEY = jax.random.PRNGKey(0)
 RNG = np.random.default_rng(0)
 
 

@@ -14,7 +14,8 @@ from haiku_models.nets import dropout
 from haiku_models.nets.text.graph_encoder import GraphEncoder
 from support import jitted
 
-KEY = jax.random.key(0)
+KEY = jax.random.PRNGKey(0)
+any_weights = pytest.mark.usefixtures("quick_random_numbers")
 TOY = {"vocab_size": 4, "emb_dim": 8, "num_layers": 2, "cutoffs": []}
 TOY_GRAPHS = TOY | {"gnn_embed_dim": 8, "gnn_num_layers": 2}
 RNG = np.random.default_rng(0)
@@ -43,6 +44,7 @@ def test_they_have_the_references_counts_of_parameters():
 
 
 @pytest.mark.slow
+@any_weights
 def test_the_graph_network_passes_messages_along_each_edge_as_given():
     encoder = jitted(lambda: GraphEncoder(4, 2, False, "g")(GRAPHS, 2, 4))
     params = jax.device_get(encoder.init(KEY)[0])
@@ -72,6 +74,7 @@ def described(graphs, places=3, padded=False, x=TEXTS, **options):
 
 
 @pytest.mark.slow
+@any_weights
 def test_any_object_with_jraphs_fields_padded_or_renumbered_gives_the_same():
     plain = jitted(described)
     params, _ = plain.init(KEY, GRAPHS)
@@ -88,6 +91,7 @@ def test_any_object_with_jraphs_fields_padded_or_renumbered_gives_the_same():
 
 
 @pytest.mark.slow
+@any_weights
 def test_a_graph_that_is_too_large_is_named_and_never_spills():
     message = "graph 1 of the batch has 3 nodes, more than pad_n_nodes, 2"
     with pytest.raises(ValueError, match=message):
@@ -103,6 +107,7 @@ def test_a_graph_that_is_too_large_is_named_and_never_spills():
 
 
 @pytest.mark.slow
+@any_weights
 def test_it_learns_two_toy_sequences_in_500_steps_and_says_each_for_its_graph():
     def loss():
         network = nets.Graph2TextTransformer(**TOY_GRAPHS)
@@ -130,6 +135,7 @@ def language_model(x):
 
 
 @pytest.mark.slow
+@any_weights
 def test_greedy_sampling_keeps_what_is_given_and_takes_the_likeliest_after_it():
     x = np.array([[1, 5, -1, -1, 7, -1, -1, -1], [1, -1, -1, 3, -1, -1, -1, -1]])
     whole = jitted(language_model)
@@ -168,6 +174,7 @@ def test_draws_have_the_distribution_asked_for(options, expected):
 
 
 @pytest.mark.parametrize("smooth", [False, True])
+@any_weights
 def test_the_cnn_lstm_computes_its_formulae(smooth):
     tokens = np.random.default_rng(0).integers(1, 9, (1, 17))
     network = jitted(lambda x: nets.CNNLSTM(3, 9, 4, 5, 6, smooth=smooth)(x, False))

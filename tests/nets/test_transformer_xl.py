@@ -1,3 +1,4 @@
+import functools
 import itertools
 import re
 
@@ -20,6 +21,7 @@ EXTRA = np.random.default_rng(1).normal(size=(3, 4, 5)).astype("f")
 EXTRA_MASK = np.arange(4)[None] < np.array([[4], [2], [0]])
 
 
+@functools.cache
 def model(method="__call__", memory=12, **sizes):
     def forward(*args, **kwargs):
         network = nets.TransformerXL(**SMALL | sizes)
