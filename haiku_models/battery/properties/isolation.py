@@ -1,22 +1,28 @@
-"""Changing some entries along an axis leaves others alone: batch independence, and causality."""
+"""Batch independence and causality: changing some entries of an axis does not affect the rest."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from haiku_models.battery import arrays, inputs, tolerance
-from haiku_models.battery.properties import batches, streaming
+from haiku_models.battery import arrays, inputs, layouts, tolerance
+from haiku_models.battery.properties import batches
 from haiku_models.battery.properties.batches import Axes
 from haiku_models.battery.report import Skip
 from haiku_models.battery.subject import Point, Subject
 from haiku_models.battery.variants import Function, Results, Variant
 from haiku_models.errors import UsageError, listing
 
-_MOST_CUTS = 64
-_MOST_SHIFTS = 6
+_MAX_CUTS = 64
+_MAX_SHIFTS = 6
+
+_STREAMING_HINT = (
+    "Each call must store its newest steps, row by row, and the next must read them. Turn dropout "
+    "off, and give the memory room for the case's whole sequence."
+)
 
 
 def batch_independence(subject: Subject) -> Iterator[str]:
@@ -27,7 +33,7 @@ def batch_independence(subject: Subject) -> Iterator[str]:
     _require_two("batch_independence", size)
     output_axes = batches.find(subject, axes, size - 1).outputs
     hint = "Look for a mean, a norm, a reshape or a recurrence (time_major) across the batch."
-    # Any two rows differ in some bit of their numbers, so each is changed while the other is not.
+    # Any two rows differ in some bit of their indices, so each is changed while the other is kept.
     for bit in range((size - 1).bit_length()):
         for value in (0, 1):
             kept = (np.arange(size) >> bit) & 1 == value
@@ -45,11 +51,11 @@ def causality(subject: Subject) -> Iterator[str]:
     outputs = subject.traced[1]["output"]
     output_axes = inputs.sized_axes(declared.output_axis, outputs, size, "causality.output_axis")
     hint = "Look for attention with no causal mask, SAME padding, or a statistic over time."
-    for cut in np.unique(np.linspace(1, size - 1, _MOST_CUTS).round().astype(int)):
+    for cut in np.unique(np.linspace(1, size - 1, _MAX_CUTS).round().astype(int)):
         summary = f"changing the inputs from position {cut} on changes earlier outputs"
         yield from _check(subject, axes, output_axes, np.arange(size) < cut, summary, hint)
     if declared.streams:
-        yield from streaming.check(subject, axes, output_axes, size)
+        yield from _check_streaming(subject, axes, output_axes, size)
 
 
 def _require_two(key: str, size: int) -> None:
@@ -65,7 +71,7 @@ def _check(
         raise Skip("no output has the axis that is to be checked")
 
     def changed(point: Point, shift: int) -> Point:
-        """Scales the other entries or, which also moves signs and choices, exchanges them."""
+        """Scales the other entries, or with a `shift` swaps them, which also changes signs."""
         rng = np.random.default_rng(3)
         order = np.where(kept, np.arange(len(kept)), np.roll(np.arange(len(kept)), shift))
 
@@ -93,7 +99,7 @@ def _check(
         raise Skip("the inputs hold only one value, so there is none to change them to")
     before = Variant(subject.compiled.label, view, subject.compiled)
     judge = functools.partial(_judge, kept)
-    for shift in range(min(len(kept), _MOST_SHIFTS)):
+    for shift in range(min(len(kept), _MAX_SHIFTS)):
         change = functools.partial(changed, shift=shift)
         after = Variant(
             "apply on changed inputs", functools.partial(view, change=change), subject.compiled
@@ -122,7 +128,7 @@ def _judge(
     relative: float,
     nudged: Sequence[np.ndarray],
 ) -> tolerance.Gap | None:
-    """Inside a model the axis is not known: an array is wrong if none of its axes could be it."""
+    """Inside a model the axis is not known: an array is wrong if it differs along every axis."""
     gaps = []
     for axis, size in enumerate(expected.shape):
         if size % len(kept) == 0:
@@ -136,6 +142,54 @@ def _judge(
 
 
 def _has_axis(array: np.ndarray, kept: np.ndarray) -> bool:
-    """The last axis is taken for features, unless it is the only one or has the very size."""
+    """The last axis is taken for features, unless it is the only axis or has exactly that size."""
     sizes = array.shape[:-1] or array.shape
     return array.shape[-1] == len(kept) or any(size % len(kept) == 0 for size in sizes)
+
+
+def _check_streaming(subject: Subject, axes: Axes, output_axes: Axes, size: int) -> Iterator[str]:
+    """For a model with a memory: compares one call on `size` steps with two, and with `size`."""
+    apply = Variant("apply under jit", lambda: jax.jit(subject.apply()))
+
+    def in_pieces(cuts: Sequence[int], function: Function) -> Function:
+        def run(point: Point) -> Results:
+            outputs = []
+            for shard, (start, end) in enumerate(itertools.pairwise(cuts)):
+                values = [
+                    arrays.slice_along(x, axis, start, end)
+                    for x, axis in zip(point.arrays, axes, strict=True)
+                ]
+                piece = point._replace(arrays=values, shard=np.int32(shard))
+                results = arrays.to_host(function(piece))
+                point = point._replace(state=results["state"])
+                outputs.append(results["output"])
+            return {"output": _concatenated(outputs, output_axes)}
+
+        return run
+
+    empty = subject.point._replace(state=subject.initial.state)
+    whole = subject.compiled.named("one call")
+    for label, cuts in {
+        "the sequence in two calls": (0, (size + 1) // 2, size),
+        "the sequence step by step": range(size + 1),
+    }.items():
+        pieces = Variant(label, functools.partial(in_pieces, cuts), apply)
+        comparison = subject.comparison(
+            whole,
+            pieces,
+            _STREAMING_HINT,
+            judge=layouts.in_any_order,
+            backward=False,
+            join=layouts.joined_in_time,
+        )
+        yield from comparison.check(empty)
+
+
+def _concatenated(outputs: Sequence[Any], axes: Axes) -> Any:
+    """An output with no time axis is the last call's."""
+    by_leaf = zip(*map(jax.tree.leaves, outputs), strict=True)
+    leaves = (
+        pieces[-1] if axis is None else np.concatenate(pieces, axis)
+        for pieces, axis in zip(by_leaf, axes, strict=True)
+    )
+    return jax.tree.unflatten(jax.tree.structure(outputs[0]), leaves)
