@@ -1,7 +1,9 @@
 """A small experiment on generated data, and short ways to run things."""
 
+import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -85,6 +87,13 @@ def advance(experiment, *stops):
     return experiment
 
 
+def first_weights(recipe, settings):
+    """The weights with which a run would begin."""
+    experiment = job.prepare(resolve(recipe, settings), device_count=1).experiment
+    with contextlib.closing(experiment):
+        return experiment.program.shared(experiment.weights)[0]
+
+
 def shared_state(experiment, seed=0):
     return experiment.program.shared(lambda shared: shared)[seed]
 
@@ -97,6 +106,22 @@ def saved(folder, series="latest"):
 
 def saved_experiment(folder):
     return {k: v for k, v in saved(folder)[1].items() if k.startswith("experiment/")}
+
+
+def saving_at(step):
+    """The flags with which a run keeps its checkpoint of `step`, for `copy_cut_short`."""
+    saves = {"checkpoint_interval_type": "steps", "save_checkpoint_interval": step}
+    return saves | {"max_checkpoints_to_keep": 99}
+
+
+def copy_cut_short(folder, copy, step):
+    """Copies a finished run as if it had been killed after `step`, which spares a second run."""
+    shutil.copytree(folder, copy)
+    Path(copy, "result.json").unlink()
+    for checkpoint in Path(copy).glob("checkpoints/*/[0-9]*"):
+        if int(checkpoint.name) > step:
+            shutil.rmtree(checkpoint)
+    assert saved(copy)[0] == step
 
 
 def jitted(function):

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 import pytest
 
-import haiku_models
 import haiku_models as hm
 import stored_runs
 from haiku_models.config.resolve import resolve
@@ -116,25 +115,8 @@ def test_text_that_a_spreadsheet_would_run_stays_text():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["table_gln", "table_mlp"])
-def test_a_stored_run_of_format_1_predicts_and_resumes(recipe, caplog):
-    shutil.copytree(STORED, ".", dirs_exist_ok=True)
-    with Path(recipe, "test_predictions.csv").open() as file:
-        expected = list(csv.DictReader(file))
-    predicted = predictor.predict(recipe, "table.csv")
-    for name in ("prediction", "upper"):
-        found = [predicted[name][int(row["id"])] for row in expected]
-        assert found == pytest.approx([float(row[name]) for row in expected], rel=1e-4)
-
-    flags = stored_runs.command(recipe, stored_runs.FIRST)[1]
-    result = haiku_models.train(recipe, flags | {"training_steps": 30}, devices=1)
-    assert f"Resuming {recipe} at step 20" in caplog.text
-    assert result["last_step"] == 30
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["rl_ppo", "rl_dqn", "rl_sac", "bandit_gln"])
-def test_a_stored_player_of_format_1_scores_as_it_did_and_its_state_is_restored(recipe):
+def test_a_stored_player_of_the_first_release_scores_as_it_did_and_its_state_is_restored(recipe):
     shutil.copytree(STORED / recipe, recipe)
     experiment, (best,) = predictor.open_run(recipe)
     assert experiment.validate(best.weights) == pytest.approx(best.metrics, rel=1e-4)
@@ -148,7 +130,6 @@ def test_a_stored_player_of_format_1_scores_as_it_did_and_its_state_is_restored(
     assert step == 3
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "actions"),
     [
@@ -156,19 +137,11 @@ def test_a_stored_player_of_format_1_scores_as_it_did_and_its_state_is_restored(
         ("rl_ppo_normalised", [[0, 1], [0.0274045, 1], [0, 1], [0, 1]]),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*Overriding environment")
-def test_a_stored_agent_of_format_1_goes_on_reading_its_environment_as_it_did(name, actions):
-    """With no masks or heads, frames as rows, bounds unscaled, and a wrapper now refused."""
-    shutil.copytree(STORED / name, name)
-    shutil.copy(STORED / "wrapped_envs.py", ".")
-    experiment, best_checkpoints = predictor.open_run(name)
+def test_a_stored_agent_of_the_first_release_reads_its_environment_as_it_did(name, actions):
+    """With no masks or heads, frames as rows, and bounds unscaled. test_recorded.py goes on."""
+    policy = hm.load(STORED / name).policy
     stacks = np.random.default_rng(0).integers(0, 256, (4, 3, 8, 8), np.uint8)
-    np.testing.assert_allclose(
-        [*map(experiment.policy(best_checkpoints), stacks)], actions, atol=1e-6
-    )
-    recipe, flags = stored_runs.command(name, stored_runs.FIRST)
-    assert hm.train(recipe, flags | {"training_steps": 4}, devices=1)["last_step"] == 4
-    assert predictor.open_run(name)[0].reading == experiment.reading
+    np.testing.assert_allclose([*map(policy, stacks)], actions, atol=1e-6)
 
 
 def as_first_kept(buffer):
@@ -182,69 +155,28 @@ def as_first_kept(buffer):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("recipe", "data"),
+    "name",
     [
-        ("text_transformer_xl", "words.txt"),
-        ("text_graph2text", "triples.jsonl"),
-        ("text_cnn_lstm", "texts.csv"),
-        ("image_byol", "images.npz"),
-        ("image_byol_eval", "images.npz"),
-        ("image_fsvi", "images.npz"),
-        ("video_s3d", "clips"),
-        ("points_chamfer", "source.xyz"),
+        *("text_transformer_xl", "text_graph2text", "text_cnn_lstm", "image_resnet", "image_byol"),
+        *("image_byol_eval", "image_fsvi", "video_s3d", "points_chamfer", "crystal_cgcnn"),
+        "molecule_gcn",
     ],
 )
-def test_a_stored_run_of_format_1_predicts_as_it_did_and_is_restored(recipe, data):
-    shutil.copytree(STORED, ".", dirs_exist_ok=True)
-    ((column, expected),) = json.loads(Path("predicted.json").read_text())[recipe].items()
-    assert list(predictor.predict(recipe, data)[column]) == pytest.approx(expected, rel=1e-4)
-    flags = stored_runs.command(recipe, stored_runs.FIRST)[1]
-    prepared = job.prepare(resolve(recipe, flags))
-    prepared.folder.check_identity(prepared.identity)
-    _, tree = Series(Path(recipe, "checkpoints", "latest")).load()
-    prepared.experiment.restore_from_snapshot(tree["experiment"])
-    assert_same_bits(prepared.experiment.program.snapshot(), tree["experiment"]["program"])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("recipe", "data", "column"),
-    [
-        ("image_resnet", "images.npz", "probability"),
-        ("crystal_cgcnn", "crystals.csv", "upper"),
-        ("molecule_gcn", "molecules.csv", "upper"),
-    ],
-)
-def test_a_stored_image_or_graph_run_of_format_1_predicts_and_is_restored(recipe, data, column):
-    shutil.copytree(STORED, ".", dirs_exist_ok=True)
-    with Path(recipe, "test_predictions.csv").open() as file:
-        expected = {row["id"]: float(row[column]) for row in csv.DictReader(file)}
-    predicted = predictor.predict(recipe, data)
-    found = dict(zip(map(str, predicted["id"]), predicted[column], strict=True))
-    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-4)
-    experiment, _ = predictor.open_run(recipe)
-    _, tree = Series(Path(recipe, "checkpoints", "latest")).load()
+def test_the_whole_state_of_a_run_of_the_first_release_is_restored(name):
+    stored_runs.copy_inputs()
+    stored_runs.copy_run(name, stored_runs.FIRST)
+    experiment, _ = predictor.open_run(name)
+    _, tree = Series(Path(name, "checkpoints", "latest")).load()
     experiment.restore_from_snapshot(tree["experiment"])
     assert_same_bits(experiment.program.snapshot(), tree["experiment"]["program"])
 
 
-@pytest.mark.slow
-def test_a_stored_run_goes_on_reading_its_table_as_it_did_though_a_new_run_would_not(caplog):
-    """Its table has zones, dates as 20240131, "Na", "none", "36 months" and "007"."""
-    shutil.copytree(STORED / "reread", "reread")
+def test_a_stored_run_reads_its_table_as_it_did_though_a_new_run_would_not():
+    """The table has zones, dates as 20240131, "Na", "none", "36 months" and "007"."""
     shutil.copy(STORED / "reread.csv", ".")
-    expected = json.loads((STORED / "reread.json").read_text())
-    predicted = predictor.predict("reread", "reread.csv")["prediction"]
-    assert predicted[:8] == pytest.approx(expected["predictions"], abs=1e-5)
-
-    flags = expected["flags"] | {"defaults_version": 1}
-    resumed, _ = run(resolve("table_mlp", flags | {"training_steps": 30}))
-    assert "Resuming reread at step 20" in caplog.text
-    losses = [row["train/loss"] for row in metric_rows("reread") if "train/loss" in row]
-    assert losses[-1] == pytest.approx(expected["loss_at_30"], rel=1e-4)
-    fresh = job.prepare(resolve("table_mlp", flags))
-    kinds = [[f.kind for f in own.experiment.encoder.features] for own in (resumed, fresh)]
-    assert kinds == [
+    fresh = job.prepare(resolve(*stored_runs.command("reread")))
+    experiments = hm.load(STORED / "reread").experiment, fresh.experiment
+    assert [[feature.kind for feature in each.encoder.features] for each in experiments] == [
         ["date", "number", "number", "category", "number"],
         ["date", "category", "date", "category", "category"],
     ]

@@ -1,6 +1,5 @@
 """What every kind of input gets from the shared parts: regression, `init_from` and `evaluate`."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from haiku_models.config.resolve import resolve
 from haiku_models.errors import UsageError
 from haiku_models.experiments.image_resnet import ImageClassifier
 from haiku_models.launch import job
-from support import assert_same_bits
+from support import assert_same_bits, first_weights
 
 RESNET = {"model.name": "resnet", "model.blocks_per_group": 1, "model.channels_per_group": 8}
 MLP = {"model.name": "mlp_ensemble", "model.hidden_sizes": 16, "model.num_members": 2}
@@ -28,11 +27,6 @@ MLP = {"model.name": "mlp_ensemble", "model.hidden_sizes": 16, "model.num_member
 
 def train(recipe, settings, **options):
     return hm.train(recipe, settings, devices=1, **options)
-
-
-def first_weights(recipe, settings):
-    experiment = job.prepare(resolve(recipe, settings), device_count=1).experiment
-    return experiment.program.shared(experiment.weights)[0]
 
 
 def lit_images(count=200):
@@ -157,47 +151,6 @@ def test_every_recipe_has_init_from(recipe):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", ["table_gln", "table_mlp", "image_byol", "rl_ppo", "rl_dqn", "rl_sac", "bandit_gln"]
-)
-def test_a_run_starts_from_the_weights_of_a_stored_one(name):
-    shutil.copytree(stored_runs.unpacked(), ".", dirs_exist_ok=True)
-    recipe, flags = stored_runs.command(name)
-    weights = first_weights(recipe, flags | {"init_from": name, "random_seed": 5})
-    assert_same_bits(weights.params, hm.load(name).params)
-    with pytest.raises(UsageError, match="init_from: expected a run on"):
-        first_weights(recipe, flags | {"init_from": "text_cnn_lstm"})
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "name",
-    [
-        name
-        for name in stored_runs.RUNS[stored_runs.FIRST]
-        if name in stored_runs.RUNS[stored_runs.LATEST]
-    ],
-)
-def test_evaluate_repeats_the_test_of_a_stored_run_and_takes_an_input(name, caplog):
-    shutil.copytree(stored_runs.unpacked(), ".", dirs_exist_ok=True)
-    before = {file: file.read_bytes() for file in Path(name).rglob("*") if file.is_file()}
-    stored = json.loads(Path(name, "result.json").read_text())["metrics"]
-    assert main(["evaluate", name, "--output=own.json"]) == 0
-    found = json.loads(Path("own.json").read_text())["metrics"]
-    if name == "points_chamfer":
-        stored = {key.replace("validation", "test"): value for key, value in stored.items()}
-    shared = {key: stored[key] for key in found if stored.get(key) is not None}
-    assert len(shared) > 1
-    assert {key: found[key] for key in shared} == pytest.approx(shared, rel=1e-3)
-    assert "not as it was" not in caplog.text
-    path = stored_runs.command(name)[1].get("data.path")
-    if path:
-        whole = hm.load(name).evaluate(path)
-        assert whole["test/count"] > found["test/count"] or whole == found
-    assert before == {file: file.read_bytes() for file in Path(name).rglob("*") if file.is_file()}
-
-
-@pytest.mark.slow
 def test_evaluate_scores_classes_by_name_and_refuses_what_it_cannot_do(capsys):
     pictures.class_folders("set")
     result = train("image_resnet", RESNET | {"data.path": "set", "training_steps": 3})
@@ -232,7 +185,7 @@ def test_evaluate_warns_where_the_test_part_may_have_been_trained_on(houses, cap
 
 
 def test_an_agent_is_evaluated_in_another_environment_and_gives_its_policy():
-    shutil.copytree(stored_runs.unpacked() / "rl_ppo", "run")
+    shutil.copytree(stored_runs.unpacked(stored_runs.FIRST) / "rl_ppo", "run")
     model = hm.load("run")
     longer = model.evaluate(overrides={"env.max_steps": 9, "test_episodes": 3})
     assert (longer["test/episode_length"], longer["test/count"]) == (9, 3)
