@@ -137,12 +137,21 @@ elif [ "$1" = test ]; then
     set -- -m "not slow" "$@"
   fi
   cd "$root"
-  add_test_tools & # The linters leave a core idle.
+  add_test_tools &
   "$venv/bin/ruff" check .
   "$venv/bin/ruff" format --check .
-  "$venv/bin/mypy"
-  "$venv/bin/lint-imports"
   wait
-  exec "$venv/bin/python" -m pytest --numprocesses=2 --dist=loadfile "$@"
+  # These two are slow, so they use the time in which a test waits. Their findings come last.
+  findings=$(mktemp)
+  trap 'rm -f "$findings"' EXIT
+  { "$venv/bin/mypy" && "$venv/bin/lint-imports"; } >"$findings" 2>&1 &
+  linters=$!
+  status=0
+  # Without bytecode, each worker and each process that it starts would compile the sources again.
+  PYTHONDONTWRITEBYTECODE='' "$venv/bin/python" -m pytest \
+    --numprocesses=2 --dist=loadgroup --no-loadscope-reorder "$@" || status=$?
+  wait "$linters" || status=$?
+  cat "$findings"
+  exit "$status"
 fi
 exec "$venv/bin/haiku-models" "$@"

@@ -1,5 +1,6 @@
 """Every test runs on four CPU devices, with implicit rank promotion and warnings as errors."""
 
+import collections
 import functools
 import gc
 import logging
@@ -11,9 +12,11 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from jax._src.interpreters import mlir
+import threadpoolctl
 
+import savings
 from haiku_models.hardware import backends
+from haiku_models.reports import charts
 
 # Compiling is most of the suite's time.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
@@ -26,10 +29,9 @@ backends.choose_convolutions()  # as the processes that tests start would
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
-jax.config.update("jax_traceback_in_locations_limit", 0)  # Only a profiler would show them.
-mlir.make_ir_context = functools.cache(mlir.make_ir_context)  # It is a third of a small lowering.
+savings.trace_quickly()
 os.environ["OMP_NUM_THREADS"] = "1"  # The other core is busy, so a second thread would only spin.
-gc.set_threshold(100_000, 20, 20)  # Tracing makes many objects, and JAX's caches keep them.
+threadpoolctl.threadpool_limits(1)  # the same, for the libraries that are loaded already
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, max_examples=40, deadline=None, database=None
@@ -37,20 +39,28 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
+# These files have few tests for their time, or are the longest, so the workers begin with them.
+BEGUN_FIRST = (
+    "tests/runs/test_recorded.py",
+    "tests/nets/test_battery.py",
+    "tests/test_site.py",
+    "tests/accelerators/test_accept.py",
+)
 
 
-def in_a_large_frame(function):
-    return function()
-
-
-# Before 3.13, Python maps and unmaps memory whenever a call crosses the end of its 16 KB chunk of
-# frames, as JAX's deep stacks do all the time. This frame gets a chunk with a megabyte to spare.
-in_a_large_frame.__code__ = in_a_large_frame.__code__.replace(co_stacksize=2**17)
-
-
+@pytest.hookimpl(tryfirst=True)  # before pytest orders the tests that share a fixture
 def pytest_collection_modifyitems(items):
+    """A file's tests go to one worker, unless they name a group. Short files come last."""
     for item in items:
-        item.runtest = functools.partial(in_a_large_frame, item.runtest)
+        item.runtest = functools.partial(savings.in_a_large_frame, item.runtest)
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(file_of(item)))
+    slow = collections.Counter(file_of(item) for item in items if item.get_closest_marker("slow"))
+    items.sort(key=lambda item: (file_of(item) not in BEGUN_FIRST, -slow[file_of(item)]))
+
+
+def file_of(item):
+    return item.nodeid.partition("::")[0]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -80,6 +90,15 @@ def in_scratch_folder(tmp_path, monkeypatch, caplog):
     logger = logging.getLogger("haiku_models")
     logger.handlers, logger.propagate = [], True  # An earlier test may have run a command.
     caplog.set_level(logging.INFO, "haiku_models")
+
+
+@pytest.fixture(autouse=True)
+def charts_are_drawn_on_request(request):
+    """runs/test_recorded.py draws the charts of every recipe."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("draws_charts"):
+            patch.setattr(charts, "figure", savings.caption_only)
+        yield
 
 
 @pytest.fixture

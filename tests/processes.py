@@ -1,8 +1,14 @@
-"""The command in real processes, which are forked from one that has already done the importing."""
+"""Python in real processes, which are forked from one that has already done the importing.
+
+JAX has not started there. To test what an import does, take `support.python`, which starts afresh.
+"""
 
 import atexit
+import functools
+import gc
 import multiprocessing
 import os
+import runpy
 import socket
 import sys
 import time
@@ -11,46 +17,76 @@ from pathlib import Path
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
     [
-        *("haiku_models.platform", "haiku_models.experiments.table_mlp", "orbax.checkpoint"),
-        *("matplotlib.figure", "sklearn.ensemble", "sklearn.linear_model", "tensorboardX"),
+        *("haiku_models.platform", "haiku_models.api", "haiku_models.cli.main"),
+        *(f"haiku_models.experiments.{name}" for name in ("table_mlp", "table_gln", "rl_dqn")),
+        *("haiku_models.reports.single", "orbax.checkpoint", "tensorboardX", "gymnasium"),
+        *("sklearn.datasets", "sklearn.ensemble", "sklearn.linear_model"),
     ]
 )
 PATIENCE = 120
 
 
-def _child(words, folder, variables, outputs, first):
+def _child(arguments, folder, variables, outputs, first):
+    import jax
+
+    import savings
+    from haiku_models.reports import charts
+
+    gc.freeze()  # A collection would copy every page that the server filled.
     os.chdir(folder)
+    os.environ.clear()
     os.environ.update(variables)
     for number, path in enumerate(outputs, 1):
         os.dup2(os.open(path, os.O_WRONLY), number)
+    # The server's JAX read its environment when it was imported.
+    jax.config.update("jax_compilation_cache_dir", variables.get("JAX_COMPILATION_CACHE_DIR"))
+    savings.trace_quickly()
+    if "DRAWS_CHARTS" not in variables:
+        charts.figure = savings.caption_only
     exec(first, {})
-    from haiku_models.cli.main import main
-
-    sys.argv = ["haiku-models", *words]
     try:
-        sys.exit(main())
+        savings.in_a_large_frame(functools.partial(_run, *arguments))
     finally:
         atexit._run_exitfuncs()
 
 
-class Launch:
-    """Starts `haiku-models WORDS...` here, after the statements in `first`. Leaving kills it."""
+def _run(program, *words):
+    """Does what `python PROGRAM WORDS...` does, without the working folder on the path."""
+    is_script = program not in ("-c", "-m")
+    if is_script:
+        sys.path.insert(0, str(Path(program).resolve().parent))
+    sys.argv = [program, *words] if is_script else list(words)
+    if is_script:
+        runpy.run_path(program, run_name="__main__")
+    elif program == "-m":
+        runpy.run_module(words[0], run_name="__main__", alter_sys=True)
+    else:
+        exec(words[0], {"__name__": "__main__"})
 
-    def __init__(self, *words, first="", **variables):
+
+class Python:
+    """Starts `python ARGUMENTS...`, after the statements in `first`. Leaving kills the process.
+
+    Keywords in capitals are environment variables. With DRAWS_CHARTS, reports have their charts.
+    `outputs` are the paths for stdout and stderr.
+    """
+
+    def __init__(self, *arguments, first="", folder=".", outputs=None, **variables):
         name = f".launch-{time.monotonic_ns()}"
-        self._outputs = [Path(f"{name}.{stream}").resolve() for stream in ("out", "err")]
+        self._outputs = [Path(path).resolve() for path in outputs or (f"{name}.out", f"{name}.err")]
         for path in self._outputs:
             path.touch()
-        given = [*map(str, words)], Path.cwd(), {**os.environ, **variables}, self._outputs, first
-        self._process = _SERVER.Process(target=_child, args=given)
-        self._process.start()
+        variables = {**os.environ, **variables}
+        given = [*map(str, arguments)], Path(folder).resolve(), variables, self._outputs, first
+        self.process = _SERVER.Process(target=_child, args=given)
+        self.process.start()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *error):
-        self._process.kill()
-        self._process.join()
+        self.process.kill()
+        self.process.join()
 
     @property
     def stdout(self):
@@ -64,25 +100,32 @@ class Launch:
         """Waits for something that must happen while it runs."""
         deadline = time.monotonic() + PATIENCE
         while not condition():
-            assert self._process.is_alive() or condition(), self.stderr
+            assert self.process.is_alive() or condition(), self.stderr
             assert time.monotonic() < deadline, self.stderr
             time.sleep(0.005)
         return self
 
     def send(self, signal_number):
-        if self._process.is_alive():
-            os.kill(self._process.pid, signal_number)
+        if self.process.is_alive():
+            os.kill(self.process.pid, signal_number)
         return self
 
     def status(self):
         with self:
-            self._process.join(PATIENCE)
-            assert not self._process.is_alive(), self.stderr
-        return self._process.exitcode
+            self.process.join(PATIENCE)
+            assert not self.process.is_alive(), self.stderr
+        return self.process.exitcode
 
     def done(self, expected=0):
         assert self.status() == expected, self.stderr
         return self
+
+
+class Launch(Python):
+    """Starts `haiku-models WORDS...`."""
+
+    def __init__(self, *words, **options):
+        super().__init__("-m", "haiku_models", *words, **options)
 
 
 def on_hosts(*words, count=2, **options):

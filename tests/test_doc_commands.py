@@ -11,39 +11,26 @@ import huggingface_hub
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 import cells
-import clips
 import manual
-import pictures
 import stored_runs
 from haiku_models.cli.main import main
 from support import ROOT, command
 
-_AGENT = "model.hidden_sizes=4 rollout_length=4 validation_episodes=1 test_episodes=1"
-_RESNET = "model.blocks_per_group=1 model.channels_per_group=4 batch_size=8"
 _TRANSFORMER = "model.emb_dim=8 model.num_layers=1 model.dense_dim=8 sequence_length=8"
+# Other recipes take the sizes of their stored run, whose programs the compilation cache has.
 SMALLER = {
     "table_gln": "model.output_sizes=2",
     "table_mlp": "model.num_members=1 model.num_frequencies=0",
-    "bandit_gln": "model.output_sizes=2",
-    "rl_ppo": f"{_AGENT} minibatch_size=32",
-    "rl_sac": _AGENT,
-    "rl_pqn": f"{_AGENT} minibatch_size=32",
-    "rl_crossq": _AGENT,
     "image_resnet": "model.name=lenet data.size=16",
     "image_finetune": "data.size=32 batch_size=4 freeze_backbone=True",
-    "image_byol": _RESNET,
-    "image_byol_eval": "batch_size=8",
-    "image_fsvi": _RESNET,
-    "video_s3d": "model.final_endpoint=Conv2d_1a_7x7 data.frames=2 data.size=8",
-    "points_chamfer": "batch_size=64",
-    "crystal_schnet": "model.num_interactions=1",
-    "molecule_gcn": "model.hidden_feats=4",
     "text_transformer_xl": _TRANSFORMER,
     "text_graph2text": _TRANSFORMER,
-    "text_cnn_lstm": "model.hidden_size=4",
+    "points_chamfer": "batch_size=64",
 }
+_LEFT_TO_THE_PAGE = ("data.path", "data.target", "env.name", "checkpoint_")
 TAKEN = manual.taken()
 (DEFAULT,) = re.findall(r"set -- (train .*)", (ROOT / "run.sh").read_text())
 
@@ -66,13 +53,18 @@ def files(tmp_path_factory):
     houses = pd.DataFrame({"address": "Here", "size": size, "price": rng.normal(20 * size, 300)})
     for name in ("houses.csv", "new_houses.csv"):
         houses.to_csv(folder / name, index=False)
-    for name in ("photos", "new_photos", "labelled"):
-        pictures.class_folders(folder / name)
-    shutil.copy(folder / "photos/blue/0000.png", folder / "photo.jpg")
+    stored = stored_runs.unpacked()
+    with np.load(stored / "images.npz") as arrays:
+        for index, (image, label) in enumerate(zip(*arrays.values(), strict=True)):
+            (folder / f"photos/{label}").mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image).save(folder / f"photos/{label}/{index}.png")
+    for name in ("new_photos", "labelled"):
+        shutil.copytree(folder / "photos", folder / name)
+    Image.fromarray(image).save(folder / "photo.jpg")
     files = sorted(file.relative_to(folder) for file in folder.glob("photos/*/*"))
     pd.DataFrame({"file": files, "age": size[:30]}).to_csv(folder / "ages.csv", index=False)
     for name in ("clips", "new_clips"):
-        clips.class_folders(folder / name)
+        shutil.copytree(stored / "clips", folder / name)
     for name in ("crystals", "candidates"):
         cells.folder(folder / name, 30)
     np.savetxt(folder / "scan.xyz", rng.normal(size=(50, 3)))
@@ -85,7 +77,7 @@ def files(tmp_path_factory):
     pd.DataFrame({"smiles": rings, "logS": rng.normal(size=30)}).to_csv(
         folder / "esol.csv", index=False
     )
-    shutil.copy(stored_runs.unpacked() / "texts.csv", folder / "reviews.csv")
+    shutil.copy(stored / "texts.csv", folder / "reviews.csv")
     for name in ("book.txt", "lines.txt"):
         (folder / name).write_text("Once upon a time\nthere was a book.\n" * 20)
     (folder / "webnlg").mkdir()
@@ -96,14 +88,20 @@ def files(tmp_path_factory):
     return folder
 
 
+def smaller(recipe):
+    if recipe in SMALLER:
+        return SMALLER[recipe].split()
+    flags = stored_runs.command(recipe)[1]
+    return [f"{k}={v}" for k, v in flags.items() if not k.startswith(_LEFT_TO_THE_PAGE)]
+
+
 def shortened(words, runs):
     """`runs` has the folder of each recipe's last run, and of the last of all as "RUN"."""
     found = [runs["RUN"] if word == "RUN" else word for word in words]
     found = [re.sub(r"runs/(\w+)-HASH", lambda match: runs[match[1]], word) for word in found]
     if words[0] in ("train", "sweep"):
-        smaller = SMALLER[words[1].removeprefix("--config=")].split()
-        found += [f"--config.{setting}" for setting in ("training_steps=2", *smaller)]
-        found += ["--config.env.max_steps=8"] * ("ALE/" in " ".join(words))
+        settings = *smaller(words[1].removeprefix("--config=")), "training_steps=2"
+        found += [f"--config.{setting}" for setting in settings]
         found += ["--devices=1"] + ["--trial=0"] * (words[0] == "sweep")
     return found
 

@@ -18,6 +18,7 @@ from support import ROOT, assert_same_bits
 
 
 @pytest.mark.slow
+@pytest.mark.draws_charts
 def test_the_tutorial_runs_as_written(capsys):
     Path("sine.py").write_text(block("tutorial.md", "class Sine"))
     Path("gated.py").write_text(block("tutorial.md", "class Gated"))

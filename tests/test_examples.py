@@ -1,5 +1,6 @@
 """The manual's examples of new inputs, learning rules and trackers run as they are written."""
 
+import importlib.util
 import json
 import re
 import shlex
@@ -14,13 +15,13 @@ import haiku_models as hm
 from haiku_models.cli.main import main
 from haiku_models.config import loading
 from manual import block, lines
+from processes import Launch, Python
 from support import (
     ROOT,
+    SMALL_MLP,
     assert_close,
     assert_same_bits,
-    environment,
     metric_rows,
-    python,
     saved_experiment,
 )
 
@@ -32,7 +33,7 @@ def commands(page, words):
 
 
 def needs(module):
-    if python("-c", f"import importlib.util as u; assert u.find_spec({module!r})").returncode:
+    if not importlib.util.find_spec(module):
         pytest.skip(f"needs {module}, from the `examples` extra, which ./run.sh test installs")
 
 
@@ -102,8 +103,7 @@ def test_kfac_learns_with_our_checkpoints_reports_and_predict_on_any_device_coun
     flags = "--config.checkpoint_dir={} --devices={} --config.training_steps={}"
     each = [script + flags.format(*launch).split() for launch in launches]
     code = f"from haiku_models.cli.main import main\nassert not any(map(main, {each!r}))"
-    done = python("-c", code)  # It warns on import, which here would be an error.
-    assert done.returncode == 0, done.stderr
+    done = Python("-c", code, DRAWS_CHARTS="1").done()  # Here its warning on import would be fatal.
     assert "Resuming run at step 40" in done.stderr
     assert_same_bits(saved_experiment("run"), saved_experiment("whole"))
     results = [json.loads(Path(name, "result.json").read_text()) for name in ("run", "two")]
@@ -114,7 +114,7 @@ def test_kfac_learns_with_our_checkpoints_reports_and_predict_on_any_device_coun
         results[0]["metrics"]["test/rmse"], rel=1e-3
     )
     assert "<svg" in Path("run/report.html").read_text()
-    predicted = python("-m", "haiku_models", "predict", "run", "builtin:diabetes")
+    predicted = Launch("predict", "run", "builtin:diabetes").done()
     assert len(predicted.stdout.splitlines()) == 443, predicted.stderr
 
 
@@ -122,9 +122,7 @@ def test_the_own_optimiser_and_the_summaries_run():
     code = block("experiments.md", "class SignDescent") + block("tracking.md", "ShowsFilters")
     Path("own.py").write_text(code)
     names = {name: loading.load_class(f"own.py:{name}") for name in ("SignDescent", "ShowsFilters")}
-    result = hm.train(
-        "table_mlp", {"training_steps": 60}, experiment=names["SignDescent"], devices=1
-    )
+    result = hm.train("table_mlp", SMALL_MLP, experiment=names["SignDescent"], devices=1)
     assert result["metrics"]["test/rmse"] < result["baselines"]["constant"]["test/rmse"]
     settings = {"training_steps": 10, "model.name": "lenet", "data.size": 16}
     result = hm.train("image_resnet", settings, experiment=names["ShowsFilters"], devices=1)
@@ -139,9 +137,8 @@ def test_the_callback_stops_its_run():
 
 
 def shortened(code):
-    return code.replace(
-        '"table_mlp",', '"table_mlp", {"training_steps": 30, "checkpoint_dir": "run"},'
-    )
+    brief = SMALL_MLP | {"training_steps": 30, "checkpoint_dir": "run"}
+    return code.replace('"table_mlp",', f'"table_mlp", {brief},')
 
 
 def test_mlflow_gets_every_row_in_a_local_store():
@@ -156,8 +153,7 @@ def test_mlflow_gets_every_row_in_a_local_store():
         "MLFLOW_ALLOW_FILE_STORE": "true",
         "MLFLOW_DISABLE_TELEMETRY": "true",
     }
-    done = python("-c", shortened(block("tracking.md", "mlflow")) + read, env=environment() | local)
-    assert done.returncode == 0, done.stderr
+    done = Python("-c", shortened(block("tracking.md", "mlflow")) + read, **local).done()
     rows = [row for row in metric_rows("run") if "validation/rmse" in row]
     expected = [[row["step"], row["validation/rmse"]] for row in rows]
     assert_close(json.loads(done.stdout.splitlines()[-1]), expected)
@@ -169,8 +165,7 @@ def test_wandb_gets_every_row_offline():
     code = shortened(block("tracking.md", "wandb"))
     folders = {f"WANDB_{name}_DIR": str(Path.cwd()) for name in ("CACHE", "CONFIG", "DATA")}
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"} | folders
-    done = python("-c", code, env=environment() | offline)
-    assert done.returncode == 0, done.stderr
+    Python("-c", code, **offline).done()
     (stored,) = Path("wandb").glob("offline-run-*/*.wandb")
     content = stored.read_bytes()  # Its records hold each name, and each value as JSON.
     for row in metric_rows("run"):

@@ -23,6 +23,8 @@ from haiku_models.reports.comparison import Comparison
 from haiku_models.runs import predictions
 from haiku_models.runs.folder import RunFolder
 
+pytestmark = pytest.mark.draws_charts
+
 HOSTILE = "</td></svg><script>document.title='run'</script><img src=x> $x^$ =é"
 
 

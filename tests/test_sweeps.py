@@ -114,6 +114,7 @@ def test_a_misspelt_key_is_refused_before_anything_is_written(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.draws_charts
 def test_a_sweep_goes_on_past_failures_resumes_and_names_a_winner_that_repeats(capsys, monkeypatch):
     words = [*SWEEP, RATES, "--seeds=2", "--config.remark==1+1 $(x)"]
     assert main([*words, "--trial=2"]) == 0

@@ -28,6 +28,7 @@ def program(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.draws_charts
 def test_a_table_from_python_to_an_exported_program(houses):
     days = np.arange(300) * 7 % 800
     houses.insert(1, "sold", pd.Timestamp("2020-01-01") + pd.to_timedelta(days, "D"))
@@ -136,6 +137,7 @@ def test_a_table_that_is_read_in_parts_gives_what_it_gives_whole(name, monkeypat
 
 
 @pytest.mark.slow
+@pytest.mark.draws_charts
 def test_cross_validation_predicts_each_row_once_and_keeps_groups_together(houses, capsys):
     houses.to_csv("houses.csv", index=False)
     settings = TABLE | {"data.folds": 2, "data.group": "age", "data.validation_fraction": 0.2}

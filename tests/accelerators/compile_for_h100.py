@@ -3,6 +3,7 @@
 It is a process of its own, as JAX looks for the GPU compiler only once.
 """
 
+import gc
 import json
 import os
 import sys
@@ -10,7 +11,12 @@ import sys
 from haiku_models.planning import compiler
 
 compiler.use()
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # It leaves the HLO as it is.
+# These act on the machine code, and leave the HLO as it is.
+os.environ["XLA_FLAGS"] = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_gpu_disable_gpuasm_optimizations=true --xla_gpu_force_compilation_parallelism=1"
+)
+gc.set_threshold(100_000, 20, 20)
 
 from haiku_models.config import resolve  # noqa: E402
 from haiku_models.planning import footprint  # noqa: E402

@@ -20,9 +20,10 @@ RESNET = {
     "model.blocks_per_group": "1,1",
     "model.channels_per_group": "32,64",
 }
+ONE_GROUP = RESNET | {"model.blocks_per_group": 1, "model.channels_per_group": 32}
 RUNS = {
     "resnet": ("image_cifar10", RESNET),
-    "resnet, per device": ("image_cifar10", RESNET | {"batch_norm": "per_device"}),
+    "resnet, per device": ("image_cifar10", ONE_GROUP | {"batch_norm": "per_device"}),
     "gln": ("table_gln", {}),
     "cgcnn": ("crystal_cgcnn", {"data.path": "crystals", "model.num_convs": 1}),
     "transformer_xl": (

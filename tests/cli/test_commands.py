@@ -4,8 +4,7 @@ import json
 import os
 import pty
 import re
-import subprocess
-import sys
+import select
 from pathlib import Path
 
 import pytest
@@ -119,17 +118,15 @@ def test_the_readmes_journey_on_real_data(shared):
 @pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar():
     terminal, child_end = pty.openpty()
-    arguments = [sys.executable, "-m", "haiku_models", *TRAIN, "--config.training_steps=200"]
+    on_terminal = f"import sys; sys.stderr = open({os.ttyname(child_end)!r}, 'w', buffering=1)"
     shown = b""
-    with subprocess.Popen(arguments, env=environment() | {"TERM": "xterm"}, stderr=child_end):
-        os.close(child_end)
-        try:
-            while block := os.read(terminal, 4096):
-                shown += block
-        except OSError:  # Linux's way of saying that the other end has closed.
-            pass
+    with Launch(*TRAIN, "--config.training_steps=200", first=on_terminal, TERM="xterm") as launch:
+        while launch.process.is_alive() or select.select([terminal], [], [], 0)[0]:
+            if select.select([terminal], [], [], 0.05)[0]:
+                shown += os.read(terminal, 4096)
+    os.close(child_end)
     os.close(terminal)
-    assert "━".encode() in shown
+    assert "━".encode() in shown, shown
     assert b"200/200" in shown
     assert b"step 200" not in shown
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from haiku_models.cli.main import main
-from processes import Launch
-from support import metric_rows, python, saved
+from processes import Launch, Python
+from support import metric_rows, saved
 
 CRASHING = """
 import time
@@ -101,6 +101,6 @@ def test_platform_main_stands_in_for_jaxlines_under_absl():
         "--own_flag=1",
         "--config.experiment_kwargs.config.increment=2",
     ]
-    done = python("plain.py", *flags, "--devices=2", "--noconfig.log_async")
-    assert (done.returncode, done.stdout) == (0, "Run folder: run\n"), done.stderr
+    done = Python("plain.py", *flags, "--devices=2", "--noconfig.log_async").done()
+    assert done.stdout == "Run folder: run\n"
     np.testing.assert_array_equal(saved("run")[1]["experiment/count/total"], [8, 8])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from haiku_models.compat import legacy
-from processes import Launch, newest, on_hosts
+from processes import Launch, Python, newest, on_hosts
 from support import assert_same_bits, metric_rows, saved, saved_experiment
 
 pytestmark = pytest.mark.slow
@@ -164,7 +164,8 @@ def test_the_deterministic_switch_gives_xla_flags_that_it_knows():
 def test_jaxlines_own_suite_passes_but_for_a_test_of_jax_itself():
     """That one expects a ZeroDivisionError from pmap over no devices."""
     words = ["--pyargs", "jaxline", "-p", "haiku_models.compat", "-p", "no:cacheprovider", "-q"]
-    done = Launch(first=f"import pytest, sys; sys.exit(pytest.main({words}))")
+    shorter_naps = "import time; nap = time.sleep; time.sleep = lambda long: nap(min(long, 0.5))"
+    done = Python("-m", "pytest", *words, first=shorter_naps)
     assert "1 failed, 42 passed" in done.done(1).stdout
     assert "FAILED utils_test.py::TreePsumTest::testEmpty - ValueError" in done.stdout
 

@@ -19,6 +19,8 @@ case "$1 $2" in
     printf '#!/bin/sh\\nbasename "$PWD"; printf "%%s\\\\n" "$@"; exit 7\\n' >"$tool"
     chmod +x "$tool"
     [ -z "${{BREAK:-}}" ] ;;
+  "-m pytest") echo "pytest $*"; exit "${{PYTEST:-0}}" ;;
+  "-c from haiku_models"*) ;;
   *) exec "{sys.executable}" "$@" ;;
 esac
 """
@@ -75,3 +77,16 @@ def test_the_cuda_build_is_added_where_there_is_a_driver(run_sh, gpus, extra):
     Path("bin/nvidia-smi").chmod(0o755)
     assert [run_sh("list")[2] for _ in range(2)] == [["pip"], []]
     assert f",{extra}]" in Path("calls-of-pip").read_text()
+
+
+@pytest.mark.parametrize("failing", [None, "RUFF", "MYPY", "IMPORTS", "PYTEST"])
+def test_the_tests_fail_if_any_linter_or_pytest_does(run_sh, failing):
+    run_sh("list")
+    for tool, variable in {"ruff": "RUFF", "mypy": "MYPY", "lint-imports": "IMPORTS"}.items():
+        file = Path("my checkout/.venv/bin", tool)
+        file.write_text(f'#!/bin/sh\necho {tool}; exit "${{{variable}:-0}}"')
+        file.chmod(0o755)
+    status, lines, _ = run_sh("test", **{failing: "3"} if failing else {})
+    assert status == (3 if failing else 0)
+    tools = ["ruff", "ruff", "pytest", "mypy", "lint-imports"]
+    assert [line.split()[0] for line in lines] == tools[: {"RUFF": 1, "MYPY": 4}.get(failing)]

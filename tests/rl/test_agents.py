@@ -6,9 +6,7 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import gymnasium
@@ -24,16 +22,17 @@ from haiku_models.config.resolve import resolve, short_keys
 from haiku_models.errors import RunError
 from haiku_models.launch import job, predictor, replay
 from haiku_models.runs import files
+from processes import Launch
 from support import (
     advance,
     assert_close,
     assert_same_bits,
-    environment,
+    copy_cut_short,
     metric_rows,
-    python,
     run,
     saved,
     saved_experiment,
+    saving_at,
 )
 
 ENVS = Path(__file__).with_name("toy_envs.py")
@@ -65,9 +64,9 @@ def test_a_run_resumes_exactly_and_agrees_on_four_devices(recipe):
     settings = {"optimizer__decay_steps": 12, "optimizer__name": "sgd", "env__max_steps": 20}
     settings |= {"normalize_observations": True, "normalize_rewards": True}
     settings |= {"defaults_budget": 100_000}
-    run(config(recipe, training_steps=12, checkpoint_dir="whole", **settings))
-    run(config(recipe, training_steps=5, **settings))
-    shutil.copytree("run", "moved")
+    run(config(recipe, training_steps=12, checkpoint_dir="whole", **settings, **saving_at(5)))
+    for folder in ("run", "moved"):
+        copy_cut_short("whole", folder, 5)
     run(config(recipe, env__steps=12 * 32, **settings))
     assert_same_bits(saved_experiment("run"), saved_experiment("whole"))
     run(config(recipe, training_steps=12, checkpoint_dir="moved", **settings), devices=4)
@@ -132,8 +131,7 @@ def test_a_users_gymnasium_environment_trains_resumes_predicts_and_is_drawn(caps
 @pytest.mark.slow
 def test_the_default_solves_cartpole_and_so_does_its_policy_in_gymnasium():
     flags = "--config=rl_ppo", "--config.checkpoint_dir=run"
-    done = python("-m", "haiku_models", "train", *flags, env=environment(optimised=True))
-    assert "test (100 episodes)" in done.stdout, done.stderr
+    assert "test (100 episodes)" in Launch("train", *flags, XLA_FLAGS="").done().stdout
     assert json.loads(Path("run/result.json").read_text())["metrics"]["test/return"] >= 475
     experiment, best_checkpoints = predictor.open_run("run")
     policy, pole = experiment.policy(best_checkpoints), gymnasium.make("CartPole-v1")
@@ -204,18 +202,14 @@ def test_a_signal_to_the_whole_process_group_saves_a_run_with_workers():
         f"env.name={ENVS}:HostCounter",
         "env.subprocesses",
         "batch_size=2",
+        "model.hidden_sizes=8",
         "checkpoint_dir=run",
     ]
-    words = [sys.executable, "-m", "haiku_models", "train", "--config=rl_dqn"]
-    words += [f"--config.{flag}" for flag in flags]
-    with subprocess.Popen(words, env=environment(), start_new_session=True) as process:
-        deadline = time.monotonic() + 120
-        while not Path("run/metrics.jsonl").exists() or not metric_rows("run"):
-            assert process.poll() is None
-            assert time.monotonic() < deadline
-            time.sleep(0.1)
-        os.killpg(process.pid, signal.SIGTERM)
-        assert process.wait(60) == 128 + signal.SIGTERM
+    words = ["train", "--config=rl_dqn", *(f"--config.{flag}" for flag in flags)]
+    with Launch(*words, first="import os; os.setsid()") as launch:
+        launch.until(lambda: Path("run/metrics.jsonl").exists() and metric_rows("run"))
+        os.killpg(launch.process.pid, signal.SIGTERM)
+        launch.done(128 + signal.SIGTERM)
     assert saved("run")[0] >= 20
 
 

@@ -18,7 +18,7 @@ from haiku_models.launch import job
 from haiku_models.rl.envs import traits
 from haiku_models.runs.folder import RunFolder
 from haiku_models.tasks import environment
-from support import python
+from processes import Python
 
 HOPPER = "gymnasium:Hopper-v5"
 LANDER = "gymnasium:LunarLander-v3"
@@ -131,8 +131,8 @@ def test_a_script_under_absl_goes_on_with_a_run_of_the_first_release():
         "app.run(functools.partial(platform.main, DQNExperiment))"
     )
     flags = stored_runs.command("rl_dqn", stored_runs.FIRST)[1] | {"training_steps": 4}
-    done = python("script.py", "--config=rl_dqn", *(f"--config.{k}={v}" for k, v in flags.items()))
-    assert done.returncode == 0, done.stderr
+    done = Python("script.py", "--config=rl_dqn", *(f"--config.{k}={v}" for k, v in flags.items()))
+    assert "Resuming rl_dqn at step 3" in done.done().stderr
     assert "began with defaults_version=1" in done.stderr
 
 

@@ -20,6 +20,7 @@ from support import assert_same_bits, metric_rows, run
 
 
 @pytest.mark.slow
+@pytest.mark.draws_charts
 def test_the_return_is_the_environments_own_and_only_of_finished_episodes():
     settings = {"rollout_length": 6, "log_train_data_interval": 1, "env__log_info": "absent"}
     _, result = run(config("rl_ppo", "shaped", **settings))

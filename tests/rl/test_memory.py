@@ -19,7 +19,16 @@ from haiku_models.rl.agent import flatten
 from haiku_models.runs import trees
 from haiku_models.runs.store import Series
 from haiku_models.training.state import Context
-from support import assert_close, assert_same_bits, metric_rows, run, saved_experiment, shared_state
+from support import (
+    assert_close,
+    assert_same_bits,
+    copy_cut_short,
+    metric_rows,
+    run,
+    saved_experiment,
+    saving_at,
+    shared_state,
+)
 
 MODULES = {
     "gru": lambda: memory.GRU(4),
@@ -135,13 +144,13 @@ def test_compiled_seeds_resume_exactly_and_agree_on_four_devices():
     settings |= {"env__log_info": "time"}
 
     def train(steps, folder, devices=1):
-        more = {"training_steps": steps, "checkpoint_dir": folder}
+        more = {"training_steps": steps, "checkpoint_dir": folder} | saving_at(3)
         return run(config("rl_ppo", "CompiledRecall", **settings | more), devices=devices)[1]
 
     result = train(6, "whole")
     assert result["metrics"]["test/info/time"] == 3
     assert min(result["metrics"]["test/return"], metric_rows("whole")[0]["train/return"]) >= 0
-    train(3, "run")
+    copy_cut_short("whole", "run", 3)
     moved = built("rl_ppo", "CompiledRecall", devices=4, **settings)
     moved.restore_from_snapshot(Series(Path("run/checkpoints/latest")).load()[1]["experiment"])
     train(6, "run")
@@ -161,7 +170,7 @@ def test_on_the_host_it_learns_resumes_exactly_and_is_used_in_every_way(caplog):
     settings |= {"env__log_info": "time, outcome.is_success"}
 
     def train(steps, folder):
-        more = {"training_steps": steps, "checkpoint_dir": folder}
+        more = {"training_steps": steps, "checkpoint_dir": folder} | saving_at(37)
         return run(config("rl_ppo", "Recall", {"masks": "info"}, **settings | more))[1]
 
     result = train(60, "whole")
@@ -172,7 +181,7 @@ def test_on_the_host_it_learns_resumes_exactly_and_is_used_in_every_way(caplog):
         5,
     )
     assert 0 < result["baselines"]["random"]["test/return"] < 0.7
-    train(7, "run")  # 84 steps, so in mid-episode
+    copy_cut_short("whole", "run", 37)  # 444 steps, so in mid-episode
     train(60, "run")
     assert_same_bits(saved_experiment("run"), saved_experiment("whole"))
     assert "exactly" not in caplog.text

@@ -46,7 +46,7 @@ def with_noise(base):
 )
 def test_state_moves_once_an_update_with_new_keys_on_any_device_count(recipe, name, base, counts):
     """Two steps have 16 of PPO's updates, or 8 of SAC's, whose critics also run as constants."""
-    settings = {"optimizer__name": "sgd", "defaults_version": 1}
+    settings = {"optimizer__name": "sgd"} | ({"ppo__epochs": 4} if recipe == "rl_ppo" else {})
     first, *others = (
         shared_state(advance(built(recipe, name, None, with_noise(base), n, **settings), 2))
         for n in counts

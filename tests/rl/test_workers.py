@@ -14,7 +14,7 @@ from haiku_models.errors import RunError, UsageError
 from haiku_models.rl.envs import hosted_world, workers
 from haiku_models.rl.envs.sources import Source
 from haiku_models.rl.envs.stepper import StepOptions
-from support import assert_same_bits, python, run, saved_experiment
+from support import assert_same_bits, copy_cut_short, python, run, saved_experiment, saving_at
 
 LANDER = "gymnasium:LunarLander-v3"
 
@@ -88,7 +88,7 @@ from haiku_models.rl.envs import group, sources, stepper, workers
 print("started")
 source = sources.Source("{ENVS}:Recall", {{}})
 row = group.row_dtype([("f4", (2,))], 0)
-own = workers.Workers(source, stepper.Wanted(), row, 2, workers.Layout(2))
+own = workers.Workers(source, stepper.StepOptions(), row, 2, workers.Layout(2))
 print(len(own.call("reset", {{0: (0,), 1: (1,)}})))
 """)
     done = python("script.py")
@@ -131,10 +131,10 @@ def test_an_overlapping_run_on_mujoco_resumes_exactly_with_other_workers():
 
     def train(steps, folder, workers):
         more = {"training_steps": steps, "checkpoint_dir": folder, "env__workers": workers}
-        run(config("rl_crossq", "", **settings, **more))
+        run(config("rl_crossq", "", **settings, **more, **saving_at(3)))
 
     train(6, "whole", 1)
-    train(3, "parts", 1)
+    copy_cut_short("whole", "parts", 3)
     train(6, "parts", 2)
     whole = saved_experiment("whole")
     assert any("source/behind" in key for key in whole)

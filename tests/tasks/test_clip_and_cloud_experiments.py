@@ -1,4 +1,3 @@
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +7,16 @@ from scipy.spatial import distance
 import clips
 from haiku_models.config.resolve import resolve
 from haiku_models.launch import job, predictor
-from support import advance, assert_close, assert_same_bits, run, saved_experiment, shared_state
+from support import (
+    advance,
+    assert_close,
+    assert_same_bits,
+    copy_cut_short,
+    run,
+    saved_experiment,
+    saving_at,
+    shared_state,
+)
 
 
 @pytest.mark.slow
@@ -50,13 +58,12 @@ def chamfer(first, second):
 
 @pytest.mark.slow
 def test_a_cloud_is_moved_onto_its_target_and_resuming_keeps_every_bit(clouds):
-    _, result = run(cloud_config("whole"))
+    _, result = run(cloud_config("whole", **saving_at(70)))
     found = predictor.predict("whole", "source.npy")
     score = chamfer(np.transpose([found["prediction_x"], found["prediction_y"]]), clouds[1])
     assert result["metrics"]["validation/chamfer"] == pytest.approx(score, rel=1e-4)
     assert score < result["baselines"]["shifted"]["validation/chamfer"] / 10
-    run(cloud_config("parts", training_steps=70))
-    shutil.move("parts", "moved")
+    copy_cut_short("whole", "moved", 70)
     run(cloud_config("moved"))
     assert_same_bits(saved_experiment("moved"), saved_experiment("whole"))
 

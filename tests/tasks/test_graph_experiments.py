@@ -15,7 +15,7 @@ from haiku_models.errors import UsageError
 from haiku_models.launch import job, predictor, trainer
 from haiku_models.tasks.graphs import strata
 from haiku_models.training import program
-from support import assert_close, assert_same_bits, run, saved_experiment
+from support import assert_close, assert_same_bits, copy_cut_short, run, saved_experiment, saving_at
 
 SMALL = {
     "crystal_cgcnn": {"model.num_atom_features": 8, "model.num_convs": 1, "data.path": "set"},
@@ -213,12 +213,12 @@ def test_molecules_agree_on_any_device_count_in_both_forms_and_when_resumed():
         "optimizer__learning_rate": 0.05,
         "optimizer__decay_steps": 20,
     }
-    prepared, _ = run(config("molecule_gcn", checkpoint_dir="one", **options))
+    prepared, _ = run(config("molecule_gcn", checkpoint_dir="one", **options, **saving_at(7)))
     assert len(prepared.experiment.strata.plan(1).capacities) > 1
     run(config("molecule_gcn", checkpoint_dir="four", model__name="pad_gcn", **options), devices=4)
     assert_close(best("four"), best("one"))
-    for steps in (7, 20):
-        run(config("molecule_gcn", training_steps=steps, **options))
+    copy_cut_short("one", "run", 7)
+    run(config("molecule_gcn", **options))
     assert_same_bits(saved_experiment("run"), saved_experiment("one"))
 
 

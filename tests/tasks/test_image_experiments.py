@@ -20,7 +20,15 @@ from haiku_models.errors import UsageError
 from haiku_models.launch import job, predictor
 from haiku_models.tasks.heads.classification import Classification, ClassSummary
 from pictures import class_folders, encoded, tinted
-from support import assert_close, assert_same_bits, run, saved, saved_experiment
+from support import (
+    assert_close,
+    assert_same_bits,
+    copy_cut_short,
+    run,
+    saved,
+    saved_experiment,
+    saving_at,
+)
 
 TINY = {"model.name": "resnet", "model.blocks_per_group": (1,), "model.channels_per_group": (4,)}
 
@@ -59,9 +67,9 @@ def test_devices_streaming_and_resuming_change_nothing_and_predict_names_classes
     assert one["metrics"]["test/count"] == four["metrics"]["test/count"] == 103
     assert one["metrics"]["test/accuracy"] > 0.95
     assert_close(best("four"), best("one"))
-    run(config(checkpoint_dir="streamed", data__stream=True, **options))
+    run(config(checkpoint_dir="streamed", data__stream=True, **options, **saving_at(7)))
     assert_close(best("streamed"), best("one"))
-    run(config(training_steps=7, data__stream=True, **options))
+    copy_cut_short("streamed", "run", 7)
     run(config(data__stream=True, **options))
     assert_same_bits(saved_experiment("run"), saved_experiment("streamed"))
 

@@ -27,6 +27,7 @@ def test_calibration_error_by_hand():
 
 
 @pytest.mark.slow
+@pytest.mark.draws_charts
 def test_it_is_less_sure_of_an_unseen_class_and_the_same_on_four_devices():
     class_folders("set", 150)
     options = {"data__classes": "blue,green", "model__dropout": True, "model__dropout_rate": 0.1}

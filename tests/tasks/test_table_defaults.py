@@ -106,6 +106,7 @@ def test_other_models_and_optimisers_get_rates_that_suit_them():
 
 
 @pytest.mark.slow
+@pytest.mark.draws_charts
 def test_a_run_has_a_boosting_baseline_importances_and_intervals_of_any_level(shops, capsys):
     settings = {"model.hidden_sizes": (16,), "model.num_members": 2, "training_steps": 150}
     job, result = run_table("table_mlp", shops, "sales", **settings)

@@ -12,7 +12,15 @@ from haiku_models.config.resolve import resolve
 from haiku_models.errors import UsageError
 from haiku_models.launch import job, predictor
 from haiku_models.tasks.text.language import Text
-from support import assert_close, assert_same_bits, run, saved_experiment, shared_state
+from support import (
+    assert_close,
+    assert_same_bits,
+    copy_cut_short,
+    run,
+    saved_experiment,
+    saving_at,
+    shared_state,
+)
 
 TRANSFORMER = {"model.emb_dim": 32, "model.num_layers": 1, "model.dense_dim": 16}
 TRANSFORMER |= {"sequence_length": 8, "memory_length": 8, "eval_memory_length": 16}
@@ -91,12 +99,12 @@ def test_a_text_from_training_to_scoring_and_sampling(capsys):
 def test_the_memory_is_the_same_on_any_device_count_when_streamed_and_when_resumed():
     options = {"optimizer__name": "sgd", "optimizer__learning_rate": 0.1, "model__cutoffs": (6,)}
     options |= {"optimizer__decay_steps": 20, "model__dropout_prob": 0.1}
-    one, result = run(config(checkpoint_dir="one", **options))
+    one, result = run(config(checkpoint_dir="one", **options, **saving_at(7)))
     four, other = run(config(checkpoint_dir="four", accumulation_steps=2, **options), devices=4)
     assert_close(four.experiment.program.state(), one.experiment.program.state())
     assert other["metrics"] == pytest.approx(result["metrics"], rel=1e-5)
-    for steps in (7, 20):
-        run(config(training_steps=steps, **options))
+    copy_cut_short("one", "run", 7)
+    run(config(**options))
     assert_same_bits(saved_experiment("run"), saved_experiment("one"))
     assert any("rows" in name and "mem" in name for name in saved_experiment("run"))
     streamed = job.prepare(config(data__stream=True, **options), device_count=2).experiment

@@ -169,9 +169,8 @@ def test_numbered_categories_stay_categories(houses):
     frame = houses.assign(
         price=pd.Categorical(np.arange(300) % 25), age=pd.Categorical(np.arange(300) % 3)
     )
-    model = hm.load(
-        hm.train("table_mlp", {"data.target": "price", "training_steps": 2}, data=frame, devices=1)
-    )
+    settings = TABLE | {"model.name": "logistic_regression"}
+    model = hm.load(hm.train("table_mlp", settings, data=frame, devices=1))
     assert {f.name: f.kind for f in model.experiment.encoder.features}["age"] == "category"
     assert set(model.predict(frame)["prediction"]) <= set(range(25))
     with pytest.raises(UsageError, match="was trained on data in memory"):

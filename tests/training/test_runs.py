@@ -18,6 +18,7 @@ from tensorboardX.proto import event_pb2
 from haiku_models.compat import patches
 from haiku_models.data.images import tfrecord
 from haiku_models.errors import UsageError
+from haiku_models.runs import lock
 from haiku_models.runs.folder import RunFolder
 from haiku_models.training.program import MAX_METRICS
 from support import (
@@ -215,7 +216,8 @@ def test_another_runs_folder_is_refused_untouched_until_restart():
 
 
 @pytest.mark.slow
-def test_a_second_trainer_is_refused():
+def test_a_second_trainer_is_refused(monkeypatch):
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.05)
     with RunFolder("run").locked(), pytest.raises(UsageError, match="another process is training"):
         run(toy_config())
 
