@@ -83,7 +83,7 @@ def run_table(recipe, frame, target, devices=1, name="table", **overrides):
 def advance(experiment, *stops):
     """Runs the compiled program from step 0, ending a dispatch at each of `stops`."""
     for start, stop in zip((0, *stops), stops, strict=False):
-        experiment.run_steps(start, stop)
+        experiment.trainer.run_steps(start, stop)
     return experiment
 
 
@@ -91,11 +91,11 @@ def first_weights(recipe, settings):
     """The weights with which a run would begin."""
     experiment = job.prepare(resolve(recipe, settings), device_count=1).experiment
     with contextlib.closing(experiment):
-        return experiment.program.shared(experiment.weights)[0]
+        return experiment.trainer.program.shared(experiment.weights)[0]
 
 
 def shared_state(experiment, seed=0):
-    return experiment.program.shared(lambda shared: shared)[seed]
+    return experiment.trainer.program.shared(lambda shared: shared)[seed]
 
 
 def saved(folder, series="latest"):
