@@ -16,15 +16,17 @@ Build = Callable[..., Any]
 """Builds an entry's model, inside a transform, from a `DataInfo` and any of its arguments."""
 Cases = Callable[[Build], Mapping[str, Case]]
 
-REGRESSION, CLASSES = {"num_targets": 2}, {"num_classes": 3}
-WIDTH = 5
-"""Of inputs and layers alike: layers of one shape share their compiled operations."""
+# The cases have common sizes, because JAX compiles each eager operation once for each shape.
+WIDTH = 5  # of inputs and hidden layers
+OUTPUTS = 3
+REGRESSION = {"num_targets": OUTPUTS}
+CLASSES = {"num_classes": OUTPUTS}
 LAYERS = (WIDTH, WIDTH)
 _GLN_SKIPS = {"dtypes": "a GLN computes in float32 or float64, as rounding would flip its gates"}
 
 
 def rows(columns: int = WIDTH) -> np.ndarray:
-    """Four rows of noise."""
+    """Four rows of normal noise."""
     return np.random.default_rng(0).normal(size=(4, columns)).astype(np.float32)
 
 
@@ -34,7 +36,7 @@ def images(height: int, width: int) -> np.ndarray:
 
 
 def by_rows(build: Build, info: Mapping[str, int], **arguments: Any) -> Case:
-    """A model in training that treats each row by itself, and has no state that changes."""
+    """A model in training whose rows are independent, and whose state does not change."""
     return Case(
         lambda x, is_training: build(info, **arguments)(x, is_training),
         (rows(), True),
@@ -87,4 +89,4 @@ def gaussian_gln(build: Build) -> dict[str, Case]:
         return hk.vmap(lambda row: network.inference(row, row, 0.1), split_rng=False)(x)
 
     paper = Case(last_neuron, (rows(),), batch_independence=True, skip=_GLN_SKIPS)
-    return {**learning_gln(REGRESSION, np.tanh(rows(2)))(build), "last neuron": paper}
+    return {**learning_gln(REGRESSION, np.tanh(rows(OUTPUTS)))(build), "last neuron": paper}

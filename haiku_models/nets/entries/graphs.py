@@ -1,4 +1,4 @@
-"""The models for crystals and molecules. Each takes a dict of its arrays, by their names.
+"""The models for crystals and molecules, which take a dict of arrays, and for point clouds.
 
 Axes: B graphs, N nodes of each, M neighbours of a node.
 """
@@ -11,9 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from haiku_models.nets import points
 from haiku_models.nets.case import Case, Padding, Permutation
-from haiku_models.nets.cases import WIDTH, Build, Cases
-from haiku_models.nets.entries.entry import CLASSIFICATION, REGRESSION, DataInfo, Entry
+from haiku_models.nets.cases import OUTPUTS, WIDTH, Build, Cases
+from haiku_models.nets.entries.entry import (
+    CLASSIFICATION,
+    REGRESSION,
+    DataInfo,
+    Entry,
+    num_point_outputs,
+)
 from haiku_models.nets.graphs import cgcnn, gcn, schnet
 
 Arrays = Mapping[str, Any]
@@ -31,16 +38,12 @@ _GCN = {
 }
 
 
-def _outputs(info: DataInfo) -> int:
-    return info.get("num_outputs") or info.get("num_classes") or info.get("num_targets", 1)
-
-
 def _cgcnn(info: DataInfo, **arguments: Any) -> Model:
     def model(batch: Arrays, is_training: bool) -> jax.Array:
         network = cgcnn.CGCNN(
             batch["atom_features"].shape[-1],
             num_bond_features=batch["bond_features"].shape[-1],
-            num_outputs=_outputs(info),
+            num_outputs=num_point_outputs(info),
             **arguments,
         )
         return network.on_batch(batch, is_training)
@@ -49,7 +52,7 @@ def _cgcnn(info: DataInfo, **arguments: Any) -> Model:
 
 
 def _schnet(info: DataInfo, **arguments: Any) -> Model:
-    return schnet.SchNet(num_outputs=_outputs(info), **arguments)
+    return schnet.SchNet(num_outputs=num_point_outputs(info), **arguments)
 
 
 def _gcn(is_sparse: bool) -> Callable[..., Model]:
@@ -60,7 +63,7 @@ def _gcn(is_sparse: bool) -> Callable[..., Model]:
         def model(batch: Arrays, is_training: bool) -> jax.Array:
             nodes, adj = batch["node_feats"], batch["adj"]
             cls = gcn.SparseGCNPredicator if is_sparse else gcn.PadGCNPredicator
-            network: Any = cls(nodes.shape[-1], n_out=_outputs(info), **arguments)
+            network: Any = cls(nodes.shape[-1], n_out=num_point_outputs(info), **arguments)
             if is_sparse:
                 return network(nodes, adj, batch["graph_idx"], is_training, len(batch["num_nodes"]))
             return network(nodes, adj, is_training, batch.get("node_mask"))
@@ -73,7 +76,7 @@ def _gcn(is_sparse: bool) -> Callable[..., Model]:
 def _graphs(nodes: int, slots: int) -> tuple[np.ndarray, ...]:
     """Graphs with a batch axis: nodes [B, N, F], a mask [B, N], neighbours [B, N, M], and bonds.
 
-    The real part is the same at any size. Padding holds noise, and a neighbour -1 is none.
+    The real part is the same at any size. Padding holds noise, and -1 means no neighbour.
     """
     rng = np.random.default_rng(0)
     x, bonds = rng.normal(size=(4, 4, WIDTH)), rng.uniform(0.1, 1, (4, 4, 3, 2))
@@ -125,20 +128,20 @@ def _relabel(order: np.ndarray, arrays: tuple[Any, ...], is_training: bool) -> t
     return (x, is_real, renamed, *rest), is_training
 
 
-def _cases(form: Callable[..., Arrays], arrays: int, **arguments: Any) -> Cases:
-    """In training, where batch norm mixes the graphs, and in prediction, where nothing may."""
+def _graph_cases(to_batch: Callable[..., Arrays], num_arrays: int, **arguments: Any) -> Cases:
+    """Cases in training, where batch norm mixes graphs, and in prediction, which must not."""
 
     def cases(build: Build) -> dict[str, Case]:
         def forward(graphs: tuple[Any, ...], is_training: bool) -> jax.Array:
-            model = build({"num_targets": 2}, **arguments)
-            return model(form(*graphs), is_training)
+            model = build({"num_targets": OUTPUTS}, **arguments)
+            return model(to_batch(*graphs), is_training)
 
         def case(is_training: bool) -> Case:
             return Case(
                 forward,
-                (_graphs(3, 2)[:arrays], is_training),
+                (_graphs(3, 2)[:num_arrays], is_training),
                 axis_name="i",
-                padding=Padding((_graphs(4, 3)[:arrays], is_training)),
+                padding=Padding((_graphs(4, 3)[:num_arrays], is_training)),
                 permutation=Permutation(relabel=_relabel),
                 updates_state=is_training and "cross_replica_axis" in arguments,
                 stochastic=None if is_training else False,
@@ -150,23 +153,47 @@ def _cases(form: Callable[..., Arrays], arrays: int, **arguments: Any) -> Cases:
     return cases
 
 
-def _gcn_entry(summary: str, form: Callable[..., Arrays]) -> Entry:
-    # It has no dropout of nodes, which goes by their place and so would follow any reordering.
-    cases = _cases(
-        form,
+def _gcn_entry(summary: str, to_batch: Callable[..., Arrays]) -> Entry:
+    # The case has no dropout of nodes: masks depend on position, so reordering would change them.
+    cases = _graph_cases(
+        to_batch,
         3,
         hidden_feats=(WIDTH,),
         predicator_hidden_feats=WIDTH,
         batch_norm=True,
         cross_replica_axis="i",
     )
-    build = _gcn(is_sparse=form is _as_sparse)
+    build = _gcn(is_sparse=to_batch is _as_sparse)
     return Entry(
         summary, "molecule", REGRESSION + CLASSIFICATION, build, _GCN, cases, _PYTHON_ARGUMENTS
     )
 
 
+def _point_cases(build: Build) -> dict[str, Case]:
+    def distance(source: Any, is_real: Any, target: Any) -> Any:
+        moved = build({}, width=WIDTH, depth=1)(source, True)
+        return points.chamfer_distance(moved, target, is_real)
+
+    source, target = np.random.default_rng(0).normal(size=(2, 6, 3)).astype(np.float32)
+    is_real = np.arange(6) < 4
+    with_loss = Case(
+        distance,
+        (source[:5], is_real[:5], target),
+        padding=Padding((np.where(is_real[:, None], source, target), is_real, target)),
+        permutation=Permutation((0, 0, None)),
+    )
+    return {"with its loss": with_loss}
+
+
 ENTRIES = {
+    "point_mlp": Entry(
+        "an MLP that moves each point of a cloud",
+        "points",
+        REGRESSION,
+        lambda info, **arguments: points.PointMLP(**arguments),
+        {"width": 128, "depth": 2},
+        _point_cases,
+    ),
     "cgcnn": Entry(
         "a crystal graph convolutional network",
         "crystal",
@@ -178,7 +205,7 @@ ENTRIES = {
             "num_hidden_layers": 1,
             "num_hidden_features": 128,
         },
-        _cases(
+        _graph_cases(
             _as_crystals,
             4,
             num_atom_features=WIDTH,
@@ -199,7 +226,7 @@ ENTRIES = {
             "num_filter_features": 32,
             "num_hidden_features": 32,
         },
-        _cases(
+        _graph_cases(
             _as_crystals,
             4,
             num_atom_features=WIDTH,
