@@ -102,11 +102,10 @@ def preprocessing(stored: Any, run_config: Mapping[str, Any]) -> Any:
         return {"kind": "tables", **stored}
     if stored.get("kind") in ("images", "clips"):
         return _images(stored)
-    if stored.get("kind") == "molecules":
-        is_by_scaffold = run_config["identity"].get("data.split") == "scaffold"
-        if is_by_scaffold and "revision" not in stored:
-            return {"scaffolds_keep_atom_maps": True, **stored}
-        return {key: value for key, value in stored.items() if key != "revision"}
+    if stored.get("kind") == "molecules" and run_config["identity"].get("data.split") == "scaffold":
+        upgraded = {"scaffolds_keep_atom_maps": "revision" not in stored, **stored}
+        upgraded.pop("revision", None)
+        return upgraded
     return stored
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import re
+from typing import Any
 
 from haiku_models.data.examples import UnreadableError
 from haiku_models.data.graphs.dataset import GraphDataset
@@ -13,6 +14,7 @@ from haiku_models.data.tables.files import read_table
 from haiku_models.data.tables.options import ReadOptions
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import Table, loose_name
+from haiku_models.data.tables.targets import AnyTarget
 from haiku_models.errors import UsageError, listing
 
 logger = logging.getLogger(__name__)
@@ -42,6 +44,10 @@ class Molecules(GraphDataset):
 
     def symbol(self, atomic_number: int) -> str:
         return features.symbol(atomic_number)
+
+    def to_json(self, target: AnyTarget) -> dict[str, Any]:
+        of_split = {"scaffolds_keep_atom_maps": False} if self.spec.split == "scaffold" else {}
+        return of_split | super().to_json(target)
 
     def input_columns(self) -> list[list[str]]:
         return [["smiles"]]
