@@ -14,15 +14,19 @@ import pytest
 import haiku_models as hm
 from haiku_models.cli.main import main
 from haiku_models.config import loading
+from haiku_models.config.resolve import resolve
+from haiku_models.launch import job
 from manual import block, lines
 from processes import Launch, Python
 from support import (
     ROOT,
     SMALL_MLP,
+    advance,
     assert_close,
     assert_same_bits,
     metric_rows,
     saved_experiment,
+    shared_state,
 )
 
 pytestmark = pytest.mark.slow
@@ -60,7 +64,7 @@ def test_a_dataset_and_an_encoder_give_a_new_kind_of_input_everything():
     assert predicted["note"]["early/bad.dat"] == "the spectrum file is not all numbers"
     assert model.predict("spectra/early/bad.dat")["prediction"].isna().all()
     program = jax.export.deserialize(bytearray(Path("exported/model.jax").read_bytes()))
-    exported = program.call(model.experiment.encoder.encode([np.loadtxt(names[0])]))
+    exported = program.call(model.experiment.task.encoder.encode([np.loadtxt(names[0])]))
     assert exported["lower"][0, 0] == pytest.approx(predicted["lower"]["early/0.dat"], rel=1e-4)
 
 
@@ -128,6 +132,20 @@ def test_the_own_optimiser_and_the_summaries_run():
     result = hm.train("image_resnet", settings, experiment=names["ShowsFilters"], devices=1)
     (events,) = result.folder.glob("tensorboard/events.*")
     assert re.search(rb"(?s)train/filters.*PNG.*train/kernel", events.read_bytes())
+
+
+def test_the_new_loss_is_what_training_descends():
+    names = {}
+    exec(block("architecture.md", "class LogCosh"), names)
+    settings = SMALL_MLP | {"regression_loss": "mse", "optimizer.learning_rate": 0.0}
+    experiment = job.prepare(resolve("table_mlp", settings), names["LogCosh"], 1).experiment
+    program = advance(experiment, 1).trainer.program
+    rows = program.examples(experiment.seeds[0], 0)
+    weights = shared_state(experiment).weights
+    outputs = experiment.map_examples(experiment.outputs, weights, experiment.data["inputs"][rows])
+    errors = outputs[:, 0] - experiment.data["targets"][rows]
+    expected = np.log(np.cosh(errors)).mean()
+    assert program.metrics()[0]["loss"][0] == pytest.approx(expected, rel=1e-5)
 
 
 def test_the_callback_stops_its_run():

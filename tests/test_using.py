@@ -81,7 +81,7 @@ def test_exported_images_and_policies_equal_predict():
     with np.load(STORED / "images.npz") as stored:
         pixels = next(array for array in stored.values() if array.ndim > 2)[:5]
     (images := haiku_models.load(STORED / "image_resnet")).export("images")
-    shaped = pixels.reshape(5, *images.experiment.setup.view.shape).astype("f")
+    shaped = pixels.reshape(5, *images.experiment.task.encoder.setup.view.shape).astype("f")
     found = program("images").call(shaped)["probabilities"].max(axis=1)
     np.testing.assert_allclose(found, images.predict(pixels)["probability"], rtol=1e-5)
     for recipe in ("rl_ppo", "rl_sac"):
@@ -96,7 +96,7 @@ def test_exported_images_and_policies_equal_predict():
 def test_texts_and_molecules_are_lists_and_an_export_never_overwrites_a_run():
     writer = haiku_models.load(STORED / "text_transformer_xl")
     writer.export("text")
-    tokens = writer.experiment.vocabulary.encode("\nb und x\n")
+    tokens = writer.experiment.task.vocabulary.encode("\nb und x\n")
     log_probs = program("text").call(tokens[None, :-1])["log_probs"][0]
     (expected,) = writer.predict(["b und x"])["prediction"]
     assert log_probs[np.arange(8), tokens[1:]].sum() == pytest.approx(expected, rel=1e-5)

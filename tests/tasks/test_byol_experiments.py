@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import stored_runs
+from columns import predicted_columns
 from haiku_models.config.resolve import resolve
 from haiku_models.data.images import folders
 from haiku_models.errors import UsageError
@@ -35,7 +36,7 @@ def test_the_target_follows_its_schedule_on_any_device_count():
     one, four = (job.prepare(settings, None, count).experiment for count in (1, 4))
     before = shared_state(advance(one, 2)).weights.params
     with one.precision.scope():
-        one.program.run(2, 3, 1)
+        one.trainer.program.run(2, 3, 1)
     after = shared_state(one).weights
     kept = 1 - 0.4 * (1 + np.cos(np.pi * 2 / 6)) / 2
     target, online = side(before, "target"), side(after.params, "online")
@@ -54,7 +55,7 @@ def test_unlabelled_images_give_embeddings_and_an_encoder_that_a_linear_head_lea
     _, result = run(config("image_byol", data__path="plain"))
     assert "test/accuracy" not in result["metrics"]
     assert 0 < result["metrics"]["test/spread"] <= 1
-    found = predictor.predict("image_byol", "plain")
+    found = predicted_columns("image_byol", "plain")
     assert [*found] == ["id", *(f"prediction_{index}" for index in range(4)), "note"]
 
     class_folders("set", 60)
@@ -70,7 +71,7 @@ def test_unlabelled_images_give_embeddings_and_an_encoder_that_a_linear_head_lea
     # So the embeddings are what the head sees.
     logits = np.transpose([found[f"prediction_{index}"] for index in range(4)]) @ head["w"]
     odds = np.exp(logits + head["b"][None])
-    given = predictor.predict("image_byol_eval", "plain")["probability"]
+    given = predicted_columns("image_byol_eval", "plain")["probability"]
     np.testing.assert_allclose(given, odds.max(axis=1) / odds.sum(axis=1), rtol=1e-4)
 
     tuning = job.prepare(config("image_byol_eval", **options, freeze_backbone=False)).experiment
@@ -106,7 +107,7 @@ def test_views_of_a_standardised_array_keep_its_negative_pixels():
     ctx = Context(0, jax.random.key(0), np.arange(16), {})
     views = jax.jit(lambda x: experiment.augment({"inputs": x}, ctx))(pixels)["inputs"]
     assert pixels.min() < -1
-    expected = experiment.normalised(pixels)[:, 0, 0, 0]
+    expected = experiment.task.encoder.normalised(pixels)[:, 0, 0, 0]
     np.testing.assert_allclose(views[:, 0, 0, 0, 0], expected, atol=1e-5)
 
 

@@ -5,8 +5,9 @@ import pytest
 from scipy.spatial import distance
 
 import clips
+from columns import predicted_columns
 from haiku_models.config.resolve import resolve
-from haiku_models.launch import job, predictor
+from haiku_models.launch import job
 from support import (
     advance,
     assert_close,
@@ -28,7 +29,7 @@ def test_clips_are_told_apart_by_the_order_of_their_frames():
     clips.write("new/up.avi", range(50, 200, 5), size=(48, 32))
     clips.write("new/down.mkv", range(200, 50, -50))
     Path("new/empty.mp4").touch()
-    found = predictor.predict("run", "new")
+    found = predicted_columns("run", "new")
     assert found["prediction"] == ["darker", None, "brighter"]
     assert found["note"] == ["", "the clip is empty", ""]
 
@@ -59,7 +60,7 @@ def chamfer(first, second):
 @pytest.mark.slow
 def test_a_cloud_is_moved_onto_its_target_and_resuming_keeps_every_bit(clouds):
     _, result = run(cloud_config("whole", **saving_at(70)))
-    found = predictor.predict("whole", "source.npy")
+    found = predicted_columns("whole", "source.npy")
     score = chamfer(np.transpose([found["prediction_x"], found["prediction_y"]]), clouds[1])
     assert result["metrics"]["validation/chamfer"] == pytest.approx(score, rel=1e-4)
     assert score < result["baselines"]["shifted"]["validation/chamfer"] / 10
@@ -74,6 +75,8 @@ def test_the_loss_leaves_out_padding_and_is_the_same_on_four_devices(clouds):
     one, four = (job.prepare(settings, None, count).experiment for count in (1, 4))
     score = one.validate(shared_state(advance(one, 4)).weights)["chamfer"]
     assert_close(shared_state(advance(four, 4)).weights, shared_state(one).weights)
-    four.run_steps(4, 5)
+    four.trainer.run_steps(4, 5)
     radius = np.sqrt(clouds[1].var(axis=0).sum())
-    assert four.program.metrics()[0]["loss"][0] == pytest.approx(score / radius**2, rel=1e-4)
+    assert four.trainer.program.metrics()[0]["loss"][0] == pytest.approx(
+        score / radius**2, rel=1e-4
+    )

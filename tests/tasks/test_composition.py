@@ -16,9 +16,13 @@ import stored_runs
 from haiku_models.cli.main import main
 from haiku_models.config import loading
 from haiku_models.config.resolve import resolve
+from haiku_models.data.images.dataset import Images
 from haiku_models.errors import UsageError
 from haiku_models.experiments.image_resnet import ImageClassifier
 from haiku_models.launch import job
+from haiku_models.tasks.images.encoder import ImageEncoder
+from haiku_models.tasks.images.models import MODELS
+from haiku_models.tasks.supervised import Supervised
 from support import assert_same_bits, first_weights
 
 RESNET = {"model.name": "resnet", "model.blocks_per_group": 1, "model.channels_per_group": 8}
@@ -90,7 +94,7 @@ def test_a_table_of_files_names_what_is_missing_and_keeps_groups_together():
     with pytest.raises(UsageError, match=r"(?s)1 of 60 images.*gone.png.*skip_corrupt"):
         job.prepare(resolve("image_resnet", settings))
     prepared = job.prepare(resolve("image_resnet", settings | {"data.skip_corrupt": True}))
-    parts = prepared.experiment.dataset.parts.values()
+    parts = prepared.experiment.task.dataset.parts.values()
     assert sum(len({*part.rows // 3}) for part in parts) == 20
     for part in parts:
         assert part.targets[:, 0].tolist() == frame["level"][part.rows].tolist()
@@ -117,7 +121,7 @@ def test_whole_numbers_beside_texts_are_scores_unless_they_count_classes(step, t
     frame = pd.DataFrame({"text": [f"word{k} again and again" for k in words], "y": words * step})
     frame.to_csv("texts.csv", index=False)
     settings = stored_runs.command("text_cnn_lstm")[1] | {"data.path": "texts.csv"}
-    assert job.prepare(resolve("text_cnn_lstm", settings)).experiment.target.task == task
+    assert job.prepare(resolve("text_cnn_lstm", settings)).experiment.task.target.task == task
     if task == "regression":
         assert_is_scored_as_a_table(train("text_cnn_lstm", settings), "texts.csv", frame["y"])
 
@@ -202,14 +206,19 @@ def test_an_agent_is_evaluated_in_another_environment_and_gives_its_policy():
 
 
 def test_a_subclass_of_the_image_classifier_keeps_its_own_normalisation_and_data():
-    class Blind(ImageClassifier):
+    class Black(ImageEncoder):
         def normalised(self, pixels):
             return 0.0 * pixels
+
+    class Blind(ImageClassifier):
+        def make_task(self):
+            return Supervised(self, Images, Black, MODELS)
 
     pictures.class_folders("set")
     settings = RESNET | {"data.path": "set"}
     experiment = job.prepare(resolve("image_resnet", settings), Blind, 1).experiment
-    assert experiment.dataset.classes == ("blue", "green", "red")
-    assert len(list(experiment.images_of("validation"))) == 3
-    weights = experiment.program.shared(experiment.weights)[0]
+    task = experiment.task
+    assert task.dataset.classes == ("blue", "green", "red")
+    assert len(list(task.encoder.encode(task.dataset.parts["validation"].inputs))) == 3
+    weights = experiment.trainer.program.shared(experiment.weights)[0]
     assert experiment.validate(weights)["nll"] == pytest.approx(np.log(3))

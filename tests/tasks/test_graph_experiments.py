@@ -10,6 +10,7 @@ from sklearn import metrics
 
 import cells
 import haiku_models
+from columns import predicted_columns
 from haiku_models.config.resolve import resolve
 from haiku_models.errors import UsageError
 from haiku_models.launch import job, predictor, trainer
@@ -89,7 +90,7 @@ def test_crystals_from_training_to_screening_and_fine_tuning():
     Path("new/notes.txt").write_text("no crystal")
     for name, atoms in {"a": ["Na 0 0 0 .5", "Au 0 0 0 .5"], "b": ["Qq 0 0 0 1"]}.items():
         Path(f"new/deep/{name}.cif").write_text(cells.cif(40, atoms))
-    found = predictor.predict("run", "new")
+    found = predicted_columns("run", "new")
     assert found["id"][4:] == ["POSCAR_4", "deep/a.cif", "deep/b.cif"]
     np.testing.assert_allclose(found["prediction"][:5], found["prediction"][0], rtol=1e-6)
     assert found["lower"][0] < found["prediction"][0] < found["upper"][0]
@@ -102,7 +103,7 @@ def test_crystals_from_training_to_screening_and_fine_tuning():
     ).to_csv("few.csv", index=False)
     options = {"init_from": "run", "freeze_backbone": True, "graph__radius": 5.0}
     tuned, _ = run(config("crystal_cgcnn", data__path="few.csv", checkpoint_dir="tuned", **options))
-    assert tuned.experiment.featurisation["radius"] == 8
+    assert tuned.experiment.task.encoder.featurisation["radius"] == 8
     before, after = best("run"), best("tuned")
     assert after.params.pop("cgcnn/output")["w"].shape == (128, 3)
     assert not np.array_equal(
@@ -172,7 +173,7 @@ def test_a_network_of_ones_own_gets_every_atom_and_is_exported_as_far_as_it_can_
     settings = {"model.name": "net.py:net", "data.path": "set", "batch_size": 4}
     result = haiku_models.train("crystal_cgcnn", settings | {"training_steps": 1}, devices=1)
     model = haiku_models.load(result)
-    assert "merge_equivalent" not in model.experiment.featurisation
+    assert "merge_equivalent" not in model.experiment.task.encoder.featurisation
     model.export("out")
     assert "needs to know its inputs' sizes" in caplog.text
     assert Path("out/weights.safetensors").exists()
@@ -214,7 +215,7 @@ def test_molecules_agree_on_any_device_count_in_both_forms_and_when_resumed():
         "optimizer__decay_steps": 20,
     }
     prepared, _ = run(config("molecule_gcn", checkpoint_dir="one", **options, **saving_at(7)))
-    assert len(prepared.experiment.strata.plan(1).capacities) > 1
+    assert len(prepared.experiment.task.encoder.strata.plan(1).capacities) > 1
     run(config("molecule_gcn", checkpoint_dir="four", model__name="pad_gcn", **options), devices=4)
     assert_close(best("four"), best("one"))
     copy_cut_short("one", "run", 7)
@@ -234,7 +235,7 @@ def test_missing_labels_are_masked_and_a_wrong_smiles_keeps_its_row():
     assert metrics.roc_auc_score(known["target_a"], known["positive_a"]) > 0.99
 
     Path("new.csv").write_text("name,SMILES\nx,CCN\ny,C1CC\nz,\nw,C[Se]C\n")
-    found = predictor.predict("run", "new.csv", ["name"])
+    found = predicted_columns("run", "new.csv", ["name"])
     assert found["name"] == [*"xyzw"]
     assert [None if p is None else float(p) for p in found["prediction_a"][:3]] == [1, None, None]
     assert ["cannot parse" in found["note"][1], "empty" in found["note"][2]] == [True, True]
@@ -269,7 +270,9 @@ def test_a_run_that_was_split_with_atom_map_numbers_keeps_that_split():
     with trainer.claimed_folder(fresh, restart=False):
         assert job.resumed(fresh) is fresh
     stored = json.loads(Path("run/preprocessing.json").read_text())
-    del stored["revision"]
-    Path("run/preprocessing.json").write_text(json.dumps(stored))
-    tested = [own.experiment.dataset.parts["test"].ids for own in (fresh, job.resumed(fresh))]
+    del stored["scaffolds_keep_atom_maps"]
+    Path("run/preprocessing.json").write_text(json.dumps(stored | {"revision": 2}))
+    assert job.resumed(fresh) is fresh
+    Path("run/preprocessing.json").write_text(json.dumps(stored))  # as the first release wrote it
+    tested = [own.experiment.task.dataset.parts["test"].ids for own in (fresh, job.resumed(fresh))]
     assert tested == [[0, 1, 2, 3], [0, 1, 2]]

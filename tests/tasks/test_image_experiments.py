@@ -12,6 +12,7 @@ from scipy import signal, special
 from sklearn import metrics
 
 import haiku_models
+from columns import predicted_columns
 from haiku_models.cli.main import main
 from haiku_models.config.resolve import resolve
 from haiku_models.data import safetensors_files
@@ -149,7 +150,7 @@ def weights_file():
 
 def test_imported_weights_compute_what_pytorch_would(weights_file):
     images, _ = class_folders("set", 6)
-    found = predictor.predict(weights_file, "set")
+    found = predicted_columns(weights_file, "set")
     inputs = ((images / 255 - [0.5, 0.4, 0.3]) / 0.2).transpose(0, 3, 1, 2)
     expected = np.array([torch_forward(torch_tensors(), image) for image in inputs])
     assert found["prediction"] == ["abcde"[index] for index in expected.argmax(axis=1)]
@@ -214,8 +215,8 @@ def test_the_hubs_resnet18_scores_as_it_does_in_pytorch(shared):
         pytest.skip(f"needs the model hub: {error}")
     with tarfile.open(sample / "images.tar.gz") as archive:
         archive.extractall("images", filter="data")
-    found = predictor.predict(f"hub:{name}", "images")
-    classes = predictor.open_pretrained(f"hub:{name}")[0].setup.classes
+    found = predicted_columns(f"hub:{name}", "images")
+    classes = predictor.open_pretrained(f"hub:{name}")[0].task.encoder.setup.classes
     rows = csv.DictReader((sample / "labels.csv").read_text().splitlines())
     truth = {row["file"]: classes[int(row["class_index"])] for row in rows}
     assert truth["n01443537_goldfish.JPEG"].startswith("goldfish")
@@ -243,5 +244,5 @@ def test_a_set_of_deep_files_has_one_scale_however_dark_one_of_them_is():
         file = Path("set", "ab"[index % 2], f"{index}.tif")
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(encoded(np.full((8, 8), 200 + 3000 * index, np.int32), "TIFF"))
-    view = job.prepare(config()).experiment.setup.view
+    view = job.prepare(config()).experiment.task.encoder.setup.view
     assert view.centre(Path("set/a/0.tif").read_bytes()).max() == pytest.approx(200 / 257)

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from columns import predicted_columns
 from haiku_models.config.resolve import resolve
 from haiku_models.errors import UsageError
 from haiku_models.launch import job, predictor
@@ -38,11 +39,11 @@ def test_it_is_less_sure_of_an_unseen_class_and_the_same_on_four_devices():
     shown = prepared.experiment.illustrations(predictor.open_run("run")[1])
     assert [*map(sum, shown["entropies"]["counts"].values())] == [
         10,
-        len(prepared.experiment.loaded.unseen),
+        len(prepared.experiment.task.loaded.unseen),
     ]
     assert "<svg" in illustrations.sections(shown)
 
-    found = predictor.predict("run", "set")
+    found = predicted_columns("run", "set")
     p = np.array(found["probability"])
     np.testing.assert_allclose(found["entropy"], -p * np.log(p) - (1 - p) * np.log1p(-p), 1e-3)
     by_id = dict(zip(found["id"], p, strict=True))
@@ -64,8 +65,10 @@ def test_the_full_form_adds_the_divergence_of_every_weight_once_an_epoch():
         if f"{name}_mu" in own
     ]
     with experiment.precision.scope():
-        experiment.program.run(1, 2, 1)
-    metrics = {name: float(value[0]) for name, value in experiment.program.metrics()[0].items()}
+        experiment.trainer.program.run(1, 2, 1)
+    metrics = {
+        name: float(value[0]) for name, value in experiment.trainer.program.metrics()[0].items()
+    }
     whole = float(stochastic.weight_space_kl(weights, 1.0))
     assert metrics["kl"] == pytest.approx(whole / 48, rel=1e-5)
     assert metrics["loss"] == pytest.approx(metrics["nll"] + metrics["kl"] / 2, rel=1e-5)

@@ -101,7 +101,7 @@ def test_other_models_and_optimisers_get_rates_that_suit_them():
     assert chosen(**{"optimizer.name": "lion"}) == ["table_ensemble", "lion", 3e-3]
     assert chosen(**{"model.name": "mlp_regression"}) == ["mlp_regression", "adamw", 3e-3]
     first = ["mlp_ensemble", "adamw", 3e-3]
-    assert chosen(defaults_version=1) == first
+    assert chosen(**{"model.name": "mlp_ensemble"}) == first
     assert chosen(init_from=str(stored_runs.unpacked(stored_runs.FIRST) / "table_mlp")) == first
 
 
@@ -111,7 +111,7 @@ def test_a_run_has_a_boosting_baseline_importances_and_intervals_of_any_level(sh
     settings = {"model.hidden_sizes": (16,), "model.num_members": 2, "training_steps": 150}
     job, result = run_table("table_mlp", shops, "sales", **settings)
     run = str(job.folder.path)
-    train, _, test = job.experiment.dataset.parts.values()
+    train, _, test = job.experiment.task.dataset.parts.values()
     assert result["metrics"]["test/rmse"] < 0.5
     boosted = ensemble.HistGradientBoostingRegressor().fit(train.inputs, train.targets[:, 0])
     error = metrics.root_mean_squared_error(test.targets, boosted.predict(test.inputs).clip(-2))

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 import haiku_models
+from columns import predicted_columns
 from haiku_models.cli.main import main
 from haiku_models.config.resolve import resolve
-from haiku_models.launch import predictor
 from support import SMALL_MLP, assert_close, assert_same_bits, run, run_table, saved, shared_state
 
 SMALL = {
@@ -48,7 +48,7 @@ def test_regression_learns_and_predict_repeats_the_saved_test_predictions(houses
         scores["test/rmse"]
     )
     assert stored.target.between(stored.lower, stored.upper).mean() == scores["test/coverage"]
-    constant = houses.price[job.experiment.dataset.parts["train"].rows].mean()
+    constant = houses.price[job.experiment.task.dataset.parts["train"].rows].mean()
     assert baselines["constant"]["test/mae"] == pytest.approx(
         (stored.target - constant).abs().mean()
     )
@@ -57,7 +57,7 @@ def test_regression_learns_and_predict_repeats_the_saved_test_predictions(houses
     shutil.move(job.folder.path, "moved")
     Path("table.csv").unlink()
     houses.drop(columns="price").iloc[stored.id, ::-1].to_parquet("new.parquet")
-    predicted = pd.DataFrame(predictor.predict("moved", "new.parquet"))
+    predicted = pd.DataFrame(predicted_columns("moved", "new.parquet"))
     assert list(predicted) == ["id", "prediction", "std", "lower", "upper", "note"]
     np.testing.assert_allclose(predicted.iloc[:, 1:5], stored.iloc[:, 1:5], rtol=1e-5)
 
@@ -69,7 +69,7 @@ def test_classification_learns_and_predicts_class_names(recipe):
     assert (
         result["metrics"]["test/accuracy"] > 0.85 > result["baselines"]["constant"]["test/accuracy"]
     )
-    predicted = predictor.predict(str(job.folder.path), "builtin:wine", keep=["target"])
+    predicted = predicted_columns(str(job.folder.path), "builtin:wine", keep=["target"])
     assert list(predicted) == ["id", "prediction", "probability", "note", "target"]
     assert np.mean(np.array(predicted["prediction"]) == predicted["target"]) > 0.9
     assert 1 / 3 <= min(predicted["probability"]) <= max(predicted["probability"]) <= 1
@@ -84,7 +84,7 @@ def test_several_targets_with_a_transform_and_several_seeds(houses, recipe):
     each = [seed["metrics"]["test/rmse_size"] for seed in result["seeds"]]
     assert each[0] != each[1]
     assert result["metrics"]["test/rmse_size"] == pytest.approx(np.mean(each))
-    predicted = predictor.predict(str(job.folder.path), "table.csv")
+    predicted = predicted_columns(str(job.folder.path), "table.csv")
     names = [f"{n}_{t}" for t in ("price", "size") for n in ("prediction", "std", "lower", "upper")]
     assert list(predicted) == ["id", *names, "note"]
     assert min(predicted["lower_size"]) > 0
@@ -95,7 +95,7 @@ def test_several_targets_with_a_transform_and_several_seeds(houses, recipe):
 def test_changing_only_test_labels_changes_no_trained_weight(houses, target, other):
     settings = SMALL["table_mlp"] | {"training_steps": 40}
     first, result = run_table("table_mlp", houses, target, **settings)
-    houses.loc[first.experiment.dataset.parts["test"].rows, target] = other
+    houses.loc[first.experiment.task.dataset.parts["test"].rows, target] = other
     second, changed = run_table("table_mlp", houses, target, **settings)
     assert changed["metrics"]["test/nll"] != result["metrics"]["test/nll"]
     for series in ("latest", "best"):

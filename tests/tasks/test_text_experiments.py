@@ -7,10 +7,11 @@ import pandas as pd
 import pytest
 
 import haiku_models
+from columns import predicted_columns
 from haiku_models.cli.main import main
 from haiku_models.config.resolve import resolve
 from haiku_models.errors import UsageError
-from haiku_models.launch import job, predictor
+from haiku_models.launch import job
 from haiku_models.tasks.text.language import Text
 from support import (
     assert_close,
@@ -70,7 +71,7 @@ def test_a_text_from_training_to_scoring_and_sampling(capsys):
     Path("a.txt").unlink()
     lines = ["aaaaa", "aaaab", "", "baaé", "aaaaa"]
     Path("new.txt").write_text("\r\n".join(lines), "utf-8-sig")
-    found = predictor.predict("run", "new.txt", ["text"])
+    found = predicted_columns("run", "new.txt", ["text"])
     assert (found["text"], found["tokens"]) == (lines, [6, 6, 1, 5, 6])
     assert found["prediction"][0] == found["prediction"][4] > found["prediction"][1] + 2
     assert found["prediction"][0] == pytest.approx(-np.log(4), abs=1)
@@ -89,7 +90,7 @@ def test_a_text_from_training_to_scoring_and_sampling(capsys):
     Path("more.txt").write_text("ddddd\nbbbbb\n" * 50)
     still = {"optimizer__learning_rate": 1e-9, "checkpoint_dir": "tuned", "batch_size": 16}
     tuned, result = run(config(data__path="more.txt", init_from="run", **still))
-    assert "a" in tuned.experiment.vocabulary.pieces
+    assert "a" in tuned.experiment.task.vocabulary.pieces
     assert result["metrics"]["test/loss"] < 0.3
     with pytest.raises(UsageError, match=r"does not fit the model.*model.num_layers=1"):
         job.prepare(config(data__path="more.txt", init_from="run", model__num_layers=2))
@@ -101,15 +102,15 @@ def test_the_memory_is_the_same_on_any_device_count_when_streamed_and_when_resum
     options |= {"optimizer__decay_steps": 20, "model__dropout_prob": 0.1}
     one, result = run(config(checkpoint_dir="one", **options, **saving_at(7)))
     four, other = run(config(checkpoint_dir="four", accumulation_steps=2, **options), devices=4)
-    assert_close(four.experiment.program.state(), one.experiment.program.state())
+    assert_close(four.experiment.trainer.program.state(), one.experiment.trainer.program.state())
     assert other["metrics"] == pytest.approx(result["metrics"], rel=1e-5)
     copy_cut_short("one", "run", 7)
     run(config(**options))
     assert_same_bits(saved_experiment("run"), saved_experiment("one"))
     assert any("rows" in name and "mem" in name for name in saved_experiment("run"))
     streamed = job.prepare(config(data__stream=True, **options), device_count=2).experiment
-    streamed.run_steps(0, 20)
-    assert_close(streamed.program.state(), one.experiment.program.state())
+    streamed.trainer.run_steps(0, 20)
+    assert_close(streamed.trainer.program.state(), one.experiment.trainer.program.state())
 
 
 @pytest.mark.parametrize("recipe", ["text_transformer_xl", "text_cnn_lstm"])
@@ -124,9 +125,9 @@ def test_each_row_continues_its_own_stream_and_an_epoch_has_each_segment():
     Path("a.txt").write_text(" ".join(map(str, range(400))))
     keys = {"data__tokenizer": "words", "data__min_count": 1, "data__validation_fraction": 0.098}
     experiment = job.prepare(config(data__stream=True, **keys)).experiment
-    batches = [experiment.host_batch(step)["inputs"] for step in range(5)]
+    batches = [experiment.trainer.host_batch(step)["inputs"] for step in range(5)]
     labels = np.hstack([batch["labels"][0] for batch in batches])
-    numbers = np.array(experiment.vocabulary.pieces_of(labels.ravel()), int).reshape(8, 40)
+    numbers = np.array(experiment.task.vocabulary.pieces_of(labels.ravel()), int).reshape(8, 40)
     assert (np.diff(numbers) % 320 == 1).all()
     assert sorted(numbers.ravel()) == list(range(320))
 
@@ -134,9 +135,9 @@ def test_each_row_continues_its_own_stream_and_an_epoch_has_each_segment():
 @pytest.mark.slow
 def test_evaluation_scores_each_token_once_with_all_the_context_that_it_may_have(monkeypatch):
     experiment = job.prepare(config(model__self_att_init_scale=1.0), device_count=4).experiment
-    weights, tokens = shared_state(experiment).weights, experiment.corpus.parts["validation"]
-    fed = np.append(experiment.vocabulary.encode("\n"), tokens[:-1])
-    (whole,) = experiment.log_probs(weights, [Text(fed, tokens)])
+    weights, tokens = shared_state(experiment).weights, experiment.task.corpus.parts["validation"]
+    fed = np.append(experiment.task.vocabulary.encode("\n"), tokens[:-1])
+    (whole,) = experiment.task.log_probs(weights, [Text(fed, tokens)])
     monkeypatch.setattr("haiku_models.tasks.text.running._PASSAGE_TOKENS", 64)
     found = experiment.validate(weights)
     assert found["count"] == len(tokens) > 2 * 64
@@ -152,13 +153,15 @@ def test_a_graph_is_described(recipe, devices):
     assert (
         result["metrics"]["test/loss"] < blind / 2 < blind < result["metrics"]["test/loss_shuffled"]
     )
-    said = predictor.sample("run", graph="Di | livesIn | Köln; Köln | code | 7", temperature=0)
+    said = haiku_models.load("run").sample(
+        graph="Di | livesIn | Köln; Köln | code | 7", temperature=0
+    )
     assert said == "Di has a house by the old road to town."
 
     graph = [["Di", "livesIn", "Köln"], ["Köln", "code", 7]]
     records = [{"triples": graph, "text": [said, said.replace("Di", "Bo")]}, {"triples": []}]
     Path("new.jsonl").write_text("\n".join(map(json.dumps, records)))
-    found = predictor.predict("run", "new.jsonl")
+    found = predicted_columns("run", "new.jsonl")
     assert found["prediction"][0] > -0.5 > -2 > found["prediction"][1]
     assert found["note"][2] == "new.jsonl, line 2 has no triple"
 
@@ -173,7 +176,7 @@ def test_texts_are_classified():
     shutil.move("run", "moved")
     Path("new.txt").write_text("Rome, GOOD Ayr\n\nbad\nzz yy good\n")
     Path("new.csv").write_text('n,Review\n7,"Rome, GOOD Ayr"\n8,\n9,bad\n10,zz yy good\n')
-    lines, table = predictor.predict("moved", "new.txt"), predictor.predict("moved", "new.csv")
+    lines, table = predicted_columns("moved", "new.txt"), predicted_columns("moved", "new.csv")
     assert list(lines["prediction"]) == list(table["prediction"]) == ["good", None, "bad", "good"]
     assert "no text" in lines["note"][1]
     assert lines["note"][3] == "2 of 3 tokens are unknown"
