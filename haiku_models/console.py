@@ -41,11 +41,11 @@ class _Handler(logging.Handler):
 
 
 def _is_not_a_second_copy(record: logging.LogRecord) -> bool:
-    """Drops what jaxline and Orbax log of an exception that is on its way up anyway."""
+    """Drops jaxline's and Orbax's log of an exception that is being raised anyway."""
     return not str(record.msg).startswith("[jaxline]") and "/orbax/" not in record.pathname
 
 
-def _tell_unraisable(event: Any) -> None:
+def _report_unraisable(event: Any) -> None:
     """Once a save has failed, each of its other writes complains that Orbax has stopped waiting."""
     if str(event.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(event)
@@ -54,7 +54,8 @@ def _tell_unraisable(event: Any) -> None:
 def set_up(*, verbose: bool = False) -> None:
     """Shows this package's messages, and those of libraries only if `verbose` or on errors."""
     logger = logging.getLogger("haiku_models")
-    logger.handlers, logger.propagate = [_Handler()], False
+    logger.handlers = [_Handler()]
+    logger.propagate = False
     logger.setLevel(logging.INFO)
     if verbose:
         logging.basicConfig(level=logging.INFO)
@@ -64,12 +65,12 @@ def set_up(*, verbose: bool = False) -> None:
     logging.getLogger("absl").setLevel(logging.ERROR)
     logging.getLogger("absl").addFilter(_is_not_a_second_copy)
     if sys.unraisablehook is sys.__unraisablehook__:
-        sys.unraisablehook = _tell_unraisable
+        sys.unraisablehook = _report_unraisable
 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Shows only errors, while data is loaded of which all is said at another time."""
+    """Shows only errors, while loading data whose messages are shown at another time."""
     logging.disable(logging.WARNING)
     try:
         yield
@@ -82,15 +83,15 @@ def show_users_logs() -> None:
     logger = logging.getLogger("absl")
     if logger.level == logging.ERROR:
         logger.setLevel(logging.INFO)
-        logger.addFilter(_is_users_or_grave)
+        logger.addFilter(_is_users_or_error)
 
 
-def _is_users_or_grave(record: logging.LogRecord) -> bool:
+def _is_users_or_error(record: logging.LogRecord) -> bool:
     return record.levelno >= logging.ERROR or "-packages" not in record.pathname
 
 
 def run_command(command: Callable[[], object]) -> int:
-    """Runs `command`, tells its error if it has one, and returns the exit status."""
+    """Runs `command`, prints its error if it has one, and returns the exit status."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A column's name must not crash an ASCII terminal.
             stream.reconfigure(errors="backslashreplace")
@@ -108,7 +109,7 @@ def run_command(command: Callable[[], object]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception as error:
         status = 1
-        _tell_unexpected(error)
+        _report_unexpected(error)
     else:
         return 0
     sys.stderr.flush()
@@ -119,7 +120,7 @@ def run_command(command: Callable[[], object]) -> int:
     return status
 
 
-def _tell_unexpected(error: Exception) -> None:
+def _report_unexpected(error: Exception) -> None:
     if hosts.is_loss(error):
         cause = str(error).partition("\n")[0][:200]
         print(f"error: {hosts.LOST}\n  ({cause})", file=sys.stderr)

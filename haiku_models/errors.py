@@ -1,4 +1,4 @@
-"""The errors that the command line tells in a few lines, and help in wording them."""
+"""The errors that the command line prints without a traceback, and help in wording them."""
 
 import difflib
 import importlib
@@ -27,15 +27,15 @@ class UsageError(HaikuModelsError, ValueError):
 
 
 class RunError(HaikuModelsError, RuntimeError):
-    """A run that was rightly launched and then failed."""
+    """A run that started and then failed."""
 
 
 class DivergedError(RunError):
     """A run whose numbers are no longer finite.
 
     Attributes:
-      step: a step, counted from 1, by whose end that was so.
-      seed: the seed to which it happened.
+      step: a step, counted from 1, by whose end the run had diverged.
+      seed: the seed that diverged.
       symptom: what was not finite.
     """
 
@@ -43,7 +43,9 @@ class DivergedError(RunError):
         verb = "are" if ", " in symptom else "is"
         opening = f"Training diverged at step {step} of seed {seed}: {symptom} {verb} not finite."
         super().__init__("\n  ".join([opening, *details]))
-        self.step, self.seed, self.symptom = step, seed, symptom
+        self.step = step
+        self.seed = seed
+        self.symptom = symptom
 
 
 class Interrupted(HaikuModelsError):  # noqa: N818 - not a fault
@@ -111,7 +113,7 @@ def require_secret(key: str, value: object) -> None:
 
 
 def printable(text: str) -> str:
-    """Writes out the control codes in a user's text, which a terminal would obey."""
+    """Escapes the control codes in a user's text, which a terminal would obey."""
     return _CONTROL_CODE.sub(lambda code: f"\\x{ord(code[0]):02x}", text)
 
 

@@ -39,8 +39,8 @@ def main(
       experiment_class: any jaxline `AbstractExperiment`.
       argv: the program's name and the flags of `haiku-models train`; by default, `sys.argv`.
         Under `absl.app.run`, which takes the flags out, they are read from `sys.argv` too.
-      checkpointer_factory: makes a jaxline checkpointer from the config and the mode, in place of
-        the one that writes to the run folder.
+      checkpointer_factory: makes a jaxline checkpointer from the config and the mode, to use in
+        place of the run folder's.
       callbacks: as for `haiku_models.train`.
     """
     words = list(sys.argv if argv is None else argv)
@@ -69,7 +69,7 @@ def launch(
     stop: StopRequest | None = None,
     callbacks: Sequence[Callback] = (),
 ) -> None:
-    """Runs what parsed launch flags ask for, or a `config` in place of theirs; prints a summary."""
+    """Runs what the parsed flags ask for, with `config` if one is given, and prints a summary."""
     stop = stop or StopRequest()
     mode = arguments.jaxline_mode
     restart = bool(arguments.restart)
@@ -95,9 +95,9 @@ def launch(
         if unknown is not None:
             absl_flags.parse_others(unknown.words, unknown.refuse)
 
-        def prepare(own: ConfigDict) -> job.Job:
+        def prepare(run_config: ConfigDict) -> job.Job:
             prepared = job.prepare(
-                own, experiment_class, arguments.devices, checkpointer_factory, callbacks
+                run_config, experiment_class, arguments.devices, checkpointer_factory, callbacks
             )
             absl_flags.publish(prepared.config, mode)
             if prepared.experiment is None:
@@ -113,20 +113,21 @@ def launch(
 
 
 def run_script(arguments: argparse.Namespace, words: Sequence[str]) -> None:
-    """Runs SCRIPT.py or -m MODULE, with its own `words`, once the compatibility layer is there."""
+    """Runs SCRIPT.py or -m MODULE with the script's `words`, after applying the patches."""
     _given_to_run.update(
         {k: v for k, v in vars(arguments).items() if v is not None and k != "overrides"}
     )
     if set(_given_to_run) - {"legacy_jax", "rest"}:
         process.start(arguments)
-    patches.apply()  # Otherwise JAX is left unstarted, for flags that come after the script's name.
+    # Without such flags JAX is left unstarted, as flags may also come after the script's name.
+    patches.apply()
     if arguments.legacy_jax:
         patches.restore_legacy_names()
     process.run_as_main(words)
 
 
 def create_checkpointer(config: ConfigDict, mode: str) -> DiskCheckpointer:
-    """As jaxline's, but on the disk, in `config.checkpoint_dir`."""
+    """As jaxline's function, but the checkpoints go to disk, in `config.checkpoint_dir`."""
     folder = RunFolder(config.checkpoint_dir)
     folder.require_writable("create_checkpointer")
     keep = config.max_checkpoints_to_keep
@@ -134,7 +135,7 @@ def create_checkpointer(config: ConfigDict, mode: str) -> DiskCheckpointer:
 
 
 def create_writer(config: ConfigDict, mode: str) -> Writer:
-    """As jaxline's, but for the metrics.jsonl and TensorBoard of `config.checkpoint_dir`."""
+    """As jaxline's function, but writes metrics.jsonl and TensorBoard's files."""
     folder = RunFolder(config.checkpoint_dir)
     folder.require_writable("create_writer")
     return Writer(MetricsLog(folder), section_of(mode))

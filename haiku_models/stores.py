@@ -1,4 +1,4 @@
-"""Files at a URL, through fsspec, and the copies of them that this machine works on."""
+"""Files at a URL, through fsspec, and their local copies."""
 
 import contextlib
 import hashlib
@@ -34,7 +34,7 @@ Versions = dict[str, tuple[int | None, str | None]]
 
 
 def cache_folder() -> Path:
-    """Where copies, and whatever else only saves time, are kept. It is safe to delete."""
+    """The folder for local copies and other caches. It is safe to delete."""
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(os.environ.get(CACHE_VARIABLE) or Path(home, "haiku-models")).expanduser()
 
@@ -106,17 +106,17 @@ class Store:
                 raise UsageError(f"{url}: {scheme}:// needs another package. {advice}") from error
 
     def place(self, purpose: str) -> Path:
-        """Where its copy is kept. That has the same name, by which readers know a file's kind."""
+        """The local copy's path. It keeps the file's name, from which readers tell the format."""
         digest = hashlib.sha256(self.url.encode()).hexdigest()[:16]
         path = parse.unquote(parse.urlsplit(self.url).path) if self.is_on_the_web else self.url
         name = PurePosixPath(path).name.lstrip(".") or "files"
         return cache_folder().absolute() / purpose / digest / name
 
     def list(self) -> Versions:
-        """Returns what is there now. A lone file has the name "."."""
+        """Returns the files that are at the URL now. A single file has the name "."."""
         self.files.invalidate_cache()
         with self.explained("read"), contextlib.suppress(FileNotFoundError):
-            if self.is_on_the_web:  # A server's pages are no list of its files.
+            if self.is_on_the_web:  # A web server cannot list its files.
                 return {".": _version(self.files.info(self.root))}
             found = self.files.find(self.root, detail=True)
             names = {
@@ -141,7 +141,7 @@ class Store:
         )
 
     def path_of(self, name: str) -> str:
-        """What fsspec calls one of its files."""
+        """fsspec's path of one of the store's files."""
         return self.root if name == "." else f"{self.root}/{name}"
 
     @contextlib.contextmanager
@@ -161,16 +161,16 @@ class Store:
     def _update(self, versions: Versions, copy: Path) -> None:
         record = copy.parent / ".versions.json"
         with filelock.FileLock(copy.parent / ".lock"):
-            had = json.loads(record.read_bytes()) if record.exists() else {}
+            recorded = json.loads(record.read_bytes()) if record.exists() else {}
             kept = {
                 name: version
                 for name, version in versions.items()
-                if version[1] and had.get(name) == list(version) and (copy / name).exists()
+                if version[1] and recorded.get(name) == list(version) and (copy / name).exists()
             }
-            if kept.keys() == versions.keys() == had.keys():
+            if kept.keys() == versions.keys() == recorded.keys():
                 return
             _replace(record, json.dumps(kept))
-            for name in had.keys() - versions.keys():
+            for name in recorded.keys() - versions.keys():
                 (copy / name).unlink(missing_ok=True)
                 with contextlib.suppress(OSError):  # A folder that still holds something stays.
                     os.removedirs((copy / name).parent)

@@ -1,1 +1,1 @@
-"""The command line: one command a file. It parses and prints, and holds no logic."""
+"""The command line. It parses and prints, and holds no logic."""

@@ -10,7 +10,7 @@ from haiku_models.config import flags
 from haiku_models.errors import RunError, UsageError, counted
 
 MODELS = Path(__file__).with_name("models.json")
-"""The registry's summaries, so that listing them need not import JAX. A test keeps them alike."""
+"""The registry's summaries, so that listing them need not import JAX. A test compares the two."""
 
 
 def check_flags(parser: argparse.ArgumentParser) -> None:
@@ -61,7 +61,9 @@ def run_check(arguments: argparse.Namespace) -> None:
     failed: list[str] = []
     for index, report in enumerate(reports):
         _announce("")
-        print("\n" * bool(index) + str(report), flush=True)
+        if index:
+            print()
+        print(report, flush=True)
         failed += report.failed
     if failed:
         raise RunError(f"the check failed: {', '.join(dict.fromkeys(failed))}.")

@@ -58,9 +58,9 @@ def _dispatch(words: list[str]) -> None:
         add_flags, run = _COMMANDS[name]
         parser = Parser(prog=f"haiku-models {name}", description=run.__doc__)
         add_flags(parser)
-        own, rest = training.split_script(words[1:]) if name == "run" else (words[1:], [])
-        arguments = parser.parse(own)
-        arguments.rest = rest
+        flags, script = training.split_script(words[1:]) if name == "run" else (words[1:], [])
+        arguments = parser.parse(flags)
+        arguments.rest = script
         console.set_up(verbose=bool(getattr(arguments, "verbose", False)))
         if name not in ("train", "run"):
             backends.share_memory()

@@ -36,12 +36,15 @@ def script_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def split_script(words: list[str]) -> tuple[list[str], list[str]]:
-    """Parts this command's own words from the script's, which start with its name or with -m."""
+    """Splits this command's flags from the script's words, which start with its name or -m."""
     start = next((i for i, w in enumerate(words) if w == "-m" or w.endswith(".py")), len(words))
-    own, script = words[:start], words[start:]
-    if not {"-h", "--help"} & set(own) and len(script) <= (script[:1] == ["-m"]):
+    run_flags = words[:start]
+    script = words[start:]
+    if script in ([], ["-m"]) and not {"-h", "--help"} & set(run_flags):
         raise UsageError("run: expected SCRIPT.py or -m MODULE, and then that script's arguments.")
-    return own + [legacy.FLAG] * (legacy.FLAG in script), [w for w in script if w != legacy.FLAG]
+    if legacy.FLAG in script:
+        run_flags.append(legacy.FLAG)
+    return run_flags, [word for word in script if word != legacy.FLAG]
 
 
 def run_script(arguments: argparse.Namespace) -> None:

@@ -20,7 +20,7 @@ _HELP = "See `haiku-models train --help`."
 
 
 class _ConfigFlag(flags.Flag):
-    """`--config`, whose value is the resolved config from when it is first asked for."""
+    """`--config`, whose value is resolved to a config when it is first read."""
 
     resolve: Callable[[], ConfigDict] | None = None
 
@@ -46,13 +46,15 @@ class _ConfigFlag(flags.Flag):
 def declare(resolve: Callable[[], ConfigDict] | None = None) -> None:
     """Declares the launch flags. A script's own flag of the same name takes their place."""
     if "config" not in flags.FLAGS:
-        parser, serializer = flags.ArgumentParser[str](), flags.ArgumentSerializer[str]()
+        parser = flags.ArgumentParser[str]()
+        serializer = flags.ArgumentSerializer[str]()
         flag = _ConfigFlag(parser, serializer, "config", None, _HELP, allow_override=True)
         flag.resolve = resolve
         flags.DEFINE_flag(flag)
     add_launch_flags(launch := Parser())
     for name, is_switch in launch.names().items():
-        _declare(name, takes_value=not is_switch, default="train" * (name == "jaxline_mode"))
+        default = "train" if name == "jaxline_mode" else None
+        _declare(name, takes_value=not is_switch, default=default)
 
 
 def were_parsed() -> bool:
@@ -61,23 +63,24 @@ def were_parsed() -> bool:
 
 
 def parsed_config() -> ConfigDict | None:
-    """`FLAGS.config` with whatever a script has done to it, unless that flag is the script's."""
+    """`FLAGS.config` with a script's edits, unless the script has defined that flag itself."""
     return flags.FLAGS.config if isinstance(flags.FLAGS["config"], _ConfigFlag) else None
 
 
 def publish(config: ConfigDict, mode: str) -> None:
     """Sets `FLAGS.config` and `FLAGS.jaxline_mode`."""
-    flags.FLAGS["config"].value, flags.FLAGS["jaxline_mode"].value = config, mode
+    flags.FLAGS["config"].value = config
+    flags.FLAGS["jaxline_mode"].value = mode
 
 
 def without_users(words: Sequence[str]) -> list[str]:
     """Drops the flags that the user's own files define. Their values are left as stray words."""
-    own = set(_users_flags()) - {"config"}
-    return [word for word in words if word.partition("=")[0].removeprefix("--") not in own]
+    names = set(_users_flags()) - {"config"}
+    return [word for word in words if word.partition("=")[0].removeprefix("--") not in names]
 
 
 def parse_others(words: Sequence[str], refuse: Callable[[str], UsageError]) -> None:
-    """Gives absl the flags that a launch lacks, once the user's files have defined theirs."""
+    """Has absl parse the flags that are not a launch's, once the user's files are loaded."""
     if not words and not _users_flags():
         return
     try:
@@ -94,8 +97,10 @@ def parse_others(words: Sequence[str], refuse: Callable[[str], UsageError]) -> N
 
 def given_by_user() -> dict[str, Any]:
     """The values of the user's own flags that are not at their defaults, as "--NAME"."""
-    own = _users_flags().items()
-    return {f"--{name}": f.value for name, f in own if name != "config" and f.value != f.default}
+    defined = _users_flags().items()
+    return {
+        f"--{name}": f.value for name, f in defined if name != "config" and f.value != f.default
+    }
 
 
 def _users_flags() -> dict[str, Any]:
@@ -108,9 +113,9 @@ def _users_flags() -> dict[str, Any]:
     return found
 
 
-def _declare(name: str, *, takes_value: bool, default: str = "") -> None:
+def _declare(name: str, *, takes_value: bool, default: str | None = None) -> None:
     if name not in flags.FLAGS:
         if takes_value:
-            flags.DEFINE_string(name, default or None, _HELP, allow_override=True)
+            flags.DEFINE_string(name, default, _HELP, allow_override=True)
         else:
             flags.DEFINE_bool(name, False, _HELP, allow_override=True)

@@ -1,30 +1,28 @@
-"""Driving a plain jaxline experiment, which jaxline constructs, and which has a loop of its own."""
+"""Driving a plain jaxline experiment, which jaxline constructs and which has its own loop."""
 
 import inspect
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from ml_collections import ConfigDict
 
-from haiku_models.compat import absl_flags, memory_checkpoints
-from haiku_models.config import resolve, sources
+from haiku_models.compat import absl_flags
+from haiku_models.config import sources
 from haiku_models.errors import UsageError
-from haiku_models.runs import files, identity
-from haiku_models.runs.checkpointer import DiskCheckpointer
+from haiku_models.runs import files
 from haiku_models.runs.folder import RunFolder
 from haiku_models.runs.metrics import MetricsLog
 from haiku_models.runs.progress import opening
 
-logger = logging.getLogger(__name__)
-
 
 class PlainDriver:
-    """A `Driver` of launch/driver.py. Nothing is known of its data, and it has no result.json.
+    """Has the methods of launch/driver.py's `ExperimentDriver`, which documents them.
+
+    Nothing is known of a plain experiment's data, and its run has no result.json.
 
     Args:
-      experiment_class: the experiment's.
-      devices: all local ones, which it uses.
+      experiment_class: a jaxline `AbstractExperiment`.
+      devices: all local devices, as the experiment uses them all.
       device_count: how many were asked for.
     """
 
@@ -41,65 +39,43 @@ class PlainDriver:
         self._class = experiment_class
         self.devices = devices
         self.data_fingerprint: dict[str, str] = {}
-        self.saves_in_memory_too = absl_flags.were_parsed()  # A script's own `main` launched it.
-        self._actions: list[Any] = []  # jaxline's periodic ones, which log in the background
+        self.saves_in_memory_too = absl_flags.were_parsed()  # A script's `main` launched the run.
+        self._actions: list[Any] = []  # jaxline's periodic actions, which log in the background
         self._is_stopped = False
 
-    def settings(self, config: ConfigDict) -> dict[str, Any]:
-        return resolve.short_keys(files.plain(config)) | files.plain(absl_flags.given_by_user())
-
-    def source_hashes(self, config: ConfigDict) -> dict[str, str]:
-        return sources.hashes(self._class, None)
-
-    def adapt(self, config: ConfigDict) -> None:
-        """It means what it does in jaxline."""
+    def identifying(self, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+        return settings | files.plain(absl_flags.given_by_user()), sources.hashes(self._class)
 
     def constructor(self) -> Callable[..., Any]:
-        """Its experiment logs before it saves, and can be stopped."""
+        """Patches the experiment so that it logs before it saves, and can be stopped."""
 
         def construct(*arguments: Any, **kwargs: Any) -> Any:
             experiment = self._class(*arguments, **kwargs)
             loop = experiment.train_loop
-            goes_on = experiment.should_run_step
+            should_run = experiment.should_run_step
 
             def train_loop(config: Any, state: Any, periodic: Any, writer: Any = None) -> None:
                 self._actions.extend(periodic)
                 loop(config, state, periodic[::-1], writer)
 
             def should_run_step(*arguments: Any, **kwargs: Any) -> bool:
-                return not self._is_stopped and goes_on(*arguments, **kwargs)
+                return not self._is_stopped and should_run(*arguments, **kwargs)
 
             experiment.train_loop = train_loop
             experiment.should_run_step = should_run_step
             return experiment
 
-        # jaxline looks there for `init_rng`.
+        # jaxline looks for `init_rng` in the signature.
         vars(construct)["__signature__"] = inspect.signature(self._class)
         return construct
 
     def metrics_log(self, folder: RunFolder, *, evaluates: bool) -> MetricsLog:
-        log = MetricsLog(folder)
-        log.by_value = evaluates  # Each evaluator may have data of its own.
-        return log
-
-    def close(self) -> None:
-        """jaxline's experiments have nothing to close."""
-
-    # Training.
-
-    def check_new_run(self) -> None:
-        """jaxline has checked the config."""
-
-    def describe(self, folder: RunFolder) -> None:
-        """It has no files of its own."""
+        return MetricsLog(folder, by_value=evaluates)  # Each evaluator may have other data.
 
     def begin(self, step: int, config: ConfigDict, folder: RunFolder, log: MetricsLog) -> str:
         log.cut_back(step, keep_tests=True)
         folder.forget_ending()
         return opening(folder.location, step, config.training_steps)
-
-    def allow_saving(self, context: Callable[[], Any]) -> None:
-        """It does not validate while it trains."""
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -108,35 +84,5 @@ class PlainDriver:
         for action in self._actions:
             action.wait_to_finish()
 
-    def after_save(self, checkpointer: DiskCheckpointer, folder: RunFolder) -> None:
-        """Its evaluator saves the best."""
-
-    def is_between_steps(self) -> bool:
-        return True
-
-    def conclude(
-        self, step: int, folder: RunFolder, checkpointer: DiskCheckpointer, log: MetricsLog
-    ) -> None:
-        return None
-
-    def illustrate(self, folder: RunFolder) -> None:
-        """Its report has only curves."""
-
-    # Evaluating checkpoints.
-
     def evaluator(self) -> Self:
         return type(self)(self._class, self.devices)
-
-    def needs_trainer(self, config: ConfigDict, has_own_checkpointer: bool) -> bool:
-        """Not if it has weights from elsewhere, or is to evaluate its first ones."""
-        is_given = self.saves_in_memory_too and memory_checkpoints.given("latest") is not None
-        return not (is_given or has_own_checkpointer or config.eval_initial_weights)
-
-    def check_trained_as(self, folder: RunFolder, run_identity: identity.Identity) -> None:
-        """jaxline's users often give an evaluator settings of its own."""
-        changed = identity.differences(folder.read_config()["identity"], run_identity)
-        if changed:
-            logger.warning("%s was trained otherwise: %s.", folder.location, "; ".join(changed[:5]))
-
-    def evaluated(self, step: int, config: ConfigDict, folder: RunFolder) -> None:
-        return None

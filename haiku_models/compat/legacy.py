@@ -27,7 +27,8 @@ def _put_sharded(shards: Sequence[Any], devices: Sequence[Any]) -> Any:
 
     def put(*leaves: Any) -> Any:
         parts = [jax.device_put(x, d)[None] for x, d in zip(leaves, devices, strict=True)]
-        shape, sharding = (len(parts), *parts[0].shape[1:]), jax.NamedSharding(mesh, jax.P("i"))
+        shape = (len(parts), *parts[0].shape[1:])
+        sharding = jax.NamedSharding(mesh, jax.P("i"))
         return jax.make_array_from_single_device_arrays(shape, sharding, parts)
 
     return jax.tree.map(put, *shards)
@@ -78,7 +79,7 @@ NAMES: dict[str, Any] = {
     "optax.additive_weight_decay": "optax.add_decayed_weights",
     **{f"collections.{n}": f"collections.abc.{n}" for n in ("Mapping", "Sequence", "Iterable")},
 }
-"""For each attribute, its replacement or the dotted name of that."""
+"""For each removed attribute, the replacement or the replacement's dotted name."""
 
 MODULES = {
     "jax.experimental.optimizers": "jax.example_libraries.optimizers",

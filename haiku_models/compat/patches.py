@@ -4,9 +4,10 @@ import contextlib
 import importlib
 import pkgutil
 import sys
+import threading
 import types
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,11 +18,14 @@ from haiku._src import dot
 from jax._src import xla_bridge
 from jax.extend import core
 from jaxline import utils
+from ml_collections import ConfigDict
 
 from haiku_models.compat import legacy
 
 _jaxline_save = utils.InMemoryCheckpointer.save
 _jax_clip = jax.numpy.clip
+
+_MIRRORED = -1  # the id of an in-memory checkpoint that the launcher, not a script, has set
 
 
 def apply() -> None:
@@ -39,15 +43,14 @@ def stand_in_for_platform(module: types.ModuleType) -> None:
 
 
 def restore_legacy_names() -> None:
-    """Puts back those of `legacy`'s names that are gone or deprecated."""
+    """Puts back the names in `legacy` that are gone or deprecated."""
     for old, new in legacy.MODULES.items():
         with contextlib.suppress(ImportError):  # Its new place may have gone too.
             _define(old, sys.modules.setdefault(old, importlib.import_module(new)))
     for old, new in legacy.NAMES.items():
         _define(old, pkgutil.resolve_name(new) if isinstance(new, str) else new)
-    vars(sys.modules.setdefault("jax.config", types.ModuleType("jax.config")))["config"] = (
-        jax.config
-    )
+    config_module = sys.modules.setdefault("jax.config", types.ModuleType("jax.config"))
+    vars(config_module)["config"] = jax.config
     vars(jax.numpy)["clip"] = _clip
 
 
@@ -57,7 +60,7 @@ def jax_has_started() -> bool:
 
 
 def host_step(global_step: Any) -> int:
-    """Returns jaxline's step as one number; it comes as that, or as a copy on each device."""
+    """Returns jaxline's step as one number. jaxline may give a copy for each device."""
     return int(np.ravel(global_step)[0])
 
 
@@ -65,7 +68,7 @@ def host_step(global_step: Any) -> int:
 def working_to_dot() -> Iterator[None]:
     """Lets `hk.to_dot` pass through functions with their own derivative, such as ReLU.
 
-    Haiku 0.0.17 hands its tracers to the trace below its own there, which refuses them.
+    There, Haiku 0.0.17 hands its tracers to the parent trace, which refuses them.
     """
 
     def call(trace: Any, primitive: Any, function: Any, *rest: Any, **options: Any) -> Any:
@@ -112,7 +115,7 @@ def _bcast_local_devices(tree: Any) -> Any:
 
 
 def _save_in_memory(self: Any, ckpt_series: str) -> None:
-    """`InMemoryCheckpointer.save`, which is otherwise sound, with the `jax.tree_map` it calls."""
+    """`InMemoryCheckpointer.save`, with the removed `jax.tree_map` put back while it runs."""
     if hasattr(jax, "tree_map"):
         _jaxline_save(self, ckpt_series)
         return
@@ -121,3 +124,22 @@ def _save_in_memory(self: Any, ckpt_series: str) -> None:
         _jaxline_save(self, ckpt_series)
     finally:
         del vars(jax)["tree_map"]
+
+
+def memory_checkpoint(series: str) -> dict[str, Any] | None:
+    """The state that a script has put in jaxline's in-memory store, to start a run from."""
+    history = getattr(utils.GLOBAL_CHECKPOINT_DICT.get(series), "history", ())
+    if not history or history[-1].id == _MIRRORED:
+        return None
+    state = dict(history[-1].pickle_nest.items())
+    module = state["experiment_module"]  # Older releases of jaxline kept the experiment itself.
+    snapshot = module.snapshot_state() if hasattr(module, "snapshot_state") else module
+    plain = snapshot.to_dict() if isinstance(snapshot, ConfigDict) else snapshot
+    return state | {"experiment_module": plain}
+
+
+def set_memory_checkpoint(series: str, state: Mapping[str, Any]) -> None:
+    """Puts the newest checkpoint in jaxline's in-memory store, where a script may look for it."""
+    with contextlib.suppress(TypeError, ValueError, KeyError):  # jaxline could not hold it either.
+        snapshot = utils.SnapshotNT(_MIRRORED, ConfigDict(jax.device_get(dict(state))))
+        utils.GLOBAL_CHECKPOINT_DICT[series] = utils.CheckpointNT(threading.local(), [snapshot])

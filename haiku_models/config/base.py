@@ -47,7 +47,7 @@ def base_config(experiment: str) -> ConfigDict:
     config.checkpoint_dir = placeholder(str)
 
     settings = config.experiment_kwargs.config = ConfigDict()
-    for key in SHARED_WITH_EXPERIMENT:  # jaxline hands an experiment only its own kwargs.
+    for key in SHARED_WITH_EXPERIMENT:  # jaxline gives an experiment only `experiment_kwargs`.
         settings[key] = config.get_ref(key)
     settings.seeds = 1
     settings.batch_size = 64
@@ -106,7 +106,7 @@ def supervised_config(experiment: str, data: Any, model: str = "mlp_ensemble") -
 
 
 def control_config(experiment: str, environment: str) -> ConfigDict:
-    """Returns `gradient_config` with the keys of a `ControlExperiment`, but for its algorithm's."""
+    """Returns `gradient_config` with the keys of a `ControlExperiment`, except the algorithm's."""
     config = gradient_config(experiment)
     config.best_model_eval_metric = "return"
     settings = config.experiment_kwargs.config
@@ -142,7 +142,7 @@ def control_config(experiment: str, environment: str) -> ConfigDict:
 
 
 def image_config(experiment: str) -> ConfigDict:
-    """Returns `gradient_config` with the keys for images, but for `data` and `model`."""
+    """Returns `gradient_config` with the keys for images, except `data` and `model`."""
     config = gradient_config(experiment)
     config.best_model_eval_metric = "accuracy"
     config.log_train_data_interval = 20.0
@@ -168,7 +168,7 @@ def image_config(experiment: str) -> ConfigDict:
 
 
 def graph_config(experiment: str) -> ConfigDict:
-    """Returns `gradient_config` with the keys for graphs, but for `data` and `model`."""
+    """Returns `gradient_config` with the keys for graphs, except `data` and `model`."""
     config = gradient_config(experiment)
     settings = config.experiment_kwargs.config
     settings.eval_batch_size = 256
@@ -182,7 +182,7 @@ def graph_config(experiment: str) -> ConfigDict:
 
 
 def language_config(experiment: str) -> ConfigDict:
-    """Returns `gradient_config` with a language model's keys, but for `data` and `model`."""
+    """Returns `gradient_config` with a language model's keys, except `data` and `model`."""
     config = gradient_config(experiment)
     config.log_train_data_interval = 50.0
     settings = config.experiment_kwargs.config
@@ -209,7 +209,7 @@ def section(defaults: Any) -> ConfigDict:
         value = getattr(defaults, field.name)
         options = typing.get_args(field.type)
         if types.NoneType in options:
-            kind = typing.get_origin(options[0]) or options[0] if len(options) == 2 else object
+            kind = (typing.get_origin(options[0]) or options[0]) if len(options) == 2 else object
             value = FieldReference(value, field_type=kind)
         keys[field.name] = value
     return keys

@@ -17,7 +17,7 @@ _PLAIN = {
     "optimizer.weight_decay": 0.01,
     "optimizer.beta2": 0.99,
 }
-"""Settings that ask nothing of a network: it gets every atom, and gives one number for a target."""
+"""Settings that suit any network: it gets every atom, and gives one number for each target."""
 
 
 def config(experiment: str, data: Any, model: str) -> ConfigDict:
@@ -37,7 +37,7 @@ def config(experiment: str, data: Any, model: str) -> ConfigDict:
 
 
 def plain_for_own_code(draft: Draft) -> None:
-    """A rule. Code that does not read "atom_counts" would go wrong without a sign."""
+    """A rule for a user's code, which would silently go wrong if it ignored "atom_counts"."""
     is_our_experiment = str(draft.config.experiment).startswith("haiku_models.experiments.")
     if own_models.is_own(draft["model.name"]) or not is_our_experiment:
         draft.suggest(_PLAIN)

@@ -14,7 +14,7 @@ _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 class Unknown(NamedTuple):
-    """Flags that a user's files may yet define, and the error for one that they do not."""
+    """Flags that a user's files may yet define, and the error for a flag that none defines."""
 
     words: list[str]
     refuse: Callable[[str], UsageError]
@@ -36,10 +36,10 @@ class Parser(argparse.ArgumentParser):
         }
 
     def parse(self, argv: Sequence[str], *, others: bool = False) -> argparse.Namespace:
-        """Parses `argv`, passing over unknown flags only if they may be `others`.
+        """Parses `argv`. With `others`, unknown flags are ignored.
 
         `--config.KEY=VALUE` flags are gathered as `overrides`, if this parser has `--config` or a
-        default for those. If it also names a Python file, unknown flags are gathered as `unknown`.
+        default for `overrides`. If a launch names a Python file, unknown flags become `unknown`.
         """
         argv = with_flagfiles(argv)
         is_launch = "--config" in self._flags() or self.get_default("overrides") is not None
@@ -64,13 +64,14 @@ class Parser(argparse.ArgumentParser):
         close = nearest(flag, self._flags())
         if close:
             return UsageError(f"unknown flag {flag}. Did you mean {close}?")
-        setting = f"; a setting is given as {OVERRIDE_PREFIX}{flag[2:]}=VALUE"
-        setting *= "--config" in self._flags()
+        setting = ""
+        if "--config" in self._flags():
+            setting = f"; a setting is given as {OVERRIDE_PREFIX}{flag[2:]}=VALUE"
         return UsageError(f"unknown flag {flag}{setting}. See `{self.prog} --help`.")
 
 
 def add_config_flag(parser: Any, *, required: bool = True) -> None:
-    """Adds the flag that names a recipe, and with it those that change its keys."""
+    """Adds --config, which names a recipe, and so enables the --config.KEY flags."""
     parser.add_argument(
         "--config",
         required=required,
@@ -140,7 +141,7 @@ def add_platform_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def add_level_flag(parser: argparse.ArgumentParser) -> None:
-    """Declares --level."""
+    """Adds --level."""
     parser.add_argument(
         "--level", type=float, help="the share of targets inside their intervals (usually 0.9)"
     )

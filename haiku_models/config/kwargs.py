@@ -21,7 +21,7 @@ def is_flag(key: str) -> bool:
 
 
 def apply(env: ConfigDict, flags: Mapping[str, Any]) -> None:
-    """Sets the flags, a whole dict first, and writes down what the section then holds."""
+    """Applies the flags, a whole dict before single keys, and updates `env.kwargs_as_python`."""
     for key in sorted(flags):
         given = _read(flags[key])
         changes = given if key == KEY else {key.removeprefix(f"{KEY}."): given}

@@ -13,7 +13,7 @@ from types import ModuleType
 from ml_collections import ConfigDict
 
 from haiku_models.compat import legacy
-from haiku_models.config import packages, sources
+from haiku_models.config import sources
 from haiku_models.errors import UsageError, suggestion
 
 _RECIPES = "haiku_models.configs"
@@ -24,7 +24,7 @@ _SOURCE = "__source__"
 def recipes() -> dict[str, str]:
     """Returns the first line of each bundled recipe's docstring, by the recipe's name."""
     folder = sources.folder_of(_RECIPES)
-    # They are only parsed, since they import JAX.
+    # The recipes are only parsed, since importing them would import JAX.
     modules = {name: ast.parse((folder / f"{name}.py").read_bytes()) for name in recipe_names()}
     return {name: (ast.get_docstring(m) or "").partition("\n")[0] for name, m in modules.items()}
 
@@ -81,7 +81,7 @@ def load_module(key: str, reference: str, kind: str) -> ModuleType:
         return _load_file(key, Path(where))
     try:
         return importlib.import_module(where)
-    except UsageError:  # It needs an extra.
+    except UsageError:  # The module needs an extra.
         raise
     except (ImportError, TypeError, ValueError) as error:
         raise UsageError(
@@ -114,16 +114,17 @@ def _load_file(key: str, path: Path) -> ModuleType:
     if not file.is_file():
         raise UsageError(f"{key}: there is no file {file}.")
     source = file.read_bytes()
-    # Run twice, as when a config imports its experiment's file, it would have two of each enum.
+    # A file that ran twice, as when a config imports its experiment, would define each enum twice.
     for module in list(sys.modules.values()):
         names = vars(module) if type(module) is ModuleType else {}
-        is_it = names.get("__file__") and Path(names["__file__"]).name == file.name
-        if is_it and sources.file_of(module) == file and names.get(_SOURCE, source) == source:
+        is_named_so = names.get("__file__") and Path(names["__file__"]).name == file.name
+        is_unedited = names.get(_SOURCE, source) == source
+        if is_named_so and is_unedited and sources.file_of(module) == file:
             return module
     try:
-        if sources.is_users(file) and (dotted := packages.prepare(file)):
+        if sources.is_users(file) and (dotted := prepare_imports(file)):
             return importlib.import_module(dotted)
-        # Not its own name: a recipe and its experiment often share one, and may share a library's.
+        # The stem alone could clash: a recipe, its experiment and a library may all share it.
         name = f"{file.stem}_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
         module = sys.modules[name] = ModuleType(name)
         vars(module).update({"__file__": str(file), _SOURCE: None})
@@ -136,8 +137,47 @@ def _load_file(key: str, path: Path) -> ModuleType:
 
 
 def error_in_file(file: Path, error: Exception) -> UsageError:
-    """Tells an exception that a user's file raised, with its line."""
+    """Describes an exception that a user's file raised, with its line."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(file)]
     line = frames[-1].lineno if frames else getattr(error, "lineno", "?")
-    told = f"{file}, line {line}: {type(error).__name__}: {error}"
-    return UsageError("\n".join(filter(None, [told, legacy.advice(error)])))
+    message = f"{file}, line {line}: {type(error).__name__}: {error}"
+    return UsageError("\n".join(filter(None, [message, legacy.advice(error)])))
+
+
+def prepare_imports(file: Path) -> str | None:
+    """Lets a user's file import what it could as a script, or as a module of its package.
+
+    Returns the file's dotted name, if it has relative imports and so must be imported by that name.
+    """
+    try:
+        statements = list(ast.walk(ast.parse(file.read_bytes())))
+    except (SyntaxError, ValueError):  # Running the file will report the error.
+        return None
+    names = {alias.name for s in statements if isinstance(s, ast.Import) for alias in s.names}
+    origins = [s for s in statements if isinstance(s, ast.ImportFrom)]
+    tops = {
+        name.partition(".")[0] for name in names | {s.module or "" for s in origins if not s.level}
+    }
+    depth = max((s.level for s in origins), default=0)
+
+    def has(folder: Path, name: str) -> bool:
+        is_package = (folder / name / "__init__.py").is_file()
+        return bool(name) and (is_package or (folder / f"{name}.py").is_file())
+
+    # As for a script, a module beside the file comes before an installed package.
+    _add_to_path(file.parent, first=any(has(file.parent, name) for name in tops - {file.stem}))
+    for folder in file.parents:  # Research code often has no __init__.py.
+        if folder.name in tops and folder.name not in sys.modules:
+            _add_to_path(folder.parent)
+    _add_to_path(Path.cwd())
+    root = file.parents[min(depth, len(file.parents) - 1)]
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root = root.parent
+    _add_to_path(root)
+    parts = file.relative_to(root).with_suffix("").parts
+    return ".".join(parts) if depth else None
+
+
+def _add_to_path(folder: Path, *, first: bool = False) -> None:
+    if first or str(folder) not in sys.path:
+        sys.path.insert(0 if first else len(sys.path), str(folder))

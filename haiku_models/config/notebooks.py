@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None))
-_SAYS_NOTHING = {"__doc__", "__module__", "__firstlineno__", "__slotnames__"}
+_IGNORED_MEMBERS = {"__doc__", "__module__", "__firstlineno__", "__slotnames__"}
 _COLLECTS = {"append", "extend", "insert", "add", "update", "setdefault"}
 
 
 def hashes(cls: type) -> dict[str, str]:
-    """Hashes those of `cls` and its bases that have no file, with all that their code uses."""
+    """Hashes `cls` and each of its bases that has no file, with all that their code uses."""
     return {
         base.__name__: hashlib.sha256(repr(_Outliner().of(base)).encode()).hexdigest()
         for base in cls.__mro__
@@ -34,7 +34,7 @@ class _Outliner:
     """
 
     def __init__(self) -> None:
-        self._seen: dict[int, Any] = {}  # It holds them, so that no id is used twice.
+        self._seen: dict[int, Any] = {}  # Keeps the values alive, so that no id is reused.
 
     def of(self, value: Any) -> Any:
         value = _unwrapped(value)
@@ -76,7 +76,7 @@ class _Outliner:
         return self.of((code, function.__defaults__, function.__kwdefaults__, *used))
 
     def _class(self, cls: type) -> Any:
-        left_out = _SAYS_NOTHING.union(*(_collected_names(f.__code__) for f in _methods(cls)))
+        left_out = _IGNORED_MEMBERS.union(*(_collected_names(f.__code__) for f in _methods(cls)))
         members = [(name, member) for name, member in vars(cls).items() if name not in left_out]
         return self.of((*members, *cls.__bases__))
 
@@ -98,7 +98,7 @@ def _methods(cls: type) -> list[types.FunctionType]:
 
 
 def _unwrapped(value: Any) -> Any:
-    """The function behind a property or a decorator, as Haiku and `jax.jit` put round one."""
+    """The function behind a property, or behind a decorator such as Haiku's or `jax.jit`."""
     if isinstance(value, property):
         return value.fget
     if isinstance(value, functools.cached_property):
@@ -110,7 +110,7 @@ def _unwrapped(value: Any) -> Any:
 def _digest(value: Any) -> str | None:
     try:
         array = np.asarray(value)
-    except TypeError:  # a key of JAX's
+    except TypeError:  # a JAX random key
         return None
     content = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
     return hashlib.sha256(content).hexdigest()

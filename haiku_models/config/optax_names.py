@@ -15,7 +15,7 @@ OWN_OPTIMIZERS = (
     *("sgd", "nesterov", "adam", "adamw", "adabelief"),
     *("adagrad", "lamb", "lars", "lion", "rmsprop", "muon_adam"),
 )
-"""Those for which recipes set these two."""
+"""The optimisers to which those two defaults apply."""
 OWN_SCHEDULES = ("cosine", "constant")
 
 # These need more than gradients and a loss, or evaluate other parameters than they train.
@@ -53,7 +53,7 @@ def rate_argument(function: Callable[..., Any]) -> str | None:
 
 
 def given(function: Callable[..., Any] | None, section: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys of the `optimizer` section that are set, and that a function takes."""
+    """The keys of the `optimizer` section that are set, and that `function` takes."""
     return {name: section[name] for name in parameters(function) if section.get(name) is not None}
 
 
@@ -75,24 +75,24 @@ def muon_adam(
     weight_decay: float = 0.0,
     mask: Any = None,
 ) -> optax.GradientTransformation:
-    """Orthogonalises the momentum of each matrix called `w`, but for the last layer's.
+    """Orthogonalises the momentum of each matrix called `w`, except the last layer's.
 
     This is Muon (Jordan et al. 2024), with AdamW for all other parameters. It takes an ensemble's
     stack of matrices one by one. `optax.contrib.muon` cannot stand in: its Adam has Nesterov
     momentum, and takes no mask for weight decay.
 
     Args:
-      learning_rate: of both.
+      learning_rate: for both Muon and Adam.
       b1: the decay of both first moments.
-      b2: that of Adam's second moment.
-      eps: Adam's.
+      b2: the decay of Adam's second moment.
+      eps: Adam's epsilon.
       ns_steps: Newton-Schulz iterations. Each costs three products of such matrices.
       weight_decay: decoupled.
       mask: which parameters decay.
     """
     muon = optax.chain(
         optax.contrib.scale_by_muon(ns_steps=ns_steps, beta=b1, weight_dimension_numbers=_axes),
-        optax.stateless_with_tree_map(_as_large_as_adams),
+        optax.stateless_with_tree_map(_scaled_to_adam),
     )
     return optax.chain(
         optax.partition({"muon": muon, "adam": optax.scale_by_adam(b1, b2, eps)}, _methods),
@@ -114,5 +114,5 @@ def _axes(matrices: Any) -> Any:
     return jax.tree.map(lambda _: _LAST_TWO_AXES, matrices)
 
 
-def _as_large_as_adams(update: jax.Array, _: Any) -> jax.Array:
+def _scaled_to_adam(update: jax.Array, _: Any) -> jax.Array:
     return update * _RMS_OF_ADAM * max(update.shape[-2:]) ** 0.5

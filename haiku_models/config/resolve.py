@@ -1,10 +1,10 @@
-"""The one resolver: recipe, the model's arguments, flags, checks, the recipe's rules, lock."""
+"""The resolver. In order: the recipe, the model's arguments, flags, checks, the recipe's rules."""
 
 import copy
 import os
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from jaxline import base_config as jaxline_config
 from ml_collections import ConfigDict
@@ -21,18 +21,12 @@ from haiku_models.config import (
     torso_keys,
     values,
 )
-from haiku_models.errors import UsageError, check_choice, listing, nearest, require
+from haiku_models.errors import UsageError, check_choice, require
 from haiku_models.nets import registry
 
 PREFIX = "experiment_kwargs.config."
 LENGTH_KEYS = ("training_steps", "epochs", "env.steps")
 _EVAL_WAIT_SECONDS = 30.0
-
-
-class _Field(NamedTuple):
-    parent: ConfigDict
-    name: str
-    optional: bool
 
 
 def resolve(
@@ -48,52 +42,34 @@ def resolve(
       recipe: a recipe's name, a config file, or a config, which is left unchanged.
       overrides: values by dotted key, with or without "experiment_kwargs.config.". Text is read
         as a flag's would be. Their order does not matter.
-      by_rule: whether the recipe may work defaults out, for which an agent's makes its environment.
+      by_rule: whether to apply the recipe's rules. An agent's rules construct its environment.
       kept: a stored run's values, by dotted key, which take the place of the recipe's defaults.
     """
-    name, config = loading.load_recipe(recipe) if isinstance(recipe, str) else ("run", recipe)
-    config = copy.deepcopy(config).unlock()
-    try:
-        jaxline_config.validate_keys(jaxline_config.get_base_config(), config)
-    except ValueError as error:
-        raise UsageError(
-            f"{name}: {str(error).partition('.')[0]}. Start from a recipe, or from "
-            "jaxline.base_config.get_base_config()."
-        ) from error
-    launcher_keys = {
-        "recipe": name,
-        "experiment": placeholder(str),
-        "checkpoint_dir": placeholder(str),
-        "eval_wait_seconds": _EVAL_WAIT_SECONDS,
-        "profile_start": placeholder(int),
-        "profile_steps": placeholder(int),
-    }
-    config.update({key: value for key, value in launcher_keys.items() if key not in config})
-
+    config = _load(recipe)
     recipe_rules = rules.take(config)
     overrides = dict(overrides or {})
     kept = kept or {}
     flagged = _flagged_keys(overrides)
-    leaves = {key.removeprefix(PREFIX): (s[n], held) for key, s, n, held in rules.leaves(config)}
-    free = {key for key, (_, held) in leaves.items() if rules.is_default(held)} - flagged
-    in_file = {
-        key
-        for key, (value, held) in leaves.items()
-        if not rules.is_default(held) and (value is not None or isinstance(held, rules.Default))
-    }
+    leaves = {leaf.key.removeprefix(PREFIX): leaf for leaf in rules.leaves(config)}
+    free = {key for key, leaf in leaves.items() if leaf.is_default} - flagged - kept.keys()
+    set_in_file = {key for key, leaf in leaves.items() if leaf.is_set_in_file}
     if "model.name" in kept:
         overrides["model.name"] = kept["model.name"]
-    overrides = _set_kwargs(config, overrides)
-    _choose_model(config, overrides)
-    _choose_optimizer(config, overrides)
-    _assign_all(config, overrides)
-    _choose_length(config, overrides)
-    _keep(config, kept)
+    if is_ours(config):
+        settings = config.experiment_kwargs.config
+        _set_env_kwargs(settings, overrides)
+        _choose_model(settings, overrides)
+        _choose_optimizer(settings.get("optimizer"), as_flags(overrides))
+        _assign_all(config, overrides)
+        _choose_length(settings, flagged)
+    else:
+        _assign_all(config, overrides)
+    _set_stored(config, kept)
     _check(config)
     if by_rule and is_ours(config):
-        recipe_rules.apply(config, free - {*kept})
+        recipe_rules.apply(config, free)
         is_as_bundled = isinstance(recipe, str) and is_bundled(recipe)
-        config.given_keys = tuple(sorted(flagged if is_as_bundled else flagged | in_file))
+        config.given_keys = tuple(sorted(flagged if is_as_bundled else flagged | set_in_file))
     return config.lock()
 
 
@@ -108,18 +84,19 @@ def from_stored(
     if not overrides or not is_ours(config):
         return config
     settings = config.experiment_kwargs.config
-    for key, kind in base.SHARED_WITH_EXPERIMENT.items():  # JSON has made two keys of each.
+    for key, kind in base.SHARED_WITH_EXPERIMENT.items():  # JSON has lost their shared reference.
         shared = FieldReference(config[key], kind)
         for section in (config, settings):
             del section[key]
             section[key] = shared
     flagged = _flagged_keys(overrides)
-    env = _environment(config)
-    if env is not None and kwargs.KEY in flagged:
-        env.kwargs = ConfigDict()
+    if _is_agent(settings) and kwargs.KEY in flagged:
+        settings.env.kwargs = ConfigDict()
     if flagged & {*LENGTH_KEYS}:
-        _keep(config, dict.fromkeys({*LENGTH_KEYS} - flagged))
-    _assign_all(config, _set_kwargs(config, overrides))
+        _set_stored(config, dict.fromkeys({*LENGTH_KEYS} - flagged))
+    overrides = dict(overrides)
+    _set_env_kwargs(settings, overrides)
+    _assign_all(config, overrides)
     config.given_keys = sorted(flagged.union(config.get("given_keys", ())))
     _check(config)
     return config
@@ -140,75 +117,60 @@ def is_bundled(recipe: str) -> bool:
 
 def is_ours(config: ConfigDict) -> bool:
     """Whether a config is for this package's experiments, and not for a plain jaxline one."""
-    return bool(_own_settings(config))
+    settings = config.experiment_kwargs.get("config")
+    return isinstance(settings, ConfigDict) and {"seeds", "validation_interval"} <= {*settings}
 
 
-def short_keys(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Flattens a config's plain form to dotted keys, as one would give them by flag."""
-    flat = {}
-    for name, value in config.items():
-        if isinstance(value, Mapping):
-            flat.update(short_keys(value, f"{prefix}{name}."))
-        else:
-            flat[f"{prefix}{name}"] = value
-    if prefix:
-        return flat
-    return {
-        key
-        if flat.get(key.removeprefix(PREFIX), value) != value
-        else key.removeprefix(PREFIX): value
-        for key, value in flat.items()
-    }
+def short_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Flattens a config's plain form to dotted keys, as one would give them by flag.
+
+    A key keeps its "experiment_kwargs.config." only if a top-level key clashes with it.
+    """
+    flat = dict(_flattened(config))
+    shortened = {}
+    for key, value in flat.items():
+        short = key.removeprefix(PREFIX)
+        shortened[key if flat.get(short, value) != value else short] = value
+    return shortened
 
 
 def key_types(config: ConfigDict) -> dict[str, type]:
-    """The declared type of each key, which an unset one has too, by its short dotted name."""
-    return {k.removeprefix(PREFIX): f.parent.get_type(f.name) for k, f in _fields(config)}
+    """The declared type of each key, set or not, by its short dotted name."""
+    return {
+        key.removeprefix(PREFIX): section.get_type(name)
+        for key, section, name, _ in rules.leaves(config)
+    }
 
 
-def _fields(config: ConfigDict) -> Iterator[tuple[str, _Field]]:
-    for key, section, name, held in rules.leaves(config):
-        is_reference = isinstance(held, FieldReference)
-        optional = getattr(held, "is_optional", held is None or is_reference)
-        yield key, _Field(section, name, optional)
+def _flattened(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in section.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
 
 
-def _assign(fields: Mapping[str, _Field], key: str, value: Any) -> None:
-    indexed = re.fullmatch(r"(.+)\[([0-9]+)\]", key)
-    path = indexed[1] if indexed else key
-    field = fields.get(path) or fields.get(PREFIX + path)
-    if field is None:
-        raise _unknown_key(path.removeprefix(PREFIX), fields)
-    current = field.parent[field.name]
-    if indexed:
-        index = int(indexed[2])
-        in_range = isinstance(current, tuple | list) and index < len(current)
-        require(in_range, key, "an index into a list", current)
-        item = values.convert(key, value, type(current[index]), current[index], optional=False)
-        value = [*current[:index], item, *current[index + 1 :]]
-    kind = field.parent.get_type(field.name)
-    field.parent[field.name] = values.convert(key, value, kind, current, optional=field.optional)
-
-
-def _unknown_key(key: str, fields: Mapping[str, _Field]) -> UsageError:
-    known = sorted({path.removeprefix(PREFIX) for path in fields})
-    section, _, leaf = key.rpartition(".")
-    inside = [path for path in known if path.startswith(f"{key}.")]
-    same_leaf = [path for path in known if path.rpartition(".")[2] == leaf]
-    siblings = {path.rpartition(".")[2]: path for path in known if path.startswith(f"{section}.")}
-    if inside:
-        advice = f"It is a section: set one of {listing(inside, 30)}."
-    elif same_leaf:
-        advice = f"Did you mean {' or '.join(f'--config.{path}' for path in same_leaf)}?"
-    elif close := (
-        siblings.get(nearest(leaf, siblings) or "") if siblings else nearest(key, known)
-    ):
-        advice = f"Did you mean --config.{close}?"
-    elif siblings:
-        advice = f"{section} has {listing(list(siblings), 30)}."
-    else:
-        advice = "`haiku-models list RECIPE` shows a recipe's keys."
-    return UsageError(f"--config.{key}: this recipe has no such key. {advice}")
+def _load(recipe: str | ConfigDict) -> ConfigDict:
+    """Returns an unlocked copy of a recipe's config, with the launcher's keys added."""
+    name, config = loading.load_recipe(recipe) if isinstance(recipe, str) else ("run", recipe)
+    config = copy.deepcopy(config).unlock()
+    try:
+        jaxline_config.validate_keys(jaxline_config.get_base_config(), config)
+    except ValueError as error:
+        raise UsageError(
+            f"{name}: {str(error).partition('.')[0]}. Start from a recipe, or from "
+            "jaxline.base_config.get_base_config()."
+        ) from error
+    launcher_keys = {
+        "recipe": name,
+        "experiment": placeholder(str),
+        "checkpoint_dir": placeholder(str),
+        "eval_wait_seconds": _EVAL_WAIT_SECONDS,
+        "profile_start": placeholder(int),
+        "profile_steps": placeholder(int),
+    }
+    config.update({key: value for key, value in launcher_keys.items() if key not in config})
+    return config
 
 
 def _flagged_keys(overrides: Mapping[str, Any]) -> set[str]:
@@ -216,83 +178,75 @@ def _flagged_keys(overrides: Mapping[str, Any]) -> set[str]:
 
 
 def _assign_all(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
-    redaction.settings(overrides)  # An error may quote a flag, and this makes its secret known.
-    fields = dict(_fields(config))
+    redaction.settings(overrides)  # Registers the flags' secrets, as an error may quote a flag.
+    leaves = {leaf.key: leaf for leaf in rules.leaves(config)}
     for key, value in overrides.items():
-        _assign(fields, key, value)
+        indexed = re.fullmatch(r"(.+)\[([0-9]+)\]", key)
+        path = indexed[1] if indexed else key
+        leaf = leaves.get(path) or leaves.get(PREFIX + path)
+        if leaf is None:
+            known = sorted({path.removeprefix(PREFIX) for path in leaves})
+            raise values.unknown_key(path.removeprefix(PREFIX), known)
+        values.assign(leaf, key, value, int(indexed[2]) if indexed else None)
     redaction.settings(config.to_dict())
 
 
-def _keep(config: ConfigDict, stored: Mapping[str, Any]) -> None:
+def _set_stored(config: ConfigDict, stored: Mapping[str, Any]) -> None:
     """Sets values as a run has stored them, with no conversion but that of lists to tuples."""
-    for key, section, name, _ in list(rules.leaves(config)):
+    for key, section, name, _ in rules.leaves(config):
         if key.removeprefix(PREFIX) in stored:
             value = stored[key.removeprefix(PREFIX)]
             with section.ignore_type():
                 section[name] = tuple(value) if isinstance(value, list) else value
 
 
-def _set_kwargs(config: ConfigDict, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Sets `env.kwargs`, if the config is an agent's. Returns the other overrides."""
-    env = _environment(config)
-    if env is None:
-        return dict(overrides)
-    own = {key for key in overrides if kwargs.is_flag(key.removeprefix(PREFIX))}
-    kwargs.apply(env, {key.removeprefix(PREFIX): overrides[key] for key in own})
-    return {key: value for key, value in overrides.items() if key not in own}
+def _set_env_kwargs(settings: ConfigDict, overrides: dict[str, Any]) -> None:
+    """Moves an agent's `env.kwargs` flags out of the overrides, into the config."""
+    if _is_agent(settings):
+        keys = [key for key in overrides if kwargs.is_flag(key.removeprefix(PREFIX))]
+        kwargs.apply(settings.env, {key.removeprefix(PREFIX): overrides.pop(key) for key in keys})
 
 
-def _own_settings(config: ConfigDict) -> Any:
-    """The experiment's keys, unless they are another project's and so mean something else."""
-    settings = config.experiment_kwargs.get("config")
-    is_own = isinstance(settings, ConfigDict) and {"seeds", "validation_interval"} <= {*settings}
-    return settings if is_own else {}
+def _is_agent(settings: ConfigDict) -> bool:
+    env = settings.get("env")
+    return isinstance(env, ConfigDict) and "kwargs_as_python" in env
 
 
-def _environment(config: ConfigDict) -> ConfigDict | None:
-    found = _own_settings(config).get("env")
-    return found if isinstance(found, ConfigDict) and "kwargs_as_python" in found else None
-
-
-def _choose_model(config: ConfigDict, overrides: dict[str, Any]) -> None:
-    """Gives `model` the arguments of the registry entry that it finally names."""
-    settings = _own_settings(config)
+def _choose_model(settings: ConfigDict, overrides: dict[str, Any]) -> None:
+    """Takes `model.name` out of the overrides, and gives `model` that network's arguments."""
     model = settings.get("model")
     if not isinstance(model, ConfigDict):
         return
     if model.get("name") not in registry.MODELS and not own_models.is_own(model.get("name")):
         return
     name = overrides.pop("model.name", overrides.pop(f"{PREFIX}model.name", model.name))
-    is_agents = _environment(config) is not None
-    is_the_recipes = name == model.name
+    is_unchanged = name == model.name
     name = own_models.register(name) if own_models.is_own(name) else name
     arguments = registry.entry(name).arguments
-    of_torso = torso_keys.among(model, arguments) if is_agents else {}
-    if is_the_recipes:  # Otherwise the recipe's values were meant for another model.
+    torso = torso_keys.among(model, arguments) if _is_agent(settings) else {}
+    if is_unchanged:  # Otherwise the recipe's values were meant for another model.
         for key, value in model.items():
             if key in arguments:
                 default = arguments[key]
                 arguments[key] = values.convert(
                     f"model.{key}", value, type(default), default, optional=False
                 )
-            elif key not in ("name", *of_torso):
+            elif key not in ("name", *torso):
                 raise UsageError(
                     f"model.{key}: is no argument of {name}. To change the model in a config file, "
                     f"assign the whole section: model = base.model_section({name!r})."
                 )
     del settings["model"]
     settings["model"] = ConfigDict({"name": name, **arguments})
-    if is_agents:
-        torso_keys.add(settings["model"], of_torso)
+    if _is_agent(settings):
+        torso_keys.add(settings["model"], torso)
 
 
-def _choose_optimizer(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
-    """Gives `optimizer` the arguments of the optax functions that it finally names."""
-    section = _own_settings(config).get("optimizer")
+def _choose_optimizer(section: Any, overrides: Mapping[str, Any]) -> None:
+    """Gives the `optimizer` section the arguments of the optax functions that it names."""
     if not isinstance(section, ConfigDict):
         return
-    keys = {key.removeprefix(PREFIX): value for key, value in overrides.items()}
-    flags = {k.partition(".")[2]: v for k, v in keys.items() if k.startswith("optimizer.")}
+    flags = {k.partition(".")[2]: v for k, v in overrides.items() if k.startswith("optimizer.")}
     name = str(flags.get("name", section.get("name")))
     optimizer = optax_names.optimizers().get(name)
     schedule = optax_names.schedules().get(str(flags.get("schedule", section.get("schedule"))))
@@ -302,30 +256,27 @@ def _choose_optimizer(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
                 section[key] = None
     if optimizer is None or name in optax_names.OWN_OPTIMIZERS:
         return
-    # What was set for another optimiser yields to this one's own defaults. A file that sets the
-    # same number as the default sets another object.
+    # Values that were meant for another optimiser give way to optax's defaults. `is` tells an
+    # untouched default from the same number set by a config file.
     for key, default in {"momentum": optax_names.MOMENTUM, "beta2": optax_names.BETA2}.items():
         if name != section.name or section[key] is default:
             section[key] = None
 
 
-def _choose_length(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
+def _choose_length(settings: ConfigDict, given: set[str]) -> None:
     """Lets a length given by flag, in any unit, replace the recipe's in any other."""
-    settings = _own_settings(config)
     if "epochs" not in settings or "training_steps" not in settings:
         return
-    given = {key.removeprefix(PREFIX) for key in overrides}
-    other = "epochs" if _environment(config) is None else "env.steps"
+    other = "env.steps" if _is_agent(settings) else "epochs"
     lengths = {key for key in ("training_steps", other) if settings[key] is not None}
     if len(lengths) == 2:
-        if other == "env.steps" and not lengths & given:  # Every such recipe sets env.steps.
+        if other == "env.steps" and not lengths & given:  # Every agent's recipe sets env.steps.
             given = {"training_steps"}
         if len(lengths & given) != 1:
             raise UsageError(
                 f"training_steps and {other} both set the run's length. Give only one."
             )
-        section, _, name = (lengths - given).pop().rpartition(".")
-        (settings[section] if section else settings)[name] = None
+        settings.update_from_flattened_dict(dict.fromkeys(lengths - given))
 
 
 def _check(config: ConfigDict) -> None:

@@ -1,8 +1,8 @@
 """A recipe's defaults, told apart from what the user gave, and the rules that work some out."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import FieldReference
@@ -11,7 +11,7 @@ _ATTACHED = "rules"
 
 
 class Default(FieldReference):
-    """A recipe's default, which notes when a config file sets it, even to what it was."""
+    """A recipe's default. It notes when a config file sets it, even to the same value."""
 
     def __init__(self, value: Any, kind: type, *, is_optional: bool) -> None:
         super().__init__(value, kind)
@@ -26,8 +26,36 @@ class Default(FieldReference):
         self.__dict__.update(state)  # The base class would copy only its own attributes.
 
 
+class Leaf(NamedTuple):
+    """A key of a config that is not a section."""
+
+    key: str  # dotted
+    section: ConfigDict
+    name: str  # within the section
+    held: Any  # the value, or the `FieldReference` that holds the value
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether the key may be set to None."""
+        if isinstance(self.held, Default):
+            return self.held.is_optional
+        return self.held is None or isinstance(self.held, FieldReference)
+
+    @property
+    def is_default(self) -> bool:
+        """Whether the key still has the recipe's default."""
+        return isinstance(self.held, Default) and not self.held.is_set
+
+    @property
+    def is_set_in_file(self) -> bool:
+        """Whether a config file has set the key, as opposed to a recipe."""
+        if isinstance(self.held, Default):
+            return self.held.is_set
+        return self.section[self.name] is not None
+
+
 class Draft:
-    """A config whose flags have been applied, for a rule to read by dotted key and to complete.
+    """A config with its flags applied, which a rule reads by dotted key and completes.
 
     Args:
       config: the whole config.
@@ -54,7 +82,7 @@ class Draft:
         self.suggested.update(free)
 
     def suggest_together(self, values: Mapping[str, Any]) -> bool:
-        """Sets values that go together, unless one is set otherwise. Returns whether it did."""
+        """Suggests all the values, unless the user set any differently. Returns whether it did."""
         fits = all(key in self._free or self[key] == value for key, value in values.items())
         if fits:
             self.suggest(values)
@@ -84,8 +112,8 @@ class Rules:
 
 def finish(config: ConfigDict, *functions: Rule) -> ConfigDict:
     """Ends a recipe: marks its values as defaults, attaches its rules, and returns it locked."""
-    for _, section, name, held in list(leaves(config.experiment_kwargs.config)):
-        if name in config:  # It is jaxline's key too, and has to stay one with that.
+    for _, section, name, held in leaves(config.experiment_kwargs.config):
+        if name in config:  # The key shares a reference with jaxline's, which must stay shared.
             continue
         is_optional = held is None or isinstance(held, FieldReference)
         default = Default(section[name], section.get_type(name), is_optional=is_optional)
@@ -104,19 +132,16 @@ def take(config: ConfigDict) -> Rules:
     return found
 
 
-def is_default(held: Any) -> bool:
-    """Whether what `leaves` yields for a key is still the recipe's default."""
-    return isinstance(held, Default) and not held.is_set
-
-
 def _model_name(config: ConfigDict) -> str | None:
     return config.experiment_kwargs.config.get("model", {}).get("name")
 
 
-def leaves(section: ConfigDict, prefix: str = "") -> Iterator[tuple[str, ConfigDict, str, Any]]:
-    """Yields each dotted key, its section, its name there, and its value or reference."""
+def leaves(section: ConfigDict, prefix: str = "") -> list[Leaf]:
+    """Returns the keys of a section, and of the sections inside it."""
+    found = []
     for name, held in section.items(preserve_field_references=True):
         if isinstance(section[name], ConfigDict):
-            yield from leaves(section[name], f"{prefix}{name}.")
+            found += leaves(section[name], f"{prefix}{name}.")
         else:
-            yield f"{prefix}{name}", section, name, held
+            found.append(Leaf(f"{prefix}{name}", section, name, held))
+    return found

@@ -13,16 +13,16 @@ _OWN_PACKAGES = ("haiku_models", "haiku_models.configs", "haiku_models.experimen
 
 
 def hashes(cls: type, model_file: Path | None = None) -> dict[str, str]:
-    """Hashes the files of `cls` and of its model, and all that they import of the user's own.
+    """Hashes the files of `cls` and of its model, and the user's files that they import.
 
-    Import statements are read rather than followed, so those inside functions count too.
+    Import statements are read rather than followed, so imports inside functions count too.
     """
     modules = [sys.modules[base.__module__] for base in cls.__mro__]
     return hashes_from([*map(file_of, modules), model_file])
 
 
 def hashes_from(files: Sequence[Path | None]) -> dict[str, str]:
-    """As `hashes`, from any files."""
+    """Hashes the user's files among `files`, and the user's files that they import."""
     found: dict[Path, str] = {}
     waiting = list(files)
     while waiting:
@@ -65,12 +65,13 @@ def is_users(file: Path) -> bool:
 def _imported_files(file: Path, source: bytes) -> Iterator[Path]:
     try:
         statements = list(ast.walk(ast.parse(source)))
-    except SyntaxError:  # It will be reported if the file is ever imported.
+    except SyntaxError:  # The error is reported if the file is ever imported.
         return
     for node in statements:
         if not isinstance(node, ast.Import | ast.ImportFrom):
             continue
-        package, level = getattr(node, "module", None), getattr(node, "level", 0)
+        package = getattr(node, "module", None)
+        level = getattr(node, "level", 0)
         roots = file.parents[level - 1 : level] if level else [file.parent, *map(Path, sys.path)]
         for alias in node.names:
             parts = f"{package or ''}.{alias.name}".strip(".").split(".")

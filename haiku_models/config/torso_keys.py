@@ -1,4 +1,4 @@
-"""The keys of an agent's `model` section that are there whichever network it names."""
+"""The keys that an agent's `model` section has, whichever network it names."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -18,7 +18,7 @@ _KINDS = {
 
 
 def add(model: ConfigDict, values: Mapping[str, Any]) -> None:
-    """Gives a section those that it lacks, unset or with `values`."""
+    """Adds the torso keys that a section lacks: unset, or with `values`."""
     for key, kind in _KINDS.items():
         if key not in model:
             model[key] = placeholder(kind)
@@ -26,5 +26,5 @@ def add(model: ConfigDict, values: Mapping[str, Any]) -> None:
 
 
 def among(model: ConfigDict, arguments: Collection[str]) -> dict[str, Any]:
-    """Picks them from a section. One that is among its network's own `arguments` stays that."""
+    """Picks the torso keys from a section, except any that is among the network's `arguments`."""
     return {key: model[key] for key in _KINDS if key in model and key not in arguments}

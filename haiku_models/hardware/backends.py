@@ -29,20 +29,20 @@ _DETERMINISTIC = (
     "--xla_gpu_exclude_nondeterministic_ops=true",
     "--xla_gpu_autotune_level=0",
 )
-_OF_NO_DRIVER = re.compile(rb"cudart_stub|absl::InitializeLog")
+_NO_DRIVER_MESSAGES = re.compile(rb"cudart_stub|absl::InitializeLog")
 _YNNPACK = "--xla_cpu_experimental_ynn_fusion_type"
 MOST_COMPILED_BYTES = 2 * 10**9
 ADVICE = "`haiku-models doctor` looks for the cause; to run on the CPU, give --platform=cpu."
 
 
 def has_nvidia_gpu() -> bool:
-    """Whether the machine has one that this process is meant to see, usable or not."""
+    """Whether the machine has an NVIDIA GPU that is visible to this process, usable or not."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return not hidden and any(Path(file).exists() for file in _NVIDIA_FILES)
 
 
 def has_cuda_plugin() -> bool:
-    """Whether JAX has one to load."""
+    """Whether JAX's CUDA plug-in is installed."""
     return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
 
 
@@ -53,8 +53,8 @@ def start(cpu_devices: int | None = None, platform: str | None = None) -> Sequen
       cpu_devices: how many CPU devices to make, at the least.
       platform: "cpu", "gpu" or "tpu". By default, the first that JAX's own settings name, if any.
     """
-    is_idle = has_cuda_plugin() and not has_nvidia_gpu()
-    quietly = without_driver if is_idle else contextlib.nullcontext
+    lacks_gpu = has_cuda_plugin() and not has_nvidia_gpu()
+    quietly = without_driver if lacks_gpu else contextlib.nullcontext
     with quietly():
         import jax  # Here, since `doctor` needs this module when JAX cannot be imported.
 
@@ -63,7 +63,7 @@ def start(cpu_devices: int | None = None, platform: str | None = None) -> Sequen
             jax.config.update("jax_num_cpu_devices", cpu_devices)
     # The plug-in would fail with a traceback, as on a login node or with only the `plan` extra.
     is_unasked = not (jax.config.values["jax_platforms"] or jax.config.values["jax_platform_name"])
-    if platform is None and is_idle and is_unasked and not importlib.util.find_spec("libtpu"):
+    if platform is None and lacks_gpu and is_unasked and not importlib.util.find_spec("libtpu"):
         platform = "cpu"
     if platform == "cpu":
         jax.config.update("jax_platforms", "cpu")
@@ -71,7 +71,8 @@ def start(cpu_devices: int | None = None, platform: str | None = None) -> Sequen
     asked = f"--platform={platform}"
     for setting in ("jax_platform_name", "jax_platforms"):
         if platform is None and (value := jax.config.values[setting]):
-            platform, asked = value.split(",")[0], f"{setting.upper()}={value}"
+            platform = value.split(",")[0]
+            asked = f"{setting.upper()}={value}"
 
     keep_freed_memory(platform)
     try:
@@ -93,18 +94,18 @@ def start(cpu_devices: int | None = None, platform: str | None = None) -> Sequen
 
 @contextlib.contextmanager
 def without_driver() -> Iterator[None]:
-    """Keeps back what JAX's CUDA plug-in prints of a missing driver, whatever the log level."""
+    """Hides what JAX's CUDA plug-in prints about a missing driver, whatever the log level."""
     sys.stderr.flush()
-    usual = os.dup(2)
-    with tempfile.TemporaryFile() as said:
-        os.dup2(said.fileno(), 2)
+    stderr = os.dup(2)
+    with tempfile.TemporaryFile() as captured:
+        os.dup2(captured.fileno(), 2)
         try:
             yield
         finally:
-            os.dup2(usual, 2)
-            os.close(usual)
-            said.seek(0)
-            os.write(2, b"".join(line for line in said if not _OF_NO_DRIVER.search(line)))
+            os.dup2(stderr, 2)
+            os.close(stderr)
+            captured.seek(0)
+            os.write(2, b"".join(line for line in captured if not _NO_DRIVER_MESSAGES.search(line)))
 
 
 def share_memory() -> None:
@@ -113,7 +114,7 @@ def share_memory() -> None:
 
 
 def host_memory() -> int:
-    """The bytes of this machine's own memory."""
+    """The machine's RAM, in bytes."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
@@ -124,12 +125,12 @@ def memory_fraction() -> float:
 
 
 def keep_compilations(folder: Path) -> None:
-    """Has JAX keep what it compiles in a folder, unless the user has said where or whether to."""
+    """Turns on JAX's compilation cache in a folder, unless the user has configured the cache."""
     import jax
 
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
-    # Code for a CPU uses all that it can do, and a home folder may be shared with lesser ones.
+    # Compiled code uses all of a CPU's features, and machines that lack some may share the folder.
     kind = platform_module.machine() + _cpu_features()
     folder /= f"compiled-{zlib.crc32(kind.encode()):08x}"
     with contextlib.suppress(OSError):
@@ -147,7 +148,7 @@ def _prune(folder: Path) -> None:
     JAX's own limit takes a lock and reads the whole folder for each program, and fails on entries
     that were written without it.
     """
-    with contextlib.suppress(OSError):  # Another process is at it too.
+    with contextlib.suppress(OSError):  # Another process is pruning too.
         found = {path: path.stat() for path in folder.rglob("*") if path.is_file()}
         total = 0
         for path in sorted(found, key=lambda p: -max(found[p].st_atime, found[p].st_mtime)):
@@ -163,14 +164,15 @@ def choose_convolutions() -> None:
     """
     import jax
 
-    given, features = os.environ.get("XLA_FLAGS", ""), _cpu_features().split()
-    is_known = jax.__version_info__ < (0, 11)  # XLA aborts on a flag that it has lost.
+    given = os.environ.get("XLA_FLAGS", "")
+    features = _cpu_features().split()
+    is_known = jax.__version_info__ < (0, 11)  # XLA aborts on a flag that it no longer has.
     if is_known and "avx2" in features and "avx512f" not in features and _YNNPACK not in given:
         os.environ["XLA_FLAGS"] = f"{given} {_YNNPACK}=-individual_convolution".strip()
 
 
 def _cpu_features() -> str:
-    """Linux's list of what the CPU can do, or nothing."""
+    """Linux's list of the CPU's features, or ""."""
     with contextlib.suppress(OSError, StopIteration), Path("/proc/cpuinfo").open() as file:
         return next(line for line in file if line.startswith(("flags", "Features")))
     return ""
@@ -196,8 +198,8 @@ def keep_freed_memory(platform: str | None = None) -> None:
     """Has glibc reuse large blocks, if JAX will compute on the CPU. Call it before threads start.
 
     There XLA allocates a step's scratch memory anew at every dispatch, and the kernel would map and
-    zero it each time: a quarter of a ResNet's step. An earlier thread leaves an arena of its own,
-    in which that would still happen. A user's own settings are left alone.
+    zero it each time: a quarter of a ResNet's step. A thread that started earlier keeps its arena,
+    where that would still happen. A user's own settings are left alone.
     """
     is_cpu = platform == "cpu" or (platform is None and not _may_have_accelerator())
     chosen = "GLIBC_TUNABLES" in os.environ or any(key.startswith("MALLOC_") for key in os.environ)
@@ -212,7 +214,7 @@ def _may_have_accelerator() -> bool:
 
 
 def warn_of_idle_gpu() -> None:
-    """Says so if JAX, asked for nothing in particular, has settled for the CPU beside a GPU."""
+    """Warns if JAX has fallen back to the CPU on a machine with a GPU."""
     import jax
 
     asked = jax.config.values["jax_platforms"] or jax.config.values["jax_platform_name"]

@@ -1,7 +1,7 @@
 """Several hosts, on JAX's distributed runtime: joining them, and having them agree.
 
 Process 0 is the chief, and alone touches the run folder. A function that passes values between
-hosts must be called by all of them, in the same order. With one host it passes nothing.
+hosts must be called by all of them, in the same order. With one host, nothing is sent.
 """
 
 import ctypes
@@ -36,7 +36,7 @@ def join(
     process: int | None,
     gpus: list[int] | None = None,
 ) -> None:
-    """Waits for all processes to connect. What is None is asked of Slurm, MPI or the TPU."""
+    """Waits for all processes to connect. Slurm, MPI or the TPU supplies any argument left None."""
     import jax
 
     if has_joined():
@@ -51,11 +51,11 @@ def join(
     if processes is not None and process is not None:
         require(processes >= 1, "--num_processes", "1 or more", processes)
         require(0 <= process < processes, "--process_id", f"0 to {processes - 1}", process)
-    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
+    jax.config.update("jax_enable_preemption_service", False)  # It would intercept SIGTERM.
     ctypes.CDLL(None).signal(signal.SIGABRT, _on_abort)  # Python's own handlers come too late.
-    if (usual := sys.__stdout__) is not None and usual is sys.stdout:
-        usual.flush()  # Gloo would chat there, among our results.
-        sys.stdout = os.fdopen(os.dup(1), "w", 1, usual.encoding, "backslashreplace")
+    if (stdout := sys.__stdout__) is not None and stdout is sys.stdout:
+        stdout.flush()  # Gloo would print to stdout, among the results.
+        sys.stdout = os.fdopen(os.dup(1), "w", 1, stdout.encoding, "backslashreplace")
         os.dup2(2, 1)
     try:
         jax.distributed.initialize(coordinator, processes, process, gpus, **options)
@@ -69,7 +69,7 @@ def join(
 
 
 def has_joined() -> bool:
-    """Whether this process is one of several. It starts nothing."""
+    """Whether this process is one of several. Asking does not start JAX."""
     distributed = getattr(sys.modules.get("jax"), "distributed", None)
     return distributed is not None and distributed.is_initialized()
 
@@ -80,7 +80,7 @@ def count() -> int:
 
 
 def index() -> int:
-    """Which of them this is."""
+    """This host's number, from 0."""
     return sys.modules["jax"].process_index() if has_joined() else 0
 
 
@@ -96,14 +96,14 @@ def is_loss(error: BaseException) -> bool:
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int)
 def _on_abort(signal_number: int) -> None:
-    """JAX's runtime aborts, from a thread of its own, when it misses a host. It has no hook."""
+    """Explains the abort with which JAX's runtime reacts to a lost host. JAX offers no hook."""
     time.sleep(2)  # If this process is about to fail for the same cause, that message is better.
     os.write(2, f"error: JAX has aborted, most likely for this reason. {LOST}\n".encode())
     os._exit(RunError.exit_status)
 
 
 def gathered(value: Any) -> list[Any]:
-    """Returns each host's `value`, which must be JSON's."""
+    """Returns each host's `value`, which must be JSON-serialisable."""
     if count() == 1:
         return [value]
     import numpy as np
@@ -138,12 +138,12 @@ def joined(array: Any, axis: int = 0) -> Any:
     import numpy as np
     from jax.experimental.multihost_utils import process_allgather
 
-    own = np.frombuffer(array.tobytes(), np.uint8)  # JAX would narrow 64 bits to 32.
-    chunks = np.array_split(own, len(own) // _CHUNK_BYTES + 1)
-    each = np.hstack(
+    local = np.frombuffer(array.tobytes(), np.uint8)  # JAX would narrow 64 bits to 32.
+    chunks = np.array_split(local, len(local) // _CHUNK_BYTES + 1)
+    by_host = np.hstack(
         [process_allgather(c) if len(c) else np.empty((count(), 0), "B") for c in chunks]
     )
-    return np.concatenate([row.view(array.dtype).reshape(array.shape) for row in each], axis)
+    return np.concatenate([row.view(array.dtype).reshape(array.shape) for row in by_host], axis)
 
 
 def chiefs_bytes(content: bytes) -> bytes:
@@ -152,7 +152,8 @@ def chiefs_bytes(content: bytes) -> bytes:
     from jax.experimental.multihost_utils import broadcast_one_to_all
 
     size = from_chief(lambda: len(content))
-    step, chunks = min(2 ** size.bit_length(), _CHUNK_BYTES), []
+    step = min(2 ** size.bit_length(), _CHUNK_BYTES)
+    chunks = []
     for start in range(0, size, step):
         chunk = np.frombuffer(content[start : start + step].ljust(step, b"\0"), np.uint8)
         chunks.append(np.asarray(broadcast_one_to_all(chunk), np.uint8)[: size - start].tobytes())

@@ -1,4 +1,4 @@
-"""Which of a machine's NVIDIA GPUs a process takes. It is settled before JAX starts."""
+"""Choosing which of a machine's NVIDIA GPUs a process takes, before JAX starts."""
 
 import contextlib
 import os
@@ -26,7 +26,7 @@ def free_memory() -> dict[str, int]:
 def take(count: int) -> None:
     """Hides all but `count` GPUs, as JAX would claim memory on every one that it sees.
 
-    They are the first of those that the user has listed, or else the least used.
+    The first GPUs that the user has listed stay visible, or else the least used.
     """
     if _VISIBLE in os.environ:
         os.environ[_VISIBLE] = ",".join(os.environ[_VISIBLE].split(",")[:count])
@@ -51,7 +51,7 @@ def share_of_task() -> list[int] | None:
     if place is None or not count or "JAX_LOCAL_DEVICE_IDS" in os.environ:
         return None
     index, tasks = place
-    if count < tasks or "SLURM_GPUS_PER_TASK" in os.environ:  # It sees only its own.
+    if count < tasks or "SLURM_GPUS_PER_TASK" in os.environ:  # The task sees only its GPUs.
         return list(range(count))
     each = count // tasks
     return list(range(index * each, (index + 1) * each))
@@ -66,7 +66,7 @@ def _reserve(uuid: str) -> bool:
 
 
 def _place_on_node() -> tuple[int, int] | None:
-    """Which of how many tasks on its node this is."""
+    """This task's index on its node, and the number of tasks there."""
     given = os.environ
     if "OMPI_COMM_WORLD_LOCAL_SIZE" in given:
         return int(given["OMPI_COMM_WORLD_LOCAL_RANK"]), int(given["OMPI_COMM_WORLD_LOCAL_SIZE"])

@@ -1,4 +1,4 @@
-"""A user's functions that hear of each row of metrics.jsonl, and may stop the run."""
+"""A user's functions that are given each row of metrics.jsonl, and may stop the run."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -26,7 +26,7 @@ def checked(callbacks: Any) -> list[Callback]:
 
 
 class Listeners:
-    """Calls them from the training loop, as rows are written from a thread that hides errors."""
+    """Calls the callbacks from the training loop: jaxline's logging thread would hide errors."""
 
     def __init__(self, callbacks: Sequence[Callback], log: MetricsLog) -> None:
         self._callbacks = callbacks
@@ -43,4 +43,4 @@ class Listeners:
             answers += [callback(step, dict(metrics)) for callback in self._callbacks]
         # Only True itself: a tracker's logging call may return anything.
         stops = any(answer is True or answer is np.True_ for answer in answers)
-        return hosts.gathered(stops)[0]  # The chief's, which alone has the rows.
+        return hosts.gathered(stops)[0]  # Only the chief has the rows.

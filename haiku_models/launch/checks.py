@@ -46,7 +46,8 @@ def of_model(
         battery = Battery(dataclasses.replace(case, strict=True) if strict else case, name)
         report = battery.report(wanted, announce)
         yield report
-        sections += [page.section(battery, report)] if target else []
+        if target:
+            sections.append(page.section(battery, report))
     if target:
         try:
             with files.replacing(target) as file:
@@ -60,7 +61,7 @@ def of_run(
     run: str, count: int | None, steps: int | None, announce: Announce, trust_run_code: bool = False
 ) -> Iterator[Report]:
     """Yields the report of a run's replay."""
-    from haiku_models.launch import replay  # It brings Orbax, which a model's check can do without.
+    from haiku_models.launch import replay  # Imports Orbax, which a model's check does not need.
 
     require(steps is None or steps >= 1, "--steps", "1 or more", steps)
     yield replay.check_run(

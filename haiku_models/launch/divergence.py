@@ -1,7 +1,7 @@
 """Finding where a run's numbers stopped being finite, by replaying it from its last checkpoint.
 
 The training program only notes the step, which costs nothing. A step depends on the state, the
-seed and its number alone, so it can be taken again with every module watched.
+seed and its number alone, so it can be taken again with every module's arrays recorded.
 """
 
 import logging
@@ -36,7 +36,7 @@ _RESULTS = ("metric", "update", "state", "training state")
 def explained(
     error: DivergedError, job: Job, checkpointer: Any, stop: StopRequest
 ) -> DivergedError:
-    """Returns the error with its first step, its first bad module or input, and what is kept."""
+    """Returns the error with its first bad step, module or input, and the last good checkpoint."""
     experiment = job.experiment
     step = error.step
     details: list[str] = []
@@ -71,7 +71,7 @@ def _rewind(experiment: Experiment, checkpointer: Any) -> int:
 def _run_up_to_fault(
     job: Job, experiment: Experiment, error: DivergedError, good: int, stop: StopRequest
 ) -> int:
-    """Leaves the state as it was before the first bad step, whose number from 1 it returns."""
+    """Bisects to the first bad step, returns its number from 1, and leaves the state before it."""
     program = experiment.trainer.program
     bad = error.step
     snapshot = experiment.snapshot_state()
@@ -100,7 +100,7 @@ def _run_up_to_fault(
 
 
 def _examine(experiment: Experiment, seed: int, step: int) -> Iterator[str]:
-    before = stepping.present_state(experiment, seed, step - 1)
+    before = stepping.current_state(experiment, seed, step - 1)
     variant = stepping.step_variant("the step", experiment, seed, experiment.devices)
     bad_input = _bad_input(experiment, seed, variant, before)
     if bad_input:
@@ -154,7 +154,10 @@ def _bad_input(
     named, structure = jax.tree.flatten_with_path(experiment.data)
     batch = arrays.to_host([array[examples] for _, array in named])
     suspects = [index for index, array in enumerate(batch) if locating.not_finite(array)]
-    for mended in [[index] for index in suspects] + [suspects] * (len(suspects) > 1):
+    trials = [[index] for index in suspects]
+    if len(suspects) > 1:
+        trials.append(suspects)
+    for mended in trials:
         other = [_mended(array) if i in mended else array for i, array in enumerate(batch)]
         trial = before._replace(batch=jax.tree.unflatten(structure, other))
         if _newly_bad(experiment, before, variant(trial)) is None:

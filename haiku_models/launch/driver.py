@@ -1,95 +1,95 @@
-"""What the launcher needs of an experiment, be it one of ours or a plain jaxline one."""
+"""Driving one of this package's experiments. compat/driver.py does the same for a plain one."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from ml_collections import ConfigDict
 
-from haiku_models.runs.checkpointer import DiskCheckpointer
+from haiku_models.config import own_models, sources
 from haiku_models.runs.folder import RunFolder
-from haiku_models.runs.identity import Identity
 from haiku_models.runs.metrics import MetricsLog
+from haiku_models.runs.progress import opening
+from haiku_models.training.experiment import Experiment
 
 
-class Driver(Protocol):
-    """launch/composed.py and compat/driver.py have one each.
+class ExperimentDriver:
+    """The steps of a launch that differ from a plain jaxline experiment's.
+
+    Constructing a driver loads the data, so that bad data is refused before anything is written.
 
     Attributes:
-      experiment: the `Experiment`, with its data loaded. jaxline constructs a plain one itself.
-      devices: those that it runs on.
-      saves_in_memory_too: whether a script may look for its checkpoints in jaxline's own store.
+      experiment: with its data loaded.
+      devices: the devices that the experiment runs on.
+      saves_in_memory_too: whether a script may look for checkpoints in jaxline's in-memory store.
     """
 
-    experiment: Any
-    devices: Sequence[Any]
-    saves_in_memory_too: bool
+    saves_in_memory_too = False
 
-    @property
+    def __init__(self, experiment: Experiment) -> None:
+        experiment.prepare_training()
+        self.experiment = experiment
+        self.devices: Sequence[Any] = experiment.devices.list
+
+    @functools.cached_property
     def data_fingerprint(self) -> dict[str, str]:
-        """Hashes of its data."""
+        """Hashes of the data."""
+        return self.experiment.data_fingerprint()
 
-    def settings(self, config: ConfigDict) -> dict[str, Any]:
-        """Returns what tells this run from others, by dotted key."""
-
-    def source_hashes(self, config: ConfigDict) -> dict[str, str]:
-        """Returns hashes of the user's own code."""
-
-    def adapt(self, config: ConfigDict) -> None:
-        """Changes a copy of the config for jaxline's loops."""
+    def identifying(self, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+        """Returns the settings for the run's identity, and hashes of the user's source files."""
+        model = settings.get("model.name")
+        if own_models.is_own(model):  # The model's file may be moved, so its path is left out.
+            settings = settings | {"model.name": ":" + str(model).rpartition(":")[2]}
+        return settings, sources.hashes(type(self.experiment), own_models.file_of(model))
 
     def constructor(self) -> Callable[..., Any]:
-        """Returns what jaxline calls to get its experiment."""
+        """Returns the function that jaxline calls to get its experiment."""
+        return lambda mode, init_rng, **kwargs: self.experiment
 
     def metrics_log(self, folder: RunFolder, *, evaluates: bool) -> MetricsLog:
         """Opens a folder's metrics."""
-
-    def close(self) -> None:
-        """Ends whatever the experiment has started."""
-
-    # Training.
-
-    def check_new_run(self) -> None:
-        """Refuses what a run that is under way may keep."""
-
-    def describe(self, folder: RunFolder) -> None:
-        """Writes its own files into a folder that has been claimed."""
+        return MetricsLog(folder, self.experiment.task.step_unit())
 
     def begin(self, step: int, config: ConfigDict, folder: RunFolder, log: MetricsLog) -> str:
         """Drops what was written after `step`, and says what is about to happen."""
-
-    def allow_saving(self, context: Callable[[], Any]) -> None:
-        """Has a validation run in this context, inside which another thread may save."""
+        experiment = self.experiment
+        log.cut_back(step)
+        if experiment.should_run_step(step, config):
+            folder.forget_ending()
+        if experiment.trainer.selection.all_stopped:
+            return (
+                f"{folder.location} stopped early at step {step:,}, so there is nothing to train. "
+                "To go further, raise early_stopping_patience, which starts a new run."
+            )
+        how = f" of batch {experiment.config.batch_size:,} on {experiment.devices}"
+        text = opening(folder.location, step, config.training_steps, how)
+        if step < config.training_steps:
+            text += self._horizon_note(config.training_steps)
+        return text
 
     def stop(self) -> None:
-        """Ends training after the present step."""
+        """Ends training after the current step."""
+        self.experiment.trainer.is_stopped = True
 
     def before_save(self, step: int) -> None:
-        """Waits for what has to be logged first, and refuses a state that must not be saved."""
-
-    def after_save(self, checkpointer: DiskCheckpointer, folder: RunFolder) -> None:
-        """Saves what goes with a checkpoint."""
-
-    def is_between_steps(self) -> bool:
-        """Whether a restored checkpoint has its step validated and logged."""
-
-    def conclude(
-        self, step: int, folder: RunFolder, checkpointer: DiskCheckpointer, log: MetricsLog
-    ) -> dict[str, Any] | None:
-        """Ends the run. Returns result.json's content, if it has one."""
-
-    def illustrate(self, folder: RunFolder) -> None:
-        """Writes what the report shows beside the metrics."""
-
-    # Evaluating checkpoints.
+        """Refuses a state that must not be saved."""
+        self.experiment.trainer.check_state(step)
 
     def evaluator(self) -> Self:
-        """Returns a driver for an evaluator beside this one's trainer."""
+        """Returns a driver for an evaluator that runs beside the trainer."""
+        return type(self)(self.experiment.eval_copy())
 
-    def needs_trainer(self, config: ConfigDict, has_own_checkpointer: bool) -> bool:
-        """Whether there is nothing to evaluate without a run in the folder."""
-
-    def check_trained_as(self, folder: RunFolder, run_identity: Identity) -> None:
-        """Compares the folder's run with the one that is to be evaluated."""
-
-    def evaluated(self, step: int, config: ConfigDict, folder: RunFolder) -> dict[str, Any] | None:
-        """Returns what result.json would hold at the last checkpoint."""
+    def _horizon_note(self, total: int) -> str:
+        """Says what the schedule does in a run of another length than it was made for."""
+        horizon = self.experiment.horizon
+        optimizer = self.experiment.config.optimizer
+        if horizon == total or optimizer.schedule == "constant":
+            return ""
+        text = f" The learning rate's schedule keeps its horizon, step {horizon:,}"
+        if horizon > total:
+            return f"{text}."
+        if optimizer.final_fraction:
+            return f"{text}, and stays at its final value after that."
+        advice = "To learn for longer, --restart."
+        return f"{text}, and is 0 after that, so nothing more is learned. {advice}"

@@ -16,8 +16,7 @@ from haiku_models.config import loading, notebooks, resolve
 from haiku_models.errors import UsageError
 from haiku_models.hardware import hosts
 from haiku_models.launch.callbacks import Callback, checked
-from haiku_models.launch.composed import ComposedDriver
-from haiku_models.launch.driver import Driver
+from haiku_models.launch.driver import ExperimentDriver
 from haiku_models.runs import files, identity
 from haiku_models.runs.folder import RunFolder
 from haiku_models.training import devices
@@ -25,6 +24,7 @@ from haiku_models.training.experiment import Experiment
 
 logger = logging.getLogger(__name__)
 
+Driver = ExperimentDriver | PlainDriver
 CheckpointerFactory = Callable[[ConfigDict, str], Any]
 _NEVER = 2**31
 
@@ -35,17 +35,15 @@ class Job:
 
     Attributes:
       config: the resolved config, with the run's length and folder filled in.
-      experiment_class: any jaxline experiment.
-      driver: what runs it.
-      identity: what makes it this run.
-      folder: where it lives.
+      driver: runs the experiment.
+      identity: the settings, data and code that make it this run.
+      folder: the run folder.
       checkpointer_factory: jaxline's hook, in place of checkpoints in the run folder.
       device_count: how many devices were asked for.
       callbacks: each is given every new row of metrics.jsonl.
     """
 
     config: ConfigDict
-    experiment_class: type
     driver: Driver
     identity: identity.Identity
     folder: RunFolder
@@ -55,22 +53,17 @@ class Job:
 
     @property
     def experiment(self) -> Experiment | None:
-        """Its instance with the data loaded, if it is built on this project's `Experiment`."""
+        """The experiment with its data loaded. None for a plain one, which jaxline constructs."""
         return self.driver.experiment
 
     @property
-    def devices(self) -> Sequence[Any]:
-        """Those that it runs on."""
-        return self.driver.devices
-
-    @property
     def data_fingerprint(self) -> dict[str, str]:
-        """Hashes of its data."""
+        """Hashes of the data."""
         return self.driver.data_fingerprint
 
     @property
     def agreed_save_seconds(self) -> float | None:
-        """The time between saves, if there are several hosts, whose clocks must not each decide."""
+        """The time between saves on several hosts, where only the chief's clock may decide."""
         config = self.config
         by_time = (config.checkpoint_interval_type or config.interval_type) == "secs"
         return (config.save_checkpoint_interval or None) if by_time and hosts.count() > 1 else None
@@ -85,8 +78,14 @@ class Job:
             config.best_checkpoint_all_hosts = False
             if self.agreed_save_seconds:
                 config.save_checkpoint_interval = 0
-        self.driver.adapt(config)
+        if self.experiment is not None:
+            config.best_model_eval_metric = ""  # Its trainer picks the best weights, not jaxline.
         return config
+
+    def close(self) -> None:
+        """Ends whatever the experiment has started."""
+        if self.experiment is not None:
+            self.experiment.close()
 
 
 def prepare(
@@ -111,39 +110,39 @@ def prepare(
 
     driver: Driver
     if issubclass(cls, Experiment):
-        driver = ComposedDriver(build(cls, "train", config, devices=device_count))
+        driver = ExperimentDriver(build(cls, "train", config, devices=device_count))
         config.training_steps = driver.experiment.training_steps
     else:
         driver = PlainDriver(cls, available, device_count)
-    settings = driver.settings(config) | identity.insides(resolve.short_keys(config.to_dict()))
-    run_identity = identity.identify(
-        settings, driver.data_fingerprint, driver.source_hashes(config)
-    )
+    settings, source_hashes = driver.identifying(resolve.short_keys(files.plain(config)))
+    settings |= identity.opaque_values(resolve.short_keys(config.to_dict()))
+    run_identity = identity.identify(settings, driver.data_fingerprint, source_hashes)
     run_identity |= identity.notebook_code(notebooks.hashes(cls))
     if not config.checkpoint_dir:
         config.checkpoint_dir = str(RunFolder.by_default(config.recipe, run_identity).path)
     folder = RunFolder(config.checkpoint_dir)
-    return Job(
-        config, cls, driver, run_identity, folder, checkpointer_factory, device_count, listeners
-    )
+    return Job(config, driver, run_identity, folder, checkpointer_factory, device_count, listeners)
 
 
 def resumed(job: Job) -> Job:
     """Returns the job with the length and the preprocessing with which its folder's run began.
 
-    A default length, or the reading of a file, may have changed since then. Weights go on only
+    A default length, or the reading of a file, may have changed since then. Weights must go on
     with the inputs that they were trained on.
     """
     folder = job.folder
     experiment = job.experiment
     if experiment is None or not folder.is_run():
         return job
-    begun = folder.read_config()
-    if identity.differences(begun["identity"], job.identity):
+    stored_config = folder.read_config()
+    if identity.differences(stored_config["identity"], job.identity):
         return job
-    given = {*begun.get("given_keys", ()), *job.config.get("given_keys", resolve.LENGTH_KEYS)}
+    given = {
+        *stored_config.get("given_keys", ()),
+        *job.config.get("given_keys", resolve.LENGTH_KEYS),
+    }
     if given.isdisjoint(resolve.LENGTH_KEYS):
-        job.config.training_steps = begun["training_steps"]
+        job.config.training_steps = stored_config["training_steps"]
     stored = folder.read_preprocessing() if experiment.task.RESUMES_AS_FITTED else None
     if stored is None or _is_within(stored, files.plain(experiment.task.preprocessing())):
         return job
@@ -151,7 +150,7 @@ def resumed(job: Job) -> Job:
     experiment.close()
     options = {"devices": job.device_count, "stored_preprocessing": stored}
     experiment = build(type(experiment), experiment.mode, job.config, **options)
-    return dataclasses.replace(job, driver=ComposedDriver(experiment))
+    return dataclasses.replace(job, driver=ExperimentDriver(experiment))
 
 
 def _is_within(stored: Any, fresh: Any) -> bool:
@@ -166,7 +165,7 @@ def _is_within(stored: Any, fresh: Any) -> bool:
 
 
 def build(cls: type[Experiment], mode: str, config: ConfigDict, **options: Any) -> Experiment:
-    """Constructs one of this project's experiments, from a config that must be meant for it."""
+    """Constructs one of this package's experiments, from a config that must be meant for it."""
     if "seeds" not in (config.experiment_kwargs.get("config") or {}):
         raise UsageError(
             f"--config: {cls.__name__} needs a config that starts from one of "

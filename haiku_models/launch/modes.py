@@ -1,5 +1,6 @@
 """jaxline's three modes."""
 
+import contextlib
 import queue
 import re
 import signal
@@ -11,10 +12,13 @@ from haiku_models import console
 from haiku_models.config.flags import MODES
 from haiku_models.errors import UsageError, check_choice
 from haiku_models.hardware import hosts
-from haiku_models.launch import agreement, evaluator, trainer
+from haiku_models.launch import evaluator, trainer
 from haiku_models.launch.job import Job
 from haiku_models.launch.stopping import StopRequest
+from haiku_models.runs import identity
 from haiku_models.runs.metrics import MetricsLog
+
+_SAME_ON_ALL_HOSTS = ("training_steps", "log_train_data_interval", "save_checkpoint_interval")
 
 
 def check_mode(mode: str, restart: bool) -> None:
@@ -30,33 +34,42 @@ def run(
 ) -> dict[str, Any] | None:
     """Runs a job. Returns result.json's content, if its experiment has one."""
     check_mode(mode, restart)
-    try:
-        return _run(job, mode, restart, stop or StopRequest())
-    finally:
-        job.driver.close()
+    stop = stop or StopRequest()
+    with contextlib.closing(job):
+        _check_same_job(job)
+        if mode.startswith("eval"):
+            return evaluator.evaluate_alone(job, mode)
+        if mode != "train" and hosts.count() > 1:
+            raise UsageError(
+                f"--jaxline_mode={mode}: two threads cannot keep several hosts in step. Use train, "
+                "and if you need one, an evaluator beside it."
+            )
+        stop.before_exit = job.folder.lock.release
+        with trainer.claimed_folder(job, restart) as log, stop.on_signals():
+            if mode == "train":
+                return trainer.train(job, log, stop)
+            return _train_and_evaluate(job, log, stop)
 
 
-def _run(job: Job, mode: str, restart: bool, stop: StopRequest) -> dict[str, Any] | None:
-    agreement.check_same_job(job)
-    if mode.startswith("eval"):
-        return evaluator.evaluate_alone(job, mode)
-    if mode != "train" and hosts.count() > 1:
-        raise UsageError(
-            f"--jaxline_mode={mode}: two threads cannot keep several hosts in step. Use train, and "
-            "if you need one, an evaluator beside it."
-        )
-    stop.before_exit = job.folder.lock.release
-    with trainer.claimed_folder(job, restart) as log, stop.on_signals():
-        if mode == "train":
-            return trainer.train(job, log, stop)
-        return _train_and_evaluate(job, log, stop)
+def _check_same_job(job: Job) -> None:
+    """Refuses hosts that were given other settings or data than the chief: they would hang."""
+    local = job.identity | {key: job.config[key] for key in _SAME_ON_ALL_HOSTS}
+    if job.experiment is not None:
+        local["validation_interval"] = job.experiment.validation_interval
+    chief, *others = hosts.gathered(local)
+    for number, other in enumerate(others, 1):
+        if different := identity.differences(chief, other):
+            raise UsageError(
+                f"Process {number} was launched otherwise than process 0 (there): "
+                f"{'; '.join(different[:5])}. Give all of them the same command, files and data."
+            )
 
 
 def _train_and_evaluate(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None:
-    """Runs each in a thread, and raises the first error of either without waiting for the other."""
+    """Runs both in threads, and raises the first error of either without waiting for the other."""
     outcomes: queue.SimpleQueue[tuple[str, Any, BaseException | None]] = queue.SimpleQueue()
-    over = threading.Event()
-    evaluating = job.driver.evaluator()
+    has_ended = threading.Event()
+    driver = job.driver.evaluator()
 
     def start(name: str, work: Callable[[], Any]) -> None:
         def report() -> None:
@@ -69,7 +82,9 @@ def _train_and_evaluate(job: Job, log: MetricsLog, stop: StopRequest) -> dict[st
         threading.Thread(target=report, name=thread_name, daemon=True).start()
 
     start("train", lambda: trainer.train(job, log, stop))
-    start("eval", lambda: evaluator.follow(job, evaluating, log, "eval", lambda: not over.is_set()))
+    start(
+        "eval", lambda: evaluator.follow(job, driver, log, "eval", lambda: not has_ended.is_set())
+    )
     returned: dict[str, Any] = {}
     try:
         while len(returned) < 2:
@@ -77,8 +92,8 @@ def _train_and_evaluate(job: Job, log: MetricsLog, stop: StopRequest) -> dict[st
             if error is not None:
                 raise error
             if name == "train":
-                over.set()
+                has_ended.set()
     finally:
         stop.set(stop.signal_number or signal.SIGTERM)
-        over.set()
+        has_ended.set()
     return returned["train"]

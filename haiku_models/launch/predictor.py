@@ -1,4 +1,4 @@
-"""Building a stored run's experiment, which need not be where it was trained or have its data."""
+"""Building a stored run's experiment, which needs neither its data nor its original folder."""
 
 import logging
 from typing import Any
@@ -32,7 +32,7 @@ def for_predicting(stored: StoredRun) -> Experiment:
 
 def open_pretrained(weights: str) -> tuple[Experiment, list[Checkpoint]]:
     """An image experiment with no run behind it, which predicts with the weights' own head."""
-    from haiku_models.tasks.images import models  # It brings the image libraries.
+    from haiku_models.tasks.images import models  # Imports the image libraries.
 
     config = resolve.resolve("image_finetune", {"pretrained": weights})
     start = models.pretrained(weights, with_names=True)
@@ -65,7 +65,7 @@ def load_code(stored: StoredRun) -> type[Experiment]:
 
 
 def _users_models(stored: StoredRun) -> list[str]:
-    """A run that began from another has that one's network, which its preprocessing names."""
+    """The user's networks that a run names. With `init_from`, the preprocessing names one too."""
     fitted: Any = stored.preprocessing
     inherited = fitted.get("model") if isinstance(fitted, dict) else None
     names = [resolve.short_keys(stored.config).get("model.name")]

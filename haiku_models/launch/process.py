@@ -1,4 +1,4 @@
-"""Readying a process for a launch. It comes before any file of the user's, which may start JAX."""
+"""Preparing a process for a launch, before any file of the user's can start JAX."""
 
 import argparse
 import logging
@@ -12,7 +12,7 @@ from absl import flags as absl
 
 from haiku_models import console
 from haiku_models.compat import patches
-from haiku_models.config import packages
+from haiku_models.config import loading
 from haiku_models.data import cache
 from haiku_models.errors import UsageError
 from haiku_models.hardware import backends, hosts, nvidia
@@ -43,7 +43,7 @@ def start(arguments: argparse.Namespace) -> None:
         coordinator, processes, process = given.values()
         hosts.join(coordinator, processes, process, nvidia.share_of_task())
     else:
-        # Hosts compile together, and would wait for ever for one that had the program already.
+        # Only on one host: several compile together, and would hang if one found a cached program.
         backends.keep_compilations(cache.folder())
         if (asked.get("devices") or 0) > 0 and not patches.jax_has_started():
             nvidia.take(asked["devices"])
@@ -69,7 +69,7 @@ def run_as_main(words: Sequence[str]) -> None:
             raise UsageError(f"run: there is no file {file}.")
         sys.path.insert(0, str(file.parent))
         sys.argv = list(words)
-        dotted = packages.prepare(file)
+        dotted = loading.prepare_imports(file)
         if dotted is None:
             runpy.run_path(str(file), run_name="__main__")
             return

@@ -4,8 +4,6 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 
-import numpy as np
-
 from haiku_models.battery import layouts, modes, report, tolerance, variants
 from haiku_models.battery.properties.devices import SPLIT_HINT
 from haiku_models.battery.report import Report, Skip
@@ -47,7 +45,7 @@ def check_run(
     experiment, start, remarks = _open(StoredRun(run, trust_run_code=trust_run_code), device_count)
     seed = experiment.seeds[0]
     several = experiment.devices
-    one = Devices(several.list[:1])
+    single = Devices(several.list[:1])
     relative = tolerance.resolution([experiment.precision.coarsest(several.list[0].platform)])
 
     def variant(label: str, devices: Devices, eagerly: bool = False) -> Variant:
@@ -56,25 +54,24 @@ def check_run(
         )
         return plain if eagerly else Variant(label, modes.optimised, plain)
 
-    compiled = variant("the compiled step on one device", one)
+    compiled = variant("the compiled step on one device", single)
     split = variant(f"the step on {len(several)} devices", several) if len(several) > 1 else None
     first = split or compiled
 
     @functools.cache
     def step_states() -> list[stepping.StepState]:
-        found = [stepping.present_state(experiment, seed, start)]
+        states = [stepping.current_state(experiment, seed, start)]
         while True:
-            named = compiled.named(f"step {found[-1].step + 1}")
+            named = compiled.named(f"step {states[-1].step + 1}")
             variants.require_finite(
-                named, found[-1], ("gradient", "update", "metric"), _FINITE_HINT
+                named, states[-1], ("gradient", "update", "metric"), _FINITE_HINT
             )
-            if len(found) == steps:
-                return found
-            state = compiled(found[-1])["training state"]
-            step = found[-1].step + 1
-            found.append(
-                stepping.StepState(state, step, stepping.host_batch(experiment, seed, step))
-            )
+            if len(states) == steps:
+                return states
+            state = compiled(states[-1])["training state"]
+            step = states[-1].step + 1
+            batch = stepping.host_batch(experiment, seed, step)
+            states.append(stepping.StepState(state, step, batch))
 
     def agree(
         reference: Variant, other: Variant | None, hint: str, **options: object
@@ -92,7 +89,7 @@ def check_run(
     checks = {
         "jit": (
             "compiled equals eager",
-            lambda: agree(compiled, variant("the eager step", one, eagerly=True), _EAGER_HINT),
+            lambda: agree(compiled, variant("the eager step", single, eagerly=True), _EAGER_HINT),
         ),
         "pmap": (
             f"{len(several)} devices equal one",
@@ -131,7 +128,7 @@ def _open(run: StoredRun, device_count: int | None) -> tuple[Experiment, int, li
     experiment = prepared.experiment
     step = 0
     assert experiment is not None
-    # Edited code is welcome, as it may be the mend. So is other data, if the weights still fit.
+    # Edited code is allowed, as it may be the fix. So is other data, if the weights still fit.
     changed = [
         line.partition(": ")[0] for line in identity.differences(run.identity, prepared.identity)
     ]
@@ -141,5 +138,5 @@ def _open(run: StoredRun, device_count: int | None) -> tuple[Experiment, int, li
         state = checkpointer.get_experiment_state("latest")
         state.experiment_module = experiment
         checkpointer.restore("latest")
-        step = int(np.asarray(state.global_step))
+        step = int(state.global_step)
     return experiment, step, remarks

@@ -1,6 +1,7 @@
-"""A config, run to its end and reported on: as one job, or as one for each fold."""
+"""Running a config to its end, and reporting on it: as one job, or as a job for each fold."""
 
 import collections
+import contextlib
 import copy
 import csv
 import logging
@@ -17,6 +18,9 @@ from haiku_models.launch import job, modes
 from haiku_models.launch.stopping import StopRequest
 from haiku_models.runs import files, identity, intervals, mirror, trust
 from haiku_models.runs.folder import RunFolder
+from haiku_models.runs.store import Series
+from haiku_models.training import selection
+from haiku_models.training.experiment import Experiment
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +43,7 @@ def run(
     stop: StopRequest | None = None,
 ) -> Finished:
     """Runs the job that `prepare` makes of a config, or of each of its folds."""
-    if mode.startswith("eval"):  # It follows a trainer through the folder's files and lock.
+    if mode.startswith("eval"):  # An evaluator follows the trainer's files and lock.
         stores.require_local(f"checkpoint_dir with --jaxline_mode={mode}", config.checkpoint_dir)
     with mirror.training_in(config.checkpoint_dir):
         return _run(config, prepare, mode, restart, stop)
@@ -48,77 +52,77 @@ def run(
 def _run(
     config: ConfigDict, prepare: Prepare, mode: str, restart: bool, stop: StopRequest | None
 ) -> Finished:
-    def run_job(prepared: job.Job, afresh: bool) -> Finished:
-        prepared = prepared if afresh else job.resumed(prepared)
-        result = modes.run(prepared, mode, restart=afresh, stop=stop)
+    def run_job(prepared: job.Job, restart: bool) -> Finished:
+        prepared = prepared if restart else job.resumed(prepared)
+        result = modes.run(prepared, mode, restart=restart, stop=stop)
         if hosts.is_chief() and not mode.startswith("eval"):
-            _report(prepared.folder, prepared)
+            _report(prepared.folder, prepared.experiment)
         return Finished(prepared.folder.location, result)
 
     count = _folds(config)
     if not count:
         return run_job(prepare(config), restart)
-    whole, run_identity = _whole(config, prepare)
+    run_identity = identify(config, prepare)
+    if config.checkpoint_dir:
+        parent = RunFolder(config.checkpoint_dir)
+    else:
+        parent = RunFolder.by_default(config.recipe, run_identity)
     is_training = not mode.startswith("eval")
     if is_training:
-        hosts.from_chief(lambda: _claim(whole, config, run_identity, restart))
+        hosts.from_chief(lambda: _claim(parent, config, run_identity, restart))
     folds = []
     for index in range(count):
         logger.info("Fold %d of %d, counted from 0.", index, count)
-        folds.append(run_job(prepare(_of_fold(config, index, whole.fold(index).location)), False))
+        folds.append(run_job(prepare(_of_fold(config, index, parent.fold(index).location)), False))
     result = _pooled([fold.result or {} for fold in folds])
     if is_training and hosts.is_chief():
-        _join_predictions(whole, count)
-        files.write_json(whole.result, result)
-        _report(whole)
-    return Finished(whole.location, result)
+        _join_predictions(parent, count)
+        files.write_json(parent.result, result)
+        _report(parent)
+    return Finished(parent.location, result)
 
 
 def identify(config: ConfigDict, prepare: Prepare = job.prepare) -> identity.Identity:
-    """Loads the data, and returns what makes this run the one that it is."""
-    return _whole(config, prepare)[1] if _folds(config) else _closed(prepare(config)).identity
+    """Loads the data, and returns the run's identity."""
+    if not _folds(config):
+        with contextlib.closing(prepare(config)) as prepared:
+            return prepared.identity
+    with console.quietly():  # The first fold will log the same messages again.
+        first = identify(_of_fold(config, 0, None), prepare)
+    return {key: value for key, value in first.items() if key != "data.fold"}
 
 
 def _folds(config: ConfigDict) -> int:
-    """How many folds to run: none, if the config asks for a single one of them."""
+    """How many folds to run: 0 if the config has no folds, or asks for a single fold."""
     data: Any = (config.experiment_kwargs.get("config") or {}).get("data")
     is_ours = isinstance(data, ConfigDict) and {"folds", "fold", "split_seed"} <= {*data}
     return (data.folds or 0) if is_ours and data.fold is None else 0
 
 
 def _of_fold(config: ConfigDict, index: int, folder: Path | str | None) -> ConfigDict:
-    own = copy.deepcopy(config)
-    own.experiment_kwargs.config.data.fold = index
-    own.checkpoint_dir = folder and str(folder)
-    return own
+    fold_config = copy.deepcopy(config)
+    fold_config.experiment_kwargs.config.data.fold = index
+    fold_config.checkpoint_dir = folder and str(folder)
+    return fold_config
 
 
-def _whole(config: ConfigDict, prepare: Prepare) -> tuple[RunFolder, identity.Identity]:
-    with console.quietly():  # The first fold will say it all again.
-        first = _closed(prepare(_of_fold(config, 0, None)))
-    found = {key: value for key, value in first.identity.items() if key != "data.fold"}
-    if config.checkpoint_dir:
-        return RunFolder(config.checkpoint_dir), found
-    return RunFolder.by_default(config.recipe, found), found
-
-
-def _closed(prepared: job.Job) -> job.Job:
-    prepared.driver.close()
-    return prepared
-
-
-def _claim(whole: RunFolder, config: ConfigDict, found: identity.Identity, restart: bool) -> None:
-    with whole.locked():
-        whole.claim(config, found, restart=restart)
-        trust.record_training(whole)
-        whole.result.unlink(missing_ok=True)
+def _claim(
+    parent: RunFolder, config: ConfigDict, run_identity: identity.Identity, restart: bool
+) -> None:
+    with parent.locked():
+        parent.claim(config, run_identity, restart=restart)
+        trust.record_training(parent)
+        parent.result.unlink(missing_ok=True)
 
 
 def _pooled(results: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    def means(each: Sequence[dict[str, Any]]) -> dict[str, float]:
-        names = [name for name in each[0] if all(name in own for own in each)]
-        pool: Any = {name: np.sum if "/count" in name else np.mean for name in names}
-        return {name: pool[name]([own[name] for own in each]).item() for name in names}
+    def means(by_fold: Sequence[dict[str, Any]]) -> dict[str, float]:
+        pooled = {}
+        for name in by_fold[0]:
+            if all(name in fold for fold in by_fold):
+                values = np.array([fold[name] for fold in by_fold])
+                pooled[name] = (values.sum() if "/count" in name else values.mean()).item()
+        return pooled
 
     metrics = [result["metrics"] for result in results]
     pooled = {
@@ -147,28 +151,31 @@ def _pooled(results: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return pooled
 
 
-def _join_predictions(whole: RunFolder, count: int) -> None:
-    """Each row is then predicted by a model that never saw it."""
-    sources = [whole.fold(index).test_predictions for index in range(count)]
+def _join_predictions(parent: RunFolder, count: int) -> None:
+    """Joins the folds' test predictions, so that each row has a model that never saw it."""
+    sources = [parent.fold(index).test_predictions for index in range(count)]
     if not all(source.exists() for source in sources):
         return
     rows: list[dict[str, Any]] = []
     for index, source in enumerate(sources):
         with source.open(encoding="utf-8", newline="") as file:
             rows += [row | {"fold": index} for row in csv.DictReader(file)]
-    with files.replacing(whole.test_predictions) as file:
+    with files.replacing(parent.test_predictions) as file:
         names = list(dict.fromkeys(name for row in rows for name in row))
         writer = csv.DictWriter(file, names, lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
 
 
-def _report(folder: RunFolder, prepared: job.Job | None = None) -> None:
-    from haiku_models.reports import single  # It brings Matplotlib.
+def _report(folder: RunFolder, experiment: Experiment | None = None) -> None:
+    from haiku_models.reports import single  # Imports Matplotlib.
 
     try:
-        if prepared:
-            prepared.driver.illustrate(folder)
+        if experiment is not None:
+            best_checkpoints = selection.from_nested(Series(folder.checkpoints / "best").load()[1])
+            shown = experiment.illustrations(best_checkpoints)
+            if shown is not None:
+                files.write_json(folder.illustrations, shown)
         single.write(folder)
     except Exception as error:  # The run itself is complete.
         logger.warning("%s could not be written: %r.", folder.report, error)

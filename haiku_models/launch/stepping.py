@@ -1,4 +1,4 @@
-"""One real training step of an experiment, as a way of running that the battery can examine."""
+"""One real training step of an experiment, as a `Variant` that the battery can examine."""
 
 from typing import Any, NamedTuple
 
@@ -14,15 +14,15 @@ from haiku_models.training.state import Context, Metrics, PyTree, State
 
 
 class StepState(NamedTuple):
-    """One seed's state on the host, before the step that has `step` others before it."""
+    """One seed's state on the host, after `step` steps."""
 
     state: State
     step: int
     batch: PyTree = None  # if it comes from the host
 
 
-def present_state(experiment: Experiment, seed: int, step: int) -> StepState:
-    """The experiment's present state, for one of its seeds."""
+def current_state(experiment: Experiment, seed: int, step: int) -> StepState:
+    """The experiment's current state, for one of its seeds."""
     state = arrays.take(experiment.trainer.program.state(), experiment.seeds.index(seed))
     return StepState(state, step, host_batch(experiment, seed, step))
 
@@ -41,13 +41,13 @@ def step_variant(
     eagerly: bool = False,
     gradients: bool = False,
 ) -> Variant:
-    """Returns a way from a `StepState` to the step's results. Run it in the run's precision scope.
+    """Returns a map from a `StepState` to the step's results. Call it in the precision's scope.
 
     Args:
-      label: names it in a sentence.
-      experiment: whose `update` to run, in a program of its own.
+      label: the variant's name in messages.
+      experiment: whose `update` to run, in a separate program.
       seed: whose batches and keys to use.
-      devices: those to divide the batch over.
+      devices: to divide the batch over.
       eagerly: whether to run each operation by itself, on one device.
       gradients: whether to compute the experiment's `gradients` as well.
     """
@@ -57,14 +57,14 @@ def step_variant(
 
         def update(state: State, batch: PyTree, ctx: Context) -> tuple[State, Metrics]:
             nonlocal has_gradients
-            shared, slot = state.shared
-            own = state._replace(shared=shared)
+            shared, slot = state.shared  # The slot carries the gradients out of the program.
+            inner = state._replace(shared=shared)
             with recording.lane(devices.index()):
-                new, metrics = experiment.update(own, batch, ctx)
+                new, metrics = experiment.update(inner, batch, ctx)
                 with recording.paused():  # It repeats the work of `update`.
-                    found = experiment.learner.gradients(own, batch, ctx) if gradients else None
-            has_gradients = found is not None
-            return new._replace(shared=(new.shared, found if has_gradients else slot)), metrics
+                    grads = experiment.learner.gradients(inner, batch, ctx) if gradients else None
+            has_gradients = grads is not None
+            return new._replace(shared=(new.shared, grads if has_gradients else slot)), metrics
 
         data = experiment.batches.on_devices
         size = experiment.config.batch_size
@@ -77,11 +77,11 @@ def step_variant(
             state, batch = arrays.stack([(state, before.batch)])
             program.step_from(state, before.step, batch, eagerly=eagerly)
             after = arrays.take(program.state(), 0)
-            shared, found = after.shared
+            shared, grads = after.shared
             weights = experiment.weights(shared)
             return {
                 "state": weights.state,
-                "gradient": found if has_gradients else None,
+                "gradient": grads if has_gradients else None,
                 "update": jax.tree.map(_change, weights.params, old),
                 "metric": {name: values[0] for name, values in program.metrics()[0].items()},
                 "training state": after._replace(shared=shared),

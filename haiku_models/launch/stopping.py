@@ -1,6 +1,6 @@
 """Asking a run to save and stop: on a signal, at a time limit, or because a thread has failed.
 
-It imports nothing heavy, so that a command can listen from its first moment.
+This module imports nothing heavy, so that a command can handle signals from its first moment.
 """
 
 import contextlib
@@ -17,18 +17,20 @@ from typing import Any
 
 from haiku_models import console
 from haiku_models.errors import Interrupted
+from haiku_models.hardware import hosts
 
 TIME_LIMIT = signal.SIGALRM
-"""What the end of the time limit counts as."""
+"""The signal that reaching the time limit counts as."""
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _POLL_SECONDS = 0.02
+_SECONDS_BETWEEN_EXCHANGES = 0.25
 
 Ending = Callable[[], str | None]
-"""Saves whatever there is to save, and says how to go on. None leaves that to the loop."""
+"""Saves the run, and returns advice on resuming; or returns None to leave that to the loop."""
 
 
 class StopRequest:
-    """A flag that the loop reads between dispatches, when its state is whole.
+    """A flag that the loop reads between dispatches, when the state is consistent.
 
     Reading data, compiling and validating can each take minutes. While they do, the run `allow`s
     another thread to end the process.
@@ -68,16 +70,16 @@ class StopRequest:
     @contextlib.contextmanager
     def on_signals(self) -> Iterator[None]:
         """Sets the flag on Ctrl-C, SIGTERM or SIGUSR1. A second Ctrl-C does not wait for a save."""
-        with contextlib.nullcontext() if self._is_watching else _handled(self._hear):
+        with contextlib.nullcontext() if self._is_watching else _handled(self._on_signal):
             yield
 
     @contextlib.contextmanager
     def watching(self, time_limit: float | None = None) -> Iterator[None]:
-        """As `on_signals`, for a command: where that is allowed, it ends the process at once."""
+        """As `on_signals`, for a command. Where `allow` permits, the process ends at once."""
         if self._is_watching:
             yield
             return
-        # Python runs a handler only once the main thread is back from XLA. This socket hears now.
+        # Python runs a handler only once the main thread returns from XLA. The socket is faster.
         reader, writer = socket.socketpair()
         writer.setblocking(False)
         watcher = threading.Thread(target=self._watch, args=(reader, time_limit), daemon=True)
@@ -92,7 +94,7 @@ class StopRequest:
                 writer.send(b"\0")
                 watcher.join()
 
-    def _hear(self, signal_number: int) -> None:
+    def _on_signal(self, signal_number: int) -> None:
         if self.signal_number is not None and signal_number == signal.SIGINT:
             console.exit_now(128 + signal_number)  # Saves are atomic, so none is left torn.
         self.set(signal_number)
@@ -101,14 +103,15 @@ class StopRequest:
         deadline = None if seconds is None else time.monotonic() + seconds
         while True:
             wait = None if deadline is None else min(max(deadline - time.monotonic(), 0), 3600)
-            heard = reader.recv(1)[0] if select.select([reader], [], [], wait)[0] else None
-            if heard == 0:
+            received = reader.recv(1)[0] if select.select([reader], [], [], wait)[0] else None
+            if received == 0:
                 return
             was_running = self.signal_number is None
-            if heard in _SIGNALS:
-                self._hear(heard)
+            if received in _SIGNALS:
+                self._on_signal(received)
             elif deadline is not None and time.monotonic() >= deadline:
-                deadline, self.signal_number = None, self.signal_number or TIME_LIMIT
+                deadline = None
+                self.signal_number = self.signal_number or TIME_LIMIT
             if was_running and self.signal_number is not None:
                 threading.Thread(target=self._end, daemon=True).start()
 
@@ -128,21 +131,61 @@ class StopRequest:
             raise self.error(advice)
 
 
+class Agreement:
+    """Has all hosts stop, or save, at the same step, though only one host may see the reason.
+
+    The hosts exchange messages a few times a second, at steps that the chief picks.
+
+    Args:
+      stop: is set on every host, once it is set on any.
+      save_seconds: between saves, by the chief's clock; None if jaxline does the timing.
+    """
+
+    def __init__(self, stop: StopRequest, save_seconds: float | None) -> None:
+        self._stop = stop
+        self._save_seconds = save_seconds
+        self._saved_at = self._exchanged_at = time.monotonic()
+        self._last_step = self._next_step = 0
+
+    def at(self, step: int) -> tuple[bool, bool]:
+        """Returns whether to stop after this step, and whether to save."""
+        if hosts.count() == 1:
+            return self._stop.signal_number is not None, False
+        if step < self._next_step:
+            return False, False
+        now = time.monotonic()
+        taken = step - self._last_step if self._next_step else 1
+        steps_a_second = taken / max(now - self._exchanged_at, 1e-6)
+        ahead = min(int(steps_a_second * _SECONDS_BETWEEN_EXCHANGES), 2 * taken)
+        must_save = self._save_seconds is not None and now - self._saved_at >= self._save_seconds
+        messages = hosts.gathered([self._stop.signal_number, must_save, step + ahead])
+        _, must_save, self._next_step = messages[0]
+        self._last_step = step
+        self._exchanged_at = now
+        if must_save:
+            self._saved_at = now
+        if signal_number := next((number for number, *_ in messages if number), None):
+            self._stop.set(signal_number)
+        return signal_number is not None, must_save
+
+
 _restorers: list[Callable[[], None]] = []
 
 
 @contextlib.contextmanager
-def _handled(hear: Callable[[int], None], wakeup: int | None = None) -> Iterator[None]:
+def _handled(on_signal: Callable[[int], None], wakeup: int | None = None) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    before: dict[int, Any] = {n: signal.signal(n, lambda n, frame: hear(n)) for n in _SIGNALS}
+    old_handlers: dict[int, Any] = {
+        n: signal.signal(n, lambda n, frame: on_signal(n)) for n in _SIGNALS
+    }
     earlier_wakeup = None if wakeup is None else signal.set_wakeup_fd(wakeup)
 
     def restore() -> None:
         if earlier_wakeup is not None:
             signal.set_wakeup_fd(earlier_wakeup)
-        for number, handler in before.items():
+        for number, handler in old_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     _restorers.append(restore)

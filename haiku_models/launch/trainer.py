@@ -13,14 +13,17 @@ from jaxline import train as jaxline_train
 
 from haiku_models.errors import DivergedError
 from haiku_models.hardware import hosts
-from haiku_models.launch.agreement import Agreement
 from haiku_models.launch.callbacks import Listeners
 from haiku_models.launch.job import Job
-from haiku_models.launch.stopping import StopRequest
-from haiku_models.runs import files, profiling, trust
+from haiku_models.launch.stopping import Agreement, StopRequest
+from haiku_models.runs import files, predictions, profiling, trust
 from haiku_models.runs.checkpointer import DiskCheckpointer
+from haiku_models.runs.folder import RunFolder
 from haiku_models.runs.metrics import MetricsLog, Writer
 from haiku_models.runs.progress import Progress
+from haiku_models.training import results, selection
+from haiku_models.training.experiment import Experiment
+from haiku_models.training.selection import Checkpoints, Selection
 
 logger = logging.getLogger(__name__)
 
@@ -35,13 +38,16 @@ def claimed_folder(job: Job, restart: bool) -> Iterator[MetricsLog]:
     """Takes the job's folder for training, unless it holds another run, and describes the run."""
     folder = job.folder
     driver = job.driver
+    experiment = job.experiment
 
     def claim() -> None:
-        if restart or not folder.is_run():
-            driver.check_new_run()
+        if experiment is not None and (restart or not folder.is_run()):
+            Selection.from_config(experiment.config).check_direction()
+            experiment.task.check_new_run()
         stack.enter_context(folder.locked())
         folder.claim(job.config, job.identity, restart=restart)
-        driver.describe(folder)
+        if experiment is not None and (fitted := experiment.task.preprocessing()) is not None:
+            files.write_json(folder.preprocessing, fitted)
         described = _describe_machine(driver.devices, driver.data_fingerprint)
         files.write_json(folder.environment, described | {"code_hashes": trust.code_hashes(folder)})
         trust.record_training(folder)
@@ -55,50 +61,49 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
     """Trains, or resumes, to the end. Returns result.json's content, if the experiment has one."""
     config = job.jaxline_config()
     driver = job.driver
+    experiment = job.experiment
     listeners = Listeners(job.callbacks, log)
-    own_checkpointer = _Checkpointer(job, log)
+    folder_checkpointer = _Checkpointer(job, log)
     profiler = profiling.Profiler(config, job.folder.tensorboard)
     factory = job.checkpointer_factory
-    checkpointer = factory(config, "train") if factory else own_checkpointer
+    checkpointer = factory(config, "train") if factory else folder_checkpointer
     agreement = Agreement(stop, job.agreed_save_seconds)
     first_step = 0
-    # Asked for once: jaxline's checkpointers give each thread its own, and another hears a stop.
+    # Fetched once: jaxline's checkpointers keep a state for each thread, and a stop uses another.
     state = checkpointer.get_experiment_state("latest")
     is_foreign = not isinstance(checkpointer, DiskCheckpointer)
 
     def last_step() -> int:
         return int(state.global_step)
 
-    def saved(step: int) -> str:
+    def resume_advice(step: int) -> str:
         checkpointer.wait_for_checkpointing_to_finish()
         if is_foreign:
             return f"Step {step:,} was left to the script's own checkpointer_factory."
-        is_there = step and (
-            factory or own_checkpointer.series("latest").steps() or not hosts.is_chief()
-        )
-        where = (
-            f"Step {step:,} is saved in {job.folder.location}" if is_there else "No step was taken"
-        )
+        where = "No step was taken"
+        is_saved = factory or folder_checkpointer.series("latest").steps() or not hosts.is_chief()
+        if step and is_saved:
+            where = f"Step {step:,} is saved in {job.folder.location}"
         return f"{where}: the same command, without --restart, resumes."
 
-    def if_nothing_is_new() -> str | None:
-        return saved(first_step) if last_step() == first_step else None
+    def end_if_no_step_taken() -> str | None:
+        return resume_advice(first_step) if last_step() == first_step else None
 
     def save() -> str:
         checkpointer.save("latest")
-        return saved(last_step())
+        return resume_advice(last_step())
 
     def begin(step: int) -> None:
         nonlocal first_step
         logger.info("%s", driver.begin(step, config, job.folder, log))
         first_step = step
-        stop.allow(if_nothing_is_new)  # The first step is mostly compiling.
+        stop.allow(end_if_no_step_taken)  # The first step is mostly compiling.
         profiler.begin(step)
 
     def after_steps(step: int) -> None:
-        stop.allow(if_nothing_is_new)
+        stop.allow(end_if_no_step_taken)
         log.check()
-        own_checkpointer.check()
+        folder_checkpointer.check()
         progress.show(step)
         profiler.after(step)
         if listeners.deliver():
@@ -111,8 +116,8 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
             checkpointer.save("latest")
 
     # Several hosts can only save together, and a script's own checkpointer only from this thread.
-    if hosts.count() == 1 and not is_foreign:
-        driver.allow_saving(lambda: stop.allowing(save))
+    if experiment is not None and hosts.count() == 1 and not is_foreign:
+        experiment.trainer.while_validating = lambda: stop.allowing(save)
     hooks = (_Hooks(begin, after_steps),)
     try:
         with Progress(config.training_steps, log) as progress, contextlib.closing(profiler):
@@ -120,21 +125,59 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
                 driver.constructor(), config, checkpointer, Writer(log, "train"), hooks
             )
     except DivergedError as error:
-        from haiku_models.launch import divergence  # It brings the battery, which few runs need.
+        from haiku_models.launch import divergence  # Imports the battery, which few runs need.
 
         stop.allow(lambda error=error: str(error))  # type: ignore[misc]
         raise divergence.explained(error, job, checkpointer, stop) from None
     finally:  # Even after a crash, the last good checkpoint may still be on its way to the disk.
         checkpointer.wait_for_checkpointing_to_finish()
-    stop.allow(lambda: saved(last_step()))
+    stop.allow(lambda: resume_advice(last_step()))
     log.check()
-    result = driver.conclude(last_step(), job.folder, own_checkpointer, log)
+    result = None
+    if experiment is not None:
+        result = _conclude(experiment, last_step(), job.folder, folder_checkpointer, log)
     listeners.deliver()
     return result
 
 
+def _conclude(
+    experiment: Experiment,
+    step: int,
+    folder: RunFolder,
+    checkpointer: DiskCheckpointer,
+    log: MetricsLog,
+) -> dict[str, Any]:
+    """Tests the best weights, and writes a finished run's files. Returns result.json's content."""
+    outcome = results.conclude(experiment, step)
+    best_checkpoints = outcome.best_checkpoints
+    predicted = experiment.task.test_predictions(best_checkpoints)
+    if not hosts.is_chief():
+        return outcome.result
+    folder.lock.check()
+    if any(best.calibration for best in best_checkpoints):  # An earlier save has no calibration.
+        checkpointer.series("best").outdate()
+    _save_best(checkpointer, best_checkpoints)
+    for row in outcome.final_rows:
+        log.write(step, row)
+    if outcome.final_by_seed and len(best_checkpoints) > 1:
+        log.write_seeds(step, outcome.final_by_seed)
+    log.check()
+    if predicted is not None:
+        with files.replacing(folder.test_predictions) as file:
+            predictions.write_csv(file, predicted)
+    checkpointer.wait_for_checkpointing_to_finish()
+    files.write_json(folder.result, outcome.result)  # Last, as it marks the run as complete.
+    return outcome.result
+
+
+def _save_best(checkpointer: DiskCheckpointer, best_checkpoints: Checkpoints) -> None:
+    # Patience is left out: it would make the content depend on when the save happened.
+    stored = selection.to_nested([best._replace(stale=0) for best in best_checkpoints])
+    checkpointer.series("best").save(max(best.step for best in best_checkpoints), stored)
+
+
 class _Checkpointer(DiskCheckpointer):
-    """Never gets ahead of the log."""
+    """Saves the log before each checkpoint, and the best weights after it."""
 
     def __init__(self, job: Job, log: MetricsLog) -> None:
         keep = job.config.max_checkpoints_to_keep
@@ -152,16 +195,21 @@ class _Checkpointer(DiskCheckpointer):
         self._log.sync()
         self._job.folder.lock.check()
         super().save(ckpt_series)
-        self._job.driver.after_save(self, self._job.folder)
+        experiment = self._job.experiment
+        best_checkpoints = experiment.trainer.selection.best if experiment else []
+        # A finished run's best may be from its very last step, which its selection does not hold.
+        if best_checkpoints and hosts.is_chief() and not self._job.folder.result.exists():
+            _save_best(self, best_checkpoints)
 
     def restore(self, ckpt_series: str) -> None:
         super().restore(ckpt_series)
-        if not self._job.driver.is_between_steps():
+        experiment = self._job.experiment
+        if experiment and experiment.trainer.has_unlogged_step:  # That step will be saved again.
             self.series(ckpt_series).outdate()
 
 
 class _Hooks:
-    """Stands among jaxline's periodic actions, to hear of the first step and of each later one."""
+    """A jaxline periodic action, which calls back before the first step and after each dispatch."""
 
     def __init__(self, begin: Callable[[int], None], after_steps: Callable[[int], None]) -> None:
         self._begin = begin

@@ -1,8 +1,13 @@
-"""jaxline's `Checkpointer` interface, on disk."""
+"""jaxline's `Checkpointer` interface, on disk.
+
+Axes: D devices.
+"""
 
 import contextlib
 import json
+import logging
 import time
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,10 +18,13 @@ import numpy as np
 from jaxline import utils
 from ml_collections import ConfigDict
 
-from haiku_models.compat import memory_checkpoints
+from haiku_models.compat import patches
 from haiku_models.hardware import hosts
-from haiku_models.runs import containers, migrate, replicas, trees
+from haiku_models.runs import containers, migrate, trees
 from haiku_models.runs.store import Series
+from haiku_models.runs.trees import Nested
+
+logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 _IN_MEMORY = "in memory"
@@ -30,14 +38,14 @@ class NoMoreCheckpoints(Exception):  # noqa: N818 - it ends a loop, as StopItera
 class DiskCheckpointer:
     """Saves each series of jaxline's state under `path`.
 
-    Of several hosts, all must call it for the "latest" series. The chief alone uses the disk.
+    All hosts must save and restore the "latest" series together. Only the chief uses the disk.
 
     Args:
       path: a run's checkpoints folder.
       keep: how many checkpoints of the "latest" series to keep; of any other, one is kept.
-      mode: jaxline's. Each `eval_NAME` has a "best" series of its own, as it has its own scores.
+      mode: jaxline's. Each `eval_NAME` has different scores, and so a separate "best" series.
       in_memory_too: whether to start from jaxline's in-memory checkpoint while the disk has none,
-        and to keep the newest there.
+        and to keep the newest checkpoint in memory too.
       upload: as for `Series`.
     """
 
@@ -73,7 +81,7 @@ class DiskCheckpointer:
         experiment = state.pop("experiment_module")
         snapshot = experiment.snapshot_state()
         if self._in_memory_too:
-            memory_checkpoints.mirror(ckpt_series, state | {"experiment_module": snapshot})
+            patches.set_memory_checkpoint(ckpt_series, state | {"experiment_module": snapshot})
         if ckpt_series != "latest":  # An evaluator saves only what is better, at whatever step.
             self.series(ckpt_series).outdate()
         is_pmapped = _has_device_axis(state.get(_RNG))
@@ -82,28 +90,29 @@ class DiskCheckpointer:
         # This copies the arrays: the next update will donate them while the save is under way.
         whole = {"experiment": snapshot, "jaxline": state}
         tree, outline = containers.take_apart(whole)
-        tree["outline"], tree["rng_is_pmapped"] = json.dumps(outline), is_pmapped
-        tree["devices"] = replicas.differing(experiment, on_all_hosts=ckpt_series == "latest")
+        tree["outline"] = json.dumps(outline)
+        tree["rng_is_pmapped"] = is_pmapped
+        tree["devices"] = _arrays_by_device(experiment, on_all_hosts=ckpt_series == "latest")
         if hosts.is_chief():
             self.series(ckpt_series).save(state["global_step"], tree)
 
     def restore(self, ckpt_series: str) -> None:
-        is_shared, series = ckpt_series == "latest", self.series(ckpt_series)
+        state = self.get_experiment_state(ckpt_series)
+        experiment = state.experiment_module
         if self.restore_path(ckpt_series) == _IN_MEMORY:
-            state, given = (
-                self.get_experiment_state(ckpt_series),
-                memory_checkpoints.given(ckpt_series) or {},
-            )
-            state.experiment_module.restore_from_snapshot(given.pop("experiment_module"))
+            given = patches.memory_checkpoint(ckpt_series) or {}
+            experiment.restore_from_snapshot(given.pop("experiment_module"))
             state.update(given)
             return
-        tree = _chiefs(series) if is_shared and hosts.count() > 1 else series.load()[1]
-        state = self.get_experiment_state(ckpt_series)
-        experiment, whole = state.experiment_module, _rebuilt(tree, state.experiment_module)
+        is_shared = ckpt_series == "latest"
+        series = self.series(ckpt_series)
+        stored = _load_from_chief(series) if is_shared and hosts.count() > 1 else series.load()[1]
+        tree = migrate.checkpoint(stored, experiment.snapshot_state)
+        whole = _rebuilt(tree, experiment)
         experiment.restore_from_snapshot(whole["experiment"])
-        replicas.put_back(experiment, tree.get("devices", {}), on_all_hosts=is_shared)
+        _restore_by_device(experiment, tree.get("devices", {}), on_all_hosts=is_shared)
         for key, value in whole["jaxline"].items():
-            is_pmapped = key == _RNG and tree.get("rng_is_pmapped", True)
+            is_pmapped = key == _RNG and tree["rng_is_pmapped"]
             state[key] = utils.bcast_local_devices(value) if is_pmapped else value
 
     def can_be_restored(self, ckpt_series: str) -> bool:
@@ -112,7 +121,7 @@ class DiskCheckpointer:
     def restore_path(self, ckpt_series: str) -> str | None:
         series = self.series(ckpt_series)
         steps = hosts.from_chief(series.steps) if ckpt_series == "latest" else series.steps()
-        if not steps and self._in_memory_too and memory_checkpoints.given(ckpt_series):
+        if not steps and self._in_memory_too and patches.memory_checkpoint(ckpt_series):
             return _IN_MEMORY
         return str(series.path / str(steps[-1])) if steps else None
 
@@ -134,7 +143,8 @@ class Following:
     Args:
       checkpointer: any jaxline checkpointer.
       more_expected: tells whether another checkpoint may yet come.
-      initial_weights: whether to say once that there is none yet, so that jaxline evaluates those.
+      initial_weights: whether to say once that there is none yet, so that jaxline evaluates
+        the initial weights.
     """
 
     def __init__(
@@ -171,30 +181,86 @@ def _has_device_axis(key: Any) -> bool:
     return key.ndim > (0 if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else 1)
 
 
-def _rebuilt(tree: trees.Nested, experiment: Any) -> dict[str, Any]:
-    tree = migrate.checkpoint(tree, experiment.snapshot_state)
-    outline, present = json.loads(tree["outline"]), {}
-    if containers.needs_present(outline):
-        with contextlib.suppress(Exception):  # It may have no state before its first step.
-            present["experiment"] = experiment.snapshot_state()
-    return containers.put_together(tree, outline, present)
+def _rebuilt(tree: Nested, experiment: Any) -> dict[str, Any]:
+    outline = json.loads(tree["outline"])
+    current = {}
+    if containers.needs_current(outline):
+        with contextlib.suppress(Exception):  # There may be no state before the first step.
+            current["experiment"] = experiment.snapshot_state()
+    return containers.put_together(tree, outline, current)
 
 
-def _chiefs(series: Series) -> trees.Nested:
+def _load_from_chief(series: Series) -> Nested:
     """Has the chief load the newest checkpoint, and send it to the other hosts."""
     arrays: list[np.ndarray] = []
 
     def described() -> list[Any]:
         leaves = list(trees.items(series.load()[1]))
-        own = [(p, np.asarray(x)) for p, x in leaves if isinstance(x, np.ndarray | np.generic)]
-        arrays.extend(array for _, array in own)
+        found = [(p, np.asarray(x)) for p, x in leaves if isinstance(x, np.ndarray | np.generic)]
+        arrays.extend(array for _, array in found)
         values = [(p, x) for p, x in leaves if not isinstance(x, np.ndarray | np.generic)]
-        return [values, [(path, array.shape, array.dtype.name) for path, array in own]]
+        return [values, [(path, array.shape, array.dtype.name) for path, array in found]]
 
     leaves, shapes = hosts.from_chief(described)
-    content, start = hosts.chiefs_bytes(b"".join(array.tobytes() for array in arrays)), 0
+    content = hosts.chiefs_bytes(b"".join(array.tobytes() for array in arrays))
+    start = 0
     for path, shape, dtype in shapes:
         flat = np.frombuffer(content, jnp.dtype(dtype), int(np.prod(shape)), start)
         leaves.append((path, flat.reshape(shape).copy()))
         start += flat.nbytes
     return trees.from_items(leaves)
+
+
+def _arrays_by_device(experiment: Any, *, on_all_hosts: bool) -> Nested:
+    """The arrays [D, ...] of `CHECKPOINT_ATTRS` that differ by device: jaxline saves only row 0."""
+    found: Nested = {}
+    for name in experiment.CHECKPOINT_ATTRS:
+        leaves = dict(enumerate(jax.tree.leaves(getattr(experiment, name, None))))
+        leaves = {index: leaf for index, leaf in leaves.items() if _is_by_device(leaf)}
+        sums = [[zlib.crc32(row.tobytes()) for row in _to_host(x)] for x in leaves.values()]
+        by_host = hosts.gathered(sums) if on_all_hosts else [sums]
+        for (index, leaf), *rows in zip(leaves.items(), *by_host, strict=True):
+            if len(np.unique(rows)) > 1:
+                array = hosts.joined(_to_host(leaf)) if on_all_hosts else _to_host(leaf)
+                found.setdefault(name, {})[str(index)] = array
+    return found
+
+
+def _restore_by_device(experiment: Any, stored: Nested, *, on_all_hosts: bool) -> None:
+    """Gives each device its saved row, after jaxline has given row 0 to all of them."""
+    local = jax.local_devices()
+    count = jax.process_count() if on_all_hosts else 1
+    for name, arrays in stored.items():
+        leaves, structure = jax.tree.flatten(getattr(experiment, name, None))
+        saved_count = len(next(iter(arrays.values())))
+        if saved_count != len(local) * count:
+            logger.warning(
+                "%s differed between the %d devices that saved it. These %d all get the first's.",
+                *(name, saved_count, len(local) * count),
+            )
+            continue
+        for index, array in arrays.items():
+            if int(index) < len(leaves):
+                share = np.split(array, count)[jax.process_index() if on_all_hosts else 0]
+                leaves[int(index)] = _like(leaves[int(index)], patches.put_sharded(share, local))
+        if leaves:
+            setattr(experiment, name, jax.tree.unflatten(structure, leaves))
+
+
+def _is_by_device(leaf: Any) -> bool:
+    is_array = isinstance(leaf, jax.Array | np.ndarray)
+    return is_array and leaf.shape[:1] == (jax.local_device_count(),)
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _to_host(leaf: Any) -> np.ndarray:
+    return np.array(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+
+
+def _like(leaf: Any, array: jax.Array) -> jax.Array:
+    if _is_key(leaf):
+        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
+    return array

@@ -1,7 +1,7 @@
 """Any experiment's snapshot as plain leaves and a JSON outline of what held them, with no pickle.
 
-Putting it together imports nothing and calls no function that the outline names. A class is looked
-for among those already defined, and must be of the kind that the outline says.
+Rebuilding a snapshot imports nothing and calls no function that the outline names. A class must
+be defined already, and be of the kind that the outline says.
 """
 
 import collections
@@ -38,10 +38,11 @@ def take_apart(value: Any, where: str = "") -> tuple[Any, Outline]:
     """Returns nested dicts of leaves, whose arrays are fresh NumPy copies, and their outline."""
     if (found := _as_leaf(value)) is not None:
         return found
-    if (opened := _opened(value)) is None:
+    if (opened := _open_container(value)) is None:
         _warn_once(where.lstrip("/"), type(value).__name__)
         return {}, {"kind": "unsaved", "type": type(value).__name__}
-    (outline, children), stored = opened, {}
+    outline, children = opened
+    stored = {}
     if outline.get("default") not in (None, *_PLAIN):
         _warn_once(f"the default of {where.lstrip('/')}", "function")
     outline["children"] = {}
@@ -50,30 +51,30 @@ def take_apart(value: Any, where: str = "") -> tuple[Any, Outline]:
     return stored, outline
 
 
-def put_together(stored: Any, outline: Outline, present: Any = _ABSENT, where: str = "") -> Any:
-    """The inverse of `take_apart`. What could not be saved is taken from the `present` value."""
+def put_together(stored: Any, outline: Outline, current: Any = _ABSENT, where: str = "") -> Any:
+    """The inverse of `take_apart`. What could not be saved is taken from the `current` value."""
     kind = outline["kind"]
     if kind == "unsaved":
-        if present is _ABSENT or present is None:
+        if current is _ABSENT or current is None:
             raise UsageError(
                 f"The checkpoint lacks {where.lstrip('/')}, as a {outline['type']} cannot be "
                 "saved. Make it in the experiment's constructor, or leave it out of the checkpoint."
             )
-        return present
+        return current
     if "children" not in outline:
         return _LEAVES[kind](stored, outline)
-    now = dict(_named(opened[1])) if (opened := _opened(present)) else {}
+    existing = dict(_named(opened[1])) if (opened := _open_container(current)) else {}
     children = [
-        put_together(stored.get(name, {}), own, now.get(name, _ABSENT), f"{where}/{name}")
-        for name, own in outline["children"].items()
+        put_together(stored.get(name, {}), child, existing.get(name, _ABSENT), f"{where}/{name}")
+        for name, child in outline["children"].items()
     ]
-    return _closed(outline, children, present)
+    return _build_container(outline, children, current)
 
 
-def needs_present(outline: Outline) -> bool:
-    """Whether `put_together` can use the present value: for a class, or for what is unsaved."""
+def needs_current(outline: Outline) -> bool:
+    """Whether `put_together` can use the current value: for a class, or for what is unsaved."""
     is_special = "class" in outline or outline["kind"] == "unsaved"
-    return is_special or any(map(needs_present, outline.get("children", {}).values()))
+    return is_special or any(map(needs_current, outline.get("children", {}).values()))
 
 
 def _as_leaf(value: Any) -> tuple[Any, Outline] | None:
@@ -108,8 +109,8 @@ _LEAVES: dict[str, Callable[[Any, Outline], Any]] = {
 }
 
 
-def _opened(value: Any) -> tuple[Outline, list[tuple[Any, Any]]] | None:
-    """Returns a container's own outline, and its children with their keys."""
+def _open_container(value: Any) -> tuple[Outline, list[tuple[Any, Any]]] | None:
+    """Returns a container's outline, and its children with their keys."""
     cls = type(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         outline = {"kind": "named tuple", **_reference(cls)}
@@ -131,34 +132,30 @@ def _opened(value: Any) -> tuple[Outline, list[tuple[Any, Any]]] | None:
             outline["keys"] = take_apart([key for key, _ in items])
         return outline, items
     if _is_record(cls):
-        names = (
-            [field.name for field in dataclasses.fields(cls)]
-            if dataclasses.is_dataclass(cls)
-            else []
-        )
-        attributes = {
-            name: getattr(value, name) for name in [*names, *getattr(value, "__dict__", ())]
-        }
+        fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+        names = [*(field.name for field in fields), *getattr(value, "__dict__", ())]
+        attributes = {name: getattr(value, name) for name in names}
         return {"kind": "record", **_reference(cls)}, list(attributes.items())
     return None
 
 
-def _closed(outline: Outline, children: list[Any], present: Any) -> Any:
-    kind, names = outline["kind"], list(outline["children"])
+def _build_container(outline: Outline, children: list[Any], current: Any) -> Any:
+    kind = outline["kind"]
+    names = list(outline["children"])
     if kind in ("dict", "mapping"):
         keys = put_together(*outline["keys"]) if "keys" in outline else names
         items = dict(zip(keys, children, strict=True))
         if "default" in outline:
-            own = getattr(present, "default_factory", None)
-            return collections.defaultdict(own or _PLAIN.get(outline["default"]), items)
+            factory = getattr(current, "default_factory", None)
+            return collections.defaultdict(factory or _PLAIN.get(outline["default"]), items)
         if kind == "dict":
             return items
-        return _find(outline, lambda cls: issubclass(cls, Mapping | ConfigDict), present)(items)
+        return _find(outline, lambda cls: issubclass(cls, Mapping | ConfigDict), current)(items)
     if kind == "named tuple":
-        cls = _find(outline, lambda cls: getattr(cls, "_fields", None) == tuple(names), present)
+        cls = _find(outline, lambda cls: getattr(cls, "_fields", None) == tuple(names), current)
         return tuple.__new__(cls, children)
     if kind == "record":
-        cls = _find(outline, _is_record, present)
+        cls = _find(outline, _is_record, current)
         record = cls() if cls is types.SimpleNamespace else object.__new__(cls)
         for name, child in zip(names, children, strict=True):
             object.__setattr__(record, name, child)
@@ -184,9 +181,13 @@ def _generator(kind: str, state: Any) -> Any:
         bits = getattr(np.random, name)()
         bits.state = state
         return np.random.Generator(bits)
-    made: Any = np.random.RandomState() if kind == "RandomState" else random.Random()
-    (made.set_state if kind == "RandomState" else made.setstate)(state)
-    return made
+    if kind == "RandomState":
+        numpy_generator = np.random.RandomState()
+        numpy_generator.set_state(state)
+        return numpy_generator
+    generator = random.Random()
+    generator.setstate(state)
+    return generator
 
 
 def _named(children: list[tuple[Any, Any]]) -> Iterator[tuple[str, Any]]:
@@ -200,7 +201,7 @@ def _named(children: list[tuple[Any, Any]]) -> Iterator[tuple[str, Any]]:
 
 
 def _is_record(cls: type) -> bool:
-    """Whether its attributes are all there is to it: a dataclass, a pytree, or a user's own."""
+    """Whether attributes hold a class's whole state: a dataclass, a pytree or a user's class."""
     if dataclasses.is_dataclass(cls) or cls is types.SimpleNamespace:
         return True
     if cls.__new__ is not object.__new__ or not cls.__dictoffset__ or hasattr(cls, "__next__"):
@@ -219,16 +220,16 @@ def _module(cls: type) -> str:
     return re.sub(r"_[0-9a-f]{8}$", "", str(cls.__module__))
 
 
-def _find(outline: Outline, fits: Callable[[type], bool], present: Any = None) -> Any:
-    """The class of the present value, or else the likeliest of that name. Modules get renamed."""
+def _find(outline: Outline, fits: Callable[[type], bool], current: Any = None) -> Any:
+    """The class of the current value, or else the likeliest of that name. Modules get renamed."""
 
     def rank(cls: type) -> tuple[bool, bool]:
         module = sys.modules.get(cls.__module__)
         is_current = any(value is cls for value in getattr(module, "__dict__", {}).values())
         return _module(cls) == outline["module"] and is_current, is_current
 
-    if type(present).__qualname__ == outline["class"] and fits(type(present)):
-        return type(present)
+    if type(current).__qualname__ == outline["class"] and fits(type(current)):
+        return type(current)
     named = [c for c in _subclasses(object) if c.__qualname__ == outline["class"] and fits(c)]
     if not named:
         raise UsageError(

@@ -1,7 +1,7 @@
 """A file of events for TensorBoard.
 
-Each is written at once. tensorboardX's background writer would lose the last ones to a kill, and
-block for ever on a full disk. Its plain one waits for the disk at each flush.
+Each event is written at once. tensorboardX's background writer would lose the last events to a kill
+and block for ever on a full disk, and its plain writer waits for the disk at each flush.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ class EventFile:
         """The step from which TensorBoard should forget what earlier files say."""
 
     def add_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
-        """Writes those that are finite."""
+        """Writes the finite scalars."""
         summary = _library().proto.summary_pb2.Summary()
         for name, value in scalars.items():
             if math.isfinite(value):  # tensorboardX would complain on stderr.
@@ -47,14 +47,14 @@ class EventFile:
         self._add(step, summary=_library().summary.image(name, pixels, dataformats="NHWC"))
 
     def add_histogram(self, step: int, name: str, values: np.ndarray) -> None:
-        """Writes the distribution of those values that are finite."""
+        """Writes the distribution of the finite values."""
         values = values.astype(np.float64).ravel()
         values = values[np.isfinite(values)]
         if len(values):
             self._add(step, summary=_library().summary.histogram(name, values, _BINS))
 
     def close(self) -> None:
-        """Closes the file. A write that failed has already said so."""
+        """Closes the file. A failed write has already been reported."""
         if self._file is not None:
             with contextlib.suppress(OSError):
                 self._file.close()
@@ -78,7 +78,7 @@ class EventFile:
 
 @functools.cache
 def _library() -> Any:
-    """Keeps it from importing an installed PyTorch, whose CUDA libraries can displace JAX's."""
+    """Imports tensorboardX without PyTorch, whose CUDA libraries can displace JAX's."""
     hidden = "torch" not in sys.modules and "tensorboardX" not in sys.modules
     if hidden:
         sys.modules["torch"] = None  # type: ignore[assignment]  # This makes the import fail.

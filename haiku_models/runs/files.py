@@ -1,4 +1,4 @@
-"""Writing files whole or not at all, and as JSON that any parser reads."""
+"""Writing files atomically, and as JSON that any parser reads."""
 
 import contextlib
 import enum

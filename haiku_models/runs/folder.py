@@ -1,4 +1,4 @@
-"""The run folder: which files it has, whose they are, and who may write them."""
+"""The run folder: its files, the run that they belong to, and who may write them."""
 
 import contextlib
 import glob
@@ -27,7 +27,7 @@ class RunFolder:
     """The paths of one run. docs/runs.md describes each file.
 
     Attributes:
-      location: the folder or URL, as its user knows it.
+      location: the folder or URL, as the user gave it.
       path: the folder, or the local copy of a URL.
     """
 
@@ -110,8 +110,8 @@ class RunFolder:
         return "format_version" in stored and "identity" in stored
 
     def reserves(self, path: Path) -> bool:
-        """Whether a place is, or is inside, one that a run in this folder writes."""
-        return any(path.is_relative_to(own) for own in self._places())
+        """Whether a run in this folder writes `path`, or a folder that `path` is in."""
+        return any(path.is_relative_to(place) for place in self._run_paths())
 
     def sources(self) -> list[str]:
         """The paths of the data and of the user's code that the run's config names."""
@@ -130,7 +130,7 @@ class RunFolder:
         return [path for path in paths if path and isinstance(path, str)]
 
     def claim(self, config: Any, run_identity: Identity, *, restart: bool) -> None:
-        """Makes the folder this run's, unless it is another's. To `restart` sets that one aside."""
+        """Takes the folder for this run. Another run is refused, or with `restart` set aside."""
         if restart and (self.is_run() or self._has_lost_its_config()):
             self._set_aside()
         else:
@@ -139,7 +139,7 @@ class RunFolder:
         self.upload()
 
     def upload(self) -> None:
-        """Brings the run at a URL up to date. A folder always is."""
+        """Brings the run at a URL up to date. A local folder needs no upload."""
         if self._mirror is not None:
             self._mirror.upload()
 
@@ -149,7 +149,7 @@ class RunFolder:
             stores.require_local(f"{what}, outside a launch", self.location)
 
     def forget_ending(self) -> None:
-        """Removes what a finished run has, when it is about to train further."""
+        """Removes a finished run's results, when the run is about to train further."""
         for stale in (self.result, self.test_predictions, self.illustrations):
             if hosts.is_chief():
                 stale.unlink(missing_ok=True)
@@ -162,7 +162,7 @@ class RunFolder:
     def check_identity(self, given: Identity) -> None:
         """Refuses a folder that holds another run, or other files under this run's names."""
         if not self.config.exists():
-            clashing = [place.name for place in self._places() if place.exists()]
+            clashing = [place.name for place in self._run_paths() if place.exists()]
             if clashing:
                 raise UsageError(
                     f"{self.location}: holds {listing(clashing)} but no config.json, so it is "
@@ -201,8 +201,8 @@ class RunFolder:
         is_ours = "data_fingerprint" in (_json_object(self.environment) or {})
         return is_ours and _json_object(self.config) is None
 
-    def _places(self) -> list[Path]:
-        """Where a run writes, config.json last: it is what marks a run folder."""
+    def _run_paths(self) -> list[Path]:
+        """The paths that a run writes. config.json, which marks a run folder, is last."""
         return [
             self.result,
             self.test_predictions,
@@ -219,7 +219,7 @@ class RunFolder:
         ]
 
     def _written(self) -> list[Path]:
-        """What the run has written, and nothing that its user has put among that."""
+        """The files that the run has written, without any that the user has put among them."""
         folds = [RunFolder(path) for path in sorted(self.path.glob("fold-*"))]
         written = [entry for fold in folds if fold.is_run() for entry in fold._written()]
         for series in ("latest", "best", "best-eval_*"):
@@ -227,7 +227,7 @@ class RunFolder:
             written += [step for step in steps if _STEP.fullmatch(step.name)]
         written += self.tensorboard.glob("events.out.tfevents.*")
         written += self.tensorboard.glob("plugins/profile")
-        return written + [place for place in self._places() if place.is_file()]
+        return written + [place for place in self._run_paths() if place.is_file()]
 
     def _set_aside(self) -> None:
         """Moves the run's files to a numbered folder inside this one, where they still work."""

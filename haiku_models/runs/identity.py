@@ -47,7 +47,7 @@ def identify(
 
     Args:
       settings: the resolved config's plain values, by dotted key.
-      data: hashes of the data. One under a config key, such as "data.path", takes its place.
+      data: hashes of the data. A hash under a config key, such as "data.path", replaces its value.
       sources: hashes of the user's own source files, by name.
     """
     identity = redaction.settings(
@@ -63,10 +63,10 @@ def is_part(key: str) -> bool:
     return key not in _NOT_IDENTITY
 
 
-def insides(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Hashes the values that do not show what they hold, such as a schedule with its rate."""
+def opaque_values(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Hashes the values whose repr hides their content, such as a schedule's closure."""
     return {
-        _INSIDE + key: content(hashlib.sha256(repr(_opened(value, 0)).encode()).hexdigest())
+        _INSIDE + key: content(hashlib.sha256(repr(_contents(value, 0)).encode()).hexdigest())
         for key, value in settings.items()
         if " at 0x" in repr(value) and not isinstance(value, str)
     }
@@ -77,8 +77,8 @@ def notebook_code(hashes: Mapping[str, str]) -> dict[str, str]:
     return {f"{_INSIDE}class {name}": content(digest) for name, digest in hashes.items()}
 
 
-def _opened(value: Any, depth: int) -> Any:
-    """Only plain numbers and words count, and only near the top: the rest may be a cache."""
+def _contents(value: Any, depth: int) -> Any:
+    """Collects plain numbers and strings, and only near the top: the rest may be a cache."""
     held: Any = ()
     if isinstance(value, types.FunctionType):
         cells = [
@@ -93,7 +93,7 @@ def _opened(value: Any, depth: int) -> Any:
         held = list(getattr(value, "__dict__", {}).items())
     elif isinstance(value, int | float | str) or depth == 0:
         return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
-    return [_opened(item, depth + 1) for item in held] if depth < _DEEPEST else []
+    return [_contents(item, depth + 1) for item in held] if depth < _DEEPEST else []
 
 
 def short_hash(identity: Identity) -> str:
@@ -111,12 +111,12 @@ def differences(stored: Identity, given: Identity) -> list[str]:
 
 
 def changed_data(stored: Identity, data: Mapping[str, str]) -> list[str]:
-    """Names the keys whose data is not as the run had it."""
+    """Names the keys whose data has changed since the run was trained."""
     return [key for key, digest in data.items() if stored.get(key) != content(digest)]
 
 
 def edited_sources(stored: Identity, sources: Mapping[str, str]) -> list[str]:
-    """Names the user's source files that are not as the run had them."""
+    """Names the user's source files that have changed since the run was trained."""
     return [name for name, hash_ in sources.items() if stored.get(_SOURCE + name) != content(hash_)]
 
 

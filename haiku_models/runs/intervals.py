@@ -24,15 +24,16 @@ class Estimate(NamedTuple):
 def mean(values: Any, *, are_folds: bool = False) -> Estimate:
     """The mean of values [S, ...], with Student's interval.
 
-    Folds share most of their training rows, so theirs is widened after Nadeau and Bengio (2003).
+    Folds share most of their training rows, so their interval is wider (Nadeau and Bengio 2003).
     """
     values = np.asarray(values, float)
     if (count := len(values)) == 1:
         return Estimate(values[0], values[0] * np.nan, values[0] * np.nan)
-    variance = values.var(axis=0, ddof=1) * (1 / count + are_folds / (count - 1))
-    reach = scipy.special.stdtrit(count - 1, 0.975) * np.sqrt(variance)
+    overlap = 1 / (count - 1) if are_folds else 0
+    variance = values.var(axis=0, ddof=1) * (1 / count + overlap)
+    half_width = scipy.special.stdtrit(count - 1, 0.975) * np.sqrt(variance)
     centre = values.mean(axis=0)
-    return Estimate(centre, centre - reach, centre + reach)
+    return Estimate(centre, centre - half_width, centre + half_width)
 
 
 def difference(first: Sequence[float], second: Sequence[float]) -> Estimate:
@@ -63,12 +64,12 @@ def over_rows(statistic: Callable[[np.ndarray], float], count: int) -> Estimate:
     return _bootstrap([np.arange(count)], statistic, resamples)
 
 
-def of_metrics(each: Sequence[Mapping[str, Any]], *, are_folds: bool = False) -> dict[str, Any]:
+def of_metrics(runs: Sequence[Mapping[str, Any]], *, are_folds: bool = False) -> dict[str, Any]:
     """For result.json: the bounds of each metric that all of several seeds or folds have."""
-    names = [name for name in each[0] if all(own.get(name) is not None for own in each)]
+    names = [name for name in runs[0] if all(run.get(name) is not None for run in runs)]
     with np.errstate(invalid="ignore"):
-        found = {name: mean([own[name] for own in each], are_folds=are_folds) for name in names}
-    return {name: [float(own.lower), float(own.upper)] for name, own in found.items()}
+        means = {name: mean([run[name] for run in runs], are_folds=are_folds) for name in names}
+    return {name: [float(found.lower), float(found.upper)] for name, found in means.items()}
 
 
 def _bootstrap(groups: list[np.ndarray], statistic: Callable[..., Any], resamples: int) -> Estimate:

@@ -1,8 +1,8 @@
 """Keeping a second trainer out of a run folder, without letting a dead one keep anybody out.
 
-It is filelock's lease, which works between machines and on file systems without `flock`. The holder
-keeps touching the file. It is taken for dead at once if its process on this machine has ended, and
-otherwise once the file has stood still for a while. No two clocks are compared.
+The lock is filelock's lease, which works between machines and on file systems without `flock`. The
+holder keeps touching the file. A holder counts as dead at once if its process on this machine has
+ended, and otherwise once the file has been untouched for a while. No two clocks are compared.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ class Lock:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Holds it, or says who does."""
+        """Holds the lock, or raises an error that names the holder."""
         self._acquire()
         try:
             yield
@@ -38,11 +38,11 @@ class Lock:
             self.release()
 
     def release(self) -> None:
-        """Gives it up, so that no other machine has to wait. Any thread may call this."""
+        """Releases the lock, so that no other machine has to wait. Any thread may call this."""
         self._lease.release(force=True)
 
     def check(self) -> None:
-        """Stops a holder that was so long asleep or cut off that another has taken its place."""
+        """Stops a holder that was asleep or cut off for so long that another took the lock."""
         if not self._lease.is_locked:
             return
         owner = self._lease.owner
@@ -55,7 +55,7 @@ class Lock:
         raise RunError(f"{self._path.parent}: {cause}, so this process saves nothing more.")
 
     def is_in_use(self) -> bool:
-        """Whether it has a holder. One elsewhere counts as alive until it is seen to be still."""
+        """Whether the lock has a holder. A remote holder counts until it is seen to be dead."""
         if self._lease.is_locked:
             return True
         if self._last_beat() is None:

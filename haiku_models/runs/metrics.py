@@ -43,27 +43,29 @@ def section_of(mode: str) -> str:
 
 
 class MetricsLog:
-    """The metrics of one run. Threads and processes may share it; of hosts, the chief's writes.
+    """The metrics of one run. Threads and processes may share it. Only the chief host writes.
 
     A row that is already in the file, by step and names, is not written again. Timings go to
     a file of their own, so that metrics.jsonl is the same for every repeat of a run.
 
     Args:
-      folder: the run's.
-      unit: a name, and how many of it make a step. Rows then give it too, and curves go by it.
+      folder: the run folder.
+      unit: the name of a unit for curves to go by, and how many of that unit make a step.
+      by_value: whether a row with other values is a new row, as from an evaluator with other data.
     """
 
-    def __init__(self, folder: RunFolder, unit: tuple[str, int] | None = None) -> None:
+    def __init__(
+        self, folder: RunFolder, unit: tuple[str, int] | None = None, *, by_value: bool = False
+    ) -> None:
         self._folder = folder
         self._unit_name, self._unit_size = unit or ("", 1)
         self._lock = threading.Lock()
         self._written: set[tuple[int, int]] = set()
-        self._size = 0  # of the file, when `_written` was last true of it
+        self._size = 0  # of the file, when `_written` was last up to date
         self._events = EventFile(folder.tensorboard)
         self._error: OSError | None = None
         self._queues: list[collections.deque[dict[str, Any]]] = []
-        self.by_value = False
-        """Whether a row with other values is a new one, as from an evaluator with other data."""
+        self._by_value = by_value
         self.latest: dict[str, float] = {}
         """The newest value of each metric."""
 
@@ -77,8 +79,8 @@ class MetricsLog:
         if not hosts.is_chief():
             return
         with self._lock:
-            beside = (self._folder.seed_metrics, self._folder.timings)
-            for path in (self._folder.metrics, *filter(Path.exists, beside)):
+            others = (self._folder.seed_metrics, self._folder.timings)
+            for path in (self._folder.metrics, *filter(Path.exists, others)):
                 rows = [row for row in read_rows(path) if row["step"] <= step]
                 rows = [r for r in rows if keep_tests or not any(k.startswith("test/") for k in r)]
                 with files.replacing(path) as file:
@@ -100,14 +102,16 @@ class MetricsLog:
                         queue.append(dict(row))
                     self._events.add_scalars(int(step) * self._unit_size, found)
                     if _TIMING in found:
-                        _note(self._folder.timings, {"step": int(step), _TIMING: found[_TIMING]})
+                        _append_json(
+                            self._folder.timings, {"step": int(step), _TIMING: found[_TIMING]}
+                        )
             except OSError as error:  # jaxline's logging thread would swallow it.
                 self._error = error
 
     def write_seeds(self, step: int, metrics: Mapping[str, Sequence[float]]) -> None:
-        """Appends each seed's own values to seeds.jsonl. A step's last row counts."""
+        """Appends each seed's values to seeds.jsonl. A step's last row counts."""
         if hosts.is_chief():
-            _note(self._folder.seed_metrics, {"step": step, **metrics})
+            _append_json(self._folder.seed_metrics, {"step": step, **metrics})
 
     def write_images(self, step: int, images: Mapping[str, np.ndarray]) -> None:
         """Writes images, [H, W], [H, W, C] or [B, H, W, C], to TensorBoard."""
@@ -142,7 +146,8 @@ class MetricsLog:
             self._events.close()
 
     def _key(self, row: Mapping[str, Any]) -> tuple[int, int]:
-        return row["step"], hash(json.dumps(files.plain(row)) if self.by_value else frozenset(row))
+        content = json.dumps(files.plain(row)) if self._by_value else frozenset(row)
+        return row["step"], hash(content)
 
     def _append(self, row: Mapping[str, Any]) -> bool:
         self._folder.path.mkdir(parents=True, exist_ok=True)
@@ -154,7 +159,8 @@ class MetricsLog:
                 is_torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
                 start = b"\n" if is_torn else b""
             is_new = self._key(row) not in self._written
-            added = start + (json.dumps(files.plain(row)) + "\n").encode() * is_new
+            line = json.dumps(files.plain(row)) + "\n" if is_new else ""
+            added = start + line.encode()
             file.write(added)
         self._written.add(self._key(row))
         self._size = size + len(added)
@@ -162,7 +168,7 @@ class MetricsLog:
 
 
 class Writer:
-    """jaxline's `Writer` over a `MetricsLog`. Names with no section get `section`."""
+    """jaxline's `Writer`, with seeds and histograms. Names with no section get `section`."""
 
     def __init__(self, log: MetricsLog, section: str) -> None:
         self._log = log
@@ -172,14 +178,13 @@ class Writer:
         self._log.write(patches.host_step(global_step), self._named(scalars))
 
     def write_seeds(self, global_step: int, metrics: Mapping[str, Sequence[float]]) -> None:
-        """Not jaxline's: a value for each seed, where `write_scalars` has their mean."""
+        """Writes a value for each seed, where `write_scalars` has their mean."""
         self._log.write_seeds(global_step, self._named(metrics))
 
     def write_images(self, global_step: Any, images: Mapping[str, np.ndarray]) -> None:
         self._log.write_images(patches.host_step(global_step), self._named(images))
 
     def write_histograms(self, global_step: Any, arrays: Mapping[str, np.ndarray]) -> None:
-        """Not jaxline's."""
         self._log.write_histograms(patches.host_step(global_step), self._named(arrays))
 
     def _named(self, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -189,13 +194,13 @@ class Writer:
         }
 
 
-def _note(path: Path, row: Mapping[str, Any]) -> None:
+def _append_json(path: Path, row: Mapping[str, Any]) -> None:
     with path.open("a", encoding="utf-8") as file:
         file.write(json.dumps(files.plain(row)) + "\n")
 
 
 def numbers(metrics: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
-    """Yields each metric as one number, by name. Those in a dict get their path as their name."""
+    """Yields each metric as one number, by name. A nested metric is named by its path."""
     for name, value in metrics.items():
         if isinstance(value, Mapping):
             yield from numbers(value, f"{prefix}{name}/")
@@ -223,5 +228,5 @@ def mean_metrics(part: str, seeds: Sequence[Mapping[str, float]]) -> dict[str, f
 
 def by_seed(part: str, seeds: Sequence[Mapping[str, float]]) -> dict[str, list[float]]:
     """Each seed's value of the metrics that all seeds have."""
-    names = [name for name in seeds[0] if all(name in own for own in seeds)] if seeds else []
-    return {f"{part}/{name}": [np.asarray(own[name]).item() for own in seeds] for name in names}
+    names = [name for name in seeds[0] if all(name in seed for seed in seeds)] if seeds else []
+    return {f"{part}/{name}": [np.asarray(seed[name]).item() for seed in seeds] for name in names}

@@ -20,8 +20,8 @@ from haiku_models.errors import RunError, UsageError
 from haiku_models.hardware import hosts
 
 _TOKEN = ".trainer"
-_CHECKSUMS = "checksums.json"  # A checkpoint counts once it has this.
-# These say whose the files are, and that all are there.
+_CHECKSUMS = "checksums.json"  # A checkpoint is complete once it has this file.
+# Uploaded last, as they say which run the files belong to, and that all the files are there.
 _LAST = re.compile(r"(fold-\d+/)?(config|result)\.json")
 _STEP = re.compile(r"(set-aside/\d+/)?(fold-\d+/)?checkpoints/(latest|best|best-eval_[^/]*)/\d+/")
 _active: list["Mirror"] = []
@@ -37,8 +37,8 @@ class Mirror:
         self._lock = threading.Lock()
         self._token: bytes | None = None
         shutil.rmtree(path, ignore_errors=True)
-        self._found = store.download(path, whole if hosts.is_chief() else _described)
-        # What the store has, as it was here when it was last the same.
+        self._found = store.download(path, _complete if hosts.is_chief() else _without_checkpoints)
+        # For each of the store's files, the local file's stamp when the two were last equal.
         visible = (name for name in self._found if not _is_hidden(name))
         self._sent = dict.fromkeys(visible, (0, 0)) | self._stamps()
 
@@ -48,7 +48,7 @@ class Mirror:
         return self._token is not None
 
     def upload(self) -> None:
-        """Makes the store's folder what the copy is. The first call takes the run over."""
+        """Makes the store's folder equal to the working copy. The first call takes the run over."""
         with self._lock, self._store.explained("written", RunError):
             self._check_token()
             stamps = self._steady_stamps()
@@ -102,9 +102,9 @@ class Mirror:
         return stamps
 
     def _stamps(self) -> dict[str, tuple[int, int]]:
-        """The size and time of each file, but for locks and those that are being written."""
+        """The size and time of each file, except locks and files that are being written."""
         stamps = {}
-        for folder, _, names in os.walk(self.path):  # It passes over a folder that goes meanwhile.
+        for folder, _, names in os.walk(self.path):  # It skips a folder that has just vanished.
             for file in (Path(folder, name) for name in names):
                 name = file.relative_to(self.path).as_posix()
                 with contextlib.suppress(FileNotFoundError):
@@ -116,7 +116,7 @@ class Mirror:
 
 @contextlib.contextmanager
 def training_in(checkpoint_dir: str | None) -> Iterator[None]:
-    """Gives a URL a working copy for so long, and uploads it at the end. A path needs none."""
+    """Gives a URL a working copy, and uploads the copy at the end. A local path needs none."""
     url = stores.unwrapped(checkpoint_dir or "")
     if not stores.is_url(url):
         yield
@@ -142,7 +142,7 @@ def training_in(checkpoint_dir: str | None) -> Iterator[None]:
 
 
 def find(url: str) -> tuple[Path, Mirror | None]:
-    """Returns a run's place in its working copy, with that; or else a copy to read."""
+    """Returns a run's path in a working copy, with its `Mirror`; or else a read-only copy."""
     for mirror in _active:
         if f"{url}/".startswith(f"{mirror.url}/"):
             return mirror.path / url.removeprefix(mirror.url).lstrip("/"), mirror
@@ -152,7 +152,7 @@ def find(url: str) -> tuple[Path, Mirror | None]:
     return copy, None
 
 
-def whole(versions: stores.Versions) -> stores.Versions:
+def _complete(versions: stores.Versions) -> stores.Versions:
     """Leaves out hidden files, and the checkpoints whose upload or removal was cut short."""
 
     def is_cut_short(name: str) -> bool:
@@ -164,10 +164,12 @@ def whole(versions: stores.Versions) -> stores.Versions:
 
 
 def _present_run(versions: stores.Versions) -> stores.Versions:
-    return {n: version for n, version in whole(versions).items() if not n.startswith("set-aside/")}
+    return {
+        n: version for n, version in _complete(versions).items() if not n.startswith("set-aside/")
+    }
 
 
-def _described(versions: stores.Versions) -> stores.Versions:
+def _without_checkpoints(versions: stores.Versions) -> stores.Versions:
     """The other hosts get their checkpoint from the chief."""
     return {n: version for n, version in _present_run(versions).items() if not _STEP.match(n)}
 

@@ -13,7 +13,7 @@ _SWEEP_FILES = ("sweep.json", "trial.json", "winner.txt")
 
 
 def check(output: str | Path, run: str | None = None, inputs: Iterable[str] = ()) -> None:
-    """Refuses a place that is any run's, or that holds the `inputs` or what `run` was made from."""
+    """Refuses a path that belongs to any run, or holds the `inputs` or the sources of `run`."""
     stores.require_local("--output", output)
     path = Path(output).expanduser().resolve()
     for folder in map(RunFolder, path.parents):

@@ -8,24 +8,28 @@ from ml_collections import ConfigDict
 
 logger = logging.getLogger(__name__)
 
-_USUAL_START, _USUAL_STEPS = 10, 5
+_DEFAULT_START = 10
+_DEFAULT_STEPS = 5
 
 
 def window(config: ConfigDict) -> tuple[int, int] | None:
-    """How many steps are done when recording starts and when it stops, if it is asked for."""
-    start, steps = config.get("profile_start"), config.get("profile_steps")
+    """The steps at which recording starts and stops, if a profile is asked for."""
+    start = config.get("profile_start")
+    steps = config.get("profile_steps")
     if start is None and steps is None:
         return None
-    start = _USUAL_START if start is None else start
-    return start, start + (steps or _USUAL_STEPS)
+    start = _DEFAULT_START if start is None else start
+    return start, start + (steps or _DEFAULT_STEPS)
 
 
 class Profiler:
     """Records the config's `window` into `folder`, as it is told how many steps are done."""
 
     def __init__(self, config: ConfigDict, folder: Path) -> None:
-        self._window, self._last_step = window(config), config.training_steps or 2**31
-        self._folder, self._is_on = folder, False
+        self._window = window(config)
+        self._last_step = config.training_steps or 2**31
+        self._folder = folder
+        self._is_on = False
 
     def begin(self, step: int) -> None:
         """Call it before the first step of a launch."""

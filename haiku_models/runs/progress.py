@@ -4,7 +4,6 @@ import logging
 import sys
 import time
 from pathlib import Path
-from types import TracebackType
 from typing import Self
 
 import rich.console
@@ -49,12 +48,7 @@ class Progress:
             self._bar.start()
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         if self._has_bar:
             self._bar.stop()
 

@@ -26,7 +26,9 @@ from haiku_models.runs.trees import Nested
 
 logger = logging.getLogger(__name__)
 
-_ARRAYS, _VALUES, _CHECKSUMS = "arrays", "values.json", "checksums.json"
+_ARRAYS = "arrays"
+_VALUES = "values.json"
+_CHECKSUMS = "checksums.json"
 _TEMPORARY = ".temporary-"
 _PLAIN_PATH = re.compile(r"(?!.*\.__lock)[A-Za-z0-9_./-]+")
 
@@ -52,7 +54,7 @@ class Series:
         self._keep = keep
         self._worker = concurrent.futures.ThreadPoolExecutor(1, "checkpoint-writer")
         self._pending: concurrent.futures.Future[None] | None = None
-        self._whole_step: int | None = None  # what this object has itself written or verified
+        self._verified_step: int | None = None  # the last step that this object wrote or verified
 
     def steps(self) -> list[int]:
         """The steps that have a checkpoint, oldest first."""
@@ -61,17 +63,17 @@ class Series:
     def save(self, step: int, tree: Nested) -> None:
         """Starts to write `tree`, whose arrays must be NumPy's and must not change afterwards.
 
-        It first waits for the save before it, and raises that one's error if it failed.
+        It first waits for the previous save, and raises that save's error if it failed.
         """
         self.wait()
-        if step != self._whole_step:
+        if step != self._verified_step:
             _library()  # Threads that import at once may each see the other's modules half made.
             self._pending = self._worker.submit(self._write, step, tree)
 
     def outdate(self) -> None:
         """Lets the next save replace the newest checkpoint, even at the same step."""
         self.wait()
-        self._whole_step = None
+        self._verified_step = None
 
     def check(self) -> None:
         """As `wait`, but only if the save has ended."""
@@ -80,7 +82,8 @@ class Series:
 
     def wait(self) -> None:
         """Waits for the save in progress, and raises its error if it failed."""
-        pending, self._pending = self._pending, None
+        pending = self._pending
+        self._pending = None
         if pending is not None and (error := pending.exception()):
             if isinstance(error, RunError):
                 raise error
@@ -107,7 +110,7 @@ class Series:
                 continue
             for problem in damaged.values():
                 logger.warning("%s. Using the checkpoint of step %d.", problem, steps[-1])
-            self._whole_step = steps[-1]
+            self._verified_step = steps[-1]
             return steps[-1], tree
         problems = "; ".join(damaged.values()) or f"{self.path} holds no checkpoint"
         raise RunError(f"{problems}. {advice}")
@@ -122,12 +125,12 @@ class Series:
             self._discard([step] if step in self.steps() else [])
             new.rename(self.path / str(step))
             _sync(self.path)
-            self._whole_step = step
+            self._verified_step = step
             # Later steps are from a past that this run has left: it resumed from before them.
             kept = [other for other in self.steps() if other <= step][-self._keep :]
             for other in set(self.steps()) - set(kept):
                 with _locked(self.path / str(other), fcntl.LOCK_EX | fcntl.LOCK_NB) as is_unread:
-                    # One that is being read is left for the next save to clear.
+                    # A checkpoint that is being read is left for the next save to clear.
                     self._discard([other] if is_unread or other > step else [])
         finally:
             self._clear_temporary()
@@ -145,7 +148,7 @@ class Series:
 
 @functools.cache
 def _library() -> Any:
-    """Imports Orbax, for which a launch need not wait."""
+    """Imports Orbax on first use, so that a launch need not wait for it."""
     with warnings.catch_warnings():  # Its annotations name classes that JAX 0.12 has deprecated.
         warnings.filterwarnings("ignore", category=DeprecationWarning, module="orbax")
         import orbax.checkpoint as ocp
@@ -157,8 +160,8 @@ def _orbax() -> Any:
     ocp = _library()
     options = {}
     if hosts.count() > 1:
-        own = jax.process_index()
-        options["multiprocessing_options"] = ocp.options.MultiprocessingOptions(own, {own})
+        process = jax.process_index()
+        options["multiprocessing_options"] = ocp.options.MultiprocessingOptions(process, {process})
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options), **options)
 
 
@@ -167,7 +170,7 @@ def _plain_name(folder: Path) -> Iterator[Path]:
     """Yields a path to `folder` that Orbax takes literally.
 
     It reads brackets and stars as a pattern, a backslash as a separator and "gs:" as a bucket, and
-    then saves, without a word, what it cannot load.
+    then silently saves what it cannot load.
     """
     folder = folder.resolve()
     if _PLAIN_PATH.fullmatch(str(folder)):
@@ -193,7 +196,7 @@ def _restore(arrays: Path) -> Nested:
 
 @contextlib.contextmanager
 def _locked(folder: Path, kind: int) -> Iterator[bool]:
-    """Yields False if another has a lock in the way. Without locks, a reader has to try again."""
+    """Yields False if another process holds the lock. With no locks, a reader has to try again."""
     with contextlib.ExitStack() as stack:
         is_free = True
         try:
@@ -205,7 +208,8 @@ def _locked(folder: Path, kind: int) -> Iterator[bool]:
 
 
 def _write_content(folder: Path, tree: Nested) -> None:
-    arrays, values = [], []
+    arrays = []
+    values = []
     for path, leaf in trees.items(tree):
         if not isinstance(leaf, np.ndarray | np.generic):
             values.append({"path": path, "value": leaf})
@@ -225,7 +229,7 @@ def _write_content(folder: Path, tree: Nested) -> None:
 
 
 def _read(folder: Path) -> Nested:
-    """Verifies every file first: Orbax by itself would restore a flipped bit without a word."""
+    """Verifies every file first: Orbax by itself would silently restore a flipped bit."""
     checksums = json.loads((folder / _CHECKSUMS).read_text(encoding="utf-8"))
     for name, expected in checksums.items():
         if _sha256(folder / name) != expected:

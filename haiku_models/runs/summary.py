@@ -26,7 +26,8 @@ def opening(result: Mapping[str, Any]) -> str:
     which = f"Validation chose the weights of step {result['step']:,}"
     for several in {"seeds", "folds"} & {*result}:
         which = f"Means over {len(result[several])} {several}"
-        which += ", with 95% intervals" * ("intervals" in result)
+        if "intervals" in result:
+            which += ", with 95% intervals"
     return f"{ending} {result['last_step']:,} steps. {which}"
 
 
@@ -42,9 +43,9 @@ def table(result: Mapping[str, Any]) -> list[list[str]]:
     unit = next((unit for name, unit in _UNITS.items() if f"{part}/{name}" in metrics), "rows")
     rows = [[part if count is None else f"{part} ({count:,.0f} {unit})", "model", *baselines]]
     for name in names[:_MOST_LINES]:
-        own = with_interval(metrics[name], *result.get("intervals", {}).get(name, (None, None)))
+        value = with_interval(metrics[name], *result.get("intervals", {}).get(name, (None, None)))
         others = (number(baseline.get(name)) for baseline in baselines.values())
-        rows.append([name.removeprefix(f"{part}/"), own, *others])
+        rows.append([name.removeprefix(f"{part}/"), value, *others])
     return rows
 
 

@@ -16,7 +16,7 @@ KeyPath = tuple[str, ...]
 
 
 def to_nested(tree: Any) -> Nested:
-    """Turns every container of a pytree into a dict. Those with no leaves are left out."""
+    """Turns every container of a pytree into a dict. Containers with no leaves are left out."""
     leaves, _ = jax.tree.flatten_with_path(tree)
     return from_items([(_names(path), leaf) for path, leaf in leaves])
 
@@ -38,12 +38,6 @@ def from_nested(template: Any, stored: Mapping[str, Any]) -> Any:
             "Use the code that wrote it, or start afresh with --restart."
         )
     return jax.tree.unflatten(structure, [found[path] for path in shapes])
-
-
-def is_nested(tree: Any) -> bool:
-    """Whether `to_nested` loses nothing of a pytree's containers."""
-    structures: list[Any] = [jax.tree.structure(form) for form in (tree, to_nested(tree))]
-    return bool(structures[0] == structures[1])
 
 
 def items(nested: Mapping[str, Any], prefix: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:

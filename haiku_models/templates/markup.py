@@ -1,4 +1,4 @@
-"""Pages that load and run nothing, from Jinja templates. Whatever is not `Html` is escaped."""
+"""Self-contained pages without scripts, from Jinja templates. All but `Html` is escaped."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""The task of a user's own `GradientExperiment`, of which only `forward` and `loss` are known.
+"""The task of a user's `GradientExperiment`, of which only `forward` and `loss` are known.
 
 Axes: N examples.
 """
@@ -30,7 +30,7 @@ _NUMPY = (".npy", ".npz")
 
 
 class ArrayTask(Task):
-    """Predicts and exports the outputs of the seed that validated best: they may have no mean."""
+    """Predicts and exports with the seed that validated best: arbitrary outputs have no mean."""
 
     REQUIRED_HOOKS = ("forward", "loss", "validate")
 
@@ -68,10 +68,12 @@ class ArrayTask(Task):
                 f'{path}: expected an .npz file with a batch\'s arrays: "inputs", and what else '
                 f"`loss` reads. For other files, define {self._name}.test_on."
             )
-        each = [self._mapped(self._row_losses, best.weights, batch) for best in best_checkpoints]
+        by_seed = [
+            self._map_examples(self._row_losses, best.weights, batch) for best in best_checkpoints
+        ]
         return [
             {"loss": totals.sum(dtype=float) / weights.sum(dtype=float), "count": len(totals)}
-            for totals, weights in each
+            for totals, weights in by_seed
         ]
 
     def exportable(self, best_checkpoints: Checkpoints) -> Exportable:
@@ -81,7 +83,7 @@ class ArrayTask(Task):
     def _predict_table(
         self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str]
     ) -> Predictions:
-        """The inputs [N, columns] are all its columns but those that are kept."""
+        """The inputs [N, columns] are all the table's columns, except those in `keep`."""
         table = files.read_table(path, ReadOptions(keep_rows=True))
         kept = table.columns_named("--keep", keep)
         rows = numeric.read(path, [name for name in table.names if name not in kept], keep)
@@ -91,7 +93,7 @@ class ArrayTask(Task):
 
     def _outputs(self, best_checkpoints: Checkpoints, inputs: PyTree) -> PyTree:
         weights = self.best_weights(best_checkpoints)
-        return self._mapped(self.runner.outputs, weights, inputs)
+        return self._map_examples(self.runner.outputs, weights, inputs)
 
     def _row_losses(self, weights: Weights, batch: PyTree) -> tuple[jax.Array, jax.Array]:
         """Each row's weighted sum of losses, and the sum of its weights."""
@@ -102,7 +104,7 @@ class ArrayTask(Task):
         axes = tuple(range(1, values.ndim))
         return (jnp.where(mask > 0, values, 0) * mask).sum(axes), mask.sum(axes)
 
-    def _mapped(self, function: Any, weights: Weights, given: PyTree) -> PyTree:
+    def _map_examples(self, function: Any, weights: Weights, given: PyTree) -> PyTree:
         shapes = jax.tree.map(lambda array: f"{array.dtype}{list(array.shape)}", given)
         leaves = jax.tree.leaves(given)
         counts = {array.shape[:1] for array in leaves}

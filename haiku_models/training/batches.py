@@ -37,7 +37,7 @@ class Interaction(abc.ABC):
 
     @abc.abstractmethod
     def restore(self, snapshot: Mapping[str, Any], newest: NewestWeights) -> None:
-        """Takes up a `snapshot`, just before the next batch is asked for."""
+        """Restores a `snapshot`, just before the next batch is asked for."""
 
 
 BatchSource = Callable[[int], PyTree] | Interaction
@@ -107,7 +107,8 @@ class Batches:
     def read(self, step: int) -> PyTree:
         """Returns a step's batch [S, rows, ...] from a stream or a function; otherwise None."""
         if step == 0 and self._peeked is not None:  # A source is asked for each step only once.
-            batch, self._peeked = self._peeked, None
+            batch = self._peeked
+            self._peeked = None
             return batch
         if not callable(self.from_host):
             return None

@@ -1,6 +1,6 @@
-"""Catching a loss that sets each row's output against every row's target, as [B, 1] minus [B] does.
+"""Catching a loss that pairs each row's output with every row's target, as [B, 1] - [B] does.
 
-Its result may have the right shape again, after a mean. So its jaxpr is searched for an operation
+After a mean, the result may have the right shape again. So the jaxpr is searched for an operation
 between a column and a row of the batch, of which one comes from the outputs and the other does not.
 A ranking loss pairs outputs with outputs, and targets with targets, and is left alone.
 """
@@ -25,8 +25,8 @@ class _Value(NamedTuple):
 
 
 def check(loss: Callable[..., Any], outputs: PyTree, batch: PyTree, rows: int) -> None:
-    """Refuses a `loss` of `outputs` and `batch`, of so many `rows`, that broadcasts over rows."""
-    for size in (_UNUSUAL_ROWS, rows):  # It may be written for one size of batch.
+    """Refuses a `loss` that broadcasts over the `rows` of `outputs` and `batch`."""
+    for size in (_UNUSUAL_ROWS, rows):  # The loss may be written for one batch size.
         shapes = _resized((outputs, batch), rows, size)
         if size == 1 or (jaxpr := _traced(loss, shapes, "allow")) is None:
             continue
@@ -64,7 +64,11 @@ def _crossings(jaxpr: core.Jaxpr, inputs: Sequence[_Value], rows: int) -> Iterat
     for equation in jaxpr.eqns:
         operands = [_value_of(atom, known, rows) for atom in equation.invars]
         columns, lines = (
-            {"outputs" in own.sources for own in operands if own.axis == axis and own.sources}
+            {
+                "outputs" in operand.sources
+                for operand in operands
+                if operand.axis == axis and operand.sources
+            }
             for axis in (0, 1)
         )
         inner = equation.params.get("jaxpr")
@@ -72,7 +76,7 @@ def _crossings(jaxpr: core.Jaxpr, inputs: Sequence[_Value], rows: int) -> Iterat
             yield from _crossings(inner.jaxpr, operands, rows)
         elif columns and lines and columns != lines and equation.primitive.name != "dot_general":
             yield equation.primitive.name
-        result = _Value(frozenset().union(*(own.sources for own in operands)))
+        result = _Value(frozenset().union(*(operand.sources for operand in operands)))
         if equation.primitive.name == "broadcast_in_dim":
             result = result._replace(axis=_kept_axis(equation, rows))
         known |= dict.fromkeys(equation.outvars, result)

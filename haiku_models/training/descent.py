@@ -29,14 +29,14 @@ class TrainState(NamedTuple):
 
 @dataclasses.dataclass
 class GradientDescent(learner.Learner):
-    """With a moving average and loss scaling.
+    """Gradient descent, with a moving average of the weights, and loss scaling for float16.
 
     Attributes:
-      config: the experiment's.
+      config: the experiment's settings.
       objective: the model and its loss.
       with_batch: calls a function on a drawn batch, once that is packed and augmented.
-      make_optimizer: an experiment's `make_optax_optimizer`.
-      after_descent: an experiment's.
+      make_optimizer: makes each step's optax optimiser.
+      after_descent: changes the weights after each step.
       all_hyperparameters: returns `ctx.hyper`'s values, for the optimiser's first state.
     """
 
@@ -71,14 +71,14 @@ class GradientDescent(learner.Learner):
     def update(self, state: State, batch: PyTree, ctx: Context) -> tuple[State, Metrics]:
         old: TrainState = state.shared
         scaler = _scaler(old)
-        whole = self._with_row_state(state)
-        metrics, grads, model_state = self._loss_and_grads(whole, batch, ctx, scaler)
+        with_rows = self._with_row_state(state)
+        metrics, grads, model_state = self._loss_and_grads(with_rows, batch, ctx, scaler)
         row_state, model_state = self.objective.split_state(model_state)
 
         def value_and_grad(params: PyTree) -> tuple[jax.Array, PyTree]:
-            moved = whole._replace(params=whole.params | params)
-            found, moved_grads, _ = self._loss_and_grads(moved, batch, ctx, scaler)
-            return found["loss"], moved_grads
+            moved = with_rows._replace(params=with_rows.params | params)
+            moved_metrics, moved_grads, _ = self._loss_and_grads(moved, batch, ctx, scaler)
+            return moved_metrics["loss"], moved_grads
 
         rate = schedule.learning_rate(ctx)
         params, opt_state = optimizers.step(

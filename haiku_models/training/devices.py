@@ -1,6 +1,6 @@
 """Choosing the devices of a run, and moving arrays to and from them.
 
-On the devices, every leaf has a leading device axis, as `jax.pmap` wants. On the host none has.
+On the devices, every leaf has a leading device axis, as `jax.pmap` wants. On the host, no leaf has.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ MAX_CPU_DEVICES = 64
 def request(count: int | None, platform: str | None = None) -> Sequence[Any]:
     """Starts JAX, with `count` CPU devices if it has no accelerator, and returns local devices.
 
-    It refuses to go on without a `platform` that is asked for, here or by JAX_PLATFORMS.
+    It refuses to go on if `platform`, or the one that JAX_PLATFORMS names, is not usable.
     """
     require(count is None or count >= 1, "--devices", "1 or more", count)
     if not patches.jax_has_started():
@@ -56,7 +56,7 @@ def require_division(batch_size: int, accumulation_steps: int, count: int) -> No
 
 
 def described(array: Any, sharding: jax.NamedSharding, shape: Sequence[int] = ()) -> Any:
-    """What stands for a host array, or one like it of another `shape`, on planned devices."""
+    """The shape and dtype that stand for a host array on planned devices."""
     dtype = jax.dtypes.canonicalize_dtype(np.result_type(array))
     return jax.ShapeDtypeStruct(shape or np.shape(array), dtype, sharding=sharding)
 
@@ -65,7 +65,7 @@ class Devices:
     """The devices that share a run's batch, host after host.
 
     Args:
-      devices: JAX's own.
+      devices: JAX's devices.
       is_planned: whether a program is only compiled for them. Nothing is then put on them, and
         shapes stand for the arrays that would be.
     """
@@ -127,13 +127,13 @@ class Devices:
         return jax.lax.axis_index(AXIS) if self.num_shards > 1 else 0
 
     def create(self, function: Callable[..., PyTree], *arguments: Any) -> PyTree:
-        """Returns what a function that runs once makes, on the host."""
+        """Runs a function once, and returns its result on the host."""
         # Full optimisation would triple the wait, for the same result.
         once = jax.jit(function, compiler_options={"xla_backend_optimization_level": 1})
         return jax.device_get(once(*arguments))
 
     def usable(self, stored: PyTree) -> PyTree:
-        """Inside `pmap`, the arrays of what `replicate`, `split` or `put_weights` has stored."""
+        """Inside `pmap`, unwraps what `replicate`, `split` or `put_weights` has stored."""
         return stored
 
     def stored_like(self, stored: PyTree, tree: PyTree) -> PyTree:
@@ -151,21 +151,21 @@ class Devices:
         return jax.device_put(tree, self._whole)
 
     def put_weights(self, weights: PyTree) -> PyTree:
-        """As `put_whole`, for arrays that may be too large for that. It puts none twice."""
+        """As `put_whole`, for arrays that may be too large for that. None is copied twice."""
         return self.put_whole(weights)
 
     def replicate(self, tree: PyTree) -> PyTree:
-        """Gives each device its own copy of a host tree, which it may donate."""
+        """Gives each device a separate copy of a host tree, which it may donate."""
         count = len(self._local)
         return self._put(jax.tree.map(lambda x: np.broadcast_to(x, (count, *np.shape(x))), tree))
 
     def split(self, tree: PyTree, axis: int = 0) -> PyTree:
         """Gives each device an equal share of a host tree's `axis`."""
 
-        def own(leaf: np.ndarray) -> np.ndarray:
+        def host_share(leaf: np.ndarray) -> np.ndarray:
             return leaf[(slice(None),) * axis + (self.share(leaf.shape[axis]),)]
 
-        return self.split_share(jax.tree.map(own, tree), axis)
+        return self.split_share(jax.tree.map(host_share, tree), axis)
 
     def split_share(self, tree: PyTree, axis: int = 0) -> PyTree:
         """As `split`, of a tree that has only this host's `share`."""
@@ -184,8 +184,8 @@ class Devices:
 
     def join(self, tree: PyTree, axis: int = 0) -> PyTree:
         """The inverse of `split`. Every host gets the whole."""
-        own = jax.tree.map(lambda leaf: np.concatenate(np.array(leaf), axis), tree)
-        return own if self.hosts == 1 else jax.tree.map(lambda x: hosts.joined(x, axis), own)
+        local = jax.tree.map(lambda leaf: np.concatenate(np.array(leaf), axis), tree)
+        return local if self.hosts == 1 else jax.tree.map(lambda x: hosts.joined(x, axis), local)
 
     def _put(self, tree: PyTree) -> PyTree:
         if self.is_planned:

@@ -15,14 +15,14 @@ Function = Callable[[Weights, PyTree], PyTree]
 
 
 class ExampleMapper:
-    """Applies functions of weights and a batch to every example, and keeps each one compiled.
+    """Applies functions of (weights, batch) to every example, and caches their compilations.
 
     The last batch is padded and its padding cut off again, and results come to the host for each
     example. So there is no mask to get wrong, and no collective to entangle with a trainer's.
 
     Args:
-      devices: those to divide a batch over.
-      precision: the run's.
+      devices: to divide a batch over.
+      precision: the run's precision.
       batch_size: the most examples to evaluate at once.
     """
 
@@ -33,7 +33,7 @@ class ExampleMapper:
         self._compiled: dict[Function, Any] = {}
 
     def upload(self, weights: Weights) -> Weights:
-        """Puts weights on the devices once, for many calls of `map`, which alone can use them."""
+        """Puts weights on the devices once, for many calls of `map`. Only `map` can use them."""
         with self._precision.scope():
             return self.devices.put_weights(weights)
 

@@ -28,6 +28,7 @@ from haiku_models.training.batches import Batches, BatchSource, TrainingSet
 from haiku_models.training.devices import Devices
 from haiku_models.training.evaluation import ExampleMapper
 from haiku_models.training.learner import Learner
+from haiku_models.training.pacing import Pacing
 from haiku_models.training.precision import Precision
 from haiku_models.training.program import Program, Sampler
 from haiku_models.training.selection import Checkpoint, Checkpoints, Selection
@@ -63,7 +64,7 @@ class Experiment(jaxline_experiment.AbstractExperiment):
     """
 
     TIES_GO_TO_LATER: ClassVar[bool] = False
-    """Whether, of weights with equal validation scores, the later count as the best."""
+    """Whether later weights replace the best weights when their validation scores are equal."""
     VALIDATIONS_A_RUN: int = 50
     """How many validations there are, unless the config gives an interval."""
 
@@ -164,14 +165,14 @@ class Experiment(jaxline_experiment.AbstractExperiment):
         return self.task.training_set.stream
 
     def sampler(self) -> Sampler | None:
-        """Returns data for the devices that is no array of rows, with a way to draw a batch."""
+        """Returns data for the devices that is not an array of rows, with a way to draw a batch."""
         return self.task.training_set.sampler
 
     def batch_source(self) -> BatchSource | None:
         """Returns a function that makes each step's batch on the host, one step after another.
 
         It returns arrays [batch_size, ...] for all seeds, or [seeds, batch_size, ...]. The rows may
-        be only those of `devices.share(batch_size)`.
+        be only this host's, `devices.share(batch_size)`.
         """
         return self.task.training_set.source
 
@@ -225,23 +226,16 @@ class Experiment(jaxline_experiment.AbstractExperiment):
         self, config: ConfigDict, state: Any, periodic_actions: Sequence[Any], writer: Any = None
     ) -> None:
         """Takes many steps a dispatch, with the same result as `step` would give."""
-        goes_on = functools.partial(self.should_run_step, config=config)
-        self.trainer.loop(
-            config,
-            state,
-            periodic_actions,
-            writer,
-            self._validation(),
-            self.training_steps,
-            goes_on,
-        )
+        pacing = Pacing(config, self.validation_interval, self.training_steps)
+        should_run = functools.partial(self.should_run_step, config=config)
+        self.trainer.loop(state, periodic_actions, writer, self._validation(), pacing, should_run)
 
     def should_run_step(self, global_step: int, config: ConfigDict) -> bool:
-        """Whether the run goes on after so many steps."""
+        """Whether the run goes on after `global_step` steps."""
         return global_step < self.training_steps and not self.trainer.has_stopped_early
 
     def evaluate(self, *, global_step: Any, rng: Any = None, writer: Any = None) -> dict[str, Any]:
-        """Returns the validation metrics of the present weights."""
+        """Returns the validation metrics of the current weights."""
         validated = self.trainer.validate(patches.host_step(global_step), self.validate)
         return mean_metrics("validation", [checkpoint.metrics for checkpoint in validated])
 
@@ -250,7 +244,7 @@ class Experiment(jaxline_experiment.AbstractExperiment):
         return self.trainer.snapshot() | {"horizon": self.horizon}
 
     def restore_from_snapshot(self, snapshot_state: Mapping[str, Any]) -> None:
-        """Takes up a snapshot from any number of devices."""
+        """Restores a snapshot from any number of devices."""
         self._first_horizon = int(snapshot_state["horizon"])
         self.trainer.restore(migrate.snapshot(snapshot_state, self.config))
 
@@ -355,7 +349,7 @@ class Experiment(jaxline_experiment.AbstractExperiment):
             return jax.eval_shape(lambda: self.weights(self.init(jax.random.key(0)).shared))
 
     def prepare_training(self) -> None:
-        """Reads the data and makes the learner, so that whatever is wrong with them shows now."""
+        """Reads the data and makes the learner, so that their errors are raised now."""
         _ = self.batches, self.learner
         if self.task.start and type(self.learner).start_from is Learner.start_from:
             raise UsageError(
@@ -370,7 +364,7 @@ class Experiment(jaxline_experiment.AbstractExperiment):
         return len(owners) > 1
 
     def eval_copy(self) -> Self:
-        """Returns an experiment that shares this one's data, but has a trainer of its own."""
+        """Returns an experiment that shares this one's data, but has a separate trainer."""
         evaluator = copy.copy(self)
         evaluator.mode = "eval"
         evaluator.__dict__.pop("trainer", None)
@@ -393,9 +387,8 @@ class Experiment(jaxline_experiment.AbstractExperiment):
                 vars(self)[part].close()
 
     def _required_hooks(self) -> list[str]:
-        has_learner = self.overrides("make_learner")
-        rule = [] if has_learner else ["init", "update", "weights"]
-        return sorted([*rule, *self.task.REQUIRED_HOOKS])
+        learning = [] if self.overrides("make_learner") else ["init", "update", "weights"]
+        return sorted([*learning, *self.task.REQUIRED_HOOKS])
 
     def _validation(self) -> Validation:
         return Validation(self.validation_interval, self.validate, self.write_summaries)

@@ -44,12 +44,12 @@ class Learner:
 
 
 def merged(fresh: Weights, given: Weights) -> Weights:
-    """Returns `fresh` with the arrays that are `given` in place of its own, in its own types."""
+    """Returns `fresh` with the `given` arrays merged in, and cast to the dtypes of `fresh`."""
     return cast_like(Weights(*map(hk.data_structures.merge, fresh, given)), fresh)
 
 
 def cast_like(given: Weights, fresh: Weights) -> Weights:
-    """Returns the `given` weights in the types of the `fresh` ones."""
+    """Returns the `given` weights in the dtypes of `fresh`."""
     return jax.tree.map(lambda new, old: new.astype(old.dtype), given, fresh)
 
 

@@ -64,7 +64,7 @@ class Objective:
         return policy.cast_to_output(outputs), state | given
 
     def split_state(self, state: PyTree) -> tuple[PyTree, PyTree]:
-        """Divides Haiku state into that of rows, and the rest."""
+        """Splits Haiku state into the row state and the rest."""
         row_state = {name: arrays for name, arrays in state.items() if self.has_row_state(name)}
         rest = {name: arrays for name, arrays in state.items() if name not in row_state}
         return row_state, rest
@@ -82,9 +82,9 @@ class Objective:
         norm_axis = AXIS if self.synchronises_norms else None
 
         def scaled_loss(params: PyTree, state: PyTree, part: PyTree, rows: jax.Array) -> Any:
-            whole = Weights(weights.params | params, state)
+            all_weights = Weights(weights.params | params, state)
             with dropout.global_rows(rows), norms.synchronised(norm_axis):
-                outputs, state = self.apply(whole, ctx.key, part["inputs"], True)
+                outputs, state = self.apply(all_weights, ctx.key, part["inputs"], True)
             broadcasting.check(self.loss, outputs, part, len(rows))
             values, mask = _as_loss(self.loss(outputs, part), len(rows))
             # Means over the part keep float16 in range. All parts are the same size, so the ratio
@@ -101,8 +101,8 @@ class Objective:
             return (state, (grads, means)), (row_state, measured)
 
         def add_part(carry: PyTree, part: PyTree) -> tuple[PyTree, PyTree]:
-            (state, sums), own = one_part(carry[0], *part)
-            return (state, optax.tree.add(carry[1], sums)), own
+            (state, sums), outputs = one_part(carry[0], *part)
+            return (state, optax.tree.add(carry[1], sums)), outputs
 
         row_state, state = self.split_state(weights.state)
         if steps == 1:

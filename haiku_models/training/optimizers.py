@@ -11,7 +11,7 @@ from haiku_models.config import optax_names
 from haiku_models.errors import UsageError, check_choice, require
 from haiku_models.training.state import PyTree
 
-_SPARED_NAMES = frozenset(
+_NO_DECAY_NAMES = frozenset(
     {"b", "bias", "offset", "scale", "threshold", "frequencies", "r_w_bias", "r_r_bias", "w_logvar"}
 )
 
@@ -63,7 +63,7 @@ def check(optimizer: ConfigDict) -> None:
 
 
 def hyperparameters(optimizer: ConfigDict) -> dict[str, float]:
-    """Returns the values that `from_config` reads from `hyper`, but for "clip_norm"."""
+    """Returns the values that `from_config` reads from `hyper`, except "clip_norm"."""
     return {key: optimizer[key] for key in _SHARED_KEYS[1:] if optimizer[key] is not None}
 
 
@@ -72,11 +72,11 @@ def from_config(
 ) -> optax.GradientTransformation:
     """With the config's `optimizer` section bound, this is a `Factory`."""
     function = optax_names.optimizers()[optimizer.name]
-    schedules_own = optax_names.parameters(optax_names.schedules().get(optimizer.schedule))
+    schedule_arguments = optax_names.parameters(optax_names.schedules().get(optimizer.schedule))
     arguments = {
         name: value
         for name, value in optax_names.given(function, optimizer).items()
-        if name not in (*_SHARED_KEYS, *schedules_own)
+        if name not in (*_SHARED_KEYS, *schedule_arguments)
     }
     if optimizer.name in _OPTIMIZERS and not arguments:
         return build(optimizer.name, hyper, learning_rate)
@@ -88,7 +88,7 @@ def from_config(
 
 
 def build(name: str, hyper: Hyper, learning_rate: Any) -> optax.GradientTransformation:
-    """One of those that recipes use, whose states have the layout that checkpoints hold."""
+    """Builds one of the recipes' optimisers. Checkpoints depend on the layout of its state."""
     return optax.chain(_clipping(hyper), *_OPTIMIZERS[name](hyper), optax.scale(-learning_rate))
 
 
@@ -101,12 +101,12 @@ def step(
     optimizer: optax.GradientTransformation,
     params: PyTree,
     opt_state: optax.OptState,
-    found: tuple[jax.Array, PyTree],
+    evaluated: tuple[jax.Array, PyTree],
     value_and_grad: Callable[[PyTree], tuple[jax.Array, PyTree]],
 ) -> tuple[PyTree, optax.OptState]:
-    """Returns the next `params` and `opt_state`, given what `value_and_grad` has `found` here.
+    """Returns the next `params` and `opt_state`, given the loss and gradients at `params`.
 
-    Only an optimiser that searches along a line calls that function again.
+    Only an optimiser with a line search calls `value_and_grad` again.
     """
 
     @jax.custom_jvp
@@ -119,7 +119,7 @@ def step(
         value, grads = value_and_grad(*primals)
         return value, optax.tree.vdot(grads, *tangents)
 
-    value, grads = found
+    value, grads = evaluated
     updates, opt_state = optax.with_extra_args_support(optimizer).update(
         grads, opt_state, params, value=value, grad=grads, value_fn=lambda at: value_fn(at)
     )
@@ -138,7 +138,7 @@ def _by_signature(
     learning_rate: Any,
     hyper: Hyper,
 ) -> list[optax.GradientTransformation]:
-    """Calls one of optax's functions, and gives it the shared keys under its own names."""
+    """Calls one of optax's functions, with the shared keys under the names that it takes."""
     names = optax_names.parameters(function)
     is_rmsprop = optimizer.name == "rmsprop"  # Ours has no momentum, and calls its decay beta2.
     shared = {
@@ -165,5 +165,5 @@ def _by_signature(
 def decay_mask(params: PyTree) -> PyTree:
     """Marks the Haiku parameters that decay: matrices and kernels, but no bias or norm."""
     return jax.tree.map_with_path(
-        lambda path, value: value.ndim > 1 and path[-1].key not in _SPARED_NAMES, params
+        lambda path, value: value.ndim > 1 and path[-1].key not in _NO_DECAY_NAMES, params
     )

@@ -45,6 +45,6 @@ class Pacing:
         return min(self._last_step, step + self._size, *due, *(s for s in marks if s > step))
 
     def record(self, steps: int, seconds: float) -> None:
-        """Learns from how long a dispatch took."""
+        """Sizes later dispatches by how long this one took."""
         fitting = int(steps * _SECONDS_A_DISPATCH / max(seconds, 1e-9))
         self._size = max(1, min(fitting, _MOST_GROWTH * self._size))

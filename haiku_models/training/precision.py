@@ -43,7 +43,7 @@ class Precision:
         require(self.name in ("float32", "float64"), "precision", expected, self.name)
 
     def coarsest(self, platform: str) -> np.dtype:
-        """The type that keeps as few digits as any product does on a kind of device."""
+        """The dtype with as few digits as the least precise matrix product on a platform."""
         dtype = np.dtype(self.policy.compute_dtype)
         if dtype == np.float32 and self.matmul != "highest":
             return np.dtype(_FAST_PRODUCTS.get(platform, dtype))
@@ -51,7 +51,7 @@ class Precision:
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        """Sets JAX's 64-bit mode and its products' precision for this thread, until it ends."""
+        """Sets JAX's 64-bit mode and matmul precision, for this thread."""
         matmul = self.matmul or jax.config.values["jax_default_matmul_precision"]
         with jax.enable_x64(self.name == "float64"), jax.default_matmul_precision(matmul):
             yield

@@ -29,9 +29,9 @@ _INIT_STREAM, _STEP_STREAM, _SHUFFLE_STREAM = range(3)
 
 
 class MetricSums(NamedTuple):
-    """The training metrics of the present logging interval, for each seed.
+    """The training metrics of the current logging interval, for each seed.
 
-    They have a fixed number of slots, so that `update` need not be traced to learn its names.
+    There is a fixed number of slots, so that `update` need not be traced to learn its names.
     """
 
     sums: Any  # [S, MAX_METRICS], in the order of the sorted names
@@ -40,10 +40,10 @@ class MetricSums(NamedTuple):
 
 
 class Sampler(NamedTuple):
-    """Training data that stays on the devices, and is drawn from in a way of its own.
+    """Training data that stays on the devices, with a function that draws batches from it.
 
     Attributes:
-      size: how many examples it has.
+      size: how many examples there are.
       arrays: any NumPy arrays.
       draw: makes one device's batch inside the pmap, from the arrays, a seed's keys for
         `shuffling.example_indices`, the step, and the device's rows of the global batch.
@@ -54,8 +54,8 @@ class Sampler(NamedTuple):
     draw: Callable[[PyTree, jax.Array, jax.Array, jax.Array], PyTree]
 
 
-class _Traced(NamedTuple):
-    """The functions by which JAX finds what it has compiled, and what tracing them has shown."""
+class _Compiled(NamedTuple):
+    """The functions under which JAX caches its compilations, and the names that tracing found."""
 
     fresh: Callable[..., Any]
     steps: Any
@@ -73,11 +73,11 @@ class Program:
       data: arrays [N, ...] to draw batches from, a `Sampler`, or None if `update` needs none.
       seeds: S whole numbers.
       batch_size: B.
-      devices: those to divide B over.
+      devices: to divide B over.
       warm_start: changes one seed's fresh shared state on the host, as by loading weights.
-      in_blocks: whether short steps are taken some at a time, in a loop of a fixed length. A GPU
-        waits for its host at each turn of any other loop. The steps that are left over are a second
-        copy of `update`, so the bits may then depend on how a range is cut.
+      in_blocks: whether short steps are taken in blocks, by a loop of fixed length. In any other
+        loop, a GPU waits for its host at each iteration. The leftover steps run a second copy of
+        `update`, so the bits may then depend on how a range is cut.
       compiled_as: a program with the same functions and shapes, whose compilations it shares.
     """
 
@@ -106,20 +106,20 @@ class Program:
         self._hyper: Mapping[str, jax.Array] = {}
         self._schedules: Mapping[str, Callable[[jax.Array], jax.Array]] = {}
         self._never_finite: list[str] = []
-        self._traced: _Traced = compiled_as._traced if compiled_as else self._to_trace()
+        self._compiled: _Compiled = compiled_as._compiled if compiled_as else self._pmap_steps()
         self.carry: tuple[State, MetricSums] | None = None
         """What is on the devices. Under pmap, each leaf has a device axis, then a seed axis."""
 
     def initialize(self) -> None:
         """Makes a fresh state."""
-        state, tally = self._devices.create(self._traced.fresh, self.seeds)
-        seeds = map(self._warm_start, self._each_seed(state.shared))
-        self._put(state._replace(shared=jax.tree.map(_stacked, *seeds)), tally)
+        state, metric_sums = self._devices.create(self._compiled.fresh, self.seeds)
+        seeds = map(self._warm_start, self._unstack_seeds(state.shared))
+        self._put(state._replace(shared=jax.tree.map(_stacked, *seeds)), metric_sums)
 
     def set_hyperparameters(self, hyper: Mapping[str, Any]) -> None:
         """Sets `ctx.hyper`. New numbers need no new compilation.
 
-        A function of the step is there by its value, and must be set before the first step.
+        A function of the step appears there as its value, and must be set before the first step.
         """
         self._schedules = {name: value for name, value in hyper.items() if callable(value)}
         numbers = {k: np.float64(v) for k, v in hyper.items() if k not in self._schedules}
@@ -132,41 +132,41 @@ class Program:
         return split(batch, axis=1)
 
     def run(self, start: int, stop: int, logging_steps: int, batch: PyTree = None) -> None:
-        """Takes steps `start` to `stop` - 1, starting a new tally every `logging_steps`.
+        """Takes steps `start` to `stop` - 1, resetting the metrics every `logging_steps`.
 
-        A host `batch` takes the place of one drawn from the data.
+        A host `batch` takes the place of a batch drawn from the data.
         """
         self.run_placed(start, stop, logging_steps, self.place(batch))
 
     def run_placed(self, start: int, stop: int, logging_steps: int, placed: PyTree) -> None:
         """As `run`, for a batch that `place` has sent."""
         span = np.array([start, stop, logging_steps], np.int32)
-        self.carry = self._traced.steps(self.carry, span, self._constants, self._hyper, placed)
+        self.carry = self._compiled.steps(self.carry, span, self._constants, self._hyper, placed)
 
     def blank_call(self, batch: PyTree = None) -> tuple[Any, tuple[PyTree, ...]]:
-        """Returns the function that `run` calls, and arguments for it, first a blank state."""
+        """Returns the function that `run` calls, and its arguments, with a state of zeros."""
         shapes = jax.eval_shape(self._fresh, self.seeds)
         blank = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
         given = np.zeros(3, np.int32), self._constants, self._hyper, self.place(batch)
-        return self._traced.steps, (self._placed(*blank), *given)
+        return self._compiled.steps, (self._placed(*blank), *given)
 
     def metrics(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """Waits for the steps; returns each metric's mean in the tally, and `first_bad_step`."""
-        tally = self._devices.first(self._carry[1])
-        sums = dict(zip(self._traced.metric_names, tally.sums.T, strict=False))
+        """Waits for the steps; returns each metric's mean since the reset, and `first_bad_step`."""
+        metric_sums = self._devices.first(self._carry[1])
+        sums = dict(zip(self._compiled.metric_names, metric_sums.sums.T, strict=False))
         means = {}
         for name in (name for name in sums if not name.startswith(_ABSENT)):
-            steps = tally.steps - sums.get(_ABSENT + name, 0)
+            steps = metric_sums.steps - sums.get(_ABSENT + name, 0)
             if np.all(steps):
                 means[name] = sums[name] / steps
-        return means, tally.first_bad_step
+        return means, metric_sums.first_bad_step
 
     def shared(self, select: Callable[[PyTree], PyTree]) -> list[PyTree]:
         """Copies the part of the shared state that `select` picks to the host, for each seed."""
-        return self._each_seed(self._devices.first(select(self._carry[0].shared)))
+        return self._unstack_seeds(self._devices.first(select(self._carry[0].shared)))
 
     def non_finite(self) -> list[str | None]:
-        """Names, for each seed, a shared array that was finite when it was put here and is not."""
+        """Names, for each seed, a shared array that has stopped being finite, if any has."""
         return [
             next((name for name in _not_finite(shared) if name not in self._never_finite), None)
             for shared in self.shared(lambda shared: shared)
@@ -180,17 +180,17 @@ class Program:
     def step_from(
         self, state: State, step: int, batch: PyTree = None, *, eagerly: bool = False
     ) -> None:
-        """Takes up a `state()`, and takes one step. `eagerly` needs a program of one device."""
-        tally = jax.tree.map(lambda leaf: np.stack([leaf] * len(self.seeds)), _zero_sums())
+        """Starts from a `state()`, and takes one step. `eagerly` needs a program of one device."""
+        metric_sums = jax.tree.map(lambda leaf: np.stack([leaf] * len(self.seeds)), _zero_sums())
         if not eagerly:
-            self._put(state, tally)
+            self._put(state, metric_sums)
             self.run(step, step + 1, 1, batch)
             return
 
         def take() -> tuple[State, MetricSums]:
             data, seeds = self._constants
             one_step = functools.partial(self._step_function(1, data, self._hyper), step)
-            carry, given = jax.device_put(((state, tally), batch))
+            carry, given = jax.device_put(((state, metric_sums), batch))
             return _over_seeds(one_step, carry, jax.vmap(_keys)(seeds), given)
 
         self.carry = jax.vmap(take, axis_name=AXIS, axis_size=1)()
@@ -202,15 +202,15 @@ class Program:
         return np.array(self._indices(self._constants[0], keys, jnp.int32(step), rows))
 
     def snapshot(self) -> trees.Nested:
-        """Returns `state()` and the tally, as nested dicts."""
+        """Returns `state()` and the metric sums, as nested dicts."""
         return trees.to_nested(
             {"state": self.state(), "tally": self._devices.first(self._carry[1])}
         )
 
     def restore(self, snapshot: trees.Nested) -> None:
-        """Takes up a `snapshot` from any number of devices."""
-        state, tally = jax.eval_shape(self._fresh, self.seeds)
-        restored = trees.from_nested({"state": state, "tally": tally}, snapshot)
+        """Restores a `snapshot` from any number of devices."""
+        state, metric_sums = jax.eval_shape(self._fresh, self.seeds)
+        restored = trees.from_nested({"state": state, "tally": metric_sums}, snapshot)
         self._put(restored["state"], restored["tally"])
 
     @property
@@ -219,26 +219,27 @@ class Program:
             raise RuntimeError("The program has no state: call initialize or restore first.")
         return self.carry
 
-    def _to_trace(self) -> _Traced:
+    def _pmap_steps(self) -> _Compiled:
+        """Wraps the loop in the only `pmap` of training, which donates the state."""
         steps = self._devices.pmap(self._steps, in_axes=(0, None, None, None, 0), donate_argnums=0)
-        return _Traced(self._fresh, steps, [])
+        return _Compiled(self._fresh, steps, [])
 
-    def _each_seed(self, stacked: PyTree) -> list[PyTree]:
+    def _unstack_seeds(self, stacked: PyTree) -> list[PyTree]:
         return [jax.tree.map(lambda x, s=s: x[s], stacked) for s in range(len(self.seeds))]
 
-    def _put(self, state: State, tally: MetricSums) -> None:
-        self.carry = self._placed(state, tally)
+    def _put(self, state: State, metric_sums: MetricSums) -> None:
+        self.carry = self._placed(state, metric_sums)
         self._never_finite = _not_finite(state.shared)  # as the log of a prior of 0 may be
 
-    def _placed(self, state: State, tally: MetricSums) -> tuple[State, MetricSums]:
+    def _placed(self, state: State, metric_sums: MetricSums) -> tuple[State, MetricSums]:
         for path, leaf in jax.tree.leaves_with_path(state.rows):
             if leaf.shape[1:2] != (self._batch_size,):
                 raise ValueError(
                     f"State.rows{jax.tree_util.keystr(path)}: expected a first axis of batch_size, "
                     f"{self._batch_size}, got shape {leaf.shape[1:]}. Put it in State.shared."
                 )
-        shared, tally = self._devices.replicate((state.shared, tally))
-        return State(shared, self._devices.split(state.rows, axis=1)), tally
+        shared, metric_sums = self._devices.replicate((state.shared, metric_sums))
+        return State(shared, self._devices.split(state.rows, axis=1)), metric_sums
 
     def _fresh(self, seeds: jax.Array) -> tuple[State, MetricSums]:
         def fresh(seed: jax.Array) -> tuple[State, MetricSums]:
@@ -254,8 +255,8 @@ class Program:
         hyper: Mapping[str, jax.Array],
         given: PyTree,
     ) -> tuple[State, MetricSums]:
-        (start, stop, logging_steps) = span
-        (data, seeds) = constants
+        start, stop, logging_steps = span
+        data, seeds = constants
         devices = self._devices
         one_step = self._step_function(logging_steps, data, hyper)
 
@@ -273,7 +274,7 @@ class Program:
 
             def block(index: jax.Array, stored: PyTree) -> PyTree:
                 steps = start + index * BLOCK_STEPS + jnp.arange(BLOCK_STEPS, dtype=jnp.int32)
-                # Shuffling has a loop of unknown length too, which they now share.
+                # Shuffling has a loop of unknown length too, which the block's steps now share.
                 drawn = jax.vmap(lambda step: self._batch(data, keys[1], step, self._rows()))(steps)
                 stored, _ = jax.lax.scan(scanned, stored, (drawn, steps))
                 return stored
@@ -299,16 +300,16 @@ class Program:
             step: jax.Array, carry: tuple[State, MetricSums], keys: Any, batch: PyTree
         ) -> tuple[State, MetricSums]:
             step = jnp.asarray(step, jnp.int32)  # With jit turned off, it comes as a Python int.
-            (state, tally) = carry
-            (step_key, shuffle_keys) = keys
+            state, metric_sums = carry
+            step_key, shuffle_keys = keys
             batch = self._draw(data, shuffle_keys, step, rows) if batch is None else batch
-            batch, own_rows = self._devices.by_row((batch, rows))
+            batch, local_rows = self._devices.by_row((batch, rows))
             scheduled = {name: schedule(step) for name, schedule in self._schedules.items()}
             ctx = Context(
-                step, jax.random.fold_in(step_key, step), own_rows, {**hyper, **scheduled}
+                step, jax.random.fold_in(step_key, step), local_rows, {**hyper, **scheduled}
             )
             state, metrics = self._update(state, batch, ctx)
-            return state, self._count(tally, metrics, step, step % logging_steps == 0)
+            return state, self._add_metrics(metric_sums, metrics, step, step % logging_steps == 0)
 
         return one_step
 
@@ -329,8 +330,8 @@ class Program:
         positions = step.astype(jnp.uint32) * self._batch_size + rows.astype(jnp.uint32)
         return shuffling.example_indices(keys, positions, len(jax.tree.leaves(data)[0]))
 
-    def _count(
-        self, tally: MetricSums, metrics: Metrics, step: jax.Array, reset: jax.Array
+    def _add_metrics(
+        self, metric_sums: MetricSums, metrics: Metrics, step: jax.Array, reset: jax.Array
     ) -> MetricSums:
         metrics = dict(metrics)
         for name, metric in list(metrics.items()):
@@ -341,14 +342,14 @@ class Program:
         if len(shapes) > MAX_METRICS or any(shapes.values()):
             raise ValueError(f"update: expected up to {MAX_METRICS} scalar metrics, got {shapes}.")
         names = sorted(metrics)
-        self._traced.metric_names[:] = names
-        values = jnp.array([metrics[name] for name in names], tally.sums.dtype)
+        self._compiled.metric_names[:] = names
+        values = jnp.array([metrics[name] for name in names], metric_sums.sums.dtype)
         values = jnp.pad(values, (0, MAX_METRICS - len(values)))
-        newly_bad = (tally.first_bad_step == NO_STEP) & ~jnp.isfinite(values).all()
+        newly_bad = (metric_sums.first_bad_step == NO_STEP) & ~jnp.isfinite(values).all()
         return MetricSums(
-            jnp.where(reset, 0, tally.sums) + values,
-            jnp.where(reset, 0, tally.steps) + 1,
-            jnp.where(newly_bad, step, tally.first_bad_step),
+            jnp.where(reset, 0, metric_sums.sums) + values,
+            jnp.where(reset, 0, metric_sums.steps) + 1,
+            jnp.where(newly_bad, step, metric_sums.first_bad_step),
         )
 
 

@@ -1,9 +1,8 @@
-"""Ending a run: choosing the final weights, testing them, and saying what came of it."""
+"""Ending a run: choosing the final weights, testing them, and putting result.json together."""
 
 import functools
 import logging
 import math
-import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -20,8 +19,8 @@ class Outcome(NamedTuple):
 
     best_checkpoints: list[Checkpoint]
     result: dict[str, Any]  # the content of result.json
-    closing_rows: list[dict[str, float]]  # for metrics.jsonl, at the last step
-    closing_seeds: Mapping[str, list[float]] = types.MappingProxyType({})  # for seeds.jsonl
+    final_rows: list[dict[str, float]]  # for metrics.jsonl, at the last step
+    final_by_seed: Mapping[str, list[float]]  # for seeds.jsonl
 
 
 def final_checkpoints(
@@ -29,7 +28,7 @@ def final_checkpoints(
 ) -> tuple[list[Checkpoint], list[Checkpoint]]:
     """Returns each seed's best weights, calibrated, and any that had yet to be validated.
 
-    Those are from a last step between two validations. They stay out of the experiment's own
+    The latter are from a last step between two validations. They stay out of the trainer's
     selection, so that a run that is later lengthened equals an unbroken one.
     """
     selection = experiment.trainer.selection
@@ -52,10 +51,10 @@ def conclude(experiment: Experiment, last_step: int) -> Outcome:
 
     best_checkpoints, candidates = final_checkpoints(experiment, last_step)
     rows = []
-    each = {}
+    last_by_seed = {}
     if candidates:
         rows.append(mean_metrics("validation", [candidate.metrics for candidate in candidates]))
-        each = by_seed("validation", [candidate.metrics for candidate in candidates])
+        last_by_seed = by_seed("validation", [candidate.metrics for candidate in candidates])
     tests = [
         {
             **experiment.test(best),
@@ -81,14 +80,13 @@ def conclude(experiment: Experiment, last_step: int) -> Outcome:
         result["importances"] = importances
     _explain_undefined(result["metrics"])
     if len(best_checkpoints) > 1:
+        seeds = zip(experiment.seeds, best_checkpoints, strict=True)
         result["seeds"] = [
             {"seed": seed, "step": best.step, "metrics": metrics(slice(index, index + 1))}
-            for index, (seed, best) in enumerate(
-                zip(experiment.seeds, best_checkpoints, strict=True)
-            )
+            for index, (seed, best) in enumerate(seeds)
         ]
         result["intervals"] = intervals.of_metrics([seed["metrics"] for seed in result["seeds"]])
-    return Outcome(best_checkpoints, result, rows, each)
+    return Outcome(best_checkpoints, result, rows, last_by_seed)
 
 
 def _is_scored_by_task(experiment: Experiment) -> bool:

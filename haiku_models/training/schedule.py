@@ -1,7 +1,7 @@
 """The learning rate at each step: a linear warm-up, then constant or a cosine; or one of optax's.
 
-optax's schedules branch on their settings in Python. In the first two the settings are traced
-values, so runs that differ only in them can share one compiled program.
+optax's schedules branch on their settings in Python. In the two schedules here, the settings are
+traced values, so runs that differ only in them can share one compiled program.
 """
 
 from collections.abc import Callable
@@ -53,7 +53,7 @@ def hyperparameters(optimizer: ConfigDict, horizon: int, batch_size: int = 0) ->
 
 
 def learning_rate(ctx: Context) -> jax.Array:
-    """The rate of this step. After a warm-up of ours, even the first step's is above zero."""
+    """The rate of this step. With the built-in warm-up, even the first step's is above zero."""
     if _FROM_OPTAX in ctx.hyper:
         return ctx.hyper[_FROM_OPTAX]
     warmup = ctx.hyper["warmup_steps"]
@@ -74,7 +74,7 @@ def _from_optax(optimizer: ConfigDict, hyper: dict[str, Any]) -> Callable[[jax.A
     function = optax_names.schedules()[optimizer.schedule]
     parameters = optax_names.parameters(function)
     peak = hyper["learning_rate"]
-    usual = {
+    defaults = {
         "value": peak,
         "peak_value": peak,
         "init_value": 0.0 if "peak_value" in parameters else peak,
@@ -83,8 +83,8 @@ def _from_optax(optimizer: ConfigDict, hyper: dict[str, Any]) -> Callable[[jax.A
         "decay_steps": hyper["decay_steps"],
         "transition_steps": hyper["decay_steps"],
     }
-    required = [name for name, own in parameters.items() if own.default is own.empty]
-    arguments = {name: usual[name] for name in required if name in usual}
+    required = [name for name, p in parameters.items() if p.default is p.empty]
+    arguments = {name: defaults[name] for name in required if name in defaults}
     arguments |= optax_names.given(function, optimizer)
     missing = [f"--config.optimizer.{name}" for name in required if name not in arguments]
     if missing:

@@ -27,15 +27,15 @@ class Checkpoint(NamedTuple):
 
 
 Checkpoints = Sequence[Checkpoint]
-"""One for each seed."""
+"""A checkpoint for each seed."""
 
 
 class Selection:
-    """The best of each seed. Once a seed has stopped, its best no longer changes.
+    """Each seed's best checkpoint. Once a seed has stopped, its best no longer changes.
 
     Args:
       metric: the validation metric to go by. With "", the newest weights are always the best.
-      higher_is_better: its direction; None takes that from its name.
+      higher_is_better: the metric's direction; None infers the direction from its name.
       patience: validations without improvement after which a seed stops, or None.
       ties_go_to_later: whether weights that only equal the best replace it. That is no improvement.
     """
@@ -69,7 +69,7 @@ class Selection:
         )
 
     def check_direction(self) -> None:
-        """Refuses a metric of which neither its name nor the config says which way is better."""
+        """Refuses a metric whose direction is given by neither its name nor the config."""
         if self._metric and not self._has_direction:
             close = nearest(self._metric, directions.KNOWN)
             raise UsageError(
@@ -88,7 +88,7 @@ class Selection:
         return bool(self.best) and self.best[seed_index].stale >= self._patience
 
     def running(self, seeds: int) -> list[int]:
-        """The indices of those of so many seeds that have not stopped."""
+        """The indices, below `seeds`, of the seeds that have not stopped."""
         return [index for index in range(seeds) if not self.has_stopped(index)]
 
     def after(self, candidates: Sequence[Checkpoint]) -> list[Checkpoint]:
@@ -117,7 +117,7 @@ class Selection:
         return chosen
 
     def best_seed(self, best_checkpoints: Sequence[Checkpoint]) -> Checkpoint:
-        """The seed that validated best, or with no metric the first."""
+        """The checkpoint of the seed that validated best; with no metric, the first seed's."""
         return max(best_checkpoints, key=self._score) if self._metric else best_checkpoints[0]
 
     def _score(self, best: Checkpoint) -> float:

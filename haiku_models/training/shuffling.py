@@ -20,7 +20,7 @@ def round_keys(key: jax.Array) -> jax.Array:
 def example_indices(keys: Any, positions: Any, count: int) -> Any:
     """Maps uint32 `positions` [B] in the endless stream of examples to indices below `count`.
 
-    Each run of `count` positions is an epoch, and holds every example once in an order of its own.
+    Each run of `count` positions is an epoch, and holds every example once, in a new order.
     The order is a Feistel permutation of the next power of two, applied again to any result that
     is out of range, so its cost does not grow with the data.
     Given NumPy arrays, it runs on the host.
@@ -33,9 +33,11 @@ def example_indices(keys: Any, positions: Any, count: int) -> Any:
         low_bits = bits // 2
         for index in range(_ROUNDS):
             high_bits = bits - low_bits
-            high, low = x >> low_bits, x & (2**low_bits - 1)
+            high = x >> low_bits
+            low = x & (2**low_bits - 1)
             noise = scrambled(low + (keys[index] ^ epoch)) & (2**high_bits - 1)
-            x, low_bits = (low << high_bits) | (high ^ noise), high_bits
+            x = (low << high_bits) | (high ^ noise)
+            low_bits = high_bits
         return x
 
     indices = permute(positions % size)

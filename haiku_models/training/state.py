@@ -14,7 +14,7 @@ Metrics = Mapping[str, Any]
 
 
 class IfAny(NamedTuple):
-    """A metric that only some steps have. It is averaged over those, and not logged without any."""
+    """A metric that only some steps have. It is averaged over those steps, if there are any."""
 
     value: jax.Array
     is_present: jax.Array
@@ -62,5 +62,5 @@ class Context(NamedTuple):
 
 
 def device_mean(tree: PyTree) -> PyTree:
-    """`pmean` over the devices. For a lone one, XLA would still copy each array, and wait."""
+    """`pmean` over the devices. On one device it is skipped, as XLA would still copy and wait."""
     return jax.lax.pmean(tree, AXIS) if jax.lax.axis_size(AXIS) > 1 else tree

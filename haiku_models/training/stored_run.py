@@ -18,10 +18,10 @@ class StoredRun:
     """A run folder, which need not be where it was trained. Opening it runs none of its code.
 
     Attributes:
-      folder: where it is.
+      folder: the run folder.
       config: the resolved config, as plain values.
-      identity: what makes it this run.
-      code: finds the Python that the run names, if the user trusts that.
+      identity: the settings, data and code that make it this run.
+      code: finds the Python that the run names, if the user trusts that code.
     """
 
     def __init__(self, run: str, *, trust_run_code: bool = False) -> None:
@@ -47,7 +47,7 @@ class StoredRun:
 
     @property
     def is_cross_validation(self) -> bool:
-        """Whether it holds a run for each fold, and no weights of its own."""
+        """Whether the folder holds a run for each fold, and no weights at its top."""
         return self.folder.fold(0).config.exists()
 
     def best_checkpoints(self) -> list[Checkpoint]:

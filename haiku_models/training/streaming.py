@@ -1,6 +1,6 @@
 """Batches of examples that stay on the host, read ahead by workers and sent ahead to the devices.
 
-The order is the one that data on the devices has, so a run does not depend on where its data is.
+The order is the same as for data on the devices, so a run does not depend on where its data is.
 
 Axes: S seeds, B rows of the global batch.
 """
@@ -27,11 +27,11 @@ class Stream(NamedTuple):
     """Examples by index.
 
     Attributes:
-      size: how many there are.
+      size: how many examples there are.
       read: maps an index to that example's arrays. It is called by the workers, with a generator
         that depends on the seed, the step and the row alone.
       workers: how many threads, or processes.
-      in_processes: whether they are processes, on Linux. Each then gets a pickled copy of `read`,
+      in_processes: whether to use processes, on Linux. Each then gets a pickled copy of `read`,
         which must return a flat dict of arrays, with the same shapes and types for every example.
     """
 
@@ -55,7 +55,7 @@ def as_stream(given: Any) -> Stream:
 
 
 def _takes_a_generator(read: Callable[..., PyTree], *, is_declared: bool) -> bool:
-    """A `Stream` declares that its function does, if it can. A pair's must ask for one."""
+    """Whether to pass `rng`: to a `Stream`'s function if it fits, to a tuple's if it asks."""
     try:
         bound = inspect.signature(read).bind(0, None)
     except (TypeError, ValueError):  # A list's `__getitem__` has no signature.
@@ -85,7 +85,7 @@ class Prefetcher:
       stream: the examples.
       seeds: S whole numbers.
       batch_size: B.
-      host: which of how many hosts this is; by default JAX's. It reads only its own share of rows.
+      host: this host's index and the number of hosts, by default JAX's. It reads only its rows.
     """
 
     def __init__(
@@ -145,7 +145,7 @@ class Prefetcher:
 
 
 class Feeder:
-    """Sends the next step's batch to the devices while they work on the present one.
+    """Sends the next step's batch to the devices while they work on the current step.
 
     Args:
       place: maps a step to its batch on the devices. It must depend on the step alone.

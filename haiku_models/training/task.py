@@ -74,7 +74,7 @@ class Task:
     REQUIRED_HOOKS: ClassVar[Sequence[str]] = ("validate",)
     """The hooks that the experiment has to override, as this task has no default for them."""
     RESUMES_AS_FITTED: ClassVar[bool] = False
-    """Whether it can also train by a `stored_preprocessing`, which a resumed run then gives it."""
+    """Whether the task can train with a `stored_preprocessing`, as a resumed run then does."""
 
     kind: str | None = None
     """What the data is. `init_from` takes a run of the same kind, and None takes no run."""
@@ -178,7 +178,7 @@ class Task:
         return transfer.earlier_run(run, self.kind) if run and self.kind else None
 
     def starts_afresh(self, module: str) -> bool:
-        """Whether a module's trained weights are left behind."""
+        """Whether a module starts from random weights, and not from the trained weights."""
         return False
 
     def initial_weights(self) -> Weights | None:
@@ -211,7 +211,7 @@ class Task:
         )
 
     def final_metrics(self, test_last: Callable[[], Mapping[str, float]]) -> Mapping[str, float]:
-        """Returns further test metrics, for which it may have a seed's last weights tested."""
+        """Returns further test metrics. `test_last` tests a seed's last weights."""
         return {}
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
@@ -248,7 +248,7 @@ class Task:
         return None
 
     def input_columns(self) -> Sequence[Sequence[str]]:
-        """If `predict` reads tables, the columns that an array may stand for: the usual first."""
+        """For tables, the lists of columns that an array may stand for, the usual list first."""
         return ()
 
     def at_level(self, best_checkpoints: Checkpoints, level: float) -> Checkpoints:

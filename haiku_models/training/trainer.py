@@ -1,7 +1,6 @@
 """The trainer: the loop, with validation, the choice of the best weights, and snapshots."""
 
 import contextlib
-import functools
 import json
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from ml_collections import ConfigDict
 
 from haiku_models.errors import DivergedError
 from haiku_models.hardware import hosts
@@ -41,8 +39,8 @@ class Trainer:
     Args:
       compiled: the pmap'd, donated program. It gets its state when that is first needed.
       batches: the training data.
-      chooser: keeps each seed's best weights.
-      precision: the run's.
+      selector: keeps each seed's best weights.
+      precision: the run's precision.
       pick_weights: maps a seed's shared state to the weights to evaluate.
       hyperparameters: returns `ctx.hyper`, which may change when a snapshot is restored.
     """
@@ -51,13 +49,13 @@ class Trainer:
         self,
         compiled: Program,
         batches: Batches,
-        chooser: Selection,
+        selector: Selection,
         precision: Precision,
         pick_weights: Callable[[PyTree], Weights],
         hyperparameters: Callable[[], Mapping[str, Any]],
     ) -> None:
         self.compiled = compiled
-        self.selection = chooser
+        self.selection = selector
         self._batches = batches
         self._precision = precision
         self._pick_weights = pick_weights
@@ -65,7 +63,7 @@ class Trainer:
         self.while_validating: Callable[[], Any] = contextlib.nullcontext
         """Makes a context, inside which another thread may take a snapshot."""
         self.is_stopped = False
-        """Set to end the run after the present step, as a callback may ask."""
+        """Set to end the run after the current step, as a callback may ask."""
         self._unlogged: dict[str, Any] | None = None  # a step's metrics, until it is validated
         # Restored only once a batch is needed, as an evaluator shares the trainer's environments.
         self._stored_source: Mapping[str, Any] | None = None
@@ -97,17 +95,15 @@ class Trainer:
 
     def loop(
         self,
-        config: ConfigDict,
         state: Any,
         periodic_actions: Sequence[Any],
         writer: Any,
         validation: Validation,
-        last_step: int,
-        goes_on: Callable[[int], bool],
+        pacing: Pacing,
+        should_run: Callable[[int], bool],
     ) -> None:
-        """Trains for as long as `goes_on` says. The first four arguments are jaxline's."""
-        pacing = Pacing(config, validation.interval, last_step)
-        while self.has_unlogged_step or goes_on(state.global_step):
+        """Trains while `should_run(step)` holds. The first three arguments are jaxline's."""
+        while self.has_unlogged_step or should_run(state.global_step):
             if not self.has_unlogged_step:
                 start = state.global_step
                 stop = pacing.next_stop(start)
@@ -132,14 +128,15 @@ class Trainer:
                 program.run_placed(step, step + 1, logging_steps, self._placed_batch(step))
 
     def validate(self, step: int, score: Score) -> list[Checkpoint]:
-        """Scores each seed's present weights."""
+        """Scores each seed's current weights."""
         seeds = self.weights()
         metrics = [
             {name: np.asarray(value).item() for name, value in found.items()}
             for found in map(score, seeds)
         ]
-        # The chief's, so that rounding cannot have hosts choose or stop differently.
-        return list(map(functools.partial(Checkpoint, step), seeds, hosts.gathered(metrics)[0]))
+        # All hosts take the chief's metrics, or rounding could have them stop at different steps.
+        metrics = hosts.gathered(metrics)[0]
+        return [Checkpoint(step, *scored) for scored in zip(seeds, metrics, strict=True)]
 
     # The state on the devices.
 
@@ -153,7 +150,7 @@ class Trainer:
         return self.compiled
 
     def weights(self) -> list[Weights]:
-        """Copies each seed's present weights to the host."""
+        """Copies each seed's current weights to the host."""
         return self.program.shared(self._pick_weights)
 
     def check_state(self, step: int) -> None:
@@ -179,7 +176,7 @@ class Trainer:
         return snapshot
 
     def restore(self, snapshot: Mapping[str, Any]) -> None:
-        """Takes up a `snapshot` from any number of devices."""
+        """Restores a `snapshot` from any number of devices."""
         self._unlogged = json.loads(snapshot.get("unlogged", "null"))
         self._stored_source = snapshot.get("source", {})
         self.selection.step = int(snapshot["validated_step"])
@@ -212,7 +209,8 @@ class Trainer:
         source = self._batches.from_host
         if not isinstance(source, Interaction):
             return self._batches.read(step)
-        stored, self._stored_source = self._stored_source, None
+        stored = self._stored_source
+        self._stored_source = None
         if stored:
             with self._precision.scope():
                 source.restore(stored, self._stacked_weights)

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,17 +25,18 @@ class Start(NamedTuple):
 
     @property
     def fingerprint(self) -> dict[str, str]:
-        """Its part of a run's identity."""
+        """The weights' part of a run's identity."""
         return {self.key: self.digest}
 
     def require_fit(self, shapes: Weights, is_fresh: Callable[[str], bool]) -> None:
-        """Refuses a model whose weights have other names or `shapes`, but for the fresh ones."""
+        """Refuses a model whose weights have other names or `shapes`, except in fresh modules."""
         if self.key == "pretrained":
             advice = (
                 "--config=image_finetune takes the model from the weights, if the file is whole."
             )
         elif "model" in self.preprocessing:
-            advice = that_run_has(self.preprocessing["model"])
+            model = [f"model.{key}={value}" for key, value in self.preprocessing["model"].items()]
+            advice = f"That run has {listing(model, 20)}."
         else:
             advice = "Give the `model` keys that its config.json has, and data of the same shape."
         given, wanted = (without(weights, is_fresh) for weights in (self.weights, shapes))
@@ -66,13 +67,8 @@ def without(weights: Weights, leave_out: Callable[[str], bool]) -> Weights:
     return Weights(*({k: v for k, v in part.items() if not leave_out(k)} for part in weights))
 
 
-def that_run_has(model: Mapping[str, Any]) -> str:
-    """Advice for `require_fit`, from an earlier run's `model` section."""
-    return f"That run has {listing([f'model.{key}={value}' for key, value in model.items()], 20)}."
-
-
 def require_fit(key: str, given: Weights, wanted: Weights, advice: str) -> None:
-    """Refuses `given` weights unless they have exactly the names and shapes of the `wanted`."""
+    """Refuses `given` weights unless they have exactly the names and shapes of `wanted`."""
     have, need = (
         {
             "/".join(path[1:]): list(array.shape)

@@ -17,8 +17,10 @@ from haiku_models.data.images.views import LUMA, MOST_STRETCH
 from haiku_models.errors import require
 
 _JITTER = (0.4, 0.4, 0.2, 0.1)  # brightness, contrast, saturation, hue
-_JITTERED, _GREY = 0.8, 0.2
-_BLURRED, _SOLARISED = (1.0, 0.1), (0.0, 0.2)  # in each view
+_JITTERED = 0.8
+_GREY = 0.2
+_BLURRED = (1.0, 0.1)  # the chance in each view
+_SOLARISED = (0.0, 0.2)
 _SIGMAS = (0.1, 2.0)
 
 
@@ -45,7 +47,7 @@ class Views:
         black: float = 0,
         white: float = 255,
     ) -> jax.Array:
-        """Maps pixels [B, H, W, C] to [B, 2, S, S, C], by `key` and global row."""
+        """Maps pixels [B, H, W, C] to [B, 2, S, S, C]. Draws depend on `key` and the global row."""
 
         def both(row: jax.Array, image: jax.Array) -> jax.Array:
             planes = (jnp.moveaxis(image, 2, 0).astype(jnp.float32) - black) / (white - black)
@@ -57,7 +59,8 @@ class Views:
 
     def _view(self, key: jax.Array, chances: jax.Array, x: jax.Array) -> jax.Array:
         draws = random.uniform(key, (18,), jnp.float32)
-        (mirror, jitters, greys, blurs, solarises, sigma), rest = draws[:6], draws[6:].reshape(3, 4)
+        (mirror, jitters, greys, blurs, solarises, sigma) = draws[:6]
+        rest = draws[6:].reshape(3, 4)
         # Grey images are often of writing, which a mirror changes.
         flips = len(x) > 1 if self.flip is None else self.flip
         box = _box(rest[0], x.shape[1], x.shape[2], self.least_area)
@@ -85,12 +88,14 @@ def resized(x: jax.Array, box: jax.Array, side: int, mirror: jax.Array | bool) -
     """Resamples a `box` of [C, H, W] to [C, S, S], bicubically."""
 
     def matrix(length: int, start: jax.Array, extent: jax.Array) -> jax.Array:
-        scale, identity = side / extent[None], jnp.eye(length, dtype=x.dtype)
+        scale = side / extent[None]
+        identity = jnp.eye(length, dtype=x.dtype)
         return jax.image.scale_and_translate(
             identity, (side, length), (0,), scale, -start * scale, "cubic"
         )
 
-    down, across = matrix(x.shape[1], *box[::2]), matrix(x.shape[2], *box[1::2])
+    down = matrix(x.shape[1], *box[::2])
+    across = matrix(x.shape[2], *box[1::2])
     return _filtered(x, down, jnp.where(mirror, across[::-1], across)).clip(0, 1)
 
 
