@@ -1,9 +1,10 @@
-"""Running properties on a case."""
+"""Runs properties on a case: at once, one by one, or as pytest tests."""
 
 import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import haiku as hk
@@ -16,10 +17,8 @@ from haiku_models.battery.properties import (
     dtypes,
     gradients,
     introspection,
+    invariance,
     isolation,
-    numpy_inputs,
-    padding,
-    permutation,
     precision,
     rng,
     state,
@@ -32,8 +31,8 @@ from haiku_models.errors import UsageError, check_choice, suggestion
 from haiku_models.nets.case import Case
 
 MAX_NUMBERS = 100_000_000
-# A case compiles hundreds. Each holds memory mappings, of which Linux allows a process 65,530.
-_MOST_PROGRAMS = 4000
+# A case compiles hundreds of programs. Each maps memory, and Linux allows a process 65,530 maps.
+_MAX_PROGRAMS = 4000
 
 _CHECKS: dict[str, Callable[[Subject], Iterable[Remark] | None]] = {
     function.__name__: function
@@ -42,7 +41,7 @@ _CHECKS: dict[str, Callable[[Subject], Iterable[Remark] | None]] = {
         transforms.vmap,
         transforms.remat,
         transforms.scan,
-        numpy_inputs.numpy_inputs,
+        invariance.numpy_inputs,
         devices.pmap,
         gradients.gradients,
         precision.precision,
@@ -53,9 +52,9 @@ _CHECKS: dict[str, Callable[[Subject], Iterable[Remark] | None]] = {
         tracing.rank_promotion,
         introspection.introspection,
         isolation.batch_independence,
-        padding.padding,
+        invariance.padding,
         isolation.causality,
-        permutation.permutation,
+        invariance.permutation,
     )
 }
 PROPERTIES = tuple(_CHECKS)
@@ -69,7 +68,7 @@ def check(
     only: Iterable[str] | None = None,
     **declarations: Any,
 ) -> Report:
-    """Checks a model's properties. One that raises fails them; this function does not raise for it.
+    """Checks a model's properties. An exception in the model fails a property, and is not raised.
 
     Args:
       forward: an untransformed Haiku function, or a whole `Case`.
@@ -94,7 +93,7 @@ class Battery:
 
     Args:
       case: what to check.
-      name: what to call it in a report; by default, the function's name.
+      name: the case's name in a report; by default, the function's name.
     """
 
     def __init__(self, case: Case, name: str | None = None) -> None:
@@ -108,7 +107,7 @@ class Battery:
             check_choice("strict", key, PROPERTIES)
         self.name = name or getattr(case.forward, "__name__", type(case.forward).__name__)
         self.subject = Subject(case)
-        if len(jax.extend.backend.get_backend().live_executables()) > _MOST_PROGRAMS:
+        if len(jax.extend.backend.get_backend().live_executables()) > _MAX_PROGRAMS:
             jax.clear_caches()
         with modes.checking():
             _refuse_if_huge(self.subject)
@@ -125,7 +124,7 @@ class Battery:
     def report(
         self, only: Iterable[str] | None = None, announce: Callable[[str], None] = lambda name: None
     ) -> Report:
-        """Checks several properties, and calls `announce` with the name of each before it."""
+        """Checks several properties, and calls `announce` with each name before its check."""
         wanted = chosen(only)
         results = []
         for name in wanted:
@@ -194,3 +193,32 @@ def _refuse_if_huge(subject: Subject) -> None:
             f"The case has {count:,} numbers in its parameters, state and inputs, and the battery "
             f"takes up to {MAX_NUMBERS:,}, as it keeps many copies. Check a narrower model."
         )
+
+
+def as_tests(
+    cases: Case | Mapping[str, Case], *, only: Iterable[str] | None = None
+) -> Callable[..., None]:
+    """Returns a test function with a test for each property of each case.
+
+    Assign it to a name that starts with `test_`. A property that cannot apply is a skipped test.
+    """
+    import pytest
+
+    named = {"": cases} if isinstance(cases, Case) else dict(cases)
+    pairs = [(name, wanted) for name in named for wanted in chosen(only)]
+
+    @functools.lru_cache(maxsize=1)  # A case's tests are consecutive, and share compiled programs.
+    def battery(name: str) -> Battery:
+        return Battery(named[name], name)
+
+    ids = ["-".join(filter(None, pair)) for pair in pairs]
+
+    @pytest.mark.parametrize(("case_name", "property_name"), pairs, ids=ids)
+    def test(case_name: str, property_name: str) -> None:
+        result = battery(case_name).result(property_name)
+        if result.status == "skipped":
+            pytest.skip(result.summary)
+        if result.status == "failed":
+            pytest.fail(str(result), pytrace=False)
+
+    return test
