@@ -21,7 +21,7 @@ class Crashing(Toy):
     def validate(self, weights):
         if self.mode == "{crashes}":
             raise ZeroDivisionError("the planted fault")
-        if self.mode == "train" and self.selection.best:
+        if self.mode == "train" and self.trainer.selection.best:
             time.sleep(3600)  # The process must not wait for this thread.
         return super().validate(weights)
 """

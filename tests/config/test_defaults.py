@@ -1,69 +1,85 @@
-"""A later release's defaults, stood in for by a recipe that has been changed."""
-
-import copy
+"""A recipe's rules, and a later release's defaults, stood in for by a recipe with another rule."""
 
 import pytest
 
 import haiku_models as hm
 from haiku_models.cli.main import main
-from haiku_models.config import defaults
-from haiku_models.config.resolve import resolve, short_keys
+from haiku_models.config import base, rules
+from haiku_models.config.resolve import resolve
 from haiku_models.configs import table_mlp
-from haiku_models.errors import UsageError
 from haiku_models.runs.folder import RunFolder
 
 FLAGS = {"training_steps": 4, "model.name": "mlp_regression_small"}
+KEPT = "batch_size=64 (today 32)"
+
+
+def smaller_batch(draft):
+    draft.suggest({"batch_size": 32, "ema_decay": 0.9})
+
+
+def recipe(*functions):
+    config = base.gradient_config("support:Toy")
+    config.experiment_kwargs.config.model = base.model_section("mlp_ensemble")
+    return rules.finish(config, *functions)
+
+
+def settings_of(config, flags=None, **options):
+    return resolve(config, flags, **options).experiment_kwargs.config
+
+
+def test_a_rule_sets_only_what_no_flag_file_or_stored_run_has():
+    def found(*arguments, **options):
+        settings = settings_of(*arguments, **options)
+        return settings.batch_size, settings.ema_decay
+
+    assert found(recipe(smaller_batch)) == (32, 0.9)
+    assert found(recipe(smaller_batch), by_rule=False) == (64, None)
+    assert found(recipe(smaller_batch), {"ema_decay": 0.5}) == (32, 0.5)
+    assert found(recipe(smaller_batch), kept={"batch_size": 8, "ema_decay": None}) == (8, None)
+    in_file = recipe(smaller_batch)
+    in_file.experiment_kwargs.config.batch_size = 64  # as the default is
+    in_file.experiment_kwargs.config.ema_decay = None
+    assert found(in_file) == (64, None)
+    assert {"batch_size", "ema_decay"} <= {*resolve(in_file).given_keys}
+
+
+def test_a_later_rule_leaves_alone_what_an_earlier_one_has_suggested():
+    config = recipe(smaller_batch, lambda draft: draft.suggest({"batch_size": 8, "seeds": 2}))
+    settings = settings_of(config)
+    assert (settings.batch_size, settings.seeds) == (32, 2)
+
+
+def test_values_that_go_together_are_all_set_or_none_is():
+    config = recipe(lambda draft: draft.suggest_together({"batch_size": 32, "seeds": 2}))
+    assert settings_of(config, {"batch_size": 32}).seeds == 2
+    assert settings_of(config, {"batch_size": 8}).seeds == 1
+
+
+def test_a_rules_model_keys_are_for_the_recipes_model_alone():
+    config = recipe(lambda draft: draft.suggest({"model.hidden_sizes": (7,)}))
+    assert settings_of(config).model.hidden_sizes == (7,)
+    assert settings_of(config, {"model.name": "table_ensemble"}).model.get("hidden_sizes") != (7,)
 
 
 @pytest.fixture
-def release(monkeypatch):
+def upgrade(monkeypatch):
     """Calling it makes table_mlp the next release's."""
-    first = resolve("table_mlp", {"defaults_version": 1})
-    first.defaults_version = None
+    finish = rules.finish
 
-    def released():
-        return copy.deepcopy(first)
+    def with_new_rule(config, *functions):
+        return finish(config, smaller_batch, *functions)
 
-    monkeypatch.setattr(table_mlp, "get_config", released)
-    monkeypatch.setattr(defaults, "NEWEST", 1)
-
-    def get_config():
-        config = released().unlock()
-        settings = config.experiment_kwargs.config
-        settings.batch_size = 32
-        settings.ema_decay = 0.9
-        defaults.attach(config, {1: {"batch_size": 64, "ema_decay": None}})
-        return config.lock()
-
-    def upgrade():
-        monkeypatch.setattr(table_mlp, "get_config", get_config)
-        monkeypatch.setattr(defaults, "NEWEST", 2)
-
-    return upgrade
-
-
-def test_an_earlier_version_is_the_earlier_recipe_but_for_what_the_user_has_set(release):
-    before = short_keys(resolve("table_mlp").to_dict())
-    assert before["defaults_version"] == 1
-    with pytest.raises(UsageError, match="defaults_version: expected 1 to 1"):
-        resolve("table_mlp", {"defaults_version": "2"})
-    release()
-    assert short_keys(resolve("table_mlp", {"defaults_version": "1"}).to_dict()) == before
-    assert resolve("table_mlp").experiment_kwargs.config.batch_size == 32
-    own = table_mlp.get_config()
-    own.experiment_kwargs.config.batch_size = 8
-    settings = resolve(own, {"defaults_version": 1, "ema_decay": 0.5}).experiment_kwargs.config
-    assert (settings.batch_size, settings.ema_decay) == (8, 0.5)
+    return lambda: monkeypatch.setattr(table_mlp.rules, "finish", with_new_rule)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("place", [{}, {"checkpoint_dir": "mine"}])
-def test_a_run_goes_on_with_its_own_defaults_until_it_is_restarted(release, place, caplog):
+def test_a_run_goes_on_with_its_own_defaults_until_it_is_restarted(upgrade, place, caplog):
     first = hm.train("table_mlp", FLAGS | place, devices=1)
-    release()
+    upgrade()
     longer = hm.train("table_mlp", FLAGS | place | {"training_steps": 6}, devices=1)
     assert longer.folder == first.folder
-    assert "began with defaults_version=1" in caplog.text
+    assert KEPT in caplog.text
     assert f"Resuming {first.folder} at step 4" in caplog.text
     fresh = hm.train("table_mlp", FLAGS | place, devices=1, restart=True)
     assert RunFolder(fresh.folder).read_config()["identity"]["batch_size"] == 32
@@ -71,14 +87,14 @@ def test_a_run_goes_on_with_its_own_defaults_until_it_is_restarted(release, plac
 
 
 @pytest.mark.slow
-def test_the_commands_find_an_earlier_run_and_another_run_takes_the_newest(release, capsys):
+def test_the_commands_find_an_earlier_run_and_another_run_takes_the_newest(upgrade, capsys):
     flags = ["--config=table_mlp", "--devices=1", *(f"--config.{k}={v}" for k, v in FLAGS.items())]
     sweep = ["sweep", *flags, "--over=optimizer.learning_rate=0.1,0.01"]
     assert main(["train", *flags]) == main(sweep) == 0
     capsys.readouterr()
-    release()
+    upgrade()
     for command in (["train", *flags], sweep):
         assert main(command) == 0
-        assert "began with defaults_version=1" in capsys.readouterr().err
+        assert KEPT in capsys.readouterr().err
     assert main(["train", *flags, "--config.random_seed=1"]) == 0
     assert "of batch 32" in capsys.readouterr().err

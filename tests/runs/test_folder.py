@@ -122,7 +122,7 @@ def test_a_stored_player_of_the_first_release_scores_as_it_did_and_its_state_is_
     assert experiment.validate(best.weights) == pytest.approx(best.metrics, rel=1e-4)
     step, tree = Series(Path(recipe, "checkpoints", "latest")).load()
     experiment.restore_from_snapshot(tree["experiment"])
-    restored = experiment.program.snapshot()
+    restored = experiment.trainer.program.snapshot()
     agent = restored["state"]["rows"]["agent"] if recipe in ("rl_dqn", "rl_sac") else None
     if agent:
         agent["memory"] = as_first_kept(agent["memory"])
@@ -168,7 +168,7 @@ def test_the_whole_state_of_a_run_of_the_first_release_is_restored(name):
     experiment, _ = predictor.open_run(name)
     _, tree = Series(Path(name, "checkpoints", "latest")).load()
     experiment.restore_from_snapshot(tree["experiment"])
-    assert_same_bits(experiment.program.snapshot(), tree["experiment"]["program"])
+    assert_same_bits(experiment.trainer.program.snapshot(), tree["experiment"]["program"])
 
 
 def test_a_stored_run_reads_its_table_as_it_did_though_a_new_run_would_not():

@@ -45,7 +45,7 @@ def first_seen_at(step, batch_size=8):
             jax.debug.callback(lambda numbers: batches.append(np.array(numbers)), batch["number"])
             return super().update(state, batch, ctx)
 
-    toy(Watching, batch_size=batch_size).program.run(step - 1, step, 1)
+    toy(Watching, batch_size=batch_size).trainer.program.run(step - 1, step, 1)
     jax.effects_barrier()
     return int(batches[0][-1])
 

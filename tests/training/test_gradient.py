@@ -69,12 +69,12 @@ def test_ema_averages_parameters_and_state_and_is_what_is_evaluated():
     experiment = toy(Stateful, ema_decay=0.3)
     average = shared_state(experiment).weights
     for step in range(8):
-        experiment.program.run(step, step + 1, 1)
+        experiment.trainer.program.run(step, step + 1, 1)
         decay, now = min(0.3, (1 + step) / (10 + step)), shared_state(experiment)
         average = jax.tree.map(lambda a, w, d=decay: d * a + (1 - d) * w, average, now.weights)
     assert_close(now.ema, average)
     assert now.ema.state["~"]["total"] < now.weights.state["~"]["total"]
-    assert_same_bits(experiment.candidates(8)[0].weights, now.ema)
+    assert_same_bits(experiment.trainer.validate(8, experiment.validate)[0].weights, now.ema)
 
 
 @pytest.mark.slow
@@ -92,7 +92,7 @@ def test_half_precision_computes_in_half_and_keeps_float32_weights(name):
     half, full = advance(toy(Watching, precision=name, training_steps=200), 200), toy()
     assert seen == {name}
     assert {x.dtype.name for x in jax.tree.leaves(shared_state(half).weights)} == {"float32"}
-    assert half.candidates(0)[0].metrics["loss"] < 0.7 * full.candidates(0)[0].metrics["loss"]
+    assert half.trainer.validate(0, half.validate)[0].metrics["loss"] < 0.7 * full.trainer.validate(0, full.validate)[0].metrics["loss"]
 
 
 def test_float16_skips_a_step_that_overflows_and_halves_the_scale():
@@ -105,8 +105,8 @@ def test_float16_skips_a_step_that_overflows_and_halves_the_scale():
     metrics = experiment.step(global_step=np.array([0]))
     assert metrics["train/loss_scale"] == 2**14
     assert_same_bits(shared_state(experiment)[:2], first[:2])
-    experiment.program.run(1, 30, 1)
-    assert experiment.program.metrics()[0]["grad_norm"] > 0
+    experiment.trainer.program.run(1, 30, 1)
+    assert experiment.trainer.program.metrics()[0]["grad_norm"] > 0
 
 
 def test_loss_scaling_saves_gradients_that_float16_would_round_to_zero():

@@ -45,7 +45,7 @@ class Slow(Toy):
         return super().update(*arguments)
 
     def validate(self, weights):
-        stage(f"validating after {self.selection.step}")
+        stage(f"validating after {self.trainer.selection.step}")
         return super().validate(weights)
 
     def test(self, best):

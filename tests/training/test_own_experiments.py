@@ -139,7 +139,7 @@ def test_a_loss_that_sets_a_column_against_a_row_is_refused(loss):
 def test_a_loss_that_means_pairs_or_has_another_axis_of_that_size_is_allowed(loss):
     with jax.numpy_rank_promotion("allow"):
         experiment = advance(with_loss(loss), 1)
-    assert np.isfinite(experiment.program.metrics()[0]["loss"]).all()
+    assert np.isfinite(experiment.trainer.program.metrics()[0]["loss"]).all()
 
 
 ROWS = Linear.training_data(None)

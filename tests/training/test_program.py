@@ -52,10 +52,10 @@ def test_how_steps_are_cut_into_dispatches_changes_no_bit():
 def test_old_buffers_are_deleted_even_after_a_snapshot_and_a_validation():
     experiment = toy(WithMemory, devices=4, ema_decay=0.9)
     for step in range(3):
-        before = jax.tree.leaves(experiment.program.carry)
+        before = jax.tree.leaves(experiment.trainer.program.carry)
         snapshot = experiment.snapshot_state()
         copy = jax.tree.map(np.array, snapshot)
-        experiment.candidates(step)
+        experiment.trainer.validate(step, experiment.validate)
         experiment.step(global_step=np.array([step]))
         assert len(before) > 10
         assert all(leaf.is_deleted() for leaf in before)
@@ -65,8 +65,8 @@ def test_old_buffers_are_deleted_even_after_a_snapshot_and_a_validation():
 def test_a_dispatch_moves_nothing_between_devices():
     experiment = advance(toy(devices=4), 1)
     with jax.transfer_guard_device_to_device("disallow_explicit"):
-        experiment.program.run(1, 5, 1)
-    assert np.isfinite(experiment.program.metrics()[0]["loss"]).all()
+        experiment.trainer.program.run(1, 5, 1)
+    assert np.isfinite(experiment.trainer.program.metrics()[0]["loss"]).all()
 
 
 def test_new_hyperparameters_act_without_a_new_trace():
@@ -79,8 +79,8 @@ def test_new_hyperparameters_act_without_a_new_trace():
 
     experiment = advance(toy(Counting), 5)
     before = shared_state(experiment).weights
-    experiment.program.set_hyperparameters(experiment.hyperparameters() | {"learning_rate": 0.0})
-    experiment.program.run(5, 9, 1)
+    experiment.trainer.program.set_hyperparameters(experiment.hyperparameters() | {"learning_rate": 0.0})
+    experiment.trainer.program.run(5, 9, 1)
     assert_same_bits(shared_state(experiment).weights, before)
     assert len(traces) == 1
 
@@ -92,7 +92,7 @@ def test_row_state_is_stored_globally_and_moves_between_device_counts():
     moved = toy(WithMemory, devices=2)
     moved.restore_from_snapshot(snapshot)
     assert_same_bits(moved.snapshot_state(), snapshot)
-    moved.program.run(10, 20, 1)
+    moved.trainer.program.run(10, 20, 1)
     assert_close(moved.snapshot_state(), advance(toy(WithMemory), 20).snapshot_state())
 
 
@@ -109,7 +109,7 @@ def test_logged_metrics_are_means_over_the_interval():
     single, losses = toy(), []
     for step in range(10):
         losses.append(single.step(global_step=np.array([step]))["train/loss"])
-    fused = toy().program
+    fused = toy().trainer.program
     fused.run(0, 7, 5)
     fused.run(7, 10, 5)
     np.testing.assert_allclose(fused.metrics()[0]["loss"], np.mean(losses[5:]), rtol=1e-6)
@@ -180,4 +180,4 @@ def test_steps_in_blocks_are_the_same_steps(settings):
     blocked.set_hyperparameters(experiment.hyperparameters())
     for start, stop in [(0, 3), (3, 50)]:  # None, and then two blocks and seven steps
         blocked.run(start, stop, 1)
-    assert_close(blocked.snapshot(), advance(experiment, 50).program.snapshot())
+    assert_close(blocked.snapshot(), advance(experiment, 50).trainer.program.snapshot())

@@ -89,8 +89,8 @@ def test_a_run_traces_and_compiles_its_update_once(caplog):
     with jax.log_compiles(True), caplog.at_level(logging.WARNING, "jax"):
         run(toy_config(training_steps=47, validation_interval=7, **EVERY_TEN), Counting, devices=4)
     assert len(traces) == 1
-    tally = f"float32[4,1,{MAX_METRICS}]"  # Only the update takes it.
-    assert sum(m.startswith("Compiling") and tally in m for m in caplog.messages) == 1
+    metric_sums = f"float32[4,1,{MAX_METRICS}]"  # Only the update takes it.
+    assert sum(m.startswith("Compiling") and metric_sums in m for m in caplog.messages) == 1
 
 
 @pytest.mark.slow

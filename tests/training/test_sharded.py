@@ -19,9 +19,9 @@ class Wide(Toy):
 
 
 def bytes_on_each_device(experiment):
-    experiment.run_steps(0, 2)
+    experiment.trainer.run_steps(0, 2)
     held = collections.Counter()
-    for leaf in jax.tree.leaves(experiment.program.carry):
+    for leaf in jax.tree.leaves(experiment.trainer.program.carry):
         for shard in leaf.addressable_shards:
             held[shard.device] += shard.data.nbytes
     return list(held.values())
@@ -31,7 +31,7 @@ def bytes_on_each_device(experiment):
 def test_each_device_holds_a_quarter_and_the_old_state_is_donated():
     whole = bytes_on_each_device(toy(Wide, 4, optimizer__name="adamw"))
     sharded = toy(Wide, 4, optimizer__name="adamw", parallelism="sharded")
-    old = jax.tree.leaves(sharded.program.carry)
+    old = jax.tree.leaves(sharded.trainer.program.carry)
     shares = [own / whole[0] for own in bytes_on_each_device(sharded)]
     assert shares == pytest.approx([0.255] * 4, abs=0.005)
     assert all(leaf.is_deleted() for leaf in old)
@@ -63,7 +63,7 @@ def test_each_kind_of_experiment_takes_the_same_steps_in_both_modes(kind):
     for mode, devices in (("pmap", 1), ("sharded", 4)):
         config = resolve(recipe.partition("=")[2], overrides | {"parallelism": mode})
         experiment = job.prepare(config, device_count=devices).experiment
-        experiment.run_steps(0, 5)
-        states.append(experiment.program.state())
+        experiment.trainer.run_steps(0, 5)
+        states.append(experiment.trainer.program.state())
         experiment.close()
     assert_close(*states)
