@@ -103,7 +103,7 @@ def require_positive(config: Any, *keys: str) -> None:
 
 def require_secret(key: str, value: object) -> None:
     """Refuses a stored value whose secret was left out of the run folder."""
-    if redaction.is_hidden(value):
+    if redaction.is_hidden(value, key):
         raise UsageError(
             f"{key}: the run folder keeps no secrets, and has only {value!r}. Give the whole value "
             f"again, with --config.{key}=VALUE."

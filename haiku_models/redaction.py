@@ -4,26 +4,28 @@ A secret is a URL's password or signature, or the value of a key with a name suc
 The config in memory keeps its secrets. Files get `settings`, and messages get `text`.
 """
 
+import contextlib
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 HIDDEN = "***"
 
 _SECRET_WORDS = (
-    "password|passwd|pwd|passphrase|secret|credentials?|auth|authorization|cookie|signature|"
-    "apikey|(?:api|access|account|auth|licen[cs]e|private|secret)_key"
+    "password|passwd|pwd|passphrase|secret|credentials?|auth|authorization|cookie|apikey|"
+    "(?:api|access|account|auth|licen[cs]e|private|secret)_key"
 )
-_VOCABULARY_TOKEN = r"(?:^|_)(?:pad|bos|eos|unk|sep|cls|mask|start|stop|end)_token$"
-_SECRET_KEY = re.compile(rf"(?!.*{_VOCABULARY_TOKEN})(?:.*_)?(?:{_SECRET_WORDS}|token)")
-_URL = re.compile(r"""\b[a-zA-Z][a-zA-Z0-9+.-]{0,30}://[^\s'"<>]+""")
+_SECRET_KEY = re.compile(rf"(?:.*_)?(?:{_SECRET_WORDS})")
+# These also name ordinary settings, as in pad_token="<pad>" or time_signature="3/4".
+_MAYBE_SECRET_KEY = re.compile(r"(?:.*_)?(?:token|signature)")
+_URL = re.compile(r"""\b[a-zA-Z][a-zA-Z0-9+.-]{0,30}://[^\s"<>]*[^\s"<>']""")
 _PASSWORD = re.compile(r"(://[^/:@]*:|https?://(?=[^/:@]+@))[^/]*(?=@)")
 _SECRET_PARAMETER = re.compile(
-    rf"(?i)([?&;#](?:code|[\w.-]*(?:{_SECRET_WORDS}|token|key|keyid|sig|pass|jwt|hmac))=)"
-    r"[^&#]+?(?=[&#]|[.,:;)]*$)"
+    rf"(?i)([?&;#](?:code|[\w.-]*(?:{_SECRET_WORDS}|token|signature|key|keyid|sig|pass|jwt|hmac))=)"
+    r"[^&#]+?(?=[&#]|[.,:;)']*$)"
 )
-_SHORTEST_IN_TEXT = 6  # A shorter secret would also match ordinary words and numbers.
+_SHORTEST_TOKEN = 6  # Anything shorter would also match ordinary words and numbers.
 
 _known_secrets: set[str] = set()
 
@@ -33,15 +35,12 @@ def settings(value: Any, key: str = "") -> Any:
 
     It also remembers the secrets, so that `text` hides them from then on.
     """
-    if isinstance(value, Mapping) and not _is_secret_key(key):
-        return {name: settings(item, str(name)) for name, item in value.items()}
-    if isinstance(value, Mapping):  # Everything inside `credentials` is secret.
-        return {name: settings(item, key) for name, item in value.items()}
+    if isinstance(value, Mapping):
+        return {name: settings(item, _inner_key(key, name)) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [settings(item, key) for item in value]
-    is_long_number = isinstance(value, int) and len(str(value)) >= _SHORTEST_IN_TEXT
-    if _is_secret_key(key) and value and (isinstance(value, str) or is_long_number):
-        if len(str(value)) >= _SHORTEST_IN_TEXT:
+    if _is_secret(key, value):
+        if len(str(value)) >= _SHORTEST_TOKEN:
             _known_secrets.add(str(value))
         return HIDDEN
     return _without_url_secrets(value) if isinstance(value, str) else value
@@ -56,17 +55,46 @@ def text(message: str) -> str:
 
 def has_secret(value: Any, key: str = "") -> bool:
     """Whether `settings` would hide a part of a value, or has hidden one."""
-    return HIDDEN in repr(settings(value, key))
+    return is_hidden(settings(value, key), key)
 
 
-def is_hidden(value: Any) -> bool:
+def is_hidden(value: Any, key: str = "") -> bool:
     """Whether a stored value has lost a secret, and so cannot be used as it is."""
-    return re.search(rf"[=:/']{re.escape(HIDDEN)}", repr(value)) is not None
+    return any(
+        _is_secret(name, leaf) if leaf == HIDDEN else any(HIDDEN in u for u in _URL.findall(leaf))
+        for name, leaf in _strings(value, key)
+    )
 
 
-def _is_secret_key(key: str) -> bool:
+def _is_secret(key: str, value: Any) -> bool:
+    if not isinstance(value, str | int) or isinstance(value, bool):
+        return False
+    is_long = len(str(value)) >= _SHORTEST_TOKEN
+    if _has_name(key, _SECRET_KEY):
+        return is_long or (isinstance(value, str) and bool(value))
+    is_token = value == HIDDEN or (isinstance(value, str) and is_long and value[0] not in "<[")
+    return is_token and _has_name(key, _MAYBE_SECRET_KEY)
+
+
+def _has_name(key: str, pattern: re.Pattern[str]) -> bool:
     snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", key).lower()
-    return _SECRET_KEY.fullmatch(snake_case) is not None
+    return pattern.fullmatch(snake_case) is not None
+
+
+def _inner_key(key: str, name: Any) -> str:
+    """Everything inside a section such as `credentials` is secret."""
+    return key if _has_name(key, _SECRET_KEY) else str(name)
+
+
+def _strings(value: Any, key: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _strings(item, _inner_key(key, name))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _strings(item, key)
+    elif isinstance(value, str):
+        yield key, value
 
 
 def _without_url_secrets(message: str) -> str:
@@ -83,10 +111,11 @@ def _filter_log_records() -> None:
     def make_redacted(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make_record(*args, **kwargs)
         if str(record.name).partition(".")[0] in ("haiku_models", "absl"):
-            message = record.getMessage()
-            if text(message) != message:
-                record.msg = text(message)
-                record.args = ()
+            with contextlib.suppress(TypeError, ValueError):  # A handler reports a bad format.
+                message = record.getMessage()
+                if text(message) != message:
+                    record.msg = text(message)
+                    record.args = ()
         return record
 
     logging.setLogRecordFactory(make_redacted)

@@ -54,21 +54,21 @@ def test_a_urls_secrets_are_hidden_and_the_rest_is_kept(given, shown):
     assert redaction.text(given) == redaction.text(shown) == shown
 
 
-def test_a_key_is_secret_by_its_name():
-    secret = {
-        "apiKey": "a",
-        "db.password": "b",
-        "hf_token": "c",
-        "--auth": ["d"],
-        "pin_secret": 654321,
+def test_a_key_is_secret_by_its_name_and_ordinary_settings_are_left_alone():
+    secret = {"apiKey": "a", "db.password": "b", "hf_token": "hf_abcdef", "pin_secret": 654321}
+    assert redaction.settings(secret) == dict.fromkeys(secret, "***")
+    nested = {"headers": {"Authorization": "g", "Accept": "h"}, "auth": {"users": ["i"]}}
+    hidden = redaction.settings(nested)
+    assert hidden == {
+        "headers": {"Authorization": "***", "Accept": "h"},
+        "auth": {"users": ["***"]},
     }
-    public = {"obs_key": "e", "pad_token": "f", "max_tokens": 1000000, "auth": True, "token": None}
-    assert not {*"abcd", "654321"} & {
-        *json.dumps([*redaction.settings(secret).values()]).split('"')
-    }
+    assert redaction.is_hidden(hidden)
+    assert not redaction.is_hidden(nested)
+    public = {"obs_key": "pixels", "blank_token": "<blank>", "max_tokens": 10**6, "auth": True}
+    public |= {"time_signature": "3/4", "token": None, "maze": ["***", "*.*"]}
     assert redaction.settings(public) == public
-    nested = {"headers": {"Authorization": "Bearer g", "Accept": "h"}}
-    assert redaction.settings(nested) == {"headers": {"Authorization": "***", "Accept": "h"}}
+    assert not redaction.has_secret(public)
 
 
 @pytest.mark.slow
