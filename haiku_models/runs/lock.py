@@ -75,12 +75,6 @@ class Lock:
             thread_local=False,
         )
 
-    def _taken(self, holder: str) -> UsageError:
-        return UsageError(
-            f"{self._path.parent}: another process is training in this folder ({holder}). Wait for "
-            "it, stop it, or choose another checkpoint_dir."
-        )
-
     def _acquire(self) -> None:
         if self._try(BEAT_SECONDS / 4):  # An evaluator that looks for a trainer holds it briefly.
             return
@@ -91,7 +85,10 @@ class Lock:
             if self._try(BEAT_SECONDS / 4):
                 return
             if self._last_beat() not in (beat, None):
-                raise self._taken(self._holder())
+                raise UsageError(
+                    f"{self._path.parent}: another process is training in this folder "
+                    f"({self._holder()}). Wait for it, stop it, or choose another checkpoint_dir."
+                )
         raise UsageError(f"{self._path}: is damaged. If nothing is training there, delete it.")
 
     def _try(self, seconds: float) -> bool:

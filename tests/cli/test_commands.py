@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from haiku_models import nets
-from haiku_models.cli import listing
+from haiku_models.cli import inspecting
 from haiku_models.cli.main import main
 from haiku_models.nets import registry
 from processes import Launch
@@ -36,7 +36,7 @@ def test_list_shows_recipes_models_and_keys(capsys):
     ("words", "message"),
     [
         (["trian"], "Did you mean 'train'?"),
-        (["train"], "required: --config"),
+        (["train"], "--config --resume is required"),
         ([*TRAIN, "--device=4"], "Did you mean --devices?"),
         ([*TRAIN, "--batch_size=4"], "--config.batch_size=VALUE"),
         ([*TRAIN, "--devices=0"], "expected 1 or more"),
@@ -75,8 +75,8 @@ def test_help_imports_nothing_heavy(words):
 def test_the_list_of_models_is_the_registrys():
     summaries = {name: entry.summary for name, entry in registry.MODELS.items()}
     Path("models.json").write_text(json.dumps(summaries, indent=1) + "\n")
-    listed = json.loads(listing.MODELS.read_bytes())
-    assert listed == summaries, f"Copy {Path.cwd()}/models.json over {listing.MODELS}."
+    listed = json.loads(inspecting.MODELS.read_bytes())
+    assert listed == summaries, f"Copy {Path.cwd()}/models.json over {inspecting.MODELS}."
 
 
 @pytest.mark.slow

@@ -12,11 +12,12 @@ import haiku_models as hm
 import stored_runs
 from haiku_models.config.resolve import resolve
 from haiku_models.errors import UsageError
-from haiku_models.launch import job, predictor
+from haiku_models.launch import continuing, job, predictor
 from haiku_models.runs import predictions
 from haiku_models.runs.folder import RunFolder
 from haiku_models.runs.metrics import MetricsLog
 from haiku_models.runs.store import Series
+from haiku_models.training.stored_run import StoredRun
 from support import assert_same_bits, metric_rows, run, toy_config
 
 STORED = stored_runs.unpacked(stored_runs.FIRST)
@@ -69,9 +70,9 @@ def test_predict_finds_a_users_file_that_has_moved_and_notices_an_edit(caplog):
     run(toy_config(experiment="mine.py:Mine"))
     Path("mine.py").unlink()
     with pytest.raises(UsageError, match=r"Put mine\.py in the working folder, or in the run"):
-        predictor.predict("run", "x")
+        hm.load("run")
     Path("run/mine.py").write_text(source + "# edited")
-    assert predictor.predict("run", "x", trust_run_code=True) == {"id": [7]}
+    assert list(hm.load("run", trust_run_code=True).predict_in_parts("x")) == [{"id": [7]}]
     assert "mine.py has changed" in caplog.text
 
 
@@ -165,7 +166,8 @@ def as_first_kept(buffer):
 def test_the_whole_state_of_a_run_of_the_first_release_is_restored(name):
     stored_runs.copy_inputs()
     stored_runs.copy_run(name, stored_runs.FIRST)
-    experiment, _ = predictor.open_run(name)
+    config, cls = continuing.from_run(StoredRun(name), {})
+    experiment = job.resumed(job.prepare(config, cls, 1)).experiment
     _, tree = Series(Path(name, "checkpoints", "latest")).load()
     experiment.restore_from_snapshot(tree["experiment"])
     assert_same_bits(experiment.trainer.program.snapshot(), tree["experiment"]["program"])
@@ -176,7 +178,7 @@ def test_a_stored_run_reads_its_table_as_it_did_though_a_new_run_would_not():
     shutil.copy(STORED / "reread.csv", ".")
     fresh = job.prepare(resolve(*stored_runs.command("reread")))
     experiments = hm.load(STORED / "reread").experiment, fresh.experiment
-    assert [[feature.kind for feature in each.encoder.features] for each in experiments] == [
+    assert [[feature.kind for feature in each.task.encoder.features] for each in experiments] == [
         ["date", "number", "number", "category", "number"],
         ["date", "category", "date", "category", "category"],
     ]

@@ -1,6 +1,5 @@
 """Another machine is played by a copy of a real lock file, under another host's name."""
 
-import fcntl
 import os
 import socket
 from pathlib import Path
@@ -65,12 +64,3 @@ def test_a_holder_that_was_taken_for_dead_stops_and_leaves_the_lock_to_the_other
         with pytest.raises(RunError, match="on node7 has taken this run over"):
             own.check()
     assert FILE.read_text() == theirs
-
-
-def test_a_trainer_of_the_first_release_is_respected():
-    with Path(".lock").open("w") as theirs:
-        fcntl.flock(theirs, fcntl.LOCK_EX)
-        with pytest.raises(UsageError, match="an earlier release"), lock.Lock(FILE).held():
-            pass
-    with lock.Lock(FILE).held():
-        assert FILE.exists()

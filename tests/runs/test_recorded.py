@@ -112,7 +112,8 @@ def test_a_stored_run_predicts_the_same_and_resumes_by_its_command(release, name
         assert f"{name} has already trained for {steps} steps" in caplog.text
     assert "not as it was" not in caplog.text
     if name not in RUNS[LATEST]:  # Resuming must not change how these read their environments.
-        assert hm.load(name).experiment.reading == model.experiment.reading
+        resumed = hm.load(name).experiment
+        assert resumed.task.environment.spec == model.experiment.task.environment.spec
 
 
 @pytest.mark.slow

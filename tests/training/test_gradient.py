@@ -92,7 +92,10 @@ def test_half_precision_computes_in_half_and_keeps_float32_weights(name):
     half, full = advance(toy(Watching, precision=name, training_steps=200), 200), toy()
     assert seen == {name}
     assert {x.dtype.name for x in jax.tree.leaves(shared_state(half).weights)} == {"float32"}
-    assert half.trainer.validate(0, half.validate)[0].metrics["loss"] < 0.7 * full.trainer.validate(0, full.validate)[0].metrics["loss"]
+    assert (
+        half.trainer.validate(0, half.validate)[0].metrics["loss"]
+        < 0.7 * full.trainer.validate(0, full.validate)[0].metrics["loss"]
+    )
 
 
 def test_float16_skips_a_step_that_overflows_and_halves_the_scale():

@@ -171,7 +171,7 @@ def test_numbered_categories_stay_categories(houses):
     )
     settings = TABLE | {"model.name": "logistic_regression"}
     model = hm.load(hm.train("table_mlp", settings, data=frame, devices=1))
-    assert {f.name: f.kind for f in model.experiment.encoder.features}["age"] == "category"
+    assert {f.name: f.kind for f in model.experiment.task.encoder.features}["age"] == "category"
     assert set(model.predict(frame)["prediction"]) <= set(range(25))
     with pytest.raises(UsageError, match="was trained on data in memory"):
         model.evaluate()
@@ -193,7 +193,7 @@ def test_a_dict_may_hold_a_matrix():
         ({"x": [1, 2], "price": [1]}, "arrays of one length"),
         ({"x": [[1], [2, 3]], "price": [1, 2]}, "data['x']: expected rows that all have one shape"),
         (pd.DataFrame({"price": []}), "one row or more"),
-        (pd.DataFrame({"x": range(30)}), "data.target: data has no column 'price'"),
+        (pd.DataFrame({"x": range(30)}), "data.target: in-memory data has no column 'price'"),
     ],
 )
 def test_wrong_data_is_refused(data, message):

@@ -79,7 +79,9 @@ def test_new_hyperparameters_act_without_a_new_trace():
 
     experiment = advance(toy(Counting), 5)
     before = shared_state(experiment).weights
-    experiment.trainer.program.set_hyperparameters(experiment.hyperparameters() | {"learning_rate": 0.0})
+    experiment.trainer.program.set_hyperparameters(
+        experiment.hyperparameters() | {"learning_rate": 0.0}
+    )
     experiment.trainer.program.run(5, 9, 1)
     assert_same_bits(shared_state(experiment).weights, before)
     assert len(traces) == 1
