@@ -114,17 +114,26 @@ def _environment(stored: Mapping[str, Any]) -> dict[str, Any]:
     """The first release had no masks, action heads, stacked frames or torso."""
     if "wrapped_rewards" in stored:
         return dict(stored)
+    parts = _simple_spaces(stored["observation_space"])
+    is_lone_grid = len(parts) == 1 and len(parts[0].get("box", ())) == 3
     first_release = {
         "kind": "environments",
         "action_masks": False,
-        "picture_axes": None,
-        "stacked_frames": None,
+        "picture_axes": [[0, 1, 2]] if is_lone_grid else [None] * len(parts),
+        "stacked_frames": [None] * len(parts),
         "convolved": False,
         "plain_actions": True,
     }
     upgraded = first_release | dict(stored)
     upgraded["wrapped_rewards"] = upgraded.pop("revision", 1) == 1
     return upgraded
+
+
+def _simple_spaces(space: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    if "dict" not in space and "tuple" not in space:
+        return [space]
+    inner = dict(space["dict"]).values() if "dict" in space else space["tuple"]
+    return [simple for part in inner for simple in _simple_spaces(part)]
 
 
 def _images(stored: Mapping[str, Any]) -> dict[str, Any]:
