@@ -55,11 +55,13 @@ def lstm() -> Computation:
 
         return (hk.transform(forward).apply({"lstm/linear": {"w": w, "b": b}}, None),)
 
-    hidden, cell, outputs = np.zeros((2, size)), np.zeros((2, size)), []
+    hidden = np.zeros((2, size))
+    cell = np.zeros((2, size))
+    outputs = []
     for step in x:
         gates = np.concatenate([step, hidden], axis=1) @ w + b
         entry, candidate, forget, out = np.split(gates, 4, axis=1)
-        cell = expit(forget + 1) * cell + expit(entry) * np.tanh(candidate)  # Haiku adds that 1.
+        cell = expit(forget + 1) * cell + expit(entry) * np.tanh(candidate)  # Haiku adds 1 too.
         hidden = expit(out) * np.tanh(cell)
         outputs.append(hidden)
     compiled = jax.jit(lambda x: run(hk.dynamic_unroll, x))

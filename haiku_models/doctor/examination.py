@@ -1,4 +1,4 @@
-"""`doctor`: what is installed, what JAX finds, whether it computes rightly, and what to do."""
+"""`doctor`: what is installed, what JAX finds, whether its results are correct, and what to do."""
 
 import contextlib
 import dataclasses
@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from haiku_models.doctor import packages, probe
-from haiku_models.doctor.findings import Finding
+from haiku_models.doctor.packages import Finding
 from haiku_models.errors import counted
 from haiku_models.hardware import backends
 
@@ -69,10 +69,11 @@ class Examination:
 
 
 def examine(platform: str | None = None) -> Examination:
-    """Examines this environment. `platform` is the kind of device that it must have."""
+    """Examines this environment. `platform` is the kind of device that JAX must find."""
     installed = packages.installed()
     # -P: a haiku.py or jax.py in the working folder is not part of the installation.
-    stages = run_probe([sys.executable, "-P", "-m", probe.__name__, *filter(None, [platform])])
+    command = [sys.executable, "-P", "-m", probe.__name__]
+    stages = run_probe([*command, platform] if platform else command)
     facts = {name: stage.get("lines", {}) for name, stage in stages.items()}
     checks = dict.fromkeys(probe.CHECKS, "not run") | {
         name: "FAILED" if "error" in stages[name] else f"passed: {facts[name]['errors']}"
@@ -109,8 +110,9 @@ def run_probe(command: list[str], timeout: float = TIMEOUT_SECONDS) -> Stages:
             process.kill()
             output, errors = process.communicate()
             ending = f"it did not finish in {timeout:g} s"
-    last = "".join(f": {line}" for line in errors.strip().splitlines()[-1:])
-    unfinished = {"error": ending + last}
+    if error_lines := errors.strip().splitlines():
+        ending += f": {error_lines[-1]}"
+    unfinished = {"error": ending}
     stages: Stages = {"settings": unfinished}
     for line in output.splitlines():
         with contextlib.suppress(ValueError, AttributeError):  # Libraries print lines too.

@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from haiku_models.doctor.findings import Finding
 from haiku_models.errors import listing
 
 Installed = dict[str, metadata.Distribution]
@@ -21,6 +21,14 @@ _SHOWN = re.compile(
 )
 _PLUGIN = re.compile(r"jax-(cuda\d+)-(plugin|pjrt)")
 _APART = "JAX and PyTorch are safest in separate environments."
+
+
+class Finding(NamedTuple):
+    """What is wrong, and what to do. A finding that is not `serious` is a warning."""
+
+    text: str
+    advice: str
+    serious: bool = True
 
 
 def installed(distributions: Iterable[metadata.Distribution] | None = None) -> Installed:
@@ -58,10 +66,10 @@ def _unmet_requirements(packages: Installed) -> Iterator[Finding]:
             found = packages.get(canonicalize_name(need.name))
             if found is None or not _fits(need, found):
                 have = f"{found.version} is installed" if found else "it is not installed"
-                wanted = f"jax=={packages[name].version}" if name == "jax" else need
+                to_install = f"jax=={packages[name].version}" if name == "jax" else need
                 yield Finding(
                     f"{name} {packages[name].version} needs {need}, but {have}.",
-                    f"Run: pip install '{wanted}'",
+                    f"Run: pip install '{to_install}'",
                 )
 
 
@@ -72,51 +80,45 @@ def _mismatched_plugins(packages: Installed) -> Iterator[Finding]:
             f"JAX has plug-ins for {' and '.join(kinds)}, and can use only one.",
             f"Run: pip uninstall jax-{kinds[0]}-plugin jax-{kinds[0]}-pjrt",
         )
-    wanted = packages["jaxlib"].version if "jaxlib" in packages else None
-    for kind in kinds if wanted else ():
+    if "jaxlib" not in packages:
+        return
+    version = packages["jaxlib"].version
+    for kind in kinds:
         parts = {name: packages.get(name) for name in (f"jax-{kind}-plugin", f"jax-{kind}-pjrt")}
         if wrong := [
             f"{name} is {found.version if found else 'not installed'}"
             for name, found in parts.items()
-            if found is None or found.version != wanted
+            if found is None or found.version != version
         ]:
             yield Finding(
-                f"jaxlib is {wanted}, but {' and '.join(wrong)}. They must be the same.",
+                f"jaxlib is {version}, but {' and '.join(wrong)}. They must be the same.",
                 f"Run: {_reinstall(packages, kind)}",
             )
 
 
 def _unfit_nvidia_versions(packages: Installed) -> Iterator[Finding]:
-    for kind in plugins(packages):
-        plugin = packages.get(f"jax-{kind}-plugin")
-        for need in _requirements(plugin, "with-cuda") if plugin else ():
-            name = canonicalize_name(need.name)
-            # One that is missing may well come from a CUDA installation of the machine's.
-            if name.startswith("nvidia-") and name in packages and not _fits(need, packages[name]):
-                pinning = _pinning(packages, name)
-                yield Finding(
-                    f"JAX needs {name}{need.specifier}, but {packages[name].version} is installed"
-                    + (f", which {pinning} pins." if pinning else "."),
-                    f"Run: {_reinstall(packages, kind)}" + (f". {_APART}" if pinning else ""),
-                )
+    for kind, need in _plugin_requirements(packages):
+        name = canonicalize_name(need.name)
+        # A library that pip lacks may come from the machine's CUDA installation.
+        if name.startswith("nvidia-") and name in packages and not _fits(need, packages[name]):
+            pinning = _pinning(packages, name)
+            yield Finding(
+                f"JAX needs {name}{need.specifier}, but {packages[name].version} is installed"
+                + (f", which {pinning} pins." if pinning else "."),
+                f"Run: {_reinstall(packages, kind)}" + (f". {_APART}" if pinning else ""),
+            )
 
 
 def _overwritten_libraries(packages: Installed) -> Iterator[Finding]:
     """NVIDIA's packages for CUDA 12 and 13 install files of the same names, and pip lets them."""
     sizes: dict[Path, dict[str, int | None]] = collections.defaultdict(dict)
-    for name, package in packages.items():
-        for file, size in _libraries(package) if name.startswith("nvidia-") else ():
-            sizes[file][name] = size
-    needed = {
-        canonicalize_name(need.name)
-        for kind in plugins(packages)
-        if (plugin := packages.get(f"jax-{kind}-plugin"))
-        for need in _requirements(plugin, "with-cuda")
-    }
+    for name, file, size in _nvidia_libraries(packages):
+        sizes[file][name] = size
+    needed = {canonicalize_name(need.name) for _, need in _plugin_requirements(packages)}
     for name in sorted(needed):
         for file, claims in sizes.items():
             actual = file.stat().st_size if file.exists() else None
-            if claims.get(name) in (None, actual) or (actual is None and name not in claims):
+            if claims.get(name) in (None, actual):
                 continue
             other = next((owner for owner, size in claims.items() if size == actual), None)
             fate = "is missing" if actual is None else f"has been replaced by {other or 'another'}"
@@ -139,16 +141,13 @@ def _shadowing_libraries(packages: Installed) -> Iterator[Finding]:
             f"Import jax and call jax.devices() before importing torch. {_APART}",
             serious=False,
         )
-    own = {
-        file.parent.resolve()
-        for name, package in packages.items()
-        if name.startswith("nvidia-")
-        for file, _ in _libraries(package)
-    }
+    of_pip = {file.parent.resolve() for _, file, _ in _nvidia_libraries(packages)}
+    if not of_pip:
+        return
     folders = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
-    for folder in map(Path, folders) if own else ():
+    for folder in map(Path, folders):
         names = [f.name for stem in ("cudnn", "cublas") for f in folder.glob(f"lib{stem}.so*")]
-        if names and folder.resolve() not in own:
+        if names and folder.resolve() not in of_pip:
             yield Finding(
                 f"LD_LIBRARY_PATH puts {listing(sorted(names), 2)} in {folder} before the NVIDIA "
                 "libraries that pip installed.",
@@ -161,11 +160,17 @@ def _requirements(package: metadata.Distribution, extra: str = "") -> Iterator[R
     for text in package.requires or ():
         try:
             need = Requirement(text)
-        except InvalidRequirement:  # Old packages have some, and they are not our concern.
+        except InvalidRequirement:  # Some old packages have invalid requirements.
             continue
         if need.marker is None or need.marker.evaluate({"extra": extra}):
             need.marker = None
             yield need
+
+
+def _plugin_requirements(packages: Installed) -> Iterator[tuple[str, Requirement]]:
+    for kind in plugins(packages):
+        if plugin := packages.get(f"jax-{kind}-plugin"):
+            yield from ((kind, need) for need in _requirements(plugin, "with-cuda"))
 
 
 def _fits(need: Requirement, package: metadata.Distribution) -> bool:
@@ -184,11 +189,17 @@ def _pinning(packages: Installed, library: str) -> str:
 
 def _libraries(package: metadata.Distribution) -> Iterator[tuple[Path, int | None]]:
     """The shared libraries that a package installed, with their sizes at the time."""
-    # `Distribution.files` would leave out those that are missing now.
+    # `Distribution.files` would leave out the files that are missing now.
     for line in (package.read_text("RECORD") or "").splitlines():
         name, _, size = [*line.rsplit(",", 2), "", ""][:3]
         if re.search(r"\.so(\.\d+)*$", name):
             yield Path(str(package.locate_file(name))), int(size) if size.isdecimal() else None
+
+
+def _nvidia_libraries(packages: Installed) -> Iterator[tuple[str, Path, int | None]]:
+    for name, package in packages.items():
+        if name.startswith("nvidia-"):
+            yield from ((name, file, size) for file, size in _libraries(package))
 
 
 def _reinstall(packages: Installed, kind: str) -> str:

@@ -1,6 +1,6 @@
-"""The part of `doctor` that runs JAX. It has a process of its own, as a bad library may crash it.
+"""The part of `doctor` that runs JAX, in a separate process, as a bad library may crash.
 
-It prints a JSON object a line: `begin` before each stage, then that stage's `lines` or `error`.
+Each line of output is JSON: `begin` before each stage, then that stage's `lines` or `error`.
 """
 
 import json
@@ -15,9 +15,14 @@ CHECKS = ("convolution", "lstm", "collectives")
 # float32 at full precision errs by about 1e-7. TensorFloat-32, which must be off here, by 1e-3.
 _ALLOWED = 1e-5
 _SETTINGS = (
-    *("jax_enable_x64", "jax_default_matmul_precision", "jax_numpy_rank_promotion"),
-    *("jax_numpy_dtype_promotion", "jax_default_prng_impl", "jax_threefry_partitionable"),
-    *("jax_disable_jit", "jax_debug_nans"),
+    "jax_enable_x64",
+    "jax_default_matmul_precision",
+    "jax_numpy_rank_promotion",
+    "jax_numpy_dtype_promotion",
+    "jax_default_prng_impl",
+    "jax_threefry_partitionable",
+    "jax_disable_jit",
+    "jax_debug_nans",
 )
 
 
@@ -25,11 +30,12 @@ def compare(computation: Any) -> dict[str, Any]:
     """Returns the largest errors of a `Computation`, as shares of each array's largest value."""
     import numpy as np
 
-    def error(found: Sequence[Any], wanted: Sequence[Any]) -> float:
-        pairs = zip(map(np.asarray, found), map(np.asarray, wanted), strict=True)
+    def error(found: Sequence[Any], expected: Sequence[Any]) -> float:
+        pairs = zip(map(np.asarray, found), map(np.asarray, expected), strict=True)
         return float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))
 
-    eager, compiled = computation.eager(), computation.compiled()
+    eager = computation.eager()
+    compiled = computation.compiled()
     errors = {
         "compiled against NumPy": error(compiled, computation.expected),
         "eager against NumPy": error(eager, computation.expected),
@@ -66,10 +72,10 @@ def _check(name: str) -> dict[str, Any]:
         return compare(getattr(computations, name)())
 
 
-def _stage(name: str, work: Callable[[], dict[str, Any]]) -> bool:
+def _stage(name: str, work: Callable[..., dict[str, Any]], *args: Any) -> bool:
     print(json.dumps({"begin": name}), flush=True)
     try:
-        result = work()
+        result = work(*args)
     except Exception as error:
         result = {"error": str(error).strip().partition("\n")[0] or type(error).__name__}
     print(json.dumps({"end": name} | result), flush=True)
@@ -78,9 +84,9 @@ def _stage(name: str, work: Callable[[], dict[str, Any]]) -> bool:
 
 def main(platform: str | None = None) -> None:
     """Runs each stage. The checks need JAX to have started."""
-    if _stage("settings", _settings) and _stage("devices", lambda: _devices(platform)):
+    if _stage("settings", _settings) and _stage("devices", _devices, platform):
         for name in CHECKS:
-            _stage(name, lambda name=name: _check(name))  # type: ignore[misc]
+            _stage(name, _check, name)
 
 
 if __name__ == "__main__":

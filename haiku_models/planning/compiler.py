@@ -1,4 +1,4 @@
-"""XLA's compiler for NVIDIA GPUs, which runs without one but is too large to give everyone.
+"""XLA's compiler for NVIDIA GPUs, which needs no GPU, but is too large to install for everyone.
 
 Nothing here imports JAX, which looks for the compiler only as it is imported.
 """
@@ -23,7 +23,7 @@ _MARK_OF_RUN_SH = "set-up-for"
 
 
 def use() -> None:
-    """Makes it importable. In the environment that run.sh made, it is fetched on first use."""
+    """Makes the compiler importable. In run.sh's environment, the first use fetches it."""
     if backends.has_cuda_plugin():
         return
     if "jax" in sys.modules:

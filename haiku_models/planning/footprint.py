@@ -1,4 +1,4 @@
-"""A run's real update, compiled for some devices, and what it needs of each."""
+"""A run's real update, compiled for some devices, and the memory and collectives that it needs."""
 
 import collections
 import contextlib
@@ -33,10 +33,10 @@ _HOST_CALL = re.compile(r'custom_call_target="[^"]*callback| (?:infeed|outfeed)\
 
 
 def collectives(text: str) -> dict[str, int]:
-    """Counts each kind as often as it runs.
+    """Counts the collectives of each kind in a program's HLO text, as often as they run.
 
-    A loop whose length is known only when it runs, as that over the steps, counts as one turn. Of
-    a conditional, the branch with the most counts.
+    A loop whose length is known only when it runs, like the loop over steps, counts as one turn.
+    Of a conditional, the branch with the most collectives counts.
     """
     found = _COMPUTATION.findall(text)
     bodies = {name: body for _, name, body in found}
@@ -45,7 +45,7 @@ def collectives(text: str) -> dict[str, int]:
     def count(name: str) -> collections.Counter[str]:
         total = collections.Counter[str]()
         for line in bodies[name].splitlines():
-            if " async-done(" in line or " async-update(" in line:  # Its start has counted.
+            if " async-done(" in line or " async-update(" in line:  # The start was counted.
                 continue
             if f"/{BLOCKS_SCOPE}/" in line or f"({BLOCKS_SCOPE})/" in line:  # the same steps again
                 continue
@@ -63,12 +63,12 @@ def collectives(text: str) -> dict[str, int]:
 
 
 def host_calls(text: str) -> int:
-    """Counts the places at which it calls Python, or exchanges arrays with the host."""
+    """Counts where a program's HLO calls Python, or exchanges arrays with the host."""
     return sum(bool(_HOST_CALL.search(line)) for line in text.splitlines())
 
 
 class Machine(NamedTuple):
-    """Devices of one kind, with the bytes that JAX may use on each, and all that each has."""
+    """Devices of one kind, with each device's bytes: the `limit` for JAX, and all its `memory`."""
 
     devices: Sequence[Any]
     name: str
@@ -151,7 +151,7 @@ def measure(compiled: jax.stages.Compiled, state: Any) -> Footprint:
 
 
 def of_run(config: ConfigDict, planned: Sequence[Any]) -> Footprint:
-    """Compiles a run's update, and reads it."""
+    """Compiles a run's update for the `planned` devices, and measures it."""
     lowered, state = lower(config, planned)
     with backends.without_driver():
         compiled = lowered.compile()

@@ -19,7 +19,7 @@ class Gpu(NamedTuple):
     shared_memory_per_core: int
 
     def target_config(self) -> str:
-        """Describes it to XLA, as a `GpuTargetConfigProto` in text form."""
+        """Describes the GPU to XLA, as a `GpuTargetConfigProto` in text form."""
         figures = {
             "threads_per_block_limit": 1024,
             "threads_per_warp": 32,

@@ -101,8 +101,8 @@ def make(recipe: str, overrides: Settings, machine: Machine) -> Plan:
     if needs.total > machine.limit:
         logger.info("It does not fit. Compiling settings that may.")
         for candidates in _candidates(settings, needs, machine):
-            remedy = _first_to_fit(candidates, needs_with, machine.limit)
-            remedies += [remedy] if remedy else []
+            if remedy := _first_to_fit(candidates, needs_with, machine.limit):
+                remedies.append(remedy)
     return Plan(machine, settings["batch_size"], needs, remedies)
 
 
@@ -116,14 +116,14 @@ def _candidates(settings: Settings, needs: Footprint, machine: Machine) -> Itera
     if count > 1 and settings["parallelism"] == "pmap" and needs.state > machine.limit / 4:
         sharded = {"parallelism": "sharded"}
         yield [sharded]
-        if needs.state > machine.limit / 2:  # With its gradients, it leaves no room for a batch.
+        if needs.state > machine.limit / 2:  # State and gradients leave no room for a batch.
             base = sharded
             spare += needs.state - needs.state // count
     if settings.get("model.remat") is False:
         yield [base | {"model.remat": True}]
 
-    # Scratch memory is nearly in proportion to the rows that go through the model at once. So may
-    # the state and the batch be, which only a smaller batch lessens.
+    # Scratch memory is nearly proportional to the rows that go through the model at once. The
+    # state and the batch may grow with the rows too, and only a smaller batch shrinks those.
     least = needs.scratch / spare if spare > 0 else float("inf")
     factors = [n for n in range(2, rows + 1) if rows % n == 0 and n >= least]
     if "accumulation_steps" in settings:
@@ -134,7 +134,7 @@ def _candidates(settings: Settings, needs: Footprint, machine: Machine) -> Itera
 
 
 def _spread(factors: list[int]) -> list[int]:
-    """The first few, and the last, since each takes a compilation."""
+    """Keeps the first few factors and the last, since each takes a compilation."""
     return sorted({*factors[: _MOST_TRIES - 1], *factors[-1:]})
 
 
@@ -142,7 +142,7 @@ def _first_to_fit(
     candidates: Iterable[Settings], needs_with: Callable[[Settings], Footprint], limit: int
 ) -> tuple[Settings, int] | None:
     for settings in candidates:
-        # Graphs refuse accumulation, for one.
+        # A remedy may be refused, as accumulation is for graphs.
         with console.quietly(), contextlib.suppress(UsageError):
             size = needs_with(settings).total
             if size <= limit:

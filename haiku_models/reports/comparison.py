@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from haiku_models.errors import UsageError, counted, suggestion
 from haiku_models.reports import charts, records, settings
 from haiku_models.reports.settings import Setting
@@ -38,8 +36,8 @@ class Comparison:
                 f"--metric: no run has validated {short!r}. {suggestion(short, choices)}"
             )
         self.headline = short or records.headline(sorted(known))
-        own = {record.selection for setting in found for record in setting.records}
-        shared = own.pop() if len(own) == 1 else None
+        selections = {record.selection for setting in found for record in setting.records}
+        shared = selections.pop() if len(selections) == 1 else None
         by_name = f"validation/{self.headline}", bool(directions.is_higher_better(self.headline))
         self.ranked_by, higher = (
             directions.chosen_metric(metric, shared) if metric else shared or by_name
@@ -50,7 +48,10 @@ class Comparison:
 
         def rank(setting: Setting) -> float:
             values = setting.values(self.ranked_by)
-            return setting.pool(values).value * (-1 if higher else 1) if values else math.inf
+            if not values:
+                return math.inf
+            score = setting.pool(values).value
+            return -score if higher else score
 
         self.settings = sorted(found, key=rank)
         self.keys = settings.differing_keys(found)
@@ -75,9 +76,7 @@ class Comparison:
             *(markup.tag("p", markup.tag("b", warning)) for warning in self.warnings()),
             markup.table([header, *coloured], "numbers ranking"),
             *more,
-            markup.section(
-                "Differences", *[markup.table(differences, "numbers")] if differences else []
-            ),
+            markup.section("Differences", differences and markup.table(differences, "numbers")),
             markup.section("Learning curves", *self._curves()),
             markup.section("Settings that differ", self._keys()),
             markup.folded("Run folders", self._folders()),
@@ -87,10 +86,12 @@ class Comparison:
 
     def _label(self, setting: Setting) -> str:
         if len(self.keys) > _MOST_KEYS_IN_A_LABEL or not self.keys:
-            own = [s for s in self.settings if _recipe(s) == _recipe(setting)]
-            keys = settings.differing_keys(own)
+            same_recipe = [s for s in self.settings if _recipe(s) == _recipe(setting)]
+            keys = settings.differing_keys(same_recipe)
             named = [f"{key}={_value(setting, key)}" for key in keys[:_MOST_KEYS_IN_A_LABEL]]
-            return " ".join([_recipe(setting), *named, "…" * (len(keys) > len(named))]).strip()
+            if len(keys) > len(named):
+                named.append("…")
+            return " ".join([_recipe(setting), *named]).strip()
         return " ".join(f"{key}={_value(setting, key)}" for key in self.keys)
 
     def _legend(self, index: int) -> str:
@@ -103,11 +104,14 @@ class Comparison:
         rows = [["", "setting", "copies", *names, ""]]
         for index, setting in enumerate(self.settings):
             scores = [setting.values(name) for name in names]
-            cells = [summary.with_interval(*setting.pool(own)) if own else "-" for own in scores]
+            cells = [
+                summary.with_interval(*setting.pool(values)) if values else "-" for values in scores
+            ]
             count = counted(len(setting.copies), "fold" if setting.are_folds else "seed")
             states = [record.state for record in setting.records if record.state]
-            is_mixed = 0 < len(states) < len(setting.records)
-            state = f"{len(states)} unfinished left out" if is_mixed else "".join(states[:1])
+            state = states[0] if states else ""
+            if 0 < len(states) < len(setting.records):
+                state = f"{len(states)} unfinished left out"
             rows.append([f"#{index + 1}", self._label(setting), count, *cells, state])
         return rows
 
@@ -125,13 +129,16 @@ class Comparison:
         return [["", self.compared, "", "interval over"], *rows] if rows else []
 
     def warnings(self) -> list[str]:
-        """What should temper trust in the ranking."""
-        other = [key for key in self.keys if key.startswith(_ABOUT_DATA) and key != "env.steps"]
-        said = [f"The runs differ in {', '.join(other)}: their scores may not be comparable."]
-        is_few = any(s.is_agent and 1 < len(s.copies) < 10 for s in self.settings)
-        return (
-            said * bool(other) + ["With under ten seeds, these intervals are too narrow."] * is_few
-        )
+        """Returns reasons to doubt the ranking."""
+        texts = []
+        keys = [key for key in self.keys if key.startswith(_ABOUT_DATA) and key != "env.steps"]
+        if keys:
+            texts.append(
+                f"The runs differ in {', '.join(keys)}: their scores may not be comparable."
+            )
+        if any(setting.is_agent and 1 < len(setting.copies) < 10 for setting in self.settings):
+            texts.append("With under ten seeds, these intervals are too narrow.")
+        return texts
 
     def _curves(self) -> list[Html]:
         shown = self.settings[: len(charts.COLOURS)]
@@ -139,31 +146,32 @@ class Comparison:
         names = (f"validation/{self.headline}", f"train/{self.headline}", "train/loss")
         figures = []
         for name in dict.fromkeys(names):
-            each = [[copy.curves[name] for copy in s.copies if name in copy.curves] for s in shown]
+            by_setting = [
+                [copy.curves[name] for copy in s.copies if name in copy.curves] for s in shown
+            ]
             lines = [
                 charts.pooled(self._legend(index), _colour(index), curves, setting.pool)
-                for index, (setting, curves) in enumerate(zip(shown, each, strict=True))
+                for index, (setting, curves) in enumerate(zip(shown, by_setting, strict=True))
                 if curves
             ]
-            figures += [charts.lines(name, lines, unit, wide=True)] if lines else []
-        note = (
-            markup.aside(f"The best {len(shown)}.") if len(shown) < len(self.settings) else Html()
-        )
+            if lines:
+                figures.append(charts.lines(name, lines, unit, wide=True))
+        is_cut = len(shown) < len(self.settings)
+        note = markup.aside(f"The best {len(shown)}.") if is_cut else Html()
         return [note, markup.grid(figures[:2], "charts large")]
 
     def _keys(self) -> Html:
         if not self.keys:
             return Html()
         rows: Any = [["", *self.keys]]
-        rows += [
-            [f"#{i}", *(_value(s, k) for k in self.keys)] for i, s in enumerate(self.settings, 1)
-        ]
-        return markup.table(
-            np.array(rows, object).T.tolist() if len(self.keys) > len(rows) else rows
-        )
+        for rank, setting in enumerate(self.settings, 1):
+            rows.append([f"#{rank}", *(_value(setting, key) for key in self.keys)])
+        if len(self.keys) > len(rows):
+            rows = list(zip(*rows, strict=True))
+        return markup.table(rows)
 
     def _folders(self) -> Html:
-        paths = (", ".join(str(r.folder.path) for r in own.records) for own in self.settings)
+        paths = (", ".join(str(r.folder.path) for r in s.records) for s in self.settings)
         return markup.table([["", "folders"], *([f"#{i}", p] for i, p in enumerate(paths, 1))])
 
 
@@ -172,12 +180,14 @@ def _recipe(setting: Setting) -> str:
 
 
 def _value(setting: Setting, key: str) -> str:
-    """As the user gave it. The identity has a file's hash in place of its path."""
+    """Returns a key's value as the user gave it. The identity has a file's hash, not its path."""
     value = setting.keys.get(key)
     given = setting.records[0].config.get(key)
     if isinstance(value, str) and value.startswith("content ") and isinstance(given, str):
         return f"{Path(given).name} ({value.removeprefix('content ')[:6]})"
-    return "-" if value is None else json.dumps(value) if isinstance(value, list) else str(value)
+    if value is None:
+        return "-"
+    return json.dumps(value) if isinstance(value, list) else str(value)
 
 
 def _colour(index: int) -> str:

@@ -32,12 +32,12 @@ def image(png: str, description: str) -> Html:
 
 
 def _samples(samples: Sequence[Mapping[str, str]]) -> list[Html]:
-    return [
-        markup.joined(
-            [markup.aside(own["given"]) if "given" in own else "", tag("pre", own["text"])]
-        )
-        for own in samples
-    ]
+    parts = []
+    for sample in samples:
+        if "given" in sample:
+            parts.append(markup.aside(sample["given"]))
+        parts.append(tag("pre", sample["text"]))
+    return parts
 
 
 def _entropies(histograms: Mapping[str, Any]) -> list[Html]:

@@ -48,18 +48,18 @@ class Record:
 
     @functools.cached_property
     def trial(self) -> dict[str, Any]:
-        """If it is a sweep's, its "values" and any "error"."""
+        """For a sweep's trial, its "values" and any "error"."""
         path = self.folder.path / "trial.json"
         return files.read_json(path) if path.exists() else {}
 
     @property
     def parts(self) -> list["Record"]:
-        """The runs of single folds that this one is, or holds."""
+        """The runs of single folds: this run if it is a fold, or else its folds."""
         return [self] if self.config.get("data.fold") is not None else self.folds
 
     @functools.cached_property
     def rows(self) -> list[dict[str, Any]]:
-        """Those of metrics.jsonl."""
+        """The rows of metrics.jsonl."""
         return metrics.read_rows(self.folder.metrics)
 
     @functools.cached_property
@@ -70,33 +70,35 @@ class Record:
 
     @functools.cached_property
     def copies(self) -> list[Copy]:
-        """Its folds, or else its seeds. Where only their mean was logged, each has that curve."""
+        """The folds, or else the seeds. Where only a mean was logged, each seed has that curve."""
         if self.folds:
             return [Copy(f"fold {i}", f.metrics, f.curves) for i, f in enumerate(self.folds)]
-        count, first = self.config.get("seeds"), self.config["random_seed"]
+        count = self.config.get("seeds")
+        first = self.config["random_seed"]
         if not isinstance(count, int) or count == 1:
             return [Copy(f"seed {first}", self.metrics, self.curves)]
-        rows, ends = metrics.read_rows(self.folder.seed_metrics), (self.result or {}).get("seeds")
+        rows = metrics.read_rows(self.folder.seed_metrics)
+        seed_results = (self.result or {}).get("seeds")
         differing = {k for row in rows for k, v in row.items() if k != "step" and len({*v}) > 1}
-        found = []
+        copies = []
         for index in range(count):
-            own = [
+            seed_rows = [
                 {k: row[k][index] for k in differing & {*row}} | {"step": row["step"]}
                 for row in rows
             ]
-            curves = self.curves | self._curves(own)
-            final = ends[index]["metrics"] if ends else self._so_far(curves)
-            found.append(Copy(f"seed {first + index}", final, curves))
-        return found
+            curves = self.curves | self._curves(seed_rows)
+            final = seed_results[index]["metrics"] if seed_results else self._so_far(curves)
+            copies.append(Copy(f"seed {first + index}", final, curves))
+        return copies
 
     @functools.cached_property
     def curves(self) -> dict[str, Curve]:
-        """Each metric's, and the throughput's."""
+        """The curve of each metric, and of the throughput."""
         return self._curves(self.rows + metrics.read_rows(self.folder.timings))
 
     @property
     def metrics(self) -> Mapping[str, float | None]:
-        """Those of the result, or until there is one, of the best validation so far."""
+        """The result's metrics, or before there is a result, the best validation's so far."""
         return self.result["metrics"] if self.result else self._so_far(self.curves)
 
     @property
@@ -110,13 +112,14 @@ class Record:
 
     @property
     def state(self) -> str:
-        """How far it has come, if it has no result."""
+        """How far an unfinished run has come, or "" for a finished run."""
         if self.trial.get("error") and not self.result:
             return "failed"
         if self.folds:
             done = sum(fold.result is not None for fold in self.folds)
             return "" if self.result else f"{done} of {self.config['data.folds']} folds done"
-        step, total = max((r["step"] for r in self.rows), default=0), self.config["training_steps"]
+        step = max((r["step"] for r in self.rows), default=0)
+        total = self.config["training_steps"]
         return "" if self.result or step == total else f"at step {step:,} of {total or 0:,}"
 
     @functools.cached_property
@@ -134,19 +137,27 @@ class Record:
             for name, value in row.items():
                 if "/" in name and value is not None and not name.endswith(_UNIT):
                     points[name][row["step"] * (self.unit_size or 1)] = value
-        return {name: Curve(*np.array(sorted(own.items())).T) for name, own in points.items()}
+        return {
+            name: Curve(*np.array(sorted(by_step.items())).T) for name, by_step in points.items()
+        }
 
     def _so_far(self, curves: Mapping[str, Curve]) -> dict[str, float]:
-        name, higher = self.selection if curves else ("", False)
-        if name not in curves:
+        if not curves:
             return {}
-        step = curves[name].x[np.argmax(curves[name].y * (1 if higher else -1))]
-        own = {k: c for k, c in curves.items() if k.startswith("validation/") and step in c.x}
-        return {k: float(c.y[c.x == step][0]) for k, c in own.items()}
+        selected, higher = self.selection
+        if selected not in curves:
+            return {}
+        steps, scores = curves[selected]
+        step = steps[scores.argmax() if higher else scores.argmin()]
+        return {
+            name: float(curve.y[curve.x == step][0])
+            for name, curve in curves.items()
+            if name.startswith("validation/") and step in curve.x
+        }
 
 
 def headline(names: Any) -> str:
-    """The metric that a field quotes, of those with these full `names`; without its section."""
+    """Picks the metric that is usually quoted from full `names`, and drops its section."""
     held_out = [
         name.partition("/")[2] for name in names if name.startswith(("test/", "validation/"))
     ]

@@ -31,7 +31,7 @@ class Setting:
 
     @functools.cached_property
     def copies(self) -> list[Copy]:
-        """Each seed once, even if launched twice. Finished ones are not mixed with others."""
+        """Each seed or fold once, even if launched twice. Unfinished runs count only if all are."""
         finished = [record for record in self.records if not record.state]
         if not self.are_folds:
             return _each_once([copy for r in finished or self.records for copy in r.copies])
@@ -47,17 +47,17 @@ class Setting:
 
     @property
     def is_agent(self) -> bool:
-        """Whether it learnt in an environment."""
+        """Whether the runs learnt in an environment."""
         return any(record.unit_size for record in self.records)
 
     @property
     def pool(self) -> Callable[[Any], Estimate]:
-        """Returns have heavy tails, so agents get the interquartile mean."""
+        """How to pool scores: the mean, or for agents' heavy tails the interquartile mean."""
         plain = functools.partial(intervals.mean, are_folds=self.are_folds)
         return intervals.interquartile_mean if self.is_agent else plain
 
     def values(self, metric: str) -> list[float]:
-        """Those that are known and finite, of each copy."""
+        """Returns each copy's value of a metric, where that is known and finite."""
         found = (copy.metrics.get(metric) for copy in self.copies)
         return [value for value in found if value is not None and math.isfinite(value)]
 
@@ -97,23 +97,23 @@ def differing_keys(settings: Sequence[Setting]) -> list[str]:
 
 
 def difference(first: Setting, second: Setting, metric: str) -> tuple[Estimate, str] | None:
-    """The first's score less the second's, and what its interval is over."""
-    ours, theirs = first.values(metric), second.values(metric)
-    if not ours or not theirs:
+    """Returns the first setting's score less the second's, and what the interval is over."""
+    first_scores = first.values(metric)
+    second_scores = second.values(metric)
+    if not first_scores or not second_scores:
         return None
-    if (
-        first.are_folds
-        and second.are_folds
-        and _same_rows(first, second)
-        and len(ours) == len(theirs)
-    ):
-        return intervals.mean(np.subtract(ours, theirs), are_folds=True), "the same folds"
-    if min(len(ours), len(theirs)) > 1 and not (first.are_folds or second.are_folds):
+    are_paired = first.are_folds and second.are_folds and len(first_scores) == len(second_scores)
+    if are_paired and _same_rows(first, second):
+        gaps = np.subtract(first_scores, second_scores)
+        return intervals.mean(gaps, are_folds=True), "the same folds"
+    if min(len(first_scores), len(second_scores)) > 1 and not (first.are_folds or second.are_folds):
         compare = intervals.interquartile_mean if first.is_agent else intervals.difference
-        return compare(ours, theirs), "seeds"
-    if len(ours) == len(theirs) == 1 and (found := _over_rows(first, second, metric)):
+        return compare(first_scores, second_scores), "seeds"
+    if len(first_scores) == len(second_scores) == 1 and (
+        found := _over_rows(first, second, metric)
+    ):
         return found, "test rows, not seeds"
-    gap = first.pool(ours).value - second.pool(theirs).value
+    gap = first.pool(first_scores).value - second.pool(second_scores).value
     return Estimate(gap, math.nan, math.nan), "nothing: add seeds"
 
 
@@ -126,17 +126,19 @@ def _each_once(copies: Sequence[Copy]) -> list[Copy]:
 
 
 def _averaged(label: str, seeds: Sequence[Copy]) -> Copy:
-    each: Any = {name: [seed.metrics.get(name) for seed in seeds] for name in seeds[0].metrics}
-    means = {name: None if None in own else float(np.mean(own)) for name, own in each.items()}
+    by_name: Any = {name: [seed.metrics.get(name) for seed in seeds] for name in seeds[0].metrics}
+    means = {
+        name: None if None in values else float(np.mean(values)) for name, values in by_name.items()
+    }
     return Copy(label, means, seeds[0].curves)
 
 
 def _same_rows(first: Setting, second: Setting) -> bool:
     if first.are_folds and [c.label for c in first.copies] != [c.label for c in second.copies]:
         return False
-    ours, theirs = (_first_run(setting).predictions for setting in (first, second))
-    names = [name for name in ours if name == "id" or name.startswith("target")]
-    return bool(names) and all(ours[name] == theirs.get(name) for name in names)
+    columns, other_columns = (_first_run(setting).predictions for setting in (first, second))
+    names = [name for name in columns if name == "id" or name.startswith("target")]
+    return bool(names) and all(columns[name] == other_columns.get(name) for name in names)
 
 
 def _first_run(setting: Setting) -> Record:
@@ -145,18 +147,21 @@ def _first_run(setting: Setting) -> Record:
 
 
 def _over_rows(first: Setting, second: Setting, metric: str) -> Estimate | None:
-    """A paired bootstrap, where both predicted one target for the same rows."""
+    """A paired bootstrap, where both runs predicted one target for the same rows."""
     pair = [_first_run(setting).predictions for setting in (first, second)]
     if metric not in ("test/rmse", "test/mae", "test/accuracy") or not _same_rows(first, second):
         return None
-    if not all(all(own.get(name, [""])) for own in pair for name in ("target", "prediction")):
+    if not all(
+        all(columns.get(name, [""])) for columns in pair for name in ("target", "prediction")
+    ):
         return None
-    guesses, truth = np.array([own["prediction"] for own in pair]), np.array(pair[0]["target"])
+    predicted = np.array([columns["prediction"] for columns in pair])
+    truth = np.array(pair[0]["target"])
     power = 2 if metric == "test/rmse" else 1
     if metric == "test/accuracy":
-        each = guesses == truth[None]
+        row_scores = predicted == truth[None]
     else:
-        each = np.abs(guesses.astype(float) - truth.astype(float)[None]) ** power
+        row_scores = np.abs(predicted.astype(float) - truth.astype(float)[None]) ** power
     return intervals.over_rows(
-        lambda rows: np.subtract(*each[:, rows].mean(axis=1) ** (1 / power)), len(truth)
+        lambda rows: np.subtract(*row_scores[:, rows].mean(axis=1) ** (1 / power)), len(truth)
     )

@@ -33,7 +33,8 @@ _RETURNS = {"validation": "best actions, in validation", "train": "exploring, in
 def write(folder: RunFolder, output: Path | None = None) -> Path:
     """Writes the page, by default into the run's folder, and returns where."""
     text = page(Record(folder))
-    with files.replacing(path := output or folder.report) as file:
+    path = output or folder.report
+    with files.replacing(path) as file:
         file.write(text)
     return path
 
@@ -42,14 +43,13 @@ def page(record: Record) -> str:
     """The result first, then what explains it."""
     config = record.config
     result = record.result
-    what = [config.get(key) for key in ("model.name", "data.path", "env.name")]
-    about = " on ".join(Path(str(name)).name or str(name) for name in what if name)
+    names = [config.get(key) for key in ("model.name", "data.path", "env.name")]
+    about = " on ".join(Path(str(name)).name or str(name) for name in names if name)
     status = summary.opening(result) if result else f"This run has no result yet: {record.state}"
+    opening = f"Run {record.folder.path.resolve().name}. {status}."
     return markup.document(
         f"{config['recipe']}: {about}" if about else config["recipe"],
-        markup.aside(
-            f"Run {record.folder.path.resolve().name}. {status}." if result or record.state else ""
-        ),
+        markup.aside(opening if result or record.state else ""),
         _result(record),
         pictures.of_run(record),
         markup.section("Which columns matter", *_importances(record)),
@@ -65,22 +65,17 @@ def _result(record: Record) -> Html:
     name = records.headline(result["metrics"])
     name = f"test/{name}" if f"test/{name}" in result["metrics"] else f"validation/{name}"
     bounds = result.get("intervals", {}).get(name, (None, None))
-    own = summary.with_interval(result["metrics"].get(name), *bounds)
-    tiles = [tag("div", name.replace("/", " "), tag("b", own))] + [
+    score = summary.with_interval(result["metrics"].get(name), *bounds)
+    tiles = [tag("div", name.replace("/", " "), tag("b", score))] + [
         tag("div", f"{baseline.replace('_', ' ')} baseline", tag("b", summary.number(scores[name])))
         for baseline, scores in result.get("baselines", {}).items()
         if name in scores
     ]
-    each = [[copy.label, summary.number(copy.metrics.get(name))] for copy in record.copies]
-    return markup.joined(
-        [
-            tag("div", *tiles, kind="tiles"),
-            markup.table(summary.table(result), "numbers"),
-            markup.folded(
-                "Each by itself", markup.table([["", name], *each], "numbers") if each[1:] else ""
-            ),
-        ]
-    )
+    rows = [[copy.label, summary.number(copy.metrics.get(name))] for copy in record.copies]
+    parts = [tag("div", *tiles, kind="tiles"), markup.table(summary.table(result), "numbers")]
+    if len(rows) > 1:
+        parts.append(markup.folded("Each by itself", markup.table([["", name], *rows], "numbers")))
+    return markup.joined(parts)
 
 
 def _importances(record: Record) -> Sequence[Html]:
@@ -110,35 +105,36 @@ def _curves(record: Record) -> Sequence[Html]:
     pool = functools.partial(intervals.mean, are_folds=bool(record.folds))
 
     def chart(metric: str) -> Html:
-        own = [name for name in known if name.partition("/")[2] == metric]
-        own.sort(key=lambda name: name.startswith("train/"))
+        names = [name for name in known if name.partition("/")[2] == metric]
+        names.sort(key=lambda name: name.startswith("train/"))
         if "validation/rmse" in known:  # Then the two losses are different measures.
-            own = own[-1:]
-        labels = {name: name.partition("/")[0] for name in own}
-        if metric == "regret":  # A bandit's baselines play beside it.
+            names = names[-1:]
+        labels = {name: name.partition("/")[0] for name in names}
+        if metric == "regret":  # A bandit's baselines have curves too.
             rivals = [name for name in known if name.startswith("validation/regret_")]
-            labels = dict.fromkeys(own, "model") | {n: n.partition("_")[2] for n in rivals}
+            labels = dict.fromkeys(names, "model") | {n: n.partition("_")[2] for n in rivals}
         if metric == "return":
             labels = {name: _RETURNS.get(label, label) for name, label in labels.items()}
-        each = [
+        lines = [
             charts.pooled(label, colour, [c.curves[name] for c in copies if name in c.curves], pool)
             for (name, label), colour in zip(labels.items(), charts.COLOURS, strict=False)
         ]
         if metric == "return":
-            each += _random_line(record, each)
+            lines += _random_line(record, lines)
         return charts.lines(
-            "throughput, in steps a second" if metric == _THROUGHPUT else metric, each, unit
+            "throughput, in steps a second" if metric == _THROUGHPUT else metric, lines, unit
         )
 
     metrics = list(dict.fromkeys(name.partition("/")[2] for name in known))
     usual = [m for m in dict.fromkeys((records.headline(known), *_USUAL)) if m in metrics]
-    others = [m for m in metrics if m not in (*usual, _THROUGHPUT) and m[:7] != "regret_"]
+    others = [m for m in metrics if m not in (*usual, _THROUGHPUT) and not m.startswith("regret_")]
     first = (usual + others)[: _MOST_CHARTS - 1]
-    first += [_THROUGHPUT] * (_THROUGHPUT in metrics)
+    if _THROUGHPUT in metrics:
+        first.append(_THROUGHPUT)
     several = "folds" if record.folds else "seeds"
     note = f"Lines are means over {len(copies)} {several}, and bands their 95% intervals."
     return [
-        markup.aside(note) if first and copies[1:] else Html(),
+        markup.aside(note) if first and len(copies) > 1 else Html(),
         markup.grid([*map(chart, first)]),
     ]
 
@@ -155,13 +151,14 @@ def _random_line(record: Record, curves: Sequence[charts.Line]) -> list[charts.L
 
 
 def _settings(record: Record) -> Html:
-    """The experiment's own keys are shown, and the launcher's are a click away."""
+    """The experiment's keys are shown, and the launcher's are a click away."""
     values = {key: value for key, value in sorted(record.config.items()) if value is not None}
-    is_own = {key: key in record.identity or key == "training_steps" for key in values}
-    own, rest = ([[k, v] for k, v in values.items() if is_own[k] == want] for want in (True, False))
-    half = (len(own) + 1) // 2
+    main_keys = {*record.identity, "training_steps"}
+    main = [[key, value] for key, value in values.items() if key in main_keys]
+    rest = [[key, value] for key, value in values.items() if key not in main_keys]
+    half = (len(main) + 1) // 2
     halves = [
-        markup.table([["key", "value"], *rows], "settings") for rows in (own[:half], own[half:])
+        markup.table([["key", "value"], *rows], "settings") for rows in (main[:half], main[half:])
     ]
     others = markup.folded("Other keys", markup.table([["key", "value"], *rest], "settings"))
     return markup.joined([markup.grid(halves, "charts large"), others])

@@ -17,7 +17,11 @@ def sweep_sections(folder: Path) -> list[markup.Html]:
     """The winner's command and the trials that failed, if the folder is a sweep's."""
     noted = sorted(folder.glob("trial-*/trial.json"))
     errors = [(f.parent.name, files.read_json(f)["error"]) for f in noted]
-    failed = [own for own in errors if own[1] and not (folder / own[0] / "result.json").exists()]
+    failed = [
+        (name, error)
+        for name, error in errors
+        if error and not (folder / name / "result.json").exists()
+    ]
     repeat = (folder / WINNER).read_text("utf-8") if (folder / WINNER).exists() else ""
     return [
         markup.section("To repeat the winner", repeat and markup.tag("pre", repeat)),
@@ -35,12 +39,10 @@ def report(paths: Sequence[str], output: str | None = None, metric: str | None =
     try:
         if is_alone and first.config.exists():
             single.write(first, path)
+        elif is_alone:
+            comparison.write(path, first.path.resolve().name, *sweep_sections(first.path))
         else:
-            comparison.write(
-                path,
-                first.path.resolve().name if is_alone else "Comparison of runs",
-                *sweep_sections(first.path) if is_alone else (),
-            )
+            comparison.write(path, "Comparison of runs")
     except OSError as error:
         raise UsageError(f"{path}: cannot be written: {error.strerror}. Give --output.") from error
     return f"{comparison.text()}\n\nReport: {path}"
