@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from haiku_models.config import base
 from haiku_models.config.rules import Draft
 from haiku_models.rl import tuning
-from haiku_models.rl.envs.traits import Traits
+from haiku_models.rl.tuning import Traits
 
 _USUAL = {"model.hidden_sizes": (128, 128), "model.norm": "layer", "optimizer.learning_rate": 6e-4}
 _SIZES = {"batch_size": 4, "rollout_length": 32}
@@ -48,7 +48,7 @@ def get_config() -> ConfigDict:
 def _choose(draft: Draft, task: Traits) -> None:
     steps = tuning.budget(draft, 200_000 if task.is_toy else 300_000)
     tuning.for_replay(draft, task, steps)
-    if task.is_toy:  # The values above suit it, with a short memory.
+    if task.is_toy:  # The recipe's values suit a toy, with a small buffer.
         draft.suggest({"replay.capacity": 20_000, "replay.start": 1000})
         return
     draft.suggest(_PIXELS if task.has_pixels else _USUAL)

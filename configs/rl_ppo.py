@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from haiku_models.config import base
 from haiku_models.config.rules import Draft
 from haiku_models.rl import tuning
-from haiku_models.rl.envs.traits import Traits
+from haiku_models.rl.tuning import Traits
 
 _DISCRETE = {"ppo.epochs": 10, "discount": 0.995, "ppo.gae_lambda": 0.97}
 _CONTINUOUS = {"ppo.epochs": 10, "ppo.entropy_weight": 0.0}
@@ -59,7 +59,7 @@ def _choose(draft: Draft, task: Traits) -> None:
     if task.has_pixels:
         tuning.budget(draft, 1_000_000)
         draft.suggest(_PIXELS)
-    elif tuning.has_memory(draft):  # The values above suit it.
+    elif tuning.has_memory(draft):  # The recipe's values suit a memory.
         tuning.budget(draft, 500_000)
     elif task.has_grid:
         steps = tuning.budget(draft, 4_000_000)
@@ -69,7 +69,7 @@ def _choose(draft: Draft, task: Traits) -> None:
         steps = tuning.budget(draft, 200_000 if task.is_toy else 1_000_000)
         _choose_sizes(draft, steps)
         draft.suggest(_DISCRETE if task.is_discrete else _CONTINUOUS)
-        rate = tuning.slower(4e-4, 1_000_000, steps, 3e-4, 1e-3)
+        rate = tuning.scaled_rate(4e-4, 1_000_000, steps, 3e-4, 1e-3)
         draft.suggest({"optimizer.learning_rate": rate})
         if not task.is_discrete and task.time_limit <= 250:
             draft.suggest({"discount": 0.975})

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from haiku_models.config import base
 from haiku_models.config.rules import Draft
 from haiku_models.rl import tuning
-from haiku_models.rl.envs.traits import Traits
+from haiku_models.rl.tuning import Traits
 
 _PICTURES = {
     "normalize_observations": False,
@@ -46,7 +46,8 @@ def get_config() -> ConfigDict:
 
 
 def _choose(draft: Draft, task: Traits) -> None:
-    steps = tuning.budget(draft, 200_000 if task.is_toy else 5_000_000 if task.side else 500_000)
+    usual = 5_000_000 if task.side else 500_000
+    steps = tuning.budget(draft, 200_000 if task.is_toy else usual)
     if task.side:
         draft.suggest(_PICTURES)
     if task.has_pixels:

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from haiku_models.config import base
 from haiku_models.config.rules import Draft
 from haiku_models.rl import tuning
-from haiku_models.rl.envs.traits import Traits
+from haiku_models.rl.tuning import Traits
 
 
 def get_config() -> ConfigDict:
@@ -36,6 +36,6 @@ def get_config() -> ConfigDict:
 def _choose(draft: Draft, task: Traits) -> None:
     steps = tuning.for_soft_actor(draft, task)
     draft.suggest({"model.norm": "layer", "sac.temperature": 0.1})
-    # Values spread back by a step each time that the targets catch up, and a short run has few of
-    # those. With layer norm, the critics stay stable when they do so sooner.
+    # Values spread back by a step each time that the targets catch up, and a short run has few
+    # such times. With layer norm, the critics stay stable when the targets catch up sooner.
     draft.suggest({"sac.tau": min(max(round(4000 / steps, 3), 0.005), 0.05)})

@@ -14,29 +14,29 @@ import jax.numpy as jnp
 import numpy as np
 
 from haiku_models.errors import UsageError
-from haiku_models.rl.envs.containers import kinds
+from haiku_models.rl.envs.containers import gym_spaces
 
 MAX_COMBINATIONS = 4096
 HUGE_BOUND = 1e6
-"""From this size on, a bound stands for none: no policy could aim within such a range."""
-_ILLEGAL = -1e9  # Unlike minus infinity, it leaves entropies and gradients finite.
+"""A bound this large counts as infinite: no policy could aim within such a range."""
+_ILLEGAL = -1e9  # Unlike minus infinity, this leaves entropies and gradients finite.
 _STRETCH = 4.0
 
 
 class Actions:
-    """Translates for one action space.
+    """Translates between an environment's action space and the algorithm's.
 
     Args:
       space: the environment's.
-      heads: whether choices that are made at once are apart, or one choice of their combinations.
-      by_axis: whether each number is scaled by its own bounds, or none unless all are finite.
-      squashed: whether the algorithm's numbers never leave -1 to 1. An unbounded one is then
+      heads: whether simultaneous choices each have a head, or are one choice among combinations.
+      by_axis: whether each bounded number is scaled. If not, none is unless all are bounded.
+      squashed: whether the algorithm's numbers never leave -1 to 1. An unbounded number is then
         stretched, by sinh(4x), to reach 27 either way.
 
     Attributes:
       space: the environment's.
-      own_space: the algorithm's: a Discrete from 0 with every head's choices, or a flat Box.
-      discrete: whether that is a Discrete.
+      agent_space: the algorithm's: a Discrete from 0 with every head's choices, or a flat Box.
+      discrete: whether `agent_space` is a Discrete.
       size: A.
       shape: of one action of the algorithm's: [], [H] or [A].
       noise_shape: of the parameters of one action's distribution: [n], [H, n] or [A].
@@ -46,13 +46,13 @@ class Actions:
         self, space: Any, heads: bool = False, by_axis: bool = True, squashed: bool = False
     ) -> None:
         self.space = space
-        self.discrete = not isinstance(space, kinds.Box)
+        self.discrete = not isinstance(space, gym_spaces.Box)
         self._squashed = squashed
-        if isinstance(space, kinds.Box):
+        if isinstance(space, gym_spaces.Box):
             self.size = math.prod(space.shape)
             self.shape: tuple[int, ...] = (self.size,)
             self.noise_shape: tuple[int, ...] = self.shape
-            self.own_space: Any = kinds.Box(-np.inf, np.inf, self.shape)
+            self.agent_space: Any = gym_spaces.Box(-np.inf, np.inf, self.shape)
             bounds = np.abs([space.low.ravel(), space.high.ravel()], dtype=np.float64)
             all_finite = np.full(self.size, np.isfinite(bounds).all())
             self._is_scaled = bounds.max(axis=0) < HUGE_BOUND if by_axis else all_finite
@@ -68,7 +68,7 @@ class Actions:
             )
         self.shape = (len(self._heads),) if len(self._heads) > 1 else ()
         self.noise_shape = (*self.shape, max(self._heads))
-        self.own_space = kinds.Discrete(self.size)
+        self.agent_space = gym_spaces.Discrete(self.size)
 
     @property
     def bounded(self) -> bool:
@@ -81,7 +81,7 @@ class Actions:
         return self._heads if self.discrete else []
 
     def blank(self, *leading: int) -> jax.Array:
-        """The algorithm's actions, all zero."""
+        """Returns actions [*leading, ...] of the algorithm's, all zero."""
         return jnp.zeros((*leading, *self.shape), jnp.int32 if self.discrete else float)
 
     def by_head(self, values: jax.Array, mask: jax.Array | None = None) -> jax.Array:
@@ -101,13 +101,13 @@ class Actions:
         return (best == 0).reshape(len(mask), -1).all(axis=1)
 
     def random(self, key: jax.Array, count: int, mask: jax.Array | None = None) -> jax.Array:
-        """Legal actions of the algorithm's [B, ...], drawn evenly: numbers from -1 to 1."""
+        """Draws legal actions [B, ...] of the algorithm's, uniformly. Numbers are from -1 to 1."""
         if self.discrete:
             return self.any_legal(jax.random.uniform(key, (count, len(self._heads))), mask)
         return jax.random.uniform(key, (count, self.size), minval=-1)
 
     def any_legal(self, uniform: jax.Array, mask: jax.Array | None = None) -> jax.Array:
-        """Turns numbers [B, H] from 0 to 1 into choices, of which all legal ones are as likely."""
+        """Turns numbers [B, H] from 0 to 1 into legal choices, all equally likely."""
         is_legal = self.by_head(jnp.zeros((len(uniform), self.size)), mask) == 0
         ranks = jnp.cumsum(is_legal, axis=-1)
         counts = ranks[..., -1]
@@ -139,12 +139,12 @@ class Actions:
 
 
 def _choices(space: Any) -> tuple[list[int], np.ndarray]:
-    """How many choices each entry has, and the first of each."""
-    if isinstance(space, kinds.Discrete):
+    """Returns each entry's number of choices, and its lowest choice."""
+    if isinstance(space, gym_spaces.Discrete):
         return [int(space.n)], np.ravel(space.start)
-    if isinstance(space, kinds.MultiDiscrete):
+    if isinstance(space, gym_spaces.MultiDiscrete):
         return space.nvec.ravel().tolist(), space.start.ravel()
-    if isinstance(space, kinds.MultiBinary):
+    if isinstance(space, gym_spaces.MultiBinary):
         return [2] * math.prod(space.shape), np.zeros(math.prod(space.shape), int)
     raise UsageError(
         "action space: expected a Discrete, MultiDiscrete, MultiBinary or Box, got "

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from haiku_models.rl import moments, networks, normalizers, scores, torso
+from haiku_models.rl import networks, normalizers, torso, transitions
 from haiku_models.rl.actions import Actions
 from haiku_models.rl.approximators import Approximator
 from haiku_models.rl.envs.spaces import Observation
@@ -24,12 +24,12 @@ from haiku_models.training import optimizers, schedule
 from haiku_models.training.state import Context, Metrics, PyTree, Weights, device_mean
 
 ENVIRONMENT, _NOISE, SAMPLING, LEARNING, _ACTING, _NETWORKS = range(6)
-"""The streams of a step's key."""
-_TORSO = 2**31 - 1  # of the first key, beyond the approximators'
+"""The random streams that are folded into a step's key."""
+_TORSO = 2**31 - 1  # the torso's stream of the init key; the approximators' count from 0
 
 
 class AgentState(NamedTuple):
-    """An agent's shared state. The weights' state holds the normalisers, so they are frozen too."""
+    """An agent's shared state. The weights' state holds the normalisers' statistics."""
 
     weights: Weights
     optimizer: Any  # the `opt_state`, or one for each of `Agent.parts` by name
@@ -48,23 +48,23 @@ class Agent(abc.ABC):
 
     Args:
       config: the experiment's.
-      observations: the environment's.
-      actions: its actions.
-      functions: the approximators by role, on the torso's outputs and `actions.own_space`.
+      observations: translates the environment's observations.
+      actions: translates its actions.
+      functions: the approximators by role, on the torso's outputs and `actions.agent_space`.
       make_optimizer: by default, the config's.
-      shared_torso: by default, an empty one.
+      shared_torso: by default, a torso with no layers.
     """
 
     SECTION: ClassVar[str]
-    """The config's section of this algorithm's own keys."""
+    """The config's section with this algorithm's keys."""
     TAKES_HEADS: ClassVar[bool] = False
     """Whether its logits or values go through `actions.by_head`, which also applies masks."""
     TAKES_MEMORY: ClassVar[bool] = False
-    """Whether it learns from runs of steps, and gives `encode` their carry."""
+    """Whether the algorithm learns from sequences of steps, and gives `encode` their carry."""
     SQUASHES: ClassVar[bool] = False
     """Whether its continuous actions never leave -1 to 1."""
     IS_OFF_POLICY: ClassVar[bool] = False
-    """Whether it can learn from what earlier weights did, so that acting may overlap learning."""
+    """Whether the algorithm can learn from older weights' rollouts, which allows `env.overlap`."""
 
     def __init__(
         self,
@@ -101,12 +101,12 @@ class Agent(abc.ABC):
 
     @abc.abstractmethod
     def improve(
-        self, shared: AgentState, memory: PyTree, seen: Transitions, ctx: Context
+        self, shared: AgentState, buffer: PyTree, rollout: Transitions, ctx: Context
     ) -> tuple[AgentState, PyTree, Metrics]:
-        """Learns from a rollout."""
+        """Learns from a rollout. Returns the new shared state, the new buffer, and metrics."""
 
     def memory(self) -> PyTree:
-        """Returns what it keeps for each environment, such as replay: [batch_size, ...]."""
+        """Returns the first `buffer`: what each environment stores, as arrays [batch_size, ...]."""
         return None
 
     def target(self, params: PyTree) -> PyTree:
@@ -114,31 +114,37 @@ class Agent(abc.ABC):
         return None
 
     def parts(self, params: PyTree) -> dict[str, PyTree] | None:
-        """Divides the parameters by name, if each part takes steps of its own."""
+        """Divides the parameters into named parts, if each has a separate optimiser state."""
         return None
 
     def more_params(self) -> PyTree:
-        """Returns first parameters that belong to no approximator."""
+        """Returns initial parameters that belong to no approximator."""
         return {}
 
     # What the experiment calls.
 
     def init(self, key: jax.Array, hyper: Mapping[str, Any]) -> tuple[AgentState, PyTree]:
-        """Returns the shared state, and that of each environment."""
+        """Returns the shared state, and the state [batch_size, ...] of the environments' rows."""
         params, state = self._networks.init(key)
         params |= self.more_params() | self.torso.init(jax.random.fold_in(key, _TORSO))
         if self.config.normalize_observations:
             state |= normalizers.init(self.observations.shapes)
         if self.config.normalize_rewards:
-            state[normalizers.RETURNS] = moments.init()
-        first = functools.partial(optimizers.init, self._make_optimizer, hyper)
+            state[normalizers.RETURNS] = normalizers.empty_moments()
+        init_optimizer = functools.partial(optimizers.init, self._make_optimizer, hyper)
         parts = self.parts(params)
-        opt_state = {name: first(own) for name, own in parts.items()} if parts else first(params)
+        if parts:
+            opt_state = {name: init_optimizer(part) for name, part in parts.items()}
+        else:
+            opt_state = init_optimizer(params)
         shared = AgentState(Weights(params, state), opt_state, self.target(params))
-        return shared, {"scores": scores.init(self.config.batch_size), "memory": self.memory()}
+        return shared, {
+            "scores": transitions.empty_scores(self.config.batch_size),
+            "memory": self.memory(),
+        }
 
     def initial_carry(self, count: int) -> PyTree:
-        """What it remembers [B, ...] before any step, or None if it has no memory."""
+        """Returns the torso's recurrent state [B, ...] before any step, or None without one."""
         return self.torso.initial_carry(count)
 
     def rollout_noise(self, ctx: Context) -> PyTree:
@@ -164,32 +170,34 @@ class Agent(abc.ABC):
     def play(
         self, weights: Weights, carry: PyTree, observation: Observation, first: Any, time: Any = 0
     ) -> tuple[jax.Array, PyTree]:
-        """Returns the environment's best actions [B, ...], which are the same at any `time`."""
+        """Returns the environment's greedy actions [B, ...], and the carry. `time` is not used."""
         view, carry = self._view(weights, carry, observation, first)
         with networks.within(Scope(weights.state, jax.random.key(0))):
             return self.actions.for_environment(self.greedy(weights, view)), carry
 
     def learn(
-        self, shared: AgentState, rows: PyTree, seen: Transitions, ctx: Context
+        self, shared: AgentState, row_state: PyTree, rollout: Transitions, ctx: Context
     ) -> tuple[AgentState, PyTree, Metrics]:
-        """Takes in a rollout: scores it, improves on it, and updates the normalisers."""
-        scored, discounted = scores.update(rows["scores"], seen, ctx.hyper["discount"])
+        """Scores a rollout, calls `improve`, and updates the normalisers."""
+        new_scores, discounted = transitions.update_scores(
+            row_state["scores"], rollout, ctx.hyper["discount"]
+        )
         state = normalizers.update(shared.weights.state, {normalizers.RETURNS: discounted})
         with networks.within(Scope(state, jax.random.fold_in(ctx.key, _NETWORKS), ctx.rows)):
-            shared, memory, metrics = self.improve(
-                _with_state(shared, state), rows["memory"], seen, ctx
+            shared, buffer, metrics = self.improve(
+                _with_state(shared, state), row_state["memory"], rollout, ctx
             )
-        # Only now: a rollout is learned from as it was seen.
-        observation = flatten(seen.observation)
+        # Updated last, so that learning normalises the rollout as acting did.
+        observation = flatten(rollout.observation)
         state = normalizers.update(shared.weights.state, self.observations.blocks(observation))
-        totals = scores.totals(scored, seen) | self._dead_ends(observation)
-        rows = {"scores": scored, "memory": memory}
-        return _with_state(shared, state), rows, scores.over_devices(metrics, totals)
+        totals = transitions.score_totals(new_scores, rollout) | self._dead_ends(observation)
+        row_state = {"scores": new_scores, "memory": buffer}
+        return _with_state(shared, state), row_state, transitions.mean_over_devices(metrics, totals)
 
     # For algorithms to use.
 
     def features(self, weights: Weights, observation: Observation | View) -> Features:
-        """Normalises an observation [N, ...], for `encode`. A view has been through both."""
+        """Normalises an observation [N, ...], for `encode`. A view's inputs pass unchanged."""
         if isinstance(observation, View):
             return observation.inputs
         blocks = self.observations.blocks(observation)
@@ -200,18 +208,18 @@ class Agent(abc.ABC):
     ) -> jax.Array:
         """Maps features [N, ...] through the torso, to the approximators' inputs.
 
-        With a memory, they are a run of steps from each environment in turn, which begins with its
-        `carry` [B, ...]. `first` [N] marks the beginnings of episodes.
+        With a memory, the rows are a sequence of steps from each environment in turn, which begins
+        with its `carry` [B, ...]. `first` [N] marks the beginnings of episodes.
         """
         return self.torso.apply(params, features, carry, first)[0]
 
     def rewards(self, weights: Weights, rewards: jax.Array) -> jax.Array:
         """Scales rewards [N], if they are normalised. They are never centred."""
-        known = weights.state.get(normalizers.RETURNS)
-        return rewards if known is None else moments.scale(known, rewards)
+        moments = weights.state.get(normalizers.RETURNS)
+        return rewards if moments is None else normalizers.scale(moments, rewards)
 
     def run(self, role: str, params: PyTree, *batches: jax.Array) -> Any:
-        """Runs one of the approximators: in training mode if `params` are those of a loss."""
+        """Runs an approximator: in training mode if `params` is the object given to a loss."""
         return self._networks.run(role, params, *batches)
 
     def owned(self, params: PyTree, *roles: str) -> PyTree:
@@ -227,29 +235,31 @@ class Agent(abc.ABC):
     ) -> tuple[AgentState, Metrics]:
         """Takes one step down the mean over devices of `loss`, a function of all the parameters.
 
-        If there are `parts`, it moves only the one that is named.
+        If the agent has `parts`, only the named `part` moves.
         """
         key = networks.present_scope().next_key()
-        whole = shared.weights.params
-        own = whole if part is None else (self.parts(whole) or {})[part]
+        all_params = shared.weights.params
+        trained = all_params if part is None else (self.parts(all_params) or {})[part]
         opt_state = shared.optimizer if part is None else shared.optimizer[part]
 
-        def objective(own: PyTree) -> tuple[jax.Array, tuple[Metrics, PyTree]]:
-            params = whole | own
+        def objective(trained: PyTree) -> tuple[jax.Array, tuple[Metrics, PyTree]]:
+            params = all_params | trained
             with networks.within(Scope(shared.weights.state, key, ctx.rows, params)) as scope:
                 value, metrics = loss(params)
             return value, (metrics, scope.state)
 
-        def value_and_grad(own: PyTree) -> tuple[jax.Array, PyTree]:
-            (value, _), grads = jax.value_and_grad(objective, has_aux=True)(own)
+        def value_and_grad(trained: PyTree) -> tuple[jax.Array, PyTree]:
+            (value, _), grads = jax.value_and_grad(objective, has_aux=True)(trained)
             return device_mean((value, grads))
 
-        (value, (metrics, state)), grads = jax.value_and_grad(objective, has_aux=True)(own)
-        found = device_mean((value, grads))
+        (value, (metrics, state)), grads = jax.value_and_grad(objective, has_aux=True)(trained)
+        loss_and_grads = device_mean((value, grads))
         optimizer = self._make_optimizer(schedule.learning_rate(ctx), ctx.hyper)
-        own, opt_state = optimizers.step(optimizer, own, opt_state, found, value_and_grad)
+        trained, opt_state = optimizers.step(
+            optimizer, trained, opt_state, loss_and_grads, value_and_grad
+        )
         opt_state = opt_state if part is None else shared.optimizer | {part: opt_state}
-        shared = shared._replace(weights=Weights(whole | own, state), optimizer=opt_state)
+        shared = shared._replace(weights=Weights(all_params | trained, state), optimizer=opt_state)
         return shared, {"loss": value, **metrics}
 
     def repeat(
@@ -262,14 +272,14 @@ class Agent(abc.ABC):
         outer = networks.present_scope()
         key = outer.next_key()
 
-        def one(shared: AgentState, given: Any) -> tuple[AgentState, Metrics]:
-            index, minibatch = given
-            own_key = None if key is None else jax.random.fold_in(key, index)
-            with networks.within(Scope(shared.weights.state, own_key, outer.rows)):
+        def step(shared: AgentState, indexed: Any) -> tuple[AgentState, Metrics]:
+            index, minibatch = indexed
+            step_key = None if key is None else jax.random.fold_in(key, index)
+            with networks.within(Scope(shared.weights.state, step_key, outer.rows)):
                 return update(shared, minibatch)
 
         indices = jnp.arange(len(jax.tree.leaves(minibatches)[0]))
-        shared, metrics = jax.lax.scan(one, shared, (indices, minibatches))
+        shared, metrics = jax.lax.scan(step, shared, (indices, minibatches))
         return shared, jax.tree.map(jnp.mean, metrics)
 
     def _view(
@@ -279,8 +289,8 @@ class Agent(abc.ABC):
         inputs, carry = self.torso.apply(weights.params, features, carry, first)
         return View(inputs, self.observations.mask(observation)), carry
 
-    def _dead_ends(self, observation: Observation) -> dict[str, scores.Total]:
-        """A program cannot raise, but a metric that is not finite stops the run, by its name."""
+    def _dead_ends(self, observation: Observation) -> dict[str, transitions.Total]:
+        """Reports a state with no legal action as a NaN metric: a compiled program cannot raise."""
         mask = self.observations.mask(observation)
         if mask is None:
             return {}
@@ -289,7 +299,7 @@ class Agent(abc.ABC):
 
 
 def row_keys(ctx: Context, stream: int) -> jax.Array:
-    """Returns a key for each of this device's environments, whichever device that is."""
+    """Returns a key [B] for each of this device's environments, the same on any device count."""
     key = jax.random.fold_in(ctx.key, stream)
     return jax.vmap(lambda row: jax.random.fold_in(key, row))(ctx.rows)
 

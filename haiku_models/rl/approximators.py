@@ -1,7 +1,7 @@
 """Value functions and policies over Haiku functions, with the interface of coax.
 
-Each is an object with its own parameters, for use by hand on one observation at a time. Its `init`
-and `apply` are pure and batched, and are what the algorithms use.
+An approximator holds parameters, for use by hand on one observation at a time. The algorithms use
+only its `init` and `apply`, which are pure and batched.
 
 Axes: B batch, n discrete actions.
 """
@@ -21,7 +21,7 @@ import numpy as np
 
 from haiku_models.rl import distributions
 from haiku_models.rl.envs import spaces
-from haiku_models.rl.envs.spaces import kinds
+from haiku_models.rl.envs.spaces import gym_spaces
 from haiku_models.training.state import PyTree
 
 _TRIAL_BATCH = 3  # With one row, [B] against [1] or [B, 1] against [1, n] could go unnoticed.
@@ -34,11 +34,11 @@ class Approximator(abc.ABC):
       func: an untransformed Haiku function. It gets preprocessed batches: one-hot for a Discrete,
         a list of one-hots for a MultiDiscrete, and floats, clipped to their bounds, for the rest.
       observation_space: a Gymnasium space, or an environment that has both spaces.
-      action_space: a Gymnasium space, where one is needed.
-      random_seed: decides the parameters and all sampling; by default, a new one each time.
+      action_space: a Gymnasium space, for `Q` and `Policy`.
+      random_seed: decides the parameters and all sampling; by default, a random seed.
 
     Raises:
-      TypeError: for a space that is none, a wrong signature, or an output of the wrong form.
+      TypeError: for an invalid space, a wrong signature, or an output of the wrong form.
     """
 
     SIGNATURES: ClassVar[tuple[tuple[str, ...], ...]] = (("S", "is_training"),)
@@ -52,20 +52,22 @@ class Approximator(abc.ABC):
         random_seed: int | None = None,
     ) -> None:
         if hasattr(observation_space, "observation_space"):
-            environment, observation_space = observation_space, observation_space.observation_space
+            environment = observation_space
+            observation_space = environment.observation_space
             action_space = environment.action_space if action_space is None else action_space
         _require_space("observation_space", observation_space)
         if self.NEEDS_ACTIONS or action_space is not None:
             _require_space("action_space", action_space)
-        self.observation_space, self.action_space = observation_space, action_space
+        self.observation_space = observation_space
+        self.action_space = action_space
         self.random_seed = secrets.randbits(31) if random_seed is None else random_seed
         self._draws = 0
 
         self._signature = tuple(inspect.signature(func).parameters) if callable(func) else ()
         if self._signature not in self.SIGNATURES:
-            wanted = " or ".join(f"func({', '.join(names)})" for names in self.SIGNATURES)
+            expected = " or ".join(f"func({', '.join(names)})" for names in self.SIGNATURES)
             got = f"func({', '.join(self._signature)})" if callable(func) else type(func).__name__
-            raise TypeError(f"{type(self).__name__}: expected {wanted}, got {got}.")
+            raise TypeError(f"{type(self).__name__}: expected {expected}, got {got}.")
         self._transformed = hk.transform_with_state(func)
         self._compiled = jax.jit(self.apply, static_argnames="is_training")
 
@@ -77,7 +79,7 @@ class Approximator(abc.ABC):
     # Pure.
 
     def init(self, key: jax.Array, rows: int = _TRIAL_BATCH) -> tuple[PyTree, PyTree]:
-        """Returns new parameters and function state, made on a batch of so many zeros."""
+        """Returns new parameters and function state, made on a batch of `rows` zeros."""
         return self._transformed.init(key, *self._preprocessed(*self._blanks(rows)), True)
 
     def apply(
@@ -87,11 +89,11 @@ class Approximator(abc.ABC):
         inputs = self._preprocessed(*batches)
         return self._transformed.apply(params, state, key, *inputs, is_training)
 
-    # With its own parameters.
+    # With the parameters that this object holds.
 
     @property
     def params(self) -> PyTree:
-        """The parameters. New ones must have the same structure and shapes."""
+        """The parameters. New parameters must have the same structure and shapes."""
         return self._variables[0]
 
     @params.setter
@@ -100,7 +102,7 @@ class Approximator(abc.ABC):
 
     @property
     def function_state(self) -> PyTree:
-        """The Haiku state. A new one must have the same structure and shapes."""
+        """The Haiku state. A new state must have the same structure and shapes."""
         return self._variables[1]
 
     @function_state.setter
@@ -108,10 +110,10 @@ class Approximator(abc.ABC):
         self._variables = self.params, _like("function_state", self.function_state, new)
 
     def copy(self) -> Self:
-        """Returns one with the same parameters, which change apart from these: a target network."""
-        twin = copy.copy(self)
-        twin._variables = jax.tree.map(lambda leaf: leaf, self._variables)
-        return twin
+        """Returns a copy whose parameters change independently, as a target network's do."""
+        duplicate = copy.copy(self)
+        duplicate._variables = jax.tree.map(lambda leaf: leaf, self._variables)
+        return duplicate
 
     def soft_update(self, other: Self, tau: float) -> None:
         """Moves parameters and state a share `tau` of the way to `other`'s; 1 copies them."""
@@ -151,11 +153,11 @@ class Approximator(abc.ABC):
         is_float = hasattr(output, "dtype") and jnp.issubdtype(output.dtype, jnp.floating)
         if not is_float or output.shape != (_TRIAL_BATCH, *trailing):
             got = f"{output.dtype}{list(output.shape)}" if hasattr(output, "dtype") else output
-            wanted = ", ".join(map(str, ("B", *trailing)))
+            expected = ", ".join(map(str, ("B", *trailing)))
             advice = " Drop the last axis, with [:, 0]." if is_float and not trailing else ""
             raise TypeError(
-                f"{type(self).__name__}: expected func to return {what} as floats [{wanted}], got "
-                f"{got} for B = {_TRIAL_BATCH}.{advice}"
+                f"{type(self).__name__}: expected func to return {what} as floats [{expected}], "
+                f"got {got} for B = {_TRIAL_BATCH}.{advice}"
             )
 
 
@@ -191,7 +193,7 @@ class Q(Approximator):
         if a is not None and self.modeltype == 1:
             batches = _batch(self.observation_space, s), _batch(self.action_space, a)
             return np.asarray(self._run(*batches))[0]
-        if not isinstance(self.action_space, kinds.Discrete):
+        if not isinstance(self.action_space, gym_spaces.Discrete):
             raise ValueError(
                 f"q(s) needs a Discrete action space, got {self.action_space}: give a."
             )
@@ -204,7 +206,7 @@ class Q(Approximator):
     def _check_output(self, output: Any) -> None:
         if self.modeltype == 1:
             self._require_floats("values", output)
-        elif isinstance(self.action_space, kinds.Discrete):
+        elif isinstance(self.action_space, gym_spaces.Discrete):
             self._require_floats("each action's value", output, int(self.action_space.n))
         else:
             raise TypeError(
@@ -235,7 +237,7 @@ class Policy(Approximator):
         return self._action(distributions.mode(self._parameters(s)))
 
     def mean(self, s: Any) -> Any:
-        """The mean action. Discrete actions have none, so for them it is the likeliest."""
+        """The mean action, or for a Discrete space the likeliest."""
         return self.mode(s)
 
     def dist_params(self, s: Any) -> dict[str, np.ndarray]:
@@ -246,36 +248,39 @@ class Policy(Approximator):
         return self._run(_batch(self.observation_space, s))
 
     def _action(self, actions: jax.Array) -> Any:
-        space, action = self.action_space, np.asarray(actions)[0]
-        if isinstance(space, kinds.Discrete):
+        space = self.action_space
+        action = np.asarray(actions)[0]
+        if isinstance(space, gym_spaces.Discrete):
             return int(action + space.start)
         return np.clip(action, space.low, space.high).astype(space.dtype)
 
     def _check_output(self, output: Any) -> None:
         space = self.action_space
-        if not isinstance(space, kinds.Discrete | kinds.Box):
+        if not isinstance(space, gym_spaces.Discrete | gym_spaces.Box):
             raise TypeError(f"Policy: expected a Discrete or Box action space, got {space}.")
-        shapes = {"mu": space.shape, "logvar": space.shape}
-        shapes = {"logits": (int(space.n),)} if isinstance(space, kinds.Discrete) else shapes
+        if isinstance(space, gym_spaces.Discrete):
+            shapes: dict[str, tuple[int, ...]] = {"logits": (int(space.n),)}
+        else:
+            shapes = {"mu": space.shape, "logvar": space.shape}
         if not isinstance(output, dict) or output.keys() != shapes.keys():
             got = sorted(output) if isinstance(output, dict) else "no dict"
             raise TypeError(f"Policy: expected func to return a dict of {list(shapes)}, got {got}.")
         for name, shape in shapes.items():
-            self._require_floats(repr(name), output[name], *shape or ())
+            self._require_floats(repr(name), output[name], *shape)
 
 
-def soft_update(own: PyTree, other: PyTree, tau: Any) -> PyTree:
-    """Returns (1 - tau) own + tau other. Integers, such as counters, are copied from `other`."""
+def soft_update(target: PyTree, source: PyTree, tau: Any) -> PyTree:
+    """Returns (1 - tau) target + tau source. Integers, such as counters, are copied."""
 
     def move(old: jax.Array, new: jax.Array) -> jax.Array:
         is_float = jnp.issubdtype(old.dtype, jnp.floating)
         return ((1 - tau) * old + tau * new).astype(old.dtype) if is_float else new
 
-    return jax.tree.map(move, own, other)
+    return jax.tree.map(move, target, source)
 
 
 def _require_space(name: str, space: object) -> None:
-    if not isinstance(space, kinds.Space):
+    if not isinstance(space, gym_spaces.Space):
         raise TypeError(f"{name}: expected a gymnasium.Space, got {type(space).__name__}.")
     try:
         list(spaces.parts(space))
@@ -292,12 +297,14 @@ def _like(name: str, old: PyTree, new: PyTree) -> PyTree:
 
 def _batch(space: Any, value: Any, size: int = 1) -> Any:
     """Repeats one value of a space along a new first axis. None stands for a value of zeros."""
-    if isinstance(space, kinds.Dict):
+    if isinstance(space, gym_spaces.Dict):
         return {k: _batch(part, value and value[k], size) for k, part in space.spaces.items()}
-    if isinstance(space, kinds.Tuple):
+    if isinstance(space, gym_spaces.Tuple):
         return tuple(_batch(part, value and value[i], size) for i, part in enumerate(space.spaces))
     if value is None:
         return np.zeros((size, *space.shape), space.dtype)
-    if np.shape(value) != space.shape or (isinstance(space, kinds.Discrete) and value not in space):
+    if np.shape(value) != space.shape or (
+        isinstance(space, gym_spaces.Discrete) and value not in space
+    ):
         raise ValueError(f"Expected one value of {space}, got {value!r}.")
     return np.repeat(np.asarray(value)[None], size, axis=0)

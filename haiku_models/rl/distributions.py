@@ -1,7 +1,8 @@
 """Distributions over actions, from the parameters that a policy's function returns.
 
-Those are {"logits": [B, n]}; {"logits": [B, H, n]} for H independent heads; or {"mu": [B, ...],
-"logvar": [B, ...]} for a diagonal normal.
+The parameters are {"logits": [B, n]}; {"logits": [B, H, n]} for H independent heads; or
+{"mu": [B, ...], "logvar": [B, ...]} for a diagonal normal.
+
 Sampling is split into drawing noise and applying it, so that a rollout draws all its noise at once.
 """
 
@@ -15,7 +16,7 @@ Parameters = Mapping[str, jax.Array]
 
 
 def noise(key: jax.Array, shape: tuple[int, ...], discrete: bool) -> jax.Array:
-    """Noise for parameters of that shape."""
+    """Draws noise for `sample`, in the shape of the parameters."""
     return jax.random.gumbel(key, shape) if discrete else jax.random.normal(key, shape)
 
 
@@ -34,7 +35,7 @@ def mode(parameters: Parameters) -> jax.Array:
 
 
 def log_probability(parameters: Parameters, actions: jax.Array) -> jax.Array:
-    """Of each action, [B]."""
+    """Returns each action's log-probability, [B]."""
     if "logits" in parameters:
         return pick(jax.nn.log_softmax(parameters["logits"]), actions)
     logvar = parameters["logvar"]
@@ -43,7 +44,7 @@ def log_probability(parameters: Parameters, actions: jax.Array) -> jax.Array:
 
 
 def entropy(parameters: Parameters) -> jax.Array:
-    """Of each distribution, [B]."""
+    """Returns each distribution's entropy, [B]."""
     if "logits" in parameters:
         logs = jax.nn.log_softmax(parameters["logits"])
         return -_over_action(jnp.exp(logs) * logs)
@@ -59,9 +60,9 @@ def squashed(parameters: Parameters, noise: jax.Array) -> tuple[jax.Array, jax.A
 
 
 def pick(values: jax.Array, actions: jax.Array) -> jax.Array:
-    """Takes from values [B, n] those of actions [B]; of heads [B, H, n], their sum.
+    """Picks the actions' values [B] from `values` [B, n], or sums those of the heads [B, H, n].
 
-    Its gradient needs no scatter.
+    Unlike indexing, this has a gradient with no scatter.
     """
     choices = jax.lax.broadcasted_iota(jnp.int32, values.shape, values.ndim - 1)
     return _over_action(jnp.where(actions[..., None] == choices, values, 0))

@@ -19,7 +19,7 @@ from haiku_models.training.state import Context, Metrics, PyTree
 
 
 class DQN(ValueAgent, ReplayAgent):
-    """Its approximator is "q", a `Q` of type 2."""
+    """Learns the approximator "q", a `Q` of type 2."""
 
     SECTION = "dqn"
 
@@ -27,24 +27,24 @@ class DQN(ValueAgent, ReplayAgent):
         return params
 
     def epsilon(self, ctx: Context) -> jax.Array:
-        """The chance of a random action, which is 1 while the replay memory fills."""
+        """The chance of a random action, which is 1 while the replay buffer fills."""
         return jnp.where(self.is_filling(ctx.step), 1, super().epsilon(ctx))
 
     def improve(
-        self, shared: AgentState, memory: Buffer, seen: Transitions, ctx: Context
+        self, shared: AgentState, buffer: Buffer, rollout: Transitions, ctx: Context
     ) -> tuple[AgentState, Buffer, Metrics]:
-        shared, memory, metrics = super().improve(shared, memory, seen, ctx)
+        shared, buffer, metrics = super().improve(shared, buffer, rollout, ctx)
         due = (ctx.step + 1) % self.settings.target_period == 0
         target = optax.tree.where(due, shared.weights.params, shared.target)
-        return shared._replace(target=target), memory, {**metrics, "epsilon": self.epsilon(ctx)}
+        return shared._replace(target=target), buffer, {**metrics, "epsilon": self.epsilon(ctx)}
 
     def targets(self, shared: AgentState, batch: Batch, discount: jax.Array) -> jax.Array:
         """The online network chooses the next action, and the target network values it: [N]."""
         online = self._values(shared.weights.params, batch.next_observation)
         target = self._values(shared.target, batch.next_observation)
         chosen = self.best_actions(online, batch.next_mask)
-        later = pick(self.actions.by_head(target), chosen)
-        return batch.reward + discount * jnp.where(batch.terminated, 0, later)
+        next_values = pick(self.actions.by_head(target), chosen)
+        return batch.reward + discount * jnp.where(batch.terminated, 0, next_values)
 
     def update(
         self, shared: AgentState, batch: Batch, noise: None, ctx: Context

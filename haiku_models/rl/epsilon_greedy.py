@@ -22,14 +22,14 @@ class ValueAgent(Agent):
     def epsilon(self, ctx: Context) -> jax.Array:
         """The chance of a random action.
 
-        It falls from 1 to "final_epsilon", over the "exploration_fraction" of the schedule.
+        The chance falls from 1 to "final_epsilon", over the "exploration_fraction" of the schedule.
         """
         hyper = ctx.hyper
         progress = ctx.step / jnp.maximum(hyper["exploration_fraction"] * hyper["decay_steps"], 1)
         return 1 + jnp.minimum(progress, 1) * (hyper["final_epsilon"] - 1)
 
     def noise(self, key: jax.Array, ctx: Context) -> Noise:
-        """One environment's, [T] and [T, H]."""
+        """Returns one environment's `Noise`, [T] and [T, H]."""
         uniform = jax.random.uniform(key, (1 + len(self.actions.heads), self.config.rollout_length))
         return uniform[0] < self.epsilon(ctx), uniform[1:].T
 

@@ -1,4 +1,4 @@
-"""The learner of an agent: a step is one rollout of every environment, and the learning from it."""
+"""The learner of an agent. A step takes one rollout of every environment, and learns from it."""
 
 import dataclasses
 from collections.abc import Callable

@@ -12,7 +12,7 @@ from haiku_models.errors import UsageError, check_choice
 from haiku_models.nets import memory, registry
 from haiku_models.nets.control import NATURE_SIDE, NORMS
 from haiku_models.rl.agent import Agent
-from haiku_models.rl.envs import containers, env_spec, pictures
+from haiku_models.rl.envs import containers, pictures
 from haiku_models.rl.observations import Observations
 from haiku_models.rl.torso import Torso
 
@@ -29,16 +29,16 @@ _MEMORIES: dict[str, tuple[Any, dict[str, int]]] = {
 
 
 class Model:
-    """A `model` section."""
+    """Builds an agent's networks from the config's `model` section."""
 
     def __init__(self, section: ConfigDict) -> None:
         self._name = section.name
-        of_torso = torso_keys.among(section, registry.entry(section.name).defaults)
-        self._arguments = {k: v for k, v in section.items() if k not in ("name", *of_torso)}
-        self._memory = of_torso.pop("memory", None) or "none"
-        self._convolutions = of_torso.pop("convolutions", None)
-        self._norm = of_torso.pop("norm", None) or "none"
-        self._sizes = {key: value for key, value in of_torso.items() if value is not None}
+        torso_settings = torso_keys.among(section, registry.entry(section.name).defaults)
+        self._arguments = {k: v for k, v in section.items() if k not in ("name", *torso_settings)}
+        self._memory = torso_settings.pop("memory", None) or "none"
+        self._convolutions = torso_settings.pop("convolutions", None)
+        self._norm = torso_settings.pop("norm", None) or "none"
+        self._sizes = {key: value for key, value in torso_settings.items() if value is not None}
 
     def check(self, agent: type[Agent]) -> None:
         """Refuses a memory that is unknown, or that the algorithm cannot learn with."""
@@ -47,7 +47,8 @@ class Model:
             logger.warning(
                 "model.norm=%s does not reach inside your network, and %s may need it there. Once "
                 "it has its own, set model.norm=none.",
-                *(self._norm, agent.__name__),
+                self._norm,
+                agent.__name__,
             )
         check_choice("model.memory", self._memory, _MEMORIES)
         if self._memory != "none" and not agent.TAKES_MEMORY:
@@ -71,38 +72,42 @@ class Model:
           space: of the observations.
           stacks: of each part.
           channels: `env.channels`.
-          convolves: `ControlExperiment.CONVOLVES`. Without it, or for a user's network, a lone
-            picture is left to the approximators, as it lies unless its channels are known.
+          convolves: `ControlExperiment.CONVOLVES`. If false, or for a user's network, a lone
+            picture goes to the approximators, and is transposed only if its channels are known.
         """
-        simple = [part for _, part in containers.parts(space)]
-        pairs = zip(simple, stacks, strict=True)
+        parts = [part for _, part in containers.parts(space)]
+        pairs = zip(parts, stacks, strict=True)
         axes = [pictures.axes_of(part, channels, stack) for part, stack in pairs]
-        sides = [pictures.side_of(part, own) for part, own in zip(simple, axes, strict=True) if own]
+        sides = [
+            pictures.side_of(part, order) for part, order in zip(parts, axes, strict=True) if order
+        ]
         if self._convolutions and not sides:
             raise UsageError(
                 f"model.convolutions: expected a picture in the observations, {space}."
             )
-        network = self._name if convolves and self._name in registry.MODELS else "own"
+        network = self._name if convolves and self._name in registry.MODELS else "custom"
         convolved = self._convolutions
         if convolved is None:
-            convolved = bool(sides) and self._needs_convolutions(network, len(simple), max(sides))
-        if convolved or (network == "rl_conv" and len(simple) == 1 and sides):
+            convolved = bool(sides) and self._needs_convolutions(network, len(parts), max(sides))
+        if convolved or (network == "rl_conv" and len(parts) == 1 and sides):
             return axes, convolved
-        if not env_spec.is_lone_grid(simple):
-            return [None] * len(simple), False
-        is_turned = network != "own" or stacks[0] or channels
-        return [axes[0] if axes[0] and is_turned else (0, 1, 2)], False
+        is_box = len(parts) == 1 and isinstance(parts[0], containers.gym_spaces.Box)
+        if not is_box or len(parts[0].shape) != 3:
+            return [None] * len(parts), False
+        is_transposed = network != "custom" or stacks[0] or channels
+        return [axes[0] if axes[0] and is_transposed else (0, 1, 2)], False
 
     def torso(self, observations: Observations) -> Torso:
-        """With `rl_conv`'s own convolutions, if that is the network."""
+        """Builds the torso. If the network is `rl_conv`, its keys give the convolutions."""
         layers = None
         if self._name == "rl_conv":
-            size, stride = self._arguments["kernel_size"], self._arguments["stride"]
+            size = self._arguments["kernel_size"]
+            stride = self._arguments["stride"]
             layers = [(channels, size, stride) for channels in self._arguments["channels"]]
         return Torso(observations.shapes, self._make_memory(), layers, self._norm)
 
     def network(self, name: str, num_outputs: int, output_gain: float, convolved: bool) -> Any:
-        """Builds one, in a Haiku transform. Where the torso has `convolved`, `rl_conv` does not."""
+        """Builds a network, in a Haiku transform. `rl_conv` is an MLP if the torso `convolved`."""
         info = {"name": name, "num_outputs": num_outputs, "output_gain": output_gain}
         if self._name == "rl_conv" and convolved:
             sizes = self._arguments["hidden_sizes"]
@@ -121,4 +126,6 @@ class Model:
 
     def _make_memory(self) -> Callable[[], Any] | None:
         kind, sizes = _MEMORIES[self._memory]
-        return kind and functools.partial(kind, *(sizes | self._sizes).values())
+        if kind is None:
+            return None
+        return functools.partial(kind, *(sizes | self._sizes).values())

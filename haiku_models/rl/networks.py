@@ -26,11 +26,11 @@ class Scope:
 
     Attributes:
       state: the Haiku state, which a network in training mode changes.
-      key: each call gets another key from it.
+      key: the source of each call's key.
       rows: which environments this device has.
-      learning: the parameters that are being differentiated. A network that is given these very
-        ones runs in training mode. With others, such as a target's, it does not.
-      calls: how many there have been.
+      learning: the parameters that are being differentiated. A network runs in training mode only
+        if given this very object, and not with a target's parameters or with constants.
+      calls: how many keys have been drawn.
     """
 
     state: PyTree
@@ -40,7 +40,7 @@ class Scope:
     calls: int = 0
 
     def next_key(self) -> jax.Array | None:
-        """A key that it has not given before."""
+        """Returns a fresh key, or None if the scope has no key."""
         self.calls += 1
         return None if self.key is None else jax.random.fold_in(self.key, self.calls)
 
@@ -59,7 +59,7 @@ def within(scope: Scope) -> Iterator[Scope]:
 
 
 def present_scope() -> Scope:
-    """Outside any, one that serves networks with no state and no randomness."""
+    """Returns the innermost scope, or by default a scope with no state and no key."""
     return _SCOPE.get(Scope({}))
 
 
@@ -68,7 +68,7 @@ class Networks:
 
     Args:
       functions: the approximators.
-      taken: the names of modules that others have, each with its owner's role.
+      taken: the names of the torso's modules, each with its role.
     """
 
     def __init__(self, functions: Mapping[str, Approximator], taken: Mapping[str, str]) -> None:
@@ -85,13 +85,13 @@ class Networks:
                     )
 
     def init(self, key: jax.Array) -> Weights:
-        """Returns the parameters and the state of all."""
+        """Returns the parameters and the state of all the approximators."""
         params: PyTree = {}
         state: PyTree = {}
         for index, function in enumerate(self._functions.values()):
-            own_params, own_state = function.init(jax.random.fold_in(key, index))
-            params |= own_params
-            state |= own_state
+            new_params, new_state = function.init(jax.random.fold_in(key, index))
+            params |= new_params
+            state |= new_state
         return Weights(params, state)
 
     def owned(self, tree: PyTree, *roles: str) -> PyTree:
@@ -99,7 +99,7 @@ class Networks:
         return {name: value for name, value in tree.items() if self._owners.get(name) in roles}
 
     def run(self, role: str, params: PyTree, *batches: jax.Array) -> Any:
-        """Runs one on batches [N, ...], in which the environments have equal shares, in turn."""
+        """Runs an approximator on batches [N, ...], with an equal share from each environment."""
         scope = present_scope()
         is_training = params is scope.learning
         state = self.owned(scope.state, role)
@@ -121,7 +121,7 @@ def _global_rows(environments: jax.Array | None, count: int) -> jax.Array:
 
 
 def _same_everywhere(array: jax.Array) -> jax.Array:
-    """Statistics that a net has not synchronised itself must still not drift apart."""
+    """Averages state over the devices, in case a network has not synchronised its statistics."""
     is_float = jnp.issubdtype(array.dtype, jnp.floating)
     return device_mean(jax.lax.stop_gradient(array)) if is_float else array
 

@@ -1,44 +1,74 @@
-"""The running statistics of observations and of returns, which live in the weights' state.
+"""Running means and variances of observations and returns. They are kept in the weights' state.
 
-Axes: N transitions, C channels.
+Axes: N transitions.
 """
 
 from collections.abc import Mapping
 
 import jax
+import jax.numpy as jnp
 
-from haiku_models.rl import moments
 from haiku_models.rl.observations import PLAIN
-from haiku_models.training.state import PyTree
+from haiku_models.training.state import AXIS, PyTree, device_mean
 
 RETURNS = "returns"
 Blocks = Mapping[str, jax.Array]
+Moments = dict[str, jax.Array]
+_LIMIT = 10.0
+_EPSILON = 1e-8
 
 
 def init(shapes: Mapping[str, tuple[int, ...]]) -> PyTree:
-    """For blocks of features: each plain number has its own statistics, as has each channel."""
+    """Returns moments for each block of features: of each plain number, or of each channel."""
     return {
-        name: moments.init(shape if name == PLAIN else shape[-1:]) for name, shape in shapes.items()
+        name: empty_moments(shape if name == PLAIN else shape[-1:])
+        for name, shape in shapes.items()
     }
 
 
 def update(state: PyTree, blocks: Blocks) -> PyTree:
-    """Takes in blocks [N, ...], of those that are normalised."""
-    known = {name: block for name, block in blocks.items() if name in state}
+    """Adds blocks [N, ...] to their moments. A block that has none is skipped."""
     return state | {
-        name: moments.update(state[name], _rows(state[name], block))
-        for name, block in known.items()
+        name: update_moments(state[name], _rows(state[name], block))
+        for name, block in blocks.items()
+        if name in state
     }
 
 
 def standardize(state: PyTree, blocks: Blocks) -> Blocks:
-    """Centres and scales the blocks [N, ...] that are normalised."""
+    """Centres and scales the blocks [N, ...] that have moments."""
 
-    def standardized(name: str, block: jax.Array) -> jax.Array:
-        return moments.standardize(state[name], _rows(state[name], block)).reshape(block.shape)
+    def standardized(moments: Moments, block: jax.Array) -> jax.Array:
+        return scale(moments, _rows(moments, block) - moments["mean"][None]).reshape(block.shape)
 
-    return {name: standardized(name, x) if name in state else x for name, x in blocks.items()}
+    return {
+        name: standardized(state[name], x) if name in state else x for name, x in blocks.items()
+    }
 
 
-def _rows(known: moments.Moments, block: jax.Array) -> jax.Array:
-    return block.reshape(-1, *known["mean"].shape)
+def empty_moments(shape: tuple[int, ...] = ()) -> Moments:
+    """Returns the moments of no values, with a mean of 0 and a variance of 1."""
+    return {"count": jnp.zeros(()), "mean": jnp.zeros(shape), "variance": jnp.ones(shape)}
+
+
+def update_moments(old: Moments, values: jax.Array) -> Moments:
+    """Adds this device's values [N, ...] and the other devices' (Chan et al. 1979)."""
+    count = jax.lax.psum(len(values), AXIS)
+    mean = device_mean(values.mean(axis=0))
+    variance = device_mean(((values - mean[None]) ** 2).mean(axis=0))
+    share = count / (old["count"] + count)
+    shift = mean - old["mean"]
+    return {
+        "count": old["count"] + count,
+        "mean": old["mean"] + share * shift,
+        "variance": (1 - share) * (old["variance"] + share * shift**2) + share * variance,
+    }
+
+
+def scale(moments: Moments, values: jax.Array) -> jax.Array:
+    """Divides values [N, ...] by the standard deviation, and clips them to -10 to 10."""
+    return jnp.clip(values * jax.lax.rsqrt(moments["variance"] + _EPSILON)[None], -_LIMIT, _LIMIT)
+
+
+def _rows(moments: Moments, block: jax.Array) -> jax.Array:
+    return block.reshape(-1, *moments["mean"].shape)

@@ -1,7 +1,7 @@
 """The observations that an environment gives, and the features that networks are given for them.
 
 An observation is a list with an array for each simple part of its space. If actions are masked, the
-mask is one more, so that it goes wherever the observation goes.
+mask is one more array, so that it goes wherever the observation goes.
 
 Axes: B batch, D features, H and W a picture's height and width, C channels, A choices of an action.
 """
@@ -16,7 +16,7 @@ import numpy as np
 
 from haiku_models.errors import UsageError, counted
 from haiku_models.rl.envs import containers, pictures, spaces
-from haiku_models.rl.envs.containers import kinds
+from haiku_models.rl.envs.containers import gym_spaces
 from haiku_models.rl.envs.spaces import Observation
 
 MAX_FEATURES = 1_000_000
@@ -25,14 +25,14 @@ PLAIN = "observations"
 
 
 class Observations:
-    """Translates for one observation space.
+    """Translates an environment's observations into the networks' features.
 
     Args:
       space: the environment's.
       mask_size: A, or 0 for no mask.
-      axes: for each part that is read as a picture, how it lies; None for the others.
+      axes: for each part, the order of its axes if the part is a picture, or else None.
       stacks: for each part, its stacked frames or None.
-      convolved: whether the pictures go through the torso. If not, only a lone part may be one.
+      convolved: whether the pictures go through the torso. If not, only a lone part is a picture.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class Observations:
         self.shapes = jax.tree.map(
             lambda block: block.shape[1:], jax.eval_shape(lambda: self.blocks(self.blank(1)))
         )
-        """Of each of the `blocks`, without its batch axis."""
+        """The shape of each of the `blocks`, without its batch axis."""
         size = sum(map(math.prod, self.shapes.values()))
         if not 0 < size <= MAX_FEATURES:
             raise UsageError(
@@ -72,7 +72,7 @@ class Observations:
     def blocks(self, observation: Observation) -> dict[str, jax.Array]:
         """Maps an observation to each picture [B, H, W, C] by name, and to the rest as `PLAIN`.
 
-        That is [B, D], but for a lone picture that the networks themselves are to convolve.
+        `PLAIN` is [B, D], unless it is a lone picture that the networks themselves convolve.
         """
         blocks = {}
         others = []
@@ -83,15 +83,15 @@ class Observations:
             grid = spaces.floats(part, pictures.as_grid(observation[index], axes))
             blocks[f"picture_{index}" if self._convolved else PLAIN] = grid
         if others:
-            rest = kinds.Tuple(self.parts[index] for index in others)
+            rest = gym_spaces.Tuple(self.parts[index] for index in others)
             blocks[PLAIN] = spaces.features(rest, [observation[index] for index in others])
         return blocks
 
     def describe_pictures(self) -> str:
-        """A sentence on each, with a space before it."""
+        """Returns a sentence on each picture, with a space before each sentence."""
         sentences = []
-        each = zip(containers.parts(self.space), self.axes, self.stacks, strict=True)
-        for (path, part), axes, stack in each:
+        parts = zip(containers.parts(self.space), self.axes, self.stacks, strict=True)
+        for (path, part), axes, stack in parts:
             if axes is None:
                 continue
             height, width, channels = pictures.as_grid(np.empty((1, *part.shape)), axes).shape[1:]
@@ -106,5 +106,7 @@ class Observations:
 
 def layout(space: Any, mask_size: int) -> list[tuple[np.dtype, tuple[int, ...]]]:
     """The dtype and the shape of each array of an observation."""
-    own = [(spaces.dtype_of(part), part.shape) for _, part in containers.parts(space)]
-    return own + [(np.dtype(bool), (mask_size,))] * bool(mask_size)
+    arrays = [(spaces.dtype_of(part), part.shape) for _, part in containers.parts(space)]
+    if mask_size:
+        arrays.append((np.dtype(bool), (mask_size,)))
+    return arrays

@@ -16,7 +16,7 @@ from haiku_models.training.state import Context, Metrics, PyTree, Weights
 
 
 class Examples(NamedTuple):
-    """Transitions [N, ...], with what the policy that acted made of them."""
+    """Transitions [N, ...], with the acting policy's log-probabilities, advantages and targets."""
 
     features: Features
     first: jax.Array
@@ -28,25 +28,26 @@ class Examples(NamedTuple):
 
 
 def advantages(
-    seen: Transitions, values: jax.Array, next_values: jax.Array, discount: Any, smoothing: Any
+    rollout: Transitions, values: jax.Array, next_values: jax.Array, discount: Any, gae_lambda: Any
 ) -> jax.Array:
     """Generalised advantage estimates [B, T].
 
-    An episode that is cut short goes on in `next_values`; one that has ended does not. Nothing
-    reaches back across either.
+    A truncated episode bootstraps from `next_values` [B, T], and a terminated episode does not. No
+    error is carried back across the end of either.
     """
-    errors = seen.reward + discount * jnp.where(seen.terminated, 0, next_values) - values
-    carried = jnp.where(seen.terminated | seen.truncated, 0, discount * smoothing)
+    errors = rollout.reward + discount * jnp.where(rollout.terminated, 0, next_values) - values
+    decays = jnp.where(rollout.terminated | rollout.truncated, 0, discount * gae_lambda)
 
     def add(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        total = step[0] + step[1] * later
+        error, decay = step
+        total = error + decay * later
         return total, total
 
-    return jax.lax.scan(add, jnp.zeros_like(errors[:, 0]), (errors.T, carried.T), reverse=True)[1].T
+    return jax.lax.scan(add, jnp.zeros_like(errors[:, 0]), (errors.T, decays.T), reverse=True)[1].T
 
 
 class PPO(Agent):
-    """Its approximators are "policy", a `Policy`, and "value", a `V`."""
+    """Learns the approximators "policy", a `Policy`, and "value", a `V`."""
 
     SECTION = "ppo"
     TAKES_HEADS = True
@@ -70,9 +71,9 @@ class PPO(Agent):
         return {"logits": self.actions.by_head(outputs["logits"], view.mask)}
 
     def improve(
-        self, shared: AgentState, memory: None, seen: Transitions, ctx: Context
+        self, shared: AgentState, buffer: None, rollout: Transitions, ctx: Context
     ) -> tuple[AgentState, None, Metrics]:
-        examples, carries = self.examples(shared.weights, seen, ctx)
+        examples, carries = self.examples(shared.weights, rollout, ctx)
 
         def update(
             shared: AgentState, batch: Examples, carry: PyTree
@@ -86,22 +87,24 @@ class PPO(Agent):
         return shared, None, metrics
 
     def examples(
-        self, weights: Weights, seen: Transitions, ctx: Context
+        self, weights: Weights, rollout: Transitions, ctx: Context
     ) -> tuple[Examples, PyTree]:
-        """Returns a rollout's examples [BT, ...], and the carry before each run of them."""
-        shape = seen.reward.shape
+        """Returns a rollout's examples [BT, ...], and the carry before each sequence."""
+        shape = rollout.reward.shape
         hyper = ctx.hyper
-        inputs, next_inputs, carries = sequences.replayed(self, weights, seen)
+        inputs, next_inputs, carries = sequences.replayed(self, weights, rollout)
         values = self.run("value", weights.params, inputs).reshape(shape)
         next_values = self.run("value", weights.params, next_inputs).reshape(shape)
-        scaled = seen._replace(reward=self.rewards(weights, flatten(seen.reward)).reshape(shape))
+        scaled = rollout._replace(
+            reward=self.rewards(weights, flatten(rollout.reward)).reshape(shape)
+        )
         advantage = advantages(scaled, values, next_values, hyper["discount"], hyper["gae_lambda"])
-        observation, action = flatten((seen.observation, seen.action))
+        observation, action = flatten((rollout.observation, rollout.action))
         mask = self.observations.mask(observation)
         policy = self.policy(weights.params, View(inputs, mask))
         examples = Examples(
             features=self.features(weights, observation),
-            first=flatten(seen.first),
+            first=flatten(rollout.first),
             mask=mask,
             action=action,
             log_probability=distributions.log_probability(policy, action),

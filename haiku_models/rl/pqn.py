@@ -1,7 +1,7 @@
 """PQN (Gallici et al. 2025): Q-learning from λ-returns, with no replay and no target network.
 
-Layer norm in the network, and many environments at once, keep it stable. With several heads, an
-action's value is the sum of its choices', as in DQN.
+Layer norm in the network, and many environments at once, keep learning stable. With several heads,
+an action's value is the sum of its choices', as in DQN.
 
 Axes: B environments on one device, T steps of a rollout, N transitions.
 """
@@ -30,34 +30,34 @@ class Examples(NamedTuple):
 
 
 def lambda_returns(
-    seen: Transitions, next_values: jax.Array, discount: Any, smoothing: Any
+    rollout: Transitions, next_values: jax.Array, discount: Any, q_lambda: Any
 ) -> jax.Array:
     """Peng's Q(λ) returns [B, T], from the best value [B, T] after each step.
 
     Where a rollout or an episode is cut short, the return rests on that value alone.
     """
-    is_cut = jnp.asarray(seen.truncated).at[:, -1].set(True)
+    is_cut = jnp.asarray(rollout.truncated).at[:, -1].set(True)
 
     def back(later: jax.Array, step: Any) -> tuple[jax.Array, jax.Array]:
         reward, value, terminated, cut = step
-        beyond = jnp.where(cut, value, value + smoothing * (later - value))
-        total = reward + discount * jnp.where(terminated, 0, beyond)
+        next_return = jnp.where(cut, value, value + q_lambda * (later - value))
+        total = reward + discount * jnp.where(terminated, 0, next_return)
         return total, total
 
-    steps = [array.T for array in (seen.reward, next_values, seen.terminated, is_cut)]
+    steps = [array.T for array in (rollout.reward, next_values, rollout.terminated, is_cut)]
     return jax.lax.scan(back, jnp.zeros_like(next_values[:, 0]), steps, reverse=True)[1].T
 
 
 class PQN(ValueAgent):
-    """Its approximator is "q", a `Q` of type 2."""
+    """Learns the approximator "q", a `Q` of type 2."""
 
     SECTION = "pqn"
     TAKES_MEMORY = True
 
     def improve(
-        self, shared: AgentState, memory: None, seen: Transitions, ctx: Context
+        self, shared: AgentState, buffer: None, rollout: Transitions, ctx: Context
     ) -> tuple[AgentState, None, Metrics]:
-        examples, carries = self.examples(shared.weights, seen, ctx)
+        examples, carries = self.examples(shared.weights, rollout, ctx)
 
         def update(
             shared: AgentState, batch: Examples, carry: PyTree
@@ -68,19 +68,21 @@ class PQN(ValueAgent):
         return shared, None, {**metrics, "epsilon": self.epsilon(ctx)}
 
     def examples(
-        self, weights: Weights, seen: Transitions, ctx: Context
+        self, weights: Weights, rollout: Transitions, ctx: Context
     ) -> tuple[Examples, PyTree]:
-        """Returns a rollout's examples [BT, ...], and the carry before each run of them."""
-        shape = seen.reward.shape
-        _, next_inputs, carries = sequences.replayed(self, weights, seen)
+        """Returns a rollout's examples [BT, ...], and the carry before each sequence."""
+        shape = rollout.reward.shape
+        _, next_inputs, carries = sequences.replayed(self, weights, rollout)
         values = self.run("q", weights.params, next_inputs)
-        mask = self.observations.mask(flatten(seen.next_observation))
+        mask = self.observations.mask(flatten(rollout.next_observation))
         best = pick(self.actions.by_head(values), self.best_actions(values, mask))
-        scaled = seen._replace(reward=self.rewards(weights, flatten(seen.reward)).reshape(shape))
+        scaled = rollout._replace(
+            reward=self.rewards(weights, flatten(rollout.reward)).reshape(shape)
+        )
         hyper = ctx.hyper
         returns = lambda_returns(scaled, best.reshape(shape), hyper["discount"], hyper["q_lambda"])
-        features = self.features(weights, flatten(seen.observation))
-        return Examples(features, *flatten((seen.first, seen.action, returns))), carries
+        features = self.features(weights, flatten(rollout.observation))
+        return Examples(features, *flatten((rollout.first, rollout.action, returns))), carries
 
     def loss(self, params: PyTree, batch: Examples, carry: PyTree) -> tuple[jax.Array, Metrics]:
         """Half the squared error of the values of the actions taken."""

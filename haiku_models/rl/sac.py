@@ -48,7 +48,7 @@ class SoftActor(ReplayAgent):
         return jnp.tanh(self.run("policy", weights.params, view.inputs)["mu"])
 
     def update_noise(self, ctx: Context, shape: tuple[int, int]) -> PyTree:
-        """For the present and the next action: [U, N, 2, A]."""
+        """Returns normal noise for the present and the next action, [U, N, 2, A]."""
         draw = jax.vmap(lambda key: jax.random.normal(key, (*shape, 2, self.actions.size)), 0, 1)
         return jax.vmap(flatten)(draw(row_keys(ctx, LEARNING)))
 
@@ -58,10 +58,10 @@ class SoftActor(ReplayAgent):
         """The actor's loss and the temperature's. Each sees the rest as the constants `fixed`."""
         inputs = jax.lax.stop_gradient(inputs)
         action, log_density = distributions.squashed(self.run("policy", params, inputs), noise)
-        value = self.lower(fixed, inputs, action)
+        value = self.min_q(fixed, inputs, action)
         actor = jnp.mean(temperature(fixed) * log_density - value)
         entropy = -jax.lax.stop_gradient(log_density).mean()
-        # It falls while the entropy is above its target, which is -1 for each number.
+        # The temperature falls while the entropy is above its target of -1 for each number.
         tuning = params["temperature"]["log"] * (entropy + self.actions.size)
         metrics = {"value": value.mean(), "entropy": entropy, "temperature": temperature(fixed)}
         return actor + tuning * self.settings.learn_temperature, metrics
@@ -73,13 +73,13 @@ class SoftActor(ReplayAgent):
         policy = self.run("policy", params, self.encode(params, batch.next_observation))
         return distributions.squashed(policy, noise)
 
-    def lower(self, params: PyTree, inputs: jax.Array, action: jax.Array) -> jax.Array:
-        """The less of the critics' values, [N]."""
+    def min_q(self, params: PyTree, inputs: jax.Array, action: jax.Array) -> jax.Array:
+        """The smaller of the two critics' values, [N]."""
         return jnp.minimum(*(self.run(role, params, inputs, action) for role in CRITICS))
 
 
 class SAC(SoftActor):
-    """Its critics, and the torso, have target copies."""
+    """The critics and the torso have target copies."""
 
     SECTION = "sac"
 
@@ -93,8 +93,8 @@ class SAC(SoftActor):
         params = shared.weights.params
         action, log_density = self.next_action(params, batch, noise)
         inputs = self.encode(shared.target, batch.next_observation)
-        later = self.lower(shared.target, inputs, action) - temperature(params) * log_density
-        return batch.reward + discount * jnp.where(batch.terminated, 0, later)
+        soft_values = self.min_q(shared.target, inputs, action) - temperature(params) * log_density
+        return batch.reward + discount * jnp.where(batch.terminated, 0, soft_values)
 
     def update(
         self, shared: AgentState, batch: Batch, noise: jax.Array, ctx: Context
@@ -115,5 +115,5 @@ class SAC(SoftActor):
 
 
 def temperature(params: PyTree) -> jax.Array:
-    """The worth of a nat of entropy."""
+    """The weight of the entropy, in rewards for a nat."""
     return jnp.exp(params["temperature"]["log"])

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from haiku_models.nets.control import Layers, PictureNet
-from haiku_models.rl.envs.containers import kinds
+from haiku_models.rl.envs.containers import gym_spaces
 from haiku_models.rl.observations import PLAIN
 from haiku_models.training.state import PyTree
 
@@ -30,7 +30,7 @@ class Torso:
     Args:
       shapes: of each block of features.
       make_memory: builds a module of `nets.memory`, or is None.
-      layers: the convolutions, if they are not the usual ones.
+      layers: the convolutions, if not `PictureNet`'s default.
       norm: as for `PictureNet`.
     """
 
@@ -50,14 +50,14 @@ class Torso:
         self._transformed = hk.transform(self._forward)
         params, inputs = jax.eval_shape(self._trial, jax.random.key(0))
         self.modules = list(params)
-        self.output_space = kinds.Box(-np.inf, np.inf, inputs.shape[1:])
+        self.output_space = gym_spaces.Box(-np.inf, np.inf, inputs.shape[1:])
 
     def init(self, key: jax.Array) -> PyTree:
         """Returns new parameters."""
         return self._trial(key)[0]
 
     def initial_carry(self, count: int) -> PyTree:
-        """The memory [B, ...] of environments that have seen nothing, or None."""
+        """Returns the memory's state [B, ...] before any step, or None without a memory."""
         make = self._make_memory
         if make is None:
             return None
@@ -71,9 +71,9 @@ class Torso:
 
     def _trial(self, key: jax.Array) -> tuple[PyTree, jax.Array]:
         blocks = {name: jnp.zeros((1, *shape)) for name, shape in self._shapes.items()}
-        given = features_of(blocks), self.initial_carry(1), jnp.ones(1, bool)
-        params = self._transformed.init(key, *given)
-        return params, self.apply(params, *given)[0]
+        args = features_of(blocks), self.initial_carry(1), jnp.ones(1, bool)
+        params = self._transformed.init(key, *args)
+        return params, self.apply(params, *args)[0]
 
     def _forward(self, features: Features, carry: PyTree, first: Any) -> tuple[jax.Array, PyTree]:
         with hk.name_scope(ROLE):
@@ -87,8 +87,8 @@ class Torso:
 
     def _convolved(self, blocks: Mapping[str, jax.Array]) -> jax.Array:
         net = functools.partial(PictureNet, self._layers, norm=self._norm)
-        each = [x if name == PLAIN else net(name)(x) for name, x in sorted(blocks.items())]
-        return jnp.concatenate(each, axis=1)
+        flat = [x if name == PLAIN else net(name)(x) for name, x in sorted(blocks.items())]
+        return jnp.concatenate(flat, axis=1)
 
 
 def features_of(blocks: Mapping[str, jax.Array]) -> Features:

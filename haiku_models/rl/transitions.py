@@ -1,9 +1,17 @@
-"""What an environment gives an algorithm.
+"""A rollout, which is what an environment gives an algorithm, and the returns of its episodes.
 
-Axes: T steps of a rollout, B environments.
+Axes: T steps of a rollout, B environments on one device.
 """
 
 from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from haiku_models.training.state import IfAny, Metrics, device_mean
+
+Total = tuple[jax.Array, jax.Array]
+"""A sum, and how many values are in it."""
 
 
 class Transitions(NamedTuple):
@@ -11,15 +19,15 @@ class Transitions(NamedTuple):
 
     Attributes:
       observation: before the action.
-      action: the algorithm's own, before `Actions.for_environment`.
+      action: the algorithm's, before `Actions.for_environment`.
       reward: what is learned from.
-      next_observation: the true one after the action, also where the episode then starts anew.
+      next_observation: after the action, and before any reset.
       terminated: the episode reached an end, after which there is no more reward.
-      truncated: it was cut short, so `next_observation` still has a value.
+      truncated: the episode was cut short, so `next_observation` still has a value.
       first: `observation` is the first of its episode.
-      own_reward: the environment's beneath all its wrappers, if it may have any.
+      raw_reward: the reward beneath all wrappers, or None for a compiled environment.
       info: by key, the numbers that `env.log_info` asks for, and NaN at a step that has none.
-      carry: [B, ...], what the agent remembered before the first step, if it has a memory.
+      carry: [B, ...], the torso's recurrent state before the first step, if there is a memory.
     """
 
     observation: list[Any]
@@ -29,6 +37,58 @@ class Transitions(NamedTuple):
     terminated: Any
     truncated: Any
     first: Any
-    own_reward: Any = None
+    raw_reward: Any = None
     info: Any = None
     carry: Any = None
+
+
+class Scores(NamedTuple):
+    """Each environment's returns, [B]."""
+
+    running: jax.Array
+    discounted: jax.Array
+    last: jax.Array  # of the last whole episode
+    has_last: jax.Array
+
+
+def empty_scores(count: int) -> Scores:
+    """Returns the scores of `count` environments that have taken no step."""
+    zeros = jnp.zeros(count)
+    return Scores(zeros, zeros, zeros, zeros.astype(bool))
+
+
+def update_scores(
+    scores: Scores, rollout: Transitions, discount: jax.Array
+) -> tuple[Scores, jax.Array]:
+    """Returns the scores after a rollout, and each step's discounted return so far, [T, B]."""
+
+    def add(old: Scores, step: Any) -> tuple[Scores, jax.Array]:
+        reward, raw_reward, first, last = step
+        running = jnp.where(first, 0, old.running) + raw_reward
+        discounted = jnp.where(first, 0, old.discounted) * discount + reward
+        new = Scores(running, discounted, jnp.where(last, running, old.last), old.has_last | last)
+        return new, discounted
+
+    raw_reward = rollout.reward if rollout.raw_reward is None else rollout.raw_reward
+    steps = rollout.reward, raw_reward, rollout.first, rollout.terminated | rollout.truncated
+    return jax.lax.scan(add, scores, [array.T for array in steps])
+
+
+def score_totals(scores: Scores, rollout: Transitions) -> dict[str, Total]:
+    """This device's part of the returns of finished episodes, and of the numbers in `info`."""
+    sums = {"return": _total(scores.last, scores.has_last)}
+    for key, values in (rollout.info or {}).items():
+        sums[f"info/{key}"] = _total(values, jnp.isfinite(values))
+    return sums
+
+
+def mean_over_devices(metrics: Metrics, score_totals: dict[str, Total]) -> Metrics:
+    """Averages an algorithm's metrics and the `totals`, in one exchange."""
+    means, score_totals = device_mean((dict(metrics), score_totals))
+    for name, (total, count) in score_totals.items():
+        means[name] = IfAny(total / jnp.where(count > 0, count, 1), count > 0)
+    return means
+
+
+def _total(values: jax.Array, is_counted: jax.Array) -> Total:
+    return jnp.where(is_counted, values, 0).sum(), is_counted.sum(dtype=values.dtype)

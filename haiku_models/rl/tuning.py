@@ -1,24 +1,24 @@
-"""What the agents' recipes share in choosing their defaults: the budget, and validation's part."""
+"""The rules that the agents' recipes share: defaults by the environment and by the budget."""
 
+import contextlib
 import functools
 import logging
 import math
 import re
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
-from haiku_models.config import loading, resolve, rules
+from haiku_models.config import kwargs, loading, resolve, rules
 from haiku_models.config.rules import Draft
 from haiku_models.errors import UsageError
-from haiku_models.rl.envs import traits
-from haiku_models.rl.envs.traits import Traits
+from haiku_models.nets.control import NATURE_SIDE
+from haiku_models.rl.envs.sources import Source
 from haiku_models.training.stored_run import StoredRun
 
 logger = logging.getLogger(__name__)
-
-Choose = Callable[[Draft, Traits], object]
 
 _BUDGET = "defaults_budget"
 _ATARI_NAME = re.compile(r"(gymnasium:)?(ALE/.*|ale_py:.*|.*NoFrameskip-v.)")
@@ -29,8 +29,11 @@ _ATARI = {
     "test_episodes": 16,
 }
 _KEYS_OF_THE_WEIGHTS = (
-    *("model.hidden_sizes", "model.activation", "model.norm"),
-    *("normalize_observations", "normalize_rewards"),
+    "model.hidden_sizes",
+    "model.activation",
+    "model.norm",
+    "normalize_observations",
+    "normalize_rewards",
 )
 
 _LEAST_CAPACITY = 100_000  # also for a short run, which may be made longer
@@ -48,6 +51,77 @@ _LEAST_EPISODES = 3
 _MOST_EPISODES = 32
 
 
+USUAL_TIME_LIMIT = 1000
+_MOST_NUMBERS_OF_A_TOY = 4
+
+
+class Traits(NamedTuple):
+    """What an agent's defaults depend on. The environment's name is no part of that.
+
+    Attributes:
+      is_compiled: whether steps are part of the program, where a step costs next to nothing.
+      is_discrete: whether the actions are discrete.
+      action_size: how many numbers or heads an action has.
+      numbers: in an observation, once categories are one-hot.
+      side: the shorter side of the largest picture, or 0 if there is no picture.
+      time_limit: of an episode, in steps: `USUAL_TIME_LIMIT` if none is declared.
+    """
+
+    is_compiled: bool
+    is_discrete: bool
+    action_size: int
+    numbers: int
+    side: int
+    time_limit: int
+
+    @property
+    def is_toy(self) -> bool:
+        """Whether the observation is as small as a pendulum's or a cart pole's."""
+        return self.numbers <= _MOST_NUMBERS_OF_A_TOY
+
+    @property
+    def has_grid(self) -> bool:
+        """Whether the pictures are as small as MinAtar's."""
+        return 0 < self.side < NATURE_SIDE
+
+    @property
+    def has_pixels(self) -> bool:
+        """Whether a picture is as large as the Nature CNN takes."""
+        return self.side >= NATURE_SIDE
+
+
+def traits_of(env: Any) -> Traits:
+    """Makes the environment that a config's `env` section names, and returns its traits."""
+    # These need the extra, and reading a recipe does not.
+    from haiku_models.rl.envs import compiled, containers, pictures
+
+    made = Source(env.name, kwargs.exact(env), atari=bool(env.atari)).make()
+    is_compiled = isinstance(made, tuple)
+    if is_compiled:
+        limit = getattr(made[1], "max_steps_in_episode", None)
+        made = compiled.CompiledEnvironment(*made)
+    else:
+        with contextlib.closing(made):
+            limit = made.spec and made.spec.max_episode_steps
+    parts = [part for _, part in containers.parts(made.observation_space)]
+    axes = [pictures.axes_of(part, env.channels) for part in parts]
+    sides = [
+        pictures.side_of(part, order) for part, order in zip(parts, axes, strict=True) if order
+    ]
+    limits = [int(steps) for steps in (limit, env.max_steps) if steps and 0 < steps < math.inf]
+    return Traits(
+        is_compiled=is_compiled,
+        is_discrete=not isinstance(made.action_space, containers.gym_spaces.Box),
+        action_size=math.prod(made.action_space.shape or ()),
+        numbers=sum(map(containers.gym_spaces.flatdim, parts)),
+        side=max(sides, default=0),
+        time_limit=min(limits, default=USUAL_TIME_LIMIT),
+    )
+
+
+Choose = Callable[[Draft, Traits], object]
+
+
 def finish(config: ConfigDict, choose: Choose) -> ConfigDict:
     """Ends an agent's recipe, which is to `choose` its defaults by its environment."""
     config[_BUDGET] = placeholder(int)
@@ -55,35 +129,35 @@ def finish(config: ConfigDict, choose: Choose) -> ConfigDict:
 
 
 def budget(draft: Draft, usual: int) -> int:
-    """Makes the run's length the `usual` one unless it is given, and returns what to choose by.
+    """Suggests the `usual` length, and returns the budget that the other defaults are chosen for.
 
-    That is the length in environment steps with which the run began. One that is given as
-    `training_steps` depends on the choices itself, so they are those of the usual length.
+    The budget is the length, in environment steps, with which the run began. A length in
+    `training_steps` depends on those defaults itself, so the budget is then the usual length.
     """
     if draft["env.steps"] is not None:
         draft.suggest({"env.steps": usual})
-    steps = draft.config[_BUDGET] or draft["env.steps"] or usual
-    draft.config[_BUDGET] = max(steps, 1)
-    return max(steps, 1)
+    steps = max(draft.config[_BUDGET] or draft["env.steps"] or usual, 1)
+    draft.config[_BUDGET] = steps
+    return steps
 
 
 def has_memory(draft: Draft) -> bool:
-    """Whether the agent is to have one."""
+    """Whether the agent's torso is recurrent."""
     return draft["model"].get("memory") in ("gru", "transformer_xl")
 
 
 def power_of_two(value: float, least: int, most: int) -> int:
-    """The largest that is not above `value`, but within bounds."""
+    """Returns the largest power of two that is not above `value`, within bounds."""
     return 2 ** int(math.log2(min(max(value, least), most)))
 
 
-def slower(rate: float, tuned_for: int, steps: int, least: float, most: float) -> float:
-    """Moves a rate from one budget to another, by the square root, and keeps two digits of it."""
+def scaled_rate(rate: float, tuned_for: int, steps: int, least: float, most: float) -> float:
+    """Scales a learning rate to another budget by the square root, and rounds it to two digits."""
     return float(f"{min(max(rate * math.sqrt(tuned_for / steps), least), most):.2g}")
 
 
 def for_replay(draft: Draft, task: Traits, steps: int) -> None:
-    """Suggests how much is remembered, when learning starts, and that acting overlaps it."""
+    """Suggests the buffer's capacity, when learning starts, and that acting overlaps learning."""
     room = min(_MOST_NUMBERS_IN_REPLAY // max(task.numbers, 1), _MOST_CAPACITY)
     capacity = max(min(steps, room), _LEAST_CAPACITY)
     start = min(max(steps // 100, _LEAST_START), _MOST_START)
@@ -96,7 +170,7 @@ def for_soft_actor(draft: Draft, task: Traits) -> int:
     """Suggests what SAC and CrossQ have in common, and returns the budget."""
     steps = budget(draft, 20_000 if task.is_toy else 100_000)
     for_replay(draft, task, steps)
-    rate = slower(1e-3, 100_000, steps, 3e-4, 2e-3)
+    rate = scaled_rate(1e-3, 100_000, steps, 3e-4, 2e-3)
     draft.suggest({"optimizer.learning_rate": 3e-4 if task.has_pixels else rate})
     is_long = steps >= 300_000
     width = 64 if task.is_toy else 256 if is_long else 128
@@ -117,7 +191,7 @@ def _for_atari(draft: Draft) -> None:
 
 
 def _complete(choose: Choose, draft: Draft) -> None:
-    task = _traits(draft)
+    task = _traits_if_known(draft)
     if task is None:
         return
     choose(draft, task)
@@ -127,21 +201,21 @@ def _complete(choose: Choose, draft: Draft) -> None:
         _fit_validation(draft, task)  # Other values are refused later, with the rest.
 
 
-def _traits(draft: Draft) -> Traits | None:
-    """A user's experiment may register the environment, or make it possible only later."""
+def _traits_if_known(draft: Draft) -> Traits | None:
+    """Returns None if the environment cannot be made yet: a user's experiment may register it."""
     experiment = draft.config.experiment
     if not experiment or experiment.startswith("haiku_models."):
-        return traits.of(draft["env"])
+        return traits_of(draft["env"])
     loading.load_class(experiment)
     try:
-        return traits.of(draft["env"])
+        return traits_of(draft["env"])
     except UsageError:
         logger.warning("env.name cannot be made yet, so no defaults are chosen by it.")
         return None
 
 
 def _fit_earlier_run(draft: Draft) -> None:
-    """Its weights fit only its own networks and normalisers, whatever this budget would have."""
+    """Suggests the networks and normalisers of the `init_from` run, which its weights need."""
     try:
         earlier = resolve.short_keys(StoredRun(draft["init_from"]).config)
     except UsageError as error:
@@ -151,20 +225,22 @@ def _fit_earlier_run(draft: Draft) -> None:
 
 
 def _fit_validation(draft: Draft, task: Traits) -> None:
-    """Keeps it within a tenth of the run's time, even if every episode lasts to its limit.
+    """Keeps validation within a tenth of the run's time, even if every episode reaches its limit.
 
-    It goes by counts and not by the clock, so that the same weights are chosen on any machine.
+    This goes by counts and not by the clock, so that any machine chooses the same best weights.
     """
-    rollout = draft["batch_size"] * draft["rollout_length"]
+    step_size = draft["batch_size"] * draft["rollout_length"]
     replay = draft.settings.get("replay")
-    rows = replay.updates * draft["minibatch_size"] / rollout if replay else 0
-    worth = (1 + rows / _ROWS_WORTH_A_STEP) * (_COMPILED_STEPS_WORTH_ONE if task.is_compiled else 1)
-    episodes_a_step = _VALIDATION_SHARE * worth / task.time_limit
+    rows = replay.updates * draft["minibatch_size"] / step_size if replay else 0
+    step_cost = (1 + rows / _ROWS_WORTH_A_STEP) * (
+        _COMPILED_STEPS_WORTH_ONE if task.is_compiled else 1
+    )
+    episodes_a_step = _VALIDATION_SHARE * step_cost / task.time_limit
     if not task.is_compiled:  # Compiled episodes are played at once, so fewer would save little.
-        each = int(episodes_a_step * draft.config[_BUDGET] / _USUAL_VALIDATIONS)
-        draft.suggest({"validation_episodes": min(max(each, _LEAST_EPISODES), _MOST_EPISODES)})
-    steps = draft["training_steps"] or math.ceil((draft["env.steps"] or 0) / rollout)
+        episodes = int(episodes_a_step * draft.config[_BUDGET] / _USUAL_VALIDATIONS)
+        draft.suggest({"validation_episodes": min(max(episodes, _LEAST_EPISODES), _MOST_EPISODES)})
+    steps = draft["training_steps"] or math.ceil((draft["env.steps"] or 0) / step_size)
     steps = max(steps, draft["optimizer.decay_steps"] or 0)  # A part validates as the whole would.
-    count = int(episodes_a_step * steps * rollout / draft["validation_episodes"])
+    count = int(episodes_a_step * steps * step_size / draft["validation_episodes"])
     interval = math.ceil(steps / min(max(count, 1), _MOST_VALIDATIONS))
     draft.suggest({"validation_interval": max(interval, 1)})

@@ -1,4 +1,4 @@
-"""What a contextual bandit needs beside its own rule: contexts, rewards, regret and baselines.
+"""The task of a contextual bandit: its contexts, rewards and regret.
 
 Axes: B contexts of a step, D features, A actions.
 """
@@ -45,7 +45,7 @@ class Bandit(Task):
 
     def check_config(self) -> None:
         config = self.config
-        bandit = self.config.bandit
+        bandit = config.bandit
         require(config.ema_decay is None, "ema_decay", "None for a bandit", config.ema_decay)
         self.precision.require_full("a bandit")
         require(0 <= bandit.epsilon <= 1, "bandit.epsilon", "0 to 1", bandit.epsilon)
@@ -66,7 +66,7 @@ class Bandit(Task):
         return bandits.class_payoffs(classes, self.config.bandit.rewards)
 
     def least_rows_per_device(self) -> int:
-        """Every device would learn from all of them."""
+        """Every device would learn from the whole batch, so more devices gain nothing."""
         return self.config.batch_size
 
     def load_training_set(self) -> TrainingSet:
@@ -135,8 +135,8 @@ class Bandit(Task):
     def predict(self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str]) -> Predictions:
         def columns(inputs: np.ndarray) -> Predictions:
             inputs = inputs.astype(self.precision.dtype)
-            each = [self._estimates(best.weights, inputs) for best in best_checkpoints]
-            estimates = np.mean(each, axis=0, dtype=np.float64)
+            by_seed = [self._estimates(best.weights, inputs) for best in best_checkpoints]
+            estimates = np.mean(by_seed, axis=0, dtype=np.float64)
             chosen = [self.payoffs.actions[action] for action in estimates.argmax(axis=1)]
             return {"prediction": chosen, "reward": estimates.max(axis=1).round(6).tolist()}
 
@@ -152,15 +152,13 @@ class Bandit(Task):
         return [bandits.WHEEL_COLUMNS] if self._is_wheel else self._tables.encoder.layouts
 
     def exportable(self, best_checkpoints: Checkpoints) -> Exportable | None:
-        if self._is_wheel:  # It is a benchmark, with nothing to deploy.
+        if self._is_wheel:  # The wheel is a benchmark, with nothing to deploy.
             return None
 
         def function(raw: jax.Array) -> dict[str, jax.Array]:
             inputs = table.encode_raw(self._tables.encoder, raw)
-            rewards = jnp.mean(
-                jnp.stack([self.runner.outputs(b.weights, inputs) for b in best_checkpoints]),
-                axis=0,
-            )
+            by_seed = [self.runner.outputs(best.weights, inputs) for best in best_checkpoints]
+            rewards = jnp.mean(jnp.stack(by_seed), axis=0)
             return {"prediction": rewards.argmax(axis=1), "rewards": rewards}
 
         about = {
@@ -178,11 +176,11 @@ class Bandit(Task):
         return self.runner.mapper.map(self.runner.outputs, weights, inputs)
 
     def _regret(self, weights: Weights, contexts: bandits.Contexts) -> dict[str, float]:
-        """That of a choice without exploring, on contexts that were never played."""
-        chosen = self._estimates(weights, contexts.inputs.astype(self.precision.dtype))
+        """Returns the mean regret of greedy choices, on contexts that were never played."""
+        estimates = self._estimates(weights, contexts.inputs.astype(self.precision.dtype))
         means = self.payoffs.means[contexts.classes]
-        lost = means.max(axis=1) - means[np.arange(len(means)), chosen.argmax(axis=1)]
-        return {"greedy_regret": float(lost.mean())}
+        regrets = means.max(axis=1) - means[np.arange(len(means)), estimates.argmax(axis=1)]
+        return {"greedy_regret": float(regrets.mean())}
 
     @property
     def _is_wheel(self) -> bool:

@@ -1,11 +1,10 @@
 """What every experiment on an environment shares: its state, evaluation, `predict` and `sample`.
 
-A step is one rollout of every environment, and the learning from it. `batch_size` is the number of
-environments: they are the rows that the devices share.
+A step is one rollout of every environment, and the learning from that. `batch_size` is the number
+of environments, which are the rows that the devices share.
 """
 
 import abc
-import dataclasses
 import functools
 import logging
 import math
@@ -16,8 +15,8 @@ import jax
 import optax
 import pandas as pd
 
-from haiku_models.config import kwargs, sources
-from haiku_models.errors import UsageError, counted, require, require_positive, require_secret
+from haiku_models.config import sources
+from haiku_models.errors import UsageError, counted, require, require_positive
 from haiku_models.nets import registry
 from haiku_models.rl import replay
 from haiku_models.rl.actions import Actions
@@ -25,20 +24,18 @@ from haiku_models.rl.agent import Agent
 from haiku_models.rl.approximators import Approximator
 from haiku_models.rl.envs import drawing
 from haiku_models.rl.envs.episodes import RandomPlayer
-from haiku_models.rl.envs.hosted_world import HostedWorld
-from haiku_models.rl.envs.sources import Source
 from haiku_models.rl.envs.spaces import Observation
 from haiku_models.rl.envs.world import TEST, VALIDATION
 from haiku_models.rl.learner import AgentLearner
 from haiku_models.rl.model import Model
-from haiku_models.runs import files, trees
+from haiku_models.runs import files
 from haiku_models.runs.metrics import mean_metrics
 from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks import environment, observations
 from haiku_models.tasks.environment import Environment
 from haiku_models.tasks.policy import TrainedPolicy
 from haiku_models.training import optimizers
-from haiku_models.training.batches import Interaction, NewestWeights, TrainingSet
+from haiku_models.training.batches import TrainingSet
 from haiku_models.training.experiment import Experiment
 from haiku_models.training.learner import Learner
 from haiku_models.training.selection import Checkpoint, Checkpoints, Selection
@@ -61,16 +58,16 @@ class Algorithm(NamedTuple):
 
 
 class ControlExperiment(Experiment):
-    """An agent in the environment that `config.env` names. A subclass says which, on what nets."""
+    """An agent in the environment that `config.env` names. A subclass sets `AGENT`."""
 
     AGENT: ClassVar[type[Agent]]
     """The algorithm. Its `improve` has the loss."""
     ACTIONS: ClassVar[str | None] = None
     """"discrete" or "continuous", if the algorithm takes only one kind."""
     CONVOLVES: ClassVar[bool] = False
-    """Whether the torso may convolve pictures unasked. It holds for one `approximators` only, since
-    another may want the pictures themselves."""
-    TIES_GO_TO_LATER = True  # The first policy to reach a perfect score is the least sure of it.
+    """Whether the torso convolves pictures by default. A subclass that overrides `approximators`
+    does not inherit this, since its networks may need the pictures themselves."""
+    TIES_GO_TO_LATER = True  # The first policy to reach a perfect score is the least reliable.
 
     task: "Control"
 
@@ -97,7 +94,7 @@ class ControlExperiment(Experiment):
         return AgentLearner(self.task.agent, self.task.environment.world, self.hyperparameters)
 
     def network(self, name: str, num_outputs: int, output_gain: float = 1.0) -> Any:
-        """Builds the config's model under a name of its own. Call it inside a Haiku function."""
+        """Builds the config's model as the module `name`. Call this inside a Haiku function."""
         convolved = self.task.environment.spec.convolved
         return self.task.model.network(name, num_outputs, output_gain, convolved)
 
@@ -117,7 +114,6 @@ class Control(Task):
         super().__init__(runner)
         self._algorithm = algorithm
         self.model = Model(self.config.model)
-        self._find_code: Callable[[str], str] | None = None
 
     # Settings.
 
@@ -140,11 +136,11 @@ class Control(Task):
                 f"minibatch_size: expected a multiple of batch_size, {config.batch_size}, as each "
                 f"environment gives an equal share; got {config.minibatch_size}."
             )
-        rollout = self.step_unit()[1]
-        if self._algorithm.agent.TAKES_MEMORY and rollout % config.minibatch_size:
+        step_size = self.step_unit()[1]
+        if self._algorithm.agent.TAKES_MEMORY and step_size % config.minibatch_size:
             raise UsageError(
                 "minibatch_size: expected a divisor of the rollout, batch_size times "
-                f"rollout_length, which is {rollout:,}; got {config.minibatch_size:,}."
+                f"rollout_length, which is {step_size:,}; got {config.minibatch_size:,}."
             )
 
     def step_unit(self) -> tuple[str, int]:
@@ -166,12 +162,12 @@ class Control(Task):
         earlier = self.start and self.start.preprocessing
         return Environment(
             self.config,
-            self._source,
             self.model,
             algorithm.agent,
             algorithm.convolves,
             self.stored,
             earlier,
+            self.is_finished,
         )
 
     @functools.cached_property
@@ -185,7 +181,7 @@ class Control(Task):
             observed = spec.observations()
             try:
                 torso = self.model.torso(observed)
-                functions = algorithm.approximators(torso.output_space, actions.own_space)
+                functions = algorithm.approximators(torso.output_space, actions.agent_space)
             except (TypeError, ValueError) as error:
                 raise UsageError(f"{self.config.env.name}: {error}") from error
             return algorithm.agent(
@@ -194,27 +190,25 @@ class Control(Task):
 
     def load_training_set(self) -> TrainingSet:
         agent = self.agent
-        world = self.environment.world  # A trace cannot make it.
-        # Traced once, so that it is refused before anything is written.
+        world = self.environment.world  # Made here, outside any trace.
+        # Traced once, so that a faulty environment is refused before anything is written.
         with self.precision.scope():
             jax.eval_shape(lambda: world.init(jax.random.key(0), agent))
             buffer = jax.eval_shape(agent.memory)
         if not self.runner.mapper.devices.is_planned:
             replay.require_room(buffer, self.config.seeds)
+        source = world.batch_source(agent)
         logger.info(
             "%s: %s, stepped %s, for %s a step. Actions: %s%s.%s",
             self.config.env.name,
             counted(self.config.batch_size, "environment"),
-            "on the host" if isinstance(world, HostedWorld) else "in the compiled program",
+            "on the host" if source else "in the compiled program",
             counted(self.step_unit()[1], "environment step"),
             agent.actions.space,
             ", masked" if self.environment.spec.is_masked else "",
             agent.observations.describe_pictures(),
         )
-        if not isinstance(world, HostedWorld):
-            return TrainingSet()
-        first = self.config.random_seed
-        return TrainingSet(source=_Rollouts(world, agent, range(first, first + self.config.seeds)))
+        return TrainingSet(source=source)
 
     def check_new_run(self) -> None:
         with self.precision.scope():
@@ -262,10 +256,6 @@ class Control(Task):
         player = RandomPlayer(self.agent.actions, self.environment.spec.is_masked)
         return {"random": mean_metrics("test", [self.environment.score(player, None, TEST)])}
 
-    def actions(self, weights: Weights, observation: Observation) -> jax.Array:
-        """Maps an observation [B, ...] to the environment's actions, with no memory."""
-        return self.agent.play(weights, None, observation, None)[0]
-
     def policy(self, best_checkpoints: Checkpoints) -> TrainedPolicy:
         """Returns the best seed's policy, from one observation as the environment gives it."""
         self.require_stored()
@@ -289,7 +279,7 @@ class Control(Task):
         return self.policy(best_checkpoints).exportable()
 
     def find_code_with(self, find: Callable[[str], str]) -> None:
-        self._find_code = find
+        self.environment.find_code = find
 
     def sample(self, best_checkpoints: Checkpoints, request: SampleRequest) -> str:
         for flag, value in request.text.items():
@@ -303,48 +293,23 @@ class Control(Task):
         )
 
     def best_weights(self, best_checkpoints: Checkpoints) -> Weights:
-        """The mean of two good policies need not be a good one, so validation chooses one."""
+        """Validation chooses one seed, as the mean of two good policies need not be good."""
         if self.config.best_model_eval_metric:
             return super().best_weights(best_checkpoints)
         return Selection("return", True, None).best_seed(best_checkpoints).weights
 
-    def _source(self) -> Source:
-        """A finished run uses the path in preprocessing.json."""
-        env = self.config.env
-        stored = self.stored if self.is_finished and self.stored else {}
-        arguments = kwargs.exact(env)
-        for name, value in arguments.items():
-            require_secret(f"env.kwargs.{name}", value)
-        name = stored.get("environment", env.name)
-        source = Source(name, arguments, env.max_steps, bool(env.get("atari")))
-        return source.found_by(self._find_code) if self._find_code else source
-
     def _check_actions(self, actions: Actions) -> None:
-        wanted = self._algorithm.actions
-        if wanted and actions.discrete != (wanted == "discrete"):
+        expected = self._algorithm.actions
+        if expected and actions.discrete != (expected == "discrete"):
             others = "rl_dqn, rl_pqn" if actions.discrete else "rl_sac, rl_crossq"
             raise UsageError(
-                f"{self._algorithm.agent.__name__} needs {wanted} actions, and "
+                f"{self._algorithm.agent.__name__} needs {expected} actions, and "
                 f"{self.config.env.name} has {actions.space}. Use {others} or rl_ppo."
             )
 
+    def _greedy_actions(self, weights: Weights, observation: Observation) -> jax.Array:
+        """Maps an observation [B, ...] to the environment's actions, with no memory."""
+        return self.agent.play(weights, None, observation, None)[0]
+
     def _map_rows(self, weights: Weights, observation: Observation) -> PyTree:
-        return self.runner.mapper.map(self.actions, weights, observation)
-
-
-@dataclasses.dataclass
-class _Rollouts(Interaction):
-    """The batches of environments that are stepped on the host."""
-
-    world: HostedWorld
-    agent: Agent
-    seeds: Sequence[int]
-
-    def collect(self, step: int, newest: NewestWeights, hyper: Mapping[str, Any]) -> PyTree:
-        return self.world.collect(self.agent, newest, self.seeds, step, hyper)
-
-    def snapshot(self) -> trees.Nested:
-        return self.world.snapshot()
-
-    def restore(self, snapshot: Mapping[str, Any], newest: NewestWeights) -> None:
-        self.world.restore(snapshot, newest)
+        return self.runner.mapper.map(self._greedy_actions, weights, observation)

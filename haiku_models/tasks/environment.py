@@ -1,4 +1,4 @@
-"""The environment that a run's `env` keys name: opened, read as the run reads it, and played in."""
+"""The environment that a run's `env` keys name: making it, and playing episodes in it."""
 
 import contextlib
 import functools
@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from haiku_models.errors import UsageError, check_choice, counted, listing, require
+from haiku_models.config import kwargs
+from haiku_models.errors import UsageError, check_choice, counted, listing, require, require_secret
 from haiku_models.rl.agent import Agent
 from haiku_models.rl.envs import env_spec, spaces, world
-from haiku_models.rl.envs.acting import Scope
 from haiku_models.rl.envs.compiled import CompiledEnvironment
 from haiku_models.rl.envs.compiled_world import CompiledWorld
 from haiku_models.rl.envs.env_spec import EnvSpec
@@ -28,8 +28,6 @@ logger = logging.getLogger(__name__)
 
 LONGEST_EPISODE = 10_000
 MAX_INFO_KEYS = 10
-
-
 _MOST_SHARE = 0.15
 _LEAST_SECONDS = 120.0
 
@@ -53,54 +51,70 @@ class Environment:
 
     Args:
       config: the experiment's.
-      find_source: returns the environment's name and arguments, once they may be loaded.
       model: the agent's networks.
-      agent: its algorithm.
+      agent: the algorithm.
       convolves: `ControlExperiment.CONVOLVES`.
-      stored: the run's preprocessing.json, if it has begun.
-      earlier: the preprocessing.json of the run that it starts from, if any.
+      stored: the run's preprocessing.json, if the run has begun.
+      earlier: the preprocessing.json of the run that `init_from` names, if any.
+      is_finished: whether the run is opened to be used, and not to be trained.
+
+    Attributes:
+      find_code: if set, any file or module in the environment's name goes through this first.
     """
 
     def __init__(
         self,
         config: ConfigDict,
-        find_source: Callable[[], Source],
         model: Model,
         agent: type[Agent],
         convolves: bool,
         stored: Mapping[str, Any] | None,
         earlier: Mapping[str, Any] | None,
+        is_finished: bool,
     ) -> None:
         self._config = config
-        self._find_source = find_source
+        self.find_code: Callable[[str], str] | None = None
         self._model = model
         self._agent = agent
         self._convolves = convolves
         self._stored = stored
         self._earlier = earlier
+        self._is_finished = is_finished
         self._scope = Precision.from_config(config).scope
         self._info_keys = _info_keys(config)
         self._clock = ValidationClock()
 
     @functools.cached_property
     def source(self) -> Source:
-        """What the environment is made from."""
-        return self._find_source()
+        """What the environment is made from. A finished run uses the path in preprocessing.json."""
+        env = self._config.env
+        stored = self._stored if self._is_finished and self._stored else {}
+        arguments = kwargs.exact(env)
+        for name, value in arguments.items():
+            require_secret(f"env.kwargs.{name}", value)
+        name = stored.get("environment", env.name)
+        source = Source(name, arguments, env.max_steps, bool(env.get("atari")))
+        return source.found_by(self.find_code) if self.find_code else source
 
     @functools.cached_property
     def world(self) -> world.World:
-        """The environment, made."""
+        """The copies of the environment, in the compiled program or on the host."""
+        name = self.source.name
         with self._scope():
-            opened = _open_world(self.source, self._config, self._info_keys, self._scope)
+            opened = _open_world(self.source, self._config, self._info_keys)
             if self._stored:
-                _require_same_spaces(self.spec, opened, self.source.name)
-            if self.spec.is_masked if self._stored else self._finds_masks(opened):
+                _require_same_spaces(self.spec, opened, name)
+                is_masked = self.spec.is_masked
+            else:
+                setting = self._config.env.get("masks")
+                is_masked = env_spec.find_masks(opened, self._agent, setting, name)
+            if is_masked:
                 opened.mask_actions()
         return opened
 
     @functools.cached_property
     def spec(self) -> EnvSpec:
-        """How the run reads it. With a stored run's, the agent needs no environment."""
+        """The spaces and their layout. A stored run has these without making the environment."""
         if self._stored:
             return EnvSpec.from_json(self._stored)
         space = self.world.observation_space
@@ -108,10 +122,10 @@ class Environment:
             stacks = env_spec.find_stacks(self.world)
         channels = self._config.env.get("channels")
         axes, convolved = self._model.pictures(space, stacks, channels, self._convolves)
-        found = EnvSpec(
+        spec = EnvSpec(
             space, self.world.action_space, self.world.is_masked, axes, stacks, convolved
         )
-        return found.as_begun_by(EnvSpec.from_json(self._earlier)) if self._earlier else found
+        return spec.for_weights_of(EnvSpec.from_json(self._earlier)) if self._earlier else spec
 
     def score(
         self, player: Player, weights: Weights | None, stream: int, *, is_timed: bool = False
@@ -134,7 +148,8 @@ class Environment:
         if not episodes.ended.all():
             logger.warning(
                 "%s had not ended after %d steps, and were cut there. env.max_steps sets a limit.",
-                *(counted(int((~episodes.ended).sum()), "test episode"), limit),
+                counted(int((~episodes.ended).sum()), "test episode"),
+                limit,
             )
         lacking = [repr(key) for key in self._info_keys if f"info/{key}" not in metrics]
         if lacking:
@@ -146,17 +161,13 @@ class Environment:
         if "world" in vars(self):
             self.world.close()
 
-    def _finds_masks(self, opened: Any) -> bool:
-        wanted = self._config.env.get("masks")
-        return env_spec.find_masks(opened, self._agent, wanted, self.source.name)
-
 
 def _info_keys(config: ConfigDict) -> list[str]:
     keys = (key.strip() for key in (config.env.get("log_info") or "").split(","))
     return list(dict.fromkeys(filter(None, keys)))
 
 
-def _open_world(source: Source, config: Any, info_keys: Sequence[str], scope: Scope) -> world.World:
+def _open_world(source: Source, config: ConfigDict, info_keys: Sequence[str]) -> world.World:
     """Makes the environment, and finds out which kind it is."""
     made = source.make()
     if isinstance(made, tuple):
@@ -164,15 +175,14 @@ def _open_world(source: Source, config: Any, info_keys: Sequence[str], scope: Sc
         compiled = CompiledEnvironment(environment, params, source.max_steps, info_keys)
         return CompiledWorld(compiled, config.batch_size)
     with contextlib.closing(made):
-        return HostedWorld(source, made, config, info_keys, scope)
+        return HostedWorld(source, made, config, info_keys)
 
 
 def _require_same_spaces(stored: EnvSpec, opened: world.World, name: str) -> None:
     """A stored policy may be evaluated in another environment, whose bounds may differ."""
     has_same_actions = spaces.to_json(stored.action_space) == spaces.to_json(opened.action_space)
-    if not (
-        has_same_actions and env_spec.is_alike(stored.observation_space, opened.observation_space)
-    ):
+    is_alike = env_spec.is_alike(stored.observation_space, opened.observation_space)
+    if not (has_same_actions and is_alike):
         raise UsageError(
             f"env.name: the policy maps {stored.observation_space} to {stored.action_space}, but "
             f"{name} has {opened.observation_space} and {opened.action_space}. Choose an "
@@ -183,7 +193,7 @@ def _require_same_spaces(stored: EnvSpec, opened: world.World, name: str) -> Non
 
 
 class ValidationClock:
-    """Times validations from the end of the first, which compiles. It warns once at the most."""
+    """Warns, once, if validation takes much of a run. The first, which compiles, is not counted."""
 
     def __init__(self) -> None:
         self._began: float | None = None
@@ -192,7 +202,7 @@ class ValidationClock:
 
     @contextlib.contextmanager
     def timing(self) -> Iterator[None]:
-        """One validation goes inside."""
+        """Times the validation inside."""
         start = monotonic()
         yield
         end = monotonic()

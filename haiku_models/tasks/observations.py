@@ -22,7 +22,7 @@ from haiku_models.data.tables.options import ReadOptions
 from haiku_models.errors import UsageError, listing
 from haiku_models.rl.agent import Agent
 from haiku_models.rl.envs import containers, spaces, stepper
-from haiku_models.rl.envs.containers import kinds
+from haiku_models.rl.envs.containers import gym_spaces
 from haiku_models.runs.predictions import Predictions
 
 EPISODE = "episode"
@@ -42,8 +42,8 @@ class Rows(NamedTuple):
 
 def column_names(space: Any, limit: int | None = None) -> list[str]:
     """A column for each number: obs_0, obs_1, ..., or a Dict's keys in place of "obs"."""
-    each = (_columns(path, part) for path, part in containers.parts(space))
-    return list(itertools.islice(itertools.chain.from_iterable(each), limit))
+    by_part = (_columns(path, part) for path, part in containers.parts(space))
+    return list(itertools.islice(itertools.chain.from_iterable(by_part), limit))
 
 
 def read(path: str, agent: Agent, keep: Sequence[str]) -> Rows:
@@ -64,13 +64,17 @@ def in_memory(given: Any, agent: Agent) -> Rows | None:
     if not _sees_pictures(agent) or _is_table(given, agent):
         return None
     space = agent.observation_space
-    if not isinstance(given, Mapping | np.ndarray) and isinstance(space, kinds.Dict | kinds.Tuple):
-        each = [_parts_of("predict", one, space) for one in given]
-        given = dict(zip(_stems(space), map(np.stack, zip(*each, strict=True)), strict=False))
+    if not isinstance(given, Mapping | np.ndarray) and isinstance(
+        space, gym_spaces.Dict | gym_spaces.Tuple
+    ):
+        by_observation = [_parts_of("predict", value, space) for value in given]
+        given = dict(
+            zip(_stems(space), map(np.stack, zip(*by_observation, strict=True)), strict=False)
+        )
     return _of_named("predict", given if isinstance(given, Mapping) else {"obs": given}, agent)
 
 
-def of_one(value: Any, agent: Agent) -> spaces.Observation:
+def of_single(value: Any, agent: Agent) -> spaces.Observation:
     """Checks one observation as its environment gives it, and returns it with no mask."""
     parts = [array[None] for array in _parts_of("policy", value, agent.observation_space)]
     rows = _rows([0], parts, None, None, agent, {})
@@ -84,7 +88,7 @@ def _sees_pictures(agent: Agent) -> bool:
 
 
 def _is_table(given: Any, agent: Agent) -> bool:
-    """Whether it has a column for each number: by name, or as rows across several parts."""
+    """Whether the input has a column for each number: by name, or as rows across several parts."""
     if isinstance(given, pd.DataFrame) or not hasattr(given, "__len__") or not len(given):
         return True
     space = agent.observation_space
@@ -108,17 +112,17 @@ def _columns(path: containers.Path, part: Any) -> Iterator[str]:
     return (f"{_stem(path)}_{index}" if size > 1 else _stem(path) for index in range(size))
 
 
-def _fits(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
-    """It may be flat, or differ in axes of one entry. Other axes in another order are a mistake."""
+def _fits(shape: tuple[int, ...], expected: tuple[int, ...]) -> bool:
+    """Whether a shape is the expected shape, up to flattening and to axes of size 1."""
     sizes = [size for size in shape if size != 1]
-    return sizes in ([size for size in wanted if size != 1], [math.prod(wanted)])
+    return sizes in ([size for size in expected if size != 1], [math.prod(expected)])
 
 
 def _parts_of(where: str, value: Any, space: Any) -> list[np.ndarray]:
     def refusal(got: str) -> UsageError:
         return UsageError(f"{where}: expected one observation of {space!s:.300}, got {got}.")
 
-    found = []
+    arrays = []
     for path, part in containers.parts(space):
         try:
             array = np.asarray(containers.at(value, path))
@@ -128,8 +132,8 @@ def _parts_of(where: str, value: Any, space: Any) -> list[np.ndarray]:
             raise refusal(f"{value!r:.200}")
         if not _fits(array.shape, part.shape):
             raise refusal(f"an {containers.title(path)} of shape {list(array.shape)}")
-        found.append(array.reshape(part.shape))
-    return found
+        arrays.append(array.reshape(part.shape))
+    return arrays
 
 
 def _of_table(path: str, agent: Agent, keep: Sequence[str]) -> Rows:
@@ -152,27 +156,26 @@ def _of_table(path: str, agent: Agent, keep: Sequence[str]) -> Rows:
     sizes = [math.prod(part.shape) for part in agent.observations.parts]
     parts = np.split(rows.values, np.cumsum(sizes)[:-1], axis=1)
     episodes = table.text(episode).to_numpy() if episode else None
-    found = _rows(range(len(table)), parts, masks, episodes, agent, unreadable)
-    return found._replace(kept={name: table.text(name).tolist() for name in rows.kept})
+    observed = _rows(range(len(table)), parts, masks, episodes, agent, unreadable)
+    return observed._replace(kept={name: table.text(name).tolist() for name in rows.kept})
 
 
 def _of_named(where: str, named: Mapping[str, Any], agent: Agent) -> Rows:
     """Takes an array for each part by its name, and any for masks and episodes."""
     stems = _stems(agent.observation_space)
     extra = [name for name in (stepper.MASK_KEY, EPISODE) if name not in stems]
-    own = [name for name in named if name not in extra]
-    chosen = own if len(own) == len(stems) == 1 else stems
-    if not set(chosen) <= set(own):
-        raise UsageError(f"{where}: expected the arrays {listing(stems)}, got {listing(own)}.")
+    candidates = [name for name in named if name not in extra]
+    chosen = candidates if len(candidates) == len(stems) == 1 else stems
+    if not set(chosen) <= set(candidates):
+        raise UsageError(
+            f"{where}: expected the arrays {listing(stems)}, got {listing(candidates)}."
+        )
     parts = []
     for name, part in zip(chosen, agent.observations.parts, strict=True):
         array = as_array(where, named[name])
         array = array[None] if array.shape == part.shape else array
-        if (
-            array.dtype.kind not in "biuf"
-            or not array.size
-            or not _fits(array.shape[1:], part.shape)
-        ):
+        has_numbers = array.dtype.kind in "biuf" and array.size
+        if not has_numbers or not _fits(array.shape[1:], part.shape):
             raise UsageError(
                 f"{where}: expected numbers [N, {', '.join(map(str, part.shape))}] for N "
                 f"observations, got {array.dtype}{list(array.shape)}."
@@ -216,16 +219,16 @@ def _of_images(path: Path, agent: Agent) -> Rows:
 
 
 def _picture(data: bytes, shape: tuple[int, ...], axes: tuple[int, ...]) -> np.ndarray:
-    turned = [shape[axis] for axis in axes]
-    wanted = (*turned[:2], math.prod(turned[2:]))
+    transposed = [shape[axis] for axis in axes]
+    expected = (*transposed[:2], math.prod(transposed[2:]))
     pixels = decoding.decode(data).pixels
-    if pixels.shape[2] == 1 and wanted[2] == 3:
+    if pixels.shape[2] == 1 and expected[2] == 3:
         pixels = np.repeat(pixels, 3, axis=2)
-    if pixels.shape != wanted:
+    if pixels.shape != expected:
         raise UnreadableError(
-            f"has height, width and channels {list(pixels.shape)}, and not {list(wanted)}"
+            f"has height, width and channels {list(pixels.shape)}, and not {list(expected)}"
         )
-    return np.rint(pixels).reshape(turned).transpose(np.argsort(axes))
+    return np.rint(pixels).reshape(transposed).transpose(np.argsort(axes))
 
 
 def _rows(
@@ -236,7 +239,7 @@ def _rows(
     agent: Agent,
     unreadable: _Reasons,
 ) -> Rows:
-    """A row with a value that its space lacks is unreadable, as is one with no legal action."""
+    """A row with a value outside its space is unreadable, as is a row with no legal action."""
     unreadable = dict(unreadable)
     count = len(ids)
     observation = []
@@ -265,12 +268,11 @@ def _rows(
 
 
 def _wrong_values(values: np.ndarray, part: Any) -> tuple[np.ndarray, Any]:
-    """Returns where [N, size] they are, and a function that says what an entry should be."""
+    """Returns which values [N, size] are wrong, and a function that says what an entry must be."""
     dtype = spaces.dtype_of(part)
     if dtype.kind == "f":
-        return ~(
-            np.abs(values, dtype=np.float64) <= np.finfo(dtype).max
-        ), lambda _: "a finite number"
+        is_finite = np.abs(values, dtype=np.float64) <= np.finfo(dtype).max
+        return ~is_finite, lambda _: "a finite number"
     low, high = _whole_range(part)
     is_right = (values >= low) & (values <= high)
     if values.dtype.kind == "f":
@@ -280,13 +282,13 @@ def _wrong_values(values: np.ndarray, part: Any) -> tuple[np.ndarray, Any]:
 
 def _whole_range(part: Any) -> tuple[np.ndarray, np.ndarray]:
     """The least and the greatest value of each entry, [1, size]."""
-    if isinstance(part, kinds.Box):
+    if isinstance(part, gym_spaces.Box):
         low = np.zeros(part.shape, int)  # Bytes, like other numbers, may leave their bounds.
         high = np.full(part.shape, 255)
-    elif isinstance(part, kinds.MultiBinary):
+    elif isinstance(part, gym_spaces.MultiBinary):
         low = np.zeros(part.shape, int)
         high = np.ones(part.shape, int)
     else:
         low = part.start
-        high = low + (part.n if isinstance(part, kinds.Discrete) else part.nvec) - 1
+        high = low + (part.n if isinstance(part, gym_spaces.Discrete) else part.nvec) - 1
     return np.reshape(low, (1, -1)), np.reshape(high, (1, -1))

@@ -19,7 +19,7 @@ from haiku_models.rl.agent import Agent
 from haiku_models.rl.envs import containers, stepper
 from haiku_models.rl.envs.spaces import Observation
 from haiku_models.runs.predictions import Predictions, with_notes
-from haiku_models.tasks.observations import Rows, of_one
+from haiku_models.tasks.observations import Rows, of_single
 from haiku_models.training.state import PyTree, Weights
 from haiku_models.training.task import Exportable
 
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 class TrainedPolicy:
     """Maps one observation to the best action, both as the environment has them.
 
-    With a memory, it remembers the observations that it was given. Call `reset` between episodes.
+    A policy with a memory remembers its observations, so call `reset` between episodes.
 
     Args:
       agent: the algorithm.
@@ -46,12 +46,12 @@ class TrainedPolicy:
         self._has_warned = False
 
     def __call__(self, observation: Any, action_mask: Any = None) -> Any:
-        """`action_mask` is as the environment gives it. Without it, every action is legal."""
+        """`action_mask` is as the environment gives it. Without a mask, every action is legal."""
         with self._scope():
-            parts = of_one(observation, self._agent)
+            parts = of_single(observation, self._agent)
         mask_size = self._agent.observations.mask_size
         if action_mask is not None:
-            parts.append(self._checked(action_mask))
+            parts.append(self._checked_mask(action_mask))
         elif mask_size:
             self._warn_of_no_mask("policy(observation, action_mask=MASK)")
             parts.append(np.ones(mask_size, bool))
@@ -65,15 +65,15 @@ class TrainedPolicy:
         """As a call, for an observation that is already a list of arrays."""
         with self._scope():
             dtypes = (dtype for dtype, _ in observations.layout(self._agent.observation_space, 1))
-            given = [np.asarray(*pair)[None] for pair in zip(observation, dtypes, strict=False)]
+            batch = [np.asarray(*pair)[None] for pair in zip(observation, dtypes, strict=False)]
             carry = self._agent.initial_carry(1) if self._carry is None else self._carry
-            actions, self._carry = self._play(self._on_device, carry, given, np.zeros(1, bool))
+            actions, self._carry = self._play(self._on_device, carry, batch, np.zeros(1, bool))
         return np.array(actions)[0]
 
     def predict(self, rows: Rows, map_rows: Callable[[Weights, Observation], Any]) -> Predictions:
-        """`map_rows` gives the actions of rows that have nothing to do with each other.
+        """Returns each row's action. `map_rows` gives the actions of independent rows.
 
-        With a memory, they are steps in order instead, and one that cannot be read is passed over.
+        With a memory, the rows are consecutive steps, and an unreadable row is skipped.
         """
         if self._agent.observations.mask_size and not rows.has_masks:
             self._warn_of_no_mask("the columns action_mask_0, action_mask_1, ...")
@@ -87,7 +87,8 @@ class TrainedPolicy:
         agent = self._agent
         paths = [path for path, _ in containers.parts(agent.observation_space)]
         names = ["/".join(map(str, ("observation", *path))) for path in paths]
-        names += [stepper.MASK_KEY] * bool(agent.observations.mask_size)
+        if agent.observations.mask_size:
+            names.append(stepper.MASK_KEY)
         blank = tuple(agent.observations.blank(1))
         if not agent.torso.has_memory:
 
@@ -97,8 +98,8 @@ class TrainedPolicy:
             return Exportable(act, blank, {"arguments": names})
         empty, unravel = ravel_pytree(agent.initial_carry(1))
 
-        def remember_and_act(*given: jax.Array) -> PyTree:
-            *parts, memory = given
+        def remember_and_act(*args: jax.Array) -> PyTree:
+            *parts, memory = args
             carry = jax.tree.map(lambda array: array[:, 0], jax.vmap(unravel)(memory))
             actions, carry = agent.play(self._weights, carry, parts, jnp.zeros(len(memory), bool))
             flat = [array.reshape(len(memory), -1) for array in jax.tree.leaves(carry)]
@@ -115,17 +116,17 @@ class TrainedPolicy:
         return jax.device_put(self._weights)
 
     def _in_order(self, rows: Rows) -> np.ndarray:
-        found = []
+        actions = []
         for index, is_first in enumerate(rows.first):
             if is_first:
                 self.reset()
             before = self._carry
-            found.append(self.act([part[index] for part in rows.observation]))
+            actions.append(self.act([part[index] for part in rows.observation]))
             if index in rows.unreadable:
                 self._carry = before
-        return np.stack(found)
+        return np.stack(actions)
 
-    def _checked(self, given: Any) -> np.ndarray:
+    def _checked_mask(self, given: Any) -> np.ndarray:
         heads = self._agent.actions.heads
         if not self._agent.observations.mask_size:
             raise UsageError("policy: this run was trained with no action masks, so it takes none.")

@@ -1,10 +1,11 @@
-"""An agent's exploring actions for environments on the host: one dispatch a step for all of them.
+"""Training in environments on the host: one dispatch a step chooses the actions for all of them.
 
-Axes: S seeds, B environments of a seed.
+Axes: S seeds, B environments of a seed, T steps of a rollout.
 """
 
-import contextlib
-from collections.abc import Callable, Mapping, Sequence
+import functools
+import logging
+from collections.abc import Callable, Mapping
 from concurrent import futures
 from typing import Any
 
@@ -12,99 +13,162 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from haiku_models.errors import counted
 from haiku_models.rl.agent import Agent, flatten
 from haiku_models.rl.envs import hosted, world
+from haiku_models.rl.envs.hosted import HostedEnvironments
+from haiku_models.rl.envs.stepper import HOW_TO_REPEAT, MAX_RECORDED_STEPS
+from haiku_models.rl.transitions import Transitions
+from haiku_models.runs import trees
+from haiku_models.training.batches import Interaction, NewestWeights
+from haiku_models.training.precision import Precision
 from haiku_models.training.state import Context, PyTree, Weights
 
-Scope = Callable[[], contextlib.AbstractContextManager[Any]]
+logger = logging.getLogger(__name__)
 
 
-class Actor:
-    """Acts in `count` environments for each seed. Close it when done.
+class HostedRollouts(Interaction):
+    """An agent's rollouts, as the compiled program's batches. Close it when done.
 
-    Args:
-      count: B.
-      scope: the run's precision, in which it is called.
-      beside_learning: whether it has to act while an update is running. A CPU runs each thread's
-        programs in turn, so it then dispatches from a thread of its own.
-
-    Attributes:
-      carry: [S, B, ...], what the agent remembers of the episodes.
+    `make_environments` returns a given number of environments, and is called on first use.
     """
 
-    def __init__(self, count: int, scope: Scope, beside_learning: bool) -> None:
-        self.carry: PyTree = None
-        self._count = count
-        self._scope = scope
-        self._beside_learning = beside_learning
+    def __init__(
+        self, agent: Agent, make_environments: Callable[[int], HostedEnvironments]
+    ) -> None:
+        config = agent.config
+        self._agent = agent
+        self._make_environments = make_environments
+        self._seeds = range(config.random_seed, config.random_seed + config.seeds)
+        self._count = config.batch_size
+        self._precision = Precision.from_config(config)
+        self._overlaps = bool(config.env.get("overlap"))
+        self._next_step: int | None = None
+        self._carry: PyTree = None  # [S, B, ...]
+        self._behind: Weights | None = None  # [S, ...], which act next under `env.overlap`
         self._thread: futures.ThreadPoolExecutor | None = None
-        self._noise = jax.jit(self._seeds_noise, static_argnums=0)
-        self._explore = jax.jit(self._seeds_actions, static_argnums=0)
+        self._noise = jax.jit(self._keys_and_noise)
+        self._explore = jax.jit(self._actions)
 
-    def forget(self, agent: Agent, seeds: int) -> None:
-        """Empties the carry."""
-        like = jax.eval_shape(lambda: agent.initial_carry(self._count))
-        self.carry = jax.tree.map(lambda own: np.zeros((seeds, *own.shape), own.dtype), like)
+    def collect(self, step: int, newest: NewestWeights, hyper: Mapping[str, Any]) -> Transitions:
+        """Returns a step's rollouts [S, B, T, ...]. A step out of order starts every episode anew.
 
-    def for_rollout(
-        self,
-        agent: Agent,
-        weights: Weights,
-        seeds: Sequence[int],
-        step: int,
-        hyper: Mapping[str, Any],
-    ) -> hosted.Act:
-        """Returns how to act in one step's rollout, by weights [S, ...] on the host."""
-        numbers = {name: value for name, value in hyper.items() if not callable(value)}
+        With `env.overlap`, the rollout does not wait for the last update, and always acts by the
+        weights from before that update. So no result depends on which of the two is quicker.
+        """
+        if step != self._next_step:
+            self._reset(step)
+        self._next_step = step + 1
+        carry = jax.device_get(self._carry)
+        act = self._acting(self._behind or newest(), step, hyper)
+        rollout = self._environments.rollout(act, self._agent.config.rollout_length)
+        if self._overlaps:
+            self._behind = newest()
+        return self._by_seed(rollout)._replace(carry=carry)
 
-        def prepare() -> tuple[PyTree, ...]:
-            noise = self._noise(agent, np.array(seeds, np.uint32), step, numbers)
-            return jax.device_put(weights), *noise
+    def snapshot(self) -> trees.Nested:
+        """Returns the unfinished episodes, the agent's carry, and any weights that act next."""
+        if self._next_step is None:
+            return {}
+        arrays = {"carry": jax.device_get(self._carry), "behind": self._behind}
+        episodes = hosted.to_nested(self._environments.records())
+        return trees.to_nested(arrays) | {"step": self._next_step, "episodes": episodes}
 
-        fixed = self._run(prepare)
-
-        def act(observation: PyTree, first: np.ndarray, time: int) -> Any:
-            given = *fixed, self.carry, observation, first, time
-            action, own_action, self.carry = self._explore(agent, *given)
-            return np.asarray(action), np.asarray(own_action)
-
-        return lambda *given: self._run(act, *given)
+    def restore(self, snapshot: Mapping[str, Any], newest: NewestWeights) -> None:
+        """Brings the environments back to a `snapshot`, by playing their episodes again."""
+        records = hosted.from_nested(snapshot["episodes"])
+        failed = self._environments.replay(records)
+        self._next_step = int(snapshot["step"])
+        self._carry = snapshot.get("carry")
+        if "behind" in snapshot:
+            self._behind = trees.from_nested(newest(), snapshot["behind"])
+        if not failed:
+            return
+        if any(records[index].checksums for index in failed):
+            cause = f"does not repeat itself, given the same seed and actions. {HOW_TO_REPEAT}"
+        else:
+            cause = f"had episodes of over {MAX_RECORDED_STEPS:,} steps, which are not recorded."
+        logger.warning(
+            "This run does not resume exactly: %s of %d began anew. %s %s",
+            counted(len(failed), "episode"),
+            len(records),
+            self._environments.name,
+            cause,
+        )
 
     def close(self) -> None:
-        """Ends its thread."""
+        """Ends the environments, and the thread that acts."""
+        if "_environments" in vars(self):
+            vars(self).pop("_environments").close()
         if self._thread:
             self._thread.shutdown()
         self._thread = None
+        self._next_step = None
 
-    def _run(self, function: Callable[..., Any], *given: Any) -> Any:
-        if not self._beside_learning:
-            return function(*given)
+    @functools.cached_property
+    def _environments(self) -> HostedEnvironments:
+        return self._make_environments(len(self._seeds) * self._count)
 
-        def in_scope() -> Any:
-            with self._scope():
-                return function(*given)
+    def _reset(self, step: int) -> None:
+        env_seeds = []
+        for seed in self._seeds:
+            env_seeds += world.seeds(self._count, world.TRAINING, seed, step)
+        self._environments.reset(dict(enumerate(env_seeds)))
+        shapes = jax.eval_shape(lambda: self._agent.initial_carry(self._count))
+        self._carry = jax.tree.map(
+            lambda x: np.zeros((len(self._seeds), *x.shape), x.dtype), shapes
+        )
+        self._behind = None
+
+    def _acting(self, weights: Weights, step: int, hyper: Mapping[str, Any]) -> hosted.Act:
+        """Returns how to act in one step's rollout, by weights [S, ...] on the host."""
+        numbers = {name: value for name, value in hyper.items() if not callable(value)}
+        seeds = np.array(self._seeds, np.uint32)
+        keys, noise = self._dispatch(self._noise, seeds, step, numbers)
+        weights = self._dispatch(jax.device_put, weights)
+
+        def act(observation: PyTree, first: np.ndarray, time: int) -> Any:
+            action, env_action, self._carry = self._explore(
+                weights, keys, noise, self._carry, observation, first, time
+            )
+            return np.asarray(action), np.asarray(env_action)
+
+        return functools.partial(self._dispatch, act)
+
+    def _dispatch(self, function: Callable[..., Any], *args: Any) -> Any:
+        """A CPU runs each thread's programs in turn, so acting during an update needs a thread."""
+        if not self._overlaps:
+            return function(*args)
+
+        def in_precision() -> Any:
+            with self._precision.scope():
+                return function(*args)
 
         self._thread = self._thread or futures.ThreadPoolExecutor(1, "acting")
-        return self._thread.submit(in_scope).result()
+        return self._thread.submit(in_precision).result()
+
+    def _by_seed(self, tree: PyTree) -> PyTree:
+        """Maps arrays [SB, ...] to [S, B, ...]."""
+        return jax.tree.map(lambda x: x.reshape(len(self._seeds), self._count, *x.shape[1:]), tree)
 
     def _context(self, key: jax.Array, step: Any = None, hyper: Any = None) -> Context:
         return Context(step, key, jnp.arange(self._count), hyper)
 
-    def _seeds_noise(
-        self, agent: Agent, seeds: jax.Array, step: jax.Array, hyper: PyTree
+    def _keys_and_noise(
+        self, seeds: jax.Array, step: jax.Array, hyper: PyTree
     ) -> tuple[jax.Array, PyTree]:
-        """Returns each seed's key for the step, as data, and its rollout's noise."""
+        """Returns each seed's key for the step, as key data, and its noise [S, B, T, ...]."""
 
-        def one(seed: jax.Array) -> PyTree:
+        def of_seed(seed: jax.Array) -> PyTree:
             stream = jax.random.fold_in(jax.random.key(seed), world.EVALUATION_SEED - 1)
             key = jax.random.fold_in(stream, step)
-            return jax.random.key_data(key), agent.rollout_noise(self._context(key, step, hyper))
+            noise = self._agent.rollout_noise(self._context(key, step, hyper))
+            return jax.random.key_data(key), noise
 
-        return jax.vmap(one)(seeds)
+        return jax.vmap(of_seed)(seeds)
 
-    def _seeds_actions(
+    def _actions(
         self,
-        agent: Agent,
         weights: Weights,
         keys: jax.Array,
         noise: PyTree,
@@ -114,14 +178,14 @@ class Actor:
         time: jax.Array,
     ) -> tuple[jax.Array, jax.Array, PyTree]:
         """Maps observations [SB, ...] to the agent's actions, the environments', and the carry."""
-        size = self._count
-        seen = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), (observation, first))
-        now = jax.tree.map(lambda array: array[:, :, time], noise)
 
-        def one(weights: Weights, key: jax.Array, carry: PyTree, seen: Any, now: PyTree) -> Any:
+        def of_seed(weights: Weights, key: jax.Array, carry: PyTree, inputs: PyTree) -> Any:
+            observation, first, noise = inputs
             ctx = self._context(jax.random.wrap_key_data(key))
-            return agent.explore(weights, ctx, carry, seen[0], seen[1], now, time)
+            return self._agent.explore(weights, ctx, carry, observation, first, noise, time)
 
-        actions, carry = jax.vmap(one)(weights, keys, carry, seen, now)
+        step_noise = jax.tree.map(lambda array: array[:, :, time], noise)
+        inputs = self._by_seed(observation), self._by_seed(first), step_noise
+        actions, carry = jax.vmap(of_seed)(weights, keys, carry, inputs)
         actions = flatten(actions)
-        return actions, agent.actions.for_environment(actions), carry
+        return actions, self._agent.actions.for_environment(actions), carry

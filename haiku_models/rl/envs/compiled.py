@@ -15,7 +15,7 @@ import numpy as np
 from haiku_models.errors import UsageError, import_extra
 from haiku_models.rl.actions import Actions
 from haiku_models.rl.envs import spaces
-from haiku_models.rl.envs.containers import kinds
+from haiku_models.rl.envs.containers import gym_spaces
 from haiku_models.rl.envs.episodes import Episodes
 from haiku_models.rl.envs.spaces import Observation
 from haiku_models.rl.envs.stepper import MASK_KEY, MaskError, entry
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 class EnvState(NamedTuple):
-    """Where an environment stands."""
+    """One environment's state between steps."""
 
     state: PyTree
     observation: Observation
@@ -50,12 +50,12 @@ class CompiledEnvironment:
       environment: has `observation_space(params)` and `action_space(params)`, and either
         `reset_env` and `step_env`, or `reset` and `step` as in gymnax 1.
       params: its parameters.
-      max_steps: truncates episodes, beside any limit of the environment's own.
+      max_steps: truncates episodes, in addition to the environment's limit.
       info_keys: the numbers to take from each step's info.
 
     Attributes:
-      mask_size: if it is set, observations end in a mask of so many choices: that of the
-        environment's `action_masks(state, params)`, or else that in its info.
+      mask_size: if above 0, observations end in a mask of so many choices, from the
+        environment's `action_masks(state, params)` or else from its info.
     """
 
     def __init__(
@@ -71,13 +71,13 @@ class CompiledEnvironment:
         self.params = params
         self._max_steps = max_steps
         self.name = type(environment).__name__
-        # gymnax's own `step` draws a new episode each time, which a rollout can do ahead in bulk.
-        self._own_step = _is_own(environment, "step")
-        needed = ("reset", "step") if self._own_step else ("reset_env", "step_env")
+        # The `step` of gymnax's base class resets at every call. A rollout resets ahead, in bulk.
+        self._overrides_step = _overrides(environment, "step")
+        needed = ("reset", "step") if self._overrides_step else ("reset_env", "step_env")
         for method in ("observation_space", "action_space", *needed):
             if not callable(getattr(environment, method, None)):
                 raise UsageError(f"env.name: {self.name} must define {method}, as in gymnax.")
-        if _is_own(environment, "is_terminal") and not _is_own(environment, "is_terminated"):
+        if _overrides(environment, "is_terminal") and not _overrides(environment, "is_terminated"):
             logger.warning(
                 "%s has is_terminal but no is_terminated, as before gymnax 1. If its time limit "
                 "makes step_env say done, it is learned as a true end: leave that to is_truncated.",
@@ -89,11 +89,11 @@ class CompiledEnvironment:
         self._masks: Any = getattr(environment, "action_masks", None)
 
     def mask_sources(self) -> tuple[bool, bool]:
-        """Whether it has a method for masks, and whether a step's info has one."""
+        """Whether the environment has a method for masks, and whether a step's info has a mask."""
         has_mask = []
 
         def one_step(key: jax.Array) -> None:
-            state = self.own_state(self.reset(key))
+            state = self.unpacked_state(self.reset(key))
             info = self._advance(key, state, self._blank_action())[5]
             self._read_mask(state, info)
             has_mask.append(entry(info, MASK_KEY) is not None)
@@ -103,12 +103,12 @@ class CompiledEnvironment:
 
     def reset(self, key: jax.Array) -> EnvState:
         """Starts one episode."""
-        return self._steady(self._reset(key))
+        return self._packed(self._reset(key))
 
     def step(self, key: jax.Array, before: EnvState, action: jax.Array) -> Outcome:
-        """Takes one action of the environment's own space."""
+        """Takes one action of the environment's action space."""
         outcome = self._step(key, before, action)
-        return outcome._replace(env_state=self._steady(outcome.env_state))
+        return outcome._replace(env_state=self._packed(outcome.env_state))
 
     def rollout(
         self,
@@ -127,15 +127,15 @@ class CompiledEnvironment:
         keys = jax.vmap(lambda key: jax.random.split(key, (2, length)), out_axes=2)(keys)
         fresh = jax.vmap(jax.vmap(self.reset))(keys[0])  # [T, B, ...]
 
-        def one_step(held: Any, given: Any) -> tuple[Any, Transitions]:
-            before, carry = held
-            time, step_keys, restart, step_noise = given
+        def one_step(loop_state: Any, inputs: Any) -> tuple[Any, Transitions]:
+            before, carry = loop_state
+            time, step_keys, restart, step_noise = inputs
             first = before.age == 0
             action, carry = act(carry, before.observation, first, step_noise, time)
             after, reward, terminated, truncated, info = jax.vmap(self.step)(
                 step_keys, before, for_environment(action)
             )
-            seen = Transitions(
+            transition = Transitions(
                 before.observation,
                 action,
                 reward,
@@ -145,23 +145,23 @@ class CompiledEnvironment:
                 first,
                 info=dict(zip(self._info_keys, info.T, strict=True)),
             )
-            return (_select(terminated | truncated, restart, after), carry), seen
+            return (_select(terminated | truncated, restart, after), carry), transition
 
         steps = jnp.arange(length), keys[1], fresh, _swap(noise)
-        (env_states, after), seen = jax.lax.scan(one_step, (env_states, carry), steps)
-        return env_states, after, _swap(seen)._replace(carry=carry)
+        (env_states, after), rollout = jax.lax.scan(one_step, (env_states, carry), steps)
+        return env_states, after, _swap(rollout)._replace(carry=carry)
 
     def play(
         self, act: Callable[..., Any], carry: PyTree, key: jax.Array, count: int, limit: int
     ) -> tuple[Episodes, Any]:
-        """Plays `count` episodes of up to `limit` steps. Also says if any had no legal action.
+        """Plays `count` episodes of up to `limit` steps. Also says if no action was legal.
 
         `act` maps a carry, observations, `first` and the time to actions and a new carry.
         """
         start, onwards = jax.random.split(key)
 
-        def one_step(held: Any) -> Any:
-            time, episodes, before, carry, is_stuck = held
+        def one_step(loop_state: Any) -> Any:
+            time, episodes, before, carry, is_stuck = loop_state
             if self.mask_size:
                 is_stuck |= ~self._actions.has_choice(before.observation[-1]).all()
             keys = jax.random.split(jax.random.fold_in(onwards, time), count)
@@ -173,39 +173,38 @@ class CompiledEnvironment:
 
         first = jax.vmap(self.reset)(jax.random.split(start, count))
         _, episodes, _, _, is_stuck = jax.lax.while_loop(
-            lambda held: (held[0] < limit) & ~held[1].ended.all(),
+            lambda loop_state: (loop_state[0] < limit) & ~loop_state[1].ended.all(),
             one_step,
             (0, Episodes.empty(count, len(self._info_keys)), first, carry, False),
         )
         return episodes, is_stuck
 
-    def own_state(self, env_state: EnvState) -> PyTree:
-        """The environment's state as it made it."""
-        pairs = zip(env_state.state, jax.tree.leaves(self._like), strict=True)
+    def unpacked_state(self, env_state: EnvState) -> PyTree:
+        """Undoes `_packed`: returns the state in the environment's structure and types."""
+        pairs = zip(env_state.state, jax.tree.leaves(self._state_shapes), strict=True)
         leaves = (jax.random.wrap_key_data(x) if _is_key(like) else x for x, like in pairs)
-        return jax.tree.unflatten(jax.tree.structure(self._like), leaves)
+        return jax.tree.unflatten(jax.tree.structure(self._state_shapes), leaves)
 
     @functools.cached_property
-    def _like(self) -> PyTree:
-        """The state's lasting form. A reset may give 0 for what only some steps make a float."""
+    def _state_shapes(self) -> PyTree:
+        """The state's shapes and dtypes once stable. A reset may give an int for a later float."""
 
         def settled(key: jax.Array) -> PyTree:
             action = self._blank_action()
             state = jax.tree.map(jnp.asarray, self._reset(key).state)
             for _ in range(len(jax.tree.leaves(state)) + 1):
-                before = state
+                before = [x.dtype for x in jax.tree.leaves(state)]
                 state = jax.tree.map(_wider, self._advance(key, state, action)[1], state)
-                if [x.dtype for x in jax.tree.leaves(state)] == [
-                    x.dtype for x in jax.tree.leaves(before)
-                ]:
+                if [x.dtype for x in jax.tree.leaves(state)] == before:
                     break
             return state
 
         return jax.eval_shape(settled, jax.random.key(0))
 
-    def _steady(self, env_state: EnvState) -> EnvState:
+    def _packed(self, env_state: EnvState) -> EnvState:
         """Holds the state as a list of plain arrays, which a loop and a checkpoint can carry."""
-        pairs = zip(jax.tree.leaves(env_state.state), jax.tree.leaves(self._like), strict=True)
+        shapes = jax.tree.leaves(self._state_shapes)
+        pairs = zip(jax.tree.leaves(env_state.state), shapes, strict=True)
         state = [
             jax.random.key_data(x)
             if _is_key(like)
@@ -215,12 +214,12 @@ class CompiledEnvironment:
         return env_state._replace(state=state)
 
     def _reset(self, key: jax.Array) -> EnvState:
-        reset = self.environment.reset if self._own_step else self.environment.reset_env
+        reset = self.environment.reset if self._overrides_step else self.environment.reset_env
         observation, state = reset(key, self.params)
         return EnvState(state, self._split(observation) + self._mask(state, {}), jnp.int32(0))
 
     def _step(self, key: jax.Array, before: EnvState, action: jax.Array) -> Outcome:
-        observation, state, *rest, info = self._advance(key, self.own_state(before), action)
+        observation, state, *rest, info = self._advance(key, self.unpacked_state(before), action)
         reward, terminated, truncated = (jnp.reshape(value, ()) for value in rest)
         terminated = terminated.astype(bool)
         truncated = truncated.astype(bool)
@@ -236,7 +235,7 @@ class CompiledEnvironment:
         return Outcome(after, reward.astype(float), terminated, truncated, numbers)
 
     def _mask(self, state: PyTree, info: Any) -> list[jax.Array]:
-        """Returns one array, or if actions are not masked none."""
+        """Returns a list of the mask, or an empty list if actions are not masked."""
         return [self._read_mask(state, info)] if self.mask_size else []
 
     def _read_mask(self, state: PyTree, info: Any) -> jax.Array:
@@ -268,7 +267,7 @@ class CompiledEnvironment:
         """Returns the true next observation, the state, the reward, terminated, truncated, info."""
         environment = self.environment
         params = self.params
-        if self._own_step:
+        if self._overrides_step:
             result = environment.step(key, state, action, params)
             if len(result) != 6 or "final_observation" not in result[5]:
                 raise UsageError(
@@ -287,28 +286,28 @@ class CompiledEnvironment:
         return [jnp.asarray(part) for part in spaces.split(self.observation_space, observation)]
 
 
-def _is_own(environment: Any, name: str) -> bool:
-    """Whether it has such a method, other than from gymnax's base class."""
+def _overrides(environment: Any, name: str) -> bool:
+    """Whether an environment has a method that does not come from gymnax's base class."""
     method = getattr(type(environment), name, None)
     return method is not None and method.__module__ != "gymnax.environments.environment"
 
 
 def _as_gymnasium(space: Any) -> Any:
-    if isinstance(space, kinds.Space):
+    if isinstance(space, gym_spaces.Space):
         return space
-    theirs = import_extra("gymnax.environments.spaces", "rl")
-    if isinstance(space, theirs.Box):  # Its bounds need not have its shape, or fit its dtype.
+    gymnax_spaces = import_extra("gymnax.environments.spaces", "rl")
+    if isinstance(space, gymnax_spaces.Box):  # The bounds may have another shape or dtype.
         shape = tuple(np.atleast_1d(space.shape).astype(int).tolist())
         low, high = (np.resize(np.asarray(x, np.float32), shape) for x in (space.low, space.high))
         if np.dtype(space.dtype) == np.uint8:
-            return kinds.Box(low.astype(np.uint8), high.astype(np.uint8), shape, np.uint8)
-        return kinds.Box(low, high, shape)
-    if isinstance(space, theirs.Dict):
-        return kinds.Dict({key: _as_gymnasium(part) for key, part in space.spaces.items()})
-    if isinstance(space, theirs.Tuple):
-        return kinds.Tuple(map(_as_gymnasium, space.spaces))
-    if isinstance(space, theirs.Discrete):
-        return kinds.Discrete(int(space.n))
+            return gym_spaces.Box(low.astype(np.uint8), high.astype(np.uint8), shape, np.uint8)
+        return gym_spaces.Box(low, high, shape)
+    if isinstance(space, gymnax_spaces.Dict):
+        return gym_spaces.Dict({key: _as_gymnasium(part) for key, part in space.spaces.items()})
+    if isinstance(space, gymnax_spaces.Tuple):
+        return gym_spaces.Tuple(map(_as_gymnasium, space.spaces))
+    if isinstance(space, gymnax_spaces.Discrete):
+        return gym_spaces.Discrete(int(space.n))
     raise UsageError(f"env.name: expected a space of gymnax or Gymnasium, got {space!r}.")
 
 

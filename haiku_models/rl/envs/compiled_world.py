@@ -45,7 +45,9 @@ class CompiledWorld(world.World):
         def steps(keys: jax.Array) -> Transitions:
             env_states = jax.vmap(self._environment.reset)(keys)
             noise = jnp.zeros((1, world.PROBE_STEPS))
-            return self._environment.rollout(act, lambda own: own, env_states, None, noise, keys)[2]
+            return self._environment.rollout(
+                act, lambda actions: actions, env_states, None, noise, keys
+            )[2]
 
         return jax.device_get(jax.jit(steps)(_key(world.PROBE)[None]))
 
@@ -54,17 +56,22 @@ class CompiledWorld(world.World):
         return {"environment": env_states, "carry": agent.initial_carry(self._count)}
 
     def experience(
-        self, agent: Agent, weights: Weights, held: Mapping[str, PyTree], batch: None, ctx: Context
+        self,
+        agent: Agent,
+        weights: Weights,
+        row_state: Mapping[str, PyTree],
+        batch: None,
+        ctx: Context,
     ) -> tuple[dict[str, PyTree], Transitions]:
-        env_states, carry, seen = self._environment.rollout(
+        env_states, carry, rollout = self._environment.rollout(
             functools.partial(agent.explore, weights, ctx),
             agent.actions.for_environment,
-            held["environment"],
-            held["carry"],
+            row_state["environment"],
+            row_state["carry"],
             agent.rollout_noise(ctx),
             row_keys(ctx, ENVIRONMENT),
         )
-        return {"environment": env_states, "carry": carry}, seen
+        return {"environment": env_states, "carry": carry}, rollout
 
     def play(self, player: Player, weights: Any, stream: int, count: int, limit: int) -> Episodes:
         episodes, is_stuck = jax.device_get(self._play(player, weights, stream, count, limit))

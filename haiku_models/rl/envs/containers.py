@@ -1,4 +1,4 @@
-"""The simple parts of a Dict or Tuple space, and of its values. For workers, it has no JAX."""
+"""The simple parts of a Dict or Tuple space, and of its values. Workers use this, so no JAX."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -7,18 +7,20 @@ from typing import TYPE_CHECKING, Any
 from haiku_models.errors import UsageError, import_extra
 
 if TYPE_CHECKING:
-    from gymnasium import spaces as kinds
+    from gymnasium import spaces as gym_spaces
 else:
-    kinds = import_extra("gymnasium.spaces", "rl")
+    gym_spaces = import_extra("gymnasium.spaces", "rl")
 
 Path = tuple[str | int, ...]
-_SIMPLE = (kinds.Box, kinds.Discrete, kinds.MultiDiscrete, kinds.MultiBinary)
+_SIMPLE = (gym_spaces.Box, gym_spaces.Discrete, gym_spaces.MultiDiscrete, gym_spaces.MultiBinary)
 
 
 def parts(space: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Yields the simple spaces inside a space, each with the keys that lead to it."""
-    if isinstance(space, kinds.Dict | kinds.Tuple):
-        inner = space.spaces.items() if isinstance(space, kinds.Dict) else enumerate(space.spaces)
+    if isinstance(space, gym_spaces.Dict | gym_spaces.Tuple):
+        inner = (
+            space.spaces.items() if isinstance(space, gym_spaces.Dict) else enumerate(space.spaces)
+        )
         for key, part in inner:
             yield from parts(part, (*path, key))
     elif isinstance(space, _SIMPLE):

@@ -1,6 +1,7 @@
 """Playing one episode, and drawing it as a GIF."""
 
 import contextlib
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -42,19 +43,20 @@ def compiled_episode(environment: CompiledEnvironment, policy: Policy, seed: int
     yield draw(env_state), 0.0
     for index in range(MAX_FRAMES):
         action = policy(env_state.observation)
-        env_state, reward, *ends, _ = step(jax.random.fold_in(key, index), env_state, action)
-        yield draw(env_state), float(reward)
-        if any(ends):
+        outcome = step(jax.random.fold_in(key, index), env_state, action)
+        env_state = outcome.env_state
+        yield draw(env_state), float(outcome.reward)
+        if outcome.terminated or outcome.truncated:
             return
 
 
-def hosted_episode(source: Source, wanted: StepOptions, policy: Policy, seed: int) -> Frames:
+def hosted_episode(source: Source, options: StepOptions, policy: Policy, seed: int) -> Frames:
     """Plays a Gymnasium environment."""
     _use_no_screen()
     with source.make() as plain:
         if "rgb_array" not in plain.metadata.get("render_modes", ()):
             raise _cannot_draw(source.name, "list 'rgb_array' in metadata['render_modes']")
-    with contextlib.closing(Stepper(source, wanted, render_mode="rgb_array")) as stepper:
+    with contextlib.closing(Stepper(source, options, render_mode="rgb_array")) as stepper:
 
         def draw() -> np.ndarray:
             picture = _rendered(stepper.environment, source.name)
@@ -66,7 +68,7 @@ def hosted_episode(source: Source, wanted: StepOptions, policy: Policy, seed: in
         yield draw(), 0.0
         for _ in range(MAX_FRAMES):
             step = stepper.step(policy(observation))
-            yield draw(), step.own_reward
+            yield draw(), step.raw_reward
             if step.terminated or step.truncated:
                 return
             observation = step.observation
@@ -81,7 +83,7 @@ def write_gif(file: BinaryIO, frames: Frames) -> list[float]:
         picture = Image.fromarray(np.asarray(pixels, np.uint8)).convert("RGB")
         small = max(picture.size) < _LEAST_PIXELS
         if small:
-            times = -(-_LEAST_PIXELS // max(picture.size))
+            times = math.ceil(_LEAST_PIXELS / max(picture.size))
             picture = picture.resize(
                 (picture.width * times, picture.height * times), Image.Resampling.NEAREST
             )
@@ -103,16 +105,18 @@ def _painter(compiled: CompiledEnvironment) -> Callable[[Any], np.ndarray]:
     environment = compiled.environment
     params = compiled.params
     name = str(getattr(environment, "name", type(environment).__name__))
-    homes = [base.__module__ for base in type(environment).__mro__]
-    if any(home.startswith("gymnax.environments.classic_control") for home in homes):
+    modules = [base.__module__ for base in type(environment).__mro__]
+    if any(module.startswith("gymnax.environments.classic_control") for module in modules):
         _use_no_screen()
         render = import_extra("gymnax.visualize.vis_gym", "rl").render_gym_frame
-        return lambda env_state: render(name, compiled.own_state(env_state), params)
+        return lambda env_state: render(name, compiled.unpacked_state(env_state), params)
     shapes = [part.shape for _, part in spaces.parts(compiled.observation_space)]
     is_grid = len(shapes) == 1 and len(shapes[0]) == 3
     if hasattr(environment, "render") and not (is_grid and name.endswith("-misc")):
         import_extra("matplotlib", "rl").use("agg")
-        return lambda env_state: _pixels(environment.render(compiled.own_state(env_state), params))
+        return lambda env_state: _pixels(
+            environment.render(compiled.unpacked_state(env_state), params)
+        )
     if is_grid:
         return lambda env_state: _grid(np.asarray(env_state.observation[0]))
     raise _cannot_draw(name, "define render(state, params), which returns pixels or a figure")

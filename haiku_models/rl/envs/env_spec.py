@@ -1,4 +1,4 @@
-"""How a run reads its environment. That is settled when it begins, and stored with it."""
+"""What a run settles about its environment when it begins, and stores in preprocessing.json."""
 
 import dataclasses
 import logging
@@ -11,7 +11,7 @@ from haiku_models.errors import UsageError
 from haiku_models.rl.actions import Actions
 from haiku_models.rl.agent import Agent
 from haiku_models.rl.envs import containers, pictures, spaces
-from haiku_models.rl.envs.containers import kinds
+from haiku_models.rl.envs.containers import gym_spaces
 from haiku_models.rl.envs.stepper import MaskError
 from haiku_models.rl.envs.world import World
 from haiku_models.rl.observations import Observations
@@ -24,7 +24,7 @@ class EnvSpec:
     """The spaces, and what `Observations` and `Actions` are to make of them.
 
     Attributes:
-      plain_actions: whether choices that are made at once count as one of their combinations, and
+      plain_actions: whether simultaneous choices count as one choice among combinations, and
         a Box is scaled whole or not at all.
       wrapped_rewards: whether validation goes by the wrappers' rewards, and wrappers may keep
         running statistics.
@@ -40,12 +40,12 @@ class EnvSpec:
     wrapped_rewards: bool = False
 
     def actions(self, agent: type[Agent]) -> Actions:
-        """As that algorithm sees them."""
+        """Returns the translator of actions for an algorithm."""
         by_entry = not self.plain_actions
         return Actions(self.action_space, by_entry and agent.TAKES_HEADS, by_entry, agent.SQUASHES)
 
     def observations(self) -> Observations:
-        """With their masks."""
+        """Returns the translator of observations."""
         mask_size = Actions(self.action_space, heads=True).size if self.is_masked else 0
         return Observations(
             self.observation_space, mask_size, self.axes, self.stacks, self.convolved
@@ -66,24 +66,20 @@ class EnvSpec:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        """The inverse of `to_json`. Without "picture_axes", only a lone grid is a picture."""
-        space = spaces.from_json(stored["observation_space"])
-        parts = [part for _, part in containers.parts(space)]
-        as_they_lie = [(0, 1, 2) if is_lone_grid(parts) else None for _ in parts]
-        stacks = stored["stacked_frames"] or [None] * len(parts)
+        """The inverse of `to_json`."""
         return cls(
-            space,
+            spaces.from_json(stored["observation_space"]),
             spaces.from_json(stored["action_space"]),
             stored["action_masks"],
-            [axes and tuple(axes) for axes in stored["picture_axes"] or as_they_lie],
-            [stack and pictures.Stack(**stack) for stack in stacks],
+            [axes and tuple(axes) for axes in stored["picture_axes"]],
+            [stack and pictures.Stack(**stack) for stack in stored["stacked_frames"]],
             stored["convolved"],
             stored["plain_actions"],
             stored["wrapped_rewards"],
         )
 
-    def as_begun_by(self, earlier: Self) -> Self:
-        """Weights go on only with their own inputs and outputs, if the spaces are alike."""
+    def for_weights_of(self, earlier: Self) -> Self:
+        """Takes the layout that an `earlier` run's weights expect, if the spaces are alike."""
         if not is_alike(self.observation_space, earlier.observation_space):
             return self
         is_plain = earlier.plain_actions and not self.is_masked  # Masks need heads.
@@ -92,19 +88,19 @@ class EnvSpec:
         )
 
 
-def find_masks(world: World, agent: type[Agent], wanted: bool | None, name: str) -> bool:
-    """Whether a new run masks its actions, given `env.masks`."""
-    if wanted is False:
+def find_masks(world: World, agent: type[Agent], setting: bool | None, name: str) -> bool:
+    """Whether a new run masks its actions, given the `setting` of `env.masks`."""
+    if setting is False:
         return False
-    is_discrete = not isinstance(world.action_space, kinds.Box)
+    is_discrete = not isinstance(world.action_space, gym_spaces.Box)
     try:
         at_reset, at_step = world.masks() if is_discrete else (False, False)
-    except MaskError as error:  # A wrapper may have changed the actions that it is for.
-        if wanted:
+    except MaskError as error:  # A wrapper may have changed the actions that the mask is for.
+        if setting:
             raise
         logger.warning("%s It is ignored; env.masks=False says so.", error)
         return False
-    if wanted and not at_step:
+    if setting and not at_step:
         raise UsageError(
             f"env.masks: {name} gives none. Expected discrete actions, and a method action_masks "
             'or an info["action_mask"].'
@@ -122,33 +118,29 @@ def find_masks(world: World, agent: type[Agent], wanted: bool | None, name: str)
 
 
 def find_stacks(world: World) -> list[pictures.Stack | None]:
-    """Watches the parts that may be stacked frames."""
-    simple = [part for _, part in containers.parts(world.observation_space)]
+    """Finds, from a short rollout, which parts of an observation are stacked frames."""
+    parts = [part for _, part in containers.parts(world.observation_space)]
     is_candidate = [
         len(part.shape) >= 3 and (part.dtype == np.uint8 or world.IS_QUICK_TO_PROBE)
-        for part in simple
+        for part in parts
     ]
     if not any(is_candidate):
-        return [None] * len(simple)
-    seen = world.probe_rollout()
-    watched = zip(is_candidate, seen.observation, seen.next_observation, strict=False)
+        return [None] * len(parts)
+    rollout = world.probe_rollout()
+    watched = zip(is_candidate, rollout.observation, rollout.next_observation, strict=False)
     return [
-        pictures.stack_of(before[0], after[0]) if may else None for may, before, after in watched
+        pictures.stack_of(before[0], after[0]) if may_be_stack else None
+        for may_be_stack, before, after in watched
     ]
 
 
-def is_alike(one: Any, other: Any) -> bool:
+def is_alike(first: Any, second: Any) -> bool:
     """Whether two spaces differ in no more than the bounds of their Boxes."""
 
     def outline(space: Any) -> list[Any]:
         return [
-            (path, part.shape if isinstance(part, kinds.Box) else spaces.to_json(part))
+            (path, part.shape if isinstance(part, gym_spaces.Box) else spaces.to_json(part))
             for path, part in containers.parts(space)
         ]
 
-    return outline(one) == outline(other)
-
-
-def is_lone_grid(simple: list[Any]) -> bool:
-    """Whether some simple spaces are one Box of three axes, which networks get as a grid."""
-    return len(simple) == 1 and isinstance(simple[0], kinds.Box) and len(simple[0].shape) == 3
+    return outline(first) == outline(second)

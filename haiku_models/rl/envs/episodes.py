@@ -18,7 +18,7 @@ _RANDOM_SEED = 0
 
 
 class Player(Protocol):
-    """What plays them: an agent, or `RandomPlayer`."""
+    """What plays episodes: an agent, or `RandomPlayer`."""
 
     def initial_carry(self, count: int) -> PyTree: ...
 
@@ -45,9 +45,9 @@ class RandomPlayer(NamedTuple):
 
 
 class Episodes(NamedTuple):
-    """The sums of each, [E] or [E, K]."""
+    """Each episode's sums so far, [E] or [E, K]."""
 
-    returns: Any  # the environment's own
+    returns: Any  # beneath all wrappers
     wrapped_returns: Any
     lengths: Any
     ended: Any
@@ -57,19 +57,19 @@ class Episodes(NamedTuple):
 
     @classmethod
     def empty(cls, count: int, keys: int, xp: Any = jnp) -> "Episodes":
-        """Before any step, in NumPy's or JAX's arrays."""
-        each = xp.zeros(count)
+        """Returns episodes with no steps. `xp` is `numpy` or `jax.numpy`."""
+        zeros = xp.zeros(count)
         by_key = xp.zeros((count, keys))
-        blank = cls(each, each, each, each.astype(bool), by_key, by_key, by_key)
+        blank = cls(zeros, zeros, zeros, zeros.astype(bool), by_key, by_key, by_key)
         return jax.tree.map(xp.copy, blank)
 
-    def after(self, own_reward: Any, reward: Any, ends: Any, info: Any) -> "Episodes":
-        """Adds one step of each that has not ended."""
+    def after(self, raw_reward: Any, reward: Any, ends: Any, info: Any) -> "Episodes":
+        """Adds one step to each episode that has not ended."""
         xp = self.returns.__array_namespace__()
         is_live = ~self.ended
         has_info = is_live[:, None] & xp.isfinite(info)
         return Episodes(
-            self.returns + xp.where(is_live, own_reward, 0),
+            self.returns + xp.where(is_live, raw_reward, 0),
             self.wrapped_returns + xp.where(is_live, reward, 0),
             self.lengths + is_live,
             self.ended | ends,
@@ -79,8 +79,8 @@ class Episodes(NamedTuple):
         )
 
     def metrics(self, info_keys: Sequence[str]) -> dict[str, float]:
-        """Their means. A key that no step had is left out."""
-        found = {
+        """Returns the means over the episodes. An info key that no step had is left out."""
+        means = {
             "return": float(np.mean(self.returns, dtype=np.float64)),
             "return_std": float(np.std(self.returns, dtype=np.float64)),
             "episode_length": float(np.mean(self.lengths)),
@@ -89,6 +89,6 @@ class Episodes(NamedTuple):
         for index, key in enumerate(info_keys):
             counts = self.info_counts[:, index]
             if counts.any():
-                found[f"info/{key}"] = float(self.info_sums[:, index].sum() / counts.sum())
-                found[f"final_info/{key}"] = float(self.last_info[counts > 0, index].mean())
-        return found
+                means[f"info/{key}"] = float(self.info_sums[:, index].sum() / counts.sum())
+                means[f"final_info/{key}"] = float(self.last_info[counts > 0, index].mean())
+        return means

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from haiku_models.errors import RunError
-from haiku_models.rl.envs import group, workers
+from haiku_models.rl.envs import workers
 from haiku_models.rl.envs.episodes import Episodes
 from haiku_models.rl.envs.sources import Source
 from haiku_models.rl.envs.spaces import Observation
@@ -25,8 +25,8 @@ class HostedEnvironments:
     """B copies of an environment. Close them when done.
 
     Args:
-      source: makes one.
-      wanted: what to read from them.
+      source: makes an environment.
+      options: what to read at each step.
       parts: the dtype and the shape of each array of an observation.
       count: B.
       layout: the processes that step them.
@@ -35,23 +35,23 @@ class HostedEnvironments:
     def __init__(
         self,
         source: Source,
-        wanted: StepOptions,
+        options: StepOptions,
         parts: Sequence[tuple[np.dtype, tuple[int, ...]]],
         count: int,
-        layout: workers.Layout = workers.Layout(),  # noqa: B008 - it cannot be changed
+        layout: workers.Layout,
     ) -> None:
-        self._row = group.row_dtype(parts, len(wanted.info_keys))
+        self._row = workers.row_dtype(parts, len(options.info_keys))
         self._fields = (self._row.names or ())[: len(parts)]
-        self._workers = workers.Workers(source, wanted, self._row, count, layout)
-        self._name = source.name
-        self._info_keys = wanted.info_keys
+        self._workers = workers.Workers(source, options, self._row, count, layout)
+        self.name = source.name
+        self._info_keys = options.info_keys
         self._count = count
-        # These are replaced and never changed, since a rollout keeps them.
+        # A rollout keeps these arrays, so they are replaced and never changed in place.
         self._observation = [np.zeros((count, *shape), dtype) for dtype, shape in parts]
         self._first = np.ones(count, bool)
 
     def reset(self, seeds: Mapping[int, int | None]) -> None:
-        """Begins a new episode in some, by index: from a seed, or from the one after its last."""
+        """Begins new episodes, given seeds by environment. None is the seed after the last."""
         observed = self._workers.call("reset", {index: (seed,) for index, seed in seeds.items()})
         self._observe(dict(zip(seeds, observed, strict=True)))
         self._first = self._first.copy()
@@ -62,14 +62,14 @@ class HostedEnvironments:
         before = []
         rows = []
         for time in range(length):
-            action, own_action = act(self._observation, self._first, time)
+            action, env_action = act(self._observation, self._first, time)
             before.append((self._observation, action, self._first))
-            row = self._step(range(self._count), own_action)
+            row = self._step(range(self._count), env_action)
             rows.append(row.tobytes())
             ended = np.flatnonzero(row["terminated"] | row["truncated"])
             if len(ended):
                 self.reset(dict.fromkeys(ended.tolist()))
-        observation, action, first = jax.tree.map(lambda *each: np.stack(each, axis=1), *before)
+        observation, action, first = jax.tree.map(lambda *steps: np.stack(steps, axis=1), *before)
         table = np.frombuffer(b"".join(rows), self._row).reshape(length, -1).T
         dtype = jax.dtypes.canonicalize_dtype(float)
         info = table["info"].astype(dtype)
@@ -81,7 +81,7 @@ class HostedEnvironments:
             terminated=table["terminated"].copy(),
             truncated=table["truncated"].copy(),
             first=first,
-            own_reward=table["own_reward"].astype(dtype),
+            raw_reward=table["raw_reward"].astype(dtype),
             info={key: info[..., index] for index, key in enumerate(self._info_keys)},
         )
 
@@ -97,13 +97,13 @@ class HostedEnvironments:
             actions = np.asarray(act(self._observation, self._first, time))
             row = self._step(list(playing), actions)
             ends = row["terminated"] | row["truncated"]
-            so_far = so_far.after(row["own_reward"], row["reward"], ends, row["info"])
+            so_far = so_far.after(row["raw_reward"], row["reward"], ends, row["info"])
             is_over = (ends | (so_far.lengths >= limit)).tolist()
             for index in [index for index in playing if is_over[index]]:
                 episode = playing.pop(index)
-                for whole, own in zip(episodes, so_far, strict=True):
-                    whole[episode] = own[index]
-                    own[index] = 0
+                for finished, running in zip(episodes, so_far, strict=True):
+                    finished[episode] = running[index]
+                    running[index] = 0
                 following = next(waiting, None)
                 if following is not None:
                     self.reset({index: seeds[following]})
@@ -112,20 +112,20 @@ class HostedEnvironments:
         return episodes
 
     def records(self) -> list[Record]:
-        """Returns each one's episode so far."""
+        """Returns each environment's episode so far."""
         return self._workers.call("record", dict.fromkeys(range(self._count), ()))
 
     def replay(self, records: Sequence[Record]) -> list[int]:
-        """Takes up those episodes. Returns the indices of those that differed, and began anew."""
-        found = self._workers.call("replay", dict(enumerate((own,) for own in records)))
-        self._observe({index: own for index, own in enumerate(found) if own is not None})
+        """Plays the episodes again. Returns the indices of any that differed, and so began anew."""
+        observed = self._workers.call("replay", dict(enumerate((record,) for record in records)))
+        self._observe({index: last for index, last in enumerate(observed) if last is not None})
         self._first = np.array([not record.actions for record in records])
-        failed = [index for index, own in enumerate(found) if own is None]
+        failed = [index for index, last in enumerate(observed) if last is None]
         self.reset(dict.fromkeys(failed))
         return failed
 
     def descriptions(self) -> list[str]:
-        """Returns each one's `Stepper.description`."""
+        """Returns each environment's `Stepper.description`."""
         return self._workers.call("description", dict.fromkeys(range(self._count), ()))
 
     def close(self) -> None:
@@ -133,7 +133,7 @@ class HostedEnvironments:
         self._workers.close()
 
     def _step(self, indices: Sequence[int], actions: np.ndarray) -> np.ndarray:
-        """Steps some by their rows of `actions`. The others are left with no observation."""
+        """Steps some environments by their rows of `actions`. The others' observations become 0."""
         row = self._workers.step(indices, actions)
         self._require_finite("reward", row["reward"])
         self._observation = [row[field].copy() for field in self._fields]
@@ -145,14 +145,14 @@ class HostedEnvironments:
     def _observe(self, by_index: Mapping[int, Observation]) -> None:
         self._observation = [array.copy() for array in self._observation]
         for index, observation in by_index.items():
-            for array, own in zip(self._observation, observation, strict=True):
-                array[index] = own
+            for array, part in zip(self._observation, observation, strict=True):
+                array[index] = part
                 self._require_finite("observation", array[index])
 
     def _require_finite(self, what: str, array: np.ndarray) -> None:
         if array.dtype.kind == "f" and not np.isfinite(array).all():
             raise RunError(
-                f"{self._name} returned a value that is not finite as its {what}. Earlier "
+                f"{self.name} returned a value that is not finite as its {what}. Earlier "
                 "checkpoints are kept."
             )
 

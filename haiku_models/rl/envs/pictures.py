@@ -1,4 +1,4 @@
-"""Telling which parts of an observation are pictures, how they lie, and which are stacked frames.
+"""Finding the pictures in an observation, the order of their axes, and any stacked frames.
 
 Axes: T steps, K frames of a stack, H and W a picture's height and width, C channels.
 """
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from haiku_models.rl.envs.containers import kinds
+from haiku_models.rl.envs.containers import gym_spaces
 
 Axes = tuple[int, ...]
 """The order of a picture's axes that puts its height and width first. The rest are channels."""
@@ -25,9 +25,9 @@ class Stack(NamedTuple):
 
 
 def axes_of(part: Any, channels: str | None = None, stack: Stack | None = None) -> Axes | None:
-    """Returns None for a space that is no picture. `channels` may be "first" or "last"."""
+    """Returns a picture's `Axes`, or None for another space. `channels` is "first" or "last"."""
     shape = part.shape
-    if not isinstance(part, kinds.Box) or not 2 <= len(shape) <= 4:
+    if not isinstance(part, gym_spaces.Box) or not 2 <= len(shape) <= 4:
         return None
     if len(shape) == 2:
         least = _LEAST_SIDE_OF_GREY_BYTES if part.dtype == np.uint8 else _LEAST_SIDE_OF_GREY
@@ -41,7 +41,7 @@ def axes_of(part: Any, channels: str | None = None, stack: Stack | None = None) 
 
 
 def side_of(part: Any, axes: Axes) -> int:
-    """The less of a picture's height and width."""
+    """The smaller of a picture's height and width."""
     return min(part.shape[axes[0]], part.shape[axes[1]])
 
 
@@ -52,7 +52,7 @@ def as_grid(pictures: Any, axes: Axes) -> Any:
 
 
 def stack_of(before: np.ndarray, after: np.ndarray) -> Stack | None:
-    """Finds a stack in some steps' observations [T, ...] and those that followed them."""
+    """Finds a stack in some steps' observations [T, ...] and their next observations."""
     if before.ndim < 4 or np.array_equal(before, after):
         return None
     for axis in (0, before.ndim - 2):
@@ -74,7 +74,8 @@ def as_frames(stacks: Any, stack: Stack) -> Any:
 def from_frames(frames: Any, stack: Stack, shape: tuple[int, ...]) -> Any:
     """The inverse of `as_frames`, for a part of that shape."""
     swapped = list(shape)
-    swapped[0], swapped[stack.axis] = shape[stack.axis], shape[0]
+    swapped[0] = shape[stack.axis]
+    swapped[stack.axis] = shape[0]
     return frames.reshape(len(frames), *swapped).swapaxes(1, stack.axis + 1)
 
 

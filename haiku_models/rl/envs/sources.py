@@ -1,4 +1,4 @@
-"""Finding the environment that `env.name` names. It imports no JAX, as worker processes use it."""
+"""Finding the environment that `env.name` names. Workers use this, so it imports no JAX."""
 
 import dataclasses
 import difflib
@@ -14,22 +14,22 @@ from typing import Any, Self
 
 from haiku_models.config import loading
 from haiku_models.errors import UsageError, import_extra, listing, suggestion
-from haiku_models.rl.envs import wrappers
 
 HOST_PREFIX = "gymnasium:"
 
 logger = logging.getLogger(__name__)
 
 ATARI = re.compile(r"ALE/.*|\w+NoFrameskip-v\d")
+_ATARI_STACK = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """An environment's name and keyword arguments, from which to make any number of it.
+    """An environment's name and keyword arguments, from which to make copies.
 
     Attributes:
-      max_steps: where to truncate episodes, which is left to whatever steps it.
-      atari: whether to give it Atari's usual preprocessing.
+      max_steps: where the code that steps the environment is to truncate episodes.
+      atari: whether to add Atari's usual preprocessing.
     """
 
     name: str
@@ -39,17 +39,17 @@ class Source:
 
     @property
     def file(self) -> Path | None:
-        """The user's file that defines it, if one does."""
+        """The user's file that defines the environment, if any."""
         where = self.name.rpartition(":")[0]
         return Path(where).expanduser().resolve() if where.endswith(".py") else None
 
     @property
     def names_code(self) -> bool:
-        """Whether its name has a file or a module in it, and not only an id."""
+        """Whether the name holds a file or a module, and not only an id."""
         return ":" in self.name.removeprefix(HOST_PREFIX)
 
     def found_by(self, find_file: Callable[[str], str]) -> Self:
-        """A copy whose code, if it names any of the user's, is where `find_file` says it is."""
+        """Returns a copy in which any file or module of the name has gone through `find_file`."""
         if not self.names_code:
             return self
         reference = self.name.removeprefix(HOST_PREFIX)
@@ -58,17 +58,21 @@ class Source:
     def make(self, **more: Any) -> Any:
         """Returns a Gymnasium environment, or a pair of a gymnax-style one and its parameters.
 
-        Of `more` arguments, it gets those that it takes.
+        Any of the `more` arguments that the environment does not take are dropped.
         """
         gymnasium = import_extra("gymnasium", "rl")
         if self.name.startswith(HOST_PREFIX) or ATARI.fullmatch(self.name):
-            own = {"frameskip": 1} if self.atari else {}
-            return self._wrapped(self._registered(gymnasium, {**own, **self.kwargs, **more}))
+            defaults = {"frameskip": 1} if self.atari else {}
+            return self._wrapped(self._registered(gymnasium, {**defaults, **self.kwargs, **more}))
         factory = self._factory
-        if hasattr(factory, "default_params"):  # Its constructor takes some, its parameters others.
-            own = {key: value for key, value in self.kwargs.items() if key in _named(factory)}
-            made = self._call(factory, own)
-            rest = {key: value for key, value in self.kwargs.items() if key not in own}
+        if hasattr(factory, "default_params"):  # The constructor and the params share the kwargs.
+            arguments = {
+                key: value
+                for key, value in self.kwargs.items()
+                if key in _constructor_arguments(factory)
+            }
+            made = self._call(factory, arguments)
+            rest = {key: value for key, value in self.kwargs.items() if key not in arguments}
             return made, self._parameters(made.default_params, rest)
         taken = inspect.signature(factory).parameters
         takes_all = any(argument.kind is argument.VAR_KEYWORD for argument in taken.values())
@@ -91,57 +95,69 @@ class Source:
 
     @functools.cached_property
     def _factory(self) -> Any:
-        return self._users() if ":" in self.name or self.name.endswith(".py") else self._gymnax()
+        return (
+            self._load_users()
+            if ":" in self.name or self.name.endswith(".py")
+            else self._gymnax_factory()
+        )
 
     def _wrapped(self, environment: Any) -> Any:
+        """Adds any Atari preprocessing of Mnih et al. (2015), to a game that skips no frames.
+
+        That is up to 30 no-ops, 4 frames a step, 84 by 84 in grey, 4 such frames stacked, and
+        rewards clipped to -1 to 1. A lost life ends no episode, as Machado et al. (2018) advise.
+        """
         if not self.atari:
             return environment
         if not hasattr(environment.unwrapped, "ale"):
             raise UsageError(f"env.atari: expected one of ale-py's games, got {self.name}.")
         try:
-            return wrappers.for_atari(environment)
+            import_extra("cv2", "atari")
+            wrappers = import_extra("gymnasium.wrappers", "rl")
+            preprocessed = wrappers.AtariPreprocessing(environment)
+            stacked = wrappers.FrameStackObservation(preprocessed, _ATARI_STACK)
+            return wrappers.ClipReward(stacked, -1, 1)
         except ValueError as error:
             raise UsageError(f"env.atari: {error}") from error
 
     def _registered(self, gymnasium: Any, kwargs: Mapping[str, Any]) -> Any:
-        wanted = self.name.removeprefix(HOST_PREFIX)
-        _import_simulator(wanted.rpartition(":")[2])
-        if ":" not in wanted and wanted not in gymnasium.registry:
-            raise self._unknown(wanted, [])
-        if ":" in wanted and str(Path.cwd()) not in sys.path:  # Its module may be the user's own.
+        env_id = self.name.removeprefix(HOST_PREFIX)
+        _import_simulator(env_id.rpartition(":")[2])
+        if ":" not in env_id and env_id not in gymnasium.registry:
+            raise self._unknown(env_id, [])
+        if ":" in env_id and str(Path.cwd()) not in sys.path:  # The module may be a user's.
             sys.path.append(str(Path.cwd()))
         try:
             with warnings.catch_warnings():  # That a newer version exists is no news to the user.
                 warnings.filterwarnings("ignore", ".*is out of date", DeprecationWarning)
-                return gymnasium.make(wanted, **kwargs)
+                return gymnasium.make(env_id, **kwargs)
         except (gymnasium.error.Error, ImportError, TypeError) as error:
             cause = str(error).partition(" was raised from")[0]
             raise UsageError(f"env.name: {self.name} could not be made: {cause}") from error
 
-    def _gymnax(self) -> Any:
+    def _gymnax_factory(self) -> Any:
         gymnax = import_extra("gymnax", "rl")
         if self.name not in gymnax.registered_envs:
             raise self._unknown(self.name, list(gymnax.registered_envs))
 
         def make(**kwargs: Any) -> Any:
             plain, params = gymnax.make(self.name)
-            own = _named(type(plain))
-            if arguments := {key: kwargs.pop(key) for key in list(kwargs) if key in own}:
+            accepted = _constructor_arguments(type(plain))
+            if arguments := {key: kwargs.pop(key) for key in list(kwargs) if key in accepted}:
                 plain, params = gymnax.make(self.name, **arguments)
             return plain, self._parameters(params, kwargs)
 
         return make
 
-    def _users(self) -> Any:
+    def _load_users(self) -> Any:
         names = vars(loading.load_module("env.name", self.name, "NAME"))
-        where, _, wanted = self.name.rpartition(":")
-        if not callable(names.get(wanted)):
+        file, _, name = self.name.rpartition(":")
+        if not callable(names.get(name)):
             known = [key for key, value in names.items() if callable(value)]
             raise UsageError(
-                f"env.name: {where} has no class or function {wanted!r}. "
-                + suggestion(wanted, known)
+                f"env.name: {file} has no class or function {name!r}. " + suggestion(name, known)
             )
-        return names[wanted]
+        return names[name]
 
     def _call(self, factory: Any, kwargs: Mapping[str, Any]) -> Any:
         try:
@@ -168,10 +184,10 @@ class Source:
             return dataclasses.replace(params, **changes)  # type: ignore[type-var]
         return params._replace(**changes)
 
-    def _unknown(self, wanted: str, compiled: list[str]) -> UsageError:
+    def _unknown(self, env_id: str, compiled: list[str]) -> UsageError:
         hosted = [HOST_PREFIX + key for key in import_extra("gymnasium", "rl").registry]
         known = {key.removeprefix(HOST_PREFIX).casefold(): key for key in [*hosted, *compiled]}
-        close = difflib.get_close_matches(wanted.casefold(), known, n=3, cutoff=0.6)
+        close = difflib.get_close_matches(env_id.casefold(), known, n=3, cutoff=0.6)
         advice = (
             f"Did you mean {' or '.join(known[key] for key in close)}?"
             if close
@@ -181,8 +197,8 @@ class Source:
         return UsageError(f"env.name: there is no environment {self.name!r}. {advice}")
 
 
-def _named(cls: Any) -> set[str]:
-    """The arguments of a constructor, and of those to which it may pass its **kwargs on."""
+def _constructor_arguments(cls: Any) -> set[str]:
+    """The arguments of a constructor, and of its base classes, which may get its **kwargs."""
     constructors = (vars(base).get("__init__") for base in getattr(cls, "__mro__", ()))
     found = (
         inspect.signature(init).parameters for init in constructors if inspect.isfunction(init)
@@ -197,23 +213,23 @@ def _fields(params: Any) -> list[str]:
 
 
 def _import_simulator(name: str) -> None:
-    """Imports the one for a Gymnasium id, or names the extra that brings it."""
+    """Imports the simulator of a Gymnasium id, or names the extra that brings it."""
     if ATARI.fullmatch(name):
-        ale = import_extra("ale_py", "atari")  # That registers its games.
+        ale = import_extra("ale_py", "atari")  # The import registers the games.
         ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
     spec = import_extra("gymnasium", "rl").registry.get(name)
     where = str(spec and spec.entry_point)
     if where.startswith("gymnasium.envs.box2d"):
-        with warnings.catch_warnings():  # Where warnings are errors, its import crashes on one.
+        with warnings.catch_warnings():  # Where warnings are errors, this import would crash.
             warnings.simplefilter("ignore", DeprecationWarning)
             import_extra("Box2D", "box2d")
     if where.startswith("gymnasium.envs.mujoco"):
         mujoco = import_extra("mujoco", "mujoco")
-        if mujoco.get_mju_user_warning() is None:  # It would write a log into the current folder.
+        if mujoco.get_mju_user_warning() is None:  # MuJoCo would write a log file here.
             mujoco.set_mju_user_warning(_warn_once)
 
 
 @functools.cache
 def _warn_once(message: str) -> None:
-    if "is deprecated" not in message:  # Gymnasium's own models are not the user's to mend.
+    if "is deprecated" not in message:  # Gymnasium's models are not the user's to mend.
         logger.warning("MuJoCo: %s", message)

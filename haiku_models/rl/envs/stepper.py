@@ -1,7 +1,7 @@
-"""One Gymnasium environment as people write them, stepped so that its episode can be played again.
+"""One Gymnasium environment, stepped so that its episode can be played again.
 
-Each episode begins from a seed of its own, so that seed and the actions since say where it stands.
-Workers use this, so it has no JAX.
+Each episode begins from a new seed, so the seed and the actions so far determine the state.
+Workers use this module, so it imports no JAX.
 """
 
 import contextlib
@@ -15,11 +15,16 @@ import numpy as np
 
 from haiku_models.errors import RunError, UsageError
 from haiku_models.rl.envs import containers
-from haiku_models.rl.envs.containers import kinds
+from haiku_models.rl.envs.containers import gym_spaces
 from haiku_models.rl.envs.sources import Source
 
 MAX_RECORDED_STEPS = 100_000
 MASK_KEY = "action_mask"
+HOW_TO_REPEAT = (
+    "For that, it must draw from self.np_random after super().reset(seed=seed), and it and its "
+    "wrappers must keep nothing from one episode to the next. For running statistics, use "
+    "normalize_observations and normalize_rewards."
+)
 _SEEDS = 2**31
 _OUTCOME = struct.Struct("3d")
 _API = (
@@ -29,13 +34,13 @@ _API = (
 
 
 class MaskError(UsageError):
-    """What was given as an action mask is none."""
+    """An action mask has the wrong size or values."""
 
 
 class StepOptions(NamedTuple):
     """What is to be read from an environment, beside its observations and rewards."""
 
-    heads: Sequence[int] = ()  # how many choices each has, if actions are masked
+    heads: Sequence[int] = ()  # each head's number of choices, if actions are masked
     info_keys: Sequence[str] = ()
 
 
@@ -44,14 +49,14 @@ class Step(NamedTuple):
 
     observation: list[np.ndarray]
     reward: float
-    own_reward: float  # beneath all wrappers
+    raw_reward: float  # beneath all wrappers
     terminated: bool
     truncated: bool
-    info: list[float]  # NaN for a key that it lacks
+    info: list[float]  # NaN for a key that the step's info lacks
 
 
 class Record(NamedTuple):
-    """An episode so far. It has one checksum more than actions: the first is of the reset."""
+    """An episode so far. There is a checksum for the reset, and one for each action."""
 
     seed: int
     actions: list[Any]
@@ -63,18 +68,18 @@ class Stepper:
 
     Attributes:
       environment: with all its wrappers.
-      has_given_mask: whether it has, so far.
+      has_given_mask: whether the environment has given an action mask so far.
     """
 
-    def __init__(self, source: Source, wanted: StepOptions, **more: Any) -> None:
+    def __init__(self, source: Source, options: StepOptions, **more: Any) -> None:
         self.environment = source.make(**more)
         self.has_given_mask = False
         self._source = source
-        self._wanted = wanted
+        self._options = options
         self._action_space = self.environment.action_space
         self._parts = list(containers.parts(self.environment.observation_space))
         self._counter = _RewardCounter(self.environment.unwrapped.step)
-        # On the object itself: a further wrapper would hide its attributes from the one above.
+        # Patched, because another wrapper would hide attributes from the wrappers above.
         self.environment.unwrapped.step = self._counter
         has_method = self.environment.has_wrapper_attr("action_masks")
         self._masks = self.environment.get_wrapper_attr("action_masks") if has_method else None
@@ -82,7 +87,7 @@ class Stepper:
         self._age = 0
 
     def reset(self, seed: int | None = None) -> list[np.ndarray]:
-        """Begins the episode of that seed, or by default of the one after the last."""
+        """Begins an episode from `seed`, or by default from the last episode's seed plus 1."""
         seed = (self._record.seed + 1) % _SEEDS if seed is None else seed
         try:
             result = self.environment.reset(seed=seed, options=None)
@@ -119,12 +124,12 @@ class Stepper:
             self._record.actions.append(recorded)
             outcome = _OUTCOME.pack(reward, terminated, truncated)
             self._record.checksums.append(zlib.crc32(outcome, _checksum(observation)))
-        numbers = [self._number(result[4], key) for key in self._wanted.info_keys]
-        own_reward = reward if math.isnan(self._counter.total) else self._counter.total
-        return Step(observation, reward, own_reward, terminated, truncated, numbers)
+        numbers = [self._number(result[4], key) for key in self._options.info_keys]
+        raw_reward = reward if math.isnan(self._counter.total) else self._counter.total
+        return Step(observation, reward, raw_reward, terminated, truncated, numbers)
 
     def record(self) -> Record:
-        """Returns the present episode: of one that is too long, only its seed."""
+        """Returns the present episode, or only its seed if the episode is too long to record."""
         seed, actions, checksums = self._record
         if self._age > MAX_RECORDED_STEPS:
             return Record(seed, [], [])
@@ -142,7 +147,7 @@ class Stepper:
         return None
 
     def description(self) -> str:
-        """What it was made as: with the wrappers and the limits that its registration gave it."""
+        """The environment's spec, with the wrappers and the limits that its registration added."""
         return repr(self.environment.spec)
 
     def close(self) -> None:
@@ -157,8 +162,8 @@ class Stepper:
         ]
 
     def _mask(self, info: Any) -> list[np.ndarray]:
-        """Returns one array, or if actions are not masked none."""
-        heads = self._wanted.heads
+        """Returns a list of the mask, or an empty list if actions are not masked."""
+        heads = self._options.heads
         if not heads:
             return []
         given = self._masks() if callable(self._masks) else entry(info, MASK_KEY)
@@ -174,14 +179,14 @@ class Stepper:
         return [mask]
 
     def _last_mask(self, info: Any, is_needed: bool) -> list[np.ndarray]:
-        """Other libraries ask for none at an episode's end, so an environment may have none."""
+        """An environment may have no valid mask at an episode's end: other libraries need none."""
         with contextlib.suppress(Exception):
             if is_needed:
                 return self._mask(info)
         return self._all_legal()
 
     def _all_legal(self) -> list[np.ndarray]:
-        return [np.ones(sum(self._wanted.heads), bool)] if self._wanted.heads else []
+        return [np.ones(sum(self._options.heads), bool)] if self._options.heads else []
 
     def _number(self, info: Any, key: str) -> float:
         value = entry(info, key)
@@ -198,13 +203,13 @@ class Stepper:
 
 
 class _RewardCounter:
-    """Stands in for an environment's `step`, which its wrappers may call any number of times."""
+    """Sums the rewards of the innermost `step`, which wrappers may call any number of times."""
 
     def __init__(self, step: Callable[..., Any]) -> None:
         self._step = step
         self._is_inside = False
         self.total = 0.0
-        """It is NaN if a reward is no number, but something that a wrapper makes one of."""
+        """NaN if a reward is not a number until a wrapper has converted it."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._is_inside:  # The environment calls itself.
@@ -224,7 +229,7 @@ class _RewardCounter:
 def within_bounds(space: Any, action: Any) -> Any:
     """Gives an action its space's dtype, and clips it: float32 may round a bound outwards."""
     action = np.asarray(action, space.dtype)
-    if not isinstance(space, kinds.Box):
+    if not isinstance(space, gym_spaces.Box):
         return action[()]
     return np.minimum(np.maximum(action, space.low), space.high)  # `clip` takes thrice as long.
 
@@ -232,7 +237,7 @@ def within_bounds(space: Any, action: Any) -> Any:
 def as_mask(given: Any, heads: Sequence[int], where: str) -> np.ndarray:
     """Reads a flag for each choice: in one array, or in one for each head."""
     is_by_head = isinstance(given, list | tuple) and len(given) and np.ndim(given[0])
-    mask = np.concatenate([np.ravel(own) for own in given]) if is_by_head else np.ravel(given)
+    mask = np.concatenate([np.ravel(head) for head in given]) if is_by_head else np.ravel(given)
     if len(mask) != sum(heads) or mask.dtype.kind not in "biuf" or not np.all(mask**2 == mask):
         layout = f" ({' + '.join(map(str, heads))}, head by head)" if len(heads) > 1 else ""
         raise MaskError(
@@ -250,7 +255,7 @@ def has_choice(mask: np.ndarray, heads: Sequence[int]) -> bool:
 
 
 def entry(info: Any, key: str) -> Any:
-    """Takes "a.b" from a dict's dict, unless it has that key itself."""
+    """Returns `info[key]`, or None. "a.b" may also stand for `info["a"]["b"]`."""
     if not isinstance(info, Mapping):
         return None
     outer, dot, inner = key.partition(".")

@@ -1,4 +1,4 @@
-"""Sharing environments out among processes, which changes nothing but the time that they take."""
+"""Sharing environments among processes, which changes no result. This imports no JAX."""
 
 import atexit
 import contextlib
@@ -19,21 +19,58 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from haiku_models.errors import HaikuModelsError, RunError, UsageError
-from haiku_models.rl.envs.group import Calls, Group
 from haiku_models.rl.envs.sources import Source
-from haiku_models.rl.envs.stepper import StepOptions
+from haiku_models.rl.envs.stepper import StepOptions, Stepper
 
 _SECONDS_TO_CLOSE = 5.0
 _SECONDS_AWAKE = 1e-3
+
+Calls = Mapping[int, tuple[Any, ...]]
+"""The arguments of a call, by the index of each stepper that is to be called."""
+
+
+def row_dtype(parts: Sequence[tuple[np.dtype, tuple[int, ...]]], info_size: int) -> np.dtype:
+    """A `Step` as one record, which crosses to another process as plain bytes.
+
+    The arrays of its observation, whose dtypes and shapes are `parts`, are the first fields.
+    """
+    observation = [(f"part_{index}", *part) for index, part in enumerate(parts)]
+    rewards = [("reward", np.float64), ("raw_reward", np.float64)]
+    ends = [("terminated", bool), ("truncated", bool)]
+    return np.dtype([*observation, *rewards, *ends, ("info", np.float64, (info_size,))], align=True)
+
+
+class Group:
+    """The steppers of one process, by their `indices` among all. `row` is from `row_dtype`."""
+
+    def __init__(
+        self, source: Source, options: StepOptions, row: np.dtype, indices: Sequence[int]
+    ) -> None:
+        self._row = row
+        self._steppers = {index: Stepper(source, options) for index in indices}
+
+    def call(self, method: str, calls: Calls) -> list[Any]:
+        """Returns the results in the order of `calls`."""
+        return [getattr(self._steppers[index], method)(*args) for index, args in calls.items()]
+
+    def step(self, indices: Sequence[int], actions: np.ndarray) -> bytes:
+        """Steps some environments by their rows of `actions`, and returns a row for each."""
+        steps = [self._steppers[index].step(actions[index]) for index in indices]
+        return np.array([(*step.observation, *step[1:]) for step in steps], self._row).tobytes()
+
+    def close(self) -> None:
+        """Closes the environments."""
+        for stepper in self._steppers.values():
+            stepper.close()
 
 
 class Layout(NamedTuple):
     """Where environments are stepped.
 
     Attributes:
-      processes: how many share them, up to one for each.
-      apart: whether all of those are new ones, which import the main script as multiprocessing's
-        do. If not, this process is one of them, and the others never run the user's script.
+      processes: how many processes share the environments, up to one for each.
+      apart: whether all are new processes, which import the main script as multiprocessing's do.
+        If not, this process takes a share, and the others never run the user's script.
     """
 
     processes: int = 1
@@ -44,21 +81,21 @@ class Workers:
     """`count` steppers, dealt out in turn to the processes of a `layout`. Close them when done."""
 
     def __init__(
-        self, source: Source, wanted: StepOptions, row: np.dtype, count: int, layout: Layout
+        self, source: Source, options: StepOptions, row: np.dtype, count: int, layout: Layout
     ) -> None:
         self._name = source.name
         self._row = row
         self._groups = min(layout.processes, count)
         self._pipes: list[Any] = []
         self._processes: list[Any] = []
-        self._own: Group | None = None  # It is the last group.
+        self._local: Group | None = None  # the last group, if this process takes a share
         shares = [range(first, count, self._groups) for first in range(self._groups)]
-        makers = [functools.partial(Group, source, wanted, row, share) for share in shares]
+        makers = [functools.partial(Group, source, options, row, share) for share in shares]
         with contextlib.ExitStack() as unless_made:
             unless_made.callback(self.close)
             self._start(makers if layout.apart else makers[:-1], layout.apart)
             if not layout.apart:
-                self._own = makers[-1]()
+                self._local = makers[-1]()
             with self._alive():
                 _raise_any([pipe.recv() for pipe in self._pipes])
             unless_made.pop_all()
@@ -71,17 +108,17 @@ class Workers:
             for group, share in shares.items()
         }
         results: dict[int, Any] = {}
-        for group, own in self._ask("call", requests).items():
-            results.update(zip(shares[group], own, strict=True))
+        for group, answers in self._ask("call", requests).items():
+            results.update(zip(shares[group], answers, strict=True))
         return [results[index] for index in calls]
 
     def step(self, indices: Sequence[int], actions: np.ndarray) -> np.ndarray:
-        """Steps some by their rows of `actions`. Returns a row for each of all: the rest are 0."""
+        """Steps some environments by their `actions`. Returns a row for each: 0 for the others."""
         shares = self._shares(indices)
         requests = {group: (share, actions) for group, share in shares.items()}
         table = np.zeros((len(actions), self._row.itemsize), np.uint8)
-        for group, own in self._ask("step", requests).items():
-            table[shares[group]] = np.frombuffer(own, np.uint8).reshape(-1, self._row.itemsize)
+        for group, rows in self._ask("step", requests).items():
+            table[shares[group]] = np.frombuffer(rows, np.uint8).reshape(-1, self._row.itemsize)
         return table.view(self._row)[:, 0]
 
     def close(self) -> None:
@@ -93,8 +130,8 @@ class Workers:
         for process in self._processes:
             process.join(max(deadline - time.monotonic(), 0))
             process.kill()
-        if self._own:
-            self._own.close()
+        if self._local:
+            self._local.close()
 
     def _start(self, makers: Sequence[Callable[[], Group]], imports_main: bool) -> None:
         # A fork would copy JAX's threads in whatever state they are.
@@ -103,7 +140,7 @@ class Workers:
             _require_portable(make)
             pipe, other_end = context.Pipe()
             process = context.Process(target=_serve, args=(other_end, make, self._name))
-            with _deaf_children(), contextlib.nullcontext() if imports_main else _no_main():
+            with _signals_blocked(), contextlib.nullcontext() if imports_main else _no_main():
                 process.start()
             other_end.close()
             self._pipes.append(pipe)
@@ -119,15 +156,15 @@ class Workers:
 
     def _ask(self, method: str, requests: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
         """Has groups call a method side by side. Every answer is read, even after an error."""
-        own = len(self._pipes)
-        asked = [group for group in requests if group != own]
+        local = len(self._pipes)
+        asked = [group for group in requests if group != local]
         results = {}
         with self._alive():
             for group in asked:
                 self._pipes[group].send((method, requests[group]))
         try:
-            if own in requests:
-                results[own] = getattr(self._own, method)(*requests[own])
+            if local in requests:
+                results[local] = getattr(self._local, method)(*requests[local])
         finally:
             with self._alive():
                 results |= {group: _receive(self._pipes[group]) for group in asked}
@@ -161,7 +198,7 @@ def _raise_any(results: Sequence[Any]) -> None:
 
 
 def _receive(pipe: Connection) -> Any:
-    """Waits awake at first, as waking a core that sleeps takes as long as several steps do."""
+    """Polls before blocking, as waking a sleeping core takes as long as several steps do."""
     deadline = time.perf_counter() + _SECONDS_AWAKE
     while not pipe.poll() and time.perf_counter() < deadline:
         os.sched_yield()
@@ -177,13 +214,13 @@ def _serve(pipe: Connection, make: Callable[[], Group], name: str) -> None:
         with contextlib.closing(group):
             pipe.send(None)
             while True:
-                method, given = _receive(pipe)
-                pipe.send(_result(getattr(group, method), given, name))
+                method, args = _receive(pipe)
+                pipe.send(_result(getattr(group, method), args, name))
 
 
-def _result(function: Callable[..., Any], given: tuple[Any, ...], name: str) -> Any:
+def _result(function: Callable[..., Any], args: tuple[Any, ...], name: str) -> Any:
     try:
-        return function(*given)
+        return function(*args)
     except HaikuModelsError as error:
         return error
     except Exception:
@@ -202,12 +239,12 @@ def _no_main() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _deaf_children() -> Iterator[None]:
+def _signals_blocked() -> Iterator[None]:
     """Processes that start inside get no SIGINT or SIGTERM, which come to a whole process group.
 
-    The trainer needs them to finish its step and save. They end when it closes their pipes.
+    The trainer needs its workers, to finish its step and save. They end when their pipes close.
     """
-    resource_tracker.ensure_running()  # Starting that would unblock the signals again.
+    resource_tracker.ensure_running()  # Starting the tracker would unblock the signals again.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
     try:
         yield

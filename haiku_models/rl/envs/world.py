@@ -14,9 +14,10 @@ from haiku_models.rl.agent import Agent
 from haiku_models.rl.envs import drawing
 from haiku_models.rl.envs.episodes import Episodes, Player
 from haiku_models.rl.transitions import Transitions
+from haiku_models.training.batches import Interaction
 from haiku_models.training.state import Context, PyTree, Weights
 
-# Streams of seeds. Those of evaluation are the same for every run, and never those of training.
+# Streams of seeds. Evaluation's seeds are the same for every run, and differ from training's.
 VALIDATION, TEST, TRAINING, PROBE = range(4)
 EVALUATION_SEED = 2**31  # beyond every random_seed
 PROBE_STEPS = 16
@@ -33,7 +34,7 @@ class World(abc.ABC):
     """An environment, as an experiment needs it.
 
     Attributes:
-      changes_rewards: whether it has wrappers that may.
+      changes_rewards: whether the environment has wrappers that may change rewards.
       is_masked: whether `mask_actions` has been called.
     """
 
@@ -46,32 +47,41 @@ class World(abc.ABC):
 
     @abc.abstractmethod
     def masks(self) -> Masks:
-        """Looks for masks of its discrete actions."""
+        """Looks for masks of the discrete actions."""
 
     @abc.abstractmethod
     def mask_actions(self) -> None:
-        """Has each observation end in a mask. Call it before anything is played."""
+        """Appends a mask to each observation. Call this before anything is played."""
 
     @abc.abstractmethod
     def probe_rollout(self) -> Transitions:
-        """Returns a few random steps [1, T, ...], of an environment of their own."""
+        """Returns a few random steps [1, T, ...], of a separate environment."""
 
-    def check(self) -> None:  # noqa: B027 - a compiled one is a pure function
+    def check(self) -> None:  # noqa: B027 - a compiled environment is pure
         """Refuses or warns of what would make a new run's numbers untrustworthy."""
 
     def init(self, key: jax.Array, agent: Agent) -> dict[str, PyTree]:
         """Returns what the training state holds of each environment, by name."""
         return {}
 
+    def batch_source(self, agent: Agent) -> Interaction | None:
+        """Returns what collects each step's rollouts, if that happens on the host."""
+        return None
+
     @abc.abstractmethod
     def experience(
-        self, agent: Agent, weights: Weights, held: Mapping[str, PyTree], batch: Any, ctx: Context
+        self,
+        agent: Agent,
+        weights: Weights,
+        row_state: Mapping[str, PyTree],
+        batch: Any,
+        ctx: Context,
     ) -> tuple[dict[str, PyTree], Transitions]:
-        """Inside `update`, returns what is now `held` and this step's rollout."""
+        """Inside `update`, returns the new `row_state` and this step's rollout."""
 
     @abc.abstractmethod
     def play(self, player: Player, weights: Any, stream: int, count: int, limit: int) -> Episodes:
-        """Plays `count` episodes of up to `limit` steps, on environments of their own."""
+        """Plays `count` episodes of up to `limit` steps, in environments apart from training's."""
 
     @abc.abstractmethod
     def episode(self, policy: drawing.Policy, seed: int) -> drawing.Frames:
