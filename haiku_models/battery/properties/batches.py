@@ -1,4 +1,4 @@
-"""Finding the batch axes of a model's outputs and state."""
+"""Finds the batch axes of a model's outputs and state."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from haiku_models.battery import variants
+from haiku_models.battery import arrays, variants
 from haiku_models.battery.subject import Subject
 from haiku_models.errors import UsageError
 
@@ -14,7 +14,7 @@ Axes = Sequence[int | None]
 
 
 class BatchAxes(NamedTuple):
-    """For each leaf, the axis that holds the batch's rows, if one does."""
+    """For each leaf, the axis that holds the batch's rows, or None."""
 
     outputs: Axes
     state: Axes
@@ -25,12 +25,12 @@ def find(subject: Subject, axes: Axes, rows: int) -> BatchAxes:
     whole = subject.initial
     label = f"with the batch cut to {rows}, to find the batch axes,"
     fewer = [
-        array if axis is None else array[(slice(None),) * axis + (slice(rows),)]
+        arrays.slice_along(array, axis, 0, rows)
         for array, axis in zip(whole.arrays, axes, strict=True)
     ]
     made = subject.trace(subject.init(), whole._replace(arrays=fewer), f"init {label}")[1]
     part = whole._replace(params=made["parameter"], state=made["state"], arrays=fewer)
-    for leaf, _, _ in variants.changed_forms(
+    for leaf, _, _ in variants.changed_specs(
         {"parameter": whole.params}, {"parameter": part.params}
     ):
         raise UsageError(f"batch_axis: {leaf} changes its shape with that axis, so it is no batch.")
