@@ -33,7 +33,7 @@ class Normalised(Toy):
 @pytest.mark.parametrize(("batch_norm", "shares"), [(None, 1), ("per_device", 4)])
 def test_batch_norm_takes_its_statistics_over_the_batch_or_over_each_share(batch_norm, shares):
     experiment = advance(toy(Normalised, devices=4, batch_norm=batch_norm), 1)
-    inputs = experiment.data["inputs"][experiment.program.examples(experiment.seeds[0], 0)]
+    inputs = experiment.data["inputs"][experiment.trainer.program.examples(experiment.seeds[0], 0)]
     expected = inputs.reshape(shares, -1, 3).var(axis=1).mean(axis=0)
     found = shared_state(experiment).weights.state["batch_norm"]["variance"]
     np.testing.assert_allclose(found[0], expected, rtol=1e-5)
@@ -61,7 +61,7 @@ def images(**settings):
 def test_weights_are_uploaded_once_for_all_batches(monkeypatch):
     pictures.class_folders("photos", 60)
     experiment = images(eval_batch_size=1)
-    weights = experiment.program.shared(experiment.weights)[0]
+    weights = experiment.trainer.program.shared(experiment.weights)[0]
     from_host = []
     put = Devices.put_weights
 
@@ -82,7 +82,7 @@ def test_images_from_worker_processes_are_those_from_threads():
     batches = []
     for in_processes in (False, True):
         experiment = images(**{"augment.least_area": 0.3, "data.processes": in_processes})
-        batches.append(experiment.host_batch(3))
+        batches.append(experiment.trainer.host_batch(3))
         experiment.close()
     assert_same_bits(*batches)
 

@@ -99,16 +99,16 @@ def test_huge_infinite_and_unequal_bounds_are_learned(recipe):
 @pytest.mark.slow
 def test_dqn_explores_and_bootstraps_among_legal_actions_only():
     experiment = built("rl_dqn", "Recall")
-    seen = experiment.batch_source()(0)  # The environment refuses an illegal action.
-    assert set(seen.action.ravel()) == {0, 1, 2, 3}
+    rollout = experiment.trainer.host_batch(0)  # The environment refuses an illegal action.
+    assert set(rollout.action.ravel()) == {0, 1, 2, 3}
     shared = shared_state(experiment)
     params = {"q/output": {"w": np.zeros((2, 4), "f"), "b": np.float32([1, 2, 9, 3])}}
     shared = shared._replace(weights=shared.weights._replace(params=params), target=params)
     masks = np.array([[1, 1, 0, 1], [1, 1, 1, 0]], bool)
     batch = replay.Batch(None, None, np.zeros(2), np.ones((2, 2), "f"), np.zeros(2, bool), masks)
-    np.testing.assert_array_equal(experiment.agent.targets(shared, batch, 1.0), [3, 9])
+    np.testing.assert_array_equal(experiment.task.agent.targets(shared, batch, 1.0), [3, 9])
     with pytest.raises(AssertionError):
-        built("rl_dqn", "Recall", env__masks=False).batch_source()(0)
+        built("rl_dqn", "Recall", env__masks=False).trainer.host_batch(0)
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ import pytest
 from ml_collections import ConfigDict
 from PIL import Image
 
+import haiku_models as hm
 from haiku_models.cli.main import main
 from haiku_models.config import kwargs, loading
 from haiku_models.config.resolve import resolve, short_keys
@@ -79,7 +80,7 @@ def test_a_run_resumes_exactly_and_agrees_on_four_devices(recipe):
 def test_each_of_several_seeds_equals_its_own_run():
     def state(**more):
         prepared = job.prepare(config(env__name=f"{ENVS}:Aim", **more), device_count=1)
-        return advance(prepared.experiment, 3).program.state()
+        return advance(prepared.experiment, 3).trainer.program.state()
 
     both, second = state(seeds=2), state(random_seed=43)
     assert_close(jax.tree.map(lambda x: x[1:], both), second)
@@ -146,7 +147,7 @@ def test_the_default_solves_cartpole_and_so_does_its_policy_in_gymnasium():
 def test_a_grid_trains_with_convolutions_and_is_drawn():
     settings = {"env__name": "Breakout-MinAtar", "model__name": "rl_conv", "model__channels": (2,)}
     run(config(training_steps=2, env__max_steps=5, **settings))
-    assert "5 steps" in predictor.sample("run")
+    assert "5 steps" in hm.load("run").sample()
     with Image.open("episode.gif") as picture:
         assert (picture.size, picture.n_frames) == ((240, 240), 6)
 
@@ -158,24 +159,22 @@ def test_a_reward_that_is_not_finite_on_the_host_names_the_environment():
         run(config(env__name=f"{ENVS}:HostCounter", env__kwargs={"reward": "nan"}))
 
 
-def test_in_version_1_a_name_picks_settings_which_flags_and_files_override():
+def test_flags_and_files_override_the_settings_that_an_environment_gets():
     def keys(recipe="rl_ppo", **flags):
-        flags["defaults_version"] = 1
         return short_keys(
             resolve(recipe, {k.replace("__", "."): v for k, v in flags.items()}).to_dict()
         )
 
-    assert (keys()["discount"], keys(env__name="gymnasium:Pendulum-v1")["discount"]) == (0.99, 0.95)
     assert keys(discount="0.5", env__name="Pendulum-v1")["discount"] == 0.5
     assert keys(training_steps="7")["env.steps"] is None
     assert "model.activation" not in keys(env__name="Breakout-MinAtar", model__name="rl_conv")
-    own = loading.load_recipe("rl_ppo")[1]
-    own.experiment_kwargs.config.env.name, own.experiment_kwargs.config.discount = (
-        "Pendulum-v1",
-        0.7,
-    )
-    assert (keys(own)["discount"], keys(own)["ppo.entropy_weight"]) == (0.7, 0)
-    merged = keys(env__kwargs__g="3", env__kwargs="{'g': 1, 'name': 'x'}")
+    recipe = loading.load_recipe("rl_ppo")[1]
+    recipe.experiment_kwargs.config.env.name = "Pendulum-v1"
+    recipe.experiment_kwargs.config.discount = 0.7
+    found = keys(recipe)
+    assert (found["discount"], found["ppo.entropy_weight"]) == (0.7, 0)
+    flags = {"env.kwargs.g": "3", "env.kwargs": "{'g': 1, 'name': 'x'}"}
+    merged = short_keys(resolve("rl_ppo", flags, by_rule=False).to_dict())
     assert (merged["env.kwargs.g"], merged["env.kwargs.name"]) == (3, "x")
 
 

@@ -14,7 +14,7 @@ from haiku_models.cli.main import main
 from haiku_models.config.resolve import resolve
 from haiku_models.data import bandits
 from haiku_models.launch import job
-from haiku_models.rl.bandits import glcb, linear
+from haiku_models.rl.bandits import glcb, players
 from support import advance, assert_close, run, run_table, shared_state
 
 
@@ -35,7 +35,8 @@ def test_a_poisonous_mushroom_pays_5_or_minus_35():
 def test_the_linear_posterior_equals_the_batch_formula():
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(30, 3)).astype(np.float32), rng.normal(size=30).astype(np.float32)
-    posterior, learn = linear.prior(2, 3), jax.jit(linear.learn)
+    posterior = players.linear_prior(2, 3)
+    learn = jax.jit(players.update_posterior)
     for context, reward in zip(x, y, strict=True):
         posterior = learn(posterior, context, 1, reward)
     design = np.c_[x, np.ones(30)]
@@ -44,7 +45,7 @@ def test_the_linear_posterior_equals_the_batch_formula():
     assert_close((posterior.mean[1], posterior.covariance[1]), (mean, np.linalg.inv(precision)))
     assert posterior.scale[1] == pytest.approx(6 + (y @ y - mean @ precision @ mean) / 2, rel=1e-5)
     assert not posterior.mean[0].any()
-    assert linear.epsilon_greedy(posterior, x[:1], jax.random.key(0), 0.0) == 0  # untried
+    assert players.epsilon_greedy(posterior, x[:1], jax.random.key(0), 0.0) == 0  # untried
 
 
 def test_the_pseudo_count_goes_from_the_mean_to_the_minimum():
@@ -66,7 +67,7 @@ def test_each_action_is_tried_first_and_only_the_played_one_learns():
     np.testing.assert_array_equal(first.state["counts"].sum(axis=2), [[1] * 5] + [[0] * 5] * 4)
     for weights in jax.tree.leaves(first.params):
         assert not weights[1:].any()
-    experiment.program.run(1, 30, 1)
+    experiment.trainer.program.run(1, 30, 1)
     assert shared_state(experiment)["player"].state["counts"].sum(axis=(1, 2)).min() > 0
 
 

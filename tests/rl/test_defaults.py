@@ -15,7 +15,7 @@ from haiku_models.config import loading
 from haiku_models.config.resolve import resolve, short_keys
 from haiku_models.errors import UsageError
 from haiku_models.launch import job
-from haiku_models.rl.envs import traits
+from haiku_models.rl import tuning
 from haiku_models.runs.folder import RunFolder
 from haiku_models.tasks import environment
 from processes import Python
@@ -36,12 +36,12 @@ def keys(recipe="rl_ppo", **flags):
         ("Breakout-MinAtar", (True, True, 1, 400, 10, 1000)),
         (HOPPER, (False, False, 3, 11, 0, 1000)),
         ("gymnasium:Taxi-v4", (False, True, 1, 500, 0, 200)),
-        (f"{ENVS}:Recall", (False, True, 1, 2, 0, traits.USUAL_TIME_LIMIT)),
+        (f"{ENVS}:Recall", (False, True, 1, 2, 0, tuning.USUAL_TIME_LIMIT)),
     ],
 )
 def test_an_environments_traits(name, expected):
     config = resolve("rl_ppo", {"env.name": name}, by_rule=False)
-    assert traits.of(config.experiment_kwargs.config.env) == expected
+    assert tuning.traits_of(config.experiment_kwargs.config.env) == expected
 
 
 def test_a_task_gets_the_same_settings_under_any_name(tmp_path):
@@ -50,7 +50,6 @@ def test_a_task_gets_the_same_settings_under_any_name(tmp_path):
     named = keys(env__name="gymnasium:Pendulum-v1")
     assert keys(env__name=f"{file}:make") | {"env.name": named["env.name"]} == named
     assert (named["discount"], named["env.steps"], named["ppo.entropy_weight"]) == (0.975, 2e5, 0)
-    assert keys(env__name="Pendulum-v1", defaults_version=1)["discount"] == 0.95
 
 
 @pytest.mark.parametrize(
@@ -114,7 +113,7 @@ def test_a_run_that_is_made_longer_keeps_the_defaults_of_its_first_budget(place,
     assert [keys(**own)["validation_episodes"] for own in (short, longer)] == [3, 5]
     first = hm.train("rl_ppo", short, devices=1)
     assert hm.train("rl_ppo", longer, devices=1).folder == first.folder
-    assert "began with the defaults for 1,024 environment steps" in caplog.text
+    assert "began with: defaults_budget=1024 (today 4096), validation_episodes=3" in caplog.text
     assert f"Resuming {first.folder} at step 1" in caplog.text
     fresh = hm.train("rl_ppo", longer, devices=1, restart=True)
     assert RunFolder(fresh.folder).read_config()["identity"]["validation_episodes"] == 5
@@ -133,7 +132,7 @@ def test_a_script_under_absl_goes_on_with_a_run_of_the_first_release():
     flags = stored_runs.command("rl_dqn", stored_runs.FIRST)[1] | {"training_steps": 4}
     done = Python("script.py", "--config=rl_dqn", *(f"--config.{k}={v}" for k, v in flags.items()))
     assert "Resuming rl_dqn at step 3" in done.done().stderr
-    assert "began with defaults_version=1" in done.stderr
+    assert "Going on with the settings that this run began with" in done.stderr
 
 
 @pytest.mark.parametrize(

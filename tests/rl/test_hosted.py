@@ -85,16 +85,17 @@ def test_episodes_are_taken_up_where_they_stood(processes):
 
 
 def test_an_environment_that_does_not_repeat_itself_is_named_at_the_start_and_on_resuming(caplog):
-    world = built("rl_ppo", "Unseeded").world
-    world.check()
+    experiment = built("rl_ppo", "Unseeded")
+    experiment.task.check_new_run()
+    source = experiment.batch_source()
     assert "Unseeded does not repeat itself" in caplog.text
     caplog.clear()
     with environments("Unseeded", 4) as own:
         own.reset(dict.fromkeys(range(4), 0))
         take_steps(own, 2)
-        world.restore({"step": 1, "episodes": hosted.to_nested(own.records())}, None)
+        source.restore({"step": 1, "episodes": hosted.to_nested(own.records())}, None)
     assert "does not resume exactly: 4 episodes of 4 began anew" in caplog.text
-    assert not any(record.actions for record in hosted.from_nested(world.snapshot()["episodes"]))
+    assert not any(record.actions for record in hosted.from_nested(source.snapshot()["episodes"]))
 
 
 def test_an_episode_that_is_too_long_to_record_begins_anew(monkeypatch, caplog):
@@ -102,7 +103,7 @@ def test_an_episode_that_is_too_long_to_record_begins_anew(monkeypatch, caplog):
     with environments("Recall", 4) as own:
         own.reset(dict.fromkeys(range(4), 0))
         take_steps(own, 3)
-        built("rl_ppo", "Recall").world.restore(
+        built("rl_ppo", "Recall").batch_source().restore(
             {"step": 1, "episodes": hosted.to_nested(own.records())}, None
         )
     assert "which are not recorded" in caplog.text
@@ -126,14 +127,14 @@ def test_a_run_that_diverges_is_replayed_to_name_the_module():
 
 
 def test_no_mask_is_needed_at_the_end_and_a_reward_counts_once():
-    seen = built("rl_ppo", "Careless", rollout_length=24).batch_source()(0)
-    assert seen.terminated.any()
-    assert not seen.action.all()
-    np.testing.assert_array_equal(seen.own_reward, 11)
+    rollout = built("rl_ppo", "Careless", rollout_length=24).trainer.host_batch(0)
+    assert rollout.terminated.any()
+    assert not rollout.action.all()
+    np.testing.assert_array_equal(rollout.raw_reward, 11)
 
 
 def test_a_mask_of_other_actions_is_ignored_unless_masks_are_asked_for(caplog):
-    assert not built("rl_ppo", "fewer_actions").reading.is_masked
+    assert not built("rl_ppo", "fewer_actions").task.environment.spec.is_masked
     assert "expected an action mask of 2 flags" in caplog.text
     with pytest.raises(UsageError, match="expected an action mask of 2 flags"):
         built("rl_ppo", "fewer_actions", env__masks=True)
@@ -144,4 +145,4 @@ def test_the_seed_that_acts_is_chosen_by_the_runs_own_metric():
     best_checkpoints = [
         Checkpoint(0, seed, {"return": seed, "wrapped_return": -seed}) for seed in (1, 0, 2)
     ]
-    assert experiment.composition.task._best_seed(best_checkpoints) == 0
+    assert experiment.task.best_weights(best_checkpoints) == 0

@@ -86,10 +86,9 @@ def test_a_step_sees_its_own_episode_within_reach_however_the_steps_are_cut(kind
 @pytest.mark.parametrize(("name", "settings"), [("Recall", GRU), ("CompiledRecall", TRANSFORMER)])
 def test_before_any_update_every_probability_ratio_is_one(name, settings):
     """Of a second rollout, against probabilities that are made a step at a time from the start."""
-    experiment = built(
-        "rl_ppo", name, env__max_steps=4, rollout_length=6, minibatch_size=12, **settings
-    )
-    agent = experiment.agent
+    sizes = {"env__max_steps": 4, "rollout_length": 6, "minibatch_size": 12}
+    experiment = built("rl_ppo", name, random_seed=0, **sizes, **settings)
+    agent = experiment.task.agent
     weights = shared_state(experiment).weights
     rng = np.random.default_rng(0)
     params = jax.tree.map(lambda x: x + rng.normal(0, 0.5, x.shape).astype("f"), weights.params)
@@ -97,15 +96,16 @@ def test_before_any_update_every_probability_ratio_is_one(name, settings):
     ctx = Context(0, jax.random.key(0), jnp.arange(4), experiment.hyperparameters())
     if name == "Recall":
         stacked = jax.tree.map(lambda x: x[None], weights)
-        both = [experiment.world.collect(agent, lambda: stacked, [0], n, {}) for n in range(2)]
+        both = [experiment.batch_source().collect(n, lambda: stacked, {}) for n in range(2)]
         both = jax.tree.map(lambda x: x[0], both)
     else:
-        collect = jax.jit(lambda held: experiment.world.experience(agent, weights, held, None, ctx))
-        held, first = collect(jax.jit(lambda: experiment.world.init(jax.random.key(0), agent))())
+        world = experiment.task.environment.world
+        collect = jax.jit(lambda held: world.experience(agent, weights, held, None, ctx))
+        held, first = collect(jax.jit(lambda: world.init(jax.random.key(0), agent))())
         both = [first, collect(held)[1]]
-    seen = both[1]
-    assert not seen.first[:, 0].any()
-    assert seen.first.any()
+    rollout = both[1]
+    assert not rollout.first[:, 0].any()
+    assert rollout.first.any()
 
     @jax.jit
     def look(carry, observation, first):
@@ -123,19 +123,19 @@ def test_before_any_update_every_probability_ratio_is_one(name, settings):
     acted, later = (np.stack(each[6:], axis=1).ravel() for each in (acted, later))
 
     @jax.jit
-    def learn(seen):
-        examples, carries = agent.examples(weights, seen, ctx)
+    def learn(rollout):
+        examples, carries = agent.examples(weights, rollout, ctx)
         batch = examples._replace(log_probability=acted)
-        next_inputs = sequences.replayed(agent, weights, seen).next_inputs
+        next_inputs = sequences.replayed(agent, weights, rollout).next_inputs
         kl = agent.loss(params, batch, carries, ctx)[1]["kl"]
         return examples.log_probability, kl, agent.run("value", params, next_inputs)
 
-    found, kl, next_values = learn(seen)
+    found, kl, next_values = learn(rollout)
     np.testing.assert_allclose(np.exp(found - acted), 1, atol=1e-5)
     assert abs(kl) < 1e-7
     np.testing.assert_allclose(next_values, later, atol=1e-5)
-    assert flatten(seen.truncated).any()
-    assert learn(seen._replace(carry=agent.initial_carry(4)))[1] > 1e-5
+    assert flatten(rollout.truncated).any()
+    assert learn(rollout._replace(carry=agent.initial_carry(4)))[1] > 1e-5
 
 
 @pytest.mark.slow
@@ -157,8 +157,8 @@ def test_compiled_seeds_resume_exactly_and_agree_on_four_devices():
     whole = saved_experiment("whole")
     assert_same_bits(saved_experiment("run"), whole)
     assert whole["experiment/program/state/rows/carry/layer_0"].shape == (2, 4, 3, 4)
-    moved.run_steps(3, 6)
-    found = dict(trees.items(moved.program.snapshot()["state"]))
+    moved.trainer.run_steps(3, 6)
+    found = dict(trees.items(moved.trainer.program.snapshot()["state"]))
     assert_close(
         list(found.values()), [whole["/".join(("experiment/program/state", *k))] for k in found]
     )

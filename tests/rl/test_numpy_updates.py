@@ -85,11 +85,13 @@ def test_pqn():
     experiment = built("rl_pqn", "Recall", **PLAIN_DESCENT, **sizes)
     rng = np.random.default_rng(0)
     shared = shaken(experiment, rng)
-    seen = jax.tree.map(lambda x: x[0], experiment.batch_source()(0))
+    rollout = jax.tree.map(lambda x: x[0], experiment.trainer.host_batch(0))
     terminated, truncated = rng.uniform(size=(2, 4, 6)) < 0.2
     reward = rng.normal(size=(4, 6)).astype(np.float32)
-    seen = seen._replace(reward=reward, terminated=terminated, truncated=truncated)
-    found, _, metrics = on_one_device(experiment, experiment.agent.improve, shared, None, seen)
+    rollout = rollout._replace(reward=reward, terminated=terminated, truncated=truncated)
+    found, _, metrics = on_one_device(
+        experiment, experiment.task.agent.improve, shared, None, rollout
+    )
 
     def q(params, x):
         x = dense(params["q/hidden_0"], x)
@@ -98,19 +100,19 @@ def test_pqn():
         return dense(params["q/output"], np.maximum(x, 0))
 
     params = in_float64(shared.weights.params)
-    after, is_legal = seen.next_observation
+    after, is_legal = rollout.next_observation
     best = np.where(is_legal, q(params, after), -np.inf).max(axis=-1)
     assert (best < q(params, after).max(axis=-1)).any()
     assert terminated.any()
     assert (truncated & ~terminated)[:, :-1].any()
     returns = np.zeros((4, 7))
     for time in reversed(range(6)):
-        smoothing = 0.7 * ~truncated[:, time] * (time < 5)
-        later = (1 - smoothing) * best[:, time] + smoothing * returns[:, time + 1]
+        q_lambda = 0.7 * ~truncated[:, time] * (time < 5)
+        later = (1 - q_lambda) * best[:, time] + q_lambda * returns[:, time + 1]
         returns[:, time] = reward[:, time] + DISCOUNT * ~terminated[:, time] * later
 
     def loss(params):
-        taken = np.take_along_axis(q(params, seen.observation[0]), seen.action[..., None], 2)
+        taken = np.take_along_axis(q(params, rollout.observation[0]), rollout.action[..., None], 2)
         return np.mean((taken[..., 0] - returns[:, :6]) ** 2) / 2
 
     assert metrics["loss"] == pytest.approx(loss(params), rel=1e-5)
@@ -144,7 +146,7 @@ def squashed_action(outputs, noise):
 @pytest.mark.slow
 def test_crossq():
     experiment = built("rl_crossq", "Reach", **PLAIN_DESCENT)
-    agent = experiment.agent
+    agent = experiment.task.agent
     rng = np.random.default_rng(0)
     shared = shaken(experiment, rng)
     size = agent.actions.size
@@ -193,7 +195,7 @@ def test_crossq():
 @pytest.mark.slow
 @pytest.mark.parametrize("updates", [4, 32])
 def test_crossqs_actor_steps_at_every_third_update_however_they_fall_into_steps(updates):
-    agent = built("rl_crossq", "Reach", replay__updates=updates).agent
+    agent = built("rl_crossq", "Reach", replay__updates=updates).task.agent
     contexts = (Context(step, jax.random.key(0), jnp.arange(4), {}) for step in range(4))
     is_due = np.concatenate([agent.update_noise(ctx, (updates, 1))[1] for ctx in contexts])
     np.testing.assert_array_equal(np.flatnonzero(is_due), np.arange(0, 4 * updates, 3))

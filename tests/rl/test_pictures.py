@@ -118,10 +118,12 @@ def test_replay_keeps_a_frame_once_and_gives_back_what_was_seen(ends, padding):
 @pytest.mark.parametrize(("channels_last", "axis"), [(False, 0), (True, 2)])
 def test_either_layout_of_a_stack_gives_the_same_features(channels_last, axis):
     experiment = built("rl_dqn", "stacked", {"channels_last": channels_last}, model__name="rl_conv")
-    assert experiment.reading.stacks == [Stack(axis, 3)]
+    assert experiment.task.environment.spec.stacks == [Stack(axis, 3)]
     stack = np.random.default_rng(0).integers(0, 256, (1, 3, 8, 10), np.uint8)
     last = np.moveaxis(stack, 1, 3)
-    (features,) = experiment.agent.observations.blocks([last if channels_last else stack]).values()
+    (features,) = experiment.task.agent.observations.blocks(
+        [last if channels_last else stack]
+    ).values()
     np.testing.assert_allclose(features, last / 255, rtol=1e-6)
 
 
@@ -134,7 +136,7 @@ def test_a_camera_in_a_dict_is_convolved_learned_from_and_predicted_for(recipe):
     model = hm.load("run")
     assert [name for name in model.params if "conv" in name] == ["torso/picture_0/conv_0"]
     if recipe == "rl_dqn":
-        pool = prepared.experiment.program.state().rows["agent"]["memory"].pools[0]
+        pool = prepared.experiment.trainer.program.state().rows["agent"]["memory"].pools[0]
         assert (pool.shape[3:], pool.dtype) == ((12 + 6 + 2, 80), np.uint8)
         return
     arrays = {"camera": np.zeros((2, 3, 8, 10), np.uint8), "fuel": np.float32([[0.5, 1]] * 2)}
@@ -161,7 +163,6 @@ def test_a_camera_in_a_dict_is_convolved_learned_from_and_predicted_for(recipe):
 @pytest.mark.slow
 def test_image_files_and_arrays_get_the_same_actions():
     experiment = built("rl_ppo", "Dot", {"shape": (8, 10, 3)})
-    experiment.stored_preprocessing = experiment.preprocessing()
     best_checkpoints = [Checkpoint(0, shared_state(experiment).weights, {"return": 0})]
     frames = np.random.default_rng(0).integers(0, 256, (8, 8, 10, 3), np.uint8)
     np.save("frames.npy", frames)
@@ -181,15 +182,15 @@ def test_an_atari_game_gets_the_usual_preprocessing_and_its_own_score():
     name = {"env.name": "ALE/SpaceInvaders-v5"}
     sizes = {"replay.capacity": 128, "batch_size": 1, "rollout_length": 200}
     experiment = job.prepare(resolve("rl_dqn", name | sizes), None, 1).experiment
-    assert experiment.reading.observation_space == gymnasium.spaces.Box(
-        0, 255, (4, 84, 84), np.uint8
-    )
-    assert (experiment.reading.stacks, experiment.reading.convolved) == ([Stack(0, 4)], True)
-    seen = experiment.batch_source()(0)
-    assert seen.reward.max() == 1
-    assert seen.own_reward.max() >= 5
-    for other in ({"defaults_version": 1}, {"env.kwargs": {"obs_type": "ram"}}):
-        assert short_keys(resolve("rl_dqn", name | other).to_dict())["env.atari"] is None
+    spec = experiment.task.environment.spec
+    assert spec.observation_space == gymnasium.spaces.Box(0, 255, (4, 84, 84), np.uint8)
+    assert (spec.stacks, spec.convolved) == ([Stack(0, 4)], True)
+    rollout = experiment.trainer.host_batch(0)
+    experiment.close()
+    assert rollout.reward.max() == 1
+    assert rollout.raw_reward.max() >= 5
+    ram = {"env.kwargs": {"obs_type": "ram"}}
+    assert short_keys(resolve("rl_dqn", name | ram).to_dict())["env.atari"] is None
 
 
 def test_own_approximators_get_a_picture_as_it_lies_unless_they_ask():
@@ -201,7 +202,7 @@ def test_own_approximators_get_a_picture_as_it_lies_unless_they_ask():
         CONVOLVES = True
 
     shapes = [
-        built("rl_dqn", "Dot", {"shape": (3, 36, 40)}, cls).agent.torso.output_space.shape
+        built("rl_dqn", "Dot", {"shape": (3, 36, 40)}, cls).task.agent.torso.output_space.shape
         for cls in (Own, Asking)
     ]
     assert shapes == [(3, 36, 40), (512,)]

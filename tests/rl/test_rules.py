@@ -10,10 +10,11 @@ import pytest
 from haiku_models.config.resolve import resolve
 from haiku_models.errors import UsageError
 from haiku_models.launch import job
-from haiku_models.rl import moments, ppo, replay, sequences
+from haiku_models.rl import normalizers, ppo, replay, sequences
 from haiku_models.rl.transitions import Transitions
+from haiku_models.runs import migrate, trees
 from haiku_models.training.state import AXIS, Context
-from support import advance, shared_state
+from support import advance, assert_same_bits, shared_state
 
 ENVS = Path(__file__).with_name("toy_envs.py")
 SMALL = {"model.hidden_sizes": (), "batch_size": 4, "minibatch_size": 16, "rollout_length": 8}
@@ -45,30 +46,30 @@ def train(experiment, steps):
 )
 def test_no_stored_transition_spans_two_episodes(name, more):
     experiment = built("rl_dqn", name, replay__capacity=64, replay__updates=1, **more)
-    memory = train(experiment, 3).program.state().rows["agent"]["memory"]
+    buffer = train(experiment, 3).trainer.program.state().rows["agent"]["memory"]
     experiment.close()
     steps = np.stack([np.arange(16, 24), np.arange(8, 16)])  # The third has replaced the first.
-    for places, expected in [(memory.place, steps % 3), (memory.next_place, steps % 3 + 1)]:
-        found = np.take_along_axis(memory.observations[0][..., 0], places, axis=3)
+    for places, expected in [(buffer.place, steps % 3), (buffer.next_place, steps % 3 + 1)]:
+        found = np.take_along_axis(buffer.observations[0][..., 0], places, axis=3)
         np.testing.assert_array_equal(found[0], [expected] * 4)
-    assert not memory.terminated.any()
+    assert not buffer.terminated.any()
 
 
 @pytest.mark.slow
 def test_a_state_that_starts_as_whole_numbers_is_not_rounded():
     observation = (
-        advance(built("rl_ppo", "Cart"), 1).program.state().rows["environment"].observation
+        advance(built("rl_ppo", "Cart"), 1).trainer.program.state().rows["environment"].observation
     )
     np.testing.assert_allclose(observation[0], sum(range(8)) / 10, rtol=1e-6)
 
 
 @pytest.mark.slow
 def test_an_untidy_gymnasium_environment_is_stepped():
-    seen = built("rl_ppo", "Untidy", ppo__log_std=2.0).batch_source()(0)
-    assert seen.reward.shape == (1, 4, 8)
-    assert seen.reward.min() == pytest.approx(-0.01)
+    rollout = built("rl_ppo", "Untidy", ppo__log_std=2.0).trainer.host_batch(0)
+    assert rollout.reward.shape == (1, 4, 8)
+    assert rollout.reward.min() == pytest.approx(-0.01)
     with pytest.raises(UsageError, match=r"expected Outdated to have reset\(seed"):
-        built("rl_ppo", "Outdated").batch_source()(0)
+        built("rl_ppo", "Outdated").trainer.host_batch(0)
 
 
 LEARN = {"discount": 0.9, "optimizer__learning_rate": 0.05, "validation_interval": 1000}
@@ -106,7 +107,9 @@ def test_a_time_limit_is_no_end(recipe, name, ends, settings):
         "rl_sac": ("q1", one, 0 * one),
     }[recipe]
     expected = 1 / (1 - 0.9 * 0.8) if ends else 10
-    np.testing.assert_allclose(experiment.agent.run(role, params, *inputs), expected, rtol=0.03)
+    np.testing.assert_allclose(
+        experiment.task.agent.run(role, params, *inputs), expected, rtol=0.03
+    )
 
 
 def test_advantages_equal_their_definition():
@@ -120,15 +123,17 @@ def test_advantages_equal_their_definition():
             expected[row, start] += (0.9 * 0.7) ** (step - start) * errors[row, step]
             if ended[row, step] or cut[row, step]:
                 break
-    seen = Transitions(None, None, reward, None, ended, cut, None)
+    rollout = Transitions(None, None, reward, None, ended, cut, None)
     assert ended.any()
     assert (cut & ~ended).any()
-    np.testing.assert_allclose(ppo.advantages(seen, values, later, 0.9, 0.7), expected, atol=1e-5)
+    np.testing.assert_allclose(
+        ppo.advantages(rollout, values, later, 0.9, 0.7), expected, atol=1e-5
+    )
 
 
 @pytest.mark.slow
 def test_ppo_sees_each_transition_once_an_epoch_and_starts_at_a_ratio_of_one():
-    agent = built("rl_ppo", "Counter", ppo__epochs=2).agent
+    agent = built("rl_ppo", "Counter", ppo__epochs=2).task.agent
     places = np.array(
         sequences.minibatches(agent, Context(0, jax.random.key(0), jnp.arange(4), {}), 2)
     )
@@ -136,7 +141,7 @@ def test_ppo_sees_each_transition_once_an_epoch_and_starts_at_a_ratio_of_one():
     assert sorted(first) == sorted(second) == list(range(32))
     assert list(first) != list(second)
     whole = built("rl_ppo", "Aim", ppo__epochs=1, minibatch_size=32, normalize_observations=True)
-    assert advance(whole, 3).program.metrics()[0]["kl"] == pytest.approx(0, abs=1e-7)
+    assert advance(whole, 3).trainer.program.metrics()[0]["kl"] == pytest.approx(0, abs=1e-7)
 
 
 def test_double_dqn_chooses_with_one_network_and_values_with_the_other():
@@ -152,7 +157,7 @@ def test_double_dqn_chooses_with_one_network_and_values_with_the_other():
     batch = replay.Batch(
         None, None, jnp.array([1.0, 2.0]), jnp.ones((2, 1)), jnp.array([False, True])
     )
-    np.testing.assert_allclose(experiment.agent.targets(learner, batch, 0.5), [1 + 0.5 * 3, 2])
+    np.testing.assert_allclose(experiment.task.agent.targets(learner, batch, 0.5), [1 + 0.5 * 3, 2])
 
 
 @pytest.mark.slow
@@ -194,18 +199,21 @@ def test_replay_keeps_an_observation_once_and_gives_true_transitions(terminated,
     np.testing.assert_array_equal(found[has_value], rollout.next_observation[0][steps][has_value])
 
 
-def test_a_memory_of_the_first_release_is_packed_as_a_new_one_would_be():
+def test_a_buffer_of_the_first_release_is_packed_as_a_new_buffer_would_be():
     rollout, ended = rollout_with_ends([2], [7])
-    stored = jax.tree.map(lambda x: np.concatenate([x, x])[None, None], rollout)._asdict()
-    found = jax.tree.map(lambda x: x[0, 0, 1], replay.migrated(stored, 16))
-    jax.tree.map(np.testing.assert_array_equal, found, replay.packed(rollout, ended))
+    stored = trees.to_nested(jax.tree.map(lambda x: np.concatenate([x, x])[None, None], rollout))
+    snapshot = {"program": {"state": {"rows": {"agent": {"memory": stored}}}}}
+    upgraded = migrate.snapshot(snapshot, {"replay": {}, "rollout_length": 16})
+    buffer = upgraded["program"]["state"]["rows"]["agent"]["memory"]
+    found = jax.tree.map(lambda x: x[0, 0, 1], buffer)
+    assert_same_bits(found, trees.to_nested(replay.packed(rollout, ended)))
 
 
 def test_running_moments_equal_numpys():
     values = np.random.default_rng(0).normal(100, [0.5, 3], (3, 4, 5, 2)).astype(np.float32)
-    known = moments.init((2,))
+    known = normalizers.empty_moments((2,))
     for step in values:
-        known = jax.vmap(moments.update, (None, 0), None, axis_name=AXIS)(known, step)
+        known = jax.vmap(normalizers.update_moments, (None, 0), None, axis_name=AXIS)(known, step)
     flat = values.reshape(-1, 2).astype(np.float64)
     np.testing.assert_allclose(known["mean"], flat.mean(axis=0), rtol=1e-6)
     np.testing.assert_allclose(known["variance"], flat.var(axis=0), rtol=1e-4)

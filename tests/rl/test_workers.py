@@ -32,10 +32,10 @@ def rollouts(name, **settings):
     before = set(multiprocessing.active_children())
     experiment = built("rl_ppo", "", env__name=name, rollout_length=96, **settings)
     with contextlib.closing(experiment):
-        seen = [experiment.batch_source()(step) for step in range(2)]
+        rollout = [experiment.trainer.host_batch(step) for step in range(2)]
         started = set(multiprocessing.active_children()) - before
     assert not any(process.is_alive() for process in started)
-    return seen, len(started)
+    return rollout, len(started)
 
 
 @pytest.mark.slow
@@ -46,7 +46,7 @@ def test_any_number_of_processes_gives_the_steps_of_gymnasium_itself(name, eager
     spread, others = rollouts(name, **{"env__workers": 3} if name == LANDER else {})
     assert others == (2 if name == LANDER else 1)
     assert_same_bits(spread, alone)
-    assert any(seen.terminated.any() for seen in alone)
+    assert any(rollout.terminated.any() for rollout in alone)
 
     first = jax.tree.map(lambda x: x[0, 3], alone[0])
     plain = gymnasium.make(name.removeprefix("gymnasium:"))
@@ -64,9 +64,9 @@ def test_an_environment_that_only_this_process_knows_stays_in_it(eager, monkeypa
     monkeypatch.setitem(gymnasium.registry, "Mine-v0", spec)
     for name in ("CartPole-v1", "Mine-v0"):
         caplog.clear()
-        seen, others = rollouts(f"gymnasium:{name}")
+        rollout, others = rollouts(f"gymnasium:{name}")
         assert others == 0
-        assert seen[0].truncated.any()
+        assert rollout[0].truncated.any()
         assert "stay in this process" in caplog.text
 
 
@@ -84,10 +84,10 @@ def test_arguments_that_cannot_leave_the_process_are_named():
 @pytest.mark.slow
 def test_a_script_with_no_guard_is_run_once():
     Path("script.py").write_text(f"""
-from haiku_models.rl.envs import group, sources, stepper, workers
+from haiku_models.rl.envs import sources, stepper, workers
 print("started")
 source = sources.Source("{ENVS}:Recall", {{}})
-row = group.row_dtype([("f4", (2,))], 0)
+row = workers.row_dtype([("f4", (2,))], 0)
 own = workers.Workers(source, stepper.StepOptions(), row, 2, workers.Layout(2))
 print(len(own.call("reset", {{0: (0,), 1: (1,)}})))
 """)
@@ -99,16 +99,16 @@ print(len(own.call("reset", {{0: (0,), 1: (1,)}})))
 def test_a_worker_that_dies_is_reported():
     before = set(multiprocessing.active_children())
     with contextlib.closing(built("rl_ppo", "Recall", env__workers=2)) as experiment:
-        experiment.batch_source()(0)
+        experiment.trainer.host_batch(0)
         (worker,) = set(multiprocessing.active_children()) - before
         worker.kill()
         with pytest.raises(RunError, match="has died"):
-            experiment.batch_source()(1)
+            experiment.trainer.host_batch(1)
 
 
 def test_an_overlapping_rollout_acts_by_the_weights_from_before_the_last_update():
     experiment = built("rl_dqn", "Recall", dqn__final_epsilon=0, dqn__exploration_fraction=0)
-    weights = experiment.program.shared(experiment.weights)[0]
+    weights = experiment.trainer.program.shared(experiment.weights)[0]
 
     def preferring(action):
         params = {"q/output": {"w": np.zeros((2, 4), "f"), "b": np.eye(4, dtype="f")[action]}}
@@ -119,8 +119,8 @@ def test_an_overlapping_rollout_acts_by_the_weights_from_before_the_last_update(
     with contextlib.closing(experiment):
         for step, action in enumerate([0, 1, 0, 0], start=1):
             newest = preferring(action)
-            seen = experiment.world.collect(experiment.agent, lambda w=newest: w, [0], step, hyper)
-            chosen += set(seen.action.ravel())
+            rollout = experiment.batch_source().collect(step, lambda w=newest: w, hyper)
+            chosen += set(rollout.action.ravel())
     assert chosen == [0, 0, 1, 0]
 
 
