@@ -101,7 +101,7 @@ def test_only_a_trainer_claims_a_gpus_memory_at_the_start(words, preallocates, m
 def test_by_default_a_small_batch_is_not_spread_over_eight_gpus(recipe, settings, expected):
     config = resolve(recipe, settings | ({} if recipe == "rl_ppo" else {"data.path": "unread"}))
     experiment = loading.load_class(config.experiment)("train", **config.experiment_kwargs)
-    least = experiment.composition.task.least_rows_per_device()
+    least = experiment.task.least_rows_per_device()
     assert devices.default_count(8, experiment.config.batch_size, least) == expected
 
 
