@@ -71,11 +71,6 @@ class Actions:
         self.agent_space = gym_spaces.Discrete(self.size)
 
     @property
-    def bounded(self) -> bool:
-        """Whether every number is scaled to its bounds."""
-        return self.discrete or bool(self._is_scaled.all())
-
-    @property
     def heads(self) -> list[int]:
         """How many choices each head has."""
         return self._heads if self.discrete else []
@@ -133,7 +128,7 @@ class Actions:
         nearest_to_zero = np.clip(0, low, high) * self._is_centred
         centre = np.where(is_scaled, low / 2 + high / 2, nearest_to_zero)
         radius = np.where(is_scaled, high / 2 - low / 2, 1)
-        if self._squashed and not self.bounded:
+        if self._squashed and not self._is_scaled.all():
             actions = jnp.where(is_scaled, actions, jnp.sinh(_STRETCH * actions))
         return jnp.clip(centre + actions * radius, low, high)
 

@@ -51,8 +51,8 @@ class Agent(abc.ABC):
       observations: translates the environment's observations.
       actions: translates its actions.
       functions: the approximators by role, on the torso's outputs and `actions.agent_space`.
-      make_optimizer: by default, the config's.
-      shared_torso: by default, a torso with no layers.
+      make_optimizer: builds the optimiser of a step.
+      shared_torso: the layers before the approximators.
     """
 
     SECTION: ClassVar[str]
@@ -72,17 +72,16 @@ class Agent(abc.ABC):
         observations: Observations,
         actions: Actions,
         functions: Mapping[str, Approximator],
-        make_optimizer: optimizers.Factory | None = None,
-        shared_torso: Torso | None = None,
+        make_optimizer: optimizers.Factory,
+        shared_torso: Torso,
     ) -> None:
-        default = functools.partial(optimizers.from_config, config.optimizer)
-        self._make_optimizer = make_optimizer or default
+        self._make_optimizer = make_optimizer
         self.config = config
         self.settings = config.get(self.SECTION, ConfigDict())
         self.observations = observations
         self.observation_space = observations.space
         self.actions = actions
-        self.torso = shared_torso or Torso(observations.shapes)
+        self.torso = shared_torso
         self._networks = Networks(functions, dict.fromkeys(self.torso.modules, torso.ROLE))
 
     # What an algorithm fills in.

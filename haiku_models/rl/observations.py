@@ -62,8 +62,10 @@ class Observations:
 
     def blank(self, *leading: int) -> Observation:
         """An observation of zeros, in which every action is legal."""
-        mask = [jnp.ones((*leading, self.mask_size), bool)] if self.mask_size else []
-        return spaces.blank(self.space, *leading) + mask
+        arrays = [jnp.zeros((*leading, *part.shape), spaces.dtype_of(part)) for part in self.parts]
+        if self.mask_size:
+            arrays.append(jnp.ones((*leading, self.mask_size), bool))
+        return arrays
 
     def mask(self, observation: Observation) -> jax.Array | None:
         """Which choices [B, A] are legal, if the environment says."""

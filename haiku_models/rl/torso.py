@@ -37,9 +37,9 @@ class Torso:
     def __init__(
         self,
         shapes: Mapping[str, tuple[int, ...]],
-        make_memory: Callable[[], Any] | None = None,
-        layers: Layers | None = None,
-        norm: str = "none",
+        make_memory: Callable[[], Any] | None,
+        layers: Layers | None,
+        norm: str,
     ) -> None:
         self._shapes = shapes
         self._make_memory = make_memory

@@ -68,11 +68,6 @@ def features(space: Any, observation: Sequence[Any]) -> jax.Array:
     return jnp.concatenate([block.reshape(len(block), -1) for block in blocks], axis=1)
 
 
-def blank(space: Any, *leading: int) -> Observation:
-    """An observation of zeros."""
-    return [jnp.zeros((*leading, *part.shape), dtype_of(part)) for _, part in parts(space)]
-
-
 def to_json(space: Any) -> dict[str, Any]:
     """Returns plain data that `from_json` reads back."""
     if isinstance(space, gym_spaces.Dict):
