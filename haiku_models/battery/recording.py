@@ -43,7 +43,7 @@ Record = dict[Event, np.ndarray]
 
 
 @contextlib.contextmanager
-def lane(index: Any) -> Iterator[None]:
+def shard(index: Any) -> Iterator[None]:
     """Records the events inside as shard `index`, a scalar that may be traced or mapped."""
     token = _SHARD.set(index)
     try:
@@ -55,7 +55,7 @@ def lane(index: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
     """Keeps what is traced or run inside out of any record."""
-    with lane(None):
+    with shard(None):
         yield
 
 

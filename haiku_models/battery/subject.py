@@ -78,7 +78,7 @@ class Subject:
 
         def init(point: Point) -> Results:
             transformed = hk.transform_with_state(forward or self.forward)
-            with recording.lane(point.shard):
+            with recording.shard(point.shard):
                 params, state = transformed.init(point.key, point.arrays)
             return {"parameter": params, "state": state}
 
@@ -89,7 +89,7 @@ class Subject:
 
         def apply(point: Point) -> Results:
             transformed = hk.transform_with_state(forward or self.forward)
-            with recording.lane(point.shard):
+            with recording.shard(point.shard):
                 output, state = transformed.apply(*point[:4])
             return {"output": output, "state": state}
 

@@ -59,7 +59,7 @@ def step_variant(
             nonlocal has_gradients
             shared, slot = state.shared  # The slot carries the gradients out of the program.
             inner = state._replace(shared=shared)
-            with recording.lane(devices.index()):
+            with recording.shard(devices.index()):
                 new, metrics = experiment.update(inner, batch, ctx)
                 with recording.paused():  # It repeats the work of `update`.
                     grads = experiment.learner.gradients(inner, batch, ctx) if gradients else None

@@ -119,10 +119,6 @@ class Supervised(Task):
     def encoder(self) -> Encoder:
         """The encoder, fitted."""
         self._encoder.fitted = self.fitted
-        if not self.is_finished:
-            train = self.loaded.parts["train"]
-            targets = self.target.encode(train.targets)
-            self._encoder.train = dataclasses.replace(train, targets=targets)
         return self._encoder
 
     @functools.cached_property
@@ -232,6 +228,8 @@ class Supervised(Task):
     # The training data.
 
     def load_training_set(self) -> TrainingSet:
+        train = self.loaded.parts["train"]
+        self.encoder.train = dataclasses.replace(train, targets=self.target.encode(train.targets))
         return self.encoder.training_set(self.runner.mapper.devices)
 
     def with_batch(

@@ -65,7 +65,7 @@ def vmap(subject: Subject) -> Iterator[str]:
     def inside(transform: Callable[..., variants.Function]) -> variants.Function:
         def run(points: Point) -> Results:
             def forward(values: list[Any], shard: Any) -> PyTree:
-                with recording.lane(shard):
+                with recording.shard(shard):
                     return subject.forward(values)
 
             def mapped(values: list[Any]) -> PyTree:
@@ -129,7 +129,7 @@ def scan(subject: Subject) -> Iterator[str]:
     def inside(points: Point) -> Results:
         def step(_: None, rest: Any) -> tuple[None, PyTree]:
             key, values, shard = rest
-            with hk.with_rng(key), recording.lane(shard):
+            with hk.with_rng(key), recording.shard(shard):
                 return None, subject.forward(values)
 
         scanned = subject.apply(lambda _: hk.scan(step, None, points[2:])[1])
