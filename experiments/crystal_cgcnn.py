@@ -1,10 +1,10 @@
 """CGCNN (Xie and Grossman 2018) on crystals.
 
-`GradientExperiment` (training/gradient.py) transforms `forward` and differentiates `loss`.
+`GradientExperiment` transforms `forward`, and training/objective.py takes `jax.grad` of `loss`.
 training/program.py runs that update under `jax.pmap`, with the state donated. For another loss,
-subclass this experiment and override `loss`.
+subclass this experiment and override `loss`, as docs/architecture.md shows.
 
-Axes: B crystals, T targets, O outputs.
+Axes: B crystals, T targets, E ensemble members, O outputs.
 """
 
 import sys
@@ -22,7 +22,7 @@ from haiku_models.training.state import PyTree
 class CrystalCGCNN(GradientExperiment):
     """Predicts numbers or classes, of which any may be missing, from a crystal's structure."""
 
-    VALIDATIONS_A_RUN = 25
+    VALIDATIONS_PER_RUN = 25
     task: Supervised
 
     def make_task(self) -> Supervised:
@@ -30,14 +30,19 @@ class CrystalCGCNN(GradientExperiment):
         return Supervised(self, Crystals, CrystalEncoder, models("crystal"))
 
     def forward(self, inputs: PyTree, is_training: bool) -> jax.Array:
-        """Maps a pack of atoms and bonds to outputs [B, O]."""
-        cgcnn = self.task.build_model()  # `nets.CGCNN`, with the config's `model` keys
+        """Maps a pack of atoms and bonds, as `nets.CGCNN` takes it, to outputs [B, O].
+
+        The targets take turns along O: a mean and a raw scale for each, or a target's logits.
+        With `regression_loss` mse, mae or huber there is no scale. An ensemble gives [B, E, O].
+        """
+        cgcnn = self.task.build_model()  # `config.model`: by default a `nets.CGCNN`
         return cgcnn(inputs, is_training and not self.config.freeze_backbone)
 
     def loss(self, outputs: jax.Array, batch: PyTree) -> Loss:
-        """Compares outputs with standardised "targets" [B, T], whose "weights" are 0 if missing.
+        """The absolute error [B, T] of standardised "targets" [B, T], with a learned scale.
 
-        By default that is the absolute error, with a learned scale; for classes, cross-entropy.
+        For classes it is cross-entropy. Missing targets and padding have "weights" [B, T] of 0, so
+        another loss must return `Loss(values, batch["weights"])`.
         """
         return self.head.loss(outputs, batch)  # tasks/heads/separate.py
 
@@ -46,7 +51,7 @@ class CrystalCGCNN(GradientExperiment):
 
         Merging equivalent sites makes an epoch several times cheaper, and triples the epochs.
         """
-        count = self.batches.size
+        count = self.batches.size  # of training examples
         epochs = max(30 * (2000 / count) ** 0.18, 15)
         if self.task.fitted["featurisation"].get("merge_equivalent"):
             epochs *= 3

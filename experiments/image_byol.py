@@ -38,7 +38,7 @@ class Byol(GradientExperiment):
     If images have labels, a linear probe learns them from the embedding, behind a stop_gradient.
     """
 
-    VALIDATIONS_A_RUN = 10
+    VALIDATIONS_PER_RUN = 10
     task: Embedding
 
     def make_task(self) -> Embedding:

@@ -36,7 +36,7 @@ class StochasticClassifier(GradientExperiment):
     """
 
     TIES_GO_TO_LATER = True
-    VALIDATIONS_A_RUN = 10
+    VALIDATIONS_PER_RUN = 10
 
     def make_task(self) -> Supervised:
         models = dataclasses.replace(MODELS, family="stochastic")

@@ -1,8 +1,8 @@
 """A ResNet or a LeNet on images, from scratch or from trained weights.
 
-`GradientExperiment` (training/gradient.py) transforms `forward` and differentiates `loss`.
+`GradientExperiment` transforms `forward`, and training/objective.py takes `jax.grad` of `loss`.
 training/program.py runs that update under `jax.pmap`, with the state donated. For another loss,
-subclass this experiment and override `loss`.
+subclass this experiment and override `loss`, as docs/architecture.md shows.
 
 Axes: B batch, H height, W width, C channels, K classes.
 """
@@ -22,10 +22,10 @@ from haiku_models.training.state import PyTree
 
 
 class ImageClassifier(GradientExperiment):
-    """Predicts classes, or numbers from a table of files."""
+    """Predicts each image's class, or the numbers that a table lists beside its file name."""
 
-    TIES_GO_TO_LATER = True
-    VALIDATIONS_A_RUN = 10
+    TIES_GO_TO_LATER = True  # Accuracy often ties, and later weights have had more decay.
+    VALIDATIONS_PER_RUN = 10
     task: Supervised
 
     def make_task(self) -> Supervised:
@@ -34,7 +34,7 @@ class ImageClassifier(GradientExperiment):
 
     def forward(self, inputs: jax.Array, is_training: bool) -> jax.Array:
         """Maps normalised images [B, H, W, C] to logits [B, K], or to a regression's outputs."""
-        resnet = self.task.build_model()  # `nets.ResNet`, with the config's `model` keys
+        resnet = self.task.build_model()  # `config.model`: a `nets.ResNet` in most recipes
         return resnet(inputs, is_training and not self.config.freeze_backbone)
 
     def loss(self, outputs: jax.Array, batch: PyTree) -> jax.Array:

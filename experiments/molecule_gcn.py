@@ -15,7 +15,7 @@ from haiku_models.training.state import PyTree
 class MoleculeGCN(GradientExperiment):
     """Either model is evaluated in the sparse form, whose memory is linear in the atoms."""
 
-    VALIDATIONS_A_RUN = 25
+    VALIDATIONS_PER_RUN = 25
     task: Supervised
 
     def make_task(self) -> Supervised:

@@ -18,7 +18,7 @@ from haiku_models.training.state import AXIS, PyTree
 class ChamferRegression(GradientExperiment):
     """Each device moves its share of the points, and seeks their neighbours on all devices."""
 
-    VALIDATIONS_A_RUN = 20
+    VALIDATIONS_PER_RUN = 20
 
     def make_task(self) -> PointClouds:
         return PointClouds(self)

@@ -3,7 +3,7 @@
 So this is an `Experiment` with a local learning rule, and not a `GradientExperiment`.
 training/program.py runs the rule's `update` under `jax.pmap`, with the state donated.
 
-Axes: B batch, D encoded inputs, H heads: one for each target or class.
+Axes: B batch, D encoded inputs, H separate networks: one for each target or class.
 """
 
 import dataclasses
@@ -48,7 +48,7 @@ class TableGLN(Experiment):
 
     def check_config(self) -> None:
         super().check_config()
-        self.precision.require_full("a GLN")
+        self.precision.require_full("a GLN")  # Half precision would flip its gates.
 
     def default_steps(self) -> int:
         """About 10 epochs, within limits that suit small and large tables."""

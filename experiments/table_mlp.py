@@ -1,8 +1,8 @@
 """An MLP, or an ensemble of them, on a table.
 
-`GradientExperiment` (training/gradient.py) transforms `forward` and differentiates `loss`.
+`GradientExperiment` transforms `forward`, and training/objective.py takes `jax.grad` of `loss`.
 training/program.py runs that update under `jax.pmap`, with the state donated. For another loss,
-subclass this experiment and override `loss`.
+subclass this experiment and override `loss`, as docs/architecture.md shows.
 
 Axes: B batch, D encoded inputs, T targets, E ensemble members, O outputs.
 """
@@ -23,7 +23,7 @@ from haiku_models.training.state import PyTree, Weights
 
 
 class TableMLP(GradientExperiment):
-    """Each member descends its own negative log-likelihood; predictions are their mixture."""
+    """Each member minimises its negative log-likelihood, and predictions are their mixture."""
 
     task: Supervised
 
@@ -31,15 +31,18 @@ class TableMLP(GradientExperiment):
         super().__init__(*args, **kwargs)
         if self._is_table_ensemble:
             # This model fits in a few epochs. The best of more validations would often be luck.
-            self.VALIDATIONS_A_RUN = 20
+            self.VALIDATIONS_PER_RUN = 20
 
     def make_task(self) -> Supervised:
         """`Tables` reads and splits the file, and encodes each row as numbers [D]."""
         return Supervised(self, Tables, TableInputs, Models("mlp"))
 
     def forward(self, inputs: jax.Array, is_training: bool) -> jax.Array:
-        """Maps rows [B, D] to [B, E, O]: logits, or T means and then T raw scales."""
-        ensemble = self.task.build_model()  # `nets.TableEnsemble`, with the config's `model` keys
+        """Maps rows [B, D] to [B, E, O]: logits, or T means and then T raw scales.
+
+        With `regression_loss` mse, mae or huber there are only the means.
+        """
+        ensemble = self.task.build_model()  # `config.model`: by default a `nets.TableEnsemble`
         outputs = ensemble(inputs, is_training and not self.config.get("freeze_backbone"))
         return outputs.reshape(len(outputs), -1, outputs.shape[-1])
 

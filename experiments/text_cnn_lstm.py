@@ -13,7 +13,7 @@ from haiku_models.training.gradient import GradientExperiment
 class TextClassifier(GradientExperiment):
     """Predicts a class, or a number, from a text."""
 
-    VALIDATIONS_A_RUN = 25
+    VALIDATIONS_PER_RUN = 25
 
     def make_task(self) -> Supervised:
         models = Models(

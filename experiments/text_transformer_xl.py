@@ -1,8 +1,8 @@
 """Transformer-XL (Dai et al. 2019) on running text.
 
-`GradientExperiment` (training/gradient.py) transforms `forward` and differentiates `loss`.
+`GradientExperiment` transforms `forward`, and training/objective.py takes `jax.grad` of `loss`.
 training/program.py runs that update under `jax.pmap`, with the state donated. For another loss,
-subclass this experiment and override `loss`.
+subclass this experiment and override `loss`, as docs/architecture.md shows.
 
 Axes: B rows, T tokens of a segment.
 """
@@ -23,11 +23,11 @@ from haiku_models.training.state import PyTree
 class TextTransformerXL(GradientExperiment):
     """Predicts each token of a corpus from those before it in the same file."""
 
-    VALIDATIONS_A_RUN = 10
+    VALIDATIONS_PER_RUN = 10
     task: LanguageTask
 
     def make_task(self) -> LanguageTask:
-        """Each row of a batch reads on through the corpus, one segment a step."""
+        """At each step, each row of a batch holds the segment that follows its last one."""
         return RunningText(self)
 
     def forward(self, inputs: PyTree, is_training: bool) -> jax.Array:

@@ -134,7 +134,7 @@ def test_the_own_optimiser_and_the_summaries_run():
     assert re.search(rb"(?s)train/filters.*PNG.*train/kernel", events.read_bytes())
 
 
-def test_the_new_loss_is_what_training_descends():
+def test_the_new_loss_is_what_training_minimises():
     names = {}
     exec(block("architecture.md", "class LogCosh"), names)
     settings = SMALL_MLP | {"regression_loss": "mse", "optimizer.learning_rate": 0.0}

@@ -28,7 +28,8 @@ class Encoder:
     Attributes:
       config: the experiment's config.
       fitted: the run's preprocessing.json, which has what `fit` returned. It is set after `fit`.
-      train: the training examples, with targets on the model's scale. A finished run has none.
+      train: the training examples, with targets on the model's scale. It is set when training
+        loads them, and so never for predicting.
     """
 
     SUITS_TREES = False

@@ -65,7 +65,7 @@ class Experiment(jaxline_experiment.AbstractExperiment):
 
     TIES_GO_TO_LATER: ClassVar[bool] = False
     """Whether later weights replace the best weights when their validation scores are equal."""
-    VALIDATIONS_A_RUN: int = 50
+    VALIDATIONS_PER_RUN: int = 50
     """How many validations there are, unless the config gives an interval."""
 
     def __init__(
@@ -321,7 +321,7 @@ class Experiment(jaxline_experiment.AbstractExperiment):
         """Steps between validations: by default, a share of the schedule or of a longer run."""
         if self.config.validation_interval:
             return self.config.validation_interval
-        share = max(self.horizon, self.training_steps) // self.VALIDATIONS_A_RUN
+        share = max(self.horizon, self.training_steps) // self.VALIDATIONS_PER_RUN
         return max(share, self.task.least_validation_interval(), _LEAST_VALIDATION_INTERVAL)
 
     def steps_of_epochs(self, epochs: float, least: int, most: int, digits: int = -2) -> int:
