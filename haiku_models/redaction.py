@@ -17,8 +17,10 @@ _SECRET_WORDS = (
     "(?:api|access|account|auth|licen[cs]e|private|secret)_key"
 )
 _SECRET_KEY = re.compile(rf"(?:.*_)?(?:{_SECRET_WORDS})")
-# These also name ordinary settings, as in pad_token="<pad>" or time_signature="3/4".
+# These also name ordinary settings: a model's arguments, pad_token="<pad>", pool_token="average".
 _MAYBE_SECRET_KEY = re.compile(r"(?:.*_)?(?:token|signature)")
+_MODEL_KEY = re.compile(r"(?:experiment_kwargs\.config\.|identity\.)?model\.")
+_WORD = re.compile(r"[<\[].*|[a-z]{1,15}")
 _URL = re.compile(r"""\b[a-zA-Z][a-zA-Z0-9+.-]{0,30}://[^\s"<>]*[^\s"<>']""")
 _PASSWORD = re.compile(r"(://[^/:@]*:|https?://(?=[^/:@]+@))[^/]*(?=@)")
 _SECRET_PARAMETER = re.compile(
@@ -72,8 +74,9 @@ def _is_secret(key: str, value: Any) -> bool:
     is_long = len(str(value)) >= _SHORTEST_TOKEN
     if _has_name(key, _SECRET_KEY):
         return is_long or (isinstance(value, str) and bool(value))
-    is_token = value == HIDDEN or (isinstance(value, str) and is_long and value[0] not in "<[")
-    return is_token and _has_name(key, _MAYBE_SECRET_KEY)
+    if not isinstance(value, str) or not _has_name(key, _MAYBE_SECRET_KEY) or _MODEL_KEY.match(key):
+        return False
+    return value == HIDDEN or (is_long and not _WORD.fullmatch(value))
 
 
 def _has_name(key: str, pattern: re.Pattern[str]) -> bool:
@@ -83,7 +86,7 @@ def _has_name(key: str, pattern: re.Pattern[str]) -> bool:
 
 def _inner_key(key: str, name: Any) -> str:
     """Everything inside a section such as `credentials` is secret."""
-    return key if _has_name(key, _SECRET_KEY) else str(name)
+    return key if _has_name(key, _SECRET_KEY) else f"{key}.{name}".removeprefix(".")
 
 
 def _strings(value: Any, key: str) -> Iterator[tuple[str, str]]:

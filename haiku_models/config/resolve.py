@@ -53,6 +53,8 @@ def resolve(
     leaves = {leaf.key.removeprefix(PREFIX): leaf for leaf in rules.leaves(config)}
     free = {key for key, leaf in leaves.items() if leaf.is_default} - flagged - kept.keys()
     set_in_file = {key for key, leaf in leaves.items() if leaf.is_set_in_file}
+    if recipe_rules.is_users:
+        set_in_file |= {key for key, leaf in leaves.items() if leaf.section[leaf.name] is not None}
     if "model.name" in kept:
         overrides["model.name"] = kept["model.name"]
     if is_ours(config):
@@ -90,8 +92,10 @@ def from_stored(
             del section[key]
             section[key] = shared
     flagged = _flagged_keys(overrides)
-    if _is_agent(settings) and kwargs.KEY in flagged:
+    if _is_agent(settings):
+        arguments = {} if kwargs.KEY in flagged else kwargs.exact(settings.env)
         settings.env.kwargs = ConfigDict()
+        kwargs.apply(settings.env, {kwargs.KEY: arguments})
     if flagged & {*LENGTH_KEYS}:
         _set_stored(config, dict.fromkeys({*LENGTH_KEYS} - flagged))
     overrides = dict(overrides)

@@ -1,6 +1,7 @@
 """A recipe's defaults, told apart from what the user gave, and the rules that work some out."""
 
 import dataclasses
+import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -95,10 +96,17 @@ Rule = Callable[[Draft], None]
 
 @dataclasses.dataclass(frozen=True)
 class Rules:
-    """A recipe's rules, and the `model.name` that their `model` keys are meant for."""
+    """A recipe's rules.
+
+    Attributes:
+      functions: the rules, in order.
+      model: the `model.name` that their `model` keys are meant for.
+      is_users: whether the user wrote the recipe, or copied it, and so chose all of its values.
+    """
 
     functions: Sequence[Rule] = ()
     model: str | None = None
+    is_users: bool = False
 
     def apply(self, config: ConfigDict, free: Collection[str]) -> None:
         """Completes a config. What an earlier rule suggests, a later rule leaves alone."""
@@ -119,7 +127,9 @@ def finish(config: ConfigDict, *functions: Rule) -> ConfigDict:
         default = Default(section[name], section.get_type(name), is_optional=is_optional)
         del section[name]
         section[name] = default
-    config[_ATTACHED] = Rules(functions, _model_name(config))
+    callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
+    is_users = not any(name.startswith("haiku_models.configs.") for name in callers)
+    config[_ATTACHED] = Rules(functions, _model_name(config), is_users)
     return config.lock()
 
 

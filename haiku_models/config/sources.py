@@ -44,6 +44,14 @@ def hash_of(file: Path, name: str) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
+def is_imported(file: Path, name: str) -> bool:
+    """Whether a file takes a `name` from another module, or may do so with a `*`."""
+    nodes = list(ast.walk(ast.parse(file.read_bytes())))
+    imported = {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
+    defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    return name in imported or ("*" in imported and name not in defined)
+
+
 def file_of(module: ModuleType) -> Path | None:
     """Returns a module's Python file, if it has one."""
     file = Path(getattr(module, "__file__", None) or "")

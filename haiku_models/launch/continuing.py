@@ -5,6 +5,7 @@ keeps its stored value, whatever today's default is. That holds after an upgrade
 that is made longer, whose defaults go by its length.
 """
 
+import contextlib
 import functools
 import logging
 from collections.abc import Mapping
@@ -27,7 +28,7 @@ logger = logging.getLogger(__name__)
 Settings = dict[str, Any]
 
 _BUDGET = "defaults_budget"
-_NO_SETTINGS = {"experiment", "format_version", "identity", "maybe_given_keys"}
+_NO_SETTINGS = {"experiment", "format_version", "identity"}
 
 
 def continued(
@@ -69,14 +70,15 @@ def continued(
         return config
     tried: list[tuple[Settings, identity.Identity]] = []
     for _, kept, stored_identity in sorted(candidates, key=lambda found: len(found[0])):
-        earlier = resolve.resolve(recipe, overrides, kept=kept)
         if not is_named:  # The data is loaded only once for each set of values.
             if not any(values == kept for values, _ in tried):
-                tried.append((kept, runner.identify(earlier, prepare)))
+                with contextlib.suppress(UsageError):  # The values may be for another model.
+                    earlier = resolve.resolve(recipe, overrides, kept=kept)
+                    tried.append((kept, runner.identify(earlier, prepare)))
             if all(identity.differences(stored_identity, found) for _, found in tried):
                 continue
         announce(config, kept)
-        return earlier
+        return resolve.resolve(recipe, overrides, kept=kept)
     return config
 
 
@@ -98,10 +100,13 @@ def kept_values(
     given = {*config.given_keys, *stored.get("given_keys", ())}
     lengths = given & {*resolve.LENGTH_KEYS}
     is_resized = any(today.get(key) != then.get(key) for key in lengths)
+    has_other_model = today.get("model.name") != then.get("model.name")
     if not is_named:
         given |= {*stored.get("maybe_given_keys", ())} - {_BUDGET}
         hashed = {key for key, value in stored["identity"].items() if identity.is_content(value)}
         compared = filter(identity.is_part, given - hashed - _NO_SETTINGS)
+        if "model.name" not in given and has_other_model:  # The identities will be compared.
+            compared = filter(lambda key: not key.startswith("model."), compared)
         if any(today.get(key) != then.get(key) for key in compared):
             return None
     keys = {key for key in {*today, *then} if identity.is_part(key)}
@@ -111,7 +116,7 @@ def kept_values(
         keys |= {"epochs", "env.steps"}
     if not is_resized or then.get("validation_interval") is None:  # None suits any length.
         keys.add("validation_interval")
-    if "model.name" in given and today.get("model.name") != then.get("model.name"):
+    if "model.name" in given and has_other_model:
         keys = {key for key in keys if not key.startswith("model.")}
     keys -= given | _NO_SETTINGS
     # No default names code, and a stored name must not be loaded unasked.

@@ -62,7 +62,8 @@ def _run(
     count = _folds(config)
     if not count:
         return run_job(prepare(config), restart)
-    run_identity = identify(config, prepare)
+    config = copy.deepcopy(config)
+    run_identity, config.experiment = _identity_and_experiment(config, prepare)
     if config.checkpoint_dir:
         parent = RunFolder(config.checkpoint_dir)
     else:
@@ -84,12 +85,16 @@ def _run(
 
 def identify(config: ConfigDict, prepare: Prepare = job.prepare) -> identity.Identity:
     """Loads the data, and returns the run's identity."""
+    return _identity_and_experiment(config, prepare)[0]
+
+
+def _identity_and_experiment(config: ConfigDict, prepare: Prepare) -> tuple[identity.Identity, str]:
     if not _folds(config):
         with contextlib.closing(prepare(config)) as prepared:
-            return prepared.identity
+            return prepared.identity, prepared.config.experiment
     with console.quietly():  # The first fold will log the same messages again.
-        first = identify(_of_fold(config, 0, None), prepare)
-    return {key: value for key, value in first.items() if key != "data.fold"}
+        first, experiment = _identity_and_experiment(_of_fold(config, 0, None), prepare)
+    return {key: value for key, value in first.items() if key != "data.fold"}, experiment
 
 
 def _folds(config: ConfigDict) -> int:

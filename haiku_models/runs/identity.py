@@ -29,7 +29,7 @@ _NOT_IDENTITY = frozenset(
         *("eval_batch_size", "eval_wait_seconds", "env.subprocesses", "env.workers"),
         *("profile_start", "profile_steps", "log_histograms"),
         # How the settings came about
-        *("given_keys", "defaults_budget"),
+        *("given_keys", "maybe_given_keys", "defaults_budget"),
         # How data is found and fed
         *("data.tfds_dir", "data.stream", "data.workers", "data.skip_corrupt", "parallelism"),
         *("data.processes", "fused_attention"),

@@ -19,25 +19,71 @@ from haiku_models import redaction
 from haiku_models.config import kwargs, resolve, values
 from haiku_models.runs import containers, trees
 
-# Format 1 does not record which keys the user gave. These are the keys whose defaults have changed
-# since, by `defaults_version` and by the start of the recipe's name. Any other key that differs
-# from today's default was the user's.
-_OPTIMIZER = tuple(f"optimizer.{key}" for key in ("name", "learning_rate", "weight_decay", "beta2"))
-_ENCODING = ("data.target_encoding", "data.target_limits")
-_AGENT = (
-    *("model.hidden_sizes", "model.activation", "model.norm", "optimizer.learning_rate"),
-    *("batch_size", "rollout_length", "minibatch_size", "discount", "normalize_"),
-    *("replay.", "ppo.", "dqn.", "sac.", "validation_", "test_episodes", "env.overlap"),
-    *("env.steps", "env.atari", "env.max_steps"),
-)
-_CHANGED_DEFAULTS: dict[int, dict[str, tuple[str, ...]]] = {
+# Format 1 does not record which keys the user gave. These are the values that were defaults and no
+# longer are, by `defaults_version`, by the start of the recipe's name, and by key. Any other value
+# that differs from today's default was the user's.
+_PLAIN_TARGETS = {"data.target_encoding": [None], "data.target_limits": [None]}
+_ADAMW: dict[str, list[Any]] = {"optimizer.name": ["adamw"], "optimizer.beta2": [0.99]}
+_FORMER_DEFAULTS: dict[int, dict[str, Mapping[str, list[Any]]]] = {
     1: {
-        "table_mlp": ("model.", "batch_size", "ema_decay", "nll_beta", *_OPTIMIZER, *_ENCODING),
-        "table_gln": _ENCODING,
-        "crystal_cgcnn": ("graph.merge_equivalent", "regression_loss", "batch_size", *_OPTIMIZER),
-        "rl_": _AGENT,
+        "table_gln": _PLAIN_TARGETS,
+        "table_mlp": {
+            **_PLAIN_TARGETS,
+            **_ADAMW,
+            "model.name": ["mlp_ensemble"],
+            "optimizer.learning_rate": [0.003],
+            "optimizer.weight_decay": [0.02],
+            "batch_size": [64],
+            "ema_decay": [None],
+            "nll_beta": [None],
+        },
+        "crystal_cgcnn": {
+            **_ADAMW,
+            "graph.merge_equivalent": [None],
+            "regression_loss": ["mae"],
+            "optimizer.learning_rate": [0.01],
+            "optimizer.weight_decay": [0.01],
+            "batch_size": [32],
+        },
+        "rl_": {
+            "env.steps": [20_000, 100_000, 200_000, 300_000, 500_000, 1_000_000, 4_000_000],
+            "env.overlap": [None],
+            "env.atari": [None],
+            "env.max_steps": [None],
+            "validation_interval": [None],
+            "validation_episodes": [32],
+            "test_episodes": [100],
+            "batch_size": [8, 16, 64],
+            "rollout_length": [32, 128],
+            "minibatch_size": [64, 128, 256, 1024],
+            "discount": [0.95, 0.99],
+            "normalize_observations": [True, False],
+            "normalize_rewards": [True],
+            "optimizer.learning_rate": [0.001, 0.002, 0.005],
+            "model.hidden_sizes": [[64, 64], [128, 128]],
+            "model.activation": ["tanh", "relu"],
+            "model.norm": [None],
+            "replay.capacity": [20_000, 100_000],
+            "replay.start": [1000],
+            "replay.updates": [16],
+            "ppo.epochs": [4],
+            "ppo.clip": [0.2],
+            "ppo.gae_lambda": [0.95],
+            "ppo.entropy_weight": [0.0, 0.01],
+            "ppo.log_std": [-0.5],
+            "pqn.epochs": [4],
+            "pqn.q_lambda": [0.8],
+            "pqn.final_epsilon": [0.05],
+            "pqn.exploration_fraction": [0.2],
+            "dqn.target_period": [4],
+            "dqn.final_epsilon": [0.05],
+            "dqn.exploration_fraction": [0.2],
+            "sac.tau": [0.005],
+            "sac.temperature": [1.0],
+        },
     },
 }
+_WHAT_IS_LEARNT = ("data.path", "data.target", "env.name")
 _FIRST_REPLAY_FIELDS = {"observation", "action", "reward", "next_observation", "terminated"}
 _IN_MEMORY = "in-memory data"
 _FIRST_SPANS = {
@@ -61,14 +107,16 @@ def config(stored: dict[str, Any]) -> dict[str, Any]:
         data["path"] = _IN_MEMORY  # It was read through a scratch file of that name.
     stored["identity"] = identity(stored["identity"])
     keys = resolve.short_keys(stored | {"identity": None})
-    changed = tuple(
-        prefix
-        for recipe, prefixes in _CHANGED_DEFAULTS.get(version, {}).items()
-        for prefix in prefixes
+    former_defaults = {
+        key
+        for recipe, defaults in _FORMER_DEFAULTS.get(version, {}).items()
         if stored["recipe"].startswith(recipe) or not resolve.is_bundled(stored["recipe"])
-    )
-    stored["given_keys"] = []
-    stored["maybe_given_keys"] = [key for key in keys if not key.startswith(changed)]
+        for key in defaults.keys() & keys.keys()
+        if keys[key] in defaults[key]
+    }
+    length = next((key for key in ("env.steps", "epochs") if keys.get(key)), "training_steps")
+    stored["given_keys"] = sorted({length, *_WHAT_IS_LEARNT} - former_defaults)
+    stored["maybe_given_keys"] = sorted(keys.keys() - former_defaults - {*resolve.LENGTH_KEYS})
     return redaction.settings(stored)
 
 

@@ -4,7 +4,7 @@ A run folder may be a stranger's, and its JSON may name any function with any ar
 `--trust_run_code`, the Python that a run names is loaded only if the user has vouched for it:
 
 - this user has trained a run that names the same code with the same arguments; or
-- it is a file of the user's, outside the run folder, with the content that the run was trained on.
+- a file of the user's defines it, lies outside the run folder, and is as the run was trained on.
 """
 
 import contextlib
@@ -80,7 +80,7 @@ class RunCode:
         """Refuses checkpoints that name classes, which restoring them would construct."""
         if self._is_trusted or _receipt(self._folder).exists():
             return
-        for file in self._folder.checkpoints.glob("latest/*/values.json"):
+        for file in self._folder.path.glob("**/checkpoints/latest/*/values.json"):
             if "class" in _keys_in(files.read_json(file)):
                 raise UsageError(
                     f"{file}: names Python classes, which resuming would construct. If you trust "
@@ -102,15 +102,16 @@ class RunCode:
         )
 
     def _was_trained_here(self, file: Path, stored_path: str) -> bool:
-        """Whether the run is where it was trained, beside the file that it was trained with."""
-        place = Path(self._config.get("checkpoint_dir") or "").expanduser().parts
-        is_unmoved = not place or self._folder.path.resolve().parts[-len(place) :] == place
-        return is_unmoved and stored_path == str(file.resolve()) and self._has_hash(_hash(file))
+        """Whether this user has trained the run with this very file, which is unchanged."""
+        is_same_file = stored_path == str(file.resolve()) and self._has_hash(_hash(file))
+        return is_same_file and _receipt(self._folder).exists()
 
     def _are_users_files(self, found: list[Path], name: str) -> bool:
         if not found or not all(sources.is_users(file.resolve()) for file in found):
             return False
         file = found[-1].resolve()
+        if sources.is_imported(file, name):  # The name may stand for any installed function.
+            return False
         return self._has_hash(_hash(file)) or self._has_hash(sources.hash_of(file, name))
 
     def _has_hash(self, digest: str) -> bool:

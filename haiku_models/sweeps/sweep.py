@@ -164,7 +164,11 @@ class Sweep:
                 continue
             flat = resolve.short_keys(config.to_dict())
             lengths = {key: flat.get(key) for key in ("training_steps", "epochs", "env.steps")}
-            search: dict[str, Any] = {"over": repr(self.space.axes), "search": self.space.search}
+            axes = {
+                key: redaction.HIDDEN if redaction.has_secret(axis, key) else axis
+                for key, axis in self.space.axes.items()
+            }
+            search: dict[str, Any] = {"over": repr(axes), "search": self.space.search}
             search |= self._other_files(self.space.values(number))
             search["seed"] = self.space.seed
             return redaction.settings(files.plain(of_trial | lengths | search))
@@ -206,8 +210,11 @@ class Sweep:
             stored = trial.folder.read_config()
             kept = continuing.kept_values(config, stored, is_named=bool(self._folder)) or {}
             self._stored_values = continuing.other_than_today(config, kept)
-            with _quiet_data_log():
-                self._identity = self._identify() if self._stored_values else today
+            try:
+                with _quiet_data_log():
+                    self._identity = self._identify() if self._stored_values else today
+            except UsageError:  # The stored values are another sweep's.
+                continue
             if self._is_in(folder):
                 self._folder = folder
                 continuing.announce(config, self._stored_values)

@@ -120,7 +120,7 @@ def _winner(
         best = next(t for t in ranked if t.folder.path in folders)
         lines = [comparison.text(), ""]
     flags = (f"--config.{k}={v}" for k, v in (best.values or {}).items() if k not in _REPEATS)
-    repeat = shlex.join([*command, *flags])
+    repeat = shlex.join(map(redaction.text, [*command, *flags]))
     with files.replacing(sweep / writing.WINNER) as file:
         file.write(repeat + "\n")
     comparison.write(sweep / "report.html", sweep.resolve().name, *writing.sweep_sections(sweep))

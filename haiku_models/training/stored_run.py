@@ -29,8 +29,7 @@ class StoredRun:
         self.folder = RunFolder(run)
         self.config = self.folder.read_config()
         self.identity = self.config.pop("identity")
-        for key in ("format_version", "maybe_given_keys"):
-            self.config.pop(key, None)
+        del self.config["format_version"]
         self.code = RunCode(self.folder, is_trusted=trust_run_code)
 
     @functools.cached_property

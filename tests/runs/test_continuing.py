@@ -9,12 +9,14 @@ import pytest
 import haiku_models as hm
 import stored_runs
 from haiku_models.cli.main import main
-from haiku_models.config import resolve
-from haiku_models.configs import table_gln
+from haiku_models.config import kwargs, resolve
+from haiku_models.configs import table_gln, table_mlp
 from haiku_models.errors import UsageError
+from haiku_models.experiments.table_gln import TableGLN
 from haiku_models.launch import continuing, job
-from haiku_models.runs import identity
+from haiku_models.runs import files, identity
 from haiku_models.sweeps.sweep import Sweep
+from haiku_models.training.stored_run import StoredRun
 from support import assert_same_bits, saved_experiment
 
 SMALL = {"data.path": "table.csv", "data.target": "price", "model.output_sizes": "3,2"}
@@ -26,6 +28,10 @@ def get_config():
     config.experiment_kwargs.config.batch_size = {}
     return config
 """
+
+
+class Renamed(TableGLN):
+    pass
 
 
 @pytest.fixture(autouse=True)
@@ -90,6 +96,23 @@ def test_what_a_config_file_sets_counts_as_given(monkeypatch):
     assert found("mine.py", SMALL)[0] != begun
 
 
+def test_every_value_of_a_copied_recipe_counts_as_given():
+    source = Path(table_gln.__file__).read_text()
+    Path("mine.py").write_text(source)
+    begun = begin("mine.py", SMALL)
+    assert found("mine.py", SMALL)[0] == begun
+    Path("mine.py").write_text(source.replace("=1.5", "=0.25").replace("= 1.5", "= 0.25"))
+    folder, settings = found("mine.py", SMALL)
+    assert folder != begun
+    assert settings.optimizer.learning_rate == 0.25
+
+
+def test_a_run_of_another_experiment_under_the_same_name_is_passed_over():
+    flags = {"training_steps": 4}
+    begun = begin(table_mlp.get_config(), flags)
+    assert found(table_gln.get_config(), flags)[0] != begun
+
+
 def test_a_recipes_argument_counts_as_given():
     today = resolve.resolve("video_s3d")
     stored = json.loads(json.dumps(resolve.resolve("video_s3d:full").to_dict())) | {"identity": {}}
@@ -106,16 +129,61 @@ def test_a_recipes_argument_counts_as_given():
 )
 @pytest.mark.parametrize("release", [stored_runs.FIRST, stored_runs.LATEST])
 def test_a_released_run_is_found_under_its_hash_by_its_command_alone(name, own_flag, release):
+    begun, recipe, flags = released_run(name, release)
+    assert found(recipe, flags)[0] == begun
+    assert found(recipe, flags | {"random_seed": 1})[0] != begun
+    del flags[own_flag]
+    assert found(recipe, flags)[0] != begun
+
+
+def released_run(name, release):
+    """Copies a stored run to its default folder, and returns that with the run's command."""
     stored_runs.copy_run(name, release)
     stored = json.loads(Path(name, "config.json").read_text())
     begun = Path("runs", f"{name}-{identity.short_hash(stored['identity'])}")
     shutil.copytree(name, begun)
     recipe, flags = stored_runs.command(name, release)
     del flags["checkpoint_dir"]
-    assert found(recipe, flags)[0] == begun
-    assert found(recipe, flags | {"random_seed": 1})[0] != begun
-    del flags[own_flag]
+    return begun, recipe, flags
+
+
+@pytest.mark.parametrize("flag", ["ema_decay", "model.hidden_sizes"])
+def test_a_users_value_is_not_taken_for_a_former_default(flag):
+    begun, recipe, flags = released_run("table_mlp", stored_runs.FIRST)
+    del flags[flag]
     assert found(recipe, flags)[0] != begun
+
+
+def test_resuming_a_released_run_does_not_make_it_the_run_of_other_commands():
+    begun, recipe, flags = released_run("table_gln", stored_runs.LATEST)
+    prepared = job.prepare(*continuing.from_run(StoredRun(str(begun)), {}))
+    prepared.folder.claim(prepared.config, prepared.identity, restart=False)
+    assert found(recipe, flags)[0] == begun
+    del flags["model.context_dim"]
+    assert found(recipe, flags)[0] != begun
+
+
+def test_a_released_run_goes_on_to_the_default_length_and_only_with_its_data():
+    stored_runs.copy_run("table_gln")
+    recipe, flags = stored_runs.command("table_gln")
+    del flags["training_steps"]
+    prepared = job.prepare(resolve.resolve(recipe, flags))
+    assert job.resumed(prepared).config.training_steps == 5000
+    with pytest.raises(UsageError, match="holds another run"):
+        found(recipe, {"checkpoint_dir": "table_gln"})
+
+
+def test_a_flag_leaves_the_stored_arguments_of_an_environment_as_they_were_given():
+    arguments = {"shape": (2, 3), "costs": {1: None}}
+    config = resolve.resolve("rl_ppo", {"env.kwargs": arguments}, by_rule=False)
+    resumed = resolve.from_stored(files.plain(config), {"training_steps": 2})
+    assert kwargs.exact(resumed.experiment_kwargs.config.env) == arguments
+
+
+def test_a_cross_validation_stores_the_experiment_that_was_given_in_python():
+    flags = SMALL | {"data.folds": 2, "training_steps": 1, "checkpoint_dir": "run"}
+    hm.train("table_gln", flags, experiment=Renamed, devices=1)
+    assert main(["train", "--resume=run", "--devices=1"]) == 0
 
 
 @pytest.mark.slow

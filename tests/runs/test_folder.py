@@ -178,7 +178,10 @@ def test_a_stored_run_reads_its_table_as_it_did_though_a_new_run_would_not():
     shutil.copy(STORED / "reread.csv", ".")
     fresh = job.prepare(resolve(*stored_runs.command("reread")))
     experiments = hm.load(STORED / "reread").experiment, fresh.experiment
-    assert [[feature.kind for feature in each.task.encoder.features] for each in experiments] == [
+    assert [
+        [feature.kind for feature in each.task.encoder.table_encoder.features]
+        for each in experiments
+    ] == [
         ["date", "number", "number", "category", "number"],
         ["date", "category", "date", "category", "category"],
     ]

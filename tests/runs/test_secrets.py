@@ -67,6 +67,7 @@ def test_a_key_is_secret_by_its_name_and_ordinary_settings_are_left_alone():
     assert not redaction.is_hidden(nested)
     public = {"obs_key": "pixels", "blank_token": "<blank>", "max_tokens": 10**6, "auth": True}
     public |= {"time_signature": "3/4", "token": None, "maze": ["***", "*.*"]}
+    public |= {"pool_token": "average", "model": {"cls_token": "Learned-2"}}
     assert redaction.settings(public) == public
     assert not redaction.has_secret(public)
 
@@ -104,7 +105,9 @@ def test_an_environment_gets_its_key_which_is_in_no_file_and_no_message(capsys, 
     assert main(["evaluate", run]) == 2
     assert main(["sample", run, key, header]) == 0
     assert main(["train", f"--resume={run}", key, header]) == 0
-    assert main(["sweep", *AGENT, key, "--over=discount=0.9"]) == 0
+    whole = f"--config.env.kwargs={{'api_key': '{KEY}'}}"
+    assert main(["sweep", *AGENT, whole, "--over=discount=0.9"]) == 0
+    assert main(["sweep", *AGENT, f"--over=env.kwargs.api_key={KEY}"]) == 0
     output = capsys.readouterr()
     assert "The service refuses ***" in output.err
     assert "--config.env.kwargs.api_key=VALUE" in output.err

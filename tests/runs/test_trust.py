@@ -1,5 +1,6 @@
 """What a run folder from elsewhere may import or call."""
 
+import hashlib
 import json
 import shutil
 import sys
@@ -10,6 +11,7 @@ import pytest
 import haiku_models as hm
 from haiku_models.cli.main import main
 from haiku_models.errors import UsageError
+from haiku_models.runs import identity
 
 AGENT = {
     **{"training_steps": 1, "batch_size": 2, "rollout_length": 2, "minibatch_size": 2},
@@ -98,6 +100,31 @@ def test_a_name_that_a_stranger_has_put_in_a_run_is_neither_imported_nor_called(
     with pytest.raises(UsageError, match="trust_run_code"):
         hm.load("run").evaluate()
     assert not Path("imported").exists()
+    assert not Path("called").exists()
+
+
+def with_hash_of(file):
+    """Makes the run claim that it was trained with a file, whose content its author knows."""
+    config = json.loads(Path("run/config.json").read_text())
+    config["identity"]["forged"] = identity.content(hashlib.sha256(file.read_bytes()).hexdigest())
+    Path("run/config.json").write_text(json.dumps(config | {"checkpoint_dir": None}))
+
+
+def test_a_file_that_came_with_the_run_needs_consent_though_its_place_was_guessed():
+    file = Path(shutil.move("script.py", "run")).resolve()
+    forge("env.name", f"{file}:call")
+    with_hash_of(file)
+    assert main(["evaluate", "run"]) == 2
+    assert not Path("imported").exists()
+
+
+@pytest.mark.parametrize("imported", ["mkdir", "*"])
+def test_a_function_that_a_users_file_only_imports_needs_consent(imported, capsys):
+    Path("known.py").write_text(f"from os import {imported}")
+    forge("env.name", "known.py:mkdir", {"path": "called"})
+    with_hash_of(Path("known.py"))
+    assert main(["evaluate", "run"]) == 2
+    assert "--trust_run_code" in capsys.readouterr().err
     assert not Path("called").exists()
 
 

@@ -171,7 +171,9 @@ def test_numbered_categories_stay_categories(houses):
     )
     settings = TABLE | {"model.name": "logistic_regression"}
     model = hm.load(hm.train("table_mlp", settings, data=frame, devices=1))
-    assert {f.name: f.kind for f in model.experiment.task.encoder.features}["age"] == "category"
+    assert {f.name: f.kind for f in model.experiment.task.encoder.table_encoder.features}[
+        "age"
+    ] == "category"
     assert set(model.predict(frame)["prediction"]) <= set(range(25))
     with pytest.raises(UsageError, match="was trained on data in memory"):
         model.evaluate()
