@@ -135,10 +135,11 @@ def test_the_own_optimiser_and_the_summaries_run():
 
 
 def test_the_new_loss_is_what_training_minimises():
-    names = {}
-    exec(block("architecture.md", "class LogCosh"), names)
-    settings = SMALL_MLP | {"regression_loss": "mse", "optimizer.learning_rate": 0.0}
-    experiment = job.prepare(resolve("table_mlp", settings), names["LogCosh"], 1).experiment
+    Path("log_cosh.py").write_text(block("architecture.md", "class LogCosh"))
+    (words,) = commands("architecture.md", "log_cosh.py")
+    flags = dict(word.removeprefix("--").removeprefix("config.").split("=") for word in words[1:])
+    settings = SMALL_MLP | flags | {"optimizer.learning_rate": 0.0}
+    experiment = job.prepare(resolve(settings.pop("config"), settings), None, 1).experiment
     program = advance(experiment, 1).trainer.program
     rows = program.examples(experiment.seeds[0], 0)
     weights = shared_state(experiment).weights
