@@ -1,5 +1,6 @@
 """Every test runs on four CPU devices, with implicit rank promotion and warnings as errors."""
 
+import atexit
 import collections
 import functools
 import gc
@@ -13,6 +14,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import threadpoolctl
+from jax._src import api
 
 import savings
 from haiku_models.hardware import backends
@@ -30,6 +32,7 @@ jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 savings.trace_quickly()
+atexit.unregister(api.clean_up)  # It would free a worker's programs one by one, for ten seconds.
 os.environ["OMP_NUM_THREADS"] = "1"  # The other core is busy, so a second thread would only spin.
 threadpoolctl.threadpool_limits(1)  # the same, for the libraries that are loaded already
 
