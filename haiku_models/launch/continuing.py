@@ -5,8 +5,8 @@ keeps its stored value, whatever today's default is. That holds after an upgrade
 that is made longer, whose defaults go by its length.
 """
 
-import contextlib
 import functools
+import json
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -55,6 +55,19 @@ def continued(
             return config
         return resolve.resolve(recipe, overrides, kept={_BUDGET: budget})
 
+    @functools.cache
+    def identity_with(kept_json: str) -> identity.Identity | None:
+        """Cached, as it loads the data. None if the values do not suit this command's model."""
+        try:
+            earlier = resolve.resolve(recipe, overrides, kept=json.loads(kept_json))
+            return runner.identify(earlier, prepare)
+        except UsageError:
+            return None
+
+    def has_identity(kept: Settings, stored_identity: identity.Identity) -> bool:
+        found = identity_with(json.dumps(kept, sort_keys=True))
+        return found is not None and not identity.differences(stored_identity, found)
+
     is_named = bool(config.checkpoint_dir)
     if is_named:
         folders = [folder for folder in [RunFolder(config.checkpoint_dir)] if folder.is_run()]
@@ -68,17 +81,10 @@ def continued(
             candidates.append((other_than_today(config, kept), kept, stored["identity"]))
     if not any(changed for changed, _, _ in candidates):
         return config
-    tried: list[tuple[Settings, identity.Identity]] = []
     for _, kept, stored_identity in sorted(candidates, key=lambda found: len(found[0])):
-        if not is_named:  # The data is loaded only once for each set of values.
-            if not any(values == kept for values, _ in tried):
-                with contextlib.suppress(UsageError):  # The values may be for another model.
-                    earlier = resolve.resolve(recipe, overrides, kept=kept)
-                    tried.append((kept, runner.identify(earlier, prepare)))
-            if all(identity.differences(stored_identity, found) for _, found in tried):
-                continue
-        announce(config, kept)
-        return resolve.resolve(recipe, overrides, kept=kept)
+        if is_named or has_identity(kept, stored_identity):
+            announce(config, kept)
+            return resolve.resolve(recipe, overrides, kept=kept)
     return config
 
 
@@ -159,13 +165,14 @@ def from_run(
     if trust.names_code(settings.get("env.name")) and not has_other_environment:
         name = (stored.preprocessing or {}).get("environment", settings.env.name)
         settings.env.name = Source(name, {}).found_by(stored.code.find).name
-    for key, value in resolve.short_keys(config.to_dict()).items():
+    values = resolve.short_keys(config.to_dict())
+    for key, value in values.items():
         require_secret(key, value)
-        if key == "data.path" and in_memory.was_in_memory(value):
-            raise UsageError(
-                f"{stored.folder.location}: was trained on data in memory, of which it keeps no "
-                "copy. Call haiku_models.train with that data again."
-            )
+    if in_memory.was_in_memory(values.get("data.path")):
+        raise UsageError(
+            f"{stored.folder.location}: was trained on data in memory, of which it keeps no "
+            "copy. Call haiku_models.train with that data again."
+        )
     return config, experiment_class or stored_class
 
 
