@@ -4,7 +4,8 @@
 
     jax.pmap(vmap over seeds(fori_loop over steps(update)), donate_argnums=<the state>)
 
-An experiment calls its parts, and gives them values and functions. No part calls back into it.
+An experiment calls its parts, and gives them values and functions. Only a task gets the experiment
+itself, as a `Runner`: the settings, and how to run the model.
 """
 
 import copy
