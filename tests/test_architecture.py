@@ -51,7 +51,7 @@ def test_every_hook_in_the_manual_is_a_documented_method():
 def test_only_the_migration_knows_of_earlier_releases():
     files = [*SOURCE.rglob("*.py"), *ROOT.glob("configs/*.py"), *ROOT.glob("experiments/*.py")]
     pattern = re.compile(r"defaults_version|format.1\b|(first|earlier) release", re.IGNORECASE)
-    assert [file.name for file in files if pattern.search(file.read_text())] == ["migrate.py"]
+    assert {file.parent.name for file in files if pattern.search(file.read_text())} == {"migrate"}
 
 
 _written = []  # An audit hook cannot be removed, so it records only while this has a list in it.
