@@ -22,9 +22,13 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.change(lambda: self.server.objects.pop(self.key, None))
 
     def do_GET(self):
+        if self.server.is_busy(self):
+            return self.answer(503, b"<Error><Code>ServiceUnavailable</Code></Error>")
+        content = None if "list-type" in self.query else self.server.objects.get(self.key)
+        if content is None and not self.server.may_list:
+            return self.answer(403, b"<Error><Code>AccessDenied</Code></Error>")
         if "list-type" in self.query:
             return self.answer(200, self.listing().encode())
-        content = self.server.objects.get(self.key)
         if content is None:
             return self.answer(404, b"<Error><Code>NoSuchKey</Code></Error>")
         return self.answer(200, content, ETag=tag(content), **{"Last-Modified": DATE})
@@ -40,6 +44,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         return dict(parse.parse_qsl(parse.urlsplit(self.path).query))
 
     def change(self, apply):
+        if self.server.is_busy(self):
+            return self.answer(503, b"<Error><Code>ServiceUnavailable</Code></Error>")
         if self.server.is_read_only:
             return self.answer(403, b"<Error><Code>AccessDenied</Code></Error>")
         apply()
@@ -73,11 +79,17 @@ def tag(content):
     return f'"{hashlib.md5(content).hexdigest()}"'
 
 
+def reset(server):
+    """Empties the bucket. `is_busy` is given each request, and says whether it gets a 503."""
+    server.objects, server.history, server.is_read_only, server.may_list = {}, [], False, True
+    server.is_busy = lambda request: False
+
+
 @contextlib.contextmanager
 def serving():
     """Yields the server. It has its `objects` by key, and their `history` after each change."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.objects, server.history, server.is_read_only = {}, [], False
+        reset(server)
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.variables = {
             "AWS_ENDPOINT_URL": server.url,
@@ -85,6 +97,7 @@ def serving():
             "AWS_SECRET_ACCESS_KEY": "none",
             "AWS_DEFAULT_REGION": "us-east-1",
             "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_MAX_ATTEMPTS": "1",  # botocore would pause for up to a second.
             "NO_PROXY": "127.0.0.1",
         }
         threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -1,5 +1,6 @@
 """Runs and data at URLs, against a stand-in server."""
 
+import itertools
 import shutil
 import sys
 from pathlib import Path
@@ -19,6 +20,7 @@ from haiku_models.launch import job
 from haiku_models.runs import mirror
 from haiku_models.runs.folder import RunFolder
 from haiku_models.runs.store import Series
+from haiku_models.stores import retries
 from support import SMALL_MLP, assert_same_bits, saved_experiment, toy_config
 
 RUN = "s3://bucket/my run"
@@ -34,7 +36,8 @@ def server():
 def bucket(server, monkeypatch):
     for name, value in server.variables.items():
         monkeypatch.setenv(name, value)
-    server.objects, server.history, server.is_read_only = {}, [], False
+    buckets.reset(server)
+    monkeypatch.setattr(retries, "FIRST_PAUSE_SECONDS", 0.001)
     yield server
     assert not [path for path in Path().iterdir() if path.name.endswith(":")]
 
@@ -87,6 +90,78 @@ def test_another_run_there_is_refused_or_set_aside(bucket):
     assert bucket.objects["my run/result.json"] != before["my run/result.json"]
     since = bucket.history[bucket.history.index(before) :]
     assert all(before["my run/result.json"] in objects.values() for objects in since)
+
+
+def busy_from(bucket, key):
+    """Has the store fail from the first upload of `key` on."""
+    seen = []
+
+    def is_busy(request):
+        seen.append(request.command == "PUT" and key in request.key)
+        return any(seen)
+
+    bucket.is_busy = is_busy
+
+
+@pytest.mark.slow
+def test_no_work_is_lost_to_a_store_that_is_busy_now_and_then_or_for_good(bucket, monkeypatch):
+    whole = train("whole")
+    turns = itertools.cycle([True, True, False, False, False])
+    bucket.is_busy = lambda request: next(turns)
+    assert train("s3://bucket/flaky") == whole
+    assert bucket.objects["flaky/metrics.jsonl"] == Path("whole/metrics.jsonl").read_bytes()
+
+    monkeypatch.setattr(retries, "PATIENCE_SECONDS", 0)
+    busy_from(bucket, "latest/20")
+    with pytest.raises(RunError, match=r"HTTP 503.*The run is kept in"):
+        train()
+    assert "my run/result.json" not in bucket.objects
+    bucket.is_busy = lambda request: False
+    bucket.objects["my run/notes.txt"] = b"mine"
+    rows = []
+    saves = {"checkpoint_interval_type": "steps", "save_checkpoint_interval": 10}
+    config = toy_config(checkpoint_dir=RUN, **saves)
+    assert hm.train(config, devices=1, callbacks=[lambda *row: rows.append(row)]) == whole
+    assert [step for step, _ in rows] == [30]  # the test: no step was taken again
+    assert {key.split("/")[3] for key in bucket.objects if "run/checkpoints/latest" in key} == {
+        "20",
+        "30",
+    }
+    assert bucket.objects["my run/notes.txt"] == b"mine"
+    shutil.rmtree(stores.cache_folder())
+    assert_same_bits(saved_experiment(RunFolder(RUN).path), saved_experiment("whole"))
+
+
+def test_work_that_was_never_uploaded_is_set_aside_once_another_machine_has_trained(bucket):
+    first = mirror.Mirror(stores.Store(RUN), Path("here/run"))
+    first.upload()
+    first.path.mkdir()
+    (first.path / "result.json").write_text("here")
+    other = mirror.Mirror(stores.Store(RUN), Path("there/run"))
+    other.path.mkdir()
+    (other.path / "result.json").write_text("there")
+    other.upload()
+    mirror.Mirror(stores.Store(RUN), first.path).upload()
+    assert bucket.objects["my run/result.json"] == b"there"
+    assert [file.read_text() for file in Path("here").glob("not-uploaded-*/*")] == ["here"]
+
+
+def test_a_folder_is_copied_whole_from_a_store_that_often_fails(bucket):
+    bucket.objects = {f"d/{number}": bytes([number]) for number in range(12)}
+    turns = itertools.cycle([True, False, False])
+    bucket.is_busy = lambda request: next(turns)
+    copy = stores.local("s3://bucket/d")
+    assert {f"d/{file.name}": file.read_bytes() for file in copy.iterdir()} == bucket.objects
+
+
+def test_one_file_needs_no_leave_to_list(bucket, caplog):
+    bucket.objects, bucket.may_list = {"d/t.csv": b"1"}, False
+    assert stores.local("s3://bucket/d/t.csv").read_bytes() == b"1"
+    bucket.objects["d/t.csv"] = b"2"
+    assert stores.local("s3://bucket/d/t.csv").read_bytes() == b"2"
+    assert not stores.beside("s3://bucket/d/t.csv", "config.json").exists()
+    with pytest.raises(UsageError, match=r"s3://bucket/d: could not be read \(HTTP 403"):
+        stores.local("s3://bucket/d")
 
 
 def test_a_users_own_files_there_are_never_touched(bucket):
