@@ -9,8 +9,10 @@ import json
 import os
 import re
 import signal
+import socket
 import sys
 import time
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +30,8 @@ _SIGNS_OF_LOSS = re.compile(
     "gloo|coordination|distributed service|remote process exited|closed by remote", re.IGNORECASE
 )
 _CHUNK_BYTES = 2**24
+_MPIRUN_JOB = re.compile(r"(prterun|prte|mpirun|mpiexec)-(?P<host>.+)-\d+@\d+")  # NAME-HOST-PID@N
+_FIRST_PORT, _PORTS = 61440, 4096  # as JAX chooses for other clusters
 
 
 def join(
@@ -42,6 +46,13 @@ def join(
     if has_joined():
         return
     options: dict[str, Any] = {"heartbeat_timeout_seconds": SILENT_SECONDS}
+    if "OMPI_COMM_WORLD_RANK" in os.environ and "OMPI_MCA_orte_hnp_uri" not in os.environ:
+        options["cluster_detection_method"] = (
+            "deactivate"  # JAX misses Open MPI 5, or needs mpi4py.
+        )
+        coordinator = coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS") or mpirun_address()
+        processes = int(os.environ["OMPI_COMM_WORLD_SIZE"]) if processes is None else processes
+        process = int(os.environ["OMPI_COMM_WORLD_RANK"]) if process is None else process
     if coordinator is not None:
         host, _, port = coordinator.rpartition(":")
         is_address = bool(host) and port.isdecimal() and int(port) < 2**16
@@ -66,6 +77,29 @@ def join(
         ) from error
     except RuntimeError as error:
         raise RunError(f"This process could not join the others: {error}") from error
+
+
+def mpirun_address() -> str:
+    """Where rank 0 of an Open MPI 5 job listens: on mpirun's host, at the job's own port."""
+    given = os.environ
+    job = given.get("PMIX_NAMESPACE", "")
+    port = given.get("JAX_COORDINATOR_PORT") or _FIRST_PORT + zlib.crc32(job.encode()) % _PORTS
+    if given.get("OMPI_COMM_WORLD_LOCAL_SIZE") == given["OMPI_COMM_WORLD_SIZE"]:
+        return f"127.0.0.1:{port}"
+    launcher = _MPIRUN_JOB.fullmatch(job)
+    if launcher is None or (
+        given["OMPI_COMM_WORLD_RANK"] == "0" and not _is_here(launcher["host"])
+    ):
+        raise UsageError(
+            f"--distributed: the Open MPI job {job!r} was not launched on the host of rank 0, so "
+            "the other ranks cannot find that host. Add --coordinator=HOST:PORT, with its name."
+        )
+    return f"{launcher['host']}:{port}"
+
+
+def _is_here(host: str) -> bool:
+    names = socket.gethostname(), os.environ.get("PMIX_HOSTNAME", "")
+    return host.partition(".")[0] in (name.partition(".")[0] for name in names)
 
 
 def has_joined() -> bool:

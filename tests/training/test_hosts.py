@@ -9,6 +9,7 @@ import pytest
 
 import kinds
 from haiku_models.cli.main import main
+from haiku_models.errors import UsageError
 from haiku_models.hardware import hosts
 from processes import Launch, newest, on_hosts
 from support import assert_close, assert_same_bits, metric_rows, saved_experiment
@@ -123,3 +124,28 @@ def test_slurms_tasks_join_only_when_asked_and_must_have_one_config():
         assert "Process 1 was launched otherwise than process 0" in own.done(2).stderr
         assert "random_seed: 0 there, 1 here" in own.stderr
     assert "on 1 CPU device." in Launch(*TRAIN, **tasks[1]).done().stderr
+
+
+def test_open_mpi_5s_ranks_find_each_other():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        job = {"JAX_COORDINATOR_PORT": str(free.getsockname()[1])}
+    job |= {"PMIX_NAMESPACE": "prterun-node-1-7@1", "OMPI_VERSION": "5.0.11"}
+    job |= {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
+    ranks = [job | {"OMPI_COMM_WORLD_RANK": k, "OMPI_COMM_WORLD_LOCAL_RANK": k} for k in "01"]
+    words = [[*TRAIN, "--distributed", f"--config.random_seed={k}"] for k in "01"]
+    for own in [Launch(*given, **rank) for given, rank in zip(words, ranks, strict=True)]:
+        assert "random_seed: 0 there, 1 here" in own.done(2).stderr
+
+
+def test_on_several_hosts_open_mpi_5s_ranks_meet_where_mpirun_was_launched(monkeypatch):
+    def address(rank, host):
+        job = {"PMIX_NAMESPACE": "prterun-node-1-7@1", "OMPI_COMM_WORLD_RANK": rank}
+        job |= {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_SIZE": "1"}
+        for name, value in (job | {"PMIX_HOSTNAME": host}).items():
+            monkeypatch.setenv(name, value)
+        return hosts.mpirun_address()
+
+    assert address("0", "node-1.cluster") == address("1", "node-2")
+    assert address("1", "node-2").partition(":")[0] == "node-1"
+    with pytest.raises(UsageError, match="Add --coordinator"):
+        address("0", "node-2")
