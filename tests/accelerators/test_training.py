@@ -4,12 +4,14 @@ import concurrent.futures
 import http.server
 import threading
 import time
+from pathlib import Path
 
 import haiku as hk
 import huggingface_hub.constants
 import jax
 import numpy as np
 import pytest
+from jax._src.cudnn import fused_attention_stablehlo
 
 import haiku_models
 import pictures
@@ -119,6 +121,7 @@ def test_the_hub_is_asked_for_a_revision_and_offline_not_at_all(name, revision, 
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", "hub")
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
         for is_offline in (False, True):
             monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", is_offline)
             with pytest.raises(UsageError, match="could not be fetched"):
@@ -126,6 +129,39 @@ def test_the_hub_is_asked_for_a_revision_and_offline_not_at_all(name, revision, 
         server.shutdown()
     (path,) = asked
     assert path.startswith(f"/{name.partition('@')[0]}/{revision}")
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({}, None),
+        (
+            {"model.emb_dim": 272},
+            "in training, with heads of width 136. The head dim must be <= 128",
+        ),
+        (
+            {"eval_memory_length": 9},
+            "in evaluation, with heads of width 8. The lengths must be even",
+        ),
+    ],
+)
+def test_fused_attention_says_what_cudnn_refuses(settings, said, monkeypatch, caplog):
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(fused_attention_stablehlo, "check_compute_capability", lambda _: False)
+    monkeypatch.setattr(
+        fused_attention_stablehlo, "is_cuda_compute_capability_equal", lambda _: False
+    )
+    Path("book.txt").write_text("so it goes. " * 999)
+    given = {"data.path": "book.txt", "fused_attention": True, "precision": "bfloat16"}
+    given |= {
+        "model.emb_dim": 16,
+        "model.num_heads": 2,
+        "model.num_layers": 1,
+        "sequence_length": 6,
+    }
+    job.prepare(resolve("text_transformer_xl", given | settings), device_count=1)
+    warnings = [text for text in caplog.messages if text.startswith("fused_attention")]
+    assert [said in text for text in warnings] == ([True] if said else [])
 
 
 def test_fused_attention_is_refused_where_it_would_not_be_used():

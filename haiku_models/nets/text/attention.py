@@ -11,11 +11,14 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from haiku_models.nets import platforms, products
 from haiku_models.nets.dropout import hashed_dropout
 
 _HIDDEN_BIAS = -30_000.0  # It fits float16, and cuDNN is inexact with much larger biases.
+_BY_XLA = functools.partial(jax.nn.dot_product_attention, scale=1.0, implementation="xla")
+_BY_CUDNN = functools.partial(_BY_XLA, implementation="cudnn")
 
 
 class Shared(NamedTuple):
@@ -98,21 +101,28 @@ class RelativeAttention(hk.Module):
         return hashed_dropout(rate, products.matmul(values, weights("output", x)))
 
 
+def cudnn_refusal(steps: int, keys: int, heads: int, width: int, dtype: DTypeLike) -> str | None:
+    """Says why cuDNN has no kernel here for T, K, H and W of these sizes, if it has none."""
+    if steps % 2 or keys % 2:  # JAX would tell only when it takes the gradient.
+        return f"The lengths must be even, but there are {steps} queries and {keys} keys."
+    of_keys = (1, keys, heads, width)
+    shapes = (1, steps, heads, width), of_keys, of_keys, (1, heads, steps, keys)
+    try:
+        jax.eval_shape(_BY_CUDNN, *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes))
+    except (RuntimeError, NotImplementedError) as error:
+        return str(error).partition("\n")[0]
+    return None
+
+
 def _fused(queries: jax.Array, keys: jax.Array, values: jax.Array, bias: jax.Array) -> jax.Array:
     """Attends with [B, T or K, H, W] and a `bias` [B, H, T, K], in cuDNN's kernel where it can.
 
     That kernel stores neither the logits nor the weights, and gives the bias its gradient.
     """
     given = queries, keys, values, bias
-    plain = functools.partial(jax.nn.dot_product_attention, scale=1.0, implementation="xla")
-    by_cudnn = functools.partial(plain, implementation="cudnn")
-    if queries.shape[1] % 2 or keys.shape[1] % 2:  # cuDNN refuses odd sizes in the gradient.
-        return plain(*given)
-    try:
-        jax.eval_shape(by_cudnn, *given)
-    except (RuntimeError, NotImplementedError):  # No cuDNN, or none for these dtypes.
-        return plain(*given)
-    return jax.lax.platform_dependent(*given, cuda=by_cudnn, default=plain)
+    if cudnn_refusal(queries.shape[1], *keys.shape[1:], queries.dtype):
+        return _BY_XLA(*given)
+    return jax.lax.platform_dependent(*given, cuda=_BY_CUDNN, default=_BY_XLA)
 
 
 def _by_key(by_distance: jax.Array) -> jax.Array:

@@ -48,7 +48,7 @@ class TransformerXL(hk.Module):
       remat: whether to compute each block again in the backward pass, to save memory.
       fused_attention: whether attention is one cuDNN kernel. That needs an NVIDIA GPU, half
         precision, heads whose width is a multiple of 8, an even T and M, no `dropout_attn_prob` and
-        no extra inputs. It changes nothing else.
+        no extra inputs. `attention.cudnn_refusal` tells. Otherwise XLA computes the same.
     """
 
     def __init__(

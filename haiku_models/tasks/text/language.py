@@ -9,6 +9,7 @@ Axes: B rows, S segments, T tokens of a segment, N texts, V words.
 import abc
 import collections
 import functools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -20,6 +21,7 @@ from haiku_models.data.text.spec import TextSpec
 from haiku_models.data.text.vocabulary import PADDING, UNKNOWN, Vocabulary
 from haiku_models.errors import UsageError, require
 from haiku_models.nets import registry
+from haiku_models.nets.text import attention
 from haiku_models.runs import files
 from haiku_models.tasks.text import vocabularies
 from haiku_models.tasks.text.writing import Options, Writer
@@ -28,6 +30,8 @@ from haiku_models.training.batches import TrainingSet
 from haiku_models.training.selection import Checkpoints
 from haiku_models.training.state import PyTree, Weights
 from haiku_models.training.task import Runner, Task
+
+logger = logging.getLogger(__name__)
 
 MAX_LENGTH = 2**14
 _MOST_TOKENS_ON_DEVICES = 2**26
@@ -121,6 +125,8 @@ class LanguageTask(Task, abc.ABC):
     def check_model(self, weight_shapes: Callable[[], Weights]) -> None:
         shapes = weight_shapes()  # A model that cannot be built is refused too.
         super().check_model(lambda: shapes)
+        if self.config.get("fused_attention"):
+            _warn_if_unfused(self.config)
 
     # What is fitted.
 
@@ -287,3 +293,18 @@ def _require_fusable(config: Any) -> None:
     unmet = [need for need, holds in needs.items() if not holds]
     if unmet:
         raise UsageError(f"fused_attention: needs {', and '.join(unmet)}. Set that, or unset it.")
+
+
+def _warn_if_unfused(config: Any) -> None:
+    """Which heads cuDNN takes depends on the GPU, and a run may move to another when it resumes."""
+    steps, heads = config.sequence_length, config.model.num_heads
+    width = config.model.emb_dim // heads
+    memories = {"training": config.memory_length, "evaluation": config.eval_memory_length}
+    for part, memory in memories.items():
+        if cause := attention.cudnn_refusal(steps, memory + steps, heads, width, config.precision):
+            logger.warning(
+                "fused_attention: cuDNN's kernel is not used in %s, with heads of width %d. %s "
+                "XLA computes the same, in more time and memory.",
+                *(part, width, cause),
+            )
+            return
