@@ -1,5 +1,6 @@
 """optax optimisers by name, with clipping, and weight decay that spares biases and norms."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,11 +10,8 @@ from ml_collections import ConfigDict
 
 from haiku_models.config import optax_names
 from haiku_models.errors import UsageError, check_choice, require
+from haiku_models.nets import parameters
 from haiku_models.training.state import PyTree
-
-_NO_DECAY_NAMES = frozenset(
-    {"b", "bias", "offset", "scale", "threshold", "frequencies", "r_w_bias", "r_r_bias", "w_logvar"}
-)
 
 _SHARED_KEYS = ("learning_rate", "weight_decay", "momentum", "beta2")
 
@@ -141,12 +139,16 @@ def _by_signature(
     """Calls one of optax's functions, with the shared keys under the names that it takes."""
     names = optax_names.parameters(function)
     is_rmsprop = optimizer.name == "rmsprop"  # Ours has no momentum, and calls its decay beta2.
+    axes_argument = optimizer.get("by_layer") and optax_names.AXES_ARGUMENTS.get(optimizer.name)
+    # Without a mask, optax would decay biases too. Muon would decay only its matrices.
+    can_decay = "weight_decay" in names and not {"mask", "weight_decay_mask"}.isdisjoint(names)
+    decays_itself = can_decay and not axes_argument
     shared = {
         optax_names.rate_argument(function): learning_rate,
         "b1": optimizer.momentum,
         "momentum": None if is_rmsprop else optimizer.momentum,
         "decay" if is_rmsprop else "b2": optimizer.beta2,
-        "weight_decay": optimizer.weight_decay,
+        "weight_decay": optimizer.weight_decay if decays_itself else 0.0,
         "mask": decay_mask,
         "weight_decay_mask": decay_mask,
         "trust_ratio_mask": decay_mask,
@@ -154,8 +156,12 @@ def _by_signature(
     usable = {
         str(key): value for key, value in shared.items() if key in names and value is not None
     }
-    made = function(**usable | dict(arguments))
-    if "weight_decay" in names or not optimizer.weight_decay:
+    make = functools.partial(function, **usable | dict(arguments))
+    made = make()
+    if axes_argument:
+        axes = functools.partial(optax_names.axes_for, optimizer.name)
+        made = parameters.by_matrices(lambda matrices: make(**{axes_argument: axes(matrices)}))
+    if decays_itself or not optimizer.weight_decay:
         return [made]
     if optimizer.name in ("sgd", "nesterov"):
         return [_decay(hyper), made]
@@ -164,6 +170,4 @@ def _by_signature(
 
 def decay_mask(params: PyTree) -> PyTree:
     """Marks the Haiku parameters that decay: matrices and kernels, but no bias or norm."""
-    return jax.tree.map_with_path(
-        lambda path, value: value.ndim > 1 and path[-1].key not in _NO_DECAY_NAMES, params
-    )
+    return jax.tree.map_with_path(parameters.is_weight, params)
