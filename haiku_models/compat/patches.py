@@ -7,7 +7,7 @@ import sys
 import threading
 import types
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,8 @@ import jaxline
 import numpy as np
 from absl import flags
 from haiku._src import dot
-from jax._src import xla_bridge
+from jax._src import pmap, xla_bridge
+from jax._src.interpreters import partial_eval
 from jax.extend import core
 from jaxline import utils
 from ml_collections import ConfigDict
@@ -23,8 +24,10 @@ from ml_collections import ConfigDict
 from haiku_models.compat import legacy
 
 _jaxline_save = utils.InMemoryCheckpointer.save
+_jaxline_rendezvous = utils.rendezvous
 _jax_clip = jax.numpy.clip
 
+_MOST_TRACES = 4096  # as in most of JAX's other caches
 _MIRRORED = -1  # the id of an in-memory checkpoint that the launcher, not a script, has set
 
 
@@ -33,6 +36,7 @@ def apply() -> None:
     utils.bcast_local_devices = _bcast_local_devices
     utils._device_put_sharded = put_sharded
     utils.InMemoryCheckpointer.save = _save_in_memory
+    utils.rendezvous = _rendezvous
     if not flags.FLAGS.is_parsed():  # jaxline reads its own flags, which absl refuses until then.
         flags.FLAGS.mark_as_parsed()
 
@@ -57,6 +61,27 @@ def restore_legacy_names() -> None:
 def jax_has_started() -> bool:
     """Whether it is too late to set XLA's flags."""
     return xla_bridge.backends_are_initialized()
+
+
+def forget_pmap(function: Callable[..., Any]) -> None:
+    """Frees what `jax.pmap(function)` has compiled, and with it all that `function` refers to.
+
+    pmap's cache holds its keys weakly, but each value refers to its key, so no entry ever leaves.
+    """
+    cache = getattr(pmap, "_cached_shard_map", None)
+    for name in ("evict_function", "evict_weakref"):  # in JAX 0.10, and in 0.12
+        if hasattr(cache, name):
+            getattr(cache, name)(function)
+
+
+def bound_traces() -> None:
+    """Empties JAX's cache of traced functions if it has grown large, as it has no limit itself.
+
+    Each model of a new shape adds 3 MB for `jax.numpy`'s functions. Compiled programs stay.
+    """
+    with contextlib.suppress(AttributeError):  # Another release of JAX caches otherwise.
+        if partial_eval.trace_to_jaxpr.cache_info().currsize > _MOST_TRACES:
+            partial_eval.trace_to_jaxpr.cache_clear()
 
 
 def host_step(global_step: Any) -> int:
@@ -112,6 +137,12 @@ def _bcast_local_devices(tree: Any) -> Any:
         return jax.numpy.broadcast_to(leaf, (len(devices), *np.shape(leaf)))
 
     return put_sharded(jax.tree.map(repeat, tree), devices)
+
+
+def _rendezvous() -> None:
+    """A lone host waits for nobody. jaxline would compile a `pmap` for it, which is never freed."""
+    if jax.process_count() > 1:
+        _jaxline_rendezvous()
 
 
 def _save_in_memory(self: Any, ckpt_series: str) -> None:

@@ -31,6 +31,7 @@ _DETERMINISTIC = (
 )
 _NO_DRIVER_MESSAGES = re.compile(rb"cudart_stub|absl::InitializeLog")
 _YNNPACK = "--xla_cpu_experimental_ynn_fusion_type"
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 MOST_COMPILED_BYTES = 2 * 10**9
 ADVICE = "`haiku-models doctor` looks for the cause; to run on the CPU, give --platform=cpu."
 
@@ -74,7 +75,6 @@ def start(cpu_devices: int | None = None, platform: str | None = None) -> Sequen
             platform = value.split(",")[0]
             asked = f"{setting.upper()}={value}"
 
-    keep_freed_memory(platform)
     try:
         with quietly():
             devices = jax.local_devices()
@@ -108,9 +108,26 @@ def without_driver() -> Iterator[None]:
             os.write(2, b"".join(line for line in captured if not _NO_DRIVER_MESSAGES.search(line)))
 
 
+@contextlib.contextmanager
+def variables_restored() -> Iterator[None]:
+    """Undoes what this module sets in the environment, which JAX reads only as it starts.
+
+    A library call starts JAX in here, so that the caller's later processes inherit nothing.
+    """
+    before = {name: os.environ.get(name) for name in ("XLA_FLAGS", _PREALLOCATE)}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
 def share_memory() -> None:
     """Has JAX take a GPU's memory as it needs it, and not most of it at the start."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault(_PREALLOCATE, "false")
 
 
 def host_memory() -> int:
@@ -198,8 +215,10 @@ def keep_freed_memory(platform: str | None = None) -> None:
     """Has glibc reuse large blocks, if JAX will compute on the CPU. Call it before threads start.
 
     There XLA allocates a step's scratch memory anew at every dispatch, and the kernel would map and
-    zero it each time: a quarter of a ResNet's step. A thread that started earlier keeps its arena,
-    where that would still happen. A user's own settings are left alone.
+    zero it each time: up to a quarter of a ResNet's step. A thread that started earlier keeps its
+    arena, where that would still happen. A user's own settings are left alone.
+
+    Only a command may call this: glibc has no way to undo it.
     """
     is_cpu = platform == "cpu" or (platform is None and not _may_have_accelerator())
     chosen = "GLIBC_TUNABLES" in os.environ or any(key.startswith("MALLOC_") for key in os.environ)

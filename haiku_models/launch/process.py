@@ -30,6 +30,9 @@ def start(arguments: argparse.Namespace) -> None:
         patches.restore_legacy_names()
     for name in ("jaxline_post_mortem", "jaxline_disable_pmap_jit"):
         absl.FLAGS[name].value = bool(asked.get(name))
+    backends.keep_freed_memory(asked.get("platform"))
+    if not patches.jax_has_started():  # Here the flag stays, and environment.json records it.
+        backends.choose_convolutions()
     if asked.get("deterministic"):
         backends.make_deterministic(has_started=patches.jax_has_started())
 

@@ -54,9 +54,13 @@ def _run(
 ) -> Finished:
     def run_job(prepared: job.Job, restart: bool) -> Finished:
         prepared = prepared if restart else job.resumed(prepared)
-        result = modes.run(prepared, mode, restart=restart, stop=stop)
-        if hosts.is_chief() and not mode.startswith("eval"):
-            _report(prepared.folder, prepared.experiment)
+        try:
+            result = modes.run(prepared, mode, restart=restart, stop=stop)
+            if hosts.is_chief() and not mode.startswith("eval"):
+                _report(prepared.folder, prepared.experiment)
+        finally:
+            if prepared.experiment is not None:
+                prepared.experiment.devices.release()
         return Finished(prepared.folder.location, result)
 
     count = _folds(config)

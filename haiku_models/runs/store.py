@@ -52,7 +52,6 @@ class Series:
         self._upload = upload
         self.path = path
         self._keep = keep
-        self._worker = concurrent.futures.ThreadPoolExecutor(1, "checkpoint-writer")
         self._pending: concurrent.futures.Future[None] | None = None
         self._verified_step: int | None = None  # the last step that this object wrote or verified
 
@@ -68,7 +67,9 @@ class Series:
         self.wait()
         if step != self._verified_step:
             _library()  # Threads that import at once may each see the other's modules half made.
-            self._pending = self._worker.submit(self._write, step, tree)
+            writer = concurrent.futures.ThreadPoolExecutor(1, "checkpoint-writer")
+            self._pending = writer.submit(self._write, step, tree)
+            writer.shutdown(wait=False)  # The thread ends with the save.
 
     def outdate(self) -> None:
         """Lets the next save replace the newest checkpoint, even at the same step."""

@@ -23,9 +23,10 @@ def request(count: int | None, platform: str | None = None) -> Sequence[Any]:
     It refuses to go on if `platform`, or the one that JAX_PLATFORMS names, is not usable.
     """
     require(count is None or count >= 1, "--devices", "1 or more", count)
-    if not patches.jax_has_started():
-        backends.choose_convolutions()
-    available = backends.start(count if count and count <= MAX_CPU_DEVICES else None, platform)
+    with backends.variables_restored():
+        if not patches.jax_has_started():
+            backends.choose_convolutions()
+        available = backends.start(count if count and count <= MAX_CPU_DEVICES else None, platform)
     if count is not None and count > len(available):
         kind = available[0].platform.upper()
         message = f"--devices={count}: found only {counted(len(available), f'{kind} device')}."
@@ -78,6 +79,7 @@ class Devices:
         mesh = jax.sharding.Mesh(np.array(self._local), (AXIS,))
         self._split = jax.NamedSharding(mesh, jax.P(AXIS))
         self._whole = jax.NamedSharding(mesh, jax.P())
+        self._mapped: list[Callable[..., Any]] = []
 
     @classmethod
     def for_batch(
@@ -119,8 +121,15 @@ class Devices:
         return slice(start, start + size)
 
     def pmap(self, function: Callable[..., Any], **options: Any) -> Any:
-        """`jax.pmap` over these devices."""
+        """`jax.pmap` over these devices. JAX keeps `function` in memory until `release`."""
+        self._mapped.append(function)
         return jax.pmap(function, axis_name=AXIS, devices=self.list, **options)
+
+    def release(self) -> None:
+        """Frees the programs that `pmap` has compiled. A later call of one compiles it again."""
+        for function in self._mapped:
+            patches.forget_pmap(function)
+        patches.bound_traces()
 
     def index(self) -> jax.Array | int:
         """Inside `pmap`, which of these devices this is."""
