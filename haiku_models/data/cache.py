@@ -43,7 +43,7 @@ def put(kind: str, key: str, arrays: Arrays) -> None:
     partial = file.with_name(f".{os.getpid()}-{file.name}")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(partial, allow_pickle=False, **arrays, **{_COUNT: len(arrays)})
+        np.savez(partial, **arrays, **{_COUNT: len(arrays)})  # type: ignore[arg-type]
         partial.replace(file)
     except OSError as error:
         _warn_once(file.parent, error.strerror)
