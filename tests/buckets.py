@@ -46,6 +46,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def change(self, apply):
         if self.server.is_busy(self):
             return self.answer(503, b"<Error><Code>ServiceUnavailable</Code></Error>")
+        if not self.path.startswith("/bucket/"):
+            return self.answer(404, b"<Error><Code>NoSuchBucket</Code></Error>")
         if self.server.is_read_only:
             return self.answer(403, b"<Error><Code>AccessDenied</Code></Error>")
         apply()

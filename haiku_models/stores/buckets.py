@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from haiku_models.errors import UsageError
-from haiku_models.stores.retries import RefusedError, Requester
+from haiku_models.stores.retries import OutageError, Requester, StoreError
 
 PACKAGES = {"gs": "gcsfs", "s3": "s3fs", "az": "adlfs"}
 _SIGNS_OF_CHANGE = "ETag", "etag", "generation", "mtime"
@@ -32,8 +32,12 @@ class Bucket:
         """Returns the files that are at the URL now. A single file has the name "."."""
         try:
             found = self._request("read", self._find)
-        except RefusedError:  # A user may have leave to get a file, but not to list its folder.
+        except OutageError:
+            raise
+        except StoreError:  # A user may have leave to get a file, but not to list its folder.
             found = {self._root: self._request("read", lambda: self._files.info(self._root))}
+            if found[self._root]["type"] != "file":
+                raise
         names = {
             str(PurePosixPath(path).relative_to(self._root)): _version(about)
             for path, about in found.items()
@@ -78,7 +82,10 @@ class Bucket:
                 remote.closed = True
                 raise
 
-        self._request("written", send)
+        try:
+            self._request("written", send)
+        except FileNotFoundError as error:
+            raise StoreError(self._url, "written", str(error), "Check the bucket's name.") from None
 
     def remove(self, name: str) -> None:
         """Removes a file, if it is there."""

@@ -108,7 +108,7 @@ class Requester:
 def status(error: BaseException) -> int | None:
     """The HTTP status behind a client's error, if the server has answered with a failure."""
     for link in _chain(error):
-        response = getattr(link, "response", None)
+        response: Any = getattr(link, "response", None)
         is_botocore = isinstance(response, dict)
         for code in (
             is_botocore and response.get("ResponseMetadata", {}).get("HTTPStatusCode"),

@@ -206,6 +206,8 @@ def test_a_bucket_that_cannot_be_written_is_told_before_any_step(bucket):
     bucket.is_read_only = True
     with pytest.raises(RunError, match=f"{RUN}: could not be written"):
         train()
+    with pytest.raises(RunError, match=r"could not be written \(HTTP 404"):
+        train("s3://other/run")
 
 
 def test_a_table_at_a_url_is_the_run_that_the_file_is_and_a_new_version_is_seen(bucket, houses):

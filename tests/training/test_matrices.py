@@ -10,7 +10,6 @@ import optax
 import pytest
 
 import haiku_models as hm
-from haiku_models.config import optax_names
 from haiku_models.training import optimizers, schedule
 from support import assert_same_bits, copy_cut_short, saved_experiment, saving_at, toy_config
 
@@ -71,7 +70,6 @@ def test_muon_takes_each_member_alone_and_a_kernel_whole_and_no_bias_or_norm(nam
         assert ratios.ravel()[0] < -0.99
 
 
-@pytest.mark.skipif("galore" not in optax_names.optimizers(), reason="needs a newer optax")
 def test_galore_projects_weights_of_any_rank_and_no_bias():
     updates = first_update("galore", rank=1)["net/members"]
     assert np.linalg.matrix_rank(updates["w"].reshape(-1, 5), tol=1e-4) == 1

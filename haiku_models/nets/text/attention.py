@@ -120,7 +120,8 @@ def _fused(queries: jax.Array, keys: jax.Array, values: jax.Array, bias: jax.Arr
     That kernel stores neither the logits nor the weights, and gives the bias its gradient.
     """
     given = queries, keys, values, bias
-    if cudnn_refusal(queries.shape[1], *keys.shape[1:], queries.dtype):
+    _, steps, heads, width = queries.shape
+    if cudnn_refusal(steps, keys.shape[1], heads, width, queries.dtype):
         return _BY_XLA(*given)
     return jax.lax.platform_dependent(*given, cuda=_BY_CUDNN, default=_BY_XLA)
 
