@@ -14,6 +14,7 @@ from sklearn.utils import estimator_checks
 import haiku_models
 from haiku_models.estimators import Classifier, Regressor
 
+pytestmark = pytest.mark.filterwarnings("ignore::haiku_models.findings.DataWarning")
 SMALL = {"hidden_sizes": (16,), "num_members": 1, "training_steps": 100, "batch_size": 64}
 # The checks fit some thirty shapes, and this compiles soonest.
 LEAST = {

@@ -6,15 +6,16 @@ Axes: N examples.
 import abc
 import dataclasses
 import functools
-import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from haiku_models.data import parts, splits
+from haiku_models import findings
+from haiku_models.data import parts, split_plan, splits
 from haiku_models.data.examples import Examples
 from haiku_models.data.spec import DataSpec
+from haiku_models.data.split_plan import Plan
 from haiku_models.data.tables import choose_target, targets
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.conventions import Conventions
@@ -22,9 +23,9 @@ from haiku_models.data.tables.options import items
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import Table
 from haiku_models.data.tables.targets import AnyTarget, Scaling
-from haiku_models.errors import UsageError, listing
+from haiku_models.errors import UsageError, check_choice, listing
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 KEYS = {"train": "data.path", "validation": "data.validation_path", "test": "data.test_path"}
 
@@ -37,12 +38,14 @@ class Loaded(NamedTuple):
       target: fitted to the training part.
       fingerprints: hashes of the content, by the config key that named it.
       unseen: test examples of classes that training leaves out.
+      split: the parts' sizes and how they were made, in words.
     """
 
     parts: Mapping[str, Examples]
     target: AnyTarget
     fingerprints: dict[str, str]
     unseen: Examples | None = None
+    split: str = ""
 
 
 class Dataset(abc.ABC):
@@ -59,13 +62,19 @@ class Dataset(abc.ABC):
     SPEC: ClassVar[type] = DataSpec
     EXAMPLE: ClassVar[str] = "--config.data.path=PATH"
     """The flags to give, for a user who has given none."""
+    SPLITS: ClassVar[tuple[str, ...]] = ("random",)
+    """What `data.split` may be."""
     TAKES_TEXTS: ClassVar[bool] = False
     """Whether strings that are given to a predictor in Python are inputs, and not paths."""
 
     def __init__(self, config: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> None:
         self.config = config
         self.spec = self.make_spec(config["data"])
+        if self.spec.table.split is not None:
+            check_choice("data.split", self.spec.table.split, self.SPLITS)
         self.stored = stored
+        self.plan = Plan()
+        """What keeps examples in one part. `load` sets it."""
         self.scaling: Scaling = "standard"
         self.layout: dict[str, Any] = dict(stored or {})
         """The training file's layout, which later files are read by. The run saves it."""
@@ -97,9 +106,10 @@ class Dataset(abc.ABC):
         """Reads each path of the config, and splits off the parts that have no path."""
         files = self.read_parts()
         self._report_unreadable(files)
-        main = files["train"]
         given: dict[str, Any] = {f"{k}_path": v.source for k, v in files.items() if k != "train"}
         spec = dataclasses.replace(self.spec.table, **given)
+        held_out = [files[name].columns for name in files if name != "train"]
+        main = self.with_units(files["train"], lambda: filter(None, held_out))
         assigned, target = self.split_and_fit_target(main, spec)
         whole, usable = self._with_targets(main, target)
         if main.columns is not None:
@@ -124,7 +134,7 @@ class Dataset(abc.ABC):
 
     def to_json(self, target: AnyTarget) -> dict[str, Any]:
         """Returns the dataset's keys of preprocessing.json."""
-        return self.layout | targets.to_json(target)
+        return self.layout | targets.to_json(target) | self.plan.to_json()
 
     # What a subclass may change.
 
@@ -150,8 +160,16 @@ class Dataset(abc.ABC):
         return {KEYS[part]: examples.fingerprint for part, examples in files.items()}
 
     def assign(self, examples: Examples, spec: TableSpec) -> np.ndarray:
-        """Returns [N] indices into `splits.PARTS`."""
-        return parts.assign(examples, spec)
+        """Returns [N] indices into `splits.PARTS`, or `splits.NO_PART`, for examples with units."""
+        assert examples.units is not None
+        # A listed example that cannot be read still holds its place among the rows of its table.
+        is_listed = examples.columns is not None and examples.groups is None
+        rows = examples.rows if is_listed else examples.rows[examples.is_readable]
+        rows = rows[examples.units.keys[rows] != splits.NO_UNIT]
+        fold = splits.Fold(spec.fold or 0, spec.folds) if spec.folds else None
+        assigned = np.full(len(examples.units.keys), splits.NO_PART)
+        assigned[rows] = examples.units.take(rows).parts(spec.fractions, spec.split_seed, fold)
+        return np.where(examples.is_readable, assigned[examples.rows], splits.NO_PART)
 
     def target_names(self, examples: Examples) -> list[str]:
         """The target columns: `data.target`, or else the only column beside the inputs."""
@@ -197,9 +215,9 @@ class Dataset(abc.ABC):
         values, usable = choose_target.read_named(columns, target, names)
         return values[examples.rows], usable[examples.rows]
 
-    def describe(self, found: Mapping[str, Examples], spec: TableSpec, target: AnyTarget) -> str:
-        """Says what was loaded."""
-        return f"{parts.describe(found, spec, self.NOUN)} {targets.describe(target)}"
+    def describe(self, train: Examples, target: AnyTarget) -> str:
+        """Says what was loaded, apart from the parts' sizes."""
+        return targets.describe(target)
 
     def explain(self, error: str) -> str:
         """Words a value of `Examples.errors` as a note for `predict`."""
@@ -210,6 +228,24 @@ class Dataset(abc.ABC):
         return []
 
     # For a subclass to use.
+
+    def with_units(self, main: Examples, held_out: Callable[[], Iterable[Columns]]) -> Examples:
+        """Finds what belongs together among the examples of `data.path`."""
+        spec = self.spec.table
+        names = self.target_names(main) if main.columns else []
+        stored = Plan.stored_in(self.stored)
+        if stored:
+            self.plan = stored.under(spec, main)
+        else:
+            self.plan = split_plan.choose(main, spec, names, held_out, Plan.stored_in(self.earlier))
+        if self.plan.by_position and not stored:
+            logger.warning(
+                "init_from: that run split its %ss by their positions, so this run does too. If "
+                "they are in another order now, the test part holds some that it has learnt from.",
+                self.NOUN,
+            )
+        units = split_plan.units(main, self.plan, names)
+        return dataclasses.replace(main, units=units)
 
     def split_and_fit_target(self, main: Examples, spec: TableSpec) -> tuple[np.ndarray, AnyTarget]:
         """Returns [N] indices into `splits.PARTS`, and the target of the training part."""
@@ -230,9 +266,17 @@ class Dataset(abc.ABC):
         kept = {name: part for name, part in found.items() if name != "test" or has_test}
         for name, part in kept.items():
             parts.check_size(name, len(part), files.get(name, files["train"]), spec, self.NOUN)
-        logger.info("%s", self.describe(kept, spec, target))
-        parts.warn_of_copies(kept, self.NOUN)
-        return Loaded(kept, target, self.fingerprints(files))
+        kept = parts.without_copies(kept, self.NOUN)
+        sizes = ", ".join(f"{len(part):,} {name}" for name, part in kept.items())
+        how, is_surprising = split_plan.describe(self.plan, kept.values(), self.NOUN)
+        if spec.split not in (None, "random"):
+            how = f"by {spec.split}"
+        split = f"{sizes} {self.NOUN}s" + (f", split {how}." if any(spec.fractions) else ".")
+        (logger.warning if is_surprising else logger.info)("%s: %s", spec.path, split)
+        logger.info("%s", self.describe(kept["train"], target))
+        if self.plan.group and not spec.folds:
+            parts.warn_of_few_groups(kept)
+        return Loaded(kept, target, self.fingerprints(files), split=split)
 
     def note_layout(self, train: Examples) -> None:
         """Records which column of the training table holds the inputs."""

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from haiku_models.data.splits import Units
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.table import Table
 
@@ -31,6 +32,7 @@ class Examples:
       fingerprint: a hash of the content.
       digests: [R], equal for copies.
       groups: [R], equal for rows that a split must keep together.
+      units: [R], what the split has kept together, once the examples have been split.
       errors: by row, why the example cannot be used.
       notes: by row, why its prediction deserves less trust.
       name: maps a row to its `id` in predictions.
@@ -46,6 +48,7 @@ class Examples:
     fingerprint: str = ""
     digests: np.ndarray | None = None
     groups: np.ndarray | None = None
+    units: Units | None = None
     errors: Mapping[int, str] = dataclasses.field(default_factory=dict)
     notes: Mapping[int, Sequence[str]] = dataclasses.field(default_factory=dict)
     name: Callable[[int], Any] = int
@@ -69,6 +72,11 @@ class Examples:
     def is_readable(self) -> np.ndarray:
         """[N], true for the examples with no error."""
         return ~np.isin(self.rows, list(self.errors))
+
+    @property
+    def unit_of_each(self) -> Units:
+        """[N], the examples' units. In a file that was not split, each example is a unit."""
+        return self.units.take(self.rows) if self.units else Units(self.rows)
 
     def locate(self, row: int) -> str:
         """Names a row of the file for a message."""

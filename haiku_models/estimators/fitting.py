@@ -5,11 +5,16 @@ Axes: N rows, D encoded inputs.
 
 import collections
 import dataclasses
+import itertools
 import json
 import os
+import sys
 import threading
+import traceback
 import types
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,12 +22,14 @@ import numpy as np
 import pandas as pd
 from ml_collections import ConfigDict
 
-from haiku_models import api, console
+from haiku_models import api, findings
 from haiku_models.config import loading, resolve
 from haiku_models.data import in_memory
-from haiku_models.errors import UsageError
+from haiku_models.errors import UsageError, counted
 from haiku_models.launch import job
 from haiku_models.runs import files
+from haiku_models.runs.metrics import mean_metrics
+from haiku_models.tasks import baselines
 from haiku_models.tasks.supervised import Supervised
 from haiku_models.training import results
 from haiku_models.training.experiment import Experiment
@@ -53,9 +60,11 @@ class Fitted:
         experiment = job.build(cls, "predict", config, stored_preprocessing=self.preprocessing)
         task = experiment.task
         assert isinstance(task, Supervised)
-        examples = task.dataset.read(in_memory.labelled(rows, "X"), labelled=False)
+        with findings.collected(is_logged=False) as found:
+            examples = task.dataset.read(in_memory.labelled(rows, "X"), labelled=False)
         for row, error in examples.errors.items():
             raise UsageError(f"X, row {row}, column {error}.")
+        _warn([*found, *_summarised(examples.notes)])
         # With batches of one size, a row's prediction is bitwise independent of the other rows.
         padded = np.pad(examples.inputs, [(0, -len(rows) % _ROWS_AT_ONCE), (0, 0)])
         _share_compiled(experiment, padded[:1])
@@ -75,18 +84,55 @@ def fit(
     """Trains on `table`. With a `folder`, it is an ordinary run, and sets any earlier run aside."""
     if folder is not None:
         given = {**settings, "checkpoint_dir": folder}
-        stored = StoredRun(os.fspath(api.train(recipe, given, restart=True, data=table)))
-        return Fitted(stored.config, stored.preprocessing, stored.best_checkpoints())
-    path = in_memory.labelled(table, "X")
-    with console.quietly():
-        prepared = job.prepare(resolve.resolve(recipe, {**settings, "data.path": path}))
+        with findings.muted():
+            result = api.train(recipe, given, restart=True, data=table)
+        stored = StoredRun(os.fspath(result))
+        fitted = Fitted(stored.config, stored.preprocessing, stored.best_checkpoints())
+        found = result["warnings"]
+    else:
+        with findings.collected(is_logged=False) as found:
+            fitted = _fit_in_memory(
+                recipe, {**settings, "data.path": in_memory.labelled(table, "X")}
+            )
+    _warn(found)
+    return fitted
+
+
+def _fit_in_memory(recipe: str, settings: Mapping[str, Any]) -> Fitted:
+    prepared = job.prepare(resolve.resolve(recipe, settings))
     experiment = prepared.experiment
     assert experiment is not None
     _share_compiled(experiment, experiment.data)
     progress = types.SimpleNamespace(global_step=0)
     experiment.train_loop(prepared.jaxline_config(), progress, ())
     best_checkpoints, _ = results.final_checkpoints(experiment, progress.global_step)
-    return Fitted(files.plain(prepared.config), experiment.task.preprocessing(), best_checkpoints)
+    task = experiment.task
+    assert isinstance(task, Supervised)
+    metrics = mean_metrics("validation", [best.metrics for best in best_checkpoints])
+    constant = baselines.of_constant(task.head, task.loaded.parts)
+    results.warn_if_no_better(metrics, {"constant": constant})
+    return Fitted(files.plain(prepared.config), task.preprocessing(), best_checkpoints)
+
+
+def _warn(texts: Sequence[str]) -> None:
+    """Raises each finding as a warning, at the line that called into this package."""
+    package = str(Path(findings.__file__).parent)
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    inside = sum(
+        1 for _ in itertools.takewhile(lambda f: f.f_code.co_filename.startswith(package), frames)
+    )
+    for text in texts:
+        warnings.warn(text, findings.DataWarning, stacklevel=inside + 1)
+
+
+def _summarised(notes: Mapping[int, Sequence[str]]) -> list[str]:
+    """Makes one finding of the rows whose predictions deserve less trust."""
+    if not notes:
+        return []
+    first = [f"row {row}: {', '.join(notes[row])}" for row in sorted(notes)[:3]]
+    return [
+        f"X: {counted(len(notes), 'row')} unlike the training rows, such as {'; '.join(first)}."
+    ]
 
 
 def _share_compiled(experiment: Experiment, arrays: PyTree) -> None:

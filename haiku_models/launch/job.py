@@ -10,6 +10,7 @@ from typing import Any
 from jaxline import experiment as jaxline_experiment
 from ml_collections import ConfigDict
 
+from haiku_models import findings
 from haiku_models.compat import patches
 from haiku_models.compat.driver import PlainDriver
 from haiku_models.config import loading, notebooks, resolve
@@ -148,6 +149,7 @@ def resumed(job: Job) -> Job:
         return job
     logger.info("%s goes on reading its data as it did when it began:", folder.location)
     experiment.close()
+    findings.so_far().clear()  # They were of today's reading.
     options = {"devices": job.device_count, "stored_preprocessing": stored}
     experiment = build(type(experiment), experiment.mode, job.config, **options)
     return dataclasses.replace(job, driver=ExperimentDriver(experiment))

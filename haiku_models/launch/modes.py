@@ -1,6 +1,7 @@
 """jaxline's three modes."""
 
 import contextlib
+import contextvars
 import queue
 import re
 import signal
@@ -79,7 +80,8 @@ def _train_and_evaluate(job: Job, log: MetricsLog, stop: StopRequest) -> dict[st
                 outcomes.put((name, None, error))
 
         thread_name = console.WORKER_THREAD_PREFIX + name
-        threading.Thread(target=report, name=thread_name, daemon=True).start()
+        in_context = contextvars.copy_context().run  # so that the run's findings are gathered
+        threading.Thread(target=in_context, args=(report,), name=thread_name, daemon=True).start()
 
     start("train", lambda: trainer.train(job, log, stop))
     start(

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import csv
 import logging
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from ml_collections import ConfigDict
 
-from haiku_models import console, stores
+from haiku_models import console, findings, stores
 from haiku_models.hardware import hosts
 from haiku_models.launch import job, modes
 from haiku_models.launch.stopping import StopRequest
@@ -52,16 +53,18 @@ def run(
 def _run(
     config: ConfigDict, prepare: Prepare, mode: str, restart: bool, stop: StopRequest | None
 ) -> Finished:
-    def run_job(prepared: job.Job, restart: bool) -> Finished:
-        prepared = prepared if restart else job.resumed(prepared)
-        result = modes.run(prepared, mode, restart=restart, stop=stop)
+    def run_job(job_config: ConfigDict, restart: bool) -> Finished:
+        with findings.collected():
+            prepared = prepare(job_config)
+            prepared = prepared if restart else job.resumed(prepared)
+            result = modes.run(prepared, mode, restart=restart, stop=stop)
         if hosts.is_chief() and not mode.startswith("eval"):
             _report(prepared.folder, prepared.experiment)
         return Finished(prepared.folder.location, result)
 
     count = _folds(config)
     if not count:
-        return run_job(prepare(config), restart)
+        return run_job(config, restart)
     config = copy.deepcopy(config)
     run_identity, config.experiment = _identity_and_experiment(config, prepare)
     if config.checkpoint_dir:
@@ -74,7 +77,7 @@ def _run(
     folds = []
     for index in range(count):
         logger.info("Fold %d of %d, counted from 0.", index, count)
-        folds.append(run_job(prepare(_of_fold(config, index, parent.fold(index).location)), False))
+        folds.append(run_job(_of_fold(config, index, parent.fold(index).location), False))
     result = _pooled([fold.result or {} for fold in folds])
     if is_training and hosts.is_chief():
         _join_predictions(parent, count)
@@ -140,6 +143,7 @@ def _pooled(results: Sequence[dict[str, Any]]) -> dict[str, Any]:
             for name in results[0]["baselines"]
             if all(name in result["baselines"] for result in results)
         },
+        "warnings": _of_folds([result["warnings"] for result in results]),
         "intervals": intervals.of_metrics(metrics, are_folds=True),
         "folds": [
             {"fold": index, "step": result["step"], "metrics": result["metrics"]}
@@ -154,6 +158,17 @@ def _pooled(results: Sequence[dict[str, Any]]) -> dict[str, Any]:
             name: total / len(results) for name, total in importances.most_common()
         }
     return pooled
+
+
+def _of_folds(warnings: Sequence[Sequence[str]]) -> list[str]:
+    """Lists each fold's findings. A finding that differs only in its figures is listed once."""
+    listed: dict[str, str] = {}
+    for index, found in enumerate(warnings):
+        for text in found:
+            is_shared = all(text in other for other in warnings)
+            form = text if is_shared else re.sub(r"[0-9][0-9,.]*", "", text)
+            listed.setdefault(form, text if is_shared else f"Fold {index}: {text}")
+    return list(listed.values())
 
 
 def _join_predictions(parent: RunFolder, count: int) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from jaxline import train as jaxline_train
 
+from haiku_models import findings
 from haiku_models.errors import DivergedError
 from haiku_models.hardware import hosts
 from haiku_models.launch.callbacks import Listeners
@@ -150,9 +151,11 @@ def _conclude(
     """Tests the best weights, and writes a finished run's files. Returns result.json's content."""
     outcome = results.conclude(experiment, step)
     best_checkpoints = outcome.best_checkpoints
-    predicted = experiment.task.test_predictions(best_checkpoints)
+    predicted = None
+    with findings.optional(folder.test_predictions.name):
+        predicted = experiment.task.test_predictions(best_checkpoints)
     if not hosts.is_chief():
-        return outcome.result
+        return results.explained(experiment, outcome)
     folder.lock.check()
     if any(best.calibration for best in best_checkpoints):  # An earlier save has no calibration.
         checkpointer.series("best").outdate()
@@ -166,8 +169,11 @@ def _conclude(
         with files.replacing(folder.test_predictions) as file:
             predictions.write_csv(file, predicted)
     checkpointer.wait_for_checkpointing_to_finish()
-    files.write_json(folder.result, outcome.result)  # Last, as it marks the run as complete.
-    return outcome.result
+    # The result marks the run as complete. It is safe before a baseline can exhaust the memory.
+    files.write_json(folder.result, outcome.result)
+    result = results.explained(experiment, outcome)
+    files.write_json(folder.result, result)
+    return result
 
 
 def _save_best(checkpointer: DiskCheckpointer, best_checkpoints: Checkpoints) -> None:

@@ -1,8 +1,9 @@
 """The report of one run."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -50,11 +51,21 @@ def page(record: Record) -> str:
     return markup.document(
         f"{config['recipe']}: {about}" if about else config["recipe"],
         markup.aside(opening if result or record.state else ""),
+        _findings(result or {}),
         _result(record),
         pictures.of_run(record),
         markup.section("Which columns matter", *_importances(record)),
         markup.section("Learning curves", *_curves(record)),
         markup.section("Settings", _settings(record), _environment(record)),
+    )
+
+
+def _findings(result: Mapping[str, Any]) -> Html:
+    warnings = [tag("li", text) for text in result.get("warnings", ())]
+    if not warnings:
+        return Html()
+    return tag(
+        "div", tag("b", "Before you trust these numbers"), tag("ul", *warnings), kind="found"
     )
 
 
@@ -73,6 +84,8 @@ def _result(record: Record) -> Html:
     ]
     rows = [[copy.label, summary.number(copy.metrics.get(name))] for copy in record.copies]
     parts = [tag("div", *tiles, kind="tiles"), markup.table(summary.table(result), "numbers")]
+    if "split" in result:
+        parts.append(markup.aside(result["split"]))
     if len(rows) > 1:
         parts.append(markup.folded("Each by itself", markup.table([["", name], *rows], "numbers")))
     return markup.joined(parts)

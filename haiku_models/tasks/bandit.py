@@ -92,7 +92,9 @@ class Bandit(Task):
         return module == "totals"
 
     def preprocessing(self) -> Any:
-        return None if self._is_wheel else self._tables.encoder.to_json()
+        if self._is_wheel:
+            return None
+        return self.stored or self._tables.encoder.to_json() | self._tables.plan.to_json()
 
     # Judging.
 

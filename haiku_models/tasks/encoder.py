@@ -11,6 +11,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from haiku_models.data.examples import Examples
+from haiku_models.tasks.categories import Category
 from haiku_models.training.batches import TrainingSet
 from haiku_models.training.devices import Devices
 from haiku_models.training.evaluation import ExampleMapper, Function
@@ -34,6 +35,8 @@ class Encoder:
 
     SUITS_TREES = False
     """Whether gradient boosting on the `linear_features` is a baseline worth having."""
+    TRAINS_QUICKLY = False
+    """Whether a run on few examples may be repeated a few times, to calibrate its intervals."""
 
     fitted: Mapping[str, Any]
     train: Examples
@@ -134,6 +137,10 @@ class Encoder:
     def inputs_by_column(self) -> Mapping[str, Sequence[int]]:
         """For encoded inputs [N, D], the indices that each column makes. Importances need them."""
         return {}
+
+    def categories(self) -> Sequence[Category]:
+        """For encoded inputs [N, D], the categories that encode an unseen value as zeros."""
+        return ()
 
     def illustrate(self, examples: Examples, indices: Sequence[int]) -> dict[str, Any]:
         """Shows some of the examples in the report: "images" or "texts", by id."""

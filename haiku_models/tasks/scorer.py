@@ -1,29 +1,27 @@
-"""Running a model through an encoder and a head: predictions, metrics and baselines.
+"""Running a model through an encoder and a head: predictions and metrics.
 
 Axes: B batch, N examples, D encoded inputs.
 """
 
-import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-import threadpoolctl
 
 from haiku_models.data.dataset import Loaded
 from haiku_models.data.examples import Examples
-from haiku_models.runs.metrics import mean_metrics
+from haiku_models.tasks import categories
 from haiku_models.tasks.encoder import Encoder
 from haiku_models.tasks.heads import classification
 from haiku_models.tasks.heads.classification import ClassSummary
 from haiku_models.tasks.heads.head import Head, pool
+from haiku_models.tasks.heads.intervals import USUAL_LEVEL
+from haiku_models.tasks.heads.regression import LEVEL
 from haiku_models.training.evaluation import ExampleMapper, Function
 from haiku_models.training.selection import Checkpoint, Checkpoints
 from haiku_models.training.state import PyTree, Weights
-
-logger = logging.getLogger(__name__)
 
 _ENTROPY_BINS = 20
 
@@ -32,10 +30,6 @@ MOST_COLUMNS = 200
 _MOST_ROWS = 1024
 _LEAST_ROWS = 256  # Fewer rows are shuffled several times.
 _MOST_SHUFFLES = 5
-
-# The boosting baseline.
-MOST_BOOSTED_VALUES = 10_000_000  # N times D times the outputs: about half a minute
-_LEAST_ROWS_COUNTED = 2000  # With fewer rows, a tree takes hardly less time.
 
 
 class Scorer:
@@ -57,21 +51,23 @@ class Scorer:
         self._model = model
         self._tested: tuple[Sequence[Checkpoint], PyTree, PyTree] | None = None
 
-    def uncalibrated(self, weights: Weights, encoded: Any, truth: np.ndarray) -> PyTree:
+    def uncalibrated(self, weights: Weights, encoded: Any, truth: Any = None) -> PyTree:
         """Returns one seed's predictions, for the head to fit its calibration to."""
         return self._summarised([weights], encoded, truth, lambda by_seed: by_seed[0])
 
     def distributions(self, best_checkpoints: Checkpoints, encoded: Any) -> PyTree:
         """As `predicted`, with nothing summarised."""
         chunks = self._chunks([best.weights for best in best_checkpoints], encoded)
-        return _joined([self._pooled(by_seed, best_checkpoints) for by_seed in chunks])
+        pooled = _joined([self._pooled(by_seed, best_checkpoints) for by_seed in chunks])
+        return _allowing_for_unseen(pooled, encoded, best_checkpoints)
 
     def predicted(self, best_checkpoints: Checkpoints, encoded: Any, truth: Any = None) -> PyTree:
         """Returns the mean of the seeds' calibrated predictions."""
         seeds = [best.weights for best in best_checkpoints]
-        return self._summarised(
+        pooled = self._summarised(
             seeds, encoded, truth, lambda by_seed: self._pooled(by_seed, best_checkpoints)
         )
+        return _allowing_for_unseen(pooled, encoded, best_checkpoints)
 
     def score(self, best: Checkpoint, examples: Examples) -> dict[str, float]:
         """Returns one seed's metrics on labelled examples."""
@@ -131,7 +127,8 @@ class Scorer:
     def exported(self, best_checkpoints: Checkpoints, batch: PyTree) -> dict[str, jax.Array]:
         """As `Head.exported`, from an encoded batch [B, ...] on the device."""
         by_seed = [self._model(best.weights, batch) for best in best_checkpoints]
-        return self._head.exported(self._pooled(by_seed, best_checkpoints))
+        pooled = self._pooled(by_seed, best_checkpoints)
+        return self._head.exported(_allowing_for_unseen(pooled, batch, best_checkpoints))
 
     def _pooled(self, by_seed: Sequence[PyTree], best_checkpoints: Checkpoints) -> PyTree:
         fitted = [{**best.metrics, **(best.calibration or {})} for best in best_checkpoints]
@@ -157,6 +154,15 @@ class Scorer:
             chunks.append(self._head.summarise(combined, chunk_truth))
             done += count
         return _joined(chunks)
+
+
+def _allowing_for_unseen(predicted: PyTree, encoded: Any, best_checkpoints: Checkpoints) -> PyTree:
+    """Widens a regression's intervals for the rows with a category that training never saw."""
+    fitted = [best.calibration or {} for best in best_checkpoints]
+    if not all(categories.KEY in calibration for calibration in fitted):
+        return predicted
+    variance = pool([categories.added_variance(each[categories.KEY], encoded) for each in fitted])
+    return predicted.widened(variance, fitted[0].get(LEVEL, USUAL_LEVEL))
 
 
 def _ids(checkpoints: Checkpoints) -> list[int]:
@@ -198,44 +204,3 @@ def permutation_importances(
         for name, places in columns.items()
     }
     return dict(sorted(rises.items(), key=lambda pair: -pair[1]))
-
-
-def baseline_scores(
-    encoder: Encoder, head: Head, parts: Mapping[str, Examples]
-) -> dict[str, dict[str, float]]:
-    """Fits, calibrates and tests each baseline that applies. Returns their metrics, by name."""
-    train = parts["train"].targets
-    held_out = [name for name in parts if name != "train"]
-    features = encoder.linear_features({name: part.inputs for name, part in parts.items()}) or {}
-    fits: dict[str, Callable[..., Any]] = {"linear": head.linear} if features else {}
-    if encoder.SUITS_TREES and _can_boost(features["train"], head):
-        fits["boosting"] = head.boosting
-    predictions = {}
-    # Beside any other work, OpenMP's threads would spend minutes waiting for each other.
-    with threadpoolctl.threadpool_limits(1, "openmp"):
-        for name, fit in fits.items():
-            predict = fit(features["train"], train)
-            if predict:
-                predictions[name] = {part: predict(features[part]) for part in held_out}
-    predictions["constant"] = {part: head.constant(train, parts[part].targets) for part in held_out}
-    return {name: _baseline_metrics(head, by_part, parts) for name, by_part in predictions.items()}
-
-
-def _can_boost(features: Any, head: Head) -> bool:
-    rows, width = features.shape
-    if max(rows, _LEAST_ROWS_COUNTED) * width * head.num_outputs <= MOST_BOOSTED_VALUES:
-        return True
-    logger.info("The boosting baseline is left out, as it would take long on this table.")
-    return False
-
-
-def _baseline_metrics(
-    head: Head, predictions: Mapping[str, PyTree], parts: Mapping[str, Examples]
-) -> dict[str, float]:
-    validation = predictions["validation"], parts["validation"].targets
-    metrics = head.validate(*validation)
-    scores = mean_metrics("validation", [metrics])
-    if "test" in parts:
-        calibrated = head.calibrate(predictions["test"], metrics | head.calibration(*validation))
-        scores |= mean_metrics("test", [head.score(calibrated, parts["test"].targets)])
-    return scores

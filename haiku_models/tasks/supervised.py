@@ -19,7 +19,7 @@ from haiku_models.errors import UsageError, check_choice, require
 from haiku_models.nets import members, registry
 from haiku_models.runs import files
 from haiku_models.runs.predictions import Predictions
-from haiku_models.tasks import answers, scorer
+from haiku_models.tasks import answers, baselines, calibrating, categories
 from haiku_models.tasks.encoder import Encoder
 from haiku_models.tasks.heads import head as heads
 from haiku_models.tasks.heads import regression
@@ -31,7 +31,7 @@ from haiku_models.training.batches import TrainingSet
 from haiku_models.training.evaluation import Function
 from haiku_models.training.selection import Checkpoint, Checkpoints
 from haiku_models.training.state import Context, PyTree, Weights
-from haiku_models.training.task import Exportable, Runner, Task
+from haiku_models.training.task import Exportable, Refit, Runner, Task
 
 _MOST_STEPS = 100_000
 _ANY_MODEL = Models()
@@ -257,8 +257,32 @@ class Supervised(Task):
     def validate(self, weights: Weights) -> Mapping[str, float]:
         return self.head.validate(*self._on_validation(weights))
 
-    def calibration(self, weights: Weights) -> Mapping[str, Any] | None:
-        return None if self.classifies else self.head.calibration(*self._on_validation(weights))
+    def calibration_folds(self) -> Sequence[np.ndarray]:
+        # Trained weights to start from may have learnt from any training row.
+        can_refit = self.encoder.TRAINS_QUICKLY and not self.classifies and not self.start
+        return calibrating.folds_to_refit(self.loaded.parts) if can_refit else ()
+
+    def calibration(
+        self, weights: Weights, refits: Sequence[Refit] = ()
+    ) -> Mapping[str, Any] | None:
+        if self.classifies:
+            return None
+        train = self.loaded.parts["train"]
+        clusters = calibrating.validation_clusters(self.loaded.parts)
+        held_out = [(*self._on_validation(weights), clusters)]
+        for mask, refitted in refits:
+            part = train.take(mask)
+            predicted = self._scorer.uncalibrated(refitted, self.encoder.encode(part.inputs))
+            held_out.append((predicted, part.targets, part.unit_of_each.clusters()))
+        fitted = self.head.calibration(*jax.tree.map(lambda *x: np.concatenate(x), *held_out))
+        if fitted and clusters is not None and self.encoder.categories():
+            fitted[categories.KEY] = categories.measure(
+                self.encoder.categories(),
+                (train.inputs, self.target.encode(train.targets)),
+                self.validation_inputs,
+                lambda inputs: self._scorer.uncalibrated(weights, inputs).mean,
+            )
+        return fitted
 
     def test(self, best: Checkpoint) -> Mapping[str, float]:
         return self._scorer.test(best, self.loaded)
@@ -270,7 +294,10 @@ class Supervised(Task):
         return [self._scorer.score(best, examples) for best in best_checkpoints]
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
-        return scorer.baseline_scores(self.encoder, self.head, self.loaded.parts)
+        return baselines.scores(self.encoder, self.head, self.loaded.parts)
+
+    def split(self) -> str:
+        return self.loaded.split
 
     def importances(self, best_checkpoints: Checkpoints) -> Mapping[str, float]:
         return self._scorer.importances(best_checkpoints, self.loaded.parts["validation"])

@@ -13,6 +13,7 @@ import numpy as np
 
 from haiku_models.data.tables.encoder import TableEncoder
 from haiku_models.data.tables.features import CategoryFeature, DateFeature
+from haiku_models.tasks.categories import Category
 from haiku_models.tasks.encoder import Encoder
 
 _MEANINGS = {
@@ -27,6 +28,7 @@ class TableInputs(Encoder):
     """Inputs [B, D], the continuous ones first."""
 
     SUITS_TREES = True
+    TRAINS_QUICKLY = True
 
     @functools.cached_property
     def table_encoder(self) -> TableEncoder:
@@ -45,6 +47,10 @@ class TableInputs(Encoder):
     def inputs_by_column(self) -> dict[str, list[int]]:
         places = zip(self.table_encoder.features, self.table_encoder.places, strict=True)
         return {feature.name: [*continuous, *flags] for feature, (continuous, flags) in places}
+
+    def categories(self) -> list[Category]:
+        pairs = zip(self.table_encoder.features, self.table_encoder.places, strict=True)
+        return [Category(*places) for f, places in pairs if isinstance(f, CategoryFeature)]
 
     def to_json(self, inputs: Any) -> dict[str, Any]:
         return {}

@@ -273,22 +273,26 @@ class Experiment(jaxline_experiment.AbstractExperiment):
     @functools.cached_property
     def trainer(self) -> Trainer:
         """Holds the compiled program with its state, and each seed's best weights."""
+        return self.trainer_on(self.batches, self._compiled_as and self._compiled_as.trainer)
+
+    def trainer_on(self, batches: Batches, compiled_as: Trainer | None) -> Trainer:
+        """Returns a fresh trainer, which may share the programs of another with the same shapes."""
         is_gpu = self.devices.list[0].platform == "gpu"
         with self.precision.scope():
             program = Program(
                 self.init,
                 self.update,
-                self.batches.on_devices,
+                batches.on_devices,
                 self.seeds,
                 self.config.batch_size,
                 self.devices,
                 self._warm_start,
                 in_blocks=is_gpu and not backends.is_deterministic(),
-                compiled_as=self._compiled_as and self._compiled_as.trainer.compiled,
+                compiled_as=compiled_as and compiled_as.compiled,
             )
         selection = Selection.from_config(self.config, self.TIES_GO_TO_LATER)
         return Trainer(
-            program, self.batches, selection, self.precision, self.weights, self.hyperparameters
+            program, batches, selection, self.precision, self.weights, self.hyperparameters
         )
 
     @property

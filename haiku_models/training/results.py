@@ -1,17 +1,30 @@
-"""Ending a run: choosing the final weights, testing them, and putting result.json together."""
+"""Ending a run: choosing, calibrating and testing the final weights, and making result.json."""
 
 import functools
-import logging
+import itertools
 import math
+import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from haiku_models.runs import intervals
-from haiku_models.runs.metrics import by_seed, mean_metrics
-from haiku_models.training.experiment import Experiment
-from haiku_models.training.selection import Checkpoint
+import jax
+import numpy as np
 
-logger = logging.getLogger(__name__)
+from haiku_models import findings
+from haiku_models.errors import counted
+from haiku_models.runs import directions, intervals
+from haiku_models.runs.metrics import by_seed, mean_metrics
+from haiku_models.training.batches import Batches, TrainingSet
+from haiku_models.training.experiment import Experiment
+from haiku_models.training.selection import Checkpoint, Checkpoints
+from haiku_models.training.task import Refit
+
+logger = findings.logger(__name__)
+
+_BLIND_BASELINES = ("constant", "random", "unigram")
+_JUDGED_BY = ("return", "perplexity", "rmse", "accuracy", "loss")
+_NO_LOSS = 1e-12
+_LARGE_BIAS = 0.25  # of the mean absolute error
 
 
 class Outcome(NamedTuple):
@@ -38,9 +51,39 @@ def final_checkpoints(
         candidates = experiment.trainer.validate(last_step, experiment.validate)
         best_checkpoints = selection.after(candidates)
     if _is_scored_by_task(experiment):
-        calibrate = experiment.task.calibration
-        best_checkpoints = [b._replace(calibration=calibrate(b.weights)) for b in best_checkpoints]
+        pairs = zip(best_checkpoints, _refits(experiment, best_checkpoints), strict=True)
+        best_checkpoints = [
+            best._replace(calibration=experiment.task.calibration(best.weights, refits))
+            for best, refits in pairs
+        ]
     return best_checkpoints, candidates
+
+
+def _refits(experiment: Experiment, best_checkpoints: Checkpoints) -> list[list[Refit]]:
+    """Trains each seed again, up to its best step, for each of the task's calibration folds."""
+    by_seed: list[list[Refit]] = [[] for _ in best_checkpoints]
+    batches = experiment.batches
+    folds = experiment.task.calibration_folds()
+    if not folds or batches.arrays is None or batches.size != len(folds[0]):
+        return by_seed
+    runs = counted(len(folds), "more run")
+    logger.info("The validation part is too small to calibrate intervals on. Training %s.", runs)
+    for held_out in folds:
+        rows = np.resize(
+            np.flatnonzero(~held_out), batches.size
+        )  # The same shapes compile nothing.
+        arrays = jax.tree.map(operator.itemgetter(rows), batches.arrays)
+        fewer = Batches(TrainingSet(arrays), experiment.seeds, experiment.config.batch_size)
+        trainer = experiment.trainer_on(fewer, experiment.trainer)
+        steps = sorted({0, *(best.step for best in best_checkpoints)})
+        for start, stop in itertools.pairwise(steps):
+            trainer.run_steps(start, stop)
+            for best, weights, refits in zip(
+                best_checkpoints, trainer.weights(), by_seed, strict=True
+            ):
+                if best.step == stop:
+                    refits.append(Refit(held_out, weights))
+    return by_seed
 
 
 def conclude(experiment: Experiment, last_step: int) -> Outcome:
@@ -73,12 +116,13 @@ def conclude(experiment: Experiment, last_step: int) -> Outcome:
         "metrics": metrics(slice(None)),
         "last_step": last_step,
         "stopped_early": experiment.trainer.has_stopped_early,
-        "baselines": experiment.baselines(),
+        "baselines": {},
     }
-    importances = _is_scored_by_task(experiment) and experiment.task.importances(best_checkpoints)
-    if importances:
-        result["importances"] = importances
+    if split := experiment.task.split():
+        result["split"] = split
     _explain_undefined(result["metrics"])
+    _warn_of_bias(result["metrics"])
+    result["warnings"] = [*findings.so_far()]
     if len(best_checkpoints) > 1:
         seeds = zip(experiment.seeds, best_checkpoints, strict=True)
         result["seeds"] = [
@@ -87,6 +131,53 @@ def conclude(experiment: Experiment, last_step: int) -> Outcome:
         ]
         result["intervals"] = intervals.of_metrics([seed["metrics"] for seed in result["seeds"]])
     return Outcome(best_checkpoints, result, rows, last_by_seed)
+
+
+def explained(experiment: Experiment, outcome: Outcome) -> dict[str, Any]:
+    """Returns the result with its baselines and importances, or without any that fail."""
+    result = dict(outcome.result)
+    with findings.optional("Comparing with baselines"):
+        result["baselines"] = experiment.baselines()
+        warn_if_no_better(result["metrics"], result["baselines"])
+    if _is_scored_by_task(experiment):
+        with findings.optional("Measuring importances"):
+            if importances := experiment.task.importances(outcome.best_checkpoints):
+                result["importances"] = importances
+    return result | {"warnings": [*findings.so_far()]}
+
+
+def warn_if_no_better(
+    metrics: Mapping[str, float], baselines: Mapping[str, Mapping[str, float]]
+) -> None:
+    """Warns of a model that does no better than a baseline which ignores the inputs."""
+    part = "test" if any(key.startswith("test/") for key in metrics) else "validation"
+    for name in _BLIND_BASELINES:
+        theirs = baselines.get(name, {})
+        keys = [f"{part}/{metric}" for metric in _JUDGED_BY]
+        keys = [key for key in keys if key in metrics and key in theirs]
+        gains = [
+            (metrics[key] - theirs[key]) * (1 if directions.is_higher_better(key) else -1)
+            for key in keys
+        ]
+        is_perfect = abs(metrics.get(f"{part}/loss", 1)) < _NO_LOSS  # as for a constant target
+        if keys and not any(gain > 0 for gain in gains) and not is_perfect:
+            logger.warning(
+                "The model does no better than the %s baseline: %s is %.4g, against %.4g. Its "
+                "inputs may say little, or it may need more data or steps.",
+                *(name, keys[0], metrics[keys[0]], theirs[keys[0]]),
+            )
+
+
+def _warn_of_bias(metrics: Mapping[str, float]) -> None:
+    """A head that predicts medians reports their bias."""
+    part = "test" if "test/bias" in metrics else "validation"
+    bias = metrics.get(f"{part}/bias", 0)
+    if abs(bias) > _LARGE_BIAS * metrics.get(f"{part}/mae", math.inf):
+        logger.warning(
+            "The predictions are medians, and are on average %.4g too %s. For sums and "
+            "expectations, use the column mean.",
+            *(abs(bias), "high" if bias > 0 else "low"),
+        )
 
 
 def _is_scored_by_task(experiment: Experiment) -> bool:

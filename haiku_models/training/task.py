@@ -5,6 +5,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from haiku_models.errors import UsageError
@@ -47,6 +48,13 @@ class Exportable(NamedTuple):
     inputs: tuple[PyTree, ...]
     about: Mapping[str, Any] = types.MappingProxyType({})
     shapes: PyTree = None
+
+
+class Refit(NamedTuple):
+    """The `weights` of a run that was repeated without the training rows `held_out` [N]."""
+
+    held_out: np.ndarray
+    weights: Weights
 
 
 class Runner(Protocol):
@@ -197,7 +205,13 @@ class Task:
     def validate(self, weights: Weights) -> Mapping[str, float]:
         raise NotImplementedError
 
-    def calibration(self, weights: Weights) -> Mapping[str, Any] | None:
+    def calibration_folds(self) -> Sequence[np.ndarray]:
+        """Returns masks [N] of the training arrays. The run is repeated without each one's rows."""
+        return ()
+
+    def calibration(
+        self, weights: Weights, refits: Sequence[Refit] = ()
+    ) -> Mapping[str, Any] | None:
         """Returns JSON that is fitted to a seed's best weights at the end, and saved with them."""
         return None
 
@@ -216,6 +230,10 @@ class Task:
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
         return {}
+
+    def split(self) -> str:
+        """Says how large the parts of the data are and how they were made, if there are parts."""
+        return ""
 
     def importances(self, best_checkpoints: Checkpoints) -> Mapping[str, float]:
         """Returns how much each input matters, by name."""

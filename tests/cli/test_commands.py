@@ -89,7 +89,7 @@ def test_each_recipe_is_quiet_and_meets_its_stated_score(recipe):
         assert re.match(r"builtin:diabetes|  \w+ +(number|target)|Training |step ", line), line
     (folder,) = Path("runs").iterdir()
     result = json.loads((folder / "result.json").read_text())
-    assert re.search(r"test \(44 rows\) +model +linear +boosting +constant\nrmse +\d", done.stdout)
+    assert re.search(r"test \(52 rows\) +model +linear +boosting +constant\nrmse +\d", done.stdout)
     assert done.stdout.endswith(f"Run folder: {folder}\n")
     stated = re.search(r"RMSE under (\d+)", (ROOT / f"configs/{recipe}.py").read_text())
     assert result["metrics"]["test/rmse"] < int(stated[1])
@@ -104,7 +104,7 @@ def test_the_readmes_journey_on_real_data(shared):
     assert "on 4 CPU devices" in trained.stderr
     folder = trained.stdout.split()[-1]
     result = json.loads(Path(folder, "result.json").read_text())
-    assert result["metrics"]["test/count"] == 2064
+    assert result["metrics"]["test/count"] == 2080
     assert result["metrics"]["test/rmse"] < result["baselines"]["linear"]["test/rmse"]
     assert 0.87 < result["metrics"]["test/coverage"] < 0.93
 

@@ -55,6 +55,7 @@ OPTIONAL = {
     **dict.fromkeys(("data.encoding", "data.decimal", "data.date_order", "data.task"), "x"),
     **dict.fromkeys(("data.numeric", "data.dates", "data.sheet"), "2024"),
     "data.target_transform": "log",
+    "data.split": "random",
     "matmul_precision": "highest",
     "batch_norm": "per_device",
     "checkpoint_interval_type": "steps",

@@ -107,7 +107,7 @@ def test_a_workbooks_sheet_is_found_by_the_target_or_named(houses, caplog):
         pd.DataFrame({"About": ["Made up"]}).to_excel(book, sheet_name="Notes", index=False)
         houses.to_excel(book, sheet_name="2023", index=False)
         houses[:100].to_excel(book, sheet_name="2024", index=False)
-    assert len(load("t.xlsx").parts["train"].rows) == 240
+    assert sum(map(len, load("t.xlsx").parts.values())) == 300
     assert "reading the sheet '2023', and not 'Notes', '2024'" in caplog.text
     assert len(load("t.xlsx", sheet="2024").parts["train"].rows) == 80
     with pytest.raises(UsageError, match=r"data\.sheet: .* Did you mean 'Notes'"):

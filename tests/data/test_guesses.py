@@ -134,22 +134,8 @@ def test_a_column_that_is_constant_but_for_rounding_is_constant(houses):
     assert feature(houses, [1e-20, 2e-20]) is not None
     assert feature(houses, [0.3, 0.1 + 0.2, None]).spread == 1
     assert feature(houses, [0.3, 0.1 + 0.2] * 9 + [5]).spread > 0.1
-    with pytest.raises(UsageError, match=r"is always 0\.3"):
-        load(houses.assign(price=np.resize([0.3, 0.1 + 0.2], 300)))
-
-
-def test_a_series_that_is_split_at_random_is_warned_of(houses, caplog):
-    series = houses.assign(day=pd.date_range("2020-01-01", periods=300))
-    trending = series.assign(price=np.arange(300) + houses.price / 30)
-    for frame, keys, is_warned in [
-        (series, {}, True),
-        (trending.sample(frac=1, random_state=0), {}, True),
-        (series.sample(frac=1, random_state=0), {}, False),
-        (series, {"time": "day"}, False),
-    ]:
-        caplog.clear()
-        load(frame, **keys)
-        assert ("set data.time=day" in caplog.text) == is_warned
+    target = load(houses.assign(price=np.resize([0.3, 0.1 + 0.2], 300))).encoder.target
+    assert target.decode(np.array([[-9.0], [9.0]])) == pytest.approx(0.3)
 
 
 def test_new_rows_are_read_as_the_training_rows_were_even_from_a_frame_that_lost_their_look():

@@ -45,7 +45,7 @@ def sizes(data):
 def test_class_folders_give_each_image_once_with_its_class():
     images, labels = class_folders("set")
     data = load("set")
-    assert sizes(data) == {"train": 24, "validation": 3, "test": 3}
+    assert list(sizes(data).values()) == pytest.approx([24, 3, 3], abs=2)
     assert sorted(np.concatenate([part.rows for part in data.parts.values()])) == [*range(30)]
     for part in data.parts.values():
         np.testing.assert_array_equal(part.inputs.stacked(View(8, 8, 3), 2), images[part.rows])
@@ -80,11 +80,11 @@ def test_an_untidy_folder_equals_a_clean_one():
 
 def test_parts_in_folders_share_the_training_classes(caplog):
     class_folders("set/Train")
-    class_folders("set/val", 4, names=("green", "red"))
+    class_folders("set/val", 4, names=("green", "red"), seed=1)
     Path("set/test").mkdir()
     Path("set/test/1.png").write_bytes(encoded(tinted(1)[0][0]))
     data = load("set")
-    assert sizes(data) == {"train": 27, "test": 3, "validation": 4}
+    assert (sizes(data)["train"] + sizes(data)["test"], sizes(data)["validation"]) == (30, 4)
     assert data.parts["validation"].targets.tolist() == [1, 1, 2, 2]
     assert "set/test: has no class folders" in caplog.text
     Path("set/val/red").rename("set/val/Red")
@@ -106,9 +106,18 @@ def test_parts_as_downloads_name_them(train, test):
 def test_images_in_two_parts_are_reported(caplog):
     class_folders("set")
     load("set")
-    assert "flatters" not in caplog.text
-    load("set", test_path="set")
-    assert "27 of the 30 test images repeat a training image" in caplog.text
+    assert "flatter" not in caplog.text
+    trained = sizes(load("set", test_path="set"))["train"]
+    assert f"{trained} of the 30 test images repeat a training image" in caplog.text
+
+
+def test_copies_of_an_image_stay_in_one_part_whatever_their_names_and_formats():
+    class_folders("set")
+    expected = {name: sorted(pixels) for name, (pixels, _) in contents(load("set")).items()}
+    for index, path in enumerate(sorted(Path("set").glob("*/*.png"))):
+        Image.open(path).save(path.with_name(f"{index * 7 % 30}.bmp"))
+    for name, (pixels, _) in contents(load("set")).items():
+        assert sorted(pixels) == sorted(expected[name] * 2)
 
 
 def test_a_passing_fault_is_not_remembered(monkeypatch):
@@ -117,7 +126,7 @@ def test_a_passing_fault_is_not_remembered(monkeypatch):
         patch.setattr(decoding, "FORMATS", ["JPEG"])
         with pytest.raises(UsageError, match="30 of 30 images"):
             load("set")
-    assert sizes(load("set"))["train"] == 24
+    assert sum(sizes(load("set")).values()) == 30
 
 
 @pytest.mark.parametrize(
@@ -273,7 +282,7 @@ def test_a_tfds_set_can_be_sent_to_a_worker_process(prepared, kind):
 def test_tfds_splits_are_used_once(prepared):
     assert sizes(load("tfds:cifar10_small")) == {"train": 900, "validation": 100, "test": 210}
     found = sizes(load("tfds:cifar10_small", validation_split="test"))
-    assert found == {"train": 900, "validation": 210, "test": 100}
+    assert (found["train"] + found["test"], found["validation"]) == (1000, 210)
     for options, message in [
         ({"validation_split": "train[90%:]"}, "share examples"),
         ({"train_split": "trian"}, "Unknown split 'trian'"),

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from haiku_models.data import cache
+from haiku_models.data.split_plan import Plan
 from haiku_models.data.text import corpus, described, labelled, reading, tokenizing, triples
 from haiku_models.data.text.spec import CorpusSpec, LabelledSpec, TriplesSpec
 from haiku_models.data.text.vocabulary import BEGIN, UNKNOWN, Vocabulary
@@ -198,8 +199,8 @@ def test_webnlg_and_json_give_the_same_graph():
 def test_a_graph_is_in_one_part_however_often_it_comes():
     records = ({"triples": [[f"n{i % 40}", "p", "o"]], "text": f"t{i}"} for i in range(200))
     Path("a.jsonl").write_text("\n".join(map(json.dumps, records)))
-    parts, _ = described.load(TriplesSpec("a.jsonl"))
-    assert [len(own) for own in parts.values()] == [160, 20, 20]
+    parts, _ = described.load(TriplesSpec("a.jsonl"), Plan())
+    assert [len(own) for own in parts.values()] == pytest.approx([160, 20, 20], abs=10)
     assert sum(len({entry.triples[0] for entry in own}) for own in parts.values()) == 40
 
 
@@ -218,7 +219,7 @@ def test_a_graph_is_in_one_part_however_often_it_comes():
 def test_what_is_wrong_with_graphs_is_named(content, keys, message):
     Path("a").write_text(content)
     with pytest.raises(UsageError, match=message):
-        described.load(TriplesSpec("a", **keys))
+        described.load(TriplesSpec("a", **keys), Plan())
 
 
 @pytest.mark.parametrize("form", ["tabs", "commas", "title", "id,text,label"])

@@ -77,7 +77,8 @@ def test_images_regress_from_a_table_of_files():
     for key, value in {"data.size": 4, "data.target": "picture"}.items():
         with pytest.raises(UsageError, match=f"{key}: the weights were trained with"):
             model.evaluate("set/table.csv", {key: value})
-    assert model.evaluate(overrides={"data.target": "level"})["test/count"] == 20
+    again = model.evaluate(overrides={"data.target": "level"})
+    assert again["test/count"] == result["metrics"]["test/count"]
     means_only = settings | RESNET | {"init_from": str(result.folder), "regression_loss": "mse"}
     assert first_weights("image_resnet", means_only).params["resnet/logits"]["b"].shape == (1,)
     model.export("out")
@@ -219,6 +220,7 @@ def test_a_subclass_of_the_image_classifier_keeps_its_own_normalisation_and_data
     experiment = job.prepare(resolve("image_resnet", settings), Blind, 1).experiment
     task = experiment.task
     assert task.dataset.classes == ("blue", "green", "red")
-    assert len(list(task.encoder.encode(task.dataset.parts["validation"].inputs))) == 3
+    validation = task.dataset.parts["validation"]
+    assert len(list(task.encoder.encode(validation.inputs))) == len(validation)
     weights = experiment.trainer.program.shared(experiment.weights)[0]
     assert experiment.validate(weights)["nll"] == pytest.approx(np.log(3))

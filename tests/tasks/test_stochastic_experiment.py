@@ -38,7 +38,7 @@ def test_it_is_less_sure_of_an_unseen_class_and_the_same_on_four_devices():
     assert metrics["test/entropy_unseen"] > metrics["test/entropy"]
     shown = prepared.experiment.illustrations(predictor.open_run("run")[1])
     assert [*map(sum, shown["entropies"]["counts"].values())] == [
-        10,
+        metrics["test/count"],
         len(prepared.experiment.task.loaded.unseen),
     ]
     assert "<svg" in illustrations.sections(shown)
@@ -70,7 +70,7 @@ def test_the_full_form_adds_the_divergence_of_every_weight_once_an_epoch():
         name: float(value[0]) for name, value in experiment.trainer.program.metrics()[0].items()
     }
     whole = float(stochastic.weight_space_kl(weights, 1.0))
-    assert metrics["kl"] == pytest.approx(whole / 48, rel=1e-5)
+    assert metrics["kl"] == pytest.approx(whole / experiment.batches.size, rel=1e-5)
     assert metrics["loss"] == pytest.approx(metrics["nll"] + metrics["kl"] / 2, rel=1e-5)
 
 

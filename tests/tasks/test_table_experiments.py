@@ -85,7 +85,8 @@ def test_several_targets_with_a_transform_and_several_seeds(houses, recipe):
     assert each[0] != each[1]
     assert result["metrics"]["test/rmse_size"] == pytest.approx(np.mean(each))
     predicted = predicted_columns(str(job.folder.path), "table.csv")
-    names = [f"{n}_{t}" for t in ("price", "size") for n in ("prediction", "std", "lower", "upper")]
+    quantities = ("prediction", "std", "lower", "upper", "mean")
+    names = [f"{name}_{target}" for target in ("price", "size") for name in quantities]
     assert list(predicted) == ["id", *names, "note"]
     assert min(predicted["lower_size"]) > 0
 

@@ -7,27 +7,27 @@ import abc
 import dataclasses
 import hashlib
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from haiku_models.data import parts, splits
+from haiku_models.data import splits
 from haiku_models.data.dataset import Dataset
 from haiku_models.data.examples import Examples
 from haiku_models.data.graphs import building
 from haiku_models.data.graphs.listings import Listing
 from haiku_models.data.graphs.spec import GraphSpec
 from haiku_models.data.graphs.store import Graphs
-from haiku_models.data.tables import choose_target, targets
+from haiku_models.data.tables import choose_target
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.targets import AnyTarget, SeparateTargets, Target
-from haiku_models.errors import check_choice
 
 
 class GraphDataset(Dataset):
     """The examples' inputs are `Graphs`. Any single value of the targets [G, T] may be missing."""
 
-    SPLITS: ClassVar[tuple[str, ...]]
+    SPEC = GraphSpec
 
     @abc.abstractmethod
     def list_entries(self, path: str, labelled: bool) -> Listing:
@@ -46,11 +46,6 @@ class GraphDataset(Dataset):
         """How entries become graphs, as JSON."""
         return {}
 
-    def make_spec(self, section: Mapping[str, Any]) -> GraphSpec:
-        spec = GraphSpec(**section)
-        check_choice("data.split", spec.split, self.SPLITS)
-        return spec
-
     def read(self, path: str, labelled: bool) -> Examples:
         entries = self.list_entries(path, labelled)
         digest = hashlib.sha256(entries.table.fingerprint().encode())
@@ -68,7 +63,7 @@ class GraphDataset(Dataset):
             self._examples(entries, graphs, 0),
             fingerprint=digest.hexdigest(),
             digests=graphs.digests,
-            groups=None if self.spec.split == "random" else graphs.groups,
+            groups=None if self.spec.split in (None, "random") else graphs.groups,
         )
 
     def unlabelled(self, path: str, in_parts: bool) -> Iterator[Examples]:
@@ -92,7 +87,12 @@ class GraphDataset(Dataset):
         return super().fingerprints(files) | {"featurisation": featurisation}
 
     def assign(self, examples: Examples, spec: TableSpec) -> np.ndarray:
-        assigned = parts.assign(examples, spec, largest_first=self.spec.split == "scaffold")
+        assigned = super().assign(examples, spec)
+        assert examples.units is not None
+        if self.spec.split == "scaffold" and not spec.folds:
+            readable = examples.is_readable
+            scaffolds = pd.factorize(examples.units.keys[readable])[0]
+            assigned[readable] = splits.largest_groups_first(scaffolds, spec.fractions)
         if self.spec.train_size is None:
             return assigned
         columns = examples.columns
@@ -103,7 +103,7 @@ class GraphDataset(Dataset):
         ]
         has_label = np.any([label != "" for label in labels], axis=0)
         train = np.flatnonzero((assigned == splits.TRAIN) & has_label)
-        order = np.random.PCG64(spec.split_seed + 1).random_raw(len(train)).argsort()
+        order = examples.units.take(train).shuffled(spec.split_seed + 1)
         assigned[train[order[self.spec.train_size :]]] = splits.NO_PART
         return assigned
 
@@ -128,10 +128,6 @@ class GraphDataset(Dataset):
         seen.update(self.earlier.get("elements", ()))
         graph_keys = {"elements": sorted(seen), "featurisation": self.featurisation}
         return super().to_json(target) | graph_keys
-
-    def describe(self, found: Mapping[str, Examples], spec: TableSpec, target: AnyTarget) -> str:
-        how = "" if self.spec.split == "random" else f"by {self.spec.split}"
-        return f"{parts.describe(found, spec, self.NOUN, how)} {targets.describe(target)}"
 
     def explain(self, error: str) -> str:
         return f"the entry {error}"

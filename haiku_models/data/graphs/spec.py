@@ -3,19 +3,16 @@
 import dataclasses
 
 from haiku_models.data.spec import DataSpec
-from haiku_models.errors import UsageError, require
+from haiku_models.errors import require
 
 
 @dataclasses.dataclass(frozen=True)
 class GraphSpec(DataSpec):
     """docs/graphs.md explains the keys that tables lack."""
 
-    split: str = "random"
     train_size: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         size = self.train_size
         require(size is None or size >= 2, "data.train_size", "2 or more", size)
-        if self.split != "random" and (self.group is not None or self.time is not None):
-            raise UsageError(f"data.split={self.split} cannot go with data.group or data.time.")

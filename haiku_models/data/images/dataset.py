@@ -3,16 +3,15 @@
 Axes: N images.
 """
 
-import contextlib
 import dataclasses
 import hashlib
-import logging
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
+from haiku_models import findings
 from haiku_models.data import listed, parts, splits
 from haiku_models.data.dataset import KEYS, Dataset, Loaded
 from haiku_models.data.examples import Examples
@@ -21,11 +20,10 @@ from haiku_models.data.images.lazy import LazyImages
 from haiku_models.data.images.sources import NO_LABEL, Source
 from haiku_models.data.images.spec import ImageSpec
 from haiku_models.data.tables import choose_target, targets
-from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.targets import AnyTarget, ClassTarget
 from haiku_models.errors import UsageError, check_choice, counted, listing, require
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 _KEYS_OF_TABLES = ("column", "target_transform", "target_bounds", "group", "time")
 
@@ -67,14 +65,14 @@ class Images(Dataset):
             return stored.task == "regression"
         if self.spec.path is None or not listed.is_table(self.spec.path):
             return False
-        with _silenced():
+        with findings.muted():
             examples = self._in_table(self.spec.path, labelled=True)
             if examples.columns is None:
                 return False
-            spec = self.spec.table
-            training = examples.rows[self.assign(examples, spec) == splits.TRAIN]
             names = self.target_names(examples)
-            task = choose_target.choose_task(examples.columns, spec, names, training)
+            task = choose_target.choose_task(
+                examples.columns, self.spec.table, names, examples.rows
+            )
         return task == "regression"
 
     def open_sets(self, key: str, path: str) -> dict[str, Source]:
@@ -178,11 +176,11 @@ class Images(Dataset):
         """`data.classes` applies after the split, so loading needs all the classes again."""
         return None if self.spec.classes is not None else super().stored_target()
 
-    def describe(self, found: Mapping[str, Examples], spec: TableSpec, target: AnyTarget) -> str:
-        if isinstance(target, ClassTarget) and found["train"].columns is None:
-            classes = f"in {len(target.classes)} classes" if target.classes else "with no labels"
-            return f"{parts.describe(found, spec, self.NOUN)[:-1]}, {classes}."
-        return super().describe(found, spec, target)
+    def describe(self, train: Examples, target: AnyTarget) -> str:
+        if isinstance(target, ClassTarget) and train.columns is None:
+            count = len(target.classes)
+            return f"They are in {count} classes." if count else "They have no labels."
+        return super().describe(train, target)
 
     def _open(self, key: str, path: str) -> dict[str, Examples]:
         if listed.is_table(path):
@@ -236,16 +234,6 @@ class Images(Dataset):
         return files
 
 
-@contextlib.contextmanager
-def _silenced() -> Iterator[None]:
-    before = logging.root.manager.disable
-    logging.disable(max(before, logging.WARNING))
-    try:
-        yield
-    finally:
-        logging.disable(before)
-
-
 def _as_examples(source: Source) -> Examples:
     rows = np.arange(len(source), dtype=np.int32)
     images = LazyImages(source, rows)
@@ -278,4 +266,5 @@ def _keep_classes(whole: Loaded, names: str) -> Loaded:
         kept[name] = part.take(is_kept)
         if name == "test" and not is_kept.all():
             unseen = part.take(~is_kept)
-    return Loaded(kept, dataclasses.replace(target, classes=classes), whole.fingerprints, unseen)
+    target = dataclasses.replace(target, classes=classes)
+    return whole._replace(parts=kept, target=target, unseen=unseen)

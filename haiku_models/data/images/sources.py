@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+
 from haiku_models.data.images import decoding
 from haiku_models.data.images.depth import Levels
 
@@ -21,6 +23,7 @@ class ImageFacts(NamedTuple):
     channels: int
     is_deep: bool  # whether the image has more than 8 bits
     levels: Levels | None = None  # of a deep file's samples
+    pixel_digest: bytes = b""  # equal for copies in other formats, if every pixel was decoded
 
 
 class Source(abc.ABC):
@@ -57,7 +60,9 @@ class Source(abc.ABC):
             pixels, shape, levels = stored, stored.shape[-3:-1], None
             stored = stored.tobytes()
         digest = hashlib.sha256(stored).digest()
-        return ImageFacts(label, digest, shape, pixels.shape[-1], pixels.dtype != "u1", levels)
+        is_deep = pixels.dtype != "u1"
+        pixel_digest = _digest_of(pixels) if pixels.shape[-3:-1] == tuple(shape) else b""
+        return ImageFacts(label, digest, shape, pixels.shape[-1], is_deep, levels, pixel_digest)
 
     def name(self, index: int) -> str | int:
         """An image's `id` in predictions."""
@@ -70,6 +75,14 @@ class Source(abc.ABC):
     def stamp(self) -> str | None:
         """Text that changes whenever the files do; None if a survey is not worth caching."""
         return None
+
+
+def _digest_of(pixels: np.ndarray) -> bytes:
+    """Hashes pixels at 8 bits, whatever their type and scale."""
+    brightest = float(np.abs(pixels).max()) or 1.0
+    with np.errstate(invalid="ignore"):  # The odd offset keeps whole numbers from rounding's edges.
+        levels = (pixels * np.float32(255 / brightest) + np.float32(0.5017)).astype(np.int16)
+    return hashlib.sha256(levels.tobytes()).digest()
 
 
 def files_stamp(paths: Iterable[Path]) -> str:

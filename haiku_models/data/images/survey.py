@@ -14,7 +14,7 @@ from haiku_models.data.examples import UnreadableError
 from haiku_models.data.images.depth import Levels, Span
 from haiku_models.data.images.sources import NO_LABEL, ImageFacts, Source
 
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
 
 
 class Survey(NamedTuple):
@@ -22,7 +22,7 @@ class Survey(NamedTuple):
 
     Attributes:
       labels: [N], with `NO_LABEL` for an image that has none or is unreadable.
-      hashes: [N], 64 bits of each image as it is stored.
+      hashes: [N], 64 bits that only copies of an image share.
       unreadable: why, by index.
       digest: a hash of the images as they are stored and their classes, in order.
       shape: the height and width of all images, if they are equal.
@@ -100,7 +100,7 @@ def _scan(source: Source, workers: int) -> cache.Arrays:
             kind = result.levels.kind
             levels[kind] = result.levels.joined(levels.get(kind, result.levels))
         digest.update(result.digest)
-        hashes[index] = int.from_bytes(result.digest[:8])
+        hashes[index] = int.from_bytes((result.pixel_digest or result.digest)[:8])
         sides[min(result.shape)] += 1
         if len(shapes) < 2:
             shapes.add(result.shape)

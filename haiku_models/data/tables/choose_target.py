@@ -1,12 +1,12 @@
 """Deciding what a table's target columns ask for, and reading their values."""
 
 import dataclasses
-import logging
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
+from haiku_models import findings
 from haiku_models.data import labels
 from haiku_models.data.tables import builtin, cells, kinds, numbers, rounding, vocabulary
 from haiku_models.data.tables.choose_features import warn_of_merged_spellings
@@ -25,12 +25,11 @@ from haiku_models.data.tables.targets import (
 )
 from haiku_models.errors import UsageError, counted, listing
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 MAX_CLASSES = 1000
 FEW_VALUES = 20
 CLASS_NAMES = ("class", "label", "category")
-_STRONG_SKEW = 3.0
 
 
 def target_names(table: Table, spec: TableSpec) -> list[str]:
@@ -60,7 +59,7 @@ def choose_target(
             f"data.target_transform and data.target_bounds are for regression, but {names[0]!r} is "
             "read as classes. Unset them, or set data.task=regression."
         )
-    return _fit_classes(columns, names[0], rows)
+    return _fit_classes(columns, names[0], rows, fewest=1 if spec.task else 2)
 
 
 def read_target(
@@ -187,18 +186,20 @@ def _class_text(columns: Columns, name: str) -> pd.Series:
     return text if (text == "+").any() else text.mask(text.str.fullmatch(r"[-.\u2013\u2014]+"), "")
 
 
-def _fit_classes(columns: Columns, name: str, rows: np.ndarray) -> ClassTarget:
+def _fit_classes(columns: Columns, name: str, rows: np.ndarray, fewest: int) -> ClassTarget:
     source = columns.table.source
     text = _class_text(columns, name).iloc[rows]
     counts, merged = vocabulary.count_values(text[text != ""])
     total = sum(counts.values())
-    if not 2 <= len(counts) <= min(MAX_CLASSES, max(total / 2, FEW_VALUES)):
+    if not fewest <= len(counts) <= min(MAX_CLASSES, max(total / 2, FEW_VALUES)):
         raise UsageError(
             f"{source}: the target {name!r} has {counted(len(counts), 'different value')} in "
             f"{counted(total, 'training row')} ({listing([cells.quoted(v) for v in counts], 3)}). "
             f"Expected numbers, or 2 to {MAX_CLASSES:,} classes that repeat. Check data.target."
         )
     warn_of_merged_spellings(source, name, merged)
+    if len(counts) == 1:
+        _warn_of_a_constant(source, name, cells.quoted(*counts))
     singletons = [cells.quoted(value) for value, count in counts.items() if count == 1]
     if singletons:
         logger.warning("%s: in %r, only one training row is %s.", source, name, listing(singletons))
@@ -217,19 +218,27 @@ def _fit_numbers(
     target = NumberTargets(list(names), transform, list(spec.target_bounds or (0.0, 1.0)))
     values = _number_values(columns, target)[rows]
     values = values[~np.isnan(values).any(axis=1)]
+    if not len(values):
+        raise UsageError(
+            f"{source}: the target {listing([repr(name) for name in names])} holds no number in "
+            "the training rows, so there is nothing to learn by regression. Check data.target and "
+            "data.task."
+        )
     for name, column in zip(names, values.T, strict=True):
-        if not len(column) or rounding.is_constant(column):
-            held = f"is always {column[0]:g}" if len(column) else "holds no number"
-            raise UsageError(
-                f"{source}: the target {name!r} {held} in the training rows, so there is nothing "
-                "to learn by regression. Check data.target and data.task."
-            )
-        skew = np.mean(((column - column.mean()) / column.std()) ** 3)
-        if transform == "none" and skew > _STRONG_SKEW and column.min() >= 0:
-            better = "log" if column.min() > 0 else "log1p"
-            logger.info("%r is strongly skewed: try data.target_transform=%s.", name, better)
+        if rounding.is_constant(column):
+            column[:] = np.median(column)
+            _warn_of_a_constant(source, name, f"{column[0]:g}")
     target = target.fit(values, scaling)
-    return target.with_limits(values) if spec.target_limits else target
+    if spec.target_limits is False and np.ptp(values, axis=0).all():
+        return target
+    return target.with_limits(values, finds_piles=bool(spec.target_limits))
+
+
+def _warn_of_a_constant(source: str, name: str, value: str) -> None:
+    logger.warning(
+        "%s: the target %r is always %s in the training rows, so that is what is predicted.",
+        *(source, name, value),
+    )
 
 
 def _number_values(columns: Columns, target: NumberTargets) -> np.ndarray:

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from haiku_models.data import parts, splits
+from haiku_models.data import copies, splits
 from haiku_models.data.dataset import Dataset, Loaded
 from haiku_models.data.examples import Examples
-from haiku_models.data.tables import cells, choose_target, leaks, target_means, targets
+from haiku_models.data.tables import cells, choose_target, content, leaks, target_means, targets
 from haiku_models.data.tables.choose_features import choose_features
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.conventions import Conventions
@@ -71,7 +71,8 @@ class Tables(Dataset):
         columns = Columns(table, spec.read_options, conventions)
         files = {"train": _all_rows(columns)}
         names = self.target_names(files["train"])
-        assigned, target = self.split_and_fit_target(files["train"], spec)
+        main = self.with_units(files["train"], lambda: self._held_out_tables(columns))
+        assigned, target = self.split_and_fit_target(main, spec)
         assert not isinstance(target, targets.SeparateTargets)
         values, usable = choose_target.read_target(columns, target)
         rows = [np.flatnonzero((assigned == index) & usable) for index in range(len(splits.PARTS))]
@@ -86,26 +87,26 @@ class Tables(Dataset):
         found = {}
         for name, chosen, encoded in zip(splits.PARTS, rows, slices, strict=True):
             if name != "train" and (path := self.paths().get(name)):
-                part = self._read_labelled(path, encoder)
-                files[name] = _all_rows(Columns(part.table, spec.read_options))
+                found[name] = self._read_labelled(path, encoder)
+                files[name] = _all_rows(Columns(found[name].table, spec.read_options))
             else:
                 part = self._examples(table, chosen, encoded, values[chosen])
-            found[name] = _with_digests(part)
+                found[name] = dataclasses.replace(part, units=main.units)
+        if len(files) > 1:
+            digests, are_copies = _row_hashes(encoder, columns)
+            found["train"] = dataclasses.replace(found["train"], digests=digests * are_copies)
         loaded = self.check_parts(files, found, spec, target)
 
         train = found["train"]
         leaks.warn_of_giveaways(columns, encoder.features, train.rows, train.targets)
-        if any(spec.fractions) and not (spec.time or spec.group):
-            leaks.warn_of_a_series(columns, encoder.features, train.rows, train.targets)
-        target_means.use_out_of_fold_means(train.inputs, encoder, columns, training, numbers)
+        target_means.use_out_of_fold_means(train, encoder, columns, numbers)
         return loaded
 
     def target_names(self, examples: Examples) -> list[str]:
         return choose_target.target_names(examples.table, self.spec)
 
-    def describe(self, found: Mapping[str, Examples], spec: TableSpec, target: AnyTarget) -> str:
-        lines = _describe_columns(self._encoder, self._ignored)
-        return "\n".join([parts.describe(found, spec, self.NOUN), *lines])
+    def describe(self, train: Examples, target: AnyTarget) -> str:
+        return "\n".join(_describe_columns(self._encoder, self._ignored))
 
     def read(self, path: str, labelled: bool) -> Examples:
         if labelled:
@@ -145,7 +146,8 @@ class Tables(Dataset):
         else:
             info = {"num_targets": len(target.names)}
         info["num_continuous"] = self.encoder.num_continuous
-        return dataclasses.replace(self.encoder, target=target).to_json() | {"data_info": info}
+        encoder = dataclasses.replace(self.encoder, target=target)
+        return encoder.to_json() | {"data_info": info} | self.plan.to_json()
 
     def explain(self, error: str) -> str:
         return error
@@ -172,7 +174,8 @@ class Tables(Dataset):
             features = _inherited_features(TableEncoder.from_json(self.earlier), table, target)
             ignored = dict.fromkeys(table.names, "as in the run of init_from")
         else:
-            features, ignored = choose_features(columns, self.spec, rows, names)
+            spec = dataclasses.replace(self.spec, group=self.plan.group or None, time=None)
+            features, ignored = choose_features(columns, spec, rows, names)
             if self.spec.target_encoding:
                 features = target_means.with_means(features, columns, rows, numbers)
         encoder = TableEncoder(features, target, table.names, table.has_header, columns.conventions)
@@ -185,7 +188,13 @@ class Tables(Dataset):
         values, usable = choose_target.read_target(columns, encoder.target)
         rows = np.flatnonzero(usable)
         inputs = _encode_or_refuse(encoder, columns, self._dtype, rows)
-        return self._examples(table, rows, inputs, values[rows])
+        examples = self._examples(table, rows, inputs, values[rows])
+        return dataclasses.replace(examples, digests=_row_hashes(encoder, columns)[0])
+
+    def _held_out_tables(self, main: Columns) -> Iterator[Columns]:
+        options = dataclasses.replace(self.spec.read_options, header=main.table.has_header)
+        for path in list(self.paths().values())[1:]:
+            yield Columns(read_table(path, options), options, main.conventions)
 
     def _examples(
         self, table: Table, rows: np.ndarray, inputs: np.ndarray, values: np.ndarray
@@ -232,10 +241,11 @@ def _encode_or_refuse(
     return inputs.values
 
 
-def _with_digests(part: Examples) -> Examples:
-    digests = np.zeros(len(part.table), np.uint64)
-    digests[part.rows] = leaks.row_hashes(part.inputs, part.targets)
-    return dataclasses.replace(part, digests=digests)
+def _row_hashes(encoder: TableEncoder, columns: Columns) -> tuple[np.ndarray, np.ndarray]:
+    """As `copies.whole_rows`, by the columns that the model sees and predicts."""
+    kinds: dict[str, Any] = {f.name: f.kind.replace("category", "text") for f in encoder.features}
+    kinds |= content.of_targets(columns, encoder.target.names)
+    return copies.whole_rows(lambda: content.cells(columns, kinds), len(columns.table))
 
 
 def _describe_limits(target: targets.NumberTargets) -> str:

@@ -1,71 +1,20 @@
-"""Warnings about tables on which a test score would look better than it is."""
+"""Warning of a column that gives the target away. Only its user knows if that is a leak."""
 
-import logging
-import math
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
+from haiku_models import findings
 from haiku_models.data.tables.columns import Columns
-from haiku_models.data.tables.features import CategoryFeature, DateFeature, Feature
+from haiku_models.data.tables.features import CategoryFeature, Feature
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 _GIVES_AWAY = 0.997  # the share of the target that one column must explain
 _FEWEST_ROWS = 20
 _MOST_ROWS = 5000
 _ROWS_A_CATEGORY = 5  # With fewer, any column of categories can memorise the target.
-_ROWS_HASHED_AT_ONCE = 2**16
-_FEWEST_DATES = 10
-_ALIKE_IN_TIME = 0.3  # the correlation between targets that follow each other
-
-
-def row_hashes(inputs: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """Returns [N], equal for rows with equal inputs [N, D] and target."""
-    weights = np.random.PCG64(0).random_raw(inputs.shape[1] + math.prod(target.shape[1:])) | 1
-    hashes = np.zeros(len(inputs), np.uint64)
-    for start in range(0, len(inputs), _ROWS_HASHED_AT_ONCE):
-        rows = slice(start, start + _ROWS_HASHED_AT_ONCE)
-        block = np.column_stack([inputs[rows], target[rows]]).astype(np.float64)
-        each = pd.util.hash_array(block.ravel()).reshape(block.shape)
-        hashes[rows] = (each * weights).sum(axis=1)
-    return hashes
-
-
-def warn_of_a_series(
-    columns: Columns, features: Sequence[Feature], rows: np.ndarray, target: np.ndarray
-) -> None:
-    """For a random split: warns if the rows are sorted by a date, or `target` follows a date."""
-    for feature in features:
-        if not isinstance(feature, DateFeature):
-            continue
-        days = feature.read(columns)[rows]
-        known = np.flatnonzero(~np.isnan(days))
-        if len(np.unique(days[known])) < _FEWEST_DATES:
-            continue
-        steps = np.diff(days[known])
-        is_sorted = (steps >= 0).all() or (steps <= 0).all()
-        shuffled = np.random.default_rng(0).permutation(known)  # Ties are in no order.
-        in_time = target[shuffled[days[shuffled].argsort(kind="stable")]]
-        if is_sorted or _likeness_of_neighbours(in_time) > _ALIKE_IN_TIME:
-            logger.warning(
-                "%s: the rows are a series in %r, but are split at random, so the score is for "
-                "filling gaps and will flatter a forecast. To split by time, set data.time=%s.",
-                columns.table.source,
-                feature.name,
-                feature.name,
-            )
-            return
-
-
-def _likeness_of_neighbours(target: np.ndarray) -> float:
-    """0 if each value is as unlike the next as any other, and 1 if neighbours are equal."""
-    if target.ndim == 1:
-        by_chance = 1 - np.sum((np.bincount(target) / len(target)) ** 2)
-        return _share_removed(np.mean(target[1:] != target[:-1]), by_chance)
-    ranks = _centred_ranks(target)
-    return max(map(_share_removed, np.mean(np.diff(ranks, axis=0) ** 2, axis=0), 2 * ranks.var(0)))
 
 
 def warn_of_giveaways(

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Mapping
 from typing import Any, Self
 
-from haiku_models.data import splits
 from haiku_models.data.tables import targets
 from haiku_models.data.tables.options import DATE_ORDERS, Listed, ReadKeys, ReadOptions, items
 from haiku_models.errors import UsageError, check_choice, require
@@ -39,6 +38,7 @@ class TargetKeys(PathKeys):
     target_transform: str | None = None
     target_bounds: tuple[float, ...] | None = None
 
+    split: str | None = None
     split_seed: int = 0
     group: Listed = None
     time: Listed = None
@@ -95,6 +95,8 @@ class TableSpec(ReadKeys, TargetKeys):
             require(
                 is_unused, "data.test_path and data.test_fraction", "neither, with folds", given
             )
+        if self.split not in (None, "random") and (self.group, self.time) != (None, None):
+            raise UsageError(f"data.split={self.split} cannot go with data.group or data.time.")
         if self.group is not None and self.time is not None:
             raise UsageError(
                 "data.group and data.time are both set, but a split follows one of them. Unset "
@@ -121,13 +123,6 @@ class TableSpec(ReadKeys, TargetKeys):
             0.0 if self.validation_path else self.validation_fraction,
             0.0 if self.test_path else self.test_fraction,
         )
-
-    @property
-    def folding(self) -> splits.Fold | None:
-        """Which fold is the test part, if any."""
-        if self.folds is None:
-            return None
-        return splits.Fold(self.fold or 0, self.folds, self.fractions[0], self.split_seed)
 
     @property
     def read_options(self) -> ReadOptions:

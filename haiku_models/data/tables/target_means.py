@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from haiku_models.data.examples import Examples
 from haiku_models.data.tables import vocabulary
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.encoder import TableEncoder
@@ -54,21 +55,19 @@ def with_means(
 
 
 def use_out_of_fold_means(
-    inputs: np.ndarray,
-    encoder: TableEncoder,
-    columns: Columns,
-    rows: np.ndarray,
-    numbers: np.ndarray,
+    train: Examples, encoder: TableEncoder, columns: Columns, numbers: np.ndarray
 ) -> None:
-    """Changes the training `inputs` [N, D], so that each row's means exclude its target.
+    """Changes the training inputs [N, D], so that a row's means exclude its unit's targets.
 
+    A training row then knows as little of its individual, period or copies as a new row will.
     Means that were fitted to other data, by the run of `init_from`, stay as they are.
     """
-    folds = np.random.PCG64(0).random_raw(len(rows)).argsort() % _FOLDS
+    units = train.unit_of_each
+    folds = units.shuffled(0) % _FOLDS if units.by_position else units.folds(_FOLDS)
     for feature, (places, _) in zip(encoder.features, encoder.places, strict=True):
         if not isinstance(feature, CategoryFeature) or len(places) != numbers.shape[1]:
             continue
-        codes = feature.codes(columns)[rows]
+        codes = feature.codes(columns)[train.rows]
         count = len(feature.known)
         if not places or not np.allclose(_means(codes, numbers, count), feature.means):
             continue
@@ -76,7 +75,7 @@ def use_out_of_fold_means(
             in_fold = folds == fold
             means = _means(codes[~in_fold], numbers[~in_fold], count)
             found = np.where(codes[in_fold, None] < 0, 0, means[codes[in_fold]])
-            inputs[in_fold, places.start : places.stop] = found
+            train.inputs[in_fold, places.start : places.stop] = found
 
 
 def _means(codes: np.ndarray, numbers: np.ndarray, count: int) -> np.ndarray:

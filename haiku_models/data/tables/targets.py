@@ -78,23 +78,29 @@ class NumberTargets:
         else:
             center = line.mean(axis=0)
             scale = line.std(axis=0)
-        return dataclasses.replace(
-            self, center=center.tolist(), scale=scale.tolist(), std=values.std(axis=0).tolist()
-        )
+        is_constant = np.ptp(line, axis=0) == 0
+        scale, std = (np.where(is_constant, 1.0, x).tolist() for x in (scale, values.std(axis=0)))
+        return dataclasses.replace(self, center=center.tolist(), scale=scale, std=std)
 
-    def with_limits(self, values: np.ndarray) -> Self:
-        """Makes the lowest or the highest training value a limit, if many `values` equal it.
+    def with_limits(self, values: np.ndarray, *, finds_piles: bool = True) -> Self:
+        """Keeps predictions to the sign of the training `values` [N, T], if they have only one.
 
-        That is how a count of zero or a cap shows. Elsewhere a model is free to extrapolate.
+        With `finds_piles`, the lowest or the highest value is a limit if many equal it. That is
+        how a count of zero or a cap shows. Elsewhere a model is free to extrapolate.
         """
         least = max(_SHARE_AT_A_LIMIT * len(values), _LEAST_AT_A_LIMIT)
-        limits = [
-            [
-                float(end) if np.sum(column == end) >= least else None
-                for end in (column.min(), column.max())
-            ]
-            for column in values.T
-        ]
+
+        def lower_limit(column: np.ndarray) -> float | None:
+            lowest = float(column.min())
+            if lowest == column.max() or (finds_piles and np.sum(column == lowest) >= least):
+                return lowest
+            has_one_sign = lowest >= 0 and len(column) >= _LEAST_AT_A_LIMIT
+            return lowest / 2 if has_one_sign and self.transform == "none" else None
+
+        limits = []
+        for column in values.T:
+            upper = lower_limit(-column)
+            limits.append([lower_limit(column), None if upper is None else 0.0 - upper])
         return dataclasses.replace(self, limits=limits)
 
     def ends(self) -> tuple[np.ndarray, np.ndarray]:

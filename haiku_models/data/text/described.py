@@ -12,9 +12,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 
-from haiku_models.data import splits
+from haiku_models.data import hashing, splits
+from haiku_models.data.split_plan import Plan
 from haiku_models.data.text import sources, triples
 from haiku_models.data.text.spec import TriplesSpec
 from haiku_models.data.text.tokenizing import WordsAndMarks
@@ -75,7 +75,7 @@ class GraphWords:
         return cls(Vocabulary.from_json(stored["nodes"]), Vocabulary.from_json(stored["edges"]))
 
 
-def load(spec: TriplesSpec) -> tuple[dict[str, list[Entry]], dict[str, str]]:
+def load(spec: TriplesSpec, plan: Plan) -> tuple[dict[str, list[Entry]], dict[str, str]]:
     """Returns each part's entries, and their hashes. A split keeps a graph's texts together."""
     paths = sources.by_part(spec.path or "", spec.validation_path, spec.test_path)
     parts = {
@@ -89,8 +89,8 @@ def load(spec: TriplesSpec) -> tuple[dict[str, list[Entry]], dict[str, str]]:
     fractions = shares, spec.test_fraction * ("test" not in parts)
     if any(fractions):
         whole = parts["train"]
-        groups = pd.factorize(np.array([repr(sorted(entry.triples)) for entry in whole], object))[0]
-        assigned = splits.by_group(groups, fractions, spec.split_seed)
+        keys = hashing.of_texts([repr(sorted(map(tuple, entry.triples))) for entry in whole])
+        assigned = splits.Units(keys, None, plan.by_position).parts(fractions, spec.split_seed)
         for index, part in enumerate(splits.PARTS):
             if index == splits.TRAIN or fractions[index - 1]:
                 parts[part] = [whole[row] for row in np.flatnonzero(assigned == index)]

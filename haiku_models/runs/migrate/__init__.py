@@ -23,6 +23,7 @@ __all__ = ["checkpoint", "config", "identity", "preprocessing", "snapshot"]
 # longer are, by `defaults_version`, by the start of the recipe's name, and by key. Any other value
 # that differs from today's default was the user's.
 _PLAIN_TARGETS = {"data.target_encoding": [None], "data.target_limits": [None]}
+_RANDOM_SPLIT = {"data.split": ["random"]}
 _ADAMW: dict[str, list[Any]] = {"optimizer.name": ["adamw"], "optimizer.beta2": [0.99]}
 _FORMER_DEFAULTS: dict[int, dict[str, Mapping[str, list[Any]]]] = {
     1: {
@@ -46,7 +47,10 @@ _FORMER_DEFAULTS: dict[int, dict[str, Mapping[str, list[Any]]]] = {
             "batch_size": [32],
         },
         "rl_": agents.FORMER_DEFAULTS,
+        "crystal_": _RANDOM_SPLIT,
+        "molecule_": _RANDOM_SPLIT,
     },
+    2: {"crystal_": _RANDOM_SPLIT, "molecule_": _RANDOM_SPLIT},
 }
 _WHAT_IS_LEARNT = ("data.path", "data.target", "env.name")
 _IN_MEMORY = "in-memory data"
@@ -102,6 +106,8 @@ def preprocessing(stored: Any, run_config: Mapping[str, Any]) -> Any:
     """Upgrades preprocessing.json. That of a user's own task is left alone."""
     if not isinstance(stored, dict):
         return stored
+    if "data.split_seed" in run_config.get("identity", {}):
+        stored = {"data_split": {"by_position": True}, **stored}
     if isinstance(stored.get("conventions"), dict):
         stored = stored | {"conventions": tables.conventions(stored["conventions"])}
     if stored.get("kind") == "labelled texts":

@@ -110,7 +110,9 @@ class Classification:
     def calibrate(self, predicted: Any, validation: Mapping[str, Any]) -> Any:
         return predicted
 
-    def calibration(self, predicted: Any, truth: np.ndarray) -> dict[str, Any]:
+    def calibration(
+        self, predicted: Any, truth: np.ndarray, clusters: np.ndarray | None = None
+    ) -> dict[str, Any]:
         return {}
 
     def summarise(

@@ -56,8 +56,13 @@ class Head(Protocol):
     def validate(self, predicted: PyTree, truth: np.ndarray) -> dict[str, float]:
         """Returns the metrics, and whatever is fitted to the validation data."""
 
-    def calibration(self, predicted: PyTree, truth: np.ndarray) -> dict[str, Any]:
-        """Returns, as JSON, what is fitted to the validation data only when a run ends."""
+    def calibration(
+        self, predicted: PyTree, truth: np.ndarray, clusters: np.ndarray | None = None
+    ) -> dict[str, Any]:
+        """Returns, as JSON, what is fitted to held-out rows only when a run ends.
+
+        `clusters` [N] labels the rows that belong together, if the split has told.
+        """
 
     def score(self, predicted: PyTree, truth: np.ndarray) -> dict[str, float]:
         """Returns the metrics of calibrated predictions."""

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import scipy  # SciPy imports `special` on first use.
 
 USUAL_LEVEL = 0.9
 _ROWS_A_GROUP = 35
@@ -19,6 +20,7 @@ _MOST_GROUPS = 12
 _PRIOR_ROWS = 150  # A group of this size is shrunk halfway to the skew of all rows.
 _FOLDS = 10
 _MOST_QUANTILES = 400
+_TAIL_LEVELS = np.array([0.6, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.999])
 _LEAST_REACH = 0.05  # as a share of the symmetric reach
 _TINY = 1e-9  # A perfect fit would otherwise have no width to multiply.
 
@@ -46,13 +48,16 @@ class Shape(NamedTuple):
         return cls([0.0], [scale], [scale], [], [])
 
     @classmethod
-    def fit(cls, mean: np.ndarray, errors: np.ndarray) -> Self:
+    def fit(cls, mean: np.ndarray, errors: np.ndarray, clusters: np.ndarray | None = None) -> Self:
         """Measures signed, standardised `errors` [N] of the predictions `mean` [N].
 
         Each error is scored against reaches that were measured without it, or it would look small.
+        Errors with the same label in `clusters` [N] may go together, and then count as fewer.
         """
         scores = np.empty(len(errors))
-        folds = np.random.default_rng(0).permutation(len(errors)) % _FOLDS
+        labels = np.arange(len(errors)) if clusters is None else clusters
+        labels = np.unique(labels, return_inverse=True)[1]
+        folds = np.random.default_rng(0).permutation(labels.max() + 1)[labels] % _FOLDS
         for fold in np.unique(folds):
             held_out = folds == fold
             knots, below, above = _reaches(mean[~held_out], errors[~held_out], errors)
@@ -62,6 +67,10 @@ class Shape(NamedTuple):
         angles = np.linspace(0, np.pi / 2, _MOST_QUANTILES)
         ranks = np.unique(np.round(np.sin(angles) * (len(scores) - 1))).astype(int)
         quantiles = (ranks + 1) / (len(scores) + 1), np.sort(scores)[ranks]
+        if clusters is not None:
+            # The same again for clusters, which also allows for having picked the weights.
+            count = _independent_count(errors, labels)
+            quantiles = _with_tail(quantiles[0] * count / (count + 1), quantiles[1], count)
         return cls(*(array.tolist() for array in (*_reaches(mean, errors, errors), *quantiles)))
 
     def ends(self, mean: Any, std: Any, level: float) -> tuple[Any, Any]:
@@ -85,6 +94,20 @@ class Shape(NamedTuple):
 def normal_reach(level: float) -> float:
     """The standard deviations within which a normal distribution has the share `level`."""
     return statistics.NormalDist().inv_cdf((1 + level) / 2)
+
+
+def _independent_count(errors: np.ndarray, labels: np.ndarray) -> float:
+    """How many independent errors are worth as much as these [N] (Kish's effective size)."""
+    sums = np.bincount(labels, errors)
+    design_effect = (np.sum(sums**2) + _TINY) / (np.sum(errors**2) + _TINY)
+    return float(np.clip(len(errors) / design_effect, len(sums), len(errors)))
+
+
+def _with_tail(levels: np.ndarray, factors: np.ndarray, count: float) -> tuple[Any, Any]:
+    """Goes on past the highest level that `count` errors can show, as Student's t does."""
+    higher = _TAIL_LEVELS[levels[-1] < _TAIL_LEVELS]
+    reaches = scipy.special.stdtrit(max(count, 2), (1 + np.append(levels[-1], higher)) / 2)
+    return np.append(levels, higher), np.append(factors, factors[-1] * reaches[1:] / reaches[0])
 
 
 def _reaches(

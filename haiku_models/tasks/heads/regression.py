@@ -4,7 +4,7 @@ Axes: B batch, E members of an ensemble, N examples, T targets.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,9 @@ from haiku_models import nets
 from haiku_models.data.tables import targets
 from haiku_models.data.tables.targets import NumberTargets
 from haiku_models.runs.predictions import Predictions
+from haiku_models.tasks.heads import moments
 from haiku_models.tasks.heads.intervals import USUAL_LEVEL, Shape, normal_reach
+from haiku_models.tasks.heads.moments import Moments
 from haiku_models.training.state import PyTree
 
 ERROR_LOSSES = {"mae": jnp.abs, "mse": jnp.square, "huber": optax.huber_loss}
@@ -24,6 +26,8 @@ LOSSES = (*WITH_SCALE, *ERROR_LOSSES)
 SCALE = "interval_scale"
 SHAPE = "interval_shape"
 LEVEL = "interval_level"
+MOMENTS = "moments"
+_MEDIAN_LOSSES = ("mae", "laplace", "huber")
 _LEAST_SCALE = 1e-9  # A perfect fit would otherwise give a density of infinity.
 _FEWEST_INSIDE = 20
 _SHARE_FOR_SCALE = 0.3
@@ -45,12 +49,24 @@ class Gaussians(NamedTuple):
 
 
 class Forecast(NamedTuple):
-    """`Gaussians` once calibrated, with the ends of their intervals."""
+    """`Gaussians` once calibrated, with the ends of their intervals and their `Moments`."""
 
     mean: Any
     variance: Any
     lower: Any
     upper: Any
+    std_scale: Any
+    skew: Any
+
+    def widened(self, variance: Any, level: float) -> Self:
+        """Adds an independent normal error of this `variance` [N, T]."""
+        xp = self.mean.__array_namespace__()
+        reach = normal_reach(level) * xp.sqrt(variance)
+        return self._replace(
+            variance=self.variance + variance / self.std_scale**2,
+            lower=self.mean - xp.hypot(self.mean - self.lower, reach),
+            upper=self.mean + xp.hypot(self.upper - self.mean, reach),
+        )
 
 
 class Options(NamedTuple):
@@ -78,6 +94,7 @@ class Regression:
         self._target = target
         self._loss, self._beta = options
         self._has_scale = options.loss in WITH_SCALE
+        self._predicts_medians = options.loss in _MEDIAN_LOSSES or target.transform != "none"
         self._suffixes = [f"_{name}" for name in target.names] if len(target.names) > 1 else [""]
         self.num_outputs = len(target.names) * (2 if self._has_scale else 1)
 
@@ -116,17 +133,7 @@ class Regression:
             values = low + (high - low) * _INVERSES[target.transform](line)
             return jnp.clip(values, *(end[None] for end in target.ends()))
 
-        prediction = decode(predicted.mean)
-        points = predicted.mean[None] + NODES[:, None, None] * jnp.sqrt(predicted.variance)[None]
-        values = jax.vmap(decode)(points) - prediction[None]
-        weights = (NODE_WEIGHTS / NODE_WEIGHTS.sum())[:, None, None]
-        spread = values - (values * weights).sum(axis=0, keepdims=True)
-        return {
-            "prediction": prediction,
-            "std": jnp.sqrt((spread**2 * weights).sum(axis=0)),
-            "lower": decode(predicted.lower),
-            "upper": decode(predicted.upper),
-        }
+        return self._quantities(predicted, decode)
 
     def about(self, level: float = USUAL_LEVEL) -> dict[str, Any]:
         return {"targets": self._target.names, LEVEL: level}
@@ -145,36 +152,53 @@ class Regression:
         fitted = self._named(SCALE, np.maximum(reach / normal_reach(USUAL_LEVEL), _LEAST_SCALE))
         return self.score(self.calibrate(predicted, fitted), truth) | fitted
 
-    def calibration(self, predicted: Gaussians, truth: np.ndarray) -> dict[str, Any]:
-        """Each target's `Shape`, unless its predictions are not finite.
+    def calibration(
+        self, predicted: Gaussians, truth: np.ndarray, clusters: np.ndarray | None = None
+    ) -> dict[str, Any]:
+        """Each target's `Shape`, and with `clusters` its `Moments`, if all predictions are finite.
 
-        Rows that are predicted at a limit are left out. They are mostly exact, and would use up
-        the coverage that the uncertain rows need.
+        Rows that are predicted at a limit are left out of the shape. They are mostly exact, and
+        would use up the coverage that the uncertain rows need.
         """
+        if not np.isfinite(self._standardised(predicted, truth)).all():
+            return {}
         lower, upper = self._target.encoded_ends()
         inside = (lower < predicted.mean) & (predicted.mean < upper)
         inside |= inside.sum(axis=0) < _FEWEST_INSIDE
-        columns = self._suffixes, predicted.mean.T, self._standardised(predicted, truth).T, inside.T
-        return {
-            SHAPE + suffix: Shape.fit(mean[rows], errors[rows])._asdict()
-            for suffix, mean, errors, rows in zip(*columns, strict=True)
-            if np.isfinite(errors).all()
-        }
+        added = np.zeros(len(self._suffixes))
+        if clusters is not None:
+            plain = self._target.encode(truth) - self._within_limits(predicted.mean)
+            for index, rows in enumerate(inside.T):
+                added[index] = moments.added_variance(
+                    plain[rows, index], predicted.variance[rows, index]
+                )
+        predicted = predicted._replace(variance=predicted.variance + added[None])
+        errors = self._standardised(predicted, truth)
+        fitted = {}
+        for index, (suffix, rows) in enumerate(zip(self._suffixes, inside.T, strict=True)):
+            labels = None if clusters is None else clusters[rows]
+            shape = Shape.fit(predicted.mean[rows, index], errors[rows, index], labels)
+            fitted[SHAPE + suffix] = shape._asdict()
+        return fitted if clusters is None else fitted | self._fit_moments(predicted, truth, added)
 
     def calibrate(self, predicted: Gaussians, validation: Mapping[str, Any]) -> Forecast:
         """Without a `Shape`, as in an unfinished run, intervals are normal."""
         xp = predicted.mean.__array_namespace__()
-        mean = self._within_limits(predicted.mean)
-        std = xp.sqrt(predicted.variance)
-        scales = [validation[SCALE + suffix] for suffix in self._suffixes]
+        centres = self._within_limits(predicted.mean)
         level = validation.get(LEVEL, USUAL_LEVEL)
-        ends = []
+        by_target = []
         for index, suffix in enumerate(self._suffixes):
+            scale = validation[SCALE + suffix]
             stored = validation.get(SHAPE + suffix)
-            shape = Shape(**stored) if stored else Shape.normal(scales[index])
-            ends.append(shape.ends(mean[:, index], std[:, index], level))
-        lower, upper = (xp.stack(side, axis=1) for side in zip(*ends, strict=True))
-        return Forecast(mean, predicted.variance * np.square([scales]), lower, upper)
+            shape = Shape(**stored) if stored else Shape.normal(scale)
+            fitted = Moments(**validation.get(MOMENTS + suffix) or {})
+            variance = predicted.variance[:, index] + fitted.added_variance
+            lower, upper = shape.ends(centres[:, index], xp.sqrt(variance), level)
+            mean = xp.clip(centres[:, index], fitted.lowest, fitted.highest)
+            ends = xp.minimum(lower, mean), xp.maximum(upper, mean)
+            factors = (xp.full_like(mean, factor) for factor in (fitted.std_scale, fitted.skew))
+            by_target.append((mean, variance * scale**2, *ends, *factors))
+        return Forecast(*(xp.stack(field, axis=1) for field in zip(*by_target, strict=True)))
 
     def score(self, predicted: Forecast, truth: np.ndarray) -> dict[str, float]:
         """Returns the metrics of calibrated predictions of `truth` [N, T]."""
@@ -191,6 +215,8 @@ class Regression:
             "nll": nll.mean(axis=0),
             "coverage": ((lower <= truth) & (truth <= upper)).mean(axis=0),
         }
+        if self._predicts_medians:
+            by_target["bias"] = errors.mean(axis=0)
         metrics = {name: float(values.mean()) for name, values in by_target.items()}
         metrics["rmse"] = float(np.sqrt(squared.mean()))
         for name, values in by_target.items():
@@ -201,13 +227,9 @@ class Regression:
         }
 
     def quantities(self, predicted: Forecast) -> dict[str, np.ndarray]:
-        """Arrays [N, T] in the targets' units. Under a transform, the prediction is the median."""
-        return {
-            "prediction": self._target.decode(predicted.mean),
-            "std": self._std(predicted),
-            "lower": self._target.decode(predicted.lower),
-            "upper": self._target.decode(predicted.upper),
-        }
+        """Arrays [N, T] in the targets' units. Beside a predicted median is the mean."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            return self._quantities(predicted, self._target.decode)
 
     def columns(self, predicted: Forecast) -> Predictions:
         quantities = self.quantities(predicted)
@@ -264,13 +286,51 @@ class Regression:
         lower, upper = self._target.encoded_ends()
         return mean.__array_namespace__().clip(mean, lower[None], upper[None])
 
-    def _std(self, predicted: Forecast) -> np.ndarray:
-        """The standard deviation in the target's units, by Gauss-Hermite quadrature."""
-        points = predicted.mean[None] + NODES[:, None, None] * np.sqrt(predicted.variance)[None]
-        values = self._target.decode(points)
-        with np.errstate(over="ignore", invalid="ignore"):
-            deviations = values - np.average(values, axis=0, weights=NODE_WEIGHTS)
-            return np.sqrt(np.average(deviations**2, axis=0, weights=NODE_WEIGHTS))
+    def _quantities(self, predicted: Forecast, decode: Callable[[Any], Any]) -> dict[str, Any]:
+        """The mean and the standard deviation are integrated by Gauss-Hermite quadrature."""
+        xp = predicted.mean.__array_namespace__()
+        prediction = decode(predicted.mean)
+        points = predicted.mean[None] + NODES[:, None, None] * xp.sqrt(predicted.variance)[None]
+        offsets = (
+            decode(points.reshape(-1, points.shape[2])).reshape(points.shape) - prediction[None]
+        )
+        weights = (NODE_WEIGHTS / NODE_WEIGHTS.sum())[:, None, None]
+        shift = (offsets * weights).sum(axis=0)
+        std = xp.sqrt(((offsets - shift[None]) ** 2 * weights).sum(axis=0)) * predicted.std_scale
+        quantities = {
+            "prediction": prediction,
+            "std": std,
+            "lower": decode(predicted.lower),
+            "upper": decode(predicted.upper),
+        }
+        if self._predicts_medians:
+            mean = prediction + shift + predicted.skew * std
+            quantities["mean"] = xp.clip(mean, *(end[None] for end in self._target.ends()))
+        return quantities
+
+    def _fit_moments(
+        self, predicted: Gaussians, truth: np.ndarray, added: np.ndarray
+    ) -> dict[str, Any]:
+        """Returns each target's `Moments`, with the scale at which its variance matches errors."""
+        target = self._target
+        mean = self._within_limits(predicted.mean)
+        encoded = target.encode(truth)
+        scales = map(moments.std_scale, (encoded - mean).T, np.sqrt(predicted.variance).T)
+        fitted: dict[str, Any] = self._named(SCALE, np.maximum([*scales], _LEAST_SCALE))
+        found = self.quantities(self.calibrate(predicted, fitted))
+        for index, suffix in enumerate(self._suffixes):
+            errors = (truth - found.get("mean", found["prediction"]))[:, index]
+            std = found["std"][:, index]
+            scale = moments.std_scale(errors, std)
+            if self._predicts_medians:  # A median may well be at a limit.
+                each = Moments(std_scale=scale, skew=moments.skew(errors, scale * std))
+            else:
+                ends = (end[index] for end in target.encoded_ends())
+                each = Moments(
+                    *moments.range_of_means(mean[:, index], encoded[:, index], *ends), scale
+                )
+            fitted[MOMENTS + suffix] = each._replace(added_variance=added[index].item())._asdict()
+        return fitted
 
 
 def _laplace_loss(errors: jax.Array, std: jax.Array) -> jax.Array:

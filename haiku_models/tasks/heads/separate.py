@@ -14,7 +14,7 @@ from haiku_models.data.tables.targets import ClassTarget, SeparateTargets
 from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks.heads.classification import Classification
 from haiku_models.tasks.heads.intervals import USUAL_LEVEL
-from haiku_models.tasks.heads.regression import LEVEL, SCALE, SHAPE, Options, Regression
+from haiku_models.tasks.heads.regression import LEVEL, MOMENTS, SCALE, SHAPE, Options, Regression
 from haiku_models.training.objective import Loss
 from haiku_models.training.state import PyTree
 
@@ -71,16 +71,20 @@ class Separate:
         def of_target(suffix: str) -> dict[str, Any]:
             scale = validation.get(SCALE + suffix, validation.get(SCALE))
             level = validation.get(LEVEL, USUAL_LEVEL)
-            return {SCALE: scale, SHAPE: validation.get(SHAPE + suffix), LEVEL: level}
+            fitted = {key: validation.get(key + suffix) for key in (SHAPE, MOMENTS)}
+            return {SCALE: scale, LEVEL: level, **fitted}
 
         return [
             head.calibrate(part, of_target(end)) for head, end, part in self._with_heads(predicted)
         ]
 
-    def calibration(self, predicted: list[Any], truth: np.ndarray) -> dict[str, Any]:
+    def calibration(
+        self, predicted: list[Any], truth: np.ndarray, clusters: np.ndarray | None = None
+    ) -> dict[str, Any]:
         results: dict[str, Any] = {}
-        for head, suffix, part, column in self._labelled(predicted, truth):
-            results |= _suffixed(head.calibration(part, column), suffix)
+        for head, suffix, part, column, known in self._labelled(predicted, truth):
+            labels = None if clusters is None else clusters[known]
+            results |= _suffixed(head.calibration(part, column, labels), suffix)
         return results
 
     def summarise(self, predicted: list[Any], truth: np.ndarray | None) -> list[Any]:
@@ -129,7 +133,7 @@ class Separate:
     ) -> dict[str, float]:
         """The means over targets, and each target's metrics, scored where it has labels."""
         by_target = {}
-        for head, suffix, part, column in self._labelled(predicted, truth):
+        for head, suffix, part, column, _ in self._labelled(predicted, truth):
             judge = head.validate if validates else head.score
             by_target[suffix] = judge(part, column)
         names = dict.fromkeys(name for metrics in by_target.values() for name in metrics)
@@ -141,12 +145,12 @@ class Separate:
         return means | {"count": len(truth)}
 
     def _labelled(self, predicted: list[Any], truth: np.ndarray) -> Iterator[tuple[Any, ...]]:
-        """As `_with_heads` with the truth, for the targets and rows that have labels."""
+        """As `_with_heads` for the rows that have labels, with the labels and their mask."""
         for index, (head, suffix, part) in enumerate(self._with_heads(predicted)):
             known = ~np.isnan(truth[:, index])
             if known.any():
                 labelled = jax.tree.map(lambda array, known=known: array[known], part)
-                yield head, suffix, labelled, self._column(truth[known], index)
+                yield head, suffix, labelled, self._column(truth[known], index), known
 
     def _with_heads(self, predicted: Sequence[Any]) -> Iterator[tuple[Any, str, Any]]:
         return zip(self._heads, self._suffixes, predicted, strict=True)

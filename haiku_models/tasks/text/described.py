@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from haiku_models import stores
+from haiku_models.data import split_plan
+from haiku_models.data.split_plan import Plan
 from haiku_models.data.text import described, triples
 from haiku_models.data.text.spec import TriplesSpec
 from haiku_models.data.text.triples import Entry
@@ -45,6 +47,7 @@ class DescribedGraphs(LanguageTask):
     """A text starts from BEGIN and ends by predicting it. A long text takes several segments."""
 
     SPEC = TriplesSpec
+    RESUMES_AS_FITTED = True
     kind = "graphs with texts"
     MODELS = "language", "triples"
     EXAMPLE = "--config.data.path=FILE, WebNLG's XML or JSON Lines of triples and text"
@@ -58,11 +61,14 @@ class DescribedGraphs(LanguageTask):
     def fit(self) -> dict[str, Any]:
         train = self._loaded[0]["train"]
         if self.inherited:
-            return {key: self.inherited[key] for key in ("vocabulary", "graph_words")}
+            return {
+                key: self.inherited[key] for key in ("vocabulary", "graph_words", split_plan.KEY)
+            }
         texts = (text for entry in train for text in entry.texts)
         return {
             "vocabulary": vocabularies.fit_vocabulary(self.spec, texts),
             "graph_words": described.GraphWords.fit(train).to_json(),
+            **self._plan.to_json(),
         }
 
     def fingerprints(self) -> dict[str, str]:
@@ -181,7 +187,11 @@ class DescribedGraphs(LanguageTask):
 
     @functools.cached_property
     def _loaded(self) -> tuple[dict[str, list[Entry]], dict[str, str]]:
-        return described.load(self.spec)
+        return described.load(self.spec, self._plan)
+
+    @property
+    def _plan(self) -> Plan:
+        return Plan.stored_in(self.stored) or Plan.stored_in(self.inherited) or Plan()
 
     @functools.cached_property
     def _parts(self) -> dict[str, _Encoded]:

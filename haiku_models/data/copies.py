@@ -1,0 +1,82 @@
+"""Telling the copies of one example from examples that are equal by chance.
+
+Copies must stay in one part, or a model is tested on what it has memorised. But in a table of a few
+categories every new row repeats some earlier row, and keeping those together would test the model
+on combinations that it was denied.
+
+Axes: N examples.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import pandas as pd
+
+from haiku_models.data import hashing
+
+Cells = Callable[[], Iterable[np.ndarray]]
+"""Yields the hashes [N] of one column's cells after another."""
+
+_BEYOND_CHANCE = 100  # how many times as often as independent columns would make it, a row recurs
+_FEWEST_DISTINCT = 4
+_USUAL_REPEATS = 5
+_UNSEEN_COUNT = 0.1
+
+
+def keys_of_examples(hashes: np.ndarray) -> np.ndarray:
+    """Returns [N] keys that only copies share, from a hash [N] of each whole example."""
+    return _numbered(hashes) if are_few(hashes) else hashes
+
+
+def keys_of_rows(inputs: Cells, targets: Cells, count: int) -> np.ndarray:
+    """As `keys_of_examples`, for `count` rows. Only rows with equal inputs go by their targets.
+
+    Repeated measurements of the same inputs count as copies too.
+    """
+    of_inputs = hashing.of_rows(inputs(), count)
+    is_alone = hashing.occurrences(of_inputs) == 1
+    if is_alone.all():
+        return of_inputs
+    by_inputs = is_alone | _are_beyond_chance(of_inputs, inputs(), leaves_out_copies=False)
+    whole, are_copies = whole_rows(lambda: itertools.chain(inputs(), targets()), count)
+    return np.select([by_inputs, are_copies], [of_inputs, whole], _numbered(whole))
+
+
+def whole_rows(cells: Cells, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each row's hash [N], and [N] whether a row that equals it would be a copy."""
+    hashes = hashing.of_rows(cells(), count)
+    return hashes, _are_beyond_chance(hashes, cells(), leaves_out_copies=True)
+
+
+def are_few(hashes: np.ndarray) -> bool:
+    """Whether so few examples recur so often that they are all the cases there are."""
+    distinct = len(pd.unique(hashes))
+    repeats = len(hashes) / max(distinct, 1)
+    return distinct < _FEWEST_DISTINCT or repeats >= max(_USUAL_REPEATS, distinct / 4)
+
+
+def _are_beyond_chance(
+    hashes: np.ndarray, columns: Iterable[np.ndarray], *, leaves_out_copies: bool
+) -> np.ndarray:
+    """Compares how often each row occurs with how often independent `columns` would give it.
+
+    With `leaves_out_copies`, a value's frequency is measured on the rows that differ from the row.
+    """
+    count = len(hashes)
+    if are_few(hashes):
+        return np.zeros(count, bool)
+    repeats = hashing.occurrences(hashes)
+    log_surprise = np.log(repeats / count / _BEYOND_CHANCE)
+    for column in columns:
+        frequency = hashing.occurrences(column) - leaves_out_copies * repeats
+        log_surprise -= np.log(np.maximum(frequency, _UNSEEN_COUNT) / count)
+        if (log_surprise > 0).all():
+            break
+    return log_surprise > 0
+
+
+def _numbered(hashes: np.ndarray) -> np.ndarray:
+    """Gives equal examples different keys. Which gets which cannot matter, as they are equal."""
+    earlier = pd.Series(hashes).groupby(hashes, sort=False).cumcount().to_numpy()
+    return hashing.mixed(hashes, earlier)

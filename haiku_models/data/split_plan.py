@@ -1,0 +1,224 @@
+"""Choosing what must stay in one part of the split, and finding those units among the examples.
+
+Axes: N examples, R rows of their file.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from haiku_models import findings
+from haiku_models.data import copies, hashing
+from haiku_models.data.examples import Examples
+from haiku_models.data.splits import NO_UNIT, Units
+from haiku_models.data.tables import content, individuals, series
+from haiku_models.data.tables.columns import Columns
+from haiku_models.data.tables.kinds import Kind
+from haiku_models.data.tables.options import items
+from haiku_models.data.tables.spec import TableSpec
+from haiku_models.errors import UsageError, counted, listing
+
+logger = findings.logger(__name__)
+
+KEY = "data_split"
+"""Where preprocessing.json has the plan."""
+_FEW_REPEATS = 0.05
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What keeps a run's examples in one part. The run stores its plan, and resumes by it.
+
+    Attributes:
+      group: the columns that name groups, such as individuals.
+      time: the column in which the rows are a series.
+      content: for a table of inputs, the kinds of the columns that tell its rows apart.
+      is_given: whether the user chose the split.
+      by_position: whether the parts go by the rows' places in the file, and copies count as rows.
+    """
+
+    group: Sequence[str] = ()
+    time: str | None = None
+    content: Mapping[str, Kind] = dataclasses.field(default_factory=dict)
+    is_given: bool = False
+    by_position: bool = False
+
+    @classmethod
+    def stored_in(cls, preprocessing: Mapping[str, Any] | None) -> Self | None:
+        """The plan of the run that wrote `preprocessing`."""
+        return cls(**preprocessing[KEY]) if preprocessing and KEY in preprocessing else None
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns the plan's key of preprocessing.json."""
+        return {KEY: dataclasses.asdict(self)}
+
+    def fits(self, examples: Examples) -> bool:
+        """Whether `examples` have the columns that the plan names."""
+        named = {*self.group, self.time, *self.content} - {None}
+        return named <= {*(examples.table.names if examples.columns else ())}
+
+    def under(self, spec: TableSpec, examples: Examples) -> Self:
+        """Lets `data.split`, `data.group` and `data.time` overrule the plan."""
+        if not (spec.split or spec.group or spec.time) or examples.columns is None:
+            return self
+        group = examples.table.columns_named("data.group", items(spec.group))
+        times = examples.table.columns_named("data.time", items(spec.time))
+        if len(times) > 1:
+            raise UsageError(f"data.time: expected one column, got {listing(times)}.")
+        return dataclasses.replace(self, group=group, time=next(iter(times), None), is_given=True)
+
+
+def choose(
+    examples: Examples,
+    spec: TableSpec,
+    targets: Sequence[str],
+    held_out: Callable[[], Iterable[Columns]],
+    earlier: Plan | None,
+) -> Plan:
+    """Looks for individuals or a series among `examples`. Their order has no effect.
+
+    Args:
+      examples: all of `data.path`. With no `inputs`, their table's columns are the inputs.
+      spec: the user's keys.
+      targets: the target columns.
+      held_out: reads the validation and test tables that the user gave. They show what new rows are
+        like, so the plan never contradicts them.
+      earlier: the plan of the `init_from` run. Following it keeps that run's rows out of the test.
+    """
+    columns = examples.columns
+    if earlier and earlier.fits(examples):
+        plan = earlier
+    elif columns and examples.inputs is None:
+        plan = Plan(content=content.telling_columns(columns, spec, targets))
+    else:
+        plan = Plan()
+    plan = plan.under(spec, examples)
+    if columns is None or plan != Plan(content=plan.content):
+        return plan
+    with findings.muted():
+        suggested = _suggested(examples, spec, plan, targets)
+        if suggested is None:
+            return plan
+        shares = [_share_among(suggested, columns, other) for other in held_out()]
+    if max(shares, default=0) < 0.5:
+        return suggested
+    among = "the same period" if suggested.time else "the same individuals"
+    logger.warning(
+        "%s: by column %r, the held-out file is of %s as the training file. So the scores are for "
+        "%s, and others may be predicted far worse.",
+        *(examples.source, suggested.time or suggested.group[0], among, among),
+    )
+    return plan
+
+
+def units(examples: Examples, plan: Plan, targets: Sequence[str]) -> Units:
+    """Returns the units of all R rows of the examples' file."""
+    if examples.groups is not None:
+        return Units(hashing.of_texts(examples.groups), None, plan.by_position)
+    keys = _copy_keys(examples, plan, targets)
+    columns = examples.columns
+    if columns and plan.time:
+        times = series.read_times(columns, plan.time)
+        known = ~np.isnan(times)
+        found = Units(keys, np.where(known, times, -np.inf), plan.by_position)
+    elif columns and plan.group:
+        labels = [content.labels(columns, name) for name in plan.group]
+        known = np.all([column != "" for column in labels], axis=0)
+        groups = hashing.of_rows(map(hashing.of_texts, labels), len(keys))
+        found = Units(np.where(known, groups, keys), None, plan.by_position)
+    else:
+        return Units(keys, None, plan.by_position)
+    dropped = np.flatnonzero(~known)
+    if len(dropped) and plan.is_given:  # A split that the run chose costs no row.
+        found.keys[dropped] = NO_UNIT
+        logger.warning(
+            "%s: dropped %s with no %s to split by: %s.",
+            *(examples.source, counted(len(dropped), "row"), "time" if plan.time else "group"),
+            columns.table.locate(dropped),
+        )
+    return found
+
+
+def describe(plan: Plan, parts: Collection[Examples], noun: str) -> tuple[str, bool]:
+    """Says how the `parts` were split, and whether that is likely to surprise their user."""
+    if plan.is_given and (plan.group or plan.time):
+        return "by group" if plan.group else "by time", False
+    undo = "data.split=random undoes that"
+    if plan.time:
+        return f"by time, as they are a series in {plan.time!r}; {undo}", True
+    repeats = sum(len(part) - len(np.unique(part.unit_of_each.keys)) for part in parts)
+    repeated = repr(plan.group[0]) if plan.group else noun
+    if plan.group and repeats > _FEW_REPEATS * sum(map(len, parts)):
+        return f"by the individuals that {repeated} names, so it is no input; {undo}", True
+    together = f", keeping each repeated {repeated} in one part ({counted(repeats, 'repeat')})"
+    return "at random" + (together if repeats else ""), False
+
+
+def _suggested(
+    examples: Examples, spec: TableSpec, plan: Plan, targets: Sequence[str]
+) -> Plan | None:
+    """Adds to the `plan` the surest column of individuals or times, if the table has any."""
+    columns = examples.columns
+    assert columns is not None
+    kinds = plan.content
+    # An ignored column still says what belongs together, but its faults must stop nothing.
+    names = [name for name in columns.table.names if name not in (*targets, examples.column)]
+    of_ignored = Columns(columns.table, spec.read_options)
+    clocks = {}
+    for name in names:
+        reader = columns if name in kinds else of_ignored
+        with contextlib.suppress(UsageError):
+            if series.may_be_time(name, kinds.get(name) or reader.kind(name)):
+                clocks[name] = series.read_times(reader, name)
+    others = [name for name in names if name not in clocks and [name] != [*kinds]]
+    # A patient's table goes on with other patients, but a sensor's with that sensor's future.
+    for name in individuals.of_beings(columns, others, targets):
+        return dataclasses.replace(plan, group=[name])
+    for name in series.of_series(columns, clocks, kinds, targets):
+        return dataclasses.replace(plan, time=name)
+    named = individuals.of_ids(columns, others, targets)
+    for name in named or individuals.with_traits(columns, others, kinds, targets):
+        return dataclasses.replace(plan, group=[name])
+    return None
+
+
+def _share_among(plan: Plan, main: Columns, other: Columns) -> float:
+    """The share of the `other` table's rows whose individual, or whose period, `main` has too."""
+    name = plan.time or plan.group[0]
+    found = other.table.find(name)
+    if found and plan.group:
+        return float(
+            pd.Series(content.labels(other, found)).isin(content.labels(main, name)).mean()
+        )
+    if found:
+        with contextlib.suppress(UsageError):
+            latest = np.nanmax(series.read_times(main, name))
+            return float(np.mean(series.read_times(other, found) < latest))
+    return 0.0
+
+
+def _copy_keys(examples: Examples, plan: Plan, targets: Sequence[str]) -> np.ndarray:
+    """Returns [R] keys that only copies share."""
+    columns = examples.columns
+    rows = examples.rows
+    count = len(columns.table) if columns else int(rows.max(initial=-1)) + 1
+    keys = np.arange(count, dtype=np.uint64)
+    if plan.by_position:
+        return keys
+    if examples.digests is not None:
+        keys[rows] = copies.keys_of_examples(hashing.of_texts(examples.digests[rows]))
+        return keys
+    if columns is None:
+        return keys
+    kinds = plan.content
+    if examples.inputs is not None:  # A dataset with no digests is known by its table alone.
+        kinds = {name: "text" for name in columns.table.names if name not in targets}
+    return copies.keys_of_rows(
+        lambda: content.cells(columns, kinds),
+        lambda: content.cells(columns, content.of_targets(columns, targets)),
+        count,
+    )

@@ -1,0 +1,148 @@
+"""Finding the column that names individuals, such as patients, who each have several rows.
+
+New rows will be of new individuals, whereas they will be of the known cities or products. The cells
+alone seldom show which a column is, so its name counts first.
+
+Axes: N rows, S sampled rows, C columns.
+"""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from haiku_models.data import hashing
+from haiku_models.data.tables import content
+from haiku_models.data.tables.columns import Columns
+from haiku_models.data.tables.kinds import Kind
+
+_BEINGS = """
+    patient pat subject subj sub participant respondent volunteer person individual proband donor
+    user customer cust client member account household family student pupil child employee worker
+    speaker author writer player athlete driver borrower policyholder animal mouse rat cow dog bird
+    mrn pid uid userid patientid subjectid paciente sujeto sujet kunde cliente teilnehmer
+"""
+_CATEGORIES = """
+    category cat class label type kind group status level grade code species breed genre language
+    country state province region county district city town zip zipcode postcode postal area zone
+    neighborhood neighbourhood location store shop branch market department dept division channel
+    product item sku brand make model vendor supplier year quarter month week day hour age
+"""
+_SUFFIXES = {"id", "no", "nr", "num", "number", "code", "key", "name", "uuid", "ref"}
+_FEWEST_NUMBERED = 8
+_FEWEST_OTHERS = 20
+_MOST_COLUMNS = 200
+_MOST_ROWS = 20_000
+_FEWEST_PAIRS = 50
+
+
+def words(name: str) -> list[str]:
+    """Splits "PatientID" or "patient_id" into ["patient", "id"]."""
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+
+
+def names_a_category(name: str) -> bool:
+    """Whether a column is called like "city" or "store_id"."""
+    return _noun(name) in _CATEGORIES.split()
+
+
+def of_beings(columns: Columns, names: Sequence[str], targets: Collection[str]) -> list[str]:
+    """Picks the columns that are called like "patient", or whose cells are like "patient 12"."""
+
+    def is_named(name: str) -> bool:
+        is_text = columns.table.frame[name].dtype.kind not in "iufM"
+        cell = columns.table.text(name).max() if is_text else ""
+        is_numbered = re.fullmatch(r"\D+[0-9]+", cell) is not None
+        return _noun(name) in _BEINGS.split() or (is_numbered and _noun(cell) in _BEINGS.split())
+
+    return _repeating(columns, [*filter(is_named, names)], targets, _FEWEST_NUMBERED)
+
+
+def of_ids(columns: Columns, names: Sequence[str], targets: Collection[str]) -> list[str]:
+    """Picks the columns that are called like "id" or "engine_id", and have many values."""
+    named = [name for name in names if words(name)[-1:] in (["id"], ["uuid"], ["serial"])]
+    fewest = max(_FEWEST_OTHERS, len(columns.table) ** 0.5 / 2)
+    return _repeating(columns, [n for n in named if not names_a_category(n)], targets, fewest)
+
+
+def with_traits(
+    columns: Columns, names: Sequence[str], kinds: Mapping[str, Kind], targets: Collection[str]
+) -> list[str]:
+    """Picks the serial numbers that fix two other columns, as a patient's fixes age and sex.
+
+    One of the two must be a number that jumps about from one serial number to the next. Otherwise
+    the column is a quantity, from which the two were computed.
+    """
+    numbers = {name: columns.numbers(name).values for name in kinds if kinds[name] == "number"}
+    may_be_serial = [
+        name
+        for name in names
+        if kinds.get(name) == "text" or (name in numbers and content.are_whole(numbers[name]))
+    ]
+    if not may_be_serial or len(kinds) > _MOST_COLUMNS:
+        return []
+    hashes = hashing.of_rows(content.cells(columns, kinds), len(columns.table))
+    rows = np.unique(hashes, return_index=True)[1][:_MOST_ROWS]  # distinct, and in no order
+    sample = np.column_stack([cells[rows] for cells in content.cells(columns, kinds)])  # [S, C]
+    varies = (sample[1:] != sample[:-1]).mean(axis=0) > 0.1 if len(rows) > 1 else False
+    inputs = list(kinds)
+
+    def has_traits(name: str) -> bool:
+        serials = sample[:, inputs.index(name)]
+        order = np.argsort(numbers[name][rows] if name in numbers else serials, kind="stable")
+        is_pair = serials[order[1:]] == serials[order[:-1]]
+        first, second = order[:-1][is_pair], order[1:][is_pair]
+        if len(first) < _FEWEST_PAIRS:
+            return False
+        is_fixed = varies & (sample[first] == sample[second]).all(axis=0)
+        traits = [other for other in np.array(inputs)[is_fixed].tolist() if other != name]
+        one_each = rows[order[np.append(True, ~is_pair)]]
+        return len(traits) >= 2 and any(
+            _jumps_about(numbers[trait][one_each]) for trait in traits if trait in numbers
+        )
+
+    found = [name for name in may_be_serial if not names_a_category(name) and has_traits(name)]
+    numbered = [name for name in found if _are_numbered(content.labels(columns, name))]
+    return _repeating(columns, numbered, targets, _FEWEST_OTHERS)
+
+
+def _noun(name: str) -> str:
+    """The last word that is not a suffix such as "id"."""
+    found = words(name)
+    return found[-2] if len(found) > 1 and found[-1] in _SUFFIXES else "".join(found[-1:])
+
+
+def _repeating(
+    columns: Columns, names: Sequence[str], targets: Collection[str], fewest: float
+) -> list[str]:
+    """Keeps the columns that a split can go by, with the largest individuals first."""
+    sizes = {}
+    for name in names:
+        labels = content.labels(columns, name)
+        known = labels[labels != ""]
+        count = len(pd.unique(known))
+        least = fewest if _are_numbered(known) else max(fewest, _FEWEST_OTHERS)
+        is_quantity = pd.Series(pd.unique(known)).str.fullmatch(r"-?[0-9]*[.,][0-9]+").any()
+        repeats = least <= count < len(known) and 2 * len(known) > len(labels) and not is_quantity
+        if repeats and not any(_is_the_class(columns, labels, target) for target in targets):
+            sizes[name] = count
+    return sorted(sizes, key=lambda name: (sizes[name], name))
+
+
+def _are_numbered(labels: np.ndarray) -> bool:
+    return bool(pd.Series(pd.unique(labels)).str.contains("[0-9]").mean() > 0.9)
+
+
+def _is_the_class(columns: Columns, labels: np.ndarray, target: str) -> bool:
+    """Whether the task is to tell the individuals apart, as in recognising speakers."""
+    if columns.holds_numbers(target) and not content.are_whole(columns.numbers(target).values):
+        return False
+    pairs = pd.DataFrame({"label": labels, "class": columns.text(target)}).drop_duplicates()
+    return bool((pairs.nunique() == len(pairs)).all())
+
+
+def _jumps_about(values: np.ndarray) -> bool:
+    """Whether neighbours among [N] values are about as unlike as any two."""
+    values = values[~np.isnan(values)]
+    return len(np.unique(values)) > 7 and np.mean(np.diff(values) ** 2) > values.var()

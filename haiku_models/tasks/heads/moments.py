@@ -1,0 +1,78 @@
+"""Corrections that make a regression's mean and standard deviation match held-out errors.
+
+Axes: N held-out examples.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+_EVENING = np.array([0, 0.1, 0.3, 1, 3, 10, 100])  # in median variances
+_LEAST_GAP = 1e-3  # from a limit, as a share of its distance from the middle of the model's scale
+
+
+class Moments(NamedTuple):
+    """One target's corrections. The defaults change nothing.
+
+    Attributes:
+      lowest: the least mean to predict, on the model's scale.
+      highest: the greatest.
+      std_scale: the factor on the standard deviation, in the target's units.
+      skew: how many such standard deviations the mean lies above the normal distribution's.
+      added_variance: evens out the model's variances, as far as their differences mislead.
+    """
+
+    lowest: float | None = None
+    highest: float | None = None
+    std_scale: float = 1.0
+    skew: float = 0.0
+    added_variance: float = 0.0
+
+
+def range_of_means(
+    mean: np.ndarray, truth: np.ndarray, lower: float, upper: float
+) -> tuple[float | None, float | None]:
+    """The least and the greatest mean to predict, for a target that often reaches its limits.
+
+    Such a target has a mean inside the limits, however sure the model is. Each end is the mean
+    `truth` [N] of the rows whose predicted `mean` [N] is beyond that end: the first block of an
+    isotonic regression.
+    """
+    highest = _lowest(-mean, -truth, -upper)
+    return _lowest(mean, truth, lower), None if highest is None else -highest
+
+
+def added_variance(errors: np.ndarray, variance: np.ndarray) -> float:
+    """The constant that makes `variance` [N] best foretell the sizes of the `errors` [N].
+
+    A model that has memorised few rows is far too sure of some new ones. The measure is a Laplace
+    likelihood, which a lone large error does not sway.
+    """
+    constants = _EVENING * np.median(variance)
+    std = np.sqrt(variance[:, None] + constants[None])
+    losses = np.log(np.mean(np.abs(errors)[:, None] / std, axis=0) + 1e-300) + np.log(std).mean(0)
+    return float(constants[np.argmin(losses)])
+
+
+def std_scale(errors: np.ndarray, std: np.ndarray) -> float:
+    """The factor that gives `std` [N] the root mean square of the `errors` [N]."""
+    with np.errstate(all="ignore"):
+        scale = np.sqrt(np.sum(errors**2) / np.sum(std**2))
+    return float(scale) if 0 < scale < np.inf else 1.0
+
+
+def skew(errors: np.ndarray, std: np.ndarray) -> float:
+    """The multiple of `std` [N] that cancels the `errors`' sum, shrunk by its standard error."""
+    total = errors.sum()
+    with np.errstate(all="ignore"):
+        multiple = total / std.sum() * max(1 - np.sum(errors**2) / total**2, 0)
+    return float(multiple) if np.isfinite(multiple) else 0.0
+
+
+def _lowest(mean: np.ndarray, truth: np.ndarray, limit: float) -> float | None:
+    if not (truth <= limit).any():
+        return None
+    running = np.cumsum(truth[np.argsort(mean, kind="stable")]) / np.arange(1, len(mean) + 1)
+    at_limit = int(np.sum(mean <= limit))
+    floor = running[at_limit - 1 :].min() if at_limit else limit
+    return float(max(floor, limit + _LEAST_GAP * abs(limit)))
