@@ -50,6 +50,7 @@ nav:
       - tutorial.md
   - How-to guides:
       - tables.md
+      - splits.md
       - estimators.md
       - rl.md
       - agents.md

@@ -133,7 +133,7 @@ def _by_draws(draws: np.ndarray, fractions: tuple[float, float]) -> np.ndarray:
         share = fraction * len(draws)
         slack = _SLACK * min(share, (1 - sum(fractions)) * len(draws) / 2) if fractions[1] else 0
         least = max(round(share - slack), min(round(share), _FEW_UNITS), 1)
-        size = np.clip(np.sum(draws < edge) - start, least, max(round(share + slack), least))
+        size = max(min(int(np.sum(draws < edge)) - start, round(share + slack)), least)
         parts[order[start : start + size]] = part
         start += size
     return parts

@@ -288,7 +288,7 @@ class Experiment(jaxline_experiment.AbstractExperiment):
                 self.devices,
                 self._warm_start,
                 in_blocks=is_gpu and not backends.is_deterministic(),
-                compiled_as=compiled_as and compiled_as.compiled,
+                compiled_as=compiled_as.compiled if compiled_as else None,
             )
         selection = Selection.from_config(self.config, self.TIES_GO_TO_LATER)
         return Trainer(

@@ -32,7 +32,7 @@ def side(params, name):
 @pytest.mark.slow
 def test_the_target_follows_its_schedule_on_any_device_count():
     class_folders("set", 60)
-    settings = config("image_byol", optimizer__warmup_steps=0, target_decay=0.6)
+    settings = config("image_byol", optimizer__warmup_steps=0, target_decay=0.6, data__split_seed=1)
     one, four = (job.prepare(settings, None, count).experiment for count in (1, 4))
     before = shared_state(advance(one, 2)).weights.params
     with one.precision.scope():

@@ -66,7 +66,8 @@ def test_an_epoch_has_every_graph_once_in_few_shapes_with_little_padding(devices
 @pytest.mark.slow
 def test_crystals_from_training_to_screening_and_fine_tuning():
     cells.folder("set", 120)
-    _, result = run(config("crystal_cgcnn", training_steps=400, optimizer__learning_rate=0.02))
+    options = {"optimizer__learning_rate": 0.02, "data__test_fraction": 0.2}
+    _, result = run(config("crystal_cgcnn", training_steps=400, **options))
     assert result["metrics"]["test/mae"] < result["baselines"]["constant"]["test/mae"] / 5
 
     # Unlike atoms tie for the last places in this cell.
