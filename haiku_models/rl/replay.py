@@ -1,22 +1,23 @@
 """Learning from a replay buffer, in which each environment stores its past rollouts.
 
-An observation is stored once, as it is also the previous step's next observation. A rollout has a
-few spare places for next observations that no step starts from: the rollout's last, and the last of
-each episode. For stacked frames, an observation holds only its frames' places in a pool.
+A small part of an observation is stored twice: as a step's observation, and as the next observation
+of the step before. A large or stacked part is cut into frames, which are stored once in a ring. A
+rollout takes as much of the ring as its frames need, so no transition is left out. Where episodes
+are very short, the ring is full before `replay.capacity` is reached, and the oldest rollouts go.
 
-Axes: B environments on one device, R rollouts that each stores, T steps of a rollout, P places for
-its observations, U updates, N transitions of a minibatch on one device.
+Axes: B environments on one device, R rollouts that each stores, T steps of a rollout, K frames of a
+stack, F numbers of a frame, P places of a ring, U updates, N transitions of a device's minibatch.
 """
 
 import abc
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from haiku_models.errors import UsageError
 from haiku_models.hardware import backends
@@ -28,57 +29,11 @@ from haiku_models.training.state import Context, Metrics, PyTree
 
 _ALWAYS_ALLOWED = 8 * 2**30
 _STEPS_PER_SPARE_PLACE = 8
-_SMALL_BYTES = 64  # Observations up to this size get a spare place at every step.
-
-
-class Pooled(NamedTuple):
-    """One stacked part of a rollout."""
-
-    pool: jax.Array  # [P, F]
-    places: jax.Array  # [T, K]
-    next_places: jax.Array  # [T, K], of no use where an episode terminated
-    steps: jax.Array  # how many of the steps, from the first, the pool has room for
-
-
-def pool_frames(current: jax.Array, following: jax.Array, terminated: jax.Array) -> Pooled:
-    """Pools the observations [T, K, F] of a rollout, and their next observations.
-
-    Frames are matched by content, so what is read back is exact however a new stack is padded.
-    T is the rollout's steps, K a stack's frames, and F the numbers of a frame.
-
-    The pool has a place for each step's new frame, for two whole stacks, and one in 8 to spare.
-    An episode takes a spare place if truncated, and another if its stack is padded with zeros.
-    """
-    length, depth, _ = current.shape
-    size = length + 2 * depth + math.ceil(length / _STEPS_PER_SPARE_PLACE)
-    # Each stack is compared with the one before it in current[0], following[0], current[1], ...
-    previous = jnp.roll(following, 1, axis=0)
-    continues = (current == previous).all(axis=(1, 2)) & ~jnp.roll(terminated, 1)
-    continues = continues.at[0].set(False)
-    has_moved_up = (following[:, :-1] == current[:, 1:]).all(axis=(1, 2))
-    repeats = jnp.pad((current[:, 1:] == current[:, :-1]).all(axis=2), [(0, 0), (1, 0)])  # [T, K]
-    is_newest = (jnp.arange(depth) == depth - 1)[None]
-    current_is_new = ~continues[:, None] & ~repeats
-    next_is_new = ~terminated[:, None] & (is_newest | ~has_moved_up[:, None])
-    is_new = jnp.stack([current_is_new, next_is_new], axis=1)  # [T, 2, K]
-    fresh = jnp.cumsum(is_new).reshape(is_new.shape) - 1  # A repeated frame gets the one before.
-
-    def one_step(before: jax.Array, step: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-        step_fresh, goes_on, is_new = step
-        places = jnp.where(goes_on, before, step_fresh[0])
-        after = jnp.where(is_new, step_fresh[1], jnp.roll(places, -1))
-        return after, jnp.stack([places, after])
-
-    _, places = jax.lax.scan(one_step, fresh[0, 0], (fresh, continues, next_is_new))
-    (sources,) = jnp.nonzero(is_new.reshape(-1), size=size, fill_value=0)
-    steps, which, frames = jnp.unravel_index(sources, is_new.shape)
-    pool = jnp.where(which[:, None] == 0, current[steps, frames], following[steps, frames])
-    places = jnp.minimum(places, size - 1).astype(jnp.int32)
-    return Pooled(pool, places[:, 0], places[:, 1], jnp.sum(fresh[:, 1, -1] < size))
+_SMALL_BYTES = 1024
 
 
 class Batch(NamedTuple):
-    """Transitions, [N, ...] in a minibatch. Where `terminated`, do not use `next_observation`."""
+    """Transitions, [N, ...] in a minibatch. Where `terminated`, nothing follows to be valued."""
 
     observation: Any
     action: jax.Array
@@ -88,110 +43,126 @@ class Batch(NamedTuple):
     next_mask: jax.Array | None = None  # the legal choices in `next_observation`
 
 
-class Buffer(NamedTuple):
-    """Rollouts as they are kept: `observations` [B, R, P, ...], and the others [B, R, T, ...]."""
+class Ring(NamedTuple):
+    """One environment's frames of one part. Each rollout's follow those of the rollout before."""
 
-    observations: Any
-    place: jax.Array
-    next_place: jax.Array
-    action: jax.Array
-    reward: jax.Array
-    terminated: jax.Array
-    pools: Any = None  # by the index of a stacked part, its frames [B, R, places, ...]
+    frames: jax.Array  # [P, F]
+    counts: jax.Array  # [R], how many places each rollout takes
+    ends: jax.Array  # [R], the place after each rollout's last
+
+
+class Buffer(NamedTuple):
+    """One environment's past rollouts. In the training state, each array is [B, ...]."""
+
+    transitions: Batch  # [R, T, ...]. For a part that has a ring, the frames' places [R, T, K].
+    rings: dict[int, Ring]  # by the index of the part
 
 
 Stacks = Sequence[pictures.Stack | None]
 
 
-def packed(rollout: Batch, ended: jax.Array) -> Buffer:
-    """Packs one rollout [T, ...], given the steps [T] after which an episode begins anew.
-
-    If the spare places are too few, truncated episodes get them first, as those bootstrap from
-    their last observation. A truncated step that gets no place is replaced by the step before.
-    """
-    length = len(ended)
-    steps = jnp.arange(length)
-    is_small = _bytes_of(rollout.observation) <= length * _SMALL_BYTES
-    spare = length if is_small else min(1 + math.ceil(length / _STEPS_PER_SPARE_PLACE), length)
-    priority = jnp.select([steps == length - 1, ended & ~rollout.terminated, ended], [3, 2, 1])
-    chosen = jnp.argsort(-priority, stable=True)[:spare]
-    next_place = (steps + 1).at[chosen].set(length + jnp.arange(spare))
-    is_lost = (priority == 2) & (next_place < length)
-    kept = jax.lax.cummax(jnp.where(is_lost, 0, steps))
-    dtype = np.min_scalar_type(length + spare)
-    observations = jax.tree.map(
-        lambda current, following: jnp.concatenate([current, following[chosen]]),
-        rollout.observation,
-        rollout.next_observation,
-    )
-    others = rollout.action, rollout.reward, rollout.terminated
-    places = kept.astype(dtype), next_place[kept].astype(dtype)
-    return Buffer(observations, *places, *(array[kept] for array in others))
+def empty_buffer(rollout: Batch, stacks: Stacks, count: int) -> Buffer:
+    """Returns a buffer for `count` rollouts that are like this one, [T, ...]."""
+    length = len(rollout.reward)
+    parts = list(rollout.observation)
+    rings = {}
+    for index, stack in _ringed_parts(rollout.observation, stacks).items():
+        _, depth, size = pictures.as_frames(parts[index], stack).shape
+        most = 2 * depth * length
+        usual = min(length + 2 * depth + math.ceil(length / _STEPS_PER_SPARE_PLACE), most)
+        frames = jnp.zeros((max(count * usual, most), size), parts[index].dtype)
+        rings[index] = Ring(frames, jnp.zeros(count, jnp.int32), jnp.zeros(count, jnp.int32))
+        parts[index] = jnp.zeros((length, depth), jnp.int32)
+    stored = rollout._replace(observation=parts, next_observation=parts)
+    return Buffer(jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), stored), rings)
 
 
-def with_pools(rollout: Batch, ended: jax.Array, stacks: Stacks) -> Buffer:
-    """As `packed`, with each stacked frame once. Steps that find no room are replaced by others."""
+def store(buffer: Buffer, rollout: Batch, step: jax.Array, stacks: Stacks) -> Buffer:
+    """Writes step number `step`'s rollout [T, ...] over the oldest."""
+    count = len(buffer.transitions.reward)
+    slot = step % count
     current = list(rollout.observation)
     following = list(rollout.next_observation)
-    pools = {}
-    steps = jnp.asarray(len(ended))
-    for index, stack in enumerate(stacks):
-        if stack is not None:
-            before, after = (pictures.as_frames(x[index], stack) for x in (current, following))
-            pooled = pool_frames(before, after, rollout.terminated)
-            pools[index] = pooled.pool
-            current[index] = pooled.places
-            following[index] = pooled.next_places
-            steps = jnp.minimum(steps, pooled.steps)
-    if not pools:
-        return packed(rollout, ended)
-    kept = jnp.arange(len(ended)) % steps
-    rollout = rollout._replace(observation=current, next_observation=following)
-    rollout = jax.tree.map(lambda array: array[kept], rollout)
-    return packed(rollout, ended[kept] | (kept == steps - 1))._replace(pools=pools)
-
-
-def store(buffer: Buffer, rollout: Transitions, step: jax.Array, stacks: Stacks) -> Buffer:
-    """Writes step number `step`'s rollout over the oldest."""
-    pack = functools.partial(with_pools, stacks=stacks)
-    new = jax.vmap(pack)(Batch(*rollout[:5]), rollout.terminated | rollout.truncated)
-    index = step % buffer.reward.shape[1]
-    return jax.tree.map(
-        lambda old, array: jax.lax.dynamic_update_index_in_dim(old, array, index, axis=1),
-        buffer,
-        new,
-    )
-
-
-def sample(buffer: Buffer, keys: jax.Array, filled: jax.Array, shape: tuple[int, int]) -> Batch:
-    """Draws [U, N, ...] from the first `filled` steps. `shape` is U and an environment's share.
-
-    A stacked part comes as its frames, [U, N, frames, the numbers of a frame].
-    """
-
-    def draw(row: Buffer, key: jax.Array) -> Batch:
-        rollouts, steps = divmod(jax.random.randint(key, shape, 0, filled), row.reward.shape[1])
-
-        def take(tree: PyTree, places: jax.Array = steps) -> PyTree:
-            index = rollouts, places.astype(rollouts.dtype)
-            return jax.tree.map(lambda array: array.at[index].get(mode="promise_in_bounds"), tree)
-
-        def observation(places: jax.Array) -> PyTree:
-            parts = take(row.observations, places)
-            for index, pool in (row.pools or {}).items():
-                where = rollouts[..., None], parts[index]
-                parts[index] = pool.at[where].get(mode="promise_in_bounds")
-            return parts
-
-        return Batch(
-            observation=observation(take(row.place)),
-            action=take(row.action),
-            reward=take(row.reward),
-            next_observation=observation(take(row.next_place)),
-            terminated=take(row.terminated),
+    rings = {}
+    for index, stack in _ringed_parts(current, stacks).items():
+        ring = buffer.rings[index]
+        pair = [pictures.as_frames(parts[index], stack) for parts in (current, following)]
+        frames = jnp.stack(pair, axis=1)  # [T, 2, K, F]
+        is_new, numbers = _numbered_frames(frames)
+        size = len(ring.frames)
+        start = ring.ends[(step - 1) % count]
+        places = (start + numbers) % size
+        new_count = is_new.sum(dtype=jnp.int32)
+        rings[index] = Ring(
+            ring.frames.at[jnp.where(is_new, places, size)].set(frames, mode="drop"),
+            ring.counts.at[slot].set(new_count),
+            ring.ends.at[slot].set((start + new_count) % size),
         )
+        current[index] = places[:, 0]
+        following[index] = places[:, 1]
+    transitions = jax.tree.map(
+        lambda old, new: jax.lax.dynamic_update_index_in_dim(old, new, slot, axis=0),
+        buffer.transitions,
+        rollout._replace(observation=current, next_observation=following),
+    )
+    return Buffer(transitions, rings)
 
-    return jax.vmap(flatten)(jax.vmap(draw, out_axes=1)(buffer, keys))
+
+def sample(buffer: Buffer, key: jax.Array, step: jax.Array, shape: tuple[int, int]) -> Batch:
+    """Draws transitions [*shape, ...] uniformly, once the rollout of `step` is stored.
+
+    A part that has a ring comes as its frames, [*shape, K, F].
+    """
+    count, length = buffer.transitions.reward.shape
+    kept = jnp.minimum(step + 1, count)
+    for ring in buffer.rings.values():  # Newer rollouts may have written over an old one's frames.
+        newest_first = jnp.roll(ring.counts, -(step + 1))[::-1]
+        has_room = jnp.cumsum(newest_first) <= len(ring.frames)
+        kept = jnp.minimum(kept, has_room.sum(dtype=kept.dtype))
+    oldest = jnp.where(kept < count, step + 1 - kept, 0)
+    offsets, steps = divmod(jax.random.randint(key, shape, 0, kept * length), length)
+    index = (oldest + offsets) % count, steps
+    batch = jax.tree.map(lambda x: x.at[index].get(mode="promise_in_bounds"), buffer.transitions)
+    for parts in (batch.observation, batch.next_observation):
+        for part, ring in buffer.rings.items():
+            parts[part] = ring.frames.at[parts[part]].get(mode="promise_in_bounds")
+    return batch
+
+
+def _ringed_parts(observation: Observation, stacks: Stacks) -> dict[int, pictures.Stack]:
+    """By index, the stack of each part [T, ...] that has a ring. A large part is a stack of one."""
+    return {
+        index: stack or pictures.Stack(axis=0, frames=1)
+        for index, (part, stack) in enumerate(itertools.zip_longest(observation, stacks))
+        if stack or _bytes_of(part) > len(part) * _SMALL_BYTES
+    }
+
+
+def _numbered_frames(frames: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Numbers the distinct frames among a rollout's observations and next ones, [T, 2, K, F].
+
+    Returns which frames [T, 2, K] are new, and each frame's number. Frames are matched by content,
+    so what is read back is exact however an episode's first stack is padded.
+    """
+    current, following = frames[:, 0], frames[:, 1]
+    depth = current.shape[1]
+    # Each stack is compared with the one before it in current[0], following[0], current[1], ...
+    continues = jnp.pad((current[1:] == following[:-1]).all(axis=(1, 2)), (1, 0))
+    has_moved_up = (following[:, :-1] == current[:, 1:]).all(axis=(1, 2))
+    repeats = jnp.pad((current[:, 1:] == current[:, :-1]).all(axis=2), [(0, 0), (1, 0)])  # [T, K]
+    is_newest = (jnp.arange(depth) == depth - 1)[None]
+    next_is_new = is_newest | ~has_moved_up[:, None]
+    is_new = jnp.stack([~continues[:, None] & ~repeats, next_is_new], axis=1)
+    # A repeated frame gets the number of the frame before.
+    fresh = jnp.cumsum(is_new, dtype=jnp.int32).reshape(is_new.shape) - 1
+
+    def one_step(before: jax.Array, step: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+        step_fresh, goes_on, is_new = step
+        numbers = jnp.where(goes_on, before, step_fresh[0])
+        after = jnp.where(is_new, step_fresh[1], jnp.roll(numbers, -1))
+        return after, jnp.stack([numbers, after])
+
+    return is_new, jax.lax.scan(one_step, fresh[0, 0], (fresh, continues, next_is_new))[1]
 
 
 def _bytes_of(tree: PyTree) -> int:
@@ -224,7 +195,7 @@ class ReplayAgent(Agent):
         """Takes one gradient step on a minibatch of features, for `encode`, and scaled rewards."""
 
     def update_noise(self, ctx: Context, shape: tuple[int, int]) -> PyTree:
-        """Returns the randomness [U, N, ...] of the updates. `shape` is as for `sample`."""
+        """Returns the randomness [U, N, ...] of the updates. `shape` is U and one row's share."""
         return None
 
     def is_filling(self, step: jax.Array) -> jax.Array:
@@ -238,28 +209,31 @@ class ReplayAgent(Agent):
         rollout = Batch(
             observation, self.actions.blank(length), jnp.zeros(length), observation, flags
         )
-        lead = self.config.batch_size, math.ceil(self.config.replay.capacity / self._step_size)
-        pack = functools.partial(with_pools, stacks=self.observations.stacks)
-        shapes = jax.eval_shape(pack, rollout, flags)
-        return jax.tree.map(lambda like: jnp.zeros((*lead, *like.shape), like.dtype), shapes)
+        count = math.ceil(self.config.replay.capacity / self._step_size)
+        shapes = jax.eval_shape(lambda: empty_buffer(rollout, self.observations.stacks, count))
+        return jax.tree.map(
+            lambda x: jnp.zeros((self.config.batch_size, *x.shape), x.dtype), shapes
+        )
 
     def improve(
         self, shared: AgentState, buffer: Buffer, rollout: Transitions, ctx: Context
     ) -> tuple[AgentState, Buffer, Metrics]:
         config = self.config
-        buffer = store(buffer, rollout, ctx.step, self.observations.stacks)
-        filled = jnp.minimum(ctx.step + 1, buffer.reward.shape[1]) * config.rollout_length
+        store_one = functools.partial(store, step=ctx.step, stacks=self.observations.stacks)
+        buffer = jax.vmap(store_one)(buffer, Batch(*rollout[:5]))
         shape = config.replay.updates, config.minibatch_size // config.batch_size
-        drawn = sample(buffer, row_keys(ctx, SAMPLING), filled, shape)
+        draw = jax.vmap(functools.partial(sample, step=ctx.step, shape=shape), out_axes=1)
+        drawn = jax.vmap(flatten)(draw(buffer, row_keys(ctx, SAMPLING)))
 
         def step(shared: AgentState, inputs: tuple[Batch, PyTree]) -> tuple[AgentState, Metrics]:
             batch, noise = inputs
             weights = shared.weights
+            following = self._reshaped(batch.next_observation)
             batch = batch._replace(
-                observation=self.features(weights, self._stacked(batch.observation)),
+                observation=self.features(weights, self._reshaped(batch.observation)),
                 reward=self.rewards(weights, batch.reward),
-                next_observation=self.features(weights, self._stacked(batch.next_observation)),
-                next_mask=self.observations.mask(batch.next_observation),
+                next_observation=self.features(weights, following),
+                next_mask=self.observations.mask(following),
             )
             return self.update(shared, batch, noise, ctx)
 
@@ -269,13 +243,12 @@ class ReplayAgent(Agent):
         shared = jax.tree.map(lambda old, new: jnp.where(waiting, old, new), shared, learned)
         return shared, buffer, metrics
 
-    def _stacked(self, drawn: Observation) -> Observation:
-        """Gives the stacked parts of an observation [N, ...] their space's shapes again."""
+    def _reshaped(self, drawn: Observation) -> Observation:
+        """Gives the parts of an observation [N, ...] that came as frames their shapes again."""
         parts = list(drawn)
-        for index, stack in enumerate(self.observations.stacks):
-            if stack is not None:
-                shape = self.observations.parts[index].shape
-                parts[index] = pictures.from_frames(parts[index], stack, shape)
+        blank = self.observations.blank(1)
+        for index, stack in _ringed_parts(blank, self.observations.stacks).items():
+            parts[index] = pictures.from_frames(parts[index], stack, blank[index].shape[1:])
         return parts
 
     @property

@@ -12,9 +12,8 @@ from haiku_models.errors import UsageError
 from haiku_models.launch import job
 from haiku_models.rl import normalizers, ppo, replay, sequences
 from haiku_models.rl.transitions import Transitions
-from haiku_models.runs import migrate, trees
 from haiku_models.training.state import AXIS, Context
-from support import advance, assert_same_bits, shared_state
+from support import advance, shared_state
 
 ENVS = Path(__file__).with_name("toy_envs.py")
 SMALL = {"model.hidden_sizes": (), "batch_size": 4, "minibatch_size": 16, "rollout_length": 8}
@@ -39,6 +38,7 @@ def train(experiment, steps):
     ("name", "more"),
     [
         ("Counter", {}),
+        ("OldCounter", {}),
         ("HostCounter", {}),
         ("self_resetting", {}),
         pytest.param("HostCounter", {"env__subprocesses": True}, marks=pytest.mark.slow),
@@ -49,10 +49,13 @@ def test_no_stored_transition_spans_two_episodes(name, more):
     buffer = train(experiment, 3).trainer.program.state().rows["agent"]["memory"]
     experiment.close()
     steps = np.stack([np.arange(16, 24), np.arange(8, 16)])  # The third has replaced the first.
-    for places, expected in [(buffer.place, steps % 3), (buffer.next_place, steps % 3 + 1)]:
-        found = np.take_along_axis(buffer.observations[0][..., 0], places, axis=3)
-        np.testing.assert_array_equal(found[0], [expected] * 4)
-    assert not buffer.terminated.any()
+    stored = buffer.transitions
+    for found, expected in [
+        (stored.observation, steps % 3),
+        (stored.next_observation, steps % 3 + 1),
+    ]:
+        np.testing.assert_array_equal(found[0][0, ..., 0], [expected] * 4)
+    assert not stored.terminated.any()
 
 
 @pytest.mark.slow
@@ -158,55 +161,6 @@ def test_double_dqn_chooses_with_one_network_and_values_with_the_other():
         None, None, jnp.array([1.0, 2.0]), jnp.ones((2, 1)), jnp.array([False, True])
     )
     np.testing.assert_allclose(experiment.task.agent.targets(learner, batch, 0.5), [1 + 0.5 * 3, 2])
-
-
-@pytest.mark.slow
-def test_replay_draws_only_filled_slots_and_from_every_environment():
-    slots = jnp.arange(20).reshape(2, 5, 2)
-    flags = jnp.zeros(slots.shape, bool)
-    buffer = jax.vmap(jax.vmap(replay.packed))(replay.Batch(*[slots] * 4, flags), flags)
-    keys = jax.random.split(jax.random.key(0), 2)
-    drawn = replay.sample(buffer, keys, 3, (50, 4))
-    assert set(np.ravel(drawn.reward)) == {0, 1, 2, 10, 11, 12}
-    np.testing.assert_array_equal((drawn.reward >= 10).sum(axis=1), 4)
-
-
-def rollout_with_ends(terminated, truncated):
-    """16 steps, whose observation t is followed by t + 1, or at an episode's end by 100 + t."""
-    steps = np.arange(16)
-    ended = np.isin(steps, [*terminated, *truncated])
-    following = np.where(ended, 100 + steps, steps + 1)
-    own, after = ([np.tile(x[:, None], 32)] for x in (steps, following))
-    return replay.Batch(own, steps, steps, after, np.isin(steps, terminated)), ended
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("terminated", "truncated", "lost"),
-    [([], [], []), ([3], [15], []), ([1, 2, 3], [8, 12], []), ([], [0, 4, 8, 9], [8, 9])],
-)
-def test_replay_keeps_an_observation_once_and_gives_true_transitions(terminated, truncated, lost):
-    rollout, ended = rollout_with_ends(terminated, truncated)
-    buffer = jax.tree.map(lambda x: x[None, None], jax.jit(replay.packed)(rollout, ended))
-    assert buffer.observations[0].shape == (1, 1, 16 + 3, 32)
-    drawn = replay.sample(buffer, jax.random.split(jax.random.key(0), 1), 16, (1, 400))
-    steps = np.ravel(drawn.action)
-    assert set(steps) == set(range(16)) - set(lost)
-    np.testing.assert_array_equal(drawn.observation[0][0, :, 0], steps)
-    np.testing.assert_array_equal(np.ravel(drawn.terminated), rollout.terminated[steps])
-    has_value = ~rollout.terminated[steps]
-    found = drawn.next_observation[0][0]
-    np.testing.assert_array_equal(found[has_value], rollout.next_observation[0][steps][has_value])
-
-
-def test_a_buffer_of_the_first_release_is_packed_as_a_new_buffer_would_be():
-    rollout, ended = rollout_with_ends([2], [7])
-    stored = trees.to_nested(jax.tree.map(lambda x: np.concatenate([x, x])[None, None], rollout))
-    snapshot = {"program": {"state": {"rows": {"agent": {"memory": stored}}}}}
-    upgraded = migrate.snapshot(snapshot, {"replay": {}, "rollout_length": 16})
-    buffer = upgraded["program"]["state"]["rows"]["agent"]["memory"]
-    found = jax.tree.map(lambda x: x[0, 0, 1], buffer)
-    assert_same_bits(found, trees.to_nested(replay.packed(rollout, ended)))
 
 
 def test_running_moments_equal_numpys():

@@ -46,6 +46,7 @@ FORMER_DEFAULTS: dict[str, list[Any]] = {
     "sac.temperature": [1.0],
 }
 _FIRST_REPLAY_FIELDS = {"observation", "action", "reward", "next_observation", "terminated"}
+_PACKED_REPLAY_FIELDS = {"observations", "place", "next_place", "action", "reward", "terminated"}
 
 
 def environment(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,19 +81,22 @@ def snapshot(stored: Mapping[str, Any], settings: Mapping[str, Any]) -> Mapping[
     memory: Any = stored
     for key in path:
         memory = memory.get(key) if isinstance(memory, Mapping) else None
-    is_unpacked = isinstance(memory, dict) and memory.keys() == _FIRST_REPLAY_FIELDS
-    if not (is_unpacked and "replay" in settings):
+    if not (isinstance(memory, dict) and "replay" in settings):
         return stored
-    buffer = _replay_buffer(memory, settings["rollout_length"])
+    if memory.keys() == _FIRST_REPLAY_FIELDS:
+        memory = _packed_buffer(memory, settings["rollout_length"])
+    if memory.keys() - {"pools"} != _PACKED_REPLAY_FIELDS:
+        return stored
+    buffer = _ringed_buffer(memory)
     others = [(keys, leaf) for keys, leaf in trees.items(stored) if keys[: len(path)] != path]
     return trees.from_items([*others, *trees.items(buffer, path)])
 
 
-def _replay_buffer(stored: trees.Nested, length: int) -> trees.Nested:
+def _packed_buffer(stored: trees.Nested, length: int) -> trees.Nested:
     """The first release kept both observations of each transition, [seeds, envs, steps, ...].
 
-    Today a rollout keeps each observation once, with spare places for the next observations that
-    do not follow on. This repeats the layout of `replay.packed` as it was when the format changed.
+    In the second, a rollout kept each observation once, with spare places for the next observations
+    that did not follow on. This returns that layout.
     """
     old = jax.tree.map(lambda x: x.reshape(*x.shape[:2], -1, length, *x.shape[3:]), stored)
     terminated = old["terminated"]  # [seeds, envs, rollouts, steps]
@@ -102,9 +106,6 @@ def _replay_buffer(stored: trees.Nested, length: int) -> trees.Nested:
         ended |= (np.roll(current, -1, axis=3) != following).reshape(*ended.shape, -1).any(axis=4)
     is_small = sum(current[0, 0, 0, 0].nbytes for current, _ in pairs) <= 64
     spare = length if is_small else min(1 + math.ceil(length / 8), length)
-
-    def take(array: np.ndarray, places: np.ndarray) -> np.ndarray:
-        return np.take_along_axis(array, places.reshape(places.shape + (1,) * (array.ndim - 4)), 3)
 
     steps = np.broadcast_to(np.arange(length), ended.shape)
     need = np.select([steps == length - 1, ended & ~terminated, ended], [3, 2, 1])
@@ -116,10 +117,53 @@ def _replay_buffer(stored: trees.Nested, length: int) -> trees.Nested:
     dtype = np.min_scalar_type(length + spare)
     return {
         "observations": {
-            name: np.concatenate([current, take(following, chosen)], axis=3)
+            name: np.concatenate([current, _take(following, chosen)], axis=3)
             for name, (current, following) in zip(old["observation"], pairs, strict=True)
         },
         "place": kept.astype(dtype),
-        "next_place": take(next_place, kept).astype(dtype),
-        **{name: take(old[name], kept) for name in ("action", "reward", "terminated")},
+        "next_place": _take(next_place, kept).astype(dtype),
+        **{name: _take(old[name], kept) for name in ("action", "reward", "terminated")},
     }
+
+
+def _ringed_buffer(packed: trees.Nested) -> trees.Nested:
+    """Upgrades the second release's buffer, [seeds, envs, rollouts, places or steps, ...].
+
+    This repeats the layout of `replay.empty_buffer` as it was when the format changed.
+    """
+    length = packed["reward"].shape[3]
+    transitions = {name: packed[name] for name in ("action", "reward", "terminated")}
+    transitions |= {"observation": {}, "next_observation": {}}
+    rings = {}
+    for part, stored in packed["observations"].items():
+        pool = packed.get("pools", {}).get(part)
+        if pool is None and stored[0, 0, 0, 0].nbytes > 1024:  # Each observation is one frame.
+            pool = stored.reshape(*stored.shape[:4], -1)
+            stored = np.broadcast_to(np.arange(pool.shape[3])[:, None], (*pool.shape[:4], 1))
+        if pool is not None:
+            rings[part], starts = _ring(pool, length, depth=stored.shape[4])
+            stored = (stored + starts[:, None, None]).astype(np.int32)
+        transitions["observation"][part] = _take(stored, packed["place"])
+        transitions["next_observation"][part] = _take(stored, packed["next_place"])
+    return {"transitions": transitions, "rings": rings}
+
+
+def _ring(pool: np.ndarray, length: int, depth: int) -> tuple[trees.Nested, np.ndarray]:
+    """Joins the rollouts' frames [seeds, envs, rollouts, places, F]. Also returns their starts."""
+    *lead, count, _, frame_size = pool.shape
+    most = 2 * depth * length
+    usual = min(length + 2 * depth + math.ceil(length / 8), most)
+    size = max(count * usual, most)
+    starts = usual * np.arange(count)
+    frames = np.zeros((*lead, size, frame_size), pool.dtype)
+    pool = pool[:, :, :, :usual]
+    frames[:, :, starts[:, None] + np.arange(pool.shape[3])] = pool
+    ends = np.append(starts[1:], size)
+    by_rollout = {"counts": ends - starts, "ends": ends % size}
+    ring = {name: np.tile(x.astype(np.int32), (*lead, 1)) for name, x in by_rollout.items()}
+    return ring | {"frames": frames}, starts
+
+
+def _take(array: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Picks from each rollout's places."""
+    return np.take_along_axis(array, places.reshape(places.shape + (1,) * (array.ndim - 4)), 3)
