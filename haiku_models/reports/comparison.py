@@ -1,4 +1,4 @@
-"""Several settings side by side, ranked on validation data."""
+"""Several settings side by side, ranked on validation data. Each task has a separate ranking."""
 
 import json
 import math
@@ -6,19 +6,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from haiku_models.errors import UsageError, counted, suggestion
-from haiku_models.reports import charts, records, settings
+from haiku_models.errors import UsageError, counted, listing, suggestion
+from haiku_models.reports import charts, likeness, records, settings
 from haiku_models.reports.settings import Setting
-from haiku_models.runs import directions, files, summary
+from haiku_models.runs import directions, files, identity, intervals, summary
 from haiku_models.templates import markup
 from haiku_models.templates.markup import Html
 
 _MOST_KEYS_IN_A_LABEL = 3
-_ABOUT_DATA = ("data.", "env.", "training data")
+_ABOUT_IQM = (
+    "Agents are ranked by the interquartile mean (IQM) of their seeds' scores, which leaves out "
+    "the best and the worst quarter. A run itself prints the mean."
+)
 
 
 class Comparison:
-    """The settings at some paths, best first.
+    """The settings at some paths, by task.
 
     Args:
       paths: runs, or folders of them.
@@ -28,13 +31,70 @@ class Comparison:
 
     def __init__(self, paths: Sequence[str], metric: str | None = None) -> None:
         found = settings.find(paths)
-        known = {name for s in found for c in s.copies for name in (*c.metrics, *c.curves)}
+        known = _metric_names(found)
         short = metric and metric.rpartition("/")[2].partition(":")[0]
         if short and f"validation/{short}" not in known:
             choices = sorted(n.partition("/")[2] for n in known if n.startswith("validation/"))
             raise UsageError(
                 f"--metric: no run has validated {short!r}. {suggestion(short, choices)}"
             )
+        self.rankings = [Ranking(group, metric, short) for group in likeness.by_task(found)]
+        self.settings = [setting for ranking in self.rankings for setting in ranking.settings]
+        tasks = [Setting(likeness.task_keys(r.settings[0]), []) for r in self.rankings]
+        self._task_keys = [k for k in settings.differing_keys(tasks) if k != "env.kwargs_as_python"]
+
+    def title(self, ranking: "Ranking") -> str:
+        """Says what sets a ranking's task apart, or nothing if there is only one task."""
+        if len(self.rankings) == 1:
+            return ""
+        first = ranking.settings[0]
+        keys = [key for key in self._task_keys if key in first.keys]
+        named = listing([f"{key}={_value(first, key)}" for key in keys], 4)
+        return f"Task {self.rankings.index(ranking) + 1}" + (named and f": {named}")
+
+    def notes(self) -> list[str]:
+        """Returns what a reader needs to know of the figures."""
+        texts = []
+        if len(self.rankings) > 1:
+            cause = listing(self._task_keys) or "their test rows"
+            texts.append(
+                f"The runs are of {len(self.rankings)} tasks, which differ in {cause}. Only runs "
+                "of the same task are compared."
+            )
+        if any(ranking.statistic == "IQM" for ranking in self.rankings):
+            texts.append(_ABOUT_IQM)
+        return texts
+
+    def text(self) -> str:
+        """The rankings and the differences, for a terminal."""
+        parts = [f"{self.title(ranking)}\n{ranking.text()}" for ranking in self.rankings]
+        return "\n\n".join([part.removeprefix("\n") for part in parts] + self.notes())
+
+    def write(self, path: Path, title: str, *more: Html) -> None:
+        """Writes the page, with `more` sections after the rankings."""
+        summaries = [markup.section(self.title(r), *r.summary()) for r in self.rankings]
+        details = [r.details(self.title(r).partition(":")[0]) for r in self.rankings]
+        page = markup.document(
+            title,
+            *(markup.tag("p", note) for note in self.notes()),
+            *(summaries if len(summaries) > 1 else self.rankings[0].summary()),
+            *more,
+            *details,
+        )
+        with files.replacing(path) as file:
+            file.write(page)
+
+
+class Ranking:
+    """The settings of one task, best first. `short` is any `metric`'s bare name."""
+
+    def __init__(self, found: Sequence[Setting], metric: str | None, short: str | None) -> None:
+        known = _metric_names(found)
+        if f"validation/{short}" not in known:  # It is another task's.
+            metric = short = None
+        # Of fewer than four seeds, the interquartile mean is the mean.
+        is_trimmed = any(setting.is_agent and len(setting.copies) >= 4 for setting in found)
+        self.statistic = "IQM" if is_trimmed else "mean"
         self.headline = short or records.headline(sorted(known))
         selections = {record.selection for setting in found for record in setting.records}
         shared = selections.pop() if len(selections) == 1 else None
@@ -59,30 +119,31 @@ class Comparison:
     def text(self) -> str:
         """The ranking and the differences, for a terminal."""
         tables = summary.aligned(self._ranking(), left=2), summary.aligned(self._differences())
-        return "\n\n".join(["\n".join(table) for table in tables if table] + self.warnings())
+        return "\n\n".join("\n".join(table) for table in tables if table)
 
-    def write(self, path: Path, title: str, *more: Html) -> None:
-        """Writes the page, with `more` sections after the ranking."""
+    def summary(self) -> list[Html]:
+        """The ranking and the differences, for a page."""
         header, *rows = self._ranking()
         coloured = [[markup.key(_colour(i), row[0]), *row[1:]] for i, row in enumerate(rows)]
-        kind = "interquartile means with bootstrap" if self.settings[0].is_agent else "means with"
         runs = counted(sum(len(setting.records) for setting in self.settings), "run")
-        about = f"{counted(len(rows), 'setting')} in {runs}"
-        about += f", the {self.direction} {self.ranked_by} first."
+        about = f"{counted(len(rows), 'setting')} in {runs}, the {self.direction} {self.ranked_by}"
         differences = self._differences()
-        page = markup.document(
-            title,
-            markup.aside(f"{about} Figures are {kind} 95% intervals."),
-            *(markup.tag("p", markup.tag("b", warning)) for warning in self.warnings()),
+        return [
+            markup.aside(f"{about} first. Figures are over the copies, with 95% intervals."),
             markup.table([header, *coloured], "numbers ranking"),
-            *more,
-            markup.section("Differences", differences and markup.table(differences, "numbers")),
-            markup.section("Learning curves", *self._curves()),
-            markup.section("Settings that differ", self._keys()),
-            markup.folded("Run folders", self._folders()),
-        )
-        with files.replacing(path) as file:
-            file.write(page)
+            markup.aside("Differences from the first:") if differences else Html(),
+            markup.table(differences, "numbers") if differences else Html(),
+        ]
+
+    def details(self, task: str) -> Html:
+        """The curves, the keys and the folders, under headings that name any `task`."""
+        suffix = task and f" ({task})"
+        sections = [
+            markup.section(f"Learning curves{suffix}", *self._curves()),
+            markup.section(f"Settings that differ{suffix}", self._keys()),
+            markup.folded(f"Run folders{suffix}", self._folders()),
+        ]
+        return markup.joined(sections)
 
     def _label(self, setting: Setting) -> str:
         if len(self.keys) > _MOST_KEYS_IN_A_LABEL or not self.keys:
@@ -101,12 +162,11 @@ class Comparison:
 
     def _ranking(self) -> list[list[str]]:
         names = list(dict.fromkeys((self.ranked_by, f"validation/{self.headline}", self.compared)))
-        rows = [["", "setting", "copies", *names, ""]]
+        columns = [(self.statistic, name) for name in names]
+        columns = list(dict.fromkeys([*columns, ("mean", self.compared)]))
+        rows = [["", "setting", "copies", *map(" ".join, columns), ""]]
         for index, setting in enumerate(self.settings):
-            scores = [setting.values(name) for name in names]
-            cells = [
-                summary.with_interval(*setting.pool(values)) if values else "-" for values in scores
-            ]
+            cells = [_score(setting, *column) for column in columns]
             count = counted(len(setting.copies), "fold" if setting.are_folds else "seed")
             states = [record.state for record in setting.records if record.state]
             state = states[0] if states else ""
@@ -126,19 +186,8 @@ class Comparison:
                 rows.append(
                     [f"#1 less #{index}", shown, "" if math.isnan(lower) else verdict, over]
                 )
-        return [["", self.compared, "", "interval over"], *rows] if rows else []
-
-    def warnings(self) -> list[str]:
-        """Returns reasons to doubt the ranking."""
-        texts = []
-        keys = [key for key in self.keys if key.startswith(_ABOUT_DATA) and key != "env.steps"]
-        if keys:
-            texts.append(
-                f"The runs differ in {', '.join(keys)}: their scores may not be comparable."
-            )
-        if any(setting.is_agent and 1 < len(setting.copies) < 10 for setting in self.settings):
-            texts.append("With under ten seeds, these intervals are too narrow.")
-        return texts
+        header = ["", f"difference in {self.statistic} {self.compared}", "", "interval over"]
+        return [header, *rows] if rows else []
 
     def _curves(self) -> list[Html]:
         shown = self.settings[: len(charts.COLOURS)]
@@ -156,9 +205,10 @@ class Comparison:
             ]
             if lines:
                 figures.append(charts.lines(name, lines, unit, wide=True))
-        is_cut = len(shown) < len(self.settings)
-        note = markup.aside(f"The best {len(shown)}.") if is_cut else Html()
-        return [note, markup.grid(figures[:2], "charts large")]
+        note = f"Lines are the {self.statistic} of the copies, and bands its 95% interval."
+        if len(shown) < len(self.settings):
+            note += f" These are the best {len(shown)} settings."
+        return [markup.aside(note), markup.grid(figures[:2], "charts large")]
 
     def _keys(self) -> Html:
         if not self.keys:
@@ -175,6 +225,19 @@ class Comparison:
         return markup.table([["", "folders"], *([f"#{i}", p] for i, p in enumerate(paths, 1))])
 
 
+def _metric_names(found: Sequence[Setting]) -> set[str]:
+    return {name for s in found for copy in s.copies for name in (*copy.metrics, *copy.curves)}
+
+
+def _score(setting: Setting, statistic: str, metric: str) -> str:
+    values = setting.values(metric)
+    if not values:
+        return "-"
+    if statistic == "IQM":
+        return summary.with_interval(*setting.pool(values))
+    return summary.with_interval(*intervals.mean(values, are_folds=setting.are_folds))
+
+
 def _recipe(setting: Setting) -> str:
     return setting.records[0].config["recipe"]
 
@@ -183,8 +246,8 @@ def _value(setting: Setting, key: str) -> str:
     """Returns a key's value as the user gave it. The identity has a file's hash, not its path."""
     value = setting.keys.get(key)
     given = setting.records[0].config.get(key)
-    if isinstance(value, str) and value.startswith("content ") and isinstance(given, str):
-        return f"{Path(given).name} ({value.removeprefix('content ')[:6]})"
+    if identity.is_content(value) and isinstance(given, str):
+        return f"{Path(given).name} ({str(value).removeprefix('content ')[:6]})"
     if value is None:
         return "-"
     return json.dumps(value) if isinstance(value, list) else str(value)

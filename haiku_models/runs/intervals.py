@@ -47,21 +47,33 @@ def difference(first: Sequence[float], second: Sequence[float]) -> Estimate:
 def interquartile_mean(values: Any, less: Any = None) -> Estimate:
     """The mean of the middle half of values [S, ...], or a difference of two such means.
 
-    The interval is a percentile bootstrap (Agarwal et al. 2021), and is too narrow for few seeds.
+    The interval is Yuen's (1974). A bootstrap's would be far too narrow for a few seeds.
     """
-
-    def statistic(*samples: np.ndarray, axis: int = 0) -> Any:
-        first, *second = (scipy.stats.trim_mean(sample, 0.25, axis) for sample in samples)
-        return first - sum(second)
-
     groups = [np.asarray(group, float) for group in (values, less) if group is not None]
-    return _bootstrap(groups, statistic, _RESAMPLES)
+    first, *second = (scipy.stats.trim_mean(group, 0.25, axis=0) for group in groups)
+    centre = first - sum(second)
+    if min(map(len, groups)) == 1:
+        return Estimate(centre, centre * np.nan, centre * np.nan)
+    variances, freedoms = zip(*map(_trimmed_variance, groups), strict=True)
+    variance = sum(variances)
+    with np.errstate(invalid="ignore"):  # for equal values
+        freedom = variance**2 / sum(v**2 / f for v, f in zip(variances, freedoms, strict=True))
+    half_width = scipy.special.stdtrit(np.nan_to_num(freedom, nan=1), 0.975) * np.sqrt(variance)
+    return Estimate(centre, centre - half_width, centre + half_width)
 
 
 def over_rows(statistic: Callable[[np.ndarray], float], count: int) -> Estimate:
     """A statistic of `count` rows, given by index, with a percentile bootstrap over them."""
     resamples = int(np.clip(2e7 / count, 200, _RESAMPLES))
-    return _bootstrap([np.arange(count)], statistic, resamples)
+    rows = np.arange(count)
+    value = statistic(rows)
+    if count == 1:
+        return Estimate(value, np.nan, np.nan)
+    options = {"n_resamples": resamples, "batch": 100, "method": "percentile", "rng": 0}
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # for equal values
+        return Estimate(
+            value, *scipy.stats.bootstrap([rows], statistic, **options).confidence_interval
+        )
 
 
 def of_metrics(runs: Sequence[Mapping[str, Any]], *, are_folds: bool = False) -> dict[str, Any]:
@@ -72,12 +84,10 @@ def of_metrics(runs: Sequence[Mapping[str, Any]], *, are_folds: bool = False) ->
     return {name: [float(found.lower), float(found.upper)] for name, found in means.items()}
 
 
-def _bootstrap(groups: list[np.ndarray], statistic: Callable[..., Any], resamples: int) -> Estimate:
-    value = statistic(*groups)
-    if min(map(len, groups)) == 1:
-        return Estimate(value, value * np.nan, value * np.nan)
-    options = {"n_resamples": resamples, "batch": 100, "method": "percentile", "rng": 0}
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # for a curve's gaps
-        return Estimate(
-            value, *scipy.stats.bootstrap(groups, statistic, **options).confidence_interval
-        )
+def _trimmed_variance(values: np.ndarray) -> tuple[Any, int]:
+    """The variance of the interquartile mean of values [S, ...], and its degrees of freedom."""
+    ordered = np.sort(values, axis=0)
+    cut = len(values) // 4
+    kept = len(values) - 2 * cut
+    winsorized = np.clip(values, ordered[cut], ordered[-1 - cut])
+    return winsorized.var(axis=0) * len(values) / (kept * (kept - 1)), kept - 1

@@ -23,11 +23,17 @@ def test_folds_have_a_wider_interval():
     assert (folds / plain) ** 2 == pytest.approx(1 + 7 / 6)
 
 
-def test_the_interquartile_mean_has_scipys_bootstrap():
-    def gap(first, second, axis=0):
-        return stats.trim_mean(first, 0.25, axis) - stats.trim_mean(second, 0.25, axis)
-
+def test_the_interquartile_mean_has_yuens_interval():
     found = intervals.interquartile_mean(FIRST, SECOND)
-    theirs = stats.bootstrap((FIRST, SECOND), gap, method="percentile", rng=0).confidence_interval
-    assert found.value == pytest.approx(gap(FIRST, SECOND))
-    assert found[1:] == pytest.approx(theirs, abs=0.05 * np.ptp(theirs))  # Both are random.
+    theirs = stats.ttest_ind(FIRST, SECOND, equal_var=False, trim=0.25).confidence_interval()
+    assert found.value == pytest.approx(
+        stats.trim_mean(FIRST, 0.25) - stats.trim_mean(SECOND, 0.25)
+    )
+    assert found[1:] == pytest.approx(theirs)
+    assert intervals.interquartile_mean([5.0] * 4) == (5, 5, 5)
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 5, 8])
+def test_few_seeds_of_one_agent_seldom_differ_clearly(seeds):
+    found = intervals.interquartile_mean(*np.random.default_rng(0).normal(size=(2, seeds, 2000)))
+    assert np.mean((found.lower > 0) | (found.upper < 0)) < 0.07
