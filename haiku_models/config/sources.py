@@ -22,6 +22,16 @@ def hashes(cls: type, model_file: Path | None = None) -> dict[str, str]:
 
 
 def hashes_from(files: Sequence[Path | None]) -> dict[str, str]:
+    """As `hashes_by_path`, by names that stay the same when the files are moved."""
+    found = hashes_by_path(files)
+    names = [file.name for file in found]
+    return {
+        file.name if names.count(file.name) == 1 else f"{file.parent.name}/{file.name}": digest
+        for file, digest in found.items()
+    }
+
+
+def hashes_by_path(files: Sequence[Path | None]) -> dict[Path, str]:
     """Hashes the user's files among `files`, and the user's files that they import."""
     found: dict[Path, str] = {}
     waiting = list(files)
@@ -31,11 +41,7 @@ def hashes_from(files: Sequence[Path | None]) -> dict[str, str]:
             source = file.read_bytes()
             found[file] = hashlib.sha256(source).hexdigest()
             waiting += _imported_files(file, source)
-    names = [file.name for file in found]
-    return {
-        file.name if names.count(file.name) == 1 else f"{file.parent.name}/{file.name}": digest
-        for file, digest in found.items()
-    }
+    return found
 
 
 def hash_of(file: Path, name: str) -> str:

@@ -4,6 +4,7 @@ This module imports nothing heavy, so that a command can handle signals from its
 """
 
 import contextlib
+import logging
 import multiprocessing
 import os
 import select
@@ -16,8 +17,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from haiku_models import console
-from haiku_models.errors import Interrupted
+from haiku_models.errors import HaikuModelsError, Interrupted, RunError
 from haiku_models.hardware import hosts
+from haiku_models.rl.envs import processes, watchdog
+from haiku_models.rl.envs.watchdog import EnvironmentLost
+
+logger = logging.getLogger(__name__)
 
 TIME_LIMIT = signal.SIGALRM
 """The signal that reaching the time limit counts as."""
@@ -33,7 +38,7 @@ class StopRequest:
     """A flag that the loop reads between dispatches, when the state is consistent.
 
     Reading data, compiling and validating can each take minutes. While they do, the run `allow`s
-    another thread to end the process.
+    another thread to end the process. A call of an environment is cut short by the watchdog.
     """
 
     def __init__(self) -> None:
@@ -42,6 +47,7 @@ class StopRequest:
         self._ending: Ending | None = lambda: "Nothing was lost: the same command starts it again."
         self._lock = threading.Lock()
         self._is_watching = False
+        self._lost: EnvironmentLost | None = None
 
     def set(self, signal_number: int = signal.SIGTERM) -> None:
         """Asks the loop to stop."""
@@ -61,8 +67,10 @@ class StopRequest:
         finally:
             self.allow(None)
 
-    def error(self, advice: str) -> Interrupted:
-        """Returns what a run that has stopped raises."""
+    def error(self, advice: str, lost: EnvironmentLost | None = None) -> HaikuModelsError:
+        """Returns what a run raises once it has stopped, on request or for a `lost` environment."""
+        if lost is not None and self.signal_number is None:
+            return RunError(f"{lost} {advice}")
         number = self.signal_number or signal.SIGTERM
         cause = "the time limit" if number == TIME_LIMIT else signal.Signals(number).name
         return Interrupted(f"Stopped by {cause}. {advice}", number)
@@ -70,7 +78,10 @@ class StopRequest:
     @contextlib.contextmanager
     def on_signals(self) -> Iterator[None]:
         """Sets the flag on Ctrl-C, SIGTERM or SIGUSR1. A second Ctrl-C does not wait for a save."""
-        with contextlib.nullcontext() if self._is_watching else _handled(self._on_signal):
+        if self._is_watching:
+            yield
+            return
+        with _handled(self._on_signal), self._supervising():
             yield
 
     @contextlib.contextmanager
@@ -83,7 +94,7 @@ class StopRequest:
         reader, writer = socket.socketpair()
         writer.setblocking(False)
         watcher = threading.Thread(target=self._watch, args=(reader, time_limit), daemon=True)
-        with reader, writer, _handled(lambda number: None, writer.fileno()):
+        with reader, writer, _handled(lambda number: None, writer.fileno()), self._supervising():
             self._is_watching = True
             watcher.start()
             try:
@@ -93,6 +104,27 @@ class StopRequest:
                 self._is_watching = False
                 writer.send(b"\0")
                 watcher.join()
+
+    @contextlib.contextmanager
+    def _supervising(self) -> Iterator[None]:
+        def is_stopping() -> bool:  # Several hosts can only stop together, at an agreed step.
+            return self.signal_number is not None and hosts.count() == 1
+
+        try:
+            with watchdog.supervised(watchdog.Supervisor(is_stopping, self._abandon)):
+                yield
+        except EnvironmentLost as lost:
+            raise self.error("The same command goes on from the last checkpoint.", lost) from lost
+
+    def _abandon(self, lost: EnvironmentLost) -> None:
+        """Saves and exits, as a thread is stuck in an environment for good."""
+        self._lost = lost
+        if _is_interactive():
+            logger.error("%s It cannot be interrupted, as env.subprocesses would allow.", lost)
+            return
+        self._exit_if_allowed()
+        self.allow(lambda: "The same command goes on from the last checkpoint.")
+        self._exit_if_allowed()
 
     def _on_signal(self, signal_number: int) -> None:
         if self.signal_number is not None and signal_number == signal.SIGINT:
@@ -116,19 +148,21 @@ class StopRequest:
                 threading.Thread(target=self._end, daemon=True).start()
 
     def _end(self) -> None:
-        is_interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
-        while self._is_watching and not is_interactive:
-            with self._lock:
-                if status := console.run_command(self._interrupt):
-                    self.before_exit()
-                    for worker in multiprocessing.active_children():
-                        worker.kill()
-                    console.exit_now(status)
+        while self._is_watching and not _is_interactive():
+            self._exit_if_allowed()
             time.sleep(_POLL_SECONDS)
+
+    def _exit_if_allowed(self) -> None:
+        with self._lock:
+            if status := console.run_command(self._interrupt):
+                self.before_exit()
+                for worker in multiprocessing.active_children():
+                    processes.kill(worker)
+                console.exit_now(status)
 
     def _interrupt(self) -> None:
         if self._ending is not None and (advice := self._ending()) is not None:
-            raise self.error(advice)
+            raise self.error(advice, self._lost)
 
 
 class Agreement:
@@ -167,6 +201,10 @@ class Agreement:
         if signal_number := next((number for number, *_ in messages if number), None):
             self._stop.set(signal_number)
         return signal_number is not None, must_save
+
+
+def _is_interactive() -> bool:
+    return hasattr(sys, "ps1") or "ipykernel" in sys.modules
 
 
 _restorers: list[Callable[[], None]] = []

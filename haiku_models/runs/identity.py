@@ -32,7 +32,7 @@ _NOT_IDENTITY = frozenset(
         *("given_keys", "maybe_given_keys", "defaults_budget"),
         # How data is found and fed
         *("data.tfds_dir", "data.stream", "data.workers", "data.skip_corrupt", "parallelism"),
-        *("data.processes", "fused_attention"),
+        *("data.processes", "fused_attention", "env.timeout"),
     }
 )
 
@@ -66,15 +66,20 @@ def is_part(key: str) -> bool:
 def opaque_values(settings: Mapping[str, Any]) -> dict[str, str]:
     """Hashes the values whose repr hides their content, such as a schedule's closure."""
     return {
-        _INSIDE + key: content(hashlib.sha256(repr(_contents(value, 0)).encode()).hexdigest())
+        inside(key): content(hashlib.sha256(repr(_contents(value, 0)).encode()).hexdigest())
         for key, value in settings.items()
         if " at 0x" in repr(value) and not isinstance(value, str)
     }
 
 
+def inside(key: str) -> str:
+    """The identity's key for what lies behind a config key. A run that lacks it still resumes."""
+    return _INSIDE + key
+
+
 def notebook_code(hashes: Mapping[str, str]) -> dict[str, str]:
     """The part of an identity for classes that have no file. A run that lacks it still resumes."""
-    return {f"{_INSIDE}class {name}": content(digest) for name, digest in hashes.items()}
+    return {inside(f"class {name}"): content(digest) for name, digest in hashes.items()}
 
 
 def _contents(value: Any, depth: int) -> Any:
@@ -106,7 +111,8 @@ def differences(stored: Identity, given: Identity) -> list[str]:
     return [
         f"{key}: {stored.get(key)} there, {given.get(key)} here"
         for key in sorted({*stored, *given})
-        if stored.get(key) != given.get(key) and (key in stored or not key.startswith(_INSIDE))
+        if stored.get(key) != given.get(key)
+        and ((key in stored and key in given) or not key.startswith(_INSIDE))
     ]
 
 

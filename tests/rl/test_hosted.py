@@ -84,18 +84,23 @@ def test_episodes_are_taken_up_where_they_stood(processes):
             second.rollout(lambda observation, *_: (None, 3 - observation[1][:, 3]), 1)
 
 
+def resumed_rollout(experiment, environments):
+    snapshot = {"step": 1, "episodes": hosted.to_nested(environments.records())}
+    experiment.batch_source().restore(snapshot, None)
+    return experiment.trainer.host_batch(1)
+
+
 def test_an_environment_that_does_not_repeat_itself_is_named_at_the_start_and_on_resuming(caplog):
     experiment = built("rl_ppo", "Unseeded")
     experiment.task.check_new_run()
-    source = experiment.batch_source()
     assert "Unseeded does not repeat itself" in caplog.text
     caplog.clear()
     with environments("Unseeded", 4) as own:
         own.reset(dict.fromkeys(range(4), 0))
         take_steps(own, 2)
-        source.restore({"step": 1, "episodes": hosted.to_nested(own.records())}, None)
+        rollout = resumed_rollout(experiment, own)
     assert "does not resume exactly: 4 episodes of 4 began anew" in caplog.text
-    assert not any(record.actions for record in hosted.from_nested(source.snapshot()["episodes"]))
+    assert rollout.first[0, :, 0].all()
 
 
 def test_an_episode_that_is_too_long_to_record_begins_anew(monkeypatch, caplog):
@@ -103,9 +108,7 @@ def test_an_episode_that_is_too_long_to_record_begins_anew(monkeypatch, caplog):
     with environments("Recall", 4) as own:
         own.reset(dict.fromkeys(range(4), 0))
         take_steps(own, 3)
-        built("rl_ppo", "Recall").batch_source().restore(
-            {"step": 1, "episodes": hosted.to_nested(own.records())}, None
-        )
+        resumed_rollout(built("rl_ppo", "Recall"), own)
     assert "which are not recorded" in caplog.text
 
 

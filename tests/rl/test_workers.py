@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from agents import ENVS, built, config
-from haiku_models.errors import RunError, UsageError
+from haiku_models.errors import UsageError
 from haiku_models.rl.envs import hosted_world, workers
 from haiku_models.rl.envs.sources import Source
 from haiku_models.rl.envs.stepper import StepOptions
@@ -96,14 +96,15 @@ print(len(own.call("reset", {{0: (0,), 1: (1,)}})))
 
 
 @pytest.mark.slow
-def test_a_worker_that_dies_is_reported():
+def test_a_worker_that_dies_is_replaced_and_the_rollout_is_the_same():
     before = set(multiprocessing.active_children())
     with contextlib.closing(built("rl_ppo", "Recall", env__workers=2)) as experiment:
         experiment.trainer.host_batch(0)
         (worker,) = set(multiprocessing.active_children()) - before
         worker.kill()
-        with pytest.raises(RunError, match="has died"):
-            experiment.trainer.host_batch(1)
+        after_death = experiment.trainer.host_batch(1)
+        undisturbed = [experiment.trainer.host_batch(step) for step in range(2)][1]
+    assert_same_bits(after_death, undisturbed)
 
 
 def test_an_overlapping_rollout_acts_by_the_weights_from_before_the_last_update():

@@ -15,9 +15,9 @@ import numpy as np
 
 from haiku_models.errors import counted
 from haiku_models.rl.agent import Agent, flatten
-from haiku_models.rl.envs import hosted, world
+from haiku_models.rl.envs import hosted, watchdog, world
 from haiku_models.rl.envs.hosted import HostedEnvironments
-from haiku_models.rl.envs.stepper import HOW_TO_REPEAT, MAX_RECORDED_STEPS
+from haiku_models.rl.envs.stepper import HOW_TO_REPEAT, MAX_RECORDED_STEPS, Record
 from haiku_models.rl.transitions import Transitions
 from haiku_models.runs import trees
 from haiku_models.training.batches import Interaction, NewestWeights
@@ -46,6 +46,8 @@ class HostedRollouts(Interaction):
         self._next_step: int | None = None
         self._carry: PyTree = None  # [S, B, ...]
         self._behind: Weights | None = None  # [S, ...], which act next under `env.overlap`
+        self._records: list[Record] = []
+        self._are_at_records = False  # whether the environments are where their records end
         self._thread: futures.ThreadPoolExecutor | None = None
         self._noise = jax.jit(self._keys_and_noise)
         self._explore = jax.jit(self._actions)
@@ -55,33 +57,81 @@ class HostedRollouts(Interaction):
 
         With `env.overlap`, the rollout does not wait for the last update, and always acts by the
         weights from before that update. So no result depends on which of the two is quicker.
+
+        If an environment is lost, the rollout is played again in new environments.
         """
-        if step != self._next_step:
-            self._reset(step)
+        rollout, carry, records = watchdog.retried(
+            lambda: self._play(step, newest, hyper), self._close_environments
+        )
         self._next_step = step + 1
-        carry = jax.device_get(self._carry)
-        act = self._acting(self._behind or newest(), step, hyper)
-        rollout = self._environments.rollout(act, self._agent.config.rollout_length)
-        if self._overlaps:
-            self._behind = newest()
-        return self._by_seed(rollout)._replace(carry=carry)
+        self._carry = carry
+        self._records = records
+        self._behind = newest() if self._overlaps else None
+        return rollout
 
     def snapshot(self) -> trees.Nested:
-        """Returns the unfinished episodes, the agent's carry, and any weights that act next."""
+        """Returns the unfinished episodes, the agent's carry, and any weights that act next.
+
+        They are as the last whole rollout left them. No environment is asked, as one may hang.
+        """
         if self._next_step is None:
             return {}
-        arrays = {"carry": jax.device_get(self._carry), "behind": self._behind}
-        episodes = hosted.to_nested(self._environments.records())
-        return trees.to_nested(arrays) | {"step": self._next_step, "episodes": episodes}
+        arrays = trees.to_nested({"carry": self._carry, "behind": self._behind})
+        return arrays | {"step": self._next_step, "episodes": hosted.to_nested(self._records)}
 
     def restore(self, snapshot: Mapping[str, Any], newest: NewestWeights) -> None:
-        """Brings the environments back to a `snapshot`, by playing their episodes again."""
-        records = hosted.from_nested(snapshot["episodes"])
-        failed = self._environments.replay(records)
+        """Goes back to a `snapshot`. The next rollout begins by playing its episodes again."""
         self._next_step = int(snapshot["step"])
         self._carry = snapshot.get("carry")
+        self._records = hosted.from_nested(snapshot["episodes"])
+        self._are_at_records = False
         if "behind" in snapshot:
             self._behind = trees.from_nested(newest(), snapshot["behind"])
+
+    def close(self) -> None:
+        """Ends the environments, and the thread that acts."""
+        self._close_environments()
+        if self._thread:
+            self._thread.shutdown()
+        self._thread = None
+        self._next_step = None
+
+    @functools.cached_property
+    def _environments(self) -> HostedEnvironments:
+        return self._make_environments(len(self._seeds) * self._count)
+
+    def _close_environments(self) -> None:
+        self._are_at_records = False
+        if "_environments" in vars(self):
+            vars(self).pop("_environments").close()
+
+    def _play(
+        self, step: int, newest: NewestWeights, hyper: Mapping[str, Any]
+    ) -> tuple[Transitions, PyTree, list[Record]]:
+        """Returns a step's rollouts, with the carry and the episodes after them."""
+        goes_on = step == self._next_step
+        if not goes_on:
+            self._reset(step)
+        elif not self._are_at_records:
+            self._replay()
+        self._are_at_records = False
+        first_carry = carry = self._carry if goes_on else self._initial_carry()
+        explore = self._exploring((goes_on and self._behind) or newest(), step, hyper)
+
+        def act(observation: PyTree, first: np.ndarray, time: int) -> Any:
+            nonlocal carry
+            action, env_action, carry = explore(carry, observation, first, time)
+            return np.asarray(action), np.asarray(env_action)
+
+        length = self._agent.config.rollout_length
+        rollout = self._environments.rollout(functools.partial(self._dispatch, act), length)
+        records = self._environments.records()
+        self._are_at_records = True
+        return self._by_seed(rollout)._replace(carry=first_carry), jax.device_get(carry), records
+
+    def _replay(self) -> None:
+        records = self._records
+        failed = self._environments.replay(records)
         if not failed:
             return
         if any(records[index].checksums for index in failed):
@@ -96,44 +146,25 @@ class HostedRollouts(Interaction):
             cause,
         )
 
-    def close(self) -> None:
-        """Ends the environments, and the thread that acts."""
-        if "_environments" in vars(self):
-            vars(self).pop("_environments").close()
-        if self._thread:
-            self._thread.shutdown()
-        self._thread = None
-        self._next_step = None
-
-    @functools.cached_property
-    def _environments(self) -> HostedEnvironments:
-        return self._make_environments(len(self._seeds) * self._count)
-
     def _reset(self, step: int) -> None:
         env_seeds = []
         for seed in self._seeds:
             env_seeds += world.seeds(self._count, world.TRAINING, seed, step)
         self._environments.reset(dict(enumerate(env_seeds)))
-        shapes = jax.eval_shape(lambda: self._agent.initial_carry(self._count))
-        self._carry = jax.tree.map(
-            lambda x: np.zeros((len(self._seeds), *x.shape), x.dtype), shapes
-        )
-        self._behind = None
 
-    def _acting(self, weights: Weights, step: int, hyper: Mapping[str, Any]) -> hosted.Act:
-        """Returns how to act in one step's rollout, by weights [S, ...] on the host."""
+    def _initial_carry(self) -> PyTree:
+        shapes = jax.eval_shape(lambda: self._agent.initial_carry(self._count))
+        return jax.tree.map(lambda x: np.zeros((len(self._seeds), *x.shape), x.dtype), shapes)
+
+    def _exploring(
+        self, weights: Weights, step: int, hyper: Mapping[str, Any]
+    ) -> Callable[..., Any]:
+        """Returns `_actions` for one step's rollout, given weights [S, ...] on the host."""
         numbers = {name: value for name, value in hyper.items() if not callable(value)}
         seeds = np.array(self._seeds, np.uint32)
         keys, noise = self._dispatch(self._noise, seeds, step, numbers)
         weights = self._dispatch(jax.device_put, weights)
-
-        def act(observation: PyTree, first: np.ndarray, time: int) -> Any:
-            action, env_action, self._carry = self._explore(
-                weights, keys, noise, self._carry, observation, first, time
-            )
-            return np.asarray(action), np.asarray(env_action)
-
-        return functools.partial(self._dispatch, act)
+        return functools.partial(self._explore, weights, keys, noise)
 
     def _dispatch(self, function: Callable[..., Any], *args: Any) -> Any:
         """A CPU runs each thread's programs in turn, so acting during an update needs a thread."""

@@ -53,13 +53,14 @@ def compiled_episode(environment: CompiledEnvironment, policy: Policy, seed: int
 def hosted_episode(source: Source, options: StepOptions, policy: Policy, seed: int) -> Frames:
     """Plays a Gymnasium environment."""
     _use_no_screen()
-    with source.make() as plain:
-        if "rgb_array" not in plain.metadata.get("render_modes", ()):
-            raise _cannot_draw(source.name, "list 'rgb_array' in metadata['render_modes']")
+    plain = source.make()
+    source.close(plain)
+    if "rgb_array" not in plain.metadata.get("render_modes", ()):
+        raise _cannot_draw(source.name, "list 'rgb_array' in metadata['render_modes']")
     with contextlib.closing(Stepper(source, options, render_mode="rgb_array")) as stepper:
 
         def draw() -> np.ndarray:
-            picture = _rendered(stepper.environment, source.name)
+            picture = source.limited("render", _rendered, stepper.environment, source.name)
             if picture is None:
                 raise _cannot_draw(source.name, "take render_mode, and return pixels from render()")
             return np.asarray(picture)

@@ -49,6 +49,7 @@ class HostedEnvironments:
         # A rollout keeps these arrays, so they are replaced and never changed in place.
         self._observation = [np.zeros((count, *shape), dtype) for dtype, shape in parts]
         self._first = np.ones(count, bool)
+        self._records = [Record(0, [], [])] * count
 
     def reset(self, seeds: Mapping[int, int | None]) -> None:
         """Begins new episodes, given seeds by environment. None is the seed after the last."""
@@ -112,12 +113,24 @@ class HostedEnvironments:
         return episodes
 
     def records(self) -> list[Record]:
-        """Returns each environment's episode so far."""
-        return self._workers.call("record", dict.fromkeys(range(self._count), ()))
+        """Returns each environment's episode so far. Only the new steps are fetched."""
+        news = self._workers.call("unreported", dict.fromkeys(range(self._count), ()))
+        self._records = [
+            Record(
+                new.seed,
+                [*old.actions[:start], *new.actions],
+                old.checksums[:start] + new.checksums,
+            )
+            for old, (start, new) in zip(self._records, news, strict=True)
+        ]
+        return self._records
 
     def replay(self, records: Sequence[Record]) -> list[int]:
         """Plays the episodes again. Returns the indices of any that differed, and so began anew."""
-        observed = self._workers.call("replay", dict(enumerate((record,) for record in records)))
+        longest = max(len(record.actions) for record in records)
+        observed = self._workers.call(
+            "replay", dict(enumerate((record,) for record in records)), longest + 1
+        )
         self._observe({index: last for index, last in enumerate(observed) if last is not None})
         self._first = np.array([not record.actions for record in records])
         failed = [index for index, last in enumerate(observed) if last is None]

@@ -1,5 +1,6 @@
 """Finding the environment that `env.name` names. Workers use this, so it imports no JAX."""
 
+import contextlib
 import dataclasses
 import difflib
 import functools
@@ -10,10 +11,12 @@ import sys
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+from haiku_models.config import kwargs as env_kwargs
 from haiku_models.config import loading
-from haiku_models.errors import UsageError, import_extra, listing, suggestion
+from haiku_models.errors import UsageError, import_extra, listing, require, suggestion
+from haiku_models.rl.envs import atari, user_files, watchdog
 
 HOST_PREFIX = "gymnasium:"
 
@@ -21,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 ATARI = re.compile(r"ALE/.*|\w+NoFrameskip-v\d")
 _ATARI_STACK = 4
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,18 +35,34 @@ class Source:
     Attributes:
       max_steps: where the code that steps the environment is to truncate episodes.
       atari: whether to add Atari's usual preprocessing.
+      timeout: the seconds that any one call of the environment may take.
     """
 
     name: str
     kwargs: Mapping[str, Any]
     max_steps: int | None = None
     atari: bool = False
+    timeout: float = watchdog.DEFAULT_SECONDS
+
+    @classmethod
+    def from_config(cls, env: Any) -> Self:
+        """Reads a config's `env` section. Modules that were edited will be imported anew."""
+        user_files.forget_if_edited(env.name)
+        timeout = env.get("timeout")
+        require(timeout is None or timeout > 0, "env.timeout", "seconds above 0, or inf", timeout)
+        seconds = timeout or watchdog.DEFAULT_SECONDS
+        return cls(env.name, env_kwargs.exact(env), env.max_steps, bool(env.get("atari")), seconds)
 
     @property
     def file(self) -> Path | None:
         """The user's file that defines the environment, if any."""
         where = self.name.rpartition(":")[0]
         return Path(where).expanduser().resolve() if where.endswith(".py") else None
+
+    @property
+    def module(self) -> str:
+        """The module that the name imports, or "" if it names none."""
+        return "" if self.file else self.name.removeprefix(HOST_PREFIX).rpartition(":")[0]
 
     @property
     def names_code(self) -> bool:
@@ -60,6 +81,22 @@ class Source:
 
         Any of the `more` arguments that the environment does not take are dropped.
         """
+        return self.limited("its constructor", self._make, more)
+
+    def limited(self, method: str, function: Callable[..., T], *args: Any) -> T:
+        """Calls `function`, which stands for a `method` of the environment, within the timeout."""
+        return watchdog.limited(self.name, method, self.timeout, function, *args)
+
+    def close(self, environment: Any) -> None:
+        """Closes a Gymnasium environment. One that hangs in closing is left as it is."""
+        with contextlib.suppress(watchdog.EnvironmentLost):
+            self.limited(watchdog.CLOSING, environment.close)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker loads the file itself."""
+        return Source, (self.name, self.kwargs, self.max_steps, self.atari, self.timeout)
+
+    def _make(self, more: Mapping[str, Any]) -> Any:
         gymnasium = import_extra("gymnasium", "rl")
         if self.name.startswith(HOST_PREFIX) or ATARI.fullmatch(self.name):
             defaults = {"frameskip": 1} if self.atari else {}
@@ -89,10 +126,6 @@ class Source:
             f"environment, got a {type(made).__name__}. The harness makes the copies itself."
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A worker loads the file itself."""
-        return Source, (self.name, self.kwargs, self.max_steps, self.atari)
-
     @functools.cached_property
     def _factory(self) -> Any:
         return (
@@ -107,9 +140,12 @@ class Source:
         That is up to 30 no-ops, 4 frames a step, 84 by 84 in grey, 4 such frames stacked, and
         rewards clipped to -1 to 1. A lost life ends no episode, as Machado et al. (2018) advise.
         """
+        is_game = hasattr(environment.unwrapped, "ale")
+        if is_game:
+            atari.keep_rom(environment.unwrapped)
         if not self.atari:
             return environment
-        if not hasattr(environment.unwrapped, "ale"):
+        if not is_game:
             raise UsageError(f"env.atari: expected one of ale-py's games, got {self.name}.")
         try:
             import_extra("cv2", "atari")

@@ -59,7 +59,7 @@ class Record(NamedTuple):
     """An episode so far. There is a checksum for the reset, and one for each action."""
 
     seed: int
-    actions: list[Any]
+    actions: Any  # a list, or an array, which crosses to another process sooner
     checksums: list[int]
 
 
@@ -78,62 +78,36 @@ class Stepper:
         self._options = options
         self._action_space = self.environment.action_space
         self._parts = list(containers.parts(self.environment.observation_space))
+        self._mask_parts = mask_parts(self.environment.observation_space)
         self._counter = _RewardCounter(self.environment.unwrapped.step)
         # Patched, because another wrapper would hide attributes from the wrappers above.
         self.environment.unwrapped.step = self._counter
         has_method = self.environment.has_wrapper_attr("action_masks")
         self._masks = self.environment.get_wrapper_attr("action_masks") if has_method else None
         self._record = Record(0, [], [])
+        self._reported = 0
         self._age = 0
 
     def reset(self, seed: int | None = None) -> list[np.ndarray]:
         """Begins an episode from `seed`, or by default from the last episode's seed plus 1."""
         seed = (self._record.seed + 1) % _SEEDS if seed is None else seed
-        try:
-            result = self.environment.reset(seed=seed, options=None)
-        except TypeError as error:
-            if "reset() got an unexpected keyword" not in str(error):
-                raise
-            result = None
-        if not isinstance(result, tuple) or len(result) != 2:
-            raise self._outdated()
-        self._record = Record(seed, [], [])
-        self._age = 0
-        observation = self._parts_of(result[0]) + self._mask(result[1])
-        self._record.checksums.append(_checksum(observation))
-        return observation
+        return self._source.limited("reset", self._reset, seed)
 
     def step(self, action: Any) -> Step:
         """Takes an action. After an episode's last, call `reset`."""
-        action = within_bounds(self._action_space, action)
-        recorded = action.copy()
-        self._counter.total = 0.0
-        result = self.environment.step(action)
-        if len(result) != 5:
-            raise self._outdated()
-        self._age += 1
-        reward = float(_item(result[1]))
-        terminated = bool(_item(result[2]))
-        truncated = bool(_item(result[3])) or self._age == self._source.max_steps
-        if terminated or truncated:
-            mask = self._last_mask(result[4], is_needed=not terminated)
-        else:
-            mask = self._mask(result[4])
-        observation = self._parts_of(result[0]) + mask
-        if self._age <= MAX_RECORDED_STEPS:
-            self._record.actions.append(recorded)
-            outcome = _OUTCOME.pack(reward, terminated, truncated)
-            self._record.checksums.append(zlib.crc32(outcome, _checksum(observation)))
-        numbers = [self._number(result[4], key) for key in self._options.info_keys]
-        raw_reward = reward if math.isnan(self._counter.total) else self._counter.total
-        return Step(observation, reward, raw_reward, terminated, truncated, numbers)
+        return self._source.limited("step", self._step, action)
 
-    def record(self) -> Record:
-        """Returns the present episode, or only its seed if the episode is too long to record."""
+    def unreported(self) -> tuple[int, Record]:
+        """Returns how many of the episode's steps earlier calls have given, and the rest of it.
+
+        Of an episode that is too long to record, only the seed is left.
+        """
         seed, actions, checksums = self._record
         if self._age > MAX_RECORDED_STEPS:
-            return Record(seed, [], [])
-        return Record(seed, list(actions), list(checksums))
+            return 0, Record(seed, [], [])
+        start = self._reported
+        self._reported = len(actions)
+        return start, Record(seed, np.array(actions[start:]), checksums[start:])
 
     def replay(self, record: Record) -> list[np.ndarray] | None:
         """Plays an episode again. Returns its last observation, or None once it differs."""
@@ -152,7 +126,49 @@ class Stepper:
 
     def close(self) -> None:
         """Closes the environment."""
-        self.environment.close()
+        self._source.close(self.environment)
+
+    def _reset(self, seed: int) -> list[np.ndarray]:
+        try:
+            result = self.environment.reset(seed=seed, options=None)
+        except TypeError as error:
+            if "reset() got an unexpected keyword" not in str(error):
+                raise
+            result = None
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise self._outdated()
+        self._record = Record(seed, [], [])
+        self._reported = 0
+        self._age = 0
+        parts = self._parts_of(result[0])
+        observation = parts + self._mask(parts, result[1])
+        self._record.checksums.append(_checksum(observation))
+        return observation
+
+    def _step(self, action: Any) -> Step:
+        action = within_bounds(self._action_space, action)
+        recorded = action.copy()
+        self._counter.total = 0.0
+        result = self.environment.step(action)
+        if len(result) != 5:
+            raise self._outdated()
+        self._age += 1
+        reward = float(_item(result[1]))
+        terminated = bool(_item(result[2]))
+        truncated = bool(_item(result[3])) or self._age == self._source.max_steps
+        parts = self._parts_of(result[0])
+        if terminated or truncated:
+            mask = self._last_mask(parts, result[4], is_needed=not terminated)
+        else:
+            mask = self._mask(parts, result[4])
+        observation = parts + mask
+        if self._age <= MAX_RECORDED_STEPS:
+            self._record.actions.append(recorded)
+            outcome = _OUTCOME.pack(reward, terminated, truncated)
+            self._record.checksums.append(zlib.crc32(outcome, _checksum(observation)))
+        numbers = [self._number(result[4], key) for key in self._options.info_keys]
+        raw_reward = reward if math.isnan(self._counter.total) else self._counter.total
+        return Step(observation, reward, raw_reward, terminated, truncated, numbers)
 
     def _parts_of(self, value: Any) -> list[np.ndarray]:
         """Copies, as an environment may use the same memory for its next observation."""
@@ -161,12 +177,14 @@ class Stepper:
             for path, part in self._parts
         ]
 
-    def _mask(self, info: Any) -> list[np.ndarray]:
+    def _mask(self, parts: Sequence[np.ndarray], info: Any) -> list[np.ndarray]:
         """Returns a list of the mask, or an empty list if actions are not masked."""
         heads = self._options.heads
         if not heads:
             return []
         given = self._masks() if callable(self._masks) else entry(info, MASK_KEY)
+        if given is None and self._mask_parts:
+            given = [parts[index].ravel() for index in self._mask_parts]
         if given is None:
             return self._all_legal()
         self.has_given_mask = True
@@ -178,11 +196,13 @@ class Stepper:
             )
         return [mask]
 
-    def _last_mask(self, info: Any, is_needed: bool) -> list[np.ndarray]:
+    def _last_mask(
+        self, parts: Sequence[np.ndarray], info: Any, is_needed: bool
+    ) -> list[np.ndarray]:
         """An environment may have no valid mask at an episode's end: other libraries need none."""
         with contextlib.suppress(Exception):
             if is_needed:
-                return self._mask(info)
+                return self._mask(parts, info)
         return self._all_legal()
 
     def _all_legal(self) -> list[np.ndarray]:
@@ -232,6 +252,11 @@ def within_bounds(space: Any, action: Any) -> Any:
     if not isinstance(space, gym_spaces.Box):
         return action[()]
     return np.minimum(np.maximum(action, space.low), space.high)  # `clip` takes thrice as long.
+
+
+def mask_parts(space: Any) -> list[int]:
+    """The indices of an observation's parts that lie under a Dict's key "action_mask"."""
+    return [index for index, (path, _) in enumerate(containers.parts(space)) if MASK_KEY in path]
 
 
 def as_mask(given: Any, heads: Sequence[int], where: str) -> np.ndarray:

@@ -3,27 +3,28 @@
 import atexit
 import contextlib
 import functools
+import math
 import multiprocessing
 import os
 import pickle
 import signal
-import sys
 import time
 import traceback
-import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from multiprocessing import resource_tracker
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from haiku_models.errors import HaikuModelsError, RunError, UsageError
+from haiku_models.rl.envs import processes, watchdog
 from haiku_models.rl.envs.sources import Source
 from haiku_models.rl.envs.stepper import StepOptions, Stepper
+from haiku_models.rl.envs.watchdog import EnvironmentLost
 
 _SECONDS_TO_CLOSE = 5.0
 _SECONDS_AWAKE = 1e-3
+_SPARE_SECONDS = 30.0  # for a process to start, or to report that its environment hangs
 
 Calls = Mapping[int, tuple[Any, ...]]
 """The arguments of a call, by the index of each stepper that is to be called."""
@@ -83,7 +84,8 @@ class Workers:
     def __init__(
         self, source: Source, options: StepOptions, row: np.dtype, count: int, layout: Layout
     ) -> None:
-        self._name = source.name
+        self._source = source
+        self._share = math.ceil(count / min(layout.processes, count))
         self._row = row
         self._groups = min(layout.processes, count)
         self._pipes: list[Any] = []
@@ -96,19 +98,21 @@ class Workers:
             self._start(makers if layout.apart else makers[:-1], layout.apart)
             if not layout.apart:
                 self._local = makers[-1]()
-            with self._alive():
-                _raise_any([pipe.recv() for pipe in self._pipes])
+            _raise_any([self._talk("its constructor", 1, pipe.recv) for pipe in self._pipes])
             unless_made.pop_all()
 
-    def call(self, method: str, calls: Calls) -> list[Any]:
-        """Calls a method of some steppers, and returns the results in the order of `calls`."""
+    def call(self, method: str, calls: Calls, steps: int = 1) -> list[Any]:
+        """Calls a method of some steppers, and returns the results in the order of `calls`.
+
+        `steps` is the most calls of its environment that a stepper makes for that.
+        """
         shares = self._shares(list(calls))
         requests = {
             group: (method, {index: calls[index] for index in share})
             for group, share in shares.items()
         }
         results: dict[int, Any] = {}
-        for group, answers in self._ask("call", requests).items():
+        for group, answers in self._ask("call", requests, method, steps).items():
             results.update(zip(shares[group], answers, strict=True))
         return [results[index] for index in calls]
 
@@ -117,7 +121,7 @@ class Workers:
         shares = self._shares(indices)
         requests = {group: (share, actions) for group, share in shares.items()}
         table = np.zeros((len(actions), self._row.itemsize), np.uint8)
-        for group, rows in self._ask("step", requests).items():
+        for group, rows in self._ask("step", requests, "step", 1).items():
             table[shares[group]] = np.frombuffer(rows, np.uint8).reshape(-1, self._row.itemsize)
         return table.view(self._row)[:, 0]
 
@@ -129,19 +133,16 @@ class Workers:
         deadline = time.monotonic() + _SECONDS_TO_CLOSE
         for process in self._processes:
             process.join(max(deadline - time.monotonic(), 0))
-            process.kill()
+            processes.kill(process)
         if self._local:
             self._local.close()
 
     def _start(self, makers: Sequence[Callable[[], Group]], imports_main: bool) -> None:
-        # A fork would copy JAX's threads in whatever state they are.
-        context = multiprocessing.get_context("spawn")
         for make in makers:
             _require_portable(make)
-            pipe, other_end = context.Pipe()
-            process = context.Process(target=_serve, args=(other_end, make, self._name))
-            with _signals_blocked(), contextlib.nullcontext() if imports_main else _no_main():
-                process.start()
+            pipe, other_end = multiprocessing.Pipe()
+            serve = functools.partial(_serve, other_end, make, self._source.name)
+            process = processes.start(serve, imports_main)
             other_end.close()
             self._pipes.append(pipe)
             self._processes.append(process)
@@ -154,31 +155,43 @@ class Workers:
             shares.setdefault(index % self._groups, []).append(index)
         return shares
 
-    def _ask(self, method: str, requests: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
-        """Has groups call a method side by side. Every answer is read, even after an error."""
+    def _ask(
+        self, method: str, requests: Mapping[int, tuple[Any, ...]], title: str, steps: int
+    ) -> dict[int, Any]:
+        """Has groups call a method side by side. `title` and `steps` are as for `_talk`.
+
+        Every answer is read, even after an error, unless an environment is lost.
+        """
         local = len(self._pipes)
         asked = [group for group in requests if group != local]
         results = {}
-        with self._alive():
-            for group in asked:
-                self._pipes[group].send((method, requests[group]))
+        for group in asked:
+            self._talk(title, steps, self._pipes[group].send, (method, requests[group]))
         try:
             if local in requests:
                 results[local] = getattr(self._local, method)(*requests[local])
+        except EnvironmentLost:
+            asked = []
+            raise
         finally:
-            with self._alive():
-                results |= {group: _receive(self._pipes[group]) for group in asked}
+            for group in asked:
+                results[group] = self._talk(title, steps, _receive, self._pipes[group])
         _raise_any([results[group] for group in asked])
         return results
 
-    @contextlib.contextmanager
-    def _alive(self) -> Iterator[None]:
+    def _talk(self, title: str, steps: int, function: Callable[..., Any], *args: Any) -> Any:
+        """Uses the pipe of a worker that takes `steps` calls named `title` in each environment.
+
+        A worker keeps its time limit itself, unless it is frozen or its environment holds the GIL.
+        """
+        name = self._source.name
+        seconds = self._source.timeout * steps * self._share + _SPARE_SECONDS
         try:
-            yield
+            return watchdog.limited(name, title, seconds, function, *args)
         except (EOFError, ConnectionError) as error:
-            raise RunError(
-                f"A process that stepped {self._name} has died. Earlier checkpoints are kept; with "
-                "env.workers=1 and no env.subprocesses, its error would show here."
+            raise EnvironmentLost(
+                f"A process that stepped {name} has died. With env.workers=1 and no "
+                "env.subprocesses, its error would show here."
             ) from error
 
 
@@ -206,7 +219,13 @@ def _receive(pipe: Connection) -> Any:
 
 
 def _serve(pipe: Connection, make: Callable[[], Group], name: str) -> None:
-    with contextlib.suppress(EOFError, ConnectionError):
+    def abandon(error: EnvironmentLost) -> None:
+        with contextlib.suppress(ConnectionError):
+            pipe.send(error)
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+    supervised = watchdog.supervised(watchdog.Supervisor(abandon=abandon))
+    with supervised, contextlib.suppress(EOFError, ConnectionError):
         group = _result(make, (), name)
         if isinstance(group, HaikuModelsError):
             pipe.send(group)
@@ -225,28 +244,3 @@ def _result(function: Callable[..., Any], args: tuple[Any, ...], name: str) -> A
         return error
     except Exception:
         return RunError(f"{name} failed in its process:\n{traceback.format_exc()}")
-
-
-@contextlib.contextmanager
-def _no_main() -> Iterator[None]:
-    """Processes that start inside do not import the main script, which may have no guard."""
-    main = sys.modules["__main__"]
-    sys.modules["__main__"] = types.ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main
-
-
-@contextlib.contextmanager
-def _signals_blocked() -> Iterator[None]:
-    """Processes that start inside get no SIGINT or SIGTERM, which come to a whole process group.
-
-    The trainer needs its workers, to finish its step and save. They end when their pipes close.
-    """
-    resource_tracker.ensure_running()  # Starting the tracker would unblock the signals again.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
