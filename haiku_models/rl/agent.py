@@ -4,6 +4,7 @@ Axes: B environments on one device, T steps of a rollout, U updates, N transitio
 """
 
 import abc
+import contextvars
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
@@ -23,9 +24,25 @@ from haiku_models.rl.transitions import Transitions
 from haiku_models.training import optimizers, schedule
 from haiku_models.training.state import Context, Metrics, PyTree, Weights, device_mean
 
-ENVIRONMENT, _NOISE, SAMPLING, LEARNING, _ACTING, _NETWORKS = range(6)
+ENVIRONMENT, _NOISE, SAMPLING, LEARNING, _ACTING, _NETWORKS, _UPDATES = range(7)
 """The random streams that are folded into a step's key."""
 _TORSO = 2**31 - 1  # the torso's stream of the init key; the approximators' count from 0
+_AFTER_EVERY_SCHEDULE = 2**30
+_UPDATE_INDICES: contextvars.ContextVar[tuple[jax.Array, ...]] = contextvars.ContextVar("updates")
+
+
+class _LearningContext(Context):
+    """The `ctx` of `Agent.improve`. In each update of `Agent.repeat`, its key is another.
+
+    An update takes `ctx` from the function around the loop, so the loop cannot hand it a new one.
+    """
+
+    @property
+    def key(self) -> jax.Array:
+        key = super().key
+        for index in _UPDATE_INDICES.get(()):  # one for each loop, the outermost first
+            key = jax.random.fold_in(jax.random.fold_in(key, _UPDATES), index)
+        return key
 
 
 class AgentState(NamedTuple):
@@ -41,6 +58,24 @@ class View(NamedTuple):
 
     inputs: jax.Array  # [B, ...], for the approximators: normalised, and through the torso
     mask: jax.Array | None  # [B, A], true at the legal choices
+
+
+class Style(NamedTuple):
+    """How a trained agent plays: by `greedy`, or by `act` with the noise of the end of training.
+
+    Attributes:
+      weights: the agent's.
+      is_sampled: whether by `act`. One program serves both values; with None, it has only `greedy`.
+      seed: of the noise.
+      hyper: the numbers of `ctx.hyper`.
+      rows: [B], numbers that give each row its noise, if not 0 to B - 1.
+    """
+
+    weights: Weights
+    is_sampled: Any = None
+    seed: Any = None
+    hyper: Any = None
+    rows: Any = None
 
 
 class Agent(abc.ABC):
@@ -167,12 +202,20 @@ class Agent(abc.ABC):
             return self.act(weights, view, noise), carry
 
     def play(
-        self, weights: Weights, carry: PyTree, observation: Observation, first: Any, time: Any = 0
+        self, style: Style, carry: PyTree, observation: Observation, first: Any, time: Any = 0
     ) -> tuple[jax.Array, PyTree]:
-        """Returns the environment's greedy actions [B, ...], and the carry. `time` is not used."""
+        """Returns the environment's actions [B, ...] at step `time` of a game, and the carry."""
+        weights = style.weights
         view, carry = self._view(weights, carry, observation, first)
         with networks.within(Scope(weights.state, jax.random.key(0))):
-            return self.actions.for_environment(self.greedy(weights, view)), carry
+            actions = self.greedy(weights, view)
+            if style.is_sampled is not None:
+                key = jax.random.fold_in(jax.random.key(style.seed), time)
+                rows = jnp.arange(len(actions)) if style.rows is None else style.rows
+                ctx = Context(jnp.int32(_AFTER_EVERY_SCHEDULE), key, rows, style.hyper)
+                noise = jax.tree.map(lambda array: array[:, 0], self.rollout_noise(ctx))
+                actions = jnp.where(style.is_sampled, self.act(weights, view, noise), actions)
+        return self.actions.for_environment(actions), carry
 
     def learn(
         self, shared: AgentState, row_state: PyTree, rollout: Transitions, ctx: Context
@@ -184,7 +227,7 @@ class Agent(abc.ABC):
         state = normalizers.update(shared.weights.state, {normalizers.RETURNS: discounted})
         with networks.within(Scope(state, jax.random.fold_in(ctx.key, _NETWORKS), ctx.rows)):
             shared, buffer, metrics = self.improve(
-                _with_state(shared, state), row_state["memory"], rollout, ctx
+                _with_state(shared, state), row_state["memory"], rollout, _LearningContext(*ctx)
             )
         # Updated last, so that learning normalises the rollout as acting did.
         observation = flatten(rollout.observation)
@@ -267,15 +310,22 @@ class Agent(abc.ABC):
         shared: AgentState,
         minibatches: PyTree,
     ) -> tuple[AgentState, Metrics]:
-        """Calls `update` on each of `minibatches` [U, ...], and averages its metrics."""
+        """Calls `update` on each of `minibatches` [U, ...], and averages its metrics.
+
+        Each call has a new `ctx.key`, and new keys for the networks.
+        """
         outer = networks.present_scope()
         key = outer.next_key()
 
         def step(shared: AgentState, indexed: Any) -> tuple[AgentState, Metrics]:
             index, minibatch = indexed
             step_key = None if key is None else jax.random.fold_in(key, index)
-            with networks.within(Scope(shared.weights.state, step_key, outer.rows)):
-                return update(shared, minibatch)
+            token = _UPDATE_INDICES.set((*_UPDATE_INDICES.get(()), index))
+            try:
+                with networks.within(Scope(shared.weights.state, step_key, outer.rows)):
+                    return update(shared, minibatch)
+            finally:
+                _UPDATE_INDICES.reset(token)
 
         indices = jnp.arange(len(jax.tree.leaves(minibatches)[0]))
         shared, metrics = jax.lax.scan(step, shared, (indices, minibatches))

@@ -17,11 +17,12 @@ from haiku_models.training.state import Context, Metrics, PyTree, State, Weights
 class AgentLearner(Learner):
     """Has an agent act in a world, and learn from the rollout.
 
-    `all_hyperparameters` returns `ctx.hyper`'s values, for the optimiser's first state.
+    `open_world` is called only to train. `all_hyperparameters` returns `ctx.hyper`'s values, for
+    the optimiser's first state.
     """
 
     agent: Agent
-    world: World
+    open_world: Callable[[], World]
     all_hyperparameters: Callable[[], optimizers.Hyper]
 
     def hyperparameters(self) -> dict[str, Any]:
@@ -34,7 +35,7 @@ class AgentLearner(Learner):
     def init(self, key: jax.Array) -> State:
         for_agent, for_world = jax.random.split(key)
         shared, agent_rows = self.agent.init(for_agent, self.all_hyperparameters())
-        return State(shared, {"agent": agent_rows, **self.world.init(for_world, self.agent)})
+        return State(shared, {"agent": agent_rows, **self.open_world().init(for_world, self.agent)})
 
     def start_from(self, shared: AgentState, given: Weights) -> AgentState:
         """The target networks and the normalisers start from the earlier run too."""
@@ -43,7 +44,8 @@ class AgentLearner(Learner):
 
     def update(self, state: State, batch: PyTree, ctx: Context) -> tuple[State, Metrics]:
         weights = state.shared.weights
-        world_rows, rollout = self.world.experience(self.agent, weights, state.rows, batch, ctx)
+        world = self.open_world()
+        world_rows, rollout = world.experience(self.agent, weights, state.rows, batch, ctx)
         shared, agent_rows, metrics = self.agent.learn(
             state.shared, state.rows["agent"], rollout, ctx
         )

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from haiku_models.errors import UsageError, counted
-from haiku_models.rl.envs import containers, pictures, spaces
+from haiku_models.rl.envs import containers, pictures, spaces, stepper
 from haiku_models.rl.envs.containers import gym_spaces
 from haiku_models.rl.envs.spaces import Observation
 
@@ -47,6 +47,10 @@ class Observations:
         self.mask_size = mask_size
         self.stacks = stacks
         self.parts = [part for _, part in containers.parts(space)]
+        indices = stepper.mask_parts(space)
+        holds_mask = sum(math.prod(self.parts[index].shape) for index in indices) == mask_size
+        self.mask_parts = indices if holds_mask else []
+        """The indices of the parts that hold the mask, if an observation has its own."""
         self.axes = axes
         self._convolved = convolved
         self.shapes = jax.tree.map(
@@ -70,6 +74,11 @@ class Observations:
     def mask(self, observation: Observation) -> jax.Array | None:
         """Which choices [B, A] are legal, if the environment says."""
         return observation[-1] if self.mask_size else None
+
+    def mask_among(self, parts: Observation) -> Any:
+        """Joins the `mask_parts` of an observation [B, ...], in NumPy or JAX, to flags [B, A]."""
+        flags = [parts[index].reshape(len(parts[index]), -1) for index in self.mask_parts]
+        return flags[0].__array_namespace__().concat(flags, axis=1)
 
     def blocks(self, observation: Observation) -> dict[str, jax.Array]:
         """Maps an observation to each picture [B, H, W, C] by name, and to the rest as `PLAIN`.

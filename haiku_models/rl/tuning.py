@@ -8,10 +8,12 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
-from haiku_models.config import kwargs, loading, resolve, rules
+from haiku_models.config import loading, resolve, rules
 from haiku_models.config.rules import Draft
 from haiku_models.errors import UsageError
 from haiku_models.nets.control import NATURE_SIDE
@@ -53,6 +55,7 @@ _MOST_EPISODES = 32
 
 USUAL_TIME_LIMIT = 1000
 _MOST_NUMBERS_OF_A_TOY = 4
+_MOST_SCALE_ERROR = 8
 
 
 class Traits(NamedTuple):
@@ -65,6 +68,8 @@ class Traits(NamedTuple):
       numbers: in an observation, once categories are one-hot.
       side: the shorter side of the largest picture, or 0 if there is no picture.
       time_limit: of an episode, in steps: `USUAL_TIME_LIMIT` if none is declared.
+      is_off_scale: whether an observation with a picture is far from the scale of 0 to 1, which is
+        so for bytes that are small codes.
     """
 
     is_compiled: bool
@@ -73,6 +78,7 @@ class Traits(NamedTuple):
     numbers: int
     side: int
     time_limit: int
+    is_off_scale: bool
 
     @property
     def is_toy(self) -> bool:
@@ -93,21 +99,30 @@ class Traits(NamedTuple):
 def traits_of(env: Any) -> Traits:
     """Makes the environment that a config's `env` section names, and returns its traits."""
     # These need the extra, and reading a recipe does not.
-    from haiku_models.rl.envs import compiled, containers, pictures
+    from haiku_models.rl.envs import compiled, containers, pictures, stepper
 
-    made = Source(env.name, kwargs.exact(env), atari=bool(env.atari)).make()
+    source = Source.from_config(env)
+    made = source.make()
     is_compiled = isinstance(made, tuple)
     if is_compiled:
         limit = getattr(made[1], "max_steps_in_episode", None)
         made = compiled.CompiledEnvironment(*made)
     else:
-        with contextlib.closing(made):
-            limit = made.spec and made.spec.max_episode_steps
+        limit = made.spec and made.spec.max_episode_steps
+        source.close(made)
     parts = [part for _, part in containers.parts(made.observation_space)]
     axes = [pictures.axes_of(part, env.channels) for part in parts]
     sides = [
         pictures.side_of(part, order) for part, order in zip(parts, axes, strict=True) if order
     ]
+    is_off_scale = False
+    if sides:
+        if is_compiled:
+            first = jax.jit(made.reset)(jax.random.key(0)).observation
+        else:
+            with contextlib.closing(stepper.Stepper(source, stepper.StepOptions())) as probe:
+                first = probe.reset(0)
+        is_off_scale = any(map(_is_off_scale, parts, axes, first))
     limits = [int(steps) for steps in (limit, env.max_steps) if steps and 0 < steps < math.inf]
     return Traits(
         is_compiled=is_compiled,
@@ -116,7 +131,22 @@ def traits_of(env: Any) -> Traits:
         numbers=sum(map(containers.gym_spaces.flatdim, parts)),
         side=max(sides, default=0),
         time_limit=min(limits, default=USUAL_TIME_LIMIT),
+        is_off_scale=is_off_scale,
     )
+
+
+def _is_off_scale(part: Any, axes: Any, values: Any) -> bool:
+    """Whether the features of a Box peak far from 1: in any channel, if the Box is a picture."""
+    from haiku_models.rl.envs import containers, pictures, spaces
+
+    if not isinstance(part, containers.gym_spaces.Box):
+        return False
+    sizes = np.abs(spaces.floats(part, np.asarray(values)[None]))
+    peaks = pictures.as_grid(sizes, axes).max(axis=(0, 1, 2)) if axes else sizes.max(initial=0)
+    is_faint = (peaks > 0) & (peaks < 1 / _MOST_SCALE_ERROR)
+    # A few small numbers beside a picture, such as a speed at the start, may well grow.
+    may_be_faint = bool(axes) or part.dtype == np.uint8
+    return bool(np.any((is_faint & may_be_faint) | (peaks > _MOST_SCALE_ERROR)))
 
 
 Choose = Callable[[Draft, Traits], object]
@@ -195,6 +225,8 @@ def _complete(choose: Choose, draft: Draft) -> None:
     if task is None:
         return
     choose(draft, task)
+    if task.is_off_scale:  # The recipes leave pictures as they are.
+        draft.suggest({"normalize_observations": True})
     if draft["init_from"]:
         _fit_earlier_run(draft)
     if min(draft[key] for key in ("batch_size", "rollout_length", "validation_episodes")) > 0:
@@ -225,7 +257,7 @@ def _fit_earlier_run(draft: Draft) -> None:
 
 
 def _fit_validation(draft: Draft, task: Traits) -> None:
-    """Keeps validation within a tenth of the run's time, even if every episode reaches its limit.
+    """Gives each way of playing under a tenth of the time, even if episodes reach their limit.
 
     This goes by counts and not by the clock, so that any machine chooses the same best weights.
     """

@@ -5,6 +5,7 @@ of environments, which are the rows that the devices share.
 """
 
 import abc
+import contextlib
 import functools
 import logging
 import math
@@ -12,20 +13,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
+import numpy as np
 import optax
 import pandas as pd
 
-from haiku_models.config import sources
-from haiku_models.errors import UsageError, counted, require, require_positive
+from haiku_models.errors import UsageError, check_choice, counted, require, require_positive
 from haiku_models.nets import registry
 from haiku_models.rl import replay
 from haiku_models.rl.actions import Actions
-from haiku_models.rl.agent import Agent
+from haiku_models.rl.agent import Agent, Style
 from haiku_models.rl.approximators import Approximator
 from haiku_models.rl.envs import drawing
 from haiku_models.rl.envs.episodes import RandomPlayer
 from haiku_models.rl.envs.spaces import Observation
-from haiku_models.rl.envs.world import TEST, VALIDATION
 from haiku_models.rl.learner import AgentLearner
 from haiku_models.rl.model import Model
 from haiku_models.runs import files
@@ -33,6 +33,7 @@ from haiku_models.runs.metrics import mean_metrics
 from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks import environment, observations
 from haiku_models.tasks.environment import Environment
+from haiku_models.tasks.judge import CHOICES, Judge
 from haiku_models.tasks.policy import TrainedPolicy
 from haiku_models.training import optimizers
 from haiku_models.training.batches import TrainingSet
@@ -55,6 +56,7 @@ class Algorithm(NamedTuple):
     convolves: bool
     approximators: Callable[[Any, Any], Mapping[str, Approximator]]
     make_optimizer: optimizers.Factory
+    hyperparameters: Callable[[], Mapping[str, Any]]
 
 
 class ControlExperiment(Experiment):
@@ -87,11 +89,12 @@ class ControlExperiment(Experiment):
         return optimizers.from_config(self.config.optimizer, learning_rate, hyper)
 
     def make_task(self) -> Task:
-        hooks = self.approximators, self.make_optax_optimizer
+        hooks = self.approximators, self.make_optax_optimizer, self.hyperparameters
         return Control(self, Algorithm(self.AGENT, self.ACTIONS, self.CONVOLVES, *hooks))
 
     def make_learner(self) -> Learner:
-        return AgentLearner(self.task.agent, self.task.environment.world, self.hyperparameters)
+        task = self.task
+        return AgentLearner(task.agent, lambda: task.environment.world, self.hyperparameters)
 
     def network(self, name: str, num_outputs: int, output_gain: float = 1.0) -> Any:
         """Builds the config's model as the module `name`. Call this inside a Haiku function."""
@@ -127,6 +130,7 @@ class Control(Task):
         self.model.check(self._algorithm.agent)
         optimizers.check(config.optimizer)
         environment.check_config(config, self._algorithm.agent)
+        check_choice("evaluation_actions", config.get("evaluation_actions") or "greedy", CHOICES)
         self.precision.require_full("an agent")
         require(0 <= config.discount <= 1, "discount", "0 to 1", config.discount)
         require_positive(config, "rollout_length", "validation_episodes", "test_episodes")
@@ -188,6 +192,11 @@ class Control(Task):
                 self.config, observed, actions, functions, algorithm.make_optimizer, torso
             )
 
+    @functools.cached_property
+    def judge(self) -> Judge:
+        """Scores weights, and chooses between greedy and sampled actions."""
+        return Judge(self.agent, self.environment, self._algorithm.hyperparameters)
+
     def load_training_set(self) -> TrainingSet:
         agent = self.agent
         world = self.environment.world  # Made here, outside any trace.
@@ -215,9 +224,7 @@ class Control(Task):
             self.environment.world.check()
 
     def fingerprints(self) -> dict[str, str]:
-        source = self.environment.source
-        name = source.name.rpartition(":")[2]
-        return {} if source.file is None else {"env.name": sources.hash_of(source.file, name)}
+        return self.environment.fingerprints()
 
     def preprocessing(self) -> Any:
         file = self.environment.source.file
@@ -236,12 +243,15 @@ class Control(Task):
     # Judging and using a policy.
 
     def validate(self, weights: Weights) -> Mapping[str, float]:
-        return self.environment.score(
-            self.agent, weights, VALIDATION, is_timed=self.runner.mode == "train"
-        )
+        is_timed = self.runner.mode == "train"
+        with self.judge.clock.timing() if is_timed else contextlib.nullcontext():
+            return self.judge.validate(weights, self.config.validation_episodes)
+
+    def calibration(self, weights: Weights) -> Mapping[str, Any] | None:
+        return self.judge.final_choice(weights)
 
     def test(self, best: Checkpoint) -> Mapping[str, float]:
-        return self.environment.score(self.agent, best.weights, TEST)
+        return self.judge.test(best)
 
     def test_on(self, best_checkpoints: Checkpoints, path: str) -> Sequence[Mapping[str, float]]:
         raise UsageError(
@@ -254,12 +264,13 @@ class Control(Task):
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
         player = RandomPlayer(self.agent.actions, self.environment.spec.is_masked)
-        return {"random": mean_metrics("test", [self.environment.score(player, None, TEST)])}
+        return {"random": mean_metrics("test", [self.environment.test(player, None)])}
 
     def policy(self, best_checkpoints: Checkpoints) -> TrainedPolicy:
         """Returns the best seed's policy, from one observation as the environment gives it."""
         self.require_stored()
-        return TrainedPolicy(self.agent, self.best_weights(best_checkpoints), self.precision.scope)
+        style = self.judge.style(self._best_seed(best_checkpoints))
+        return TrainedPolicy(self.agent, style, self.precision.scope)
 
     def predict(self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str]) -> Predictions:
         policy = self.policy(best_checkpoints)
@@ -286,17 +297,22 @@ class Control(Task):
             raise UsageError(f"--{flag}={value}: is for language models. This run is an agent's.")
         path = files.output_path("--output", request.output or "episode.gif", ".gif")
         with self.precision.scope(), files.replacing_bytes(path) as file:
-            frames = self.environment.world.episode(self.policy(best_checkpoints).act, request.seed)
+            policy = self.policy(best_checkpoints)
+            policy.reset(request.seed)
+            frames = self.environment.world.episode(policy.act, request.seed)
             rewards = drawing.write_gif(file, frames)
         return (
             f"Wrote {path}: {counted(len(rewards), 'step')}, with a return of {sum(rewards):.6g}."
         )
 
     def best_weights(self, best_checkpoints: Checkpoints) -> Weights:
+        return self._best_seed(best_checkpoints).weights
+
+    def _best_seed(self, best_checkpoints: Checkpoints) -> Checkpoint:
         """Validation chooses one seed, as the mean of two good policies need not be good."""
         if self.config.best_model_eval_metric:
-            return super().best_weights(best_checkpoints)
-        return Selection("return", True, None).best_seed(best_checkpoints).weights
+            return Selection.from_config(self.config).best_seed(best_checkpoints)
+        return Selection("return", True, None).best_seed(best_checkpoints)
 
     def _check_actions(self, actions: Actions) -> None:
         expected = self._algorithm.actions
@@ -307,9 +323,12 @@ class Control(Task):
                 f"{self.config.env.name} has {actions.space}. Use {others} or rl_ppo."
             )
 
-    def _greedy_actions(self, weights: Weights, observation: Observation) -> jax.Array:
-        """Maps an observation [B, ...] to the environment's actions, with no memory."""
-        return self.agent.play(weights, None, observation, None)[0]
+    def _row_actions(self, style: Style, numbered: tuple[jax.Array, Observation]) -> jax.Array:
+        """Maps rows' numbers [B] and observations [B, ...] to actions, with no memory."""
+        rows, observation = numbered
+        return self.agent.play(style._replace(rows=rows), None, observation, None)[0]
 
-    def _map_rows(self, weights: Weights, observation: Observation) -> PyTree:
-        return self.runner.mapper.map(self._greedy_actions, weights, observation)
+    def _map_rows(self, style: Any, observation: Observation) -> PyTree:
+        rows = np.arange(len(observation[0]), dtype=np.int32)
+        row_actions: Any = self._row_actions
+        return self.runner.mapper.map(row_actions, style, (rows, observation))

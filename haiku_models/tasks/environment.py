@@ -1,35 +1,34 @@
 """The environment that a run's `env` keys name: making it, and playing episodes in it."""
 
-import contextlib
+import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from time import monotonic
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from haiku_models.config import kwargs
+from haiku_models.config import sources
 from haiku_models.errors import UsageError, check_choice, counted, listing, require, require_secret
-from haiku_models.rl.agent import Agent
-from haiku_models.rl.envs import env_spec, spaces, world
+from haiku_models.rl.agent import Agent, Style
+from haiku_models.rl.envs import env_spec, spaces, user_files
 from haiku_models.rl.envs.compiled import CompiledEnvironment
 from haiku_models.rl.envs.compiled_world import CompiledWorld
 from haiku_models.rl.envs.env_spec import EnvSpec
-from haiku_models.rl.envs.episodes import Player
+from haiku_models.rl.envs.episodes import Episodes, Player
 from haiku_models.rl.envs.hosted_world import HostedWorld
 from haiku_models.rl.envs.sources import Source
+from haiku_models.rl.envs.world import TEST, World
 from haiku_models.rl.model import Model
+from haiku_models.runs import identity
 from haiku_models.training.precision import Precision
-from haiku_models.training.state import Weights
 
 logger = logging.getLogger(__name__)
 
 LONGEST_EPISODE = 10_000
 MAX_INFO_KEYS = 10
-_MOST_SHARE = 0.15
-_LEAST_SECONDS = 120.0
+_STEPS_TO_FIND_OUTPUTS = 256
 
 
 def check_config(config: ConfigDict, agent: type[Agent]) -> None:
@@ -82,26 +81,25 @@ class Environment:
         self._is_finished = is_finished
         self._scope = Precision.from_config(config).scope
         self._info_keys = _info_keys(config)
-        self._clock = ValidationClock()
+        self._code_hash: str | None = None
+        self._longest_episode = config.env.max_steps or LONGEST_EPISODE
 
     @functools.cached_property
     def source(self) -> Source:
         """What the environment is made from. A finished run uses the path in preprocessing.json."""
-        env = self._config.env
         stored = self._stored if self._is_finished and self._stored else {}
-        arguments = kwargs.exact(env)
-        for name, value in arguments.items():
+        source = Source.from_config(self._config.env)
+        for name, value in source.kwargs.items():
             require_secret(f"env.kwargs.{name}", value)
-        name = stored.get("environment", env.name)
-        source = Source(name, arguments, env.max_steps, bool(env.get("atari")))
+        source = dataclasses.replace(source, name=stored.get("environment", source.name))
         return source.found_by(self.find_code) if self.find_code else source
 
     @functools.cached_property
-    def world(self) -> world.World:
+    def world(self) -> World:
         """The copies of the environment, in the compiled program or on the host."""
         name = self.source.name
         with self._scope():
-            opened = _open_world(self.source, self._config, self._info_keys)
+            opened = self._open_world()
             if self._stored:
                 _require_same_spaces(self.spec, opened, name)
                 is_masked = self.spec.is_masked
@@ -127,39 +125,74 @@ class Environment:
         )
         return spec.for_weights_of(EnvSpec.from_json(self._earlier)) if self._earlier else spec
 
-    def score(
-        self, player: Player, weights: Weights | None, stream: int, *, is_timed: bool = False
-    ) -> dict[str, float]:
-        """Plays the validation or the test episodes, and returns their metrics."""
-        config = self._config
-        is_test = stream == world.TEST
-        count = config.test_episodes if is_test else config.validation_episodes
-        limit = config.env.max_steps or LONGEST_EPISODE
-        timing = self._clock.timing() if is_timed else contextlib.nullcontext()
-        with self._scope(), timing:
-            episodes = self.world.play(player, weights, stream, count, limit)
-        if self.spec.wrapped_rewards and not is_test:
-            episodes = episodes._replace(returns=episodes.wrapped_returns)
+    def play(self, player: Player, style: Style | None, stream: int, count: int) -> Episodes:
+        """Plays `count` of the validation or the test episodes."""
+        with self._scope():
+            episodes = self.world.play(player, style, stream, count, self._longest_episode)
+        if self.spec.wrapped_rewards and stream != TEST:
+            return episodes._replace(returns=episodes.wrapped_returns)
+        return episodes
+
+    def metrics(self, episodes: Episodes) -> dict[str, float]:
+        """Returns the means over some episodes."""
         metrics = episodes.metrics(self._info_keys)
         if self.world.changes_rewards:
             metrics["wrapped_return"] = float(np.mean(episodes.wrapped_returns))
-        if not is_test or weights is None:
+        return metrics
+
+    def test(self, player: Player, style: Style | None) -> dict[str, float]:
+        """Plays the test episodes, and returns their metrics."""
+        episodes = self.play(player, style, TEST, self._config.test_episodes)
+        metrics = self.metrics(episodes)
+        if style is None:
             return metrics
         if not episodes.ended.all():
             logger.warning(
                 "%s had not ended after %d steps, and were cut there. env.max_steps sets a limit.",
                 counted(int((~episodes.ended).sum()), "test episode"),
-                limit,
+                self._longest_episode,
             )
         lacking = [repr(key) for key in self._info_keys if f"info/{key}" not in metrics]
         if lacking:
             logger.warning("env.log_info: no test episode's info had %s.", listing(lacking))
         return metrics
 
+    def fingerprints(self) -> dict[str, str]:
+        """Hashes the user's code and data behind the environment, by their keys in an identity."""
+
+        def exercise() -> None:
+            with self._scope():
+                opened.probe_rollout(_STEPS_TO_FIND_OUTPUTS)
+
+        opened = self.world
+        source = self.source
+        data = user_files.data_hashes(source.kwargs, exercise)
+        hashes = {identity.inside(f"env.kwargs.{name}"): digest for name, digest in data.items()}
+        if source.file is not None:
+            hashes["env.name"] = sources.hash_of(source.file, source.name.rpartition(":")[2])
+        elif self._code_hash:
+            hashes[identity.inside("env.name")] = self._code_hash
+        return hashes
+
     def close(self) -> None:
         """Ends any processes."""
         if "world" in vars(self):
             self.world.close()
+
+    def _open_world(self) -> World:
+        """Makes the environment, and finds out which kind it is."""
+        source = self.source
+        made = source.make()
+        is_compiled = isinstance(made, tuple)
+        example = made[0] if is_compiled else made
+        self._code_hash = user_files.code_hash(source.name, source.module, example)
+        if is_compiled:
+            compiled = CompiledEnvironment(example, made[1], source.max_steps, self._info_keys)
+            return CompiledWorld(compiled, self._config.batch_size)
+        try:
+            return HostedWorld(source, made, self._config, self._info_keys)
+        finally:
+            source.close(made)
 
 
 def _info_keys(config: ConfigDict) -> list[str]:
@@ -167,18 +200,7 @@ def _info_keys(config: ConfigDict) -> list[str]:
     return list(dict.fromkeys(filter(None, keys)))
 
 
-def _open_world(source: Source, config: ConfigDict, info_keys: Sequence[str]) -> world.World:
-    """Makes the environment, and finds out which kind it is."""
-    made = source.make()
-    if isinstance(made, tuple):
-        environment, params = made
-        compiled = CompiledEnvironment(environment, params, source.max_steps, info_keys)
-        return CompiledWorld(compiled, config.batch_size)
-    with contextlib.closing(made):
-        return HostedWorld(source, made, config, info_keys)
-
-
-def _require_same_spaces(stored: EnvSpec, opened: world.World, name: str) -> None:
+def _require_same_spaces(stored: EnvSpec, opened: World, name: str) -> None:
     """A stored policy may be evaluated in another environment, whose bounds may differ."""
     has_same_actions = spaces.to_json(stored.action_space) == spaces.to_json(opened.action_space)
     is_alike = env_spec.is_alike(stored.observation_space, opened.observation_space)
@@ -190,32 +212,3 @@ def _require_same_spaces(stored: EnvSpec, opened: world.World, name: str) -> Non
         )
     if not stored.wrapped_rewards and isinstance(opened, HostedWorld):
         opened.require_no_statistics()
-
-
-class ValidationClock:
-    """Warns, once, if validation takes much of a run. The first, which compiles, is not counted."""
-
-    def __init__(self) -> None:
-        self._began: float | None = None
-        self._spent = 0.0
-        self._has_warned = False
-
-    @contextlib.contextmanager
-    def timing(self) -> Iterator[None]:
-        """Times the validation inside."""
-        start = monotonic()
-        yield
-        end = monotonic()
-        if self._began is None:
-            self._began = end
-            return
-        self._spent += end - start
-        elapsed = end - self._began
-        if self._has_warned or elapsed < _LEAST_SECONDS or self._spent < _MOST_SHARE * elapsed:
-            return
-        self._has_warned = True
-        logger.warning(
-            "Validation is taking %.0f%% of this run's time. To spend less, stop the run and go on "
-            "with a larger --config.validation_interval.",
-            100 * self._spent / elapsed,
-        )

@@ -74,13 +74,13 @@ def in_memory(given: Any, agent: Agent) -> Rows | None:
     return _of_named("predict", given if isinstance(given, Mapping) else {"obs": given}, agent)
 
 
-def of_single(value: Any, agent: Agent) -> spaces.Observation:
-    """Checks one observation as its environment gives it, and returns it with no mask."""
+def of_single(value: Any, agent: Agent) -> Rows:
+    """Checks one observation as its environment gives it."""
     parts = [array[None] for array in _parts_of("policy", value, agent.observation_space)]
     rows = _rows([0], parts, None, None, agent, {})
     if rows.unreadable:
         raise UsageError(f"policy: {rows.unreadable[0][0]}.")
-    return [array[0] for array in rows.observation[: len(parts)]]
+    return rows
 
 
 def _sees_pictures(agent: Agent) -> bool:
@@ -253,6 +253,8 @@ def _rows(
             unreadable.setdefault(row, [reason])
         values = np.where(is_wrong, 0, values).astype(spaces.dtype_of(part))
         observation.append(values.reshape(count, *part.shape))
+    if masks is None and agent.observations.mask_parts:
+        masks = agent.observations.mask_among(observation)
     if masks is not None:
         for row, mask in enumerate(masks):
             if np.any(mask**2 != mask) or not stepper.has_choice(mask > 0, agent.actions.heads):

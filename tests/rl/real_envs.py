@@ -228,3 +228,94 @@ class Careless(Steady):
 
 def fewer_actions():
     return wrappers.TransformAction(Recall(), lambda action: action, spaces.Discrete(2))
+
+
+class Corridor(gymnasium.Env):
+    """Its cells look alike, and the second swaps left and right, so no greedy policy gets through.
+
+    This is Sutton and Barto's short corridor, cut at 30 steps. Without `swaps`, going right does.
+    """
+
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, swaps=True, render_mode=None):
+        self.swaps = swaps
+        self.render_mode = render_mode
+
+    def reset(self, *, seed=None, options=None):
+        self.cell = self.time = 0
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        goes_right = action != (self.swaps and self.cell == 1)
+        self.cell = max(self.cell + (1 if goes_right else -1), 0)
+        self.time += 1
+        return np.ones(1, np.float32), -1.0, self.cell == 3, self.time == 30, {}
+
+    def render(self):
+        return np.zeros((4, 4, 3), np.uint8)
+
+
+class Seats(gymnasium.Env):
+    """Each of five seats can be taken once. Only the observation says which are free."""
+
+    observation_space = spaces.Dict(
+        {"action_mask": spaces.MultiBinary(5), "noise": spaces.Box(0, 1, (2,))}
+    )
+    action_space = spaces.Discrete(5)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.free = np.arange(5) != self.np_random.integers(5)
+        return self.observe(), {}
+
+    def step(self, action):
+        assert self.free[action], "illegal"
+        self.free[action] = False
+        return self.observe(), 1.0, not self.free.any(), False, {}
+
+    def observe(self):
+        return {"action_mask": self.free.astype(np.int8), "noise": self.np_random.random(2, "f")}
+
+
+class CompiledSeats:
+    """As `Seats`, with the mask in an inner Dict. An illegal action costs 100."""
+
+    default_params = None
+
+    def observation_space(self, params):
+        return spaces.Dict({"player": spaces.Dict({"action_mask": spaces.Box(0, 1, (5,))})})
+
+    def action_space(self, params):
+        return Seats.action_space
+
+    def reset_env(self, key, params):
+        free = jnp.arange(5) != jax.random.randint(key, (), 0, 5)
+        return {"player": {"action_mask": free}}, free
+
+    def step_env(self, key, free, action, params):
+        after = free.at[action].set(False)
+        reward = jnp.where(free[action], 1.0, -100.0)
+        return {"player": {"action_mask": after}}, after, reward, ~after.any(), {}
+
+
+class Codes(gymnasium.Env):
+    """One step: it pays for saying whether a grid's middle cell has the code 1 or 2."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, scale=1, side=5, dtype="uint8"):
+        self.scale = scale
+        self.observation_space = spaces.Box(0, 255, (side, side, 3), np.dtype(dtype).type)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.answer = int(self.np_random.integers(2))
+        self.grid = np.ones(self.observation_space.shape, self.observation_space.dtype)
+        self.grid[2, 2, 0] += self.answer
+        return self.grid * self.scale, {}
+
+    def step(self, action):
+        return self.grid * self.scale, float(action == self.answer), True, False, {}

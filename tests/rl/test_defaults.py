@@ -17,7 +17,7 @@ from haiku_models.errors import UsageError
 from haiku_models.launch import job
 from haiku_models.rl import tuning
 from haiku_models.runs.folder import RunFolder
-from haiku_models.tasks import environment
+from haiku_models.tasks import judge
 from processes import Python
 
 HOPPER = "gymnasium:Hopper-v5"
@@ -41,7 +41,7 @@ def keys(recipe="rl_ppo", **flags):
 )
 def test_an_environments_traits(name, expected):
     config = resolve("rl_ppo", {"env.name": name}, by_rule=False)
-    assert tuning.traits_of(config.experiment_kwargs.config.env) == expected
+    assert tuning.traits_of(config.experiment_kwargs.config.env) == (*expected, False)
 
 
 def test_a_task_gets_the_same_settings_under_any_name(tmp_path):
@@ -156,9 +156,10 @@ def test_a_recipe_is_listed_without_its_environment(monkeypatch):
 
 @pytest.mark.parametrize(("seconds", "warnings"), [(5, 0), (30, 1)])
 def test_slow_validation_is_pointed_out_once(seconds, warnings, monkeypatch, caplog):
+    caplog.set_level("INFO", "haiku_models")
     now = [0]
-    monkeypatch.setattr(environment, "monotonic", lambda: now[0])
-    clock = environment.ValidationClock()
+    monkeypatch.setattr(judge, "monotonic", lambda: now[0])
+    clock = judge.ValidationClock()
     for _ in range(10):
         now[0] += 60
         with clock.timing():

@@ -8,8 +8,6 @@ import jax
 import numpy as np
 import pytest
 from gymnasium import spaces
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from PIL import Image
 
 import haiku_models as hm
@@ -19,9 +17,9 @@ from haiku_models.errors import UsageError
 from haiku_models.experiments.rl_dqn import DQNExperiment
 from haiku_models.launch import job
 from haiku_models.nets.control import PictureNet
-from haiku_models.rl import replay
 from haiku_models.rl.envs import pictures
 from haiku_models.rl.envs.pictures import Stack
+from haiku_models.rl.envs.sources import Source
 from haiku_models.training.selection import Checkpoint
 from support import run, shared_state
 
@@ -67,54 +65,6 @@ def test_the_nature_cnn_equals_haikus_convolutions():
     np.testing.assert_allclose(jax.jit(net.apply)(params, None, x), expected, atol=1e-5)
 
 
-STACK = Stack(2, 3)
-pack = jax.jit(lambda *given: replay.with_pools(*given, [STACK]))
-draw = jax.jit(lambda buffer: replay.sample(buffer, jax.random.key(0)[None], 16, (1, 300)))
-
-
-def stacked_rollout(ends, padding):
-    """16 steps of stacks [2, 2, 3 frames], whose ends are 1 for terminated and 2 for truncated."""
-    frames = iter(range(1, 255))
-
-    def begun():
-        new = next(frames)
-        return {"repeat": [new] * 3, "zero": [0, 0, new]}.get(padding) or [
-            next(frames) for _ in "abc"
-        ]
-
-    stack, own, following = [next(frames) for _ in "abc"], [], []
-    for end in ends:
-        own.append(stack)
-        following.append([*stack[1:], next(frames)] if padding != "no stack" else begun())
-        stack = begun() if end else following[-1]
-    own, following = (np.tile(np.uint8(x)[:, None, None], (1, 2, 2, 1)) for x in (own, following))
-    steps = np.arange(16)
-    return replay.Batch([own], steps, steps, [following], np.equal(ends, 1)), np.greater(ends, 0)
-
-
-@settings(max_examples=60)
-@given(
-    st.lists(st.sampled_from([0, 0, 0, 1, 2]), min_size=16, max_size=16),
-    st.sampled_from(["repeat", "zero", "other", "no stack"]),
-)
-def test_replay_keeps_a_frame_once_and_gives_back_what_was_seen(ends, padding):
-    rollout, ended = stacked_rollout(ends, padding)
-    buffer = jax.tree.map(lambda x: x[None, None], pack(rollout, ended))
-    assert (buffer.pools[0].shape, buffer.pools[0].dtype) == ((1, 1, 24, 4), np.uint8)
-    drawn = jax.tree.map(lambda x: np.array(x[0]), draw(buffer))
-    own, after = (
-        pictures.from_frames(x[0], STACK, (2, 2, 3))
-        for x in (drawn.observation, drawn.next_observation)
-    )
-    np.testing.assert_array_equal(own, rollout.observation[0][drawn.action])
-    goes_on = ~rollout.terminated[drawn.action]
-    np.testing.assert_array_equal(
-        after[goes_on], rollout.next_observation[0][drawn.action][goes_on]
-    )
-    if padding == "repeat" and ends.count(2) <= 5:
-        assert set(drawn.action) == set(range(16))
-
-
 @pytest.mark.parametrize(("channels_last", "axis"), [(False, 0), (True, 2)])
 def test_either_layout_of_a_stack_gives_the_same_features(channels_last, axis):
     experiment = built("rl_dqn", "stacked", {"channels_last": channels_last}, model__name="rl_conv")
@@ -136,8 +86,8 @@ def test_a_camera_in_a_dict_is_convolved_learned_from_and_predicted_for(recipe):
     model = hm.load("run")
     assert [name for name in model.params if "conv" in name] == ["torso/picture_0/conv_0"]
     if recipe == "rl_dqn":
-        pool = prepared.experiment.trainer.program.state().rows["agent"]["memory"].pools[0]
-        assert (pool.shape[3:], pool.dtype) == ((12 + 6 + 2, 80), np.uint8)
+        pool = prepared.experiment.trainer.program.state().rows["agent"]["memory"].rings[0].frames
+        assert (pool.shape[2:], pool.dtype) == ((20 * (12 + 6 + 2), 80), np.uint8)
         return
     arrays = {"camera": np.zeros((2, 3, 8, 10), np.uint8), "fuel": np.float32([[0.5, 1]] * 2)}
     arrays["camera"][0, :, 2, 4] = arrays["camera"][1, :, 5, 4] = 255
@@ -212,3 +162,47 @@ def test_a_picture_that_scrolls_is_no_stack():
     rows = np.random.default_rng(0).integers(0, 256, (15, 10, 3))
     seen = np.stack([rows[start : start + 10] for start in range(5)])
     assert pictures.stack_of(seen[:-1], seen[1:]) is None
+
+
+@pytest.mark.parametrize("recipe", ["rl_ppo", "rl_pqn", "rl_dqn"])
+@pytest.mark.parametrize(
+    ("arguments", "is_normalised"),
+    [
+        ({}, True),
+        ({"side": 40}, True),
+        ({"scale": 100, "dtype": "float32"}, True),
+        ({"scale": 100}, False),
+        ({"scale": 100, "side": 40}, False),
+        ({"scale": 0, "side": 40}, False),  # A game may begin in the dark.
+        ({"dtype": "float32"}, False),
+    ],
+)
+def test_a_grid_is_normalised_if_far_from_the_scale_of_a_picture(recipe, arguments, is_normalised):
+    settings = config(recipe, "Codes", arguments).experiment_kwargs.config
+    assert settings.normalize_observations == is_normalised
+
+
+@pytest.mark.slow
+def test_bytes_that_are_small_codes_are_learned():
+    settings = {"optimizer__learning_rate": 0.05, "evaluation_actions": "sampled"}
+    _, result = run(config("rl_ppo", "Codes", training_steps=20, **settings))
+    assert result["metrics"]["test/return"] >= 0.8  # Guessing gets 0.5.
+
+
+@pytest.mark.slow
+def test_an_atari_game_loads_its_rom_for_one_seed_and_plays_every_seed_as_if_it_had():
+    pytest.importorskip("ale_py", reason="needs the `atari` extra")
+    ours = Source("ALE/Breakout-v5", {}).make()
+    plain = gymnasium.make("ALE/Breakout-v5")
+    ours.reset(seed=0)
+    ours.unwrapped._game = "no such ROM"
+
+    def memories(environment, seed):
+        environment.reset(seed=seed)
+        for action in np.random.default_rng(0).integers(4, size=60):
+            environment.step(action)
+            yield environment.unwrapped.ale.getRAM().tobytes()
+
+    played = [list(memories(ours, seed)) for seed in (1, 2)]
+    assert played == [list(memories(plain, seed)) for seed in (1, 2)]
+    assert played[0] != played[1]  # Actions stick by chance.

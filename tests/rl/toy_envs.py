@@ -41,6 +41,21 @@ class Counter:
         return jnp.array([1 if self.blind else time], float)
 
 
+class OldRules(NamedTuple):
+    limit: int = 3
+    ends: bool = True
+    max_steps_in_episode: int = 3
+
+
+class OldCounter(Counter):
+    """As before gymnax 1, it says the same at its time limit as at an end."""
+
+    default_params = OldRules()
+
+    def is_terminal(self, time, params):
+        return time >= params.limit
+
+
 class Aim:
     """One step: it pays for an action near 10 times the observation, which is 0 to 1."""
 

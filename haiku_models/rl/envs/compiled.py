@@ -4,7 +4,6 @@ Axes: T steps of a rollout, B environments.
 """
 
 import functools
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,11 +17,9 @@ from haiku_models.rl.envs import spaces
 from haiku_models.rl.envs.containers import gym_spaces
 from haiku_models.rl.envs.episodes import Episodes
 from haiku_models.rl.envs.spaces import Observation
-from haiku_models.rl.envs.stepper import MASK_KEY, MaskError, entry
+from haiku_models.rl.envs.stepper import MASK_KEY, MaskError, entry, mask_parts
 from haiku_models.rl.transitions import Transitions
 from haiku_models.training.state import PyTree
-
-logger = logging.getLogger(__name__)
 
 
 class EnvState(NamedTuple):
@@ -55,7 +52,7 @@ class CompiledEnvironment:
 
     Attributes:
       mask_size: if above 0, observations end in a mask of so many choices, from the
-        environment's `action_masks(state, params)` or else from its info.
+        environment's `action_masks(state, params)`, or else from its info or its observation.
     """
 
     def __init__(
@@ -77,29 +74,30 @@ class CompiledEnvironment:
         for method in ("observation_space", "action_space", *needed):
             if not callable(getattr(environment, method, None)):
                 raise UsageError(f"env.name: {self.name} must define {method}, as in gymnax.")
-        if _overrides(environment, "is_terminal") and not _overrides(environment, "is_terminated"):
-            logger.warning(
-                "%s has is_terminal but no is_terminated, as before gymnax 1. If its time limit "
-                "makes step_env say done, it is learned as a true end: leave that to is_truncated.",
-                self.name,
-            )
+        # Before gymnax 1, `done` was also true at the time limit.
+        is_old = _overrides(environment, "is_terminal") and not _overrides(
+            environment, "is_terminated"
+        )
+        self._limit_within_done = getattr(params, "max_steps_in_episode", None) if is_old else None
         self.observation_space = _as_gymnasium(environment.observation_space(params))
         self.action_space = _as_gymnasium(environment.action_space(params))
         self._actions = Actions(self.action_space, heads=True)
         self._masks: Any = getattr(environment, "action_masks", None)
+        self._mask_parts = mask_parts(self.observation_space)
 
     def mask_sources(self) -> tuple[bool, bool]:
-        """Whether the environment has a method for masks, and whether a step's info has a mask."""
+        """Whether the environment has a mask in every state, and whether a step's info has one."""
         has_mask = []
 
         def one_step(key: jax.Array) -> None:
-            state = self.unpacked_state(self.reset(key))
+            env_state = self.reset(key)
+            state = self.unpacked_state(env_state)
             info = self._advance(key, state, self._blank_action())[5]
-            self._read_mask(state, info)
+            self._read_mask(state, env_state.observation, info)
             has_mask.append(entry(info, MASK_KEY) is not None)
 
         jax.eval_shape(one_step, jax.random.key(0))
-        return callable(self._masks), any(has_mask)
+        return callable(self._masks) or bool(self._mask_parts), any(has_mask)
 
     def reset(self, key: jax.Array) -> EnvState:
         """Starts one episode."""
@@ -216,7 +214,8 @@ class CompiledEnvironment:
     def _reset(self, key: jax.Array) -> EnvState:
         reset = self.environment.reset if self._overrides_step else self.environment.reset_env
         observation, state = reset(key, self.params)
-        return EnvState(state, self._split(observation) + self._mask(state, {}), jnp.int32(0))
+        parts = self._split(observation)
+        return EnvState(state, parts + self._mask(state, parts, {}), jnp.int32(0))
 
     def _step(self, key: jax.Array, before: EnvState, action: jax.Array) -> Outcome:
         observation, state, *rest, info = self._advance(key, self.unpacked_state(before), action)
@@ -224,23 +223,30 @@ class CompiledEnvironment:
         terminated = terminated.astype(bool)
         truncated = truncated.astype(bool)
         age = before.age + 1
+        if self._limit_within_done is not None:
+            is_at_limit = terminated & (age >= self._limit_within_done)
+            terminated &= ~is_at_limit
+            truncated |= is_at_limit
         if self._max_steps is not None:
             truncated |= age >= self._max_steps
+        parts = self._split(observation)
         masks = [
             mask | ((terminated | truncated) & ~self._actions.has_choice(mask[None])[0])
-            for mask in self._mask(state, info)
+            for mask in self._mask(state, parts, info)
         ]
-        after = EnvState(state, self._split(observation) + masks, age)
+        after = EnvState(state, parts + masks, age)
         numbers = jnp.array([self._number(info, key) for key in self._info_keys], float)
         return Outcome(after, reward.astype(float), terminated, truncated, numbers)
 
-    def _mask(self, state: PyTree, info: Any) -> list[jax.Array]:
+    def _mask(self, state: PyTree, parts: Observation, info: Any) -> list[jax.Array]:
         """Returns a list of the mask, or an empty list if actions are not masked."""
-        return [self._read_mask(state, info)] if self.mask_size else []
+        return [self._read_mask(state, parts, info)] if self.mask_size else []
 
-    def _read_mask(self, state: PyTree, info: Any) -> jax.Array:
+    def _read_mask(self, state: PyTree, parts: Observation, info: Any) -> jax.Array:
         size = self._actions.size
         given = self._masks(state, self.params) if callable(self._masks) else entry(info, MASK_KEY)
+        if given is None and self._mask_parts:
+            given = [parts[index] for index in self._mask_parts]
         if given is None:
             return jnp.ones(size, bool)
         mask = jnp.concatenate([jnp.ravel(part) for part in jax.tree.leaves(given)])

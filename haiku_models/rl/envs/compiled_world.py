@@ -29,27 +29,27 @@ class CompiledWorld(world.World):
         self._play = jax.jit(self._episodes, static_argnums=(0, 3, 4))
 
     def masks(self) -> world.Masks:
-        has_method, is_in_info = self._environment.mask_sources()
-        return world.Masks(has_method, has_method or is_in_info)
+        has_always, is_in_info = self._environment.mask_sources()
+        return world.Masks(has_always, has_always or is_in_info)
 
     def mask_actions(self) -> None:
         self.is_masked = True
         self._environment.mask_size = Actions(self.action_space, heads=True).size
 
-    def probe_rollout(self) -> Transitions:
+    def probe_rollout(self, steps: int = world.PROBE_STEPS) -> Transitions:
         player = RandomPlayer(Actions(self.action_space, heads=True), self.is_masked)
 
         def act(carry: None, observation: Any, first: Any, noise: Any, time: Any) -> Any:
             return player.play(None, carry, observation, first, time)
 
-        def steps(keys: jax.Array) -> Transitions:
+        def rollout(keys: jax.Array) -> Transitions:
             env_states = jax.vmap(self._environment.reset)(keys)
-            noise = jnp.zeros((1, world.PROBE_STEPS))
+            noise = jnp.zeros((1, steps))
             return self._environment.rollout(
                 act, lambda actions: actions, env_states, None, noise, keys
             )[2]
 
-        return jax.device_get(jax.jit(steps)(_key(world.PROBE)[None]))
+        return jax.device_get(jax.jit(rollout)(_key(world.PROBE)[None]))
 
     def init(self, key: jax.Array, agent: Agent) -> dict[str, PyTree]:
         env_states = jax.vmap(self._environment.reset)(jax.random.split(key, self._count))
@@ -73,8 +73,8 @@ class CompiledWorld(world.World):
         )
         return {"environment": env_states, "carry": carry}, rollout
 
-    def play(self, player: Player, weights: Any, stream: int, count: int, limit: int) -> Episodes:
-        episodes, is_stuck = jax.device_get(self._play(player, weights, stream, count, limit))
+    def play(self, player: Player, style: Any, stream: int, count: int, limit: int) -> Episodes:
+        episodes, is_stuck = jax.device_get(self._play(player, style, stream, count, limit))
         if is_stuck:
             raise RunError(
                 f"{self._environment.name}: its mask leaves no legal action in some state. End the "
@@ -85,8 +85,8 @@ class CompiledWorld(world.World):
     def episode(self, policy: drawing.Policy, seed: int) -> drawing.Frames:
         return drawing.compiled_episode(self._environment, policy, seed)
 
-    def _episodes(self, player: Player, weights: Any, stream: int, count: int, limit: int) -> Any:
-        act = functools.partial(player.play, weights)
+    def _episodes(self, player: Player, style: Any, stream: int, count: int, limit: int) -> Any:
+        act = functools.partial(player.play, style)
         return self._environment.play(act, player.initial_carry(count), _key(stream), count, limit)
 
 

@@ -102,8 +102,8 @@ def find_masks(world: World, agent: type[Agent], setting: bool | None, name: str
         return False
     if setting and not at_step:
         raise UsageError(
-            f"env.masks: {name} gives none. Expected discrete actions, and a method action_masks "
-            'or an info["action_mask"].'
+            f"env.masks: {name} gives none. Expected discrete actions, and a method action_masks, "
+            'an info["action_mask"] or an observation["action_mask"].'
         )
     if at_step and not agent.TAKES_HEADS:
         logger.warning("%s does not set TAKES_HEADS, so it ignores action masks.", agent.__name__)

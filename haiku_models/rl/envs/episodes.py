@@ -18,12 +18,12 @@ _RANDOM_SEED = 0
 
 
 class Player(Protocol):
-    """What plays episodes: an agent, or `RandomPlayer`."""
+    """What plays episodes: an agent in some `Style`, or `RandomPlayer`."""
 
     def initial_carry(self, count: int) -> PyTree: ...
 
     def play(
-        self, weights: Any, carry: PyTree, observation: Observation, first: Any, time: Any
+        self, style: Any, carry: PyTree, observation: Observation, first: Any, time: Any
     ) -> tuple[jax.Array, PyTree]: ...
 
 
@@ -37,7 +37,7 @@ class RandomPlayer(NamedTuple):
         return None
 
     def play(
-        self, weights: Any, carry: None, observation: Observation, first: Any, time: Any
+        self, style: None, carry: None, observation: Observation, first: Any, time: Any
     ) -> tuple[jax.Array, None]:
         key = jax.random.fold_in(jax.random.key(_RANDOM_SEED), time)
         mask = observation[-1] if self.is_masked else None
@@ -77,6 +77,10 @@ class Episodes(NamedTuple):
             self.info_counts + has_info,
             xp.where(has_info, info, self.last_info),
         )
+
+    def each(self) -> list["Episodes"]:
+        """Returns each episode by itself."""
+        return [Episodes(*(x[i : i + 1] for x in self)) for i in range(len(self.returns))]
 
     def metrics(self, info_keys: Sequence[str]) -> dict[str, float]:
         """Returns the means over the episodes. An info key that no step had is left out."""

@@ -19,7 +19,7 @@ from haiku_models.errors import HaikuModelsError, UsageError, import_extra
 from haiku_models.rl import observations
 from haiku_models.rl.actions import Actions
 from haiku_models.rl.agent import Agent
-from haiku_models.rl.envs import drawing, hosted, world
+from haiku_models.rl.envs import drawing, hosted, user_files, watchdog, world
 from haiku_models.rl.envs.acting import HostedRollouts
 from haiku_models.rl.envs.episodes import Episodes, Player, RandomPlayer
 from haiku_models.rl.envs.hosted import HostedEnvironments
@@ -51,7 +51,7 @@ class HostedWorld(world.World):
         self._source = source
         self._config = config
         self._options = StepOptions((), info_keys)
-        self._wrappers = _wrapper_classes(example)
+        self._wrappers = user_files.classes_of(example)[:-1]
         self.changes_rewards = _may_change_rewards(self._wrappers)
         self.observation_space = example.observation_space
         self.action_space = example.action_space
@@ -74,9 +74,9 @@ class HostedWorld(world.World):
         self.is_masked = True
         self._options = self._options._replace(heads=self._actions.heads)
 
-    def probe_rollout(self) -> Transitions:
+    def probe_rollout(self, steps: int = world.PROBE_STEPS) -> Transitions:
         with contextlib.closing(self._make(1)) as environments:
-            return self._probe_in(environments)
+            return self._probe_in(environments, steps)
 
     def require_no_statistics(self) -> None:
         """Refuses wrappers with running statistics, which no checkpoint or policy would have."""
@@ -115,23 +115,30 @@ class HostedWorld(world.World):
     ) -> tuple[dict[str, PyTree], Transitions]:
         return {}, batch
 
-    def play(self, player: Player, weights: Any, stream: int, count: int, limit: int) -> Episodes:
+    def play(self, player: Player, style: Any, stream: int, count: int, limit: int) -> Episodes:
         size = self._config.batch_size
-        act = self._acting(player, jax.device_put(weights), size)
-        with self._evaluating:
+        seeds = world.seeds(count, stream, world.EVALUATION_SEED)
+
+        def play_all() -> Episodes:
             self._for_evaluation = self._for_evaluation or self._spread(size)
-            seeds = world.seeds(count, stream, world.EVALUATION_SEED)
+            act = self._acting(player, jax.device_put(style), size)
             return self._for_evaluation.play(act, seeds, limit)
+
+        with self._evaluating:
+            return watchdog.retried(play_all, self._close_for_evaluation)
 
     def episode(self, policy: drawing.Policy, seed: int) -> drawing.Frames:
         return drawing.hosted_episode(self._source, self._options, policy, seed)
 
     def close(self) -> None:
+        self._close_for_evaluation()
+        if self._rollouts:
+            self._rollouts.close()
+
+    def _close_for_evaluation(self) -> None:
         if self._for_evaluation:
             self._for_evaluation.close()
         self._for_evaluation = None
-        if self._rollouts:
-            self._rollouts.close()
 
     def _make(self, count: int, processes: int = 1, apart: bool = False) -> HostedEnvironments:
         parts = observations.layout(self.observation_space, sum(self._options.heads))
@@ -180,28 +187,22 @@ class HostedWorld(world.World):
         steps = (config.training_steps or 0) * config.batch_size * config.rollout_length
         return (config.env.steps or steps) * config.seeds
 
-    def _acting(self, player: Player, weights: Any, count: int) -> hosted.Act:
+    def _acting(self, player: Player, style: Any, count: int) -> hosted.Act:
         carry = player.initial_carry(count)
 
         def act(observation: PyTree, first: np.ndarray, time: int) -> np.ndarray:
             nonlocal carry
-            actions, carry = self._play(player, weights, carry, observation, first, time)
+            actions, carry = self._play(player, style, carry, observation, first, time)
             return np.asarray(actions)
 
         return act
 
-    def _probe_in(self, environments: HostedEnvironments) -> Transitions:
+    def _probe_in(
+        self, environments: HostedEnvironments, steps: int = world.PROBE_STEPS
+    ) -> Transitions:
         act = self._acting(RandomPlayer(self._actions, self.is_masked), None, 1)
         environments.reset(dict(enumerate(world.seeds(1, world.PROBE))))
-        return environments.rollout(lambda *args: (None, act(*args)), world.PROBE_STEPS)
-
-
-def _wrapper_classes(environment: Any) -> list[Any]:
-    classes = []
-    while isinstance(environment, import_extra("gymnasium", "rl").Wrapper):
-        classes.append(type(environment))
-        environment = environment.env
-    return classes
+        return environments.rollout(lambda *args: (None, act(*args)), steps)
 
 
 def _may_change_rewards(wrappers: Sequence[Any]) -> bool:

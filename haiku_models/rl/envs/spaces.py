@@ -52,7 +52,7 @@ def preprocess(space: Any, values: Any) -> Any:
     return values
 
 
-def floats(part: Any, values: jax.Array) -> jax.Array:
+def floats(part: Any, values: Any) -> Any:
     """Returns a Box's values as floats, with bytes scaled to 0 to 1. Nothing is clipped."""
     return values.astype(float) / (max(int(part.high.max()), 1) if part.dtype == np.uint8 else 1)
 

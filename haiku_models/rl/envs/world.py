@@ -54,7 +54,7 @@ class World(abc.ABC):
         """Appends a mask to each observation. Call this before anything is played."""
 
     @abc.abstractmethod
-    def probe_rollout(self) -> Transitions:
+    def probe_rollout(self, steps: int = PROBE_STEPS) -> Transitions:
         """Returns a few random steps [1, T, ...], of a separate environment."""
 
     def check(self) -> None:  # noqa: B027 - a compiled environment is pure
@@ -80,7 +80,7 @@ class World(abc.ABC):
         """Inside `update`, returns the new `row_state` and this step's rollout."""
 
     @abc.abstractmethod
-    def play(self, player: Player, weights: Any, stream: int, count: int, limit: int) -> Episodes:
+    def play(self, player: Player, style: Any, stream: int, count: int, limit: int) -> Episodes:
         """Plays `count` episodes of up to `limit` steps, in environments apart from training's."""
 
     @abc.abstractmethod
