@@ -102,7 +102,42 @@ def test_agents_are_aligned_on_environment_steps_with_the_interquartile_mean():
         line = charts.pooled("", "", curves, setting.pool)
         ends.append((line.x[-1], line.y.value[-1]))
     assert ends == [(5000, 215), (100_000, 110)]
-    assert re.search(r"#1 less #2 +105.0 \(", comparison.text())
+    assert re.search(r"#1 less #2 +105.0 ± ", comparison.text())
+
+
+def test_agents_are_compared_within_each_task_and_each_statistic_is_named():
+    scores = {"pole": [500.0, 500.0, 500.0, 500.0, 260.0], "lander": [-3.0, -2.0, -1.0, 0.0, 1.0]}
+    for task, rate in itertools.product(scores, (0.1, 0.2)):
+        keys = {"env.name": task, "env.overlap": rate > 0.1, "optimizer.learning_rate": rate}
+        folder = RunFolder(f"runs/{task}-{rate}")
+        made_up(folder.path, scores[task], metric="return", unit=10)
+        stored = json.loads(folder.config.read_text())
+        folder.config.write_text(json.dumps(stored | {"identity": keys}))
+    comparison = Comparison(["runs"])
+    text = comparison.text()
+    assert re.findall("Task .*", text) == ["Task 1: env.name=lander", "Task 2: env.name=pole"]
+    assert (text.count("#1 less #2"), text.count("#3"), text.count("clear")) == (2, 0, 0)
+    header, best = (re.split(r"  +", line) for line in text.split("=pole\n")[1].splitlines()[:2])
+    assert header[-2:] == ["IQM test/return", "mean test/return"]
+    assert [cell.split()[0] for cell in best[-2:]] == ["501.0", "453.0"]
+    comparison.write(Path("page.html"), "Agents")
+    assert Path("page.html").read_text().count("<svg") == 2
+
+
+def test_runs_on_data_are_compared_if_they_were_tested_on_the_same_rows():
+    def tested(name, truth, metric="rmse", **keys):
+        columns = {"target": truth, "prediction": truth} if truth else None
+        made_up(f"runs/{name}", [1.0], metric=metric, columns=columns, **keys)
+
+    tested("a", [1, 2, 3], **{"data.path": "homes.csv"})
+    tested("b", [1, 2, 3], **{"data.path": "homes_with_more_columns.csv"})
+    tested("c", [4, 5, 6], **{"data.path": "homes.csv", "batch_size": 4})
+    tested("d", None, "accuracy", **{"data.path": "pets.csv"})
+    tested("e", None, "accuracy", **{"data.path": "pets.csv", "data.ignore": "name"})
+    rankings = Comparison(["runs"]).rankings
+    names = ["".join(s.records[0].folder.path.name for s in r.settings) for r in rankings]
+    assert names == ["ab", "c", "de"]
+    assert [ranking.compared for ranking in rankings] == [*["test/rmse"] * 2, "test/accuracy"]
 
 
 def test_two_single_runs_are_compared_over_their_test_rows():

@@ -121,6 +121,7 @@ def control_config(experiment: str, environment: str) -> ConfigDict:
             "max_steps": placeholder(int),
             "subprocesses": False,
             "workers": placeholder(int),
+            "timeout": placeholder(float),
             "overlap": placeholder(bool),
             "masks": placeholder(bool),
             "channels": placeholder(str),
@@ -136,6 +137,7 @@ def control_config(experiment: str, environment: str) -> ConfigDict:
     settings.minibatch_size = 256
     settings.discount = 0.99
     settings.normalize_observations = settings.normalize_rewards = False
+    settings.evaluation_actions = "best"
     settings.validation_episodes = 32
     settings.test_episodes = 100
     return config

@@ -6,6 +6,7 @@ import logging
 import os
 import platform
 import subprocess
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from haiku_models.hardware import hosts
 from haiku_models.launch.callbacks import Listeners
 from haiku_models.launch.job import Job
 from haiku_models.launch.stopping import Agreement, StopRequest
+from haiku_models.rl.envs import watchdog
 from haiku_models.runs import files, predictions, profiling, trust
 from haiku_models.runs.checkpointer import DiskCheckpointer
 from haiku_models.runs.folder import RunFolder
@@ -73,6 +75,9 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
     # Fetched once: jaxline's checkpointers keep a state for each thread, and a stop uses another.
     state = checkpointer.get_experiment_state("latest")
     is_foreign = not isinstance(checkpointer, DiskCheckpointer)
+    # Several hosts can only save together, and a script's own checkpointer only from this thread.
+    can_save_alone = hosts.count() == 1 and not is_foreign
+    thread = threading.get_ident()
 
     def last_step() -> int:
         return int(state.global_step)
@@ -87,10 +92,18 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
             where = f"Step {step:,} is saved in {job.folder.location}"
         return f"{where}: the same command, without --restart, resumes."
 
-    def end_if_no_step_taken() -> str | None:
-        return resume_advice(first_step) if last_step() == first_step else None
+    def end_if_idle() -> str | None:
+        """Ends a run that has taken no step, or whose thread is stuck in an environment."""
+        if can_save_alone and watchdog.is_abandoned(thread):
+            return save()
+        return resume_advice(first_step) if steps_taken() == first_step else None
+
+    def steps_taken() -> int:
+        """The last step, also in the middle of a dispatch that waits for an environment."""
+        return (experiment and experiment.trainer.awaited_step) or last_step()
 
     def save() -> str:
+        state.global_step = steps_taken()
         checkpointer.save("latest")
         return resume_advice(last_step())
 
@@ -98,11 +111,11 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
         nonlocal first_step
         logger.info("%s", driver.begin(step, config, job.folder, log))
         first_step = step
-        stop.allow(end_if_no_step_taken)  # The first step is mostly compiling.
+        stop.allow(end_if_idle)  # The first step is mostly compiling.
         profiler.begin(step)
 
     def after_steps(step: int) -> None:
-        stop.allow(end_if_no_step_taken)
+        stop.allow(end_if_idle)
         log.check()
         folder_checkpointer.check()
         progress.show(step)
@@ -116,8 +129,7 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
         if must_save:
             checkpointer.save("latest")
 
-    # Several hosts can only save together, and a script's own checkpointer only from this thread.
-    if experiment is not None and hosts.count() == 1 and not is_foreign:
+    if experiment is not None and can_save_alone:
         experiment.trainer.while_validating = lambda: stop.allowing(save)
     hooks = (_Hooks(begin, after_steps),)
     try:
@@ -130,6 +142,11 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
 
         stop.allow(lambda error=error: str(error))  # type: ignore[misc]
         raise divergence.explained(error, job, checkpointer, stop) from None
+    except watchdog.EnvironmentLost as lost:
+        if hosts.count() > 1:
+            raise
+        stop.allow(None)
+        raise stop.error(save(), lost) from lost
     finally:  # Even after a crash, the last good checkpoint may still be on its way to the disk.
         checkpointer.wait_for_checkpointing_to_finish()
     stop.allow(lambda: resume_advice(last_step()))

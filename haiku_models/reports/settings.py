@@ -56,6 +56,13 @@ class Setting:
         plain = functools.partial(intervals.mean, are_folds=self.are_folds)
         return intervals.interquartile_mean if self.is_agent else plain
 
+    @functools.cached_property
+    def test_rows(self) -> dict[str, list[str]]:
+        """The ids and targets of the first run's test rows, by column, if it has saved targets."""
+        columns = _first_run(self).predictions
+        targets = {name: cells for name, cells in columns.items() if name.startswith("target")}
+        return targets and targets | {"id": columns.get("id", [])}
+
     def values(self, metric: str) -> list[float]:
         """Returns each copy's value of a metric, where that is known and finite."""
         found = (copy.metrics.get(metric) for copy in self.copies)
@@ -136,9 +143,7 @@ def _averaged(label: str, seeds: Sequence[Copy]) -> Copy:
 def _same_rows(first: Setting, second: Setting) -> bool:
     if first.are_folds and [c.label for c in first.copies] != [c.label for c in second.copies]:
         return False
-    columns, other_columns = (_first_run(setting).predictions for setting in (first, second))
-    names = [name for name in columns if name == "id" or name.startswith("target")]
-    return bool(names) and all(columns[name] == other_columns.get(name) for name in names)
+    return bool(first.test_rows) and first.test_rows == second.test_rows
 
 
 def _first_run(setting: Setting) -> Record:

@@ -113,19 +113,24 @@ def _winner(
     sweep: Path, ranked: Sequence[Trial], metric: Metric, command: Sequence[str]
 ) -> list[str]:
     comparison = Comparison([str(sweep)], f"{metric[0]}:{'max' if metric[1] else 'min'}")
-    best = ranked[0]
-    lines = comparison.warnings()
-    if {*_REPEATS} & {*(best.values or ())}:  # Seeds and folds are pooled, and not ranked.
-        folders = [record.folder.path for record in comparison.settings[0].records]
-        best = next(t for t in ranked if t.folder.path in folders)
-        lines = [comparison.text(), ""]
-    flags = (f"--config.{k}={v}" for k, v in (best.values or {}).items() if k not in _REPEATS)
-    repeat = shlex.join(map(redaction.text, [*command, *flags]))
+    are_pooled = bool({*_REPEATS} & {*(ranked[0].values or ())})  # Seeds and folds are not ranked.
+    lines = [comparison.text(), ""] if are_pooled else comparison.notes()
+    repeats = []
+    for ranking in comparison.rankings:  # Each task has a winner.
+        candidates = ranking.settings[:1] if are_pooled else ranking.settings
+        folders = [record.folder.path for setting in candidates for record in setting.records]
+        best = next((t for t in ranked if t.record and t.folder.path in folders), None)
+        if best is None:
+            continue
+        flags = (f"--config.{k}={v}" for k, v in (best.values or {}).items() if k not in _REPEATS)
+        repeats.append(shlex.join(map(redaction.text, [*command, *flags])))
+        heading = f"The {ranking.direction} {metric[0]} is that of {best.folder.path}."
+        lines += filter(None, [comparison.title(ranking), f"{heading} To repeat it:"])
+        lines.append(f"  {repeats[-1]}")
     with files.replacing(sweep / writing.WINNER) as file:
-        file.write(repeat + "\n")
+        file.writelines(f"{repeat}\n" for repeat in repeats)
     comparison.write(sweep / "report.html", sweep.resolve().name, *writing.sweep_sections(sweep))
-    heading = f"The {comparison.direction} {metric[0]} is that of {best.folder.path}. To repeat it:"
-    return [*lines, heading, f"  {repeat}"]
+    return lines
 
 
 def _status(trial: Trial) -> str:

@@ -90,7 +90,10 @@ def conclude(experiment: Experiment, last_step: int) -> Outcome:
     """Tests each seed's best weights."""
 
     def test_last(seed_index: int) -> Mapping[str, float]:
-        return experiment.test(Checkpoint(last_step, experiment.trainer.weights()[seed_index], {}))
+        weights = experiment.trainer.weights()[seed_index]
+        return experiment.test(
+            best_checkpoints[seed_index]._replace(step=last_step, weights=weights)
+        )
 
     best_checkpoints, candidates = final_checkpoints(experiment, last_step)
     rows = []

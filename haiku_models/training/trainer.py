@@ -64,6 +64,8 @@ class Trainer:
         """Makes a context, inside which another thread may take a snapshot."""
         self.is_stopped = False
         """Set to end the run after the current step, as a callback may ask."""
+        self.awaited_step: int | None = None
+        """While a batch from the host is awaited, how many steps the state has taken."""
         self._unlogged: dict[str, Any] | None = None  # a step's metrics, until it is validated
         # Restored only once a batch is needed, as an evaluator shares the trainer's environments.
         self._stored_source: Mapping[str, Any] | None = None
@@ -125,7 +127,10 @@ class Trainer:
                 program.run(start, stop, logging_steps)
                 return
             for step in range(start, stop):
-                program.run_placed(step, step + 1, logging_steps, self._placed_batch(step))
+                self.awaited_step = step
+                batch = self._placed_batch(step)
+                self.awaited_step = None
+                program.run_placed(step, step + 1, logging_steps, batch)
 
     def validate(self, step: int, score: Score) -> list[Checkpoint]:
         """Scores each seed's current weights."""

@@ -50,7 +50,11 @@ _FORMER_DEFAULTS: dict[int, dict[str, Mapping[str, list[Any]]]] = {
         "crystal_": _RANDOM_SPLIT,
         "molecule_": _RANDOM_SPLIT,
     },
-    2: {"crystal_": _RANDOM_SPLIT, "molecule_": _RANDOM_SPLIT},
+    2: {
+        "crystal_": _RANDOM_SPLIT,
+        "molecule_": _RANDOM_SPLIT,
+        "rl_": {"normalize_observations": [False]},
+    },
 }
 _WHAT_IS_LEARNT = ("data.path", "data.target", "env.name")
 _IN_MEMORY = "in-memory data"
@@ -70,6 +74,7 @@ def config(stored: dict[str, Any]) -> dict[str, Any]:
     env = settings.get("env") if isinstance(settings, dict) else None
     if isinstance(env, dict) and "kwargs_as_python" in env:
         env["kwargs_as_python"] = _without_secret_arguments(env["kwargs_as_python"])
+        env.setdefault("timeout", None)  # So a flag can raise it.
     data = settings.get("data") if isinstance(settings, dict) else None
     if isinstance(data, dict) and PurePath(str(data.get("path"))).stem == "data-in-memory":
         data["path"] = _IN_MEMORY  # It was read through a scratch file of that name.
