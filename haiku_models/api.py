@@ -5,11 +5,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import pandas as pd
 from ml_collections import ConfigDict
 
 from haiku_models.config import resolve
-from haiku_models.data import in_memory
+from haiku_models.data import frames, in_memory
 from haiku_models.errors import UsageError
 from haiku_models.inference.predictor import Predictor
 from haiku_models.launch import continuing, job, runner
@@ -41,7 +40,7 @@ def train(
     experiment: type | None = None,
     devices: int | None = None,
     restart: bool = False,
-    data: pd.DataFrame | Mapping[str, Any] | None = None,
+    data: Any = None,
     callbacks: Sequence[Callback] = (),
 ) -> Result:
     """Does what `haiku-models train` does, and so resumes a run that has begun.
@@ -52,7 +51,8 @@ def train(
       experiment: a class to run in place of the one that the config names.
       devices: how many devices to use. CPU devices can be made only before JAX has started.
       restart: whether to set aside a run that is already in the folder, and begin again.
-      data: a DataFrame or a dict of arrays, in place of `data.path`. Its content names the run.
+      data: in place of `data.path`, a frame of any library, a dict of arrays or a list of records.
+        Its content names the run.
       callbacks: each is called as f(step, metrics) with every new row of metrics.jsonl, the test's
         included. If one returns True, training ends there, and the best weights so far are tested.
     """
@@ -65,9 +65,10 @@ def train(
     if data is not None:
         if "data.path" in given:
             raise UsageError("data and data.path both give the data. Give only one.")
+        data = frames.collected(data, "data")
         given["data.path"] = in_memory.labelled(data, in_memory.TRAINING_DATA)
     resolved = resolve.resolve(recipe, given)
-    categorical = [] if data is None else in_memory.numbered_categories(data)
+    categorical = in_memory.numbered_categories(data)
     if categorical and resolve.short_keys(resolved.to_dict()).get("data.categorical", "") is None:
         given["data.categorical"] = ",".join(categorical)
         resolved = resolve.resolve(recipe, given)

@@ -10,6 +10,9 @@ import pandas as pd
 import pyarrow as pa
 
 from haiku_models import stores
+from haiku_models.data import frames
+from haiku_models.data.frames import as_array
+from haiku_models.data.tables import cells, typed
 from haiku_models.errors import UsageError, listing
 
 TRAINING_DATA = "in-memory data"
@@ -68,26 +71,22 @@ class InMemory(str):
 
 
 def labelled(value: Any, name: str) -> InMemory:
-    """Wraps a DataFrame or a dict of arrays. For training, the `name` is `TRAINING_DATA`."""
-    if not isinstance(value, pd.DataFrame | Mapping):
-        raise UsageError(
-            f"{name}: expected a DataFrame or a dict of arrays, got {type(value).__name__}."
-        )
+    """Wraps a table that `frames.of` takes, or a dict of arrays, such as images and their labels.
+
+    For training, the `name` is `TRAINING_DATA`.
+    """
     if isinstance(value, Mapping):
-        arrays = {str(key): as_array(f"{name}[{key!r}]", cells) for key, cells in value.items()}
+        arrays = {str(key): as_array(f"{name}[{key!r}]", rows) for key, rows in value.items()}
         if any(array.ndim > 1 for array in arrays.values()):
-            typed = {k: v.astype(str) if v.dtype == object else v for k, v in arrays.items()}
-            return InMemory(name, typed)
-        shapes = {key: list(array.shape) for key, array in arrays.items()}
-        if len({array.shape for array in arrays.values()}) != 1 or [] in shapes.values():
-            raise UsageError(f"{name}: expected arrays of one length, got the shapes {shapes}.")
-        # A list keeps its mix of types, which NumPy would make text. A Series' index is not used.
-        value = pd.DataFrame(
-            {k: v if isinstance(v, list) else arrays[str(k)] for k, v in value.items()}
+            as_text = {k: v.astype(str) if v.dtype == object else v for k, v in arrays.items()}
+            return InMemory(name, as_text)
+    frame = frames.of(value, name)
+    if frame is None:
+        raise UsageError(
+            f"{name}: expected a DataFrame or a dict of arrays, got {type(value).__name__}. A "
+            "frame of any library will do, and so will a list of records."
         )
-    if value.empty:
-        raise UsageError(f"{name}: expected one row or more, got the shape {list(value.shape)}.")
-    return InMemory(name, _as_arrow(value, name))
+    return _of_frame(frame, name, are_records=frames.are_records(value))
 
 
 def inputs(value: Any, layouts: Sequence[Sequence[str]], name: str) -> InMemory:
@@ -98,10 +97,11 @@ def inputs(value: Any, layouts: Sequence[Sequence[str]], name: str) -> InMemory:
       layouts: the columns that an array may stand for; empty if the model reads no table.
       name: what messages call the inputs.
     """
+    value = frames.collected(value, name)
     if not hasattr(value, "__len__") or not len(value):
         raise UsageError(f"predict: expected a path, or one input or more; got {value!r:.60}.")
     if layouts:
-        return InMemory(name, _as_arrow(_as_frame(value, layouts), "predict"))
+        return _of_frame(_as_frame(value, layouts), name, are_records=frames.are_records(value))
     if isinstance(value, pd.DataFrame | Mapping):
         raise UsageError("predict: this model takes no table. Give paths, an array or a list.")
     if all(isinstance(item, Mapping) for item in value):
@@ -116,22 +116,14 @@ def inputs(value: Any, layouts: Sequence[Sequence[str]], name: str) -> InMemory:
 
 def numbered_categories(value: Any) -> list[str]:
     """Names the categorical columns whose values a reader would take for quantities."""
+    if not isinstance(value, pd.DataFrame | Mapping):
+        return []
     return [
         str(name)
         for name, column in value.items()
         if isinstance(getattr(column, "dtype", None), pd.CategoricalDtype)
         and column.dtype.categories.dtype.kind in "iuf"
     ]
-
-
-def as_array(name: str, value: Any) -> np.ndarray:
-    """Converts rows to an array, and refuses rows of different shapes."""
-    try:
-        return np.asarray(value)
-    except ValueError as error:
-        raise UsageError(
-            f"{name}: expected rows that all have one shape, to make an array."
-        ) from error
 
 
 def was_in_memory(stored_path: object) -> bool:
@@ -159,14 +151,14 @@ def _as_lines(texts: Sequence[Any]) -> str:
 
 
 def _as_frame(value: Any, layouts: Sequence[Sequence[str]]) -> pd.DataFrame:
-    if isinstance(value, Mapping) and all(np.ndim(cell) == 0 for cell in value.values()):
-        frame = pd.DataFrame([value])
-    elif isinstance(value, pd.DataFrame | Mapping) or isinstance(next(iter(value)), Mapping):
-        frame = pd.DataFrame(value)
-    else:
-        rows = np.asarray(value, None if hasattr(value, "dtype") else object)
+    """Columns that have no names get those of the layout that is as wide."""
+    frame = frames.of(value, "predict")
+    is_tuples = isinstance(value, Sequence) and isinstance(value[0], tuple)
+    if frame is None or (is_tuples and not set(layouts[0]) <= set(frame.columns)):
+        rows = np.asanyarray(value, None if hasattr(value, "dtype") else object)
         frame = pd.DataFrame(rows.reshape(len(rows), -1))
-    if list(frame.columns) != list(range(frame.shape[1])):
+    places = list(range(frame.shape[1]))
+    if set(frame.columns) != set(places):
         return frame
     fitting = [names for names in layouts if len(names) == frame.shape[1]]
     if not fitting:
@@ -174,27 +166,24 @@ def _as_frame(value: Any, layouts: Sequence[Sequence[str]]) -> pd.DataFrame:
             f"predict: expected a row for each input, of {len(layouts[0])} values: "
             f"{listing(layouts[0])}. Got the shape {list(frame.shape)}."
         )
-    return frame.set_axis(list(fitting[0]), axis="columns")
+    return frame[places].set_axis(list(fitting[0]), axis="columns")
 
 
-def _as_arrow(frame: pd.DataFrame, name: str) -> pa.Table:
+def _of_frame(frame: pd.DataFrame, name: str, *, are_records: bool) -> InMemory:
+    if frame.empty:
+        raise UsageError(f"{name}: expected one row or more, got the shape {list(frame.shape)}.")
+    columns = {str(label): _as_arrow(column) for label, column in frame.items()}
+    return InMemory(name, pa.table(columns, metadata=typed.RECORDS if are_records else None))
+
+
+def _as_arrow(column: pd.Series) -> pa.Array | pa.ChunkedArray:
     """Keeps numbers, booleans and times. Other columns become the text that CSV would have."""
-    frame = frame.rename(columns=str)
-    repeated = frame.columns[frame.columns.duplicated()]
-    if len(repeated):
-        raise UsageError(f"{name}: more than one column is called {repeated[0]!r}.")
-    wrappers = (pd.CategoricalDtype, pd.SparseDtype)
-    wrapped = [column for column, dtype in frame.dtypes.items() if isinstance(dtype, wrappers)]
-    frame = frame.assign(**{column: np.asarray(frame[column]) for column in wrapped})
-    frame = frame.infer_objects()
-    others = [column for column, dtype in frame.dtypes.items() if dtype.kind not in "iufbMm"]
-    frame = frame.astype(dict.fromkeys(others, "str"))
-    table = pa.Table.from_pandas(frame, preserve_index=False)
-    return table.cast(pa.schema(map(_as_in_parquet, table.schema)))
-
-
-def _as_in_parquet(field: pa.Field) -> pa.Field:
-    """Parquet has no unit of seconds. A frame and its Parquet file must have one fingerprint."""
-    if pa.types.is_timestamp(field.type) and field.type.unit == "s":
-        return field.with_type(pa.timestamp("ms", field.type.tz))
-    return field
+    if isinstance(column.dtype, pd.CategoricalDtype | pd.SparseDtype):
+        column = pd.Series(np.asarray(column))
+    column = column.infer_objects()
+    if column.dtype.kind not in "iufbMm":
+        return pa.array(cells.as_text(column))
+    array = pa.array(column)
+    # Parquet has no unit of seconds. A frame and its Parquet file must have one fingerprint.
+    is_seconds = pa.types.is_timestamp(array.type) and array.type.unit == "s"
+    return array.cast(pa.timestamp("ms", array.type.tz)) if is_seconds else array

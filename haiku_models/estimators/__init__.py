@@ -14,7 +14,8 @@ import pandas as pd
 from sklearn import base, utils
 from sklearn.utils import multiclass, validation
 
-from haiku_models.data.tables.table import loose_name
+from haiku_models.data import frames
+from haiku_models.data.tables.table import left_out, loose_name
 from haiku_models.errors import UsageError
 from haiku_models.estimators import fitting
 
@@ -87,8 +88,8 @@ class Regressor(base.RegressorMixin, _TableEstimator):
         return tags
 
     def fit(self, X: Any, y: Any) -> Self:
-        """Learns `y` [N] or [N, T] from a DataFrame, an array or a list of rows."""
-        y = validation.validate_data(self, y=y, multi_output=True, y_numeric=True)
+        """Learns `y` [N] or [N, T] from a frame of any library, an array or a list of rows."""
+        y = validation.validate_data(self, y=_as_targets(y), multi_output=True, y_numeric=True)
         inputs = _as_frame(self, X, reset=True)
         self._fit(inputs, np.asarray(y, float).reshape(len(y), -1), "regression")
         self._target_shape = y.shape[1:]
@@ -115,8 +116,8 @@ class Classifier(base.ClassifierMixin, _TableEstimator):
     """Predicts one column of classes."""
 
     def fit(self, X: Any, y: Any) -> Self:
-        """Learns `y` [N] from a DataFrame, an array or a list of rows."""
-        y = validation.validate_data(self, y=y)
+        """Learns `y` [N] from a frame of any library, an array or a list of rows."""
+        y = validation.validate_data(self, y=_as_targets(y))
         multiclass.check_classification_targets(y)
         inputs = _as_frame(self, X, reset=True)
         classes, indices = np.unique(y, return_inverse=True)
@@ -141,18 +142,40 @@ class Classifier(base.ClassifierMixin, _TableEstimator):
 
 def _as_frame(estimator: Any, given: Any, *, reset: bool) -> pd.DataFrame:
     """Checks rows as scikit-learn does, and gives their columns the names used in `fit`."""
-    if isinstance(given, pd.DataFrame):
-        validation.validate_data(estimator, given, reset=reset, skip_check_array=True)
-        frame = given.reset_index(drop=True)
-    else:
+    frame = frames.of(given, "X")
+    if reset:
+        estimator._labels = [] if frame is None else list(frame.columns)
+    if frame is None:
         # A list keeps its mix of types, which NumPy would make text.
-        rows = np.array(given, object) if isinstance(given, list) else given
+        rows = np.array(given, object) if isinstance(given, list | tuple) else given
+        rows = pd.DataFrame(rows).to_numpy() if np.ma.isMaskedArray(rows) else rows
         options = {"dtype": None, "ensure_all_finite": "allow-nan"}
         frame = pd.DataFrame(validation.validate_data(estimator, rows, reset=reset, **options))
+    else:
+        if not reset:
+            frame = _in_fitted_order(frame, estimator._labels, frames.are_records(given))
+        validation.validate_data(estimator, frame, reset=reset, skip_check_array=True)
+        frame = frame.reset_index(drop=True)
     frame = frame.set_axis(_column_names(estimator), axis="columns").infer_objects()
     for name in frame.columns[frame.dtypes == np.dtype(object)]:
         _require_scalars(name, frame[name])
     return frame
+
+
+def _in_fitted_order(frame: pd.DataFrame, labels: list[Any], are_records: bool) -> pd.DataFrame:
+    """Picks the columns that `fit` had, by name. If any is absent, scikit-learn will say which."""
+    names, given = ([str(label) for label in each] for each in (labels, frame.columns))
+    empty = left_out(names, given, names, are_records=are_records)
+    has_all = bool(labels) and set(names) <= {*given, *empty}
+    if not has_all:
+        return frame
+    return frame.set_axis(given, axis="columns").reindex(columns=names).set_axis(labels, axis=1)
+
+
+def _as_targets(given: Any) -> Any:
+    """Makes a DataFrame of a frame of any library. scikit-learn reads any other `y` by itself."""
+    frame = frames.of(given, "y")
+    return given if frame is None else frame
 
 
 def _with_targets(frame: pd.DataFrame, targets: np.ndarray) -> tuple[pd.DataFrame, dict[str, Any]]:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from haiku_models import stores
 from haiku_models.config import resolve
-from haiku_models.data import in_memory
+from haiku_models.data import frames, in_memory
 from haiku_models.data.labels import Label
 from haiku_models.errors import UsageError, require
 from haiku_models.hardware import backends
@@ -69,8 +69,9 @@ class Predictor:
         For your own `GradientExperiment`, inputs in memory give its outputs, as NumPy arrays.
 
         Args:
-          given: a path or a list of them; a DataFrame; an array or a list of rows, in the order of
-            the training columns; an array of images; or a list of texts or of SMILES.
+          given: a path or a list of them; a frame of any library, a dict of columns or records; an
+            array or a list of rows, in the order of the training columns; an array of images; or a
+            list of texts or of SMILES.
           keep: input columns to copy through.
           level: the share of targets that the intervals are to hold, if not 0.9.
         """
@@ -81,15 +82,18 @@ class Predictor:
         if isinstance(given, str | os.PathLike):
             return _as_frame(self.experiment.predict(checkpoints, os.fspath(given), keep))
         if isinstance(given, list | tuple) and given and self._are_paths(given):
-            frames = [self.predict(path, keep, level=level) for path in given]
-            return pd.concat(frames, ignore_index=True)
+            by_path = [self.predict(path, keep, level=level) for path in given]
+            return pd.concat(by_path, ignore_index=True)
+        given = frames.collected(given, _INPUT)
         if not self.experiment.overrides("predict"):
             arrays = self._task.predict_arrays(checkpoints, given)
             if arrays is not None:
                 return arrays
         layouts = self._task.input_columns()
+        if layouts and isinstance(given, pd.Series) and set(layouts[0]) <= set(given.index):
+            given = given.to_frame().T  # one row of a DataFrame
         lists_files = isinstance(self._task, Supervised) and not layouts
-        if lists_files and isinstance(given, pd.DataFrame):
+        if lists_files and (isinstance(given, pd.DataFrame | Mapping) or frames.are_records(given)):
             source = in_memory.labelled(given, _INPUT)
         else:
             source = in_memory.inputs(given, layouts, _INPUT)
@@ -117,8 +121,7 @@ class Predictor:
         """Returns the metrics of `haiku-models evaluate`, by their names in result.json.
 
         Args:
-          given: a path, a DataFrame or a dict of arrays, with the targets; or None for the run's
-            test data.
+          given: a path, or what `train` takes as `data`; or None for the run's test data.
           overrides: changes to the run's config, such as {"env.name": ...}.
           level: as for `predict`.
         """

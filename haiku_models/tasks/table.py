@@ -18,7 +18,7 @@ from haiku_models.tasks.encoder import Encoder
 _MEANINGS = {
     "number": "the number, or NaN if it is missing",
     "date": "days since 1970-01-01, or NaN if it is missing",
-    "category": "an index into `values`, or -1 for any other",
+    "category": "an index into `values`, whatever the case and spacing, or -1 for any other",
 }
 _LEAST_ROWS_PER_DEVICE = 1024
 
@@ -36,8 +36,17 @@ class TableInputs(Encoder):
     def least_rows_per_device(self) -> int:
         return _LEAST_ROWS_PER_DEVICE
 
+    def fit(self, inputs: Any) -> dict[str, Any]:
+        return {"max_embedded": self.config.get("max_embedded")}
+
+    def refit(self, inputs: Any, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        return {"max_embedded": earlier.get("max_embedded")}
+
     def data_info(self) -> dict[str, Any]:
-        return {"num_continuous": self.fitted["data_info"].get("num_continuous")}
+        """A model embeds its "num_continuous" leading inputs, which widens each about sevenfold."""
+        count = self.fitted["data_info"].get("num_continuous")
+        most = self.fitted.get("max_embedded")
+        return {"num_continuous": 0 if most is not None and count > most else count}
 
     def linear_features(self, parts: Mapping[str, Any]) -> dict[str, Any]:
         return dict(parts)
@@ -59,11 +68,23 @@ class TableInputs(Encoder):
 
 def raw_columns(encoder: TableEncoder) -> list[dict[str, Any]]:
     """Says what each of the F raw values is. They are in the training table's order."""
-    return [
-        {"name": feature.name, "give": _MEANINGS[feature.kind]}
-        | ({"values": feature.known} if isinstance(feature, CategoryFeature) else {})
-        for feature in sorted(encoder.features, key=lambda f: encoder.columns.index(f.name))
-    ]
+    by_name = {feature.name: feature for feature in encoder.features}
+    columns = []
+    for feature in (by_name[name] for name in encoder.layouts[0]):
+        about: dict[str, Any] = {"name": feature.name, "give": _MEANINGS[feature.kind]}
+        if isinstance(feature, CategoryFeature):
+            about["values"] = list(_codes(feature))
+        elif feature.unit:
+            about["unit"] = feature.unit
+        columns.append(about)
+    return columns
+
+
+def _codes(feature: CategoryFeature) -> dict[str, int]:
+    """The index into `known` of each known value, and then of each other spelling of one."""
+    codes = {value: index for index, value in enumerate(feature.known)}
+    spellings = feature.spellings.items()
+    return codes | {text: codes[value] for text, value in spellings if value in codes}
 
 
 def encode_raw(encoder: TableEncoder, raw: jax.Array) -> jax.Array:
@@ -74,15 +95,17 @@ def encode_raw(encoder: TableEncoder, raw: jax.Array) -> jax.Array:
     for feature in encoder.features:
         x = raw[:, places[feature.name], None]
         if isinstance(feature, CategoryFeature):
-            one_hot = x == jnp.arange(len(feature.values))[None]
+            codes = jnp.array(list(_codes(feature).values()))
+            is_known = (x >= 0) & (x < len(codes))
+            code = codes[jnp.where(is_known, x, 0).astype(jnp.int32)]  # [B, 1]
+            one_hot = is_known & (code == jnp.arange(len(feature.values))[None])
             centred = one_hot - jnp.array([feature.shares])
             flags.append(jnp.where(one_hot.any(axis=1, keepdims=True), centred, 0))
             if feature.means:
-                is_known = (x >= 0) & (x < len(feature.known))
-                codes = jnp.where(is_known, x, 0)[:, 0].astype(jnp.int32)
-                continuous.append(jnp.where(is_known, jnp.array(feature.means)[codes], 0))
+                continuous.append(jnp.where(is_known, jnp.array(feature.means)[code[:, 0]], 0))
             continue
-        missing = ~jnp.isfinite(x)
+        markers = [*feature.markers, *encoder.conventions.markers.get(feature.name, ())]
+        missing = ~jnp.isfinite(x) | jnp.isin(x, jnp.array(markers, x.dtype))
         x = jnp.where(missing, feature.median, x)
         squashed = jnp.arcsinh((x - feature.median) / (2 * feature.spread))
         continuous.append((squashed - feature.mean) / feature.std)

@@ -157,8 +157,9 @@ def test_one_columns_evidence_settles_anothers_doubt_but_a_name_is_no_evidence()
 
 def test_a_number_that_lacks_its_columns_percent_sign_is_named(caplog):
     assert column("1 year", "2 years").numbers("c").values.tolist() == [1, 2]
-    column("35%", "0", "0.35", "20%", "5%").numbers("c")
-    assert caplog.messages == ["t, row 2, column 'c': a number with no % is read as if it had one."]
+    assert column("35%", "0", "0.35", "20%", "5%").numbers("c").values[2] == 35
+    assert caplog.messages == ["t, row 2, column 'c': no %, so 0.35 is read as 35%."]
+    assert column("35%", "0", "12.5", "20%", "5%").numbers("c").values[2] == 12.5
 
 
 def test_keys_add_and_remove_spellings_of_missing():

@@ -4,14 +4,14 @@ import contextlib
 import logging
 import re
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from haiku_models.data.tables import typed
+from haiku_models.data.tables import lakes, typed
 from haiku_models.data.tables.options import ReadOptions
 from haiku_models.data.tables.table import Table, check_size, check_width
 from haiku_models.errors import UsageError, listing
@@ -72,9 +72,19 @@ def _parquet(source: str, stream: BinaryIO, in_parts: bool) -> Iterator[pa.Table
             check_size(source, _stated_bytes(metadata))
         # Texts stay dictionary-encoded until their full size has been checked.
         texts = [field.name for field in file.schema_arrow if "string" in str(field.type)[:12]]
-        file = pq.ParquetFile(stream, read_dictionary=texts, pre_buffer=False, buffer_size=2**20)
+        old_times = {column.path for column in file.schema if column.physical_type == "INT96"}
+        file = pq.ParquetFile(
+            stream,
+            read_dictionary=texts,
+            pre_buffer=False,
+            buffer_size=2**20,
+            coerce_int96_timestamp_unit="us",  # In nanoseconds, 9999 would wrap around to 1816.
+        )
         for batch in file.iter_batches(CELLS_A_PART // max(metadata.num_columns, 1)):
-            yield pa.Table.from_batches([batch])
+            fields = [
+                f.with_metadata(typed.INT96) if f.name in old_times else f for f in batch.schema
+            ]
+            yield pa.Table.from_arrays(batch.columns, schema=pa.schema(fields))
 
 
 def _stated_bytes(metadata: pq.FileMetaData) -> int:
@@ -105,16 +115,18 @@ def _count_rows(stream: BinaryIO) -> int:
 
 def _folder(source: str, folder: Path, in_parts: bool) -> Iterator[pa.Table]:
     first: tuple[Path, set[str]] | None = None
-    files = _parquet_files(source, folder)
+    delta = lakes.delta_table(source, folder)
+    files = delta.files if delta else _parquet_files(source, folder)
     if not in_parts:
         check_size(source, sum(map(_stated_bytes_of, files)))
-    for file in files:
-        keys = [part.partition("=") for part in file.relative_to(folder).parts[:-1] if "=" in part]
+    for file in sorted(files, key=_in_natural_order):
         with file.open("rb") as stream:
             for block in _parquet(str(file), stream, in_parts):
-                for key, _, value in keys:
-                    block = _with_constant(block, key, value)
-                names = {n for n in block.column_names if not n.startswith("__index_level_")}
+                for name, value in files[file].items():  # Text, to be typed as in a CSV.
+                    block = _with_constant(block, name, pa.scalar(value or ""))
+                for name in delta.columns if delta else ():  # Older files lack a later column.
+                    block = _with_constant(block, name, pa.scalar(None))
+                names = {name for name in block.column_names if not typed.is_row_label(name)}
                 first = first or (file, names)
                 if names != first[1]:
                     raise UsageError(
@@ -129,17 +141,25 @@ def _stated_bytes_of(file: Path) -> int:
         return _stated_bytes(pq.read_metadata(stream))
 
 
-def _with_constant(block: pa.Table, key: str, value: str) -> pa.Table:
-    """Adds a Hive partition's column. The column is text, to be typed as in a CSV."""
-    name = urllib.parse.unquote(key)
-    if name in block.column_names:
+def _with_constant(block: pa.Table, name: str, value: pa.Scalar) -> pa.Table:
+    if name in block.schema.names:
         return block
-    text = "" if value == _NO_VALUE else urllib.parse.unquote(value)
-    return block.append_column(name, pa.repeat(text, len(block)))
+    return block.append_column(name, pa.repeat(value, len(block)))
 
 
-def _parquet_files(source: str, folder: Path) -> list[Path]:
-    """Sorted by name, with 2 before 10. Spark's and Dask's metadata files start with _."""
+def _in_natural_order(path: Path) -> str:
+    """Sorts 2 before 10."""
+    return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), str(path))
+
+
+def _partition(relative: Path) -> dict[str, str | None]:
+    """The columns that a file's folders stand for, which Hive names `KEY=VALUE`."""
+    pairs = (map(urllib.parse.unquote, p.split("=", 1)) for p in relative.parts[:-1] if "=" in p)
+    return {key: None if value == _NO_VALUE else value for key, value in pairs}
+
+
+def _parquet_files(source: str, folder: Path) -> dict[Path, Mapping[str, str | None]]:
+    """Returns each file's `_partition`. Spark's and Dask's metadata files start with _."""
     found: list[Path] = []
     others: list[Path] = []
     for path in folder.rglob("*"):
@@ -156,7 +176,7 @@ def _parquet_files(source: str, folder: Path) -> list[Path]:
         )
     if others:
         logger.warning("%s: leaving out what is not Parquet: %s.", source, names)
-    return sorted(found, key=lambda path: re.sub("[0-9]+", lambda n: n[0].zfill(20), str(path)))
+    return {path: _partition(path.relative_to(folder)) for path in found}
 
 
 @contextlib.contextmanager

@@ -43,7 +43,12 @@ _NEEDS_WORK = r"[^\x20-\x7e]|  "
 
 def is_text(column: pd.Series) -> bool:
     """Whether a column holds text, as opposed to numbers or times."""
-    return isinstance(column.dtype, pd.StringDtype)
+    return column.dtype.kind == "O"
+
+
+def as_text(column: pd.Series) -> pd.Series:
+    """Writes [N] values of any type as text, with "" for a gap."""
+    return column.astype("str").mask(column.isna(), "")  # Before pandas 3, a gap becomes "nan".
 
 
 def clean_text(text: str) -> str:

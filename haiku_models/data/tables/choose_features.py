@@ -1,12 +1,14 @@
 """Deciding which columns of a training table are inputs, and of what kind."""
 
+import dataclasses
+import itertools
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from haiku_models.data.tables import cells, rounding, vocabulary
+from haiku_models.data.tables import cells, markers, quantities, rounding, vocabulary
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.features import CategoryFeature, DateFeature, Feature, NumberFeature
 from haiku_models.data.tables.kinds import Kind
@@ -21,6 +23,9 @@ _ID_NAME = re.compile(
     r"(?i:(.*[ _.-])?(id|index|idx|key|no\.?|nr\.?)|row|#|unnamed: [0-9]+)|.*[a-z](Id|ID)"
 )
 _FEWEST_IDS = 20
+_MOST_SPELLINGS = 20_000
+_MOST_FLAGS = 2**26  # in all rows together: 256 MiB
+_LEAST_FLAGS = 8  # for a category
 _KIND_KEYS: dict[str, Kind] = {"categorical": "text", "numeric": "number", "dates": "date"}
 
 
@@ -49,6 +54,8 @@ def choose_features(
             result = "in data.ignore"
         elif chosen and name not in chosen:
             result = "not in data.features"
+        elif not chosen and name in table.nested:
+            result = "its fields are columns"
         elif not chosen and name in group + time:
             result = "it divides the parts"
         else:
@@ -68,7 +75,20 @@ def choose_features(
             f"{table.source}: no column is left to predict from. Ignored: {reasons or 'none'}. "
             "Name the inputs in data.features, or check data.delimiter."
         )
+    features = _with_markers(features, columns, spec)
     return sorted(features, key=lambda feature: loose_name(feature.name)), ignored
+
+
+def with_fewer_flags(features: Sequence[Feature], spec: TableSpec, num_rows: int) -> list[Feature]:
+    """On a long table, flags take most of the memory. So rarer values keep only their means."""
+    sizes = np.array([len(f.values) for f in features if isinstance(f, CategoryFeature)])
+    most = spec.max_categories
+    if most == TableSpec.max_categories:  # A user's number stands.
+        while most > _LEAST_FLAGS and num_rows * sizes.clip(max=most).sum() > _MOST_FLAGS:
+            most -= 1
+    return [
+        f.with_flags(most) if isinstance(f, CategoryFeature) and f.means else f for f in features
+    ]
 
 
 def warn_of_merged_spellings(source: str, name: str, merged: dict[str, str]) -> None:
@@ -99,7 +119,31 @@ def _fit_text(
     if len(counts) == 1:
         return "empty" if "" in counts else "constant"
     warn_of_merged_spellings(columns.table.source, name, merged)
-    return CategoryFeature.fit(name, counts, max_categories)
+    feature = CategoryFeature.fit(name, counts, max_categories)
+    return dataclasses.replace(feature, spellings=_spellings(columns, name, rows, list(counts)))
+
+
+def _spellings(columns: Columns, name: str, rows: np.ndarray, values: list[str]) -> dict[str, str]:
+    """Maps each text of the training `rows` that is read as another of the `values` to that."""
+    written = columns.table.text(name).iloc[rows].drop_duplicates()
+    others = written[~written.isin(values)].head(_MOST_SPELLINGS)
+    codes = columns.lookup(name, values)[others.index] if len(others) else []
+    return {text: values[code] for text, code in zip(others, codes, strict=True) if code >= 0}
+
+
+def _with_markers(features: list[Feature], columns: Columns, spec: TableSpec) -> list[Feature]:
+    """A column's new rows may bring a marker that only other columns had, or that none had."""
+    candidates = {*markers.USUAL, *itertools.chain(*columns.conventions.markers.values())}
+    candidates -= {*quantities.listed_numbers(spec.not_missing)}
+    listed = [value for value in quantities.listed_numbers(spec.missing) if np.isfinite(value)]
+
+    def with_markers(feature: Feature) -> Feature:
+        if type(feature) is not NumberFeature:
+            return feature
+        impossible = markers.beyond(candidates, feature.low, feature.high)
+        return dataclasses.replace(feature, markers=[*listed, *impossible])
+
+    return list(map(with_markers, features))
 
 
 def _fit_values(

@@ -1,5 +1,7 @@
 """Reading a table's columns as numbers, dates or text, by the conventions of its file."""
 
+import dataclasses
+import functools
 import logging
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,6 +14,7 @@ from haiku_models.data.tables.conventions import Conventions, Dialect
 from haiku_models.data.tables.distinct import Distinct
 from haiku_models.data.tables.kinds import Kind
 from haiku_models.data.tables.options import ReadOptions, items
+from haiku_models.data.tables.quantities import Quantities
 from haiku_models.data.tables.table import Table
 
 logger = logging.getLogger(__name__)
@@ -26,13 +29,6 @@ class Values(NamedTuple):
     values: np.ndarray  # [N] float64; NaN where missing or unreadable. Do not write to it.
     unreadable: np.ndarray  # the rows that hold something else
     unit: str = ""
-
-
-def _as_numbers(words: Sequence[str]) -> np.ndarray:
-    """Reads `data.missing` as numbers, such as -999. It is usually empty, and parsing is slow."""
-    if not words:
-        return np.empty(0)
-    return numbers.parse(pd.Series(words, dtype="str").str.strip(), ".").values
 
 
 class Columns:
@@ -54,9 +50,11 @@ class Columns:
     ) -> None:
         self.table = table
         self._options = options
-        self._dialect = Dialect(table, options, earlier, before)
+        self._earlier = earlier
+        self._shown = table.with_columns(table.shown)
+        self._dialect = Dialect(self._shown, options, earlier, before)
+        self._quantities = Quantities(table, options, self.conventions, is_later=bool(earlier))
         self._missing = items(options.missing)
-        self._codes = _as_numbers(self._missing)
         self._kinds: dict[str, Kind] = {}
         self._numbers: dict[tuple[str, str | None], Values] = {}
         self._dates: dict[tuple[str, bool], Values] = {}
@@ -94,7 +92,7 @@ class Columns:
         if len(others) and others.str.fullmatch("[A-Z]{2}").all():  # Namibia, or North America
             is_word |= texts == "NA"
         is_listed = texts.str.lower().isin([word.strip().lower() for word in self._missing])
-        return column.blanked(is_missing & (is_listed | ~is_word)).column()
+        return column.blanked(is_missing & (is_listed | ~is_word) | self._is_marker(name)).column()
 
     def lookup(self, name: str, values: Sequence[str]) -> np.ndarray:
         """Returns the place in `values` of each of [N] cells, or `vocabulary`'s UNSEEN or MISSING.
@@ -102,14 +100,14 @@ class Columns:
         Each cell is looked up separately, so the result does not depend on other rows.
         """
         column = self._labels(name)
-        is_missing = self._is_missing(column.texts, classes=False)
-        is_number = self.table.is_typed_number(name)
-        return vocabulary.indices(column.texts, values, is_missing, by_value=is_number)[
-            column.codes
-        ]
+        is_missing = self._is_missing(column.texts, classes=False) | self._is_marker(name)
+        found = vocabulary.indices(column.texts, values, is_missing)[column.codes]
+        if name in self.table.shown:  # Training may have had the numbers without this format.
+            return np.where(found == vocabulary.UNSEEN, self._as_stored.lookup(name, values), found)
+        return found
 
     def numbers(self, name: str, unit: str | None = None) -> Values:
-        """Reads numbers. Infinities count as missing. `unit` is as for `numbers.parse`."""
+        """Reads numbers. Infinities and markers are gaps. `unit` is as for `numbers.parse`."""
         if (name, unit) not in self._numbers:
             read = self._read_numbers(name, unit)
             self._numbers[name, unit] = self._numbers[name, read.unit] = read
@@ -122,8 +120,13 @@ class Columns:
             self._dates[name, in_utc] = self._read_dates(name, in_utc)
         return self._dates[name, in_utc]
 
+    @functools.cached_property
+    def _as_stored(self) -> "Columns":
+        """The columns without their cells' formats."""
+        return Columns(dataclasses.replace(self.table, shown={}), self._options, self._earlier)
+
     def _written_kind(self, name: str) -> Kind:
-        table = self.table
+        table = self._shown
         dtype = table.frame[name].dtype
         if dtype.kind == "M":
             return "date"
@@ -143,44 +146,54 @@ class Columns:
         return verdict.kind
 
     def _read_numbers(self, name: str, unit: str | None) -> Values:
-        column, codes = self.table.frame[name], self._codes
-        is_plain = name in self.table.written and self._dialect.trusts_points
-        if self.table.is_typed_number(name) or is_plain:
-            read = Values(column.to_numpy(np.float64), _NO_ROWS)
-            codes = codes.astype(column.dtype) if column.dtype.kind == "f" else codes
-            start = read.values[:_CELLS_THAT_SHOW_A_POINT]
-            if (np.floor(start) < start).any():
-                self._dialect.note_plain(name)
-        else:
-            read = self._parsed_numbers(name, unit)
-        is_infinite = np.isinf(read.values)
-        self._warn(name, np.flatnonzero(is_infinite), "an infinite value counts as missing")
-        is_missing = is_infinite | np.isin(read.values, codes)
-        if is_missing.any():
-            return read._replace(values=np.where(is_missing, np.nan, read.values))
-        return read
+        is_formatted = name in self.table.shown
+        if is_formatted and unit is None and self.conventions.literal_numbers:
+            return self._as_stored.numbers(name)
+        wanted = self._quantities.unit_of(name) if unit is None else unit
+        read, is_bare = self._written_numbers(name, wanted)
+        values, unreadable = read.values, read.unreadable
+        if is_formatted and len(unreadable):  # Training had the numbers without this format.
+            stored = self._as_stored.numbers(name, wanted)
+            values[unreadable] = stored.values[unreadable]
+            unreadable = np.intersect1d(unreadable, stored.unreadable)
+        values = self._quantities.without_gaps(name, values)
+        values = self._quantities.in_training_unit(name, values, read.unit, is_bare)
+        return Values(values, unreadable, read.unit)
 
-    def _parsed_numbers(self, name: str, unit: str | None) -> Values:
+    def _written_numbers(self, name: str, unit: str | None) -> tuple[Values, np.ndarray | bool]:
+        """Also returns which of the [N] cells carry no unit."""
+        is_plain = name in self._shown.written and self._dialect.trusts_points
+        if not (is_plain or self._shown.is_typed_number(name)):
+            return self._parsed_numbers(name, unit)
+        values = self._shown.frame[name].to_numpy(np.float64)
+        start = values[:_CELLS_THAT_SHOW_A_POINT]
+        if (np.floor(start) < start).any():
+            self._dialect.note_plain(name)
+        return Values(values, _NO_ROWS, unit or ""), True
+
+    def _parsed_numbers(self, name: str, unit: str | None) -> tuple[Values, np.ndarray]:
         column = self._present(name)
+        texts = column.texts
         marks = self._dialect.decimals(name, column)
         usual = "," if (marks == ",").any() else "."
-        values, unit, is_unscaled = numbers.parse(column.texts, usual, unit, column.counts)
+        values, unit, is_bare = numbers.parse(texts, usual, unit, column.counts)
         again = marks != usual
         if self._dialect.is_new_file and not self._options.decimal:
             # In a later file, a cell that parses with only one decimal mark is read with that mark.
-            again |= np.isnan(values) & (column.texts != "").to_numpy()
+            again |= np.isnan(values) & (texts != "").to_numpy()
         if again.any():
-            other = "." if usual == "," else ","
-            retried = numbers.parse(column.texts[again], other, unit).values
-            values[again] = np.where(np.isnan(retried), values[again], retried)
-        self._warn(
-            name, column.rows(is_unscaled), f"a number with no {unit} is read as if it had one"
-        )
-        unreadable = column.rows(np.isnan(values) & (column.texts != ""))
-        return Values(values[column.codes], unreadable, unit)
+            retried = numbers.parse(texts[again], "." if usual == "," else ",", unit)
+            is_read = ~np.isnan(retried.values)
+            values[again] = np.where(is_read, retried.values, values[again])
+            is_bare[again] = np.where(is_read, retried.bare, is_bare[again])
+        rest = np.isnan(values) & (texts != "").to_numpy()
+        if rest.any() and not unit:
+            values[rest] = self._quantities.restated(name, texts[rest], usual)
+        unreadable = column.rows(np.isnan(values) & (texts != ""))
+        return Values(values[column.codes], unreadable, unit), is_bare[column.codes]
 
     def _read_dates(self, name: str, in_utc: bool) -> Values:
-        if self.table.frame[name].dtype.kind == "M":
+        if self._shown.frame[name].dtype.kind == "M":
             return Values(dates.to_days(self.table.frame[name], in_utc=in_utc), _NO_ROWS)
         column = self._present(name)
         texts = column.texts
@@ -189,15 +202,15 @@ class Columns:
         figures = numbers.parse(texts.iloc[rest].str.replace(",", "."), ".", "").values
         days[rest] = dates.from_numbers(figures)
         is_unreadable = np.isnan(days) & (texts != "").to_numpy()
-        is_unreadable[rest[np.isin(figures, self._codes)]] = False
+        is_unreadable[rest[self._quantities.are_gaps(name, figures)]] = False
         short = column.rows(dates.has_short_year(texts))[:1]
-        self._warn(name, short, "two-digit years are read as 1969 to 2068")
+        self._quantities.warn(name, short, "two-digit years are read as 1969 to 2068")
         return Values(days[column.codes], column.rows(is_unreadable))
 
     def _distinct(self, name: str) -> Distinct:
         """Caches only the last column: columns are read in turn, and may be large."""
         if self._last_distinct is None or self._last_distinct[0] != name:
-            self._last_distinct = name, Distinct.of(self.table.text(name))
+            self._last_distinct = name, Distinct.of(self._shown.text(name))
         return self._last_distinct[1]
 
     def _present(self, name: str) -> Distinct:
@@ -213,7 +226,11 @@ class Columns:
         not_missing = items(self._options.not_missing)
         return cells.is_missing(texts, self._missing, not_missing, classes=classes)
 
-    def _warn(self, name: str, rows: np.ndarray, what: str) -> None:
-        if len(rows):
-            where = self.table.locate(rows)
-            logger.warning("%s, %s, column %r: %s.", self.table.source, where, name, what)
+    def _is_marker(self, name: str) -> np.ndarray | bool:
+        """Marks the [K] distinct texts that are markers, as -999 is among numbered classes."""
+        if self._shown.frame[name].dtype.kind in "iuf":
+            self._quantities.find_markers(name, self._shown.frame[name].to_numpy(np.float64))
+        if name not in self.conventions.markers:
+            return False
+        figures = numbers.parse(self._distinct(name).texts, ".", "").values
+        return self._quantities.are_gaps(name, figures)

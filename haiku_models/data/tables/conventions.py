@@ -1,5 +1,6 @@
 """What "1,234" and "01/02/2024" mean, judged by a file's other cells or by the training file."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
@@ -35,6 +36,10 @@ class Conventions:
       date_order: the order of dates in the file as a whole.
       styles: each column's style, by name.
       local_times: whether a time with a zone is read as local time, or else in UTC.
+      markers: by column, the numbers that stand for a gap, such as -999.
+      scaled: for each column with a unit that scales, such as %: the unit, and the largest size.
+      fractions: the columns of plain numbers in which 35% would be 0.35.
+      literal_numbers: whether numbers are taken as they are stored, with no marker or cell format.
     """
 
     delimiter: str | None = None
@@ -42,6 +47,10 @@ class Conventions:
     date_order: str | None = None
     styles: dict[str, Style] = dataclasses.field(default_factory=dict)
     local_times: bool = True
+    markers: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    scaled: dict[str, tuple[str, float]] = dataclasses.field(default_factory=dict)
+    fractions: list[str] = dataclasses.field(default_factory=list)
+    literal_numbers: bool = False
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
@@ -73,11 +82,12 @@ class Dialect:
         self._options = options
         self._training = training or Conventions(table.delimiter)
         self._before = before or Conventions()
-        self.found = Conventions(
-            table.delimiter,
-            self._before.decimal,
-            self._before.date_order,
-            local_times=self._training.local_times,
+        self.found = dataclasses.replace(
+            copy.deepcopy(self._training),
+            delimiter=table.delimiter,
+            decimal=self._before.decimal,
+            date_order=self._before.date_order,
+            styles={},
         )
 
     @functools.cached_property

@@ -5,26 +5,31 @@ import re
 import numpy as np
 import pandas as pd
 
+from haiku_models.data.tables import periods
 from haiku_models.data.tables.options import DATE_ORDERS
 
 _SERIAL_RANGE = (20_000, 80_000)  # A spreadsheet's numbers for the years 1954 to 2119.
 _SERIAL_OF_1970 = 25_569
 _COMPACT_RANGE = (1900_01_01, 2100_12_31)
+_DAYS_TO_THE_END_OF_9999 = 2_932_896
+_DAYS_IN_400_YEARS = 146_097
 _MILLISECONDS_A_DAY = 86_400_000
 _MILLISECONDS_RANGE = (1e11, 4.2e12)  # from 1973, or before 1967, to 2103
 
 _TIME = r"(?:[T ,]+[0-9]{1,2}:[0-9]{2}.*)?"
-_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]{0,6}\.?"
-_YEAR_FIRST = rf"[129][0-9]{{3}}[-/.][0-9]{{1,2}}[-/.][0-9]{{1,2}}{_TIME}|[12][0-9]{{3}}-[01][0-9]"
+_MONTH = periods.MONTH
+_ISO = r"[0-9]{4}-(?:0[1-9]|1[0-2])-[0-3][0-9]"  # in any year, such as 0001 or 4712
+_YEAR_FIRST = (
+    rf"(?:[129][0-9]{{3}}[-/.][0-9]{{1,2}}[-/.][0-9]{{1,2}}|{_ISO}){_TIME}|[12][0-9]{{3}}-[01][0-9]"
+)
 _YEAR_LAST = rf"([0-9]{{1,2}})([-/.]) ?([0-9]{{1,2}})[-/.] ?([0-9]{{4}}|[0-9]{{2}})({_TIME})"
-_MONTH_AND_YEAR = r"(0[1-9]|1[0-2])[-/.]((?:19|20)[0-9]{2})"
 _NAMED = (
     rf"(?:[A-Za-z]{{3,9}},? )?(?:[0-9]{{1,2}}\.?[ -]?{_MONTH},?[ -]?[0-9]{{2,4}}"
     rf"|{_MONTH} [0-9]{{1,2}},? [0-9]{{4}}|{_MONTH}[ -][0-9]{{4}}){_TIME}"
 )
 _BASIC = r"[12][0-9]{3}[01][0-9][0-3][0-9]T[0-9]{4,6}(?:Z|[+-][0-9]{2,4})?"  # 20141013T000000
 _ZONE = r"([0-9]{2}:?[0-9]{2}(?:\.[0-9]+)?(?: ?[AaPp][Mm])?) ?(?:Z|UTC|GMT)?(?:[+-][0-9:]{1,8})?$"
-_ANY = f"(?:{_BASIC}|{_YEAR_FIRST}|{_YEAR_LAST}|{_MONTH_AND_YEAR}|{_NAMED})"
+_ANY = f"(?:{_BASIC}|{_YEAR_FIRST}|{_YEAR_LAST}|{periods.ANY}|{_NAMED})"
 _SHORT_YEAR = (
     rf"^([0-9]{{1,2}}(?:[-/.] ?[0-9]{{1,2}}[-/.] ?|\.?[ -]?{_MONTH},?[ -]?))([0-9]{{2}})({_TIME})$"
 )
@@ -79,11 +84,30 @@ def evident_order(column: pd.Series) -> str | None:
 def parse(column: pd.Series, order: str | None, *, in_utc: bool = False) -> np.ndarray:
     """Reads [N] cleaned cells as days; NaN for other cells. Zones apply only `in_utc`."""
     texts = column.where(are_dates(column), "").reset_index(drop=True)
-    is_iso = texts.str.fullmatch(r"[0-9]{4}-[0-9T :.Z+-]*|")
+    is_iso = texts.str.fullmatch(r"[0-9]{4}-[0-9]{2}[0-9T :.Z+-]*|")
     texts[~is_iso] = [_year_first(text, order) for text in texts[~is_iso].tolist()]
     if not in_utc:
         has_time = texts.str.contains(":|[0-9]T[0-9]")
         texts = texts.mask(has_time, texts.str.replace(_ZONE, r"\1", regex=True))
+    days = _parse_year_first(texts)
+    rest = np.flatnonzero(np.isnan(days) & (texts != "").to_numpy())
+    if len(rest):  # pandas may count nanoseconds, which reach only from 1677 to 2262.
+        moved, cycles = zip(*map(_moved_near_2000, texts.iloc[rest]), strict=True)
+        days[rest] = _parse_year_first(pd.Series(moved, dtype="str"))
+        days[rest] += _DAYS_IN_400_YEARS * np.array(cycles)
+    return days
+
+
+def _moved_near_2000(text: str) -> tuple[str, int]:
+    """The calendar repeats every 400 years. Returns the date, and by how many cycles it moved."""
+    year = re.search("[0-9]{4}", text)
+    if year is None:
+        return text, 0
+    cycles = (int(year[0]) - 1800) // 400
+    return text.replace(year[0], str(int(year[0]) - 400 * cycles), 1), cycles
+
+
+def _parse_year_first(texts: pd.Series) -> np.ndarray:
     days = to_days(pd.to_datetime(texts, format="ISO8601", utc=True, errors="coerce"))
     has_more = ~texts.str.fullmatch(r"|[0-9-]+").to_numpy()
     # The general parser comes last: it is slow, and would swap a month above 12 with the day.
@@ -110,6 +134,7 @@ def from_compact(numbers: np.ndarray) -> np.ndarray:
     if fits.any():
         texts = pd.Series(numbers[fits].astype(np.int64)).astype("str")
         days[fits] = to_days(pd.to_datetime(texts, format="%Y%m%d", errors="coerce"))
+    days[numbers == 9999_12_31] = _DAYS_TO_THE_END_OF_9999  # Databases write this for "no end".
     return days
 
 
@@ -150,9 +175,9 @@ def to_text(days: float) -> str:
 
 def _year_first(text: str, order: str | None) -> str:
     text = re.sub(r" ?(?:GMT|UTC)(?=[+-])", "", text)  # dateutil would turn GMT+1 into GMT-1.
-    if match := re.fullmatch(_MONTH_AND_YEAR, text):
-        return f"{match[2]}-{match[1]}"
     if (match := re.fullmatch(_YEAR_LAST, text)) is None:
+        if (day := periods.first_day(text)) is not None:
+            return day
         return re.sub(_SHORT_YEAR, lambda short: short[1] + _full_year(short[2]) + short[3], text)
     first, _, second, third, time = match.groups()
     year, month, day = {

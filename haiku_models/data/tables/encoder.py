@@ -7,17 +7,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.conventions import Conventions
 from haiku_models.data.tables.features import FEATURE_KINDS, CategoryFeature, Feature
 from haiku_models.data.tables.files import read_table
 from haiku_models.data.tables.options import ReadOptions
-from haiku_models.data.tables.table import Table
+from haiku_models.data.tables.table import Table, left_out
 from haiku_models.data.tables.targets import TARGET_KINDS, ClassTarget, Target
 from haiku_models.errors import UsageError, listing, nearest
 
 MAX_ENCODED_VALUES = 2**30
+_ROWS_AT_ONCE = 2**15
 
 
 class Inputs(NamedTuple):
@@ -79,7 +82,10 @@ class TableEncoder:
         For a later chunk of a file, `before` is the conventions of the earlier chunks.
         """
         wanted = [feature.name for feature in self.features]
+        table = self._with_left_out(table, wanted)
         wanted += self.target.names if with_target else []
+        # The features have their markers, so that no row's reading depends on other rows.
+        options = dataclasses.replace(options, marker_columns=self.target.names)
         found = self._by_name(table, wanted) if self.has_header else self._by_place(table, wanted)
         renamed = table.renamed(dict(zip(wanted, found, strict=True)))
         return Columns(renamed, options, self.conventions, before)
@@ -102,18 +108,22 @@ class TableEncoder:
     def encode(self, columns: Columns, dtype: Any, rows: np.ndarray | None = None) -> Inputs:
         """Encodes every row, or these `rows` in order. Notes are keyed by the table's rows."""
         widths = np.array([feature.widths for feature in self.features])
-        count = len(columns.table) if rows is None else len(rows)
+        rows = np.arange(len(columns.table)) if rows is None else rows
         if len(columns.table) * int(widths.sum()) > MAX_ENCODED_VALUES:
             raise UsageError(
                 f"{columns.table.source}: encodes to more than {MAX_ENCODED_VALUES:,} numbers, "
                 "the limit. Use fewer rows or columns, or lower data.max_categories."
             )
-        values = np.empty((count, widths.sum()), dtype)
+        pa.default_memory_pool().release_unused()  # Reading and fitting have freed much text.
+        values = np.empty((len(rows), widths.sum()), dtype)
         notes, unreadable = collections.defaultdict(list), collections.defaultdict(list)
         for feature, places in zip(self.features, self.places, strict=True):
             encoded = feature.encode(columns)
-            for place, block in zip(places, (encoded.continuous, encoded.flags), strict=True):
-                values[:, place.start : place.stop] = block if rows is None else block[rows]
+            continuous, flags = (slice(place.start, place.stop) for place in places)
+            for start in range(0, len(rows), _ROWS_AT_ONCE):
+                block = slice(start, start + _ROWS_AT_ONCE)
+                values[block, continuous] = encoded.continuous[rows[block]]
+                values[block, flags] = encoded.patterns[encoded.codes[rows[block]]]
             for row, note in encoded.notes.items():
                 notes[row].append(note)
             for row, reason in encoded.unreadable.items():
@@ -142,6 +152,12 @@ class TableEncoder:
             stored["has_header"],
             Conventions.from_json(stored["conventions"]),
         )
+
+    def _with_left_out(self, table: Table, wanted: Sequence[str]) -> Table:
+        empty = left_out(wanted, table.names, self.columns, are_records=table.are_records)
+        if not (empty and self.has_header):
+            return table
+        return table.with_columns(dict.fromkeys(empty, pd.Series([""] * len(table), dtype="str")))
 
     def _by_name(self, table: Table, wanted: Sequence[str]) -> list[str]:
         found = {name: table.find(name) for name in wanted}

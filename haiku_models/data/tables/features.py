@@ -5,12 +5,12 @@ centred so that a value never seen in training encodes as the average value.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from haiku_models.data.tables import cells, dates, rounding, vocabulary
+from haiku_models.data.tables import cells, dates, markers, rounding, vocabulary
 from haiku_models.data.tables.columns import Columns, Values
 from haiku_models.errors import counted, listing
 
@@ -23,7 +23,8 @@ class Encoded(NamedTuple):
     """What one column gives for N rows."""
 
     continuous: np.ndarray  # [N, any]
-    flags: np.ndarray  # [N, any]
+    patterns: np.ndarray  # [P, any], each way in which the flags can be set
+    codes: np.ndarray  # [N], indices into `patterns`. Flags for all rows would be large.
     notes: dict[int, str]  # by row: why its prediction deserves less trust
     unreadable: dict[int, str]  # by row: why it cannot be used at all
 
@@ -43,6 +44,7 @@ class NumberFeature:
     spread: float
     mean: float
     std: float
+    markers: Sequence[float] = ()  # numbers that stand for a gap, beside those of the conventions
 
     @classmethod
     def fit(cls, columns: Columns, name: str, rows: np.ndarray) -> Self:
@@ -59,7 +61,7 @@ class NumberFeature:
         std = 1.0 if is_constant else squashed.std() or 1.0
         missing_share = 1 - len(present) / len(values)
         measured = (low, high, missing_share, median, spread, squashed.mean(), std)
-        return cls(name, read.unit, *map(float, measured))
+        return cls(name, read.unit, *map(float, measured))  # type: ignore[arg-type]
 
     @property
     def widths(self) -> tuple[int, int]:
@@ -68,14 +70,14 @@ class NumberFeature:
 
     def read(self, columns: Columns) -> np.ndarray:
         """Returns the column's [N] numbers, or days; NaN where there is none."""
-        return self._read(columns, self.name, self.unit).values
+        return self._values(columns).values
 
     def encode(self, columns: Columns) -> Encoded:
         """Encodes every row of the table."""
-        read = self._read(columns, self.name, self.unit)
+        read = self._values(columns)
         missing = np.isnan(read.values)
         values = np.where(missing, self.median, read.values)
-        flags = (missing - self.missing_share)[:, None][:, : int(self.missing_share > 0)]
+        patterns = (np.array([[0], [1]]) - self.missing_share)[:, : int(self.missing_share > 0)]
 
         margin = _FAR_OUTSIDE * (self.high - self.low)
         far = np.flatnonzero((values < self.low - margin) | (values > self.high + margin))
@@ -88,13 +90,24 @@ class NumberFeature:
             row: f"{self.name}: expected a {self.kind}, got {columns.table.cell(row, self.name)}"
             for row in read.unreadable.tolist()
         }
-        return Encoded(self._continuous(values), flags, notes, unreadable)
+        return Encoded(self._continuous(values), patterns, missing.view(np.int8), notes, unreadable)
 
     def describe(self) -> str:
         """Says in a few words what the training rows held."""
         unit = f" {self.unit}" if self.unit else ""
         missing = f"; {self.missing_share:.1%} missing" if self.missing_share else ""
         return f"{self._range()}{unit}{missing}"
+
+    def _values(self, columns: Columns) -> Values:
+        values, unreadable, _ = self._read(columns, self.name, self.unit)
+        if len(unreadable) and (self.low, self.high) == (0, 1):  # Such a column takes yes and no.
+            truths = columns.lookup(self.name, ["0", "1"])
+            values = np.where(truths >= 0, truths, values)
+            unreadable = unreadable[truths[unreadable] < 0]
+        is_marker = markers.are_among(values, self.markers)
+        return Values(
+            np.where(is_marker, np.nan, values) if is_marker.any() else values, unreadable
+        )
 
     @staticmethod
     def _read(columns: Columns, name: str, unit: str | None) -> Values:
@@ -152,6 +165,8 @@ class CategoryFeature:
     num_rare: int  # values that training saw but that got no flag
     rarer: Sequence[str] = ()  # the rare values that have means
     means: Sequence[Sequence[float]] = ()  # [T] for each of `known`, or none
+    # Other ways in which the training file wrote a value, and that value.
+    spellings: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def fit(cls, name: str, counts: dict[str, int], max_categories: int) -> Self:
@@ -170,6 +185,20 @@ class CategoryFeature:
         """The values that have a flag or means."""
         return [*self.values, *self.rarer]
 
+    def with_flags(self, count: int) -> Self:
+        """Leaves a flag to only the `count` commonest values. All keep their means."""
+        by_share = np.argsort(-np.array(self.shares), kind="stable").tolist()
+        kept, others = sorted(by_share[:count]), by_share[count:]
+        order = [*kept, *others, *range(len(self.values), len(self.means))]
+        return dataclasses.replace(
+            self,
+            values=[self.values[index] for index in kept],
+            shares=[self.shares[index] for index in kept],
+            num_rare=self.num_rare + len(others),
+            rarer=[*(self.values[index] for index in others), *self.rarer],
+            means=[self.means[index] for index in order],
+        )
+
     def codes(self, columns: Columns) -> np.ndarray:
         """Returns [N] indices into `known`, which are negative for any other value."""
         return columns.lookup(self.name, self.known)
@@ -177,10 +206,9 @@ class CategoryFeature:
     def encode(self, columns: Columns) -> Encoded:
         """Encodes every row of the table."""
         found = self.codes(columns)
-        has_flag = (found >= 0) & (found < len(self.values))
-        flags = np.tile(-np.array(self.shares, np.float32), (len(found), 1))
-        flags[has_flag, found[has_flag]] += 1
-        flags[~has_flag] = 0
+        count = len(self.values)
+        patterns = np.eye(count + 1, count, dtype=np.float32)
+        patterns[:count] -= np.array(self.shares, np.float32)
         unseen = np.flatnonzero(found < 0)
         means = np.reshape(self.means, (len(self.known), self.widths[0]))[np.maximum(found, 0)]
         means[unseen] = 0
@@ -191,7 +219,9 @@ class CategoryFeature:
             row: f"{self.name} {cells.quoted(value) if value else '(missing)'} {how}"
             for row, value in zip(unseen.tolist(), texts, strict=True)
         }
-        return Encoded(means, flags, notes, {})
+        return Encoded(
+            means, patterns, np.where(found < 0, count, found.clip(max=count)), notes, {}
+        )
 
     def describe(self) -> str:
         """Says in a few words what the training rows held."""

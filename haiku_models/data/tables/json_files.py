@@ -49,7 +49,11 @@ def _table(source: str, text: TextIO, size: int, options: ReadOptions) -> Table:
             f"{source}: is over {MAX_DOCUMENT_BYTES // 2**20} MiB, the limit for one JSON "
             "document. Save it as JSON Lines, CSV or Parquet."
         )
-    rows = _rows_in(source, _parsed(source, text.read(), 1), options)
+    document = _parsed(source, text.read(), 1)
+    rows = _records_in(source, document, options.expected)
+    if rows is None:
+        by_column = _block(source, _rows_of_columns(source, document))
+        return typed.joined(source, [by_column.replace_schema_metadata()], options)
     if rows and all(isinstance(row, list) for row in rows):
         return sheets.of_rows(source, rows, options)
     return typed.joined(source, [_block(source, rows)], options)
@@ -86,15 +90,12 @@ def _parsed(source: str, text: str, first_line: int) -> Any:
         raise UsageError(f"{source}: is no JSON that can be read: {error}.") from error
 
 
-def _rows_in(source: str, document: Any, options: ReadOptions) -> list[Any]:
-    """Finds the rows in each layout that pandas writes, and under an API's one key of records."""
+def _records_in(source: str, document: Any, expected: Sequence[str]) -> list[Any] | None:
+    """Finds the rows, which may be under an API's one key. None if the layout is by column."""
     if isinstance(document, list):
         return document
-    if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
-        names = unique_names(source, list(map(str, document["columns"])))
-        if any(not isinstance(row, list) or len(row) != len(names) for row in document["data"]):
-            raise UsageError(f'{source}: expected {len(names)} values in each row of "data".')
-        return [dict(zip(names, row, strict=True)) for row in document["data"]]
+    if _is_split(document):
+        return None
     values = list(document.values())
     are_columns = bool(values) and all(isinstance(value, list) for value in values)
     lists = dict(_lists_of_records(document))
@@ -105,14 +106,33 @@ def _rows_in(source: str, document: Any, options: ReadOptions) -> list[Any]:
     if lists:
         return next(iter(lists.values()))
     if are_columns:
+        return None
+    if not values or not all(isinstance(value, dict) for value in values):
+        return [document]
+    if any(
+        name.startswith(f"{key}.") for key in itertools.islice(document, 1) for name in expected
+    ):
+        return [document]  # One record, all of whose values are objects.
+    return values if _has_rows_outside(document, expected) else None
+
+
+def _is_split(document: Mapping[str, Any]) -> bool:
+    return isinstance(document.get("columns"), list) and isinstance(document.get("data"), list)
+
+
+def _rows_of_columns(source: str, document: Mapping[str, Any]) -> list[Any]:
+    """Reads pandas' layouts "split" and "columns", and a list for each column."""
+    if _is_split(document):
+        names = unique_names(source, list(map(str, document["columns"])))
+        if any(not isinstance(row, list) or len(row) != len(names) for row in document["data"]):
+            raise UsageError(f'{source}: expected {len(names)} values in each row of "data".')
+        return [dict(zip(names, row, strict=True)) for row in document["data"]]
+    values = list(document.values())
+    if isinstance(values[0], list):
         if len({len(value) for value in values}) > 1:
             lengths = listing([f"{key} {len(value):,}" for key, value in document.items()])
             raise UsageError(f"{source}: expected columns of one length, got {lengths}.")
         return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
-    if not values or not all(isinstance(value, dict) for value in values):
-        return [document]
-    if _has_rows_outside(document, options.expected):
-        return values
     labels = dict.fromkeys(label for column in values for label in column)
     return [{name: column.get(label) for name, column in document.items()} for label in labels]
 
@@ -136,18 +156,20 @@ def _has_rows_outside(document: Mapping[str, Any], expected: Sequence[str]) -> b
 
 
 def _block(source: str, rows: Sequence[Any]) -> pa.Table:
-    """An object inside a row gives further columns, named like `address.town`."""
     if not all(isinstance(row, dict) for row in rows):
         raise UsageError(f'{source}: expected an object for each row, as in {{"size": 90}}.')
     check_width(source, len({key for row in rows for key in row}))
-    return typed.block_of(dict(_columns(rows)))
+    columns = dict(flattened(pd.DataFrame(rows, dtype=object)))
+    return typed.block_of(columns).replace_schema_metadata(typed.RECORDS)
 
 
-def _columns(rows: Sequence[Any], prefix: str = "") -> Iterator[tuple[str, pd.Series]]:
-    for key, column in pd.DataFrame(rows, dtype=object).items():
-        present = column.dropna()
-        if len(present) and all(isinstance(value, dict) for value in present):
-            inner = [value if isinstance(value, dict) else {} for value in column]
-            yield from _columns(inner, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", column
+def flattened(frame: pd.DataFrame) -> Iterator[tuple[Any, pd.Series]]:
+    """Yields a frame's columns. A column of objects gives columns named like `address.town`."""
+    for key, column in frame.items():
+        present = column.dropna() if column.dtype == object else ()
+        if not len(present) or not all(isinstance(value, dict) for value in present):
+            yield key, column
+            continue
+        records = [value if isinstance(value, dict) else {} for value in column]
+        inner = pd.DataFrame(records, frame.index, dtype=object)
+        yield from flattened(inner.add_prefix(f"{key}."))

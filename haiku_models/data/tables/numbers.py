@@ -25,7 +25,7 @@ _SPREADSHEET_FORMS = (
     (re.compile(rf"^({_CURRENCY}) ?\((.*)\)$"), r"(\1\2)"),  # accounting's negative
     (re.compile(rf"^({_CURRENCY}) ?-$"), r"\g<1>0"),  # accounting's zero
 )
-_SCALING_UNIT = re.compile(rf"{_CURRENCY}?(?:%|[kKMB]|bn)")
+_MULTIPLES = {"%": 0.01, "k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9, "bn": 1e9}
 # "1,234" and "1.234" can be read either way; "0,123", "1,5" and "1234,567" cannot.
 _AMBIGUOUS = r"[^0-9.,]*[1-9][0-9]{0,2}[.,][0-9]{3}[^0-9.,]*"
 CELLS_THAT_VOTE = 200
@@ -46,7 +46,7 @@ class Numbers(NamedTuple):
 
     values: np.ndarray  # [N] float64; NaN where the text is no number
     unit: str  # the currency or unit that the cells carry, or ""
-    unscaled: np.ndarray  # [N], the cells that lack a unit which scales them, such as %
+    bare: np.ndarray  # [N], the cells that carry none
 
 
 def of_plain_column(text: pa.ChunkedArray, blanks: Sequence[str]) -> np.ndarray | None:
@@ -109,6 +109,17 @@ def is_word(unit: str) -> bool:
     return unit[:1].isalpha() and not re.fullmatch(_CURRENCY, unit)
 
 
+def is_unit(suffix: str) -> bool:
+    """Whether a number followed by `suffix` is read with a unit, other than a currency."""
+    unit = _parse_decorated(f"1{suffix}", ".")[1]
+    return bool(unit) and not re.fullmatch(_CURRENCY, unit)
+
+
+def multiple_of(unit: str) -> float:
+    """Returns 0.01 for "%", 1000 for "k" or "$k", and so on; 1 for a unit that does not scale."""
+    return _MULTIPLES.get(re.sub(f"^{_CURRENCY}", "", unit), 1.0)
+
+
 def parse(
     column: pd.Series, decimal: str, unit: str | None = None, counts: np.ndarray | None = None
 ) -> Numbers:
@@ -140,8 +151,7 @@ def parse(
         signs = [found for _, found in parsed if re.fullmatch(_CURRENCY, found)]
         units[np.isin(units, list(set(signs)))] = ""
     values[(units != "") & (units != unit)] = np.nan
-    lacking = (units == "") & (np.nan_to_num(values) != 0)
-    return Numbers(values, unit, lacking & bool(_SCALING_UNIT.fullmatch(unit)))
+    return Numbers(values, unit, units == "")
 
 
 def _has_word(match: re.Match[str]) -> bool:

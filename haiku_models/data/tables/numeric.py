@@ -1,6 +1,7 @@
 """Reading a table whose columns are known to be numbers, such as an environment's observations."""
 
 import collections
+import dataclasses
 import logging
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -64,7 +65,7 @@ def of_named(
 
 def of_columns(table: Table, chosen: Sequence[str], options: ReadOptions) -> Numeric:
     """Reads the `chosen` columns of a table that is open."""
-    columns = Columns(table, options)
+    columns = Columns(table, dataclasses.replace(options, marker_columns=()))
     values = np.stack([columns.numbers(name, None).values for name in chosen], axis=1)
     unreadable = collections.defaultdict(list)
     for index, row in np.argwhere(np.isnan(values).T).tolist():  # A column's text is fetched once.

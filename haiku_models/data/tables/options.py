@@ -50,6 +50,7 @@ class ReadOptions(ReadKeys):
     prose: bool = False  # a cell may be sentences, which say "total" or open with a quotation
     usual_delimiter: str | None = None  # the training file's, which is tried first
     values: frozenset[str] = frozenset()  # training categories: never the label of a totals row
+    marker_columns: Sequence[str] | None = None  # where to look for markers like -999; None: all
     max_rows: int | None = None
 
 

@@ -1,5 +1,6 @@
 """Reading a sheet of an .xlsx workbook, through openpyxl, as the CSV that it would export."""
 
+import collections
 import contextlib
 import datetime
 import itertools
@@ -8,7 +9,9 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
-from haiku_models.data.tables import layout
+import pandas as pd
+
+from haiku_models.data.tables import layout, number_formats
 from haiku_models.data.tables.assembly import Assembler
 from haiku_models.data.tables.options import ReadOptions
 from haiku_models.data.tables.records import Record
@@ -19,6 +22,9 @@ logger = logging.getLogger(__name__)
 
 _CELLS_A_BLOCK = 500_000
 _ROWS_ABOVE_THE_DATA = 50
+
+_Shown = dict[int, dict[int, str]]
+"""By a column's index and then by line, the texts of `number_formats.shown`."""
 
 
 def read(source: str, stream: BinaryIO, options: ReadOptions) -> Table:
@@ -31,7 +37,8 @@ def read(source: str, stream: BinaryIO, options: ReadOptions) -> Table:
             workbook = openpyxl.load_workbook(stream, read_only=True, data_only=True)
             with contextlib.closing(workbook):
                 sheet = _choose_sheet(source, workbook.worksheets, options)
-                return of_rows(source, _rows(sheet), options)
+                shown: _Shown = collections.defaultdict(dict)
+                return of_rows(source, _rows(sheet, shown), options, shown)
     except (HaikuModelsError, MemoryError):
         raise
     except Exception as error:  # openpyxl raises many kinds of error.
@@ -41,8 +48,13 @@ def read(source: str, stream: BinaryIO, options: ReadOptions) -> Table:
         ) from error
 
 
-def of_rows(source: str, rows: Iterable[Sequence[Any]], options: ReadOptions) -> Table:
-    """Makes a table of rows of values, which may lack their last cells."""
+def of_rows(
+    source: str, rows: Iterable[Sequence[Any]], options: ReadOptions, shown: _Shown | None = None
+) -> Table:
+    """Makes a table of rows of values, which may lack their last cells.
+
+    `shown` is complete once the `rows` have been read.
+    """
     with_numbers: set[int] = set()
 
     def as_record(line: int, row: Sequence[Any]) -> Record:
@@ -75,12 +87,23 @@ def of_rows(source: str, rows: Iterable[Sequence[Any]], options: ReadOptions) ->
     table = found.last_part()
     table.strings.update(n for i, n in enumerate(table.names, margin) if i not in with_numbers)
     table.mixed.update(set(table.names) - table.strings - set(table.written))
+    for index, name in enumerate(table.names, margin):
+        if shown and index in shown and table.lines is not None:
+            stored = zip(table.lines.tolist(), table.text(name).tolist(), strict=True)
+            texts = [shown[index].get(line, text) for line, text in stored]
+            table.shown[name] = pd.Series(texts, dtype="str")
     return table
 
 
-def _rows(sheet: Any) -> Iterator[Sequence[Any]]:
+def _rows(sheet: Any, shown: _Shown) -> Iterator[Sequence[Any]]:
+    """Yields the stored values, and adds to `shown` what their formats make of them."""
     sheet.reset_dimensions()  # Some programs state a wrong size, and rows would be cut to it.
-    return sheet.iter_rows(values_only=True)
+    for line, row in enumerate(sheet.iter_rows(), 1):
+        for index, cell in enumerate(row):
+            is_number = type(cell.value) in (int, float)
+            if is_number and (text := number_formats.shown(cell.value, cell.number_format)):
+                shown[index][line] = text
+        yield [cell.value for cell in row]
 
 
 def _choose_sheet(source: str, sheets: Sequence[Any], options: ReadOptions) -> Any:
@@ -109,7 +132,7 @@ def _choose_sheet(source: str, sheets: Sequence[Any], options: ReadOptions) -> A
 
 
 def _first_words(sheet: Any) -> set[str]:
-    rows = itertools.islice(_rows(sheet), _ROWS_ABOVE_THE_DATA)
+    rows = itertools.islice(_rows(sheet, collections.defaultdict(dict)), _ROWS_ABOVE_THE_DATA)
     return {loose_name(text) for row in rows for text in _texts(row) if text}
 
 

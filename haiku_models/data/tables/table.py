@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from haiku_models.data.tables import cells
 from haiku_models.data.tables.options import ReadOptions
-from haiku_models.errors import UsageError, counted, listing, suggestion
+from haiku_models.errors import UsageError, counted, listing, nearest, suggestion
 
 MAX_COLUMNS = 20_000
 MAX_UNPACKED_BYTES = 2**31
@@ -35,6 +35,9 @@ class Table:
       strings: the columns whose format says that they are text, whatever they look like.
       mixed: the columns of text in which some cells were numbers by their format.
       is_json: whether the file was JSON, which counts times in milliseconds.
+      are_records: whether each row named its cells, and so may leave out an empty cell.
+      shown: [N] texts for each column whose format says more than its numbers: "35%", "1998Q1".
+      nested: for each column of structs, the further columns that hold its fields.
     """
 
     source: str
@@ -47,6 +50,9 @@ class Table:
     strings: set[str] = dataclasses.field(default_factory=set)
     mixed: set[str] = dataclasses.field(default_factory=set)
     is_json: bool = False
+    are_records: bool = False
+    shown: dict[str, pd.Series] = dataclasses.field(default_factory=dict)
+    nested: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -66,7 +72,7 @@ class Table:
         """Returns a column's [N] cells as they were written."""
         if name in self.written:
             return self.written[name]().to_pandas()
-        return self.frame[name].astype("str").fillna("")
+        return cells.as_text(self.frame[name])
 
     def cell(self, row: int, name: str) -> str:
         """Quotes a cell for a message."""
@@ -92,6 +98,19 @@ class Table:
             written={new: self.written[old] for new, old in pairs if old in self.written},
             strings={new for new, old in pairs if old in self.strings},
             mixed={new for new, old in pairs if old in self.mixed},
+            shown={new: self.shown[old] for new, old in pairs if old in self.shown},
+            nested={},
+        )
+
+    def with_columns(self, texts: Mapping[str, pd.Series]) -> Self:
+        """Adds or replaces columns of [N] texts, in which numbers have a decimal point."""
+        if not texts:
+            return self
+        return dataclasses.replace(
+            self,
+            frame=pd.DataFrame({**dict(self.frame.items()), **texts}, copy=False),
+            written={name: text for name, text in self.written.items() if name not in texts},
+            mixed={*self.mixed, *texts},
         )
 
     def find(self, name: str) -> str | None:
@@ -137,17 +156,24 @@ class Table:
     def fingerprint(self) -> str:
         """Hashes the names and cells, so that packing or moving a file changes nothing."""
         digest = hashlib.sha256()
+        fields = {name for names in self.nested.values() for name in names}
         for name, column in self.frame.items():
+            if name in fields:  # The struct's text has these cells.
+                continue
             digest.update(f"{name}\0".encode())
             if name in self.written:
                 digest.update(_joined(self.written[name]()))
             elif cells.is_text(column):
-                digest.update(_joined(pa.chunked_array(pa.array(column))))
+                digest.update(_joined(pa.chunked_array(_as_chunks(pa.array(column)))))
             elif isinstance(column.dtype, pd.DatetimeTZDtype):
                 digest.update(column.dt.tz_convert(None).to_numpy().tobytes())
             else:
                 digest.update(column.to_numpy().tobytes())
         return digest.hexdigest()
+
+
+def _as_chunks(array: pa.Array | pa.ChunkedArray) -> list[pa.Array]:
+    return array.chunks if isinstance(array, pa.ChunkedArray) else [array]
 
 
 def _joined(text: pa.ChunkedArray) -> pa.Buffer:
@@ -160,6 +186,34 @@ def _joined(text: pa.ChunkedArray) -> pa.Buffer:
 def loose_name(name: str) -> str:
     """The form in which "Model Year" and "model_year" are equal."""
     return re.sub(r"[\s_]+", "", cells.clean_text(name).casefold())
+
+
+def left_out(
+    wanted: Sequence[str], given: Sequence[str], known: Sequence[str], *, are_records: bool
+) -> list[str]:
+    """Returns the `wanted` columns that are not `given` because they are empty in every row.
+
+    A null `address` has no `address.town`, and a record need not have a key. But a key that is not
+    among the `known` columns, and resembles a wanted column, is a misspelling.
+    """
+    present = set(map(loose_name, given))
+    usual = {loose_name(part) for name in known for part in (name, *_outer_names(name))}
+    strange = [name for name in given if loose_name(name) not in usual]
+    may_omit = are_records and len(strange) < len(given)
+    return [
+        name
+        for name in wanted
+        if loose_name(name) not in present
+        and (
+            present.intersection(map(loose_name, _outer_names(name)))
+            or (may_omit and not nearest(name, strange))
+        )
+    ]
+
+
+def _outer_names(name: str) -> list[str]:
+    """For "a.b.c", these are "a" and "a.b"."""
+    return [name[: dot.start()] for dot in re.finditer(r"\.", name)]
 
 
 def whole(table: Table) -> Table:

@@ -1,7 +1,9 @@
 """Making a `Table` of columns that have types. What is neither a number nor a time becomes text."""
 
 import collections
-from collections.abc import Iterable, Mapping, Sequence
+import dataclasses
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,12 @@ from haiku_models.data.tables.table import (
 )
 from haiku_models.errors import UsageError
 
+RECORDS = {b"records": b""}
+"""The metadata of a block whose rows each named their cells."""
+INT96 = {b"int96": b""}
+"""The metadata of a field of Parquet's old times, read as microseconds."""
 _MIXED = {b"mixed": b""}
+_PLAIN_LAYOUTS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
 def block_of(columns: Mapping[str, Sequence[Any]]) -> pa.Table:
@@ -47,12 +54,43 @@ def from_columns(source: str, columns: Mapping[str, pd.Series]) -> Table:
 
 def from_arrow(source: str, arrow: pa.Table) -> Table:
     """Makes a table of Arrow's columns, without pandas' row labels."""
+    columns, shown, nested = {}, {}, {}
     names = unique_names(source, arrow.column_names)
-    named = zip(names, arrow.columns, strict=True)
-    columns = {name: column for name, column in named if not name.startswith("__index_level_")}
+    for name, field, column in zip(names, arrow.schema, arrow.columns, strict=True):
+        if is_row_label(name):
+            continue
+        columns[name] = _in_nanoseconds(column) if field.metadata == INT96 else column
+        if frequency := _period_frequency(field):
+            shown[name] = _period_texts(column, frequency)
+        if pa.types.is_struct(field.type):
+            inner = {key: values for key, values in _fields(name, column) if key not in names}
+            nested[name] = list(inner)
+            columns |= inner
+    check_width(source, len(columns))
     table = from_columns(source, {name: _to_pandas(column) for name, column in columns.items()})
     table.strings.update(name for name, column in columns.items() if _is_string(column.type))
-    return table
+    are_records = arrow.schema.metadata == RECORDS
+    return dataclasses.replace(table, are_records=are_records, shown=shown, nested=nested)
+
+
+def is_row_label(name: str) -> bool:
+    """Whether a column of Arrow's is the nameless index of a pandas DataFrame."""
+    return name.startswith("__index_level_")
+
+
+def with_plain_layout(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Replaces string views and unsigned indices, which Polars writes and pyarrow cannot decode."""
+    kind = column.type
+    if not pa.types.is_dictionary(kind):
+        return column.cast(_PLAIN_LAYOUTS[kind]) if kind in list(_PLAIN_LAYOUTS) else column
+    values = _PLAIN_LAYOUTS.get(kind.value_type, kind.value_type)
+    chunks = [
+        pa.DictionaryArray.from_arrays(
+            chunk.indices.cast(pa.int32()), chunk.dictionary.cast(values)
+        )
+        for chunk in column.chunks
+    ]
+    return pa.chunked_array(chunks, pa.dictionary(pa.int32(), values))
 
 
 def joined(source: str, blocks: Iterable[pa.Table], options: ReadOptions) -> Table:
@@ -66,6 +104,7 @@ def joined(source: str, blocks: Iterable[pa.Table], options: ReadOptions) -> Tab
     rows = size = 0
     for block in blocks:
         unique_names(source, block.column_names)
+        block = _with_plain_layouts(block)
         for field in block.schema:
             types[field.name].add(field.type)
             if field.metadata == _MIXED:
@@ -86,6 +125,45 @@ def joined(source: str, blocks: Iterable[pa.Table], options: ReadOptions) -> Tab
     return table
 
 
+def _with_plain_layouts(block: pa.Table) -> pa.Table:
+    for index, field in enumerate(block.schema):
+        if pa.types.is_dictionary(field.type) or field.type in list(_PLAIN_LAYOUTS):
+            column = with_plain_layout(block.column(index))
+            block = block.set_column(index, field.with_type(column.type), column)
+    return block
+
+
+def _in_nanoseconds(times: pa.ChunkedArray) -> pa.ChunkedArray:
+    """As pandas reads INT96, if all times fit. A frame and its file must have one fingerprint."""
+    try:
+        return times.cast(pa.timestamp("ns", times.type.tz))
+    except pa.ArrowInvalid:
+        return times
+
+
+def _period_frequency(field: pa.Field) -> str | None:
+    """pandas saves periods as counts. Their type is an extension only once pandas has named it."""
+    if getattr(field.type, "extension_name", None) == "pandas.period":
+        return field.type.freq
+    metadata = field.metadata or {}
+    if metadata.get(b"ARROW:extension:name") != b"pandas.period":
+        return None
+    return json.loads(metadata[b"ARROW:extension:metadata"])["freq"]
+
+
+def _period_texts(column: pa.ChunkedArray, frequency: str) -> pd.Series:
+    counts = column.cast(pa.int64()).fill_null(pd.NaT.value).to_numpy()
+    return cells.as_text(pd.Series(pd.PeriodIndex.from_ordinals(counts, freq=frequency)))
+
+
+def _fields(name: str, column: pa.ChunkedArray) -> Iterator[tuple[str, pa.ChunkedArray]]:
+    if not pa.types.is_struct(column.type):
+        yield name, with_plain_layout(column)
+        return
+    for field, inner in zip(column.type, column.flatten(), strict=True):
+        yield from _fields(f"{name}.{cells.clean_text(field.name)}", inner)
+
+
 def _can_mix(types: set[pa.DataType]) -> bool:
     try:
         pa.unify_schemas([pa.schema([("", kind)]) for kind in types], promote_options="permissive")
@@ -96,7 +174,7 @@ def _can_mix(types: set[pa.DataType]) -> bool:
 
 def _with_text(block: pa.Table, names: Sequence[str]) -> pa.Table:
     for name in set(names).intersection(block.column_names):
-        text = _to_pandas(block[name]).astype("str").fillna("")
+        text = cells.as_text(_to_pandas(block[name]))
         block = block.set_column(block.column_names.index(name), name, pa.array(text))
     return block
 
@@ -134,4 +212,4 @@ def _plain(column: pd.Series) -> pd.Series:
     if column.dtype.kind == "m":
         return column.dt.total_seconds()
     is_number = isinstance(column.dtype, np.dtype) and column.dtype.kind in "iuf"
-    return column if is_number or column.dtype.kind == "M" else column.astype("str").fillna("")
+    return column if is_number or column.dtype.kind == "M" else cells.as_text(column)

@@ -5,8 +5,8 @@ from typing import Any
 
 
 def conventions(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The first release read times in UTC."""
-    return {"styles": {}, "local_times": False, **stored}
+    """The first release read times in UTC. Neither release knew of markers or cell formats."""
+    return {"styles": {}, "local_times": False, "literal_numbers": True, **stored}
 
 
 def encoder(stored: Mapping[str, Any]) -> dict[str, Any]:
