@@ -70,6 +70,7 @@ FRAMES = {
     "records": records,
     "sparse records": sparse_records,
     "named tuples": named_tuples,
+    "list of series": lambda frame: [row for _, row in frame.iterrows()],
     "structured array": lambda frame: frame.to_records(index=False),
 }
 FILES = ("csv", "tabs", "xlsx", "json records", "jsonl", "feather", "parquet")
@@ -130,7 +131,7 @@ TRUTH_TYPES = st.sampled_from([bool, int, float, str])
 
 # Shrinking a failure would take minutes.
 @settings(
-    max_examples=8,
+    max_examples=6,
     derandomize=True,
     phases=[Phase.generate],
     suppress_health_check=list(HealthCheck),

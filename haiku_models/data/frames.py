@@ -25,8 +25,9 @@ _CONVERTERS = (
 def collected(value: Any, name: str) -> Any:
     """Makes a pandas DataFrame of any library's frame. Any other value is returned as it is."""
     kind = type(value)
-    if isinstance(value, np.ndarray) and value.dtype.names and value.ndim == 1:
-        return of({field: value[field] for field in value.dtype.names}, name)
+    if isinstance(value, np.ndarray | np.void) and value.dtype.names and value.ndim <= 1:
+        rows = np.atleast_1d(value)
+        return of({field: rows[field] for field in value.dtype.names}, name)
     is_array = hasattr(kind, "__array__") and not hasattr(kind, "columns")
     if isinstance(value, pd.DataFrame) or is_array:
         return value
@@ -44,6 +45,8 @@ def of(value: Any, name: str) -> pd.DataFrame | None:
     A dict in a cell gives further columns, named like `address.town`.
     """
     value = collected(value, name)
+    if hasattr(value, "ndim") and not isinstance(value, pd.DataFrame):
+        return None  # SciPy's sparse `dok_array` is a dict too.
     if are_records(value):
         records = [value] if isinstance(value, Mapping) else list(map(_as_dict, value))
         value = pd.DataFrame(records, dtype=object)
@@ -51,10 +54,7 @@ def of(value: Any, name: str) -> pd.DataFrame | None:
         value = _of_columns(value, name)
     if not isinstance(value, pd.DataFrame):
         return None
-    repeated = value.columns[value.columns.map(str).duplicated()]
-    if len(repeated):
-        raise UsageError(f"{name}: more than one column is called {str(repeated[0])!r}.")
-    if not (value.dtypes == np.dtype(object)).any():
+    if value.columns.has_duplicates or not (value.dtypes == np.dtype(object)).any():
         return value
     return pd.DataFrame(dict(json_files.flattened(value)), value.index, copy=False).infer_objects()
 
@@ -82,8 +82,10 @@ def as_array(name: str, value: Any) -> np.ndarray:
 
 
 def _as_dict(row: Any) -> Mapping[str, Any] | None:
-    if isinstance(row, Mapping):
+    if isinstance(row, Mapping | pd.Series):
         return dict(row)
+    if isinstance(row, np.void) and row.dtype.names:
+        return {field: row[field] for field in row.dtype.names}
     if dataclasses.is_dataclass(row) and not isinstance(row, type):
         return dataclasses.asdict(row)
     return row._asdict() if hasattr(row, "_asdict") else None

@@ -1,6 +1,7 @@
 """Data that a user gives in Python. It reaches the readers in place of a path, with no file."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeAlias
@@ -153,8 +154,9 @@ def _as_lines(texts: Sequence[Any]) -> str:
 def _as_frame(value: Any, layouts: Sequence[Sequence[str]]) -> pd.DataFrame:
     """Columns that have no names get those of the layout that is as wide."""
     frame = frames.of(value, "predict")
-    is_tuples = isinstance(value, Sequence) and isinstance(value[0], tuple)
-    if frame is None or (is_tuples and not set(layouts[0]) <= set(frame.columns)):
+    # A named tuple or a Series has an order too, which serves if its names are not the model's.
+    has_order = isinstance(value, Sequence) and isinstance(value[0], tuple | pd.Series)
+    if frame is None or (has_order and not set(layouts[0]) <= set(frame.columns)):
         rows = np.asanyarray(value, None if hasattr(value, "dtype") else object)
         frame = pd.DataFrame(rows.reshape(len(rows), -1))
     places = list(range(frame.shape[1]))
@@ -172,17 +174,22 @@ def _as_frame(value: Any, layouts: Sequence[Sequence[str]]) -> pd.DataFrame:
 def _of_frame(frame: pd.DataFrame, name: str, *, are_records: bool) -> InMemory:
     if frame.empty:
         raise UsageError(f"{name}: expected one row or more, got the shape {list(frame.shape)}.")
+    repeated = [label for label, count in Counter(map(str, frame.columns)).items() if count > 1]
+    if repeated:
+        raise UsageError(f"{name}: more than one column is called {repeated[0]!r}.")
     columns = {str(label): _as_arrow(column) for label, column in frame.items()}
     return InMemory(name, pa.table(columns, metadata=typed.RECORDS if are_records else None))
 
 
 def _as_arrow(column: pd.Series) -> pa.Array | pa.ChunkedArray:
     """Keeps numbers, booleans and times. Other columns become the text that CSV would have."""
-    if isinstance(column.dtype, pd.CategoricalDtype | pd.SparseDtype):
+    is_category = isinstance(column.dtype, pd.CategoricalDtype)
+    if is_category or isinstance(column.dtype, pd.SparseDtype):
         column = pd.Series(np.asarray(column))
     column = column.infer_objects()
     if column.dtype.kind not in "iufbMm":
-        return pa.array(cells.as_text(column))
+        text = pa.array(cells.as_text(column))
+        return text.dictionary_encode() if is_category else text
     array = pa.array(column)
     # Parquet has no unit of seconds. A frame and its Parquet file must have one fingerprint.
     is_seconds = pa.types.is_timestamp(array.type) and array.type.unit == "s"

@@ -166,8 +166,9 @@ def _in_fitted_order(frame: pd.DataFrame, labels: list[Any], are_records: bool) 
     """Picks the columns that `fit` had, by name. If any is absent, scikit-learn will say which."""
     names, given = ([str(label) for label in each] for each in (labels, frame.columns))
     empty = left_out(names, given, names, are_records=are_records)
-    has_all = bool(labels) and set(names) <= {*given, *empty}
-    if not has_all:
+    has_all = set(names) <= {*given, *empty} and len(set(given)) == len(given)
+    has_names = any(isinstance(label, str) for label in labels)
+    if not has_all or not (has_names or len(given) == len(names)):
         return frame
     return frame.set_axis(given, axis="columns").reindex(columns=names).set_axis(labels, axis=1)
 

@@ -104,3 +104,14 @@ def test_what_polars_writes_is_read(write):
     for name in (*kinds, "place.text", "place.category"):
         assert table.text(name).tolist() == ["Ayr", "", towns[2]]
         assert name in table.strings
+
+
+def test_a_column_that_is_declared_a_category_is_one_although_it_holds_digits():
+    digits = ["10115", "20095", "80331"]
+    frame = pl.DataFrame({"zip": pl.Series(digits, dtype=pl.Categorical), "text": digits})
+    frame.write_parquet("t.parquet")
+    frame.write_ipc("t.feather")
+    Path("t.arff").write_text("@relation t\n@attribute zip {1,2}\n@attribute text real\n@data\n1,2")
+    for path in (in_memory.labelled(frame, "rows"), "t.parquet", "t.feather", "t.arff"):
+        columns = Columns(read_table(path), ReadOptions())
+        assert (columns.kind("zip"), columns.kind("text")) == ("text", "number")

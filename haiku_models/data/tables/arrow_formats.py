@@ -72,7 +72,8 @@ def _parquet(source: str, stream: BinaryIO, in_parts: bool) -> Iterator[pa.Table
             check_size(source, _stated_bytes(metadata))
         # Texts stay dictionary-encoded until their full size has been checked.
         texts = [field.name for field in file.schema_arrow if "string" in str(field.type)[:12]]
-        old_times = {column.path for column in file.schema if column.physical_type == "INT96"}
+        marks = dict.fromkeys(texts, typed.PACKED)
+        marks |= {c.path: typed.INT96 for c in file.schema if c.physical_type == "INT96"}
         file = pq.ParquetFile(
             stream,
             read_dictionary=texts,
@@ -80,11 +81,12 @@ def _parquet(source: str, stream: BinaryIO, in_parts: bool) -> Iterator[pa.Table
             buffer_size=2**20,
             coerce_int96_timestamp_unit="us",  # In nanoseconds, 9999 would wrap around to 1816.
         )
+        fields = (
+            f.with_metadata(marks[f.name]) if f.name in marks else f for f in file.schema_arrow
+        )
+        schema = pa.schema(fields)
         for batch in file.iter_batches(CELLS_A_PART // max(metadata.num_columns, 1)):
-            fields = [
-                f.with_metadata(typed.INT96) if f.name in old_times else f for f in batch.schema
-            ]
-            yield pa.Table.from_arrays(batch.columns, schema=pa.schema(fields))
+            yield pa.Table.from_arrays(batch.columns, schema=schema)
 
 
 def _stated_bytes(metadata: pq.FileMetaData) -> int:

@@ -76,7 +76,9 @@ class Columns:
     def holds_numbers(self, name: str) -> bool:
         """Whether a column is written as numbers, even if they stand for dates."""
         if name not in self._kinds:
-            self._kinds[name] = self._written_kind(name)
+            kind = self._written_kind(name)
+            is_coded = kind == "number" and name in self.table.categories
+            self._kinds[name] = "text" if is_coded else kind
         return self._kinds[name] == "number"
 
     def text(self, name: str, *, classes: bool = False) -> pd.Series:

@@ -18,7 +18,7 @@ _TELLING = re.compile(
     r"|-?(3276[78]|214748364[78])|65535|4294967295"
 )
 # These are often real, as a lost stake or a basement is.
-_ROUND = re.compile(r"-[19]|-[1-9]0{2,}")
+_ROUND = re.compile(r"-[19]|-[1-9]0{2,4}")
 _FILL_VALUE = 1e30  # netCDF and GIS rasters fill gaps with numbers beyond this.
 _FAR = 3  # widths of the real values' range
 _NEIGHBOURS = 5

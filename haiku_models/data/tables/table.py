@@ -34,6 +34,7 @@ class Table:
       written: for each column of numbers that was text in the file, a getter of that text.
       strings: the columns whose format says that they are text, whatever they look like.
       mixed: the columns of text in which some cells were numbers by their format.
+      categories: the columns whose format says that they are categories.
       is_json: whether the file was JSON, which counts times in milliseconds.
       are_records: whether each row named its cells, and so may leave out an empty cell.
       shown: [N] texts for each column whose format says more than its numbers: "35%", "1998Q1".
@@ -50,6 +51,7 @@ class Table:
     strings: set[str] = dataclasses.field(default_factory=set)
     mixed: set[str] = dataclasses.field(default_factory=set)
     is_json: bool = False
+    categories: set[str] = dataclasses.field(default_factory=set)
     are_records: bool = False
     shown: dict[str, pd.Series] = dataclasses.field(default_factory=dict)
     nested: dict[str, list[str]] = dataclasses.field(default_factory=dict)
@@ -99,6 +101,7 @@ class Table:
             strings={new for new, old in pairs if old in self.strings},
             mixed={new for new, old in pairs if old in self.mixed},
             shown={new: self.shown[old] for new, old in pairs if old in self.shown},
+            categories={new for new, old in pairs if old in self.categories},
             nested={},
         )
 
@@ -164,16 +167,12 @@ class Table:
             if name in self.written:
                 digest.update(_joined(self.written[name]()))
             elif cells.is_text(column):
-                digest.update(_joined(pa.chunked_array(_as_chunks(pa.array(column)))))
+                digest.update(_joined(pa.table({name: column})[name]))
             elif isinstance(column.dtype, pd.DatetimeTZDtype):
                 digest.update(column.dt.tz_convert(None).to_numpy().tobytes())
             else:
                 digest.update(column.to_numpy().tobytes())
         return digest.hexdigest()
-
-
-def _as_chunks(array: pa.Array | pa.ChunkedArray) -> list[pa.Array]:
-    return array.chunks if isinstance(array, pa.ChunkedArray) else [array]
 
 
 def _joined(text: pa.ChunkedArray) -> pa.Buffer:

@@ -26,6 +26,8 @@ RECORDS = {b"records": b""}
 """The metadata of a block whose rows each named their cells."""
 INT96 = {b"int96": b""}
 """The metadata of a field of Parquet's old times, read as microseconds."""
+PACKED = {b"packed": b""}
+"""The metadata of a field of plain texts, which is a dictionary only to save memory."""
 _MIXED = {b"mixed": b""}
 _PLAIN_LAYOUTS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
@@ -54,12 +56,14 @@ def from_columns(source: str, columns: Mapping[str, pd.Series]) -> Table:
 
 def from_arrow(source: str, arrow: pa.Table) -> Table:
     """Makes a table of Arrow's columns, without pandas' row labels."""
-    columns, shown, nested = {}, {}, {}
+    columns, shown, nested, categories = {}, {}, {}, set()
     names = unique_names(source, arrow.column_names)
     for name, field, column in zip(names, arrow.schema, arrow.columns, strict=True):
         if is_row_label(name):
             continue
         columns[name] = _in_nanoseconds(column) if field.metadata == INT96 else column
+        if pa.types.is_dictionary(field.type) and field.metadata != PACKED:
+            categories.add(name)
         if frequency := _period_frequency(field):
             shown[name] = _period_texts(column, frequency)
         if pa.types.is_struct(field.type):
@@ -69,6 +73,7 @@ def from_arrow(source: str, arrow: pa.Table) -> Table:
     check_width(source, len(columns))
     table = from_columns(source, {name: _to_pandas(column) for name, column in columns.items()})
     table.strings.update(name for name, column in columns.items() if _is_string(column.type))
+    table.categories.update(categories)
     are_records = arrow.schema.metadata == RECORDS
     return dataclasses.replace(table, are_records=are_records, shown=shown, nested=nested)
 
@@ -181,6 +186,8 @@ def _with_text(block: pa.Table, names: Sequence[str]) -> pa.Table:
 
 def _unpacked_bytes(column: pa.ChunkedArray) -> int:
     """A dictionary keeps a long text once, however many rows have it."""
+    if pa.types.is_nested(column.type):  # pyarrow 18 has no `nbytes` for string views inside.
+        return column.get_total_buffer_size()
     if not pa.types.is_dictionary(column.type) or not _is_string(column.type):
         return column.nbytes
     lengths = (pc.binary_length(chunk.dictionary).take(chunk.indices) for chunk in column.chunks)

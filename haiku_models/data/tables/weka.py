@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 import pyarrow as pa
 
-from haiku_models.data.tables import typed
+from haiku_models.data.tables import cells, typed
 from haiku_models.data.tables.options import ReadOptions
 from haiku_models.data.tables.table import Table, check_width
 from haiku_models.errors import UsageError
@@ -34,7 +34,10 @@ def read(source: str, text: TextIO, options: ReadOptions) -> Table:
         found = arff.load(_with_plain_types(lines), return_type=arff.DENSE_GEN)
         names = [name for name, _ in found["attributes"]]
         check_width(source, len(names))
-        return typed.joined(source, _blocks_of_rows(found["data"], names), options)
+        table = typed.joined(source, _blocks_of_rows(found["data"], names), options)
+        nominal = (name for name, kind in found["attributes"] if isinstance(kind, list))
+        table.categories.update(map(cells.clean_text, nominal))
+        return table
     except (UsageError, UnicodeError):
         raise
     except (arff.ArffException, ValueError, TypeError, IndexError) as error:
