@@ -109,7 +109,9 @@ def _moved_near_2000(text: str) -> tuple[str, int]:
 
 def _parse_year_first(texts: pd.Series) -> np.ndarray:
     days = to_days(pd.to_datetime(texts, format="ISO8601", utc=True, errors="coerce"))
-    has_more = ~texts.str.fullmatch(r"|[0-9-]+").to_numpy()
+    # A zone's name is ambiguous, and pandas 2 would drop the name in silence.
+    has_zone_name = texts.str.contains(" [A-Z]{2,5}$") & ~texts.str.contains("(?:[AP]M|UTC|GMT)$")
+    has_more = ~(texts.str.fullmatch(r"|[0-9-]+") | has_zone_name).to_numpy()
     # The general parser comes last: it is slow, and would swap a month above 12 with the day.
     for form in (*_USUAL_FORMS, "mixed"):
         rest = np.isnan(days) & has_more

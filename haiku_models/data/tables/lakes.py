@@ -35,7 +35,7 @@ class DeltaTable(NamedTuple):
     """The current version of a table."""
 
     columns: list[str]
-    files: dict[Path, Mapping[str, str | None]]  # each with the values of the partition columns
+    files: Mapping[Path, Mapping[str, str | None]]  # each with the values of the partition columns
 
 
 def delta_table(source: str, folder: Path) -> DeltaTable | None:

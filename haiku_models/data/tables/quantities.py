@@ -168,7 +168,7 @@ def listed_numbers(key: Listed) -> list[float]:
 def _are_fractions(values: np.ndarray) -> bool:
     """Whether most of [N] numbers, zeros aside, are below 1."""
     sizes = np.abs(values[:_CELLS_THAT_SHOW_FRACTIONS])
-    return 2 * np.count_nonzero((sizes > 0) & (sizes < 1)) > np.count_nonzero(sizes > 0)
+    return bool(2 * np.sum((sizes > 0) & (sizes < 1)) > np.sum(sizes > 0))
 
 
 def _factor_of_bare(values: np.ndarray, unit: str, size: float) -> float:

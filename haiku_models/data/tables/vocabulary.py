@@ -110,7 +110,7 @@ def _by_value(texts: Sequence[str], values: Sequence[str]) -> list[int]:
         known, wanted = ([_TRUTH_WORDS.get(t, t) for t in each] for each in (known, wanted))
     places = _first_places(known)
     # A bare number also stands for the value that has a unit or a decimal comma: 36 for 36 months.
-    for mark in ".,":
+    for mark in ".," if any(map(_NUMBER.fullmatch, wanted)) else "":
         figures = numbers.parse(pd.Series(values, dtype="str"), mark).values.tolist()
         places = _first_places(fold(repr(x)) if abs(x) < 2**53 else "" for x in figures) | places
     return [places.get(text, UNSEEN) for text in wanted]
