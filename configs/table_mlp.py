@@ -40,6 +40,7 @@ def get_config() -> ConfigDict:
     settings.regression_loss = placeholder(str)
     settings.nll_beta = FieldReference(0.8)
     settings.model = base.model_section(_MODEL)
+    settings.max_embedded = FieldReference(1000)
     settings.batch_size = 256
     settings.ema_decay = 0.98
     settings.optimizer.name = _OPTIMIZER

@@ -4,7 +4,6 @@ Axes: B batch, N images, S a view's side, C channels, P the projection's size, K
 """
 
 import functools
-import logging
 import math
 import sys
 from collections.abc import Iterable, Mapping
@@ -16,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from haiku_models import platform
+from haiku_models import findings, platform
 from haiku_models.errors import UsageError, require
 from haiku_models.nets import byol, registry
 from haiku_models.tasks.images.embedding import Embedding
@@ -25,7 +24,7 @@ from haiku_models.training.selection import Checkpoint, Checkpoints
 from haiku_models.training.state import AXIS, Context, Metrics, PyTree, Weights
 from haiku_models.training.two_views import Views
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 _VIEWS_STREAM = 0xB701
 _COLLAPSED_SPREAD = 0.05

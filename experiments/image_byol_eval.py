@@ -2,12 +2,11 @@
 
 import dataclasses
 import functools
-import logging
 import sys
 from collections.abc import Mapping
 from typing import Any
 
-from haiku_models import platform
+from haiku_models import findings, platform
 from haiku_models.data.images.dataset import Images
 from haiku_models.errors import UsageError
 from haiku_models.experiments.image_resnet import ImageClassifier
@@ -17,7 +16,7 @@ from haiku_models.tasks.images.encoder import ImageEncoder
 from haiku_models.tasks.supervised import Supervised
 from haiku_models.training.transfer import Start
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 
 class ByolEvaluation(ImageClassifier):

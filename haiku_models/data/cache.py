@@ -7,7 +7,6 @@ import contextlib
 import functools
 import hashlib
 import json
-import logging
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,11 +16,12 @@ from typing import IO, Any
 import filelock
 import numpy as np
 
+from haiku_models import findings
 from haiku_models.errors import RunError
 from haiku_models.stores import CACHE_VARIABLE as VARIABLE
 from haiku_models.stores import cache_folder as folder
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 _COUNT = "number of arrays"
 Arrays = Mapping[str, np.ndarray]

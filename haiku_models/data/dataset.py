@@ -244,7 +244,7 @@ class Dataset(abc.ABC):
                 "they are in another order now, the test part holds some that it has learnt from.",
                 self.NOUN,
             )
-        units = split_plan.units(main, self.plan, names)
+        units = split_plan.units(main, spec, self.plan, names)
         return dataclasses.replace(main, units=units)
 
     def split_and_fit_target(self, main: Examples, spec: TableSpec) -> tuple[np.ndarray, AnyTarget]:

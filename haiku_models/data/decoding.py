@@ -5,7 +5,6 @@ import codecs
 import contextlib
 import gzip
 import io
-import logging
 import lzma
 import re
 import tarfile
@@ -15,10 +14,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from haiku_models import stores
+from haiku_models import findings, stores
 from haiku_models.errors import UsageError, nearest
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 NOT_TEXT = {
     b"\xd0\xcf\x11\xe0": "an Excel workbook",

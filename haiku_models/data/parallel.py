@@ -3,7 +3,6 @@
 import collections
 import concurrent.futures
 import itertools
-import logging
 import os
 import sys
 import time
@@ -13,7 +12,9 @@ from typing import TypeVar
 import rich.console
 import rich.progress
 
-logger = logging.getLogger(__name__)
+from haiku_models import findings
+
+logger = findings.logger(__name__)
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

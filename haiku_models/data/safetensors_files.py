@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,10 +9,10 @@ from typing import Any, NamedTuple
 import ml_dtypes  # noqa: F401 - it teaches NumPy bfloat16
 import numpy as np
 
-from haiku_models import stores
+from haiku_models import findings, stores
 from haiku_models.errors import UsageError
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 HUB_PREFIX = "hub:"
 _REPOSITORY = re.compile(r"[\w.-]+/[\w.-]+(@[\w./-]+)?")

@@ -5,6 +5,7 @@ Axes: N examples, R rows of their file.
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Self
 
@@ -17,7 +18,6 @@ from haiku_models.data.examples import Examples
 from haiku_models.data.splits import NO_UNIT, Units
 from haiku_models.data.tables import content, individuals, series
 from haiku_models.data.tables.columns import Columns
-from haiku_models.data.tables.kinds import Kind
 from haiku_models.data.tables.options import items
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.errors import UsageError, counted, listing
@@ -36,14 +36,14 @@ class Plan:
     Attributes:
       group: the columns that name groups, such as individuals.
       time: the column in which the rows are a series.
-      content: for a table of inputs, the kinds of the columns that tell its rows apart.
+      content: for a table of inputs, the columns that tell its rows apart.
       is_given: whether the user chose the split.
       by_position: whether the parts go by the rows' places in the file, and copies count as rows.
     """
 
     group: Sequence[str] = ()
     time: str | None = None
-    content: Mapping[str, Kind] = dataclasses.field(default_factory=dict)
+    content: Sequence[str] = ()
     is_given: bool = False
     by_position: bool = False
 
@@ -93,17 +93,21 @@ def choose(
     if earlier and earlier.fits(examples):
         plan = earlier
     elif columns and examples.inputs is None:
-        plan = Plan(content=content.telling_columns(columns, spec, targets))
+        with findings.muted():
+            plan = Plan(content=content.telling_columns(columns.afresh, targets))
     else:
         plan = Plan()
     plan = plan.under(spec, examples)
-    if columns is None or plan != Plan(content=plan.content):
+    if columns is None or plan.is_given or plan.by_position or plan.group or plan.time:
         return plan
     with findings.muted():
-        suggested = _suggested(examples, spec, plan, targets)
+        try:
+            suggested = _suggested(examples, spec, plan, targets)
+        except UsageError:  # Reading the table in earnest will say what is wrong with it.
+            suggested = None
         if suggested is None:
             return plan
-        shares = [_share_among(suggested, columns, other) for other in held_out()]
+        shares = [_share_among(suggested, columns.afresh, other) for other in held_out()]
     if max(shares, default=0) < 0.5:
         return suggested
     among = "the same period" if suggested.time else "the same individuals"
@@ -115,11 +119,12 @@ def choose(
     return plan
 
 
-def units(examples: Examples, plan: Plan, targets: Sequence[str]) -> Units:
+def units(examples: Examples, spec: TableSpec, plan: Plan, targets: Sequence[str]) -> Units:
     """Returns the units of all R rows of the examples' file."""
     if examples.groups is not None:
         return Units(hashing.of_texts(examples.groups), None, plan.by_position)
-    keys = _copy_keys(examples, plan, targets)
+    with findings.muted():
+        keys = _copy_keys(examples, spec, plan, targets)
     columns = examples.columns
     if columns and plan.time:
         times = series.read_times(columns, plan.time)
@@ -162,19 +167,18 @@ def _suggested(
     examples: Examples, spec: TableSpec, plan: Plan, targets: Sequence[str]
 ) -> Plan | None:
     """Adds to the `plan` the surest column of individuals or times, if the table has any."""
-    columns = examples.columns
-    assert columns is not None
-    kinds = plan.content
-    # An ignored column still says what belongs together, but its faults must stop nothing.
+    assert examples.columns is not None
+    columns = examples.columns.afresh
+    # An ignored column still says what belongs together.
     names = [name for name in columns.table.names if name not in (*targets, examples.column)]
-    of_ignored = Columns(columns.table, spec.read_options)
     clocks = {}
-    for name in names:
-        reader = columns if name in kinds else of_ignored
-        with contextlib.suppress(UsageError):
-            if series.may_be_time(name, kinds.get(name) or reader.kind(name)):
-                clocks[name] = series.read_times(reader, name)
-    others = [name for name in names if name not in clocks and [name] != [*kinds]]
+    for name, kind in content.kinds_of(columns, names).items():
+        if series.may_be_time(name, kind):
+            with contextlib.suppress(UsageError):
+                clocks[name] = series.read_times(columns, name)
+    kinds = content.kinds_of(columns, plan.content)
+    inputs = content.inputs_among(plan.content, columns.table, spec)
+    others = [name for name in names if name not in clocks and [name] != inputs]
     # A patient's table goes on with other patients, but a sensor's with that sensor's future.
     for name in individuals.of_beings(columns, others, targets):
         return dataclasses.replace(plan, group=[name])
@@ -201,7 +205,9 @@ def _share_among(plan: Plan, main: Columns, other: Columns) -> float:
     return 0.0
 
 
-def _copy_keys(examples: Examples, plan: Plan, targets: Sequence[str]) -> np.ndarray:
+def _copy_keys(
+    examples: Examples, spec: TableSpec, plan: Plan, targets: Sequence[str]
+) -> np.ndarray:
     """Returns [R] keys that only copies share."""
     columns = examples.columns
     rows = examples.rows
@@ -214,11 +220,17 @@ def _copy_keys(examples: Examples, plan: Plan, targets: Sequence[str]) -> np.nda
         return keys
     if columns is None:
         return keys
-    kinds = plan.content
-    if examples.inputs is not None:  # A dataset with no digests is known by its table alone.
-        kinds = {name: "text" for name in columns.table.names if name not in targets}
-    return copies.keys_of_rows(
-        lambda: content.cells(columns, kinds),
-        lambda: content.cells(columns, content.of_targets(columns, targets)),
-        count,
-    )
+    # A dataset that has inputs but no digests is known by its table alone.
+    names = plan.content if examples.inputs is None else sorted({*columns.table.names} - {*targets})
+
+    def keys_by(inputs: Sequence[str]) -> np.ndarray:
+        kinds = (content.kinds_of(columns.afresh, some) for some in (inputs, targets))
+        of_inputs, of_targets = (functools.partial(content.cells, columns.afresh, k) for k in kinds)
+        return copies.keys_of_rows(of_inputs, of_targets, count)
+
+    keys = keys_by(names)
+    inputs = content.inputs_among(names, columns.table, spec)
+    if len(inputs) == len(names):
+        return keys
+    # Ignoring a column keeps the split, so that runs can be compared, but it may uncover copies.
+    return pd.Series(keys).groupby(keys_by(inputs)).transform("min").to_numpy(copy=True)

@@ -1,12 +1,12 @@
 """What the config's `model` section makes: an agent's torso, and the networks on top of it."""
 
 import functools
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from haiku_models import findings
 from haiku_models.config import torso_keys
 from haiku_models.errors import UsageError, check_choice
 from haiku_models.nets import memory, registry
@@ -16,7 +16,7 @@ from haiku_models.rl.envs import containers, pictures
 from haiku_models.rl.observations import Observations
 from haiku_models.rl.torso import Torso
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 _MEMORIES: dict[str, tuple[Any, dict[str, int]]] = {
     "none": (None, {}),

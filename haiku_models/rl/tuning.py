@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import math
 import re
 from collections.abc import Callable
@@ -13,6 +12,7 @@ import numpy as np
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
+from haiku_models import findings
 from haiku_models.config import loading, resolve, rules
 from haiku_models.config.rules import Draft
 from haiku_models.errors import UsageError
@@ -20,7 +20,7 @@ from haiku_models.nets.control import NATURE_SIDE
 from haiku_models.rl.envs.sources import Source
 from haiku_models.training.stored_run import StoredRun
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 _BUDGET = "defaults_budget"
 _ATARI_NAME = re.compile(r"(gymnasium:)?(ALE/.*|ale_py:.*|.*NoFrameskip-v.)")

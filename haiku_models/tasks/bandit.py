@@ -4,7 +4,6 @@ Axes: B contexts of a step, D features, A actions.
 """
 
 import functools
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from haiku_models import findings
 from haiku_models.data import bandits, labels
 from haiku_models.data.tables import numeric
 from haiku_models.data.tables.dataset import Tables
@@ -26,7 +26,7 @@ from haiku_models.training.selection import Checkpoint, Checkpoints
 from haiku_models.training.state import Weights
 from haiku_models.training.task import Exportable, Task
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 MAX_COVARIANCE_ENTRIES = 50_000_000
 _MOST_HELD_OUT = 2000

@@ -7,7 +7,6 @@ of environments, which are the rows that the devices share.
 import abc
 import contextlib
 import functools
-import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -17,6 +16,7 @@ import numpy as np
 import optax
 import pandas as pd
 
+from haiku_models import findings
 from haiku_models.errors import UsageError, check_choice, counted, require, require_positive
 from haiku_models.nets import registry
 from haiku_models.rl import replay
@@ -43,7 +43,7 @@ from haiku_models.training.selection import Checkpoint, Checkpoints, Selection
 from haiku_models.training.state import PyTree, Weights
 from haiku_models.training.task import Exportable, Runner, SampleRequest, Task
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 _LEAST_ENVIRONMENTS_PER_DEVICE = 256
 

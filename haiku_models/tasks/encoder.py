@@ -11,7 +11,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from haiku_models.data.examples import Examples
-from haiku_models.tasks.categories import Category
+from haiku_models.tasks.unseen_values import Blank
 from haiku_models.training.batches import TrainingSet
 from haiku_models.training.devices import Devices
 from haiku_models.training.evaluation import ExampleMapper, Function
@@ -138,8 +138,8 @@ class Encoder:
         """For encoded inputs [N, D], the indices that each column makes. Importances need them."""
         return {}
 
-    def categories(self) -> Sequence[Category]:
-        """For encoded inputs [N, D], the categories that encode an unseen value as zeros."""
+    def blanks(self) -> Sequence[Blank]:
+        """For encoded inputs [N, D], what each column gives for a value that training never saw."""
         return ()
 
     def illustrate(self, examples: Examples, indices: Sequence[int]) -> dict[str, Any]:

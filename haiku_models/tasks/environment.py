@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
+from haiku_models import findings
 from haiku_models.config import sources
 from haiku_models.errors import UsageError, check_choice, counted, listing, require, require_secret
 from haiku_models.rl.agent import Agent, Style
@@ -24,7 +24,7 @@ from haiku_models.rl.model import Model
 from haiku_models.runs import identity
 from haiku_models.training.precision import Precision
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 LONGEST_EPISODE = 10_000
 MAX_INFO_KEYS = 10

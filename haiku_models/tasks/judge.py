@@ -4,7 +4,6 @@ A greedy policy can walk into a wall for ever, where the same weights solve the 
 """
 
 import contextlib
-import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from time import monotonic
@@ -12,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from haiku_models import findings
 from haiku_models.rl.agent import Agent, Style
 from haiku_models.rl.envs.episodes import Episodes
 from haiku_models.rl.envs.world import TEST, VALIDATION
@@ -20,7 +20,7 @@ from haiku_models.tasks.environment import Environment
 from haiku_models.training.selection import Checkpoint
 from haiku_models.training.state import Weights
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 CHOICES = ("best", "greedy", "sampled")
 IS_SAMPLED = "is_sampled"

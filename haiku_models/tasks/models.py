@@ -1,17 +1,17 @@
 """The models of a supervised task, and which of their weights come from an earlier run."""
 
 import dataclasses
-import logging
 import re
 from collections.abc import Callable, Sequence
 
+from haiku_models import findings
 from haiku_models.data.tables import targets
 from haiku_models.errors import UsageError
 from haiku_models.tasks.heads import regression
 from haiku_models.training import transfer
 from haiku_models.training.state import Weights
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,6 @@ Axes: B rows of the batch, N points of a cloud, D coordinates.
 """
 
 import functools
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import spatial
 
+from haiku_models import findings
 from haiku_models.data.points import reading
 from haiku_models.data.points.pair import Frame, Pair, PairSpec
 from haiku_models.errors import require
@@ -26,7 +26,7 @@ from haiku_models.training.selection import Checkpoint, Checkpoints
 from haiku_models.training.state import PyTree, Weights
 from haiku_models.training.task import Exportable, Task
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 _POINTS_SHOWN = 1200
 _COARSE = 1e-4  # of a cloud's radius

@@ -4,7 +4,6 @@ Axes: N rows, B batch, M the numbers of a memory.
 """
 
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from haiku_models import findings
 from haiku_models.errors import UsageError, require
 from haiku_models.rl import observations
 from haiku_models.rl.agent import Agent, Style
@@ -23,7 +23,7 @@ from haiku_models.tasks.observations import Rows, of_single
 from haiku_models.training.state import PyTree
 from haiku_models.training.task import Exportable
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 
 class TrainedPolicy:

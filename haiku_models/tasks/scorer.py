@@ -12,7 +12,7 @@ import numpy as np
 
 from haiku_models.data.dataset import Loaded
 from haiku_models.data.examples import Examples
-from haiku_models.tasks import categories
+from haiku_models.tasks import unseen_values
 from haiku_models.tasks.encoder import Encoder
 from haiku_models.tasks.heads import classification
 from haiku_models.tasks.heads.classification import ClassSummary
@@ -157,11 +157,13 @@ class Scorer:
 
 
 def _allowing_for_unseen(predicted: PyTree, encoded: Any, best_checkpoints: Checkpoints) -> PyTree:
-    """Widens a regression's intervals for the rows with a category that training never saw."""
+    """Widens a regression's intervals for the rows with a value that training never saw."""
     fitted = [best.calibration or {} for best in best_checkpoints]
-    if not all(categories.KEY in calibration for calibration in fitted):
+    if not all(unseen_values.KEY in calibration for calibration in fitted):
         return predicted
-    variance = pool([categories.added_variance(each[categories.KEY], encoded) for each in fitted])
+    variance = pool(
+        [unseen_values.added_variance(each[unseen_values.KEY], encoded) for each in fitted]
+    )
     return predicted.widened(variance, fitted[0].get(LEVEL, USUAL_LEVEL))
 
 

@@ -19,7 +19,7 @@ from haiku_models.errors import UsageError, check_choice, require
 from haiku_models.nets import members, registry
 from haiku_models.runs import files
 from haiku_models.runs.predictions import Predictions
-from haiku_models.tasks import answers, baselines, calibrating, categories
+from haiku_models.tasks import answers, baselines, calibrating, unseen_values
 from haiku_models.tasks.encoder import Encoder
 from haiku_models.tasks.heads import head as heads
 from haiku_models.tasks.heads import regression
@@ -275,9 +275,9 @@ class Supervised(Task):
             predicted = self._scorer.uncalibrated(refitted, self.encoder.encode(part.inputs))
             held_out.append((predicted, part.targets, part.unit_of_each.clusters()))
         fitted = self.head.calibration(*jax.tree.map(lambda *x: np.concatenate(x), *held_out))
-        if fitted and clusters is not None and self.encoder.categories():
-            fitted[categories.KEY] = categories.measure(
-                self.encoder.categories(),
+        if fitted and clusters is not None and self.encoder.blanks():
+            fitted[unseen_values.KEY] = unseen_values.measure(
+                self.encoder.blanks(),
                 (train.inputs, self.target.encode(train.targets)),
                 self.validation_inputs,
                 lambda inputs: self._scorer.uncalibrated(weights, inputs).mean,

@@ -13,8 +13,8 @@ import numpy as np
 
 from haiku_models.data.tables.encoder import TableEncoder
 from haiku_models.data.tables.features import CategoryFeature, DateFeature
-from haiku_models.tasks.categories import Category
 from haiku_models.tasks.encoder import Encoder
+from haiku_models.tasks.unseen_values import Blank
 
 _MEANINGS = {
     "number": "the number, or NaN if it is missing",
@@ -57,9 +57,17 @@ class TableInputs(Encoder):
         places = zip(self.table_encoder.features, self.table_encoder.places, strict=True)
         return {feature.name: [*continuous, *flags] for feature, (continuous, flags) in places}
 
-    def categories(self) -> list[Category]:
-        pairs = zip(self.table_encoder.features, self.table_encoder.places, strict=True)
-        return [Category(*places) for f, places in pairs if isinstance(f, CategoryFeature)]
+    def blanks(self) -> list[Blank]:
+        found = []
+        for feature, places in zip(
+            self.table_encoder.features, self.table_encoder.places, strict=True
+        ):
+            continuous, flags = places
+            if isinstance(feature, CategoryFeature):
+                found.append(Blank(continuous, flags, np.zeros(len(continuous) + len(flags))))
+            elif feature.marks_gaps:
+                found.append(Blank(continuous, flags, feature.gap))
+        return found
 
     def to_json(self, inputs: Any) -> dict[str, Any]:
         return {}
@@ -114,7 +122,9 @@ def encode_raw(encoder: TableEncoder, raw: jax.Array) -> jax.Array:
         missing = ~jnp.isfinite(x) | jnp.isin(x, jnp.array(markers, x.dtype))
         x = jnp.where(missing, feature.median, x)
         squashed = jnp.arcsinh((x - feature.median) / (2 * feature.spread))
-        continuous.append((squashed - feature.mean) / feature.std)
+        continuous.append(
+            jnp.where(missing, feature.gap[0], (squashed - feature.mean) / feature.std)
+        )
         if isinstance(feature, DateFeature):
             periods = jnp.array([feature.periods], x.dtype)
             angles = 2 * np.pi * (x % periods) / periods

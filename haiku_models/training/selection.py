@@ -4,16 +4,16 @@ This lives on the host, where validation metrics are computed, and so takes no d
 """
 
 import json
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+from haiku_models import findings
 from haiku_models.errors import UsageError, nearest, suggestion
 from haiku_models.runs import directions, trees
 from haiku_models.training.state import Weights
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 
 class Checkpoint(NamedTuple):

@@ -1,18 +1,18 @@
 """Starting from weights that were trained before."""
 
 import hashlib
-import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from haiku_models import findings
 from haiku_models.errors import UsageError, listing
 from haiku_models.runs import trees
 from haiku_models.training.state import Weights
 from haiku_models.training.stored_run import StoredRun
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 
 class Start(NamedTuple):

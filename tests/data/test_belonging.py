@@ -73,9 +73,15 @@ def test_a_rows_part_goes_by_its_content(seed):
     frame = measurements(seed=seed)
     expected = values_by_part(frame, "a")
     assert values_by_part(disordered(frame, seed).iloc[:, ::-1], "a") == expected
-    assert (
-        values_by_part(frame.assign(y=-frame.y, extra=frame.b**2), "a", ignore="extra") == expected
-    )
+    assert values_by_part(frame.assign(y=-frame.y, same=1), "a", ignore="b") == expected
+    flags = frame.assign(kind=frame.kind == "p")
+    assert values_by_part(flags, "a") == values_by_part(flags.astype(float), "a")
+
+
+def test_rows_that_differ_only_in_an_ignored_column_are_copies():
+    frame = disordered(measurements(), 0)
+    loaded_at = np.random.default_rng(0).normal(size=len(frame))
+    assert_apart(values_by_part(frame.assign(loaded_at=loaded_at), "a", ignore="loaded_at"))
 
 
 @quickly

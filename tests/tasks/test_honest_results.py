@@ -108,7 +108,7 @@ def shops(first, seed):
 
 
 @pytest.mark.slow
-def test_an_unseen_category_gets_an_interval_that_holds_in_every_interface():
+def test_an_unseen_category_or_gap_gets_an_interval_that_holds_in_every_interface():
     known = shops(0, 0)
     new = pd.concat([shops(100 * seed, seed) for seed in range(1, 5)], ignore_index=True)
     model = hm.load(train(known))
@@ -118,11 +118,16 @@ def test_an_unseen_category_gets_an_interval_that_holds_in_every_interface():
     assert found["std"].mean() == pytest.approx((found.prediction - new.y).std(), rel=0.3)
     assert usual["std"].mean() < 1
 
+    with_gaps = model.predict(known.assign(x=None))
+    assert known.y.between(with_gaps.lower, with_gaps.upper).mean() > 0.85
+    assert (with_gaps["std"] > 1.2 * usual["std"]).mean() > 0.9
+
     model.export("exported")
     program = jax.export.deserialize(bytearray(Path("exported/model.jax").read_bytes()))
-    exported = program.call(np.array([[-1, new.area[0], new.x[0]]], np.float32))
+    rows = [[-1, new.area[0], new.x[0]], [0, known.area[0], np.nan]]
+    exported = program.call(np.array(rows, np.float32))
     for name in ("std", "lower", "upper"):
-        assert exported[name].item() == pytest.approx(found[name][0], rel=1e-3)
+        assert exported[name][:, 0] == pytest.approx([found[name][0], with_gaps[name][0]], rel=1e-3)
 
 
 def test_a_target_that_is_always_positive_gets_positive_bounds():

@@ -5,7 +5,6 @@ Axes: N images, H height, W width, C channels.
 
 import gzip
 import hashlib
-import logging
 import math
 import re
 import struct
@@ -16,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
+from haiku_models import findings
 from haiku_models.data.examples import UnreadableError
 from haiku_models.data.images.depth import BYTE, Levels, Span
 from haiku_models.data.images.sources import NO_LABEL, ImageFacts, Source
@@ -23,7 +23,7 @@ from haiku_models.data.in_memory import InMemory
 from haiku_models.data.splits import PART_NAMES
 from haiku_models.errors import UsageError, check_choice, listing
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 MAX_BYTES = 2**33
 _MOST_CHANNELS = 4

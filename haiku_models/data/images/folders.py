@@ -1,7 +1,6 @@
 """Image files in folders: a folder for each class, with or without train/ and test/ above them."""
 
 import functools
-import logging
 import os
 import re
 import unicodedata
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from haiku_models import findings
 from haiku_models.data import walking
 from haiku_models.data.examples import UnreadableError
 from haiku_models.data.images import decoding
@@ -18,7 +18,7 @@ from haiku_models.data.images.sources import NO_LABEL, Source, files_stamp
 from haiku_models.data.splits import PART_NAMES
 from haiku_models.errors import UsageError, counted, listing
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 _MOST_WRAPPERS = 3
 

@@ -1,10 +1,10 @@
 """Molecules, as a dataset: finding the SMILES in a table."""
 
 import dataclasses
-import logging
 import re
 from typing import Any
 
+from haiku_models import findings
 from haiku_models.data.examples import UnreadableError
 from haiku_models.data.graphs.dataset import GraphDataset
 from haiku_models.data.graphs.listings import Listing
@@ -17,7 +17,7 @@ from haiku_models.data.tables.table import Table, loose_name
 from haiku_models.data.tables.targets import AnyTarget
 from haiku_models.errors import UsageError, listing
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 _SAMPLE_ROWS = 20
 # The characters of a SMILES string, right or wrong, with an atom first.

@@ -3,7 +3,6 @@
 Axes: N points, D coordinates.
 """
 
-import logging
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from haiku_models import stores
+from haiku_models import findings, stores
 from haiku_models.data import decoding
 from haiku_models.data.in_memory import InMemory
 from haiku_models.data.points import shapes
@@ -21,7 +20,7 @@ from haiku_models.data.tables.options import ReadOptions
 from haiku_models.data.tables.table import Table, check_rows, check_size, check_width
 from haiku_models.errors import UsageError, counted, listing
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 MAX_POINTS = 2_000_000
 AXES = ("x", "y", "z")

@@ -1,7 +1,6 @@
 """Reading Parquet, a folder of Parquet, and Feather (Arrow's own format), through pyarrow."""
 
 import contextlib
-import logging
 import re
 import urllib.parse
 from collections.abc import Iterator, Mapping
@@ -11,12 +10,13 @@ from typing import BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from haiku_models import findings
 from haiku_models.data.tables import lakes, typed
 from haiku_models.data.tables.options import ReadOptions
 from haiku_models.data.tables.table import Table, check_size, check_width
 from haiku_models.errors import UsageError, listing
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 _PARQUET = b"PAR1"
 _FEATHER = b"ARROW1"

@@ -1,7 +1,6 @@
 """Making a `Table` of the rows of a text file or a sheet, without the lines that are not rows."""
 
 import functools
-import logging
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from haiku_models import findings
 from haiku_models.data import parallel
 from haiku_models.data.tables import cells, layout, numbers, records, totals
 from haiku_models.data.tables.options import ReadOptions, items
@@ -17,7 +17,7 @@ from haiku_models.data.tables.records import Record
 from haiku_models.data.tables.table import Table, check_rows, check_width, unique_names
 from haiku_models.errors import RunError, UsageError, counted, listing
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 _MOST_THREADS = 2  # Each holds a few columns' text in memory.
 _FEWEST_ROWS_FOR_THREADS = 10_000
@@ -192,8 +192,6 @@ class Assembler:
             broken=self._broken,
             written=written,
         )
-        if not self._options.prose:
-            totals.warn_of_kept_totals(table)
         self._start_part()
         return table
 

@@ -2,12 +2,12 @@
 
 import dataclasses
 import itertools
-import logging
 import re
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from haiku_models import findings
 from haiku_models.data.tables import cells, markers, quantities, rounding, vocabulary
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.features import CategoryFeature, DateFeature, Feature, NumberFeature
@@ -17,12 +17,12 @@ from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import Table, loose_name
 from haiku_models.errors import UsageError, listing
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
-_ID_NAME = re.compile(
+ID_NAME = re.compile(
     r"(?i:(.*[ _.-])?(id|index|idx|key|no\.?|nr\.?)|row|#|unnamed: [0-9]+)|.*[a-z](Id|ID)"
 )
-_FEWEST_IDS = 20
+FEWEST_IDS = 20
 _MOST_SPELLINGS = 20_000
 _MOST_FLAGS = 2**26  # in all rows together: 256 MiB
 _LEAST_FLAGS = 8  # for a category
@@ -40,9 +40,9 @@ def choose_features(
     """
     table = columns.table
     given_kinds = _given_kinds(table, spec)
-    chosen, ignore, group, time = (
+    chosen, ignore, group = (
         table.columns_named(f"data.{key}", items(getattr(spec, key)))
-        for key in ("features", "ignore", "group", "time")
+        for key in ("features", "ignore", "group")
     )
     if both := [name for name in chosen if name in targets or name in ignore]:
         raise UsageError(f"data.features: {both[0]!r} is also in data.target or data.ignore.")
@@ -56,7 +56,7 @@ def choose_features(
             result = "not in data.features"
         elif not chosen and name in table.nested:
             result = "its fields are columns"
-        elif not chosen and name in group + time:
+        elif not chosen and name in group:
             result = "it divides the parts"
         else:
             insist = name in chosen or name in given_kinds
@@ -112,7 +112,7 @@ def _fit_text(
 ) -> Feature | str:
     text = columns.text(name, classes=True).iloc[rows]
     distinct, present = text.nunique(), int((text != "").sum())
-    mostly_distinct = distinct > max(present / 2, _FEWEST_IDS) or distinct == len(rows)
+    mostly_distinct = distinct > max(present / 2, FEWEST_IDS) or distinct == len(rows)
     if mostly_distinct and not insist:
         return f"like an id or free text: {distinct:,} values in {present:,} rows"
     counts, merged = vocabulary.count_values(text)
@@ -166,6 +166,6 @@ def _fit_values(
     is_whole = (values == np.floor(values)).all()
     if not insist and not is_date and is_whole and len(np.unique(values)) == len(rows):
         counts_rows = read.values[0] in (0, 1) and (np.diff(read.values) == 1).all()
-        if _ID_NAME.fullmatch(name) or (counts_rows and len(columns.table.names) > 2):
+        if ID_NAME.fullmatch(name) or (counts_rows and len(columns.table.names) > 2):
             return "like an id: a different whole number in every row"
     return (DateFeature if is_date else NumberFeature).fit(columns, name, rows)

@@ -8,7 +8,7 @@ import pandas as pd
 
 from haiku_models import findings
 from haiku_models.data import labels
-from haiku_models.data.tables import builtin, cells, kinds, numbers, rounding, vocabulary
+from haiku_models.data.tables import builtin, cells, kinds, numbers, rounding, totals, vocabulary
 from haiku_models.data.tables.choose_features import warn_of_merged_spellings
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.options import items
@@ -127,6 +127,17 @@ def read_named(
             *(table.source, counted(len(dropped), "row"), table.locate(dropped)),
         )
     return values, ~is_empty
+
+
+def subtotal_rows(columns: Columns, names: Sequence[str], table: Table) -> np.ndarray:
+    """Finds and reports the rows of the whole `table` that only sum up a target's rows above."""
+    rows = totals.labelled_rows(table)
+    if not len(rows) or not columns.holds_numbers(names[0]):
+        return rows[:0]
+    rows = rows[totals.are_subtotals(columns.numbers(names[0]).values, rows)]
+    if len(rows):
+        logger.warning("%s: dropped the subtotals in %s.", table.source, table.locate(rows))
+    return rows
 
 
 def _missing_class_advice(table: Table, target: Target, dropped: np.ndarray) -> str:

@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from haiku_models import findings
 from haiku_models.data.tables import cells, dates, kinds, numbers, vocabulary
 from haiku_models.data.tables.conventions import Conventions, Dialect
 from haiku_models.data.tables.distinct import Distinct
@@ -17,7 +17,7 @@ from haiku_models.data.tables.options import ReadOptions, items
 from haiku_models.data.tables.quantities import Quantities
 from haiku_models.data.tables.table import Table
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 _NO_ROWS = np.arange(0)
 _CELLS_THAT_SHOW_A_POINT = 10_000
@@ -64,6 +64,11 @@ class Columns:
     def conventions(self) -> Conventions:
         """The conventions found so far."""
         return self._dialect.found
+
+    @functools.cached_property
+    def afresh(self) -> "Columns":
+        """Another reading of the table, which no other file affects and which affects nothing."""
+        return Columns(self.table, self._options)
 
     def kind(self, name: str) -> Kind:
         """Tells what a column holds."""

@@ -3,48 +3,61 @@
 Axes: N rows.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+import contextlib
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import numpy as np
 import pandas as pd
 
 from haiku_models.data import hashing
-from haiku_models.data.tables import choose_features, vocabulary
+from haiku_models.data.tables import vocabulary
+from haiku_models.data.tables.choose_features import FEWEST_IDS, ID_NAME
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.kinds import Kind
 from haiku_models.data.tables.options import items
 from haiku_models.data.tables.spec import TableSpec
-from haiku_models.data.tables.table import loose_name
+from haiku_models.data.tables.table import Table, loose_name
+from haiku_models.errors import UsageError
 
 _SECONDS_A_DAY = 86_400
-_FEWEST_IDS = 20
 
 
-def telling_columns(columns: Columns, spec: TableSpec, targets: Collection[str]) -> dict[str, Kind]:
-    """Returns the kinds of the columns that tell rows apart: possible inputs, but no row's id."""
-    table = columns.table
-    given = choose_features._given_kinds(table, spec)
-    chosen = table.columns_named("data.features", items(spec.features))
-    left_out = {*targets, *table.columns_named("data.ignore", items(spec.ignore))}
-    names = sorted({*(chosen or table.names)} - left_out, key=loose_name)
-    kinds = {name: given.get(name) or columns.kind(name) for name in names}
-    return {name: kind for name, kind in kinds.items() if _tells(columns, name, kind)}
+def kinds_of(columns: Columns, names: Iterable[str]) -> dict[str, Kind]:
+    """The kind by which each column is hashed: text, if its cells are ambiguous."""
+    kinds: dict[str, Kind] = {}
+    for name in names:
+        kinds[name] = "text"
+        with contextlib.suppress(UsageError):
+            kind = columns.kind(name)
+            if kind == "date":
+                columns.dates(name)
+            kinds[name] = kind
+    return kinds
+
+
+def telling_columns(columns: Columns, targets: Collection[str]) -> list[str]:
+    """Picks the columns that tell rows apart: neither targets, nor constants, nor the rows' ids."""
+    names = sorted({*columns.table.names} - {*targets, *columns.table.nested}, key=loose_name)
+    return [name for name, kind in kinds_of(columns, names).items() if _tells(columns, name, kind)]
+
+
+def inputs_among(names: Iterable[str], table: Table, spec: TableSpec) -> list[str]:
+    """Leaves out the columns that `data.features` or `data.ignore` do."""
+    chosen = {*table.columns_named("data.features", items(spec.features))}
+    ignored = {*table.columns_named("data.ignore", items(spec.ignore))}
+    return [name for name in names if name not in ignored and (name in chosen or not chosen)]
 
 
 def cells(columns: Columns, kinds: Mapping[str, Kind]) -> Iterator[np.ndarray]:
     """Yields the hashes [N] of each column's cells."""
     for name, kind in kinds.items():
         if kind == "text":
-            yield hashing.of_texts(labels(columns, name))
+            yield _of_labels(labels(columns, name))
         elif kind == "date":
             yield hashing.of_numbers(np.round(columns.dates(name).values * _SECONDS_A_DAY))
         else:
             yield hashing.of_numbers(columns.numbers(name).values)
-
-
-def of_targets(columns: Columns, names: Collection[str]) -> dict[str, Kind]:
-    """The kinds by which to hash target columns."""
-    return {name: "number" if columns.holds_numbers(name) else "text" for name in names}
 
 
 def labels(columns: Columns, name: str) -> np.ndarray:
@@ -58,14 +71,22 @@ def are_whole(values: np.ndarray) -> bool:
     return not (np.floor(values) < values).any()
 
 
+def _of_labels(texts: np.ndarray) -> np.ndarray:
+    """Hashes booleans and numbered categories as the numbers that they may also come as."""
+    codes, distinct = pd.factorize(texts)
+    if all(re.fullmatch("-?[0-9]{0,15}", text) and text != "-" for text in distinct):
+        return hashing.of_numbers(np.array([text or "nan" for text in distinct], float))[codes]
+    return hashing.of_texts(distinct)[codes]
+
+
 def _tells(columns: Columns, name: str, kind: Kind) -> bool:
     count = len(columns.table)
     if kind == "text":
         distinct = columns.text(name).nunique()
-        return distinct > 1 and not distinct == count > _FEWEST_IDS
+        return distinct > 1 and not distinct == count > FEWEST_IDS
     values = (columns.dates(name) if kind == "date" else columns.numbers(name)).values
     if np.isnan(values).all() or values.min() == values.max():
         return False
     counts_rows = values.min() in (0, 1) and np.ptp(values) == count - 1
-    may_be_id = counts_rows or choose_features._ID_NAME.fullmatch(name)
+    may_be_id = counts_rows or ID_NAME.fullmatch(name)
     return not (may_be_id and are_whole(values) and len(pd.unique(values)) == count)

@@ -17,7 +17,7 @@ from haiku_models.data import copies, splits
 from haiku_models.data.dataset import Dataset, Loaded
 from haiku_models.data.examples import Examples
 from haiku_models.data.tables import cells, choose_target, content, leaks, target_means, targets
-from haiku_models.data.tables.choose_features import choose_features
+from haiku_models.data.tables.choose_features import choose_features, with_fewer_flags
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.conventions import Conventions
 from haiku_models.data.tables.encoder import TableEncoder
@@ -105,6 +105,17 @@ class Tables(Dataset):
     def target_names(self, examples: Examples) -> list[str]:
         return choose_target.target_names(examples.table, self.spec)
 
+    def assign(self, examples: Examples, spec: TableSpec) -> np.ndarray:
+        assigned = super().assign(examples, spec)
+        assert examples.columns is not None
+        if not self.plan.by_position:
+            assigned[
+                choose_target.subtotal_rows(
+                    examples.columns, self.target_names(examples), examples.table
+                )
+            ] = splits.NO_PART
+        return assigned
+
     def describe(self, train: Examples, target: AnyTarget) -> str:
         return "\n".join(_describe_columns(self._encoder, self._ignored))
 
@@ -178,6 +189,7 @@ class Tables(Dataset):
             features, ignored = choose_features(columns, spec, rows, names)
             if self.spec.target_encoding:
                 features = target_means.with_means(features, columns, rows, numbers)
+                features = with_fewer_flags(features, self.spec, len(table))
         encoder = TableEncoder(features, target, table.names, table.has_header, columns.conventions)
         return encoder, ignored
 
@@ -186,6 +198,7 @@ class Tables(Dataset):
         table = whole(encoder.read(path, options))
         columns = encoder.open(table, options, with_target=True)
         values, usable = choose_target.read_target(columns, encoder.target)
+        usable[choose_target.subtotal_rows(columns, encoder.target.names, table)] = False
         rows = np.flatnonzero(usable)
         inputs = _encode_or_refuse(encoder, columns, self._dtype, rows)
         examples = self._examples(table, rows, inputs, values[rows])
@@ -244,7 +257,9 @@ def _encode_or_refuse(
 def _row_hashes(encoder: TableEncoder, columns: Columns) -> tuple[np.ndarray, np.ndarray]:
     """As `copies.whole_rows`, by the columns that the model sees and predicts."""
     kinds: dict[str, Any] = {f.name: f.kind.replace("category", "text") for f in encoder.features}
-    kinds |= content.of_targets(columns, encoder.target.names)
+    kinds |= dict.fromkeys(
+        encoder.target.names, "text" if isinstance(encoder.target, ClassTarget) else "number"
+    )
     return copies.whole_rows(lambda: content.cells(columns, kinds), len(columns.table))
 
 

@@ -16,6 +16,7 @@ from haiku_models.errors import counted, listing
 
 _FAR_OUTSIDE = 0.5  # of the training range's width, beyond either end
 _IQR_OF_A_NORMAL = 1.349
+_GAP_MARK = 1e-4  # too little to move a prediction, but an interval can allow for it
 _DAYS_A_YEAR = 365.2425
 
 
@@ -45,6 +46,7 @@ class NumberFeature:
     mean: float
     std: float
     markers: Sequence[float] = ()  # numbers that stand for a gap, beside those of the conventions
+    marks_gaps: bool = False  # whether a gap, which training never had, gets the input `gap`
 
     @classmethod
     def fit(cls, columns: Columns, name: str, rows: np.ndarray) -> Self:
@@ -61,12 +63,19 @@ class NumberFeature:
         std = 1.0 if is_constant else squashed.std() or 1.0
         missing_share = 1 - len(present) / len(values)
         measured = (low, high, missing_share, median, spread, squashed.mean(), std)
-        return cls(name, read.unit, *map(float, measured))  # type: ignore[arg-type]
+        return cls(name, read.unit, *map(float, measured), (), not missing_share)  # type: ignore[arg-type]
 
     @property
     def widths(self) -> tuple[int, int]:
         """The numbers of continuous inputs and of flags."""
         return self._continuous(np.empty(0)).shape[1], int(self.missing_share > 0)
+
+    @property
+    def gap(self) -> np.ndarray:
+        """A gap's continuous inputs. If it `marks_gaps`, the first is just off the median's."""
+        inputs = self._continuous(np.array([self.median]))[0]
+        inputs[0] = np.float32(inputs[0] + _GAP_MARK) if self.marks_gaps else inputs[0]
+        return inputs
 
     def read(self, columns: Columns) -> np.ndarray:
         """Returns the column's [N] numbers, or days; NaN where there is none."""
@@ -90,7 +99,10 @@ class NumberFeature:
             row: f"{self.name}: expected a {self.kind}, got {columns.table.cell(row, self.name)}"
             for row in read.unreadable.tolist()
         }
-        return Encoded(self._continuous(values), patterns, missing.view(np.int8), notes, unreadable)
+        continuous = self._continuous(values)
+        if self.marks_gaps and missing.any():
+            continuous[missing] = self.gap
+        return Encoded(continuous, patterns, missing.view(np.int8), notes, unreadable)
 
     def describe(self) -> str:
         """Says in a few words what the training rows held."""

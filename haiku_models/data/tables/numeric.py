@@ -2,19 +2,19 @@
 
 import collections
 import dataclasses
-import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from haiku_models import findings
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.files import read_table
 from haiku_models.data.tables.options import ReadOptions
 from haiku_models.data.tables.table import Table
 from haiku_models.errors import UsageError, counted, listing
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 
 class Numeric(NamedTuple):

@@ -6,20 +6,20 @@ Axes: N rows, K distinct texts.
 """
 
 import functools
-import logging
 import math
 import re
 
 import numpy as np
 import pandas as pd
 
+from haiku_models import findings
 from haiku_models.data.tables import markers, numbers
 from haiku_models.data.tables.conventions import Conventions
 from haiku_models.data.tables.options import Listed, ReadOptions, items
 from haiku_models.data.tables.table import Table
 from haiku_models.errors import listing
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 _TRUTH_VALUES = {"true": 1.0, "false": 0.0}
 _DURATION = r"(?:-?[0-9]+ days?,? \+?)?[0-9]+:[0-9]{2}:[0-9]{2}(?:\.[0-9]+)?"

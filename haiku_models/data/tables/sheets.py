@@ -4,13 +4,13 @@ import collections
 import contextlib
 import datetime
 import itertools
-import logging
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 import pandas as pd
 
+from haiku_models import findings
 from haiku_models.data.tables import layout, number_formats
 from haiku_models.data.tables.assembly import Assembler
 from haiku_models.data.tables.options import ReadOptions
@@ -18,7 +18,7 @@ from haiku_models.data.tables.records import Record
 from haiku_models.data.tables.table import Table, check_size, loose_name
 from haiku_models.errors import HaikuModelsError, UsageError, listing, suggestion
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 _CELLS_A_BLOCK = 500_000
 _ROWS_ABOVE_THE_DATA = 50

@@ -3,7 +3,6 @@
 A row is dropped only if it has a label or an empty cell, and its numbers are the sums.
 """
 
-import logging
 import re
 from collections.abc import Callable, Collection, Sequence
 
@@ -13,8 +12,6 @@ import pyarrow as pa
 
 from haiku_models.data.tables import cells, dates, numbers
 from haiku_models.data.tables.table import Table
-
-logger = logging.getLogger(__name__)
 
 MOST_ROWS = 3
 _TOTAL = r"(?i:(?:grand |sub-?)?totals?|sum|summe|gesamt)(?: \(.*\))?:?"
@@ -50,18 +47,22 @@ def count_at_end(
     return 0
 
 
-def warn_of_kept_totals(table: Table) -> None:
-    """Names the rows whose first cell says that they are a total, unless that is a usual value."""
+def labelled_rows(table: Table) -> np.ndarray:
+    """The rows whose first cell says that they are a total, as "Subtotal" or "North Total" does."""
     first = table.frame.iloc[:, 0]
     if not cells.is_text(first):
-        return
-    rows = np.flatnonzero(first.str.strip().str.fullmatch(_TOTAL))
-    if 0 < len(rows) <= max(len(table) // 4, 1):
-        logger.warning(
-            "%s, %s: labelled as a total, but read as data. Remove such rows if they are sums.",
-            table.source,
-            table.locate(rows),
-        )
+        return np.arange(0)
+    return np.flatnonzero(first.str.strip().str.fullmatch(f"(?:.* )?{_TOTAL}"))
+
+
+def are_subtotals(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Whether each of the labelled `rows` has the sum of two or more of the `values` just above."""
+    data = np.nan_to_num(values)
+    data[rows] = 0
+    starts = np.append(0, rows[:-1] + 1)
+    sums = np.append(0, np.cumsum(data))
+    is_sum = np.isclose(values[rows], sums[rows] - sums[starts], rtol=_ROUNDING_ABOVE, atol=0)
+    return is_sum & (rows - starts >= 2)
 
 
 def _sums_up(row: Sequence[str], above: Above, values: Collection[str]) -> bool:

@@ -5,19 +5,19 @@ import dataclasses
 import hashlib
 import itertools
 import json
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
 
+from haiku_models import findings
 from haiku_models.data import cache, decoding, parallel, splits
 from haiku_models.data.text import reading, sources
 from haiku_models.data.text.spec import CorpusSpec
 from haiku_models.data.text.vocabulary import BEGIN, PADDING, UNKNOWN, Vocabulary
 from haiku_models.errors import UsageError, counted
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 MAX_DISTINCT_PIECES = 2**24
 _CACHE_VERSION = 1  # Raise it when the same files and settings would give other tokens.

@@ -6,13 +6,13 @@ Axes: G graphs, N nodes of a graph, E triples of a graph, W words of a node or p
 import dataclasses
 import hashlib
 import json
-import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
+from haiku_models import findings
 from haiku_models.data import hashing, splits
 from haiku_models.data.split_plan import Plan
 from haiku_models.data.text import sources, triples
@@ -22,7 +22,7 @@ from haiku_models.data.text.triples import Entry
 from haiku_models.data.text.vocabulary import Vocabulary
 from haiku_models.errors import UsageError, counted
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 MAX_NAME_WORDS = 64
 _MOST_NAME_TOKENS = 20_000

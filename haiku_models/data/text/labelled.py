@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
-import logging
 import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
+from haiku_models import findings
 from haiku_models.data.dataset import Dataset
 from haiku_models.data.examples import Examples
 from haiku_models.data.tables import choose_target
@@ -21,7 +21,7 @@ from haiku_models.data.text import reading, sources
 from haiku_models.data.text.spec import LabelledSpec
 from haiku_models.errors import UsageError, listing
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 _RECORDS_NAME = re.compile(r"(?i)\.(jsonl?|ndjson|arff)(\.(gz|bz2|xz))?$")
 _EMPTY = "has no text"

@@ -1,18 +1,18 @@
 """A file's text, the same however it was saved, a block or a line at a time."""
 
 import io
-import logging
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 
+from haiku_models import findings
 from haiku_models.data import decoding
 from haiku_models.data.in_memory import InMemory
 from haiku_models.data.text import sources
 from haiku_models.data.text.sources import Member
 from haiku_models.errors import UsageError
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 MAX_LINE_CHARACTERS = 2**22
 _BLOCK_CHARACTERS = 2**18

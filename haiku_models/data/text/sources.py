@@ -1,7 +1,6 @@
 """Which files a path stands for: itself, a folder's, or an archive's, each maybe compressed."""
 
 import io
-import logging
 import os
 import re
 import tarfile
@@ -10,14 +9,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from haiku_models import stores
+from haiku_models import findings, stores
 from haiku_models.data import cache, decoding, in_memory
 from haiku_models.data.dataset import KEYS
 from haiku_models.data.in_memory import InMemory
 from haiku_models.data.splits import PART_NAMES
 from haiku_models.errors import UsageError, listing
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 SAMPLE_BYTES = 2**22
 _LITTER = re.compile(r"\.[^.].*|__MACOSX|Thumbs\.db|desktop\.ini|~\$.*|.*~", re.IGNORECASE)

@@ -3,19 +3,19 @@
 import functools
 import itertools
 import json
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, AnyStr, NamedTuple
 from xml.etree import ElementTree
 
+from haiku_models import findings
 from haiku_models.data import decoding
 from haiku_models.data.in_memory import InMemory
 from haiku_models.data.text import reading, sources
 from haiku_models.errors import UsageError
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 MAX_BYTES = 2**30
 EXAMPLE = '{"triples": [["Aarhus", "country", "Denmark"]], "text": "Aarhus is in Denmark."}'

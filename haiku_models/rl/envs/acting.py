@@ -4,7 +4,6 @@ Axes: S seeds, B environments of a seed, T steps of a rollout.
 """
 
 import functools
-import logging
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from typing import Any
@@ -13,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from haiku_models import findings
 from haiku_models.errors import counted
 from haiku_models.rl.agent import Agent, flatten
 from haiku_models.rl.envs import hosted, watchdog, world
@@ -24,7 +24,7 @@ from haiku_models.training.batches import Interaction, NewestWeights
 from haiku_models.training.precision import Precision
 from haiku_models.training.state import Context, PyTree, Weights
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 
 class HostedRollouts(Interaction):

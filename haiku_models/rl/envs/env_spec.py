@@ -1,12 +1,12 @@
 """What a run settles about its environment when it begins, and stores in preprocessing.json."""
 
 import dataclasses
-import logging
 from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
 
+from haiku_models import findings
 from haiku_models.errors import UsageError
 from haiku_models.rl.actions import Actions
 from haiku_models.rl.agent import Agent
@@ -16,7 +16,7 @@ from haiku_models.rl.envs.stepper import MaskError
 from haiku_models.rl.envs.world import World
 from haiku_models.rl.observations import Observations
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Gymnasium environments, whose rollouts reach the program as its batches."""
 
 import contextlib
-import logging
 import multiprocessing
 import sys
 import threading
@@ -14,6 +13,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from haiku_models import findings
 from haiku_models.data import parallel
 from haiku_models.errors import HaikuModelsError, UsageError, import_extra
 from haiku_models.rl import observations
@@ -29,7 +29,7 @@ from haiku_models.rl.envs.workers import Layout
 from haiku_models.rl.transitions import Transitions
 from haiku_models.training.state import Context, PyTree, Weights
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 MOST_PROCESSES = 16
 LEAST_SECONDS_OF_A_SHARE = 200e-6  # A message there and back takes half as long.

@@ -5,7 +5,6 @@ import dataclasses
 import difflib
 import functools
 import inspect
-import logging
 import re
 import sys
 import warnings
@@ -13,6 +12,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from haiku_models import findings
 from haiku_models.config import kwargs as env_kwargs
 from haiku_models.config import loading
 from haiku_models.errors import UsageError, import_extra, listing, require, suggestion
@@ -20,7 +20,7 @@ from haiku_models.rl.envs import atari, user_files, watchdog
 
 HOST_PREFIX = "gymnasium:"
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 ATARI = re.compile(r"ALE/.*|\w+NoFrameskip-v\d")
 _ATARI_STACK = 4

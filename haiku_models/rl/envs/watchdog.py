@@ -8,7 +8,6 @@ to the `Supervisor`, which can only end the process.
 
 import contextlib
 import dataclasses
-import logging
 import os
 import signal
 import threading
@@ -16,9 +15,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
+from haiku_models import findings
 from haiku_models.errors import RunError
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 DEFAULT_SECONDS = 300.0
 GRACE_SECONDS = 3.0

@@ -7,7 +7,6 @@ T targets.
 import abc
 import functools
 import itertools
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
+from haiku_models import findings
 from haiku_models.data.crystals import elements
 from haiku_models.data.graphs.store import Graphs
 from haiku_models.data.molecules import features
@@ -31,7 +31,7 @@ from haiku_models.training.evaluation import ExampleMapper, Function
 from haiku_models.training.program import Sampler
 from haiku_models.training.state import AXIS, Context, PyTree, Weights
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 _LEAST_ROWS_PER_DEVICE = 128
 _ATOMS_AT_ONCE = 2048

@@ -5,7 +5,6 @@ Axes: B batch, N images, H height, W width, C channels, K classes. A clip has T 
 
 import functools
 import itertools
-import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
@@ -16,6 +15,7 @@ import numpy as np
 import optax
 from ml_collections import ConfigDict
 
+from haiku_models import findings
 from haiku_models.data import parallel
 from haiku_models.data.examples import Examples
 from haiku_models.data.images import lazy, thumbnails
@@ -33,7 +33,7 @@ from haiku_models.training.evaluation import ExampleMapper, Function
 from haiku_models.training.state import AXIS, Context, PyTree, Weights
 from haiku_models.training.streaming import Stream
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 MOST_BYTES_IN_MEMORY = 2**30
 _BATCHES_AT_ONCE = 4

@@ -1,10 +1,10 @@
 """The image models, and the weights that they start from: pretrained, or an earlier run's."""
 
 import dataclasses
-import logging
 import re
 from typing import Any
 
+from haiku_models import findings
 from haiku_models.config import own_models
 from haiku_models.data import safetensors_files
 from haiku_models.data.images.views import INTERPOLATIONS, View
@@ -19,7 +19,7 @@ from haiku_models.training import transfer
 from haiku_models.training.state import Weights
 from haiku_models.training.transfer import Start
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 # Other architectures, such as resnetblur50, have the same tensors but compute something else.
 _PLAIN = re.compile(r"((tv|ssl|swsl|ig)_)?(resnet\d+|wide_resnet\d+_2|resnext\d+_\d+x\d+d)")

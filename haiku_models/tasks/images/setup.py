@@ -5,13 +5,13 @@ Axes: C channels.
 
 import contextlib
 import dataclasses
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
+from haiku_models import findings
 from haiku_models.config.rules import Draft
 from haiku_models.data.images import depth, lazy
 from haiku_models.data.images.arrays import Arrays
@@ -23,7 +23,7 @@ from haiku_models.data.video.spec import VideoSpec
 from haiku_models.data.video.views import ClipView
 from haiku_models.errors import UsageError
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 HOW_TO_GIVE_PIXELS = "0 to 255, resized and cropped as `view` in preprocessing.json says"
 _LARGEST_SIDE = {"imagenet": 224, "small": 64}

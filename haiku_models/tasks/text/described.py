@@ -4,7 +4,6 @@ Axes: B graphs, N nodes of a graph, E its triples, W words of a name, S segments
 """
 
 import functools
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from haiku_models import stores
+from haiku_models import findings, stores
 from haiku_models.data import split_plan
 from haiku_models.data.split_plan import Plan
 from haiku_models.data.text import described, triples
@@ -29,7 +28,7 @@ from haiku_models.training.selection import Checkpoint, Checkpoints
 from haiku_models.training.state import PyTree, Weights
 from haiku_models.training.task import SampleRequest
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 _EPOCHS = 3
 _FEWEST_TOKENS = 500_000

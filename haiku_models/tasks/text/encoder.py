@@ -4,13 +4,13 @@ Axes: N texts, T tokens.
 """
 
 import functools
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from haiku_models import findings
 from haiku_models.data.examples import Examples
 from haiku_models.data.text.spec import LabelledSpec
 from haiku_models.data.text.vocabulary import BEGIN, UNKNOWN, Vocabulary
@@ -23,7 +23,7 @@ from haiku_models.training.devices import Devices
 from haiku_models.training.evaluation import ExampleMapper, Function
 from haiku_models.training.state import PyTree, Weights
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 _LEAST_WIDTH = 64
 _LEAST_ROWS_PER_DEVICE = 128

@@ -4,13 +4,13 @@ Axes: B texts, L tokens.
 """
 
 import dataclasses
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
 import numpy as np
 
+from haiku_models import findings
 from haiku_models.data.text.vocabulary import BEGIN, Vocabulary
 from haiku_models.errors import require
 from haiku_models.nets.text.sampling import Sampler
@@ -20,7 +20,7 @@ from haiku_models.training.precision import Precision
 from haiku_models.training.state import PyTree
 from haiku_models.training.task import SampleRequest
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 MAX_TOKENS = 1_000_000
 
