@@ -109,7 +109,7 @@ def test_a_workbooks_sheet_is_found_by_the_target_or_named(houses, caplog):
         houses[:100].to_excel(book, sheet_name="2024", index=False)
     assert sum(map(len, load("t.xlsx").parts.values())) == 300
     assert "reading the sheet '2023', and not 'Notes', '2024'" in caplog.text
-    assert len(load("t.xlsx", sheet="2024").parts["train"].rows) == 80
+    assert sum(map(len, load("t.xlsx", sheet="2024").parts.values())) == 100
     with pytest.raises(UsageError, match=r"data\.sheet: .* Did you mean 'Notes'"):
         load("t.xlsx", sheet="note")
 

@@ -57,7 +57,22 @@ def test_a_labelled_row_that_holds_the_sums_is_skipped_and_named(caplog):
     assert rows_of(*above, "Total,6.8,6") == rows_of(*above, "Sum:,6.75,2", "Mean,2.25,2") == 3
     assert "totals or a repeated header: 5." in caplog.text
     assert rows_of(*above, "Subtotal,6.75,6", "Rye,1,1", "Grand total,7.75,7") == 5
-    assert "line 5: labelled as a total, but read as data" in caplog.text
+
+
+def test_subtotals_are_not_trained_or_tested_on(houses, caplog):
+    towns = [rows for _, rows in houses[["town", "size", "price"]].groupby("town")]
+    sums = [{"town": f"{t.town.iloc[0]} Total", "size": 1, "price": t.price.sum()} for t in towns]
+    sums[1]["price"] = 1234.5  # a town of that name
+    pieces = [
+        piece
+        for town, row in zip(towns, sums, strict=True)
+        for piece in (town, pd.DataFrame([row]))
+    ]
+    loaded = load(pd.concat([*pieces, towns[0][:5]]))
+    prices = np.concatenate([part.targets for part in loaded.parts.values()])
+    assert (len(prices), prices.max()) == (306, houses.price.max())
+    assert f"dropped the subtotals in lines {len(towns[0]) + 2}, 304" in caplog.text
+    assert len(loaded.labelled("t.csv", loaded.encoder.target)) == 306
 
 
 def test_a_first_row_is_not_taken_for_units():
