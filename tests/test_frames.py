@@ -22,8 +22,10 @@ from haiku_models.data.tables.files import read_table
 from haiku_models.errors import UsageError
 from haiku_models.estimators import Classifier, Regressor
 
-pytestmark = pytest.mark.slow
-pytestmark = pytest.mark.filterwarnings("ignore::haiku_models.findings.DataWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::haiku_models.findings.DataWarning"),
+]
 SMALL = {"model.name": "mlp_regression_small", "training_steps": 60, "data.target": "rent"}
 TOWNS = ["Ayr", "Bath", "Köln"]
 
