@@ -19,7 +19,8 @@ from haiku_models.training.state import PyTree
 
 logger = findings.logger(__name__)
 
-MOST_VALUES = 10_000_000  # N times D, and for boosting times the outputs: about half a minute
+_MOST_LINEAR_VALUES = 4_000_000  # N times D. A fit holds several copies in float64.
+_MOST_BOOSTED_VALUES = 10_000_000  # N times D times the outputs: about half a minute
 _LEAST_ROWS_COUNTED = 2000  # With fewer rows, a tree takes hardly less time.
 
 
@@ -36,7 +37,8 @@ def scores(encoder: Encoder, head: Head, parts: Mapping[str, Examples]) -> dict[
             findings.optional(f"The {name} baseline"),
             threadpoolctl.threadpool_limits(1, "openmp"),
         ):
-            predict = fit(*_sample(features["train"], parts["train"].targets))
+            train = features["train"], parts["train"].targets
+            predict = fit(*(_sample(*train) if name == "linear" else train))
             if predict:
                 held_out = {part: predict(features[part]) for part in parts if part != "train"}
                 found[name] = _metrics(head, held_out, parts)
@@ -55,7 +57,7 @@ def of_constant(head: Head, parts: Mapping[str, Examples]) -> dict[str, float]:
 def _sample(features: Any, targets: np.ndarray) -> tuple[Any, np.ndarray]:
     """Thins out dense `features` [N, D] that are too many, with their targets."""
     count, width = features.shape
-    most = max(MOST_VALUES // width, _LEAST_ROWS_COUNTED)
+    most = max(_MOST_LINEAR_VALUES // width, _LEAST_ROWS_COUNTED)
     if count <= most or not isinstance(features, np.ndarray):
         return features, targets
     logger.info("The linear baseline is fitted to %s of the training rows.", f"{most:,}")
@@ -65,7 +67,7 @@ def _sample(features: Any, targets: np.ndarray) -> tuple[Any, np.ndarray]:
 
 def _can_boost(features: Any, head: Head) -> bool:
     rows, width = features.shape
-    if max(rows, _LEAST_ROWS_COUNTED) * width * head.num_outputs <= MOST_VALUES:
+    if max(rows, _LEAST_ROWS_COUNTED) * width * head.num_outputs <= _MOST_BOOSTED_VALUES:
         return True
     logger.info("The boosting baseline is left out, as it would take long on this table.")
     return False

@@ -53,7 +53,7 @@ def cells(columns: Columns, kinds: Mapping[str, Kind]) -> Iterator[np.ndarray]:
     """Yields the hashes [N] of each column's cells."""
     for name, kind in kinds.items():
         if kind == "text":
-            yield _of_labels(labels(columns, name))
+            yield _of_labels(*_folded(columns, name))
         elif kind == "date":
             yield hashing.of_numbers(np.round(columns.dates(name).values * _SECONDS_A_DAY))
         else:
@@ -62,8 +62,8 @@ def cells(columns: Columns, kinds: Mapping[str, Kind]) -> Iterator[np.ndarray]:
 
 def labels(columns: Columns, name: str) -> np.ndarray:
     """Returns [N] texts that are equal however a value is spelt, and "" where it is missing."""
-    codes, texts = pd.factorize(columns.text(name))
-    return np.array([vocabulary.fold(text) for text in texts.tolist()], object)[codes]
+    codes, distinct = _folded(columns, name)
+    return np.array(distinct, object)[codes]
 
 
 def are_whole(values: np.ndarray) -> bool:
@@ -71,9 +71,13 @@ def are_whole(values: np.ndarray) -> bool:
     return not (np.floor(values) < values).any()
 
 
-def _of_labels(texts: np.ndarray) -> np.ndarray:
+def _folded(columns: Columns, name: str) -> tuple[np.ndarray, list[str]]:
+    codes, texts = pd.factorize(columns.text(name))
+    return codes, [vocabulary.fold(text) for text in texts.tolist()]
+
+
+def _of_labels(codes: np.ndarray, distinct: list[str]) -> np.ndarray:
     """Hashes booleans and numbered categories as the numbers that they may also come as."""
-    codes, distinct = pd.factorize(texts)
     if all(re.fullmatch("-?[0-9]{0,15}", text) and text != "-" for text in distinct):
         return hashing.of_numbers(np.array([text or "nan" for text in distinct], float))[codes]
     return hashing.of_texts(distinct)[codes]
