@@ -57,7 +57,22 @@ def test_a_labelled_row_that_holds_the_sums_is_skipped_and_named(caplog):
     assert rows_of(*above, "Total,6.8,6") == rows_of(*above, "Sum:,6.75,2", "Mean,2.25,2") == 3
     assert "totals or a repeated header: 5." in caplog.text
     assert rows_of(*above, "Subtotal,6.75,6", "Rye,1,1", "Grand total,7.75,7") == 5
-    assert "line 5: labelled as a total, but read as data" in caplog.text
+
+
+def test_subtotals_are_not_trained_or_tested_on(houses, caplog):
+    towns = [rows for _, rows in houses[["town", "size", "price"]].groupby("town")]
+    sums = [{"town": f"{t.town.iloc[0]} Total", "size": 1, "price": t.price.sum()} for t in towns]
+    sums[1]["price"] = 1234.5  # a town of that name
+    pieces = [
+        piece
+        for town, row in zip(towns, sums, strict=True)
+        for piece in (town, pd.DataFrame([row]))
+    ]
+    loaded = load(pd.concat([*pieces, towns[0][:5]]))
+    prices = np.concatenate([part.targets for part in loaded.parts.values()])
+    assert (len(prices), prices.max()) == (306, houses.price.max())
+    assert f"dropped the subtotals in lines {len(towns[0]) + 2}, 304" in caplog.text
+    assert len(loaded.labelled("t.csv", loaded.encoder.target)) == 306
 
 
 def test_a_first_row_is_not_taken_for_units():
@@ -134,22 +149,8 @@ def test_a_column_that_is_constant_but_for_rounding_is_constant(houses):
     assert feature(houses, [1e-20, 2e-20]) is not None
     assert feature(houses, [0.3, 0.1 + 0.2, None]).spread == 1
     assert feature(houses, [0.3, 0.1 + 0.2] * 9 + [5]).spread > 0.1
-    with pytest.raises(UsageError, match=r"is always 0\.3"):
-        load(houses.assign(price=np.resize([0.3, 0.1 + 0.2], 300)))
-
-
-def test_a_series_that_is_split_at_random_is_warned_of(houses, caplog):
-    series = houses.assign(day=pd.date_range("2020-01-01", periods=300))
-    trending = series.assign(price=np.arange(300) + houses.price / 30)
-    for frame, keys, is_warned in [
-        (series, {}, True),
-        (trending.sample(frac=1, random_state=0), {}, True),
-        (series.sample(frac=1, random_state=0), {}, False),
-        (series, {"time": "day"}, False),
-    ]:
-        caplog.clear()
-        load(frame, **keys)
-        assert ("set data.time=day" in caplog.text) == is_warned
+    target = load(houses.assign(price=np.resize([0.3, 0.1 + 0.2], 300))).encoder.target
+    assert target.decode(np.array([[-9.0], [9.0]])) == pytest.approx(0.3)
 
 
 def test_new_rows_are_read_as_the_training_rows_were_even_from_a_frame_that_lost_their_look():

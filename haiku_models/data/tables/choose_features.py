@@ -1,12 +1,14 @@
 """Deciding which columns of a training table are inputs, and of what kind."""
 
-import logging
+import dataclasses
+import itertools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from haiku_models.data.tables import cells, rounding, vocabulary
+from haiku_models import findings
+from haiku_models.data.tables import cells, markers, quantities, rounding, vocabulary
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.features import CategoryFeature, DateFeature, Feature, NumberFeature
 from haiku_models.data.tables.kinds import Kind
@@ -15,12 +17,15 @@ from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import Table, loose_name
 from haiku_models.errors import UsageError, listing
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
-_ID_NAME = re.compile(
+ID_NAME = re.compile(
     r"(?i:(.*[ _.-])?(id|index|idx|key|no\.?|nr\.?)|row|#|unnamed: [0-9]+)|.*[a-z](Id|ID)"
 )
-_FEWEST_IDS = 20
+FEWEST_IDS = 20
+_MOST_SPELLINGS = 20_000
+_MOST_FLAGS = 2**26  # in all rows together: 256 MiB
+_LEAST_FLAGS = 8  # for a category
 _KIND_KEYS: dict[str, Kind] = {"categorical": "text", "numeric": "number", "dates": "date"}
 
 
@@ -35,9 +40,9 @@ def choose_features(
     """
     table = columns.table
     given_kinds = _given_kinds(table, spec)
-    chosen, ignore, group, time = (
+    chosen, ignore, group = (
         table.columns_named(f"data.{key}", items(getattr(spec, key)))
-        for key in ("features", "ignore", "group", "time")
+        for key in ("features", "ignore", "group")
     )
     if both := [name for name in chosen if name in targets or name in ignore]:
         raise UsageError(f"data.features: {both[0]!r} is also in data.target or data.ignore.")
@@ -49,7 +54,9 @@ def choose_features(
             result = "in data.ignore"
         elif chosen and name not in chosen:
             result = "not in data.features"
-        elif not chosen and name in group + time:
+        elif not chosen and name in table.nested:
+            result = "its fields are columns"
+        elif not chosen and name in group:
             result = "it divides the parts"
         else:
             insist = name in chosen or name in given_kinds
@@ -68,7 +75,20 @@ def choose_features(
             f"{table.source}: no column is left to predict from. Ignored: {reasons or 'none'}. "
             "Name the inputs in data.features, or check data.delimiter."
         )
+    features = _with_markers(features, columns, spec)
     return sorted(features, key=lambda feature: loose_name(feature.name)), ignored
+
+
+def with_fewer_flags(features: Sequence[Feature], spec: TableSpec, num_rows: int) -> list[Feature]:
+    """On a long table, flags take most of the memory. So rarer values keep only their means."""
+    sizes = np.array([len(f.values) for f in features if isinstance(f, CategoryFeature)])
+    most = spec.max_categories
+    if most == TableSpec.max_categories:  # A user's number stands.
+        while most > _LEAST_FLAGS and num_rows * sizes.clip(max=most).sum() > _MOST_FLAGS:
+            most -= 1
+    return [
+        f.with_flags(most) if isinstance(f, CategoryFeature) and f.means else f for f in features
+    ]
 
 
 def warn_of_merged_spellings(source: str, name: str, merged: dict[str, str]) -> None:
@@ -92,14 +112,38 @@ def _fit_text(
 ) -> Feature | str:
     text = columns.text(name, classes=True).iloc[rows]
     distinct, present = text.nunique(), int((text != "").sum())
-    mostly_distinct = distinct > max(present / 2, _FEWEST_IDS) or distinct == len(rows)
+    mostly_distinct = distinct > max(present / 2, FEWEST_IDS) or distinct == len(rows)
     if mostly_distinct and not insist:
         return f"like an id or free text: {distinct:,} values in {present:,} rows"
     counts, merged = vocabulary.count_values(text)
     if len(counts) == 1:
         return "empty" if "" in counts else "constant"
     warn_of_merged_spellings(columns.table.source, name, merged)
-    return CategoryFeature.fit(name, counts, max_categories)
+    feature = CategoryFeature.fit(name, counts, max_categories)
+    return dataclasses.replace(feature, spellings=_spellings(columns, name, rows, list(counts)))
+
+
+def _spellings(columns: Columns, name: str, rows: np.ndarray, values: list[str]) -> dict[str, str]:
+    """Maps each text of the training `rows` that is read as another of the `values` to that."""
+    written = columns.table.text(name).iloc[rows].drop_duplicates()
+    others = written[~written.isin(values)].head(_MOST_SPELLINGS)
+    codes = columns.lookup(name, values)[others.index] if len(others) else []
+    return {text: values[code] for text, code in zip(others, codes, strict=True) if code >= 0}
+
+
+def _with_markers(features: list[Feature], columns: Columns, spec: TableSpec) -> list[Feature]:
+    """A column's new rows may bring a marker that only other columns had, or that none had."""
+    candidates = {*markers.USUAL, *itertools.chain(*columns.conventions.markers.values())}
+    candidates -= {*quantities.listed_numbers(spec.not_missing)}
+    listed = [value for value in quantities.listed_numbers(spec.missing) if np.isfinite(value)]
+
+    def with_markers(feature: Feature) -> Feature:
+        if type(feature) is not NumberFeature:
+            return feature
+        impossible = markers.beyond(candidates, feature.low, feature.high)
+        return dataclasses.replace(feature, markers=[*listed, *impossible])
+
+    return list(map(with_markers, features))
 
 
 def _fit_values(
@@ -122,6 +166,6 @@ def _fit_values(
     is_whole = (values == np.floor(values)).all()
     if not insist and not is_date and is_whole and len(np.unique(values)) == len(rows):
         counts_rows = read.values[0] in (0, 1) and (np.diff(read.values) == 1).all()
-        if _ID_NAME.fullmatch(name) or (counts_rows and len(columns.table.names) > 2):
+        if ID_NAME.fullmatch(name) or (counts_rows and len(columns.table.names) > 2):
             return "like an id: a different whole number in every row"
     return (DateFeature if is_date else NumberFeature).fit(columns, name, rows)

@@ -1,19 +1,20 @@
 """Reading a table whose columns are known to be numbers, such as an environment's observations."""
 
 import collections
-import logging
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from haiku_models import findings
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.files import read_table
 from haiku_models.data.tables.options import ReadOptions
 from haiku_models.data.tables.table import Table
 from haiku_models.errors import UsageError, counted, listing
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 
 class Numeric(NamedTuple):
@@ -64,7 +65,7 @@ def of_named(
 
 def of_columns(table: Table, chosen: Sequence[str], options: ReadOptions) -> Numeric:
     """Reads the `chosen` columns of a table that is open."""
-    columns = Columns(table, options)
+    columns = Columns(table, dataclasses.replace(options, marker_columns=()))
     values = np.stack([columns.numbers(name, None).values for name in chosen], axis=1)
     unreadable = collections.defaultdict(list)
     for index, row in np.argwhere(np.isnan(values).T).tolist():  # A column's text is fetched once.

@@ -1,12 +1,12 @@
 """What a run settles about its environment when it begins, and stores in preprocessing.json."""
 
 import dataclasses
-import logging
 from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
 
+from haiku_models import findings
 from haiku_models.errors import UsageError
 from haiku_models.rl.actions import Actions
 from haiku_models.rl.agent import Agent
@@ -16,7 +16,7 @@ from haiku_models.rl.envs.stepper import MaskError
 from haiku_models.rl.envs.world import World
 from haiku_models.rl.observations import Observations
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,8 +102,8 @@ def find_masks(world: World, agent: type[Agent], setting: bool | None, name: str
         return False
     if setting and not at_step:
         raise UsageError(
-            f"env.masks: {name} gives none. Expected discrete actions, and a method action_masks "
-            'or an info["action_mask"].'
+            f"env.masks: {name} gives none. Expected discrete actions, and a method action_masks, "
+            'an info["action_mask"] or an observation["action_mask"].'
         )
     if at_step and not agent.TAKES_HEADS:
         logger.warning("%s does not set TAKES_HEADS, so it ignores action masks.", agent.__name__)

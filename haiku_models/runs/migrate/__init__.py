@@ -23,6 +23,7 @@ __all__ = ["checkpoint", "config", "identity", "preprocessing", "snapshot"]
 # longer are, by `defaults_version`, by the start of the recipe's name, and by key. Any other value
 # that differs from today's default was the user's.
 _PLAIN_TARGETS = {"data.target_encoding": [None], "data.target_limits": [None]}
+_RANDOM_SPLIT = {"data.split": ["random"]}
 _ADAMW: dict[str, list[Any]] = {"optimizer.name": ["adamw"], "optimizer.beta2": [0.99]}
 _FORMER_DEFAULTS: dict[int, dict[str, Mapping[str, list[Any]]]] = {
     1: {
@@ -46,6 +47,13 @@ _FORMER_DEFAULTS: dict[int, dict[str, Mapping[str, list[Any]]]] = {
             "batch_size": [32],
         },
         "rl_": agents.FORMER_DEFAULTS,
+        "crystal_": _RANDOM_SPLIT,
+        "molecule_": _RANDOM_SPLIT,
+    },
+    2: {
+        "crystal_": _RANDOM_SPLIT,
+        "molecule_": _RANDOM_SPLIT,
+        "rl_": {"normalize_observations": [False]},
     },
 }
 _WHAT_IS_LEARNT = ("data.path", "data.target", "env.name")
@@ -66,6 +74,7 @@ def config(stored: dict[str, Any]) -> dict[str, Any]:
     env = settings.get("env") if isinstance(settings, dict) else None
     if isinstance(env, dict) and "kwargs_as_python" in env:
         env["kwargs_as_python"] = _without_secret_arguments(env["kwargs_as_python"])
+        env.setdefault("timeout", None)  # So a flag can raise it.
     data = settings.get("data") if isinstance(settings, dict) else None
     if isinstance(data, dict) and PurePath(str(data.get("path"))).stem == "data-in-memory":
         data["path"] = _IN_MEMORY  # It was read through a scratch file of that name.
@@ -102,6 +111,8 @@ def preprocessing(stored: Any, run_config: Mapping[str, Any]) -> Any:
     """Upgrades preprocessing.json. That of a user's own task is left alone."""
     if not isinstance(stored, dict):
         return stored
+    if "data.split_seed" in run_config.get("identity", {}):
+        stored = {"data_split": {"by_position": True}, **stored}
     if isinstance(stored.get("conventions"), dict):
         stored = stored | {"conventions": tables.conventions(stored["conventions"])}
     if stored.get("kind") == "labelled texts":
