@@ -1,12 +1,12 @@
 """A user's path or URL, as a path on this machine."""
 
-import logging
 import os
 import re
 import time
 from pathlib import Path
 from urllib import parse
 
+from haiku_models import findings
 from haiku_models.errors import UsageError
 from haiku_models.stores.buckets import Versions
 from haiku_models.stores.retries import RefusedError
@@ -25,7 +25,7 @@ __all__ = [
     "unwrapped",
 ]
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.:-]+)://")
 _SLOW_SECONDS = 1.0

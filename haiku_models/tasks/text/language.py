@@ -9,7 +9,6 @@ Axes: B rows, S segments, T tokens of a segment, N texts, V words.
 import abc
 import collections
 import functools
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -17,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from haiku_models import findings
 from haiku_models.data.text.spec import TextSpec
 from haiku_models.data.text.vocabulary import PADDING, UNKNOWN, Vocabulary
 from haiku_models.errors import UsageError, require
@@ -31,7 +31,7 @@ from haiku_models.training.selection import Checkpoints
 from haiku_models.training.state import PyTree, Weights
 from haiku_models.training.task import Runner, Task
 
-logger = logging.getLogger(__name__)
+logger = findings.logger(__name__)
 
 MAX_LENGTH = 2**14
 _MOST_TOKENS_ON_DEVICES = 2**26
