@@ -79,6 +79,7 @@ def test_a_finished_run_and_a_dropped_predictor_leave_no_experiment_program_or_t
     assert [experiment() for experiment in made] == [None] * 2
 
 
+@pytest.mark.filterwarnings("ignore:The model does no better")
 def test_estimators_keep_the_programs_of_only_their_latest_shapes(monkeypatch):
     monkeypatch.setattr(fitting, "_CACHE_SIZE", 1)
     monkeypatch.setattr(fitting, "_compiled", type(fitting._compiled)())
