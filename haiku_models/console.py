@@ -71,11 +71,12 @@ def set_up(*, verbose: bool = False) -> None:
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """Shows only errors, while loading data whose messages are shown at another time."""
-    logging.disable(logging.WARNING)
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
     try:
         yield
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(before)
 
 
 def show_users_logs() -> None:

@@ -64,4 +64,5 @@ def _dispatch(words: list[str]) -> None:
         console.set_up(verbose=bool(getattr(arguments, "verbose", False)))
         if name not in ("train", "run"):
             backends.share_memory()
+            backends.keep_freed_memory(getattr(arguments, "platform", None))
         run(arguments)

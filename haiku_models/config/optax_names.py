@@ -2,11 +2,14 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import optax
+
+from haiku_models.nets import parameters as roles
 
 MOMENTUM = 0.9
 BETA2 = 0.999
@@ -17,6 +20,8 @@ OWN_OPTIMIZERS = (
 )
 """The optimisers to which those two defaults apply."""
 OWN_SCHEDULES = ("cosine", "constant")
+AXES_ARGUMENTS = {"muon": "muon_weight_dimension_numbers", "galore": "weight_dimension_numbers"}
+"""The optimisers that would take every array of rank 2, and no other, for a matrix."""
 
 # These need more than gradients and a loss, or evaluate other parameters than they train.
 _UNFIT_OPTIMIZERS = ("dpsgd", "noisy_sgd", "sophia", "schedule_free")
@@ -24,7 +29,6 @@ _UNFIT_SCHEDULES = ("inject_", "join_")
 
 _LAST_LAYERS = ("output", "logits")
 _RMS_OF_ADAM = 0.2  # Updates of this size let both share a rate and a decay (Liu et al. 2025).
-_LAST_TWO_AXES = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
 
 
 @functools.cache
@@ -90,29 +94,40 @@ def muon_adam(
       weight_decay: decoupled.
       mask: which parameters decay.
     """
-    muon = optax.chain(
-        optax.contrib.scale_by_muon(ns_steps=ns_steps, beta=b1, weight_dimension_numbers=_axes),
-        optax.stateless_with_tree_map(_scaled_to_adam),
-    )
+
+    def make(matrices: Mapping[Any, roles.Matrix]) -> optax.GradientTransformation:
+        def method(path: Any, _: jax.Array) -> str:
+            module, name = roles.names(path)
+            is_hidden = path in matrices and name == "w" and module not in _LAST_LAYERS
+            return "muon" if is_hidden else "adam"
+
+        def scaled_to_adam(path: Any, update: jax.Array) -> jax.Array:
+            inputs = math.prod(update.shape[axis] for axis in matrices[path].inputs)
+            return update * _RMS_OF_ADAM * max(inputs, update.shape[-1]) ** 0.5
+
+        axes = axes_for("muon", matrices)
+        muon = optax.chain(
+            optax.contrib.scale_by_muon(ns_steps=ns_steps, beta=b1, weight_dimension_numbers=axes),
+            optax.stateless(lambda updates, _: jax.tree.map_with_path(scaled_to_adam, updates)),
+        )
+        methods = {"muon": muon, "adam": optax.scale_by_adam(b1, b2, eps)}
+        return optax.partition(methods, functools.partial(jax.tree.map_with_path, method))
+
     return optax.chain(
-        optax.partition({"muon": muon, "adam": optax.scale_by_adam(b1, b2, eps)}, _methods),
+        roles.by_matrices(make),
         optax.add_decayed_weights(weight_decay, mask),
         optax.scale_by_learning_rate(learning_rate),
     )
 
 
-def _methods(params: Any) -> Any:
-    def method(path: Any, value: jax.Array) -> str:
-        *_, module, name = ["", *jax.tree_util.keystr(path, simple=True, separator="/").split("/")]
-        is_hidden = name == "w" and value.ndim > 1 and module not in _LAST_LAYERS
-        return "muon" if is_hidden else "adam"
+def axes_for(name: str, matrices: Mapping[Any, roles.Matrix]) -> Callable[[Any], Any]:
+    """Returns the value of an optimiser's argument in `AXES_ARGUMENTS`."""
 
-    return jax.tree.map_with_path(method, params)
+    def axes(path: Any, _: jax.Array) -> Any:
+        if (matrix := matrices.get(path)) is None:
+            return None
+        if name == "galore":  # It takes no stack, so an ensemble's members share a projection.
+            return optax.contrib.GaLoreDimensionNumbers(range(matrix.output), matrix.output)
+        return optax.contrib.MuonDimensionNumbers(*matrix)
 
-
-def _axes(matrices: Any) -> Any:
-    return jax.tree.map(lambda _: _LAST_TWO_AXES, matrices)
-
-
-def _scaled_to_adam(update: jax.Array, _: Any) -> jax.Array:
-    return update * _RMS_OF_ADAM * max(update.shape[-2:]) ** 0.5
+    return functools.partial(jax.tree.map_with_path, axes)

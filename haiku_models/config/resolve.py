@@ -258,6 +258,8 @@ def _choose_optimizer(section: Any, overrides: Mapping[str, Any]) -> None:
         for key in (*optax_names.parameters(optimizer), *optax_names.parameters(schedule)):
             if key not in section:
                 section[key] = None
+    if name in optax_names.AXES_ARGUMENTS and "by_layer" not in section:
+        section["by_layer"] = FieldReference(True)
     if optimizer is None or name in optax_names.OWN_OPTIMIZERS:
         return
     # Values that were meant for another optimiser give way to optax's defaults. `is` tells an

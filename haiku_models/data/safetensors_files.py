@@ -1,5 +1,6 @@
 """Weights that were trained elsewhere: a safetensors file, on disk or on the Hugging Face hub."""
 
+import contextlib
 import hashlib
 import json
 import re
@@ -11,6 +12,7 @@ import numpy as np
 
 from haiku_models import findings, stores
 from haiku_models.errors import UsageError
+from haiku_models.stores import retries
 
 logger = findings.logger(__name__)
 
@@ -26,6 +28,10 @@ _PICKLES = (".pth", ".pt", ".bin", ".ckpt", ".pkl", ".tar")
 _WEIGHTS, _CONFIG = "model.safetensors", "config.json"
 
 
+class _AbsentError(UsageError):
+    """The hub has answered that it has no such file."""
+
+
 class Checkpoint(NamedTuple):
     """A file's tensors and hash, the config.json beside it or {}, and whether it is the hub's."""
 
@@ -37,7 +43,6 @@ class Checkpoint(NamedTuple):
 
 def load(key: str, name: str) -> Checkpoint:
     """Reads a file, a folder that holds model.safetensors, or `[hub:]OWNER/NAME[@REVISION]`."""
-    import huggingface_hub.errors
     import safetensors.numpy
 
     path, repository = stores.local(name), name.removeprefix(HUB_PREFIX)
@@ -53,11 +58,8 @@ def load(key: str, name: str) -> Checkpoint:
         file = hub_file(key, repository, _WEIGHTS)
         commit = f"{repository.partition('@')[0]}@{file.parent.name}"
         logger.info("%s: the hub's %s.", key, commit)
-        try:
+        with contextlib.suppress(_AbsentError):
             hub_file(key, commit, _CONFIG)
-        except UsageError as error:
-            if not isinstance(error.__cause__, huggingface_hub.errors.RemoteEntryNotFoundError):
-                raise
     else:
         file = path / _WEIGHTS if path.is_dir() else path
     is_single_file = not from_hub and file == path
@@ -78,18 +80,27 @@ def load(key: str, name: str) -> Checkpoint:
 
 def hub_file(key: str, repository: str, name: str) -> Path:
     """Fetches a file of the hub into its client's cache, which also serves it offline."""
-    import huggingface_hub
+    import huggingface_hub as hub
 
     name_on_hub, _, revision = repository.partition("@")
+    revision = revision or _PINNED.get(name_on_hub, "main")
+
+    def fetch() -> str:
+        if not isinstance(hub.try_to_load_from_cache(name_on_hub, name, revision=revision), str):
+            # A download would wait six minutes for a silent hub, and hide a busy hub's status.
+            url = hub.hf_hub_url(name_on_hub, name, revision=revision)
+            hub.get_hf_file_metadata(url, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+        return hub.hf_hub_download(name_on_hub, name, revision=revision)
+
     try:
-        revision = revision or _PINNED.get(name_on_hub, "main")
-        return Path(huggingface_hub.hf_hub_download(name_on_hub, name, revision=revision))
-    except Exception as error:  # The client's errors come from several HTTP libraries.
-        cause = str(error).partition("\n")[0].partition(" (Request ID")[0]
-        raise UsageError(
-            f"{key}: {name} of {repository} could not be fetched from the model hub: {cause} "
+        return Path(retries.Requester(f"hub:{repository}")("fetched", fetch))
+    except (retries.StoreError, FileNotFoundError) as error:
+        is_absent = isinstance(error, FileNotFoundError)
+        cause = error.cause if isinstance(error, retries.StoreError) else error
+        raise (_AbsentError if is_absent else UsageError)(
+            f"{key}: {name} of {repository} could not be fetched from the model hub ({cause}). "
             "Check the name and the network, or download the file and give its path."
-        ) from error
+        ) from None
 
 
 def read_config(path: Path) -> dict[str, Any]:

@@ -37,7 +37,7 @@ from haiku_models.training.selection import Checkpoints
 from haiku_models.training.state import PyTree
 from haiku_models.training.stored_run import StoredRun
 
-_CACHE_SIZE = 12  # Half of the cached experiments are for training, and keep their rows in memory.
+_CACHE_SIZE = 4  # Folds have two sizes, for training and for predicting. Each entry keeps its rows.
 _ROWS_AT_ONCE = 256
 
 _compiled: collections.OrderedDict[str, Experiment] = collections.OrderedDict()
@@ -147,6 +147,6 @@ def _share_compiled(experiment: Experiment, arrays: PyTree) -> None:
         first = _compiled.setdefault(key, experiment)
         _compiled.move_to_end(key)
         if len(_compiled) > _CACHE_SIZE:
-            _compiled.popitem(last=False)
+            _compiled.popitem(last=False)[1].devices.release()
     if first is not experiment:
         experiment.reuse_compiled(first)

@@ -57,6 +57,7 @@ def evaluate(
                 by_seed = _on_stored_data(experiment, best_checkpoints, stored, overrides)
             else:
                 by_seed = experiment.test_on(best_checkpoints, path)
+        experiment.devices.release()
     result: dict[str, Any] = {"metrics": mean_metrics("test", by_seed)}
     if len(by_seed) > 1:
         seeds = [mean_metrics("test", [metrics]) for metrics in by_seed]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -39,15 +40,17 @@ class Predictor:
     """
 
     def __init__(self, run: str | os.PathLike[str], *, trust_run_code: bool = False) -> None:
-        backends.share_memory()
         self._run = os.fspath(run)
         self._stored: StoredRun | None = None
-        if self._run.startswith("hub:") or self._run.lower().endswith(".safetensors"):
-            self.experiment, self._checkpoints = predictor.open_pretrained(self._run)
-        else:
-            self._stored = StoredRun(self._run, trust_run_code=trust_run_code)
-            self._checkpoints = self._stored.best_checkpoints()
-            self.experiment = predictor.for_predicting(self._stored)
+        with backends.variables_restored():
+            backends.share_memory()
+            if self._run.startswith("hub:") or self._run.lower().endswith(".safetensors"):
+                self.experiment, self._checkpoints = predictor.open_pretrained(self._run)
+            else:
+                self._stored = StoredRun(self._run, trust_run_code=trust_run_code)
+                self._checkpoints = self._stored.best_checkpoints()
+                self.experiment = predictor.for_predicting(self._stored)
+        weakref.finalize(self, self.experiment.devices.release)
         self._task = self.experiment.task
         self.seeds = [best.weights for best in self._checkpoints]
 

@@ -69,7 +69,8 @@ def over_rows(statistic: Callable[[np.ndarray], float], count: int) -> Estimate:
     value = statistic(rows)
     if count == 1:
         return Estimate(value, np.nan, np.nan)
-    options = {"n_resamples": resamples, "batch": 100, "method": "percentile", "rng": 0}
+    options = {"n_resamples": resamples, "batch": 100, "method": "percentile"}
+    options["random_state"] = np.random.default_rng(0)  # SciPy 1.14 has no `rng`.
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # for equal values
         return Estimate(
             value, *scipy.stats.bootstrap([rows], statistic, **options).confidence_interval

@@ -247,7 +247,7 @@ class Control(Task):
         with self.judge.clock.timing() if is_timed else contextlib.nullcontext():
             return self.judge.validate(weights, self.config.validation_episodes)
 
-    def calibration(self, weights: Weights) -> Mapping[str, Any] | None:
+    def calibration(self, weights: Weights, refits: Any = ()) -> Mapping[str, Any] | None:
         return self.judge.final_choice(weights)
 
     def test(self, best: Checkpoint) -> Mapping[str, float]:

@@ -138,10 +138,11 @@ def test_a_tokenizer_file_cuts_as_it_does_itself_and_is_kept_with_the_vocabulary
     merges = [("t", "h"), ("th", "e")]
     own = tokenizers.Tokenizer(tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, merges))
     own.decoder = tokenizers.decoders.Fuse()
-    expected = [pieces[number] for number in own.compile().encode(TEXT + "Ω").ids]
+    compiled = own.compile() if hasattr(own, "compile") else own
+    expected = [pieces[number] for number in compiled.encode(TEXT + "Ω").ids]
     assert "the" in expected
-    own.truncation = tokenizers.Truncation(8)
-    own.save("tokenizer.json")
+    cut = {"max_length": 8, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
+    Path("tokenizer.json").write_text(json.dumps(json.loads(own.to_str()) | {"truncation": cut}))
     Path("a.txt").write_text(TEXT)
     stored = json.dumps(load("a.txt", tokenizer=".").vocabulary.to_json())
     Path("tokenizer.json").unlink()

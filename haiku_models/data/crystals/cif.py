@@ -80,6 +80,7 @@ def _distinct_atoms(places: np.ndarray, listed_at: np.ndarray, facts: np.ndarray
     Equal atoms that are listed at one place, as Fe2+ and Fe3+ may be, both count if there is room.
     """
     _, first, which = np.unique(np.column_stack([places, facts]), True, True, axis=0)
+    which = which.ravel()  # NumPy 2.0.0 gives it a second axis.
     is_listed_there = listed_at == listed_at[first[which]]
     has_room = np.bincount(which, is_listed_there)[which] * facts[:, 1] <= 1
     return (first[which] == np.arange(len(which))) | (is_listed_there & has_room)

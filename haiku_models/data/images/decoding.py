@@ -29,10 +29,6 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 
-# Pillow warns of odd metadata that leaves the pixels whole. `catch_warnings` is not thread-safe.
-warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-
 
 class Picture(NamedTuple):
     """Pixels [H, W, C] on the scale 0 to 255, and the height and width that the file has."""
@@ -44,6 +40,7 @@ class Picture(NamedTuple):
 
 def is_image(path: Path) -> bool:
     """Whether a file begins as an image does."""
+    _ignore_odd_metadata()
     try:
         # A text can begin as a PPM file does.
         with Image.open(path, formats=[name for name in FORMATS if name != "PPM"]):
@@ -68,6 +65,7 @@ def decode(
     """
     if not data:
         raise UnreadableError("is empty")
+    _ignore_odd_metadata()
     try:
         image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
         width, height = image.size
@@ -99,6 +97,15 @@ def decode(
         pixels, levels = _scaled(pixels, kind, spans or {})
     shape = (height, width) if image.size == before else (width, height)
     return Picture(pixels.reshape(*pixels.shape[:2], -1), shape, levels)
+
+
+def _ignore_odd_metadata() -> None:
+    """Pillow warns of what leaves the pixels whole. `catch_warnings` is not thread-safe.
+
+    The filters come last, so any of the caller's come first.
+    """
+    warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.", append=True)
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, append=True)
 
 
 def _deep_kind(image: Image.Image) -> str | None:

@@ -63,7 +63,8 @@ class NumberFeature:
         std = 1.0 if is_constant else squashed.std() or 1.0
         missing_share = 1 - len(present) / len(values)
         measured = (low, high, missing_share, median, spread, squashed.mean(), std)
-        return cls(name, read.unit, *map(float, measured), (), not missing_share)  # type: ignore[arg-type]
+        feature = cls(name, read.unit, *map(float, measured))  # type: ignore[arg-type]
+        return dataclasses.replace(feature, marks_gaps=not missing_share)
 
     @property
     def widths(self) -> tuple[int, int]:

@@ -75,7 +75,9 @@ class FromFile(Tokenizer):
             stored = json.loads(definition) | {"padding": None, "truncation": None}
             if stored["model"].get("dropout"):  # Dropout would make the pieces random.
                 stored["model"]["dropout"] = None
-            self._tokenizer = tokenizers.Tokenizer.from_str(json.dumps(stored)).compile()
+            loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(stored))
+            # tokenizers 1.0 splits text only with a compiled tokenizer, and 0.x has no such class.
+            self._tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded
         except Exception as error:  # The library raises plain Exception.
             raise UsageError(
                 f"data.tokenizer: {source} is not a Hugging Face tokenizer.json ({error}). "

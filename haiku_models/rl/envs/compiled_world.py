@@ -26,7 +26,10 @@ class CompiledWorld(world.World):
         self._count = count
         self.observation_space = environment.observation_space
         self.action_space = environment.action_space
-        self._play = jax.jit(self._episodes, static_argnums=(0, 3, 4))
+        # JAX would keep a player that is a static argument, and with it the whole experiment.
+        self._play: Any = functools.cache(
+            lambda player: jax.jit(functools.partial(self._episodes, player), static_argnums=(2, 3))
+        )
 
     def masks(self) -> world.Masks:
         has_always, is_in_info = self._environment.mask_sources()
@@ -74,7 +77,7 @@ class CompiledWorld(world.World):
         return {"environment": env_states, "carry": carry}, rollout
 
     def play(self, player: Player, style: Any, stream: int, count: int, limit: int) -> Episodes:
-        episodes, is_stuck = jax.device_get(self._play(player, style, stream, count, limit))
+        episodes, is_stuck = jax.device_get(self._play(player)(style, stream, count, limit))
         if is_stuck:
             raise RunError(
                 f"{self._environment.name}: its mask leaves no legal action in some state. End the "

@@ -1,6 +1,7 @@
 """Gymnasium environments, whose rollouts reach the program as its batches."""
 
 import contextlib
+import functools
 import multiprocessing
 import sys
 import threading
@@ -59,7 +60,8 @@ class HostedWorld(world.World):
         self._rollouts: HostedRollouts | None = None
         self._for_evaluation: HostedEnvironments | None = None
         self._evaluating = threading.Lock()  # An evaluator's thread and the trainer both evaluate.
-        self._play = jax.jit(lambda player, *args: player.play(*args), static_argnums=0)
+        # JAX would keep a player that is a static argument, and with it the whole experiment.
+        self._play: Any = functools.cache(lambda player: jax.jit(player.play))
 
     def masks(self) -> world.Masks:
         heads = self._actions.heads
@@ -192,7 +194,7 @@ class HostedWorld(world.World):
 
         def act(observation: PyTree, first: np.ndarray, time: int) -> np.ndarray:
             nonlocal carry
-            actions, carry = self._play(player, style, carry, observation, first, time)
+            actions, carry = self._play(player)(style, carry, observation, first, time)
             return np.asarray(actions)
 
         return act

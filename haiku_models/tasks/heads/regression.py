@@ -194,7 +194,8 @@ class Regression:
             fitted = Moments(**validation.get(MOMENTS + suffix) or {})
             variance = predicted.variance[:, index] + fitted.added_variance
             lower, upper = shape.ends(centres[:, index], xp.sqrt(variance), level)
-            mean = xp.clip(centres[:, index], fitted.lowest, fitted.highest)
+            lowest = -np.inf if fitted.lowest is None else fitted.lowest  # NumPy 2.0 needs a bound.
+            mean = xp.clip(centres[:, index], lowest, fitted.highest)
             ends = xp.minimum(lower, mean), xp.maximum(upper, mean)
             factors = (xp.full_like(mean, factor) for factor in (fitted.std_scale, fitted.skew))
             by_target.append((mean, variance * scale**2, *ends, *factors))
