@@ -184,7 +184,9 @@ def test_the_estimators_fit_any_frame_by_its_names_and_types(flats, estimator):
     with pytest.raises(ValueError, match="yet now missing:\n- town"):
         fitted.predict(lazy.drop("town"))
     coded = pa.table({"rooms": pa.array(flats.rooms).dictionary_encode(), "area": flats.area})
-    classifier = Classifier(training_steps=60, overrides={"model.name": "logistic_regression"})
+    classifier = Classifier(
+        training_steps=60, learning_rate=0.1, overrides={"model.name": "logistic_regression"}
+    )
     classifier.fit(coded, pl.Series(np.where(flats.rooms % 2, "odd", "even")))
     assert classifier.predict([{"rooms": 2}, {"rooms": 3}]).tolist() == ["even", "odd"]
 

@@ -69,7 +69,7 @@ def evaluate_alone(job: Job, mode: str) -> dict[str, Any] | None:
         logger.warning(
             "%s has not finished: these results are of its last checkpoint.", folder.location
         )
-    return results.conclude(job.experiment, last_step).result
+    return results.explained(job.experiment, results.conclude(job.experiment, last_step))
 
 
 def follow(

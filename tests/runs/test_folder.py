@@ -146,11 +146,9 @@ def test_a_stored_agent_of_the_first_release_reads_its_environment_as_it_did(nam
 
 
 def as_first_kept(buffer):
-    """Replay with both observations of each transition, and its rollouts end to end."""
-    kept = {name: buffer[name] for name in ("action", "reward", "terminated")}
-    for name, places in {"observation": "place", "next_observation": "next_place"}.items():
-        found = np.take_along_axis(buffer["observations"]["0"], buffer[places][..., None], axis=3)
-        kept[name] = {"0": found}
+    """A buffer of small observations, with its rollouts end to end."""
+    assert not buffer.get("rings")
+    kept = buffer["transitions"]
     return jax.tree.map(lambda x: x.reshape(*x.shape[:2], -1, *x.shape[4:]), kept)
 
 

@@ -178,4 +178,6 @@ def test_targets_that_are_masked_are_not_blamed():
 def test_a_gln_that_diverges_names_its_module(houses):
     wild = {"optimizer__clip_norm": None, "optimizer__learning_rate": 1e38, "training_steps": 50}
     with pytest.raises(RunError, match=r"First bad module: \S*gaussian_gln"):
-        run_table("table_gln", houses, "price", model__output_sizes=(3, 1), **wild)
+        run_table(
+            "table_gln", houses, "price", model__output_sizes=(3, 1), data__split_seed=1, **wild
+        )
