@@ -3,7 +3,7 @@
     haiku-models train --config=table_mlp [--config.data.path=FILE --config.data.target=COLUMN]
 
 With no flags it trains on builtin:diabetes, in about 30 seconds on two CPU cores, to a test
-RMSE under 60; a constant gets 80. That small, noisy table suits a linear model as well as any.
+RMSE under 60; a constant gets 74. That small, noisy table suits a linear model as well as any.
 """
 
 from ml_collections import ConfigDict
