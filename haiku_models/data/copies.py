@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 import pandas as pd
+import scipy  # SciPy imports `sparse` on first use.
 
 from haiku_models.data import hashing
 
@@ -20,6 +21,7 @@ Cells = Callable[[], Iterable[np.ndarray]]
 
 _BEYOND_CHANCE = 100  # how many times as often as independent columns would make it, a row recurs
 _FEWEST_DISTINCT = 4
+_FEW_DISTINCT = 10
 _USUAL_REPEATS = 5
 _UNSEEN_COUNT = 0.1
 
@@ -38,22 +40,49 @@ def keys_of_rows(inputs: Cells, targets: Cells, count: int) -> np.ndarray:
     is_alone = hashing.occurrences(of_inputs) == 1
     if is_alone.all():
         return of_inputs
-    by_inputs = is_alone | _are_beyond_chance(of_inputs, inputs(), leaves_out_copies=False)
-    whole, are_copies = whole_rows(lambda: itertools.chain(inputs(), targets()), count)
+    by_inputs = is_alone
+    if not are_few(of_inputs, are_detailed=False):
+        by_inputs |= _are_beyond_chance(of_inputs, inputs(), leaves_out_copies=False)
+    whole, are_copies = whole_rows(inputs, targets, count)
     return np.select([by_inputs, are_copies], [of_inputs, whole], _numbered(whole))
 
 
-def whole_rows(cells: Cells, count: int) -> tuple[np.ndarray, np.ndarray]:
+def whole_rows(inputs: Cells, targets: Cells, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns each row's hash [N], and [N] whether a row that equals it would be a copy."""
-    hashes = hashing.of_rows(cells(), count)
-    return hashes, _are_beyond_chance(hashes, cells(), leaves_out_copies=True)
+    hashes = hashing.of_rows(itertools.chain(inputs(), targets()), count)
+    if are_few(hashes, are_detailed=False):
+        least = len(pd.unique(hashes)) / 3
+        if are_few(hashes, are_detailed=sum(len(pd.unique(c)) >= least for c in inputs()) > 1):
+            return hashes, np.zeros(count, bool)
+    columns = itertools.chain(inputs(), targets())
+    return hashes, _are_beyond_chance(hashes, columns, leaves_out_copies=True)
 
 
-def are_few(hashes: np.ndarray) -> bool:
-    """Whether so few examples recur so often that they are all the cases there are."""
+def joined(groups: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Merges the `groups` [N] that have copies of one example, by the examples' `keys` [N].
+
+    If that would chain most groups together, they are returned as they are.
+    """
+    codes, distinct = pd.factorize(groups, sort=True)
+    first = pd.Series(codes).groupby(keys).transform("min").to_numpy()
+    if (first == codes).all():
+        return groups
+    links = scipy.sparse.coo_array((np.ones(len(codes)), (codes, first)), (len(distinct),) * 2)
+    components = scipy.sparse.csgraph.connected_components(links, directed=False)[1]
+    if np.bincount(components).max() > max(len(distinct) / 4, 2):
+        return groups
+    return distinct[np.unique(components, return_index=True)[1]][components][codes]
+
+
+def are_few(hashes: np.ndarray, *, are_detailed: bool = True) -> bool:
+    """Whether so few examples recur so often that they are all the cases there are.
+
+    Examples that `are_detailed`, as images or rows of measurements are, must be a mere handful.
+    """
     distinct = len(pd.unique(hashes))
     repeats = len(hashes) / max(distinct, 1)
-    return distinct < _FEWEST_DISTINCT or repeats >= max(_USUAL_REPEATS, distinct / 4)
+    most = _FEW_DISTINCT if are_detailed else 4 * repeats
+    return distinct < _FEWEST_DISTINCT or (repeats >= _USUAL_REPEATS and distinct <= most)
 
 
 def _are_beyond_chance(
@@ -64,8 +93,6 @@ def _are_beyond_chance(
     With `leaves_out_copies`, a value's frequency is measured on the rows that differ from the row.
     """
     count = len(hashes)
-    if are_few(hashes):
-        return np.zeros(count, bool)
     repeats = hashing.occurrences(hashes)
     log_surprise = np.log(repeats / count / _BEYOND_CHANCE)
     for column in columns:

@@ -168,7 +168,7 @@ class Dataset(abc.ABC):
         rows = rows[examples.units.keys[rows] != splits.NO_UNIT]
         fold = splits.Fold(spec.fold or 0, spec.folds) if spec.folds else None
         assigned = np.full(len(examples.units.keys), splits.NO_PART)
-        assigned[rows] = examples.units.take(rows).parts(spec.fractions, spec.split_seed, fold)
+        assigned[rows] = examples.units.take(rows).parts(spec.fractions, self.plan.seed, fold)
         return np.where(examples.is_readable, assigned[examples.rows], splits.NO_PART)
 
     def target_names(self, examples: Examples) -> list[str]:
@@ -238,13 +238,11 @@ class Dataset(abc.ABC):
             self.plan = stored.under(spec, main)
         else:
             self.plan = split_plan.choose(main, spec, names, held_out, Plan.stored_in(self.earlier))
-        if self.plan.by_position and not stored:
-            logger.warning(
-                "init_from: that run split its %ss by their positions, so this run does too. If "
-                "they are in another order now, the test part holds some that it has learnt from.",
-                self.NOUN,
-            )
         units = split_plan.units(main, spec, self.plan, names)
+        is_chosen = not (stored or spec.group or spec.time) and (self.plan.group or self.plan.time)
+        if is_chosen and not units.can_fill(spec.fractions):  # as with a single patient's rows
+            self.plan = dataclasses.replace(self.plan, group=(), time=())
+            units = split_plan.units(main, spec, self.plan, names)
         return dataclasses.replace(main, units=units)
 
     def split_and_fit_target(self, main: Examples, spec: TableSpec) -> tuple[np.ndarray, AnyTarget]:

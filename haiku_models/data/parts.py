@@ -69,7 +69,7 @@ def report_unreadable(files: Collection[Examples], noun: str, skip: bool) -> Non
 
 
 def without_copies(parts: Mapping[str, Examples], noun: str) -> dict[str, Examples]:
-    """Takes the copies of training examples out of a validation file, where they would mislead.
+    """Takes the copies of training examples out of the validation part, where they would mislead.
 
     A test file is the user's question, and public benchmarks have copies, so those are only named.
     """

@@ -35,15 +35,17 @@ class Plan:
 
     Attributes:
       group: the columns that name groups, such as individuals.
-      time: the column in which the rows are a series.
+      time: the column in which the rows are a series, or a calendar's columns.
       content: for a table of inputs, the columns that tell its rows apart.
+      seed: `data.split_seed`, or that of the `init_from` run.
       is_given: whether the user chose the split.
       by_position: whether the parts go by the rows' places in the file, and copies count as rows.
     """
 
     group: Sequence[str] = ()
-    time: str | None = None
+    time: Sequence[str] = ()
     content: Sequence[str] = ()
+    seed: int = 0
     is_given: bool = False
     by_position: bool = False
 
@@ -58,18 +60,24 @@ class Plan:
 
     def fits(self, examples: Examples) -> bool:
         """Whether `examples` have the columns that the plan names."""
-        named = {*self.group, self.time, *self.content} - {None}
+        named = {*self.group, *self.time, *self.content}
         return named <= {*(examples.table.names if examples.columns else ())}
 
+    def draws_as(self, other: "Plan") -> bool:
+        """Whether both plans give a row the same part."""
+        mine, theirs = ([[*p.group], [*p.time], [*p.content], p.seed] for p in (self, other))
+        return mine == theirs
+
     def under(self, spec: TableSpec, examples: Examples) -> Self:
-        """Lets `data.split`, `data.group` and `data.time` overrule the plan."""
+        """Lets the user's keys overrule the plan."""
+        plan = dataclasses.replace(self, seed=spec.split_seed or self.seed)
         if not (spec.split or spec.group or spec.time) or examples.columns is None:
-            return self
+            return plan
         group = examples.table.columns_named("data.group", items(spec.group))
         times = examples.table.columns_named("data.time", items(spec.time))
         if len(times) > 1:
             raise UsageError(f"data.time: expected one column, got {listing(times)}.")
-        return dataclasses.replace(self, group=group, time=next(iter(times), None), is_given=True)
+        return dataclasses.replace(plan, group=group, time=times, is_given=True)
 
 
 def choose(
@@ -98,6 +106,12 @@ def choose(
     else:
         plan = Plan()
     plan = plan.under(spec, examples)
+    if earlier and (plan.by_position or (earlier.content and not plan.draws_as(earlier))):
+        logger.warning(
+            "init_from: that run split its examples %s. If it learnt from any of these, the test "
+            "part may hold some.",
+            "by their order" if plan.by_position else "by other columns or keys",
+        )
     if columns is None or plan.is_given or plan.by_position or plan.group or plan.time:
         return plan
     with findings.muted():
@@ -114,7 +128,7 @@ def choose(
     logger.warning(
         "%s: by column %r, the held-out file is of %s as the training file. So the scores are for "
         "%s, and others may be predicted far worse.",
-        *(examples.source, suggested.time or suggested.group[0], among, among),
+        *(examples.source, (suggested.time or suggested.group)[0], among, among),
     )
     return plan
 
@@ -130,11 +144,13 @@ def units(examples: Examples, spec: TableSpec, plan: Plan, targets: Sequence[str
         times = series.read_times(columns, plan.time)
         known = ~np.isnan(times)
         found = Units(keys, np.where(known, times, -np.inf), plan.by_position)
+        if not plan.by_position:  # The latest rows may be waiting for their targets.
+            keys[_lack_targets(examples, targets)] = NO_UNIT
     elif columns and plan.group:
         labels = [content.labels(columns, name) for name in plan.group]
         known = np.all([column != "" for column in labels], axis=0)
         groups = hashing.of_rows(map(hashing.of_texts, labels), len(keys))
-        found = Units(np.where(known, groups, keys), None, plan.by_position)
+        found = Units(copies.joined(np.where(known, groups, keys), keys), None, plan.by_position)
     else:
         return Units(keys, None, plan.by_position)
     dropped = np.flatnonzero(~known)
@@ -154,7 +170,7 @@ def describe(plan: Plan, parts: Collection[Examples], noun: str) -> tuple[str, b
         return "by group" if plan.group else "by time", False
     undo = "data.split=random undoes that"
     if plan.time:
-        return f"by time, as they are a series in {plan.time!r}; {undo}", True
+        return f"by time, as they are a series in {', '.join(map(repr, plan.time))}; {undo}", True
     repeats = sum(len(part) - len(np.unique(part.unit_of_each.keys)) for part in parts)
     repeated = repr(plan.group[0]) if plan.group else noun
     if plan.group and repeats > _FEW_REPEATS * sum(map(len, parts)):
@@ -171,19 +187,17 @@ def _suggested(
     columns = examples.columns.afresh
     # An ignored column still says what belongs together.
     names = [name for name in columns.table.names if name not in (*targets, examples.column)]
-    clocks = {}
-    for name, kind in content.kinds_of(columns, names).items():
-        if series.may_be_time(name, kind):
-            with contextlib.suppress(UsageError):
-                clocks[name] = series.read_times(columns, name)
+    clocks = series.clocks(content.kinds_of(columns, names))
     kinds = content.kinds_of(columns, plan.content)
     inputs = content.inputs_among(plan.content, columns.table, spec)
-    others = [name for name in names if name not in clocks and [name] != inputs]
+    others = [name for name in names if [name] not in clocks and [name] != inputs]
     # A patient's table goes on with other patients, but a sensor's with that sensor's future.
     for name in individuals.of_beings(columns, others, targets):
         return dataclasses.replace(plan, group=[name])
-    for name in series.of_series(columns, clocks, kinds, targets):
-        return dataclasses.replace(plan, time=name)
+    if time := series.of_series(columns, clocks, kinds, targets):
+        return dataclasses.replace(plan, time=time)
+    categories = columns.table.columns_named("data.categorical", items(spec.categorical))
+    others = [name for name in others if name not in categories]
     named = individuals.of_ids(columns, others, targets)
     for name in named or individuals.with_traits(columns, others, kinds, targets):
         return dataclasses.replace(plan, group=[name])
@@ -192,17 +206,30 @@ def _suggested(
 
 def _share_among(plan: Plan, main: Columns, other: Columns) -> float:
     """The share of the `other` table's rows whose individual, or whose period, `main` has too."""
-    name = plan.time or plan.group[0]
-    found = other.table.find(name)
-    if found and plan.group:
-        return float(
-            pd.Series(content.labels(other, found)).isin(content.labels(main, name)).mean()
-        )
-    if found:
-        with contextlib.suppress(UsageError):
-            latest = np.nanmax(series.read_times(main, name))
-            return float(np.mean(series.read_times(other, found) < latest))
+    found = [*filter(None, map(other.table.find, plan.time or plan.group))]
+    if len(found) < len(plan.time or plan.group):
+        return 0.0
+    if plan.group:
+        known = content.labels(main, plan.group[0])
+        return float(pd.Series(content.labels(other, found[0])).isin(known).mean())
+    with contextlib.suppress(UsageError):
+        latest = np.nanmax(series.read_times(main, plan.time))
+        return float(np.mean(series.read_times(other, found) < latest))
     return 0.0
+
+
+def _lack_targets(examples: Examples, targets: Sequence[str]) -> np.ndarray:
+    """Marks the [R] rows that will be dropped: a table's need every target, and others need one."""
+    assert examples.columns is not None
+    columns = examples.columns.afresh
+    with findings.muted():
+        gaps = [
+            np.isnan(columns.numbers(name).values)
+            if kind == "number"
+            else columns.text(name, classes=True) == ""
+            for name, kind in content.kinds_of(columns, targets).items()
+        ]
+    return np.any(gaps, axis=0) if examples.inputs is None else np.all(gaps, axis=0)
 
 
 def _copy_keys(
@@ -229,7 +256,7 @@ def _copy_keys(
         return copies.keys_of_rows(of_inputs, of_targets, count)
 
     keys = keys_by(names)
-    inputs = content.inputs_among(names, columns.table, spec)
+    inputs = [n for n in content.inputs_among(names, columns.table, spec) if n not in plan.group]
     if len(inputs) == len(names):
         return keys
     # Ignoring a column keeps the split, so that runs can be compared, but it may uncover copies.

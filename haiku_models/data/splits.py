@@ -74,6 +74,12 @@ class Units(NamedTuple):
         parts[is_before] = self.take(is_before).parts((fractions[0], 0), seed + fold.number)
         return parts
 
+    def can_fill(self, fractions: tuple[float, float]) -> bool:
+        """Whether a split would leave two rows to train on, and a row for each other part."""
+        parts = self.take(self.keys != NO_UNIT).parts(fractions, 0)
+        least = np.array([2, *map(bool, fractions)])
+        return bool((np.bincount(parts, minlength=len(PARTS)) >= least).all())
+
     def folds(self, count: int) -> np.ndarray:
         """Returns each row's fold [N], below `count`: whole units, or periods of time."""
         if self.times is not None:

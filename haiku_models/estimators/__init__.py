@@ -15,6 +15,7 @@ from sklearn import base, utils
 from sklearn.utils import multiclass, validation
 
 from haiku_models.data import frames
+from haiku_models.data.tables.choose_features import are_codes
 from haiku_models.data.tables.table import left_out, loose_name
 from haiku_models.errors import UsageError
 from haiku_models.estimators import fitting
@@ -192,9 +193,12 @@ def _with_targets(frame: pd.DataFrame, targets: np.ndarray) -> tuple[pd.DataFram
         stem += "y"
     names = [f"{stem}{index}" for index in range(targets.shape[1])]
     dtypes = list(frame.dtypes.items())
+    numeric = [name for name, dtype in dtypes if dtype.kind in "iuf"]
     settings = {
         "data.target": names,
-        "data.numeric": [name for name, dtype in dtypes if dtype.kind in "iuf"],
+        "data.numeric": [
+            n for n in numeric if not are_codes(n, frame[n].to_numpy(float, na_value=np.nan))
+        ],
         "data.categorical": [name for name, dtype in dtypes if dtype == "category"],
     }
     return frame.join(pd.DataFrame(targets, columns=names)), settings

@@ -104,6 +104,62 @@ def test_however_rows_are_ordered_or_repeated_no_later_time_is_trained_on(seed, 
     assert max(train) < min(validation) <= max(validation) < min(test)
 
 
+@pytest.mark.parametrize(("count", "copies"), [(20, 5), (100, 25)])
+def test_measurements_are_copies_however_often_they_recur(count, copies):
+    assert_apart(values_by_part(pd.concat([measurements(count)] * copies), "a"))
+
+
+@pytest.mark.parametrize("keys", [{}, {"group": "id"}])
+def test_copies_in_different_groups_stay_together_too(keys):
+    frame = pd.concat([measurements()] * 2).assign(id=np.arange(300).clip(1))
+    assert_apart(values_by_part(frame, "a", **keys))
+    assert_apart(values_by_part(frame, "id", **keys))
+
+
+def test_copies_that_chain_all_groups_together_are_not_validated_on(caplog):
+    frame = pd.concat([measurements(), measurements(200, 1), measurements()])
+    frame["site"] = np.random.default_rng(0).integers(0, 10, 500)
+    train, validation, _ = values_by_part(frame, "a", group="site")
+    assert not train & validation
+    assert "test rows repeat a training row" in caplog.text
+
+
+def in_calendar(frame):
+    parts = {unit: getattr(frame.when.dt, unit) for unit in ("year", "month", "day")}
+    return frame.assign(**parts).drop(columns="when")
+
+
+SERIES = {
+    "with gaps": lambda frame: frame.sample(frac=0.6, random_state=0),
+    "read a moment apart": lambda f: f.assign(when=f.when + pd.to_timedelta(f.shop, "s")),
+    "in a calendar's columns": in_calendar,
+    "counted": lambda frame: frame.assign(time_idx=frame.pop("when").dt.day_of_year),
+    "waiting for targets": lambda f: f.assign(y=f.y.mask(f.when > "2021-04-10")),
+}
+
+
+@pytest.mark.parametrize("name", SERIES)
+def test_a_series_is_found_as_people_keep_one(name):
+    frame = demand(shops=6)
+    changed = SERIES[name](frame.copy())
+    train, validation, test = (
+        frame.when[changed.index[p.rows]] for p in load(changed).parts.values()
+    )
+    assert train.max() <= validation.min() <= validation.max() <= test.min()
+
+
+def test_numbers_in_a_column_that_is_named_as_a_code_are_categories():
+    frame = visits("store_id", label=int).assign(
+        zip=lambda f: f.store_id % 7, rooms=np.arange(300) % 5
+    )
+    kinds = {feature.name: feature.kind for feature in load(frame).encoder.features}
+    assert [kinds[name] for name in ("store_id", "zip", "rooms")] == [
+        "category",
+        "category",
+        "number",
+    ]
+
+
 def test_repeated_measurements_of_the_same_inputs_stay_together():
     frame = disordered(measurements(), 0)
     assert_apart(
@@ -135,6 +191,11 @@ def test_a_few_rows_that_recur_often_are_all_trained_on():
         ("CustomerID", "C-{:04}".format),
         ("Patient No.", int),
         ("engine_id", int),
+        ("patient_nbr", int),
+        ("USUBJID", "01-{}".format),
+        ("customer_id", lambda number: f"1.{number + 100}1"),
+        ("id_kunde", int),
+        ("widgetId", int),
         ("who", "participant {}".format),
     ],
 )
@@ -161,14 +222,18 @@ def test_rows_with_no_individual_or_time_are_kept_in_a_split_that_the_run_chose(
     for frame, name in ((visits(), "patient_id"), (demand(), "when")):
         frame.loc[::30, name] = None
         tables = load(frame)
-        assert name in (*tables.plan.group, tables.plan.time)
+        assert name in (*tables.plan.group, *tables.plan.time)
         assert sum(map(len, tables.parts.values())) == len(frame)
 
 
 ORDINARY = {
     "a category of many levels": visits("city", label="city {}".format),
     "numbered shops": visits("store_id", label=int),
-    "school subjects": visits("subject", 10, label=lambda n: "abcdefghij"[n] * 3),
+    "school subjects": visits("subject", 25, label=lambda number: chr(97 + number) * 3),
+    "a quantity that is about people": visits("age_of_driver", label=int),
+    "a small count of people": visits("household", label=lambda number: number % 9),
+    "an id of few values": visits("occupation_id", 300, label=lambda number: number % 30),
+    "a duration": measurements(500).assign(time=lambda f: 5 + f.b, y=lambda f: np.sin(3 * f.b)),
     "a sorted date": measurements().assign(sold=pd.date_range("2020-01-01", periods=150)),
     "a date of birth": demand().rename(columns={"when": "date_of_birth"}),
     "the class itself": visits("speaker_id").assign(y=lambda frame: "s" + frame.speaker_id),
@@ -221,6 +286,7 @@ def test_a_category_that_only_names_a_unit_gives_its_training_rows_no_mean(keys)
     [
         ("tabular/work/parkinsons.csv.gz", "total_UPDRS", "by the individuals that 'subject'"),
         ("tabular/regression/bike_sharing.csv.gz", "cnt", "by time"),
+        ("series/australia_trips.csv.gz", "Trips", "by time"),
         ("series/tourism_monthly.csv.gz", "value", "by time"),
         ("tabular/regression/king_county.csv.gz", "price", "at random"),
         ("tabular/regression/employee_salaries.csv.gz", "current_annual_salary", "at random"),

@@ -60,7 +60,8 @@ def test_everything_fitted_comes_from_the_training_rows_alone(houses):
     np.testing.assert_allclose(train.inputs[:, 1:].mean(axis=0), 0, atol=1e-6)
     assert loaded.encoder.target.center == pytest.approx([houses.price[train.rows].mean()])
     others = houses.index.difference(train.rows)
-    houses.loc[others, ["size", "age", "town", "price"]] = [1e6, np.nan, "York", -5.0]
+    houses.loc[others, ["age", "town", "price"]] = [np.nan, "York", -5.0]
+    houses.loc[others, "size"] += 1e6
     assert load(houses, group="id").encoder.to_json() == loaded.encoder.to_json()
 
 

@@ -141,3 +141,10 @@ def test_among_the_real_tables_only_the_air_sensors_have_markers(shared):
     air = found.pop(shared / "tabular/work/airquality.csv.gz")
     assert list(air.values()) == [[-200]] * 13
     assert not any(found.values())
+
+
+def test_a_targets_round_loss_is_real_unless_another_column_has_it_too(houses):
+    returns = np.where(np.arange(300) % 4, np.linspace(50, 300, 300), -100)
+    assert sum(map(len, load(houses.assign(price=returns)).parts.values())) == 300
+    both = houses.assign(price=returns, size=houses["size"].mask(returns < 0, -100))
+    assert sum(map(len, load(both).parts.values())) == 225

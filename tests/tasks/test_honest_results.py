@@ -173,18 +173,18 @@ def test_a_constant_target_is_predicted_as_that_value():
 @pytest.mark.slow
 def test_findings_are_in_the_result_and_first_in_the_report_whatever_is_logged(caplog):
     caplog.set_level(logging.CRITICAL, "haiku_models")
-    frame = shops(0, 0).rename(columns={"shop": "<b>patient"})
+    frame = shops(0, 0).rename(columns={"shop": "<b>patient id"})
     frame["y"] = np.random.default_rng(0).lognormal(0, 1.5, len(frame))
     frame.loc[3, "y"] = None
     keys = {"data.target_transform": "log"}
     result = train(frame, **keys)
-    expected = ["dropped 1 row", "'<b>patient' names", "The predictions are medians"]
+    expected = ["dropped 1 row", "'<b>patient id' names", "The predictions are medians"]
     assert [words for words in expected if words not in "".join(result["warnings"])] == []
     assert json.loads(Path("run/result.json").read_text())["warnings"] == result["warnings"]
     page = Path("run/report.html").read_text()
     top = page[page.index("<h1>") : page.index('class="tiles"')]
     assert all(text in html.unescape(top) for text in result["warnings"])
-    assert "<b>patient" not in page
+    assert "<b>patient id" not in page
     assert train(frame, **keys)["warnings"] == result["warnings"]
 
 
@@ -215,7 +215,7 @@ def test_no_baseline_can_cost_a_run_its_result(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("keys", [{}, {"data.group": "shop"}])
+@pytest.mark.parametrize("keys", [{"data.split_seed": 3}, {"data.group": "shop"}])
 def test_a_run_that_starts_from_another_tests_on_nothing_that_the_other_learnt_from(keys):
     frame = shops(0, 0)
     train(frame[:600], **keys)
@@ -224,6 +224,8 @@ def test_a_run_that_starts_from_another_tests_on_nothing_that_the_other_learnt_f
     tested = (pd.read_csv(f"{run}/test_predictions.csv").id for run in ("run", "later"))
     earlier, rows = {*next(tested)}, {*later.index[next(tested)]}
     assert set() < rows & {*range(600)} <= earlier
+    one_shop = train(frame[:12], init_from="run", checkpoint_dir="one", batch_size=4)
+    assert "at random" in one_shop["split"]
 
 
 @pytest.mark.slow

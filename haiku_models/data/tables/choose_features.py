@@ -22,6 +22,9 @@ logger = findings.logger(__name__)
 ID_NAME = re.compile(
     r"(?i:(.*[ _.-])?(id|index|idx|key|no\.?|nr\.?)|row|#|unnamed: [0-9]+)|.*[a-z](Id|ID)"
 )
+_CODE_NAME = re.compile(
+    r"(?i:.+[ _.-]id|(.*[ _.-])?(zip|zip.?code|post(al)?.?code))|.*[a-z](Id|ID)"
+)
 FEWEST_IDS = 20
 _MOST_SPELLINGS = 20_000
 _MOST_FLAGS = 2**26  # in all rows together: 256 MiB
@@ -61,7 +64,7 @@ def choose_features(
         else:
             insist = name in chosen or name in given_kinds
             kind = given_kinds.get(name) or columns.kind(name)
-            if kind == "text":
+            if kind == "text" or (name not in given_kinds and _holds_codes(columns, name, kind)):
                 result = _fit_text(columns, name, rows, insist, spec.max_categories)
             else:
                 result = _fit_values(columns, name, rows, insist, is_date=kind == "date")
@@ -105,6 +108,18 @@ def _given_kinds(table: Table, spec: TableSpec) -> dict[str, Kind]:
             if given.setdefault(name, kind) != kind:
                 raise UsageError(f"data.{key}: {name!r} is also listed as another kind. Keep one.")
     return given
+
+
+def _holds_codes(columns: Columns, name: str, kind: Kind) -> bool:
+    """Whether a column's numbers stand for categories, as those of `store_id` or `zipcode` do."""
+    return kind == "number" and are_codes(name, columns.numbers(name).values)
+
+
+def are_codes(name: str, values: np.ndarray) -> bool:
+    """Whether [N] numbers are whole, repeat, and are in a column that is named as a code."""
+    if not _CODE_NAME.fullmatch(name):
+        return False
+    return not (np.floor(values) < values).any() and 2 * len(np.unique(values)) <= len(values)
 
 
 def _fit_text(

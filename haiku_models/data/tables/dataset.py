@@ -92,9 +92,11 @@ class Tables(Dataset):
             else:
                 part = self._examples(table, chosen, encoded, values[chosen])
                 found[name] = dataclasses.replace(part, units=main.units)
-        if len(files) > 1:
+        if len(files) > 1 or self.plan.group:  # Otherwise no two parts can share a copy.
             digests, are_copies = _row_hashes(encoder, columns)
-            found["train"] = dataclasses.replace(found["train"], digests=digests * are_copies)
+            digests = np.where(are_copies, digests, np.arange(len(table), dtype=np.uint64))
+            for name in found.keys() - (files.keys() - {"train"}):
+                found[name] = dataclasses.replace(found[name], digests=digests)
         loaded = self.check_parts(files, found, spec, target)
 
         train = found["train"]
@@ -257,10 +259,12 @@ def _encode_or_refuse(
 def _row_hashes(encoder: TableEncoder, columns: Columns) -> tuple[np.ndarray, np.ndarray]:
     """As `copies.whole_rows`, by the columns that the model sees and predicts."""
     kinds: dict[str, Any] = {f.name: f.kind.replace("category", "text") for f in encoder.features}
-    kinds |= dict.fromkeys(
-        encoder.target.names, "text" if isinstance(encoder.target, ClassTarget) else "number"
+    kind: Any = "text" if isinstance(encoder.target, ClassTarget) else "number"
+    inputs = functools.partial(content.cells, columns, kinds)
+    of_targets = functools.partial(
+        content.cells, columns, dict.fromkeys(encoder.target.names, kind)
     )
-    return copies.whole_rows(lambda: content.cells(columns, kinds), len(columns.table))
+    return copies.whole_rows(inputs, of_targets, len(columns.table))
 
 
 def _describe_limits(target: targets.NumberTargets) -> str:

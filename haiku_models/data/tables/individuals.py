@@ -17,20 +17,29 @@ from haiku_models.data.tables import content
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.kinds import Kind
 
-_BEINGS = """
-    patient pat subject subj sub participant respondent volunteer person individual proband donor
-    user customer cust client member account household family student pupil child employee worker
-    speaker author writer player athlete driver borrower policyholder animal mouse rat cow dog bird
-    mrn pid uid userid patientid subjectid paciente sujeto sujet kunde cliente teilnehmer
+# By itself, such a name is sure to mean an individual, is likely to, or does only as in "run_id".
+_SURE = """
+    patient subject participant respondent volunteer proband donor individual speaker animal mouse
+    rat paciente sujeto sujet teilnehmer mrn patno ptid subjid usubjid hhid
 """
+_LIKELY = """
+    person user customer client member account household family student pupil child employee worker
+    author writer player athlete driver borrower policyholder cow dog bird pid uid kunde cliente
+"""
+_WITH_SUFFIX = """
+    pat pt subj sub cust case visit encounter session trial run batch sample specimen device machine
+    engine sensor vehicle unit cell policy loan order
+"""
+_ID_SUFFIX = "id|uuid|guid|identifier|hash"
+_SUFFIX = f"{_ID_SUFFIX}|no|nr|nbr|num|number|code|key|name|ref|idx|index|serial"
 _CATEGORIES = """
     category cat class label type kind group status level grade code species breed genre language
     country state province region county district city town zip zipcode postcode postal area zone
     neighborhood neighbourhood location store shop branch market department dept division channel
-    product item sku brand make model vendor supplier year quarter month week day hour age
+    station airport product item sku brand make model vendor supplier
+    year quarter month week day hour age
 """
-_SUFFIXES = {"id", "no", "nr", "num", "number", "code", "key", "name", "uuid", "ref"}
-_FEWEST_NUMBERED = 8
+_FEWEST_SURE = 5
 _FEWEST_OTHERS = 20
 _MOST_COLUMNS = 200
 _MOST_ROWS = 20_000
@@ -44,26 +53,39 @@ def words(name: str) -> list[str]:
 
 def names_a_category(name: str) -> bool:
     """Whether a column is called like "city" or "store_id"."""
-    return _noun(name) in _CATEGORIES.split()
+    return _is_called(name, _CATEGORIES, f"(?:{_SUFFIX})?", may_be_qualified=True)
 
 
 def of_beings(columns: Columns, names: Sequence[str], targets: Collection[str]) -> list[str]:
     """Picks the columns that are called like "patient", or whose cells are like "patient 12"."""
-
-    def is_named(name: str) -> bool:
+    beings = _SURE + _LIKELY
+    fewest = {}
+    for name in names:
         is_text = columns.table.frame[name].dtype.kind not in "iufM"
         cell = columns.table.text(name).max() if is_text else ""
         is_numbered = re.fullmatch(r"\D+[0-9]+", cell) is not None
-        return _noun(name) in _BEINGS.split() or (is_numbered and _noun(cell) in _BEINGS.split())
-
-    return _repeating(columns, [*filter(is_named, names)], targets, _FEWEST_NUMBERED)
+        if _is_called(name, "subject") and is_text and not re.search("[0-9]", cell):
+            continue  # as at school, or of a letter
+        if (
+            _is_called(name, _SURE, f"(?:{_SUFFIX})?")
+            or _is_called(name, beings, _ID_SUFFIX, may_be_qualified=True)
+            or (is_numbered and _is_called(cell, beings))
+        ):
+            fewest[name] = _FEWEST_SURE
+        elif _is_called(name, beings) or _is_called(name, beings, _SUFFIX, may_be_qualified=True):
+            fewest[name] = _FEWEST_OTHERS
+    return _repeating(columns, fewest, targets)
 
 
 def of_ids(columns: Columns, names: Sequence[str], targets: Collection[str]) -> list[str]:
-    """Picks the columns that are called like "id" or "engine_id", and have many values."""
-    named = [name for name in names if words(name)[-1:] in (["id"], ["uuid"], ["serial"])]
-    fewest = max(_FEWEST_OTHERS, len(columns.table) ** 0.5 / 2)
-    return _repeating(columns, [n for n in named if not names_a_category(n)], targets, fewest)
+    """Picks the columns that are called like "engine_id", and any other id with small groups."""
+    fewest = {}
+    for name in names:
+        if _is_called(name, _WITH_SUFFIX, _ID_SUFFIX, may_be_qualified=True):
+            fewest[name] = _FEWEST_OTHERS
+        elif re.fullmatch(_ID_SUFFIX, "".join(words(name)[-1:])) and not names_a_category(name):
+            fewest[name] = max(_FEWEST_OTHERS, round(1.5 * len(columns.table) ** 0.5))
+    return _repeating(columns, fewest, targets)
 
 
 def with_traits(
@@ -104,26 +126,24 @@ def with_traits(
 
     found = [name for name in may_be_serial if not names_a_category(name) and has_traits(name)]
     numbered = [name for name in found if _are_numbered(content.labels(columns, name))]
-    return _repeating(columns, numbered, targets, _FEWEST_OTHERS)
+    return _repeating(columns, dict.fromkeys(numbered, _FEWEST_OTHERS), targets)
 
 
-def _noun(name: str) -> str:
-    """The last word that is not a suffix such as "id"."""
-    found = words(name)
-    return found[-2] if len(found) > 1 and found[-1] in _SUFFIXES else "".join(found[-1:])
+def _is_called(name: str, nouns: str, suffix: str = "", *, may_be_qualified: bool = False) -> bool:
+    """Whether a name is one of the `nouns` with a `suffix`, which is a regular expression."""
+    pattern = f"{'(?:.* )?' * may_be_qualified}(?:{'|'.join(nouns.split())}) ?(?:{suffix})"
+    return re.fullmatch(pattern, re.sub("^id (.*)", r"\1 id", " ".join(words(name)))) is not None
 
 
-def _repeating(
-    columns: Columns, names: Sequence[str], targets: Collection[str], fewest: float
-) -> list[str]:
-    """Keeps the columns that a split can go by, with the largest individuals first."""
+def _repeating(columns: Columns, fewest: Mapping[str, int], targets: Collection[str]) -> list[str]:
+    """Keeps the columns that have their `fewest` values and repeat, the largest groups first."""
     sizes = {}
-    for name in names:
+    for name, least in fewest.items():
         labels = content.labels(columns, name)
         known = labels[labels != ""]
         count = len(pd.unique(known))
-        least = fewest if _are_numbered(known) else max(fewest, _FEWEST_OTHERS)
-        is_quantity = pd.Series(pd.unique(known)).str.fullmatch(r"-?[0-9]*[.,][0-9]+").any()
+        has_fractions = pd.Series(pd.unique(known)).str.fullmatch(r"-?[0-9]*[.,][0-9]+").any()
+        is_quantity = has_fractions and len(words(name)) == 1
         repeats = least <= count < len(known) and 2 * len(known) > len(labels) and not is_quantity
         if repeats and not any(_is_the_class(columns, labels, target) for target in targets):
             sizes[name] = count

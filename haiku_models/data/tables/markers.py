@@ -26,10 +26,13 @@ _MANY_VALUES = 20
 _MOST_UNSHARED = 1 / 3
 
 
-def find(values: np.ndarray, is_shared: Callable[[float], bool]) -> list[float]:
+def find(
+    values: np.ndarray, is_shared: Callable[[float], bool], *, is_target: bool = False
+) -> list[float]:
     """Returns the markers among a column's [N] numbers, in which a known gap is NaN.
 
-    `is_shared` says whether another column of the table also ends in a number.
+    `is_shared` says whether another column of the table also ends in a number. A target's gap
+    costs its row, so there a round number that no other column shares must lie far away.
     """
     present = values[np.isfinite(values)]
     if not len(present) or not (_has_form(present.min()) or _has_form(present.max())):
@@ -46,7 +49,9 @@ def find(values: np.ndarray, is_shared: Callable[[float], bool]) -> list[float]:
         value = float(distinct[index])
         inwards = slice(None, None, 1 if index < first else -1)
         real = distinct[first : last + 1][inwards], counts[first : last + 1][inwards]
-        is_credible = _is_telling(value) or counts[index] <= _MOST_UNSHARED * len(present)
+        is_near = abs(real[0][0] - value) <= _FAR * np.ptp(real[0])
+        is_rare = counts[index] <= _MOST_UNSHARED * len(present)
+        is_credible = _is_telling(value) or (is_rare and not (is_target and is_near))
         if _is_cut_off(value, counts[index], *real) and (is_credible or is_shared(value)):
             found.append(value)
         else:

@@ -47,6 +47,7 @@ class Quantities:
         self._real = listed_numbers(options.not_missing)
         searched = table.names if options.marker_columns is None else options.marker_columns
         self._unsearched = set(() if conventions.literal_numbers else searched)
+        self._targets = {*map(table.find, options.expected)}
         self._reported: set[float] = set()
 
     def unit_of(self, name: str) -> str | None:
@@ -134,7 +135,7 @@ class Quantities:
             return bool(set(self._columns_ending_in(marker)) - {name})
 
         unlisted = values[~markers.are_among(values, self._listed)] if self._listed else values
-        return self._unless_real(markers.find(unlisted, is_shared))
+        return self._unless_real(markers.find(unlisted, is_shared, is_target=name in self._targets))
 
     def _columns_ending_in(self, value: float) -> list[str]:
         return [name for name, ends in self._ends.items() if value in ends]

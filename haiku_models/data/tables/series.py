@@ -3,7 +3,10 @@
 Axes: N rows, T targets or classes, K cells of a series and a time.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+import contextlib
+import itertools
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -13,22 +16,39 @@ from haiku_models.data.tables import content, individuals
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.kinds import Kind
 from haiku_models.data.tables.table import bad_rows
+from haiku_models.errors import UsageError
 
 # These dates are a trait of the row's subject. New rows will not have later ones.
-_TRAITS = "birth birthdate birthday dob born hire hired built founded expiry expiration"
+_TRAITS = """
+    birth birthdate birthday dob born hire hired built founded registration registered manufacture
+    manufactured release released expiry expiration
+"""
 # Numbers are times only under these names, and with more values than a calendar's cycle has.
-_COUNTED_TIMES = {"year": 15} | dict.fromkeys(
-    ("time", "timestamp", "step", "period", "day", "week", "month"), 61
+_COUNTED_TIMES = re.compile(
+    r"(unix|epoch)? ?(time ?stamp|time ?step|time|ts|step|period|day|week|month|epoch)"
+    r"( (s|ms|sec|seconds|idx|index|utc))?"
 )
+_CALENDAR = {"year": 372, "month": 31, "day": 1, "hour": 1 / 24}  # in days, of equal months
+_FEWEST_COUNTED = 61
 _FEWEST_DATES = 10
 _ALIKE = 0.3  # the correlation between targets that follow each other
 _MOSTLY = 0.9
+_DENSE = 0.4
+_MOMENT = 0.02
+_EPOCH_SECONDS = 1e8
 _MOST_CLASSES = 4
 _MOST_COLUMNS = 200
 
 
-def read_times(columns: Columns, name: str) -> np.ndarray:
-    """Returns a column's [N] numbers, or days in UTC; NaN where it has none."""
+def read_times(columns: Columns, names: Sequence[str]) -> np.ndarray:
+    """Returns [N] numbers, or days in UTC; NaN where there are none.
+
+    Several `names` are a year, a month and so on.
+    """
+    if len(names) > 1:
+        days = zip(names, _CALENDAR.values(), strict=False)
+        return np.sum([columns.numbers(name).values * length for name, length in days], axis=0)
+    (name,) = names
     table = columns.table
     kind = columns.kind(name)
     is_number = kind == "number" or (kind == "text" and not len(columns.numbers(name).unreadable))
@@ -42,47 +62,70 @@ def read_times(columns: Columns, name: str) -> np.ndarray:
     return read.values
 
 
-def may_be_time(name: str, kind: Kind) -> bool:
-    """Whether a column may say when each row was observed."""
-    words = individuals.words(name)
-    if kind == "date":
-        return not {*words} & {*_TRAITS.split()}
-    return kind == "number" and "".join(words) in _COUNTED_TIMES
+def clocks(kinds: Mapping[str, Kind]) -> list[list[str]]:
+    """Picks the columns, alone or as a calendar, that may say when each row was observed."""
+    words = {name: individuals.words(name) for name in kinds}
+    dates = [n for n in kinds if kinds[n] == "date" and not {*words[n]} & {*_TRAITS.split()}]
+    numbers = {" ".join(words[name]): name for name in kinds if kinds[name] == "number"}
+    counted = [name for text, name in numbers.items() if _COUNTED_TIMES.fullmatch(text)]
+    calendar = [numbers[unit] for unit in itertools.takewhile(numbers.__contains__, _CALENDAR)]
+    return [*([name] for name in dates + counted), *filter(None, [calendar])]
 
 
 def of_series(
     columns: Columns,
-    clocks: Mapping[str, np.ndarray],
+    candidates: Sequence[list[str]],
     kinds: Mapping[str, Kind],
     targets: Collection[str],
 ) -> list[str]:
-    """Picks the `clocks` that the targets follow, the most closely followed first.
+    """Returns the one of the `clocks` that the targets follow most closely, or no columns.
 
-    Args:
-      columns: the table.
-      clocks: the times [N] of the columns that `may_be_time`.
-      kinds: the columns that may tell several series apart.
-      targets: the target columns.
+    The `kinds` are of the columns that may tell several series apart.
     """
-    if not clocks:
+    if not candidates:
         return []
     scores = np.column_stack([_as_scores(columns, name) for name in targets])
-    likeness = {}
-    for name, times in clocks.items():
-        known = ~np.isnan(times) & ~np.isnan(scores).all(axis=1)
-        ticks, distinct = pd.factorize(times[known], sort=True)
-        fewest = _COUNTED_TIMES.get("".join(individuals.words(name)), 0)
-        is_counted = bool(fewest) and columns.table.frame[name].dtype.kind in "iuf"
-        has_many = len(distinct) >= (fewest if is_counted else _FEWEST_DATES)
-        if not has_many or np.isnan(times).mean() > 1 - _MOSTLY:
-            continue
-        others = {other: kind for other, kind in kinds.items() if other != name}
-        guesses = (key[known] for key in _series_keys(columns, others, len(distinct)))
-        fitting = (series for series in guesses if _are_unbroken(series, ticks))
-        if is_counted:  # A year with many unrelated rows is a trait of theirs, as a car's is.
-            fitting = (s for s in fitting if _have_one_value_a_time(scores[known], s, ticks))
-        likeness[name] = max((_likeness(scores[known], s, ticks) for s in fitting), default=0)
-    return sorted((n for n in likeness if likeness[n] > _ALIKE), key=lambda n: (-likeness[n], n))
+    found: list[tuple[float, list[str]]] = [(_ALIKE, [])]
+    for names in candidates:
+        others = {name: kind for name, kind in kinds.items() if name not in names}
+        with contextlib.suppress(UsageError):  # A column that cannot be read is no clock.
+            found.append((_closest_likeness(columns, names, others, scores), names))
+    return max(found)[1]
+
+
+def _closest_likeness(
+    columns: Columns, names: Sequence[str], others: Mapping[str, Kind], scores: np.ndarray
+) -> float:
+    """The `_likeness` in the time of these `names`, under the best guess at the series."""
+    times = read_times(columns, names)
+    known = ~np.isnan(times) & ~np.isnan(scores).all(axis=1)
+    distinct, ticks = np.unique(times[known], return_inverse=True)
+    is_date = len(names) > 2 or columns.kind(names[0]) == "date"
+    is_cyclic = not is_date and individuals.words(names[0]) != ["year"]
+    fewest = _FEWEST_COUNTED if is_cyclic else _FEWEST_DATES
+    if len(distinct) < fewest or np.isnan(times).mean() > 1 - _MOSTLY:
+        return 0.0
+    gaps = np.diff(distinct)
+    is_regular = np.isclose(gaps, np.median(gaps), rtol=0.01).mean() > 0.5
+    if not (is_date or is_regular or distinct[0] > _EPOCH_SECONDS):  # a duration, not a clock
+        return 0.0
+    # Readings that are a moment apart, beside the usual wait, are of one time.
+    usual = np.quantile(gaps, 0.5, weights=gaps, method="inverted_cdf")
+    merged = np.append(0, np.cumsum(gaps > _MOMENT * usual))
+    ticks = merged[ticks] if merged[-1] >= fewest else ticks
+    guesses = (key[known] for key in _series_keys(columns, others, int(ticks.max()) + 1))
+    closest = 0.0
+    for series in (series for series in guesses if _are_dense(series, ticks)):
+        is_grid = _have_one_value_a_time(scores[known], series, ticks)
+        if (
+            is_date or is_grid
+        ):  # A year with many unrelated rows is a trait of theirs, as a car's is.
+            likeness = _likeness(scores[known], series, ticks)
+            is_panel = is_grid and likeness > 0 and (series != series[0]).any()
+            closest = max(
+                closest, likeness + _ALIKE * is_panel
+            )  # For a panel, any likeness will do.
+    return closest
 
 
 def _as_scores(columns: Columns, name: str) -> np.ndarray:
@@ -113,10 +156,10 @@ def _series_keys(
         yield hashing.of_rows(categories, count)
 
 
-def _are_unbroken(series: np.ndarray, ticks: np.ndarray) -> bool:
-    """Whether the `series` [N] are long, and have rows at most `ticks` [N] within their spans."""
+def _are_dense(series: np.ndarray, ticks: np.ndarray) -> bool:
+    """Whether the `series` [N] are long, and have rows at many `ticks` [N] within their spans."""
     spans = pd.Series(ticks).groupby(series).agg(["min", "max", "nunique"])
-    is_dense = spans["nunique"].sum() >= _MOSTLY * (spans["max"] - spans["min"] + 1).sum()
+    is_dense = spans["nunique"].sum() >= _DENSE * (spans["max"] - spans["min"] + 1).sum()
     return bool(is_dense and spans["nunique"].median() >= _FEWEST_DATES)
 
 

@@ -112,7 +112,8 @@ def preprocessing(stored: Any, run_config: Mapping[str, Any]) -> Any:
     if not isinstance(stored, dict):
         return stored
     if "data.split_seed" in run_config.get("identity", {}):
-        stored = {"data_split": {"by_position": True}, **stored}
+        plan = {"by_position": True, "seed": run_config["identity"]["data.split_seed"]}
+        stored = {"data_split": plan, **stored}
     if isinstance(stored.get("conventions"), dict):
         stored = stored | {"conventions": tables.conventions(stored["conventions"])}
     if stored.get("kind") == "labelled texts":

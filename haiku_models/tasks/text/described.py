@@ -190,7 +190,11 @@ class DescribedGraphs(LanguageTask):
 
     @property
     def _plan(self) -> Plan:
-        return Plan.stored_in(self.stored) or Plan.stored_in(self.inherited) or Plan()
+        return (
+            Plan.stored_in(self.stored)
+            or Plan.stored_in(self.inherited)
+            or Plan(seed=self.spec.split_seed)
+        )
 
     @functools.cached_property
     def _parts(self) -> dict[str, _Encoded]:
