@@ -37,10 +37,9 @@ def keys_of_rows(inputs: Cells, targets: Cells, count: int) -> np.ndarray:
     Repeated measurements of the same inputs count as copies too.
     """
     of_inputs = hashing.of_rows(inputs(), count)
-    is_alone = hashing.occurrences(of_inputs) == 1
-    if is_alone.all():
+    by_inputs = hashing.occurrences(of_inputs) == 1
+    if by_inputs.all():
         return of_inputs
-    by_inputs = is_alone
     if not are_few(of_inputs, are_detailed=False):
         by_inputs |= _are_beyond_chance(of_inputs, inputs(), leaves_out_copies=False)
     whole, are_copies = whole_rows(inputs, targets, count)

@@ -78,8 +78,10 @@ def without_copies(parts: Mapping[str, Examples], noun: str) -> dict[str, Exampl
     if train.digests is None:
         return kept
     trained = pd.Series(train.digests[train.rows])
+    if copies.are_few(trained.to_numpy()):
+        return kept
     for name, part in parts.items():
-        if name == "train" or part.digests is None or copies.are_few(trained.to_numpy()):
+        if name == "train" or part.digests is None:
             continue
         digests = pd.Series(part.digests[part.rows])
         is_copy = digests.isin(trained).to_numpy()

@@ -68,9 +68,13 @@ class Plan:
         mine, theirs = ([[*p.group], [*p.time], [*p.content], p.seed] for p in (self, other))
         return mine == theirs
 
+    def with_seed(self, split_seed: int) -> Self:
+        """Takes `data.split_seed`, unless that is left at 0."""
+        return dataclasses.replace(self, seed=split_seed or self.seed)
+
     def under(self, spec: TableSpec, examples: Examples) -> Self:
         """Lets the user's keys overrule the plan."""
-        plan = dataclasses.replace(self, seed=spec.split_seed or self.seed)
+        plan = self.with_seed(spec.split_seed)
         if not (spec.split or spec.group or spec.time) or examples.columns is None:
             return plan
         group = examples.table.columns_named("data.group", items(spec.group))
@@ -192,16 +196,15 @@ def _suggested(
     inputs = content.inputs_among(plan.content, columns.table, spec)
     others = [name for name in names if [name] not in clocks and [name] != inputs]
     # A patient's table goes on with other patients, but a sensor's with that sensor's future.
-    for name in individuals.of_beings(columns, others, targets):
-        return dataclasses.replace(plan, group=[name])
+    if beings := individuals.of_beings(columns, others, targets):
+        return dataclasses.replace(plan, group=beings[:1])
     if time := series.of_series(columns, clocks, kinds, targets):
         return dataclasses.replace(plan, time=time)
     categories = columns.table.columns_named("data.categorical", items(spec.categorical))
     others = [name for name in others if name not in categories]
-    named = individuals.of_ids(columns, others, targets)
-    for name in named or individuals.with_traits(columns, others, kinds, targets):
-        return dataclasses.replace(plan, group=[name])
-    return None
+    ids = individuals.of_ids(columns, others, targets)
+    ids = ids or individuals.with_traits(columns, others, kinds, targets)
+    return dataclasses.replace(plan, group=ids[:1]) if ids else None
 
 
 def _share_among(plan: Plan, main: Columns, other: Columns) -> float:

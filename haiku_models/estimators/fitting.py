@@ -116,11 +116,11 @@ def _fit_in_memory(recipe: str, settings: Mapping[str, Any]) -> Fitted:
 
 def _warn(texts: Sequence[str]) -> None:
     """Raises each finding as a warning, at the line that called into this package."""
+    if not texts:
+        return
     package = str(Path(findings.__file__).parent)
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    inside = sum(
-        1 for _ in itertools.takewhile(lambda f: f.f_code.co_filename.startswith(package), frames)
-    )
+    stack = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    inside = len(list(itertools.takewhile(lambda file: file.startswith(package), stack)))
     for text in texts:
         warnings.warn(text, findings.DataWarning, stacklevel=inside + 1)
 

@@ -47,9 +47,8 @@ def join(
         return
     options: dict[str, Any] = {"heartbeat_timeout_seconds": SILENT_SECONDS}
     if "OMPI_COMM_WORLD_RANK" in os.environ and "OMPI_MCA_orte_hnp_uri" not in os.environ:
-        options["cluster_detection_method"] = (
-            "deactivate"  # JAX misses Open MPI 5, or needs mpi4py.
-        )
+        # JAX misses Open MPI 5, or needs mpi4py.
+        options["cluster_detection_method"] = "deactivate"
         coordinator = coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS") or mpirun_address()
         processes = int(os.environ["OMPI_COMM_WORLD_SIZE"]) if processes is None else processes
         process = int(os.environ["OMPI_COMM_WORLD_RANK"]) if process is None else process

@@ -19,7 +19,8 @@ from haiku_models.errors import UsageError, check_choice, require
 from haiku_models.nets import members, registry
 from haiku_models.runs import files
 from haiku_models.runs.predictions import Predictions
-from haiku_models.tasks import answers, baselines, calibrating, unseen_values
+from haiku_models.tasks import answers, baselines, calibrating
+from haiku_models.tasks.calibrating import Calibrator
 from haiku_models.tasks.encoder import Encoder
 from haiku_models.tasks.heads import head as heads
 from haiku_models.tasks.heads import regression
@@ -255,7 +256,9 @@ class Supervised(Task):
     # Judging and using weights.
 
     def validate(self, weights: Weights) -> Mapping[str, float]:
-        return self.head.validate(*self._on_validation(weights))
+        truth = self.loaded.parts["validation"].targets
+        predicted = self._scorer.uncalibrated(weights, self.validation_inputs, truth)
+        return self.head.validate(predicted, truth)
 
     def calibration_folds(self) -> Sequence[np.ndarray]:
         # Trained weights to start from may have learnt from any training row.
@@ -267,22 +270,7 @@ class Supervised(Task):
     ) -> Mapping[str, Any] | None:
         if self.classifies:
             return None
-        train = self.loaded.parts["train"]
-        clusters = calibrating.validation_clusters(self.loaded.parts)
-        held_out = [(*self._on_validation(weights), clusters)]
-        for mask, refitted in refits:
-            part = train.take(mask)
-            predicted = self._scorer.uncalibrated(refitted, self.encoder.encode(part.inputs))
-            held_out.append((predicted, part.targets, part.unit_of_each.clusters()))
-        fitted = self.head.calibration(*jax.tree.map(lambda *x: np.concatenate(x), *held_out))
-        if fitted and clusters is not None and self.encoder.blanks():
-            fitted[unseen_values.KEY] = unseen_values.measure(
-                self.encoder.blanks(),
-                (train.inputs, self.target.encode(train.targets)),
-                self.validation_inputs,
-                lambda inputs: self._scorer.uncalibrated(weights, inputs).mean,
-            )
-        return fitted
+        return self._calibrator.fit(weights, refits)
 
     def test(self, best: Checkpoint) -> Mapping[str, float]:
         return self._scorer.test(best, self.loaded)
@@ -363,11 +351,6 @@ class Supervised(Task):
     def reuse_compiled(self, other: Any) -> None:
         self._on_device = other._on_device
 
-    def _on_validation(self, weights: Weights) -> tuple[PyTree, np.ndarray]:
-        """Returns the uncalibrated predictions for the validation part, and its targets."""
-        truth = self.loaded.parts["validation"].targets
-        return self._scorer.uncalibrated(weights, self.validation_inputs, truth), truth
-
     def _answers(
         self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str], in_parts: bool
     ) -> Iterator[Predictions]:
@@ -394,6 +377,13 @@ class Supervised(Task):
     @functools.cached_property
     def _scorer(self) -> Scorer:
         return Scorer(self.encoder, self.head, self.runner.mapper, self._on_device)
+
+    @functools.cached_property
+    def _calibrator(self) -> Calibrator:
+        parts = self.loaded.parts
+        return Calibrator(
+            self._scorer, self.encoder, self.head, self.target, parts, self.validation_inputs
+        )
 
     @functools.cached_property
     def validation_inputs(self) -> Any:

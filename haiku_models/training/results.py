@@ -69,9 +69,8 @@ def _refits(experiment: Experiment, best_checkpoints: Checkpoints) -> list[list[
     runs = counted(len(folds), "more run")
     logger.info("The validation part is too small to calibrate intervals on. Training %s.", runs)
     for held_out in folds:
-        rows = np.resize(
-            np.flatnonzero(~held_out), batches.size
-        )  # The same shapes compile nothing.
+        # Rows are repeated up to the usual count, as the same shapes compile nothing.
+        rows = np.resize(np.flatnonzero(~held_out), batches.size)
         arrays = jax.tree.map(operator.itemgetter(rows), batches.arrays)
         fewer = Batches(TrainingSet(arrays), experiment.seeds, experiment.config.batch_size)
         trainer = experiment.trainer_on(fewer, experiment.trainer)

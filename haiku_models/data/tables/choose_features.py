@@ -119,7 +119,7 @@ def are_codes(name: str, values: np.ndarray) -> bool:
     """Whether [N] numbers are whole, repeat, and are in a column that is named as a code."""
     if not _CODE_NAME.fullmatch(name):
         return False
-    return not (np.floor(values) < values).any() and 2 * len(np.unique(values)) <= len(values)
+    return rounding.are_whole(values) and 2 * len(np.unique(values)) <= len(values)
 
 
 def _fit_text(

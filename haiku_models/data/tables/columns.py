@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from haiku_models import findings
-from haiku_models.data.tables import cells, dates, kinds, numbers, vocabulary
+from haiku_models.data.tables import cells, dates, kinds, numbers, rounding, vocabulary
 from haiku_models.data.tables.conventions import Conventions, Dialect
 from haiku_models.data.tables.distinct import Distinct
 from haiku_models.data.tables.kinds import Kind
@@ -173,8 +173,7 @@ class Columns:
         if not (is_plain or self._shown.is_typed_number(name)):
             return self._parsed_numbers(name, unit)
         values = self._shown.frame[name].to_numpy(np.float64)
-        start = values[:_CELLS_THAT_SHOW_A_POINT]
-        if (np.floor(start) < start).any():
+        if not rounding.are_whole(values[:_CELLS_THAT_SHOW_A_POINT]):
             self._dialect.note_plain(name)
         return Values(values, _NO_ROWS, unit or ""), True
 

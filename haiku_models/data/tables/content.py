@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from haiku_models.data import hashing
-from haiku_models.data.tables import vocabulary
+from haiku_models.data.tables import rounding, vocabulary
 from haiku_models.data.tables.choose_features import FEWEST_IDS, ID_NAME
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.kinds import Kind
@@ -66,11 +66,6 @@ def labels(columns: Columns, name: str) -> np.ndarray:
     return np.array(distinct, object)[codes]
 
 
-def are_whole(values: np.ndarray) -> bool:
-    """Whether [N] numbers, of which some may be missing, have no fractions."""
-    return not (np.floor(values) < values).any()
-
-
 def _folded(columns: Columns, name: str) -> tuple[np.ndarray, list[str]]:
     codes, texts = pd.factorize(columns.text(name))
     return codes, [vocabulary.fold(text) for text in texts.tolist()]
@@ -93,4 +88,4 @@ def _tells(columns: Columns, name: str, kind: Kind) -> bool:
         return False
     counts_rows = values.min() in (0, 1) and np.ptp(values) == count - 1
     may_be_id = counts_rows or ID_NAME.fullmatch(name)
-    return not (may_be_id and are_whole(values) and len(pd.unique(values)) == count)
+    return not (may_be_id and rounding.are_whole(values) and len(pd.unique(values)) == count)

@@ -87,8 +87,9 @@ class Tables(Dataset):
         found = {}
         for name, chosen, encoded in zip(splits.PARTS, rows, slices, strict=True):
             if name != "train" and (path := self.paths().get(name)):
-                found[name] = self._read_labelled(path, encoder)
-                files[name] = _all_rows(Columns(found[name].table, spec.read_options))
+                part, given = self._read_labelled(path, encoder)
+                found[name] = dataclasses.replace(part, digests=_row_hashes(encoder, given)[0])
+                files[name] = _all_rows(Columns(part.table, spec.read_options))
             else:
                 part = self._examples(table, chosen, encoded, values[chosen])
                 found[name] = dataclasses.replace(part, units=main.units)
@@ -111,11 +112,9 @@ class Tables(Dataset):
         assigned = super().assign(examples, spec)
         assert examples.columns is not None
         if not self.plan.by_position:
-            assigned[
-                choose_target.subtotal_rows(
-                    examples.columns, self.target_names(examples), examples.table
-                )
-            ] = splits.NO_PART
+            names = self.target_names(examples)
+            subtotals = choose_target.subtotal_rows(examples.columns, names, examples.table)
+            assigned[subtotals] = splits.NO_PART
         return assigned
 
     def describe(self, train: Examples, target: AnyTarget) -> str:
@@ -123,7 +122,7 @@ class Tables(Dataset):
 
     def read(self, path: str, labelled: bool) -> Examples:
         if labelled:
-            return self._read_labelled(path, self.encoder)
+            return self._read_labelled(path, self.encoder)[0]
         return next(self.unlabelled(path, in_parts=False))
 
     def labelled(self, path: str, target: AnyTarget) -> Examples:
@@ -187,7 +186,7 @@ class Tables(Dataset):
             features = _inherited_features(TableEncoder.from_json(self.earlier), table, target)
             ignored = dict.fromkeys(table.names, "as in the run of init_from")
         else:
-            spec = dataclasses.replace(self.spec, group=self.plan.group or None, time=None)
+            spec = dataclasses.replace(self.spec, group=self.plan.group or None)
             features, ignored = choose_features(columns, spec, rows, names)
             if self.spec.target_encoding:
                 features = target_means.with_means(features, columns, rows, numbers)
@@ -195,7 +194,8 @@ class Tables(Dataset):
         encoder = TableEncoder(features, target, table.names, table.has_header, columns.conventions)
         return encoder, ignored
 
-    def _read_labelled(self, path: str, encoder: TableEncoder) -> Examples:
+    def _read_labelled(self, path: str, encoder: TableEncoder) -> tuple[Examples, Columns]:
+        """Also returns the file's columns, under the names that they had in training."""
         options = self.spec.read_options
         table = whole(encoder.read(path, options))
         columns = encoder.open(table, options, with_target=True)
@@ -203,8 +203,7 @@ class Tables(Dataset):
         usable[choose_target.subtotal_rows(columns, encoder.target.names, table)] = False
         rows = np.flatnonzero(usable)
         inputs = _encode_or_refuse(encoder, columns, self._dtype, rows)
-        examples = self._examples(table, rows, inputs, values[rows])
-        return dataclasses.replace(examples, digests=_row_hashes(encoder, columns)[0])
+        return self._examples(table, rows, inputs, values[rows]), columns
 
     def _held_out_tables(self, main: Columns) -> Iterator[Columns]:
         options = dataclasses.replace(self.spec.read_options, header=main.table.has_header)

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from haiku_models.data import hashing
-from haiku_models.data.tables import content
+from haiku_models.data.tables import content, rounding
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.kinds import Kind
 
@@ -100,7 +100,7 @@ def with_traits(
     may_be_serial = [
         name
         for name in names
-        if kinds.get(name) == "text" or (name in numbers and content.are_whole(numbers[name]))
+        if kinds.get(name) == "text" or (name in numbers and rounding.are_whole(numbers[name]))
     ]
     if not may_be_serial or len(kinds) > _MOST_COLUMNS:
         return []
@@ -156,7 +156,7 @@ def _are_numbered(labels: np.ndarray) -> bool:
 
 def _is_the_class(columns: Columns, labels: np.ndarray, target: str) -> bool:
     """Whether the task is to tell the individuals apart, as in recognising speakers."""
-    if columns.holds_numbers(target) and not content.are_whole(columns.numbers(target).values):
+    if columns.holds_numbers(target) and not rounding.are_whole(columns.numbers(target).values):
         return False
     pairs = pd.DataFrame({"label": labels, "class": columns.text(target)}).drop_duplicates()
     return bool((pairs.nunique() == len(pairs)).all())

@@ -24,6 +24,11 @@ def is_constant(values: np.ndarray) -> bool:
     return are_equal(low, high) and len(np.unique(values)) <= 2 * _DOUBLE_ULPS
 
 
+def are_whole(values: np.ndarray) -> bool:
+    """Whether [N] numbers, of which some may be NaN, have no fractions."""
+    return not (np.floor(values) < values).any()
+
+
 def _is_float32(value: float) -> bool:
     """Whether `value` is exactly a float32, or a float32 as printed."""
     with np.errstate(over="ignore"):

@@ -117,14 +117,13 @@ def _closest_likeness(
     closest = 0.0
     for series in (series for series in guesses if _are_dense(series, ticks)):
         is_grid = _have_one_value_a_time(scores[known], series, ticks)
-        if (
-            is_date or is_grid
-        ):  # A year with many unrelated rows is a trait of theirs, as a car's is.
-            likeness = _likeness(scores[known], series, ticks)
-            is_panel = is_grid and likeness > 0 and (series != series[0]).any()
-            closest = max(
-                closest, likeness + _ALIKE * is_panel
-            )  # For a panel, any likeness will do.
+        if not (is_date or is_grid):
+            continue  # A year with many unrelated rows is a trait of theirs, as a car's is.
+        likeness = _likeness(scores[known], series, ticks)
+        is_panel = is_grid and (series != series[0]).any()
+        if is_panel and likeness > 0:  # For a panel, any likeness will do.
+            likeness += _ALIKE
+        closest = max(closest, likeness)
     return closest
 
 

@@ -90,9 +90,7 @@ def load(spec: TriplesSpec, plan: Plan) -> tuple[dict[str, list[Entry]], dict[st
     if any(fractions):
         whole = parts["train"]
         keys = hashing.of_texts([repr(sorted(map(tuple, entry.triples))) for entry in whole])
-        assigned = splits.Units(keys, None, plan.by_position).parts(
-            fractions, spec.split_seed or plan.seed
-        )
+        assigned = splits.Units(keys, None, plan.by_position).parts(fractions, plan.seed)
         for index, part in enumerate(splits.PARTS):
             if index == splits.TRAIN or fractions[index - 1]:
                 parts[part] = [whole[row] for row in np.flatnonzero(assigned == index)]

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from haiku_models import findings, stores
-from haiku_models.data import split_plan
 from haiku_models.data.split_plan import Plan
 from haiku_models.data.text import described, triples
 from haiku_models.data.text.spec import TriplesSpec
@@ -60,9 +59,8 @@ class DescribedGraphs(LanguageTask):
     def fit(self) -> dict[str, Any]:
         train = self._loaded[0]["train"]
         if self.inherited:
-            return {
-                key: self.inherited[key] for key in ("vocabulary", "graph_words", split_plan.KEY)
-            }
+            words = {key: self.inherited[key] for key in ("vocabulary", "graph_words")}
+            return words | self._plan.to_json()
         texts = (text for entry in train for text in entry.texts)
         return {
             "vocabulary": vocabularies.fit_vocabulary(self.spec, texts),
@@ -190,11 +188,8 @@ class DescribedGraphs(LanguageTask):
 
     @property
     def _plan(self) -> Plan:
-        return (
-            Plan.stored_in(self.stored)
-            or Plan.stored_in(self.inherited)
-            or Plan(seed=self.spec.split_seed)
-        )
+        plan = Plan.stored_in(self.stored) or Plan.stored_in(self.inherited) or Plan()
+        return plan.with_seed(self.spec.split_seed)
 
     @functools.cached_property
     def _parts(self) -> dict[str, _Encoded]:
