@@ -78,9 +78,7 @@ class Model:
         parts = [part for _, part in containers.parts(space)]
         pairs = zip(parts, stacks, strict=True)
         axes = [pictures.axes_of(part, channels, stack) for part, stack in pairs]
-        sides = [
-            pictures.side_of(part, order) for part, order in zip(parts, axes, strict=True) if order
-        ]
+        sides = pictures.sides_of(parts, axes)
         if self._convolutions and not sides:
             raise UsageError(
                 f"model.convolutions: expected a picture in the observations, {space}."

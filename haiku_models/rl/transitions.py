@@ -82,10 +82,10 @@ def score_totals(scores: Scores, rollout: Transitions) -> dict[str, Total]:
     return sums
 
 
-def mean_over_devices(metrics: Metrics, score_totals: dict[str, Total]) -> Metrics:
+def mean_over_devices(metrics: Metrics, totals: dict[str, Total]) -> Metrics:
     """Averages an algorithm's metrics and the `totals`, in one exchange."""
-    means, score_totals = device_mean((dict(metrics), score_totals))
-    for name, (total, count) in score_totals.items():
+    means, totals = device_mean((dict(metrics), totals))
+    for name, (total, count) in totals.items():
         means[name] = IfAny(total / jnp.where(count > 0, count, 1), count > 0)
     return means
 

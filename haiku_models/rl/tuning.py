@@ -112,9 +112,7 @@ def traits_of(env: Any) -> Traits:
         source.close(made)
     parts = [part for _, part in containers.parts(made.observation_space)]
     axes = [pictures.axes_of(part, env.channels) for part in parts]
-    sides = [
-        pictures.side_of(part, order) for part, order in zip(parts, axes, strict=True) if order
-    ]
+    sides = pictures.sides_of(parts, axes)
     is_off_scale = False
     if sides:
         if is_compiled:

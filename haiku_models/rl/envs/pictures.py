@@ -3,6 +3,7 @@
 Axes: T steps, K frames of a stack, H and W a picture's height and width, C channels.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,9 +41,10 @@ def axes_of(part: Any, channels: str | None = None, stack: Stack | None = None) 
     return axes if min(shape[axes[0]], shape[axes[1]]) >= _LEAST_SIDE else None
 
 
-def side_of(part: Any, axes: Axes) -> int:
-    """The smaller of a picture's height and width."""
-    return min(part.shape[axes[0]], part.shape[axes[1]])
+def sides_of(parts: Sequence[Any], axes: Sequence[Axes | None]) -> list[int]:
+    """The smaller of the height and the width, for each of the `parts` that is a picture."""
+    pairs = zip(parts, axes, strict=True)
+    return [min(part.shape[order[0]], part.shape[order[1]]) for part, order in pairs if order]
 
 
 def as_grid(pictures: Any, axes: Axes) -> Any:

@@ -103,11 +103,8 @@ class Source:
             return self._wrapped(self._registered(gymnasium, {**defaults, **self.kwargs, **more}))
         factory = self._factory
         if hasattr(factory, "default_params"):  # The constructor and the params share the kwargs.
-            arguments = {
-                key: value
-                for key, value in self.kwargs.items()
-                if key in _constructor_arguments(factory)
-            }
+            accepted = _constructor_arguments(factory)
+            arguments = {key: value for key, value in self.kwargs.items() if key in accepted}
             made = self._call(factory, arguments)
             rest = {key: value for key, value in self.kwargs.items() if key not in arguments}
             return made, self._parameters(made.default_params, rest)
