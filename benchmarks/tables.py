@@ -1,11 +1,12 @@
 """A table recipe beside default CatBoost and RealMLP, on tables as people keep them.
 
     .venv/bin/python benchmarks/tables.py FOLDER [--peer=PYTHON] [--recipe=table_mlp] [--only=A,B]
-        [--keep=FILE.json] [--config.KEY=VALUE]...
+        [--rows=8000] [--keep=FILE.json] [--config.KEY=VALUE]...
 
 FOLDER has an index.json, which gives each table's "file", its "target" and the columns to "drop".
 PYTHON belongs to another environment, with catboost and pytabkit. `--keep` stores the peers'
-results, so that they run only once. Seconds are a whole process's on the CPU, with nothing cached.
+results, so that they run only once. `--rows` gives a method fewer rows, and tests it on the same.
+Seconds are a whole process's on the CPU, with nothing cached.
 """
 
 import argparse
@@ -79,6 +80,7 @@ def main() -> None:
     parser.add_argument("--peer")
     parser.add_argument("--recipe", default="table_mlp")
     parser.add_argument("--only", default="")
+    parser.add_argument("--rows", type=int)
     parser.add_argument("--keep", type=Path)
     arguments, flags = parser.parse_known_args()
     index = json.loads((arguments.folder / "index.json").read_text())
@@ -87,15 +89,15 @@ def main() -> None:
     heads = ["Table", "Ours", *PEERS, "Ratio", "Linear", "Coverage", "Least fifth", "Width"]
     print("| " + " | ".join(heads) + " |\n" + "|---" * len(heads) + "|")
     ratios = []
+    seconds = np.zeros(2)
     for name in arguments.only.split(",") if arguments.only else index:
         target = index[name]["target"]
         target = f"column {target}" if target.isdecimal() else target
         with tempfile.TemporaryDirectory() as scratch:
             paths = [f"{scratch}/given.csv", f"{scratch}/test.csv"]
-            for path, part in zip(
-                paths, split(shuffled(arguments.folder, index[name])), strict=True
-            ):
-                part.to_csv(path, index=False)
+            given, test = split(shuffled(arguments.folder, index[name]))
+            given[: arguments.rows].to_csv(paths[0], index=False)
+            test.to_csv(paths[1], index=False)
             if arguments.peer and name not in peers:
                 peers[name] = {side: peer(arguments.peer, side, paths, target) for side in PEERS}
             if keep:
@@ -105,10 +107,12 @@ def main() -> None:
         cells = [f"{number(side['rmse'])} ({side['seconds']:.0f} s)" for side in sides]
         cells += [""] * (1 + len(PEERS) - len(sides))
         ratios.append(result["rmse"] / min((side["rmse"] for side in sides[1:]), default=np.nan))
+        seconds += [side["seconds"] for side in (result, sides[-1])]
         cells += [f"{ratios[-1]:.3f}", number(result["linear"])]
         cells += [f"{result['coverage']:.1%}", f"{result['least']:.1%}", number(result["width"])]
         print(f"| {name} | " + " | ".join(cells) + " |", flush=True)
     print(f"Geometric mean of the ratios: {np.exp(np.log(ratios).mean()):.3f}", file=sys.stderr)
+    print("Seconds: {:.0f}, and the last peer's {:.0f}".format(*seconds), file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ _FOR_OTHER_MODELS = _ADAM_RATES | {
     "ema_decay": None,
     "nll_beta": None,
 }
-_OTHER_ENSEMBLE = "mlp_ensemble"
+_ENSEMBLES = _MODEL, "mlp_ensemble"
 
 
 def get_config() -> ConfigDict:
@@ -37,18 +37,23 @@ def get_config() -> ConfigDict:
     settings = config.experiment_kwargs.config
     settings.data = base.section(TableSpec(target_encoding=True, target_limits=True))
     settings.init_from = placeholder(str)
-    settings.regression_loss = placeholder(str)
-    settings.nll_beta = FieldReference(0.8)
+    base.add_loss_keys(settings)
+    settings.nll_beta = FieldReference(0.5)
+    settings.outlier_rmses = FieldReference(2.0)
+    settings.cross_fit = FieldReference(True)
+    settings.input_penalty = FieldReference(0.3)
     settings.model = base.model_section(_MODEL)
+    settings.model.update(hidden_sizes=(96, 96, 96), num_members=8, linear_path=True)
+    settings.model.update(frequency_scales=(0.05, 1.5), num_bins=48, reference_rows=8000)
     settings.max_embedded = FieldReference(1000)
     settings.batch_size = 256
     settings.ema_decay = 0.98
     settings.optimizer.name = _OPTIMIZER
-    settings.optimizer.learning_rate = 0.02
+    settings.optimizer.learning_rate = 0.03
     settings.optimizer.weight_decay = 0.1
     settings.optimizer.beta2 = 0.95
     settings.optimizer.clip_norm = 1.0
-    return rules.finish(config, _choose_optimizer)
+    return rules.finish(config, _choose_optimizer, _widen_batches, _keep_a_given_validation_part)
 
 
 def _choose_optimizer(draft: Draft) -> None:
@@ -62,11 +67,26 @@ def _choose_optimizer(draft: Draft) -> None:
 
 
 def _take_earlier_model(draft: Draft) -> None:
-    """Adopts `mlp_ensemble` if the `init_from` run has that model."""
+    """Adopts the ensemble of the `init_from` run, with its sizes."""
     try:
         earlier = StoredRun(draft["init_from"]).config["experiment_kwargs"].get("config") or {}
     except UsageError:  # Loading the weights will report the error.
         return
-    if earlier.get("model", {}).get("name") == _OTHER_ENSEMBLE:
-        values = base.model_section(_OTHER_ENSEMBLE)
-        draft.suggest({f"model.{key}": value for key, value in values.items()})
+    model = earlier.get("model", {})
+    if model.get("name") in _ENSEMBLES:
+        values = {**base.model_section(model["name"]), **model}
+        draft.suggest(
+            {f"model.{key}": tuple(v) if isinstance(v, list) else v for key, v in values.items()}
+        )
+
+
+def _widen_batches(draft: Draft) -> None:
+    """Events may be rare, and a batch's gradient says little unless it has a few dozen."""
+    if draft["data.exposure"] is not None or draft["regression_loss"] in ("poisson", "tweedie"):
+        draft.suggest({"batch_size": 1024})
+
+
+def _keep_a_given_validation_part(draft: Draft) -> None:
+    """Whoever sizes the validation part expects it to be held out."""
+    if not draft.is_free("data.validation_fraction"):
+        draft.suggest({"cross_fit": False})

@@ -19,7 +19,7 @@ def get_config() -> ConfigDict:
     settings.data = base.section(LabelledSpec())
     settings.model = base.model_section("cnn_lstm")
     settings.init_from = placeholder(str)
-    settings.regression_loss = placeholder(str)
+    base.add_loss_keys(settings)
     settings.batch_size = 32
     settings.eval_batch_size = 128
     settings.ema_decay = 0.99

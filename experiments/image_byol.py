@@ -124,7 +124,7 @@ class Byol(GradientExperiment):
 
     def validate(self, weights: Weights) -> Mapping[str, float]:
         labels = self.task.loaded.parts["validation"].targets
-        return self._score(weights, self.task.validation_inputs, labels)
+        return self._score(weights, self.task.validator.inputs, labels)
 
     def test(self, best: Checkpoint) -> Mapping[str, float]:
         if best.metrics["spread"] < _COLLAPSED_SPREAD and best.metrics["count"] > 1:

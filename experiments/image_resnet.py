@@ -7,6 +7,7 @@ subclass this experiment and override `loss`, as docs/architecture.md shows.
 Axes: B batch, H height, W width, C channels, K classes.
 """
 
+import dataclasses
 import sys
 
 import jax
@@ -17,7 +18,7 @@ from haiku_models.data.images.dataset import Images
 from haiku_models.tasks.images.encoder import ImageEncoder
 from haiku_models.tasks.images.models import MODELS
 from haiku_models.tasks.supervised import Supervised
-from haiku_models.training.gradient import GradientExperiment
+from haiku_models.training.gradient import GradientExperiment, Loss
 from haiku_models.training.state import PyTree
 
 
@@ -30,14 +31,17 @@ class ImageClassifier(GradientExperiment):
 
     def make_task(self) -> Supervised:
         """`Images` reads the files, and `ImageEncoder` resizes, augments and normalises them."""
-        return Supervised(self, Images, ImageEncoder, MODELS)
+        cls = type(self)
+        is_plain = cls.forward is ImageClassifier.forward and cls.loss is ImageClassifier.loss
+        models = dataclasses.replace(MODELS, follows_head=is_plain)
+        return Supervised(self, Images, ImageEncoder, models)
 
     def forward(self, inputs: jax.Array, is_training: bool) -> jax.Array:
         """Maps normalised images [B, H, W, C] to logits [B, K], or to a regression's outputs."""
         resnet = self.task.build_model()  # `config.model`: a `nets.ResNet` in most recipes
         return resnet(inputs, is_training and not self.config.freeze_backbone)
 
-    def loss(self, outputs: jax.Array, batch: PyTree) -> jax.Array:
+    def loss(self, outputs: jax.Array, batch: PyTree) -> jax.Array | Loss:
         """Cross-entropy [B] with "targets" [B, K]: one-hot labels, after smoothing and mixup."""
         if self.task.classifies and outputs.shape == batch["targets"].shape:
             return optax.softmax_cross_entropy(outputs, batch["targets"])

@@ -18,12 +18,14 @@ import jax.numpy as jnp
 
 from haiku_models import platform
 from haiku_models.data.tables.dataset import Tables
+from haiku_models.errors import require
 from haiku_models.tasks.heads.regression import Gaussians
 from haiku_models.tasks.models import Models
 from haiku_models.tasks.supervised import Supervised
 from haiku_models.tasks.table import TableInputs
 from haiku_models.training import learner, schedule
 from haiku_models.training.experiment import Experiment
+from haiku_models.training.objective import ROW_WEIGHTS
 from haiku_models.training.state import AXIS, Context, Metrics, PyTree, State, Weights
 
 
@@ -35,7 +37,12 @@ class TableGLN(Experiment):
     def make_task(self) -> Supervised:
         """`Tables` reads and splits the file, and scales each target to a range."""
         dataset = functools.partial(Tables, scaling="range")
-        return _GLNTask(self, dataset, TableInputs, Models("gln"))
+        return _GLNTask(
+            self,
+            dataset,
+            TableInputs,
+            Models("gln", follows_head=type(self).make_learner is TableGLN.make_learner),
+        )
 
     def make_learner(self) -> learner.Learner:
         # Builds `nets.GaussianGLN`s for numbers, or `nets.BernoulliGLN`s for classes.
@@ -49,6 +56,9 @@ class TableGLN(Experiment):
     def check_config(self) -> None:
         super().check_config()
         self.precision.require_full("a GLN")  # Half precision would flip its gates.
+        for key in ("increasing", "decreasing"):
+            given = self.config.data.get(key)
+            require(given is None, f"data.{key}", "None, as a GLN's gates are not monotone", given)
 
     def default_steps(self) -> int:
         """About 10 epochs, within limits that suit small and large tables."""
@@ -77,16 +87,22 @@ class LocalRule(learner.Learner):
         rate = schedule.learning_rate(ctx)
         clip_norm = ctx.hyper.get("clip_norm")
 
+        targets = batch["targets"]
+        shares = batch.get(ROW_WEIGHTS, jnp.ones(len(targets)))[:, None]  # [B, 1 or H]
+        if targets.ndim == 2:  # A network takes no step on a row that lacks its target.
+            shares *= ~jnp.isnan(targets)
+            targets = jnp.nan_to_num(targets)
+
         def learn() -> tuple[hk.Params, jax.Array]:
             return self.build().learn(
-                batch["inputs"], batch["targets"], rate, clip_norm=clip_norm, axis_name=AXIS
+                batch["inputs"], targets, rate * shares, clip_norm=clip_norm, axis_name=AXIS
             )
 
         old = state.shared
         (params, losses), gates = hk.transform_with_state(learn).apply(*old["weights"], None)
         weights = Weights(params, gates)
         new = {"weights": weights, "ema": learner.moving_average(old["ema"], weights, ctx)}
-        return State(new), {"loss": ctx.mean(losses), "learning_rate": rate}
+        return State(new), {"loss": ctx.mean(shares * losses), "learning_rate": rate}
 
     def weights(self, shared: PyTree) -> Weights:
         return shared["ema"] or shared["weights"]

@@ -7,10 +7,12 @@ subclass this experiment and override `loss`, as docs/architecture.md shows.
 Axes: B batch, D encoded inputs, T targets, E ensemble members, O outputs.
 """
 
+import functools
 import sys
 from typing import Any
 
 import jax
+import optax
 
 from haiku_models import platform
 from haiku_models.data.tables.dataset import Tables
@@ -19,6 +21,7 @@ from haiku_models.tasks.models import Models
 from haiku_models.tasks.supervised import Supervised
 from haiku_models.tasks.table import TableInputs
 from haiku_models.training.gradient import GradientExperiment, Loss
+from haiku_models.training.optimizers import Hyper
 from haiku_models.training.state import PyTree, Weights
 
 
@@ -35,12 +38,20 @@ class TableMLP(GradientExperiment):
 
     def make_task(self) -> Supervised:
         """`Tables` reads and splits the file, and encodes each row as numbers [D]."""
-        return Supervised(self, Tables, TableInputs, Models("mlp"))
+        model = self.config.model
+        is_ensemble = model.name in ("table_ensemble", "mlp_ensemble") and model.num_members > 1
+        can_cross_fit = is_ensemble and self._keeps("forward", "training_data", "validate", "test")
+        models = Models(
+            "mlp",
+            follows_head=self._keeps("forward", "loss", "training_data", "validate", "test"),
+            cross_fits=bool(self.config.get("cross_fit")) and can_cross_fit,
+        )
+        return Supervised(self, Tables, TableInputs, models)
 
     def forward(self, inputs: jax.Array, is_training: bool) -> jax.Array:
         """Maps rows [B, D] to [B, E, O]: logits, or T means and then T raw scales.
 
-        With `regression_loss` mse, mae or huber there are only the means.
+        With a `regression_loss` other than nll or laplace there are only the means, or their logs.
         """
         ensemble = self.task.build_model()  # `config.model`: by default a `nets.TableEnsemble`
         outputs = ensemble(inputs, is_training and not self.config.get("freeze_backbone"))
@@ -53,11 +64,32 @@ class TableMLP(GradientExperiment):
         """
         return self.head.loss(outputs, batch)  # tasks/heads/regression.py or classification.py
 
+    def make_optax_optimizer(
+        self, learning_rate: Any, hyper: Hyper
+    ) -> optax.GradientTransformation:
+        """The config's optimiser, after the gradient of `input_penalty` is added."""
+        optimizer = super().make_optax_optimizer(learning_rate, hyper)
+        if "input_penalty" not in hyper:
+            return optimizer
+        add = functools.partial(
+            table_ensemble.with_penalty_on_scales, strength=hyper["input_penalty"]
+        )
+        return optax.chain(optax.stateless(add), optimizer)
+
+    def hyperparameters(self) -> dict[str, Any]:
+        """As a prior does, `input_penalty` counts for less the more rows there are."""
+        penalty = self._is_table_ensemble and self.config.get("input_penalty")
+        return super().hyperparameters() | (
+            {"input_penalty": penalty / self.batches.size} if penalty else {}
+        )
+
     def default_steps(self) -> int:
         """Some tens of epochs, within limits that suit small and large tables."""
         if self._is_table_ensemble:
-            least = min(max(3 * self.batches.size, 100), 500)
-            return self.steps_of_epochs(50, least, 10_000)
+            least = min(max(3 * self.batches.size, 100), 400)
+            return self.steps_of_epochs(
+                35, least, 10_000 if self.config.batch_size < 1024 else 5000
+            )
         return self.steps_of_epochs(30, 2000, 20_000, digits=-3)
 
     def initial_weights(self) -> Weights | None:
@@ -67,6 +99,10 @@ class TableMLP(GradientExperiment):
             return earlier
         state = self.weight_shapes().state
         return Weights({}, table_ensemble.fitted_edges(state, self.data["inputs"]))
+
+    def _keeps(self, *hooks: str) -> bool:
+        """Whether no subclass has replaced any of these hooks."""
+        return all(getattr(type(self), hook) is getattr(TableMLP, hook) for hook in hooks)
 
     @property
     def _is_table_ensemble(self) -> bool:

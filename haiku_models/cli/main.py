@@ -15,6 +15,7 @@ _COMMANDS = {
     "train": (training.train_flags, training.run_train),
     "run": (training.script_flags, training.run_script),
     "predict": (using.predict_flags, using.run_predict),
+    "explain": (using.explain_flags, using.run_explain),
     "evaluate": (using.evaluate_flags, using.run_evaluate),
     "sample": (using.sample_flags, using.run_sample),
     "sweep": (training.sweep_flags, training.run_sweep),

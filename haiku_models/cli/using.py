@@ -67,6 +67,29 @@ def run_predict(arguments: argparse.Namespace) -> None:
         )
 
 
+def explain_flags(parser: argparse.ArgumentParser) -> None:
+    """Declares the flags of `explain`."""
+    parser.add_argument("run", metavar="RUN", help="the folder of a run on a table")
+    parser.add_argument("input", metavar="INPUT", help="a table like the training table")
+    parser.add_argument("--output", metavar="FILE", help="write to this file instead of stdout")
+    flags.add_trust_flag(parser)
+
+
+def run_explain(arguments: argparse.Namespace) -> None:
+    """Say what each column of a table adds to each row's prediction, as CSV."""
+    from haiku_models.runs import outputs, predictions
+
+    if arguments.output:
+        outputs.check(arguments.output, arguments.run, [arguments.input])
+    count = 0
+    with predictions.destination(arguments.output) as file:
+        for index, part in enumerate(_load(arguments).explain_in_parts(arguments.input)):
+            predictions.write_csv(file, part, header=index == 0)
+            count += len(next(iter(part.values())))
+    if arguments.output:
+        print(f"Wrote {counted(count, 'row')} to {arguments.output}.", file=sys.stderr)
+
+
 def _load(arguments: argparse.Namespace) -> "Predictor":
     from haiku_models.inference.predictor import Predictor
 

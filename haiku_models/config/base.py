@@ -100,7 +100,7 @@ def supervised_config(experiment: str, data: Any, model: str = "mlp_ensemble") -
     settings.model = model_section(model)
     settings.init_from = placeholder(str)
     settings.freeze_backbone = False
-    settings.regression_loss = placeholder(str)
+    add_loss_keys(settings)
     settings.optimizer.clip_norm = 1.0
     return config
 
@@ -154,7 +154,7 @@ def image_config(experiment: str) -> ConfigDict:
     settings.pretrained = placeholder(str)
     settings.init_from = placeholder(str)
     settings.freeze_backbone = False
-    settings.regression_loss = placeholder(str)
+    add_loss_keys(settings)
     settings.label_smoothing = 0.0
     settings.augment = ConfigDict(
         {
@@ -176,7 +176,7 @@ def graph_config(experiment: str) -> ConfigDict:
     settings.eval_batch_size = 256
     settings.init_from = placeholder(str)
     settings.freeze_backbone = False
-    settings.regression_loss = "mse"
+    add_loss_keys(settings, "mse")
     settings.num_members = placeholder(int)
     settings.optimizer.beta2 = 0.99
     settings.optimizer.clip_norm = 1.0
@@ -196,6 +196,13 @@ def language_config(experiment: str) -> ConfigDict:
     settings.optimizer.clip_norm = 1.0
     settings.optimizer.weight_decay = 0.1
     return config
+
+
+def add_loss_keys(settings: ConfigDict, regression_loss: str | None = None) -> None:
+    """Adds the keys that choose a regression's loss."""
+    settings.regression_loss = regression_loss or placeholder(str)
+    settings.quantile = placeholder(float)
+    settings.tweedie_power = placeholder(float)
 
 
 def model_section(name: str) -> ConfigDict:

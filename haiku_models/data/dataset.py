@@ -23,6 +23,7 @@ from haiku_models.data.tables.options import items
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import Table
 from haiku_models.data.tables.targets import AnyTarget, Scaling
+from haiku_models.data.weighting import Weighting
 from haiku_models.errors import UsageError, check_choice, listing
 
 logger = findings.logger(__name__)
@@ -39,6 +40,7 @@ class Loaded(NamedTuple):
       fingerprints: hashes of the content, by the config key that named it.
       unseen: test examples of classes that training leaves out.
       split: the parts' sizes and how they were made, in words.
+      pooled: the training and validation parts together, if a model is to learn from both.
     """
 
     parts: Mapping[str, Examples]
@@ -46,6 +48,12 @@ class Loaded(NamedTuple):
     fingerprints: dict[str, str]
     unseen: Examples | None = None
     split: str = ""
+    pooled: Examples | None = None
+
+    @property
+    def learnt_from(self) -> Examples:
+        """The examples that a model learns from."""
+        return self.pooled or self.parts["train"]
 
 
 class Dataset(abc.ABC):
@@ -67,14 +75,21 @@ class Dataset(abc.ABC):
     TAKES_TEXTS: ClassVar[bool] = False
     """Whether strings that are given to a predictor in Python are inputs, and not paths."""
 
+    keeps_gaps = False
+    """Whether the model can learn from an example that has only some of several targets."""
+    may_pool = False
+    """Whether the model can validate on examples that it learns from, by cross-fitting."""
+
     def __init__(self, config: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> None:
         self.config = config
-        self.spec = self.make_spec(config["data"])
+        self.spec = self.make_spec(_with_evident_task(config))
         if self.spec.table.split is not None:
             check_choice("data.split", self.spec.table.split, self.SPLITS)
         self.stored = stored
         self.plan = Plan()
         """What keeps examples in one part. `load` sets it."""
+        self.weighting = Weighting.stored_in(stored)
+        """The columns of weights and of exposure. `load` sets them."""
         self.scaling: Scaling = "standard"
         self.layout: dict[str, Any] = dict(stored or {})
         """The training file's layout, which later files are read by. The run saves it."""
@@ -119,7 +134,8 @@ class Dataset(abc.ABC):
             if name != "train" and name in files:
                 found[name] = self._usable_with_targets(files[name], target)
             else:
-                found[name] = whole.take(usable & (assigned == index))
+                part = whole.take(usable & (assigned == index))
+                found[name] = self.weighting.of_labelled(part, part.columns)
         return self.check_parts(files, found, spec, target)
 
     def labelled(self, path: str, target: AnyTarget) -> Examples:
@@ -130,11 +146,14 @@ class Dataset(abc.ABC):
 
     def unlabelled(self, path: str, in_parts: bool) -> Iterator[Examples]:
         """Yields the examples to predict for. With `in_parts` they may come in chunks."""
-        yield self.read(path, labelled=False)
+        examples = self.read(path, labelled=False)
+        yield self.weighting.of_unlabelled(examples, examples.columns)
 
     def to_json(self, target: AnyTarget) -> dict[str, Any]:
         """Returns the dataset's keys of preprocessing.json."""
-        return self.layout | targets.to_json(target) | self.plan.to_json()
+        return (
+            self.layout | targets.to_json(target) | self.plan.to_json() | self.weighting.to_json()
+        )
 
     # What a subclass may change.
 
@@ -174,7 +193,8 @@ class Dataset(abc.ABC):
     def target_names(self, examples: Examples) -> list[str]:
         """The target columns: `data.target`, or else the only column beside the inputs."""
         table = examples.table
-        others = [n for n in table.names if n != examples.column and not table.is_blank(n)]
+        no_targets = examples.column, *self.weighting.names
+        others = [n for n in table.names if n not in no_targets and not table.is_blank(n)]
         unindexed = [name for name in others if not name.startswith("Unnamed: ")] or others
         if not items(self.spec.target) and len(unindexed) == 1:
             return unindexed
@@ -194,7 +214,7 @@ class Dataset(abc.ABC):
         assert examples.columns is not None
         names = self.target_names(examples)
         return choose_target.choose_target(
-            examples.columns, self.spec.table, names, rows, self.scaling
+            examples.columns, self.spec.table, names, rows, self.scaling, self.keeps_gaps
         )
 
     def read_targets(self, examples: Examples, target: AnyTarget) -> tuple[np.ndarray, np.ndarray]:
@@ -232,24 +252,34 @@ class Dataset(abc.ABC):
     def with_units(self, main: Examples, held_out: Callable[[], Iterable[Columns]]) -> Examples:
         """Finds what belongs together among the examples of `data.path`."""
         spec = self.spec.table
+        if main.columns:
+            self.weighting = Weighting.of(main.table, spec)
         names = self.target_names(main) if main.columns else []
+        if both := {*names} & {*self.weighting.names}:
+            raise UsageError(f"data.target: {min(both)!r} is also the weight or the exposure.")
         stored = Plan.stored_in(self.stored)
         if stored:
             self.plan = stored.under(spec, main)
         else:
             self.plan = split_plan.choose(main, spec, names, held_out, Plan.stored_in(self.earlier))
-        units = split_plan.units(main, spec, self.plan, names)
+        units = split_plan.units(main, spec, self.plan, names, self.keeps_gaps)
         is_chosen = not (stored or spec.group or spec.time) and (self.plan.group or self.plan.time)
         if is_chosen and not units.can_fill(spec.fractions):  # as with a single patient's rows
             self.plan = dataclasses.replace(self.plan, group=(), time=())
-            units = split_plan.units(main, spec, self.plan, names)
+            units = split_plan.units(main, spec, self.plan, names, self.keeps_gaps)
+        if main.columns:
+            units.keys[self.weighting.weightless_rows(main.columns)] = splits.NO_UNIT
         return dataclasses.replace(main, units=units)
 
-    def split_and_fit_target(self, main: Examples, spec: TableSpec) -> tuple[np.ndarray, AnyTarget]:
-        """Returns [N] indices into `splits.PARTS`, and the target of the training part."""
+    def split_and_fit_target(
+        self, main: Examples, spec: TableSpec, *, pools: bool = False
+    ) -> tuple[np.ndarray, AnyTarget]:
+        """Returns [N] indices into `splits.PARTS`, and the target of the examples to learn from."""
         assigned = self.assign(main, spec)
         training = main.rows[assigned == splits.TRAIN]
         parts.check_size("train", len(training), main, spec, self.NOUN)
+        if pools:
+            training = np.append(training, main.rows[assigned == splits.VALIDATION])
         return assigned, self.stored_target() or self.fit_target(main, training)
 
     def check_parts(
@@ -300,4 +330,11 @@ class Dataset(abc.ABC):
 
     def _usable_with_targets(self, examples: Examples, target: AnyTarget) -> Examples:
         examples, usable = self._with_targets(examples, target)
-        return examples.take(usable)
+        return self.weighting.of_labelled(examples.take(usable), examples.columns)
+
+
+def _with_evident_task(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The `data` section. A count that never passes 1 would otherwise be taken for two classes."""
+    section = config["data"]
+    is_number = section.get("exposure") or config.get("regression_loss") in targets.LOG_LINKS
+    return {**section, "task": section.get("task") or "regression"} if is_number else section

@@ -27,6 +27,8 @@ class Examples:
       inputs: [N], as an encoder takes them: a list, or anything that an array of rows can index.
       rows: [N], their row numbers, from 0 to R - 1.
       targets: [N, T] numbers in their own units, or [N] class indices, once they have been read.
+      weights: [N], how much each counts, or None if all count alike.
+      exposure: [N], what each one's expected target is proportional to, or None for 1.
       columns: the table that has a row for each of the R examples, or None.
       column: the column that holds the inputs, or names their files.
       fingerprint: a hash of the content.
@@ -43,6 +45,8 @@ class Examples:
     inputs: Any
     rows: np.ndarray
     targets: Any = None
+    weights: np.ndarray | None = None
+    exposure: np.ndarray | None = None
     columns: Columns | None = None
     column: str | None = None
     fingerprint: str = ""
@@ -92,5 +96,25 @@ class Examples:
         indices = np.flatnonzero(chosen)
         is_list = isinstance(self.inputs, list)
         inputs = [self.inputs[index] for index in indices] if is_list else self.inputs[indices]
-        targets = None if self.targets is None else self.targets[indices]
-        return dataclasses.replace(self, inputs=inputs, rows=self.rows[indices], targets=targets)
+        arrays = {name: getattr(self, name) for name in ("rows", "targets", "weights", "exposure")}
+        taken = {name: array[indices] for name, array in arrays.items() if array is not None}
+        return dataclasses.replace(self, inputs=inputs, **taken)
+
+    def sample(self, most: int) -> Self:
+        """Up to `most` of the examples. Their order in the file has no effect on which."""
+        return self.take(self.unit_of_each.shuffled(0).argsort() < most)
+
+    def as_rates(self) -> Self:
+        """The examples as a model learns from them, with weights that average 1.
+
+        A target over its exposure is a rate, which is the surer the longer the exposure. For
+        counts, weighting a rate so equals the usual offset of the exposure's logarithm.
+        """
+        given = [array for array in (self.weights, self.exposure) if array is not None]
+        if not given:
+            return self
+        weights = np.prod(given, axis=0)
+        rates = self.targets if self.exposure is None else self.targets / self.exposure[:, None]
+        return dataclasses.replace(
+            self, targets=rates, weights=weights / weights.mean(), exposure=None
+        )

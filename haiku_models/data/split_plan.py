@@ -137,8 +137,10 @@ def choose(
     return plan
 
 
-def units(examples: Examples, spec: TableSpec, plan: Plan, targets: Sequence[str]) -> Units:
-    """Returns the units of all R rows of the examples' file."""
+def units(
+    examples: Examples, spec: TableSpec, plan: Plan, targets: Sequence[str], keeps_gaps: bool = True
+) -> Units:
+    """Returns the units of all R rows of the examples' file. `keeps_gaps` is the dataset's."""
     if examples.groups is not None:
         return Units(hashing.of_texts(examples.groups), None, plan.by_position)
     with findings.muted():
@@ -149,7 +151,7 @@ def units(examples: Examples, spec: TableSpec, plan: Plan, targets: Sequence[str
         known = ~np.isnan(times)
         found = Units(keys, np.where(known, times, -np.inf), plan.by_position)
         if not plan.by_position:  # The latest rows may be waiting for their targets.
-            keys[_lack_targets(examples, targets)] = NO_UNIT
+            keys[_lack_targets(examples, targets, keeps_gaps)] = NO_UNIT
     elif columns and plan.group:
         labels = [content.labels(columns, name) for name in plan.group]
         known = np.all([column != "" for column in labels], axis=0)
@@ -221,8 +223,8 @@ def _share_among(plan: Plan, main: Columns, other: Columns) -> float:
     return 0.0
 
 
-def _lack_targets(examples: Examples, targets: Sequence[str]) -> np.ndarray:
-    """Marks the [R] rows that will be dropped: a table's need every target, and others need one."""
+def _lack_targets(examples: Examples, targets: Sequence[str], keeps_gaps: bool) -> np.ndarray:
+    """Marks the [R] rows that will be dropped, as they lack every target or any."""
     assert examples.columns is not None
     columns = examples.columns.afresh
     with findings.muted():
@@ -232,7 +234,7 @@ def _lack_targets(examples: Examples, targets: Sequence[str]) -> np.ndarray:
             else columns.text(name, classes=True) == ""
             for name, kind in content.kinds_of(columns, targets).items()
         ]
-    return np.any(gaps, axis=0) if examples.inputs is None else np.all(gaps, axis=0)
+    return np.all(gaps, axis=0) if keeps_gaps else np.any(gaps, axis=0)
 
 
 def _copy_keys(

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from sklearn import base, utils
+from sklearn import base, metrics, utils
 from sklearn.utils import multiclass, validation
 
 from haiku_models.data import frames
@@ -31,6 +31,11 @@ _KEYS = {
     "batch_size": "batch_size",
     "epochs": "epochs",
     "training_steps": "training_steps",
+    "increasing": "data.increasing",
+    "decreasing": "data.decreasing",
+    "objective": "regression_loss",
+    "quantile": "quantile",
+    "tweedie_power": "tweedie_power",
 }
 
 
@@ -46,6 +51,8 @@ class _TableEstimator(base.BaseEstimator):
     batch_size: int | None = None
     epochs: float | None = None
     training_steps: int | None = None
+    increasing: Sequence[str | int] | None = None
+    decreasing: Sequence[str | int] | None = None
     recipe: str = "table_mlp"
     overrides: Mapping[str, Any] | None = None
     checkpoint_dir: str | os.PathLike[str] | None = None
@@ -56,13 +63,21 @@ class _TableEstimator(base.BaseEstimator):
         tags.input_tags.allow_nan = True
         return tags
 
-    def _fit(self, inputs: pd.DataFrame, targets: np.ndarray, task: str) -> None:
-        """Trains on `targets` [N, T]."""
-        table, settings = _with_targets(inputs, targets)
+    def explain(self, X: Any) -> pd.DataFrame:
+        """As `Predictor.explain`: what each column of `X` adds to each row's prediction."""
+        rows = self._new_rows(X)
+        parts = self.model_.explain(rows)
+        labels = zip(rows.columns, self._labels, strict=False)
+        parts = parts.rename(columns={name: label for name, label in labels if label != "base"})
+        return parts.set_axis(X.index) if isinstance(X, pd.DataFrame) else parts
+
+    def _fit(self, inputs: pd.DataFrame, targets: np.ndarray, task: str, **weighting: Any) -> None:
+        """Trains on `targets` [N, T], with any `weight` and `exposure` [N]."""
+        table, settings = _with_targets(inputs, targets, weighting)
         settings |= {"data.task": task, "data.test_fraction": 0.0, "random_seed": self._seed()}
         overrides = dict(self.overrides or {})
         for name, key in _KEYS.items():
-            value = getattr(self, name)
+            value = getattr(self, name, None)
             if value is None:
                 continue
             if key in overrides:
@@ -80,35 +95,55 @@ class _TableEstimator(base.BaseEstimator):
         return int(utils.check_random_state(self.random_state).randint(2**31 - 1))
 
 
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class Regressor(base.RegressorMixin, _TableEstimator):
     """Predicts one number or several, with calibrated intervals."""
+
+    objective: str | None = None
+    quantile: float | None = None
+    tweedie_power: float | None = None
 
     def __sklearn_tags__(self) -> utils.Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Learns `y` [N] or [N, T] from a frame of any library, an array or a list of rows."""
-        y = validation.validate_data(self, y=_as_targets(y), multi_output=True, y_numeric=True)
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, exposure: Any = None) -> Self:
+        """Learns `y` [N] or [N, T] from a frame of any library, an array or a list of rows.
+
+        Of several targets, any may be NaN. The expected `y` is proportional to any `exposure` [N].
+        """
+        y = _as_targets(y)
+        if isinstance(y, pd.DataFrame | np.ndarray) and y.ndim == 2 and y.shape[1] > 1:
+            y = utils.check_array(y, dtype=float, ensure_all_finite="allow-nan", input_name="y")
+        else:
+            y = validation.validate_data(self, y=y, multi_output=True, y_numeric=True)
         inputs = _as_frame(self, X, reset=True)
-        self._fit(inputs, np.asarray(y, float).reshape(len(y), -1), "regression")
+        targets = np.asarray(y, float).reshape(len(y), -1)
+        self._fit(inputs, targets, "regression", weight=sample_weight, exposure=exposure)
         self._target_shape = y.shape[1:]
         return self
 
-    def predict(self, X: Any, return_std: bool = False) -> Any:
+    def predict(self, X: Any, return_std: bool = False, exposure: Any = None) -> Any:
         """Returns predictions in the shape that `y` had, and if asked their standard deviations."""
-        columns = self._columns(X, None)
+        columns = self._columns(X, None, exposure)
         return (columns["prediction"], columns["std"]) if return_std else columns["prediction"]
 
-    def predict_interval(self, X: Any, level: float = 0.9) -> np.ndarray:
+    def predict_interval(self, X: Any, level: float = 0.9, exposure: Any = None) -> np.ndarray:
         """Returns the lower and the upper ends, [N, 2] or [N, T, 2]."""
-        columns = self._columns(X, level)
+        columns = self._columns(X, level, exposure)
         return np.stack([columns["lower"], columns["upper"]], axis=-1)
 
-    def _columns(self, given: Any, level: float | None) -> dict[str, np.ndarray]:
+    def score(self, X: Any, y: Any, sample_weight: Any = None, exposure: Any = None) -> float:
+        """Returns R², as any regressor does."""
+        predicted = self.predict(X, exposure=exposure)
+        return float(metrics.r2_score(y, predicted, sample_weight=sample_weight))
+
+    def _columns(self, given: Any, level: float | None, exposure: Any) -> dict[str, np.ndarray]:
         rows = self._new_rows(given)
-        head, predicted = self.model_.predict(rows, level)
+        if exposure is not None:
+            exposure = _for_each_row("exposure", exposure, len(rows))
+        head, predicted = self.model_.predict(rows, level, exposure)
         arrays = head.quantities(predicted)
         return {name: values.reshape(-1, *self._target_shape) for name, values in arrays.items()}
 
@@ -116,13 +151,13 @@ class Regressor(base.RegressorMixin, _TableEstimator):
 class Classifier(base.ClassifierMixin, _TableEstimator):
     """Predicts one column of classes."""
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Learns `y` [N] from a frame of any library, an array or a list of rows."""
         y = validation.validate_data(self, y=_as_targets(y))
         multiclass.check_classification_targets(y)
         inputs = _as_frame(self, X, reset=True)
         classes, indices = np.unique(y, return_inverse=True)
-        self._fit(inputs, indices[:, None], "classification")
+        self._fit(inputs, indices[:, None], "classification", weight=sample_weight)
         self.classes_ = classes
         return self
 
@@ -180,8 +215,22 @@ def _as_targets(given: Any) -> Any:
     return given if frame is None else frame
 
 
-def _with_targets(frame: pd.DataFrame, targets: np.ndarray) -> tuple[pd.DataFrame, dict[str, Any]]:
-    """Returns the frame with `targets` [N, T] added, and the `data` keys that describe it.
+def _for_each_row(name: str, given: Any, count: int) -> np.ndarray:
+    """Checks the weights or the exposure of `count` rows. One number stands for all."""
+    values = np.full(count, given, float) if np.isscalar(given) else np.asarray(given, float)
+    if values.shape != (count,):
+        raise ValueError(
+            f"{name}: expected a number for each of {count} rows, got shape {values.shape}."
+        )
+    for row in np.flatnonzero(~((values >= 0) & (values < np.inf)))[:1]:
+        raise ValueError(f"{name}, row {row}: expected 0 or more, got {values[row]}.")
+    return values
+
+
+def _with_targets(
+    frame: pd.DataFrame, targets: np.ndarray, weighting: Mapping[str, Any]
+) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """Adds `targets` [N, T] and any `weighting` to the frame. Also returns its `data` keys.
 
     Dtypes are trusted, so that no column of numbers is left out as an id, or read as dates.
     """
@@ -194,14 +243,23 @@ def _with_targets(frame: pd.DataFrame, targets: np.ndarray) -> tuple[pd.DataFram
     names = [f"{stem}{index}" for index in range(targets.shape[1])]
     dtypes = list(frame.dtypes.items())
     numeric = [name for name, dtype in dtypes if dtype.kind in "iuf"]
-    settings = {
+    settings: dict[str, Any] = {
         "data.target": names,
         "data.numeric": [
             n for n in numeric if not are_codes(n, frame[n].to_numpy(float, na_value=np.nan))
         ],
         "data.categorical": [name for name, dtype in dtypes if dtype == "category"],
     }
-    return frame.join(pd.DataFrame(targets, columns=names)), settings
+    added = dict(zip(names, targets.T, strict=True))
+    for key, argument in (("weight", "sample_weight"), ("exposure", "exposure")):
+        if weighting.get(key) is not None:
+            added[f"{stem} {key}"] = _for_each_row(argument, weighting[key], len(frame))
+            settings[f"data.{key}"] = f"{stem} {key}"
+            if not added[f"{stem} {key}"].any():
+                raise ValueError(
+                    f"{argument}: is zero for every row, so none is left to learn from."
+                )
+    return frame.assign(**added), settings
 
 
 def _column_names(estimator: Any) -> list[str]:

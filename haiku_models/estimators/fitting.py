@@ -25,6 +25,8 @@ from ml_collections import ConfigDict
 from haiku_models import api, findings
 from haiku_models.config import loading, resolve
 from haiku_models.data import in_memory
+from haiku_models.data.examples import Examples
+from haiku_models.data.tables.targets import LOG_LINKS
 from haiku_models.errors import UsageError, counted
 from haiku_models.launch import job
 from haiku_models.runs import files
@@ -39,6 +41,7 @@ from haiku_models.training.stored_run import StoredRun
 
 _CACHE_SIZE = 4  # Folds have two sizes, for training and for predicting. Each entry keeps its rows.
 _ROWS_AT_ONCE = 256
+_ROWS_EXPLAINED_AT_ONCE = 1024
 
 _compiled: collections.OrderedDict[str, Experiment] = collections.OrderedDict()
 _lock = threading.Lock()
@@ -52,10 +55,34 @@ class Fitted:
     preprocessing: Mapping[str, Any]
     best_checkpoints: Checkpoints
 
-    def predict(self, rows: pd.DataFrame, level: float | None) -> tuple[Any, PyTree]:
+    def predict(
+        self, rows: pd.DataFrame, level: float | None, exposure: np.ndarray | None = None
+    ) -> tuple[Any, PyTree]:
         """Returns the head and its calibrated distributions, with intervals at `level`."""
+        if exposure is not None and self.preprocessing["regression_loss"] not in LOG_LINKS:
+            raise UsageError("exposure: the model was fitted with none. Give it to fit as well.")
+        task, examples = self._opened(rows, _ROWS_AT_ONCE)
+        exposure = examples.exposure if exposure is None else exposure
+        # With batches of one size, a row's prediction is bitwise independent of the other rows.
+        padding = 0, -len(rows) % _ROWS_AT_ONCE
+        padded = np.pad(examples.inputs, [padding, (0, 0)])
+        checkpoints = self.best_checkpoints
+        if level is not None:
+            checkpoints = task.at_level(checkpoints, level)
+        predicted = task.distributions(
+            checkpoints, padded, None if exposure is None else np.pad(exposure, padding)
+        )
+        return task.head, jax.tree.map(lambda array: array[: len(rows)], predicted)
+
+    def explain(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """Returns the columns of `haiku-models explain`."""
+        task, examples = self._opened(rows, _ROWS_EXPLAINED_AT_ONCE)
+        return pd.DataFrame(task.explainer(self.best_checkpoints).of_rows(examples))
+
+    def _opened(self, rows: pd.DataFrame, batch_size: int) -> tuple[Supervised, Examples]:
+        """Returns the task, ready to predict, and the encoded `rows`."""
         config = ConfigDict(self.config)
-        config.experiment_kwargs.config.eval_batch_size = _ROWS_AT_ONCE
+        config.experiment_kwargs.config.eval_batch_size = batch_size
         cls = loading.load_class(config.experiment)
         experiment = job.build(cls, "predict", config, stored_preprocessing=self.preprocessing)
         task = experiment.task
@@ -65,14 +92,8 @@ class Fitted:
         for row, error in examples.errors.items():
             raise UsageError(f"X, row {row}, column {error}.")
         _warn([*found, *_summarised(examples.notes)])
-        # With batches of one size, a row's prediction is bitwise independent of the other rows.
-        padded = np.pad(examples.inputs, [(0, -len(rows) % _ROWS_AT_ONCE), (0, 0)])
-        _share_compiled(experiment, padded[:1])
-        checkpoints = self.best_checkpoints
-        if level is not None:
-            checkpoints = task.at_level(checkpoints, level)
-        predicted = task.distributions(checkpoints, padded)
-        return task.head, jax.tree.map(lambda array: array[: len(rows)], predicted)
+        _share_compiled(experiment, examples.inputs[:1])
+        return task, examples
 
 
 def fit(
@@ -109,7 +130,7 @@ def _fit_in_memory(recipe: str, settings: Mapping[str, Any]) -> Fitted:
     task = experiment.task
     assert isinstance(task, Supervised)
     metrics = mean_metrics("validation", [best.metrics for best in best_checkpoints])
-    constant = baselines.of_constant(task.head, task.loaded.parts)
+    constant = baselines.of_constant(task.head, task.loaded)
     results.warn_if_no_better(metrics, {"constant": constant})
     return Fitted(files.plain(prepared.config), task.preprocessing(), best_checkpoints)
 
@@ -141,8 +162,14 @@ def _share_compiled(experiment: Experiment, arrays: PyTree) -> None:
     for key in ("data", "random_seed"):
         settings.pop(key, None)
     shapes = jax.tree.map(np.shape, arrays)
-    sizes = experiment.task.preprocessing()["data_info"]
-    key = json.dumps([loading.reference_to(type(experiment)), settings, shapes, sizes])
+    task = experiment.task
+    assert isinstance(task, Supervised)
+    fitted = task.preprocessing()
+    # These come from the data, and shape the program too.
+    choices = fitted["data_info"], fitted["regression_loss"], fitted["target"].get("allows_gaps")
+    cls = loading.reference_to(type(experiment))
+    inputs = task.encoder.data_info(), task.encoder.directions()
+    key = json.dumps([cls, settings, shapes, choices, inputs])
     with _lock:
         first = _compiled.setdefault(key, experiment)
         _compiled.move_to_end(key)

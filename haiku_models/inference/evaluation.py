@@ -20,10 +20,12 @@ logger = logging.getLogger(__name__)
 _FIXED_SECTIONS = ("model", "optimizer", "heads", "graph")
 # These keys decided what was fitted, which the run's preprocessing.json now holds.
 _FIXED_KEYS = """
-    experiment seeds init_from pretrained regression_loss normalize_observations
+    experiment seeds init_from pretrained regression_loss quantile tweedie_power cross_fit
+    normalize_observations
     env.masks env.channels
     data.target data.task data.target_transform data.target_bounds data.classes
-    data.target_encoding data.target_limits
+    data.target_encoding data.target_limits data.weight data.exposure
+    data.text data.increasing data.decreasing
     data.features data.ignore data.categorical data.numeric data.dates data.max_categories
     data.size data.crop_fraction data.interpolation data.background data.frames data.frame_rate
     data.tokenizer data.lowercase data.min_count data.max_vocabulary

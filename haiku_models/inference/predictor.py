@@ -93,8 +93,7 @@ class Predictor:
             if arrays is not None:
                 return arrays
         layouts = self._task.input_columns()
-        if layouts and isinstance(given, pd.Series) and set(layouts[0]) <= set(given.index):
-            given = given.to_frame().T  # one row of a DataFrame
+        given = self._as_rows(given)
         lists_files = isinstance(self._task, Supervised) and not layouts
         if lists_files and (isinstance(given, pd.DataFrame | Mapping) or frames.are_records(given)):
             source = in_memory.labelled(given, _INPUT)
@@ -104,6 +103,25 @@ class Predictor:
         return frame.set_axis(given.index) if isinstance(given, pd.DataFrame | pd.Series) else frame
 
     __call__ = predict
+
+    def explain(self, given: Any) -> pd.DataFrame:
+        """Returns what each column adds to each row's prediction, with "base", which they add to.
+
+        `given` is a table, in any form that `predict` takes. With a log link, a row sums to the
+        logarithm of its prediction. For classes, it sums to a probability: of the second of two
+        classes, or else of the predicted class.
+        """
+        if isinstance(given, str | os.PathLike):
+            source = os.fspath(given)
+        else:
+            given = self._as_rows(frames.collected(given, _INPUT))
+            source = in_memory.inputs(given, self._task.input_columns(), _INPUT)
+        frame = pd.concat(map(pd.DataFrame, self.explain_in_parts(source)), ignore_index=True)
+        return frame.set_axis(given.index) if isinstance(given, pd.DataFrame | pd.Series) else frame
+
+    def explain_in_parts(self, path: str) -> Iterator[Predictions]:
+        """Yields dicts of `explain`'s columns for a file, some rows at a time."""
+        return self._task.explain(self._checkpoints, path)
 
     def predict_in_parts(
         self, path: str, keep: Sequence[str] = (), *, level: float | None = None
@@ -191,6 +209,12 @@ class Predictor:
 
     def _at_level(self, level: float | None) -> Checkpoints:
         return self._checkpoints if level is None else self._task.at_level(self._checkpoints, level)
+
+    def _as_rows(self, given: Any) -> Any:
+        """Makes a DataFrame of one row of a DataFrame, and leaves anything else."""
+        layouts = self._task.input_columns()
+        is_row = layouts and isinstance(given, pd.Series) and set(layouts[0]) <= set(given.index)
+        return given.to_frame().T if is_row else given
 
     def _are_paths(self, items: Sequence[Any]) -> bool:
         """For a model of texts only a `Path` is a path, as a text may equal a file's name."""

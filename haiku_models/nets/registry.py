@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -37,6 +38,18 @@ def _logistic_regression(info: DataInfo) -> MLP:
 def _ensemble(cls: Callable[..., hk.Module], info: DataInfo, **arguments: Any) -> hk.Module:
     outputs = info.get("num_classes") or _gaussian_outputs(info)
     return cls(num_outputs=outputs, num_continuous=info.get("num_continuous"), **arguments)
+
+
+def _table_ensemble(info: DataInfo, reference_rows: int | None, **arguments: Any) -> hk.Module:
+    """With `reference_rows`, the embeddings' sizes are for so many rows, and finer with more."""
+    arguments = {key: value for key, value in arguments.items() if value is not None}
+    if reference_rows and info.get("num_rows"):
+        ratio = info["num_rows"] / reference_rows
+        finer = min(max(ratio, 1), 100) ** 0.7
+        arguments["frequency_scales"] = [finer * scale for scale in arguments["frequency_scales"]]
+        doublings = min(max(round(math.log2(ratio) / 2), -1), 2)
+        arguments["num_bins"] = math.ceil(arguments["num_bins"] * 2**doublings)
+    return _ensemble(TableEnsemble, info, **arguments)
 
 
 def _gaussian_gln(info: DataInfo, **arguments: Any) -> GLNRegressor:
@@ -85,15 +98,24 @@ MODELS = {
         "a small ensemble of MLPs on embeddings of each number",
         "mlp",
         REGRESSION + CLASSIFICATION,
-        functools.partial(_ensemble, TableEnsemble),
+        _table_ensemble,
         {
             "hidden_sizes": (128, 128),
             "num_members": 6,
             "num_frequencies": 8,
             "frequency_scales": (0.1, 3.0),
             "dropout_rate": 0.0,
+            "num_bins": 24,
+            "reference_rows": 0,
+            "linear_path": False,
         },
-        small.mlp(small.REGRESSION, hidden_sizes=(small.WIDTH,), num_members=2, dropout_rate=0.2),
+        small.mlp(
+            small.REGRESSION,
+            hidden_sizes=(small.WIDTH,),
+            num_members=2,
+            dropout_rate=0.2,
+            linear_path=True,
+        ),
     ),
     "mlp_ensemble": Entry(
         "a small ensemble of MLPs on periodic features",

@@ -12,11 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from haiku_models.nets import mlp
+from haiku_models.nets import mlp, parameters
 from haiku_models.nets.dropout import hashed_dropout
 
 _EMBEDDING_SIZE = 3
-_BINS = 24
 _NARROWEST_BIN = 1e-6
 _SCALE_GAIN = 3.0  # The scales learn this many times faster, so they can switch an input off.
 
@@ -57,20 +56,22 @@ class PiecewiseLinearEmbedding(hk.Module):
     over standardised inputs, and `fitted_edges` fits them to the data.
     """
 
-    def __init__(self, num_members: int, name: str) -> None:
+    def __init__(self, num_members: int, num_bins: int, name: str) -> None:
         super().__init__(name=name)
         self._num_members = num_members
+        self._num_bins = num_bins
 
     def __call__(self, x: jax.Array) -> jax.Array:
         rows, columns = x.shape
-        edges = hk.get_state("edges", (columns, _BINS + 1), x.dtype, _even_edges)
+        bins = self._num_bins
+        edges = hk.get_state("edges", (columns, bins + 1), x.dtype, _even_edges)
         widths = jnp.diff(edges)
         has_width = widths > _NARROWEST_BIN  # Ties in the data give bins of no width.
         slopes = jnp.where(has_width, 1 / jnp.maximum(widths, _NARROWEST_BIN), 0).astype(x.dtype)
-        mean_filled = has_width * np.linspace(1, 0, 2 * _BINS + 1)[None, 1::2]
+        mean_filled = has_width * np.linspace(1, 0, 2 * bins + 1)[None, 1::2]
         beyond = x.T[:, :, None] - edges[:, None, :-1].astype(x.dtype)  # [C, B, K]
         filled = jnp.clip(beyond * slopes[:, None], 0, 1) - mean_filled[:, None].astype(x.dtype)
-        shape = (columns, _BINS, self._num_members * _EMBEDDING_SIZE)
+        shape = (columns, bins, self._num_members * _EMBEDDING_SIZE)
         rises = hk.get_parameter("rises", shape, x.dtype, jnp.zeros)
         lines = jnp.matmul(filled, rises).reshape(columns, rows, self._num_members, -1)
         return lines.transpose(2, 1, 0, 3).reshape(self._num_members, rows, -1)
@@ -82,9 +83,12 @@ def _even_edges(shape: Sequence[int], dtype: Any) -> jax.Array:
 
 def fitted_edges(state: hk.State, inputs: np.ndarray) -> dict[str, dict[str, np.ndarray]]:
     """Returns the part of a model's `state` with edges at the quantiles of `inputs` [N, D]."""
-    shares = np.linspace(0, 1, _BINS + 1)
+
+    def edges(count: int, size: int) -> np.ndarray:
+        return np.quantile(inputs[:, :count], np.linspace(0, 1, size), axis=0).T
+
     return {
-        module: {"edges": np.quantile(inputs[:, : arrays["edges"].shape[0]], shares, axis=0).T}
+        module: {"edges": edges(*arrays["edges"].shape)}
         for module, arrays in state.items()
         if module.endswith("/piecewise")
     }
@@ -94,10 +98,23 @@ class TableEnsemble(mlp.Ensemble):
     """SiLU networks on the inputs and both their embeddings: [B, ...] to [B, E, O].
 
     Each member first multiplies the inputs and embeddings by learned scales (Holzmüller et al.
-    2024). The arguments are `MLPEnsemble`'s. With `num_frequencies=0` there are no embeddings.
+    2024). The arguments are `MLPEnsemble`'s, and K as `num_bins`. With `num_frequencies=0` there
+    are no embeddings.
+
+    With `linear_path`, the outputs also get a linear map of the scaled inputs and embeddings, which
+    starts at 0. That path learns the effects that simply add up, from few rows.
     """
 
     default_name = "table_ensemble"
+
+    def __init__(
+        self, *args: Any, num_bins: int = 24, linear_path: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        if num_bins < 1:
+            raise ValueError(f"num_bins: expected 1 or more, got {num_bins}.")
+        self._num_bins = num_bins
+        self._linear_path = linear_path
 
     def __call__(self, inputs: jax.Array, is_training: bool) -> jax.Array:
         members = self._num_members
@@ -107,12 +124,30 @@ class TableEnsemble(mlp.Ensemble):
         if self._num_frequencies and continuous.size:
             waves = members, self._num_frequencies, self._frequency_scales
             parts.append(PeriodicEmbedding(*waves, name="periodic")(continuous))
-            parts.append(PiecewiseLinearEmbedding(members, name="piecewise")(continuous))
+            parts.append(
+                PiecewiseLinearEmbedding(members, self._num_bins, name="piecewise")(continuous)
+            )
         x = jnp.concatenate(parts, axis=-1)
         scale = hk.get_parameter("scale", (members, 1, x.shape[-1]), x.dtype, jnp.zeros)
-        x = x * (1 + _SCALE_GAIN * scale)
+        x = scaled = x * (1 + _SCALE_GAIN * scale)
         for index, size in enumerate(self._hidden_sizes):
             x = jax.nn.silu(mlp.EnsembleLinear(size, name=f"hidden_{index}")(x))
             if is_training:
                 x = hashed_dropout(self._dropout_rate, x.swapaxes(0, 1)).swapaxes(0, 1)
-        return mlp.EnsembleLinear(self._num_outputs, name="output")(x).swapaxes(0, 1)
+        outputs = mlp.EnsembleLinear(self._num_outputs, name="output")(x)
+        if self._linear_path:
+            with hk.name_scope("linear"):
+                outputs += mlp.EnsembleLinear(self._num_outputs, jnp.zeros, name="output")(scaled)
+        return outputs.swapaxes(0, 1)
+
+
+def with_penalty_on_scales(gradients: hk.Params, params: hk.Params, strength: Any) -> hk.Params:
+    """Adds the gradient of the L1 norm of each member's input scales, which switches inputs off."""
+
+    def penalised(path: Any, gradient: jax.Array, value: jax.Array) -> jax.Array:
+        if parameters.names(path) != (TableEnsemble.default_name, "scale"):
+            return gradient
+        slope = _SCALE_GAIN * jnp.sign(1 + _SCALE_GAIN * value) / len(value)
+        return gradient + (strength * slope).astype(gradient.dtype)
+
+    return jax.tree.map_with_path(penalised, gradients, params)

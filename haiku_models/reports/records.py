@@ -14,7 +14,17 @@ from haiku_models.runs import directions, files, metrics
 from haiku_models.runs.folder import RunFolder
 from haiku_models.runs.predictions import unguarded
 
-_HEADLINES = ("return", "regret", "rmse", "accuracy", "perplexity", "chamfer", "loss")
+_HEADLINES = (
+    "return",
+    "regret",
+    "deviance",
+    "pinball",
+    "rmse",
+    "accuracy",
+    "perplexity",
+    "chamfer",
+    "loss",
+)
 _UNIT = "env_steps"
 
 

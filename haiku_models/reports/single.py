@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from haiku_models.reports import charts, pictures, records
+from haiku_models.reports import charts, diagnosis, pictures, records
 from haiku_models.reports.records import Record
 from haiku_models.runs import files, intervals, summary
 from haiku_models.runs.folder import RunFolder
@@ -27,7 +27,6 @@ _USUAL = (
     "episode_length",
 )
 _MOST_CHARTS = 6
-_MOST_COLUMNS = 20
 _RETURNS = {"validation": "best actions, in validation", "train": "exploring, in training"}
 
 
@@ -54,7 +53,7 @@ def page(record: Record) -> str:
         _findings(result or {}),
         _result(record),
         pictures.of_run(record),
-        markup.section("Which columns matter", *_importances(record)),
+        diagnosis.sections(record),
         markup.section("Learning curves", *_curves(record)),
         markup.section("Settings", _settings(record), _environment(record)),
     )
@@ -89,26 +88,6 @@ def _result(record: Record) -> Html:
     if len(rows) > 1:
         parts.append(markup.folded("Each by itself", markup.table([["", name], *rows], "numbers")))
     return markup.joined(parts)
-
-
-def _importances(record: Record) -> Sequence[Html]:
-    result = record.result or {}
-    ranked = sorted(result.get("importances", {}).items(), key=lambda pair: -(pair[1] or 0))
-    if not ranked:
-        return []
-    most = max(ranked[0][1] or 0, 1e-12)
-    rows = [
-        [name, f"{rise or 0:z.3f}", tag("i", style=f"width: {max(rise or 0, 0) / most:.1%}")]
-        for name, rise in ranked[:_MOST_COLUMNS]
-    ]
-    measure = "fall in R²" if "validation/rmse" in result["metrics"] else "rise in NLL"
-    note = (
-        f"The {measure} on validation rows when one column is shuffled. It shows what this model "
-        "leans on, not what causes the target, and is rough for columns that go together."
-    )
-    if len(ranked) > len(rows):
-        note += f" These are the first {len(rows)} of {len(ranked)}; result.json has all."
-    return [markup.aside(note), markup.table([["column", measure, ""], *rows], "bars")]
 
 
 def _curves(record: Record) -> Sequence[Html]:

@@ -18,7 +18,7 @@ def of(
     keep: Sequence[str],
     dataset: Dataset,
     encoder: Encoder,
-    columns_of: Callable[[Any], Predictions],
+    columns_of: Callable[[Any, np.ndarray | None], Predictions],
     column_names: Callable[[], Sequence[str]],
 ) -> Predictions:
     """Predicts for the readable examples, and gives each unreadable example a note.
@@ -28,7 +28,7 @@ def of(
       keep: the input columns to copy through.
       dataset: explains why an example is unreadable.
       encoder: encodes the inputs, and may add notes.
-      columns_of: maps encoded inputs to their predictions.
+      columns_of: maps encoded inputs and any exposure to their predictions.
       column_names: returns the predictions' column names, for when no example is readable.
     """
     kept = _kept_columns(examples, keep, dataset.NOUN)
@@ -37,8 +37,9 @@ def of(
     rows = examples.rows.tolist()
     notes = {index: [*examples.notes.get(rows[index], ())] for index in indices}
     if indices:
-        encoded = encoder.encode(examples.take(readable).inputs)
-        predicted = columns_of(encoded)
+        usable = examples.take(readable)
+        encoded = encoder.encode(usable.inputs)
+        predicted = columns_of(encoded, usable.exposure)
         for place, encoder_notes in encoder.notes(encoded).items():
             notes[indices[place]] += encoder_notes
     else:

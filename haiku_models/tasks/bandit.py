@@ -47,6 +47,13 @@ class Bandit(Task):
         config = self.config
         bandit = config.bandit
         require(config.ema_decay is None, "ema_decay", "None for a bandit", config.ema_decay)
+        for key in ("weight", "exposure", "increasing", "decreasing"):
+            require(
+                config.data.get(key) is None,
+                f"data.{key}",
+                "None for a bandit",
+                config.data.get(key),
+            )
         self.precision.require_full("a bandit")
         require(0 <= bandit.epsilon <= 1, "bandit.epsilon", "0 to 1", bandit.epsilon)
         require(0 < bandit.wheel_delta < 1, "bandit.wheel_delta", "0 to 1", bandit.wheel_delta)
@@ -135,7 +142,7 @@ class Bandit(Task):
         ]
 
     def predict(self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str]) -> Predictions:
-        def columns(inputs: np.ndarray) -> Predictions:
+        def columns(inputs: np.ndarray, exposure: Any = None) -> Predictions:
             inputs = inputs.astype(self.precision.dtype)
             by_seed = [self._estimates(best.weights, inputs) for best in best_checkpoints]
             estimates = np.mean(by_seed, axis=0, dtype=np.float64)

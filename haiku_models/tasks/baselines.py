@@ -3,18 +3,20 @@
 Axes: N examples, D encoded inputs.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import threadpoolctl
 
 from haiku_models import findings
+from haiku_models.data.dataset import Loaded
 from haiku_models.data.examples import Examples
 from haiku_models.runs.metrics import mean_metrics
-from haiku_models.tasks.calibrating import validation_clusters
 from haiku_models.tasks.encoder import Encoder
-from haiku_models.tasks.heads.head import Head
+from haiku_models.tasks.heads.head import Head, exposed
+from haiku_models.tasks.heads.regression import uncentred
+from haiku_models.tasks.validating import clusters_of
 from haiku_models.training.state import PyTree
 
 logger = findings.logger(__name__)
@@ -24,45 +26,58 @@ _MOST_BOOSTED_VALUES = 10_000_000  # N times D times the outputs: about half a m
 _LEAST_ROWS_COUNTED = 2000  # With fewer rows, a tree takes hardly less time.
 
 
-def scores(encoder: Encoder, head: Head, parts: Mapping[str, Examples]) -> dict[str, Any]:
+Predict = Callable[[str], PyTree]
+"""Predicts for the part of this name."""
+
+
+def scores(encoder: Encoder, head: Head, loaded: Loaded) -> dict[str, Any]:
     """Fits, calibrates and tests each baseline that applies. Returns their metrics, by name."""
+    parts = {**loaded.parts, **({"pooled": loaded.pooled} if loaded.pooled else {})}
     features = encoder.linear_features({name: part.inputs for name, part in parts.items()}) or {}
     fits: dict[str, Callable[..., Any]] = {"linear": head.linear} if features else {}
     if encoder.SUITS_TREES and _can_boost(features["train"], head):
         fits["boosting"] = head.boosting
+
+    def fitted(name: str, part: str) -> Predict | None:
+        train = parts[part].as_rates()
+        rows = _sample(features[part]) if name == "linear" else slice(None)
+        weights = None if train.weights is None else train.weights[rows]
+        predict = fits[name](features[part][rows], train.targets[rows], weights)
+        return predict and (lambda held_out: predict(features[held_out]))
+
     found = {}
-    for name, fit in fits.items():
+    for name in fits:
         # Beside any other work, OpenMP's threads would spend minutes waiting for each other.
         with (
             findings.optional(f"The {name} baseline"),
             threadpoolctl.threadpool_limits(1, "openmp"),
         ):
-            train = features["train"], parts["train"].targets
-            predict = fit(*(_sample(*train) if name == "linear" else train))
-            if predict:
-                held_out = {part: predict(features[part]) for part in parts if part != "train"}
-                found[name] = _metrics(head, held_out, parts)
-    return found | {"constant": of_constant(head, parts)}
+            if predict := fitted(name, "train"):
+                # To be fair, the test is of a fit to all the rows that the model learnt from.
+                is_refitted = "pooled" in parts and "test" in parts
+                final = fitted(name, "pooled") if is_refitted else None
+                found[name] = _metrics(head, loaded, predict, final or predict)
+    return found | {"constant": of_constant(head, loaded)}
 
 
-def of_constant(head: Head, parts: Mapping[str, Examples]) -> dict[str, float]:
+def of_constant(head: Head, loaded: Loaded) -> dict[str, float]:
     """The metrics of the best constant."""
-    train = parts["train"].targets
-    held_out = {
-        name: head.constant(train, parts[name].targets) for name in parts if name != "train"
-    }
-    return _metrics(head, held_out, parts)
+
+    def fitted(examples: Examples) -> Predict:
+        train = examples.as_rates()
+        return lambda part: head.constant(train.targets, loaded.parts[part].targets, train.weights)
+
+    return _metrics(head, loaded, fitted(loaded.parts["train"]), fitted(loaded.learnt_from))
 
 
-def _sample(features: Any, targets: np.ndarray) -> tuple[Any, np.ndarray]:
-    """Thins out dense `features` [N, D] that are too many, with their targets."""
+def _sample(features: Any) -> np.ndarray | slice:
+    """Picks the rows to keep of dense `features` [N, D] that are too many."""
     count, width = features.shape
     most = max(_MOST_LINEAR_VALUES // width, _LEAST_ROWS_COUNTED)
     if count <= most or not isinstance(features, np.ndarray):
-        return features, targets
+        return slice(None)
     logger.info("The linear baseline is fitted to %s of the training rows.", f"{most:,}")
-    rows = np.sort(np.random.default_rng(0).choice(count, most, replace=False))
-    return features[rows], targets[rows]
+    return np.sort(np.random.default_rng(0).choice(count, most, replace=False))
 
 
 def _can_boost(features: Any, head: Head) -> bool:
@@ -73,14 +88,15 @@ def _can_boost(features: Any, head: Head) -> bool:
     return False
 
 
-def _metrics(
-    head: Head, predictions: Mapping[str, PyTree], parts: Mapping[str, Examples]
-) -> dict[str, float]:
-    validation = predictions["validation"], parts["validation"].targets
-    metrics = head.validate(*validation)
+def _metrics(head: Head, loaded: Loaded, validated: Predict, tested: Predict) -> dict[str, float]:
+    part = loaded.parts["validation"]
+    predicted = exposed(validated("validation"), part.exposure)
+    metrics = head.validate(predicted, part.targets, part.weights)
     found = mean_metrics("validation", [metrics])
-    if "test" in parts:
-        fitted = metrics | head.calibration(*validation, validation_clusters(parts))
-        calibrated = head.calibrate(predictions["test"], fitted)
-        found |= mean_metrics("test", [head.score(calibrated, parts["test"].targets)])
+    if test := loaded.parts.get("test"):
+        fitted = head.calibration(predicted, part.targets, clusters_of(part, loaded), part.weights)
+        calibrated = head.calibrate(
+            exposed(tested("test"), test.exposure), metrics | uncentred(fitted)
+        )
+        found |= mean_metrics("test", [head.score(calibrated, test.targets, test.weights)])
     return found

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 from ml_collections import ConfigDict
 
 from haiku_models.data.examples import Examples
@@ -15,6 +16,7 @@ from haiku_models.tasks.unseen_values import Blank
 from haiku_models.training.batches import TrainingSet
 from haiku_models.training.devices import Devices
 from haiku_models.training.evaluation import ExampleMapper, Function
+from haiku_models.training.objective import ROW_WEIGHTS
 from haiku_models.training.precision import Precision
 from haiku_models.training.state import Context, PyTree, Weights
 
@@ -85,10 +87,14 @@ class Encoder:
     # Training.
 
     def training_set(self, devices: Devices) -> TrainingSet:
-        """Encodes the `train` examples, as "inputs" and "targets"."""
-        return TrainingSet(
-            {"inputs": self.encode(self.train.inputs), "targets": self.train.targets}
-        )
+        """Encodes the `train` examples, as "inputs" beside their `labels`."""
+        return TrainingSet({"inputs": self.encode(self.train.inputs), **self.labels})
+
+    @property
+    def labels(self) -> dict[str, np.ndarray]:
+        """The arrays [N, ...] that a batch has beside its inputs: "targets", and any weights."""
+        weights = self.train.weights
+        return {"targets": self.train.targets} | ({} if weights is None else {ROW_WEIGHTS: weights})
 
     def with_batch(
         self, batch: PyTree, ctx: Context, function: Callable[[PyTree, Context], PyTree]
@@ -137,6 +143,18 @@ class Encoder:
     def inputs_by_column(self) -> Mapping[str, Sequence[int]]:
         """For encoded inputs [N, D], the indices that each column makes. Importances need them."""
         return {}
+
+    def directions(self) -> Sequence[int]:
+        """For encoded inputs [N, D]: 1 or -1 where the prediction must rise or fall, and else 0."""
+        return ()
+
+    def background(self) -> np.ndarray | None:
+        """For encoded inputs [N, D], the few rows [K, D] that `explain` compares a row with."""
+        return None
+
+    def cells(self, column: str, examples: Examples) -> pd.Series | None:
+        """Returns the examples' [N] numbers, dates or categories in one of `inputs_by_column`."""
+        return None
 
     def blanks(self) -> Sequence[Blank]:
         """For encoded inputs [N, D], what each column gives for a value that training never saw."""

@@ -1,10 +1,9 @@
 """Running a model through an encoder and a head: predictions and metrics.
 
-Axes: B batch, N examples, D encoded inputs.
+Axes: B batch, N examples.
 """
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,24 +11,21 @@ import numpy as np
 
 from haiku_models.data.dataset import Loaded
 from haiku_models.data.examples import Examples
+from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks import unseen_values
 from haiku_models.tasks.encoder import Encoder
 from haiku_models.tasks.heads import classification
 from haiku_models.tasks.heads.classification import ClassSummary
-from haiku_models.tasks.heads.head import Head, pool
+from haiku_models.tasks.heads.head import Head, exposed, pool
 from haiku_models.tasks.heads.intervals import USUAL_LEVEL
 from haiku_models.tasks.heads.regression import LEVEL
 from haiku_models.training.evaluation import ExampleMapper, Function
 from haiku_models.training.selection import Checkpoint, Checkpoints
 from haiku_models.training.state import PyTree, Weights
 
+Exposure = np.ndarray | None
+"""[N], or None for an exposure of 1."""
 _ENTROPY_BINS = 20
-
-# Permutation importances.
-MOST_COLUMNS = 200
-_MOST_ROWS = 1024
-_LEAST_ROWS = 256  # Fewer rows are shuffled several times.
-_MOST_SHUFFLES = 5
 
 
 class Scorer:
@@ -53,33 +49,40 @@ class Scorer:
 
     def uncalibrated(self, weights: Weights, encoded: Any, truth: Any = None) -> PyTree:
         """Returns one seed's predictions, for the head to fit its calibration to."""
-        return self._summarised([weights], encoded, truth, lambda by_seed: by_seed[0])
+        return self._summarised((only for (only,) in self._chunks([weights], encoded)), truth)
 
-    def distributions(self, best_checkpoints: Checkpoints, encoded: Any) -> PyTree:
+    def distributions(
+        self, best_checkpoints: Checkpoints, encoded: Any, exposure: Exposure = None
+    ) -> PyTree:
         """As `predicted`, with nothing summarised."""
-        chunks = self._chunks([best.weights for best in best_checkpoints], encoded)
+        chunks = self._chunks([best.weights for best in best_checkpoints], encoded, exposure)
         pooled = _joined([self._pooled(by_seed, best_checkpoints) for by_seed in chunks])
         return _allowing_for_unseen(pooled, encoded, best_checkpoints)
 
-    def predicted(self, best_checkpoints: Checkpoints, encoded: Any, truth: Any = None) -> PyTree:
+    def predicted(
+        self,
+        best_checkpoints: Checkpoints,
+        encoded: Any,
+        truth: Any = None,
+        exposure: Exposure = None,
+    ) -> PyTree:
         """Returns the mean of the seeds' calibrated predictions."""
-        seeds = [best.weights for best in best_checkpoints]
-        pooled = self._summarised(
-            seeds, encoded, truth, lambda by_seed: self._pooled(by_seed, best_checkpoints)
-        )
-        return _allowing_for_unseen(pooled, encoded, best_checkpoints)
+        chunks = self._chunks([best.weights for best in best_checkpoints], encoded, exposure)
+        pooled = (self._pooled(by_seed, best_checkpoints) for by_seed in chunks)
+        return _allowing_for_unseen(self._summarised(pooled, truth), encoded, best_checkpoints)
 
-    def score(self, best: Checkpoint, examples: Examples) -> dict[str, float]:
-        """Returns one seed's metrics on labelled examples."""
-        encoded = self._encoder.encode(examples.inputs)
-        return self._head.score(self.predicted([best], encoded, examples.targets), examples.targets)
+    def score(self, best_checkpoints: Checkpoints, examples: Examples) -> dict[str, float]:
+        """Returns the metrics on labelled examples."""
+        predicted = self._for(best_checkpoints, examples)
+        return self._head.score(predicted, examples.targets, examples.weights)
 
     def test(self, best: Checkpoint, loaded: Loaded) -> dict[str, float]:
         """Returns one seed's metrics on the test part, if there is one."""
         if "test" not in loaded.parts:
             return {}
         predicted, unseen = self.tested([best], loaded)
-        metrics = self._head.score(predicted, loaded.parts["test"].targets)
+        part = loaded.parts["test"]
+        metrics = self._head.score(predicted, part.targets, part.weights)
         return metrics | (predicted.against(unseen) if unseen else {})
 
     def tested(self, best_checkpoints: Checkpoints, loaded: Loaded) -> tuple[PyTree, PyTree]:
@@ -88,26 +91,20 @@ class Scorer:
         Cached: the metrics and the predictions file both need them.
         """
         if self._tested is None or _ids(self._tested[0]) != _ids(best_checkpoints):
-            part = loaded.parts["test"]
-            encode = self._encoder.encode
-            predicted = self.predicted(best_checkpoints, encode(part.inputs), part.targets)
+            predicted = self._for(best_checkpoints, loaded.parts["test"])
             unseen = None
             if loaded.unseen:
-                unseen = self.predicted(best_checkpoints, encode(loaded.unseen.inputs))
+                unseen = self.predicted(
+                    best_checkpoints, self._encoder.encode(loaded.unseen.inputs)
+                )
             self._tested = list(best_checkpoints), predicted, unseen
         return self._tested[1:]
 
-    def importances(self, best_checkpoints: Checkpoints, part: Examples) -> dict[str, float]:
-        """Returns how much the `loss` on a part rises when each input column is shuffled."""
-        columns = self._encoder.inputs_by_column()
-        if not 0 < len(columns) <= MOST_COLUMNS:
-            return {}
-
-        def loss(encoded: np.ndarray, truth: np.ndarray) -> float:
-            return self._head.score(self.predicted(best_checkpoints, encoded, truth), truth)["loss"]
-
-        encoded = self._encoder.encode(part.inputs)
-        return permutation_importances(loss, encoded, part.targets, columns)
+    def test_columns(self, predicted: Predictions, part: Examples) -> Predictions:
+        """Returns the columns of test_predictions.csv, given the `predicted` ones."""
+        given = {"weight": part.weights, "exposure": part.exposure}
+        weighting = {name: array.tolist() for name, array in given.items() if array is not None}
+        return {"id": part.ids, **predicted, **self._head.truth_columns(part.targets), **weighting}
 
     def illustrations(self, loaded: Loaded) -> dict[str, Any] | None:
         """Shows a classifier's worst mistakes. Uses no device, as only one host calls this."""
@@ -124,36 +121,40 @@ class Scorer:
             shown["entropies"] = {"edges": edges.tolist(), "counts": counts}
         return shown or None
 
-    def exported(self, best_checkpoints: Checkpoints, batch: PyTree) -> dict[str, jax.Array]:
+    def exported(
+        self, best_checkpoints: Checkpoints, batch: PyTree, exposure: jax.Array | None = None
+    ) -> dict[str, jax.Array]:
         """As `Head.exported`, from an encoded batch [B, ...] on the device."""
         by_seed = [self._model(best.weights, batch) for best in best_checkpoints]
-        pooled = self._pooled(by_seed, best_checkpoints)
+        pooled = self._pooled(exposed(by_seed, exposure), best_checkpoints)
         return self._head.exported(_allowing_for_unseen(pooled, batch, best_checkpoints))
 
     def _pooled(self, by_seed: Sequence[PyTree], best_checkpoints: Checkpoints) -> PyTree:
         fitted = [{**best.metrics, **(best.calibration or {})} for best in best_checkpoints]
         return pool(list(map(self._head.calibrate, by_seed, fitted)))
 
-    def _chunks(self, seeds: Sequence[Weights], encoded: Any) -> Iterator[list[PyTree]]:
-        for by_seed in self._encoder.map(self._mapper, self._model, seeds, encoded):
-            yield jax.tree.map(lambda array: array.astype(np.float64), by_seed)
+    def _for(self, best_checkpoints: Checkpoints, examples: Examples) -> PyTree:
+        encoded = self._encoder.encode(examples.inputs)
+        return self.predicted(best_checkpoints, encoded, examples.targets, examples.exposure)
 
-    def _summarised(
-        self,
-        seeds: Sequence[Weights],
-        encoded: Any,
-        truth: np.ndarray | None,
-        combine: Callable[[Sequence[PyTree]], PyTree],
-    ) -> PyTree:
-        chunks = []
+    def _chunks(
+        self, seeds: Sequence[Weights], encoded: Any, exposure: Exposure = None
+    ) -> Iterator[list[PyTree]]:
         done = 0
-        for by_seed in self._chunks(seeds, encoded):
-            combined = combine(by_seed)
-            count = len(jax.tree.leaves(combined)[0])
-            chunk_truth = None if truth is None else truth[done : done + count]
-            chunks.append(self._head.summarise(combined, chunk_truth))
-            done += count
-        return _joined(chunks)
+        for by_seed in self._encoder.map(self._mapper, self._model, seeds, encoded):
+            rows = slice(done, done + len(jax.tree.leaves(by_seed)[0]))
+            widened = jax.tree.map(lambda array: array.astype(np.float64), by_seed)
+            yield exposed(widened, None if exposure is None else exposure[rows])
+            done = rows.stop
+
+    def _summarised(self, chunks: Iterable[PyTree], truth: np.ndarray | None) -> PyTree:
+        summaries = []
+        done = 0
+        for chunk in chunks:
+            rows = slice(done, done + len(jax.tree.leaves(chunk)[0]))
+            summaries.append(self._head.summarise(chunk, None if truth is None else truth[rows]))
+            done = rows.stop
+        return _joined(summaries)
 
 
 def _allowing_for_unseen(predicted: PyTree, encoded: Any, best_checkpoints: Checkpoints) -> PyTree:
@@ -173,36 +174,3 @@ def _ids(checkpoints: Checkpoints) -> list[int]:
 
 def _joined(chunks: Sequence[PyTree]) -> PyTree:
     return jax.tree.map(lambda *arrays: np.concatenate(arrays), *chunks)
-
-
-def permutation_importances(
-    loss: Callable[[np.ndarray, np.ndarray], float],
-    inputs: np.ndarray,
-    truth: np.ndarray,
-    columns: Mapping[str, Sequence[int]],
-) -> dict[str, float]:
-    """Returns the rise in `loss` when each column is shuffled (Breiman 2001), the largest first.
-
-    Args:
-      loss: maps inputs and their targets to a loss.
-      inputs: [N, D].
-      truth: [N, ...].
-      columns: by name, the indices of the inputs that a column makes. They are shuffled together.
-    """
-    generator = np.random.default_rng(0)
-    rows = generator.permutation(len(inputs))[:_MOST_ROWS]
-    inputs = inputs[rows]
-    truth = truth[rows]
-    shuffles = min(math.ceil(_LEAST_ROWS / len(rows)), _MOST_SHUFFLES)
-
-    def shuffled_loss(places: Sequence[int], shift: int) -> float:
-        changed = inputs.copy()
-        changed[:, places] = np.roll(inputs[:, places], shift, axis=0)  # The rows are shuffled.
-        return loss(changed, truth)
-
-    usual = loss(inputs, truth)
-    rises = {
-        name: float(np.mean([shuffled_loss(places, 1 + k) for k in range(shuffles)]) - usual)
-        for name, places in columns.items()
-    }
-    return dict(sorted(rises.items(), key=lambda pair: -pair[1]))

@@ -15,21 +15,24 @@ from ml_collections import ConfigDict
 
 from haiku_models.data.dataset import Dataset, Loaded
 from haiku_models.data.tables import targets
-from haiku_models.errors import UsageError, check_choice, require
-from haiku_models.nets import members, registry
+from haiku_models.errors import UsageError, require
+from haiku_models.nets import members, monotone, registry
 from haiku_models.runs import files
 from haiku_models.runs.predictions import Predictions
-from haiku_models.tasks import answers, baselines, calibrating
-from haiku_models.tasks.calibrating import Calibrator
+from haiku_models.tasks import answers, baselines, cross_fitting, loss_choice
 from haiku_models.tasks.encoder import Encoder
+from haiku_models.tasks.explaining import Explainer
 from haiku_models.tasks.heads import head as heads
 from haiku_models.tasks.heads import regression
 from haiku_models.tasks.heads.intervals import USUAL_LEVEL
+from haiku_models.tasks.heads.losses import RegressionLoss
 from haiku_models.tasks.models import Models
 from haiku_models.tasks.scorer import Scorer
+from haiku_models.tasks.validating import Validator
 from haiku_models.training import schedule, transfer
 from haiku_models.training.batches import TrainingSet
 from haiku_models.training.evaluation import Function
+from haiku_models.training.objective import HELD_OUT
 from haiku_models.training.selection import Checkpoint, Checkpoints
 from haiku_models.training.state import Context, PyTree, Weights
 from haiku_models.training.task import Exportable, Refit, Runner, Task
@@ -64,15 +67,14 @@ class Supervised(Task):
         self.takes_texts = self.dataset.TAKES_TEXTS
         self._encoder = encoder(self.config)
         self._models = models
-        self._regression_loss = self.config.get("regression_loss") or models.regression_loss
-        beta = self.config.get("nll_beta")
-        self._beta = regression.USUAL.beta if beta is None else beta
+        if models.follows_head:
+            self.dataset.keeps_gaps = True
+        self.dataset.may_pool = models.cross_fits
         self._num_members = self.config.get("num_members") if models.has_members else None
 
     def check_config(self) -> None:
         self._encoder.check_config()
-        check_choice("regression_loss", self._regression_loss, regression.LOSSES)
-        require(0 <= self._beta <= 1, "nll_beta", "0 to 1", self._beta)
+        loss_choice.check_config(self.config)
         count = self._num_members
         require(count is None or count >= 2, "num_members", "2 or more, or None", count)
         if "model" in self.config and self._models.family:
@@ -97,13 +99,13 @@ class Supervised(Task):
         if self.stored is not None:
             return self.stored
         encoder = self._encoder
-        inputs = self.loaded.parts["train"].inputs
+        inputs = self.loaded.learnt_from.inputs
         earlier = self.dataset.earlier
         of_encoder = encoder.refit(inputs, earlier) if earlier else encoder.fit(inputs)
         shared = {
             "kind": self.kind,
             "model": self.model,
-            "regression_loss": self._regression_loss,
+            "regression_loss": self._loss.name,
             **({"num_members": self._num_members} if self._num_members else {}),
             **self.dataset.to_json(self.target),
         }
@@ -128,14 +130,15 @@ class Supervised(Task):
         self.require_stored()
         if self.stored is not None:
             return targets.from_json(self.stored)
-        if self.start and self.loaded.target.task == "regression" and self._keeps_last_layer:
-            return targets.from_json(self.start.preprocessing)
-        return self.loaded.target
+        target = loss_choice.scaled(self.loaded, self._loss)
+        if self.start and target.task == "regression" and self._keeps_last_layer:
+            return targets.with_gaps_of(target, targets.from_json(self.start.preprocessing))
+        return target
 
     @functools.cached_property
     def head(self) -> heads.Head:
         """What the outputs mean: their loss, their distribution and their metrics."""
-        return heads.for_target(self.target, regression.Options(self._regression_loss, self._beta))
+        return heads.for_target(self.target, self._loss)
 
     @property
     def classifies(self) -> bool:
@@ -165,10 +168,11 @@ class Supervised(Task):
         Without its head, an image model gives features. `changes` are to the `model` keys.
         """
         info = self.head.data_info() if with_head else {"num_outputs": None, "num_classes": None}
-        section = {**self.model, **changes}
-        build = functools.partial(
-            registry.build, data_info=info | self.encoder.data_info(), **section
-        )
+        info |= self.encoder.data_info()
+        build = functools.partial(registry.build, **{**self.model, **changes})
+        if any(directions := self.encoder.directions()):
+            return monotone.around(build, info, directions, self.head.output_directions())
+        build = functools.partial(build, data_info=info)
         return members.ensemble(build, self._num_members) if self._num_members else build()
 
     def example_inputs(self) -> PyTree:
@@ -206,20 +210,14 @@ class Supervised(Task):
     def check_model(self, weight_shapes: Callable[[], Weights]) -> None:
         """Refuses a model that cannot be built, or that the trained weights do not fit."""
         name = self.model["name"]
-        family = self._models.family
         start = self.start
-        if family and start and ":" not in name and registry.entry(name).family != family:
-            raise UsageError(
-                f"{start.key}: that run's model, {name}, needs another recipe. Give it to the "
-                "recipe that trained it, as init_from."
-            )
-        if family:
-            registry.check_fits(name, family, self.target.task)
         if start:
-            earlier = start.preprocessing.get("num_members")
-            wanted = f"{earlier}, as the run of {start.key} has"
-            require(self._num_members == earlier, "num_members", wanted, self._num_members)
+            self._models.check_start(start, name, self._num_members)
+        if self._models.family:
+            registry.check_fits(name, self._models.family, self.target.task)
         shapes = weight_shapes()
+        if any(self.encoder.directions()):
+            monotone.require_among(shapes.params)
         if start:
             is_new_target = self._models.keeps_last_layer and not self._keeps_last_layer
             if is_new_target or self.config.get("freeze_backbone"):
@@ -229,9 +227,12 @@ class Supervised(Task):
     # The training data.
 
     def load_training_set(self) -> TrainingSet:
-        train = self.loaded.parts["train"]
+        train = self.loaded.learnt_from.as_rates()
         self.encoder.train = dataclasses.replace(train, targets=self.target.encode(train.targets))
-        return self.encoder.training_set(self.runner.mapper.devices)
+        training_set = self.encoder.training_set(self.runner.mapper.devices)
+        if count := self._num_cross_fitted:
+            training_set.arrays[HELD_OUT] = cross_fitting.mask(self.loaded, count)
+        return training_set
 
     def with_batch(
         self, batch: PyTree, ctx: Context, function: Callable[[PyTree, Context], PyTree]
@@ -256,21 +257,19 @@ class Supervised(Task):
     # Judging and using weights.
 
     def validate(self, weights: Weights) -> Mapping[str, float]:
-        truth = self.loaded.parts["validation"].targets
-        predicted = self._scorer.uncalibrated(weights, self.validation_inputs, truth)
-        return self.head.validate(predicted, truth)
+        return self.validator.validate(weights)
 
     def calibration_folds(self) -> Sequence[np.ndarray]:
         # Trained weights to start from may have learnt from any training row.
         can_refit = self.encoder.TRAINS_QUICKLY and not self.classifies and not self.start
-        return calibrating.folds_to_refit(self.loaded.parts) if can_refit else ()
+        return self.validator.folds_to_refit() if can_refit else ()
 
     def calibration(
         self, weights: Weights, refits: Sequence[Refit] = ()
     ) -> Mapping[str, Any] | None:
         if self.classifies:
             return None
-        return self._calibrator.fit(weights, refits)
+        return self.validator.calibration(weights, refits, needs_many=self._loss.has_log_link)
 
     def test(self, best: Checkpoint) -> Mapping[str, float]:
         return self._scorer.test(best, self.loaded)
@@ -279,16 +278,18 @@ class Supervised(Task):
         examples = self.dataset.labelled(path, self.target)
         if not len(examples):
             raise UsageError(f"{path}: has no usable {self.dataset.NOUN} with a target.")
-        return [self._scorer.score(best, examples) for best in best_checkpoints]
+        loss_choice.check_targets(examples, self.target, self._loss)
+        return [self._scorer.score([best], examples) for best in best_checkpoints]
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
-        return baselines.scores(self.encoder, self.head, self.loaded.parts)
+        return baselines.scores(self.encoder, self.head, self.loaded)
 
     def split(self) -> str:
         return self.loaded.split
 
-    def importances(self, best_checkpoints: Checkpoints) -> Mapping[str, float]:
-        return self._scorer.importances(best_checkpoints, self.loaded.parts["validation"])
+    def diagnosis(self, best_checkpoints: Checkpoints) -> Mapping[str, Any]:
+        explainer = self.explainer(best_checkpoints)
+        return explainer.of_run(self.validator, self.loaded, self.dataset.plan)
 
     def columns(self, predicted: PyTree) -> Predictions:
         """The columns that `predict` writes."""
@@ -299,7 +300,7 @@ class Supervised(Task):
         if part is None:
             return None
         columns = self.columns(self._scorer.tested(best_checkpoints, self.loaded)[0])
-        return {"id": part.ids, **columns, **self.head.truth_columns(part.targets)}
+        return self._scorer.test_columns(columns, part)
 
     def illustrations(self, best_checkpoints: Checkpoints) -> Mapping[str, Any] | None:
         return self._scorer.illustrations(self.loaded)
@@ -313,13 +314,22 @@ class Supervised(Task):
     ) -> Iterator[Predictions]:
         return self._answers(best_checkpoints, path, keep, in_parts=True)
 
-    def predicted_columns(self, best_checkpoints: Checkpoints, encoded: Any) -> Predictions:
+    def predicted_columns(
+        self, best_checkpoints: Checkpoints, encoded: Any, exposure: Any = None
+    ) -> Predictions:
         """Returns `columns` for encoded inputs."""
-        return self.columns(self._scorer.predicted(best_checkpoints, encoded))
+        return self.columns(self._scorer.predicted(best_checkpoints, encoded, exposure=exposure))
 
-    def distributions(self, best_checkpoints: Checkpoints, encoded: Any) -> PyTree:
+    def distributions(
+        self, best_checkpoints: Checkpoints, encoded: Any, exposure: Any = None
+    ) -> PyTree:
         """Returns the head's calibrated distributions for encoded inputs."""
-        return self._scorer.distributions(best_checkpoints, encoded)
+        return self._scorer.distributions(best_checkpoints, encoded, exposure)
+
+    def explain(self, best_checkpoints: Checkpoints, path: str) -> Iterator[Predictions]:
+        if not self.encoder.inputs_by_column():
+            return super().explain(best_checkpoints, path)
+        return map(self.explainer(best_checkpoints).of_rows, self.dataset.unlabelled(path, True))
 
     def input_columns(self) -> Sequence[Sequence[str]]:
         self.require_stored()
@@ -341,15 +351,22 @@ class Supervised(Task):
             return None
         example, about = inputs
 
-        def function(given: PyTree) -> dict[str, jax.Array]:
-            return self._scorer.exported(best_checkpoints, self.encoder.from_export(given))
+        def function(given: PyTree, *exposure: jax.Array) -> dict[str, jax.Array]:
+            return self._scorer.exported(
+                best_checkpoints, self.encoder.from_export(given), *exposure
+            )
 
         calibration = best_checkpoints[0].calibration or {}
         about |= self.head.about(calibration.get(regression.LEVEL, USUAL_LEVEL))
-        return Exportable(function, (example,), about, self.encoder.export_shapes())
+        examples: tuple[PyTree, ...] = (example,)
+        if exposure := self.dataset.weighting.exposure:
+            examples += (np.ones(1, self.precision.dtype),)
+            about["second_argument"] = f"each row's exposure, {exposure}"
+        return Exportable(function, examples, about, self.encoder.export_shapes())
 
     def reuse_compiled(self, other: Any) -> None:
         self._on_device = other._on_device
+        self._of_holders = other._of_holders
 
     def _answers(
         self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str], in_parts: bool
@@ -378,21 +395,40 @@ class Supervised(Task):
     def _scorer(self) -> Scorer:
         return Scorer(self.encoder, self.head, self.runner.mapper, self._on_device)
 
-    @functools.cached_property
-    def _calibrator(self) -> Calibrator:
-        parts = self.loaded.parts
-        return Calibrator(
-            self._scorer, self.encoder, self.head, self.target, parts, self.validation_inputs
-        )
+    @property
+    def _num_cross_fitted(self) -> int | None:
+        return self.model["num_members"] if self.loaded.pooled else None
 
     @functools.cached_property
-    def validation_inputs(self) -> Any:
-        """The validation part, encoded once."""
-        return self.encoder.encode_for_reuse(self.loaded.parts["validation"].inputs)
+    def _of_holders(self) -> Function:
+        return functools.partial(cross_fitting.of_holders, self.runner.outputs, self.head)
+
+    @functools.cached_property
+    def validator(self) -> Validator:
+        """Has the rows that the model does not learn from."""
+        count = self._num_cross_fitted
+        scorer = Scorer(
+            self.encoder,
+            self.head,
+            self.runner.mapper,
+            self._of_holders if count else self._on_device,
+        )
+        return Validator(scorer, self.encoder, self.head, self.target, self.loaded, count)
+
+    def explainer(self, best_checkpoints: Checkpoints) -> Explainer:
+        """Explains these weights by the input's columns."""
+        return Explainer(self._scorer, self.encoder, self.head, self.target, best_checkpoints)
+
+    @functools.cached_property
+    def _loss(self) -> RegressionLoss:
+        name = loss_choice.given(self.config) or (self.stored or {}).get("regression_loss")
+        if name is None and self.stored is None and "regression_loss" in self.config:
+            name = loss_choice.suggested(self.loaded, finds_counts=self._models.follows_head)
+        return loss_choice.from_config(self.config, name or self._models.regression_loss)
 
     @functools.cached_property
     def _keeps_last_layer(self) -> bool:
         if not self.start:
             return False
         target = self.loaded.target
-        return self._models.can_keep_last_layer(self.start, target, self._regression_loss)
+        return self._models.can_keep_last_layer(self.start, target, self._loss.name)

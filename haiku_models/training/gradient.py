@@ -20,7 +20,7 @@ from haiku_models.training.array_task import ArrayTask
 from haiku_models.training.descent import GradientDescent
 from haiku_models.training.experiment import Experiment
 from haiku_models.training.learner import Learner
-from haiku_models.training.objective import Loss, Objective
+from haiku_models.training.objective import HELD_OUT, ROW_WEIGHTS, Loss, Objective
 from haiku_models.training.state import Context, Metrics, PyTree, Weights
 from haiku_models.training.task import Task
 
@@ -162,6 +162,7 @@ class GradientExperiment(Experiment):
         self, batch: PyTree, ctx: Context, function: Callable[[PyTree, Context], Any]
     ) -> Any:
         def augmented(packed: PyTree, ctx: Context) -> Any:
-            return function(self.augment(packed, ctx), ctx)
+            kept = {key: packed[key] for key in (ROW_WEIGHTS, HELD_OUT) if key in packed}
+            return function(kept | self.augment(packed, ctx), ctx)
 
         return self.task.with_batch(batch, ctx, augmented)

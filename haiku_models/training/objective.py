@@ -17,6 +17,12 @@ from haiku_models.training import broadcasting
 from haiku_models.training.precision import Precision
 from haiku_models.training.state import AXIS, Context, Metrics, PyTree, Weights, device_mean
 
+ROW_WEIGHTS = "row_weights"
+"""A batch's key for [B] factors on the losses. They average 1 over the data, and not over a batch,
+as dividing by a batch's sum would hold a heavy row down."""
+HELD_OUT = "held_out"
+"""A batch's key for a mask [B, E] of the members of an ensemble that must not learn from a row."""
+
 
 class Loss(NamedTuple):
     """Losses [B, ...] with weights of the same shape; 0 masks an entry out."""
@@ -86,7 +92,9 @@ class Objective:
             with dropout.global_rows(rows), norms.synchronised(norm_axis):
                 outputs, state = self.apply(all_weights, ctx.key, part["inputs"], True)
             broadcasting.check(self.loss, outputs, part, len(rows))
-            values, mask = _as_loss(self.loss(outputs, part), len(rows))
+            values, mask = _as_loss(self.loss(_without_held_out(outputs, part), part), len(rows))
+            if ROW_WEIGHTS in part:
+                values *= jnp.expand_dims(part[ROW_WEIGHTS], range(1, values.ndim))
             # Means over the part keep float16 in range. All parts are the same size, so the ratio
             # of these two, each summed over parts and devices, is the batch's weighted mean.
             total = jnp.mean(jnp.where(mask > 0, values, 0) * mask)
@@ -124,6 +132,13 @@ class Objective:
         state = {name: arrays for name, arrays in state.items() if not self.is_frozen(name)}
         metrics = {"loss": total / weight} | jax.tree.map(ctx.mean, dict(measured))
         return metrics, grads, weights.state | state | row_state
+
+
+def _without_held_out(outputs: PyTree, batch: PyTree) -> PyTree:
+    """Acts on the outputs [B, E, O], so that it holds for any loss."""
+    if HELD_OUT not in batch:
+        return outputs
+    return jnp.where(batch[HELD_OUT][:, :, None], jax.lax.stop_gradient(outputs), outputs)
 
 
 def _as_loss(result: jax.Array | Loss, rows: int) -> Loss:

@@ -22,7 +22,7 @@ from haiku_models.training.task import Refit
 logger = findings.logger(__name__)
 
 _BLIND_BASELINES = ("constant", "random", "unigram")
-_JUDGED_BY = ("return", "perplexity", "rmse", "accuracy", "loss")
+_JUDGED_BY = ("return", "perplexity", "deviance", "pinball", "rmse", "accuracy", "loss")
 _NO_LOSS = 1e-12
 _LARGE_BIAS = 0.25  # of the mean absolute error
 
@@ -136,15 +136,14 @@ def conclude(experiment: Experiment, last_step: int) -> Outcome:
 
 
 def explained(experiment: Experiment, outcome: Outcome) -> dict[str, Any]:
-    """Returns the result with its baselines and importances, or without any that fail."""
+    """Returns the result with its baselines and diagnosis, or without any that fail."""
     result = dict(outcome.result)
     with findings.optional("Comparing with baselines"):
         result["baselines"] = experiment.baselines()
         warn_if_no_better(result["metrics"], result["baselines"])
     if _is_scored_by_task(experiment):
-        with findings.optional("Measuring importances"):
-            if importances := experiment.task.importances(outcome.best_checkpoints):
-                result["importances"] = importances
+        with findings.optional("Measuring importances and errors"):
+            result |= experiment.task.diagnosis(outcome.best_checkpoints)
     return result | {"warnings": [*findings.so_far()]}
 
 

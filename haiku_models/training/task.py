@@ -235,8 +235,8 @@ class Task:
         """Says how large the parts of the data are and how they were made, if there are parts."""
         return ""
 
-    def importances(self, best_checkpoints: Checkpoints) -> Mapping[str, float]:
-        """Returns how much each input matters, by name."""
+    def diagnosis(self, best_checkpoints: Checkpoints) -> Mapping[str, Any]:
+        """Returns further keys of result.json, such as the inputs' "importances"."""
         return {}
 
     def test_predictions(self, best_checkpoints: Checkpoints) -> Predictions | None:
@@ -260,6 +260,10 @@ class Task:
     ) -> Iterator[Predictions]:
         """Yields `predict`'s rows some at a time, for an input that need not fit in memory."""
         yield self.predict(best_checkpoints, path, keep)
+
+    def explain(self, best_checkpoints: Checkpoints, path: str) -> Iterator[Predictions]:
+        """Yields, some rows at a time, what each column of a table adds to each prediction."""
+        raise UsageError(f"explain: the inputs of {self._name} are no columns of a table.")
 
     def predict_arrays(self, best_checkpoints: Checkpoints, inputs: PyTree) -> PyTree:
         """Returns the outputs for inputs in memory, or None to have `predict` read them."""

@@ -28,6 +28,7 @@ class GraphDataset(Dataset):
     """The examples' inputs are `Graphs`. Any single value of the targets [G, T] may be missing."""
 
     SPEC = GraphSpec
+    keeps_gaps = True
 
     @abc.abstractmethod
     def list_entries(self, path: str, labelled: bool) -> Listing:

@@ -25,7 +25,7 @@ from haiku_models.errors import UsageError, check_choice, counted, listing, requ
 
 logger = findings.logger(__name__)
 
-_KEYS_OF_TABLES = ("column", "target_transform", "target_bounds", "group", "time")
+_KEYS_OF_TABLES = ("column", "target_transform", "target_bounds", "group", "time", "weight")
 
 
 class Images(Dataset):

@@ -77,21 +77,22 @@ class Reader:
 
     Attributes:
       images: the training part.
-      targets: [N, ...].
+      labels: arrays [N, ...] by name, such as "targets".
       view: how an image becomes pixels.
       is_random: whether each read takes a new random crop.
       least_area: the smallest share of the image that a random crop keeps.
     """
 
     images: LazyImages
-    targets: np.ndarray
+    labels: Mapping[str, np.ndarray]
     view: View
     is_random: bool
     least_area: float | None
 
     def __call__(self, row: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         crop = (self.least_area, rng) if self.is_random else None
-        return {"inputs": self.images.image(row, self.view, crop), "targets": self.targets[row]}
+        labels = {name: array[row] for name, array in self.labels.items()}
+        return {"inputs": self.images.image(row, self.view, crop), **labels}
 
 
 def require_channels(title: str, found: int, wanted: int) -> None:

@@ -6,15 +6,18 @@ import re
 from collections.abc import Collection, Sequence
 
 import numpy as np
+import pandas as pd
 
 from haiku_models import findings
-from haiku_models.data.tables import cells, markers, quantities, rounding, vocabulary
+from haiku_models.data.tables import cells, free_text, markers, quantities, rounding, vocabulary
 from haiku_models.data.tables.columns import Columns
-from haiku_models.data.tables.features import CategoryFeature, DateFeature, Feature, NumberFeature
-from haiku_models.data.tables.kinds import Kind
+from haiku_models.data.tables.encoder import Feature
+from haiku_models.data.tables.features import CategoryFeature, DateFeature, NumberFeature, are_words
+from haiku_models.data.tables.free_text import TextFeature
 from haiku_models.data.tables.options import items
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import Table, loose_name
+from haiku_models.data.weighting import Weighting
 from haiku_models.errors import UsageError, listing
 
 logger = findings.logger(__name__)
@@ -29,7 +32,11 @@ FEWEST_IDS = 20
 _MOST_SPELLINGS = 20_000
 _MOST_FLAGS = 2**26  # in all rows together: 256 MiB
 _LEAST_FLAGS = 8  # for a category
-_KIND_KEYS: dict[str, Kind] = {"categorical": "text", "numeric": "number", "dates": "date"}
+_MANY_TEXTS = 100
+_MANY_WORDS = 8  # Texts as long as this are sentences, even if they repeat.
+_MOST_WORDS = 20
+_LEAST_REPEATS = 3  # A text with digits that is rarer than this is a mistyped number.
+_KIND_KEYS = {"categorical": "text", "numeric": "number", "dates": "date", "text": "prose"}
 
 
 def choose_features(
@@ -49,6 +56,7 @@ def choose_features(
     )
     if both := [name for name in chosen if name in targets or name in ignore]:
         raise UsageError(f"data.features: {both[0]!r} is also in data.target or data.ignore.")
+    weighting = Weighting.of(table, spec)
     features: list[Feature] = []
     ignored = {}
     for name in (name for name in table.names if name not in targets):
@@ -61,13 +69,22 @@ def choose_features(
             result = "its fields are columns"
         elif not chosen and name in group:
             result = "it divides the parts"
+        elif not chosen and name in weighting.names:
+            result = "the weight" if name == weighting.weight else "the exposure"
         else:
             insist = name in chosen or name in given_kinds
             kind = given_kinds.get(name) or columns.kind(name)
-            if kind == "text" or (name not in given_kinds and _holds_codes(columns, name, kind)):
+            is_guessed = name not in given_kinds
+            if kind == "prose" or (
+                is_guessed and kind == "text" and _is_prose(columns, name, rows)
+            ):
+                result = TextFeature.fit(name, columns.text(name).iloc[rows])
+            elif kind == "text" or (is_guessed and _holds_codes(columns, name, kind)):
                 result = _fit_text(columns, name, rows, insist, spec.max_categories)
             else:
                 result = _fit_values(columns, name, rows, insist, is_date=kind == "date")
+            if is_guessed and type(result) is NumberFeature:
+                result = dataclasses.replace(result, words=_words(columns, name))
         if isinstance(result, str):
             ignored[name] = result
         else:
@@ -80,6 +97,24 @@ def choose_features(
         )
     features = _with_markers(features, columns, spec)
     return sorted(features, key=lambda feature: loose_name(feature.name)), ignored
+
+
+def with_directions(features: Sequence[Feature], table: Table, spec: TableSpec) -> list[Feature]:
+    """Gives the features the directions that `data.increasing` and `data.decreasing` ask for."""
+    by_name = {feature.name: feature for feature in features}
+    for key, direction in (("increasing", 1), ("decreasing", -1)):
+        for name in table.columns_named(f"data.{key}", items(getattr(spec, key))):
+            feature = by_name.get(name)
+            if not isinstance(feature, NumberFeature):
+                raise UsageError(
+                    f"data.{key}: expected an input of numbers or dates, but {name!r} is "
+                    f"{'a ' + feature.kind if feature else 'no input'}. Write its order as "
+                    "numbers, and list it in data.numeric."
+                )
+            if feature.direction == -direction:
+                raise UsageError(f"data.{key}: {name!r} is also to go the other way. Keep one.")
+            by_name[name] = dataclasses.replace(feature, direction=direction)
+    return list(by_name.values())
 
 
 def with_fewer_flags(features: Sequence[Feature], spec: TableSpec, num_rows: int) -> list[Feature]:
@@ -101,8 +136,8 @@ def warn_of_merged_spellings(source: str, name: str, merged: dict[str, str]) -> 
         logger.warning("%s: in column %r, read %s.", source, name, listing(pairs, limit=5))
 
 
-def _given_kinds(table: Table, spec: TableSpec) -> dict[str, Kind]:
-    given: dict[str, Kind] = {}
+def _given_kinds(table: Table, spec: TableSpec) -> dict[str, str]:
+    given: dict[str, str] = {}
     for key, kind in _KIND_KEYS.items():
         for name in table.columns_named(f"data.{key}", items(getattr(spec, key))):
             if given.setdefault(name, kind) != kind:
@@ -110,7 +145,7 @@ def _given_kinds(table: Table, spec: TableSpec) -> dict[str, Kind]:
     return given
 
 
-def _holds_codes(columns: Columns, name: str, kind: Kind) -> bool:
+def _holds_codes(columns: Columns, name: str, kind: str) -> bool:
     """Whether a column's numbers stand for categories, as those of `store_id` or `zipcode` do."""
     return kind == "number" and are_codes(name, columns.numbers(name).values)
 
@@ -122,14 +157,46 @@ def are_codes(name: str, values: np.ndarray) -> bool:
     return rounding.are_whole(values) and 2 * len(np.unique(values)) <= len(values)
 
 
+def _are_mostly_distinct(text: pd.Series) -> bool:
+    distinct = text.nunique()
+    return bool(distinct > max((text != "").sum() / 2, FEWEST_IDS) or distinct == len(text))
+
+
+def _is_prose(columns: Columns, name: str, rows: np.ndarray) -> bool:
+    """Whether the training `rows` are no category, and yet say more than an id does."""
+    text = columns.text(name, classes=True).iloc[rows]
+    is_long = text.nunique() > _MANY_TEXTS and text.str.count(" ").mean() >= _MANY_WORDS
+    is_candidate = (is_long or _are_mostly_distinct(text)) and not ID_NAME.fullmatch(name)
+    return bool(is_candidate) and free_text.is_prose(text)
+
+
+def _words(columns: Columns, name: str) -> list[str]:
+    """Finds and reports the texts among a column's numbers that are values, and not mistakes."""
+    rows = columns.numbers(name).unreadable
+    if not len(rows):
+        return []
+    counts, _ = vocabulary.count_values(columns.text(name).iloc[rows])
+    is_value = are_words(pd.Series([*counts])) | (np.array([*counts.values()]) >= _LEAST_REPEATS)
+    words = list(itertools.compress(counts, is_value))[:_MOST_WORDS]
+    if words:
+        table = columns.table
+        logger.warning(
+            "%s, %s, column %r: among the numbers, %s is learnt as a value of its own. If it means "
+            "no value, list it in data.missing.",
+            table.source,
+            table.locate(rows[columns.lookup(name, words)[rows] >= 0]),
+            name,
+            listing([cells.quoted(word) for word in words], 5),
+        )
+    return words
+
+
 def _fit_text(
     columns: Columns, name: str, rows: np.ndarray, insist: bool, max_categories: int
 ) -> Feature | str:
     text = columns.text(name, classes=True).iloc[rows]
-    distinct, present = text.nunique(), int((text != "").sum())
-    mostly_distinct = distinct > max(present / 2, FEWEST_IDS) or distinct == len(rows)
-    if mostly_distinct and not insist:
-        return f"like an id or free text: {distinct:,} values in {present:,} rows"
+    if not insist and _are_mostly_distinct(text):
+        return f"like an id: {text.nunique():,} values in {int((text != '').sum()):,} rows"
     counts, merged = vocabulary.count_values(text)
     if len(counts) == 1:
         return "empty" if "" in counts else "constant"

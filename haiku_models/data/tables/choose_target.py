@@ -1,6 +1,7 @@
 """Deciding what a table's target columns ask for, and reading their values."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -44,11 +45,19 @@ def target_names(table: Table, spec: TableSpec) -> list[str]:
 
 
 def choose_target(
-    columns: Columns, spec: TableSpec, names: Sequence[str], rows: np.ndarray, scaling: Scaling
+    columns: Columns,
+    spec: TableSpec,
+    names: Sequence[str],
+    rows: np.ndarray,
+    scaling: Scaling,
+    keeps_gaps: bool = False,
 ) -> Target:
-    """Fits the target to the training `rows`; the other rows' labels are not used."""
+    """Fits the target to the training `rows`; the other rows' labels are not used.
+
+    With `keeps_gaps`, a row needs only one of several targets.
+    """
     if choose_task(columns, spec, names, rows) == "regression":
-        return _fit_numbers(columns, spec, names, rows, scaling)
+        return _fit_numbers(columns, spec, names, rows, scaling, keeps_gaps and len(names) > 1)
     if len(names) > 1:
         raise UsageError(
             f"data.target: classification takes one column, got {listing(names)}. Train a run for "
@@ -86,16 +95,17 @@ def read_target(
         mistyped = {target.names[0]: strays[~usable[strays]]}
     else:
         values = _number_values(columns, target)
-        usable = ~np.isnan(values).any(axis=1)
+        usable = _are_usable(values, target)
         mistyped = {name: columns.numbers(name, None).unreadable for name in target.names}
     named = [
         f"{table.locate([row])} has {table.cell(row, name)} in column {name!r}"
         for name, rows in mistyped.items()
         for row in rows.tolist()
     ]
-    if masks_missing and named:
+    if named and (masks_missing or (isinstance(target, NumberTargets) and target.allows_gaps)):
         logger.warning("%s: %s. That counts as no label.", table.source, listing(named, 5))
-    elif not masks_missing and len(dropped := np.flatnonzero(~usable)):
+        named = []
+    if not masks_missing and len(dropped := np.flatnonzero(~usable)):
         logger.warning(
             "%s: dropped %s without a usable target: %s.%s",
             *(table.source, counted(len(dropped), "row"), table.locate(dropped)),
@@ -222,27 +232,42 @@ def _fit_classes(columns: Columns, name: str, rows: np.ndarray, fewest: int) -> 
 
 
 def _fit_numbers(
-    columns: Columns, spec: TableSpec, names: Sequence[str], rows: np.ndarray, scaling: Scaling
+    columns: Columns,
+    spec: TableSpec,
+    names: Sequence[str],
+    rows: np.ndarray,
+    scaling: Scaling,
+    allows_gaps: bool,
 ) -> NumberTargets:
     source = columns.table.source
     transform = spec.target_transform or ("logit" if spec.target_bounds else "none")
-    target = NumberTargets(list(names), transform, list(spec.target_bounds or (0.0, 1.0)))
+    bounds = list(spec.target_bounds or (0.0, 1.0))
+    target = NumberTargets(list(names), transform, bounds, allows_gaps=allows_gaps)
     values = _number_values(columns, target)[rows]
-    values = values[~np.isnan(values).any(axis=1)]
-    if not len(values):
+    values = values[_are_usable(values, target)]
+    is_empty = np.isnan(values).all(axis=0)
+    if is_empty.any():
+        empty = listing([repr(name) for name in itertools.compress(names, is_empty)])
         raise UsageError(
-            f"{source}: the target {listing([repr(name) for name in names])} holds no number in "
-            "the training rows, so there is nothing to learn by regression. Check data.target and "
-            "data.task."
+            f"{source}: the target {empty} holds no number in the training rows, so there is "
+            "nothing to learn by regression. Check data.target and data.task."
         )
     for name, column in zip(names, values.T, strict=True):
-        if rounding.is_constant(column):
-            column[:] = np.median(column)
+        if rounding.is_constant(column[~np.isnan(column)]):
+            column[:] = np.nanmedian(column)
             _warn_of_a_constant(source, name, f"{column[0]:g}")
     target = target.fit(values, scaling)
-    if spec.target_limits is False and np.ptp(values, axis=0).all():
+    if (
+        spec.target_limits is False
+        and (np.nanmax(values, axis=0) > np.nanmin(values, axis=0)).all()
+    ):
         return target
     return target.with_limits(values, finds_piles=bool(spec.target_limits))
+
+
+def _are_usable(values: np.ndarray, target: NumberTargets) -> np.ndarray:
+    is_known = ~np.isnan(values)
+    return is_known.any(axis=1) if target.allows_gaps else is_known.all(axis=1)
 
 
 def _warn_of_a_constant(source: str, name: str, value: str) -> None:

@@ -49,7 +49,7 @@ class Columns:
         before: Conventions | None = None,
     ) -> None:
         self.table = table
-        self._options = options
+        self.options = options
         self._earlier = earlier
         self._shown = table.with_columns(table.shown)
         self._dialect = Dialect(self._shown, options, earlier, before)
@@ -68,7 +68,7 @@ class Columns:
     @functools.cached_property
     def afresh(self) -> "Columns":
         """Another reading of the table, which no other file affects and which affects nothing."""
-        return Columns(self.table, self._options)
+        return Columns(self.table, self.options)
 
     def kind(self, name: str) -> Kind:
         """Tells what a column holds."""
@@ -120,6 +120,11 @@ class Columns:
             self._numbers[name, unit] = self._numbers[name, read.unit] = read
         return self._numbers[name, unit]
 
+    def literal_numbers(self, name: str) -> np.ndarray:
+        """Reads [N] numbers with no search for markers: a weight of 999 is a weight."""
+        values = self._written_numbers(name, None)[0].values
+        return np.where(np.isinf(values), np.nan, values)
+
     def dates(self, name: str, *, in_utc: bool = False) -> Values:
         """Reads dates as days since 1970: in local time, or `in_utc` for sorting."""
         in_utc = in_utc or not self.conventions.local_times
@@ -130,7 +135,7 @@ class Columns:
     @functools.cached_property
     def _as_stored(self) -> "Columns":
         """The columns without their cells' formats."""
-        return Columns(dataclasses.replace(self.table, shown={}), self._options, self._earlier)
+        return Columns(dataclasses.replace(self.table, shown={}), self.options, self._earlier)
 
     def _written_kind(self, name: str) -> Kind:
         table = self._shown
@@ -184,7 +189,7 @@ class Columns:
         usual = "," if (marks == ",").any() else "."
         values, unit, is_bare = numbers.parse(texts, usual, unit, column.counts)
         again = marks != usual
-        if self._dialect.is_new_file and not self._options.decimal:
+        if self._dialect.is_new_file and not self.options.decimal:
             # In a later file, a cell that parses with only one decimal mark is read with that mark.
             again |= np.isnan(values) & (texts != "").to_numpy()
         if again.any():
@@ -229,7 +234,7 @@ class Columns:
         return column._replace(texts=whole)
 
     def _is_missing(self, texts: pd.Series, *, classes: bool) -> pd.Series:
-        not_missing = items(self._options.not_missing)
+        not_missing = items(self.options.not_missing)
         return cells.is_missing(texts, self._missing, not_missing, classes=classes)
 
     def _is_marker(self, name: str) -> np.ndarray | bool:

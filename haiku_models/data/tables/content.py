@@ -18,6 +18,7 @@ from haiku_models.data.tables.kinds import Kind
 from haiku_models.data.tables.options import items
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import Table, loose_name
+from haiku_models.data.weighting import Weighting
 from haiku_models.errors import UsageError
 
 _SECONDS_A_DAY = 86_400
@@ -43,9 +44,10 @@ def telling_columns(columns: Columns, targets: Collection[str]) -> list[str]:
 
 
 def inputs_among(names: Iterable[str], table: Table, spec: TableSpec) -> list[str]:
-    """Leaves out the columns that `data.features` or `data.ignore` do."""
+    """Leaves out the columns that the user's keys do."""
     chosen = {*table.columns_named("data.features", items(spec.features))}
     ignored = {*table.columns_named("data.ignore", items(spec.ignore))}
+    ignored |= {*Weighting.of(table, spec).names} - chosen
     return [name for name in names if name not in ignored and (name in chosen or not chosen)]
 
 

@@ -17,22 +17,32 @@ from haiku_models.data import copies, splits
 from haiku_models.data.dataset import Dataset, Loaded
 from haiku_models.data.examples import Examples
 from haiku_models.data.tables import cells, choose_target, content, leaks, target_means, targets
-from haiku_models.data.tables.choose_features import choose_features, with_fewer_flags
+from haiku_models.data.tables.choose_features import (
+    choose_features,
+    with_directions,
+    with_fewer_flags,
+)
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.conventions import Conventions
-from haiku_models.data.tables.encoder import TableEncoder
-from haiku_models.data.tables.features import Feature
+from haiku_models.data.tables.encoder import Feature, TableEncoder
 from haiku_models.data.tables.files import read_in_parts, read_table
+from haiku_models.data.tables.free_text import Numbers
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import Table, bad_rows, whole
 from haiku_models.data.tables.targets import AnyTarget, ClassTarget, Scaling, Target
 from haiku_models.errors import UsageError, listing
 
+IS_POOLED = "is_pooled"
+"""The key of preprocessing.json that says whether the run learnt from the validation part too."""
+_FEWEST_UNITS_TO_POOL = 30
 _COLUMNS_SHOWN = 40
 
 
 class Tables(Dataset):
-    """The table that `config.data` names."""
+    """The table that `config.data` names.
+
+    With `may_pool`, what is fitted is fitted to the training and validation parts together.
+    """
 
     NOUN = "row"
     kind = "tables"
@@ -72,13 +82,15 @@ class Tables(Dataset):
         files = {"train": _all_rows(columns)}
         names = self.target_names(files["train"])
         main = self.with_units(files["train"], lambda: self._held_out_tables(columns))
-        assigned, target = self.split_and_fit_target(main, spec)
+        pools = self._pools(main)
+        assigned, target = self.split_and_fit_target(main, spec, pools=pools)
         assert not isinstance(target, targets.SeparateTargets)
         values, usable = choose_target.read_target(columns, target)
         rows = [np.flatnonzero((assigned == index) & usable) for index in range(len(splits.PARTS))]
-        training = rows[splits.TRAIN]
-        numbers = target_means.as_numbers(target, values[training])
-        encoder, self._ignored = self._fit_encoder(columns, target, names, training, numbers)
+        learnt = np.concatenate(rows[: 1 + pools])
+        train = self._examples(columns, table, learnt, learnt, values[learnt])
+        numbers = target_means.as_numbers(target, train)
+        encoder, self._ignored = self._fit_encoder(columns, target, names, learnt, numbers)
         self._encoder = encoder
 
         # Rows are encoded in the order of the parts, so that each part is a slice and not a copy.
@@ -91,7 +103,7 @@ class Tables(Dataset):
                 found[name] = dataclasses.replace(part, digests=_row_hashes(encoder, given)[0])
                 files[name] = _all_rows(Columns(part.table, spec.read_options))
             else:
-                part = self._examples(table, chosen, encoded, values[chosen])
+                part = self._examples(columns, table, chosen, encoded, values[chosen])
                 found[name] = dataclasses.replace(part, units=main.units)
         if len(files) > 1 or self.plan.group:  # Otherwise no two parts can share a copy.
             digests, are_copies = _row_hashes(encoder, columns)
@@ -100,10 +112,10 @@ class Tables(Dataset):
                 found[name] = dataclasses.replace(found[name], digests=digests)
         loaded = self.check_parts(files, found, spec, target)
 
-        train = found["train"]
+        train = dataclasses.replace(train, inputs=inputs[: len(train)], units=main.units)
         leaks.warn_of_giveaways(columns, encoder.features, train.rows, train.targets)
         target_means.use_out_of_fold_means(train, encoder, columns, numbers)
-        return loaded
+        return loaded._replace(pooled=train) if pools else loaded
 
     def target_names(self, examples: Examples) -> list[str]:
         return choose_target.target_names(examples.table, self.spec)
@@ -134,12 +146,15 @@ class Tables(Dataset):
         options = self.spec.options_for_new_rows
         with_header = encoder.options_for_other_file(options)
         tables = read_in_parts(path, with_header) if in_parts else [read_table(path, with_header)]
+        exposure = [self.weighting.exposure] if self.weighting.exposure else []
         before = None
         done = 0
         for table in tables:
-            columns = encoder.open(table, options, with_target=False, before=before)
+            columns = encoder.open(
+                table, options, with_target=False, before=before, optional=exposure
+            )
             inputs = encoder.encode(columns, self._dtype)
-            yield Examples(
+            examples = Examples(
                 path,
                 inputs.values,
                 np.arange(len(table)),
@@ -148,6 +163,7 @@ class Tables(Dataset):
                 notes=inputs.notes,
                 name=range(done, done + len(table)).__getitem__,
             )
+            yield self.weighting.of_unlabelled(examples, columns)
             before = columns.conventions
             done += len(table)
 
@@ -159,7 +175,14 @@ class Tables(Dataset):
             info = {"num_targets": len(target.names)}
         info["num_continuous"] = self.encoder.num_continuous
         encoder = dataclasses.replace(self.encoder, target=target)
-        return encoder.to_json() | {"data_info": info} | self.plan.to_json()
+        pooling = {IS_POOLED: True} if self.loaded.pooled else {}
+        return (
+            encoder.to_json()
+            | pooling
+            | {"data_info": info}
+            | self.plan.to_json()
+            | self.weighting.to_json()
+        )
 
     def explain(self, error: str) -> str:
         return error
@@ -167,13 +190,21 @@ class Tables(Dataset):
     def input_columns(self) -> list[list[str]]:
         return self.encoder.layouts
 
+    def _pools(self, main: Examples) -> bool:
+        """A resumed run does as before, and so does a run whose weights come from another."""
+        if not self.may_pool or self.spec.validation_path:
+            return False
+        if self.stored or self.earlier:
+            return bool((self.stored or self.earlier).get(IS_POOLED))
+        return len(np.unique(main.unit_of_each.keys)) >= _FEWEST_UNITS_TO_POOL
+
     def _fit_encoder(
         self,
         columns: Columns,
         target: Target,
         names: Sequence[str],
         rows: np.ndarray,
-        numbers: np.ndarray,
+        numbers: Numbers,
     ) -> tuple[TableEncoder, dict[str, str]]:
         """Returns the encoder, and why each column that is no input is ignored.
 
@@ -185,9 +216,15 @@ class Tables(Dataset):
         if self.earlier:
             features = _inherited_features(TableEncoder.from_json(self.earlier), table, target)
             ignored = dict.fromkeys(table.names, "as in the run of init_from")
+            if with_directions(features, table, self.spec) != features:
+                raise UsageError(
+                    "data.increasing and data.decreasing: expected only the monotone columns of "
+                    "the run of init_from, as they shape its model."
+                )
         else:
             spec = dataclasses.replace(self.spec, group=self.plan.group or None)
             features, ignored = choose_features(columns, spec, rows, names)
+            features = with_directions(features, table, spec)
             if self.spec.target_encoding:
                 features = target_means.with_means(features, columns, rows, numbers)
                 features = with_fewer_flags(features, self.spec, len(table))
@@ -198,12 +235,12 @@ class Tables(Dataset):
         """Also returns the file's columns, under the names that they had in training."""
         options = self.spec.read_options
         table = whole(encoder.read(path, options))
-        columns = encoder.open(table, options, with_target=True)
+        columns = encoder.open(table, options, with_target=True, optional=self.weighting.names)
         values, usable = choose_target.read_target(columns, encoder.target)
         usable[choose_target.subtotal_rows(columns, encoder.target.names, table)] = False
-        rows = np.flatnonzero(usable)
+        rows = np.flatnonzero(usable & ~self.weighting.weightless_rows(columns))
         inputs = _encode_or_refuse(encoder, columns, self._dtype, rows)
-        return self._examples(table, rows, inputs, values[rows]), columns
+        return self._examples(columns, table, rows, inputs, values[rows]), columns
 
     def _held_out_tables(self, main: Columns) -> Iterator[Columns]:
         options = dataclasses.replace(self.spec.read_options, header=main.table.has_header)
@@ -211,10 +248,17 @@ class Tables(Dataset):
             yield Columns(read_table(path, options), options, main.conventions)
 
     def _examples(
-        self, table: Table, rows: np.ndarray, inputs: np.ndarray, values: np.ndarray
+        self,
+        columns: Columns,
+        table: Table,
+        rows: np.ndarray,
+        inputs: np.ndarray,
+        values: np.ndarray,
     ) -> Examples:
         """Gives the examples fresh `Columns`, so that the parsed values can be freed."""
-        return Examples(table.source, inputs, rows, values, Columns(table, self.spec.read_options))
+        fresh = Columns(table, self.spec.read_options)
+        examples = Examples(table.source, inputs, rows, values, columns=fresh)
+        return self.weighting.of_labelled(examples, columns)
 
 
 def load(spec: TableSpec) -> Tables:

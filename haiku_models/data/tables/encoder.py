@@ -12,13 +12,18 @@ import pyarrow as pa
 
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.conventions import Conventions
-from haiku_models.data.tables.features import FEATURE_KINDS, CategoryFeature, Feature
+from haiku_models.data.tables.features import CategoryFeature, DateFeature, NumberFeature
 from haiku_models.data.tables.files import read_table
+from haiku_models.data.tables.free_text import TextFeature
 from haiku_models.data.tables.options import ReadOptions
 from haiku_models.data.tables.table import Table, left_out
 from haiku_models.data.tables.targets import TARGET_KINDS, ClassTarget, Target
 from haiku_models.errors import UsageError, listing, nearest
 
+Feature = NumberFeature | CategoryFeature | TextFeature
+_FEATURE_KINDS = {
+    cls.kind: cls for cls in (NumberFeature, DateFeature, CategoryFeature, TextFeature)
+}
 MAX_ENCODED_VALUES = 2**30
 _ROWS_AT_ONCE = 2**15
 
@@ -76,14 +81,19 @@ class TableEncoder:
         *,
         with_target: bool,
         before: Conventions | None = None,
+        optional: Sequence[str] = (),
     ) -> Columns:
         """Gives another table's columns the names that they had in training.
 
-        For a later chunk of a file, `before` is the conventions of the earlier chunks.
+        For a later chunk of a file, `before` is the conventions of the earlier chunks. The
+        `optional` columns are kept too, if the table has them.
         """
         wanted = [feature.name for feature in self.features]
         table = self._with_left_out(table, wanted)
         wanted += self.target.names if with_target else []
+        has_more = len(table.names) > len(wanted)
+        present = filter(table.find, optional) if self.has_header else [*optional] * has_more
+        wanted += [name for name in present if name not in wanted]
         # The features have their markers, so that no row's reading depends on other rows.
         options = dataclasses.replace(options, marker_columns=self.target.names)
         found = self._by_name(table, wanted) if self.has_header else self._by_place(table, wanted)
@@ -146,7 +156,7 @@ class TableEncoder:
             return kinds[fields["kind"]](**{k: v for k, v in fields.items() if k != "kind"})
 
         return cls(
-            [build(FEATURE_KINDS, feature) for feature in stored["features"]],
+            [build(_FEATURE_KINDS, feature) for feature in stored["features"]],
             build(TARGET_KINDS, stored["target"]),
             stored["columns"],
             stored["has_header"],

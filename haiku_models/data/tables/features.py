@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 
 from haiku_models.data.tables import cells, dates, markers, rounding, vocabulary
 from haiku_models.data.tables.columns import Columns, Values
@@ -47,6 +48,8 @@ class NumberFeature:
     std: float
     markers: Sequence[float] = ()  # numbers that stand for a gap, beside those of the conventions
     marks_gaps: bool = False  # whether a gap, which training never had, gets the input `gap`
+    words: Sequence[str] = ()  # texts among the numbers, such as "N.V.": each is a gap with a flag
+    direction: int = 0  # 1 or -1, if the prediction must rise or fall with the column
 
     @classmethod
     def fit(cls, columns: Columns, name: str, rows: np.ndarray) -> Self:
@@ -69,7 +72,7 @@ class NumberFeature:
     @property
     def widths(self) -> tuple[int, int]:
         """The numbers of continuous inputs and of flags."""
-        return self._continuous(np.empty(0)).shape[1], int(self.missing_share > 0)
+        return self._continuous(np.empty(0)).shape[1], self._patterns.shape[1]
 
     @property
     def gap(self) -> np.ndarray:
@@ -87,7 +90,7 @@ class NumberFeature:
         read = self._values(columns)
         missing = np.isnan(read.values)
         values = np.where(missing, self.median, read.values)
-        patterns = (np.array([[0], [1]]) - self.missing_share)[:, : int(self.missing_share > 0)]
+        codes = missing.astype(np.int8)
 
         margin = _FAR_OUTSIDE * (self.high - self.low)
         far = np.flatnonzero((values < self.low - margin) | (values > self.high + margin))
@@ -96,20 +99,40 @@ class NumberFeature:
         if not self.missing_share:
             never = f"{self.name} is missing, which it never was in training"
             notes |= dict.fromkeys(np.flatnonzero(missing).tolist(), never)
+        strays = read.unreadable
+        if self.words and len(strays):
+            found = columns.lookup(self.name, self.words)[strays]
+            codes[strays] = np.where(found < 0, 1, found + 2)
+            is_new = (found < 0) & are_words(columns.text(self.name).iloc[strays])
+            notes |= {
+                row: f"{self.name} {columns.table.cell(row, self.name)} was not seen in training"
+                for row in strays[is_new].tolist()
+            }
+            notes = {row: note for row, note in notes.items() if codes[row] < 2}
+            strays = strays[(found < 0) & ~is_new]
         unreadable = {
             row: f"{self.name}: expected a {self.kind}, got {columns.table.cell(row, self.name)}"
-            for row in read.unreadable.tolist()
+            for row in strays.tolist()
         }
         continuous = self._continuous(values)
         if self.marks_gaps and missing.any():
             continuous[missing] = self.gap
-        return Encoded(continuous, patterns, missing.view(np.int8), notes, unreadable)
+        return Encoded(continuous, self._patterns, codes, notes, unreadable)
 
     def describe(self) -> str:
         """Says in a few words what the training rows held."""
         unit = f" {self.unit}" if self.unit else ""
         missing = f"; {self.missing_share:.1%} missing" if self.missing_share else ""
-        return f"{self._range()}{unit}{missing}"
+        words = f", or {listing([*map(cells.quoted, self.words)], 3)}" if self.words else ""
+        direction = {1: "; increasing", -1: "; decreasing"}.get(self.direction, "")
+        return f"{self._range()}{unit}{words}{missing}{direction}"
+
+    @property
+    def _patterns(self) -> np.ndarray:
+        """The flags of a number, of a gap, and of each word. Only training's gaps have a flag."""
+        flags = np.eye(2 + len(self.words))[:, 1:]
+        flags[:, 0] = (np.arange(len(flags)) > 0) - self.missing_share
+        return flags if self.missing_share else flags[:, :0]
 
     def _values(self, columns: Columns) -> Values:
         values, unreadable, _ = self._read(columns, self.name, self.unit)
@@ -146,8 +169,9 @@ class DateFeature(NumberFeature):
 
     @property
     def periods(self) -> list[float]:
-        """The periods that the training rows span, in days."""
-        return [days for days in (1, 7, _DAYS_A_YEAR) if days <= self.high - self.low]
+        """The periods that the training rows span, in days. A monotone date has none."""
+        span = 0 if self.direction else self.high - self.low
+        return [days for days in (1, 7, _DAYS_A_YEAR) if days <= span]
 
     @staticmethod
     def _read(columns: Columns, name: str, unit: str | None) -> Values:
@@ -171,6 +195,7 @@ class CategoryFeature:
     """
 
     kind: ClassVar[str] = "category"
+    direction: ClassVar[int] = 0
 
     name: str
     values: Sequence[str]
@@ -245,9 +270,8 @@ class CategoryFeature:
         return listing([cells.quoted(value) for value in shares], limit=5) + rare + missing
 
 
-Feature = NumberFeature | CategoryFeature
-FEATURE_KINDS: dict[str, type[Feature]] = {
-    "number": NumberFeature,
-    "date": DateFeature,
-    "category": CategoryFeature,
-}
+def are_words(texts: pd.Series) -> np.ndarray:
+    """Marks the `texts` [N] that have a letter and no digit, and so are no mistyped numbers."""
+    return np.array(
+        [any(map(str.isalpha, t)) and not any(map(str.isdigit, t)) for t in texts], bool
+    )

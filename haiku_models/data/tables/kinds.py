@@ -1,7 +1,7 @@
 """Telling whether a column holds numbers, dates or text.
 
 A few texts that repeat are text, whatever they look like. A stray word among numbers leaves them
-numbers, so that the word is then reported with its line and not learned as a category.
+numbers, and does not make a category of each.
 """
 
 import re

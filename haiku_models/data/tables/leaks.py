@@ -7,7 +7,8 @@ import pandas as pd
 
 from haiku_models import findings
 from haiku_models.data.tables.columns import Columns
-from haiku_models.data.tables.features import CategoryFeature, Feature
+from haiku_models.data.tables.encoder import Feature
+from haiku_models.data.tables.features import CategoryFeature, NumberFeature
 
 logger = findings.logger(__name__)
 
@@ -21,6 +22,11 @@ def warn_of_giveaways(
     columns: Columns, features: Sequence[Feature], rows: np.ndarray, target: np.ndarray
 ) -> None:
     """Names each column that alone almost determines `target`: [N, T] numbers or [N] classes."""
+    if target.ndim > 1 and np.isnan(target).any():
+        for column in target.T:
+            is_known = ~np.isnan(column)
+            warn_of_giveaways(columns, features, rows[is_known], column[is_known, None])
+        return
     if len(rows) < _FEWEST_ROWS:
         return
     # Shuffled, so that a file sorted by class does not look sorted by a column with ties.
@@ -31,9 +37,11 @@ def warn_of_giveaways(
         if isinstance(feature, CategoryFeature):
             values = pd.factorize(columns.text(feature.name, classes=True).iloc[rows])[0]
             explained = _explained_by_categories(values, target)
-        else:
+        elif isinstance(feature, NumberFeature):
             values = np.nan_to_num(feature.read(columns)[rows], nan=feature.median)
             explained = _explained_by_order(values, target)
+        else:
+            continue
         if explained >= _GIVES_AWAY:
             logger.warning(
                 "%s: column %r by itself gives the target away. If it will not be known when "

@@ -31,12 +31,14 @@ class PathKeys:
 
 @dataclasses.dataclass(frozen=True)
 class TargetKeys(PathKeys):
-    """Adds which columns to predict, and how to split labelled rows."""
+    """Adds which columns to predict, how much each row counts, and how to split the rows."""
 
     target: Listed = None
     task: str | None = None
     target_transform: str | None = None
     target_bounds: tuple[float, ...] | None = None
+    weight: str | None = None
+    exposure: str | None = None
 
     split: str | None = None
     split_seed: int = 0
@@ -57,6 +59,9 @@ class TableSpec(ReadKeys, TargetKeys):
     categorical: Listed = None
     numeric: Listed = None
     dates: Listed = None
+    text: Listed = None
+    increasing: Listed = None
+    decreasing: Listed = None
     max_categories: int = 100
     target_encoding: bool | None = None
     target_limits: bool | None = None

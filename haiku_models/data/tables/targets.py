@@ -15,6 +15,8 @@ from haiku_models.errors import listing
 Scaling = Literal["standard", "range"]
 """To mean 0 and variance 1, or from the training range to [-1, 1]."""
 
+LOG_LINKS = ("poisson", "gamma", "tweedie")
+"""The values of `regression_loss` with which a model gives the logarithm of the mean."""
 CLASS = "class"  # The name of a target that comes from folders and not a column.
 EDGE = 0.005  # Values at a bound move this far inside, where their logit is finite.
 _SHARE_AT_A_LIMIT = 0.02
@@ -68,18 +70,20 @@ class NumberTargets:
     scale: Sequence[float] = ()  # [T]
     std: Sequence[float] = ()  # [T], of the training values in their own units
     limits: Sequence[Sequence[float | None]] = ()  # [T, 2] or none, which predictions stay within
+    allows_gaps: bool = False  # whether a row may lack some of the targets, which are then NaN
 
     def fit(self, values: np.ndarray, scaling: Scaling) -> Self:
         """Returns a copy that is scaled to the training `values` [N, T]."""
         line = TRANSFORMS[self.transform].forward(self._share(values))
+        lowest, highest = np.nanmin(line, axis=0), np.nanmax(line, axis=0)
         if scaling == "range":
-            center = (line.max(axis=0) + line.min(axis=0)) / 2
-            scale = np.ptp(line, axis=0) / 2
+            center = (highest + lowest) / 2
+            scale = (highest - lowest) / 2
         else:
-            center = line.mean(axis=0)
-            scale = line.std(axis=0)
-        is_constant = np.ptp(line, axis=0) == 0
-        scale, std = (np.where(is_constant, 1.0, x).tolist() for x in (scale, values.std(axis=0)))
+            center = np.nanmean(line, axis=0)
+            scale = np.nanstd(line, axis=0)
+        spreads = scale, np.nanstd(values, axis=0)
+        scale, std = (np.where(lowest == highest, 1.0, spread).tolist() for spread in spreads)
         return dataclasses.replace(self, center=center.tolist(), scale=scale, std=std)
 
     def with_limits(self, values: np.ndarray, *, finds_piles: bool = True) -> Self:
@@ -88,9 +92,10 @@ class NumberTargets:
         With `finds_piles`, the lowest or the highest value is a limit if many equal it. That is
         how a count of zero or a cap shows. Elsewhere a model is free to extrapolate.
         """
-        least = max(_SHARE_AT_A_LIMIT * len(values), _LEAST_AT_A_LIMIT)
 
-        def lower_limit(column: np.ndarray) -> float | None:
+        def lower_limit(with_gaps: np.ndarray) -> float | None:
+            column = with_gaps[~np.isnan(with_gaps)]
+            least = max(_SHARE_AT_A_LIMIT * len(column), _LEAST_AT_A_LIMIT)
             lowest = float(column.min())
             if lowest == column.max() or (finds_piles and np.sum(column == lowest) >= least):
                 return lowest
@@ -102,6 +107,18 @@ class NumberTargets:
             upper = lower_limit(-column)
             limits.append([lower_limit(column), None if upper is None else 0.0 - upper])
         return dataclasses.replace(self, limits=limits)
+
+    def for_log_link(self, means: np.ndarray) -> Self:
+        """Returns a copy that is scaled to the training `means` [T], and is never below 0."""
+        return dataclasses.replace(
+            self, center=[0.0] * len(means), scale=means.tolist(), limits=[[0.0, None]] * len(means)
+        )
+
+    def column(self, index: int) -> Self:
+        """One of the targets, by itself."""
+        fields = ("names", "center", "scale", "std", "limits")
+        picked: dict[str, Any] = {name: getattr(self, name)[index : index + 1] for name in fields}
+        return dataclasses.replace(self, **picked)
 
     def ends(self) -> tuple[np.ndarray, np.ndarray]:
         """The lower and the upper limits, each [T] in their own units, and infinite for none."""
@@ -182,6 +199,11 @@ class SeparateTargets:
         """Maps values [N, T] to the model's scale."""
         return np.hstack([c.encode(values[:, [index]]) for index, c in enumerate(self.columns)])
 
+    def for_log_link(self, means: np.ndarray) -> Self:
+        """As `NumberTargets.for_log_link`."""
+        numbers = [column for column in self.columns if isinstance(column, NumberTargets)]
+        return type(self)([c.for_log_link(means[[index]]) for index, c in enumerate(numbers)])
+
 
 AnyTarget = Target | SeparateTargets
 
@@ -203,6 +225,13 @@ def from_json(stored: Mapping[str, Any]) -> AnyTarget:
     fields = dict(stored["target"])
     task = fields.pop("kind", None) or stored["task"]
     return TARGET_KINDS[task](**fields)
+
+
+def with_gaps_of(target: AnyTarget, earlier: AnyTarget) -> AnyTarget:
+    """Returns an `earlier` run's target, which allows gaps if this run's `target` does."""
+    if isinstance(target, NumberTargets) and isinstance(earlier, NumberTargets):
+        return dataclasses.replace(earlier, allows_gaps=target.allows_gaps)
+    return earlier
 
 
 def are_alike(target_a: AnyTarget, target_b: AnyTarget) -> bool:

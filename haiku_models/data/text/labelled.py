@@ -163,7 +163,8 @@ def wordiest(table: Table, among: Sequence[str]) -> str:
 
 def _columns(table: Table, spec: LabelledSpec) -> tuple[str, str]:
     """The text column and the target column: by default the only other column, or "label"."""
-    names = [name for name in table.names if not name.startswith("Unnamed: ")]
+    weighting = {*map(table.find, filter(None, (spec.weight, spec.exposure)))}
+    names = [n for n in table.names if not n.startswith("Unnamed: ") and n not in weighting]
     asked = table.columns_named("data.target", items(spec.target))
     if len(asked) > 1 or len(names) < 2:
         raise UsageError(

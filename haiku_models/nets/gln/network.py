@@ -123,7 +123,10 @@ class GatedLinearNetwork(hk.Module):
         clip_norm: Scalar | None,
         axis_name: str | None,
     ) -> Update:
-        """Averages the examples' steps, without making a copy of the weights for each."""
+        """Averages the examples' steps, without making a copy of the weights for each.
+
+        The `learning_rate` may be an array that broadcasts to `target`, to weight the examples.
+        """
         expected = (len(inputs), *self._heads)
         if side_info.ndim != 2 or len(side_info) != len(inputs) or target.shape != expected:
             raise ValueError(
@@ -132,7 +135,7 @@ class GatedLinearNetwork(hk.Module):
             )
 
         def learn(
-            layer: LayerArrays, below: jax.Array, side: jax.Array, targets: jax.Array
+            layer: LayerArrays, below: jax.Array, side: jax.Array, targets: jax.Array, rate: Scalar
         ) -> tuple[jax.Array, ...]:
             contexts = layer.contexts(side)
             rows = layer.rows(contexts)
@@ -141,14 +144,14 @@ class GatedLinearNetwork(hk.Module):
                 lambda w: neurons.loss(w, neurons.with_bias(below), targets), rows, has_aux=True
             )
             (gradient,) = pullback(jnp.ones_like(losses))
-            steps = neurons.limit(rows, -learning_rate * _clip(gradient, clip_norm))
+            steps = neurons.limit(rows, -rate * _clip(gradient, clip_norm))
             return contexts, steps, outputs, losses
 
-        def run(layers: list[LayerArrays], targets: jax.Array) -> tuple[Any, ...]:
+        def run(layers: list[LayerArrays], targets: jax.Array, rates: jax.Array) -> tuple[Any, ...]:
             weights, outputs, losses = [], [inputs], []
             for layer in layers:
-                contexts, steps, output, loss = jax.vmap(learn, (None, 0, 0, 0))(
-                    layer, outputs[-1], side_info, targets
+                contexts, steps, output, loss = jax.vmap(learn, (None, 0, 0, 0, 0))(
+                    layer, outputs[-1], side_info, targets, rates
                 )
                 if axis_name is not None:  # Only the chosen rows are sent, not all 2^C of them.
                     contexts, steps = jax.lax.all_gather((contexts, steps), axis_name, tiled=True)
@@ -158,8 +161,10 @@ class GatedLinearNetwork(hk.Module):
             return weights, jnp.concatenate(outputs[1:], axis=1), jnp.concatenate(losses, axis=1)
 
         layers = self._arrays(neurons, inputs.shape[1], side_info)
-        runner: Callable[..., Any] = jax.vmap(run, (0, 1), (0, 1, 1)) if self._heads else run
-        weights, predictions, losses = runner(layers, target)
+        runner: Callable[..., Any] = jax.vmap(run, (0, 1, 1), (0, 1, 1)) if self._heads else run
+        weights, predictions, losses = runner(
+            layers, target, jnp.broadcast_to(learning_rate, expected)
+        )
         names = [layer.module_name for layer in self._layers]
         params = {name: {"weights": new} for name, new in zip(names, weights, strict=True)}
         return params, predictions, losses

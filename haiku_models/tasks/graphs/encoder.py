@@ -127,8 +127,8 @@ class GraphEncoder(Encoder, abc.ABC):
             ids = strata.draw(stored["table"], keys, step, chosen)
             return {"stored": stored, "ids": ids, "strata": chosen}
 
-        targets = self.train.targets.astype(self.precision.dtype)
-        stored = packing.arrays(self._graphs) | {"targets": targets, "table": self.strata.table}
+        labels = {name: array.astype(self.precision.dtype) for name, array in self.labels.items()}
+        stored = packing.arrays(self._graphs) | {"labels": labels, "table": self.strata.table}
         return TrainingSet(sampler=Sampler(len(self.train), stored, draw))
 
     def with_batch(
@@ -136,9 +136,10 @@ class GraphEncoder(Encoder, abc.ABC):
     ) -> PyTree:
         stored = batch["stored"]
         ids = batch["ids"]
-        targets = stored["targets"][ids]
+        labels = {name: array[ids] for name, array in stored["labels"].items()}
+        targets = labels["targets"]
         is_known = ~jnp.isnan(targets) & (ids != NO_GRAPH)[:, None]
-        labels = {
+        labels |= {
             "targets": jnp.where(is_known, targets, 0),
             "weights": is_known.astype(targets.dtype),
         }

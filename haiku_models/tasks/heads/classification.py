@@ -15,7 +15,10 @@ import scipy  # Imports `special` lazily.
 
 from haiku_models.data import labels
 from haiku_models.data.tables.targets import ClassTarget
+from haiku_models.errors import UsageError
 from haiku_models.runs.predictions import MISTAKES_SHOWN, Predictions
+from haiku_models.tasks.heads import weighted
+from haiku_models.tasks.heads.weighted import RowWeights
 from haiku_models.training.state import PyTree
 
 _LEAST_PROBABILITY = 1e-7  # also for a class that training never saw
@@ -56,16 +59,19 @@ class ClassSummary(NamedTuple):
         """Concatenates the summaries of several batches."""
         return cls(*map(np.concatenate, zip(*batches, strict=True)))
 
-    def metrics(self, truth: np.ndarray, num_classes: int) -> dict[str, float]:
+    def metrics(
+        self, truth: np.ndarray, num_classes: int, weights: RowWeights = None
+    ) -> dict[str, float]:
         """Returns the metrics, with top-5 accuracy or ROC-AUC where they apply."""
-        metrics = {"accuracy": float(np.mean(self.rank == 0))}
+        metrics = {"accuracy": weighted.mean(self.rank == 0, weights)}
         if num_classes > _TOP:
-            metrics["accuracy_top5"] = float(np.mean(self.rank < _TOP))
+            metrics["accuracy_top5"] = weighted.mean(self.rank < _TOP, weights)
         if num_classes == 2:
-            metrics["roc_auc"] = roc_auc(self.of_last, truth == 1)
-        nll = log_loss(self.of_truth)
-        error = calibration_error(self.confidence, self.rank == 0)
-        metrics |= {"nll": nll, "calibration_error": error, "entropy": float(self.entropy.mean())}
+            metrics["roc_auc"] = roc_auc(self.of_last, truth == 1, weights)
+        nll = log_loss(self.of_truth, weights)
+        error = calibration_error(self.confidence, self.rank == 0, weights=weights)
+        entropy = weighted.mean(self.entropy, weights)
+        metrics |= {"nll": nll, "calibration_error": error, "entropy": entropy}
         return metrics | {"loss": nll, "count": len(truth)}
 
     def against(self, unseen: Self) -> dict[str, float]:
@@ -85,6 +91,15 @@ class Classification:
 
     def data_info(self) -> dict[str, int]:
         return {"num_outputs": self.num_outputs, "num_classes": self.num_outputs}
+
+    def output_directions(self) -> list[int]:
+        """What rises is the second class's probability."""
+        if self.num_outputs != 2:
+            raise UsageError(
+                "data.increasing and data.decreasing: expected numbers or two classes as the "
+                f"target, got {self.num_outputs} classes. For ranks, set data.task=regression."
+            )
+        return [-1, 1]
 
     def loss(self, outputs: jax.Array, batch: PyTree) -> jax.Array:
         """The targets are class indices [B], or probabilities [B, K] after smoothing or mixup."""
@@ -111,7 +126,11 @@ class Classification:
         return predicted
 
     def calibration(
-        self, predicted: Any, truth: np.ndarray, clusters: np.ndarray | None = None
+        self,
+        predicted: Any,
+        truth: np.ndarray,
+        clusters: np.ndarray | None = None,
+        weights: RowWeights = None,
     ) -> dict[str, Any]:
         return {}
 
@@ -122,11 +141,15 @@ class Classification:
             return predicted
         return ClassSummary.of(predicted, np.zeros(len(predicted), int) if truth is None else truth)
 
-    def validate(self, predicted: np.ndarray | ClassSummary, truth: np.ndarray) -> dict[str, float]:
-        return self.score(predicted, truth)
+    def validate(
+        self, predicted: np.ndarray | ClassSummary, truth: np.ndarray, weights: RowWeights = None
+    ) -> dict[str, float]:
+        return self.score(predicted, truth, weights)
 
-    def score(self, predicted: np.ndarray | ClassSummary, truth: np.ndarray) -> dict[str, float]:
-        return self.summarise(predicted, truth).metrics(truth, self.num_outputs)
+    def score(
+        self, predicted: np.ndarray | ClassSummary, truth: np.ndarray, weights: RowWeights = None
+    ) -> dict[str, float]:
+        return self.summarise(predicted, truth).metrics(truth, self.num_outputs, weights)
 
     def columns(self, predicted: np.ndarray | ClassSummary) -> Predictions:
         """The likeliest class, and its probability."""
@@ -140,35 +163,44 @@ class Classification:
         """An unknown class is empty."""
         return {"target": [self._classes[index] if index >= 0 else None for index in truth]}
 
-    def constant(self, train: np.ndarray, truth: np.ndarray) -> ClassSummary:
+    def constant(
+        self, train: np.ndarray, truth: np.ndarray, weights: RowWeights = None
+    ) -> ClassSummary:
         """Predicts each class's frequency in the training targets."""
-        known = train[train >= 0]
-        shares = np.bincount(known, minlength=self.num_outputs) / len(known)
+        known = train >= 0
+        counts = np.bincount(train[known], weighted.take(weights, known), self.num_outputs)
+        shares = counts / counts.sum()
         classes, which = np.unique(truth, return_inverse=True)
         by_class = ClassSummary.joined(ClassSummary.of(shares[None], k[None]) for k in classes)
         return ClassSummary(*(column[which] for column in by_class))
 
-    def linear(self, features: Any, train: np.ndarray) -> Callable[[Any], np.ndarray]:
+    def linear(
+        self, features: Any, train: np.ndarray, weights: RowWeights = None
+    ) -> Callable[[Any], np.ndarray]:
         """A logistic regression."""
         from sklearn import linear_model  # Takes over a second to import.
 
-        return self._fitted(linear_model.LogisticRegression(max_iter=300), features, train)
+        return self._fitted(linear_model.LogisticRegression(max_iter=300), features, train, weights)
 
-    def boosting(self, features: np.ndarray, train: np.ndarray) -> Callable[[Any], np.ndarray]:
+    def boosting(
+        self, features: np.ndarray, train: np.ndarray, weights: RowWeights = None
+    ) -> Callable[[Any], np.ndarray]:
         from sklearn import ensemble
 
         # Early stopping makes a stratified split, which fails for a class with one row.
         stops = "auto" if np.unique(train, return_counts=True)[1].min() > 1 else False
         model = ensemble.HistGradientBoostingClassifier(early_stopping=stops, random_state=0)
-        return self._fitted(model, features, train)
+        return self._fitted(model, features, train, weights)
 
-    def _fitted(self, model: Any, features: Any, train: np.ndarray) -> Callable[[Any], np.ndarray]:
+    def _fitted(
+        self, model: Any, features: Any, train: np.ndarray, weights: RowWeights
+    ) -> Callable[[Any], np.ndarray]:
         from sklearn import exceptions
 
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", exceptions.ConvergenceWarning)
             warnings.filterwarnings("ignore", "The number of unique classes")
-            model.fit(features, train)
+            model.fit(features, train, sample_weight=weights)
 
         def predict(new: Any) -> np.ndarray:
             probabilities = np.zeros((new.shape[0], self.num_outputs))
@@ -178,15 +210,20 @@ class Classification:
         return predict
 
 
-def log_loss(given: np.ndarray) -> float:
+def log_loss(given: np.ndarray, weights: RowWeights = None) -> float:
     """The mean negative log of the probabilities [N] `given` to the true classes."""
-    return float(-np.log(np.maximum(given, _LEAST_PROBABILITY)).mean())
+    return weighted.mean(-np.log(np.maximum(given, _LEAST_PROBABILITY)), weights)
 
 
-def calibration_error(confidences: np.ndarray, is_right: np.ndarray, bins: int = 15) -> float:
+def calibration_error(
+    confidences: np.ndarray, is_right: np.ndarray, bins: int = 15, weights: RowWeights = None
+) -> float:
     """The gap between confidence [N] and accuracy, averaged over bins, weighted by their counts."""
     places = np.clip(np.nan_to_num(confidences) * bins, 0, bins - 1).astype(int)
-    return float(np.abs(np.bincount(places, confidences - is_right)).sum() / len(places))
+    shares = np.ones(len(places)) if weights is None else weights
+    return float(
+        np.abs(np.bincount(places, shares * (confidences - is_right))).sum() / shares.sum()
+    )
 
 
 def worst_mistakes(choices: np.ndarray, confidences: np.ndarray, truth: np.ndarray) -> list[int]:
@@ -195,10 +232,10 @@ def worst_mistakes(choices: np.ndarray, confidences: np.ndarray, truth: np.ndarr
     return wrong[np.argsort(-confidences[wrong], kind="stable")[: 2 * MISTAKES_SHOWN]].tolist()
 
 
-def roc_auc(scores: np.ndarray, positive: np.ndarray) -> float:
+def roc_auc(scores: np.ndarray, positive: np.ndarray, weights: RowWeights = None) -> float:
     """The area under the ROC curve of `scores` [N], or NaN unless both classes occur."""
     from sklearn import metrics
 
     if positive.all() or not positive.any() or not np.isfinite(scores).all():
         return np.nan
-    return float(metrics.roc_auc_score(positive, scores))
+    return float(metrics.roc_auc_score(positive, scores, sample_weight=weights))

@@ -12,8 +12,10 @@ import numpy as np
 from haiku_models.data.tables.targets import AnyTarget, ClassTarget, SeparateTargets
 from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks.heads.classification import Classification
-from haiku_models.tasks.heads.regression import Options, Regression
+from haiku_models.tasks.heads.losses import RegressionLoss
+from haiku_models.tasks.heads.regression import Regression
 from haiku_models.tasks.heads.separate import Separate
+from haiku_models.tasks.heads.weighted import RowWeights
 from haiku_models.training.objective import Loss
 from haiku_models.training.state import PyTree
 
@@ -28,6 +30,9 @@ class Head(Protocol):
 
     def data_info(self) -> dict[str, int]:
         """Returns what a model has to know to give the right outputs."""
+
+    def output_directions(self) -> Sequence[int]:
+        """Returns [O]: 1 for an output that raises the prediction, -1 lowers it, 0 does neither."""
 
     def about(self, level: float = ...) -> dict[str, Any]:
         """Returns JSON that says what exported results mean, with intervals at `level`."""
@@ -53,18 +58,26 @@ class Head(Protocol):
     def summarise(self, predicted: PyTree, truth: np.ndarray | None) -> PyTree:
         """Keeps only what the methods below need, so that a large set fits in memory."""
 
-    def validate(self, predicted: PyTree, truth: np.ndarray) -> dict[str, float]:
+    def validate(
+        self, predicted: PyTree, truth: np.ndarray, weights: RowWeights = None
+    ) -> dict[str, float]:
         """Returns the metrics, and whatever is fitted to the validation data."""
 
     def calibration(
-        self, predicted: PyTree, truth: np.ndarray, clusters: np.ndarray | None = None
+        self,
+        predicted: PyTree,
+        truth: np.ndarray,
+        clusters: np.ndarray | None = None,
+        weights: RowWeights = None,
     ) -> dict[str, Any]:
         """Returns, as JSON, what is fitted to held-out rows only when a run ends.
 
         `clusters` [N] labels the rows that belong together, if the split has told.
         """
 
-    def score(self, predicted: PyTree, truth: np.ndarray) -> dict[str, float]:
+    def score(
+        self, predicted: PyTree, truth: np.ndarray, weights: RowWeights = None
+    ) -> dict[str, float]:
         """Returns the metrics of calibrated predictions."""
 
     def columns(self, predicted: PyTree) -> Predictions:
@@ -73,23 +86,34 @@ class Head(Protocol):
     def truth_columns(self, truth: np.ndarray) -> Predictions:
         """Returns the true values as output columns."""
 
-    def constant(self, train: np.ndarray, truth: np.ndarray) -> PyTree:
+    def constant(self, train: np.ndarray, truth: np.ndarray, weights: RowWeights = None) -> PyTree:
         """Predicts, for each row of `truth`, the best constant for the `train` targets."""
 
-    def linear(self, features: Any, train: np.ndarray) -> Callable[[Any], PyTree] | None:
+    def linear(
+        self, features: Any, train: np.ndarray, weights: RowWeights = None
+    ) -> Callable[[Any], PyTree] | None:
         """Fits a linear model to the training `features` [N, D], if the head supports one."""
 
-    def boosting(self, features: np.ndarray, train: np.ndarray) -> Callable[[Any], PyTree] | None:
+    def boosting(
+        self, features: np.ndarray, train: np.ndarray, weights: RowWeights = None
+    ) -> Callable[[Any], PyTree] | None:
         """Fits scikit-learn's gradient boosting, with its defaults."""
 
 
-def for_target(target: AnyTarget, options: Options) -> Head:
-    """Returns the head that predicts `target`. Only regression uses the `options`."""
+def for_target(target: AnyTarget, loss: RegressionLoss) -> Head:
+    """Returns the head that predicts `target`. Only regression uses the `loss`."""
     if isinstance(target, SeparateTargets):
-        return Separate(target, options)
+        return Separate(target, loss)
     if isinstance(target, ClassTarget):
         return Classification(target)
-    return Regression(target, options)
+    return Regression(target, loss)
+
+
+def exposed(predicted: PyTree, exposure: Any) -> PyTree:
+    """Scales a log link's means and variances [N, T] from an exposure of 1 to `exposure` [N]."""
+    if exposure is None:
+        return predicted
+    return jax.tree.map(lambda array: array * exposure[:, None], predicted)
 
 
 def pool(seeds: Sequence[PyTree]) -> PyTree:

@@ -3,11 +3,19 @@
 Axes: N held-out examples.
 """
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 
+from haiku_models.tasks.heads import weighted
+from haiku_models.tasks.heads.losses import RegressionLoss
+from haiku_models.tasks.heads.weighted import RowWeights
+
 _EVENING = np.array([0, 0.1, 0.3, 1, 3, 10, 100])  # in median variances
+_USUAL_IMBALANCE = 0.03  # by which the noise of training puts a total out
+_ROWS_A_GROUP = 100
+_COMMON = 0.05  # the share that an interval of 90% leaves out on each side
 _LEAST_GAP = 1e-3  # from a limit, as a share of its distance from the middle of the model's scale
 
 
@@ -20,6 +28,9 @@ class Moments(NamedTuple):
       std_scale: the factor on the standard deviation, in the target's units.
       skew: how many such standard deviations the mean lies above the normal distribution's.
       added_variance: evens out the model's variances, as far as their differences mislead.
+      factor: multiplies the model's mean, so that a log link's predictions sum to the total.
+      shift: is then added, so that a quantile has its share of the targets below it.
+      zero_below: the mean up to which a target of 0 is likely, and so starts the interval.
     """
 
     lowest: float | None = None
@@ -27,6 +38,38 @@ class Moments(NamedTuple):
     std_scale: float = 1.0
     skew: float = 0.0
     added_variance: float = 0.0
+    factor: float = 1.0
+    shift: float = 0.0
+    zero_below: float | None = None
+
+
+def centring(
+    loss: RegressionLoss, mean: np.ndarray, truth: np.ndarray, weights: RowWeights
+) -> Moments:
+    """Fits the `factor` or the `shift`, as far as chance does not explain the need for either."""
+    shares = np.ones(len(mean)) if weights is None else weights
+    if loss.has_log_link:
+        errors = shares * (truth - mean) / np.sum(shares * mean)
+        by_chance = np.sum(errors**2)
+        real = max(errors.sum() ** 2 - by_chance, _USUAL_IMBALANCE**2)
+        return Moments(factor=float(1 + errors.sum() * real / (real + by_chance)))
+    if loss.name != "quantile":
+        return Moments()
+    are_below = truth <= mean
+    lacking = skew(shares * (loss.quantile - are_below), shares)
+    wanted = np.clip(weighted.mean(are_below, weights) + lacking, 0, 1)
+    return Moments(shift=weighted.quantile(truth - mean, wanted, weights) if lacking else 0.0)
+
+
+def zero_below(mean: np.ndarray, truth: np.ndarray) -> float | None:
+    """The highest predicted `mean` [N] of the groups of rows in which targets of 0 are common."""
+    groups = np.array_split(np.argsort(mean), int(np.clip(len(mean) // _ROWS_A_GROUP, 1, 50)))
+    have_zeros = [np.mean(truth[rows] == 0) > _COMMON for rows in groups]
+    if have_zeros[-1]:
+        return float(np.finfo(np.float32).max)
+    return max(
+        (float(mean[rows[-1]]) for rows in itertools.compress(groups, have_zeros)), default=None
+    )
 
 
 def range_of_means(

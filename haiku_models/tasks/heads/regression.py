@@ -3,35 +3,32 @@
 Axes: B batch, E members of an ensemble, N examples, T targets.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
-from haiku_models import nets
 from haiku_models.data.tables import targets
 from haiku_models.data.tables.targets import NumberTargets
 from haiku_models.runs.predictions import Predictions
-from haiku_models.tasks.heads import moments
+from haiku_models.tasks.heads import moments, regression_metrics, simple_regressions, weighted
 from haiku_models.tasks.heads.intervals import USUAL_LEVEL, Shape, normal_reach
+from haiku_models.tasks.heads.losses import RegressionLoss
 from haiku_models.tasks.heads.moments import Moments
+from haiku_models.tasks.heads.weighted import RowWeights
+from haiku_models.training.objective import Loss
 from haiku_models.training.state import PyTree
 
-ERROR_LOSSES = {"mae": jnp.abs, "mse": jnp.square, "huber": optax.huber_loss}
-WITH_SCALE = ("nll", "laplace")
-LOSSES = (*WITH_SCALE, *ERROR_LOSSES)
 SCALE = "interval_scale"
 SHAPE = "interval_shape"
 LEVEL = "interval_level"
 MOMENTS = "moments"
-_MEDIAN_LOSSES = ("mae", "laplace", "huber")
+_USUAL_LOSS = RegressionLoss()
+_MEDIAN_LOSSES = ("mae", "laplace", "huber", "quantile")
 _LEAST_SCALE = 1e-9  # A perfect fit would otherwise give a density of infinity.
 _FEWEST_INSIDE = 20
-_SHARE_FOR_SCALE = 0.3
-_PENALTY_FOR_WORDS = 16.0  # Ridge's default of 1, scaled for rows of norm 4
 NODES, NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
 _INVERSES: dict[str, Callable[[jax.Array], jax.Array]] = {
     "none": lambda z: z,
@@ -69,59 +66,37 @@ class Forecast(NamedTuple):
         )
 
 
-class Options(NamedTuple):
-    """How numbers are learned and predicted.
-
-    Attributes:
-      loss: one of `LOSSES`.
-      beta: with "nll", from 0 for its plain gradient to 1 for that of the squared error.
-    """
-
-    loss: str = "nll"
-    beta: float = 0.5
-
-
-USUAL = Options()
-
-
 class Regression:
-    """With a loss of `WITH_SCALE`, a model gives T means and then T raw scales; else only means.
+    """With a loss that has a scale, a model gives T means and then T raw scales; else only means.
 
-    Without scales, the variance is 1 until calibrated, and an interval depends on the mean alone.
+    Without scales, the variance goes by the mean alone, and so does an interval. A target of NaN
+    is a gap, if the `target` allows gaps.
     """
 
-    def __init__(self, target: NumberTargets, options: Options = USUAL) -> None:
+    def __init__(self, target: NumberTargets, loss: RegressionLoss = _USUAL_LOSS) -> None:
         self._target = target
-        self._loss, self._beta = options
-        self._has_scale = options.loss in WITH_SCALE
-        self._predicts_medians = options.loss in _MEDIAN_LOSSES or target.transform != "none"
-        self._suffixes = [f"_{name}" for name in target.names] if len(target.names) > 1 else [""]
-        self.num_outputs = len(target.names) * (2 if self._has_scale else 1)
+        self._loss = loss
+        self._predicts_medians = loss.name in _MEDIAN_LOSSES or target.transform != "none"
+        self.suffixes = [f"_{name}" for name in target.names] if len(target.names) > 1 else [""]
+        self.num_outputs = len(target.names) * (2 if loss.has_scale else 1)
 
     def data_info(self) -> dict[str, int]:
-        gaussian = {"num_targets": len(self._target.names)} if self._has_scale else {}
+        gaussian = {"num_targets": len(self._target.names)} if self._loss.has_scale else {}
         return {"num_outputs": self.num_outputs} | gaussian
 
-    def loss(self, outputs: jax.Array, batch: PyTree) -> jax.Array:
+    def output_directions(self) -> list[int]:
+        return [int(index < len(self.suffixes)) for index in range(self.num_outputs)]
+
+    def loss(self, outputs: jax.Array, batch: PyTree) -> jax.Array | Loss:
         truth = batch["targets"][:, None] if outputs.ndim == 3 else batch["targets"]
-        if not self._has_scale:
-            return ERROR_LOSSES[self._loss](outputs - truth)
-        mean, std = nets.gaussian_head(outputs)
-        if self._loss == "laplace":
-            return _laplace_loss(truth - mean, std)
-        nll = jnp.log(jnp.sqrt(2 * jnp.pi) * std) + ((truth - mean) / std) ** 2 / 2
-        # The plain gradient neglects rows that have a large predicted variance. Scaling it by
-        # a power of the std is beta-NLL (Seitzer et al. 2022); the value stays the NLL.
-        weighted = nll * jax.lax.stop_gradient(std) ** (2 * self._beta)
-        return weighted + jax.lax.stop_gradient(nll - weighted)
+        if not self._target.allows_gaps:
+            return self._loss.values(outputs, truth)
+        is_known = ~jnp.isnan(truth)
+        values = self._loss.values(outputs, jnp.where(is_known, truth, 1))
+        return Loss(values, jnp.broadcast_to(is_known, values.shape).astype(values.dtype))
 
     def distribution(self, outputs: jax.Array) -> Gaussians:
-        members = outputs.reshape(len(outputs), -1, outputs.shape[-1])
-        if not self._has_scale:
-            mean = members.mean(axis=1)
-            return Gaussians(mean, jnp.ones_like(mean))
-        mean, std = nets.gaussian_head(members)  # [B, E, T]
-        return Gaussians(mean.mean(axis=1), (std**2).mean(axis=1) + mean.var(axis=1))
+        return Gaussians(*self._loss.moments(outputs.reshape(len(outputs), -1, outputs.shape[-1])))
 
     def exported(self, predicted: Forecast) -> dict[str, jax.Array]:
         """As `quantities`, in JAX. Each array is [B, T]."""
@@ -141,91 +116,80 @@ class Regression:
     def summarise(self, predicted: PyTree, truth: np.ndarray | None) -> PyTree:
         return predicted
 
-    def validate(self, predicted: Gaussians, truth: np.ndarray) -> dict[str, float]:
+    def validate(
+        self, predicted: Gaussians, truth: np.ndarray, weights: RowWeights = None
+    ) -> dict[str, float]:
         """Returns the metrics, with the `interval_scale` at which normal intervals cover 90%.
 
         This is split conformal prediction: the scale is the quantile of the standardised errors at
         rank 0.9 (N + 1), which a new error stays below with probability 0.9.
         """
         errors = np.abs(self._standardised(predicted, truth))
-        reach = np.quantile(errors, USUAL_LEVEL, axis=0, method="weibull")
-        fitted = self._named(SCALE, np.maximum(reach / normal_reach(USUAL_LEVEL), _LEAST_SCALE))
-        return self.score(self.calibrate(predicted, fitted), truth) | fitted
+        fitted = {}
+        for index, suffix, rows in self._labelled(truth):
+            drawn = rows[weighted.resampled(weighted.take(weights, rows), len(rows))]
+            reach = np.quantile(errors[drawn, index], USUAL_LEVEL, method="weibull")
+            fitted[SCALE + suffix] = max(float(reach) / normal_reach(USUAL_LEVEL), _LEAST_SCALE)
+        # A target with no validation labels takes the mean scale of the other targets.
+        usual = float(np.mean([*fitted.values()]))
+        fitted = {SCALE + suffix: usual for suffix in self.suffixes} | fitted
+        return self._metrics(self.calibrate(predicted, fitted), truth, weights, self._loss) | fitted
 
     def calibration(
-        self, predicted: Gaussians, truth: np.ndarray, clusters: np.ndarray | None = None
+        self,
+        predicted: Gaussians,
+        truth: np.ndarray,
+        clusters: np.ndarray | None = None,
+        weights: RowWeights = None,
     ) -> dict[str, Any]:
-        """Each target's `Shape`, and with `clusters` its `Moments`, if all predictions are finite.
-
-        Rows that are predicted at a limit are left out of the shape. They are mostly exact, and
-        would use up the coverage that the uncertain rows need.
-        """
-        if not np.isfinite(self._standardised(predicted, truth)).all():
+        """Each target's `Shape`, and with `clusters` its `Moments`, if predictions are finite."""
+        if not np.isfinite(predicted).all():
             return {}
-        lower, upper = self._target.encoded_ends()
-        inside = (lower < predicted.mean) & (predicted.mean < upper)
-        inside |= inside.sum(axis=0) < _FEWEST_INSIDE
-        added = np.zeros(len(self._suffixes))
-        if clusters is not None:
-            plain = self._target.encode(truth) - self._within_limits(predicted.mean)
-            for index, rows in enumerate(inside.T):
-                added[index] = moments.added_variance(
-                    plain[rows, index], predicted.variance[rows, index]
-                )
-        predicted = predicted._replace(variance=predicted.variance + added[None])
-        errors = self._standardised(predicted, truth)
-        fitted = {}
-        for index, (suffix, rows) in enumerate(zip(self._suffixes, inside.T, strict=True)):
-            labels = None if clusters is None else clusters[rows]
-            shape = Shape.fit(predicted.mean[rows, index], errors[rows, index], labels)
-            fitted[SHAPE + suffix] = shape._asdict()
-        return fitted if clusters is None else fitted | self._fit_moments(predicted, truth, added)
+        fitted: dict[str, Any] = {}
+        for index, suffix, rows in self._labelled(truth):
+            places = rows, slice(index, index + 1)
+            found = Regression(self._target.column(index), self._loss)._fit_one(
+                Gaussians(predicted.mean[places], predicted.variance[places]),
+                truth[places],
+                None if clusters is None else clusters[rows],
+                weighted.take(weights, rows),
+            )
+            fitted |= {name + suffix: value for name, value in found.items()}
+        return fitted
 
     def calibrate(self, predicted: Gaussians, validation: Mapping[str, Any]) -> Forecast:
         """Without a `Shape`, as in an unfinished run, intervals are normal."""
         xp = predicted.mean.__array_namespace__()
-        centres = self._within_limits(predicted.mean)
         level = validation.get(LEVEL, USUAL_LEVEL)
         by_target = []
-        for index, suffix in enumerate(self._suffixes):
+        for index, suffix in enumerate(self.suffixes):
             scale = validation[SCALE + suffix]
             stored = validation.get(SHAPE + suffix)
             shape = Shape(**stored) if stored else Shape.normal(scale)
             fitted = Moments(**validation.get(MOMENTS + suffix) or {})
+            limits = (end[index] for end in self._target.encoded_ends())
+            centre = xp.clip(fitted.factor * predicted.mean[:, index] + fitted.shift, *limits)
             variance = predicted.variance[:, index] + fitted.added_variance
-            lower, upper = shape.ends(centres[:, index], xp.sqrt(variance), level)
+            lower, upper = shape.ends(centre, xp.sqrt(variance), level)
+            if fitted.zero_below is not None:
+                lower = xp.where(centre <= fitted.zero_below, 0, lower)
             lowest = -np.inf if fitted.lowest is None else fitted.lowest  # NumPy 2.0 needs a bound.
-            mean = xp.clip(centres[:, index], lowest, fitted.highest)
+            mean = xp.clip(centre, lowest, fitted.highest)
             ends = xp.minimum(lower, mean), xp.maximum(upper, mean)
             factors = (xp.full_like(mean, factor) for factor in (fitted.std_scale, fitted.skew))
             by_target.append((mean, variance * scale**2, *ends, *factors))
         return Forecast(*(xp.stack(field, axis=1) for field in zip(*by_target, strict=True)))
 
-    def score(self, predicted: Forecast, truth: np.ndarray) -> dict[str, float]:
+    def score(
+        self, predicted: Forecast, truth: np.ndarray, weights: RowWeights = None
+    ) -> dict[str, float]:
         """Returns the metrics of calibrated predictions of `truth` [N, T]."""
-        target = self._target
-        errors = target.decode(predicted.mean) - truth
-        squared = np.mean(errors**2, axis=0)
-        standardised = self._standardised(predicted, truth) ** 2
-        nll = (np.log(2 * np.pi * predicted.variance) + standardised) / 2 - target.log_slope(truth)
-        lower = target.decode(predicted.lower)
-        upper = target.decode(predicted.upper)
-        by_target = {
-            "rmse": np.sqrt(squared),
-            "mae": np.abs(errors).mean(axis=0),
-            "nll": nll.mean(axis=0),
-            "coverage": ((lower <= truth) & (truth <= upper)).mean(axis=0),
-        }
-        if self._predicts_medians:
-            by_target["bias"] = errors.mean(axis=0)
-        metrics = {name: float(values.mean()) for name, values in by_target.items()}
-        metrics["rmse"] = float(np.sqrt(squared.mean()))
-        for name, values in by_target.items():
-            metrics |= self._named(name, values)
-        return metrics | {
-            "loss": float(np.mean(squared / np.square(target.std))),
-            "count": len(truth),
-        }
+        return self._metrics(predicted, truth, weights, self._loss._replace(outlier_rmses=np.inf))
+
+    def points(self, predicted: Forecast) -> np.ndarray:
+        """The predictions [N, T] in the targets' units, or with a log link their logarithms."""
+        values = self._target.decode(predicted.mean)
+        return np.log(values) if self._loss.has_log_link else values
 
     def quantities(self, predicted: Forecast) -> dict[str, np.ndarray]:
         """Arrays [N, T] in the targets' units. Beside a predicted median is the mean."""
@@ -236,48 +200,71 @@ class Regression:
         quantities = self.quantities(predicted)
         return {
             name + suffix: values[:, index].tolist()
-            for index, suffix in enumerate(self._suffixes)
+            for index, suffix in enumerate(self.suffixes)
             for name, values in quantities.items()
         }
 
     def truth_columns(self, truth: np.ndarray) -> Predictions:
         return {
-            f"target{s}": column for s, column in zip(self._suffixes, truth.T.tolist(), strict=True)
+            f"target{s}": column for s, column in zip(self.suffixes, truth.T.tolist(), strict=True)
         }
 
-    def constant(self, train: np.ndarray, truth: np.ndarray) -> Gaussians:
-        mean = np.tile(self._target.encode(train).mean(axis=0), (len(truth), 1))
-        return Gaussians(mean, np.ones_like(mean))
+    def constant(
+        self, train: np.ndarray, truth: np.ndarray, weights: RowWeights = None
+    ) -> Gaussians:
+        return self._baseline(simple_regressions.constant, train, train, weights)(truth)
 
-    def linear(self, features: Any, train: np.ndarray) -> Callable[[Any], Gaussians]:
-        """A ridge regression."""
-        from sklearn import linear_model  # Takes over a second to import.
+    def linear(
+        self, features: Any, train: np.ndarray, weights: RowWeights = None
+    ) -> Callable[[Any], Gaussians]:
+        return self._baseline(simple_regressions.linear, features, train, weights)
 
-        ridge = linear_model.RidgeCV(alphas=np.logspace(-6, 4, 11))
-        if not isinstance(features, np.ndarray):  # Sparse word counts: too wide to cross-validate.
-            ridge = linear_model.Ridge(alpha=_PENALTY_FOR_WORDS)
-        ridge.fit(features.astype(np.float64), self._target.encode(train))
+    def boosting(
+        self, features: np.ndarray, train: np.ndarray, weights: RowWeights = None
+    ) -> Callable[[Any], Gaussians]:
+        return self._baseline(simple_regressions.boosting, features, train, weights)
+
+    def _baseline(
+        self, fit: simple_regressions.Fit, features: Any, train: np.ndarray, weights: RowWeights
+    ) -> Callable[[Any], Gaussians]:
+        encoded = self._target.encode(train)
+        models = [
+            fit(self._loss, features[rows], encoded[rows, index], weighted.take(weights, rows))
+            for index, _, rows in self._labelled(train)
+        ]
 
         def predict(new: Any) -> Gaussians:
-            mean = ridge.predict(new.astype(np.float64)).reshape(new.shape[0], -1)
-            return Gaussians(mean, np.ones_like(mean))
+            mean = np.stack([model(new) for model in models], axis=1)
+            return Gaussians(mean, mean**self._loss.power)
 
         return predict
 
-    def boosting(self, features: np.ndarray, train: np.ndarray) -> Callable[[Any], Gaussians]:
-        from sklearn import ensemble, multioutput
+    def _labelled(self, truth: np.ndarray) -> Iterator[tuple[int, str, np.ndarray]]:
+        """Yields each target that has labels: its index, its suffix, and the labelled rows."""
+        for index, suffix in enumerate(self.suffixes):
+            if len(rows := np.flatnonzero(~np.isnan(truth[:, index]))):
+                yield index, suffix, rows
 
-        trees = ensemble.HistGradientBoostingRegressor(random_state=0)
-        model = multioutput.MultiOutputRegressor(trees).fit(features, self._target.encode(train))
-
-        def predict(new: np.ndarray) -> Gaussians:
-            mean = model.predict(new)
-            return Gaussians(mean, np.ones_like(mean))
-
-        return predict
-
-    def _named(self, name: str, values: np.ndarray) -> dict[str, float]:
-        return {name + suffix: float(v) for suffix, v in zip(self._suffixes, values, strict=True)}
+    def _metrics(
+        self, predicted: Forecast, truth: np.ndarray, weights: RowWeights, loss: RegressionLoss
+    ) -> dict[str, float]:
+        target = self._target
+        ends = map(target.decode, (predicted.mean, predicted.lower, predicted.upper))
+        with np.errstate(divide="ignore"):
+            squares = self._standardised(predicted, truth) ** 2
+            nll = (np.log(2 * np.pi * predicted.variance) + squares) / 2 - target.log_slope(truth)
+        table = np.stack([truth, *ends, nll])
+        by_target = {
+            suffix: regression_metrics.of_target(
+                regression_metrics.Rows(*table[:, rows, index]),
+                weighted.take(weights, rows),
+                loss,
+                target.scale[index] if loss.has_log_link else target.std[index],
+                are_medians=self._predicts_medians,
+            )
+            for index, suffix, rows in self._labelled(truth)
+        }
+        return regression_metrics.joined(by_target) | {"count": len(truth)}
 
     def _standardised(self, predicted: Gaussians | Forecast, truth: np.ndarray) -> np.ndarray:
         errors = self._target.encode(truth) - self._within_limits(predicted.mean)
@@ -298,6 +285,8 @@ class Regression:
         weights = (NODE_WEIGHTS / NODE_WEIGHTS.sum())[:, None, None]
         shift = (offsets * weights).sum(axis=0)
         std = xp.sqrt(((offsets - shift[None]) ** 2 * weights).sum(axis=0)) * predicted.std_scale
+        if self._loss.has_log_link:  # Its distribution is no normal one that is cut off at 0.
+            std = decode(xp.sqrt(predicted.variance))
         quantities = {
             "prediction": prediction,
             "std": std,
@@ -309,38 +298,55 @@ class Regression:
             quantities["mean"] = xp.clip(mean, *(end[None] for end in self._target.ends()))
         return quantities
 
-    def _fit_moments(
-        self, predicted: Gaussians, truth: np.ndarray, added: np.ndarray
+    def _fit_one(
+        self,
+        predicted: Gaussians,
+        truth: np.ndarray,
+        clusters: np.ndarray | None,
+        weights: RowWeights,
     ) -> dict[str, Any]:
-        """Returns each target's `Moments`, with the scale at which its variance matches errors."""
-        target = self._target
-        mean = self._within_limits(predicted.mean)
-        encoded = target.encode(truth)
-        scales = map(moments.std_scale, (encoded - mean).T, np.sqrt(predicted.variance).T)
-        fitted: dict[str, Any] = self._named(SCALE, np.maximum([*scales], _LEAST_SCALE))
-        found = self.quantities(self.calibrate(predicted, fitted))
-        for index, suffix in enumerate(self._suffixes):
-            errors = (truth - found.get("mean", found["prediction"]))[:, index]
-            std = found["std"][:, index]
-            scale = moments.std_scale(errors, std)
-            if self._predicts_medians:  # A median may well be at a limit.
-                each = Moments(std_scale=scale, skew=moments.skew(errors, scale * std))
-            else:
-                ends = (end[index] for end in target.encoded_ends())
-                each = Moments(
-                    *moments.range_of_means(mean[:, index], encoded[:, index], *ends), scale
-                )
-            fitted[MOMENTS + suffix] = each._replace(added_variance=added[index].item())._asdict()
-        return fitted
+        """`calibration`, for a head of one target and rows that all have labels.
+
+        Rows that are predicted at a limit are left out of the shape. They are mostly exact, and
+        would use up the coverage that the uncertain rows need.
+        """
+        encoded = self._target.encode(truth)[:, 0]
+        fitted = moments.centring(self._loss, predicted.mean[:, 0], encoded, weights)
+        rows = weighted.resampled(weights, len(truth))
+        encoded = encoded[rows]
+        unclipped = fitted.factor * predicted.mean[rows, 0] + fitted.shift
+        lower, upper = (end[0] for end in self._target.encoded_ends())
+        mean = np.clip(unclipped, lower, upper)
+        errors = encoded - mean
+        variance = predicted.variance[rows, 0]
+        inside = (lower < unclipped) & (unclipped < upper)
+        inside |= inside.sum() < _FEWEST_INSIDE
+        if clusters is None:
+            shape = Shape.fit(unclipped[inside], (errors / np.sqrt(variance))[inside])
+            return {SHAPE: shape._asdict()}
+        if not self._loss.has_log_link:
+            added = moments.added_variance(errors[inside], variance[inside])
+            fitted = fitted._replace(added_variance=added)
+        std = np.sqrt(variance + fitted.added_variance)
+        shape = Shape.fit(unclipped[inside], (errors / std)[inside], clusters[rows][inside])
+        scale = max(moments.std_scale(errors, std), _LEAST_SCALE)
+        forecast = self.calibrate(predicted, {SCALE: scale, MOMENTS: fitted._asdict()})
+        found = {name: values[rows, 0] for name, values in self.quantities(forecast).items()}
+        misses = truth[rows, 0] - found.get("mean", found["prediction"])
+        fitted = fitted._replace(std_scale=moments.std_scale(misses, found["std"]))
+        if self._loss.has_log_link:
+            fitted = fitted._replace(zero_below=moments.zero_below(mean, encoded))
+        elif self._predicts_medians:  # A median may well be at a limit.
+            fitted = fitted._replace(skew=moments.skew(misses, fitted.std_scale * found["std"]))
+        else:
+            lowest, highest = moments.range_of_means(mean, encoded, lower, upper)
+            fitted = fitted._replace(lowest=lowest, highest=highest)
+        return {SHAPE: shape._asdict(), SCALE: scale, MOMENTS: fitted._asdict()}
 
 
-def _laplace_loss(errors: jax.Array, std: jax.Array) -> jax.Array:
-    """The absolute error, with an extra gradient that fits a Laplace distribution's `std`.
-
-    As in beta-NLL at 1, it is scaled so that no row counts for more because it looks easy.
-    """
-    fixed = jax.lax.stop_gradient
-    scale = std / np.sqrt(2).item()
-    nll = jnp.log(scale) + fixed(jnp.abs(errors)) / scale
-    weighted = _SHARE_FOR_SCALE * fixed(scale) * nll
-    return jnp.abs(errors) + (weighted - fixed(weighted))
+def uncentred(calibration: Mapping[str, Any]) -> dict[str, Any]:
+    """Drops the corrections of the predictions themselves, for a method that needs none."""
+    return {
+        key: value | {"factor": 1.0, "shift": 0.0} if key.startswith(MOMENTS) else value
+        for key, value in calibration.items()
+    }

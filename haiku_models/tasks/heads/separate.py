@@ -12,9 +12,12 @@ import numpy as np
 
 from haiku_models.data.tables.targets import ClassTarget, SeparateTargets
 from haiku_models.runs.predictions import Predictions
+from haiku_models.tasks.heads import regression_metrics, weighted
 from haiku_models.tasks.heads.classification import Classification
 from haiku_models.tasks.heads.intervals import USUAL_LEVEL
-from haiku_models.tasks.heads.regression import LEVEL, MOMENTS, SCALE, SHAPE, Options, Regression
+from haiku_models.tasks.heads.losses import RegressionLoss
+from haiku_models.tasks.heads.regression import LEVEL, MOMENTS, SCALE, SHAPE, Regression
+from haiku_models.tasks.heads.weighted import RowWeights
 from haiku_models.training.objective import Loss
 from haiku_models.training.state import PyTree
 
@@ -25,12 +28,10 @@ class Separate:
     A batch has "targets" [B, T] and their "weights" [B, T], which are 0 for a missing label.
     """
 
-    def __init__(self, target: SeparateTargets, options: Options) -> None:
+    def __init__(self, target: SeparateTargets, loss: RegressionLoss) -> None:
         self._classifies = target.task == "classification"
         self._heads: list[Any] = [
-            Classification(column)
-            if isinstance(column, ClassTarget)
-            else Regression(column, options)
+            Classification(column) if isinstance(column, ClassTarget) else Regression(column, loss)
             for column in target.columns
         ]
         self._suffixes = [f"_{name}" for name in target.names] if len(self._heads) > 1 else [""]
@@ -40,12 +41,14 @@ class Separate:
     def data_info(self) -> dict[str, int]:
         return {"num_outputs": self.num_outputs}
 
+    def output_directions(self) -> list[int]:
+        return [direction for head in self._heads for direction in head.output_directions()]
+
     def loss(self, outputs: jax.Array, batch: PyTree) -> Loss:
+        truth = jnp.where(batch["weights"] > 0, batch["targets"], 1)  # Any loss can take a 1.
         losses = [
             head.loss(part, {"targets": self._as_truth(column)}).reshape(len(part), -1).mean(axis=1)
-            for head, part, column in zip(
-                self._heads, self._split(outputs), batch["targets"].T, strict=True
-            )
+            for head, part, column in zip(self._heads, self._split(outputs), truth.T, strict=True)
         ]
         return Loss(jnp.stack(losses, axis=1), batch["weights"])
 
@@ -79,12 +82,17 @@ class Separate:
         ]
 
     def calibration(
-        self, predicted: list[Any], truth: np.ndarray, clusters: np.ndarray | None = None
+        self,
+        predicted: list[Any],
+        truth: np.ndarray,
+        clusters: np.ndarray | None = None,
+        weights: RowWeights = None,
     ) -> dict[str, Any]:
         results: dict[str, Any] = {}
         for head, suffix, part, column, known in self._labelled(predicted, truth):
             labels = None if clusters is None else clusters[known]
-            results |= _suffixed(head.calibration(part, column, labels), suffix)
+            fitted = head.calibration(part, column, labels, weighted.take(weights, known))
+            results |= _suffixed(fitted, suffix)
         return results
 
     def summarise(self, predicted: list[Any], truth: np.ndarray | None) -> list[Any]:
@@ -93,11 +101,15 @@ class Separate:
             for index, (head, _, part) in enumerate(self._with_heads(predicted))
         ]
 
-    def validate(self, predicted: list[Any], truth: np.ndarray) -> dict[str, float]:
-        return self._metrics(predicted, truth, validates=True)
+    def validate(
+        self, predicted: list[Any], truth: np.ndarray, weights: RowWeights = None
+    ) -> dict[str, float]:
+        return self._metrics(predicted, truth, weights, validates=True)
 
-    def score(self, predicted: list[Any], truth: np.ndarray) -> dict[str, float]:
-        return self._metrics(predicted, truth, validates=False)
+    def score(
+        self, predicted: list[Any], truth: np.ndarray, weights: RowWeights = None
+    ) -> dict[str, float]:
+        return self._metrics(predicted, truth, weights, validates=False)
 
     def columns(self, predicted: list[Any]) -> Predictions:
         """Of two classes, the second class's probability is `positive`."""
@@ -114,35 +126,31 @@ class Separate:
             results |= _suffixed(head.truth_columns(self._column(truth, index)), suffix)
         return results
 
-    def constant(self, train: np.ndarray, truth: np.ndarray) -> list[Any]:
-        return [
-            head.constant(
-                self._column(train[~np.isnan(train[:, index])], index), self._column(truth, index)
-            )
-            for index, head in enumerate(self._heads)
-        ]
+    def constant(
+        self, train: np.ndarray, truth: np.ndarray, weights: RowWeights = None
+    ) -> list[Any]:
+        constants = []
+        for index, head in enumerate(self._heads):
+            known = ~np.isnan(train[:, index])
+            columns = self._column(train[known], index), self._column(truth, index)
+            constants.append(head.constant(*columns, weighted.take(weights, known)))
+        return constants
 
-    def linear(self, features: Any, train: np.ndarray) -> None:
+    def linear(self, features: Any, train: np.ndarray, weights: RowWeights = None) -> None:
         return None
 
-    def boosting(self, features: np.ndarray, train: np.ndarray) -> None:
+    def boosting(self, features: np.ndarray, train: np.ndarray, weights: RowWeights = None) -> None:
         return None
 
     def _metrics(
-        self, predicted: list[Any], truth: np.ndarray, *, validates: bool
+        self, predicted: list[Any], truth: np.ndarray, weights: RowWeights, *, validates: bool
     ) -> dict[str, float]:
         """The means over targets, and each target's metrics, scored where it has labels."""
         by_target = {}
-        for head, suffix, part, column, _ in self._labelled(predicted, truth):
+        for head, suffix, part, column, known in self._labelled(predicted, truth):
             judge = head.validate if validates else head.score
-            by_target[suffix] = judge(part, column)
-        names = dict.fromkeys(name for metrics in by_target.values() for name in metrics)
-        means = {
-            name: _mean([m[name] for m in by_target.values() if name in m], name) for name in names
-        }
-        for suffix, metrics in by_target.items():
-            means |= _suffixed({k: v for k, v in metrics.items() if k != "loss"}, suffix)
-        return means | {"count": len(truth)}
+            by_target[suffix] = judge(part, column, weighted.take(weights, known))
+        return regression_metrics.joined(by_target) | {"count": len(truth)}
 
     def _labelled(self, predicted: list[Any], truth: np.ndarray) -> Iterator[tuple[Any, ...]]:
         """As `_with_heads` for the rows that have labels, with the labels and their mask."""
@@ -169,9 +177,3 @@ class Separate:
 
 def _suffixed(named: Mapping[str, Any], suffix: str) -> dict[str, Any]:
     return {name + suffix: value for name, value in named.items()}
-
-
-def _mean(values: Sequence[float], name: str) -> float:
-    if name == "roc_auc":  # Undefined for a target whose labels are all equal.
-        values = [value for value in values if not np.isnan(value)] or values
-    return float(np.sqrt(np.mean(np.square(values))) if name == "rmse" else np.mean(values))

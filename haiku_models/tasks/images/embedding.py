@@ -68,7 +68,9 @@ class Embedding(Supervised):
     def test_predictions(self, best_checkpoints: Checkpoints) -> None:
         return None
 
-    def predicted_columns(self, best_checkpoints: Checkpoints, encoded: Any) -> Predictions:
+    def predicted_columns(
+        self, best_checkpoints: Checkpoints, encoded: Any, exposure: Any = None
+    ) -> Predictions:
         features = self.map_images(self.embed, self.best_weights(best_checkpoints), encoded)
         return {f"prediction_{index}": column.tolist() for index, column in enumerate(features.T)}
 

@@ -112,11 +112,11 @@ class ImageEncoder(Encoder):
         shape = " by ".join(map(str, self.setup.view.shape))
         logger.info("Each is %s. They are %s.", shape, "streamed" if streams else "in memory")
         if not streams:
-            return TrainingSet({"inputs": self._stacked(train.inputs), "targets": train.targets})
+            return TrainingSet({"inputs": self._stacked(train.inputs), **self.labels})
         lazy.rescale(train.inputs.source, self.setup.array_spans)
         is_random = bool(self._host_augmentation_key())
         read = lazy.Reader(
-            train.inputs, train.targets, self.setup.view, is_random, self._option("least_area")
+            train.inputs, self.labels, self.setup.view, is_random, self._option("least_area")
         )
         in_processes = self._spec.processes
         if in_processes is None:  # On a CPU, the model leaves no cores for worker processes.
@@ -139,7 +139,7 @@ class ImageEncoder(Encoder):
         if self.setup.classes:
             targets = jax.nn.one_hot(targets, len(self.setup.classes))
             targets = optax.smooth_labels(targets, self.config.label_smoothing)
-        batch = {"inputs": self.normalised(pixels), "targets": targets}
+        batch = batch | {"inputs": self.normalised(pixels), "targets": targets}
         if options.mixup:
             return mixup(mixing, ctx.rows, batch, options.mixup)
         return batch

@@ -78,7 +78,7 @@ class TextEncoder(Encoder):
             )
         framed = list(map(self._framed, rows))
         inputs = _padded(framed, max(map(len, framed)))
-        return TrainingSet({"inputs": inputs, "targets": self.train.targets})
+        return TrainingSet({"inputs": inputs, **self.labels})
 
     def least_rows_per_device(self) -> int:
         return _LEAST_ROWS_PER_DEVICE

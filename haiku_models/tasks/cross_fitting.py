@@ -1,0 +1,92 @@
+"""Lets every row both train and validate: each member of an ensemble holds out other rows.
+
+A row's "holders" are the members that do not learn from it, and they predict it in validation. One
+member errs more than the whole ensemble does. So some rows have two holders, which shows how much.
+
+Axes: N rows, B batch, E members, D encoded inputs.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from haiku_models.data import hashing
+from haiku_models.data.dataset import Loaded
+from haiku_models.data.examples import Examples
+from haiku_models.tasks.heads.head import Head
+from haiku_models.training.evaluation import Function
+from haiku_models.training.state import PyTree, Weights
+
+NO_MEMBER = -1
+_FEWEST_FOLDS = 8  # No member holds out more than one of this many, however few members there are.
+_ONE_IN = 4  # rows has two holders
+_SALT = 2**32  # unlike any `data.split_seed`
+_MOST_GAIN = 0.6, 1.0
+
+
+def holders(loaded: Loaded, num_members: int) -> np.ndarray:
+    """Returns [N, 2] for the pooled rows: two members, one member twice, or `NO_MEMBER` twice.
+
+    A unit's hash decides, so a run that starts from these weights holds out the same rows. In a
+    series, only the validation period can be predicted from its past.
+    """
+    units = loaded.learnt_from.unit_of_each
+    if units.times is not None:
+        is_latest = np.arange(len(units.keys)) >= len(loaded.parts["train"])
+        return np.where(is_latest[:, None], [[0, int(num_members > 2)]], NO_MEMBER)
+    folds = max(num_members, _FEWEST_FOLDS)
+    rest, first = np.divmod(hashing.mixed(units.keys, _SALT) >> np.uint64(1), np.uint64(folds))
+    second = (first + (rest % _ONE_IN == 0)) % num_members
+    both = np.stack([first, second], axis=1).astype(int)
+    return np.where(both[:, :1] < num_members, both, NO_MEMBER)
+
+
+def mask(loaded: Loaded, num_members: int) -> np.ndarray:
+    """Marks each pooled row's holders: [N, E]."""
+    return (holders(loaded, num_members)[:, :, None] == np.arange(num_members)[None, None]).any(
+        axis=1
+    )
+
+
+def with_holders(examples: Examples, holders: np.ndarray) -> Examples:
+    """Appends the `holders` [N, 2] to the inputs [N, D], so that they follow a row anywhere."""
+    inputs = np.hstack([examples.inputs, holders.astype(examples.inputs.dtype)])
+    return dataclasses.replace(examples, inputs=inputs)
+
+
+def of_holders(model: Function, head: Head, weights: Weights, inputs: jax.Array) -> PyTree:
+    """Maps inputs [B, D + 2] from `with_holders` to the distribution that the holders predict."""
+    members = inputs[:, -2:, None].astype(jnp.int32)
+    return head.distribution(jnp.take_along_axis(model(weights, inputs[:, :-2]), members, axis=1))
+
+
+def as_of_all_members(
+    predict: Callable[[np.ndarray], PyTree], inputs: np.ndarray, truth: np.ndarray, num_members: int
+) -> PyTree:
+    """Predicts with each row's first holder, scaled to err as the whole ensemble would.
+
+    The logarithm of a standardised error falls with 1 - 1/E, so two holders get half of the gain
+    that very many would. The variance is raised by the gain, which makes the errors look as small.
+
+    Args:
+      predict: maps inputs with holders [N, D + 2] to `Gaussians`.
+      inputs: such inputs.
+      truth: [N, T], on the model's scale and for an exposure of 1.
+      num_members: E.
+    """
+    is_pair = inputs[:, -2] != inputs[:, -1]
+    columns = np.arange(inputs.shape[1] - 2)
+    alone = predict(inputs[:, [*columns, -2, -2]])
+    if not is_pair.any():
+        return alone
+    pairs = inputs[is_pair]
+    each = [predict(pairs[:, [*columns, *members]]) for members in ((-2, -2), (-1, -1), (-2, -1))]
+    first, second, both = (
+        np.nansum(np.abs(truth[is_pair] - mean) / np.sqrt(variance), axis=0) + 1e-9
+        for mean, variance in each
+    )
+    gain = np.clip((2 * both / (first + second)) ** (2 - 2 / num_members), *_MOST_GAIN)
+    return alone._replace(variance=alone.variance / gain[None] ** 2)
