@@ -28,6 +28,7 @@ _FOR_OTHER_MODELS = _ADAM_RATES | {
     "ema_decay": None,
     "nll_beta": None,
 }
+_FOR_RARE_EVENTS = {"batch_size": 1024, "optimizer.learning_rate": 0.01, "ema_decay": 0.995}
 _ENSEMBLES = _MODEL, "mlp_ensemble"
 
 
@@ -53,7 +54,7 @@ def get_config() -> ConfigDict:
     settings.optimizer.weight_decay = 0.1
     settings.optimizer.beta2 = 0.95
     settings.optimizer.clip_norm = 1.0
-    return rules.finish(config, _choose_optimizer, _widen_batches, _keep_a_given_validation_part)
+    return rules.finish(config, _choose_optimizer, _lessen_noise, _keep_a_given_validation_part)
 
 
 def _choose_optimizer(draft: Draft) -> None:
@@ -80,10 +81,10 @@ def _take_earlier_model(draft: Draft) -> None:
         )
 
 
-def _widen_batches(draft: Draft) -> None:
+def _lessen_noise(draft: Draft) -> None:
     """Events may be rare, and a batch's gradient says little unless it has a few dozen."""
     if draft["data.exposure"] is not None or draft["regression_loss"] in ("poisson", "tweedie"):
-        draft.suggest({"batch_size": 1024})
+        draft.suggest(_FOR_RARE_EVENTS)
 
 
 def _keep_a_given_validation_part(draft: Draft) -> None:

@@ -49,16 +49,15 @@ class MLP(hk.Module):
 
 
 class EnsembleLinear(hk.Module):
-    """E independent linear maps, [E, B, D] to [E, B, O], by default initialised as `hk.Linear`."""
+    """E independent linear maps, [E, B, D] to [E, B, O], initialised as `hk.Linear` is."""
 
-    def __init__(self, output_size: int, w_init: Any = None, name: str | None = None) -> None:
+    def __init__(self, output_size: int, name: str | None = None) -> None:
         super().__init__(name=name)
-        self._w_init = w_init
         self._output_size = output_size
 
     def __call__(self, x: jax.Array) -> jax.Array:
         members, _, size = x.shape
-        initializer = self._w_init or hk.initializers.TruncatedNormal(size**-0.5)
+        initializer = hk.initializers.TruncatedNormal(size**-0.5)
         w = hk.get_parameter("w", (members, size, self._output_size), x.dtype, initializer)
         b = hk.get_parameter("b", (members, self._output_size), x.dtype, jnp.zeros)
         return jnp.matmul(x, w) + b[:, None, :]

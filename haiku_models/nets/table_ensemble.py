@@ -119,26 +119,47 @@ class TableEnsemble(mlp.Ensemble):
     def __call__(self, inputs: jax.Array, is_training: bool) -> jax.Array:
         members = self._num_members
         flat = inputs.reshape(len(inputs), -1)
-        parts = [jnp.broadcast_to(flat[None], (members, *flat.shape))]
+        embedded = jnp.zeros((members, len(flat), 0), flat.dtype)
         continuous = flat[:, : self._num_continuous]
         if self._num_frequencies and continuous.size:
             waves = members, self._num_frequencies, self._frequency_scales
-            parts.append(PeriodicEmbedding(*waves, name="periodic")(continuous))
-            parts.append(
-                PiecewiseLinearEmbedding(members, self._num_bins, name="piecewise")(continuous)
-            )
-        x = jnp.concatenate(parts, axis=-1)
-        scale = hk.get_parameter("scale", (members, 1, x.shape[-1]), x.dtype, jnp.zeros)
-        x = scaled = x * (1 + _SCALE_GAIN * scale)
-        for index, size in enumerate(self._hidden_sizes):
-            x = jax.nn.silu(mlp.EnsembleLinear(size, name=f"hidden_{index}")(x))
+            periodic = PeriodicEmbedding(*waves, name="periodic")
+            piecewise = PiecewiseLinearEmbedding(members, self._num_bins, name="piecewise")
+            embedded = jnp.concatenate([periodic(continuous), piecewise(continuous)], axis=-1)
+        shape = members, 1, flat.shape[1] + embedded.shape[2]
+        scale = 1 + _SCALE_GAIN * hk.get_parameter("scale", shape, flat.dtype, jnp.zeros)
+        sizes = [*self._hidden_sizes, self._num_outputs]
+        names = [*(f"hidden_{index}" for index in range(len(self._hidden_sizes))), "output"]
+        x = _InputLinear(sizes[0], name=names[0])(flat, embedded, scale)
+        for size, name in zip(sizes[1:], names[1:], strict=True):
+            x = jax.nn.silu(x)
             if is_training:
                 x = hashed_dropout(self._dropout_rate, x.swapaxes(0, 1)).swapaxes(0, 1)
-        outputs = mlp.EnsembleLinear(self._num_outputs, name="output")(x)
+            x = mlp.EnsembleLinear(size, name=name)(x)
         if self._linear_path:
             with hk.name_scope("linear"):
-                outputs += mlp.EnsembleLinear(self._num_outputs, jnp.zeros, name="output")(scaled)
-        return outputs.swapaxes(0, 1)
+                x += _InputLinear(sizes[-1], jnp.zeros, name="output")(flat, embedded, scale)
+        return x.swapaxes(0, 1)
+
+
+class _InputLinear(hk.Module):
+    """An `EnsembleLinear` of the inputs [B, D] and their embeddings [E, B, .], times a scale.
+
+    The scale [E, 1, .] multiplies the weights, so the inputs are not copied for each member.
+    """
+
+    def __init__(self, output_size: int, w_init: Any = None, *, name: str) -> None:
+        super().__init__(name=name)
+        self._output_size = output_size
+        self._w_init = w_init
+
+    def __call__(self, inputs: jax.Array, embedded: jax.Array, scale: jax.Array) -> jax.Array:
+        members, _, size = scale.shape
+        w_init = self._w_init or hk.initializers.TruncatedNormal(size**-0.5)
+        w = hk.get_parameter("w", (members, size, self._output_size), inputs.dtype, w_init)
+        b = hk.get_parameter("b", (members, self._output_size), inputs.dtype, jnp.zeros)
+        of_inputs, of_embedded = jnp.split(w * scale.swapaxes(1, 2), [inputs.shape[1]], axis=1)
+        return jnp.einsum("bd,edo->ebo", inputs, of_inputs) + embedded @ of_embedded + b[:, None]
 
 
 def with_penalty_on_scales(gradients: hk.Params, params: hk.Params, strength: Any) -> hk.Params:

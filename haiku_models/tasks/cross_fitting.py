@@ -74,7 +74,7 @@ def as_of_all_members(
     Args:
       predict: maps inputs with holders [N, D + 2] to `Gaussians`.
       inputs: such inputs.
-      truth: [N, T], on the model's scale and for an exposure of 1.
+      truth: [N, T], on the model's scale and for an exposure of 1. A NaN does not count.
       num_members: E.
     """
     is_pair = inputs[:, -2] != inputs[:, -1]

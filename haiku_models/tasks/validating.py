@@ -17,7 +17,7 @@ import numpy as np
 
 from haiku_models.data.dataset import Loaded
 from haiku_models.data.examples import Examples
-from haiku_models.data.tables.targets import AnyTarget
+from haiku_models.data.tables.targets import AnyTarget, NumberTargets
 from haiku_models.tasks import cross_fitting, unseen_values
 from haiku_models.tasks.encoder import Encoder
 from haiku_models.tasks.heads.head import Head, exposed
@@ -94,7 +94,10 @@ class Validator:
         if self.num_members and train.unit_of_each.times is None:
             many = _INPUTS_TO_CALIBRATE // train.inputs.shape[1] if needs_many else 0
             part = self._held_out(max(many, _ROWS_TO_CALIBRATE))
-            truth = self.target.encode(part.as_rates().targets)
+            assert isinstance(self.target, NumberTargets)
+            rates = part.as_rates().targets
+            lower, upper = self.target.ends()  # The errors at a limit do not shape an interval.
+            truth = self.target.encode(np.where((lower < rates) & (rates < upper), rates, np.nan))
             predicted = cross_fitting.as_of_all_members(
                 predict, part.inputs, truth, self.num_members
             )

@@ -3,7 +3,6 @@
 Axes: N held-out examples.
 """
 
-import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,8 @@ from haiku_models.tasks.heads.weighted import RowWeights
 
 _EVENING = np.array([0, 0.1, 0.3, 1, 3, 10, 100])  # in median variances
 _USUAL_IMBALANCE = 0.03  # by which the noise of training puts a total out
-_ROWS_A_GROUP = 100
+_ROWS_A_GROUP = 30
+_MOST_GROUPS = 50
 _COMMON = 0.05  # the share that an interval of 90% leaves out on each side
 _LEAST_GAP = 1e-3  # from a limit, as a share of its distance from the middle of the model's scale
 
@@ -30,7 +30,8 @@ class Moments(NamedTuple):
       added_variance: evens out the model's variances, as far as their differences mislead.
       factor: multiplies the model's mean, so that a log link's predictions sum to the total.
       shift: is then added, so that a quantile has its share of the targets below it.
-      zero_below: the mean up to which a target of 0 is likely, and so starts the interval.
+      lower_pile: the mean up to which targets are often at the lower limit, so intervals reach it.
+      upper_pile: likewise for the upper limit, as a negated mean.
     """
 
     lowest: float | None = None
@@ -40,7 +41,8 @@ class Moments(NamedTuple):
     added_variance: float = 0.0
     factor: float = 1.0
     shift: float = 0.0
-    zero_below: float | None = None
+    lower_pile: float | None = None
+    upper_pile: float | None = None
 
 
 def centring(
@@ -61,15 +63,18 @@ def centring(
     return Moments(shift=weighted.quantile(truth - mean, wanted, weights) if lacking else 0.0)
 
 
-def zero_below(mean: np.ndarray, truth: np.ndarray) -> float | None:
-    """The highest predicted `mean` [N] of the groups of rows in which targets of 0 are common."""
-    groups = np.array_split(np.argsort(mean), int(np.clip(len(mean) // _ROWS_A_GROUP, 1, 50)))
-    have_zeros = [np.mean(truth[rows] == 0) > _COMMON for rows in groups]
-    if have_zeros[-1]:
-        return float(np.finfo(np.float32).max)
-    return max(
-        (float(mean[rows[-1]]) for rows in itertools.compress(groups, have_zeros)), default=None
-    )
+def pile(mean: np.ndarray, truth: np.ndarray, limit: float) -> tuple[float | None, np.ndarray]:
+    """Finds the predicted means [N] at which `truth` [N] is often at its lower `limit`.
+
+    Returns:
+      The highest such mean, if any, and a mask [N] of the rows that are almost surely at the limit.
+    """
+    count = int(np.clip(len(mean) // _ROWS_A_GROUP, 1, _MOST_GROUPS))
+    groups = np.array_split(np.argsort(mean, kind="stable"), count)
+    shares = np.array([np.mean(truth[rows] <= limit) for rows in groups])
+    tops = np.array([*(mean[rows[-1]] for rows in groups[:-1]), np.finfo(np.float32).max])
+    is_sure = mean <= tops[np.minimum.accumulate(shares) >= 1 - _COMMON].max(initial=-np.inf)
+    return (float(tops[shares > _COMMON].max()) if shares.max() > _COMMON else None), is_sure
 
 
 def range_of_means(

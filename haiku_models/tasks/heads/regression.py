@@ -167,12 +167,14 @@ class Regression:
             stored = validation.get(SHAPE + suffix)
             shape = Shape(**stored) if stored else Shape.normal(scale)
             fitted = Moments(**validation.get(MOMENTS + suffix) or {})
-            limits = (end[index] for end in self._target.encoded_ends())
+            limits = [end[index] for end in self._target.encoded_ends()]
             centre = xp.clip(fitted.factor * predicted.mean[:, index] + fitted.shift, *limits)
             variance = predicted.variance[:, index] + fitted.added_variance
             lower, upper = shape.ends(centre, xp.sqrt(variance), level)
-            if fitted.zero_below is not None:
-                lower = xp.where(centre <= fitted.zero_below, 0, lower)
+            if fitted.lower_pile is not None:
+                lower = xp.where(centre <= fitted.lower_pile, limits[0] - 1, lower)
+            if fitted.upper_pile is not None:
+                upper = xp.where(-centre <= fitted.upper_pile, limits[1] + 1, upper)
             lowest = -np.inf if fitted.lowest is None else fitted.lowest  # NumPy 2.0 needs a bound.
             mean = xp.clip(centre, lowest, fitted.highest)
             ends = xp.minimum(lower, mean), xp.maximum(upper, mean)
@@ -307,8 +309,8 @@ class Regression:
     ) -> dict[str, Any]:
         """`calibration`, for a head of one target and rows that all have labels.
 
-        Rows that are predicted at a limit are left out of the shape. They are mostly exact, and
-        would use up the coverage that the uncertain rows need.
+        Rows that are almost surely at a limit are left out of the shape. They would use up
+        the coverage that the uncertain rows need.
         """
         encoded = self._target.encode(truth)[:, 0]
         fitted = moments.centring(self._loss, predicted.mean[:, 0], encoded, weights)
@@ -327,6 +329,11 @@ class Regression:
         if not self._loss.has_log_link:
             added = moments.added_variance(errors[inside], variance[inside])
             fitted = fitted._replace(added_variance=added)
+        lower_pile, is_lowest = moments.pile(mean, encoded, lower)
+        upper_pile, is_highest = moments.pile(-mean, -encoded, -upper)
+        fitted = fitted._replace(lower_pile=lower_pile, upper_pile=upper_pile)
+        is_unsure = inside & ~is_lowest & ~is_highest
+        inside = is_unsure if is_unsure.sum() >= _FEWEST_INSIDE else inside
         std = np.sqrt(variance + fitted.added_variance)
         shape = Shape.fit(unclipped[inside], (errors / std)[inside], clusters[rows][inside])
         scale = max(moments.std_scale(errors, std), _LEAST_SCALE)
@@ -334,11 +341,9 @@ class Regression:
         found = {name: values[rows, 0] for name, values in self.quantities(forecast).items()}
         misses = truth[rows, 0] - found.get("mean", found["prediction"])
         fitted = fitted._replace(std_scale=moments.std_scale(misses, found["std"]))
-        if self._loss.has_log_link:
-            fitted = fitted._replace(zero_below=moments.zero_below(mean, encoded))
-        elif self._predicts_medians:  # A median may well be at a limit.
+        if self._predicts_medians:  # A median may well be at a limit.
             fitted = fitted._replace(skew=moments.skew(misses, fitted.std_scale * found["std"]))
-        else:
+        elif not self._loss.has_log_link:
             lowest, highest = moments.range_of_means(mean, encoded, lower, upper)
             fitted = fitted._replace(lowest=lowest, highest=highest)
         return {SHAPE: shape._asdict(), SCALE: scale, MOMENTS: fitted._asdict()}
