@@ -4,6 +4,7 @@ Axes: N examples, R rows of the file that they are from.
 """
 
 import dataclasses
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -53,7 +54,7 @@ class Examples:
     digests: np.ndarray | None = None
     groups: np.ndarray | None = None
     units: Units | None = None
-    errors: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    errors: dict[int, str] | ChainMap[int, str] = dataclasses.field(default_factory=dict)
     notes: Mapping[int, Sequence[str]] = dataclasses.field(default_factory=dict)
     name: Callable[[int], Any] = int
     place: Callable[[int], str] | None = None

@@ -3,6 +3,7 @@
 Axes: R rows of a table.
 """
 
+import collections
 import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
@@ -92,7 +93,7 @@ class Weighting(NamedTuple):
             return examples
         exposure, errors = _read(columns, "exposure", name, examples.rows)
         return dataclasses.replace(
-            examples, exposure=exposure, errors={**examples.errors, **errors}
+            examples, exposure=exposure, errors=collections.ChainMap(errors, examples.errors)
         )
 
     def _found_in(self, table: Table) -> dict[str, str]:

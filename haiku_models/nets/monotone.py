@@ -63,7 +63,7 @@ class Monotone(hk.Module):
     def __call__(self, inputs: jax.Array, is_training: bool) -> jax.Array:
         count = len(self._output_signs)
         places = np.flatnonzero(self._input_signs)
-        free = self._inner(inputs.at[:, places].set(0), is_training)
+        free = self._inner(jnp.where(self._input_signs[None] == 0, inputs, 0), is_training)
         free = free.reshape(len(inputs), -1, count + WIDTH).swapaxes(0, 1)  # [E, B, O + H]
         rising = inputs[:, places, None] * self._input_signs[None, places, None].astype(free.dtype)
         knots = _KNOTS[None, None].astype(free.dtype)

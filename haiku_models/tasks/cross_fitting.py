@@ -16,6 +16,7 @@ import numpy as np
 from haiku_models.data import hashing
 from haiku_models.data.dataset import Loaded
 from haiku_models.data.examples import Examples
+from haiku_models.tasks.heads import moments
 from haiku_models.tasks.heads.head import Head
 from haiku_models.training.evaluation import Function
 from haiku_models.training.state import PyTree, Weights
@@ -24,7 +25,6 @@ NO_MEMBER = -1
 _FEWEST_FOLDS = 8  # No member holds out more than one of this many, however few members there are.
 _ONE_IN = 4  # rows has two holders
 _SALT = 2**32  # unlike any `data.split_seed`
-_MOST_GAIN = 0.6, 1.0
 
 
 def holders(loaded: Loaded, num_members: int) -> np.ndarray:
@@ -66,10 +66,10 @@ def of_holders(model: Function, head: Head, weights: Weights, inputs: jax.Array)
 def as_of_all_members(
     predict: Callable[[np.ndarray], PyTree], inputs: np.ndarray, truth: np.ndarray, num_members: int
 ) -> PyTree:
-    """Predicts with each row's first holder, scaled to err as the whole ensemble would.
+    """Predicts with each row's first holder, whose variance is made to suit the ensemble.
 
-    The logarithm of a standardised error falls with 1 - 1/E, so two holders get half of the gain
-    that very many would. The variance is raised by the gain, which makes the errors look as small.
+    Pairs of holders show two things. Members disagree, which the ensemble's variance includes. And
+    averaging E members removes 1 - 1/E of the squared error that averaging very many would.
 
     Args:
       predict: maps inputs with holders [N, D + 2] to `Gaussians`.
@@ -83,10 +83,17 @@ def as_of_all_members(
     if not is_pair.any():
         return alone
     pairs = inputs[is_pair]
-    each = [predict(pairs[:, [*columns, *members]]) for members in ((-2, -2), (-1, -1), (-2, -1))]
-    first, second, both = (
-        np.nansum(np.abs(truth[is_pair] - mean) / np.sqrt(variance), axis=0) + 1e-9
-        for mean, variance in each
+    each = ((-2, -2), (-1, -1), (-2, -1))
+    first, second, both = (predict(pairs[:, [*columns, *members]]) for members in each)
+    share = 1 - 1 / num_members
+    own = (first.variance + second.variance) / 2
+    disagreements = np.sqrt(2 * np.maximum(both.variance - own, 0))
+    constants = np.array([[*map(moments.added_variance, disagreements.T, own.T)]])
+    slopes = np.pi / 2 * np.mean(disagreements / np.sqrt(own + constants), axis=0) ** 2
+    variance = alone.variance + share * slopes[None] * (alone.variance + constants)
+    first_size, second_size, size = (
+        np.nansum(np.abs(truth[is_pair] - mean) / np.sqrt(variance[is_pair]), axis=0) + 1e-9
+        for mean, _ in (first, second, both)
     )
-    gain = np.clip((2 * both / (first + second)) ** (2 - 2 / num_members), *_MOST_GAIN)
-    return alone._replace(variance=alone.variance / gain[None] ** 2)
+    left = 1 - 2 * share * (1 - (2 * size / (first_size + second_size)) ** 2)
+    return alone._replace(variance=variance / np.clip(left, 1 / num_members, 1)[None])

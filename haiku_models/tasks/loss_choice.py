@@ -77,7 +77,7 @@ def suggested(loaded: Loaded, *, finds_counts: bool) -> str | None:
     columns = [column[~np.isnan(column)] for column in train.targets.T]
     if train.exposure is not None:
         are_counts = all(map(_is_count, columns))
-        has_zeros = any(not column.all() for column in columns)
+        has_zeros = any((column <= 0).any() for column in columns)
         name = "poisson" if are_counts else "tweedie" if has_zeros else "gamma"
         why = "there is an exposure"
     elif finds_counts and target.transform == "none" and all(map(_is_rare_count, columns)):

@@ -17,7 +17,8 @@ from haiku_models.data.tables.targets import NumberTargets
 from haiku_models.estimators import Classifier, Regressor
 from haiku_models.findings import DataWarning
 from haiku_models.tasks.heads.intervals import Shape
-from haiku_models.tasks.heads.regression import Gaussians, Options, Regression
+from haiku_models.tasks.heads.losses import RegressionLoss
+from haiku_models.tasks.heads.regression import Gaussians, Regression
 from haiku_models.training import results
 
 pytestmark = pytest.mark.filterwarnings("ignore::haiku_models.findings.DataWarning")
@@ -45,7 +46,7 @@ def calibrated(truth, mean, *, transform="none", loss="nll", std=1.0):
     """Calibrates on the first half of the rows, and returns the other half's quantities."""
     truth = truth[:, None]
     target = NumberTargets(["y"], transform, (0.0, 1.0)).fit(truth, "standard").with_limits(truth)
-    head = Regression(target, Options(loss))
+    head = Regression(target, RegressionLoss(loss))
     predicted = Gaussians(target.encode(mean[:, None]), np.full(truth.shape, std**2))
     half = len(truth) // 2
     first, second = (jax.tree.map(lambda x, s=s: x[s], predicted) for s in np.s_[:half, half:])

@@ -7,7 +7,8 @@ from sklearn import metrics
 from haiku_models.data.tables.targets import ClassTarget, NumberTargets
 from haiku_models.tasks.heads.classification import Classification
 from haiku_models.tasks.heads.intervals import Shape
-from haiku_models.tasks.heads.regression import Gaussians, Options, Regression
+from haiku_models.tasks.heads.losses import RegressionLoss
+from haiku_models.tasks.heads.regression import Gaussians, Regression
 
 
 def regression(truth, transform="none"):
@@ -152,7 +153,7 @@ def test_rows_that_are_sure_at_a_limit_do_not_use_up_the_coverage_of_the_others(
 
 def test_the_laplace_loss_rests_at_the_median_and_the_mean_absolute_deviation():
     truth = np.random.default_rng(0).exponential(2, (201, 1)).astype("f")
-    head = Regression(regression(truth)[0], Options("laplace"))
+    head = Regression(regression(truth)[0], RegressionLoss("laplace"))
     median = np.median(truth)
     deviation = np.abs(truth - median).mean()
 

@@ -80,7 +80,8 @@ class GraphDataset(Dataset):
                 unseen = [self.symbol(z) for z in elements.tolist() if z not in seen]
                 if unseen:
                     notes[row] = [f"no training {self.NOUN} has {', '.join(unseen)}"]
-            yield dataclasses.replace(self._examples(entries, graphs, done), notes=notes)
+            examples = dataclasses.replace(self._examples(entries, graphs, done), notes=notes)
+            yield self.weighting.of_unlabelled(examples, examples.columns)
             done += len(graphs)
 
     def fingerprints(self, files: Mapping[str, Examples]) -> dict[str, str]:
