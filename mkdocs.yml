@@ -50,6 +50,7 @@ nav:
       - tutorial.md
   - How-to guides:
       - tables.md
+      - regression.md
       - splits.md
       - estimators.md
       - rl.md

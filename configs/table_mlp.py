@@ -76,6 +76,9 @@ def _take_earlier_model(draft: Draft) -> None:
     model = earlier.get("model", {})
     if model.get("name") in _ENSEMBLES:
         values = {**base.model_section(model["name"]), **model}
+        for key in {*draft["model"]} - {*values}:
+            if draft.is_free(f"model.{key}"):
+                del draft["model"][key]
         draft.suggest(
             {f"model.{key}": tuple(v) if isinstance(v, list) else v for key, v in values.items()}
         )

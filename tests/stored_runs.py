@@ -202,9 +202,10 @@ def _rows(name):
     return [json.loads(line) for line in Path(name, "metrics.jsonl").read_text().splitlines()]
 
 
-def train(name):
+def train(name, settings=()):
     """Trains a new run in the working folder, and returns the run's identity and scores."""
-    result = haiku_models.train(*command(name), devices=1)
+    recipe, flags = command(name)
+    result = haiku_models.train(recipe, flags | dict(settings), devices=1)
     return {
         "identity": json.loads(Path(name, "config.json").read_text())["identity"],
         "training": [row for row in _rows(name) if any(key.startswith("train/") for key in row)],

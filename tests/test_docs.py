@@ -56,6 +56,13 @@ def test_the_estimator_example_passes_its_own_assertion():
 
 
 @pytest.mark.slow
+def test_the_example_of_counts_passes_its_own_assertion():
+    names = {}
+    exec(block("regression.md", "exposure=years"), names)
+    assert names["expected"].sum() == pytest.approx(names["claims"].sum(), rel=0.1)
+
+
+@pytest.mark.slow
 def test_the_gln_example_passes_its_own_assertion():
     names = {}
     exec(block("models.md", "GaussianGLN"), names)

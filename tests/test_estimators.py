@@ -45,8 +45,13 @@ def compilations():
 )
 def test_scikit_learns_own_checks(cls, name):
     estimator = cls(**LEAST | {"overrides": LEAST["overrides"] | {"model.name": name}})
-    results = estimator_checks.check_estimator(estimator, on_skip=None)
-    assert sum(result["status"] == "passed" for result in results) > 45
+    stochastic = {"check_sample_weight_equivalence_on_dense_data": "repeats change the batches"}
+    results = estimator_checks.check_estimator(
+        estimator, on_skip=None, expected_failed_checks=stochastic
+    )
+    passed = [result["check_name"] for result in results if result["status"] == "passed"]
+    assert len(passed) > 45
+    assert sum("sample_weight" in name for name in passed) >= 5
 
 
 @pytest.mark.slow

@@ -26,7 +26,16 @@ _PAGES = {
     "molecule": ["graphs"],
     "text": ["text"],
 }
-_COMMON = ["configuration", "tables", "splits", "studies", "accelerators", "scale", "using"]
+_COMMON = [
+    "configuration",
+    "tables",
+    "regression",
+    "splits",
+    "studies",
+    "accelerators",
+    "scale",
+    "using",
+]
 _INDEX = """# Recipes and their keys
 
 Each page is made from its recipe, and lists what `haiku-models list RECIPE` does. Set a key with

@@ -90,7 +90,9 @@ def as_of_all_members(
     disagreements = np.sqrt(2 * np.maximum(both.variance - own, 0))
     constants = np.array([[*map(moments.added_variance, disagreements.T, own.T)]])
     slopes = np.pi / 2 * np.mean(disagreements / np.sqrt(own + constants), axis=0) ** 2
-    variance = alone.variance + share * slopes[None] * (alone.variance + constants)
+    # The variance of E members is uneven by chance, and calibration has to see that.
+    chance = np.random.default_rng(0).chisquare(num_members - 1, alone.mean.shape) / num_members
+    variance = alone.variance + chance * slopes[None] * (alone.variance + constants)
     first_size, second_size, size = (
         np.nansum(np.abs(truth[is_pair] - mean) / np.sqrt(variance[is_pair]), axis=0) + 1e-9
         for mean, _ in (first, second, both)

@@ -36,12 +36,16 @@ def test_flags_in_each_form_with_and_without_the_prefix():
     assert repr((found["optimizer.learning_rate"], found["training_steps"])) == "(1.0, 1000)"
     assert (found["log_all_train_data"], found["log_async"]) == (True, False)
     assert found["model.hidden_sizes"] == (64, 32)
-    assert found["model.frequency_scales"] == (0.1, 2.0)
+    assert found["model.frequency_scales"] == (0.05, 2.0)
 
 
 OPTIONAL = {
     "init_from": "runs/earlier",
     "regression_loss": "huber",
+    "quantile": 0.9,
+    "tweedie_power": 1.2,
+    **dict.fromkeys(("data.weight", "data.exposure", "data.text"), "size"),
+    **dict.fromkeys(("data.increasing", "data.decreasing"), "size,age"),
     **dict.fromkeys(("training_steps", "validation_interval", "early_stopping_patience"), 7),
     **dict.fromkeys(("optimizer.warmup_steps", "optimizer.decay_steps"), 7),
     **dict.fromkeys(("profile_start", "profile_steps", "data.folds", "data.fold"), 7),

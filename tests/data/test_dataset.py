@@ -36,7 +36,7 @@ def test_each_column_is_understood_and_described(houses, caplog):
     sizes = "{} train, {} validation, {} test".format(*map(len, loaded.parts.values()))
     assert caplog.messages[0] == f"t.csv: {sizes} rows, split at random."
     assert lines["id"].startswith("ignored like an id")
-    assert lines["owner"].startswith("ignored like an id or free text")
+    assert lines["owner"].startswith("ignored like an id")
     assert (lines["same"], lines["none"]) == ("ignored constant", "ignored empty")
     assert lines["town"] == "category 'Ayr', 'Bath', 'Köln'"
     assert lines["age"].endswith("% missing")
@@ -227,7 +227,7 @@ def test_built_in_sets_need_no_other_key(name):
         ("tabular/california-housing/housing.csv.gz", "median_house_value", 20_640, 9),
         ("tabular/regression/ames.csv.gz", "SalePrice", 1460, 78),
         ("tabular/regression/abalone.csv.gz", 8, 4177, 8),
-        ("tabular/auto-mpg/mpg.csv", "mpg", 398, 7),
+        ("tabular/auto-mpg/mpg.csv", "mpg", 398, 8),
         ("tabular/penguins/penguins.csv", "species", 344, 6),
         ("tabular/uci-concrete/data.txt.gz", 8, 1030, 8),
         ("tabular/uci-energy/data.txt.gz", 8, 768, 8),

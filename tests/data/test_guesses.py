@@ -114,8 +114,8 @@ def test_classes_that_resemble_missing_or_each_other_stay_classes(houses, classe
 
 
 def test_a_real_doubt_gets_the_key_that_settles_it(houses, caplog):
-    with pytest.raises(UsageError, match=r"(?s)got 'three'.*data\.missing.*data\.categorical"):
-        feature(houses, [1, 2, 3] * 99 + [1, 2, "three"])
+    with pytest.raises(UsageError, match=r"(?s)got '3rd'.*data\.missing.*data\.categorical"):
+        feature(houses, [1, 2, 3] * 99 + [1, 2, "3rd"])
     with pytest.raises(UsageError, match=r"data\.date_order"):
         feature(houses, [f"01/{month:02}/2024" for month in range(1, 13)])
     load(houses.assign(price=np.resize(["yes", "no", "null"], 300)))

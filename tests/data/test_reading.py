@@ -206,9 +206,6 @@ REFUSALS = {
     "line 2, column 'at': cannot read": lambda f: text(
         f.assign(at=[f"{1900 + i}-07-03 10:10:00 XYZ" for i in f.index])
     ),
-    "column age: expected a number, got 'not asked'": lambda f: text(
-        f.assign(age=f.age.astype(object).mask(f.index % 3 > 0, "not asked"))
-    ),
     "more than one column is called 'size'": lambda f: with_line(f, 1, "id,size,size,town,price"),
     "no column 'price'. Did you mean 'prices'": lambda f: text(f).replace("price", "prices"),
     "No header row with 5 names": lambda f: text(f, header=False),

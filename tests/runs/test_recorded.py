@@ -48,6 +48,14 @@ IMPROVED = {
     "table_classes": ("training", "metrics", "baselines", "predictions"),  # Its time is an input.
     "crystal_cgcnn": ("predictions",),  # Its target is known to be positive, which narrows `std`.
 }
+# A new run is given the defaults that the record was made with.
+FORMER_DEFAULTS = {
+    "table_mlp": {
+        **{"model.frequency_scales": "0.1,3", "model.num_bins": 24, "model.reference_rows": 0},
+        **{"model.linear_path": False, "optimizer.learning_rate": 0.02, "nll_beta": 0.8},
+        **dict.fromkeys(("cross_fit", "input_penalty", "outlier_rmses")),
+    }
+}
 WITHOUT_PROGRAM = ("text_graph2text", "text_bow2text", "bandit_gln")
 # With `init_from`, these get a new head: the modules whose names match.
 NEW_HEAD = {
@@ -74,7 +82,7 @@ def test_a_new_run_is_as_recorded_and_is_used_in_every_way(name, caplog, monkeyp
     stored_runs.copy_inputs()
     for earlier in stored_runs.earlier_runs(name):
         stored_runs.copy_run(earlier)
-    found = stored_runs.train(name)
+    found = stored_runs.train(name, FORMER_DEFAULTS.get(stored_runs.command(name)[0], {}))
     assert "<svg" in Path(name, "report.html").read_text()
     before = contents(name)
     model = hm.load(name)

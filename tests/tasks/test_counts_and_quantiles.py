@@ -130,7 +130,7 @@ def test_amounts_have_the_right_mean_and_intervals(objective):
     mean = 500 * np.exp(0.5 * frame.a) * exposure
     shapes = 2 if objective == "gamma" else rng.poisson(mean / 500)
     amounts = rng.gamma(shapes, mean / 2 if objective == "gamma" else 500)
-    model = Regressor(objective=objective, **SMALL)
+    model = Regressor(objective=objective, **SMALL | {"num_members": 8})
     model.fit(frame[:3000], amounts[:3000], exposure=exposure[:3000])
     predicted = model.predict(frame[3000:], exposure=exposure[3000:])
     assert np.median(np.abs(np.log(predicted / mean[3000:]))) < 0.08

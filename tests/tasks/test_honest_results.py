@@ -77,17 +77,19 @@ def test_few_errors_or_few_clusters_of_errors_widen_an_interval(clusters, size):
 def test_fifty_rows_are_cross_validated_for_intervals_that_hold(monkeypatch):
     new = noisy(2000, 100)
 
-    def mean_coverage():
-        models = [Regressor(**SMALL).fit(*noisy(50, seed)) for seed in range(4)]
+    def mean_coverage(**settings):
+        models = [Regressor(**SMALL | settings).fit(*noisy(50, seed)) for seed in range(4)]
         widths = [np.ptp(model.predict_interval(new[0]), axis=1).mean() for model in models]
         return [coverage(model, *new) for model in models], widths
 
-    covered, widths = mean_coverage()
-    assert np.mean(covered) > 0.87
-    assert min(covered) > 0.8
-    assert np.mean(widths) < 1.6 * 3.29  # The noise alone needs 3.29.
+    held_out = {"overrides": {"cross_fit": False}}
+    for settings in ({"num_members": 8}, held_out):
+        covered, widths = mean_coverage(**settings)
+        assert np.mean(covered) > 0.87
+        assert min(covered) > 0.8
+        assert np.mean(widths) < 1.6 * 3.29  # The noise alone needs 3.29.
     monkeypatch.setattr(results, "_refits", lambda experiment, best: [[]])
-    assert np.ptp(mean_coverage()[1]) > 2 * np.ptp(widths)
+    assert np.ptp(mean_coverage(**held_out)[1]) > 2 * np.ptp(widths)
 
 
 @pytest.mark.slow

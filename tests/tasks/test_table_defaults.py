@@ -79,7 +79,7 @@ def test_the_piecewise_embedding_interpolates_between_quantiles():
     rng = np.random.default_rng(0)
     inputs = np.c_[rng.exponential(size=99), rng.integers(0, 2, 99)].astype(np.float32)
     embed = hk.transform_with_state(
-        lambda x: table_ensemble.PiecewiseLinearEmbedding(1, name="piecewise")(x)
+        lambda x: table_ensemble.PiecewiseLinearEmbedding(1, 24, name="piecewise")(x)
     )
     state = {"net/piecewise": jax.eval_shape(embed.init, None, inputs)[1]["piecewise"]}
     fitted = table_ensemble.fitted_edges(state, inputs)["net/piecewise"]
@@ -97,7 +97,7 @@ def test_other_models_and_optimisers_get_rates_that_suit_them():
         keys = short_keys(resolve("table_mlp", flags).to_dict())
         return [keys[k] for k in ("model.name", "optimizer.name", "optimizer.learning_rate")]
 
-    assert chosen() == ["table_ensemble", "muon_adam", 0.02]
+    assert chosen() == ["table_ensemble", "muon_adam", 0.03]
     assert chosen(**{"optimizer.name": "lion"}) == ["table_ensemble", "lion", 3e-3]
     assert chosen(**{"model.name": "mlp_regression"}) == ["mlp_regression", "adamw", 3e-3]
     first = ["mlp_ensemble", "adamw", 3e-3]
@@ -111,7 +111,7 @@ def test_a_run_has_a_boosting_baseline_importances_and_intervals_of_any_level(sh
     settings = {"model.hidden_sizes": (16,), "model.num_members": 2, "training_steps": 150}
     job, result = run_table("table_mlp", shops, "sales", **settings)
     run = str(job.folder.path)
-    train, _, test = job.experiment.task.dataset.parts.values()
+    train, test = job.experiment.task.loaded.pooled, job.experiment.task.loaded.parts["test"]
     assert result["metrics"]["test/rmse"] < 0.5
     boosted = ensemble.HistGradientBoostingRegressor().fit(train.inputs, train.targets[:, 0])
     error = metrics.root_mean_squared_error(test.targets, boosted.predict(test.inputs).clip(-2))

@@ -48,7 +48,7 @@ def test_regression_learns_and_predict_repeats_the_saved_test_predictions(houses
         scores["test/rmse"]
     )
     assert stored.target.between(stored.lower, stored.upper).mean() == scores["test/coverage"]
-    constant = houses.price[job.experiment.task.dataset.parts["train"].rows].mean()
+    constant = houses.price[job.experiment.task.loaded.learnt_from.rows].mean()
     assert baselines["constant"]["test/mae"] == pytest.approx(
         (stored.target - constant).abs().mean()
     )

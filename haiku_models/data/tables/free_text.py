@@ -134,7 +134,12 @@ def is_prose(texts: pd.Series) -> bool:
     present = texts[texts != ""].drop_duplicates().sort_values()
     sample = present.iloc[:: len(present) // _TEXTS_JUDGED + 1].str[:MOST_CHARACTERS]
     # Scripts that write no spaces have a word in every character or two.
-    words = sample.str.lower().str.findall(r"[\u3040-\u9fff]|\b[^\W\d_]{2,}\b").map(set).explode()
+    words = (
+        sample.str.lower()
+        .str.findall(r"[\u3040-\u9fff]|(?<![\w\\])[^\W\d_]{2,}\b")
+        .map(set)
+        .explode()
+    )
     counts = words.value_counts()
     telling = counts[(counts > 1) & (counts < len(sample))]
     return bool(telling.sum() > len(sample) / 2)

@@ -25,12 +25,18 @@ __all__ = ["checkpoint", "config", "identity", "preprocessing", "snapshot"]
 _PLAIN_TARGETS = {"data.target_encoding": [None], "data.target_limits": [None]}
 _RANDOM_SPLIT = {"data.split": ["random"]}
 _ADAMW: dict[str, list[Any]] = {"optimizer.name": ["adamw"], "optimizer.beta2": [0.99]}
+_TABLE_ENSEMBLE: dict[str, list[Any]] = {
+    "model.hidden_sizes": [[128, 128]],
+    "model.num_members": [6],
+    "model.frequency_scales": [[0.1, 3.0]],
+}
 _FORMER_DEFAULTS: dict[int, dict[str, Mapping[str, list[Any]]]] = {
     1: {
         "table_gln": _PLAIN_TARGETS,
         "table_mlp": {
             **_PLAIN_TARGETS,
             **_ADAMW,
+            **_TABLE_ENSEMBLE,
             "model.name": ["mlp_ensemble"],
             "optimizer.learning_rate": [0.003],
             "optimizer.weight_decay": [0.02],
@@ -51,6 +57,7 @@ _FORMER_DEFAULTS: dict[int, dict[str, Mapping[str, list[Any]]]] = {
         "molecule_": _RANDOM_SPLIT,
     },
     2: {
+        "table_mlp": {**_TABLE_ENSEMBLE, "optimizer.learning_rate": [0.02], "nll_beta": [0.8]},
         "crystal_": _RANDOM_SPLIT,
         "molecule_": _RANDOM_SPLIT,
         "rl_": {"normalize_observations": [False]},

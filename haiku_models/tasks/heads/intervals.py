@@ -48,11 +48,19 @@ class Shape(NamedTuple):
         return cls([0.0], [scale], [scale], [], [])
 
     @classmethod
-    def fit(cls, mean: np.ndarray, errors: np.ndarray, clusters: np.ndarray | None = None) -> Self:
+    def fit(
+        cls,
+        mean: np.ndarray,
+        errors: np.ndarray,
+        clusters: np.ndarray | None = None,
+        is_covered: np.ndarray | None = None,
+        num_covered: int = 0,
+    ) -> Self:
         """Measures signed, standardised `errors` [N] of the predictions `mean` [N].
 
         Each error is scored against reaches that were measured without it, or it would look small.
         Errors with the same label in `clusters` [N] may go together, and then count as fewer.
+        The rows `is_covered` [N], and `num_covered` more, are inside an interval of any width.
         """
         scores = np.empty(len(errors))
         labels = np.arange(len(errors)) if clusters is None else clusters
@@ -63,6 +71,8 @@ class Shape(NamedTuple):
             knots, below, above = _reaches(mean[~held_out], errors[~held_out], errors)
             sides = (np.interp(mean[held_out], knots, side) for side in (-below, above))
             scores[held_out] = np.maximum(*(errors[held_out] / side for side in sides))
+        scores = scores if is_covered is None else np.where(is_covered, 0, scores)
+        scores = np.append(scores, np.zeros(num_covered))
         # A new score is below the k-th of N with probability k / (N + 1).
         angles = np.linspace(0, np.pi / 2, _MOST_QUANTILES)
         ranks = np.unique(np.round(np.sin(angles) * (len(scores) - 1))).astype(int)

@@ -44,6 +44,13 @@ class Moments(NamedTuple):
     lower_pile: float | None = None
     upper_pile: float | None = None
 
+    def are_in_piles(
+        self, mean: np.ndarray, truth: np.ndarray, lower: float, upper: float
+    ) -> np.ndarray:
+        """Marks the `truth` [N] that is at a limit which the interval of its `mean` [N] reaches."""
+        low, high = (-np.inf if end is None else end for end in (self.lower_pile, self.upper_pile))
+        return ((truth <= lower) & (mean <= low)) | ((truth >= upper) & (-mean <= high))
+
 
 def centring(
     loss: RegressionLoss, mean: np.ndarray, truth: np.ndarray, weights: RowWeights

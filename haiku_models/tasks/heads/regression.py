@@ -309,8 +309,8 @@ class Regression:
     ) -> dict[str, Any]:
         """`calibration`, for a head of one target and rows that all have labels.
 
-        Rows that are almost surely at a limit are left out of the shape. They would use up
-        the coverage that the uncertain rows need.
+        Rows that are almost surely at a limit do not shape the intervals. They count towards the
+        coverage only so far that the other rows miss at most one and a half times their share.
         """
         encoded = self._target.encode(truth)[:, 0]
         fitted = moments.centring(self._loss, predicted.mean[:, 0], encoded, weights)
@@ -335,7 +335,13 @@ class Regression:
         is_unsure = inside & ~is_lowest & ~is_highest
         inside = is_unsure if is_unsure.sum() >= _FEWEST_INSIDE else inside
         std = np.sqrt(variance + fitted.added_variance)
-        shape = Shape.fit(unclipped[inside], (errors / std)[inside], clusters[rows][inside])
+        # A rare count's zeros would leave no width for any row.
+        is_covered = fitted.are_in_piles(mean, encoded, lower, upper) & (
+            not self._loss.has_log_link
+        )
+        num_covered = min(np.sum(is_covered & ~inside), inside.sum() // 2)
+        shaping = (array[inside] for array in (unclipped, errors / std, clusters[rows], is_covered))
+        shape = Shape.fit(*shaping, num_covered=num_covered)
         scale = max(moments.std_scale(errors, std), _LEAST_SCALE)
         forecast = self.calibrate(predicted, {SCALE: scale, MOMENTS: fitted._asdict()})
         found = {name: values[rows, 0] for name, values in self.quantities(forecast).items()}
