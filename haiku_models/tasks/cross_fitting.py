@@ -24,6 +24,7 @@ from haiku_models.training.state import PyTree, Weights
 NO_MEMBER = -1
 _FEWEST_FOLDS = 8  # No member holds out more than one of this many, however few members there are.
 _ONE_IN = 4  # rows has two holders
+_TELLING_SHARE = 0.99  # Larger errors say nothing of where an interval ends.
 _SALT = 2**32  # unlike any `data.split_seed`
 
 
@@ -85,17 +86,21 @@ def as_of_all_members(
     pairs = inputs[is_pair]
     each = ((-2, -2), (-1, -1), (-2, -1))
     first, second, both = (predict(pairs[:, [*columns, *members]]) for members in each)
-    share = 1 - 1 / num_members
     own = (first.variance + second.variance) / 2
     disagreements = np.sqrt(2 * np.maximum(both.variance - own, 0))
     constants = np.array([[*map(moments.added_variance, disagreements.T, own.T)]])
     slopes = np.pi / 2 * np.mean(disagreements / np.sqrt(own + constants), axis=0) ** 2
     # The variance of E members is uneven by chance, and calibration has to see that.
     chance = np.random.default_rng(0).chisquare(num_members - 1, alone.mean.shape) / num_members
-    variance = alone.variance + chance * slopes[None] * (alone.variance + constants)
-    first_size, second_size, size = (
-        np.nansum(np.abs(truth[is_pair] - mean) / np.sqrt(variance[is_pair]), axis=0) + 1e-9
-        for mean, _ in (first, second, both)
-    )
-    left = 1 - 2 * share * (1 - (2 * size / (first_size + second_size)) ** 2)
+    growth = chance * slopes[None]
+
+    def standardised(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+        widened = variance + growth[is_pair] * (variance + constants)
+        return np.nan_to_num(np.abs(truth[is_pair] - mean) / np.sqrt(widened))
+
+    errors = np.stack([standardised(*first), standardised(*second), standardised(both.mean, own)])
+    largest = np.quantile(errors, _TELLING_SHARE, axis=(0, 1), keepdims=True)
+    sizes = np.minimum(errors, largest).sum(axis=1) + 1e-9  # [3, T]
+    left = 1 - 2 * (1 - 1 / num_members) * (1 - (sizes[2] / sizes[:2].mean(axis=0)) ** 2)
+    variance = alone.variance + growth * (alone.variance + constants)
     return alone._replace(variance=variance / np.clip(left, 1 / num_members, 1)[None])

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
+from haiku_models import findings
 from haiku_models.data.dataset import Dataset, Loaded
 from haiku_models.data.tables import targets
 from haiku_models.errors import UsageError, require
@@ -289,7 +290,8 @@ class Supervised(Task):
 
     def diagnosis(self, best_checkpoints: Checkpoints) -> Mapping[str, Any]:
         explainer = self.explainer(best_checkpoints)
-        return explainer.of_run(self.validator, self.loaded, self.dataset.plan)
+        with findings.muted():  # Reading columns again would repeat what has been said of them.
+            return explainer.of_run(self.validator, self.loaded, self.dataset.plan)
 
     def columns(self, predicted: PyTree) -> Predictions:
         """The columns that `predict` writes."""

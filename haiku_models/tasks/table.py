@@ -96,7 +96,8 @@ class TableInputs(Encoder):
         name = examples.table.find(column)
         if examples.columns is None or name is None or isinstance(feature, TextFeature):
             return None
-        columns = Columns(examples.table, examples.columns.options, self.table_encoder.conventions)
+        options = dataclasses.replace(examples.columns.options, marker_columns=())
+        columns = Columns(examples.table, options, self.table_encoder.conventions)
         if isinstance(feature, CategoryFeature):
             codes = dataclasses.replace(feature, name=name).codes(columns)[examples.rows]
             known = np.array([value or "(missing)" for value in feature.known], object)
