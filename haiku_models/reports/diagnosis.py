@@ -16,7 +16,7 @@ from haiku_models.templates.markup import Html, tag
 
 _MOST_COLUMNS = 20
 _LIFT_GROUPS = 10
-_SHOWN_BY_GROUP = ("mae", "predicted_over_actual", "coverage", "nll")
+_SHOWN_BY_GROUP = ("predicted_over_actual", "coverage", "nll")
 _MODEL, _TRUTH = charts.COLOURS[:2]
 
 
@@ -69,7 +69,7 @@ def _over_time(result: Mapping[str, Any]) -> Sequence[Html]:
             places = [0, len(periods) // 2, len(periods) - 1]
             axes.set_xticks(places, [periods[place]["from"][:10] for place in places])
             axes.set(xlim=(-1.5, len(periods) + 0.5), xlabel="equal groups of test rows, from")
-            axes.set_ylim(bottom=0)
+            axes.set_ylim(0, 1.08 * max(period[metric] or 0 for period in periods) or 1)
 
         return charts.figure(f"{metric} over time", f"by {name}", draw)
 
@@ -90,14 +90,14 @@ def _by_group(result: Mapping[str, Any]) -> Sequence[Html]:
     for name, groups in result.get("errors_by_group", {}).items():
         known = [
             m for m in (_headline(result), *_SHOWN_BY_GROUP) if f"test/{m}" in result["metrics"]
-        ][:3]
+        ][:2]
         rows = [
             [value, f"{scores['count']:,}", *(summary.number(scores.get(m)) for m in known)]
             for value, scores in groups.items()
         ]
         tables.append(markup.table([[name, "test rows", *known], *rows], "numbers"))
     note = markup.aside("The test metrics in the commonest groups. A small group's are rough.")
-    return [note, *tables] if tables else []
+    return [note, markup.grid(tables, "charts large")] if tables else []
 
 
 def _importances(result: Mapping[str, Any]) -> Sequence[Html]:

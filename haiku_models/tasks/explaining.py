@@ -99,7 +99,7 @@ class Explainer:
 
     def _points(self, inputs: np.ndarray) -> np.ndarray:
         """Maps inputs [N, D] to what is explained, [N, O]."""
-        predicted = self.scorer.distributions(self.best_checkpoints, inputs)
+        predicted = self.scorer.as_if_seen(self.best_checkpoints, inputs)
         return self.head.points(predicted) if isinstance(self.head, Regression) else predicted
 
     def _explained_outputs(self, totals: np.ndarray) -> dict[str, np.ndarray]:
@@ -128,7 +128,7 @@ class Explainer:
         """Of the first target, or of the second class's probability, for an exposure of 1."""
 
         def predict(inputs: np.ndarray) -> np.ndarray:
-            predicted = self.scorer.distributions(self.best_checkpoints, inputs)
+            predicted = self.scorer.as_if_seen(self.best_checkpoints, inputs)
             if isinstance(self.head, Regression):
                 return self.head.quantities(predicted)["prediction"][:, 0]
             return predicted[:, -1]

@@ -55,9 +55,15 @@ class Scorer:
         self, best_checkpoints: Checkpoints, encoded: Any, exposure: Exposure = None
     ) -> PyTree:
         """As `predicted`, with nothing summarised."""
-        chunks = self._chunks([best.weights for best in best_checkpoints], encoded, exposure)
-        pooled = _joined([self._pooled(by_seed, best_checkpoints) for by_seed in chunks])
+        pooled = self.as_if_seen(best_checkpoints, encoded, exposure)
         return _allowing_for_unseen(pooled, encoded, best_checkpoints)
+
+    def as_if_seen(
+        self, best_checkpoints: Checkpoints, encoded: Any, exposure: Exposure = None
+    ) -> PyTree:
+        """As `distributions`, but faster, as no interval is widened for an unseen value."""
+        chunks = self._chunks([best.weights for best in best_checkpoints], encoded, exposure)
+        return _joined([self._pooled(by_seed, best_checkpoints) for by_seed in chunks])
 
     def predicted(
         self,

@@ -17,8 +17,8 @@ import numpy as np
 MOST_COLUMNS = 500
 """The time for a row grows with the square of the columns."""
 _MOST_SUBSETS = 2048  # for one row, over all background rows
-_SUBSETS_FOR_ORDERS = 640
-_INPUTS_AT_ONCE = 2**22
+_SUBSETS_FOR_ORDERS = 512
+_INPUTS_AT_ONCE = 2**23
 _DRAWS = 200
 
 

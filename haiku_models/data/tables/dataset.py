@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from haiku_models import findings
 from haiku_models.data import copies, splits
 from haiku_models.data.dataset import Dataset, Loaded
 from haiku_models.data.examples import Examples
@@ -32,8 +33,11 @@ from haiku_models.data.tables.table import Table, bad_rows, whole
 from haiku_models.data.tables.targets import AnyTarget, ClassTarget, Scaling, Target
 from haiku_models.errors import UsageError, listing
 
+logger = findings.logger(__name__)
+
 IS_POOLED = "is_pooled"
 """The key of preprocessing.json that says whether the run learnt from the validation part too."""
+_POOLING = "The ensemble learns from the validation rows too, as its members hold out other rows."
 _FEWEST_UNITS_TO_POOL = 30
 _COLUMNS_SHOWN = 40
 
@@ -115,7 +119,10 @@ class Tables(Dataset):
         train = dataclasses.replace(train, inputs=inputs[: len(train)], units=main.units)
         leaks.warn_of_giveaways(columns, encoder.features, train.rows, train.targets)
         target_means.use_out_of_fold_means(train, encoder, columns, numbers)
-        return loaded._replace(pooled=train) if pools else loaded
+        if not pools:
+            return loaded
+        logger.info("%s", _POOLING)
+        return loaded._replace(pooled=train, split=f"{loaded.split} {_POOLING}")
 
     def target_names(self, examples: Examples) -> list[str]:
         return choose_target.target_names(examples.table, self.spec)
