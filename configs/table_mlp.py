@@ -91,6 +91,6 @@ def _lessen_noise(draft: Draft) -> None:
 
 
 def _keep_a_given_validation_part(draft: Draft) -> None:
-    """Whoever sizes the validation part expects it to be held out."""
-    if not draft.is_free("data.validation_fraction"):
+    """A validation part of a given size is held out. With `init_from`, that run decides."""
+    if not (draft.is_free("data.validation_fraction") or draft["init_from"]):
         draft.suggest({"cross_fit": False})

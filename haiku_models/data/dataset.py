@@ -336,5 +336,6 @@ class Dataset(abc.ABC):
 def _with_evident_task(config: Mapping[str, Any]) -> Mapping[str, Any]:
     """The `data` section. A count that never passes 1 would otherwise be taken for two classes."""
     section = config["data"]
-    is_number = section.get("exposure") or config.get("regression_loss") in targets.LOG_LINKS
+    keys = section.get("exposure"), config.get("quantile"), config.get("tweedie_power")
+    is_number = any(keys) or config.get("regression_loss") in (*targets.LOG_LINKS, "quantile")
     return {**section, "task": section.get("task") or "regression"} if is_number else section

@@ -113,7 +113,7 @@ class Regressor(base.RegressorMixin, _TableEstimator):
 
         Of several targets, any may be NaN. The expected `y` is proportional to any `exposure` [N].
         """
-        y = _as_targets(y)
+        given = y = _as_targets(y)
         if isinstance(y, pd.DataFrame | np.ndarray) and y.ndim == 2 and y.shape[1] > 1:
             y = utils.check_array(y, dtype=float, ensure_all_finite="allow-nan", input_name="y")
         else:
@@ -122,6 +122,7 @@ class Regressor(base.RegressorMixin, _TableEstimator):
         targets = np.asarray(y, float).reshape(len(y), -1)
         self._fit(inputs, targets, "regression", weight=sample_weight, exposure=exposure)
         self._target_shape = y.shape[1:]
+        self._target_labels = list(getattr(given, "columns", range(targets.shape[1])))
         return self
 
     def predict(self, X: Any, return_std: bool = False, exposure: Any = None) -> Any:
@@ -135,9 +136,25 @@ class Regressor(base.RegressorMixin, _TableEstimator):
         return np.stack([columns["lower"], columns["upper"]], axis=-1)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, exposure: Any = None) -> float:
-        """Returns R², as any regressor does."""
+        """Returns R², as any regressor does: the mean over targets, each on its labelled rows."""
         predicted = self.predict(X, exposure=exposure)
-        return float(metrics.r2_score(y, predicted, sample_weight=sample_weight))
+        weights = np.ones(len(predicted)) if sample_weight is None else np.asarray(sample_weight)
+        truth = np.asarray(_as_targets(y), float).reshape(len(predicted), -1)
+        scores = [
+            metrics.r2_score(column[known], values[known], sample_weight=weights[known])
+            for column, values in zip(truth.T, predicted.reshape(truth.shape).T, strict=True)
+            if (known := ~np.isnan(column)).any()
+        ]
+        return float(np.mean(scores))
+
+    def explain(self, X: Any) -> pd.DataFrame:
+        """As a classifier's. With several targets, the columns end in the targets' names."""
+        parts = super().explain(X)
+        if len(self._target_labels) > 1:
+            labels = np.repeat(self._target_labels, parts.shape[1] // len(self._target_labels))
+            stems = (name.rpartition("_")[0] for name in parts)
+            parts.columns = [f"{stem}_{label}" for stem, label in zip(stems, labels, strict=True)]
+        return parts
 
     def _columns(self, given: Any, level: float | None, exposure: Any) -> dict[str, np.ndarray]:
         rows = self._new_rows(given)

@@ -98,7 +98,7 @@ def scaled(loaded: Loaded, loss: RegressionLoss) -> AnyTarget:
     rates = loaded.learnt_from.as_rates()
     means = np.array(np.ma.average(np.ma.masked_invalid(rates.targets), 0, rates.weights))
     if not means.all():
-        name = target.names[means.argmin()]
+        name = target.names[int(means.argmin())]
         raise UsageError(f"{rates.source}: {name!r} is 0 in every training row. Check data.target.")
     assert not isinstance(target, ClassTarget)
     return target.for_log_link(means)

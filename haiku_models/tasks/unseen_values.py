@@ -71,8 +71,10 @@ def measure(
         measured["places"].append([places[index] for index in telltales])
         measured["values"].append(blank.values[telltales].tolist())
         measured["variances"].append(variance)
-    # Unseen values in the validation part have widened every interval already.
-    seen_shares = 1 - _are_blank(measured, validation).mean(axis=0)
+    # Unseen values in the validation rows have widened every interval already. With cross-fitting,
+    # such a value has its flag, but no mean target.
+    firsts = {key: [pair[:1] for pair in measured[key]] for key in ("places", "values")}
+    seen_shares = 1 - _are_blank(firsts, validation).mean(axis=0)
     variances = np.array(measured["variances"]) * seen_shares[:, None]
     most = np.maximum(targets.var(axis=0), variances.max(axis=0))
     return measured | {"variances": variances.tolist(), "most": most.tolist()}

@@ -53,6 +53,8 @@ def test_a_log_links_loss_is_half_of_scikit_learns_deviance(name, power):
         (lambda y: y, {"data__target_transform": "log1p"}, "nll"),
         (lambda y: y, {"regression_loss": "mse"}, "mse"),
         (lambda y: y, {"quantile": 0.9}, "quantile"),
+        (lambda y: y.clip(upper=1), {"quantile": 0.9}, "quantile"),
+        (lambda y: y.clip(upper=1), {"tweedie_power": 1.2}, "tweedie"),
         (lambda y: y * 10, {}, "nll"),
         (lambda y: y + 1, {}, "nll"),
     ],
@@ -196,6 +198,8 @@ def test_each_row_teaches_the_targets_that_it_has():
     model = Regressor(recipe="table_gln", training_steps=600).fit(frame[[*"abc"]], frame[[*"yz"]])
     expected = np.stack([5 + frame.a, frame.b], axis=1)
     assert np.abs(model.predict(frame[[*"abc"]]) - expected).mean() < 0.2
+    assert model.score(frame[[*"abc"]], frame[[*"yz"]]) > 0.9
+    assert list(model.explain(frame[[*"abc"]][:2])) == list(parts)
 
 
 def test_a_loss_of_the_users_is_given_no_gaps():

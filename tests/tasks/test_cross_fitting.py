@@ -87,6 +87,19 @@ def test_validation_does_not_flatter_a_model_that_has_memorised_noise():
     assert scores["validation/rmse"] > scores["test/rmse"] > 1.05
     assert scores["test/coverage"] == pytest.approx(0.9, abs=0.05)
     assert max(result["importances"].values()) < 0.2
+    later = {
+        "init_from": "run",
+        "data__test_fraction": 0.5,
+        "data__validation_fraction": 0.2,
+    } | keys
+    first, second = (
+        dict(zip(each.task.loaded.pooled.rows, map(tuple, each.data["held_out"]), strict=True))
+        for each in (
+            prepared(noise(600), data__test_fraction=0.5, **keys),
+            prepared(noise(600), **later),
+        )
+    )
+    assert first == second
 
 
 def test_one_members_errors_are_scaled_to_those_of_the_ensemble():

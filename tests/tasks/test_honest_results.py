@@ -73,6 +73,16 @@ def test_few_errors_or_few_clusters_of_errors_widen_an_interval(clusters, size):
     assert clusters > 9 or np.mean(covered[False]) < 0.88
 
 
+def test_an_interval_reaches_a_limit_only_where_targets_are_often_there():
+    rng = np.random.default_rng(0)
+    mean = rng.uniform(-1, 6, 8000).clip(0.01)
+    truth = np.where((mean == 0.01) | (rng.random(8000) < 0.04), 0, rng.normal(mean, 0.3).clip(0))
+    found, scores = calibrated(truth, mean, std=0.1)
+    assert (found.lower[found.prediction < 0.2] == 0).all()
+    assert (found.lower[found.prediction > 3] > 1).all()
+    assert scores["coverage"] == pytest.approx(0.9, abs=0.02)
+
+
 @pytest.mark.slow
 def test_fifty_rows_are_cross_validated_for_intervals_that_hold(monkeypatch):
     new = noisy(2000, 100)

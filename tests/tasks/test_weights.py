@@ -68,6 +68,17 @@ def test_whole_weights_give_the_metrics_of_repeated_rows():
     assert classes.score(shares, labels, weights) == pytest.approx(expected)
 
 
+def test_one_heavy_row_does_not_decide_the_intervals():
+    truth = np.random.default_rng(0).normal(size=(400, 1))
+    head = Regression(NumberTargets(["y"], "none", [0, 1], [0], [1], [1]))
+    predicted = Gaussians(0 * truth, np.ones_like(truth))
+    weights = np.where(np.abs(truth[:, 0]) == np.abs(truth).min(), 1e4, 1)
+    fitted = head.calibration(predicted, truth, np.arange(400), weights)
+    assert head.score(head.calibrate(predicted, fitted), truth)["coverage"] == pytest.approx(
+        0.9, abs=0.02
+    )
+
+
 @pytest.mark.slow
 def test_a_run_learns_scores_and_calibrates_by_weight():
     frame = two_sources()

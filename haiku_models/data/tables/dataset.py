@@ -199,7 +199,15 @@ class Tables(Dataset):
 
     def _pools(self, main: Examples) -> bool:
         """A resumed run does as before, and so does a run whose weights come from another."""
-        if not self.may_pool or self.spec.validation_path:
+        if self.spec.validation_path:
+            return False
+        if not self.may_pool:
+            if self.earlier.get(IS_POOLED):
+                logger.warning(
+                    "init_from: that run learnt from its validation rows, and this run does not "
+                    "cross-fit. If they share rows, validation flatters the model, and intervals "
+                    "are too narrow. Leave cross_fit on, or give new rows as data.validation_path."
+                )
             return False
         if self.stored or self.earlier:
             return bool((self.stored or self.earlier).get(IS_POOLED))

@@ -6,6 +6,7 @@ Axes: N held-out examples.
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # SciPy imports `optimize` on first use.
 
 from haiku_models.tasks.heads import weighted
 from haiku_models.tasks.heads.losses import RegressionLoss
@@ -15,7 +16,8 @@ _EVENING = np.array([0, 0.1, 0.3, 1, 3, 10, 100])  # in median variances
 _USUAL_IMBALANCE = 0.03  # by which the noise of training puts a total out
 _ROWS_A_GROUP = 30
 _MOST_GROUPS = 50
-_COMMON = 0.05  # the share that an interval of 90% leaves out on each side
+_COMMON = 0.1  # An interval of 90% cannot leave out more.
+_ALMOST_SURE = 0.95
 _LEAST_GAP = 1e-3  # from a limit, as a share of its distance from the middle of the model's scale
 
 
@@ -44,12 +46,10 @@ class Moments(NamedTuple):
     lower_pile: float | None = None
     upper_pile: float | None = None
 
-    def are_in_piles(
-        self, mean: np.ndarray, truth: np.ndarray, lower: float, upper: float
-    ) -> np.ndarray:
-        """Marks the `truth` [N] that is at a limit which the interval of its `mean` [N] reaches."""
+    def are_in_piles(self, mean: np.ndarray, errors: np.ndarray) -> np.ndarray:
+        """Marks the `errors` [N] towards a limit that the interval of their `mean` [N] reaches."""
         low, high = (-np.inf if end is None else end for end in (self.lower_pile, self.upper_pile))
-        return ((truth <= lower) & (mean <= low)) | ((truth >= upper) & (-mean <= high))
+        return ((errors <= 0) & (mean <= low)) | ((errors >= 0) & (-mean <= high))
 
 
 def centring(
@@ -78,9 +78,14 @@ def pile(mean: np.ndarray, truth: np.ndarray, limit: float) -> tuple[float | Non
     """
     count = int(np.clip(len(mean) // _ROWS_A_GROUP, 1, _MOST_GROUPS))
     groups = np.array_split(np.argsort(mean, kind="stable"), count)
-    shares = np.array([np.mean(truth[rows] <= limit) for rows in groups])
+    found = [np.mean(truth[rows] <= limit) for rows in groups]
+    shares = (
+        scipy.optimize.isotonic_regression(found, increasing=False).x
+        if any(found)
+        else np.zeros(count)
+    )
     tops = np.array([*(mean[rows[-1]] for rows in groups[:-1]), np.finfo(np.float32).max])
-    is_sure = mean <= tops[np.minimum.accumulate(shares) >= 1 - _COMMON].max(initial=-np.inf)
+    is_sure = mean <= tops[shares >= _ALMOST_SURE].max(initial=-np.inf)
     return (float(tops[shares > _COMMON].max()) if shares.max() > _COMMON else None), is_sure
 
 

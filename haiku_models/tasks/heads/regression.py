@@ -336,12 +336,14 @@ class Regression:
         inside = is_unsure if is_unsure.sum() >= _FEWEST_INSIDE else inside
         std = np.sqrt(variance + fitted.added_variance)
         # A rare count's zeros would leave no width for any row.
-        is_covered = fitted.are_in_piles(mean, encoded, lower, upper) & (
-            not self._loss.has_log_link
+        is_covered = fitted.are_in_piles(mean, errors) & (not self._loss.has_log_link)
+        shape = Shape.fit(
+            unclipped[inside],
+            (errors / std)[inside],
+            clusters[rows][inside],
+            is_covered[inside],
+            min(np.sum(is_covered & ~inside), inside.sum() // 2),
         )
-        num_covered = min(np.sum(is_covered & ~inside), inside.sum() // 2)
-        shaping = (array[inside] for array in (unclipped, errors / std, clusters[rows], is_covered))
-        shape = Shape.fit(*shaping, num_covered=num_covered)
         scale = max(moments.std_scale(errors, std), _LEAST_SCALE)
         forecast = self.calibrate(predicted, {SCALE: scale, MOMENTS: fitted._asdict()})
         found = {name: values[rows, 0] for name, values in self.quantities(forecast).items()}
