@@ -22,6 +22,7 @@ from haiku_models.tasks.heads.regression import LEVEL
 from haiku_models.training.evaluation import ExampleMapper, Function
 from haiku_models.training.selection import Checkpoint, Checkpoints
 from haiku_models.training.state import PyTree, Weights
+from haiku_models.training.task import Exportable
 
 Exposure = np.ndarray | None
 """[N], or None for an exposure of 1."""
@@ -127,13 +128,31 @@ class Scorer:
             shown["entropies"] = {"edges": edges.tolist(), "counts": counts}
         return shown or None
 
-    def exported(
-        self, best_checkpoints: Checkpoints, batch: PyTree, exposure: jax.Array | None = None
-    ) -> dict[str, jax.Array]:
-        """As `Head.exported`, from an encoded batch [B, ...] on the device."""
-        by_seed = [self._model(best.weights, batch) for best in best_checkpoints]
-        pooled = self._pooled(exposed(by_seed, exposure), best_checkpoints)
-        return self._head.exported(_allowing_for_unseen(pooled, batch, best_checkpoints))
+    def blank(self, best: Checkpoint) -> PyTree:
+        """Returns one prediction, from outputs of 0. It shows which columns a prediction has."""
+        outputs: Any = np.zeros((1, self._head.num_outputs), np.float32)
+        predicted = jax.tree.map(np.asarray, self._head.distribution(outputs))
+        return self._head.summarise(self._head.calibrate(predicted, best.metrics), None)
+
+    def exportable(self, best_checkpoints: Checkpoints, exposure: str | None) -> Exportable | None:
+        """As `Task.exportable`. The column `exposure`, if there is one, is a second argument."""
+        inputs = self._encoder.export_inputs()
+        if inputs is None:
+            return None
+
+        def function(given: PyTree, exposures: jax.Array | None = None) -> dict[str, jax.Array]:
+            batch = self._encoder.from_export(given)
+            by_seed = [self._model(best.weights, batch) for best in best_checkpoints]
+            pooled = self._pooled(exposed(by_seed, exposures), best_checkpoints)
+            return self._head.exported(_allowing_for_unseen(pooled, batch, best_checkpoints))
+
+        example, about = inputs
+        about |= self._head.about((best_checkpoints[0].calibration or {}).get(LEVEL, USUAL_LEVEL))
+        examples = [example]
+        if exposure:
+            examples.append(np.ones(1, self._encoder.precision.dtype))
+            about["second_argument"] = f"each row's exposure, {exposure}"
+        return Exportable(function, tuple(examples), about, self._encoder.export_shapes())
 
     def _pooled(self, by_seed: Sequence[PyTree], best_checkpoints: Checkpoints) -> PyTree:
         fitted = [{**best.metrics, **(best.calibration or {})} for best in best_checkpoints]

@@ -25,7 +25,6 @@ from haiku_models.tasks.encoder import Encoder
 from haiku_models.tasks.explaining import Explainer
 from haiku_models.tasks.heads import head as heads
 from haiku_models.tasks.heads import regression
-from haiku_models.tasks.heads.intervals import USUAL_LEVEL
 from haiku_models.tasks.heads.losses import RegressionLoss
 from haiku_models.tasks.models import Models
 from haiku_models.tasks.scorer import Scorer
@@ -348,23 +347,7 @@ class Supervised(Task):
 
     def exportable(self, best_checkpoints: Checkpoints) -> Exportable | None:
         self.require_stored()
-        inputs = self.encoder.export_inputs()
-        if inputs is None:
-            return None
-        example, about = inputs
-
-        def function(given: PyTree, *exposure: jax.Array) -> dict[str, jax.Array]:
-            return self._scorer.exported(
-                best_checkpoints, self.encoder.from_export(given), *exposure
-            )
-
-        calibration = best_checkpoints[0].calibration or {}
-        about |= self.head.about(calibration.get(regression.LEVEL, USUAL_LEVEL))
-        examples: tuple[PyTree, ...] = (example,)
-        if exposure := self.dataset.weighting.exposure:
-            examples += (np.ones(1, self.precision.dtype),)
-            about["second_argument"] = f"each row's exposure, {exposure}"
-        return Exportable(function, examples, about, self.encoder.export_shapes())
+        return self._scorer.exportable(best_checkpoints, self.dataset.weighting.exposure)
 
     def reuse_compiled(self, other: Any) -> None:
         self._on_device = other._on_device
@@ -375,15 +358,12 @@ class Supervised(Task):
     ) -> Iterator[Predictions]:
         self.require_stored()
         columns_of = functools.partial(self.predicted_columns, best_checkpoints)
-        names = functools.partial(self._column_names, best_checkpoints[0])
+
+        def names() -> list[str]:
+            return list(self.columns(self._scorer.blank(best_checkpoints[0])))
+
         for examples in self.dataset.unlabelled(path, in_parts):
             yield answers.of(examples, keep, self.dataset, self.encoder, columns_of, names)
-
-    def _column_names(self, best: Checkpoint) -> Sequence[str]:
-        outputs = np.zeros((1, self.head.num_outputs), np.float32)
-        predicted = jax.tree.map(np.asarray, self.head.distribution(outputs))  # type: ignore[arg-type]
-        calibrated = self.head.calibrate(predicted, best.metrics)
-        return list(self.columns(self.head.summarise(calibrated, None)))
 
     @property
     def _has_start(self) -> bool:
@@ -409,12 +389,8 @@ class Supervised(Task):
     def validator(self) -> Validator:
         """Has the rows that the model does not learn from."""
         count = self._num_cross_fitted
-        scorer = Scorer(
-            self.encoder,
-            self.head,
-            self.runner.mapper,
-            self._of_holders if count else self._on_device,
-        )
+        model = self._of_holders if count else self._on_device
+        scorer = Scorer(self.encoder, self.head, self.runner.mapper, model)
         return Validator(scorer, self.encoder, self.head, self.target, self.loaded, count)
 
     def explainer(self, best_checkpoints: Checkpoints) -> Explainer:

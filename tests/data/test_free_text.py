@@ -53,6 +53,11 @@ def test_prose_is_told_from_ids_and_categories():
     assert (given["kind"], given["order"], "about" in given) == ("text", "text", False)
 
 
+def test_rows_that_differ_only_in_their_text_are_no_copies():
+    frame = described(300).drop(columns="a").round(1)
+    assert "repeat" not in prepared(frame).task.split()
+
+
 def test_a_training_rows_text_does_not_know_its_target():
     frame = described(400).assign(y=np.random.default_rng(1).normal(size=400))
     experiment = prepared(frame)

@@ -72,19 +72,7 @@ def choose_features(
         elif not chosen and name in weighting.names:
             result = "the weight" if name == weighting.weight else "the exposure"
         else:
-            insist = name in chosen or name in given_kinds
-            kind = given_kinds.get(name) or columns.kind(name)
-            is_guessed = name not in given_kinds
-            if kind == "prose" or (
-                is_guessed and kind == "text" and _is_prose(columns, name, rows)
-            ):
-                result = TextFeature.fit(name, columns.text(name).iloc[rows])
-            elif kind == "text" or (is_guessed and _holds_codes(columns, name, kind)):
-                result = _fit_text(columns, name, rows, insist, spec.max_categories)
-            else:
-                result = _fit_values(columns, name, rows, insist, is_date=kind == "date")
-            if is_guessed and type(result) is NumberFeature:
-                result = dataclasses.replace(result, words=_words(columns, name))
+            result = _fit_column(columns, name, rows, spec, given_kinds.get(name), name in chosen)
         if isinstance(result, str):
             ignored[name] = result
         else:
@@ -134,6 +122,29 @@ def warn_of_merged_spellings(source: str, name: str, merged: dict[str, str]) -> 
     if merged:
         pairs = [f"{cells.quoted(rare)} as {cells.quoted(usual)}" for rare, usual in merged.items()]
         logger.warning("%s: in column %r, read %s.", source, name, listing(pairs, limit=5))
+
+
+def _fit_column(
+    columns: Columns,
+    name: str,
+    rows: np.ndarray,
+    spec: TableSpec,
+    given: str | None,
+    is_chosen: bool,
+) -> Feature | str:
+    """Returns a feature of the `given` kind or else of a guessed kind, or why there is none."""
+    insist = is_chosen or bool(given)
+    kind = given or columns.kind(name)
+    if not given and kind == "text" and _is_prose(columns, name, rows):
+        kind = "prose"
+    if kind == "prose":
+        return TextFeature.fit(name, columns.text(name).iloc[rows])
+    if kind == "text" or (not given and _holds_codes(columns, name, kind)):
+        return _fit_text(columns, name, rows, insist, spec.max_categories)
+    fitted = _fit_values(columns, name, rows, insist, is_date=kind == "date")
+    if not given and type(fitted) is NumberFeature:
+        return dataclasses.replace(fitted, words=_words(columns, name))
+    return fitted
 
 
 def _given_kinds(table: Table, spec: TableSpec) -> dict[str, str]:

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from haiku_models.data import hashing
-from haiku_models.data.tables import rounding, vocabulary
+from haiku_models.data.tables import free_text, rounding, vocabulary
 from haiku_models.data.tables.choose_features import FEWEST_IDS, ID_NAME
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.kinds import Kind
@@ -83,11 +83,12 @@ def _of_labels(codes: np.ndarray, distinct: list[str]) -> np.ndarray:
 def _tells(columns: Columns, name: str, kind: Kind) -> bool:
     count = len(columns.table)
     if kind == "text":
-        distinct = columns.text(name).nunique()
-        return distinct > 1 and not distinct == count > FEWEST_IDS
+        text = columns.text(name)
+        may_be_id = text.nunique() == count > FEWEST_IDS
+        return text.nunique() > 1 and (not may_be_id or free_text.is_prose(text))
     values = (columns.dates(name) if kind == "date" else columns.numbers(name)).values
     if np.isnan(values).all() or values.min() == values.max():
         return False
     counts_rows = values.min() in (0, 1) and np.ptp(values) == count - 1
-    may_be_id = counts_rows or ID_NAME.fullmatch(name)
+    may_be_id = counts_rows or bool(ID_NAME.fullmatch(name))
     return not (may_be_id and rounding.are_whole(values) and len(pd.unique(values)) == count)
