@@ -42,6 +42,7 @@ def get_config() -> ConfigDict:
     settings.nll_beta = FieldReference(0.5)
     settings.outlier_rmses = FieldReference(2.0)
     settings.cross_fit = FieldReference(True)
+    settings.reference_steps = placeholder(int)
     settings.input_penalty = FieldReference(0.3)
     settings.model = base.model_section(_MODEL)
     settings.model.update(hidden_sizes=(96, 96, 96), num_members=8, linear_path=True)
@@ -54,7 +55,9 @@ def get_config() -> ConfigDict:
     settings.optimizer.weight_decay = 0.1
     settings.optimizer.beta2 = 0.95
     settings.optimizer.clip_norm = 1.0
-    return rules.finish(config, _choose_optimizer, _lessen_noise, _keep_a_given_validation_part)
+    return rules.finish(
+        config, _choose_optimizer, _lessen_noise, _slow_long_runs, _keep_a_given_validation_part
+    )
 
 
 def _choose_optimizer(draft: Draft) -> None:
@@ -88,6 +91,12 @@ def _lessen_noise(draft: Draft) -> None:
     """Events may be rare, and a batch's gradient says little unless it has a few dozen."""
     if draft["data.exposure"] is not None or draft["regression_loss"] in ("poisson", "tweedie"):
         draft.suggest(_FOR_RARE_EVENTS)
+
+
+def _slow_long_runs(draft: Draft) -> None:
+    """The recipe's rate is for a short run. A rate that the user or a rule has chosen stands."""
+    if draft.is_free("optimizer.learning_rate"):
+        draft.suggest({"reference_steps": 1200})
 
 
 def _keep_a_given_validation_part(draft: Draft) -> None:

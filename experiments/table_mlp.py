@@ -16,6 +16,7 @@ import optax
 
 from haiku_models import platform
 from haiku_models.data.tables.dataset import Tables
+from haiku_models.errors import require
 from haiku_models.nets import table_ensemble
 from haiku_models.tasks.models import Models
 from haiku_models.tasks.supervised import Supervised
@@ -35,6 +36,12 @@ class TableMLP(GradientExperiment):
         if self._is_table_ensemble:
             # This model fits in a few epochs. The best of more validations would often be luck.
             self.VALIDATIONS_PER_RUN = 20
+
+    def check_config(self) -> None:
+        super().check_config()
+        for key in ("input_penalty", "reference_steps"):
+            value = self.config.get(key)
+            require((value or 0) >= 0, key, "0 or more, or None", value)
 
     def make_task(self) -> Supervised:
         """`Tables` reads and splits the file, and encodes each row as numbers [D]."""
@@ -77,11 +84,13 @@ class TableMLP(GradientExperiment):
         return optax.chain(optax.stateless(add), optimizer)
 
     def hyperparameters(self) -> dict[str, Any]:
-        """As a prior does, `input_penalty` counts for less the more rows there are."""
-        penalty = self._is_table_ensemble and self.config.get("input_penalty")
-        return super().hyperparameters() | (
-            {"input_penalty": penalty / self.batches.size} if penalty else {}
-        )
+        """Adapts the peak rate to the run's length, and `input_penalty` to the number of rows."""
+        hyper = super().hyperparameters()
+        if steps := self.config.get("reference_steps"):
+            hyper["learning_rate"] *= min(steps / self.horizon, 1) ** 0.5
+        if self._is_table_ensemble and (penalty := self.config.get("input_penalty")):
+            hyper["input_penalty"] = penalty / self.batches.size
+        return hyper
 
     def default_steps(self) -> int:
         """Some tens of epochs, within limits that suit small and large tables."""

@@ -17,6 +17,7 @@ from haiku_models.config import optax_names
 from haiku_models.config.resolve import resolve, short_keys
 from haiku_models.data.tables import dataset
 from haiku_models.data.tables.spec import TableSpec
+from haiku_models.launch import job as jobs
 from haiku_models.nets import table_ensemble
 from haiku_models.reports import single
 from support import run_table
@@ -90,6 +91,16 @@ def test_the_piecewise_embedding_interpolates_between_quantiles():
     line = np.interp(inputs[:, 0], edges, np.r_[0, rises[0, :, 0].cumsum()])
     np.testing.assert_allclose(found[:, 0] - found[0, 0], line - line[0], atol=1e-4)
     assert len(np.unique(found[:, 3])) == 2
+
+
+def test_a_long_run_has_a_lower_rate_unless_the_rate_is_given():
+    def peak(**flags):
+        experiment = jobs.prepare(resolve("table_mlp", flags), device_count=1).experiment
+        return experiment.hyperparameters()["learning_rate"]
+
+    assert peak(training_steps=400) == 0.03
+    assert peak(training_steps=4800) == 0.015
+    assert peak(training_steps=4800, **{"optimizer.learning_rate": 0.03}) == 0.03
 
 
 def test_other_models_and_optimisers_get_rates_that_suit_them():
