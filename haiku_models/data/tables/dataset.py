@@ -121,7 +121,7 @@ class Tables(Dataset):
         target_means.use_out_of_fold_means(train, encoder, columns, numbers)
         if not pools:
             return loaded
-        logger.info("%s", _POOLING)
+        logger.info("%s: %s", spec.path, _POOLING)
         return loaded._replace(pooled=train, split=f"{loaded.split} {_POOLING}")
 
     def target_names(self, examples: Examples) -> list[str]:
