@@ -5,7 +5,6 @@ seed and its number alone, so it can be taken again with every module's arrays r
 """
 
 import logging
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -62,7 +61,7 @@ def explained(
 
 def _rewind(experiment: Experiment, checkpointer: Any) -> int:
     if not checkpointer.can_be_restored("latest"):
-        experiment.trainer.program.initialize()
+        experiment.trainer.initialize()
         return 0
     checkpointer.restore("latest")
     return int(checkpointer.get_experiment_state("latest").global_step)
@@ -82,11 +81,10 @@ def _run_up_to_fault(
         while step < probe:
             if stop.signal_number is not None:
                 raise RunError("the replay was stopped.")
-            began = time.perf_counter()
-            until = pacing.next_stop(step)
+            until = pacing.begin(step)
             experiment.trainer.run_steps(step, until)
             first_bad_steps = program.metrics()[1]
-            pacing.record(until - step, time.perf_counter() - began)
+            pacing.end(until)
             step = until
         index = experiment.seeds.index(error.seed)
         if program.non_finite()[index] is None and first_bad_steps[index] == NO_STEP:

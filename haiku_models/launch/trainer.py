@@ -133,6 +133,9 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
 
     if experiment is not None and can_save_alone:
         experiment.trainer.while_validating = lambda: stop.allowing(save)
+    if experiment is not None:  # A user's code must find the state of the step that it is given.
+        has_user_code = job.callbacks or factory or experiment.overrides("should_run_step")
+        experiment.trainer.runs_ahead = not has_user_code
     hooks = (_Hooks(begin, after_steps),)
     try:
         with Progress(config.training_steps, log) as progress, contextlib.closing(profiler):
@@ -214,12 +217,16 @@ class _Checkpointer(DiskCheckpointer):
         )
         self._job = job
         self._log = log
+        self._holds_unlogged_step = False  # Such a step may be saved again once it is validated.
 
     def save(self, ckpt_series: str) -> None:
         self._job.driver.before_save(self.get_experiment_state(ckpt_series).global_step)
         self._log.sync()
         self._job.folder.lock.check()
+        if self._holds_unlogged_step:
+            self.series(ckpt_series).outdate()
         super().save(ckpt_series)
+        self._note_unlogged_step()
         experiment = self._job.experiment
         best_checkpoints = experiment.trainer.selection.best if experiment else []
         # A finished run's best may be from its very last step, which its selection does not hold.
@@ -228,9 +235,11 @@ class _Checkpointer(DiskCheckpointer):
 
     def restore(self, ckpt_series: str) -> None:
         super().restore(ckpt_series)
+        self._note_unlogged_step()
+
+    def _note_unlogged_step(self) -> None:
         experiment = self._job.experiment
-        if experiment and experiment.trainer.has_unlogged_step:  # That step will be saved again.
-            self.series(ckpt_series).outdate()
+        self._holds_unlogged_step = bool(experiment and experiment.trainer.has_unlogged_step)
 
 
 class _Hooks:

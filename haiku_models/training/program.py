@@ -141,18 +141,26 @@ class Program:
     def run_placed(self, start: int, stop: int, logging_steps: int, placed: PyTree) -> None:
         """As `run`, for a batch that `place` has sent."""
         span = np.array([start, stop, logging_steps], np.int32)
-        self.carry = self._compiled.steps(self.carry, span, self._constants, self._hyper, placed)
+        self.carry = self._compiled.steps(*self._carry, span, self._constants, self._hyper, placed)
 
     def blank_call(self, batch: PyTree = None) -> tuple[Any, tuple[PyTree, ...]]:
         """Returns the function that `run` calls, and its arguments, with a state of zeros."""
         shapes = jax.eval_shape(self._fresh, self.seeds)
         blank = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
         given = np.zeros(3, np.int32), self._constants, self._hyper, self.place(batch)
-        return self._compiled.steps, (self._placed(*blank), *given)
+        return self._compiled.steps, (*self._placed(*blank), *given)
 
-    def metrics(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """Waits for the steps; returns each metric's mean since the reset, and `first_bad_step`."""
-        metric_sums = self._devices.first(self._carry[1])
+    @property
+    def metric_sums(self) -> MetricSums:
+        """The sums on the devices. They are not donated, so they can be read after a later run."""
+        return self._carry[1]
+
+    def metrics(self, of: MetricSums | None = None) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """Returns each metric's mean since the reset, and `first_bad_step`.
+
+        It waits for the newest steps, or only for the steps that gave the earlier sums `of`.
+        """
+        metric_sums = self._devices.first(of or self.metric_sums)
         sums = dict(zip(self._compiled.metric_names, metric_sums.sums.T, strict=False))
         means = {}
         for name in (name for name in sums if not name.startswith(_ABSENT)):
@@ -204,7 +212,7 @@ class Program:
     def snapshot(self) -> trees.Nested:
         """Returns `state()` and the metric sums, as nested dicts."""
         return trees.to_nested(
-            {"state": self.state(), "tally": self._devices.first(self._carry[1])}
+            {"state": self.state(), "tally": self._devices.first(self.metric_sums)}
         )
 
     def restore(self, snapshot: trees.Nested) -> None:
@@ -221,7 +229,8 @@ class Program:
 
     def _pmap_steps(self) -> _Compiled:
         """Wraps the loop in the only `pmap` of training, which donates the state."""
-        steps = self._devices.pmap(self._steps, in_axes=(0, None, None, None, 0), donate_argnums=0)
+        in_axes = 0, 0, None, None, None, 0
+        steps = self._devices.pmap(self._steps, in_axes=in_axes, donate_argnums=0)
         return _Compiled(self._fresh, steps, [])
 
     def _unstack_seeds(self, stacked: PyTree) -> list[PyTree]:
@@ -249,7 +258,8 @@ class Program:
 
     def _steps(
         self,
-        carry: tuple[State, MetricSums],
+        state: State,
+        metric_sums: MetricSums,
         span: jax.Array,
         constants: tuple[PyTree, jax.Array],
         hyper: Mapping[str, jax.Array],
@@ -289,7 +299,7 @@ class Program:
             body = functools.partial(step_with, devices.usable(batch))
             return jax.lax.fori_loop(rest, stop, body, carry)
 
-        return _over_seeds(loop, carry, seeds, given)
+        return _over_seeds(loop, (state, metric_sums), seeds, given)
 
     def _step_function(
         self, logging_steps: jax.Array | int, data: PyTree, hyper: Mapping[str, jax.Array]

@@ -1,6 +1,7 @@
 """The trainer: the loop, with validation, the choice of the best weights, and snapshots."""
 
 import contextlib
+import functools
 import json
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -17,12 +18,13 @@ from haiku_models.training import selection
 from haiku_models.training.batches import Batches, Interaction
 from haiku_models.training.pacing import Pacing
 from haiku_models.training.precision import Precision
-from haiku_models.training.program import NO_STEP, Program
+from haiku_models.training.program import NO_STEP, MetricSums, Program
 from haiku_models.training.selection import Checkpoint, Selection
 from haiku_models.training.state import PyTree, Weights
 from haiku_models.training.streaming import Feeder, Prefetcher
 
 Score = Callable[[Weights], Mapping[str, float]]
+MetricsBySeed = dict[str, list[float]]
 
 
 class Validation(NamedTuple):
@@ -66,7 +68,11 @@ class Trainer:
         """Set to end the run after the current step, as a callback may ask."""
         self.awaited_step: int | None = None
         """While a batch from the host is awaited, how many steps the state has taken."""
-        self._unlogged: dict[str, Any] | None = None  # a step's metrics, until it is validated
+        self.runs_ahead = False
+        """Whether the devices may go on while a step is logged. A periodic action then gets an
+        earlier step than the state's, and cannot end the run at that step."""
+        # Waits for the newest step's metrics. It is None once that step has been validated.
+        self._unlogged: Callable[[], MetricsBySeed] | None = None
         # Restored only once a batch is needed, as an evaluator shares the trainer's environments.
         self._stored_source: Mapping[str, Any] | None = None
         # Only a stream is sent ahead. Any other batch may depend on the newest weights.
@@ -92,7 +98,7 @@ class Trainer:
 
     def step(self, start: int, validation: Validation, writer: Any) -> dict[str, Any]:
         """Takes one step, and returns its training metrics."""
-        self._advance(start, start + 1, 1)
+        self._dispatch(start, start + 1, 1)
         return self._finish_step(start + 1, validation, writer)
 
     def loop(
@@ -105,18 +111,31 @@ class Trainer:
         should_run: Callable[[int], bool],
     ) -> None:
         """Trains while `should_run(step)` holds. The first three arguments are jaxline's."""
+        # Batches from the host are awaited during a dispatch, which would only delay the log.
+        runs_ahead = self.runs_ahead and self._batches.from_host is None
+
+        def dispatch() -> None:
+            stop = pacing.begin(state.global_step)
+            self._dispatch(state.global_step, stop, pacing.logging_steps)
+            state.global_step = stop
+
         while self.has_unlogged_step or should_run(state.global_step):
             if not self.has_unlogged_step:
-                start = state.global_step
-                stop = pacing.next_stop(start)
-                began = time.perf_counter()
-                self._advance(start, stop, pacing.logging_steps)
-                pacing.record(stop - start, hosts.gathered(time.perf_counter() - began)[0])
-                state.global_step = stop
-            scalars = self._finish_step(state.global_step, validation, writer)
+                dispatch()
+            step = state.global_step
+            await_metrics = self._unlogged or dict
+            is_ahead = runs_ahead and not pacing.needs_state(step) and should_run(step)
+            if is_ahead:
+                dispatch()
+            trained = await_metrics()
+            pacing.end(step)
+            if is_ahead:
+                scalars = self._mean_over_seeds(trained)
+            else:
+                scalars = self._finish_step(step, validation, writer)
             # jaxline lists saving before logging. A checkpoint must not get ahead of the log.
             for action in reversed(periodic_actions):
-                action(time.time(), state.global_step, scalars)
+                action(time.time(), step, scalars)
                 action.wait_to_finish()
 
     def run_steps(self, start: int, stop: int, logging_steps: int = 1) -> None:
@@ -149,10 +168,15 @@ class Trainer:
     def program(self) -> Program:
         """The compiled program, with a fresh state unless one has been restored."""
         if self.compiled.carry is None:
-            with self._precision.scope():
-                self.compiled.initialize()
-                self.compiled.set_hyperparameters(self._hyperparameters())
+            self.initialize()
         return self.compiled
+
+    def initialize(self) -> None:
+        """Puts the state of step 0 on the devices."""
+        self._unlogged = None
+        with self._precision.scope():
+            self.compiled.initialize()
+            self.compiled.set_hyperparameters(self._hyperparameters())
 
     def weights(self) -> list[Weights]:
         """Copies each seed's current weights to the host."""
@@ -160,6 +184,8 @@ class Trainer:
 
     def check_state(self, step: int) -> None:
         """Refuses a state that is no longer finite, which a step's metrics need not show."""
+        if self._unlogged:
+            self._unlogged()  # If the metrics do show it, they know the first bad step.
         for index, name in enumerate(self.program.non_finite()):
             if name is not None and not self.selection.has_stopped(index):
                 raise DivergedError(step, int(self.compiled.seeds[index]), name)
@@ -174,15 +200,16 @@ class Trainer:
             source = self._batches.from_host.snapshot()
         if source:
             snapshot["source"] = source
-        if self.has_unlogged_step:
-            snapshot["unlogged"] = json.dumps(self._unlogged)
+        if self._unlogged:
+            snapshot["unlogged"] = json.dumps(self._unlogged())
         if self.selection.best:
             snapshot["best"] = selection.to_nested(self.selection.best)
         return snapshot
 
     def restore(self, snapshot: Mapping[str, Any]) -> None:
         """Restores a `snapshot` from any number of devices."""
-        self._unlogged = json.loads(snapshot.get("unlogged", "null"))
+        unlogged = snapshot.get("unlogged")
+        self._unlogged = functools.partial(json.loads, unlogged) if unlogged else None
         self._stored_source = snapshot.get("source", {})
         self.selection.step = int(snapshot["validated_step"])
         self.selection.best = selection.from_nested(snapshot.get("best", {}))
@@ -228,22 +255,28 @@ class Trainer:
     def _stacked_weights(self) -> Weights:
         return jax.tree.map(lambda *leaves: np.stack(leaves), *self.weights())
 
-    def _advance(self, start: int, stop: int, logging_steps: int) -> None:
-        """Takes steps `start` to `stop` - 1, and keeps their metrics for `_finish_step`."""
+    def _dispatch(self, start: int, stop: int, logging_steps: int) -> None:
+        """As `run_steps`, for steps that are to be logged."""
         self.run_steps(start, stop, logging_steps)
-        metrics, first_bad_steps = self.program.metrics()
+        await_metrics = functools.partial(self._await_metrics, self.program.metric_sums)
+        self._unlogged = functools.cache(await_metrics)
+
+    def _await_metrics(self, metric_sums: MetricSums) -> MetricsBySeed:
+        """Waits for a dispatch's training metrics, and refuses any that are not finite."""
+        metrics, first_bad_steps = self.program.metrics(metric_sums)
         seeds = self.compiled.seeds
         for index in self.selection.running(len(seeds)):
             if first_bad_steps[index] != NO_STEP:
                 names = [name for name, values in metrics.items() if not np.isfinite(values[index])]
                 step = int(first_bad_steps[index]) + 1
                 raise DivergedError(step, int(seeds[index]), ", ".join(names) or "a metric")
-        self._unlogged = {f"train/{name}": values.tolist() for name, values in metrics.items()}
+        return {f"train/{name}": values.tolist() for name, values in metrics.items()}
 
     def _finish_step(self, step: int, validation: Validation, writer: Any) -> dict[str, Any]:
-        """Validates if that is due, and returns the step's training metrics."""
+        """Validates the newest step if that is due, and returns its training metrics."""
         running = self.selection.running(len(self.compiled.seeds))
-        trained = self._unlogged or {}
+        trained = self._unlogged() if self._unlogged else {}
+        scalars = self._mean_over_seeds(trained)
         if step % validation.interval == 0:
             with self.while_validating():
                 validated = self.validate(step, validation.score)
@@ -256,5 +289,10 @@ class Trainer:
             if len(scores) > 1 and hasattr(writer, "write_seeds"):
                 writer.write_seeds(step, trained | by_seed("validation", scores))
         self._unlogged = None
+        return scalars
+
+    def _mean_over_seeds(self, trained: MetricsBySeed) -> dict[str, Any]:
+        """Leaves out the seeds that have stopped early."""
+        running = self.selection.running(len(self.compiled.seeds))
         dtype = self._precision.dtype
         return {name: np.array(values, dtype)[running].mean() for name, values in trained.items()}

@@ -28,8 +28,8 @@ def test_it_writes_its_figures_and_no_run(capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("parallelism", ["pmap", "sharded"])
 def test_the_planned_state_is_what_a_device_really_holds(parallelism):
-    carry = advance(toy(devices=4, parallelism=parallelism), 1).trainer.program.carry
-    held = sum(leaf.addressable_data(0).nbytes for leaf in jax.tree.leaves(carry))
+    state, _ = advance(toy(devices=4, parallelism=parallelism), 1).trainer.program.carry
+    held = sum(leaf.addressable_data(0).nbytes for leaf in jax.tree.leaves(state))
     needs = footprint.of_run(toy_config(parallelism=parallelism), jax.devices())
     assert needs.state == needs.donated == held
 

@@ -52,7 +52,7 @@ def test_how_steps_are_cut_into_dispatches_changes_no_bit():
 def test_old_buffers_are_deleted_even_after_a_snapshot_and_a_validation():
     experiment = toy(WithMemory, devices=4, ema_decay=0.9)
     for step in range(3):
-        before = jax.tree.leaves(experiment.trainer.program.carry)
+        before = jax.tree.leaves(experiment.trainer.program.carry[0])
         snapshot = experiment.snapshot_state()
         copy = jax.tree.map(np.array, snapshot)
         experiment.trainer.validate(step, experiment.validate)

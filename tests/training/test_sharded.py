@@ -31,7 +31,7 @@ def bytes_on_each_device(experiment):
 def test_each_device_holds_a_quarter_and_the_old_state_is_donated():
     whole = bytes_on_each_device(toy(Wide, 4, optimizer__name="adamw"))
     sharded = toy(Wide, 4, optimizer__name="adamw", parallelism="sharded")
-    old = jax.tree.leaves(sharded.trainer.program.carry)
+    old = jax.tree.leaves(sharded.trainer.program.carry[0])
     shares = [own / whole[0] for own in bytes_on_each_device(sharded)]
     assert shares == pytest.approx([0.255] * 4, abs=0.005)
     assert all(leaf.is_deleted() for leaf in old)
