@@ -60,6 +60,7 @@ nav:
       - agents.md
       - bandits.md
       - using.md
+      - deploying.md
       - studies.md
       - tracking.md
       - battery.md

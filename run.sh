@@ -44,7 +44,7 @@ pip_install() {
 install_from_index() {
   local cuda environments=atari,box2d,brax,jumanji,minari,minigrid,mujoco,pettingzoo,pgx,playground,rl
   cuda=$(cuda_extra)
-  pip_install --editable "${root}[$environments,crystals,molecules,optuna,video,test${cuda:+,$cuda}]"
+  pip_install --editable "${root}[$environments,crystals,molecules,onnx,optuna,video,test${cuda:+,$cuda}]"
 }
 
 # What the wheels do not bring comes from python3's own packages, which may be an environment's.

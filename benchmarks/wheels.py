@@ -3,7 +3,7 @@
     ./run.sh wheels [--python=3.12] [--everything=cuda12]
 
 By default it assumes that the machine's python3 has JAX, optax, Orbax, PyTorch and the usual
-scientific packages, and gathers about 30 MB. --everything adds those and CUDA: several GB.
+scientific packages, and gathers about 46 MB. --everything adds those and CUDA: several GB.
 """
 
 import argparse
@@ -21,7 +21,8 @@ LACKING = """
     tensorflow-datasets tensorflow-metadata googleapis-common-protos immutabledict promise
     simple-parsing docstring-parser termcolor toml
     gemmi pymatgen-core monty orjson palettable ruamel.yaml spglib uncertainties
-"""
+    brax jaxopt trimesh glfw pyopengl mujoco==3.3.7 mujoco-mjx==3.3.7
+"""  # Later releases of MuJoCo are four times as large.
 _GLIBC = range(17, 36)  # pip takes a wheel only for a version that it is told of.
 
 

@@ -183,14 +183,23 @@ def run_record(arguments: argparse.Namespace) -> None:
 def export_flags(parser: argparse.ArgumentParser) -> None:
     """Declares the flags of `export`."""
     parser.add_argument("run", metavar="RUN", help="a run folder")
-    parser.add_argument("--output", required=True, metavar="DIR", help="the folder to write to")
+    parser.add_argument(
+        "--output", required=True, metavar="PATH", help="a FILE.onnx; any other name is a folder"
+    )
+    parser.add_argument(
+        "--distilled",
+        action="store_true",
+        help="for a table: export one quick network, which first learns to imitate the ensemble",
+    )
     flags.add_level_flag(parser)
     flags.add_trust_flag(parser)
 
 
 def run_export(arguments: argparse.Namespace) -> None:
-    """Write a run's model as files that need only JAX."""
-    print(*_load(arguments).export(arguments.output, level=arguments.level), sep="\n")
+    """Write a run's model as one ONNX file, or as files that need only JAX."""
+    model = _load(arguments)
+    model = model.distilled() if arguments.distilled else model
+    print(*model.export(arguments.output, level=arguments.level), sep="\n")
 
 
 def report_flags(parser: argparse.ArgumentParser) -> None:

@@ -71,12 +71,12 @@ class Examples:
     @property
     def ids(self) -> list[Any]:
         """[N], each example's `id` in predictions."""
-        return [self.name(row) for row in self.rows.tolist()]
+        return list(map(self.name, self.rows.tolist()))
 
     @property
     def is_readable(self) -> np.ndarray:
         """[N], true for the examples with no error."""
-        return ~np.isin(self.rows, list(self.errors))
+        return ~np.isin(self.rows, list(self.errors)) if self.errors else np.ones(len(self), bool)
 
     @property
     def unit_of_each(self) -> Units:

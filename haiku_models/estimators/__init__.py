@@ -15,6 +15,8 @@ from sklearn import base, metrics, utils
 from sklearn.utils import multiclass, validation
 
 from haiku_models.data import frames
+from haiku_models.data.examples import Examples
+from haiku_models.data.tables import plain_rows
 from haiku_models.data.tables.choose_features import are_codes
 from haiku_models.data.tables.table import left_out, loose_name
 from haiku_models.errors import UsageError
@@ -73,6 +75,7 @@ class _TableEstimator(base.BaseEstimator):
 
     def _fit(self, inputs: pd.DataFrame, targets: np.ndarray, task: str, **weighting: Any) -> None:
         """Trains on `targets` [N, T], with any `weight` and `exposure` [N]."""
+        self._column_names = list(inputs.columns)
         table, settings = _with_targets(inputs, targets, weighting)
         settings |= {"data.task": task, "data.test_fraction": 0.0, "random_seed": self._seed()}
         overrides = dict(self.overrides or {})
@@ -88,6 +91,20 @@ class _TableEstimator(base.BaseEstimator):
     def _new_rows(self, given: Any) -> pd.DataFrame:
         validation.check_is_fitted(self, "model_")
         return _as_frame(self, given, reset=False)
+
+    def _examples(self, given: Any) -> Examples:
+        """Encodes rows to predict for. A few plain rows need none of scikit-learn's checks."""
+        if not hasattr(self, "model_"):
+            validation.check_is_fitted(self, "model_")
+        cells = plain_rows.cells_of(given)
+        examples = None
+        if (
+            cells
+            and (cells.names or []) == self._labels
+            and len(cells.rows[0]) == self.n_features_in_
+        ):
+            examples = self.model_.read_plain(cells._replace(names=self._column_names))
+        return examples or self.model_.read(self._new_rows(given))
 
     def _seed(self) -> int:
         if isinstance(self.random_state, numbers.Integral):
@@ -157,7 +174,7 @@ class Regressor(base.RegressorMixin, _TableEstimator):
         return parts
 
     def _columns(self, given: Any, level: float | None, exposure: Any) -> dict[str, np.ndarray]:
-        rows = self._new_rows(given)
+        rows = self._examples(given)
         if exposure is not None:
             exposure = _for_each_row("exposure", exposure, len(rows))
         head, predicted = self.model_.predict(rows, level, exposure)
@@ -180,7 +197,7 @@ class Classifier(base.ClassifierMixin, _TableEstimator):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Returns [N, K], in the order of `classes_`. A class that only validation saw gets 0."""
-        rows = self._new_rows(X)
+        rows = self._examples(X)
         head, predicted = self.model_.predict(rows, None)
         learned = [int(index) for index in head.about()["classes"]]
         probabilities = np.zeros((len(rows), len(self.classes_)))

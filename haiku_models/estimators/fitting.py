@@ -5,6 +5,7 @@ Axes: N rows, D encoded inputs.
 
 import collections
 import dataclasses
+import functools
 import itertools
 import json
 import os
@@ -26,6 +27,7 @@ from haiku_models import api, findings
 from haiku_models.config import loading, resolve
 from haiku_models.data import in_memory
 from haiku_models.data.examples import Examples
+from haiku_models.data.tables.plain_rows import Cells
 from haiku_models.data.tables.targets import LOG_LINKS
 from haiku_models.errors import UsageError, counted
 from haiku_models.launch import job
@@ -40,8 +42,6 @@ from haiku_models.training.state import PyTree
 from haiku_models.training.stored_run import StoredRun
 
 _CACHE_SIZE = 4  # Folds have two sizes, for training and for predicting. Each entry keeps its rows.
-_ROWS_AT_ONCE = 256
-_ROWS_EXPLAINED_AT_ONCE = 1024
 
 _compiled: collections.OrderedDict[str, Experiment] = collections.OrderedDict()
 _lock = threading.Lock()
@@ -55,45 +55,51 @@ class Fitted:
     preprocessing: Mapping[str, Any]
     best_checkpoints: Checkpoints
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def read(self, rows: pd.DataFrame) -> Examples:
+        """Encodes rows that have the training columns' names."""
+        with findings.collected(is_logged=False) as found:
+            examples = self._task.dataset.read(in_memory.labelled(rows, "X"), labelled=False)
+        for row, error in examples.errors.items():
+            raise UsageError(f"X, row {row}, column {error}.")
+        _warn([*found, *_summarised(examples.notes)])
+        return examples
+
+    def read_plain(self, cells: Cells) -> Examples | None:
+        """As `read`, but quickly. Returns None if any cell needs `read`."""
+        examples = self._task.dataset.read_plain(cells)
+        _warn(_summarised(examples.notes) if examples else [])
+        return examples
+
     def predict(
-        self, rows: pd.DataFrame, level: float | None, exposure: np.ndarray | None = None
+        self, examples: Examples, level: float | None, exposure: np.ndarray | None = None
     ) -> tuple[Any, PyTree]:
         """Returns the head and its calibrated distributions, with intervals at `level`."""
         if exposure is not None and self.preprocessing["regression_loss"] not in LOG_LINKS:
             raise UsageError("exposure: the model was fitted with none. Give it to fit as well.")
-        task, examples = self._opened(rows, _ROWS_AT_ONCE)
+        task = self._task
         exposure = examples.exposure if exposure is None else exposure
-        # With batches of one size, a row's prediction is bitwise independent of the other rows.
-        padding = 0, -len(rows) % _ROWS_AT_ONCE
-        padded = np.pad(examples.inputs, [padding, (0, 0)])
         checkpoints = self.best_checkpoints
         if level is not None:
             checkpoints = task.at_level(checkpoints, level)
-        predicted = task.distributions(
-            checkpoints, padded, None if exposure is None else np.pad(exposure, padding)
-        )
-        return task.head, jax.tree.map(lambda array: array[: len(rows)], predicted)
+        return task.head, task.distributions(checkpoints, examples.inputs, exposure)
 
     def explain(self, rows: pd.DataFrame) -> pd.DataFrame:
         """Returns the columns of `haiku-models explain`."""
-        task, examples = self._opened(rows, _ROWS_EXPLAINED_AT_ONCE)
-        return pd.DataFrame(task.explainer(self.best_checkpoints).of_rows(examples))
+        return pd.DataFrame(self._task.explainer(self.best_checkpoints).of_rows(self.read(rows)))
 
-    def _opened(self, rows: pd.DataFrame, batch_size: int) -> tuple[Supervised, Examples]:
-        """Returns the task, ready to predict, and the encoded `rows`."""
+    @functools.cached_property
+    def _task(self) -> Supervised:
+        """The task, ready to predict."""
         config = ConfigDict(self.config)
-        config.experiment_kwargs.config.eval_batch_size = batch_size
         cls = loading.load_class(config.experiment)
         experiment = job.build(cls, "predict", config, stored_preprocessing=self.preprocessing)
         task = experiment.task
         assert isinstance(task, Supervised)
-        with findings.collected(is_logged=False) as found:
-            examples = task.dataset.read(in_memory.labelled(rows, "X"), labelled=False)
-        for row, error in examples.errors.items():
-            raise UsageError(f"X, row {row}, column {error}.")
-        _warn([*found, *_summarised(examples.notes)])
-        _share_compiled(experiment, examples.inputs[:1])
-        return task, examples
+        _share_compiled(experiment, np.empty(len(task.encoder.directions())))
+        return task
 
 
 def fit(

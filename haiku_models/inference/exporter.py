@@ -15,7 +15,7 @@ from haiku_models.errors import UsageError, listing
 from haiku_models.runs import files, outputs, trees
 from haiku_models.training.experiment import Experiment
 from haiku_models.training.selection import Checkpoints
-from haiku_models.training.task import Exportable
+from haiku_models.training.task import Exportable, by_row
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +24,7 @@ WEIGHTS = "weights.safetensors"
 PREPROCESSING = "preprocessing.json"
 ABOUT = "export.json"
 _FILES = (PROGRAM, WEIGHTS, PREPROCESSING, ABOUT)
+_PLATFORMS = ("cpu", "cuda", "tpu")
 MAX_PROGRAM_BYTES = 2**31 - 2**26  # FlatBuffers holds 2 GiB, and the program holds the weights.
 
 
@@ -97,12 +98,7 @@ def _exported(model: Exportable | None, weight_bytes: int) -> Any:
 
 
 def _traced(model: Exportable) -> Any:
-    # Traced for one row and vmapped, as a model may call `len`, which fails on a symbolic size.
-    def one_row(*row: jax.Array) -> Any:
-        batch = model.function(*jax.tree.map(lambda array: array[None], row))
-        return jax.tree.map(lambda array: array[0], batch)
-
     shapes = jax.export.symbolic_args_specs(
         jax.tree.map(jnp.asarray, model.inputs), model.shapes or "batch, ..."
     )
-    return jax.export.export(jax.jit(jax.vmap(one_row)), platforms=("cpu", "cuda", "tpu"))(*shapes)
+    return jax.export.export(jax.jit(by_row(model.function)), platforms=_PLATFORMS)(*shapes)

@@ -2,30 +2,37 @@
 
 import contextlib
 import functools
+import logging
 import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from haiku_models import stores
+from haiku_models import findings, stores
 from haiku_models.config import resolve
 from haiku_models.data import frames, in_memory
 from haiku_models.data.labels import Label
-from haiku_models.errors import UsageError, require
+from haiku_models.data.tables import plain_rows
+from haiku_models.errors import UsageError, import_extra, require
 from haiku_models.hardware import backends
-from haiku_models.inference import evaluation, exporter
+from haiku_models.inference import distillation, evaluation, exporter
 from haiku_models.launch import predictor
 from haiku_models.runs import files, outputs
-from haiku_models.runs.predictions import Predictions
+from haiku_models.runs.predictions import Column, Predictions
 from haiku_models.tasks.series.forecasting import Forecasting
 from haiku_models.tasks.supervised import Supervised
-from haiku_models.training.selection import Checkpoints
+from haiku_models.training.selection import Checkpoints, Selection
+from haiku_models.training.servable import Serving
 from haiku_models.training.stored_run import StoredRun
 from haiku_models.training.task import SampleRequest, Task
 
+logger = logging.getLogger(__name__)
+
 _INPUT = "the input"
+_ONNX = ".onnx"
 
 
 class Predictor:
@@ -43,16 +50,34 @@ class Predictor:
     def __init__(self, run: str | os.PathLike[str], *, trust_run_code: bool = False) -> None:
         self._run = os.fspath(run)
         self._stored: StoredRun | None = None
+        self._history: Mapping[str, np.ndarray] | None = None
+        if not (self._run.startswith("hub:") or self._run.lower().endswith(".safetensors")):
+            self._stored = StoredRun(self._run, trust_run_code=trust_run_code)
+        self._open(None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds all that predicting needs, so the run folder need not travel with it."""
+        history = self._own_history() if isinstance(self._task, Forecasting) else None
+        state = {"_run": self._run, "_stored": self._stored, "_history": history}
+        return state | {"_checkpoints": self._checkpoints}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(state)
+        self._open(self._checkpoints)
+
+    def _open(self, checkpoints: Checkpoints | None) -> None:
+        """Builds the experiment, and reads the weights unless they are given."""
         with backends.variables_restored():
             backends.share_memory()
-            if self._run.startswith("hub:") or self._run.lower().endswith(".safetensors"):
-                self.experiment, self._checkpoints = predictor.open_pretrained(self._run)
+            if self._stored is None:
+                self.experiment, pretrained = predictor.open_pretrained(self._run)
+                self._checkpoints = checkpoints or pretrained
             else:
-                self._stored = StoredRun(self._run, trust_run_code=trust_run_code)
-                self._checkpoints = self._stored.best_checkpoints()
+                self._checkpoints = checkpoints or self._stored.best_checkpoints()
                 self.experiment = predictor.for_predicting(self._stored)
         weakref.finalize(self, self.experiment.devices.release)
         self._task = self.experiment.task
+        self._has_own_predict = self.experiment.overrides("predict")
         self.seeds = [best.weights for best in self._checkpoints]
 
     @property
@@ -96,8 +121,11 @@ class Predictor:
         if isinstance(given, list | tuple) and given and self._are_paths(given):
             by_path = [self.predict(path, keep, level=level) for path in given]
             return pd.concat(by_path, ignore_index=True)
+        cells = None if keep or self._has_own_predict else plain_rows.cells_of(given)
+        if cells and (columns := self._task.predict_plain(checkpoints, cells)):
+            return _as_frame(columns, given)
         given = frames.collected(given, _INPUT)
-        if not self.experiment.overrides("predict"):
+        if not self._has_own_predict:
             arrays = self._task.predict_arrays(checkpoints, given)
             if arrays is not None:
                 return arrays
@@ -108,8 +136,7 @@ class Predictor:
             source = in_memory.labelled(given, _INPUT)
         else:
             source = in_memory.inputs(given, layouts, _INPUT)
-        frame = _as_frame(self.experiment.predict(checkpoints, source, keep))
-        return frame.set_axis(given.index) if isinstance(given, pd.DataFrame | pd.Series) else frame
+        return _as_frame(self.experiment.predict(checkpoints, source, keep), given)
 
     __call__ = predict
 
@@ -145,7 +172,7 @@ class Predictor:
         if self._forecasts(path, keep, future):
             return iter([self._forecast(checkpoints, path, future)])
         assert path is not None
-        if self.experiment.overrides("predict"):
+        if self._has_own_predict:
             return iter([self.experiment.predict(checkpoints, path, keep)])
         return self._task.predict_in_parts(checkpoints, path, keep)
 
@@ -221,9 +248,61 @@ class Predictor:
         with self._task_with(overrides) as task:
             return task.record(self._checkpoints, os.fspath(output), steps, seed)
 
+    def distilled(self, given: Any = None) -> "Predictor":
+        """Returns a quicker model of a table: one network that has learnt to imitate the ensemble.
+
+        It learns on the run's training rows, or on the rows that are `given`, which need no target.
+        """
+        distillation.check(self.experiment)
+        task: Any = self._task_with_data() if given is None else self._task
+        if task is None:
+            raise UsageError(f"distilled: the data of {self._run} is not at hand. Give some rows.")
+        if given is None:
+            rows = task.loaded.learnt_from
+        else:
+            rows = task.dataset.read(_as_path(given, _INPUT), labelled=False)
+        best = Selection.from_config(self.experiment.config).best_seed(self._checkpoints)
+        inputs = rows.take(rows.is_readable).inputs
+        run, checkpoint = distillation.distilled(self._stored_run, self.experiment, best, inputs)
+        student = Predictor.__new__(Predictor)
+        student.__setstate__(self.__getstate__() | {"_stored": run, "_checkpoints": [checkpoint]})
+        if given is None and (part := task.loaded.parts.get("test")):
+            models: list[Any] = [self, student]
+            scores = (model._task.score(model._checkpoints, part) for model in models)
+            logger.info("%s", distillation.comparison(len(part), *scores))
+        return student
+
     def export(self, output: str | os.PathLike[str], *, level: float | None = None) -> list[Any]:
         """As `haiku-models export`, of the weights that were loaded. Returns the files' paths."""
-        return exporter.export(self.experiment, self._at_level(level), os.fspath(output))
+        checkpoints = self._at_level(level)
+        output = os.fspath(output)
+        if not output.lower().endswith(_ONNX):
+            return exporter.export(self.experiment, checkpoints, output)
+        path = files.output_path("--output", output, _ONNX)
+        outputs.check(path, self._run if self._stored else None)
+        onnx_file = import_extra("haiku_models.inference.onnx.file", "onnx")
+        predict = functools.partial(self.predict, level=level)
+        # Few of ONNX's runtimes have any other precision.
+        is_float32 = self.experiment.precision.name == "float32"
+        with self._task_with({} if is_float32 else {"precision": "float32"}) as task:
+            serving = Serving(predict, self._task_with_data, self._own_history)
+            with findings.muted(), task.precision.scope():
+                model = task.servable(checkpoints, serving)
+        if self._has_own_predict:
+            name = type(self.experiment).__name__
+            logger.warning("The file has the model alone, and nothing that %s.predict adds.", name)
+        onnx_file.write(model, self.experiment.precision, path)
+        return [path]
+
+    def _task_with_data(self) -> Task | None:
+        """The run's task with its data loaded, unless that data has gone or was only in memory."""
+        if self._stored is None:
+            return None
+        with contextlib.suppress(UsageError):
+            task = evaluation.with_overrides(self._stored, type(self.experiment), {}).task
+            task.fingerprints()  # It reads the data.
+            return task
+        return None
 
     @property
     def _stored_run(self) -> StoredRun:
@@ -243,7 +322,7 @@ class Predictor:
 
     def _forecasts(self, given: Any, keep: Sequence[str], future: Any) -> bool:
         """Whether `predict` is to forecast. Refuses the arguments that do not suit the model."""
-        if isinstance(self._task, Forecasting) and not self.experiment.overrides("predict"):
+        if isinstance(self._task, Forecasting) and not self._has_own_predict:
             require(not keep, "--keep", "no column, as a forecast's rows are new", ",".join(keep))
             return True
         require(future is None, "--future", "none, as this model makes no forecasts", future)
@@ -253,10 +332,11 @@ class Predictor:
 
     def _forecast(self, checkpoints: Checkpoints, given: Any, future: Any) -> Predictions:
         assert isinstance(self._task, Forecasting)
-        history = _as_path(given, "the history") or files.read_arrays(
-            self._stored_run.folder.history
-        )
+        history = _as_path(given, "the history") or self._own_history()
         return self._task.forecast(checkpoints, history, _as_path(future, "the future"))
+
+    def _own_history(self) -> Mapping[str, np.ndarray]:
+        return self._history or files.read_arrays(self._stored_run.folder.history)
 
     def _at_level(self, level: float | None) -> Checkpoints:
         return self._checkpoints if level is None else self._task.at_level(self._checkpoints, level)
@@ -284,13 +364,24 @@ def _as_path(given: Any, name: str) -> str | None:
     )
 
 
-def _as_frame(columns: Predictions) -> pd.DataFrame:
-    return pd.DataFrame({name: _with_label_type(column) for name, column in columns.items()})
+def _as_frame(columns: Predictions, given: Any = None) -> pd.DataFrame:
+    """The frame has the index of what was `given`, if that has one."""
+    frame = pd.DataFrame(dict(enumerate(map(_with_label_type, columns.values()))), copy=False)
+    frame.columns = _names(*columns).view()
+    if isinstance(given, pd.DataFrame | pd.Series):
+        frame.index = given.index
+    return frame
 
 
-def _with_label_type(column: Sequence[Any]) -> Any:
+@functools.lru_cache
+def _names(*names: str) -> pd.Index:
+    """Cached: making an index of texts is a tenth of the work of predicting for one row."""
+    return pd.Index(names)
+
+
+def _with_label_type(column: Column) -> Any:
     """Gives classes the type that they had in the training data. It is nullable if any is None."""
-    if not any(isinstance(cell, Label) for cell in column):
+    if isinstance(column, np.ndarray) or Label not in set(map(type, column)):
         return column
     values = [None if cell is None else cell.value for cell in column]
     return pd.array(values) if None in values else values

@@ -242,6 +242,19 @@ class Agent(abc.ABC):
                 actions = jnp.where(style.is_sampled, self.act(weights, view, noise), actions)
         return self.actions.for_environment(actions), carry
 
+    def preferences(self, weights: Weights, carry: PyTree, observation: Observation) -> PyTree:
+        """Returns what actions are chosen by: the policy's parameters, or Q's `values`."""
+        first = jnp.zeros(len(observation[0]), bool)
+        view, _ = self._view(weights, carry, observation, first)
+        roles = ("policy", "q") if self.actions.discrete else ("policy",)
+        role = next((role for role in roles if role in self.roles), None)
+        with networks.within(Scope(weights.state, jax.random.key(0))):
+            found = self.run(role, weights.params, view.inputs) if role else {}
+        found = found if isinstance(found, Mapping) else {"values": found}
+        if not self.actions.discrete or not self.TAKES_HEADS:
+            return found
+        return {name: self.actions.by_head(array, view.mask) for name, array in found.items()}
+
     def learn(
         self, shared: AgentState, row_state: PyTree, rollout: Transitions, ctx: Context
     ) -> tuple[AgentState, PyTree, Metrics]:

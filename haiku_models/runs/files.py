@@ -35,7 +35,9 @@ def output_path(flag: str, path: str, suffix: str) -> Path:
     """Refuses, before any work, a place that cannot be written or is for another kind of file."""
     stores.require_local(flag, path)
     file = Path(path).expanduser()
-    if file.suffix.lower() != suffix or file.is_dir():
+    if file.is_dir() and file.suffix.lower() == suffix:
+        raise UsageError(f"{flag}: {path} is a folder. Name another file, or remove that folder.")
+    if file.suffix.lower() != suffix:
         raise UsageError(f"{flag}: expected a file name that ends in {suffix}, got {path!r}.")
     if not file.parent.is_dir():
         raise UsageError(f"{flag}: there is no folder {file.parent}. Make it first.")

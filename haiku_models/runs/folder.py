@@ -54,6 +54,10 @@ class RunFolder:
         self.tensorboard = self.path / "tensorboard"
         self.lock = Lock(self.path / ".trainer.lock")
 
+    def __reduce__(self) -> tuple[type["RunFolder"], tuple[str]]:
+        """A pickle has only the local path, so loading one reaches no network."""
+        return RunFolder, (str(self.path.absolute()),)
+
     @classmethod
     def by_default(cls, recipe: str, run_identity: Identity) -> "RunFolder":
         """Where a run lives unless `checkpoint_dir` says: where it began, or under its hash."""

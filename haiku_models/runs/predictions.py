@@ -9,11 +9,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
+import numpy as np
+
 from haiku_models import redaction, stores
 from haiku_models.errors import UsageError, printable
 from haiku_models.runs import files
 
-Predictions = Mapping[str, Sequence[Any]]
+Column = Sequence[Any] | np.ndarray
+Predictions = Mapping[str, Column]
 """Columns of equal length, by name. None or NaN is an empty cell."""
 
 MISTAKES_SHOWN = 12
@@ -46,16 +49,19 @@ def write_csv(file: TextIO, predictions: Predictions, *, header: bool = True) ->
     writer = csv.writer(file, lineterminator="\n")
     if header:
         writer.writerow(map(_cell, predictions))
-    writer.writerows(zip(*(map(_cell, column) for column in predictions.values()), strict=True))
+    lists = (
+        each.tolist() if isinstance(each, np.ndarray) else each for each in predictions.values()
+    )
+    writer.writerows(zip(*(map(_cell, column) for column in lists), strict=True))
 
 
 def with_notes(
-    ids: Sequence[Any],
+    ids: Column,
     columns: Predictions,
     unreadable: Mapping[int, Sequence[str]] | None = None,
     notes: Mapping[int, Sequence[str]] | None = None,
     kept: Predictions | None = None,
-) -> dict[str, Sequence[Any]]:
+) -> dict[str, Column]:
     """Puts `predict`'s output together.
 
     Args:
@@ -66,12 +72,12 @@ def with_notes(
       kept: the input's columns to copy through.
     """
     unreadable = unreadable or {}
-    output: dict[str, Sequence[Any]] = {"id": list(ids)}
-    for name, values in columns.items():
+    output: dict[str, Column] = {"id": ids, **columns}
+    for name, values in columns.items() if unreadable else ():
         output[name] = [None if row in unreadable else value for row, value in enumerate(values)]
-    reasons = {**(notes or {}), **unreadable}
-    texts = {row: redaction.text("; ".join(parts)) for row, parts in reasons.items() if parts}
-    output["note"] = [texts.get(row, "") for row in range(len(ids))]
+    texts = output["note"] = [""] * len(ids)
+    for row, parts in {**(notes or {}), **unreadable}.items():
+        texts[row] = redaction.text("; ".join(parts))
     for name, values in (kept or {}).items():
         label = name
         while label in output:

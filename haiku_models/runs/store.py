@@ -66,7 +66,8 @@ class Series:
         """
         self.wait()
         if step != self._verified_step:
-            _library()  # Threads that import at once may each see the other's modules half made.
+            # Threads that import at once may each see the other's modules half made.
+            orbax_library()
             writer = concurrent.futures.ThreadPoolExecutor(1, "checkpoint-writer")
             self._pending = writer.submit(self._write, step, tree)
             writer.shutdown(wait=False)  # The thread ends with the save.
@@ -148,7 +149,7 @@ class Series:
 
 
 @functools.cache
-def _library() -> Any:
+def orbax_library() -> Any:
     """Imports Orbax on first use, so that a launch need not wait for it."""
     with warnings.catch_warnings():  # Its annotations name classes that JAX 0.12 has deprecated.
         warnings.filterwarnings("ignore", category=DeprecationWarning, module="orbax")
@@ -158,7 +159,7 @@ def _library() -> Any:
 
 def _orbax() -> Any:
     """Orbax for this process alone. By default it would wait for the other hosts."""
-    ocp = _library()
+    ocp = orbax_library()
     options = {}
     if hosts.count() > 1:
         process = jax.process_index()

@@ -41,6 +41,7 @@ class RunCode:
         self._is_trusted = is_trusted
         self._config = folder.read_config()
         self._announced: set[str] = set()
+        self._approved: set[str] = set()  # A pickled model keeps these, but not its run folder.
 
     def experiment(self) -> str:
         """Returns the run's experiment class, as `find` would. A recipe's needs no trust."""
@@ -56,7 +57,7 @@ class RunCode:
         where, _, name = reference.rpartition(":")
         is_file = where.endswith(".py")
         found = [self._moved_file(Path(where))] if is_file else _imported_files(where)
-        if not self._is_trusted:
+        if not (self._is_trusted or reference in self._approved):
             for file in found:
                 if _lies_in(run, file) and not self._was_trained_here(file, where):
                     raise UsageError(
@@ -70,6 +71,7 @@ class RunCode:
                     "config.json. That code is not a file of yours as the run was trained with it, "
                     f"and the run was not trained here. If you trust the run, {_CONSENT}."
                 )
+        self._approved.add(reference)
         code = str(found[-1]) if found else where
         if code not in self._announced:
             self._announced.add(code)

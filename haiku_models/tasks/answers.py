@@ -1,6 +1,6 @@
 """`predict`'s rows: one for each example, readable or not."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from haiku_models.data.dataset import Dataset
 from haiku_models.data.examples import Examples
 from haiku_models.data.tables.numeric import Numeric
 from haiku_models.errors import UsageError
-from haiku_models.runs.predictions import Predictions, with_notes
+from haiku_models.runs.predictions import Column, Predictions, with_notes
 from haiku_models.tasks.encoder import Encoder
 
 
@@ -33,22 +33,23 @@ def of(
     """
     kept = _kept_columns(examples, keep, dataset.NOUN)
     readable = examples.is_readable
-    indices = np.flatnonzero(readable).tolist()
-    rows = examples.rows.tolist()
-    notes = {index: [*examples.notes.get(rows[index], ())] for index in indices}
-    if indices:
-        usable = examples.take(readable)
+    usable = examples.take(readable)
+    indices = np.flatnonzero(readable)
+    notes = {index: [*parts] for index, parts in _by_index(examples, examples.notes).items()}
+    predicted: Predictions
+    if len(usable):
         encoded = encoder.encode(usable.inputs)
         predicted = columns_of(encoded, usable.exposure)
         for place, encoder_notes in encoder.notes(encoded).items():
-            notes[indices[place]] += encoder_notes
+            notes.setdefault(int(indices[place]), []).extend(encoder_notes)
     else:
         predicted = dict.fromkeys(column_names(), ())
-    columns = {name: _scattered(values, indices, len(rows)) for name, values in predicted.items()}
+    if len(usable) < len(examples):
+        predicted = {name: _scattered(x, indices, len(examples)) for name, x in predicted.items()}
     # Only now are all errors known: an image is not decoded until it is needed.
-    errors = examples.errors
-    unreadable = {i: [dataset.explain(errors[row])] for i, row in enumerate(rows) if row in errors}
-    return with_notes(examples.ids, columns, unreadable, notes, kept)
+    errors = _by_index(examples, examples.errors)
+    unreadable = {index: [dataset.explain(error)] for index, error in errors.items()}
+    return with_notes(examples.ids, predicted, unreadable, notes, kept)
 
 
 def of_numbers(rows: Numeric, columns: Predictions) -> Predictions:
@@ -67,7 +68,13 @@ def _kept_columns(examples: Examples, keep: Sequence[str], noun: str) -> Predict
     return {name: table.text(name).iloc[examples.rows].tolist() for name in names}
 
 
-def _scattered(values: Sequence[Any], indices: Sequence[int], count: int) -> list[Any]:
+def _by_index(examples: Examples, by_row: Mapping[int, Any]) -> dict[int, Any]:
+    """Keys what is known of some of the file's rows by those rows' places among the examples."""
+    indices = np.flatnonzero(np.isin(examples.rows, list(by_row))).tolist() if by_row else []
+    return {index: by_row[int(examples.rows[index])] for index in indices}
+
+
+def _scattered(values: Column, indices: np.ndarray, count: int) -> list[Any]:
     cells: list[Any] = [None] * count
     for index, value in zip(indices, values, strict=True):
         cells[index] = value

@@ -15,14 +15,16 @@ from haiku_models import findings
 from haiku_models.data import bandits, labels
 from haiku_models.data.tables import numeric
 from haiku_models.data.tables.dataset import Tables
+from haiku_models.data.tables.raw import RawEncoder
 from haiku_models.data.tables.targets import ClassTarget
 from haiku_models.errors import UsageError, check_choice, listing, require
 from haiku_models.rl.bandits.players import LINEAR
 from haiku_models.runs.predictions import Predictions
-from haiku_models.tasks import answers, table
+from haiku_models.tasks import answers, table_ports
 from haiku_models.tasks.encoder import Encoder
 from haiku_models.training.batches import TrainingSet
 from haiku_models.training.selection import Checkpoint, Checkpoints
+from haiku_models.training.servable import Servable, Serving, label_array
 from haiku_models.training.state import Weights
 from haiku_models.training.task import Exportable, Task
 
@@ -163,19 +165,37 @@ class Bandit(Task):
     def exportable(self, best_checkpoints: Checkpoints) -> Exportable | None:
         if self._is_wheel:  # The wheel is a benchmark, with nothing to deploy.
             return None
+        encoder = RawEncoder(self._tables.encoder, self._tables.spec.read_options)
 
         def function(raw: jax.Array) -> dict[str, jax.Array]:
-            inputs = table.encode_raw(self._tables.encoder, raw)
-            by_seed = [self.runner.outputs(best.weights, inputs) for best in best_checkpoints]
-            rewards = jnp.mean(jnp.stack(by_seed), axis=0)
+            rewards = self._traced(best_checkpoints, encoder.encode(raw))
             return {"prediction": rewards.argmax(axis=1), "rewards": rewards}
 
         about = {
-            "columns": table.raw_columns(self._tables.encoder),
+            "columns": encoder.about(),
             "actions": self.payoffs.actions,
         }
         example = np.zeros((1, len(self._tables.encoder.features)), self.precision.dtype)
         return Exportable(function, (example,), about)
+
+    def servable(self, best_checkpoints: Checkpoints, serving: Serving) -> Servable:
+        if self._is_wheel:
+            return super().servable(best_checkpoints, serving)
+        options = self._tables.spec.options_for_new_rows
+        inputs = table_ports.inputs(self._tables.encoder, options, None)
+
+        def function(given: Mapping[str, Any]) -> dict[str, jax.Array]:
+            rewards = self._traced(best_checkpoints, inputs.joined(given))
+            best = {"prediction": rewards.argmax(axis=1), "reward": rewards.max(axis=1)}
+            return best | {"rewards": rewards}
+
+        actions = {"prediction": label_array(self.payoffs.actions)}
+        return Servable(function, inputs.ports, serving.predict(inputs.frame), labels=actions)
+
+    def _traced(self, best_checkpoints: Checkpoints, inputs: jax.Array) -> jax.Array:
+        """The seeds' mean rewards [B, A], in JAX."""
+        by_seed = [self.runner.outputs(best.weights, inputs) for best in best_checkpoints]
+        return jnp.mean(jnp.stack(by_seed), axis=0)
 
     def _held_out(self, weights: Weights, part: str) -> dict[str, float]:
         contexts = bandits.Contexts(*(array[:_MOST_HELD_OUT] for array in self._parts[part]))

@@ -34,7 +34,7 @@ from haiku_models.rl.replay import ReplayAgent, has_log
 from haiku_models.runs import files
 from haiku_models.runs.metrics import mean_metrics
 from haiku_models.runs.predictions import Predictions
-from haiku_models.tasks import environment, observations
+from haiku_models.tasks import environment, exported_policy, observations
 from haiku_models.tasks.environment import Environment
 from haiku_models.tasks.judge import CHOICES, Judge
 from haiku_models.tasks.logs import reading, recording
@@ -46,6 +46,7 @@ from haiku_models.training.batches import Interaction, TrainingSet
 from haiku_models.training.experiment import Experiment
 from haiku_models.training.learner import Learner
 from haiku_models.training.selection import Checkpoint, Checkpoints, Selection
+from haiku_models.training.servable import Servable, Serving
 from haiku_models.training.state import PyTree, Weights
 from haiku_models.training.task import Exportable, Runner, SampleRequest, Task
 
@@ -325,7 +326,7 @@ class Control(Task):
         """Returns the best seed's policy, from one observation as the environment gives it."""
         self.require_stored()
         style = self.judge.style(self._best_seed(best_checkpoints))
-        return TrainedPolicy(self.agent, style, self.precision.scope)
+        return TrainedPolicy(self.agent, style, self.precision.scope, self._play)
 
     def predict(self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str]) -> Predictions:
         policy = self.policy(best_checkpoints)
@@ -342,7 +343,14 @@ class Control(Task):
         return [observations.column_names(self.agent.observation_space)]
 
     def exportable(self, best_checkpoints: Checkpoints) -> Exportable:
-        return self.policy(best_checkpoints).exportable()
+        self.require_stored()
+        style = self.judge.style(self._best_seed(best_checkpoints))
+        return exported_policy.exportable(self.agent, style)
+
+    def servable(self, best_checkpoints: Checkpoints, serving: Serving) -> Servable:
+        self.require_stored()
+        style = self.judge.style(self._best_seed(best_checkpoints))
+        return exported_policy.servable(self.agent, style, self.map_rows)
 
     def find_code_with(self, find: Callable[[str], str]) -> None:
         self.environment.find_code = find
@@ -373,6 +381,10 @@ class Control(Task):
 
     def best_weights(self, best_checkpoints: Checkpoints) -> Weights:
         return self._best_seed(best_checkpoints).weights
+
+    @functools.cached_property
+    def _play(self) -> Callable[..., Any]:
+        return jax.jit(self.agent.play)
 
     @property
     def _step_size(self) -> int:

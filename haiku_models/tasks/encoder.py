@@ -18,6 +18,7 @@ from haiku_models.training.devices import Devices
 from haiku_models.training.evaluation import ExampleMapper, Function
 from haiku_models.training.objective import ROW_WEIGHTS
 from haiku_models.training.precision import Precision
+from haiku_models.training.servable import TRIAL_ROWS, Inputs, no_onnx, ports_of
 from haiku_models.training.state import Context, PyTree, Weights
 
 _MOST_LINEAR_FEATURES = 2048
@@ -39,6 +40,9 @@ class Encoder:
     """Whether gradient boosting on the `linear_features` is a baseline worth having."""
     TRAINS_QUICKLY = False
     """Whether a run on few examples may be repeated a few times, to calibrate its intervals."""
+
+    TRIAL_EXAMPLES = TRIAL_ROWS
+    """How many held-out examples an ONNX file is proved on."""
 
     fitted: Mapping[str, Any]
     train: Examples
@@ -188,3 +192,19 @@ class Encoder:
     def from_export(self, given: PyTree) -> PyTree:
         """Maps what an exported program takes to an encoded batch."""
         return given
+
+    def check_servable(self) -> None:
+        """Refuses inputs that an ONNX file cannot take, before any data is read."""
+        if "encoded" not in self.fitted:
+            raise no_onnx(self.fitted["kind"])
+
+    def served_inputs(self, held_out: Examples | None) -> Inputs:
+        """Returns the inputs of an ONNX file. By default they are what `encode` makes."""
+        rng = np.random.default_rng(0)
+        generated = {
+            name: rng.uniform(0, 2, (TRIAL_ROWS, *shape)).astype(dtype)
+            for name, (shape, dtype) in self.fitted["encoded"].items()
+        }
+        encoded = self.encode(held_out.inputs) if held_out else generated.get("", generated)
+        ports, joined = ports_of(encoded, f"what {type(self).__name__}.encode makes")
+        return Inputs(ports, joined, encoded=encoded)

@@ -23,6 +23,7 @@ from haiku_models.training import shuffling
 from haiku_models.training.batches import TrainingSet
 from haiku_models.training.program import Sampler
 from haiku_models.training.selection import Checkpoint, Checkpoints
+from haiku_models.training.servable import TRIAL_ROWS, Port, Servable, Serving, require_float32
 from haiku_models.training.state import PyTree, Weights
 from haiku_models.training.task import Exportable, Task
 
@@ -132,6 +133,23 @@ class PointClouds(Task):
             (self.example_inputs(),),
             {"points": "in the source file's units"},
         )
+
+    def servable(self, best_checkpoints: Checkpoints, serving: Serving) -> Servable:
+        source, _ = self._frames
+        for frame in self._frames:
+            require_float32("a cloud", np.abs(frame.centre).max(), frame.radius)
+        move = self.exportable(best_checkpoints).function
+        noise = np.random.default_rng(0).normal(0, 0.5, (TRIAL_ROWS, self._dimensions))
+        points = np.asarray(source.out_of(noise), np.float32)
+
+        def function(given: Mapping[str, Any]) -> dict[str, jax.Array]:
+            moved = move(given["points"])["prediction"]
+            named = zip(reading.AXES, moved.T, strict=False)
+            return {"prediction": moved} | {f"prediction_{axis}": x for axis, x in named}
+
+        moved = self._moved(self.best_weights(best_checkpoints), points)
+        port = Port("points", points, "in the source file's units")
+        return Servable(function, [port], {"prediction": moved})
 
     def illustrations(self, best_checkpoints: Checkpoints) -> Mapping[str, Any]:
         rng = np.random.default_rng(0)

@@ -1,6 +1,6 @@
-"""A trained agent in use: a step at a time, on many observations, or exported.
+"""A trained agent in use: a step at a time, or on many observations.
 
-Axes: N rows, B batch, M the numbers of a memory.
+Axes: N rows.
 """
 
 import functools
@@ -8,20 +8,17 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
 from haiku_models import findings
 from haiku_models.errors import UsageError, require
 from haiku_models.rl import observations
 from haiku_models.rl.agent import Agent, Style
-from haiku_models.rl.envs import containers, stepper
+from haiku_models.rl.envs import stepper
 from haiku_models.rl.envs.spaces import Observation
 from haiku_models.runs.predictions import Predictions, with_notes
 from haiku_models.tasks.observations import Rows, of_single
 from haiku_models.training.state import PyTree
-from haiku_models.training.task import Exportable
 
 logger = findings.logger(__name__)
 
@@ -35,17 +32,20 @@ class TrainedPolicy:
       agent: the algorithm.
       style: its weights, and how they play.
       scope: makes the run's precision scope.
+      play: `agent.play` under jit, so that a run's policies share one compilation.
 
     Attributes:
       is_sampled: whether actions are drawn at random, and are not the greedy ones.
     """
 
-    def __init__(self, agent: Agent, style: Style, scope: Callable[[], Any]) -> None:
+    def __init__(
+        self, agent: Agent, style: Style, scope: Callable[[], Any], play: Callable[..., Any]
+    ) -> None:
         self._agent = agent
         self._scope = scope
         self._style = style
         self.is_sampled = bool(style.is_sampled)
-        self._play = jax.jit(agent.play)
+        self._play = play
         self._carry: PyTree = None
         self._seed = np.uint32(0)
         self._time = 0
@@ -93,46 +93,6 @@ class TrainedPolicy:
         columns = _action_columns(actions)
         return with_notes(rows.ids, columns, rows.unreadable, kept=rows.kept)
 
-    def exportable(self) -> Exportable:
-        """Takes each part of an observation, then any mask, then any memory [B, M]."""
-        agent = self._agent
-        paths = [path for path, _ in containers.parts(agent.observation_space)]
-        names = ["/".join(map(str, ("observation", *path))) for path in paths]
-        blank = tuple(agent.observations.blank(1))
-        if agent.observations.mask_parts:
-            blank = blank[:-1]
-        elif agent.observations.mask_size:
-            names.append(stepper.MASK_KEY)
-
-        def play(parts: Observation, carry: PyTree) -> tuple[jax.Array, PyTree]:
-            if agent.observations.mask_parts:
-                parts = [*parts, agent.observations.mask_among(parts) > 0]
-            style = (
-                self._style._replace(seed=_fresh_seed(parts[0])) if self.is_sampled else self._style
-            )
-            return agent.play(style, carry, parts, jnp.zeros(len(parts[0]), bool))
-
-        def act(*parts: jax.Array) -> PyTree:
-            return {"prediction": play(list(parts), None)[0]}
-
-        how = {"actions": "sampled anew at each call" if self.is_sampled else "greedy"}
-        if not agent.torso.has_memory:
-            return Exportable(act, blank, {"arguments": names} | how)
-        empty, unravel = ravel_pytree(agent.initial_carry(1))
-
-        def remember_and_act(*args: jax.Array) -> PyTree:
-            *parts, memory = args
-            carry = jax.tree.map(lambda array: array[:, 0], jax.vmap(unravel)(memory))
-            actions, carry = play(parts, carry)
-            flat = [array.reshape(len(memory), -1) for array in jax.tree.leaves(carry)]
-            return {"prediction": actions, "memory": jnp.concatenate(flat, axis=1)}
-
-        about = {
-            "arguments": [*names, "memory"],
-            "memory": "zeros at an episode's first step, and then the last call's",
-        }
-        return Exportable(remember_and_act, (*blank, empty[None]), about | how)
-
     @functools.cached_property
     def _on_device(self) -> Style:
         return jax.device_put(self._style)
@@ -165,21 +125,6 @@ class TrainedPolicy:
                 how,
             )
         self._has_warned = True
-
-
-@jax.custom_batching.custom_vmap
-def _fresh_seed(row: jax.Array) -> jax.Array:
-    """A seed that is new at each call, and under `vmap` for each `row`, whose values are not used.
-
-    It comes from XLA's generator, which has a state. So an exported policy takes the same arguments
-    whether validation chose to sample or not.
-    """
-    return jax.lax.rng_uniform(jnp.uint32(0), jnp.uint32(2**32 - 1), ())
-
-
-@_fresh_seed.def_vmap
-def _fresh_seeds(size: Any, is_batched: Any, rows: jax.Array) -> tuple[jax.Array, bool]:
-    return jax.random.bits(jax.random.key(_fresh_seed(rows)), (size,), jnp.uint32), True
 
 
 def _action_columns(actions: np.ndarray) -> dict[str, list[Any]]:

@@ -142,17 +142,25 @@ class Scorer:
 
         def function(given: PyTree, exposures: jax.Array | None = None) -> dict[str, jax.Array]:
             batch = self._encoder.from_export(given)
-            by_seed = [self._model(best.weights, batch) for best in best_checkpoints]
-            pooled = self._pooled(exposed(by_seed, exposures), best_checkpoints)
-            return self._head.exported(_allowing_for_unseen(pooled, batch, best_checkpoints))
+            return self._head.exported(self.traced(best_checkpoints, batch, exposures))
 
         example, about = inputs
-        about |= self._head.about((best_checkpoints[0].calibration or {}).get(LEVEL, USUAL_LEVEL))
+        about |= self.about(best_checkpoints)
         examples = [example]
         if exposure:
             examples.append(np.ones(1, self._encoder.precision.dtype))
             about["second_argument"] = f"each row's exposure, {exposure}"
         return Exportable(function, tuple(examples), about, self._encoder.export_shapes())
+
+    def traced(self, best_checkpoints: Checkpoints, batch: PyTree, exposure: Any) -> PyTree:
+        """As `distributions`, in JAX, for an encoded `batch`."""
+        by_seed = [self._model(best.weights, batch) for best in best_checkpoints]
+        pooled = self._pooled(exposed(by_seed, exposure), best_checkpoints)
+        return _allowing_for_unseen(pooled, batch, best_checkpoints)
+
+    def about(self, best_checkpoints: Checkpoints) -> dict[str, Any]:
+        """Returns JSON that says what exported results mean."""
+        return self._head.about((best_checkpoints[0].calibration or {}).get(LEVEL, USUAL_LEVEL))
 
     def _pooled(self, by_seed: Sequence[PyTree], best_checkpoints: Checkpoints) -> PyTree:
         fitted = [{**best.metrics, **(best.calibration or {})} for best in best_checkpoints]
@@ -190,6 +198,8 @@ def _allowing_for_unseen(predicted: PyTree, encoded: Any, best_checkpoints: Chec
     variance = pool(
         [unseen_values.added_variance(each[unseen_values.KEY], encoded) for each in fitted]
     )
+    if isinstance(variance, np.ndarray) and not variance.any():
+        return predicted
     return predicted.widened(variance, fitted[0].get(LEVEL, USUAL_LEVEL))
 
 
@@ -198,4 +208,4 @@ def _ids(checkpoints: Checkpoints) -> list[int]:
 
 
 def _joined(chunks: Sequence[PyTree]) -> PyTree:
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *chunks)
+    return chunks[0] if len(chunks) == 1 else jax.tree.map(lambda *x: np.concatenate(x), *chunks)

@@ -15,7 +15,9 @@ from ml_collections import ConfigDict
 
 from haiku_models import findings
 from haiku_models.data.dataset import Dataset, Loaded
+from haiku_models.data.examples import Examples
 from haiku_models.data.tables import targets
+from haiku_models.data.tables.plain_rows import Cells
 from haiku_models.errors import UsageError, require
 from haiku_models.nets import members, monotone, registry
 from haiku_models.runs import files
@@ -34,6 +36,7 @@ from haiku_models.training.batches import TrainingSet
 from haiku_models.training.evaluation import Function
 from haiku_models.training.objective import HELD_OUT
 from haiku_models.training.selection import Checkpoint, Checkpoints
+from haiku_models.training.servable import GENERATED, Inputs, Port, Servable, Serving
 from haiku_models.training.state import Context, PyTree, Weights
 from haiku_models.training.task import Exportable, Refit, Runner, Task
 
@@ -279,7 +282,11 @@ class Supervised(Task):
         if not len(examples):
             raise UsageError(f"{path}: has no usable {self.dataset.NOUN} with a target.")
         loss_choice.check_targets(examples, self.target, self._loss)
-        return [self._scorer.score([best], examples) for best in best_checkpoints]
+        return [self.score([best], examples) for best in best_checkpoints]
+
+    def score(self, best_checkpoints: Checkpoints, examples: Examples) -> Mapping[str, float]:
+        """Returns the metrics of the seeds' mean prediction for labelled `examples`."""
+        return self._scorer.score(best_checkpoints, examples)
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
         return baselines.scores(self.encoder, self.head, self.loaded)
@@ -307,13 +314,21 @@ class Supervised(Task):
         return self._scorer.illustrations(self.loaded)
 
     def predict(self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str]) -> Predictions:
-        chunks = list(self._answers(best_checkpoints, path, keep, in_parts=False))
-        return {name: [cell for chunk in chunks for cell in chunk[name]] for name in chunks[0]}
+        self.require_stored()
+        (examples,) = self.dataset.unlabelled(path, in_parts=False)
+        return self._answers(best_checkpoints, examples, keep)
 
     def predict_in_parts(
         self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str]
     ) -> Iterator[Predictions]:
-        return self._answers(best_checkpoints, path, keep, in_parts=True)
+        self.require_stored()
+        for examples in self.dataset.unlabelled(path, in_parts=True):
+            yield self._answers(best_checkpoints, examples, keep)
+
+    def predict_plain(self, best_checkpoints: Checkpoints, cells: Cells) -> Predictions | None:
+        self.require_stored()
+        examples = self.dataset.read_plain(cells)
+        return self._answers(best_checkpoints, examples, ()) if examples else None
 
     def predicted_columns(
         self, best_checkpoints: Checkpoints, encoded: Any, exposure: Any = None
@@ -345,21 +360,52 @@ class Supervised(Task):
         self.require_stored()
         return self._scorer.exportable(best_checkpoints, self.dataset.weighting.exposure)
 
+    def servable(self, best_checkpoints: Checkpoints, serving: Serving) -> Servable:
+        inputs, trial_rows = self.served_inputs(serving)
+        ports = list(inputs.ports)
+        exposure = self.dataset.weighting.exposure
+        trial = np.linspace(0.1, 2, len(ports[0].trial)) if exposure else None
+        if exposure and trial is not None:
+            ports.append(Port(exposure, trial.astype(np.float32), "the exposure"))
+
+        def function(given: Mapping[str, Any]) -> Mapping[str, jax.Array]:
+            exposures = given[exposure] if exposure else None
+            batch = inputs.joined(given)
+            return self.head.served(self._scorer.traced(best_checkpoints, batch, exposures))
+
+        if inputs.frame is None:
+            predicted = self.predicted_columns(best_checkpoints, inputs.encoded, trial)
+        else:
+            predicted = serving.predict(
+                inputs.frame.assign(**{exposure: trial} if exposure else {})
+            )
+        about = self._scorer.about(best_checkpoints)
+        return Servable(function, ports, predicted, trial_rows, self.head.labels(), about=about)
+
+    def served_inputs(self, serving: Serving) -> tuple[Inputs, str]:
+        """Also says what the trial's rows are. Held-out examples are among them, if any remain."""
+        self.require_stored()
+        self.encoder.check_servable()
+        task = serving.with_data()
+        parts = task.loaded.parts if task else {}
+        part = parts.get("test") or parts.get("validation")
+        held_out = part.sample(self.encoder.TRIAL_EXAMPLES) if part else None
+        source = f"{len(held_out)} held out from training" if held_out else GENERATED
+        return self.encoder.served_inputs(held_out), source
+
     def reuse_compiled(self, other: Any) -> None:
         self._on_device = other._on_device
         self._of_holders = other._of_holders
 
     def _answers(
-        self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str], in_parts: bool
-    ) -> Iterator[Predictions]:
-        self.require_stored()
+        self, best_checkpoints: Checkpoints, examples: Examples, keep: Sequence[str]
+    ) -> Predictions:
         columns_of = functools.partial(self.predicted_columns, best_checkpoints)
 
         def names() -> list[str]:
             return list(self.columns(self._scorer.blank(best_checkpoints[0])))
 
-        for examples in self.dataset.unlabelled(path, in_parts):
-            yield answers.of(examples, keep, self.dataset, self.encoder, columns_of, names)
+        return answers.of(examples, keep, self.dataset, self.encoder, columns_of, names)
 
     @property
     def _has_start(self) -> bool:

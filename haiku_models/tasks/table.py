@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
@@ -18,16 +17,14 @@ from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.encoder import TableEncoder
 from haiku_models.data.tables.features import CategoryFeature, DateFeature, NumberFeature
 from haiku_models.data.tables.free_text import TextFeature
-from haiku_models.errors import UsageError
-from haiku_models.tasks import diagnosis, shapley
+from haiku_models.data.tables.options import ReadOptions
+from haiku_models.data.tables.raw import RawEncoder
+from haiku_models.data.tables.spec import TableSpec
+from haiku_models.tasks import diagnosis, shapley, table_ports
 from haiku_models.tasks.encoder import Encoder
 from haiku_models.tasks.unseen_values import Blank
+from haiku_models.training.servable import Inputs
 
-_MEANINGS = {
-    "number": "the number, or NaN if it is missing",
-    "date": "days since 1970-01-01, or NaN if it is missing",
-    "category": "an index into `values`, whatever the case and spacing, or -1 for any other",
-}
 _LEAST_ROWS_PER_DEVICE = 1024
 _ROWS_FOR_BACKGROUND = 20_000
 
@@ -42,6 +39,11 @@ class TableInputs(Encoder):
     def table_encoder(self) -> TableEncoder:
         """How each column is encoded."""
         return TableEncoder.from_json(self.fitted)
+
+    @functools.cached_property
+    def raw_encoder(self) -> RawEncoder:
+        """Encodes what an exported program takes."""
+        return RawEncoder(self.table_encoder, self._options)
 
     def least_rows_per_device(self) -> int:
         return _LEAST_ROWS_PER_DEVICE
@@ -115,76 +117,17 @@ class TableInputs(Encoder):
 
     def export_inputs(self) -> tuple[np.ndarray, dict[str, Any]]:
         example = np.zeros((1, len(self.table_encoder.features)), self.precision.dtype)
-        return example, {"columns": raw_columns(self.table_encoder)}
+        return example, {"columns": self.raw_encoder.about()}
 
     def from_export(self, given: jax.Array) -> jax.Array:
-        return encode_raw(self.table_encoder, given)
+        return self.raw_encoder.encode(given)
 
+    def check_servable(self) -> None:
+        _ = self.raw_encoder  # It refuses a free text.
 
-def raw_columns(encoder: TableEncoder) -> list[dict[str, Any]]:
-    """Says what each of the F raw values is. They are in the training table's order."""
-    by_name = {feature.name: feature for feature in encoder.features}
-    columns = []
-    for feature in (by_name[name] for name in encoder.layouts[0]):
-        if isinstance(feature, TextFeature):
-            raise UsageError(
-                f"export: column {feature.name!r} is free text, and an exported program takes only "
-                "numbers. Use predict, or train with that column in data.ignore."
-            )
-        about: dict[str, Any] = {"name": feature.name, "give": _MEANINGS[feature.kind]}
-        if isinstance(feature, CategoryFeature):
-            about["values"] = list(_codes(feature))
-        else:
-            about |= {"unit": feature.unit} if feature.unit else {}
-            codes = dict(zip(feature.words, _word_codes(feature), strict=True))
-            about |= {"numbers_for_words": codes} if codes else {}
-        columns.append(about)
-    return columns
+    def served_inputs(self, held_out: Examples | None) -> Inputs:
+        return table_ports.inputs(self.table_encoder, self._options, held_out)
 
-
-def _word_codes(feature: NumberFeature) -> list[float]:
-    """The number that stands for each word: too large to be a value, and exact in float32."""
-    return [-(2.0**100) * (1 + index) for index in range(len(feature.words))]
-
-
-def _codes(feature: CategoryFeature) -> dict[str, int]:
-    """The index into `known` of each known value, and then of each other spelling of one."""
-    codes = {value: index for index, value in enumerate(feature.known)}
-    spellings = feature.spellings.items()
-    return codes | {text: codes[value] for text, value in spellings if value in codes}
-
-
-def encode_raw(encoder: TableEncoder, raw: jax.Array) -> jax.Array:
-    """Maps raw values [B, F] to what `encoder.encode` gives, [B, D]."""
-    continuous = []
-    flags = []
-    places = {name: index for index, name in enumerate(encoder.layouts[0])}
-    for feature in encoder.features:
-        x = raw[:, places[feature.name], None]
-        if isinstance(feature, CategoryFeature):
-            codes = jnp.array(list(_codes(feature).values()))
-            is_known = (x >= 0) & (x < len(codes))
-            code = codes[jnp.where(is_known, x, 0).astype(jnp.int32)]  # [B, 1]
-            one_hot = is_known & (code == jnp.arange(len(feature.values))[None])
-            centred = one_hot - jnp.array([feature.shares])
-            flags.append(jnp.where(one_hot.any(axis=1, keepdims=True), centred, 0))
-            if feature.means:
-                continuous.append(jnp.where(is_known, jnp.array(feature.means)[code[:, 0]], 0))
-            continue
-        assert isinstance(feature, NumberFeature)
-        words = _word_codes(feature)
-        is_word = x == jnp.array([words], x.dtype)  # [B, words]
-        markers = [*feature.markers, *encoder.conventions.markers.get(feature.name, ()), *words]
-        missing = ~jnp.isfinite(x) | jnp.isin(x, jnp.array(markers, x.dtype))
-        x = jnp.where(missing, feature.median, x)
-        squashed = jnp.arcsinh((x - feature.median) / (2 * feature.spread))
-        continuous.append(
-            jnp.where(missing, feature.gap[0], (squashed - feature.mean) / feature.std)
-        )
-        if isinstance(feature, DateFeature):
-            periods = jnp.array([feature.periods], x.dtype)
-            angles = 2 * np.pi * (x % periods) / periods
-            continuous += [jnp.sin(angles), jnp.cos(angles) - 1]
-        if feature.missing_share:
-            flags += [missing - feature.missing_share, is_word]
-    return jnp.concatenate(continuous + flags, axis=1).astype(raw.dtype)
+    @property
+    def _options(self) -> ReadOptions:
+        return TableSpec.from_section(self.config.data).options_for_new_rows

@@ -96,7 +96,7 @@ class Validator:
             part = self._held_out(max(many, _ROWS_TO_CALIBRATE))
             assert isinstance(self.target, NumberTargets)
             rates = part.as_rates().targets
-            lower, upper = self.target.ends()  # The errors at a limit do not shape an interval.
+            lower, upper = self.target.ends  # The errors at a limit do not shape an interval.
             truth = self.target.encode(np.where((lower < rates) & (rates < upper), rates, np.nan))
             predicted = cross_fitting.as_of_all_members(
                 predict, part.inputs, truth, self.num_members

@@ -22,10 +22,12 @@ from haiku_models.runs import trees
 from haiku_models.runs.predictions import Predictions, with_notes
 from haiku_models.training import broadcasting
 from haiku_models.training.selection import Checkpoints
+from haiku_models.training.servable import Servable, Serving, as_columns, named_arrays, ports_of
 from haiku_models.training.state import PyTree, Weights
 from haiku_models.training.task import Exportable, Runner, Task
 
 MAX_OUTPUT_COLUMNS = 20_000
+_TRIAL_ROWS = 32
 _NUMPY = (".npy", ".npz")
 
 
@@ -79,6 +81,26 @@ class ArrayTask(Task):
     def exportable(self, best_checkpoints: Checkpoints) -> Exportable:
         function = functools.partial(self.runner.outputs, self.best_weights(best_checkpoints))
         return Exportable(function, (self._example_inputs(),))
+
+    def servable(self, best_checkpoints: Checkpoints, serving: Serving) -> Servable:
+        """Which rows are held out is not known here, so the trial is noisy copies of an example."""
+        weights = self.best_weights(best_checkpoints)
+        rng = np.random.default_rng(0)
+
+        def varied(example: Any) -> np.ndarray:
+            rows = np.asarray(example)[np.arange(_TRIAL_ROWS) % len(example)]
+            noise = rng.normal(0, 1, rows.shape) * (rows.std() or 1) / 2
+            return (rows + noise).astype(rows.dtype) if rows.dtype.kind == "f" else rows
+
+        trial = jax.tree.map(varied, self._example_inputs())
+        ports, joined = ports_of(trial, "as in training")
+
+        def function(given: Mapping[str, Any]) -> dict[str, jax.Array]:
+            named = named_arrays("prediction", self.runner.outputs(weights, joined(given)))
+            return {k: v for pair in named.items() for k, v in as_columns(*pair).items()}
+
+        predicted = named_arrays("prediction", self._outputs(best_checkpoints, trial))
+        return Servable(function, ports, predicted)
 
     def _predict_table(
         self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str]

@@ -27,7 +27,7 @@ from haiku_models.runs.predictions import Predictions
 from haiku_models.training import schedule, shuffling
 from haiku_models.training.batches import Batches, BatchSource, TrainingSet
 from haiku_models.training.devices import Devices
-from haiku_models.training.evaluation import ExampleMapper
+from haiku_models.training.evaluation import ExampleMapper, ServingMapper
 from haiku_models.training.learner import Learner
 from haiku_models.training.pacing import Pacing
 from haiku_models.training.precision import Precision
@@ -345,7 +345,9 @@ class Experiment(jaxline_experiment.AbstractExperiment):
     @functools.cached_property
     def mapper(self) -> ExampleMapper:
         """Runs functions of the weights over many examples, on the devices."""
-        return ExampleMapper(self.devices, self.precision, self.config.eval_batch_size)
+        serves = self.mode == "predict" and not isinstance(self.devices, ShardedDevices)
+        cls = ServingMapper if serves else ExampleMapper
+        return cls(self.devices, self.precision, self.config.eval_batch_size)
 
     def map_examples(
         self, function: Callable[[Weights, PyTree], PyTree], weights: Weights, inputs: PyTree

@@ -52,6 +52,6 @@ class Precision:
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
         """Sets JAX's 64-bit mode and matmul precision, for this thread."""
-        matmul = self.matmul or jax.config.values["jax_default_matmul_precision"]
+        matmul = self.matmul or jax.default_matmul_precision.value
         with jax.enable_x64(self.name == "float64"), jax.default_matmul_precision(matmul):
             yield

@@ -5,9 +5,11 @@ import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from haiku_models.data.tables.plain_rows import Cells
 from haiku_models.errors import UsageError
 from haiku_models.runs.predictions import Predictions
 from haiku_models.training import transfer
@@ -15,6 +17,7 @@ from haiku_models.training.batches import TrainingSet
 from haiku_models.training.evaluation import ExampleMapper
 from haiku_models.training.precision import Precision
 from haiku_models.training.selection import Checkpoint, Checkpoints, Selection
+from haiku_models.training.servable import Servable, Serving, no_onnx
 from haiku_models.training.state import Context, PyTree, Weights
 
 _DEFAULT_STEPS = 1000
@@ -48,6 +51,19 @@ class Exportable(NamedTuple):
     inputs: tuple[PyTree, ...]
     about: Mapping[str, Any] = types.MappingProxyType({})
     shapes: PyTree = None
+
+
+def by_row(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Traces a function of batches for one row, and vmaps that, so the batch size can be symbolic.
+
+    A model may call `len`, which fails on a symbolic size.
+    """
+
+    def one_row(*row: PyTree) -> PyTree:
+        batch = function(*jax.tree.map(lambda array: array[None], row))
+        return jax.tree.map(lambda array: array[0], batch)
+
+    return jax.vmap(one_row)
 
 
 class Refit(NamedTuple):
@@ -287,6 +303,10 @@ class Task:
         """Returns the outputs for inputs in memory, or None to have `predict` read them."""
         return None
 
+    def predict_plain(self, best_checkpoints: Checkpoints, cells: Cells) -> Predictions | None:
+        """Returns `predict`'s columns for a few rows in memory, if there is a quicker way."""
+        return None
+
     def input_columns(self) -> Sequence[Sequence[str]]:
         """For tables, the lists of columns that an array may stand for, the usual list first."""
         return ()
@@ -298,6 +318,10 @@ class Task:
     def exportable(self, best_checkpoints: Checkpoints) -> Exportable | None:
         """Returns the model with its weights, if its inputs have a fixed shape."""
         return None
+
+    def servable(self, best_checkpoints: Checkpoints, serving: Serving) -> Servable:
+        """Returns the model as an ONNX file is to have it."""
+        raise no_onnx(f"what {self._name} reads")
 
     def sample(self, best_checkpoints: Checkpoints, request: SampleRequest) -> str:
         """Generates something with the model, and returns the text to print."""

@@ -28,6 +28,7 @@ from haiku_models.data.tables.conventions import Conventions
 from haiku_models.data.tables.encoder import Feature, TableEncoder, unreadable_error
 from haiku_models.data.tables.files import read_in_parts, read_table
 from haiku_models.data.tables.free_text import Numbers
+from haiku_models.data.tables.plain_rows import Cells, PlainRows
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import Table, whole
 from haiku_models.data.tables.targets import AnyTarget, ClassTarget, Scaling, Target
@@ -174,6 +175,9 @@ class Tables(Dataset):
             before = columns.conventions
             done += len(table)
 
+    def read_plain(self, cells: Cells) -> Examples | None:
+        return self._plain_rows.read(cells) if self._plain_rows else None
+
     def to_json(self, target: AnyTarget) -> dict[str, Any]:
         assert not isinstance(target, targets.SeparateTargets)
         if isinstance(target, ClassTarget):
@@ -196,6 +200,13 @@ class Tables(Dataset):
 
     def input_columns(self) -> list[list[str]]:
         return self.encoder.layouts
+
+    @functools.cached_property
+    def _plain_rows(self) -> PlainRows | None:
+        if not PlainRows.suits(self.encoder):
+            return None
+        options = self.spec.options_for_new_rows
+        return PlainRows(self.encoder, options, self.weighting.exposure, self._dtype)
 
     def _pools(self, main: Examples) -> bool:
         """A resumed run does as before, and so does a run whose weights come from another."""

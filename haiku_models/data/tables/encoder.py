@@ -111,7 +111,7 @@ class TableEncoder:
     @property
     def places(self) -> list[tuple[range, range]]:
         """Where each feature's continuous inputs are among all inputs, and where its flags are."""
-        widths = np.array([feature.widths for feature in self.features])
+        widths = np.reshape([feature.widths for feature in self.features], (-1, 2)).astype(int)
         stops = np.cumsum(widths, axis=0) + np.array([0, widths[:, 0].sum()])
         return [
             (range(start[0], stop[0]), range(start[1], stop[1]))

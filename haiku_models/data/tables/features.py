@@ -81,6 +81,23 @@ class NumberFeature:
         inputs[0] = np.float32(inputs[0] + _GAP_MARK) if self.marks_gaps else inputs[0]
         return inputs
 
+    @property
+    def usual_range(self) -> tuple[float, float]:
+        """The range beyond which a value gets a note."""
+        margin = _FAR_OUTSIDE * (self.high - self.low)
+        return self.low - margin, self.high + margin
+
+    def notes(self, values: np.ndarray) -> dict[int, str]:
+        """Says, by row, which of the `values` [N] are unlike those of training. NaN is a gap."""
+        low, high = self.usual_range
+        far = np.flatnonzero((values < low) | (values > high))
+        outside = f"is far outside the training range, {self._range()}"
+        notes = {int(row): f"{self.name} {self._show(values[row])} {outside}" for row in far}
+        if not self.missing_share:
+            never = f"{self.name} is missing, which it never was in training"
+            notes |= dict.fromkeys(np.flatnonzero(np.isnan(values)).tolist(), never)
+        return notes
+
     def read(self, columns: Columns) -> np.ndarray:
         """Returns the column's [N] numbers, or days; NaN where there is none."""
         return self._values(columns).values
@@ -91,14 +108,7 @@ class NumberFeature:
         missing = np.isnan(read.values)
         values = np.where(missing, self.median, read.values)
         codes = missing.astype(np.int8)
-
-        margin = _FAR_OUTSIDE * (self.high - self.low)
-        far = np.flatnonzero((values < self.low - margin) | (values > self.high + margin))
-        outside = f"is far outside the training range, {self._range()}"
-        notes = {int(row): f"{self.name} {self._show(values[row])} {outside}" for row in far}
-        if not self.missing_share:
-            never = f"{self.name} is missing, which it never was in training"
-            notes |= dict.fromkeys(np.flatnonzero(missing).tolist(), never)
+        notes = self.notes(read.values)
         strays = read.unreadable
         if self.words and len(strays):
             found = columns.lookup(self.name, self.words)[strays]

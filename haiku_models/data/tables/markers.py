@@ -72,10 +72,15 @@ def beyond(candidates: Iterable[float], low: float, high: float) -> list[float]:
 
 def are_among(values: np.ndarray, markers: Sequence[float]) -> np.ndarray:
     """Marks the [N] numbers that equal a marker, in float64 or in float32."""
+    return np.isin(values, in_any_precision(markers))
+
+
+def in_any_precision(markers: Sequence[float]) -> list[float]:
+    """Adds what the markers become in float32, and when that is printed."""
     with np.errstate(over="ignore"):
         singles = np.array(markers, np.float32)
     printed = [float(str(single)) for single in singles]
-    return np.isin(values, [*markers, *singles.tolist(), *printed])
+    return list(dict.fromkeys([*markers, *singles.tolist(), *printed]))
 
 
 def _is_cut_off(value: float, count: int, real: np.ndarray, counts: np.ndarray) -> bool:

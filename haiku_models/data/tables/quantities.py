@@ -8,6 +8,7 @@ Axes: N rows, K distinct texts.
 import functools
 import math
 import re
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -44,7 +45,7 @@ class Quantities:
         self._conventions = conventions
         self._is_later = is_later
         self._listed = listed_numbers(options.missing)
-        self._real = listed_numbers(options.not_missing)
+        self._options = options
         searched = table.names if options.marker_columns is None else options.marker_columns
         self._unsearched = set(() if conventions.literal_numbers else searched)
         self._targets = {*map(table.find, options.expected)}
@@ -77,7 +78,7 @@ class Quantities:
 
     def are_gaps(self, name: str, values: np.ndarray) -> np.ndarray:
         """Marks the numbers that are in `data.missing`, or are the column's markers."""
-        return markers.are_among(values, [*self._listed, *self._markers_of(name)])
+        return markers.are_among(values, gaps_of(name, self._options, self._conventions))
 
     def find_markers(self, name: str, values: np.ndarray) -> None:
         """Adds the markers among a column's [N] numbers to the conventions, and reports them."""
@@ -124,18 +125,13 @@ class Quantities:
             return values * numbers.multiple_of(unit)
         return values / 100 if name in self._conventions.fractions else values
 
-    def _markers_of(self, name: str) -> list[float]:
-        return self._unless_real(self._conventions.markers.get(name, []))
-
-    def _unless_real(self, found: list[float]) -> list[float]:
-        return [marker for marker in found if not markers.are_among(np.array(marker), self._real)]
-
     def _markers_in(self, name: str, values: np.ndarray) -> list[float]:
         def is_shared(marker: float) -> bool:
             return bool(set(self._columns_ending_in(marker)) - {name})
 
         unlisted = values[~markers.are_among(values, self._listed)] if self._listed else values
-        return self._unless_real(markers.find(unlisted, is_shared, is_target=name in self._targets))
+        found = markers.find(unlisted, is_shared, is_target=name in self._targets)
+        return _unless_real(found, self._options)
 
     def _columns_ending_in(self, value: float) -> list[str]:
         return [name for name, ends in self._ends.items() if value in ends]
@@ -160,10 +156,27 @@ class Quantities:
         )
 
 
+def gaps_of(name: str, options: ReadOptions, conventions: Conventions) -> list[float]:
+    """The numbers that stand for a gap in a column: `data.missing`, and the column's markers."""
+    found = _unless_real(conventions.markers.get(name, []), options)
+    return [*listed_numbers(options.missing), *found]
+
+
 def listed_numbers(key: Listed) -> list[float]:
-    """The numbers in `data.missing` or `data.not_missing`. Most are empty, and parsing is slow."""
-    words = [word.strip() for word in items(key)]
-    return numbers.parse(pd.Series(words, dtype="str"), ".").values.tolist() if words else []
+    """The numbers in `data.missing` or `data.not_missing`."""
+    return list(_parsed(*(word.strip() for word in items(key))))
+
+
+@functools.lru_cache
+def _parsed(*words: str) -> Sequence[float]:
+    """Cached: each column asks, and parsing is slow."""
+    values = numbers.parse(pd.Series(words, dtype="str"), ".").values if words else np.empty(0)
+    return values[~np.isnan(values)].tolist()
+
+
+def _unless_real(found: list[float], options: ReadOptions) -> list[float]:
+    real = listed_numbers(options.not_missing)
+    return [marker for marker in found if not markers.are_among(np.array(marker), real)]
 
 
 def _are_fractions(values: np.ndarray) -> bool:

@@ -4,6 +4,7 @@ Axes: N rows, T targets.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -120,14 +121,16 @@ class NumberTargets:
         picked: dict[str, Any] = {name: getattr(self, name)[index : index + 1] for name in fields}
         return dataclasses.replace(self, **picked)
 
+    @functools.cached_property
     def ends(self) -> tuple[np.ndarray, np.ndarray]:
         """The lower and the upper limits, each [T] in their own units, and infinite for none."""
         limits = np.array(self.limits or [[None, None]] * len(self.names), float)
         return np.nan_to_num(limits[:, 0], nan=-np.inf), np.nan_to_num(limits[:, 1], nan=np.inf)
 
+    @functools.cached_property
     def encoded_ends(self) -> tuple[np.ndarray, np.ndarray]:
         """`ends` on the model's scale."""
-        ends = np.stack(self.ends())
+        ends = np.stack(self.ends)
         with np.errstate(invalid="ignore"):
             lower, upper = np.where(np.isfinite(ends), self.encode(ends), ends)
         return lower, upper
@@ -146,7 +149,7 @@ class NumberTargets:
         line = encoded * np.array(self.scale) + self.center
         with np.errstate(over="ignore"):  # An infinite bound is a true answer for a wild input.
             values = low + (high - low) * TRANSFORMS[self.transform].inverse(line)
-        return np.clip(values, *self.ends())
+        return values.clip(*self.ends)
 
     def log_slope(self, values: np.ndarray) -> np.ndarray:
         """The log of `encode`'s derivative, [N, T], which carries a density between the scales."""

@@ -19,6 +19,7 @@ from haiku_models.errors import UsageError
 from haiku_models.runs.predictions import MISTAKES_SHOWN, Predictions
 from haiku_models.tasks.heads import weighted
 from haiku_models.tasks.heads.weighted import RowWeights
+from haiku_models.training.servable import label_array
 from haiku_models.training.state import PyTree
 
 _LEAST_PROBABILITY = 1e-7  # also for a class that training never saw
@@ -119,6 +120,13 @@ class Classification:
         """The likeliest class's index [B], and every class's probability [B, K]."""
         return {"prediction": predicted.argmax(axis=1), "probabilities": predicted}
 
+    def served(self, predicted: jax.Array) -> dict[str, jax.Array]:
+        likeliest = {"prediction": predicted.argmax(axis=1), "probability": predicted.max(axis=1)}
+        return likeliest | {"probabilities": predicted}
+
+    def labels(self) -> dict[str, np.ndarray]:
+        return {"prediction": label_array(self._classes)}
+
     def about(self, level: float | None = None) -> dict[str, Any]:
         return {"targets": self._target.names, "classes": self._target.classes}
 
@@ -155,8 +163,8 @@ class Classification:
         """The likeliest class, and its probability."""
         summary = self.summarise(predicted, None)
         return {
-            "prediction": [self._classes[index] for index in summary.choice],
-            "probability": summary.confidence.tolist(),
+            "prediction": [self._classes[index] for index in summary.choice.tolist()],
+            "probability": summary.confidence,
         }
 
     def truth_columns(self, truth: np.ndarray) -> Predictions:

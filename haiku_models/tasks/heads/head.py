@@ -48,6 +48,12 @@ class Head(Protocol):
     def exported(self, predicted: PyTree) -> dict[str, jax.Array]:
         """Returns an exported program's results."""
 
+    def served(self, predicted: PyTree) -> dict[str, jax.Array]:
+        """Returns `columns` in JAX, for an ONNX file. A class is its index among the `labels`."""
+
+    def labels(self) -> dict[str, np.ndarray]:
+        """Returns the classes, by the name of each of the `served` arrays that holds indices."""
+
     # On the device or the host.
 
     def calibrate(self, predicted: PyTree, validation: Mapping[str, Any]) -> PyTree:
@@ -118,4 +124,6 @@ def exposed(predicted: PyTree, exposure: Any) -> PyTree:
 
 def pool(seeds: Sequence[PyTree]) -> PyTree:
     """Averages the seeds' calibrated predictions."""
+    if len(seeds) == 1:
+        return seeds[0]
     return jax.tree.map(lambda *arrays: sum(arrays[1:], arrays[0]) / len(arrays), *seeds)

@@ -7,6 +7,7 @@ interval is skewed, and wide where the model was overconfident. Scaling both rea
 Axes: N validation examples, G groups of them, Q stored quantiles, B examples to predict for.
 """
 
+import bisect
 import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -88,10 +89,12 @@ class Shape(NamedTuple):
 
         If `fit` was given something else in place of the means, `at` has its values.
         """
-        xp = mean.__array_namespace__()
-        knots = xp.asarray(self.knots)
         at = mean if at is None else at
-        below, above = (xp.interp(at, knots, xp.asarray(s)) for s in (self.below, self.above))
+        shape = (-1, *[1] * at.ndim)
+        knots, *sides = (np.reshape(each, shape) for each in (self.knots, self.below, self.above))
+        # Linear interpolation as a sum of ramps: `interp` would be a loop in an exported program.
+        ramps = ((at[None] - knots[:-1]) / (knots[1:] - knots[:-1])).clip(0, 1)
+        below, above = (side[0] + (ramps * (side[1:] - side[:-1])).sum(axis=0) for side in sides)
         width = self.factor(level) * std
         return mean - width * below, mean + width * above
 
@@ -102,7 +105,9 @@ class Shape(NamedTuple):
         last = max(self.levels[-1], USUAL_LEVEL)
         if level > last:
             return self.factors[-1] * normal_reach(level) / normal_reach(last)
-        return float(np.interp(level, [0, *self.levels], [0, *self.factors]))
+        index = bisect.bisect(self.levels, level)
+        near = slice(max(index - 1, 0), index + 1)
+        return float(np.interp(level, [0, *self.levels[near]], [0, *self.factors[near]]))
 
 
 def normal_reach(level: float) -> float:

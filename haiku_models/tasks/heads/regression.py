@@ -21,6 +21,7 @@ from haiku_models.tasks.heads.moments import Moments
 from haiku_models.tasks.heads.weighted import RowWeights
 from haiku_models.training.objective import Loss
 from haiku_models.training.selection import Checkpoints
+from haiku_models.training.servable import require_float32
 from haiku_models.training.state import PyTree
 
 SCALE = "interval_scale"
@@ -108,9 +109,18 @@ class Regression:
         def decode(encoded: jax.Array) -> jax.Array:
             line = encoded * jnp.array([target.scale]) + jnp.array([target.center])
             values = low + (high - low) * _INVERSES[target.transform](line)
-            return jnp.clip(values, *(end[None] for end in target.ends()))
+            return jnp.clip(values, *(end[None] for end in target.ends))
 
         return self._quantities(predicted, decode)
+
+    def served(self, predicted: Forecast) -> dict[str, jax.Array]:
+        target = self._target
+        for name, centre, scale in zip(target.names, target.center, target.scale, strict=True):
+            require_float32(f"the target {name!r}", centre, scale)
+        return self._by_column(self.exported(predicted))
+
+    def labels(self) -> dict[str, np.ndarray]:
+        return {}
 
     def about(self, level: float = USUAL_LEVEL) -> dict[str, Any]:
         return {"targets": self._target.names, LEVEL: level}
@@ -169,8 +179,8 @@ class Regression:
             stored = validation.get(SHAPE + suffix)
             shape = Shape(**stored) if stored else Shape.normal(scale)
             fitted = Moments(**validation.get(MOMENTS + suffix) or {})
-            limits = [end[index] for end in self._target.encoded_ends()]
-            centre = xp.clip(fitted.factor * predicted.mean[:, index] + fitted.shift, *limits)
+            limits = [end[index] for end in self._target.encoded_ends]
+            centre = (fitted.factor * predicted.mean[:, index] + fitted.shift).clip(*limits)
             variance = predicted.variance[:, index] + fitted.added_variance
             lower, upper = shape.ends(centre, xp.sqrt(variance), level)
             if fitted.lower_pile is not None:
@@ -178,11 +188,11 @@ class Regression:
             if fitted.upper_pile is not None:
                 upper = xp.where(-centre <= fitted.upper_pile, limits[1] + 1, upper)
             lowest = -np.inf if fitted.lowest is None else fitted.lowest  # NumPy 2.0 needs a bound.
-            mean = xp.clip(centre, lowest, fitted.highest)
+            mean = centre.clip(lowest, fitted.highest)
             ends = xp.minimum(lower, mean), xp.maximum(upper, mean)
             factors = (xp.full_like(mean, factor) for factor in (fitted.std_scale, fitted.skew))
             by_target.append((mean, variance * scale**2, *ends, *factors))
-        return Forecast(*(xp.stack(field, axis=1) for field in zip(*by_target, strict=True)))
+        return Forecast(*(xp.asarray(field).T for field in zip(*by_target, strict=True)))
 
     def score(
         self, predicted: Forecast, truth: np.ndarray, weights: RowWeights = None
@@ -201,12 +211,7 @@ class Regression:
             return self._quantities(predicted, self._target.decode)
 
     def columns(self, predicted: Forecast) -> Predictions:
-        quantities = self.quantities(predicted)
-        return {
-            name + suffix: values[:, index].tolist()
-            for index, suffix in enumerate(self.suffixes)
-            for name, values in quantities.items()
-        }
+        return self._by_column(self.quantities(predicted))
 
     def truth_columns(self, truth: np.ndarray) -> Predictions:
         return {
@@ -243,6 +248,14 @@ class Regression:
 
         return predict
 
+    def _by_column(self, quantities: Mapping[str, Any]) -> dict[str, Any]:
+        """Splits arrays [N, T] into columns [N], whose names end in their targets'."""
+        return {
+            name + suffix: values[:, index]
+            for index, suffix in enumerate(self.suffixes)
+            for name, values in quantities.items()
+        }
+
     def _labelled(self, truth: np.ndarray) -> Iterator[tuple[int, str, np.ndarray]]:
         """Yields each target that has labels: its index, its suffix, and the labelled rows."""
         for index, suffix in enumerate(self.suffixes):
@@ -275,7 +288,7 @@ class Regression:
         return errors / np.sqrt(predicted.variance)
 
     def _within_limits(self, mean: Any) -> Any:
-        lower, upper = self._target.encoded_ends()
+        lower, upper = self._target.encoded_ends
         return mean.__array_namespace__().clip(mean, lower[None], upper[None])
 
     def _quantities(self, predicted: Forecast, decode: Callable[[Any], Any]) -> dict[str, Any]:
@@ -299,7 +312,7 @@ class Regression:
         }
         if self._predicts_medians:
             mean = prediction + shift + predicted.skew * std
-            quantities["mean"] = xp.clip(mean, *(end[None] for end in self._target.ends()))
+            quantities["mean"] = xp.clip(mean, *(end[None] for end in self._target.ends))
         return quantities
 
     def _fit_one(
@@ -319,7 +332,7 @@ class Regression:
         rows = weighted.resampled(weights, len(truth))
         encoded = encoded[rows]
         unclipped = fitted.factor * predicted.mean[rows, 0] + fitted.shift
-        lower, upper = (end[0] for end in self._target.encoded_ends())
+        lower, upper = (end[0] for end in self._target.encoded_ends)
         mean = np.clip(unclipped, lower, upper)
         errors = encoded - mean
         variance = predicted.variance[rows, 0]

@@ -62,6 +62,16 @@ class Separate:
             results |= _suffixed(head.exported(part), suffix)
         return results
 
+    def served(self, predicted: list[Any]) -> dict[str, jax.Array]:
+        results: dict[str, Any] = {}
+        for head, suffix, part in self._with_heads(predicted):
+            results |= _suffixed(head.served(part), suffix)
+        return results
+
+    def labels(self) -> dict[str, np.ndarray]:
+        pairs = zip(self._heads, self._suffixes, strict=True)
+        return {name + end: x for head, end in pairs for name, x in head.labels().items()}
+
     def about(self, level: float = USUAL_LEVEL) -> dict[str, Any]:
         about: dict[str, Any] = {}
         for head, suffix in zip(self._heads, self._suffixes, strict=True):

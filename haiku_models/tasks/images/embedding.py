@@ -19,6 +19,7 @@ from haiku_models.tasks.models import Models
 from haiku_models.tasks.supervised import Supervised
 from haiku_models.training.evaluation import Function
 from haiku_models.training.selection import Checkpoints
+from haiku_models.training.servable import Servable, Serving
 from haiku_models.training.state import PyTree, Weights
 from haiku_models.training.task import Exportable, Runner
 
@@ -78,6 +79,15 @@ class Embedding(Supervised):
         weights = self.best_weights(best_checkpoints)
         example, about = self.encoder.export_inputs()
         return Exportable(lambda x: {"prediction": self.embed(weights, (x,))}, (example,), about)
+
+    def servable(self, best_checkpoints: Checkpoints, serving: Serving) -> Servable:
+        weights = self.best_weights(best_checkpoints)
+        inputs, trial_rows = self.served_inputs(serving)
+        predicted = {"prediction": self.map_images(self.embed, weights, inputs.encoded)}
+        return Servable(
+            lambda given: {"prediction": self.embed(weights, inputs.joined(given))},
+            *(inputs.ports, predicted, trial_rows),
+        )
 
     def illustrations(self, best_checkpoints: Checkpoints) -> Mapping[str, Any]:
         """Some held-out images, each with its nearest neighbours by cosine similarity."""

@@ -30,6 +30,7 @@ from haiku_models.tasks.images.setup import Setup
 from haiku_models.training.batches import TrainingSet
 from haiku_models.training.devices import Devices
 from haiku_models.training.evaluation import ExampleMapper, Function
+from haiku_models.training.servable import Inputs, Port
 from haiku_models.training.state import AXIS, Context, PyTree, Weights
 from haiku_models.training.streaming import Stream
 
@@ -52,6 +53,8 @@ class ImageEncoder(Encoder):
     def __init__(self, config: ConfigDict) -> None:
         super().__init__(config)
         self._spec = self.SPEC(**config.data)
+
+    TRIAL_EXAMPLES = 16
 
     def check_config(self) -> None:
         require_positive(self.config, "optimizer.reference_batch_size")
@@ -194,6 +197,20 @@ class ImageEncoder(Encoder):
 
     def from_export(self, given: jax.Array) -> PyTree:
         return (given,)
+
+    def check_servable(self) -> None:
+        """Any view of images has a fixed shape."""
+
+    def served_inputs(self, held_out: Examples | None) -> Inputs:
+        view = self.setup.view
+        pixels = np.random.default_rng(0).integers(
+            0, 256, (self.TRIAL_EXAMPLES, *view.shape), np.uint8
+        )
+        if held_out:
+            pixels = np.stack(list(self.encode(held_out.inputs)))
+        meaning = f"0 to 255, already resized and cropped: {view}"
+        port = Port("pixels", pixels.astype(np.float32), meaning)
+        return Inputs([port], lambda given: (given[port.name],), encoded=pixels)
 
     @functools.cached_property
     def _flips(self) -> bool:

@@ -100,12 +100,16 @@ class Origins:
         mean = latest_season(np.nan_to_num(history), 1.0 - np.isnan(history), season)[:, steps]
         return Gaussians(mean, np.broadcast_to(1.0 + cycles, mean.shape))
 
+    def raw_windows(self, slots: np.ndarray) -> PyTree:
+        """Returns the unscaled windows before some of the `slots`."""
+        return self.windows.cut(self._source, self.panel.series[slots], slots, self.is_shown[None])
+
     @functools.cached_property
     def _source(self) -> Source:
         return self.windows.source(self.panel)
 
     def _cut(self, slots: np.ndarray) -> tuple[PyTree, Frame]:
         windows = self.windows
-        window = windows.cut(self._source, self.panel.series[slots], slots, self.is_shown[None])
+        window = self.raw_windows(slots)
         frame = windows.frame(window["history"])
         return windows.scaled(window, frame), frame

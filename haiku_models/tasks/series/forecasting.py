@@ -29,13 +29,14 @@ from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks.heads import losses
 from haiku_models.tasks.heads.intervals import USUAL_LEVEL
 from haiku_models.tasks.heads.regression import LEVEL, SHAPE, Gaussians, Regression, at_level
-from haiku_models.tasks.series import forecasts, showing
+from haiku_models.tasks.series import forecasts, ports, showing
 from haiku_models.tasks.series.backtest import Method, Origins
 from haiku_models.tasks.series.forecasts import Calibrated, Predicted
 from haiku_models.tasks.series.sampling import WindowSampler
 from haiku_models.tasks.series.windows import Windows
 from haiku_models.training.batches import TrainingSet
 from haiku_models.training.selection import Checkpoint, Checkpoints
+from haiku_models.training.servable import Servable, Serving
 from haiku_models.training.state import PyTree, Weights
 from haiku_models.training.task import Exportable, Refit, Runner, Task
 
@@ -270,6 +271,18 @@ class Forecasting(Task):
         level = (best_checkpoints[0].calibration or {}).get(LEVEL, USUAL_LEVEL)
         about = {"window": windows.about(), LEVEL: level}
         return Exportable(function, (windows.example(self.precision.dtype),), about)
+
+    def servable(self, best_checkpoints: Checkpoints, serving: Serving) -> Servable:
+        origins = ports.trial(self.windows, Panel.from_arrays(serving.history()), self._may_show)
+        inputs = ports.inputs(origins, self.spec.table.options_for_new_rows)
+        exportable = self.exportable(best_checkpoints)
+        return Servable(
+            lambda given: exportable.function(inputs.joined(given)),
+            inputs.ports,
+            forecasts.pooled(self._seeds(origins, best_checkpoints)),
+            "from the ends of the series",
+            about={LEVEL: exportable.about[LEVEL]},
+        )
 
     def _on_device(self, weights: Weights, window: PyTree) -> Gaussians:
         return self.head.distribution(self.runner.outputs(weights, self.windows.prepare(window)))

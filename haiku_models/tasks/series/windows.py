@@ -19,7 +19,7 @@ from haiku_models.data.series.layout import Layout
 from haiku_models.data.series.panel import Panel
 from haiku_models.data.series.spec import SeriesSpec
 from haiku_models.data.tables.encoder import TableEncoder
-from haiku_models.tasks.table import encode_raw, raw_columns
+from haiku_models.data.tables.raw import RawEncoder
 from haiku_models.training.state import PyTree
 
 _LONGEST_SEASON = 2016  # a week, in steps of five minutes
@@ -202,8 +202,8 @@ class Windows:
             "history": f"the latest values, with {self.layout.calendar}; NaN where there is none",
             "phases": "from the origin on, a step's seconds since 1970 over each period, modulo 1",
             "periods": self.periods,
-            "static": raw_columns(self.layout.static),
-            "covariates": raw_columns(self.layout.covariates),
+            "static": RawEncoder(self.layout.static).about(),
+            "covariates": RawEncoder(self.layout.covariates).about(),
             "covariate_steps": f"the latest {self._covariate_steps}, and then the steps ahead",
         }
 
@@ -222,7 +222,8 @@ def _encoded(encoder: TableEncoder, raw: jax.Array) -> tuple[jax.Array, jax.Arra
     """Maps raw values [..., F] to inputs [..., C] that are 0 where unknown, and marks the rest."""
     if not encoder.features:
         return raw, raw
-    inputs = encode_raw(encoder, raw.reshape(-1, raw.shape[-1])).reshape(*raw.shape[:-1], -1)
+    rows = jnp.reshape(raw, (-1, raw.shape[-1]))
+    inputs = RawEncoder(encoder).encode(rows).reshape(*raw.shape[:-1], -1)
     columns = np.zeros(inputs.shape[-1], int)
     for feature, (continuous, flags) in zip(encoder.features, encoder.places, strict=True):
         columns[[*continuous, *flags]] = encoder.layouts[0].index(feature.name)

@@ -1,0 +1,1 @@
+"""A model as one ONNX file. These modules need the `onnx` extra."""
