@@ -17,6 +17,7 @@ from timing import command, process
 ROUNDS = 5
 PATIENT = "age,sex,bmi,bp,s1,s2,s3,s4,s5,s6\n59,2,32.1,101,157,93.2,38,4,4.86,87\n"
 LIBRARIES = "import os, haiku, optax, jaxline.utils, pandas; os._exit(0)"
+STARTING = "import jax.numpy; jax.numpy.zeros(1).block_until_ready()"
 PROGRAM = sys.executable, "-m", "haiku_models"
 
 
@@ -60,6 +61,7 @@ def main() -> None:
             "list": functools.partial(seconds, "list"),
             "a misspelt key": to_refusal,
             "importing the libraries": lambda: process(sys.executable, "-c", LIBRARIES).seconds,
+            "starting JAX": lambda: process(sys.executable, "-c", STARTING).seconds,
         }
         for recipe in ("table_gln", "table_mlp"):
             run = f"{scratch}/{recipe}"

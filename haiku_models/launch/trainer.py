@@ -134,8 +134,8 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
     if experiment is not None and can_save_alone:
         experiment.trainer.while_validating = lambda: stop.allowing(save)
     if experiment is not None:  # A user's code must find the state of the step that it is given.
-        has_user_code = job.callbacks or factory or experiment.overrides("should_run_step")
-        experiment.trainer.runs_ahead = not has_user_code
+        has_own_end = type(experiment).should_run_step is not Experiment.should_run_step
+        experiment.trainer.runs_ahead = not (job.callbacks or factory or has_own_end)
     hooks = (_Hooks(begin, after_steps),)
     try:
         with Progress(config.training_steps, log) as progress, contextlib.closing(profiler):

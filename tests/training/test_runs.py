@@ -20,12 +20,15 @@ from haiku_models.data.images import tfrecord
 from haiku_models.errors import UsageError
 from haiku_models.runs import lock
 from haiku_models.runs.folder import RunFolder
+from haiku_models.runs.metrics import MetricsLog
 from haiku_models.training.program import MAX_METRICS
+from haiku_models.training.trainer import Trainer
 from support import (
     Toy,
     advance,
     assert_close,
     assert_same_bits,
+    copy_cut_short,
     metric_rows,
     run,
     saved,
@@ -257,3 +260,26 @@ def test_float64_holds_in_both_threads():
 
     run(toy_config(precision="float64"), Watching, mode="train_eval_multithreaded")
     assert list(types.values()) == ["float64", "float64"]
+
+
+@pytest.mark.slow
+def test_steps_go_on_while_a_row_is_logged_and_a_timed_checkpoint_resumes_exactly(monkeypatch):
+    settings = {"log_train_data_interval": 5, "validation_interval": 15}
+    events = []
+    run_steps, write = Trainer.run_steps, MetricsLog.write
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "run_steps", lambda t, *a: [events.append(a[:2]), run_steps(t, *a)])
+        patch.setattr(MetricsLog, "write", lambda log, *a: [events.append(a[0]), write(log, *a)])
+        timed = {"save_checkpoint_interval": 1e-9, "max_checkpoints_to_keep": 99}
+        run(toy_config(checkpoint_dir="whole", **timed, **settings))
+    starts = {event[0]: index for index, event in enumerate(events) if isinstance(event, tuple)}
+    assert starts[10] < events.index(10)
+    assert starts[15] > events.index(15)  # Validation needs that step's weights.
+    assert "experiment/unlogged" not in saved("whole")[1]
+
+    copy_cut_short("whole", "run", 10)
+    assert "experiment/unlogged" in saved("run")[1]
+    Path("run/metrics.jsonl").write_text(json.dumps(metric_rows("whole")[0]) + "\n")
+    run(toy_config(**settings))
+    assert metric_rows("run") == metric_rows("whole")
+    assert_same_bits(saved_experiment("run"), saved_experiment("whole"))

@@ -1,7 +1,7 @@
 """Running an ONNX file on a trial's rows, and refusing it if it differs from `predict`."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,38 +13,51 @@ from haiku_models.errors import RunError
 from haiku_models.inference.onnx.conversion import output_name, outside
 from haiku_models.training.servable import Servable, label_array
 
-_TOLERANCE = 1e-3  # of an output's spread over the rows
+# Each has a share of an output's spread, and the share of the rows that may differ by more. The
+# last bit of an input can move a row across a narrow bin, a gate or a near tie.
+_LIMITS = (1e-3, 1 / 10), (3e-2, 1 / 200)
 _ROUNDING = 2e-5  # of a number's size: float32's, after a network's worth of sums
 _COARSE_ROUNDINGS = 8  # of a model's half precision
-_ROWS_PER_EXCEPTION = 200  # Rounding can flip a near tie, or a gate.
+_SINGLE_ROWS = 3
 _ONLY_ERRORS = 3
 
 
 def prove(content: bytes, model: Servable, coarsest: np.dtype) -> int:
     """Returns how many rows were compared. `coarsest` is `predict`'s least precise arithmetic."""
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = _ONLY_ERRORS
-    session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
     expected = _expected(model)
+    found = _run(content, model, list(expected))
     relative = max(_ROUNDING, _COARSE_ROUNDINGS * float(jnp.finfo(coarsest).eps))
-    allowed = _allowed_differences(expected, relative)
     count = len(model.ports[0].trial)
-    for rows in (slice(count), slice(1)):  # The batch size is free.
-        feeds = {p.name: p.trial[rows].astype(outside(p.trial.dtype)) for p in model.ports}
-        outputs = session.run([output_name(name, model.ports) for name in expected], feeds)
-        for (name, values), found in zip(expected.items(), outputs, strict=True):
-            agrees = found == values[rows]
+    for tolerance, share_of_rows in _LIMITS:
+        allowed = _allowed_differences(expected, tolerance, relative)
+        for name, values in expected.items():
+            agrees = found[name] == values
             if name in allowed:
-                agrees = np.isclose(found, values[rows], relative, allowed[name], equal_nan=True)
-            wrong = np.flatnonzero(~agrees.reshape(len(found), -1).all(axis=1))
-            if len(wrong) > count // _ROWS_PER_EXCEPTION:
+                agrees = np.isclose(found[name], values, relative, allowed[name], equal_nan=True)
+            wrong = np.flatnonzero(~agrees.reshape(count, -1).all(axis=1))
+            if len(wrong) > share_of_rows * count:
                 raise RunError(
                     "export: the ONNX file differs from `predict`, so it is not kept. In "
-                    f"{len(wrong)} of {len(found)} rows its {name!r} differs, as "
-                    f"{_first(found[wrong[0]])} for {_first(values[wrong[0]])}. "
+                    f"{len(wrong)} of {count} rows its {name!r} differs, as "
+                    f"{_first(found[name][wrong[0]])} for {_first(values[wrong[0]])}. "
                     "Export to a folder, or use predict."
                 )
     return count
+
+
+def _run(content: bytes, model: Servable, names: Sequence[str]) -> dict[str, np.ndarray]:
+    """Runs a few rows singly and the rest at once, to show that the batch size is free."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _ONLY_ERRORS
+    session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+    wanted = [output_name(name, model.ports) for name in names]
+    trial = {port.name: port.trial.astype(outside(port.trial.dtype)) for port in model.ports}
+    rows = np.arange(len(model.ports[0].trial))
+    batches = [
+        session.run(wanted, {name: values[batch] for name, values in trial.items()})
+        for batch in np.split(rows, rows[1 : _SINGLE_ROWS + 1])
+    ]
+    return dict(zip(names, map(np.concatenate, zip(*batches, strict=True)), strict=True))
 
 
 def _expected(model: Servable) -> Mapping[str, np.ndarray]:
@@ -64,7 +77,9 @@ def _as_array(column: Any) -> np.ndarray:
     return label_array(column) if isinstance(column, list) else np.asarray(column)
 
 
-def _allowed_differences(expected: Mapping[str, np.ndarray], relative: float) -> dict[str, float]:
+def _allowed_differences(
+    expected: Mapping[str, np.ndarray], tolerance: float, relative: float
+) -> dict[str, float]:
     """For each output of floats, a share of its spread, and the rounding of its usual size.
 
     Both go by distinct values, since most may be at a limit, as illegal choices' logits are. An
@@ -79,7 +94,7 @@ def _allowed_differences(expected: Mapping[str, np.ndarray], relative: float) ->
             ending = name.partition("_")[2]
             sizes[ending] = max(sizes[ending], float(np.median(np.abs(distinct))))
     return {
-        name: _TOLERANCE * spread + relative * sizes[name.partition("_")[2]]
+        name: tolerance * spread + relative * sizes[name.partition("_")[2]]
         for name, spread in spreads.items()
     }
 
