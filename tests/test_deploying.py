@@ -133,6 +133,7 @@ ROWS = st.fixed_dictionaries(
         "town": st.sampled_from([*TOWNS, "YORK", " York", "Paris", "", "n/a", None, 7]),
         "heated": st.sampled_from(["yes", "no", "", "No", None, True, 0]),
         "viewed": st.sampled_from([None, "2022-03-04", "2022-03-04 05:06:07"])
+        | st.dates(datetime.date(2015, 1, 1), datetime.date(2030, 1, 1))
         | st.datetimes(datetime.datetime(2015, 1, 1), datetime.datetime(2030, 1, 1)),
         "std": st.integers(-5, 40),
         "years": st.floats(0, 3),
@@ -219,6 +220,8 @@ def test_a_distilled_model_is_one_network_near_its_ensemble(model, monkeypatch, 
     taught, learnt = model.predict(frame), student.predict(frame)
     for column in ("prediction", "lower", "upper"):
         assert (taught[column] - learnt[column]).std() < 0.1 * taught["std"].mean()
+    with pytest.raises(UsageError, match=r"expected \d+ readable rows or more.* got 5"):
+        model.distilled(frame[:5])
     with pytest.raises(UsageError, match="expected a run of table_mlp with an ensemble"):
         stored("table_gln").distilled()
 
@@ -248,12 +251,26 @@ def test_a_jax_program_knows_the_numbers_that_mean_missing(model):
     assert listed == gap != real
 
 
-def test_classes_keep_their_type(bare):
-    frame, _ = table_runs.numbers(200)
-    model = hm.load(table_runs.train(frame.assign(y=np.where(frame.a > 0, 20, 10))))
+@pytest.mark.parametrize("change", [{"size": 500}, {"town": None}])
+def test_data_that_has_changed_is_not_taken_for_the_runs(folder, change):
+    shutil.copytree(folder / "run", "run")
+    config = json.loads(Path("run/config.json").read_text())
+    config["experiment_kwargs"]["config"]["data"]["path"] = str(Path("new.parquet").absolute())
+    Path("run/config.json").write_text(json.dumps(config))
+    homes(600, 0).assign(**change).dropna(axis=1).to_parquet("new.parquet")
+    with pytest.raises(UsageError, match="has gone or has changed"):
+        hm.load("run").distilled()
+
+
+def test_classes_keep_their_type_and_a_word_among_numbers_is_an_input(bare):
+    frame, rng = table_runs.numbers(200)
+    is_word = rng.random(200) < 0.2
+    given = {name: frame[name].to_numpy("f") for name in frame}
+    given |= {"c": (51.5 + given["c"] / 500), "b_word": np.where(is_word, "N.V.", "")}
+    frame = frame.assign(b=frame.b.astype(str).mask(is_word, "N.V."), c=given["c"])
+    model = hm.load(table_runs.train(frame.assign(y=np.where(is_word | (frame.a > 0), 20, 10))))
     model.export("model.onnx")
-    found = run_bare(bare, "model.onnx", {name: frame[name].to_numpy("f") for name in frame})
-    expected = model.predict(frame)
+    found, expected = run_bare(bare, "model.onnx", given), model.predict(frame)
     assert found["prediction"].tolist() == expected.prediction.tolist()
     np.testing.assert_allclose(found["probabilities"].max(axis=1), expected.probability, 1e-4)
 
@@ -318,6 +335,7 @@ def test_a_forecasts_file_takes_its_columns_by_name(bare):
     rng = np.random.default_rng(0)
     days = pd.date_range("2024-01-01", periods=93)
     both = pd.DataFrame({"day": days.repeat(2), "shop": ["A", "B"] * 93, "price": rng.random(186)})
+    both["event"] = rng.choice(["fair", "match", ""], 186)
     sales = both[:180].assign(sold=9 * both.price + both.day.dt.day_of_week + rng.random(186))
     settings = {"data.target": "sold", "data.series": "shop", "data.horizon": 3, "batch_size": 16}
     settings |= {"model.width": 8, "model.num_members": 1, "training_steps": 20}
@@ -332,6 +350,7 @@ def test_a_forecasts_file_takes_its_columns_by_name(bare):
         "sold": sales[sales.shop == "B"].sold.to_numpy("f")[None, -steps["sold"] :],
         "price": shop.price.to_numpy("f")[None, -steps["price"] :],
         "day": (days[-3:] - pd.Timestamp(0)).days.to_numpy(float)[None],
+        "event": shop.event.to_numpy(str)[None, -steps["event"] :],
         "shop": np.array(["B"]),
     }
     expected = model.predict(future=both[180:]).query("shop == 'B'")

@@ -265,6 +265,11 @@ class Dataset(abc.ABC):
         stored = Plan.stored_in(self.stored)
         if stored:
             self.plan = stored.under(spec, main)
+            if not self.plan.fits(main):
+                raise UsageError(
+                    f"{main.source}: lacks columns that it had in training, so the run's split "
+                    "cannot be made again. Restore the file, or give another as INPUT."
+                )
         else:
             self.plan = split_plan.choose(main, spec, names, held_out, Plan.stored_in(self.earlier))
         units = split_plan.units(main, spec, self.plan, names, self.keeps_gaps)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from haiku_models.config import resolve
-from haiku_models.errors import UsageError, counted
+from haiku_models.errors import UsageError, counted, require
 from haiku_models.launch import job
 from haiku_models.tasks.heads.regression import Gaussians
 from haiku_models.tasks.supervised import Supervised
@@ -32,6 +32,7 @@ _STEPS = 4000
 _SETTINGS = {"seeds": 1, "batch_size": 256, "accumulation_steps": 1}
 _OPTIMIZER = {"decay_steps": None, "weight_decay": 0.01}
 _SHOWN = ("rmse", "accuracy", "nll", "coverage")
+_ENOUGH_ROWS = 1000
 _COPIES = 2**18  # of rows, for the ensemble to label
 _MOST_NUMBERS = 2**27
 _MOST_SHARE_SWAPPED = 0.3
@@ -51,6 +52,9 @@ def distilled(
 ) -> tuple[StoredRun, Checkpoint]:
     """Returns the run as if its model were the student, given encoded `rows` [N, D] to learn on."""
     task: Any = teacher.task
+    least = min(task.encoder.data_info()["num_rows"] or _ENOUGH_ROWS, _ENOUGH_ROWS)
+    expected = f"{least:,} readable rows or more, as the student knows only rows like them"
+    require(len(rows) >= least, "distilled", expected, len(rows))
     inputs = _with_swaps(rows, list(task.encoder.inputs_by_column().values()))
     labels = teacher.map_examples(task.distribution, best.weights, inputs)
 

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from haiku_models import findings
 from haiku_models.config import resolve
 from haiku_models.data import in_memory
 from haiku_models.errors import UsageError
@@ -14,6 +15,7 @@ from haiku_models.runs.metrics import mean_metrics
 from haiku_models.training.experiment import Experiment
 from haiku_models.training.selection import Checkpoints
 from haiku_models.training.stored_run import StoredRun
+from haiku_models.training.task import Task
 
 logger = logging.getLogger(__name__)
 
@@ -84,6 +86,17 @@ def with_overrides(
     if not changes_environment:  # A name that the user has typed needs no consent.
         experiment.task.find_code_with(stored.code.find)
     return experiment
+
+
+def task_with_data(stored: StoredRun, cls: type[Experiment]) -> Task | None:
+    """Returns the run's task with its data loaded, if that data is still as it was in training."""
+    try:
+        with findings.muted():
+            experiment = with_overrides(stored, cls, {})
+            changed = identity.changed_data(stored.identity, experiment.data_fingerprint())
+    except UsageError:
+        return None
+    return None if changed else experiment.task
 
 
 def _require_same_model(stored: Mapping[str, Any], changed: Mapping[str, Any]) -> None:

@@ -147,11 +147,8 @@ class Predictor:
         logarithm of its prediction. For classes, it sums to a probability: of the second of two
         classes, or else of the predicted class.
         """
-        if isinstance(given, str | os.PathLike):
-            source = os.fspath(given)
-        else:
-            given = self._as_rows(frames.collected(given, _INPUT))
-            source = in_memory.inputs(given, self._task.input_columns(), _INPUT)
+        given = self._as_rows(frames.collected(given, _INPUT))
+        source = self._as_table(given)
         frame = pd.concat(map(pd.DataFrame, self.explain_in_parts(source)), ignore_index=True)
         return frame.set_axis(given.index) if isinstance(given, pd.DataFrame | pd.Series) else frame
 
@@ -254,21 +251,24 @@ class Predictor:
         It learns on the run's training rows, or on the rows that are `given`, which need no target.
         """
         distillation.check(self.experiment)
-        task: Any = self._task_with_data() if given is None else self._task
-        if task is None:
-            raise UsageError(f"distilled: the data of {self._run} is not at hand. Give some rows.")
-        if given is None:
-            rows = task.loaded.learnt_from
+        task: Any = self._task
+        with_data = self._task_with_data()
+        if given is not None:
+            rows = task.dataset.read(self._as_table(given), labelled=False)
+        elif with_data:
+            rows = with_data.loaded.learnt_from
         else:
-            rows = task.dataset.read(_as_path(given, _INPUT), labelled=False)
+            raise UsageError(
+                f"distilled: the data of {self._run} has gone or has changed, or was only in "
+                "memory. In Python, give `distilled` rows like those of training."
+            )
         best = Selection.from_config(self.experiment.config).best_seed(self._checkpoints)
-        inputs = rows.take(rows.is_readable).inputs
+        inputs = rows.inputs[rows.is_readable]
         run, checkpoint = distillation.distilled(self._stored_run, self.experiment, best, inputs)
-        student = Predictor.__new__(Predictor)
+        student: Any = Predictor.__new__(Predictor)
         student.__setstate__(self.__getstate__() | {"_stored": run, "_checkpoints": [checkpoint]})
-        if given is None and (part := task.loaded.parts.get("test")):
-            models: list[Any] = [self, student]
-            scores = (model._task.score(model._checkpoints, part) for model in models)
+        if with_data and (part := with_data.loaded.parts.get("test")):
+            scores = task.score(self._checkpoints, part), student._task.score([checkpoint], part)
             logger.info("%s", distillation.comparison(len(part), *scores))
         return student
 
@@ -294,15 +294,8 @@ class Predictor:
         onnx_file.write(model, self.experiment.precision, path)
         return [path]
 
-    def _task_with_data(self) -> Task | None:
-        """The run's task with its data loaded, unless that data has gone or was only in memory."""
-        if self._stored is None:
-            return None
-        with contextlib.suppress(UsageError):
-            task = evaluation.with_overrides(self._stored, type(self.experiment), {}).task
-            task.fingerprints()  # It reads the data.
-            return task
-        return None
+    def _task_with_data(self) -> Any:
+        return self._stored and evaluation.task_with_data(self._stored, type(self.experiment))
 
     @property
     def _stored_run(self) -> StoredRun:
@@ -346,6 +339,12 @@ class Predictor:
         layouts = self._task.input_columns()
         is_row = layouts and isinstance(given, pd.Series) and set(layouts[0]) <= set(given.index)
         return given.to_frame().T if is_row else given
+
+    def _as_table(self, given: Any) -> str:
+        """Makes a path, or what stands for one, of a path or of rows in memory."""
+        if isinstance(given, str | os.PathLike):
+            return os.fspath(given)
+        return in_memory.inputs(given, self._task.input_columns(), _INPUT)
 
     def _are_paths(self, items: Sequence[Any]) -> bool:
         """For a model of texts only a `Path` is a path, as a text may equal a file's name."""

@@ -369,7 +369,9 @@ class Supervised(Task):
             ports.append(Port(exposure, trial.astype(np.float32), "the exposure"))
 
         def function(given: Mapping[str, Any]) -> Mapping[str, jax.Array]:
-            exposures = given[exposure] if exposure else None
+            exposures = (
+                jnp.where(given[exposure] < 0, np.nan, given[exposure]) if exposure else None
+            )
             batch = inputs.joined(given)
             return self.head.served(self._scorer.traced(best_checkpoints, batch, exposures))
 

@@ -3,7 +3,7 @@
 Axes: B batch, N rows of the trial, F features in the training table's order.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,11 +17,12 @@ from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.encoder import TableEncoder
 from haiku_models.data.tables.features import CategoryFeature, DateFeature, NumberFeature
 from haiku_models.data.tables.options import ReadOptions, items
-from haiku_models.data.tables.raw import RawEncoder
+from haiku_models.data.tables.raw import RawEncoder, word_codes
 from haiku_models.training.servable import OTHER, TRIAL_ROWS, Inputs, Port, require_float32
 
 _UNSEEN = "a value that training never saw"
 _SHARE_OF_GAPS = 0.05
+_CASES: tuple[Callable[[str], str], ...] = str, str.lower, str.upper, str.title
 _TRUTHS = ("0", "1", "true", "false", "yes", "no")
 
 
@@ -38,9 +39,25 @@ def inputs(encoder: TableEncoder, options: ReadOptions, held_out: Examples | Non
             else:
                 values = feature.read(columns)
             trial[feature.name] = np.append(trial[feature.name], values[held_out.rows])
+    # `predict` gets what float32 can hold, so that only the file is on trial.
     ports = [port(feature, trial[feature.name], encoder, options) for feature in raw.features]
-    frame = pd.DataFrame({f.name: _as_given(f, trial[f.name], encoder) for f in raw.features})
-    return Inputs(ports, lambda given: raw.encode(*stacked(ports, given)), frame)
+    frame = pd.DataFrame(
+        {f.name: _as_given(f, p.trial, encoder) for f, p in zip(raw.features, ports, strict=True)}
+    )
+    of_words = {}
+    for feature in raw.features:
+        if isinstance(feature, NumberFeature) and feature.words:
+            words = of_words[feature.name] = _port_of_words(feature, len(frame), rng)
+            frame[feature.name] = frame[feature.name].where(words.trial == "", words.trial)
+
+    def joined(given: Mapping[str, Any]) -> jax.Array:
+        worded = {
+            name: jnp.where(given[words.name] == OTHER, given[name], given[words.name])
+            for name, words in of_words.items()
+        }
+        return raw.encode(*stacked(ports, {**given, **worded}))
+
+    return Inputs([*ports, *of_words.values()], joined, frame)
 
 
 def port(
@@ -55,7 +72,12 @@ def port(
         meaning = "a category's text; empty for a gap"
         return Port(name, trial.astype(object), meaning, _codes(feature, encoder, options))
     if isinstance(feature, DateFeature):
-        return Port(name, trial, "days since 1970-01-01, or NaN for a gap", is_time=True)
+        clock = (
+            "on the local clock, with any zone dropped"
+            if encoder.conventions.local_times
+            else "in UTC"
+        )
+        return Port(name, trial, f"days since 1970-01-01 {clock}, or NaN for a gap", is_time=True)
     require_float32(f"column {name!r}", feature.median, feature.spread)
     unit = f", in {feature.unit}" if feature.unit else ""
     return Port(name, trial.astype(np.float32), f"a number{unit}, or NaN for a gap")
@@ -78,12 +100,24 @@ def _codes(
     gaps = [*cells.MISSING, *cells.MISSING_UNLESS_CLASS, *cells.standard_missing(())]
     values = [*feature.known, *feature.spellings, *gaps, *items(options.missing), *_TRUTHS]
     values += [f"{value}.0" for value in values if value.lstrip("-").isdecimal()]
-    changes = str, str.lower, str.upper, str.title
-    texts = list(dict.fromkeys(change(value) for value in values for change in changes))
+    texts = list(dict.fromkeys(change(value) for value in values for change in _CASES))
     table = typed.from_columns("export", {feature.name: pd.Series(texts, dtype="str")})
     codes = feature.codes(Columns(table, options, encoder.conventions))
     numbers = np.where(codes == vocabulary.MISSING, np.nan, codes).tolist()
     return {text: code for text, code in zip(texts, numbers, strict=True) if code != OTHER}
+
+
+def _port_of_words(feature: NumberFeature, count: int, rng: np.random.Generator) -> Port:
+    """A further input for a column with words among its numbers, which float32 cannot hold."""
+    words = np.array(feature.words, object)
+    trial = np.where(rng.random(count) < _SHARE_OF_GAPS, rng.choice(words, count), "")
+    codes = {
+        change(word): code
+        for change in reversed(_CASES)
+        for word, code in zip(feature.words, word_codes(feature), strict=True)
+    }
+    meaning = f"one of {feature.words} in place of the number {feature.name}, and else empty"
+    return Port(f"{feature.name}_word", trial, meaning, codes)
 
 
 def _generated(feature: NumberFeature | CategoryFeature, rng: np.random.Generator) -> np.ndarray:
@@ -99,6 +133,8 @@ def _as_given(feature: Any, values: np.ndarray, encoder: TableEncoder) -> Any:
     """A column of the trial, in a form that `predict` cannot misread."""
     if isinstance(feature, DateFeature):
         return (values * 86_400e6).astype("datetime64[us]")
-    if feature.name in encoder.conventions.scaled and isinstance(feature, NumberFeature):
+    if isinstance(feature, NumberFeature) and (
+        feature.words or feature.name in encoder.conventions.scaled
+    ):
         return ["" if np.isnan(value) else f"{value:.9f}{feature.unit}" for value in values]
     return values

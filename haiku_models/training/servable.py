@@ -19,7 +19,7 @@ OTHER = -1.0
 TRIAL_ROWS = 256
 GENERATED = "all generated"
 _MOST_NUMBERED = 64
-_COARSEST = 1e-3  # float32's steps, as a share of a column's spread
+_COARSEST = 0.01  # float32's steps, as a share of a column's spread
 _NOTHING: Mapping[str, Any] = types.MappingProxyType({})
 
 

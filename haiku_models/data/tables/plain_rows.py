@@ -199,6 +199,8 @@ def _days(cell: Any) -> float:
             cell = datetime.datetime.fromisoformat(cell)
         except ValueError as error:
             raise _NotPlainError from error
+    if type(cell) is datetime.date:
+        return (cell - _EPOCH.date()).days
     if type(cell) in (datetime.datetime, pd.Timestamp) and cell.tzinfo is None:
         cell = cell.to_pydatetime(warn=False) if isinstance(cell, pd.Timestamp) else cell
         return (cell - _EPOCH) / _DAY

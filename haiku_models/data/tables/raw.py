@@ -69,7 +69,7 @@ class RawEncoder:
                 about["values"] = list(_codes(feature))
             else:
                 about |= {"unit": feature.unit} if feature.unit else {}
-                codes = dict(zip(feature.words, _word_codes(feature), strict=True))
+                codes = dict(zip(feature.words, word_codes(feature), strict=True))
                 about |= {"numbers_for_words": codes} if codes else {}
             columns.append(about)
         return columns
@@ -97,7 +97,7 @@ class _Numbers:
             markers.in_any_precision(
                 [*f.markers, *quantities.gaps_of(f.name, options, encoder.conventions)]
             )
-            + _word_codes(f)
+            + word_codes(f)
             for f in numbers
         ]
         self._markers = np.full((max(map(len, gaps), default=0), 1, len(numbers)), np.nan)
@@ -111,7 +111,7 @@ class _Numbers:
             of_waves = zip(periods, continuous[1:], continuous[1 + len(periods) :], strict=False)
             waves += [(index, *wave) for wave in of_waves]
             flags += [(index, feature.missing_share, place) for place in of_flags[:1]]
-            pairs = zip(_word_codes(feature), of_flags[1:], strict=False)
+            pairs = zip(word_codes(feature), of_flags[1:], strict=False)
             words += [(index, *pair) for pair in pairs]
         self._waves = _fields(waves)
         self._flags = _fields(flags)
@@ -136,11 +136,11 @@ class _Numbers:
         given = _columns(raw, self.columns)
         is_missing = self.are_missing(given)
         x = xp.where(is_missing, median, given)
-        centred = x - median
+        rounded = median.astype(raw.dtype)
+        centred = x - rounded - (median - rounded)
         if rest is not None:
-            rest_of_median = median - median.astype(raw.dtype)
-            rest = xp.where(is_missing, rest_of_median, _columns(rest, self.columns))
-            centred += rest - rest_of_median
+            rest = xp.where(is_missing, median - rounded, _columns(rest, self.columns))
+            centred += rest
         blocks = [xp.where(is_missing, gap, (xp.asinh(centred / (2 * spread)) - mean) / std)]
         if self._waves:
             columns, periods, *_ = self._waves
@@ -205,6 +205,11 @@ class _Categories:
         return blocks
 
 
+def word_codes(feature: NumberFeature) -> list[float]:
+    """The number that stands for each word: too large to be a value, and exact in float32."""
+    return [-(2.0**100) * (1 + index) for index in range(len(feature.words))]
+
+
 def _fields(records: list[Any]) -> list[np.ndarray]:
     """Turns tuples into an array for each field."""
     return list(map(np.array, zip(*records, strict=True)))
@@ -212,11 +217,6 @@ def _fields(records: list[Any]) -> list[np.ndarray]:
 
 def _columns(x: Any, indices: np.ndarray) -> Any:
     return x.take(indices, axis=1, mode="clip")
-
-
-def _word_codes(feature: NumberFeature) -> list[float]:
-    """The number that stands for each word: too large to be a value, and exact in float32."""
-    return [-(2.0**100) * (1 + index) for index in range(len(feature.words))]
 
 
 def _codes(feature: CategoryFeature) -> dict[str, int]:

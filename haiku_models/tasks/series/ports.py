@@ -24,7 +24,7 @@ from haiku_models.training.servable import TRIAL_ROWS, Inputs, Port
 from haiku_models.training.state import PyTree
 
 _OTHER = "(any other value)"
-_MISSING = "NA"
+_NOT_KNOWN = "(not known)"
 
 
 def trial(windows: Windows, panel: Panel, is_shown: np.ndarray) -> Origins:
@@ -47,7 +47,7 @@ def inputs(origins: Origins, options: ReadOptions) -> Inputs:
     steps = window["phases"].shape[1]
     days = layout.calendar.times(origins.panel.ticks[origins.ahead[:, :steps]]) / DAY
     which = "each step ahead" if steps > 1 else "the first step ahead"
-    zone = ", in UTC" if layout.clock.in_utc else ""
+    zone = ", in UTC" if layout.clock.in_utc else ", on the local clock"
     time = Port(
         layout.clock.names[0],
         days if steps > 1 else days[:, 0],
@@ -92,14 +92,16 @@ def _phases(rounded: jax.Array, rest: jax.Array, windows: Windows) -> jax.Array:
 
 
 def _ports(encoder: TableEncoder, raw: np.ndarray, options: ReadOptions, more: str) -> list[Port]:
-    """Makes ports of `raw` values [N, ..., F]. An empty text is a value that is not known."""
+    """Makes ports of `raw` values [N, ..., F]."""
     ports = []
     for index, feature in enumerate(RawEncoder(encoder).features):
         values = raw[..., index]
         if isinstance(feature, CategoryFeature):
-            texts = np.array([*(text or _MISSING for text in feature.known), "", _OTHER], object)
+            texts = np.array([*feature.known, _NOT_KNOWN, _OTHER], object)
             values = texts[np.nan_to_num(values, nan=-2).astype(int)]
         port = table_ports.port(feature, values, encoder, options)
-        codes = port.codes and {**port.codes, "": np.nan}
-        ports.append(port._replace(meaning=port.meaning + more, codes=codes))
+        if port.codes:
+            meaning = f"{port.meaning}; {_NOT_KNOWN!r} at a step that has no row"
+            port = port._replace(meaning=meaning, codes={**port.codes, _NOT_KNOWN: np.nan})
+        ports.append(port._replace(meaning=port.meaning + more))
     return ports
