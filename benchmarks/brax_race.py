@@ -4,6 +4,7 @@
 
 Ours has its defaults, and Brax's has its notebook's settings and physics. They take turns, with
 nothing compiled, and a line is printed as each ends. Seconds count from the start of the process.
+On any other task, Brax's has small settings, which suit a CPU.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 from accept.bench import BENCHMARKS, COMMAND, Bench
 
 BACKEND = "positional"
+PUBLISHED = "ant", "humanoid"
 _MOST_SECONDS = 3600
 
 
@@ -87,13 +89,14 @@ def ours(bench: Bench, task: str, steps: int, seed: int) -> Curve:
 def theirs(bench: Bench, task: str, steps: int, seed: int) -> Curve:
     """Trains Brax's PPO."""
     script = BENCHMARKS / "peers" / "brax_ppo.py"
-    return watched(bench, "run", "--legacy_jax", script, task, BACKEND, task, steps, seed)
+    settings = task if task in PUBLISHED else "small"
+    return watched(bench, "run", "--legacy_jax", script, task, BACKEND, settings, steps, seed)
 
 
 def main() -> None:
     """Prints each side's curve, and when each reached the lower of their best returns."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", type=lambda text: text.split(","), default="ant,humanoid")
+    parser.add_argument("--tasks", type=lambda text: text.split(","), default=PUBLISHED)
     parser.add_argument("--steps", type=int, default=50_000_000)
     parser.add_argument("--seed", type=int, default=101)
     arguments = parser.parse_args()

@@ -339,9 +339,11 @@ def test_a_forecasts_file_takes_its_columns_by_name(bare):
     sales = both[:180].assign(sold=9 * both.price + both.day.dt.day_of_week + rng.random(186))
     settings = {"data.target": "sold", "data.series": "shop", "data.horizon": 3, "batch_size": 16}
     settings |= {"model.width": 8, "model.num_members": 1, "training_steps": 20}
-    model = pickle.loads(
-        pickle.dumps(hm.load(hm.train("series_mlp", settings, data=sales, devices=1)))
-    )
+    result = hm.train("series_mlp", settings, data=sales, devices=1)
+    content = pickle.dumps(hm.load(result))
+    shutil.rmtree(result.folder)
+    model = pickle.loads(content)
+    Path("model.onnx").write_text("an earlier export")
     model.export("model.onnx")
     inputs = onnxruntime.InferenceSession("model.onnx").get_inputs()
     steps = {each.name: each.shape[-1] for each in inputs}

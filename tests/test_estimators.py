@@ -59,6 +59,7 @@ def test_a_second_fit_compiles_nothing_and_still_learns_its_own_data(houses, com
     inputs = houses.drop(columns=["id", "price"])
     first = Regressor(**SMALL).fit(inputs, houses.price)
     before = first.predict(inputs)
+    first.predict(inputs[:1])  # A few rows have a separate program.
     assert compilations
     compilations.clear()
     other = inputs.assign(size=np.log(inputs["size"]))

@@ -20,6 +20,7 @@ ANT |= {"reward_scaling": 10, "entropy_cost": 1e-2}
 HUMANOID = {"num_envs": 2048, "batch_size": 1024, "unroll_length": 10, "num_updates_per_batch": 8}
 HUMANOID |= {"reward_scaling": 0.1, "entropy_cost": 1e-3}
 SMALL = ANT | {"num_envs": 128, "batch_size": 64, "num_eval_envs": 16}
+SMALL |= {"num_evals": 7, "deterministic_eval": False}
 SETTINGS = {"ant": ANT, "humanoid": HUMANOID, "small": SMALL}
 
 

@@ -20,7 +20,6 @@ from haiku_models.data.tables import choose_target, targets
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.conventions import Conventions
 from haiku_models.data.tables.options import items
-from haiku_models.data.tables.plain_rows import Cells
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import Table
 from haiku_models.data.tables.targets import AnyTarget, Scaling
@@ -243,10 +242,6 @@ class Dataset(abc.ABC):
     def explain(self, error: str) -> str:
         """Words a value of `Examples.errors` as a note for `predict`."""
         return f"the {self.NOUN} {error}"
-
-    def read_plain(self, cells: Cells) -> Examples | None:
-        """As `unlabelled` for a few rows in memory, if there is a quicker way to read them."""
-        return None
 
     def input_columns(self) -> list[list[str]]:
         """If `predict` reads its inputs from a table, the columns that an array may stand for."""

@@ -27,6 +27,7 @@ from haiku_models import api, findings
 from haiku_models.config import loading, resolve
 from haiku_models.data import in_memory
 from haiku_models.data.examples import Examples
+from haiku_models.data.tables.dataset import Tables
 from haiku_models.data.tables.plain_rows import Cells
 from haiku_models.data.tables.targets import LOG_LINKS
 from haiku_models.errors import UsageError, counted
@@ -69,7 +70,8 @@ class Fitted:
 
     def read_plain(self, cells: Cells) -> Examples | None:
         """As `read`, but quickly. Returns None if any cell needs `read`."""
-        examples = self._task.dataset.read_plain(cells)
+        dataset = self._task.dataset
+        examples = dataset.read_plain(cells) if isinstance(dataset, Tables) else None
         _warn(_summarised(examples.notes) if examples else [])
         return examples
 

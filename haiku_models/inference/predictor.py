@@ -15,7 +15,6 @@ from haiku_models import findings, stores
 from haiku_models.config import resolve
 from haiku_models.data import frames, in_memory
 from haiku_models.data.labels import Label
-from haiku_models.data.tables import plain_rows
 from haiku_models.errors import UsageError, import_extra, require
 from haiku_models.hardware import backends
 from haiku_models.inference import distillation, evaluation, exporter
@@ -121,9 +120,10 @@ class Predictor:
         if isinstance(given, list | tuple) and given and self._are_paths(given):
             by_path = [self.predict(path, keep, level=level) for path in given]
             return pd.concat(by_path, ignore_index=True)
-        cells = None if keep or self._has_own_predict else plain_rows.cells_of(given)
-        if cells and (columns := self._task.predict_plain(checkpoints, cells)):
-            return _as_frame(columns, given)
+        if isinstance(self._task, Supervised) and not (keep or self._has_own_predict):
+            columns = self._task.predict_plain(checkpoints, given)
+            if columns is not None:
+                return _as_frame(columns, given)
         given = frames.collected(given, _INPUT)
         if not self._has_own_predict:
             arrays = self._task.predict_arrays(checkpoints, given)

@@ -16,8 +16,8 @@ from ml_collections import ConfigDict
 from haiku_models import findings
 from haiku_models.data.dataset import Dataset, Loaded
 from haiku_models.data.examples import Examples
-from haiku_models.data.tables import targets
-from haiku_models.data.tables.plain_rows import Cells
+from haiku_models.data.tables import plain_rows, targets
+from haiku_models.data.tables.dataset import Tables
 from haiku_models.errors import UsageError, require
 from haiku_models.nets import members, monotone, registry
 from haiku_models.runs import files
@@ -325,10 +325,13 @@ class Supervised(Task):
         for examples in self.dataset.unlabelled(path, in_parts=True):
             yield self._answers(best_checkpoints, examples, keep)
 
-    def predict_plain(self, best_checkpoints: Checkpoints, cells: Cells) -> Predictions | None:
+    def predict_plain(self, best_checkpoints: Checkpoints, given: Any) -> Predictions | None:
+        """Returns `predict`'s columns quickly, if a few plain rows of a table are `given`."""
         self.require_stored()
-        examples = self.dataset.read_plain(cells)
-        return self._answers(best_checkpoints, examples, ()) if examples else None
+        if isinstance(self.dataset, Tables) and (cells := plain_rows.cells_of(given)):
+            examples = self.dataset.read_plain(cells)
+            return self._answers(best_checkpoints, examples, ()) if examples else None
+        return None
 
     def predicted_columns(
         self, best_checkpoints: Checkpoints, encoded: Any, exposure: Any = None

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from haiku_models.data.tables.plain_rows import Cells
 from haiku_models.errors import UsageError
 from haiku_models.runs.predictions import Predictions
 from haiku_models.training import transfer
@@ -301,10 +300,6 @@ class Task:
 
     def predict_arrays(self, best_checkpoints: Checkpoints, inputs: PyTree) -> PyTree:
         """Returns the outputs for inputs in memory, or None to have `predict` read them."""
-        return None
-
-    def predict_plain(self, best_checkpoints: Checkpoints, cells: Cells) -> Predictions | None:
-        """Returns `predict`'s columns for a few rows in memory, if there is a quicker way."""
         return None
 
     def input_columns(self) -> Sequence[Sequence[str]]:

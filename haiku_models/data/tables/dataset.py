@@ -176,6 +176,7 @@ class Tables(Dataset):
             done += len(table)
 
     def read_plain(self, cells: Cells) -> Examples | None:
+        """As `unlabelled`, but quickly. Returns None if any of the `cells` is not plain."""
         return self._plain_rows.read(cells) if self._plain_rows else None
 
     def to_json(self, target: AnyTarget) -> dict[str, Any]:
