@@ -9,6 +9,7 @@ On any other task, Brax's has small settings, which suit a CPU.
 
 import argparse
 import json
+import math
 import sys
 import tempfile
 import time
@@ -43,8 +44,14 @@ class Curve(NamedTuple):
 
     @property
     def steps_a_second(self) -> float:
-        """From the first evaluation after training began, so with evaluating but not compiling."""
-        first, *_, last = (each for each in self.evaluations if each.env_steps)
+        """From the first evaluation after training began, so with evaluating but not compiling.
+
+        NaN for a run so short that it has one such evaluation.
+        """
+        trained = [each for each in self.evaluations if each.env_steps]
+        if len(trained) < 2:
+            return math.nan
+        first, *_, last = trained
         return (last.env_steps - first.env_steps) / (last.seconds - first.seconds)
 
     def seconds_to(self, score: float) -> float:
