@@ -145,7 +145,7 @@ class Dataset(abc.ABC):
         return self._usable_with_targets(examples, target)
 
     def unlabelled(self, path: str, in_parts: bool) -> Iterator[Examples]:
-        """Yields the examples to predict for. With `in_parts` they may come in chunks."""
+        """Yields the examples to predict for, in chunks. A table is whole unless `in_parts`."""
         examples = self.read(path, labelled=False)
         yield self.weighting.of_unlabelled(examples, examples.columns)
 

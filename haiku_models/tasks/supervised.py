@@ -315,8 +315,11 @@ class Supervised(Task):
 
     def predict(self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str]) -> Predictions:
         self.require_stored()
-        (examples,) = self.dataset.unlabelled(path, in_parts=False)
-        return self._answers(best_checkpoints, examples, keep)
+        parts = self.dataset.unlabelled(path, in_parts=False)
+        chunks = [self._answers(best_checkpoints, examples, keep) for examples in parts]
+        if len(chunks) == 1:  # Its columns stay arrays, which are quick to make a frame of.
+            return chunks[0]
+        return {name: [cell for chunk in chunks for cell in chunk[name]] for name in chunks[0]}
 
     def predict_in_parts(
         self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str]

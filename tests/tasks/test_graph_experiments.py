@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ import cells
 import haiku_models
 from columns import predicted_columns
 from haiku_models.config.resolve import resolve
+from haiku_models.data.graphs import building
 from haiku_models.errors import UsageError
 from haiku_models.launch import job, predictor, trainer
 from haiku_models.tasks.graphs import strata
@@ -159,6 +161,8 @@ def test_an_ensemble_of_schnets_is_exported_for_graphs_of_any_size():
     for name in ("prediction", "std", "lower", "upper"):
         np.testing.assert_allclose(exported[name][:, 0], predicted[name], rtol=1e-6, atol=rounding)
     assert json.loads(Path("out/export.json").read_text())["arrays"].keys() == inputs.keys()
+    with mock.patch.object(building, "CHUNK", 1):  # as for more entries than one chunk holds
+        pd.testing.assert_frame_equal(model.predict("new"), predicted, atol=rounding)
 
 
 @pytest.mark.slow
