@@ -325,7 +325,7 @@ class Control(Task):
     def policy(self, best_checkpoints: Checkpoints) -> TrainedPolicy:
         """Returns the best seed's policy, from one observation as the environment gives it."""
         self.require_stored()
-        style = self.judge.style(self._best_seed(best_checkpoints))
+        style = self._best_style(best_checkpoints)
         return TrainedPolicy(self.agent, style, self.precision.scope, self._play)
 
     def predict(self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str]) -> Predictions:
@@ -344,12 +344,12 @@ class Control(Task):
 
     def exportable(self, best_checkpoints: Checkpoints) -> Exportable:
         self.require_stored()
-        style = self.judge.style(self._best_seed(best_checkpoints))
+        style = self._best_style(best_checkpoints)
         return exported_policy.exportable(self.agent, style)
 
     def servable(self, best_checkpoints: Checkpoints, serving: Serving) -> Servable:
         self.require_stored()
-        style = self.judge.style(self._best_seed(best_checkpoints))
+        style = self._best_style(best_checkpoints)
         return exported_policy.servable(self.agent, style, self.map_rows)
 
     def find_code_with(self, find: Callable[[str], str]) -> None:
@@ -375,7 +375,7 @@ class Control(Task):
         )
 
     def record(self, best_checkpoints: Checkpoints, output: str, steps: int, seed: int) -> str:
-        style = self.judge.style(self._best_seed(best_checkpoints))
+        style = self._best_style(best_checkpoints)
         with self.precision.scope():
             return recording.record(self.environment, self.agent, style, output, steps, seed)
 
@@ -389,6 +389,9 @@ class Control(Task):
     @property
     def _step_size(self) -> int:
         return self.config.batch_size * self.config.rollout_length
+
+    def _best_style(self, best_checkpoints: Checkpoints) -> Style:
+        return self.judge.style(self._best_seed(best_checkpoints))
 
     def _best_seed(self, best_checkpoints: Checkpoints) -> Checkpoint:
         """Validation chooses one seed, as the mean of two good policies need not be good."""

@@ -80,11 +80,12 @@ def servable(agent: Agent, style: Style, map_rows: Callable[[Style, Observation]
         return outputs | ({"next_memory": acted[_MEMORY]} if _MEMORY in acted else {})
 
     trial = {port.name: port.trial for port in ports}
-    drawn = [name for name in jax.eval_shape(function, trial) if name.startswith("prediction")]
+    drawn = []
     predicted = {}
-    if not (style.is_sampled or agent.torso.has_memory):
+    if style.is_sampled:
+        drawn = [name for name in jax.eval_shape(function, trial) if name.startswith("prediction")]
+    elif not agent.torso.has_memory:
         predicted["prediction"] = map_rows(style, _unpacked(agent, [*trial.values()])[0])
-    drawn = drawn if style.is_sampled else []
     return Servable(function, ports, predicted, drawn=drawn, about={"actions": about["actions"]})
 
 

@@ -370,8 +370,9 @@ class Supervised(Task):
         inputs, trial_rows = self.served_inputs(serving)
         ports = list(inputs.ports)
         exposure = self.dataset.weighting.exposure
-        trial = np.linspace(0.1, 2, len(ports[0].trial)) if exposure else None
-        if exposure and trial is not None:
+        trial = None
+        if exposure:
+            trial = np.linspace(0.1, 2, len(ports[0].trial))
             ports.append(Port(exposure, trial.astype(np.float32), "the exposure"))
 
         def function(given: Mapping[str, Any]) -> Mapping[str, jax.Array]:

@@ -49,12 +49,11 @@ class ImageEncoder(Encoder):
     """A batch's inputs are pixels [B, H, W, C] from 0 to 255, until they are `normalised`."""
 
     SPEC: ClassVar[type] = ImageSpec
+    TRIAL_EXAMPLES = 16
 
     def __init__(self, config: ConfigDict) -> None:
         super().__init__(config)
         self._spec = self.SPEC(**config.data)
-
-    TRIAL_EXAMPLES = 16
 
     def check_config(self) -> None:
         require_positive(self.config, "optimizer.reference_batch_size")
