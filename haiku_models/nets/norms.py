@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 _AXIS: contextvars.ContextVar[str | None] = contextvars.ContextVar("axis", default=None)
+_SAMPLED_ONE_IN = 32
 
 
 @contextlib.contextmanager
@@ -30,9 +31,9 @@ def synchronised(axis_name: str | None) -> Iterator[None]:
 class BatchNorm(hk.Module):
     """Normalises each channel of [..., C] over all other axes (Ioffe and Szegedy 2015).
 
-    Statistics are at least float32, and the variance is taken about the mean, so it survives a
-    mean far above the spread. The running `mean` and `variance` start at 0 and 1. They are plain
-    averages of the first batches, and moving averages once `count` has grown.
+    Statistics are at least float32, and the variance is taken about a guess at the mean, so it
+    survives a mean far above the spread. The running `mean` and `variance` start at 0 and 1. They
+    are plain averages of the first batches, and moving averages once `count` has grown.
 
     Args:
       create_scale: whether to learn a factor.
@@ -170,34 +171,54 @@ def _moments(
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array | bool]:
     """Returns x - guess, mean - guess, the mean, the variance, and whether any entry counted.
 
-    The guess is this device's estimate of the mean. The statistics are [1, ..., C].
+    The guess is this device's estimate of the mean. Both sums are taken about the guess, in one
+    pass over x. The statistics are [1, ..., C].
     """
     weights = None if mask is None else mask[..., None].astype(x.dtype)
-
-    def total(array: jax.Array) -> jax.Array:
-        if weights is not None:
-            array = jnp.where(weights > 0, array, 0) * weights
-        return array.sum(tuple(range(x.ndim - 1)), keepdims=True)
-
-    def mean(sums: jax.Array, entries: Any) -> jax.Array:
-        return sums / jnp.where(entries > 0, entries, 1)
-
     entries: Any = math.prod(x.shape[:-1]) if weights is None else weights.sum()
-    # The results do not depend on this first guess at the mean, so it needs no gradient.
-    local_guess = guess = lax.stop_gradient(mean(total(x), entries))
-    first, second = total(x - guess), total((x - guess) ** 2)
+    local_guess = guess = _guessed_mean(x, weights)
+    first, second = _total(x - guess, weights), _total((x - guess) ** 2, weights)
     if axis_name is not None and lax.axis_size(axis_name) > 1:
         # One exchange: each device's sums are then shifted from its local guess to a common guess.
         local = jnp.stack([jnp.full_like(guess, entries), guess, first, second])
         counts, guesses, firsts, seconds = lax.all_gather(local, axis_name, axis=1)
         entries = counts.sum(axis=0).max()
-        guess = lax.stop_gradient(mean((counts * guesses).sum(axis=0), entries))
+        guess = lax.stop_gradient(_mean((counts * guesses).sum(axis=0), entries))
         shifts = guesses - guess[None]
         first = (firsts + counts * shifts).sum(axis=0)
         second = (seconds + shifts * (2 * firsts + counts * shifts)).sum(axis=0)
-    error = mean(first, entries)
-    variance = jnp.maximum(mean(second, entries) - error**2, 0)
+    error = _mean(first, entries)
+    variance = jnp.maximum(_mean(second, entries) - error**2, 0)
     return x - local_guess, guess - local_guess + error, guess + error, variance, entries > 0
+
+
+def _guessed_mean(x: jax.Array, weights: jax.Array | None) -> jax.Array:
+    """The mean [1, ..., C] of a sample of the entries. No result depends on it but for rounding.
+
+    The mean of one part in k lies within √k standard deviations of the whole mean. So sums about
+    the guess lose at most a factor of k in accuracy, however large the mean is.
+    """
+    rows = lax.stop_gradient(x).reshape(-1, x.shape[-1])
+    count = (rows.shape[0] + _SAMPLED_ONE_IN - 1) // _SAMPLED_ONE_IN
+    if weights is None:
+        guess = rows[:count].mean(axis=0)
+    else:
+        weights = lax.stop_gradient(jnp.broadcast_to(weights, (*x.shape[:-1], 1))).reshape(-1, 1)
+        start = weights.argmax()  # The sample must not be all padding.
+        rows, weights = (lax.dynamic_slice_in_dim(each, start, count) for each in (rows, weights))
+        guess = _mean(_total(rows, weights), weights.sum())
+    return guess.reshape(*[1] * (x.ndim - 1), -1)
+
+
+def _total(x: jax.Array, weights: jax.Array | None) -> jax.Array:
+    """Sums [..., C] to [1, ..., C]. An entry of weight 0 may hold anything."""
+    if weights is not None:
+        x = jnp.where(weights > 0, x, 0) * weights
+    return x.sum(tuple(range(x.ndim - 1)), keepdims=True)
+
+
+def _mean(sums: jax.Array, entries: Any) -> jax.Array:
+    return sums / jnp.where(entries > 0, entries, 1)
 
 
 class FilterResponseNorm(hk.Module):

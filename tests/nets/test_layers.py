@@ -154,6 +154,21 @@ def test_batch_norm_is_accurate_when_the_mean_dwarfs_the_spread():
     assert not np.allclose(stock, expected, atol=0.1)
 
 
+@pytest.mark.parametrize("padding", [0, 1000])
+def test_batch_norm_is_accurate_when_the_first_rows_are_outliers_or_padding(padding):
+    x = 1e4 + 0.1 * normal(4096, 2)
+    x[padding : padding + 128] += 100
+    x[:padding] = np.nan
+    mask = np.arange(len(x)) >= padding
+
+    def normalised(x):
+        return nets.BatchNorm()(x, True, mask=mask if padding else None)
+
+    _, state = trained(normalised, (x,))
+    expected = x[mask].astype(np.float64).var(axis=0, keepdims=True)
+    np.testing.assert_allclose(state["variance"], expected, rtol=1e-4)  # 32 times float32's error
+
+
 def test_running_statistics_are_an_average_and_then_a_moving_one():
     batches = [(normal(16, 3) + level,) for level in range(4)]
     means = [x.mean(axis=0) for (x,) in batches]
