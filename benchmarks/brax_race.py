@@ -1,13 +1,14 @@
 """rl_ppo beside Brax's PPO on an accelerator: steps a second, and the time to the same return.
 
-    .venv/bin/python benchmarks/brax_race.py [--tasks=ant,humanoid] [--steps=N] [--seed=101]
+    .venv/bin/python benchmarks/brax_race.py [--tasks=ant] [--steps=N] [--seed=101]
 
 Ours has its defaults, and Brax's has its notebook's settings and physics. They take turns, with
 nothing compiled, and a line is printed as each ends. Seconds count from the start of the process.
-On any other task, Brax's has small settings, which suit a CPU.
+On any other task, Brax's has small settings, which suit a CPU. --minutes (8) ends the race.
 """
 
 import argparse
+import contextlib
 import json
 import math
 import sys
@@ -16,11 +17,10 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from accept.bench import BENCHMARKS, COMMAND, Bench
+from accept.bench import BENCHMARKS, COMMAND, Bench, UnfinishedError
 
 BACKEND = "positional"
 PUBLISHED = "ant", "humanoid"
-_MOST_SECONDS = 3600
 
 
 class Evaluation(NamedTuple):
@@ -79,8 +79,11 @@ def watched(bench: Bench, *words: Any, log: Path | None = None) -> Curve:
         time.sleep(0.05)
 
     process.wait_until(note)
-    process.finish()
+    with contextlib.suppress(UnfinishedError):  # The curve so far still counts.
+        process.finish()
     note()
+    if not seen:
+        raise SystemExit("The time ran out before a first evaluation. Raise --minutes.")
     return Curve(list(seen.values()), time.monotonic() - began)
 
 
@@ -103,13 +106,14 @@ def theirs(bench: Bench, task: str, steps: int, seed: int) -> Curve:
 def main() -> None:
     """Prints each side's curve, and when each reached the lower of their best returns."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", type=lambda text: text.split(","), default=PUBLISHED)
+    parser.add_argument("--tasks", type=lambda text: text.split(","), default=["ant"])
     parser.add_argument("--steps", type=int, default=50_000_000)
     parser.add_argument("--seed", type=int, default=101)
+    parser.add_argument("--minutes", type=float, default=8)
     arguments = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as scratch,
-        Bench(Path(scratch), sys.stderr, _MOST_SECONDS) as bench,
+        Bench(Path(scratch), sys.stderr, 60 * arguments.minutes) as bench,
     ):
         for task in arguments.tasks:
             curves = {}

@@ -1,6 +1,7 @@
-"""Checks and times the four models on this machine's devices, and writes DIR/report.md.
+"""Checks and times the main models on this machine's devices, and writes DIR/report.md.
 
-It generates its data, and reaches no network. DIR/log.txt has all that its processes said.
+The report is written again after each result. DIR/log.txt has all that the processes said. The
+data is generated or built in, and no network is reached.
 """
 
 import argparse
@@ -20,14 +21,14 @@ from typing import Any
 
 import jax
 
-from accept import checks, models, speeds
+from accept import checks, jobs, models, speeds
 from accept.bench import Bench, FailedError, UnfinishedError
 from accept.models import MODELS, Model
 from accept.report import Outcome, Report
 from haiku_models.battery import runner
 from haiku_models.config import resolve
 
-SECTIONS = "speed", "battery", "donation", "agreement", "resume"
+SECTIONS = "speed", "profile", "jobs", "battery", "donation", "agreement", "resume"
 _BYTES_OF_A_CHECK = 4e9
 _BYTES_OF_ALL_SPEEDS = 50e9
 _PROPERTIES_OF_A_PROCESS = 7
@@ -66,6 +67,7 @@ def parse() -> argparse.Namespace:
         text = f"some of {','.join(choices)}"
         parser.add_argument(flag, type=some_of(choices), default=list(choices), help=text)
     parser.add_argument("--peer", metavar="PYTHON", help="one with PyTorch (default: this one)")
+    parser.add_argument("--table", nargs=2, metavar=("FILE", "TARGET"), help="for the jobs")
     parser.add_argument("--minutes", type=float, default=60, help="give up after so long")
     arguments = parser.parse_args()
     try:
@@ -145,7 +147,33 @@ def run_speeds(bench: Bench, arguments: argparse.Namespace, report: Report) -> N
     for group in [names] if (memory or 0) >= _BYTES_OF_ALL_SPEEDS else [[name] for name in names]:
         print(f"Timing {', '.join(group)}.", file=sys.stderr)
         works = {name: (MODELS[name], report.works[name]) for name in group}
-        report.speeds |= speeds.measure(bench, works, arguments.peer, on_cpu=memory is None)
+        for name, side, found in speeds.measure(bench, works, arguments.peer, memory is None):
+            report.speeds.setdefault(name, {})[side] = found
+            report.save()
+
+
+def run_profiles(bench: Bench, arguments: argparse.Namespace, report: Report) -> None:
+    """One model at a time."""
+    for name in arguments.models:
+        print(f"Profiling {name}.", file=sys.stderr)
+        report.profiles[name] = speeds.profile(bench, report.works[name])
+        report.save()
+
+
+def run_jobs(bench: Bench, arguments: argparse.Namespace, report: Report) -> None:
+    """One command at a time, as each is timed."""
+    for name, job in jobs.chosen(arguments.table).items():
+        compare = functools.partial(jobs.compared, bench, name, job, report.machine["platform"])
+        report.add(outcome_of((name, "score beside the CPU's", compare)))
+
+
+def outcome_of(check: Check) -> Outcome:
+    """Waits for a check."""
+    model, name, result = check
+    try:
+        return Outcome(model, name, True, result())
+    except FailedError as error:
+        return Outcome(model, name, False, str(error), isinstance(error, UnfinishedError))
 
 
 def run_checks(bench: Bench, arguments: argparse.Namespace, report: Report) -> None:
@@ -166,15 +194,10 @@ def run_checks(bench: Bench, arguments: argparse.Namespace, report: Report) -> N
             if section in arguments.only
             for check in submit(pool, bench, name, MODELS[name])
         ]
-        for name, check, result in submitted:
-            try:
-                outcome = Outcome(name, check, True, result())
-            except FailedError as error:
-                outcome = Outcome(
-                    name, check, False, str(error), isinstance(error, UnfinishedError)
-                )
-            report.outcomes.append(outcome)
-            print(f"{name}, {check}: {outcome.word}", file=sys.stderr)
+        with concurrent.futures.ThreadPoolExecutor(len(submitted) or 1) as waiting:
+            outcomes = [waiting.submit(outcome_of, check) for check in submitted]
+            for outcome in concurrent.futures.as_completed(outcomes):
+                report.add(outcome.result())
 
 
 def main() -> int:
@@ -194,14 +217,17 @@ def main() -> int:
         chosen = {name: MODELS[name] for name in arguments.models}
         works = {name: m.large if machine["memory"] else m.on_cpu for name, m in chosen.items()}
         models.write_data(bench.folder, [*works.values(), *(m.small for m in chosen.values())])
-        report = Report(machine, works)
-        if "speed" in arguments.only:
-            run_speeds(bench, arguments, report)
+        report = Report(arguments.output / "report.md", machine, works)
+        report.save()
+        timed = {"speed": run_speeds, "profile": run_profiles, "jobs": run_jobs}
+        for section, run in timed.items():
+            if section in arguments.only:
+                run(bench, arguments, report)
         run_checks(bench, arguments, report)
     report.seconds = time.monotonic() - began
-    (arguments.output / "report.md").write_text(str(report), encoding="utf-8")
+    report.save()
     print(report)
-    print(f"Wrote {arguments.output / 'report.md'}.", file=sys.stderr)
+    print(f"Wrote {report.path}.", file=sys.stderr)
     return 1 if report.failures else 0
 
 

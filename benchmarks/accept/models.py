@@ -1,5 +1,7 @@
-"""The four models, each small for the checks and at a size that fills a GPU for the benchmarks."""
+"""The main models, each small for the checks and at a size that fills a GPU for the benchmarks."""
 
+import types
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +32,7 @@ class Model(NamedTuple):
       large: is timed on an accelerator.
       fused: how many steps the bare loop takes in a dispatch on an accelerator.
       peer: its script in benchmarks/peers, if PyTorch has such a model.
+      variants: other settings of ours to time, by name.
     """
 
     entries: tuple[str, ...]
@@ -38,6 +41,7 @@ class Model(NamedTuple):
     large: Work
     fused: int
     peer: str | None
+    variants: Mapping[str, Settings] = types.MappingProxyType({})
 
 
 PLAIN_CGCNN: Settings = {
@@ -54,6 +58,7 @@ PLAIN_CGCNN: Settings = {
 _ICONS = {"data.path": "icons.npz"}
 _CRYSTALS = PLAIN_CGCNN | {"data.path": "crystals"}
 _BOOK = {"data.path": "book.txt"}
+_FEW_POLES = {"batch_size": 8, "rollout_length": 32, "minibatch_size": 128}
 _RESNET_50 = {
     "data.path": "photos.npz",
     "data.stream": False,
@@ -108,6 +113,15 @@ MODELS = {
         large=Work("text_transformer_xl", _BOOK | _BASE_TRANSFORMER),
         fused=10,
         peer="transformer",
+        variants={"harness, with XLA's attention": {"fused_attention": False}},
+    ),
+    "ppo": Model(
+        entries=(),
+        small=Work("rl_ppo", _FEW_POLES),
+        on_cpu=Work("rl_ppo", _FEW_POLES),
+        large=Work("rl_ppo", {"batch_size": 2048, "rollout_length": 32, "minibatch_size": 8192}),
+        fused=10,
+        peer=None,
     ),
 }
 

@@ -1,7 +1,9 @@
 """The report, as Markdown."""
 
 import dataclasses
+import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from accept import speeds
@@ -27,22 +29,35 @@ class Outcome(NamedTuple):
 
 @dataclasses.dataclass
 class Report:
-    """All that was found so far."""
+    """All that was found so far. It has `seconds` once every section has ended."""
 
+    path: Path
     machine: dict[str, Any]
     works: dict[str, Work]
     outcomes: list[Outcome] = dataclasses.field(default_factory=list)
     speeds: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     plans: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
-    seconds: float = 0.0
+    profiles: dict[str, str] = dataclasses.field(default_factory=dict)
+    seconds: float | None = None
+
+    def add(self, outcome: Outcome) -> None:
+        """Adds a check's outcome, announces it and saves."""
+        self.outcomes.append(outcome)
+        print(f"{outcome.model}, {outcome.check}: {outcome.word}", file=sys.stderr)
+        self.save()
+
+    def save(self) -> None:
+        """Writes the report as it stands."""
+        self.path.write_text(str(self), encoding="utf-8")
 
     @property
     def failures(self) -> list[str]:
         """Names what failed or is unfinished. A peer that cannot run is no failure of ours."""
         failed = [f"{o.check} of {o.model}" for o in self.outcomes if not o.passed]
         for model, sides in self.speeds.items():
-            ours = speeds.SIDES[:2]
-            failed += [f"{side} of {model}" for side in ours if isinstance(sides[side], str)]
+            ours = {side: found for side, found in sides.items() if side not in speeds.PEERS}
+            failed += [f"{side} of {model}" for side in ours if isinstance(ours[side], str)]
+        failed += [f"profile of {m}" for m, text in self.profiles.items() if text[0] != "|"]
         return list(dict.fromkeys(failed))
 
     def __str__(self) -> str:
@@ -54,21 +69,23 @@ class Report:
         failed = [name for name in failures if name not in unfinished]
         verdicts = [f"**Failed:** {', '.join(failed)}."] * bool(failed)
         verdicts += [f"**{len(unfinished)} unfinished:** raise --minutes."] * bool(unfinished)
-        verdict = " ".join(verdicts) or "**Everything passed.**"
+        if self.seconds is None:
+            verdicts.append("**These are the results so far.**")
+        else:
+            verdicts = [*(verdicts or ["**Everything passed.**"]), f"It took {self.seconds:.0f} s."]
         parts = [
             f"# Acceptance on {machine['count']} x {machine['kind']}",
-            f"{verdict} It took {self.seconds:.0f} s, on {machine['cores']} cores. {versions}.",
+            f"{' '.join(verdicts)} {machine['cores']} cores; {versions}.",
         ]
         if self.outcomes:
-            rows = [
-                [o.model, o.check, o.word, o.detail]
-                for o in sorted(self.outcomes, key=lambda o: list(self.works).index(o.model))
-            ]
+            rows = sorted([o.model, o.check, o.word, o.detail] for o in self.outcomes)
             parts += ["## Checks", _table(["Model", "Check", "Result", "Detail"], rows)]
         if self.speeds:
             columns = ["Model", "Side", "Steps a second", "Its time over ours", "Peak memory"]
             works = [f"- {name}: `{' '.join(self.works[name].flags())}`" for name in self.speeds]
             parts += ["## Speed on one device", _table(columns, self._rows()), "\n".join(works)]
+        for model, text in self.profiles.items():
+            parts += [f"## The kernels of {model}", text]
         return "\n\n".join(parts) + "\n"
 
     def _rows(self) -> Iterable[list[str]]:
