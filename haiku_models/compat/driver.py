@@ -80,7 +80,7 @@ class PlainDriver:
     def stop(self) -> None:
         self._is_stopped = True
 
-    def before_save(self, step: int) -> None:
+    def before_save(self, experiment: Any, step: int) -> None:
         for action in self._actions:
             action.wait_to_finish()
 

@@ -41,7 +41,6 @@ def explained(
     details: list[str] = []
     if experiment is None:
         return error
-    checkpointer.wait_for_checkpointing_to_finish()
     kept = checkpointer.restore_path("latest")
     try:
         if hosts.count() > 1:

@@ -72,9 +72,9 @@ class ExperimentDriver:
         """Ends training after the current step."""
         self.experiment.trainer.is_stopped = True
 
-    def before_save(self, step: int) -> None:
-        """Refuses a state that must not be saved."""
-        self.experiment.trainer.check_state(step)
+    def before_save(self, experiment: Experiment, step: int) -> None:
+        """Refuses a state that must not be saved. The `experiment` may be a frozen copy."""
+        experiment.trainer.check_state(step)
 
     def evaluator(self) -> Self:
         """Returns a driver for an evaluator that runs beside the trainer."""

@@ -17,6 +17,7 @@ from haiku_models.errors import DivergedError
 from haiku_models.hardware import hosts
 from haiku_models.launch.callbacks import Listeners
 from haiku_models.launch.job import Job
+from haiku_models.launch.saving import RunCheckpointer
 from haiku_models.launch.stopping import Agreement, StopRequest
 from haiku_models.rl.envs import watchdog
 from haiku_models.runs import files, predictions, profiling, trust
@@ -24,9 +25,9 @@ from haiku_models.runs.checkpointer import DiskCheckpointer
 from haiku_models.runs.folder import RunFolder
 from haiku_models.runs.metrics import MetricsLog, Writer
 from haiku_models.runs.progress import Progress
-from haiku_models.training import results, selection
+from haiku_models.training import results
 from haiku_models.training.experiment import Experiment
-from haiku_models.training.selection import Checkpoints, Selection
+from haiku_models.training.selection import Selection
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
     driver = job.driver
     experiment = job.experiment
     listeners = Listeners(job.callbacks, log)
-    folder_checkpointer = _Checkpointer(job, log)
+    folder_checkpointer = RunCheckpointer(job, log)
     profiler = profiling.Profiler(config, job.folder.tensorboard)
     factory = job.checkpointer_factory
     checkpointer = factory(config, "train") if factory else folder_checkpointer
@@ -138,7 +139,13 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
         experiment.trainer.runs_ahead = not (job.callbacks or factory or has_own_end)
     hooks = (_Hooks(begin, after_steps),)
     try:
-        with Progress(config.training_steps, log) as progress, contextlib.closing(profiler):
+        with (
+            Progress(config.training_steps, log) as progress,
+            contextlib.closing(profiler),
+            contextlib.ExitStack() as at_end,
+        ):
+            # Even after a crash, the last checkpoint may be on its way, or find a divergence.
+            at_end.callback(checkpointer.wait_for_checkpointing_to_finish)
             jaxline_train.train(
                 driver.constructor(), config, checkpointer, Writer(log, "train"), hooks
             )
@@ -152,8 +159,6 @@ def train(job: Job, log: MetricsLog, stop: StopRequest) -> dict[str, Any] | None
             raise
         stop.allow(None)
         raise stop.error(save(), lost) from lost
-    finally:  # Even after a crash, the last good checkpoint may still be on its way to the disk.
-        checkpointer.wait_for_checkpointing_to_finish()
     stop.allow(lambda: resume_advice(last_step()))
     log.check()
     result = None
@@ -167,7 +172,7 @@ def _conclude(
     experiment: Experiment,
     step: int,
     folder: RunFolder,
-    checkpointer: DiskCheckpointer,
+    checkpointer: RunCheckpointer,
     log: MetricsLog,
 ) -> dict[str, Any]:
     """Tests the best weights, and writes a finished run's files. Returns result.json's content."""
@@ -181,7 +186,7 @@ def _conclude(
     folder.lock.check()
     if any(best.calibration for best in best_checkpoints):  # An earlier save has no calibration.
         checkpointer.series("best").outdate()
-    _save_best(checkpointer, best_checkpoints)
+    checkpointer.save_best(best_checkpoints)
     for row in outcome.final_rows:
         log.write(step, row)
     if outcome.final_by_seed and len(best_checkpoints) > 1:
@@ -196,50 +201,6 @@ def _conclude(
     result = results.explained(experiment, outcome)
     files.write_json(folder.result, result)
     return result
-
-
-def _save_best(checkpointer: DiskCheckpointer, best_checkpoints: Checkpoints) -> None:
-    # Patience is left out: it would make the content depend on when the save happened.
-    stored = selection.to_nested([best._replace(stale=0) for best in best_checkpoints])
-    checkpointer.series("best").save(max(best.step for best in best_checkpoints), stored)
-
-
-class _Checkpointer(DiskCheckpointer):
-    """Saves the log before each checkpoint, and the best weights after it."""
-
-    def __init__(self, job: Job, log: MetricsLog) -> None:
-        keep = job.config.max_checkpoints_to_keep
-        super().__init__(
-            job.folder.checkpoints,
-            keep,
-            in_memory_too=job.driver.saves_in_memory_too,
-            upload=job.folder.upload,
-        )
-        self._job = job
-        self._log = log
-        self._holds_unlogged_step = False  # Such a step may be saved again once it is validated.
-
-    def save(self, ckpt_series: str) -> None:
-        self._job.driver.before_save(self.get_experiment_state(ckpt_series).global_step)
-        self._log.sync()
-        self._job.folder.lock.check()
-        if self._holds_unlogged_step:
-            self.series(ckpt_series).outdate()
-        super().save(ckpt_series)
-        self._note_unlogged_step()
-        experiment = self._job.experiment
-        best_checkpoints = experiment.trainer.selection.best if experiment else []
-        # A finished run's best may be from its very last step, which its selection does not hold.
-        if best_checkpoints and hosts.is_chief() and not self._job.folder.result.exists():
-            _save_best(self, best_checkpoints)
-
-    def restore(self, ckpt_series: str) -> None:
-        super().restore(ckpt_series)
-        self._note_unlogged_step()
-
-    def _note_unlogged_step(self) -> None:
-        experiment = self._job.experiment
-        self._holds_unlogged_step = bool(experiment and experiment.trainer.has_unlogged_step)
 
 
 class _Hooks:

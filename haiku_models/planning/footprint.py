@@ -17,9 +17,8 @@ from haiku_models.errors import UsageError, check_choice, require
 from haiku_models.hardware import backends
 from haiku_models.launch import job
 from haiku_models.planning.gpus import GPUS, MOST_GPUS
-from haiku_models.training import devices
+from haiku_models.training import blocks, devices
 from haiku_models.training.experiment import Experiment
-from haiku_models.training.program import BLOCKS_SCOPE
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%?(\S+) \(.*\{\n((?:.+\n)*?)\}", re.MULTILINE)
 _COLLECTIVE = re.compile(
@@ -47,7 +46,7 @@ def collectives(text: str) -> dict[str, int]:
         for line in bodies[name].splitlines():
             if " async-done(" in line or " async-update(" in line:  # The start was counted.
                 continue
-            if f"/{BLOCKS_SCOPE}/" in line or f"({BLOCKS_SCOPE})/" in line:  # the same steps again
+            if f"/{blocks.SCOPE}/" in line or f"({blocks.SCOPE})/" in line:  # the same steps again
                 continue
             total.update(_COLLECTIVE.findall(line)[:1])
             trips = _TRIPS.search(line)
@@ -122,8 +121,7 @@ def lower(
     config: ConfigDict, planned: Sequence[Any], platform: str | None = None
 ) -> tuple[jax.stages.Lowered, Any]:
     """Loads a run's data, and does as `Trainer.lower` for `planned` devices."""
-    experiment = _built(config, 1)
-    with contextlib.closing(experiment):
+    with backends.planning_for(planned), contextlib.closing(_built(config, 1)) as experiment:
         settings = experiment.config
         parts = settings.get("accumulation_steps", 1)
         devices.require_division(settings.batch_size, parts, len(planned))

@@ -8,7 +8,7 @@ import json
 import logging
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +77,11 @@ class DiskCheckpointer:
         return self._states.setdefault(ckpt_series, ConfigDict(type_safe=False))
 
     def save(self, ckpt_series: str) -> None:
-        state = dict(self.get_experiment_state(ckpt_series).items())
+        self.write(ckpt_series, self.get_experiment_state(ckpt_series))
+
+    def write(self, ckpt_series: str, jaxline_state: Mapping[str, Any]) -> None:
+        """Takes a snapshot of the state's experiment, and starts to save both."""
+        state = dict(jaxline_state.items())
         experiment = state.pop("experiment_module")
         snapshot = experiment.snapshot_state()
         if self._in_memory_too:

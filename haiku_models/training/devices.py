@@ -3,6 +3,7 @@
 On the devices, every leaf has a leading device axis, as `jax.pmap` wants. On the host, no leaf has.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from haiku_models.hardware import backends, hosts
 from haiku_models.training.state import AXIS, PyTree
 
 MAX_CPU_DEVICES = 64
+_ROOM_ON_A_CPU = 2**29  # bytes
 
 
 def request(count: int | None, platform: str | None = None) -> Sequence[Any]:
@@ -185,6 +187,17 @@ class Devices:
             return np.moveaxis(np.reshape(leaf, shape), axis, 0)
 
         return self._put(jax.tree.map(by_device, tree))
+
+    def copied(self, tree: PyTree) -> PyTree | None:
+        """Starts to copy arrays within their devices. Returns None if memory might run out."""
+        leaves = jax.tree.leaves(tree)
+        needed = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+        for device in self._local:
+            stats = device.memory_stats()
+            room = stats["bytes_limit"] - stats["peak_bytes_in_use"] if stats else _ROOM_ON_A_CPU
+            if 2 * needed > room:
+                return None
+        return jax.device_put(tree, may_alias=False)
 
     def first(self, tree: PyTree) -> PyTree:
         """The inverse of `replicate`."""

@@ -382,6 +382,16 @@ class Experiment(jaxline_experiment.AbstractExperiment):
         evaluator.__dict__.pop("trainer", None)
         return evaluator
 
+    def frozen(self) -> Self | None:
+        """Returns a copy whose `snapshot_state` can be taken while training goes on, or None."""
+        is_usual = type(self).snapshot_state is Experiment.snapshot_state
+        trainer = self.trainer.frozen() if is_usual and not self.CHECKPOINT_ATTRS else None
+        if trainer is None:
+            return None
+        experiment = copy.copy(self)
+        experiment.trainer = trainer
+        return experiment
+
     def reuse_compiled(self, other: Self) -> None:
         """Takes the programs of an experiment that differs only in its seeds and its data's values.
 

@@ -29,6 +29,7 @@ class Pacing:
         self._marks = last_step, *(profiling.window(config) or ())
         self._logging_intervals = []
         self._size = 1
+        self._is_size_fixed = False
         self._under_way: dict[int, tuple[int, float]] = {}  # by last step: the length and the time
         self._last_end = 0.0
         self.logging_steps = 1
@@ -42,6 +43,10 @@ class Pacing:
         if saves_by_steps and config.save_checkpoint_interval > 0:
             self._state_intervals.append(int(config.save_checkpoint_interval))
 
+    def take_single_steps(self) -> None:
+        """For a dispatch that waits for its batches. A longer one would delay the previous log."""
+        self._is_size_fixed = True
+
     def begin(self, step: int) -> int:
         """Returns the step at which the dispatch that starts now, at `step`, should end."""
         logs = (_next_multiple(step, interval) for interval in self._logging_intervals)
@@ -54,6 +59,8 @@ class Pacing:
         if stop not in self._under_way:  # A checkpoint has brought the step.
             return
         steps, began = self._under_way.pop(stop)
+        if self._is_size_fixed:
+            return
         now = time.perf_counter()
         seconds = hosts.gathered(now - max(began, self._last_end))[0]
         self._last_end = now

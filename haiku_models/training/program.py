@@ -5,26 +5,23 @@
 Axes: S seeds, B rows of the global batch, N training examples.
 """
 
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from haiku_models.runs import trees
-from haiku_models.training import shuffling
+from haiku_models.training import blocks, shuffling
 from haiku_models.training.devices import Devices
 from haiku_models.training.state import AXIS, Context, IfAny, Metrics, PyTree, State
 
 MAX_METRICS = 32
 NO_STEP = -1
-BLOCK_STEPS = 20
-BLOCKS_SCOPE = "blocks_of_steps"
 _ABSENT = "~"  # before the name of a slot that counts the steps which lack a metric. It sorts last.
-_SMALL_STATE = 2**22  # numbers
-_SMALL_BATCH = 2**16
 _INIT_STREAM, _STEP_STREAM, _SHUFFLE_STREAM = range(3)
 
 
@@ -75,9 +72,8 @@ class Program:
       batch_size: B.
       devices: to divide B over.
       warm_start: changes the seeds' fresh shared states on the host, as by loading weights.
-      in_blocks: whether short steps are taken in blocks, by a loop of fixed length. In any other
-        loop, a GPU waits for its host at each iteration. The leftover steps run a second copy of
-        `update`, so the bits may then depend on how a range is cut.
+      in_blocks: whether short steps are taken in `blocks`. The bits may then depend on how a
+        range is cut.
       compiled_as: a program with the same functions and shapes, whose compilations it shares.
     """
 
@@ -94,7 +90,7 @@ class Program:
         in_blocks: bool = False,
         compiled_as: "Program | None" = None,
     ) -> None:
-        self._in_blocks = in_blocks and not isinstance(data, Sampler | None)
+        self._in_blocks = in_blocks
         self._init = init
         self._update = update
         self._warm_start = warm_start
@@ -184,6 +180,15 @@ class Program:
         """Returns the state as host arrays, [S, ...] and [S, B, ...], with no device axis."""
         state = self._carry[0]
         return State(self._devices.first(state.shared), self._devices.join(state.rows, axis=1))
+
+    def copy(self) -> Self | None:
+        """Returns a program with a copy of the state, if the devices have room. It never waits."""
+        copied = self._devices.copied(self._carry)
+        if copied is None:
+            return None
+        program = copy.copy(self)
+        program.carry = copied
+        return program
 
     def step_from(
         self, state: State, step: int, batch: PyTree = None, *, eagerly: bool = False
@@ -275,29 +280,18 @@ class Program:
         def loop(carry: PyTree, seed: jax.Array, batch: PyTree) -> PyTree:
             keys = _keys(seed)
 
+            def draw(step: jax.Array) -> PyTree:
+                return self._draw(data, keys[1], step, self._rows())
+
             def step_with(drawn: PyTree, step: jax.Array, stored: PyTree) -> PyTree:
                 new = one_step(step, devices.usable(stored), keys, drawn)
                 return devices.stored_like(stored, new)
 
-            def scanned(stored: PyTree, given: tuple[PyTree, jax.Array]) -> tuple[PyTree, None]:
-                return step_with(*given, stored), None
-
-            def block(index: jax.Array, stored: PyTree) -> PyTree:
-                steps = start + index * BLOCK_STEPS + jnp.arange(BLOCK_STEPS, dtype=jnp.int32)
-                # Shuffling has a loop of unknown length too, which the block's steps now share.
-                drawn = jax.vmap(lambda step: self._batch(data, keys[1], step, self._rows()))(steps)
-                stored, _ = jax.lax.scan(scanned, stored, (drawn, steps))
-                return stored
-
+            if self._in_blocks and batch is None and blocks.pay_off(carry[0].shared, draw, data):
+                return blocks.loop(start, stop, step_with, carry, draw, data)
             # The bounds are traced, so that one compilation serves ranges of every length.
-            rest = start
-            if self._in_blocks and batch is None and _are_small(carry, data, self._batch_size):
-                blocks = (stop - start) // BLOCK_STEPS
-                with jax.named_scope(BLOCKS_SCOPE):
-                    carry = jax.lax.fori_loop(jnp.int32(0), blocks, block, carry)
-                rest = start + blocks * BLOCK_STEPS
             body = functools.partial(step_with, devices.usable(batch))
-            return jax.lax.fori_loop(rest, stop, body, carry)
+            return jax.lax.fori_loop(start, stop, body, carry)
 
         return _over_seeds(loop, (state, metric_sums), seeds, given)
 
@@ -366,13 +360,6 @@ class Program:
 def shuffle_keys(seed: int) -> np.ndarray:
     """Returns what `shuffling.example_indices` needs to put examples in a seed's order."""
     return np.array(_keys(jnp.uint32(seed))[1])
-
-
-def _are_small(carry: PyTree, data: PyTree, batch_size: int) -> bool:
-    """Whether a step is likely to be so short that the wait for the host matters."""
-    state_size = sum(leaf.size for leaf in jax.tree.leaves(carry))
-    row_size = sum(leaf.size // len(leaf) for leaf in jax.tree.leaves(data))
-    return state_size <= _SMALL_STATE and batch_size * row_size <= _SMALL_BATCH
 
 
 def _stacked(*arrays: np.ndarray) -> np.ndarray:

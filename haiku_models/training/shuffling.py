@@ -44,7 +44,7 @@ def example_indices(keys: Any, positions: Any, count: int) -> Any:
     if isinstance(indices, np.ndarray):
         while (indices >= size).any():
             indices = np.where(indices >= size, permute(indices), indices)
-    else:
+    elif count < 2**bits:  # A GPU waits for its host in such a loop.
         indices = jax.lax.while_loop(
             lambda x: jnp.any(x >= size), lambda x: jnp.where(x >= size, permute(x), x), indices
         )

@@ -1,11 +1,12 @@
 """The trainer: the loop, with validation, the choice of the best weights, and snapshots."""
 
 import contextlib
+import copy
 import functools
 import json
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -111,8 +112,11 @@ class Trainer:
         should_run: Callable[[int], bool],
     ) -> None:
         """Trains while `should_run(step)` holds. The first three arguments are jaxline's."""
-        # Batches from the host are awaited during a dispatch, which would only delay the log.
-        runs_ahead = self.runs_ahead and self._batches.from_host is None
+        # Any batch from the host but a stream's may need the newest weights, or run a user's code.
+        is_streamed = isinstance(self._placed_batch, Feeder)
+        runs_ahead = self.runs_ahead and (is_streamed or self._batches.from_host is None)
+        if runs_ahead and is_streamed:
+            pacing.take_single_steps()
 
         def dispatch() -> None:
             stop = pacing.begin(state.global_step)
@@ -205,6 +209,23 @@ class Trainer:
         if self.selection.best:
             snapshot["best"] = selection.to_nested(self.selection.best)
         return snapshot
+
+    def frozen(self) -> Self | None:
+        """Returns a copy that later steps leave alone, for a `snapshot` in another thread.
+
+        It does not wait for the devices. It returns None if they have no room for a second state,
+        or if part of the state is on the host.
+        """
+        if isinstance(self._batches.from_host, Interaction):
+            return None
+        with self._precision.scope():
+            program = self.program.copy()
+        if program is None:
+            return None
+        trainer = copy.copy(self)
+        trainer.compiled = program
+        trainer.selection = copy.copy(self.selection)
+        return trainer
 
     def restore(self, snapshot: Mapping[str, Any]) -> None:
         """Restores a `snapshot` from any number of devices."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,13 +10,14 @@ from pathlib import Path
 import pytest
 
 from accept import models
-from haiku_models.training.program import BLOCK_STEPS
+from haiku_models.training import blocks
 
 pytestmark = pytest.mark.slow
 
 RESNET = {
     "data.path": "icons.npz",
     "precision": "bfloat16",
+    "batch_size": 256,  # too large for blocks of steps
     "model.name": "resnet",
     "model.blocks_per_group": "1,1",
     "model.channels_per_group": "32,64",
@@ -54,7 +56,7 @@ COLLECTIVES = {
 @pytest.fixture(scope="module")
 def programs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
-    models.write_images(folder / "icons.npz", 160, 32)
+    models.write_images(folder / "icons.npz", 320, 32)
     models.write_crystals(folder / "crystals", 80)
     models.write_book(folder / "book.txt", 2000)
     command = sys.executable, Path(__file__).with_name("compile_for_h100.py"), json.dumps(RUNS)
@@ -100,9 +102,28 @@ def test_a_gln_adds_without_atomics(programs):
     assert " scatter(" not in programs["gln"]["compiled"]
 
 
-@pytest.mark.parametrize("name", ["gln", "mlp"])
-def test_a_small_models_steps_are_in_a_loop_that_needs_no_host(programs, name):
-    assert f'"known_trip_count":{{"n":"{BLOCK_STEPS}"}}' in programs[name]["compiled"]
+@pytest.mark.parametrize("name", ["gln", "mlp", "cgcnn", "transformer_xl", "ppo"])
+def test_short_steps_are_in_a_loop_that_never_waits_for_the_host(programs, name):
+    """A GPU waits at a conditional, and in a loop of unknown length."""
+    of_a_block = f"{blocks.SCOPE}/while/body/while"
+    lines = [line for line in programs[name]["compiled"].splitlines() if of_a_block in line]
+    length = blocks.STEPS_WITHOUT_DATA if name == "ppo" else blocks.STEPS
+    (loop,) = (line for line in lines if f'{of_a_block}"' in line and " while(" in line)
+    assert f'"known_trip_count":{{"n":"{length}"}}' in loop
+    assert not [line for line in lines if " while(" in line and "known_trip_count" not in line]
+    assert not [line for line in lines if " conditional(" in line]
+
+
+def test_batch_norm_reads_its_input_once_for_both_statistics(programs):
+    """The kernels that sum a convolution's whole output. A guess at the mean reads a slice."""
+    text = programs["resnet, per device"]["compiled"]
+    fusions = re.findall(r"^%?\S+ \((.*)\) -> .*\{\n((?:.+\n)*?)\}", text, re.MULTILINE)
+    sums = [
+        len(re.findall(r" reduce\(.*/jvp\(.*batchnorm", body))
+        for parameters, body in fusions
+        if "bf16[32,32,32,32]" in parameters and " slice(" not in body
+    ]
+    assert [count for count in sums if count] == [2] * 3
 
 
 def test_the_compiler_without_a_gpu_leaves_other_commands_quiet(programs):

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import http.server
+import re
 import threading
 import time
 from pathlib import Path
@@ -187,7 +188,11 @@ def test_training_takes_cudnns_attention_wherever_it_applies(
     experiment = with_cudnn(settings).experiment
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
     monkeypatch.setattr(backends, "is_deterministic", lambda: is_deterministic)
-    assert ("__cudnn$fmha" in experiment.trainer.lower("cuda")[0].as_text()) == is_fused
+    text = experiment.trainer.lower("cuda")[0].as_text()
+    assert ("__cudnn$fmha" in text) == is_fused
+    config = experiment.config
+    of_logits = f"x2x6x{config.memory_length + 6}x"  # heads, queries and keys
+    assert bool(re.search(f"stablehlo.exponential .*{of_logits}", text)) != is_fused
     assert not fusing.is_fused(experiment.config, is_training=False)
 
 

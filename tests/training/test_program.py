@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from haiku_models import nets
 from haiku_models.errors import UsageError
-from haiku_models.training import shuffling
-from haiku_models.training.program import Program
+from haiku_models.training import blocks, shuffling
+from haiku_models.training.program import Program, Sampler
 from haiku_models.training.state import State
 from support import Toy, advance, assert_close, assert_same_bits, shared_state, toy
 
@@ -183,3 +183,22 @@ def test_steps_in_blocks_are_the_same_steps(settings):
     for start, stop in [(0, 3), (3, 50)]:  # None, and then two blocks and seven steps
         blocked.run(start, stop, 1)
     assert_close(blocked.snapshot(), advance(experiment, 50).trainer.program.snapshot())
+
+
+def test_a_block_passes_a_samplers_arrays_on_without_copying_them():
+    def draw(arrays, keys, step, rows):
+        return {"table": arrays, "rows": (rows + 3 * step) % len(arrays)}
+
+    def update(state, batch, ctx):
+        return State(state.shared + batch["table"][batch["rows"]].sum(), None), {}
+
+    table = np.arange(100_000, dtype=np.int32)  # too large for a batch of a block
+    given = Sampler(len(table), table, draw), [0], 2, toy().devices
+    program = Program(lambda key: State(jnp.int32(0), None), update, *given, in_blocks=True)
+    program.initialize()
+    program.run(0, 47, 1)
+    assert program.state().shared == sum(6 * step + 1 for step in range(47))
+    steps, arguments = program.blank_call()
+    text = steps.lower(*arguments).as_text(debug_info=True)
+    assert blocks.SCOPE in text
+    assert f"{blocks.STEPS}x100000" not in text

@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from haiku_models.hardware import backends
 from haiku_models.tasks.graphs.packing import NO_GRAPH, Capacity
 from haiku_models.training import shuffling
 
 MOST_SHAPES = 3
 _ENOUGH_PADDING = 0.12  # A further shape takes as long to compile as the first.
+_ENOUGH_ON_ACCELERATORS = 0.5  # Padding costs less there, and choosing a shape waits for the host.
 _COST_OF_A_SHAPE = 0.01
 _SIMULATED_STEPS = 512
 _CUTS = 32
@@ -83,7 +85,8 @@ class Strata:
 
         capacities = [largest[strata].sum(axis=1).max(axis=0)]
         candidates = np.maximum.accumulate(needs)[:: -_SIMULATED_STEPS // _CUTS]
-        while len(capacities) < MOST_SHAPES and padding(capacities) > _ENOUGH_PADDING:
+        enough = _ENOUGH_ON_ACCELERATORS if backends.is_accelerated() else _ENOUGH_PADDING
+        while len(capacities) < MOST_SHAPES and padding(capacities) > enough:
             better = min(map(with_capacity, candidates), key=padding)
             if padding(better) > padding(capacities) - _COST_OF_A_SHAPE:
                 break
