@@ -1,5 +1,6 @@
 """The errors that the command line prints without a traceback, and help in wording them."""
 
+import copyreg
 import difflib
 import importlib
 import re
@@ -18,6 +19,10 @@ class HaikuModelsError(Exception):
 
     def __init__(self, message: str) -> None:
         super().__init__(redaction.text(message))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickling must skip the constructor, as a subclass's does not take the message."""
+        return vars(copyreg)["__newobj__"], (type(self), *self.args), vars(self)
 
 
 class UsageError(HaikuModelsError, ValueError):
