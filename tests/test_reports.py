@@ -14,6 +14,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 from scipy import stats
+from sklearn.metrics import root_mean_squared_error
 
 import stored_runs
 from haiku_models.cli.main import main
@@ -112,6 +113,15 @@ def test_agents_are_aligned_on_environment_steps_with_the_interquartile_mean():
     assert re.search(r"#1 less #2 +105.0 ± ", comparison.text())
 
 
+def test_an_agent_that_was_evaluated_before_its_first_step_gets_a_report():
+    made_up("run", [5.0], metric="return", unit=10)
+    log = Path("run/metrics.jsonl")
+    first = {"step": 0, "validation/return": 0.0, "validation/env_steps": 0}
+    log.write_text(json.dumps(first) + "\n" + log.read_text())
+    (setting,) = Comparison(["run"]).settings
+    assert setting.copies[0].curves["validation/return"].x.tolist() == [0, 200, 600, 1000]
+
+
 def agent_run(task, scores, recipe="rl_ppo", given=None, by_rule=None):
     """Random actions score -9. The test scores are `scores` and 1."""
     keys = {"env.name": task, **(given or {}), **(by_rule or {})}
@@ -178,10 +188,24 @@ def test_runs_on_data_are_compared_if_they_were_tested_on_the_same_rows():
     tested("c", [4, 5, 6], **{"data.path": "homes.csv", "batch_size": 4})
     tested("d", None, "accuracy", **{"data.path": "pets.csv"})
     tested("e", None, "accuracy", **{"data.path": "pets.csv", "data.ignore": "name"})
+    tested("f", None, "accuracy", **{"data.path": "pets.csv", "data.text": "story"})
     rankings = Comparison(["runs"]).rankings
     names = ["".join(s.records[0].folder.path.name for s in r.settings) for r in rankings]
-    assert names == ["ab", "c", "de"]
+    assert names == ["ab", "c", "def"]
     assert [ranking.compared for ranking in rankings] == [*["test/rmse"] * 2, "test/accuracy"]
+
+
+def test_a_difference_over_test_rows_counts_their_weights():
+    truth, weights = np.zeros(400), np.repeat([1.0, 9.0], 200)
+    guesses = {"a": np.repeat([3.0, 1.0], 200), "b": np.full(400, 2.0)}  # Unweighted, b is better.
+    scores = [root_mean_squared_error(truth, x, sample_weight=weights) for x in guesses.values()]
+    for (name, guess), score in zip(guesses.items(), scores, strict=True):
+        columns = {"target": truth, "prediction": guess, "weight": weights}
+        made_up(name, [score], columns=columns, **{"data.ignore": name})
+    row = Comparison(["a", "b"]).text().splitlines()[-1]
+    value, lower, upper = map(float, re.findall(r"-?[0-9]\.[0-9]+", row))
+    assert value == pytest.approx(scores[0] - scores[1], rel=1e-3)
+    assert lower < value < upper < 0
 
 
 def test_two_single_runs_are_compared_over_their_test_rows():
@@ -201,6 +225,7 @@ def test_two_single_runs_are_compared_over_their_test_rows():
     [
         (["nowhere"], "is not a run folder"),
         (["a", "--metric=rsme"], "Did you mean 'rmse'"),
+        (["a", "--metric=train/rmse"], "validation has no 'train/rmse'"),
         (["a", "--output=a/config.json"], "ends in .html"),
     ],
 )

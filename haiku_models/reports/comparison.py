@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from haiku_models.errors import UsageError, counted, listing, suggestion
+from haiku_models.errors import UsageError, counted, listing
 from haiku_models.reports import charts, likeness, records, settings
 from haiku_models.reports.settings import Setting
 from haiku_models.reports.suite import Suite
@@ -35,14 +35,9 @@ class Comparison:
         self, paths: Sequence[str], metric: str | None = None, reference: str | None = None
     ) -> None:
         found = settings.find(paths)
-        known = _metric_names(found)
-        short = metric and metric.rpartition("/")[2].partition(":")[0]
-        if short and f"validation/{short}" not in known:
-            choices = sorted(n.partition("/")[2] for n in known if n.startswith("validation/"))
-            raise UsageError(
-                f"--metric: no run has validated {short!r}. {suggestion(short, choices)}"
-            )
-        self.rankings = [Ranking(group, metric, short) for group in likeness.by_task(found)]
+        if metric:
+            directions.check_metric(metric, _metric_names(found))
+        self.rankings = [Ranking(group, metric) for group in likeness.by_task(found)]
         self.settings = [setting for ranking in self.rankings for setting in ranking.settings]
         self._task_keys = likeness.differing_keys([r.settings[0] for r in self.rankings])
         self.suite = None
@@ -101,11 +96,12 @@ class Comparison:
 
 
 class Ranking:
-    """The settings of one task, best first. `short` is any `metric`'s bare name."""
+    """The settings of one task, best first. `metric` is as for `Comparison`."""
 
-    def __init__(self, found: Sequence[Setting], metric: str | None, short: str | None) -> None:
+    def __init__(self, found: Sequence[Setting], metric: str | None) -> None:
         known = _metric_names(found)
-        if f"validation/{short}" not in known:  # It is another task's.
+        short = metric and directions.short_name(metric)
+        if f"validation/{short}" not in known:  # The metric is another task's.
             metric = short = None
         # Of fewer than four seeds, the interquartile mean is the mean.
         is_trimmed = any(setting.is_agent and len(setting.copies) >= 4 for setting in found)

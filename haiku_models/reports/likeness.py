@@ -13,6 +13,7 @@ _ABOUT_THE_METHOD = """
     env.steps env.overlap env.masks env.channels env.log_info env.workers env.subprocesses
     env.timeout env.ignore env.earlier_opponents env.random_replies env.hindsight
     data.features data.ignore data.categorical data.numeric data.dates data.max_categories
+    data.text data.increasing data.decreasing data.known_ahead
     data.target_encoding data.target_transform data.target_limits data.target_bounds
     data.train_size data.size data.crop_fraction data.interpolation data.background
     data.frames data.frame_rate data.stream data.workers data.processes

@@ -76,7 +76,8 @@ class Record:
     @functools.cached_property
     def unit_size(self) -> int | None:
         """How many environment steps make a step, if this is an agent's run."""
-        sizes = (v // row["step"] for row in self.rows for k, v in row.items() if k.endswith(_UNIT))
+        rows = (row for row in self.rows if row["step"])
+        sizes = (v // row["step"] for row in rows for k, v in row.items() if k.endswith(_UNIT))
         return next(sizes, None)
 
     @functools.cached_property

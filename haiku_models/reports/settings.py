@@ -5,7 +5,7 @@ import functools
 import json
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -176,13 +176,20 @@ def _over_rows(first: Setting, second: Setting, metric: str) -> Estimate | None:
         all(columns.get(name, [""])) for columns in pair for name in ("target", "prediction")
     ):
         return None
-    predicted = np.array([columns["prediction"] for columns in pair])
-    truth = np.array(pair[0]["target"])
+    first_score, second_score = (_score_by_rows(columns, metric) for columns in pair)
+    count = len(pair[0]["target"])
+    return intervals.over_rows(lambda rows: first_score(rows) - second_score(rows), count)
+
+
+def _score_by_rows(columns: Mapping[str, list[str]], metric: str) -> Callable[[np.ndarray], float]:
+    """Returns a run's metric as a function of the indices of test rows, with any row weights."""
+    predicted, truth = np.array([columns["prediction"], columns["target"]])
     power = 2 if metric == "test/rmse" else 1
     if metric == "test/accuracy":
-        row_scores = predicted == truth[None]
+        scores = predicted == truth
     else:
-        row_scores = np.abs(predicted.astype(float) - truth.astype(float)[None]) ** power
-    return intervals.over_rows(
-        lambda rows: np.subtract(*row_scores[:, rows].mean(axis=1) ** (1 / power)), len(truth)
-    )
+        scores = np.abs(predicted.astype(float) - truth.astype(float)) ** power
+    if "weight" not in columns:
+        return lambda rows: scores[rows].mean() ** (1 / power)
+    weights = np.array(columns["weight"], float)
+    return lambda rows: np.average(scores[rows], weights=weights[rows]) ** (1 / power)

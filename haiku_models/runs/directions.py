@@ -1,8 +1,9 @@
-"""Which way each metric is better, told from its name."""
+"""Which way each metric is better, told from its name or by `--metric`."""
 
 import re
+from collections.abc import Iterable
 
-from haiku_models.errors import UsageError
+from haiku_models.errors import UsageError, suggestion
 
 _HIGHER = """
     accuracy acc roc_auc auc auroc auprc average_precision ap map precision recall f1 mcc kappa
@@ -35,9 +36,22 @@ def is_higher_better(metric: str) -> bool | None:
     return KNOWN[first] != is_negated
 
 
-def chosen_metric(flag: str, selection: tuple[str, bool] | None = None) -> tuple[str, bool]:
+def short_name(flag: str) -> str:
+    """The metric that a `--metric` names, without its section and its direction."""
+    return flag.removeprefix("validation/").removeprefix("test/").partition(":")[0]
+
+
+def check_metric(flag: str, names: Iterable[str]) -> None:
+    """Refuses a `--metric` that is not among the validation metrics in the full `names`."""
+    known = sorted(name.partition("/")[2] for name in names if name.startswith("validation/"))
+    if (short := short_name(flag)) not in known:
+        raise UsageError(f"--metric: validation has no {short!r}. {suggestion(short, known)}")
+
+
+def chosen_metric(flag: str, selection: tuple[str, bool] | None) -> tuple[str, bool]:
     """Reads NAME, NAME:max or NAME:min as a validation metric, and whether higher is better."""
-    short, _, direction = flag.removeprefix("validation/").removeprefix("test/").partition(":")
+    short = short_name(flag)
+    direction = flag.partition(":")[2]
     name = f"validation/{short}"
     if not direction and selection and selection[0] == name:
         return selection

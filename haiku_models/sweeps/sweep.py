@@ -58,7 +58,7 @@ class Sweep:
         **search: Any,
     ) -> None:
         self._recipe = recipe
-        self._metric = metric and metric.removeprefix("validation/")
+        self._metric = metric
         require("test/" not in (metric or ""), "--metric", "a validation metric", metric)
         self._shared = {key.removeprefix(resolve.PREFIX): v for key, v in overrides.items()}
         given = self._shared.pop("checkpoint_dir", None)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from haiku_models import redaction
-from haiku_models.errors import UsageError, suggestion
 from haiku_models.reports import records, writing
 from haiku_models.reports.comparison import Comparison
 from haiku_models.reports.records import Record
@@ -72,10 +71,10 @@ def ranked_by(trials: Sequence[Trial], flag: str | None) -> Metric | None:
     record = next((trial.record for trial in trials if trial.record), None)
     if record is None:
         return None
-    known = [n.partition("/")[2] for n in record.metrics if n.startswith("validation/")]
-    if flag and (short := flag.partition(":")[0]) not in known:
-        raise UsageError(f"--metric: validation has no {short!r}. {suggestion(short, known)}")
-    return directions.chosen_metric(flag, record.selection) if flag else record.selection
+    if not flag:
+        return record.selection
+    directions.check_metric(flag, record.metrics)
+    return directions.chosen_metric(flag, record.selection)
 
 
 def conclude(sweep: Path, trials: Sequence[Trial], flag: str | None, command: Sequence[str]) -> str:
