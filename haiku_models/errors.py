@@ -22,7 +22,7 @@ class HaikuModelsError(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Unpickling must skip the constructor, as a subclass's does not take the message."""
-        return vars(copyreg)["__newobj__"], (type(self), *self.args), vars(self)
+        return copyreg.__newobj__, (type(self), *self.args), vars(self)  # type: ignore[attr-defined]
 
 
 class UsageError(HaikuModelsError, ValueError):

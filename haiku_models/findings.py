@@ -12,7 +12,7 @@ from typing import Any
 
 from haiku_models import redaction
 
-_MOST = 100
+_MOST_FINDINGS = 100
 
 _collected: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("found", default=None)
 _is_logged = contextvars.ContextVar("is_logged", default=True)
@@ -29,7 +29,7 @@ class _Logger(logging.LoggerAdapter[logging.Logger]):
             text = redaction.text(str(msg) % args if args else str(msg))
             if text in found:
                 return
-            if len(found) < _MOST:
+            if len(found) < _MOST_FINDINGS:
                 found.append(text)
         if _is_logged.get():
             super().log(level, msg, *args, stacklevel=2, **kwargs)

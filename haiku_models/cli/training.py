@@ -56,7 +56,7 @@ def run_script(arguments: argparse.Namespace) -> None:
 
 def sweep_flags(parser: argparse.ArgumentParser) -> None:
     """Declares the flags of `sweep`."""
-    parser.add_argument("--config", required=True, metavar="RECIPE", help="as for train")
+    flags.add_config_flag(parser)
     parser.add_argument(
         "--over",
         required=True,

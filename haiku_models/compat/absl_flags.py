@@ -90,9 +90,7 @@ def parse_others(words: Sequence[str], refuse: Callable[[str], UsageError]) -> N
     except flags.Error as error:
         raise UsageError(str(error)) from error
     if stray:
-        raise UsageError(
-            f"unrecognized arguments: {' '.join(stray)}. See `haiku-models train --help`."
-        )
+        raise UsageError(f"unrecognized arguments: {' '.join(stray)}. {_HELP}")
 
 
 def given_by_user() -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Makes jaxline 0.0.8, Haiku and kfac-jax run on current JAX. No other file patches them."""
+"""Makes jaxline 0.0.8 and Haiku run on current JAX. No other file patches them."""
 
 import contextlib
 import importlib

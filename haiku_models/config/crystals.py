@@ -5,7 +5,7 @@ from typing import Any
 from ml_collections import ConfigDict
 from ml_collections.config_dict import FieldReference
 
-from haiku_models.config import base, own_models
+from haiku_models.config import base, own_models, sources
 from haiku_models.config.rules import Draft
 
 _PLAIN = {
@@ -37,7 +37,7 @@ def config(experiment: str, data: Any, model: str) -> ConfigDict:
 
 
 def plain_for_own_code(draft: Draft) -> None:
-    """A rule for a user's code, which would silently go wrong if it ignored "atom_counts"."""
-    is_our_experiment = str(draft.config.experiment).startswith("haiku_models.experiments.")
+    """Suggests `_PLAIN` for a user's network or experiment, which may ignore "atom_counts"."""
+    is_our_experiment = str(draft.config.experiment).startswith(f"{sources.EXPERIMENTS}.")
     if own_models.is_own(draft["model.name"]) or not is_our_experiment:
         draft.suggest(_PLAIN)

@@ -16,14 +16,12 @@ from haiku_models.compat import legacy
 from haiku_models.config import sources
 from haiku_models.errors import UsageError, suggestion
 
-_RECIPES = "haiku_models.configs"
-_EXPERIMENTS = "haiku_models.experiments"
-_SOURCE = "__source__"
+_SOURCE = "__source__"  # the attribute in which a loaded module keeps its file's bytes
 
 
 def recipes() -> dict[str, str]:
     """Returns the first line of each bundled recipe's docstring, by the recipe's name."""
-    folder = sources.folder_of(_RECIPES)
+    folder = sources.folder_of(sources.RECIPES)
     # The recipes are only parsed, since importing them would import JAX.
     modules = {name: ast.parse((folder / f"{name}.py").read_bytes()) for name in recipe_names()}
     return {name: (ast.get_docstring(m) or "").partition("\n")[0] for name, m in modules.items()}
@@ -35,7 +33,7 @@ def load_recipe(recipe: str) -> tuple[str, ConfigDict]:
     if path.endswith(".py"):
         module = _load_file("--config", Path(path))
     elif path in recipe_names():
-        module = importlib.import_module(f"{_RECIPES}.{path}")
+        module = importlib.import_module(f"{sources.RECIPES}.{path}")
     else:
         raise UsageError(
             f"--config: there is no recipe {path!r}. {suggestion(path, recipe_names())} "
@@ -94,8 +92,8 @@ def reference_to(cls: type) -> str:
     """Returns what `load_class` needs to find `cls` again, from any working folder."""
     module = sys.modules[cls.__module__]
     file = sources.file_of(module)
-    if file and file.parent == sources.folder_of(_EXPERIMENTS):  # It may be run as a script.
-        return f"{_EXPERIMENTS}.{file.stem}:{cls.__name__}"
+    if file and file.parent == sources.folder_of(sources.EXPERIMENTS):  # It may be run as a script.
+        return f"{sources.EXPERIMENTS}.{file.stem}:{cls.__name__}"
     in_package = module.__spec__ is not None and "." in module.__spec__.name
     if file and sources.is_users(file) and not in_package:
         return f"{file}:{cls.__name__}"
@@ -104,9 +102,8 @@ def reference_to(cls: type) -> str:
 
 def recipe_names() -> list[str]:
     """Returns the names of the bundled recipes."""
-    return sorted(
-        module.name for module in pkgutil.iter_modules([str(sources.folder_of(_RECIPES))])
-    )
+    folder = sources.folder_of(sources.RECIPES)
+    return sorted(module.name for module in pkgutil.iter_modules([str(folder)]))
 
 
 def _load_file(key: str, path: Path) -> ModuleType:
@@ -117,9 +114,9 @@ def _load_file(key: str, path: Path) -> ModuleType:
     # A file that ran twice, as when a config imports its experiment, would define each enum twice.
     for module in list(sys.modules.values()):
         names = vars(module) if type(module) is ModuleType else {}
-        is_named_so = names.get("__file__") and Path(names["__file__"]).name == file.name
+        has_same_name = names.get("__file__") and Path(names["__file__"]).name == file.name
         is_unedited = names.get(_SOURCE, source) == source
-        if is_named_so and is_unedited and sources.file_of(module) == file:
+        if has_same_name and is_unedited and sources.file_of(module) == file:
             return module
     try:
         if sources.is_users(file) and (dotted := prepare_imports(file)):

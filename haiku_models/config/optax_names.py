@@ -1,4 +1,4 @@
-"""optax's optimisers and schedules by name, and the keys that stand for their arguments."""
+"""The optimisers and schedules that a config can name: optax's, and `muon_adam`."""
 
 import functools
 import inspect
@@ -18,17 +18,18 @@ OWN_OPTIMIZERS = (
     *("sgd", "nesterov", "adam", "adamw", "adabelief"),
     *("adagrad", "lamb", "lars", "lion", "rmsprop", "muon_adam"),
 )
-"""The optimisers to which those two defaults apply."""
+"""The optimisers to which `MOMENTUM` and `BETA2` apply. Others get optax's defaults."""
 OWN_SCHEDULES = ("cosine", "constant")
+"""The schedules that this package builds itself."""
 AXES_ARGUMENTS = {"muon": "muon_weight_dimension_numbers", "galore": "weight_dimension_numbers"}
-"""The optimisers that would take every array of rank 2, and no other, for a matrix."""
+"""By optimiser, the argument for its matrices' axes. Without it, only arrays of rank 2 count."""
 
 # These need more than gradients and a loss, or evaluate other parameters than they train.
 _UNFIT_OPTIMIZERS = ("dpsgd", "noisy_sgd", "sophia", "schedule_free")
 _UNFIT_SCHEDULES = ("inject_", "join_")
 
 _LAST_LAYERS = ("output", "logits")
-_RMS_OF_ADAM = 0.2  # Updates of this size let both share a rate and a decay (Liu et al. 2025).
+_RMS_OF_ADAM = 0.2  # At this size, Muon can use Adam's rate and decay (Liu et al. 2025).
 
 
 @functools.cache

@@ -13,8 +13,9 @@ from haiku_models.errors import UsageError, suggestion
 from haiku_models.nets import registry
 from haiku_models.nets.entries.entry import OWN, DataInfo, Entry
 
+# The arguments that a network gets from the recipe, and not from `model` keys.
 _SUPPLIED = ("num_outputs", "num_classes", "num_targets", "vocab_size", "data_info")
-_SETTINGS = (bool, int, float, str, tuple, list, type(None))
+_SETTING_TYPES = (bool, int, float, str, tuple, list, type(None))
 
 
 def is_own(name: Any) -> bool:
@@ -78,7 +79,7 @@ def _entry(network: Any, title: str) -> Entry:
         # An agent has several networks, whose parameters need different names.
         return hk.to_module(call)(name=info.get("name", "model"))
 
-    defaults = {key: default for key, default in free.items() if isinstance(default, _SETTINGS)}
+    defaults = {key: value for key, value in free.items() if isinstance(value, _SETTING_TYPES)}
     return Entry(title, OWN, (), build, defaults)
 
 

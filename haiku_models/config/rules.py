@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 from ml_collections import ConfigDict
 from ml_collections.config_dict import FieldReference
 
-_ATTACHED = "rules"
+from haiku_models.config import sources
+
+_RULES_KEY = "rules"
 
 
 class Default(FieldReference):
@@ -128,17 +130,17 @@ def finish(config: ConfigDict, *functions: Rule) -> ConfigDict:
         del section[name]
         section[name] = default
     callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
-    is_users = not any(name.startswith("haiku_models.configs.") for name in callers)
-    config[_ATTACHED] = Rules(functions, _model_name(config), is_users)
+    is_users = not any(name.startswith(f"{sources.RECIPES}.") for name in callers)
+    config[_RULES_KEY] = Rules(functions, _model_name(config), is_users)
     return config.lock()
 
 
 def take(config: ConfigDict) -> Rules:
     """Removes a recipe's rules from it, and returns them."""
-    found = config.get(_ATTACHED)
+    found = config.get(_RULES_KEY)
     if not isinstance(found, Rules):
         return Rules()
-    del config[_ATTACHED]
+    del config[_RULES_KEY]
     return found
 
 

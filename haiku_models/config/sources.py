@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
-_OWN_PACKAGES = ("haiku_models", "haiku_models.configs", "haiku_models.experiments")
+RECIPES = "haiku_models.configs"
+EXPERIMENTS = "haiku_models.experiments"
 
 
 def hashes(cls: type, model_file: Path | None = None) -> dict[str, str]:
@@ -71,7 +72,8 @@ def folder_of(package: str) -> Path:
 
 def is_users(file: Path) -> bool:
     """Whether a file belongs neither to this project, nor to Python or an installed package."""
-    libraries = [*map(folder_of, _OWN_PACKAGES), Path(ast.__file__).resolve().parent]
+    libraries = [folder_of(package) for package in ("haiku_models", RECIPES, EXPERIMENTS)]
+    libraries.append(Path(ast.__file__).resolve().parent)
     installed = {"site-packages", "dist-packages"}.intersection(file.parts)
     return not installed and not any(file.is_relative_to(folder) for folder in libraries)
 

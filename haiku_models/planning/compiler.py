@@ -19,7 +19,7 @@ from haiku_models.hardware import backends
 
 logger = logging.getLogger(__name__)
 
-_MARK_OF_RUN_SH = "set-up-for"
+_MARK_OF_RUN_SH = "set-up-for"  # a file that run.sh leaves in the environment that it makes
 
 
 def use() -> None:

@@ -13,7 +13,7 @@ from jax.experimental import topologies
 from ml_collections import ConfigDict
 
 from haiku_models.config import loading
-from haiku_models.errors import UsageError, check_choice, require
+from haiku_models.errors import UsageError, require
 from haiku_models.hardware import backends
 from haiku_models.launch import job
 from haiku_models.planning.gpus import GPUS, MOST_GPUS
@@ -91,7 +91,7 @@ class Footprint(NamedTuple):
 
     @property
     def total(self) -> int:
-        """State that is not donated is there twice."""
+        """All bytes. State that is not donated is there twice."""
         return 2 * self.state - self.donated + self.data + self.scratch
 
 
@@ -105,7 +105,6 @@ def machine(count: int | None, gpu: str | None, platform: str | None = None) -> 
             return Machine(local, local[0].device_kind, limit, limit)
         share = backends.host_memory() // len(local)
         return Machine(local, "CPU device", share, share)
-    check_choice("--gpu", gpu, GPUS)
     count = 1 if count is None else count
     require(1 <= count <= MOST_GPUS, "--devices", f"1 to {MOST_GPUS}", count)
     kind = GPUS[gpu]

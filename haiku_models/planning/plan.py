@@ -99,7 +99,7 @@ def make(recipe: str, overrides: Settings, machine: Machine) -> Plan:
     def needs_with(changes: Settings) -> Footprint:
         return footprint.of_run(resolved(changes), machine.devices)
 
-    given = {key.removeprefix(resolve.PREFIX): value for key, value in overrides.items()}
+    given = resolve.as_flags(overrides)
     settings = resolve.short_keys(files.plain(resolved({})))
     needs = needs_with({})
     remedies = []

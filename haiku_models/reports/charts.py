@@ -15,6 +15,7 @@ from haiku_models.templates import markup
 from haiku_models.templates.markup import Html
 
 COLOURS = ("#1a5fb4", "#e66100", "#26a269", "#c01c28", "#813d9c", "#986a44", "#d56199", "#2190a4")
+MODEL_COLOUR, TRUTH_COLOUR = COLOURS[:2]
 GREY = "#8a94a3"
 _LABEL_COLOUR = "#5d6775"
 _MOST_POINTS = 400

@@ -42,7 +42,7 @@ class Comparison:
         self._task_keys = likeness.differing_keys([r.settings[0] for r in self.rankings])
         self.suite = None
         """The agents that were tested in an environment, if there are several tasks of those."""
-        tested = [r for r in self.rankings if r.is_of_agents and r.compared.startswith("test/")]
+        tested = [r for r in self.rankings if r.has_environment and r.compared.startswith("test/")]
         if len(tested) > 1:
             self.suite = Suite([r.settings for r in tested], tested[0].compared, reference)
         elif reference:
@@ -106,7 +106,7 @@ class Ranking:
         # Of fewer than four seeds, the interquartile mean is the mean.
         is_trimmed = any(setting.is_agent and len(setting.copies) >= 4 for setting in found)
         self.statistic = "IQM" if is_trimmed else "mean"
-        self.is_of_agents = bool(found[0].keys.get("env.name"))
+        self.has_environment = bool(found[0].keys.get("env.name"))
         self.headline = short or records.headline(sorted(known))
         selections = {record.selection for setting in found for record in setting.records}
         shared = selections.pop() if len(selections) == 1 else None

@@ -1,7 +1,4 @@
-"""The sections of a report that say what a model leans on, and where it errs.
-
-Axes: N test rows.
-"""
+"""The sections of a report that say what a model leans on, and where it errs."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from haiku_models.reports import charts, forecasts, records
+from haiku_models.reports.charts import MODEL_COLOUR, TRUTH_COLOUR
 from haiku_models.reports.records import Record
 from haiku_models.runs import summary
 from haiku_models.templates import markup
@@ -17,11 +15,10 @@ from haiku_models.templates.markup import Html, tag
 _MOST_COLUMNS = 20
 _LIFT_GROUPS = 10
 _SHOWN_BY_GROUP = ("predicted_over_actual", "coverage", "nll")
-_MODEL, _TRUTH = charts.COLOURS[:2]
 
 
 def sections(record: Record) -> Html:
-    """A section for each kind of finding that the run's result has."""
+    """A section for each kind of diagnosis that the run's result has."""
     result = record.result or {}
     return markup.joined(
         [
@@ -50,7 +47,7 @@ def _lift(record: Record) -> Sequence[Html]:
     shown = np.flatnonzero(sizes)
 
     def draw(axes: Any) -> None:
-        for total, colour in zip(totals, (_MODEL, _TRUTH), strict=True):
+        for total, colour in zip(totals, (MODEL_COLOUR, TRUTH_COLOUR), strict=True):
             axes.plot(shown + 1, total[shown] / sizes[shown], "o-", color=colour, ms=4)
         unit = " for an exposure of 1" if "exposure" in columns else ""
         axes.set(
@@ -58,7 +55,7 @@ def _lift(record: Record) -> Sequence[Html]:
         )
         axes.set_ylim(bottom=0)
 
-    legend = markup.joined(map(markup.key, (_MODEL, _TRUTH), ("predicted", "actual")))
+    legend = markup.legend((MODEL_COLOUR, TRUTH_COLOUR), ("predicted", "actual"))
     note = "Steep lines mean that the model tells low from high; lines together, that it is right."
     return [markup.aside(note), markup.grid([charts.figure("Test rows", legend, draw)])]
 
@@ -66,7 +63,7 @@ def _lift(record: Record) -> Sequence[Html]:
 def _over_time(result: Mapping[str, Any]) -> Sequence[Html]:
     def chart(name: str, periods: Sequence[Mapping[str, Any]], metric: str) -> Html:
         def draw(axes: Any) -> None:
-            axes.plot([period[metric] for period in periods], "o-", color=_MODEL, ms=4)
+            axes.plot([period[metric] for period in periods], "o-", color=MODEL_COLOUR, ms=4)
             places = [0, len(periods) // 2, len(periods) - 1]
             axes.set_xticks(places, [periods[place]["from"][:10] for place in places])
             axes.set(xlim=(-1.5, len(periods) + 0.5), xlabel="equal groups of test rows, from")
@@ -136,15 +133,15 @@ def _dependence(result: Mapping[str, Any]) -> Sequence[Html]:
 
         def draw(axes: Any) -> None:
             if is_category:
-                axes.plot(np.arange(len(means)) + 1, means, "o", color=_MODEL)
+                axes.plot(np.arange(len(means)) + 1, means, "o", color=MODEL_COLOUR)
                 axes.set_xticks(np.arange(len(means)) + 1)
             elif "dates" in found:
-                axes.plot(values.astype(float), means, "o-", color=_MODEL, ms=3)
+                axes.plot(values.astype(float), means, "o-", color=MODEL_COLOUR, ms=3)
                 ends = values[[0, -1]]
                 axes.set_xticks(ends.astype(float), ends.astype("datetime64[D]").astype(str))
                 axes.margins(x=0.15)
             else:
-                axes.plot(values, means, "o-", color=_MODEL, ms=3)
+                axes.plot(values, means, "o-", color=MODEL_COLOUR, ms=3)
             axes.set(ylim=span, ylabel="mean prediction")
 
         key = (

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from haiku_models.reports import charts
+from haiku_models.reports.charts import MODEL_COLOUR, TRUTH_COLOUR
 from haiku_models.templates import markup
 from haiku_models.templates.markup import Html
-
-_MODEL, _TRUTH = charts.COLOURS[:2]
 
 
 def series(examples: Sequence[Mapping[str, Any]]) -> list[Html]:
@@ -24,17 +23,17 @@ def series(examples: Sequence[Mapping[str, Any]]) -> list[Html]:
         def draw(axes: Any) -> None:
             axes.plot(np.arange(len(history)) + 1 - len(history), history, charts.GREY, **marks)
             edges = ahead if len(ahead) > 1 else [0.75, 1.25]
-            axes.fill_between(edges, lower, upper, color=_MODEL, alpha=0.18, linewidth=0)
-            axes.plot(ahead, truth, _TRUTH, **marks)
-            axes.plot(ahead, prediction, _MODEL, **marks | {"lw": 1.6})
+            axes.fill_between(edges, lower, upper, color=MODEL_COLOUR, alpha=0.18, linewidth=0)
+            axes.plot(ahead, truth, TRUTH_COLOUR, **marks)
+            axes.plot(ahead, prediction, MODEL_COLOUR, **marks | {"lw": 1.6})
             axes.set(xlabel="steps ahead")
 
         return charts.figure(example["name"], f"from {example['from']}", draw)
 
-    keys = {"history": charts.GREY, "forecast, with its 90% interval": _MODEL}
+    keys = {"history": charts.GREY, "forecast, with its 90% interval": MODEL_COLOUR}
     if any(value is not None for example in examples for value in example["truth"]):
-        keys["what came"] = _TRUTH
-    legend = markup.joined(map(markup.key, keys.values(), keys))
+        keys["what came"] = TRUTH_COLOUR
+    legend = markup.legend(keys.values(), keys)
     return [markup.aside(legend), markup.grid([*map(chart, examples)])]
 
 
@@ -48,15 +47,15 @@ def by_step(result: Mapping[str, Any]) -> list[Html]:
 
     def errors(axes: Any) -> None:
         axes.plot(steps, curves["seasonal_naive_mase"], charts.GREY, **style)
-        axes.plot(steps, curves["mase"], _MODEL, **style)
+        axes.plot(steps, curves["mase"], MODEL_COLOUR, **style)
         axes.set(xlabel="steps ahead", xlim=(0, len(steps) + 1), ylim=(0, None))
 
     def coverage(axes: Any) -> None:
-        axes.axhline(90, color=_TRUTH, linewidth=1.2)
-        axes.plot(steps, 100 * curves["coverage"], _MODEL, **style)
+        axes.axhline(90, color=TRUTH_COLOUR, linewidth=1.2)
+        axes.plot(steps, 100 * curves["coverage"], MODEL_COLOUR, **style)
         axes.set(xlabel="steps ahead", ylabel="% inside", xlim=(0, len(steps) + 1), ylim=(0, 102))
 
-    legend = markup.joined(map(markup.key, (_MODEL, charts.GREY), ("model", "seasonal naive")))
+    legend = markup.legend((MODEL_COLOUR, charts.GREY), ("model", "seasonal naive"))
     figures = [
         charts.figure("MASE", legend, errors),
         charts.figure("Coverage of the 90% intervals", "", coverage),

@@ -49,7 +49,7 @@ def _entropies(histograms: Mapping[str, Any]) -> list[Html]:
             axes.stairs(shares, histograms["edges"], color=colour, fill=True, alpha=0.55)
         axes.set(xlabel="entropy of the prediction, in nats", ylabel="% of test examples")
 
-    legend = markup.joined(map(markup.key, charts.COLOURS, histograms["counts"]))
+    legend = markup.legend(charts.COLOURS, histograms["counts"])
     return [markup.grid([charts.figure("How unsure it is", legend, draw)])]
 
 

@@ -1,7 +1,4 @@
-"""Charts of test predictions: errors and intervals, or confusions, calibration and mistakes.
-
-Axes: N test rows.
-"""
+"""Charts of test predictions: errors and intervals, or confusions, calibration and mistakes."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -25,7 +22,7 @@ _BINS = 10
 def of_run(record: Record) -> Html:
     """The sections for a run's test predictions and its illustrations."""
     path = record.folder.illustrations
-    is_forecast = "test/mase" in record.metrics  # Its series would share no axis.
+    is_forecast = "test/mase" in record.metrics  # Its series differ too much for one scatter plot.
     columns = {} if is_forecast else record.predictions
     shown = files.read_json(path) if path.exists() else {}
     suffixes = [name.removeprefix("target") for name in columns if name.startswith("target")]
@@ -82,7 +79,7 @@ def _numbers(columns: Mapping[str, Sequence[str]]) -> Html:
         axes.set(xticks=np.arange(len(bins)) + 1, xlim=(0, len(bins) + 1), ylim=(0, 100))
         axes.set(xlabel="equal groups of rows, by rising prediction", ylabel="% inside")
 
-    legend = markup.joined(map(markup.key, charts.COLOURS, ("inside its interval", "outside")))
+    legend = markup.legend(charts.COLOURS, ("inside its interval", "outside"))
     count = (
         f"{len(plotted):,} of {len(truth):,} rows"
         if len(plotted) < len(truth)

@@ -4,14 +4,14 @@ import collections
 import csv
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from haiku_models.config.resolve import short_keys
 from haiku_models.runs import directions, files, metrics
-from haiku_models.runs.folder import RunFolder
+from haiku_models.runs.folder import TRIAL_FILE, RunFolder
 from haiku_models.runs.predictions import unguarded
 
 _HEADLINES = (
@@ -26,7 +26,7 @@ _HEADLINES = (
     "chamfer",
     "loss",
 )
-_UNIT = "env_steps"
+_ENV_STEPS = "env_steps"
 
 
 class Curve(NamedTuple):
@@ -60,7 +60,7 @@ class Record:
     @functools.cached_property
     def trial(self) -> dict[str, Any]:
         """For a sweep's trial, its "values" and any "error"."""
-        path = self.folder.path / "trial.json"
+        path = self.folder.path / TRIAL_FILE
         return files.read_json(path) if path.exists() else {}
 
     @property
@@ -74,10 +74,10 @@ class Record:
         return metrics.read_rows(self.folder.metrics)
 
     @functools.cached_property
-    def unit_size(self) -> int | None:
+    def env_steps_per_step(self) -> int | None:
         """How many environment steps make a step, if this is an agent's run."""
         rows = (row for row in self.rows if row["step"])
-        sizes = (v // row["step"] for row in rows for k, v in row.items() if k.endswith(_UNIT))
+        sizes = (v // row["step"] for row in rows for k, v in row.items() if k.endswith(_ENV_STEPS))
         return next(sizes, None)
 
     @functools.cached_property
@@ -110,7 +110,7 @@ class Record:
 
     @property
     def metrics(self) -> Mapping[str, float | None]:
-        """The result's metrics, or before there is a result, the best validation's so far."""
+        """The result's metrics or, before there is a result, those of the best validation."""
         return self.result["metrics"] if self.result else self._so_far(self.curves)
 
     @property
@@ -143,12 +143,16 @@ class Record:
             columns = zip(*csv.reader(file), strict=False)
             return {name: list(map(unguarded, cells)) for name, *cells in columns}
 
+    def random_score(self, metric: str) -> float | None:
+        """What random actions scored, if this is an agent's finished run."""
+        return (self.result or {}).get("baselines", {}).get("random", {}).get(metric)
+
     def _curves(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Curve]:
         points: dict[str, dict[int, float]] = collections.defaultdict(dict)
         for row in rows:
             for name, value in row.items():
-                if "/" in name and value is not None and not name.endswith(_UNIT):
-                    points[name][row["step"] * (self.unit_size or 1)] = value
+                if "/" in name and value is not None and not name.endswith(_ENV_STEPS):
+                    points[name][row["step"] * (self.env_steps_per_step or 1)] = value
         return {
             name: Curve(*np.array(sorted(by_step.items())).T) for name, by_step in points.items()
         }
@@ -168,7 +172,7 @@ class Record:
         }
 
 
-def headline(names: Any) -> str:
+def headline(names: Iterable[str]) -> str:
     """Picks the metric that is usually quoted from full `names`, and drops its section."""
     held_out = [
         name.partition("/")[2] for name in names if name.startswith(("test/", "validation/"))

@@ -19,7 +19,7 @@ from haiku_models.runs.intervals import Estimate
 
 logger = logging.getLogger(__name__)
 
-_NO_SETTING = ("random_seed", "seeds", "data.fold")
+_POOLED_KEYS = ("random_seed", "seeds", "data.fold")
 
 
 @dataclasses.dataclass
@@ -31,7 +31,7 @@ class Setting:
 
     @functools.cached_property
     def copies(self) -> list[Copy]:
-        """Each seed or fold once, even if launched twice. Unfinished runs count only if all are."""
+        """Each seed or fold once. Unfinished runs count only if no run has finished."""
         finished = [record for record in self.records if not record.state]
         if not self.are_folds:
             return _each_once([copy for r in finished or self.records for copy in r.copies])
@@ -53,7 +53,7 @@ class Setting:
     @property
     def is_agent(self) -> bool:
         """Whether the runs learnt in an environment."""
-        return any(record.unit_size for record in self.records)
+        return any(record.env_steps_per_step for record in self.records)
 
     @property
     def pool(self) -> Callable[[Any], Estimate]:
@@ -104,7 +104,7 @@ def find(paths: Sequence[str]) -> list[Setting]:
         config = (record.parts or [record])[0].config
         also = ("training_steps", "validation_interval", *(record.trial.get("values") or ()))
         keys = {key: config.get(key) for key in also} | record.identity
-        keys = {k: v for k, v in keys.items() if k not in _NO_SETTING and v is not None}
+        keys = {k: v for k, v in keys.items() if k not in _POOLED_KEYS and v is not None}
         pools.setdefault(json.dumps(keys, sort_keys=True), Setting(keys, [])).records.append(record)
     if not pools:
         raise UsageError(f"{paths[0]}: holds no run that can be read.")

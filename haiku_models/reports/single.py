@@ -15,7 +15,7 @@ from haiku_models.templates import markup
 from haiku_models.templates.markup import Html, tag
 
 _THROUGHPUT = "steps_per_sec"
-_USUAL = (
+_USUAL_CURVES = (
     "loss",
     "bootstrap_loss",
     "spread",
@@ -92,7 +92,7 @@ def _result(record: Record) -> Html:
 
 def _curves(record: Record) -> Sequence[Html]:
     copies = record.copies
-    unit = "environment steps" if record.unit_size else "steps"
+    unit = "environment steps" if record.env_steps_per_step else "steps"
     known = [n for n in copies[0].curves if not n.startswith("test/") and "/count" not in n]
     pool = functools.partial(intervals.mean, are_folds=bool(record.folds))
 
@@ -118,7 +118,7 @@ def _curves(record: Record) -> Sequence[Html]:
         )
 
     metrics = list(dict.fromkeys(name.partition("/")[2] for name in known))
-    wanted = records.headline(known), "return_against_earlier", *_USUAL
+    wanted = records.headline(known), "return_against_earlier", *_USUAL_CURVES
     usual = [m for m in dict.fromkeys(wanted) if m in metrics]
     others = [m for m in metrics if m not in (*usual, _THROUGHPUT) and not m.startswith("regret_")]
     first = (usual + others)[: _MOST_CHARTS - 1]
@@ -134,7 +134,7 @@ def _curves(record: Record) -> Sequence[Html]:
 
 def _random_line(record: Record, curves: Sequence[charts.Line]) -> list[charts.Line]:
     """An agent's baseline, across the width of its curves."""
-    baseline = (record.result or {}).get("baselines", {}).get("random", {}).get("test/return")
+    baseline = record.random_score("test/return")
     if baseline is None:
         return []
     x = np.linspace(0, max(curve.x[-1] for curve in curves), 3)
@@ -144,7 +144,7 @@ def _random_line(record: Record, curves: Sequence[charts.Line]) -> list[charts.L
 
 
 def _settings(record: Record) -> Html:
-    """The experiment's keys are shown, and the launcher's are a click away."""
+    """The experiment's keys are shown, and the launcher's keys are folded."""
     values = {key: value for key, value in sorted(record.config.items()) if value is not None}
     main_keys = {*record.identity, "training_steps"}
     main = [[key, value] for key, value in values.items() if key in main_keys]

@@ -42,7 +42,7 @@ class Task(NamedTuple):
     scale: Scale
 
     def normalised(self, method: str) -> np.ndarray:
-        """Every score is 0 where no run has beaten random actions."""
+        """A method's scores on the task's scale. All are 0 if no run has beaten random actions."""
         low, high = self.scale
         return (self.scores[method] - low) / (high - low or np.inf)
 
@@ -121,12 +121,11 @@ class Suite:
             predictions.write_csv(file, {key: [row.get(key) for row in rows] for key in rows[0]})
 
     def _scale(self, group: Sequence[Setting]) -> Scale:
-        """Where random actions have no score, the worst run's stands in."""
+        """From the score of random actions, or else the worst run's, to the best score."""
         scores = [score for setting in group for score in setting.values(self._metric)]
         is_lower_better = directions.is_higher_better(self._metric) is False
         best, worst = (min, max) if is_lower_better else (max, min)
-        results = (record.result or {} for setting in group for record in setting.records)
-        found = (each.get("baselines", {}).get("random", {}).get(self._metric) for each in results)
+        found = (r.random_score(self._metric) for setting in group for r in setting.records)
         low = next((score for score in found if score is not None), worst(scores))
         return low, best(low, *scores)
 
@@ -210,7 +209,7 @@ def _varied_keys(by_task: Sequence[Sequence[Setting]]) -> set[tuple[str, str]]:
 
 
 def _methods(group: Sequence[Setting], varied: set[tuple[str, str]]) -> list[str]:
-    """Names the methods of one task. Only edited code or changed defaults make namesakes."""
+    """Names the methods of one task. Names clash only after edits to code or defaults."""
     given = map(_given, group)
     names = [_label(g.recipe, g, [k for k in g.keys if (g.recipe, k) in varied]) for g in given]
     return _told_apart(names, group, settings.differing_keys)
@@ -222,7 +221,7 @@ def _told_apart(
     """Adds, to each name that several settings have, the keys in which those settings differ."""
     pairs = list(zip(names, named, strict=True))
     return [
-        _label(name, setting, differing_keys([other for its, other in pairs if its == name]))
+        _label(name, setting, differing_keys([other for n, other in pairs if n == name]))
         for name, setting in pairs
     ]
 

@@ -7,26 +7,24 @@ from haiku_models.errors import UsageError
 from haiku_models.reports import single
 from haiku_models.reports.comparison import NO_SUITE, Comparison
 from haiku_models.runs import files, outputs
-from haiku_models.runs.folder import RunFolder
+from haiku_models.runs.folder import TRIAL_FILE, WINNER_FILE, RunFolder
 from haiku_models.templates import markup
 
-WINNER = "winner.txt"
 
-
-def sweep_sections(folder: Path) -> list[markup.Html]:
-    """The winner's command and the trials that failed, if the folder is a sweep's."""
-    noted = sorted(folder.glob("trial-*/trial.json"))
-    errors = [(f.parent.name, files.read_json(f)["error"]) for f in noted]
+def write_study(comparison: Comparison, folder: Path, path: Path) -> None:
+    """Writes the page of a folder of runs. A sweep's has the winner and the failed trials too."""
     failed = [
-        (name, error)
-        for name, error in errors
-        if error and not (folder / name / "result.json").exists()
+        (file.parent.name, error)
+        for file in sorted(folder.glob(f"trial-*/{TRIAL_FILE}"))
+        if (error := files.read_json(file)["error"]) and not RunFolder(file.parent).result.exists()
     ]
-    repeat = (folder / WINNER).read_text("utf-8") if (folder / WINNER).exists() else ""
-    return [
+    repeat = (folder / WINNER_FILE).read_text("utf-8") if (folder / WINNER_FILE).exists() else ""
+    comparison.write(
+        path,
+        folder.resolve().name,
         markup.section("To repeat the winner", repeat and markup.tag("pre", repeat)),
         markup.section("Failed trials", failed and markup.table([("trial", "error"), *failed])),
-    ]
+    )
 
 
 def report(
@@ -52,7 +50,7 @@ def report(
         elif is_alone and first.config.exists():
             single.write(first, path)
         elif is_alone:
-            comparison.write(path, first.path.resolve().name, *sweep_sections(first.path))
+            write_study(comparison, first.path, path)
         else:
             comparison.write(path, "Comparison of runs")
     except OSError as error:

@@ -20,6 +20,9 @@ from haiku_models.runs.lock import Lock
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
+SWEEP_FILE = "sweep.json"  # marks a sweep's folder, and holds its identity
+WINNER_FILE = "winner.txt"  # in a sweep's folder: the command that repeats the best trial
+TRIAL_FILE = "trial.json"  # in a trial's run folder: its values, and any error
 _STEP = re.compile(r"[0-9]+|\.temporary-\w+")
 
 
@@ -72,7 +75,7 @@ class RunFolder:
     @classmethod
     def with_default_names(cls, recipe: str) -> list["RunFolder"]:
         """A recipe's readable runs that were given no `checkpoint_dir`, the last used first."""
-        paths = Path("runs").glob(f"{glob.escape(recipe)}-{'[0-9a-f]' * 10}")
+        paths = Path("runs").glob(f"{glob.escape(recipe)}-{identity.SHORT_HASH_GLOB}")
         folders = map(cls, sorted(paths, key=lambda path: path.stat().st_mtime, reverse=True))
         return [
             f for f in folders if f.is_run() and f._stored()["format_version"] <= FORMAT_VERSION

@@ -11,6 +11,7 @@ from haiku_models import redaction
 
 Identity = dict[str, Any]
 
+SHORT_HASH_GLOB = "[0-9a-f]" * 10
 _SOURCE = "source file "
 _INSIDE = "inside of "
 _DEEPEST = 6
@@ -83,7 +84,7 @@ def notebook_code(hashes: Mapping[str, str]) -> dict[str, str]:
 
 
 def _contents(value: Any, depth: int) -> Any:
-    """Collects plain numbers and strings, and only near the top: the rest may be a cache."""
+    """Collects the numbers and strings in a value. Deeper ones may be caches, and are left out."""
     held: Any = ()
     if isinstance(value, types.FunctionType):
         cells = [

@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 Stamp = tuple[int, int]
 """A local file's size and time."""
 
-_TOKEN = ".trainer"
+_TOKEN = ".trainer"  # the file in the store that says which launch is training
 _CHECKSUMS = "checksums.json"  # A checkpoint is complete once it has this file.
 # Uploaded last, as they say which run the files belong to, and that all the files are there.
 _LAST = re.compile(r"(fold-\d+/)?(config|result)\.json")

@@ -6,10 +6,9 @@ from pathlib import Path
 
 from haiku_models import stores
 from haiku_models.errors import UsageError
-from haiku_models.runs.folder import RunFolder
+from haiku_models.runs.folder import SWEEP_FILE, TRIAL_FILE, WINNER_FILE, RunFolder
 
 _HEADER_BYTES = 2**12
-_SWEEP_FILES = ("sweep.json", "trial.json", "winner.txt")
 
 
 def check(output: str | Path, run: str | None = None, inputs: Iterable[str] = ()) -> None:
@@ -22,8 +21,8 @@ def check(output: str | Path, run: str | None = None, inputs: Iterable[str] = ()
                 f"--output: {output} belongs to the run in {folder.path}, which would be damaged. "
                 "Name another file."
             )
-    in_sweep = any((folder / _SWEEP_FILES[0]).exists() for folder in path.parents[:2])
-    if in_sweep and path.name in _SWEEP_FILES:
+    in_sweep = any((folder / SWEEP_FILE).exists() for folder in path.parents[:2])
+    if in_sweep and path.name in (SWEEP_FILE, TRIAL_FILE, WINNER_FILE):
         raise UsageError(f"--output: {output} belongs to a sweep. Name another file.")
     if not path.is_file():
         return

@@ -1,4 +1,4 @@
-"""Writing predictions as CSV that is safe to open in a spreadsheet."""
+"""The columns of `predict`'s output, and writing columns as CSV that is safe in a spreadsheet."""
 
 import contextlib
 import csv
@@ -19,7 +19,7 @@ Column = Sequence[Any] | np.ndarray
 Predictions = Mapping[str, Column]
 """Columns of equal length, by name. None or NaN is an empty cell."""
 
-MISTAKES_SHOWN = 12
+MISTAKES_SHOWN = 12  # how many of a classifier's surest mistakes its report shows
 _FORMULA = re.compile(r"[\t\r]|\s*[=@]|\s*[+-](?![0-9.,]*(?:[eE][+-]?[0-9]+)?%?\s*$)")
 
 

@@ -20,11 +20,10 @@ from haiku_models import stores
 from haiku_models.config import env_names, resolve, sources
 from haiku_models.errors import UsageError
 from haiku_models.runs import files, identity
-from haiku_models.runs.folder import RunFolder
+from haiku_models.runs.folder import SWEEP_FILE, RunFolder
 
 logger = logging.getLogger(__name__)
 
-_BUNDLED_EXPERIMENTS = "haiku_models.experiments."
 _CONSENT = "open the run with --trust_run_code (in Python, trust_run_code=True)"
 
 
@@ -32,7 +31,7 @@ class RunCode:
     """The code that a run folder names.
 
     Args:
-      folder: the run's.
+      folder: the run folder.
       is_trusted: whether the user has consented to all of it.
     """
 
@@ -44,7 +43,7 @@ class RunCode:
         self._approved: set[str] = set()  # A pickled model keeps these, but not its run folder.
 
     def experiment(self) -> str:
-        """Returns the run's experiment class, as `find` would. A recipe's needs no trust."""
+        """Returns the run's experiment class, as `find` would. A bundled class needs no trust."""
         reference = str(self._config["experiment"])
         return reference if _is_bundled(reference) else self.find(reference)
 
@@ -166,13 +165,14 @@ def _references(folder: RunFolder) -> list[str]:
 
 
 def _receipt(folder: RunFolder) -> Path:
+    """The empty file that exists if this user has trained a run that names the same code."""
     digest = hashlib.sha256(json.dumps(_named_code(folder), sort_keys=True).encode())
     return stores.cache_folder() / "trained-here" / digest.hexdigest()
 
 
 def _is_bundled(reference: str) -> bool:
     module = reference.rpartition(":")[0]
-    name = module.removeprefix(_BUNDLED_EXPERIMENTS)
+    name = module.removeprefix(f"{sources.EXPERIMENTS}.")
     return name != module and name.isidentifier() and name != "py"
 
 
@@ -194,7 +194,7 @@ def _lies_in(run: Path, file: Path) -> bool:
     """A fold or a trial came with the folder around it. The file may be a link that leads out."""
     whole = run.resolve()
     for parent in whole.parents:
-        if not (RunFolder(parent).is_run() or (parent / "sweep.json").exists()):
+        if not (RunFolder(parent).is_run() or (parent / SWEEP_FILE).exists()):
             break
         whole = parent
     return any(place.resolve().is_relative_to(whole) for place in (file, file.parent))

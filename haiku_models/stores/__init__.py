@@ -81,6 +81,6 @@ def beside(path: str, name: str) -> Path:
     url = f"{path.rpartition('/')[0]}/{name}"
     try:
         return local(url)
-    except RefusedError as error:  # So S3 answers for a missing file, without leave to list.
+    except RefusedError as error:  # S3's answer for a missing file, if listing is forbidden
         logger.warning("%s is refused (%s), so it is taken to be absent.", url, error.cause)
         return Store(url).place("absent")

@@ -26,7 +26,8 @@ class Bucket:
     def __init__(self, url: str) -> None:
         self._url = url
         self._request = Requester(url)
-        self._files, self._root = Requester(url)("opened", self._open)  # It sends nothing.
+        # Opening sends nothing, so `_request` must not take it for the server's first answer.
+        self._files, self._root = Requester(url)("opened", self._open)
 
     def list(self) -> Versions:
         """Returns the files that are at the URL now. A single file has the name "."."""
@@ -34,7 +35,7 @@ class Bucket:
             found = self._request("read", self._find)
         except OutageError:
             raise
-        except StoreError:  # A user may have leave to get a file, but not to list its folder.
+        except StoreError:  # A user may be allowed to get a file, but not to list its folder.
             found = {self._root: self._request("read", lambda: self._files.info(self._root))}
             if found[self._root]["type"] != "file":
                 raise

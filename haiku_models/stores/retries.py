@@ -1,4 +1,4 @@
-"""Trying a request again while its failure may pass, and saying why it failed for good."""
+"""Trying a request again after a transient failure, and saying why it failed for good."""
 
 import contextlib
 import email.utils
@@ -58,10 +58,10 @@ class Requester:
         Args:
           verb: what is done to the URL, such as "read", for messages.
           request: must be safe to repeat.
-          progress: how much is done. Whenever that passes its record, the patience starts anew.
+          progress: how much is done. Each new high restarts `PATIENCE_SECONDS`.
         """
         began = time.monotonic()
-        record = -1
+        most_done = -1
         while True:
             try:
                 answer = request()
@@ -72,14 +72,14 @@ class Requester:
             else:
                 self._has_answered = True
                 return answer
-            if (done := progress()) > record:
-                record = done
+            if (done := progress()) > most_done:
+                most_done = done
                 has_only_waited = not done and _is_timeout(failure)
                 deadline = (began if has_only_waited else time.monotonic()) + PATIENCE_SECONDS
                 pause = FIRST_PAUSE_SECONDS
             self._has_answered |= status(failure) is not None
-            if not self._may_pass(failure):
-                raise self._lasting(verb, failure) from None  # A client may quote a signed URL.
+            if not self._is_transient(failure):
+                raise self._final_error(verb, failure) from None  # A client may quote a signed URL.
             wait = max(pause, _asked_pause(failure))
             if time.monotonic() + wait > deadline:
                 advice = "The server is busy or out of reach: try again later."
@@ -88,7 +88,7 @@ class Requester:
             time.sleep(wait)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
-    def _may_pass(self, error: Exception) -> bool:
+    def _is_transient(self, error: Exception) -> bool:
         if (code := status(error)) is not None:
             return code in BUSY_STATUSES
         names = " ".join(type(link).__name__ for link in _chain(error))
@@ -96,7 +96,7 @@ class Requester:
             _BROKEN_OFF.search(names) or (self._has_answered and _UNREACHABLE.search(names))
         )
 
-    def _lasting(self, verb: str, error: Exception) -> Exception:
+    def _final_error(self, verb: str, error: Exception) -> Exception:
         code = status(error)
         if code in (404, 410) or type(error) is FileNotFoundError:
             return FileNotFoundError(_cause(error))

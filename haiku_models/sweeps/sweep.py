@@ -26,7 +26,7 @@ from haiku_models.errors import (
 from haiku_models.launch import continuing, job, runner
 from haiku_models.launch.stopping import StopRequest
 from haiku_models.runs import files, identity, migrate
-from haiku_models.runs.folder import FORMAT_VERSION
+from haiku_models.runs.folder import FORMAT_VERSION, SWEEP_FILE
 from haiku_models.sweeps import trials
 from haiku_models.sweeps.space import Space, Values
 from haiku_models.sweeps.trials import Trial
@@ -60,8 +60,8 @@ class Sweep:
         self._recipe = recipe
         self._metric = metric
         require("test/" not in (metric or ""), "--metric", "a validation metric", metric)
-        self._shared = {key.removeprefix(resolve.PREFIX): v for key, v in overrides.items()}
-        given = self._shared.pop("checkpoint_dir", None)
+        self._shared = resolve.as_flags(overrides)
+        folder = self._shared.pop("checkpoint_dir", None)
         self._prepare = functools.partial(job.prepare, device_count=devices)
         plain = resolve.resolve(recipe, by_rule=False)
         self.space = Space(over, resolve.key_types(plain), **search)
@@ -69,8 +69,8 @@ class Sweep:
             raise UsageError(f"--over={key}: that key is fixed for the whole sweep. Give it once.")
         if self.space.search == "optuna":
             import_extra("optuna", "optuna")
-        stores.require_local("A sweep's checkpoint_dir", given)
-        self._folder = given and Path(given).expanduser()
+        stores.require_local("A sweep's checkpoint_dir", folder)
+        self._folder = folder and Path(folder).expanduser()
         self._name = plain.recipe
         self._stored_values: dict[str, Any] = {}
         self._identity = self._identify()
@@ -163,7 +163,7 @@ class Sweep:
                 errors.append(error)
                 continue
             flat = resolve.short_keys(config.to_dict())
-            lengths = {key: flat.get(key) for key in ("training_steps", "epochs", "env.steps")}
+            lengths = {key: flat.get(key) for key in resolve.LENGTH_KEYS}
             axes = {
                 key: redaction.HIDDEN if redaction.has_secret(axis, key) else axis
                 for key, axis in self.space.axes.items()
@@ -190,16 +190,16 @@ class Sweep:
         return hashes
 
     def _differences(self, folder: Path) -> list[str]:
-        stored = migrate.identity(files.read_json(folder / "sweep.json")["identity"])
+        stored = migrate.identity(files.read_json(folder / SWEEP_FILE)["identity"])
         return identity.differences(stored, self._identity)
 
     def _is_in(self, folder: Path) -> bool:
-        return (folder / "sweep.json").exists() and not self._differences(folder)
+        return (folder / SWEEP_FILE).exists() and not self._differences(folder)
 
     def _find_started(self) -> None:
         """Looks for this sweep in a folder that began under other defaults, and adopts them."""
         today = self._identity
-        pattern = f"{glob.escape(self._name)}-sweep-{'[0-9a-f]' * 10}"
+        pattern = f"{glob.escape(self._name)}-sweep-{identity.SHORT_HASH_GLOB}"
         for folder in [self._folder] if self._folder else sorted(Path("runs").glob(pattern)):
             begun = (Trial(folder, number) for number in range(self.space.trials))
             trial = next((t for t in begun if t.values and t.folder.is_run()), None)
@@ -223,7 +223,8 @@ class Sweep:
         self._identity = today
 
     def _claim(self) -> None:
-        file = self.folder / "sweep.json"
+        """Marks a new or empty folder as this sweep's, and refuses a folder with anything else."""
+        file = self.folder / SWEEP_FILE
         # Checked before the file, which another job of the same array may be writing.
         is_empty = all(entry.name.startswith(".") for entry in self.folder.glob("*"))
         if file.exists():

@@ -12,10 +12,10 @@ from haiku_models.reports.comparison import Comparison
 from haiku_models.reports.records import Record
 from haiku_models.reports.settings import Setting
 from haiku_models.runs import directions, files, predictions, summary
-from haiku_models.runs.folder import RunFolder
+from haiku_models.runs.folder import TRIAL_FILE, WINNER_FILE, RunFolder
 
 _MOST_SHOWN = 20
-_REPEATS = ("random_seed", "data.fold")
+_POOLED_KEYS = ("random_seed", "data.fold")  # Trials that differ in these are pooled, not ranked.
 
 Metric = tuple[str, bool]
 """A validation metric's full name, and whether higher is better."""
@@ -27,22 +27,22 @@ class Trial:
     def __init__(self, sweep: Path, number: int) -> None:
         self.number = number
         self.folder = RunFolder(sweep / f"trial-{number:03}")
-        self._file = self.folder.path / "trial.json"
+        self._file = self.folder.path / TRIAL_FILE
         stored = files.read_json(self._file) if self._file.exists() else {}
         self.values: dict[str, str] | None = stored.get("values")
         self.error: str | None = stored.get("error")
-        self.is_final = stored.get("is_final", False)
+        self._is_final = stored.get("is_final", False)
         self.record = Record(self.folder) if self.folder.result.exists() else None
 
     @property
     def is_settled(self) -> bool:
         """Whether the trial has finished, or has failed in a way that would repeat."""
-        return self.record is not None or self.is_final
+        return self.record is not None or self._is_final
 
     def write(
         self, values: Mapping[str, str], error: str | None = None, *, is_final: bool = False
     ) -> None:
-        """Writes trial.json."""
+        """Writes trial.json. After an error that `is_final`, the trial is not tried again."""
         self.folder.path.mkdir(parents=True, exist_ok=True)
         content = {"values": redaction.settings(values), "error": error and redaction.text(error)}
         files.write_json(self._file, content | {"is_final": is_final})
@@ -59,11 +59,10 @@ class Trial:
 
     def score(self, name: str) -> tuple[Any, Any, Any]:
         """A metric pooled over seeds or folds, with its lower and upper bounds; or three Nones."""
-        setting = Setting({}, [self.record] if self.record else [])
-        if not self.record or not (values := setting.values(name)):
-            return None, None, None
-        value, lower, upper = map(float, setting.pool(values))
-        return value, lower, upper
+        if self.record and (values := (setting := Setting({}, [self.record])).values(name)):
+            value, lower, upper = map(float, setting.pool(values))
+            return value, lower, upper
+        return None, None, None
 
 
 def ranked_by(trials: Sequence[Trial], flag: str | None) -> Metric | None:
@@ -112,7 +111,7 @@ def _winner(
     sweep: Path, ranked: Sequence[Trial], metric: Metric, command: Sequence[str]
 ) -> list[str]:
     comparison = Comparison([str(sweep)], f"{metric[0]}:{'max' if metric[1] else 'min'}")
-    are_pooled = bool({*_REPEATS} & {*(ranked[0].values or ())})  # Seeds and folds are not ranked.
+    are_pooled = bool({*_POOLED_KEYS} & {*(ranked[0].values or ())})
     lines = [comparison.text()] if are_pooled else comparison.overview()
     lines = [line for text in lines for line in (text, "")]
     if comparison.suite:
@@ -124,14 +123,16 @@ def _winner(
         best = next((t for t in ranked if t.record and t.folder.path in folders), None)
         if best is None:
             continue
-        flags = (f"--config.{k}={v}" for k, v in (best.values or {}).items() if k not in _REPEATS)
+        flags = (
+            f"--config.{k}={v}" for k, v in (best.values or {}).items() if k not in _POOLED_KEYS
+        )
         repeats.append(shlex.join(map(redaction.text, [*command, *flags])))
         heading = f"The {ranking.direction} {metric[0]} is that of {best.folder.path}."
         lines += filter(None, [comparison.title(ranking), f"{heading} To repeat it:"])
         lines.append(f"  {repeats[-1]}")
-    with files.replacing(sweep / writing.WINNER) as file:
+    with files.replacing(sweep / WINNER_FILE) as file:
         file.writelines(f"{repeat}\n" for repeat in repeats)
-    comparison.write(sweep / "report.html", sweep.resolve().name, *writing.sweep_sections(sweep))
+    writing.write_study(comparison, sweep, sweep / "report.html")
     return lines
 
 

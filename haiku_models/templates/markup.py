@@ -1,4 +1,4 @@
-"""Self-contained pages without scripts, from Jinja templates. All but `Html` is escaped."""
+"""Self-contained pages without scripts, from Jinja templates. All text but `Html` is escaped."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -59,6 +59,11 @@ def table(rows: Sequence[Sequence[object]], kind: str = "") -> Html:
 def key(colour: str, label: object) -> Html:
     """An entry of a legend."""
     return tag("span", tag("i", style=f"background: {colour}"), label, kind="key")
+
+
+def legend(colours: Iterable[str], labels: Iterable[object]) -> Html:
+    """A `key` for each label. Any further colours are left out."""
+    return joined(map(key, colours, labels))
 
 
 def grid(figures: Sequence[Html], kind: str = "charts") -> Html:
