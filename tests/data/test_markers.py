@@ -143,8 +143,11 @@ def test_among_the_real_tables_only_the_air_sensors_have_markers(shared):
     assert not any(found.values())
 
 
-def test_a_targets_round_loss_is_real_unless_another_column_has_it_too(houses):
+@pytest.mark.parametrize("target", ["price", 4, -1])
+def test_a_targets_round_loss_is_real_unless_another_column_has_it_too(houses, target):
     returns = np.where(np.arange(300) % 4, np.linspace(50, 300, 300), -100)
-    assert sum(map(len, load(houses.assign(price=returns)).parts.values())) == 300
+    loaded = load(houses.assign(price=returns), target=target)
+    assert sum(map(len, loaded.parts.values())) == 300
+    assert len(loaded.read("t.csv", labelled=True)) == 300
     both = houses.assign(price=returns, size=houses["size"].mask(returns < 0, -100))
-    assert sum(map(len, load(both).parts.values())) == 225
+    assert sum(map(len, load(both, target=target).parts.values())) == 225

@@ -98,7 +98,8 @@ class TableEncoder:
         present = filter(table.find, optional) if self.has_header else [*optional] * has_more
         wanted += [name for name in present if name not in wanted]
         # The features have their markers, so that no row's reading depends on other rows.
-        options = dataclasses.replace(options, marker_columns=self.target.names)
+        targets = tuple(self.target.names)
+        options = dataclasses.replace(options, marker_columns=targets, expected=targets)
         found = self._by_name(table, wanted) if self.has_header else self._by_place(table, wanted)
         renamed = table.renamed(dict(zip(wanted, found, strict=True)))
         return Columns(renamed, options, self.conventions, before)

@@ -18,7 +18,7 @@ from haiku_models.data.tables import markers, numbers
 from haiku_models.data.tables.conventions import Conventions
 from haiku_models.data.tables.options import Listed, ReadOptions, items
 from haiku_models.data.tables.table import Table
-from haiku_models.errors import listing
+from haiku_models.errors import UsageError, listing
 
 logger = findings.logger(__name__)
 
@@ -48,7 +48,6 @@ class Quantities:
         self._options = options
         searched = table.names if options.marker_columns is None else options.marker_columns
         self._unsearched = set(() if conventions.literal_numbers else searched)
-        self._targets = {*map(table.find, options.expected)}
         self._reported: set[float] = set()
 
     def unit_of(self, name: str) -> str | None:
@@ -132,6 +131,14 @@ class Quantities:
         unlisted = values[~markers.are_among(values, self._listed)] if self._listed else values
         found = markers.find(unlisted, is_shared, is_target=name in self._targets)
         return _unless_real(found, self._options)
+
+    @functools.cached_property
+    def _targets(self) -> list[str]:
+        """The columns that `data.target` gives, by name or by index."""
+        try:
+            return self._table.columns_named("data.target", self._options.expected)
+        except UsageError:  # A file to predict for need not have the targets.
+            return []
 
     def _columns_ending_in(self, value: float) -> list[str]:
         return [name for name, ends in self._ends.items() if value in ends]
