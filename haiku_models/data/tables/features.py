@@ -1,12 +1,15 @@
 """Turning one input column into numbers for a model, by statistics of the training rows.
 
-Axes: N rows. A column gives continuous inputs, with mean 0 and variance near 1, and 0/1 flags,
-centred so that a value never seen in training encodes as the average value.
+A column gives continuous inputs, with mean 0 and variance near 1, and 0/1 flags, which are
+centred so that a value never seen in training encodes as the average value. raw.py lays out the
+same inputs for exported programs, so `squashed` and `waves` take NumPy or JAX as `xp`.
+
+Axes: N rows, P periods of a date, T targets.
 """
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -17,7 +20,7 @@ from haiku_models.errors import counted, listing
 
 _FAR_OUTSIDE = 0.5  # of the training range's width, beyond either end
 _IQR_OF_A_NORMAL = 1.349
-_GAP_MARK = 1e-4  # too little to move a prediction, but an interval can allow for it
+_GAP_MARK = 1e-4  # too small to move a prediction, but intervals can detect the gap by it
 _DAYS_A_YEAR = 365.2425
 
 
@@ -25,7 +28,7 @@ class Encoded(NamedTuple):
     """What one column gives for N rows."""
 
     continuous: np.ndarray  # [N, any]
-    patterns: np.ndarray  # [P, any], each way in which the flags can be set
+    patterns: np.ndarray  # [any, any], a row for each way in which the flags can be set
     codes: np.ndarray  # [N], indices into `patterns`. Flags for all rows would be large.
     notes: dict[int, str]  # by row: why its prediction deserves less trust
     unreadable: dict[int, str]  # by row: why it cannot be used at all
@@ -47,7 +50,7 @@ class NumberFeature:
     mean: float
     std: float
     markers: Sequence[float] = ()  # numbers that stand for a gap, beside those of the conventions
-    marks_gaps: bool = False  # whether a gap, which training never had, gets the input `gap`
+    marks_gaps: bool = False  # set if training had no gap, and so no flag can show one: see `gap`
     words: Sequence[str] = ()  # texts among the numbers, such as "N.V.": each is a gap with a flag
     direction: int = 0  # 1 or -1, if the prediction must rise or fall with the column
 
@@ -62,10 +65,10 @@ class NumberFeature:
         is_bunched = rounding.are_equal(quartile_1, quartile_3)
         spread = present.std() if is_bunched else (quartile_3 - quartile_1) / _IQR_OF_A_NORMAL
         spread = 1.0 if is_constant else spread or 1.0
-        squashed = np.arcsinh((present - median) / (2 * spread))
-        std = 1.0 if is_constant else squashed.std() or 1.0
+        unscaled = squashed(present - median, spread)
+        std = 1.0 if is_constant else unscaled.std() or 1.0
         missing_share = 1 - len(present) / len(values)
-        measured = (low, high, missing_share, median, spread, squashed.mean(), std)
+        measured = (low, high, missing_share, median, spread, unscaled.mean(), std)
         feature = cls(name, read.unit, *map(float, measured))  # type: ignore[arg-type]
         return dataclasses.replace(feature, marks_gaps=not missing_share)
 
@@ -76,7 +79,7 @@ class NumberFeature:
 
     @property
     def gap(self) -> np.ndarray:
-        """A gap's continuous inputs. If it `marks_gaps`, the first is just off the median's."""
+        """A gap's continuous inputs: the median's, with the first one nudged if `marks_gaps`."""
         inputs = self._continuous(np.array([self.median]))[0]
         inputs[0] = np.float32(inputs[0] + _GAP_MARK) if self.marks_gaps else inputs[0]
         return inputs
@@ -110,7 +113,7 @@ class NumberFeature:
         codes = missing.astype(np.int8)
         notes = self.notes(read.values)
         strays = read.unreadable
-        if self.words and len(strays):
+        if self.words and len(strays):  # The codes are 0 for a number, 1 for a gap, then the words.
             found = columns.lookup(self.name, self.words)[strays]
             codes[strays] = np.where(found < 0, 1, found + 2)
             is_new = (found < 0) & are_words(columns.text(self.name).iloc[strays])
@@ -167,8 +170,7 @@ class NumberFeature:
         return f"{self._show(self.low)} to {self._show(self.high)}"
 
     def _continuous(self, values: np.ndarray) -> np.ndarray:
-        squashed = np.arcsinh((values - self.median) / (2 * self.spread))
-        return ((squashed - self.mean) / self.std)[:, None]
+        return squashed(values - self.median, self.spread, self.mean, self.std)[:, None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -192,9 +194,8 @@ class DateFeature(NumberFeature):
         return dates.to_text(value)
 
     def _continuous(self, values: np.ndarray) -> np.ndarray:
-        periods = np.array(self.periods)
-        angles = 2 * np.pi * (values[:, None] % periods[None, :]) / periods[None, :]
-        return np.hstack([super()._continuous(values), np.sin(angles), np.cos(angles) - 1])
+        periods = np.array([self.periods])
+        return np.hstack([super()._continuous(values), *waves(values[:, None] % periods, periods)])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -278,6 +279,17 @@ class CategoryFeature:
         rare = f"; {counted(self.num_rare, 'rarer value')}" if self.num_rare else ""
         rare += "; with each one's mean target" if self.means else " pooled" * bool(rare)
         return listing([cells.quoted(value) for value in shares], limit=5) + rare + missing
+
+
+def squashed(centred: Any, spread: Any, mean: Any = 0.0, std: Any = 1.0, xp: Any = np) -> Any:
+    """Shrinks the tails of values that are `centred` on their median, and standardises them."""
+    return (xp.asinh(centred / (2 * spread)) - mean) / std
+
+
+def waves(days: Any, periods: np.ndarray, xp: Any = np) -> list[Any]:
+    """Returns the sines and the cosines less 1 [N, P] of `days` [N, P] into `periods` [1, P]."""
+    angles = 2 * np.pi * days / periods
+    return [xp.sin(angles), xp.cos(angles) - 1]
 
 
 def are_words(texts: pd.Series) -> np.ndarray:

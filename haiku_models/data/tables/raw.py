@@ -14,7 +14,13 @@ import numpy as np
 
 from haiku_models.data.tables import markers, quantities
 from haiku_models.data.tables.encoder import TableEncoder
-from haiku_models.data.tables.features import CategoryFeature, DateFeature, NumberFeature
+from haiku_models.data.tables.features import (
+    CategoryFeature,
+    DateFeature,
+    NumberFeature,
+    squashed,
+    waves,
+)
 from haiku_models.data.tables.free_text import TextFeature
 from haiku_models.data.tables.options import ReadOptions
 from haiku_models.errors import UsageError
@@ -32,10 +38,11 @@ class RawEncoder:
 
     Args:
       encoder: what was fitted to the training table.
-      options: have the numbers that the user has listed as missing, or as real.
+      options: the user's `missing` and `not_missing`, which say what numbers are gaps.
 
     Attributes:
       features: the F features.
+      numbers: encodes the U numbers and dates among the features.
     """
 
     def __init__(self, encoder: TableEncoder, options: ReadOptions = _NO_OPTIONS) -> None:
@@ -75,7 +82,7 @@ class RawEncoder:
         return columns
 
 
-Places = dict[str, tuple[range, range]]
+_Places = dict[str, tuple[range, range]]
 
 
 class _Numbers:
@@ -87,7 +94,7 @@ class _Numbers:
     """
 
     def __init__(
-        self, features: list[Any], places: Places, encoder: TableEncoder, options: ReadOptions
+        self, features: list[Any], places: _Places, encoder: TableEncoder, options: ReadOptions
     ) -> None:
         self.columns = np.flatnonzero([isinstance(each, NumberFeature) for each in features])
         numbers = [features[column] for column in self.columns]
@@ -104,20 +111,20 @@ class _Numbers:
         for index, values in enumerate(gaps):
             self._markers[: len(values), 0, index] = values
         # Each tuple has an index among the U columns, a constant, and places among the inputs.
-        waves, flags, words = [], [], []
+        cycles, flags, words = [], [], []
         for index, feature in enumerate(numbers):
             continuous, of_flags = places[feature.name]
             periods = feature.periods if isinstance(feature, DateFeature) else []
-            of_waves = zip(periods, continuous[1:], continuous[1 + len(periods) :], strict=False)
-            waves += [(index, *wave) for wave in of_waves]
+            sines, cosines = continuous[1:], continuous[1 + len(periods) :]
+            cycles += [(index, *cycle) for cycle in zip(periods, sines, cosines, strict=False)]
             flags += [(index, feature.missing_share, place) for place in of_flags[:1]]
             pairs = zip(word_codes(feature), of_flags[1:], strict=False)
             words += [(index, *pair) for pair in pairs]
-        self._waves = _fields(waves)
+        self._cycles = _fields(cycles)
         self._flags = _fields(flags)
         self._words = _fields(words)
         self.places = [places[feature.name][0][0] for feature in numbers]
-        for fields in (self._waves, self._flags, self._words):
+        for fields in (self._cycles, self._flags, self._words):
             self.places += [place for column in fields[2:] for place in column]
 
     def are_missing(self, values: Any) -> Any:
@@ -136,18 +143,17 @@ class _Numbers:
         given = _columns(raw, self.columns)
         is_missing = self.are_missing(given)
         x = xp.where(is_missing, median, given)
-        rounded = median.astype(raw.dtype)
+        rounded = median.astype(raw.dtype)  # Subtracting in two steps keeps the median's digits.
         centred = x - rounded - (median - rounded)
         if rest is not None:
             rest = xp.where(is_missing, median - rounded, _columns(rest, self.columns))
             centred += rest
-        blocks = [xp.where(is_missing, gap, (xp.asinh(centred / (2 * spread)) - mean) / std)]
-        if self._waves:
-            columns, periods, *_ = self._waves
+        blocks = [xp.where(is_missing, gap, squashed(centred, spread, mean, std, xp))]
+        if self._cycles:
+            columns, periods, *_ = self._cycles
             days = _columns(x, columns) % periods[None]
             days = days if rest is None else days + _columns(rest, columns)
-            angles = 2 * np.pi * days / periods[None]
-            blocks += [xp.sin(angles), xp.cos(angles) - 1]
+            blocks += waves(days, periods[None], xp)
         if self._flags:
             columns, shares, _ = self._flags
             blocks.append(_columns(is_missing, columns) - shares[None])
@@ -164,7 +170,7 @@ class _Categories:
       places: where each column of the `blocks` belongs among the encoded inputs.
     """
 
-    def __init__(self, features: list[Any], places: Places) -> None:
+    def __init__(self, features: list[Any], places: _Places) -> None:
         self._columns = np.flatnonzero([isinstance(each, CategoryFeature) for each in features])
         categories = [features[column] for column in self._columns]
         codes = [list(_codes(feature).values()) for feature in categories]
