@@ -16,7 +16,7 @@ from haiku_models.data import parts, split_plan, splits
 from haiku_models.data.examples import Examples
 from haiku_models.data.spec import DataSpec
 from haiku_models.data.split_plan import Plan
-from haiku_models.data.tables import choose_target, targets
+from haiku_models.data.tables import choose_target, target_values, targets
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.conventions import Conventions
 from haiku_models.data.tables.options import items
@@ -232,7 +232,7 @@ class Dataset(abc.ABC):
                 f"{examples.source}: expected the targets {listing(target.names)}, got "
                 f"{listing(names)}. Give it the columns that training had."
             )
-        values, usable = choose_target.read_named(columns, target, names)
+        values, usable = target_values.read_named(columns, target, names)
         return values[examples.rows], usable[examples.rows]
 
     def describe(self, train: Examples, target: AnyTarget) -> str:

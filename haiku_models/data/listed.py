@@ -17,7 +17,7 @@ from haiku_models.data.dataset import Dataset
 from haiku_models.data.examples import Examples, UnreadableError
 from haiku_models.data.in_memory import InMemory
 from haiku_models.data.splits import PART_NAMES
-from haiku_models.data.tables import cells, choose_target, files
+from haiku_models.data.tables import cells, choose_target, files, target_values
 from haiku_models.data.tables.options import items
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import Table
@@ -92,7 +92,7 @@ class FileDataset(Dataset):
             return super().read_targets(examples, target)
         assert examples.columns is not None
         names = [CLASS] if examples.table.find(CLASS) else self.target_names(examples)
-        return choose_target.read_named(examples.columns, target, names)
+        return target_values.read_named(examples.columns, target, names)
 
     def _read_file(self, path: Path) -> tuple[Any, str, str]:
         """Returns a file's input, its hash, and an error, which is empty if it was read."""

@@ -20,6 +20,7 @@ from haiku_models.data.tables import content, individuals, series
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.options import items
 from haiku_models.data.tables.spec import TableSpec
+from haiku_models.data.tables.table import warn_of_dropped
 from haiku_models.errors import UsageError, counted, listing
 
 logger = findings.logger(__name__)
@@ -139,7 +140,7 @@ def choose(
 
 
 def units(
-    examples: Examples, spec: TableSpec, plan: Plan, targets: Sequence[str], keeps_gaps: bool = True
+    examples: Examples, spec: TableSpec, plan: Plan, targets: Sequence[str], keeps_gaps: bool
 ) -> Units:
     """Returns the units of all R rows of the examples' file. `keeps_gaps` is the dataset's."""
     if examples.groups is not None:
@@ -160,14 +161,10 @@ def units(
         found = Units(copies.joined(np.where(known, groups, keys), keys), None, plan.by_position)
     else:
         return Units(keys, None, plan.by_position)
-    dropped = np.flatnonzero(~known)
-    if len(dropped) and plan.is_given:  # A split that the run chose costs no row.
-        found.keys[dropped] = NO_UNIT
-        logger.warning(
-            "%s: dropped %s with no %s to split by: %s.",
-            *(examples.source, counted(len(dropped), "row"), "time" if plan.time else "group"),
-            columns.table.locate(dropped),
-        )
+    if plan.is_given:  # A split that the run chose costs no row.
+        found.keys[~known] = NO_UNIT
+        why = f"with no {'time' if plan.time else 'group'} to split by"
+        warn_of_dropped(columns.table, np.flatnonzero(~known), why)
     return found
 
 

@@ -14,8 +14,8 @@ from haiku_models import findings
 from haiku_models.data.examples import Examples
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.spec import TableSpec
-from haiku_models.data.tables.table import Table, bad_rows
-from haiku_models.errors import UsageError, counted
+from haiku_models.data.tables.table import Table, bad_rows, warn_of_dropped
+from haiku_models.errors import UsageError
 
 logger = findings.logger(__name__)
 
@@ -53,12 +53,8 @@ class Weighting(NamedTuple):
         zeros = np.zeros(len(columns.table), bool)
         for key, name in self._found_in(columns.table).items():
             is_zero = columns.literal_numbers(name) == 0
-            if key == "exposure" and is_zero.any():
-                rows = np.flatnonzero(is_zero)
-                logger.warning(
-                    "%s: dropped %s with no exposure: %s.",
-                    *(columns.table.source, counted(len(rows), "row"), columns.table.locate(rows)),
-                )
+            if key == "exposure":
+                warn_of_dropped(columns.table, np.flatnonzero(is_zero), "with no exposure")
             zeros |= is_zero
         return zeros
 

@@ -20,9 +20,8 @@ from haiku_models.data.series.panel import Panel
 from haiku_models.data.series.rows import Rows
 from haiku_models.data.series.spec import SeriesSpec
 from haiku_models.data.series.times import Clock
-from haiku_models.data.tables import choose_features, choose_target
+from haiku_models.data.tables import choose_features, choose_target, summary
 from haiku_models.data.tables.columns import Columns
-from haiku_models.data.tables.dataset import describe_roles
 from haiku_models.data.tables.encoder import Feature, TableEncoder
 from haiku_models.data.tables.files import read_table
 from haiku_models.data.tables.options import items
@@ -194,7 +193,7 @@ def _fit_layout(
     roles |= {name: ("ignored", why) for name, why in ignored.items()}
     roles |= {feature.name: role(feature) for feature in features}
     roles |= dict.fromkeys(rows.key_names, ("series", f"{len(rows.keys):,} in all"))
-    logger.info("%s", "\n".join(describe_roles(table.names, roles)))
+    logger.info("%s", summary.of_roles(table.names, roles))
     return Layout(encoder, rows.clock, calendar, rows.key_names, static_names, spec.horizon)
 
 

@@ -17,7 +17,14 @@ from haiku_models import findings
 from haiku_models.data import copies, splits
 from haiku_models.data.dataset import Dataset, Loaded
 from haiku_models.data.examples import Examples
-from haiku_models.data.tables import cells, choose_target, content, leaks, target_means, targets
+from haiku_models.data.tables import (
+    choose_target,
+    content,
+    leaks,
+    summary,
+    target_means,
+    target_values,
+)
 from haiku_models.data.tables.choose_features import (
     choose_features,
     with_directions,
@@ -31,8 +38,14 @@ from haiku_models.data.tables.free_text import Numbers
 from haiku_models.data.tables.plain_rows import Cells, PlainRows
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import Table, whole
-from haiku_models.data.tables.targets import AnyTarget, ClassTarget, Scaling, Target
-from haiku_models.errors import UsageError, listing
+from haiku_models.data.tables.targets import (
+    AnyTarget,
+    ClassTarget,
+    Scaling,
+    SeparateTargets,
+    Target,
+)
+from haiku_models.errors import UsageError
 
 logger = findings.logger(__name__)
 
@@ -40,7 +53,6 @@ IS_POOLED = "is_pooled"
 """The key of preprocessing.json that says whether the run learnt from the validation part too."""
 _POOLING = "The ensemble learns from the validation rows too, as its members hold out other rows."
 _FEWEST_UNITS_TO_POOL = 30
-_COLUMNS_SHOWN = 40
 
 
 class Tables(Dataset):
@@ -89,8 +101,8 @@ class Tables(Dataset):
         main = self.with_units(files["train"], lambda: self._held_out_tables(columns))
         pools = self._pools(main)
         assigned, target = self.split_and_fit_target(main, spec, pools=pools)
-        assert not isinstance(target, targets.SeparateTargets)
-        values, usable = choose_target.read_target(columns, target)
+        assert not isinstance(target, SeparateTargets)
+        values, usable = target_values.read(columns, target)
         rows = [np.flatnonzero((assigned == index) & usable) for index in range(len(splits.PARTS))]
         learnt = np.concatenate(rows[: 1 + pools])
         train = self._examples(columns, table, learnt, learnt, values[learnt])
@@ -133,12 +145,12 @@ class Tables(Dataset):
         assert examples.columns is not None
         if not self.plan.by_position:
             names = self.target_names(examples)
-            subtotals = choose_target.subtotal_rows(examples.columns, names, examples.table)
+            subtotals = target_values.subtotal_rows(examples.columns, names, examples.table)
             assigned[subtotals] = splits.NO_PART
         return assigned
 
     def describe(self, train: Examples, target: AnyTarget) -> str:
-        return "\n".join(_describe_columns(self._encoder, self._ignored))
+        return summary.of_columns(self._encoder, self._ignored)
 
     def read(self, path: str, labelled: bool) -> Examples:
         if labelled:
@@ -180,7 +192,7 @@ class Tables(Dataset):
         return self._plain_rows.read(cells) if self._plain_rows else None
 
     def to_json(self, target: AnyTarget) -> dict[str, Any]:
-        assert not isinstance(target, targets.SeparateTargets)
+        assert not isinstance(target, SeparateTargets)
         if isinstance(target, ClassTarget):
             info = {"num_classes": len(target.classes)}
         else:
@@ -263,8 +275,8 @@ class Tables(Dataset):
         options = self.spec.read_options
         table = whole(encoder.read(path, options))
         columns = encoder.open(table, options, with_target=True, optional=self.weighting.names)
-        values, usable = choose_target.read_target(columns, encoder.target)
-        usable[choose_target.subtotal_rows(columns, encoder.target.names, table)] = False
+        values, usable = target_values.read(columns, encoder.target)
+        usable[target_values.subtotal_rows(columns, encoder.target.names, table)] = False
         rows = np.flatnonzero(usable & ~self.weighting.weightless_rows(columns))
         inputs = _encode_or_refuse(encoder, columns, self._dtype, rows)
         return self._examples(columns, table, rows, inputs, values[rows]), columns
@@ -330,37 +342,3 @@ def _row_hashes(encoder: TableEncoder, columns: Columns) -> tuple[np.ndarray, np
         content.cells, columns, dict.fromkeys(encoder.target.names, kind)
     )
     return copies.whole_rows(inputs, of_targets, len(columns.table))
-
-
-def _describe_limits(target: targets.NumberTargets) -> str:
-    if len(target.limits) != 1:
-        return ""
-    sides = zip(("below", "above"), target.limits[0], strict=True)
-    return "".join(f"; never predicted {side} {end:g}" for side, end in sides if end is not None)
-
-
-def _describe_columns(encoder: TableEncoder, ignored: Mapping[str, str]) -> list[str]:
-    target = encoder.target
-    if isinstance(target, ClassTarget):
-        about = "classification: " + listing([cells.quoted(value) for value in target.classes])
-    else:
-        about = "regression" + ("" if target.transform == "none" else f", {target.transform} scale")
-        about += _describe_limits(target)
-    roles = dict.fromkeys(target.names, ("target", about))
-    roles |= {name: ("ignored", why) for name, why in ignored.items() if name not in roles}
-    roles |= {feature.name: (feature.kind, feature.describe()) for feature in encoder.features}
-    return describe_roles(encoder.columns, roles)
-
-
-def describe_roles(names: Sequence[str], roles: Mapping[str, tuple[str, str]]) -> list[str]:
-    """Returns a line for each of the first `roles`: a column's kind, and some words about it."""
-    shown = set(list(roles)[:_COLUMNS_SHOWN])
-    width = min(max(map(len, shown)), 30)
-    lines = [
-        f"  {name:<{width}}  {roles[name][0]:<8}  {roles[name][1]}"
-        for name in names
-        if name in shown
-    ]
-    if len(roles) > len(shown):
-        lines.append(f"  and {len(roles) - len(shown):,} more; see the run's preprocessing.json")
-    return lines

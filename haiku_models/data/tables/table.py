@@ -12,9 +12,12 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from haiku_models import findings
 from haiku_models.data.tables import cells
 from haiku_models.data.tables.options import ReadOptions
 from haiku_models.errors import UsageError, counted, listing, nearest, suggestion
+
+logger = findings.logger(__name__)
 
 MAX_COLUMNS = 20_000
 MAX_UNPACKED_BYTES = 2**31
@@ -228,6 +231,13 @@ def bad_rows(table: Table, reasons: Mapping[int, str], advice: str) -> UsageErro
     more = [f"  and {len(reasons) - len(lines):,} more"] if len(reasons) > len(lines) else []
     head = f"{table.source}: cannot read {counted(len(reasons), 'row')}."
     return UsageError("\n".join([head, *lines, *more, advice]))
+
+
+def warn_of_dropped(table: Table, rows: np.ndarray, why: str, advice: str = "") -> None:
+    """Names the `rows` that are left out, if any. `why` follows the words "dropped 3 rows"."""
+    if len(rows):
+        dropped = f"dropped {counted(len(rows), 'row')} {why}"
+        logger.warning("%s: %s: %s.%s", table.source, dropped, table.locate(rows), advice)
 
 
 def check_width(source: str, count: int) -> None:
