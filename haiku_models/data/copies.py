@@ -16,14 +16,14 @@ import scipy  # SciPy imports `sparse` on first use.
 
 from haiku_models.data import hashing
 
-Cells = Callable[[], Iterable[np.ndarray]]
+ColumnHashes = Callable[[], Iterable[np.ndarray]]
 """Yields the hashes [N] of one column's cells after another."""
 
 _BEYOND_CHANCE = 100  # how many times as often as independent columns would make it, a row recurs
-_FEWEST_DISTINCT = 4
+_FEWEST_DISTINCT = 4  # Fewer examples than this cannot fill the parts unless they are split up.
 _FEW_DISTINCT = 10
 _USUAL_REPEATS = 5
-_UNSEEN_COUNT = 0.1
+_UNSEEN_COUNT = 0.1  # the frequency that is assumed for a value which no other row has
 
 
 def keys_of_examples(hashes: np.ndarray) -> np.ndarray:
@@ -31,7 +31,7 @@ def keys_of_examples(hashes: np.ndarray) -> np.ndarray:
     return _numbered(hashes) if are_few(hashes) else hashes
 
 
-def keys_of_rows(inputs: Cells, targets: Cells, count: int) -> np.ndarray:
+def keys_of_rows(inputs: ColumnHashes, targets: ColumnHashes, count: int) -> np.ndarray:
     """As `keys_of_examples`, for `count` rows. Only rows with equal inputs go by their targets.
 
     Repeated measurements of the same inputs count as copies too.
@@ -46,7 +46,9 @@ def keys_of_rows(inputs: Cells, targets: Cells, count: int) -> np.ndarray:
     return np.select([by_inputs, are_copies], [of_inputs, whole], _numbered(whole))
 
 
-def whole_rows(inputs: Cells, targets: Cells, count: int) -> tuple[np.ndarray, np.ndarray]:
+def whole_rows(
+    inputs: ColumnHashes, targets: ColumnHashes, count: int
+) -> tuple[np.ndarray, np.ndarray]:
     """Returns each row's hash [N], and [N] whether a row that equals it would be a copy."""
     hashes = hashing.of_rows(itertools.chain(inputs(), targets()), count)
     if are_few(hashes, are_detailed=False):

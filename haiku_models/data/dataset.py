@@ -151,9 +151,8 @@ class Dataset(abc.ABC):
 
     def to_json(self, target: AnyTarget) -> dict[str, Any]:
         """Returns the dataset's keys of preprocessing.json."""
-        return (
-            self.layout | targets.to_json(target) | self.plan.to_json() | self.weighting.to_json()
-        )
+        described = self.layout | targets.to_json(target)
+        return described | self.plan.to_json() | self.weighting.to_json()
 
     # What a subclass may change.
 
@@ -259,7 +258,7 @@ class Dataset(abc.ABC):
             raise UsageError(f"data.target: {min(both)!r} is also the weight or the exposure.")
         stored = Plan.stored_in(self.stored)
         if stored:
-            self.plan = stored.under(spec, main)
+            self.plan = stored.with_keys(spec, main)
             if not self.plan.fits(main):
                 raise UsageError(
                     f"{main.source}: lacks columns that it had in training, so the run's split "
@@ -339,7 +338,10 @@ class Dataset(abc.ABC):
 
 
 def _with_evident_task(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The `data` section. A count that never passes 1 would otherwise be taken for two classes."""
+    """Returns the `data` section, with the task set to regression if another key implies that.
+
+    A count that never passes 1 would otherwise be taken for two classes.
+    """
     section = config["data"]
     keys = section.get("exposure"), config.get("quantile"), config.get("tweedie_power")
     is_number = any(keys) or config.get("regression_loss") in (*targets.LOG_LINKS, "quantile")

@@ -15,7 +15,8 @@ import pyarrow as pa
 from haiku_models.data.tables import json_files, typed
 from haiku_models.errors import UsageError
 
-# Polars' and Dask's lazy frames; a query's result; pyarrow's datasets; Spark; then the others.
+# For Polars' and Dask's lazy frames; a query's result; pyarrow's datasets; Spark; then the others.
+# Spark has `collect` too, so Polars is known by `collect_schema`, though `collect` is then called.
 _CONVERTERS = (
     *("collect_schema", "compute", "fetchdf", "fetch_arrow_table", "to_table"),
     *("toPandas", "to_pandas", "_to_pandas"),
@@ -92,7 +93,7 @@ def _as_dict(row: Any) -> Mapping[str, Any] | None:
 
 
 def _of_columns(columns: Mapping[Any, Any], name: str) -> pd.DataFrame:
-    """A Series' index is not used."""
+    """Makes a frame of a dict of columns. Rows go by position, whatever index a Series has."""
     if columns and all(isinstance(cells, Mapping) for cells in columns.values()):
         return pd.DataFrame(columns)
     arrays = {key: _column(f"{name}[{key!r}]", cells) for key, cells in columns.items()}

@@ -4,16 +4,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-_BOOLEANS = {"true": True, "false": False}
-_FORMS = {
-    "boolean": r"(?i)true|false",
-    "integer": r"0|-?[1-9][0-9]{0,17}",
-    "number": r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?",
-}
-_VALUES: dict[str, Callable[[str], Any]] = {
-    "boolean": lambda text: _BOOLEANS[text.lower()],
-    "integer": int,
-    "number": float,
+# For each type of label: the pattern of its texts, and how to convert such a text.
+_TYPES: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "boolean": (r"(?i)true|false", lambda text: text.lower() == "true"),
+    "integer": (r"0|-?[1-9][0-9]{0,17}", int),
+    "number": (r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?", float),
 }
 
 
@@ -25,18 +20,19 @@ class Label(str):
 
 def type_of(classes: Sequence[str]) -> str:
     """Returns "boolean", "integer" or "number" if every class has that form, and else "text"."""
-    for label_type, form in _FORMS.items():
+    for label_type, (form, _) in _TYPES.items():
         if all(re.fullmatch(form, text) for text in classes):
             return label_type
     return "text"
 
 
-def typed(classes: Sequence[str], label_type: str | None = None) -> Sequence[str]:
-    """Returns the classes as `Label`s, unless they are text. By default `type_of` decides."""
+def typed(classes: Sequence[str], label_type: str | None) -> Sequence[str]:
+    """Returns the classes as `Label`s, unless they are text. With no `label_type`, infers it."""
     label_type = label_type or type_of(classes)
     if label_type == "text":
         return classes
+    _, convert = _TYPES[label_type]
     labels = [Label(text) for text in classes]
     for label in labels:
-        label.value = _VALUES[label_type](label)
+        label.value = convert(label)
     return labels

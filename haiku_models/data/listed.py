@@ -16,7 +16,6 @@ from haiku_models.data import in_memory, parallel, splits, walking
 from haiku_models.data.dataset import Dataset
 from haiku_models.data.examples import Examples, UnreadableError
 from haiku_models.data.in_memory import InMemory
-from haiku_models.data.splits import PART_NAMES
 from haiku_models.data.tables import cells, choose_target, files, target_values
 from haiku_models.data.tables.options import items
 from haiku_models.data.tables.spec import TableSpec
@@ -55,9 +54,8 @@ class FileDataset(Dataset):
         paths = [found.root / name for name in found.names]
         workers = self.spec.workers or parallel.cores()
         results = parallel.in_threads(self._read_file, paths, workers)
-        inputs, digests, errors = zip(
-            *parallel.tracked(results, len(paths), "Reading"), strict=True
-        )
+        results = parallel.tracked(results, len(paths), "Reading")
+        inputs, digests, errors = zip(*results, strict=True)
         content = found.table.fingerprint() + "".join(digests)
         return Examples(
             path,
@@ -153,7 +151,7 @@ def _part_folders(path: str) -> dict[str, str]:
     if not in_memory.is_folder(path):
         return {}
     inside = _visible_folders(stores.local(path))
-    named = {PART_NAMES.get(folder.name.lower(), ""): folder for folder in inside}
+    named = {splits.PART_NAMES.get(folder.name.lower(), ""): folder for folder in inside}
     if "train" not in named or not _visible_folders(named["train"]):  # "train" may also be a class.
         return {}
     if "" in named or len(named) < len(inside):
@@ -185,9 +183,7 @@ def in_table(
     The column is `wanted`, or else `usual`, or else the column that names the most files.
     """
     root = in_memory.folder_of(path)
-    options = spec.read_options
-    if not labelled:
-        options = spec.options_for_new_listing
+    options = spec.read_options if labelled else spec.options_for_new_listing
     options = dataclasses.replace(options, holds_files=True)
     table = files.read_table(path, options)
     if options.header is None and table.has_header and any(_is_file(root, n) for n in table.names):

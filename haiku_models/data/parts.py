@@ -25,11 +25,7 @@ def check_size(part: str, count: int, whole: Examples, spec: TableSpec, noun: st
     """Refuses a part that gets too few examples: `count` of the `whole` file's."""
     if count < (2 if part == "train" else 1):
         units = "groups" if spec.group else "different times" if spec.time else f"{noun}s"
-        keys = (
-            "data.validation_fraction"
-            if whole.groups is None
-            else "data.split, data.validation_fraction"
-        )
+        keys = ("" if whole.groups is None else "data.split, ") + "data.validation_fraction"
         raise UsageError(
             f"{whole.source}: the {part} part gets {counted(count, f'usable {noun}')} of "
             f"{len(whole):,}, which are too few to split. Give more {units}, or change "
@@ -71,7 +67,7 @@ def report_unreadable(files: Collection[Examples], noun: str, skip: bool) -> Non
 def without_copies(parts: Mapping[str, Examples], noun: str) -> dict[str, Examples]:
     """Takes the copies of training examples out of the validation part, where they would mislead.
 
-    A test file is the user's question, and public benchmarks have copies, so those are only named.
+    Copies in a test file are only reported, as the user chose those rows and benchmarks have them.
     """
     kept = dict(parts)
     train = parts["train"]

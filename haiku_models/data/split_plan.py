@@ -65,8 +65,8 @@ class Plan:
         named = {*self.group, *self.time, *self.content}
         return named <= {*(examples.table.names if examples.columns else ())}
 
-    def draws_as(self, other: "Plan") -> bool:
-        """Whether both plans give a row the same part."""
+    def splits_like(self, other: "Plan") -> bool:
+        """Whether both plans give every row the same part."""
         mine, theirs = ([[*p.group], [*p.time], [*p.content], p.seed] for p in (self, other))
         return mine == theirs
 
@@ -74,8 +74,8 @@ class Plan:
         """Takes `data.split_seed`, unless that is left at 0."""
         return dataclasses.replace(self, seed=split_seed or self.seed)
 
-    def under(self, spec: TableSpec, examples: Examples) -> Self:
-        """Lets the user's keys overrule the plan."""
+    def with_keys(self, spec: TableSpec, examples: Examples) -> Self:
+        """Returns the plan with whatever seed, group or time the user's keys give."""
         plan = self.with_seed(spec.split_seed)
         if not (spec.split or spec.group or spec.time) or examples.columns is None:
             return plan
@@ -108,11 +108,11 @@ def choose(
         plan = earlier
     elif columns and examples.inputs is None:
         with findings.muted():
-            plan = Plan(content=content.telling_columns(columns.afresh, targets))
+            plan = Plan(content=content.distinguishing_columns(columns.afresh, targets))
     else:
         plan = Plan()
-    plan = plan.under(spec, examples)
-    if earlier and (plan.by_position or (earlier.content and not plan.draws_as(earlier))):
+    plan = plan.with_keys(spec, examples)
+    if earlier and (plan.by_position or (earlier.content and not plan.splits_like(earlier))):
         logger.warning(
             "init_from: that run split its examples %s. If it learnt from any of these, the test "
             "part may hold some.",
@@ -123,7 +123,7 @@ def choose(
     with findings.muted():
         try:
             suggested = _suggested(examples, spec, plan, targets)
-        except UsageError:  # Reading the table in earnest will say what is wrong with it.
+        except UsageError:  # The table is read again for training, which reports the error.
             suggested = None
         if suggested is None:
             return plan
@@ -192,19 +192,19 @@ def _suggested(
     columns = examples.columns.afresh
     # An ignored column still says what belongs together.
     names = [name for name in columns.table.names if name not in (*targets, examples.column)]
-    clocks = series.clocks(content.kinds_of(columns, names))
+    times = series.time_candidates(content.kinds_of(columns, names))
     kinds = content.kinds_of(columns, plan.content)
     inputs = content.inputs_among(plan.content, columns.table, spec)
-    others = [name for name in names if [name] not in clocks and [name] != inputs]
-    # A patient's table goes on with other patients, but a sensor's with that sensor's future.
-    if beings := individuals.of_beings(columns, others, targets):
-        return dataclasses.replace(plan, group=beings[:1])
-    if time := series.of_series(columns, clocks, kinds, targets):
+    others = [name for name in names if [name] not in times and [name] != inputs]
+    # New rows of a table of patients are other patients, but those of a sensor are its future.
+    if named := individuals.named_as_individuals(columns, others, targets):
+        return dataclasses.replace(plan, group=named[:1])
+    if time := series.best_time(columns, times, kinds, targets):
         return dataclasses.replace(plan, time=time)
     categories = columns.table.columns_named("data.categorical", items(spec.categorical))
     others = [name for name in others if name not in categories]
-    ids = individuals.of_ids(columns, others, targets)
-    ids = ids or individuals.with_traits(columns, others, kinds, targets)
+    ids = individuals.named_as_ids(columns, others, targets)
+    ids = ids or individuals.serial_numbers(columns, others, kinds, targets)
     return dataclasses.replace(plan, group=ids[:1]) if ids else None
 
 
@@ -223,7 +223,7 @@ def _share_among(plan: Plan, main: Columns, other: Columns) -> float:
 
 
 def _lack_targets(examples: Examples, targets: Sequence[str], keeps_gaps: bool) -> np.ndarray:
-    """Marks the [R] rows that will be dropped, as they lack every target or any."""
+    """Marks the [R] rows that lack a target, or with `keeps_gaps` lack every target."""
     assert examples.columns is not None
     columns = examples.columns.afresh
     with findings.muted():

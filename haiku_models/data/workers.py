@@ -72,7 +72,7 @@ class Processes:
 
     def start(self, orders: Sequence[Order]) -> Callable[[], dict[str, np.ndarray]]:
         """Starts reading a batch. Returns a function that waits for the arrays [N, ...]."""
-        if not self._like:
+        if not self._like:  # One example shows the arrays' shapes and types.
             (first,) = _examples(self._read, orders[:1])
             self._like = {name: np.asarray(array) for name, array in first.items()}
         shared = {name: _SharedArray(like, len(orders)) for name, like in self._like.items()}
@@ -81,7 +81,7 @@ class Processes:
         try:
             for part in _slices(len(orders), self._count):
                 futures.append(self._pool.submit(_write, orders[part], places, part.start))
-                futures[-1].add_done_callback(lambda _, kept=shared: None)  # Keeps it alive.
+                futures[-1].add_done_callback(lambda _, kept=shared: None)  # keeps `shared`
         except concurrent.futures.BrokenExecutor as error:
             raise _worker_died() from error
 

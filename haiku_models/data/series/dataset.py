@@ -74,8 +74,10 @@ def load(spec: SeriesSpec, stored: Mapping[str, Any] | None = None) -> Loaded:
             f"{table.source}: expected a series of {_FEWEST_TIMES} values or more, but the longest "
             f"has {longest}. Check data.series and data.time."
         )
-    calendar = Calendar.fit(rows.times, rows.gaps, are_dates=clock.are_dates)
-    calendar = layout.calendar if layout else calendar
+    if layout:
+        calendar = layout.calendar
+    else:
+        calendar = Calendar.fit(rows.times, rows.gaps, are_dates=clock.are_dates)
     if spec.horizon is None:
         raise UsageError(
             f"data.horizon: say how many steps to forecast, with --config.data.horizon=N. "
@@ -87,7 +89,7 @@ def load(spec: SeriesSpec, stored: Mapping[str, Any] | None = None) -> Loaded:
         layout = _fit_layout(rows, is_known & (ticks < split.validation), target, calendar, spec)
     panel = layout.panel(rows, values)
     _check_lengths(panel, layout, table.source)
-    _warn_of_twins(rows)
+    _warn_of_similar_names(rows)
     return Loaded(layout, panel, split, table.fingerprint())
 
 
@@ -164,7 +166,7 @@ def _fit_layout(
     columns = rows.columns
     table = columns.table
     training = rows.order[is_training]
-    many = [
+    many_valued = [  # Such a key names a series, but is no input.
         name
         for name, texts in zip(rows.key_names, rows.keys.T, strict=True)
         if len(set(texts)) > spec.max_categories
@@ -174,7 +176,7 @@ def _fit_layout(
         columns,
         dataclasses.replace(spec.table, categorical=as_categories),
         training,
-        [target, *rows.clock.names, *many],
+        [target, *rows.clock.names, *many_valued],
     )
     features: list[Feature] = [f for f in found if f.kind in ("number", "category")]
     ignored |= {f.name: "not numbers or categories" for f in found if f not in features}
@@ -209,8 +211,8 @@ def _check_lengths(panel: Panel, layout: Layout, source: str) -> None:
         logger.warning("%s Those count as unknown. If they mean 0, add rows that say so.", about)
 
 
-def _warn_of_twins(rows: Rows) -> None:
-    """Names that differ in case or punctuation may be codes, so they are not merged."""
+def _warn_of_similar_names(rows: Rows) -> None:
+    """Series' names that differ in case or punctuation may be codes, so they are not merged."""
     spellings = pd.DataFrame(rows.keys).map(loose_name)
     for index in np.flatnonzero(spellings.duplicated())[:1]:
         first = (spellings == spellings.iloc[index]).all(axis=1).argmax()

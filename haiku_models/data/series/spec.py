@@ -4,7 +4,7 @@ import dataclasses
 import functools
 
 from haiku_models.data.tables.options import Listed, ReadKeys
-from haiku_models.data.tables.spec import TableSpec, shared_keys
+from haiku_models.data.tables.spec import TableSpec
 from haiku_models.errors import require
 
 MAX_HORIZON = 2000
@@ -42,4 +42,4 @@ class SeriesSpec(ReadKeys):
     @functools.cached_property
     def table(self) -> TableSpec:
         """The keys that tables have too."""
-        return TableSpec(**{**shared_keys(self, TableSpec), "path": self.path or ""})
+        return TableSpec.from_shared_keys(self)

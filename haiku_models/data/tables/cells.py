@@ -22,20 +22,7 @@ MISSING_UNLESS_CLASS = frozenset(
 NAMES = frozenset({"Na", "Nan", "Nat"})
 """Sodium and two first names. They mean "missing" only among numbers or dates."""
 
-_MISSING_IN_EXPORTS = (
-    "",
-    "NA",
-    "N/A",
-    "n/a",
-    "NaN",
-    "nan",
-    "NULL",
-    "null",
-    "None",
-    "?",
-    "#N/A",
-    "\\N",
-)
+_IN_EXPORTS = ("", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "?", "#N/A", "\\N")
 _INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1f\x7f-\x9f\u200b\u200e\u200f\ufeff]")
 _TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x2212: ord("-")}
 _NEEDS_WORK = r"[^\x20-\x7e]|  "
@@ -76,11 +63,11 @@ def clean(column: pd.Series) -> pd.Series:
 def standard_missing(fewer: Sequence[str]) -> list[str]:
     """What programs write for a missing number, except the spellings in `fewer`."""
     removed = {clean_text(word).lower() for word in fewer if word}
-    return [word for word in _MISSING_IN_EXPORTS if word.lower() not in removed]
+    return [word for word in _IN_EXPORTS if word.lower() not in removed]
 
 
 def is_missing(
-    column: pd.Series, more: Sequence[str], fewer: Sequence[str], *, classes: bool = False
+    column: pd.Series, more: Sequence[str], fewer: Sequence[str], *, classes: bool
 ) -> pd.Series:
     """Marks a cleaned column's missing cells. `more` and `fewer` adjust the usual spellings."""
     added = {clean_text(word).lower() for word in more}

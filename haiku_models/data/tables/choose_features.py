@@ -118,7 +118,7 @@ def with_fewer_flags(features: Sequence[Feature], spec: TableSpec, num_rows: int
     """On a long table, flags take most of the memory. So rarer values keep only their means."""
     sizes = np.array([len(f.values) for f in features if isinstance(f, CategoryFeature)])
     most = spec.max_categories
-    if most == TableSpec.max_categories:  # A user's number stands.
+    if most == TableSpec.max_categories:  # A limit that the user has set is kept.
         while most > _LEAST_FLAGS and num_rows * sizes.clip(max=most).sum() > _MOST_FLAGS:
             most -= 1
     return [
@@ -148,7 +148,9 @@ def _fit_column(
         kind = "prose"
     if kind == "prose":
         return TextFeature.fit(name, columns.text(name).iloc[rows])
-    if kind == "text" or (not given and _holds_codes(columns, name, kind)):
+    if not given and kind == "number" and are_codes(name, columns.numbers(name).values):
+        kind = "text"
+    if kind == "text":
         return _fit_text(columns, name, rows, insist, spec.max_categories)
     fitted = _fit_values(columns, name, rows, insist, is_date=kind == "date")
     if not given and type(fitted) is NumberFeature:
@@ -165,13 +167,8 @@ def _given_kinds(table: Table, spec: TableSpec) -> dict[str, str]:
     return given
 
 
-def _holds_codes(columns: Columns, name: str, kind: str) -> bool:
-    """Whether a column's numbers stand for categories, as those of `store_id` or `zipcode` do."""
-    return kind == "number" and are_codes(name, columns.numbers(name).values)
-
-
 def are_codes(name: str, values: np.ndarray) -> bool:
-    """Whether [N] numbers are whole, repeat, and are in a column that is named as a code."""
+    """Whether [N] numbers are categories: whole, repeated, and named like `store_id` or `zip`."""
     if not _CODE_NAME.fullmatch(name):
         return False
     return rounding.are_whole(values) and 2 * len(np.unique(values)) <= len(values)
@@ -226,7 +223,7 @@ def _fit_text(
 
 
 def _spellings(columns: Columns, name: str, rows: np.ndarray, values: list[str]) -> dict[str, str]:
-    """Maps each text of the training `rows` that is read as another of the `values` to that."""
+    """Maps the training `rows`' other spellings of the `values` to those values."""
     written = columns.table.text(name).iloc[rows].drop_duplicates()
     others = written[~written.isin(values)].head(_MOST_SPELLINGS)
     codes = columns.lookup(name, values)[others.index] if len(others) else []
@@ -234,7 +231,7 @@ def _spellings(columns: Columns, name: str, rows: np.ndarray, values: list[str])
 
 
 def _with_markers(features: list[Feature], columns: Columns, spec: TableSpec) -> list[Feature]:
-    """A column's new rows may bring a marker that only other columns had, or that none had."""
+    """Lists for each number the markers that new rows may bring, though training had none there."""
     candidates = {*markers.USUAL, *itertools.chain(*columns.conventions.markers.values())}
     candidates -= {*quantities.listed_numbers(spec.not_missing)}
     listed = [value for value in quantities.listed_numbers(spec.missing) if np.isfinite(value)]
@@ -251,7 +248,7 @@ def _with_markers(features: list[Feature], columns: Columns, spec: TableSpec) ->
 def _fit_values(
     columns: Columns, name: str, rows: np.ndarray, insist: bool, *, is_date: bool
 ) -> Feature | str:
-    read = columns.dates(name) if is_date else columns.numbers(name, None)
+    read = columns.dates(name) if is_date else columns.numbers(name)
     values = read.values[rows]
     present = values[~np.isnan(values)]
     if not len(present) and len(read.unreadable):

@@ -82,7 +82,7 @@ def choose_task(columns: Columns, spec: TableSpec, names: Sequence[str], rows: n
         return "classification"
     if len(names) > 1 or spec.target_transform or spec.target_bounds:
         return "regression"
-    values = columns.numbers(names[0], None).values[rows]
+    values = columns.numbers(names[0]).values[rows]
     distinct = np.unique(values[~np.isnan(values)])
     if len(distinct) > FEW_VALUES or (distinct % 1).any():
         return "regression"

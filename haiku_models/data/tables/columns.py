@@ -37,7 +37,7 @@ class Columns:
     Args:
       table: the cells.
       options: what the user has said about the file.
-      earlier: the training file's conventions, when reading a later file.
+      training: the training file's conventions, when reading a later file.
       before: the conventions of this file's earlier chunks.
     """
 
@@ -45,15 +45,16 @@ class Columns:
         self,
         table: Table,
         options: ReadOptions,
-        earlier: Conventions | None = None,
+        training: Conventions | None = None,
         before: Conventions | None = None,
     ) -> None:
         self.table = table
         self.options = options
-        self._earlier = earlier
+        self._training = training
+        # The cells as their formats show them, such as "35%" for a workbook's 0.35.
         self._shown = table.with_columns(table.shown)
-        self._dialect = Dialect(self._shown, options, earlier, before)
-        self._quantities = Quantities(table, options, self.conventions, is_later=bool(earlier))
+        self._dialect = Dialect(self._shown, options, training, before)
+        self._quantities = Quantities(table, options, self.conventions, is_later=bool(training))
         self._missing = items(options.missing)
         self._kinds: dict[str, Kind] = {}
         self._numbers: dict[tuple[str, str | None], Values] = {}
@@ -67,7 +68,7 @@ class Columns:
 
     @functools.cached_property
     def afresh(self) -> "Columns":
-        """Another reading of the table, which no other file affects and which affects nothing."""
+        """A separate reading of the table, which neither uses nor changes these conventions."""
         return Columns(self.table, self.options)
 
     def kind(self, name: str) -> Kind:
@@ -135,7 +136,7 @@ class Columns:
     @functools.cached_property
     def _as_stored(self) -> "Columns":
         """The columns without their cells' formats."""
-        return Columns(dataclasses.replace(self.table, shown={}), self.options, self._earlier)
+        return Columns(dataclasses.replace(self.table, shown={}), self.options, self._training)
 
     def _written_kind(self, name: str) -> Kind:
         table = self._shown
@@ -189,7 +190,7 @@ class Columns:
         usual = "," if (marks == ",").any() else "."
         values, unit, is_bare = numbers.parse(texts, usual, unit, column.counts)
         again = marks != usual
-        if self._dialect.is_new_file and not self.options.decimal:
+        if self._dialect.is_later and not self.options.decimal:
             # In a later file, a cell that parses with only one decimal mark is read with that mark.
             again |= np.isnan(values) & (texts != "").to_numpy()
         if again.any():
@@ -199,7 +200,7 @@ class Columns:
             is_bare[again] = np.where(is_read, retried.bare, is_bare[again])
         rest = np.isnan(values) & (texts != "").to_numpy()
         if rest.any() and not unit:
-            values[rest] = self._quantities.restated(name, texts[rest], usual)
+            values[rest] = self._quantities.other_forms(name, texts[rest], usual)
         unreadable = column.rows(np.isnan(values) & (texts != ""))
         return Values(values[column.codes], unreadable, unit), is_bare[column.codes]
 

@@ -37,10 +37,14 @@ def kinds_of(columns: Columns, names: Iterable[str]) -> dict[str, Kind]:
     return kinds
 
 
-def telling_columns(columns: Columns, targets: Collection[str]) -> list[str]:
+def distinguishing_columns(columns: Columns, targets: Collection[str]) -> list[str]:
     """Picks the columns that tell rows apart: neither targets, nor constants, nor the rows' ids."""
     names = sorted({*columns.table.names} - {*targets, *columns.table.nested}, key=loose_name)
-    return [name for name, kind in kinds_of(columns, names).items() if _tells(columns, name, kind)]
+    return [
+        name
+        for name, kind in kinds_of(columns, names).items()
+        if _distinguishes(columns, name, kind)
+    ]
 
 
 def inputs_among(names: Iterable[str], table: Table, spec: TableSpec) -> list[str]:
@@ -80,7 +84,7 @@ def _of_labels(codes: np.ndarray, distinct: list[str]) -> np.ndarray:
     return hashing.of_texts(distinct)[codes]
 
 
-def _tells(columns: Columns, name: str, kind: Kind) -> bool:
+def _distinguishes(columns: Columns, name: str, kind: Kind) -> bool:
     count = len(columns.table)
     if kind == "text":
         text = columns.text(name)

@@ -77,7 +77,7 @@ class Dialect:
         training: Conventions | None,
         before: Conventions | None,
     ) -> None:
-        self.is_new_file = training is not None
+        self.is_later = training is not None
         self._table = table
         self._options = options
         self._training = training or Conventions(table.delimiter)
@@ -114,9 +114,8 @@ class Dialect:
         if name in self._table.mixed:  # The typed numbers were converted to text with a point.
             has_comma = texts.str.contains(",")
             others = column.blanked(~has_comma)
-            mark = self._options.decimal or self._decimal(
-                name, others, numbers.is_ambiguous(others.texts)
-            )
+            doubtful = numbers.is_ambiguous(others.texts)
+            mark = self._options.decimal or self._decimal(name, others, doubtful)
             return np.where(has_comma, mark, ".")
         if self._options.decimal:
             return np.full(len(texts), self._options.decimal)
@@ -126,6 +125,7 @@ class Dialect:
         # Another delimiter often comes with another decimal mark.
         if style is None or style.reading not in ".," or len(delimiters - {None}) > 1:
             style = Style(".", "")
+        # The \0 matches no cleaned text, and keeps the pattern valid if there are no marks.
         is_known = doubtful & texts.str.contains(f"[{style.marks}\0]")
         mark = self._decimal(name, column, doubtful & ~is_known)
         shown = "".join(sign for sign in ".," if texts.str.contains(sign, regex=False).any())
@@ -140,9 +140,8 @@ class Dialect:
             return None
         marks = dates.separators(column.texts[doubtful])
         style = self._training.styles.get(name, Style("", ""))
-        known = (
-            style.reading if style.reading in DATE_ORDERS and {*marks} & {*style.marks} else None
-        )
+        is_as_in_training = style.reading in DATE_ORDERS and {*marks} & {*style.marks}
+        known = style.reading if is_as_in_training else None
         order = self._options.date_order or known or dates.evident_order(column.texts)
         order = order or self._file_date_order or self._before.date_order
         order = order or self._training.date_order

@@ -34,7 +34,7 @@ from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.conventions import Conventions
 from haiku_models.data.tables.encoder import Feature, TableEncoder, unreadable_error
 from haiku_models.data.tables.files import read_in_parts, read_table
-from haiku_models.data.tables.free_text import Numbers
+from haiku_models.data.tables.free_text import ScaledTargets
 from haiku_models.data.tables.plain_rows import Cells, PlainRows
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import Table, whole
@@ -49,7 +49,7 @@ from haiku_models.errors import UsageError
 
 logger = findings.logger(__name__)
 
-IS_POOLED = "is_pooled"
+_IS_POOLED = "is_pooled"
 """The key of preprocessing.json that says whether the run learnt from the validation part too."""
 _POOLING = "The ensemble learns from the validation rows too, as its members hold out other rows."
 _FEWEST_UNITS_TO_POOL = 30
@@ -104,10 +104,11 @@ class Tables(Dataset):
         assert not isinstance(target, SeparateTargets)
         values, usable = target_values.read(columns, target)
         rows = [np.flatnonzero((assigned == index) & usable) for index in range(len(splits.PARTS))]
-        learnt = np.concatenate(rows[: 1 + pools])
+        learnt = np.concatenate(rows[:2]) if pools else rows[splits.TRAIN]
+        # The encoder is fitted to these examples, so their row numbers stand in for their inputs.
         train = self._examples(columns, table, learnt, learnt, values[learnt])
-        numbers = target_means.as_numbers(target, train)
-        encoder, self._ignored = self._fit_encoder(columns, target, names, learnt, numbers)
+        scaled = target_means.scaled_targets(target, train)
+        encoder, self._ignored = self._fit_encoder(columns, target, names, learnt, scaled)
         self._encoder = encoder
 
         # Rows are encoded in the order of the parts, so that each part is a slice and not a copy.
@@ -125,13 +126,14 @@ class Tables(Dataset):
         if len(files) > 1 or self.plan.group:  # Otherwise no two parts can share a copy.
             digests, are_copies = _row_hashes(encoder, columns)
             digests = np.where(are_copies, digests, np.arange(len(table), dtype=np.uint64))
-            for name in found.keys() - (files.keys() - {"train"}):
+            split_off = [name for name in found if name == "train" or name not in files]
+            for name in split_off:
                 found[name] = dataclasses.replace(found[name], digests=digests)
         loaded = self.check_parts(files, found, spec, target)
 
         train = dataclasses.replace(train, inputs=inputs[: len(train)], units=main.units)
         leaks.warn_of_giveaways(columns, encoder.features, train.rows, train.targets)
-        target_means.use_out_of_fold_means(train, encoder, columns, numbers)
+        target_means.use_out_of_fold_means(train, encoder, columns, scaled)
         if not pools:
             return loaded
         logger.info("%s: %s", spec.path, _POOLING)
@@ -199,14 +201,9 @@ class Tables(Dataset):
             info = {"num_targets": len(target.names)}
         info["num_continuous"] = self.encoder.num_continuous
         encoder = dataclasses.replace(self.encoder, target=target)
-        pooling = {IS_POOLED: True} if self.loaded.pooled else {}
-        return (
-            encoder.to_json()
-            | pooling
-            | {"data_info": info}
-            | self.plan.to_json()
-            | self.weighting.to_json()
-        )
+        pooling = {_IS_POOLED: True} if self.loaded.pooled else {}
+        described = encoder.to_json() | pooling | {"data_info": info}
+        return described | self.plan.to_json() | self.weighting.to_json()
 
     def explain(self, error: str) -> str:
         return error
@@ -222,11 +219,11 @@ class Tables(Dataset):
         return PlainRows(self.encoder, options, self.weighting.exposure, self._dtype)
 
     def _pools(self, main: Examples) -> bool:
-        """A resumed run does as before, and so does a run whose weights come from another."""
+        """Whether to learn from the validation part too. A stored or `init_from` run decides."""
         if self.spec.validation_path:
             return False
         if not self.may_pool:
-            if self.earlier.get(IS_POOLED):
+            if self.earlier.get(_IS_POOLED):
                 logger.warning(
                     "init_from: that run learnt from its validation rows, and this run does not "
                     "cross-fit. If they share rows, validation flatters the model, and intervals "
@@ -234,7 +231,7 @@ class Tables(Dataset):
                 )
             return False
         if self.stored or self.earlier:
-            return bool((self.stored or self.earlier).get(IS_POOLED))
+            return bool((self.stored or self.earlier).get(_IS_POOLED))
         return len(np.unique(main.unit_of_each.keys)) >= _FEWEST_UNITS_TO_POOL
 
     def _fit_encoder(
@@ -243,7 +240,7 @@ class Tables(Dataset):
         target: Target,
         names: Sequence[str],
         rows: np.ndarray,
-        numbers: Numbers,
+        scaled: ScaledTargets,
     ) -> tuple[TableEncoder, dict[str, str]]:
         """Returns the encoder, and why each column that is no input is ignored.
 
@@ -265,7 +262,7 @@ class Tables(Dataset):
             features, ignored = choose_features(columns, spec, rows, names)
             features = with_directions(features, table, spec)
             if self.spec.target_encoding:
-                features = target_means.with_means(features, columns, rows, numbers)
+                features = target_means.with_means(features, columns, rows, scaled)
                 features = with_fewer_flags(features, self.spec, len(table))
         encoder = TableEncoder(features, target, table.names, table.has_header, columns.conventions)
         return encoder, ignored
@@ -337,8 +334,7 @@ def _row_hashes(encoder: TableEncoder, columns: Columns) -> tuple[np.ndarray, np
     """As `copies.whole_rows`, by the columns that the model sees and predicts."""
     kinds: dict[str, Any] = {f.name: f.kind.replace("category", "text") for f in encoder.features}
     kind: Any = "text" if isinstance(encoder.target, ClassTarget) else "number"
-    inputs = functools.partial(content.cells, columns, kinds)
-    of_targets = functools.partial(
-        content.cells, columns, dict.fromkeys(encoder.target.names, kind)
-    )
-    return copies.whole_rows(inputs, of_targets, len(columns.table))
+    target_kinds = dict.fromkeys(encoder.target.names, kind)
+    of_inputs = functools.partial(content.cells, columns, kinds)
+    of_targets = functools.partial(content.cells, columns, target_kinds)
+    return copies.whole_rows(of_inputs, of_targets, len(columns.table))

@@ -122,9 +122,8 @@ def _parse_year_first(texts: pd.Series) -> np.ndarray:
     for form in (*_USUAL_FORMS, "mixed"):
         rest = np.isnan(days) & has_more
         if rest.any():
-            days[rest] = to_days(
-                pd.to_datetime(texts[rest], format=form, utc=True, errors="coerce")
-            )
+            times = pd.to_datetime(texts[rest], format=form, utc=True, errors="coerce")
+            days[rest] = to_days(times)
     return days
 
 
@@ -149,9 +148,8 @@ def from_compact(numbers: np.ndarray) -> np.ndarray:
 def from_milliseconds(numbers: np.ndarray) -> np.ndarray:
     """Reads [N] counts of milliseconds since 1970, as pandas writes to JSON; NaN for others."""
     size = np.abs(numbers)
-    fits = ((size >= _MILLISECONDS_RANGE[0]) | are_midnights(numbers)) & (
-        size < _MILLISECONDS_RANGE[1]
-    )
+    least, most = _MILLISECONDS_RANGE
+    fits = ((size >= least) | are_midnights(numbers)) & (size < most)
     return np.where(fits, numbers / _MILLISECONDS_A_DAY, np.nan)
 
 
@@ -182,6 +180,7 @@ def to_text(days: float) -> str:
 
 
 def _year_first(text: str, order: str | None) -> str:
+    """Rewrites a period, or a date of numbers in this `order`, as ISO does. Expands short years."""
     text = re.sub(r" ?(?:GMT|UTC)(?=[+-])", "", text)  # dateutil would turn GMT+1 into GMT-1.
     if (match := re.fullmatch(_YEAR_LAST, text)) is None:
         if (day := periods.first_day(text)) is not None:

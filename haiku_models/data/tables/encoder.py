@@ -66,7 +66,7 @@ class TableEncoder:
 
     @property
     def layouts(self) -> list[list[str]]:
-        """The columns that a table with no header may have: features, all but targets, or all."""
+        """Three orders of columns for rows with no names: the features, all but targets, all."""
         features = {feature.name for feature in self.features}
         without_target = [name for name in self.columns if name not in self.target.names]
         return [
@@ -212,11 +212,11 @@ class TableEncoder:
         )
 
     def _by_place(self, table: Table, wanted: Sequence[str]) -> list[str]:
-        without_target = [name for name in self.columns if name not in self.target.names]
+        _, without_target, all_columns = self.layouts
         only_wanted = [name for name in self.columns if name in wanted]
         # An empty last column is a missing value, or else a delimiter at the end of each line.
         counts = [len(table.names), len(table.names) - table.is_blank(table.names[-1])]
-        forms = (list(self.columns), without_target, only_wanted)
+        forms = (all_columns, without_target, only_wanted)
         for count, names in itertools.product(counts, forms):
             if len(names) == count and set(wanted) <= set(names):
                 return [table.names[names.index(name)] for name in wanted]

@@ -154,9 +154,8 @@ class NumberFeature:
             values = np.where(truths >= 0, truths, values)
             unreadable = unreadable[truths[unreadable] < 0]
         is_marker = markers.are_among(values, self.markers)
-        return Values(
-            np.where(is_marker, np.nan, values) if is_marker.any() else values, unreadable
-        )
+        values = np.where(is_marker, np.nan, values) if is_marker.any() else values
+        return Values(values, unreadable)
 
     @staticmethod
     def _read(columns: Columns, name: str, unit: str | None) -> Values:
@@ -268,16 +267,16 @@ class CategoryFeature:
             row: f"{self.name} {cells.quoted(value) if value else '(missing)'} {how}"
             for row, value in zip(unseen.tolist(), texts, strict=True)
         }
-        return Encoded(
-            means, patterns, np.where(found < 0, count, found.clip(max=count)), notes, {}
-        )
+        codes = np.where(found < 0, count, found.clip(max=count))  # The last pattern is all zeros.
+        return Encoded(means, patterns, codes, notes, {})
 
     def describe(self) -> str:
         """Says in a few words what the training rows held."""
         shares = dict(zip(self.values, self.shares, strict=True))
         missing = f"; {shares.pop(''):.1%} missing" if "" in shares else ""
         rare = f"; {counted(self.num_rare, 'rarer value')}" if self.num_rare else ""
-        rare += "; with each one's mean target" if self.means else " pooled" * bool(rare)
+        if self.means or rare:
+            rare += "; with each one's mean target" if self.means else " pooled"
         return listing([cells.quoted(value) for value in shares], limit=5) + rare + missing
 
 

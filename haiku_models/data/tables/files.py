@@ -179,9 +179,7 @@ def _from_zip(
     with contextlib.ExitStack() as stack:
         try:
             opened = stack.enter_context(archive.open(member))
-        except (
-            RuntimeError
-        ) as error:  # The member is encrypted, or packed in a way that Python lacks.
+        except RuntimeError as error:  # It is encrypted, or packed in a way that Python lacks.
             raise UsageError(f"{source}: cannot be unpacked ({error}). Unpack it.") from error
         yield from _from_stream(source, opened, options, in_parts=in_parts, in_archive=True)
 

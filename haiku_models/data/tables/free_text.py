@@ -1,7 +1,7 @@
 """Free text as inputs, with no pretrained model: by the runs of 3 and 4 characters in its words.
 
 A text's n-grams are hashed and weighted by tf-idf. Their leading singular directions say what the
-text is like. A ridge regression on all of them says what it foretells of the targets.
+text is like. A ridge regression on all of them says what it predicts of the targets.
 
 Axes: N texts, H hashed n-grams, C commonest of them, K directions, T targets.
 """
@@ -29,15 +29,15 @@ _CHARACTERS_FITTED = 5_000_000
 _TEXTS_JUDGED = 2000
 
 
-class Numbers(NamedTuple):
+class ScaledTargets(NamedTuple):
     """Standardised training targets [N, T], and their weights [N, T], which are 0 for a gap."""
 
     values: np.ndarray
     weights: np.ndarray
 
-    def take(self, rows: np.ndarray) -> "Numbers":
+    def take(self, rows: np.ndarray) -> Self:
         """Picks rows by their indices or by a mask."""
-        return Numbers(self.values[rows], self.weights[rows])
+        return type(self)(self.values[rows], self.weights[rows])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,31 +70,33 @@ class TextFeature:
         centre = (factor * projected.mean(axis=0)).tolist()
         return dataclasses.replace(bare, directions=_packed(factor * directions), centre=centre)
 
-    def with_targets(self, texts: pd.Series, numbers: Numbers) -> Self:
+    def with_targets(self, texts: pd.Series, targets: ScaledTargets) -> Self:
         """Adds the ridge regression of the training `texts` [N]."""
         rows = _fitted_rows(texts)
-        coefficients = _ridge(self.weighted(texts.iloc[rows]), numbers.take(rows))
+        coefficients = _ridge(self.weighted(texts.iloc[rows]), targets.take(rows))
         return dataclasses.replace(self, coefficients=_packed(coefficients))
 
     def is_fitted_to(self, texts: pd.Series) -> bool:
         """Whether these are the training `texts` [N], and not those of a later run."""
         return self.counts == _packed(_grams(texts.iloc[_fitted_rows(texts)]).sum(axis=0))
 
-    def out_of_fold(self, texts: pd.Series, numbers: Numbers, folds: np.ndarray) -> np.ndarray:
+    def out_of_fold(
+        self, texts: pd.Series, targets: ScaledTargets, folds: np.ndarray
+    ) -> np.ndarray:
         """Returns the regression's inputs [N, T], each fitted without its text's fold [N]."""
         rows = _fitted_rows(texts)
         weighted = self.weighted(texts.iloc[rows])
-        foretold = np.zeros(numbers.values.shape)
+        predicted = np.zeros(targets.values.shape)
         for fold in np.unique(folds):
             others = folds[rows] != fold
-            coefficients = _ridge(weighted[others], numbers.take(rows[others]))
+            coefficients = _ridge(weighted[others], targets.take(rows[others]))
             chunks = self._chunks(texts[folds == fold])
-            foretold[folds == fold] = np.concatenate([chunk @ coefficients for chunk in chunks])
-        return foretold
+            predicted[folds == fold] = np.concatenate([chunk @ coefficients for chunk in chunks])
+        return predicted
 
     @functools.cached_property
     def widths(self) -> tuple[int, int]:
-        """The numbers of continuous inputs, T, and of inputs that need no embedding, K."""
+        """The numbers of continuous inputs, T, and of directions, K, in the flags' place."""
         return len(_unpacked(self.coefficients)) // _HASHES, len(self.centre)
 
     def weighted(self, texts: pd.Series) -> Any:
@@ -172,14 +174,14 @@ def _grams(texts: pd.Series) -> Any:
     return (uses @ hasher.transform(distinct)).sign()
 
 
-def _ridge(weighted: Any, numbers: Numbers) -> np.ndarray:
+def _ridge(weighted: Any, targets: ScaledTargets) -> np.ndarray:
     """Returns coefficients [H, T]. They are 0 for a target with no labels."""
     from sklearn import linear_model
 
     model = linear_model.Ridge(_PENALTY, fit_intercept=False, tol=1e-3)
-    coefficients = np.zeros((_HASHES, numbers.values.shape[1]))
-    for index in np.flatnonzero(numbers.weights.any(axis=0)):
-        values, weights = (array[:, index] for array in numbers)
+    coefficients = np.zeros((_HASHES, targets.values.shape[1]))
+    for index in np.flatnonzero(targets.weights.any(axis=0)):
+        values, weights = (array[:, index] for array in targets)
         coefficients[:, index] = model.fit(weighted, values, weights).coef_
     return coefficients
 

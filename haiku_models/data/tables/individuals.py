@@ -6,6 +6,7 @@ alone seldom show which a column is, so its name counts first.
 Axes: N rows, S sampled rows, C columns.
 """
 
+import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
 
@@ -17,7 +18,7 @@ from haiku_models.data.tables import content, rounding
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.kinds import Kind
 
-# By itself, such a name is sure to mean an individual, is likely to, or does only as in "run_id".
+# As a column's name, these nouns surely mean an individual, likely do, or do only as in "run_id".
 _SURE = """
     patient subject participant respondent volunteer proband donor individual speaker animal mouse
     rat paciente sujeto sujet teilnehmer mrn patno ptid subjid usubjid hhid
@@ -39,7 +40,7 @@ _CATEGORIES = """
     station airport product item sku brand make model vendor supplier
     year quarter month week day hour age
 """
-_FEWEST_SURE = 5
+_FEWEST_SURE = 5  # distinct values, in a column whose name leaves no doubt
 _FEWEST_OTHERS = 20
 _MOST_COLUMNS = 200
 _MOST_ROWS = 20_000
@@ -56,9 +57,11 @@ def names_a_category(name: str) -> bool:
     return _is_called(name, _CATEGORIES, f"(?:{_SUFFIX})?", may_be_qualified=True)
 
 
-def of_beings(columns: Columns, names: Sequence[str], targets: Collection[str]) -> list[str]:
+def named_as_individuals(
+    columns: Columns, names: Sequence[str], targets: Collection[str]
+) -> list[str]:
     """Picks the columns that are called like "patient", or whose cells are like "patient 12"."""
-    beings = _SURE + _LIKELY
+    nouns = _SURE + _LIKELY
     fewest = {}
     for name in names:
         is_text = columns.table.frame[name].dtype.kind not in "iufM"
@@ -68,16 +71,16 @@ def of_beings(columns: Columns, names: Sequence[str], targets: Collection[str]) 
             continue  # as at school, or of a letter
         if (
             _is_called(name, _SURE, f"(?:{_SUFFIX})?")
-            or _is_called(name, beings, _ID_SUFFIX, may_be_qualified=True)
-            or (is_numbered and _is_called(cell, beings))
+            or _is_called(name, nouns, _ID_SUFFIX, may_be_qualified=True)
+            or (is_numbered and _is_called(cell, nouns))
         ):
             fewest[name] = _FEWEST_SURE
-        elif _is_called(name, beings) or _is_called(name, beings, _SUFFIX, may_be_qualified=True):
+        elif _is_called(name, nouns) or _is_called(name, nouns, _SUFFIX, may_be_qualified=True):
             fewest[name] = _FEWEST_OTHERS
     return _repeating(columns, fewest, targets)
 
 
-def of_ids(columns: Columns, names: Sequence[str], targets: Collection[str]) -> list[str]:
+def named_as_ids(columns: Columns, names: Sequence[str], targets: Collection[str]) -> list[str]:
     """Picks the columns that are called like "engine_id", and any other id with small groups."""
     fewest = {}
     for name in names:
@@ -88,7 +91,7 @@ def of_ids(columns: Columns, names: Sequence[str], targets: Collection[str]) -> 
     return _repeating(columns, fewest, targets)
 
 
-def with_traits(
+def serial_numbers(
     columns: Columns, names: Sequence[str], kinds: Mapping[str, Kind], targets: Collection[str]
 ) -> list[str]:
     """Picks the serial numbers that fix two other columns, as a patient's fixes age and sex.
@@ -110,7 +113,7 @@ def with_traits(
     varies = (sample[1:] != sample[:-1]).mean(axis=0) > 0.1 if len(rows) > 1 else False
     inputs = list(kinds)
 
-    def has_traits(name: str) -> bool:
+    def fixes_other_columns(name: str) -> bool:
         serials = sample[:, inputs.index(name)]
         order = np.argsort(numbers[name][rows] if name in numbers else serials, kind="stable")
         is_pair = serials[order[1:]] == serials[order[:-1]]
@@ -118,13 +121,12 @@ def with_traits(
         if len(first) < _FEWEST_PAIRS:
             return False
         is_fixed = varies & (sample[first] == sample[second]).all(axis=0)
-        traits = [other for other in np.array(inputs)[is_fixed].tolist() if other != name]
+        fixed = [other for other in np.array(inputs)[is_fixed].tolist() if other != name]
         one_each = rows[order[np.append(True, ~is_pair)]]
-        return len(traits) >= 2 and any(
-            _jumps_about(numbers[trait][one_each]) for trait in traits if trait in numbers
-        )
+        jumps = (_jumps_about(numbers[other][one_each]) for other in fixed if other in numbers)
+        return len(fixed) >= 2 and any(jumps)
 
-    found = [name for name in may_be_serial if not names_a_category(name) and has_traits(name)]
+    found = filter(fixes_other_columns, itertools.filterfalse(names_a_category, may_be_serial))
     numbered = [name for name in found if _are_numbered(content.labels(columns, name))]
     return _repeating(columns, dict.fromkeys(numbered, _FEWEST_OTHERS), targets)
 

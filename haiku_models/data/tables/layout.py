@@ -133,6 +133,7 @@ class _Sample:
         return best if 2 * fit(best)[0] > len(wanted) else None
 
     def guess_header(self, *, insist: bool) -> int | None:
+        """The row above the data that is most like a header. With `insist`, never None."""
         first = self.first_row_without_header()
         filled = next((i for i in self._top[first:] if any(self._rows[i][1:])), first)
         above = self._top[: filled + 1 if self._start is None else self._start]
@@ -152,7 +153,7 @@ class _Sample:
 
         def is_title(index: int) -> bool:
             row = self._rows[index]
-            is_padded = self.width > 2 and not any(row[1:]) and not _is_value(row[0])
+            is_padded = self.width > 2 and not any(row[1:]) and not is_value(row[0])
             return len(row) < self.width or is_padded or self._records[index].is_comment()
 
         return next(itertools.filterfalse(is_title, self._top), 0)
@@ -199,7 +200,7 @@ class _Sample:
     def kinds(self, row: Sequence[str]) -> set[bool]:
         """For the row's cells in numeric columns: holds True for a number, False for a word."""
         present = (row[column] for column in self._numeric if column < len(row))
-        return {_is_value(text) for text in present if not cells.is_missing_text(text)}
+        return {is_value(text) for text in present if not cells.is_missing_text(text)}
 
     def _is_dense(self, row: Sequence[str]) -> bool:
         return len(row) >= self.width and 2 * sum(map(bool, row)) >= self.width
@@ -219,13 +220,14 @@ class _Sample:
         return not any(row[c] and row[c] == other[c] for other in below for c in range(self.width))
 
 
-def _is_value(text: str) -> bool:
+def is_value(text: str) -> bool:
+    """Whether a cleaned cell is a number or a date."""
     return numbers.looks_like_number(text) or dates.looks_like_date(text)
 
 
 def _mostly_values(column: Sequence[str]) -> bool:
     present = [text for text in column if not cells.is_missing_text(text)]
-    return bool(present) and 2 * sum(map(_is_value, present)) > len(present)
+    return bool(present) and 2 * sum(map(is_value, present)) > len(present)
 
 
 def _filled_width(row: Sequence[str]) -> int:

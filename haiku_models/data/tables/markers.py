@@ -12,8 +12,8 @@ import numpy as np
 USUAL = (-99.0, -999.0, -9999.0, -99999.0)
 """Markers that new rows may bring, although training had none."""
 
-# These are seldom real: repeated nines, well logs' -999.25, and the ends of the integer types.
-_TELLING = re.compile(
+# Repeated nines, well logs' -999.25, and the ends of the integer types.
+_SELDOM_REAL = re.compile(
     r"-?(9{2,8}(\.9+)?|9{2,4}[678]|8{3,6}|7{3,6})|-999\.25"
     r"|-?(3276[78]|214748364[78])|65535|4294967295"
 )
@@ -35,14 +35,16 @@ def find(
     costs its row, so there a round number that no other column shares must lie far away.
     """
     present = values[np.isfinite(values)]
-    if not len(present) or not (_has_form(present.min()) or _has_form(present.max())):
+    if not len(present) or not (
+        _looks_like_marker(present.min()) or _looks_like_marker(present.max())
+    ):
         return []
     distinct, counts = np.unique(present, return_counts=True)
-    plain = (index for index in range(len(distinct)) if not _has_form(distinct[index]))
+    plain = (index for index in range(len(distinct)) if not _looks_like_marker(distinct[index]))
     first = next(plain, None)
     if first is None:
         return []
-    last = next(i for i in reversed(range(len(distinct))) if not _has_form(distinct[i]))
+    last = next(i for i in reversed(range(len(distinct))) if not _looks_like_marker(distinct[i]))
     found = []
     # From the inside outwards, so that the -1 of -100, -1, 0, 1 counts as real when -100 is judged.
     for index in (*reversed(range(first)), *range(last + 1, len(distinct))):
@@ -51,7 +53,7 @@ def find(
         real = distinct[first : last + 1][inwards], counts[first : last + 1][inwards]
         is_near = abs(real[0][0] - value) <= _FAR * np.ptp(real[0])
         is_rare = counts[index] <= _MOST_UNSHARED * len(present)
-        is_credible = _is_telling(value) or (is_rare and not (is_target and is_near))
+        is_credible = _is_seldom_real(value) or (is_rare and not (is_target and is_near))
         if _is_cut_off(value, counts[index], *real) and (is_credible or is_shared(value)):
             found.append(value)
         else:
@@ -92,7 +94,7 @@ def _is_cut_off(value: float, count: int, real: np.ndarray, counts: np.ndarray) 
     steps = np.abs(np.diff(real[: _NEIGHBOURS + 1]))
     has_wrong_sign = value < 0 <= real[0]
     is_far = gap > _FAR * width
-    if not _is_telling(value):
+    if not _is_seldom_real(value):
         has_many = len(real) > _MANY_VALUES
         if is_far and abs(value) >= 100 and (has_many or has_wrong_sign):
             return count > 1
@@ -110,12 +112,12 @@ def _is_cut_off(value: float, count: int, real: np.ndarray, counts: np.ndarray) 
     return is_far or (count > 1 and ends_abruptly)
 
 
-def _has_form(value: float) -> bool:
-    return _is_telling(value) or _ROUND.fullmatch(_digits(value)) is not None
+def _looks_like_marker(value: float) -> bool:
+    return _is_seldom_real(value) or _ROUND.fullmatch(_digits(value)) is not None
 
 
-def _is_telling(value: float) -> bool:
-    return abs(value) >= _FILL_VALUE or _TELLING.fullmatch(_digits(value)) is not None
+def _is_seldom_real(value: float) -> bool:
+    return abs(value) >= _FILL_VALUE or _SELDOM_REAL.fullmatch(_digits(value)) is not None
 
 
 def _digits(value: float) -> str:

@@ -66,7 +66,7 @@ def of_named(
 def of_columns(table: Table, chosen: Sequence[str], options: ReadOptions) -> Numeric:
     """Reads the `chosen` columns of a table that is open."""
     columns = Columns(table, dataclasses.replace(options, marker_columns=()))
-    values = np.stack([columns.numbers(name, None).values for name in chosen], axis=1)
+    values = np.stack([columns.numbers(name).values for name in chosen], axis=1)
     unreadable = collections.defaultdict(list)
     for index, row in np.argwhere(np.isnan(values).T).tolist():  # A column's text is fetched once.
         name = chosen[index]

@@ -11,7 +11,7 @@ import dataclasses
 import datetime
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +40,7 @@ _DAY = datetime.timedelta(days=1)
 
 
 class _NotPlainError(Exception):
-    pass
+    """The rows need the readers of files."""
 
 
 class Cells(NamedTuple):
@@ -58,9 +58,8 @@ def cells_of(given: Any) -> Cells | None:
     if isinstance(given, pd.DataFrame):
         return Cells(given.columns.tolist(), given.to_numpy(object).tolist())
     if isinstance(given, np.ndarray):
-        return (
-            Cells(None, given.tolist()) if given.ndim == 2 and given.dtype.kind in "iufO" else None
-        )
+        is_matrix = given.ndim == 2 and given.dtype.kind in "iufO"
+        return Cells(None, given.tolist()) if is_matrix else None
     first = given[0]
     if all(type(row) is dict and row.keys() == first.keys() for row in given):
         return Cells(list(first), [[row[name] for name in first] for row in given])
@@ -85,6 +84,7 @@ class PlainRows:
         self._numbers: list[Any] = [features[column] for column in self._raw.numbers.columns]
         self._low, self._high = np.reshape([f.usual_range for f in self._numbers], (-1, 2)).T
         self._had_gaps = np.array([bool(feature.missing_share) for feature in self._numbers])
+        # By column and text: the code, and any note.
         self._categories: dict[str, dict[str, tuple[int, str | None]]] = {
             feature.name: {text: (code, None) for code, text in enumerate(feature.known)}
             for feature in features
@@ -93,7 +93,7 @@ class PlainRows:
 
     @staticmethod
     def suits(encoder: TableEncoder) -> bool:
-        """Whether plain cells say all: no column is free text, or has a unit such as %."""
+        """Whether this class can serve: no column is free text, or has a unit such as %."""
         return not any(
             isinstance(feature, TextFeature) or feature.name in encoder.conventions.scaled
             for feature in encoder.features
@@ -114,7 +114,8 @@ class PlainRows:
         is_named = self._encoder.has_header or cells.names is None
         # A column with an unknown name may be the exposure, spelt in another way.
         may_hide = self._exposure not in (None, *columns) and columns.keys() - self._layouts[2]
-        if may_hide or not is_named or len(columns) != width or self._layouts[0] - columns.keys():
+        lacks_features = not columns.keys() >= {*self._names}
+        if may_hide or not is_named or len(columns) != width or lacks_features:
             raise _NotPlainError
         return columns
 
@@ -127,9 +128,7 @@ class PlainRows:
                 codes, notes[feature.name] = self._look_up(feature, list(map(_text, cells)))
                 by_feature.append(codes)
             else:
-                read: Callable[[Any], float] = (
-                    _days if isinstance(feature, DateFeature) else _number
-                )
+                read = _days if isinstance(feature, DateFeature) else _number
                 by_feature.append(list(map(read, cells)))
         raw = np.array(by_feature, float).T
         notes |= self._notes_on_numbers(raw[:, self._raw.numbers.columns])

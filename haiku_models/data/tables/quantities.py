@@ -35,7 +35,7 @@ class Quantities:
       table: the cells.
       options: what the user has said about the file.
       conventions: what training decided, if anything. New decisions are added.
-      is_later: whether there was a training file before this one.
+      is_later: whether this is a later file, read by the training file's conventions.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class Quantities:
         """The unit by which training scaled a column, such as %, if any."""
         return self._conventions.scaled.get(name, (None,))[0]
 
-    def restated(self, name: str, texts: pd.Series, decimal: str) -> np.ndarray:
+    def other_forms(self, name: str, texts: pd.Series, decimal: str) -> np.ndarray:
         """Reads [K] texts that are no numbers, in a column of plain numbers; NaN for most.
 
         A truth value is 0 or 1. A later file may also have a duration, or a percentage.

@@ -18,8 +18,8 @@ from haiku_models.data.tables.kinds import Kind
 from haiku_models.data.tables.table import bad_rows
 from haiku_models.errors import UsageError
 
-# These dates are a trait of the row's subject. New rows will not have later ones.
-_TRAITS = """
+# These dates describe the row's subject, and not when it was observed.
+_FIXED_DATES = """
     birth birthdate birthday dob born hire hired built founded registration registered manufacture
     manufactured release released expiry expiration
 """
@@ -31,10 +31,10 @@ _COUNTED_TIMES = re.compile(
 _CALENDAR = {"year": 372, "month": 31, "day": 1, "hour": 1 / 24}  # in days, of equal months
 _FEWEST_COUNTED = 61
 _FEWEST_DATES = 10
-_ALIKE = 0.3  # the correlation between targets that follow each other
+_LEAST_CORRELATION = 0.3  # between targets that follow each other
 _MOSTLY = 0.9
-_DENSE = 0.4
-_MOMENT = 0.02
+_LEAST_DENSITY = 0.4  # the share of the ticks in a series' span that have rows
+_MOMENT = 0.02  # of the usual gap between times
 _EPOCH_SECONDS = 1e8
 _MOST_CLASSES = 4
 _MOST_COLUMNS = 200
@@ -62,41 +62,41 @@ def read_times(columns: Columns, names: Sequence[str]) -> np.ndarray:
     return read.values
 
 
-def clocks(kinds: Mapping[str, Kind]) -> list[list[str]]:
+def time_candidates(kinds: Mapping[str, Kind]) -> list[list[str]]:
     """Picks the columns, alone or as a calendar, that may say when each row was observed."""
     words = {name: individuals.words(name) for name in kinds}
-    dates = [n for n in kinds if kinds[n] == "date" and not {*words[n]} & {*_TRAITS.split()}]
+    dates = [n for n in kinds if kinds[n] == "date" and not {*words[n]} & {*_FIXED_DATES.split()}]
     numbers = {" ".join(words[name]): name for name in kinds if kinds[name] == "number"}
     counted = [name for text, name in numbers.items() if _COUNTED_TIMES.fullmatch(text)]
     calendar = [numbers[unit] for unit in itertools.takewhile(numbers.__contains__, _CALENDAR)]
     return [*([name] for name in dates + counted), *filter(None, [calendar])]
 
 
-def of_series(
+def best_time(
     columns: Columns,
     candidates: Sequence[list[str]],
     kinds: Mapping[str, Kind],
     targets: Collection[str],
 ) -> list[str]:
-    """Returns the one of the `clocks` that the targets follow most closely, or no columns.
+    """Returns the candidate in whose order the targets are most autocorrelated, or no columns.
 
     The `kinds` are of the columns that may tell several series apart.
     """
     if not candidates:
         return []
     scores = np.column_stack([_as_scores(columns, name) for name in targets])
-    found: list[tuple[float, list[str]]] = [(_ALIKE, [])]
+    found: list[tuple[float, list[str]]] = [(_LEAST_CORRELATION, [])]
     for names in candidates:
         others = {name: kind for name, kind in kinds.items() if name not in names}
         with contextlib.suppress(UsageError):  # A column that cannot be read is no clock.
-            found.append((_closest_likeness(columns, names, others, scores), names))
+            found.append((_best_autocorrelation(columns, names, others, scores), names))
     return max(found)[1]
 
 
-def _closest_likeness(
+def _best_autocorrelation(
     columns: Columns, names: Sequence[str], others: Mapping[str, Kind], scores: np.ndarray
 ) -> float:
-    """The `_likeness` in the time of these `names`, under the best guess at the series."""
+    """The `_autocorrelation` in the time of these `names`, under the best guess at the series."""
     times = read_times(columns, names)
     known = ~np.isnan(times) & ~np.isnan(scores).all(axis=1)
     distinct, ticks = np.unique(times[known], return_inverse=True)
@@ -114,17 +114,17 @@ def _closest_likeness(
     merged = np.append(0, np.cumsum(gaps > _MOMENT * usual))
     ticks = merged[ticks] if merged[-1] >= fewest else ticks
     guesses = (key[known] for key in _series_keys(columns, others, int(ticks.max()) + 1))
-    closest = 0.0
+    best = 0.0
     for series in (series for series in guesses if _are_dense(series, ticks)):
         is_grid = _have_one_value_a_time(scores[known], series, ticks)
         if not (is_date or is_grid):
-            continue  # A year with many unrelated rows is a trait of theirs, as a car's is.
-        likeness = _likeness(scores[known], series, ticks)
+            continue  # A year that many unrelated rows share is no time, as with cars.
+        correlation = _autocorrelation(scores[known], series, ticks)
         is_panel = is_grid and (series != series[0]).any()
-        if is_panel and likeness > 0:  # For a panel, any likeness will do.
-            likeness += _ALIKE
-        closest = max(closest, likeness)
-    return closest
+        if is_panel and correlation > 0:  # Several series on a grid need only a little.
+            correlation += _LEAST_CORRELATION
+        best = max(best, correlation)
+    return best
 
 
 def _as_scores(columns: Columns, name: str) -> np.ndarray:
@@ -158,7 +158,7 @@ def _series_keys(
 def _are_dense(series: np.ndarray, ticks: np.ndarray) -> bool:
     """Whether the `series` [N] are long, and have rows at many `ticks` [N] within their spans."""
     spans = pd.Series(ticks).groupby(series).agg(["min", "max", "nunique"])
-    is_dense = spans["nunique"].sum() >= _DENSE * (spans["max"] - spans["min"] + 1).sum()
+    is_dense = spans["nunique"].sum() >= _LEAST_DENSITY * (spans["max"] - spans["min"] + 1).sum()
     return bool(is_dense and spans["nunique"].median() >= _FEWEST_DATES)
 
 
@@ -166,7 +166,7 @@ def _have_one_value_a_time(scores: np.ndarray, series: np.ndarray, ticks: np.nda
     return bool(pd.Series(scores[:, 0]).groupby([series, ticks]).nunique().mean() <= 1 / _MOSTLY)
 
 
-def _likeness(scores: np.ndarray, series: np.ndarray, ticks: np.ndarray) -> float:
+def _autocorrelation(scores: np.ndarray, series: np.ndarray, ticks: np.ndarray) -> float:
     """The correlation of `scores` [N, T] at consecutive times of a series, if beyond chance."""
     frame = pd.DataFrame(scores)
     centred = frame - frame.groupby(series).transform("mean")
@@ -175,5 +175,5 @@ def _likeness(scores: np.ndarray, series: np.ndarray, ticks: np.ndarray) -> floa
     products = means * means.groupby(level=0).shift()
     sizes = cells.size()
     covariance = products.mul(sizes, axis=0).sum() / products.notna().mul(sizes, axis=0).sum()
-    likeness = float((covariance / centred.var().clip(lower=1e-12)).fillna(0).max())
-    return likeness if likeness > 3 / len(means) ** 0.5 else 0.0
+    correlation = float((covariance / centred.var().clip(lower=1e-12)).fillna(0).max())
+    return correlation if correlation > 3 / len(means) ** 0.5 else 0.0

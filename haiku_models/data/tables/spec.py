@@ -25,8 +25,8 @@ class PathKeys:
 
     @functools.cached_property
     def table(self) -> "TableSpec":
-        """This section's keys that tables have too, with a table's defaults for the rest."""
-        return TableSpec.from_section(shared_keys(self, TableSpec) | {"path": self.path or ""})
+        """This section as a table's, with a table's defaults for the keys that it lacks."""
+        return TableSpec.from_shared_keys(self)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,10 +96,8 @@ class TableSpec(ReadKeys, TargetKeys):
             last = (self.folds or 0) - 1
             require(0 <= (self.fold or 0) <= last, "data.fold", f"0 to {last}", self.fold)
             is_unused = self.test_path is None and self.test_fraction > 0
-            given = self.test_path or self.test_fraction
-            require(
-                is_unused, "data.test_path and data.test_fraction", "neither, with folds", given
-            )
+            keys = "data.test_path and data.test_fraction"
+            require(is_unused, keys, "neither, with folds", self.test_path or self.test_fraction)
         if self.split not in (None, "random") and (self.group, self.time) != (None, None):
             raise UsageError(f"data.split={self.split} cannot go with data.group or data.time.")
         if self.group is not None and self.time is not None:
@@ -116,7 +114,12 @@ class TableSpec(ReadKeys, TargetKeys):
         except TypeError as error:
             raise UsageError(f"data: {str(error).partition('() ')[2] or error}.") from error
 
-    @functools.cached_property
+    @classmethod
+    def from_shared_keys(cls, section: Any) -> Self:
+        """Takes the keys that another recipe's `section`, a dataclass, shares with tables."""
+        return cls.from_section(_shared_keys(section, cls) | {"path": section.path or ""})
+
+    @property
     def table(self) -> Self:
         """Itself, so that any section's `table` is a `TableSpec`."""
         return self
@@ -132,7 +135,7 @@ class TableSpec(ReadKeys, TargetKeys):
     @property
     def read_options(self) -> ReadOptions:
         """The keys that say how to read a file."""
-        return ReadOptions(**shared_keys(self, ReadKeys), expected=tuple(items(self.target)))
+        return ReadOptions(**_shared_keys(self, ReadKeys), expected=tuple(items(self.target)))
 
     @property
     def options_for_new_rows(self) -> ReadOptions:
@@ -145,7 +148,7 @@ class TableSpec(ReadKeys, TargetKeys):
         return dataclasses.replace(self.options_for_new_rows, header=None, expected=())
 
 
-def shared_keys(section: Any, other: type) -> dict[str, Any]:
+def _shared_keys(section: Any, other: type) -> dict[str, Any]:
     """The fields of the dataclass `section` that the dataclass `other` has too."""
     shared = {field.name for field in dataclasses.fields(other)}
     names = [field.name for field in dataclasses.fields(section)]

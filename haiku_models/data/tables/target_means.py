@@ -15,7 +15,7 @@ from haiku_models.data.tables import vocabulary
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.encoder import Feature, TableEncoder
 from haiku_models.data.tables.features import CategoryFeature
-from haiku_models.data.tables.free_text import Numbers, TextFeature
+from haiku_models.data.tables.free_text import ScaledTargets, TextFeature
 from haiku_models.data.tables.targets import ClassTarget, Target
 
 FEW_VALUES = 8
@@ -26,12 +26,12 @@ _LEAST_SHARE_BETWEEN = 0.01
 _LEAST_PRIOR_ROWS = 0.05
 
 
-def as_numbers(target: Target, train: Examples) -> Numbers:
+def scaled_targets(target: Target, train: Examples) -> ScaledTargets:
     """The `train` targets as standardised numbers. T is 0 where there would be too many."""
     train = train.as_rates()
     count = len(target.classes) - 1 if isinstance(target, ClassTarget) else len(target.names)
     if count > _MOST_TARGETS:
-        return Numbers(*np.empty((2, len(train), 0)))
+        return ScaledTargets(*np.empty((2, len(train), 0)))
     if isinstance(target, ClassTarget):
         values = 1.0 * (train.targets[:, None] == np.arange(1, count + 1)[None])
     else:
@@ -40,17 +40,17 @@ def as_numbers(target: Target, train: Examples) -> Numbers:
     values = np.nan_to_num(values)
     values = values - np.average(values, 0, weights)
     std = np.sqrt(np.average(values**2, 0, weights))
-    return Numbers(values / np.maximum(std, 1e-12), weights)
+    return ScaledTargets(values / np.maximum(std, 1e-12), weights)
 
 
 def with_means(
-    features: Sequence[Feature], columns: Columns, rows: np.ndarray, numbers: Numbers
+    features: Sequence[Feature], columns: Columns, rows: np.ndarray, targets: ScaledTargets
 ) -> list[Feature]:
-    """Gives each category of more than `FEW_VALUES` the means of the training `rows`' `numbers`."""
+    """Gives each category of more than `FEW_VALUES` the means of the training `rows`' `targets`."""
 
     def add_means(feature: Feature) -> Feature:
         if isinstance(feature, TextFeature):
-            return feature.with_targets(columns.text(feature.name).iloc[rows], numbers)
+            return feature.with_targets(columns.text(feature.name).iloc[rows], targets)
         if not isinstance(feature, CategoryFeature):
             return feature
         if len(feature.values) + feature.num_rare <= FEW_VALUES:
@@ -58,14 +58,14 @@ def with_means(
         counts, _ = vocabulary.count_values(columns.text(feature.name, classes=True).iloc[rows])
         rarer = list(counts)[len(feature.values) : MOST_VALUES]
         feature = dataclasses.replace(feature, rarer=rarer)
-        means = _means(feature.codes(columns)[rows], numbers, len(feature.known))
+        means = _means(feature.codes(columns)[rows], targets, len(feature.known))
         return dataclasses.replace(feature, means=means.tolist())
 
-    return list(map(add_means, features) if numbers.values.size else features)
+    return list(map(add_means, features) if targets.values.size else features)
 
 
 def use_out_of_fold_means(
-    train: Examples, encoder: TableEncoder, columns: Columns, numbers: Numbers
+    train: Examples, encoder: TableEncoder, columns: Columns, targets: ScaledTargets
 ) -> None:
     """Changes the training inputs [N, D], so that a row's means exclude its unit's targets.
 
@@ -75,31 +75,31 @@ def use_out_of_fold_means(
     units = train.unit_of_each
     folds = units.shuffled(0) % _FOLDS if units.by_position else units.folds(_FOLDS)
     for feature, (places, _) in zip(encoder.features, encoder.places, strict=True):
-        if not places or len(places) != numbers.values.shape[1]:
+        if not places or len(places) != targets.values.shape[1]:
             continue
         if isinstance(feature, TextFeature):
             texts = columns.text(feature.name).iloc[train.rows]
             if feature.is_fitted_to(texts):
-                found = feature.out_of_fold(texts, numbers, folds)
+                found = feature.out_of_fold(texts, targets, folds)
                 train.inputs[:, places.start : places.stop] = found
         if not isinstance(feature, CategoryFeature):
             continue
         codes = feature.codes(columns)[train.rows]
         count = len(feature.known)
-        if not np.allclose(_means(codes, numbers, count), feature.means):
+        if not np.allclose(_means(codes, targets, count), feature.means):
             continue
         for fold in np.unique(folds):
             in_fold = folds == fold
-            means = _means(codes[~in_fold], numbers.take(~in_fold), count)
+            means = _means(codes[~in_fold], targets.take(~in_fold), count)
             found = np.where(codes[in_fold, None] < 0, 0, means[codes[in_fold]])
             train.inputs[in_fold, places.start : places.stop] = found
 
 
-def _means(codes: np.ndarray, numbers: Numbers, count: int) -> np.ndarray:
+def _means(codes: np.ndarray, targets: ScaledTargets, count: int) -> np.ndarray:
     """Returns [V, T], shrunk towards 0 as far as chance would explain the values' differences."""
     known = codes >= 0
     codes = codes[known]
-    values, weights = numbers.take(known)
+    values, weights = targets.take(known)
     sizes, sums = (
         np.stack([np.bincount(codes, column, count) for column in array.T], axis=1)
         for array in (weights, weights * values)

@@ -50,7 +50,7 @@ def read(
     else:
         values = read_numbers(columns, target)
         usable = are_usable(values, target)
-        mistyped = {name: columns.numbers(name, None).unreadable for name in target.names}
+        mistyped = {name: columns.numbers(name).unreadable for name in target.names}
     named = [
         f"{table.locate([row])} has {table.cell(row, name)} in column {name!r}"
         for name, rows in mistyped.items()
@@ -98,7 +98,7 @@ def subtotal_rows(columns: Columns, names: Sequence[str], table: Table) -> np.nd
 def read_numbers(columns: Columns, target: NumberTargets) -> np.ndarray:
     """Returns [N, T] numbers, NaN for a gap. Refuses a number that the transform cannot take."""
     table = columns.table
-    values = np.stack([columns.numbers(name, None).values for name in target.names], axis=1)
+    values = np.stack([columns.numbers(name).values for name in target.names], axis=1)
     refused = ~np.isnan(values) & ~target.allows(values)
     for name, column in zip(target.names, refused.T, strict=True):
         rows = np.flatnonzero(column)
@@ -119,7 +119,7 @@ def are_usable(values: np.ndarray, target: NumberTargets) -> np.ndarray:
 
 def mistyped_classes(columns: Columns, name: str) -> np.ndarray:
     """The rows with a word among numbered classes, if they are too few to be a class themselves."""
-    rows = columns.numbers(name, None).unreadable if columns.holds_numbers(name) else np.arange(0)
+    rows = columns.numbers(name).unreadable if columns.holds_numbers(name) else np.arange(0)
     return rows if len(rows) <= max(len(columns.table) // 200, 2) else rows[:0]
 
 

@@ -88,7 +88,7 @@ class NumberTargets:
         return dataclasses.replace(self, center=center.tolist(), scale=scale, std=std)
 
     def with_limits(self, values: np.ndarray, *, finds_piles: bool = True) -> Self:
-        """Keeps predictions to the sign of the training `values` [N, T], if they have only one.
+        """Keeps predictions to the sign of the training `values` [N, T], if all have one sign.
 
         With `finds_piles`, the lowest or the highest value is a limit if many equal it. That is
         how a count of zero or a cap shows. Elsewhere a model is free to extrapolate.

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from haiku_models.data.tables import cells, dates, numbers
+from haiku_models.data.tables import cells, layout, numbers
 from haiku_models.data.tables.table import Table
 
 MOST_ROWS = 3
@@ -89,18 +89,13 @@ def _sums_up(row: Sequence[str], above: Above, values: Collection[str]) -> bool:
 
 
 def _is_labelled_summary(
-    label: str,
-    labels: pd.Series,
-    figures: dict[int, str],
-    above: Above,
-    is_alone: bool,
+    label: str, labels: pd.Series, figures: dict[int, str], above: Above, is_alone: bool
 ) -> bool:
+    """Whether a row that is called `label`, below the `labels`, holds sums or means."""
     if (labels == label).any():
         return False
     sample = labels[labels != ""].head(_FIRST_CELLS)
-    if len(sample) and all(
-        numbers.looks_like_number(t) or dates.looks_like_date(t) for t in sample
-    ):
+    if len(sample) and all(map(layout.is_value, sample)):
         return True  # Among numbers or dates, the word cannot be a value.
     is_data = ~labels.str.fullmatch(_TOTAL)  # Subtotals do not count twice.
     roles = [_roles(text, above(i)[is_data], _ROUNDING_ABOVE) for i, text in figures.items()]

@@ -13,13 +13,7 @@ import pyarrow.compute as pc
 
 from haiku_models.data.tables import cells
 from haiku_models.data.tables.options import ReadOptions
-from haiku_models.data.tables.table import (
-    Table,
-    check_rows,
-    check_size,
-    check_width,
-    unique_names,
-)
+from haiku_models.data.tables.table import Table, check_rows, check_size, check_width, unique_names
 from haiku_models.errors import UsageError
 
 RECORDS = {b"records": b""}
@@ -54,7 +48,7 @@ def from_columns(source: str, columns: Mapping[str, pd.Series]) -> Table:
     return Table(source, frame.reset_index(drop=True))
 
 
-def from_arrow(source: str, arrow: pa.Table) -> Table:
+def _from_arrow(source: str, arrow: pa.Table) -> Table:
     """Makes a table of Arrow's columns, without pandas' row labels."""
     columns, shown, nested, categories = {}, {}, {}, set()
     names = unique_names(source, arrow.column_names)
@@ -124,7 +118,7 @@ def joined(source: str, blocks: Iterable[pa.Table], options: ReadOptions) -> Tab
         raise UsageError(f"{source}: has no rows of data.")
     mixed = [name for name, kinds in types.items() if not _can_mix(kinds)]
     same = [_with_text(block, mixed) for block in kept]
-    table = from_arrow(source, pa.concat_tables(same, promote_options="permissive"))
+    table = _from_arrow(source, pa.concat_tables(same, promote_options="permissive"))
     table.mixed.update(map(cells.clean_text, marked.union(mixed)))
     table.strings.difference_update(table.mixed)
     return table
