@@ -18,8 +18,8 @@ from haiku_models.errors import UsageError
 from haiku_models.runs import files
 
 
-def load(frame, sep=",", **keys):
-    frame.to_csv("t.csv", index=False, sep=sep)
+def load(frame, **keys):
+    frame.to_csv("t.csv", index=False)
     return dataset.load(TableSpec(path="t.csv", **{"target": "price"} | keys))
 
 
