@@ -5,7 +5,7 @@ import functools
 import json
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from haiku_models.runs.intervals import Estimate
 
 logger = logging.getLogger(__name__)
 
-_NO_SETTING = ("random_seed", "seeds", "data.fold")
+_POOLED_KEYS = ("random_seed", "seeds", "data.fold")
 
 
 @dataclasses.dataclass
@@ -31,7 +31,7 @@ class Setting:
 
     @functools.cached_property
     def copies(self) -> list[Copy]:
-        """Each seed or fold once, even if launched twice. Unfinished runs count only if all are."""
+        """Each seed or fold once. Unfinished runs count only if no run has finished."""
         finished = [record for record in self.records if not record.state]
         if not self.are_folds:
             return _each_once([copy for r in finished or self.records for copy in r.copies])
@@ -53,7 +53,7 @@ class Setting:
     @property
     def is_agent(self) -> bool:
         """Whether the runs learnt in an environment."""
-        return any(record.unit_size for record in self.records)
+        return any(record.env_steps_per_step for record in self.records)
 
     @property
     def pool(self) -> Callable[[Any], Estimate]:
@@ -104,7 +104,7 @@ def find(paths: Sequence[str]) -> list[Setting]:
         config = (record.parts or [record])[0].config
         also = ("training_steps", "validation_interval", *(record.trial.get("values") or ()))
         keys = {key: config.get(key) for key in also} | record.identity
-        keys = {k: v for k, v in keys.items() if k not in _NO_SETTING and v is not None}
+        keys = {k: v for k, v in keys.items() if k not in _POOLED_KEYS and v is not None}
         pools.setdefault(json.dumps(keys, sort_keys=True), Setting(keys, [])).records.append(record)
     if not pools:
         raise UsageError(f"{paths[0]}: holds no run that can be read.")
@@ -176,13 +176,20 @@ def _over_rows(first: Setting, second: Setting, metric: str) -> Estimate | None:
         all(columns.get(name, [""])) for columns in pair for name in ("target", "prediction")
     ):
         return None
-    predicted = np.array([columns["prediction"] for columns in pair])
-    truth = np.array(pair[0]["target"])
+    first_score, second_score = (_score_by_rows(columns, metric) for columns in pair)
+    count = len(pair[0]["target"])
+    return intervals.over_rows(lambda rows: first_score(rows) - second_score(rows), count)
+
+
+def _score_by_rows(columns: Mapping[str, list[str]], metric: str) -> Callable[[np.ndarray], float]:
+    """Returns a run's metric as a function of the indices of test rows, with any row weights."""
+    predicted, truth = np.array([columns["prediction"], columns["target"]])
     power = 2 if metric == "test/rmse" else 1
     if metric == "test/accuracy":
-        row_scores = predicted == truth[None]
+        scores = predicted == truth
     else:
-        row_scores = np.abs(predicted.astype(float) - truth.astype(float)[None]) ** power
-    return intervals.over_rows(
-        lambda rows: np.subtract(*row_scores[:, rows].mean(axis=1) ** (1 / power)), len(truth)
-    )
+        scores = np.abs(predicted.astype(float) - truth.astype(float)) ** power
+    if "weight" not in columns:
+        return lambda rows: scores[rows].mean() ** (1 / power)
+    weights = np.array(columns["weight"], float)
+    return lambda rows: np.average(scores[rows], weights=weights[rows]) ** (1 / power)

@@ -17,7 +17,14 @@ from haiku_models import findings
 from haiku_models.data import copies, splits
 from haiku_models.data.dataset import Dataset, Loaded
 from haiku_models.data.examples import Examples
-from haiku_models.data.tables import cells, choose_target, content, leaks, target_means, targets
+from haiku_models.data.tables import (
+    choose_target,
+    content,
+    leaks,
+    summary,
+    target_means,
+    target_values,
+)
 from haiku_models.data.tables.choose_features import (
     choose_features,
     with_directions,
@@ -27,20 +34,25 @@ from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.conventions import Conventions
 from haiku_models.data.tables.encoder import Feature, TableEncoder, unreadable_error
 from haiku_models.data.tables.files import read_in_parts, read_table
-from haiku_models.data.tables.free_text import Numbers
+from haiku_models.data.tables.free_text import ScaledTargets
 from haiku_models.data.tables.plain_rows import Cells, PlainRows
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import Table, whole
-from haiku_models.data.tables.targets import AnyTarget, ClassTarget, Scaling, Target
-from haiku_models.errors import UsageError, listing
+from haiku_models.data.tables.targets import (
+    AnyTarget,
+    ClassTarget,
+    Scaling,
+    SeparateTargets,
+    Target,
+)
+from haiku_models.errors import UsageError
 
 logger = findings.logger(__name__)
 
-IS_POOLED = "is_pooled"
+_IS_POOLED = "is_pooled"
 """The key of preprocessing.json that says whether the run learnt from the validation part too."""
 _POOLING = "The ensemble learns from the validation rows too, as its members hold out other rows."
 _FEWEST_UNITS_TO_POOL = 30
-_COLUMNS_SHOWN = 40
 
 
 class Tables(Dataset):
@@ -89,13 +101,14 @@ class Tables(Dataset):
         main = self.with_units(files["train"], lambda: self._held_out_tables(columns))
         pools = self._pools(main)
         assigned, target = self.split_and_fit_target(main, spec, pools=pools)
-        assert not isinstance(target, targets.SeparateTargets)
-        values, usable = choose_target.read_target(columns, target)
+        assert not isinstance(target, SeparateTargets)
+        values, usable = target_values.read(columns, target)
         rows = [np.flatnonzero((assigned == index) & usable) for index in range(len(splits.PARTS))]
-        learnt = np.concatenate(rows[: 1 + pools])
+        learnt = np.concatenate(rows[:2]) if pools else rows[splits.TRAIN]
+        # The encoder is fitted to these examples, so their row numbers stand in for their inputs.
         train = self._examples(columns, table, learnt, learnt, values[learnt])
-        numbers = target_means.as_numbers(target, train)
-        encoder, self._ignored = self._fit_encoder(columns, target, names, learnt, numbers)
+        scaled = target_means.scaled_targets(target, train)
+        encoder, self._ignored = self._fit_encoder(columns, target, names, learnt, scaled)
         self._encoder = encoder
 
         # Rows are encoded in the order of the parts, so that each part is a slice and not a copy.
@@ -113,13 +126,14 @@ class Tables(Dataset):
         if len(files) > 1 or self.plan.group:  # Otherwise no two parts can share a copy.
             digests, are_copies = _row_hashes(encoder, columns)
             digests = np.where(are_copies, digests, np.arange(len(table), dtype=np.uint64))
-            for name in found.keys() - (files.keys() - {"train"}):
+            split_off = [name for name in found if name == "train" or name not in files]
+            for name in split_off:
                 found[name] = dataclasses.replace(found[name], digests=digests)
         loaded = self.check_parts(files, found, spec, target)
 
         train = dataclasses.replace(train, inputs=inputs[: len(train)], units=main.units)
         leaks.warn_of_giveaways(columns, encoder.features, train.rows, train.targets)
-        target_means.use_out_of_fold_means(train, encoder, columns, numbers)
+        target_means.use_out_of_fold_means(train, encoder, columns, scaled)
         if not pools:
             return loaded
         logger.info("%s: %s", spec.path, _POOLING)
@@ -133,12 +147,12 @@ class Tables(Dataset):
         assert examples.columns is not None
         if not self.plan.by_position:
             names = self.target_names(examples)
-            subtotals = choose_target.subtotal_rows(examples.columns, names, examples.table)
+            subtotals = target_values.subtotal_rows(examples.columns, names, examples.table)
             assigned[subtotals] = splits.NO_PART
         return assigned
 
     def describe(self, train: Examples, target: AnyTarget) -> str:
-        return "\n".join(_describe_columns(self._encoder, self._ignored))
+        return summary.of_columns(self._encoder, self._ignored)
 
     def read(self, path: str, labelled: bool) -> Examples:
         if labelled:
@@ -180,21 +194,16 @@ class Tables(Dataset):
         return self._plain_rows.read(cells) if self._plain_rows else None
 
     def to_json(self, target: AnyTarget) -> dict[str, Any]:
-        assert not isinstance(target, targets.SeparateTargets)
+        assert not isinstance(target, SeparateTargets)
         if isinstance(target, ClassTarget):
             info = {"num_classes": len(target.classes)}
         else:
             info = {"num_targets": len(target.names)}
         info["num_continuous"] = self.encoder.num_continuous
         encoder = dataclasses.replace(self.encoder, target=target)
-        pooling = {IS_POOLED: True} if self.loaded.pooled else {}
-        return (
-            encoder.to_json()
-            | pooling
-            | {"data_info": info}
-            | self.plan.to_json()
-            | self.weighting.to_json()
-        )
+        pooling = {_IS_POOLED: True} if self.loaded.pooled else {}
+        described = encoder.to_json() | pooling | {"data_info": info}
+        return described | self.plan.to_json() | self.weighting.to_json()
 
     def explain(self, error: str) -> str:
         return error
@@ -210,11 +219,11 @@ class Tables(Dataset):
         return PlainRows(self.encoder, options, self.weighting.exposure, self._dtype)
 
     def _pools(self, main: Examples) -> bool:
-        """A resumed run does as before, and so does a run whose weights come from another."""
+        """Whether to learn from the validation part too. A stored or `init_from` run decides."""
         if self.spec.validation_path:
             return False
         if not self.may_pool:
-            if self.earlier.get(IS_POOLED):
+            if self.earlier.get(_IS_POOLED):
                 logger.warning(
                     "init_from: that run learnt from its validation rows, and this run does not "
                     "cross-fit. If they share rows, validation flatters the model, and intervals "
@@ -222,7 +231,7 @@ class Tables(Dataset):
                 )
             return False
         if self.stored or self.earlier:
-            return bool((self.stored or self.earlier).get(IS_POOLED))
+            return bool((self.stored or self.earlier).get(_IS_POOLED))
         return len(np.unique(main.unit_of_each.keys)) >= _FEWEST_UNITS_TO_POOL
 
     def _fit_encoder(
@@ -231,7 +240,7 @@ class Tables(Dataset):
         target: Target,
         names: Sequence[str],
         rows: np.ndarray,
-        numbers: Numbers,
+        scaled: ScaledTargets,
     ) -> tuple[TableEncoder, dict[str, str]]:
         """Returns the encoder, and why each column that is no input is ignored.
 
@@ -253,7 +262,7 @@ class Tables(Dataset):
             features, ignored = choose_features(columns, spec, rows, names)
             features = with_directions(features, table, spec)
             if self.spec.target_encoding:
-                features = target_means.with_means(features, columns, rows, numbers)
+                features = target_means.with_means(features, columns, rows, scaled)
                 features = with_fewer_flags(features, self.spec, len(table))
         encoder = TableEncoder(features, target, table.names, table.has_header, columns.conventions)
         return encoder, ignored
@@ -263,8 +272,8 @@ class Tables(Dataset):
         options = self.spec.read_options
         table = whole(encoder.read(path, options))
         columns = encoder.open(table, options, with_target=True, optional=self.weighting.names)
-        values, usable = choose_target.read_target(columns, encoder.target)
-        usable[choose_target.subtotal_rows(columns, encoder.target.names, table)] = False
+        values, usable = target_values.read(columns, encoder.target)
+        usable[target_values.subtotal_rows(columns, encoder.target.names, table)] = False
         rows = np.flatnonzero(usable & ~self.weighting.weightless_rows(columns))
         inputs = _encode_or_refuse(encoder, columns, self._dtype, rows)
         return self._examples(columns, table, rows, inputs, values[rows]), columns
@@ -325,42 +334,7 @@ def _row_hashes(encoder: TableEncoder, columns: Columns) -> tuple[np.ndarray, np
     """As `copies.whole_rows`, by the columns that the model sees and predicts."""
     kinds: dict[str, Any] = {f.name: f.kind.replace("category", "text") for f in encoder.features}
     kind: Any = "text" if isinstance(encoder.target, ClassTarget) else "number"
-    inputs = functools.partial(content.cells, columns, kinds)
-    of_targets = functools.partial(
-        content.cells, columns, dict.fromkeys(encoder.target.names, kind)
-    )
-    return copies.whole_rows(inputs, of_targets, len(columns.table))
-
-
-def _describe_limits(target: targets.NumberTargets) -> str:
-    if len(target.limits) != 1:
-        return ""
-    sides = zip(("below", "above"), target.limits[0], strict=True)
-    return "".join(f"; never predicted {side} {end:g}" for side, end in sides if end is not None)
-
-
-def _describe_columns(encoder: TableEncoder, ignored: Mapping[str, str]) -> list[str]:
-    target = encoder.target
-    if isinstance(target, ClassTarget):
-        about = "classification: " + listing([cells.quoted(value) for value in target.classes])
-    else:
-        about = "regression" + ("" if target.transform == "none" else f", {target.transform} scale")
-        about += _describe_limits(target)
-    roles = dict.fromkeys(target.names, ("target", about))
-    roles |= {name: ("ignored", why) for name, why in ignored.items() if name not in roles}
-    roles |= {feature.name: (feature.kind, feature.describe()) for feature in encoder.features}
-    return describe_roles(encoder.columns, roles)
-
-
-def describe_roles(names: Sequence[str], roles: Mapping[str, tuple[str, str]]) -> list[str]:
-    """Returns a line for each of the first `roles`: a column's kind, and some words about it."""
-    shown = set(list(roles)[:_COLUMNS_SHOWN])
-    width = min(max(map(len, shown)), 30)
-    lines = [
-        f"  {name:<{width}}  {roles[name][0]:<8}  {roles[name][1]}"
-        for name in names
-        if name in shown
-    ]
-    if len(roles) > len(shown):
-        lines.append(f"  and {len(roles) - len(shown):,} more; see the run's preprocessing.json")
-    return lines
+    target_kinds = dict.fromkeys(encoder.target.names, kind)
+    of_inputs = functools.partial(content.cells, columns, kinds)
+    of_targets = functools.partial(content.cells, columns, target_kinds)
+    return copies.whole_rows(of_inputs, of_targets, len(columns.table))

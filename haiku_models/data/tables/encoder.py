@@ -66,7 +66,7 @@ class TableEncoder:
 
     @property
     def layouts(self) -> list[list[str]]:
-        """The columns that a table with no header may have: features, all but targets, or all."""
+        """Three orders of columns for rows with no names: the features, all but targets, all."""
         features = {feature.name for feature in self.features}
         without_target = [name for name in self.columns if name not in self.target.names]
         return [
@@ -98,7 +98,8 @@ class TableEncoder:
         present = filter(table.find, optional) if self.has_header else [*optional] * has_more
         wanted += [name for name in present if name not in wanted]
         # The features have their markers, so that no row's reading depends on other rows.
-        options = dataclasses.replace(options, marker_columns=self.target.names)
+        targets = tuple(self.target.names)
+        options = dataclasses.replace(options, marker_columns=targets, expected=targets)
         found = self._by_name(table, wanted) if self.has_header else self._by_place(table, wanted)
         renamed = table.renamed(dict(zip(wanted, found, strict=True)))
         return Columns(renamed, options, self.conventions, before)
@@ -211,11 +212,11 @@ class TableEncoder:
         )
 
     def _by_place(self, table: Table, wanted: Sequence[str]) -> list[str]:
-        without_target = [name for name in self.columns if name not in self.target.names]
+        _, without_target, all_columns = self.layouts
         only_wanted = [name for name in self.columns if name in wanted]
         # An empty last column is a missing value, or else a delimiter at the end of each line.
         counts = [len(table.names), len(table.names) - table.is_blank(table.names[-1])]
-        forms = (list(self.columns), without_target, only_wanted)
+        forms = (all_columns, without_target, only_wanted)
         for count, names in itertools.product(counts, forms):
             if len(names) == count and set(wanted) <= set(names):
                 return [table.names[names.index(name)] for name in wanted]

@@ -18,7 +18,7 @@ from haiku_models.data.tables import markers, numbers
 from haiku_models.data.tables.conventions import Conventions
 from haiku_models.data.tables.options import Listed, ReadOptions, items
 from haiku_models.data.tables.table import Table
-from haiku_models.errors import listing
+from haiku_models.errors import UsageError, listing
 
 logger = findings.logger(__name__)
 
@@ -35,7 +35,7 @@ class Quantities:
       table: the cells.
       options: what the user has said about the file.
       conventions: what training decided, if anything. New decisions are added.
-      is_later: whether there was a training file before this one.
+      is_later: whether this is a later file, read by the training file's conventions.
     """
 
     def __init__(
@@ -48,14 +48,13 @@ class Quantities:
         self._options = options
         searched = table.names if options.marker_columns is None else options.marker_columns
         self._unsearched = set(() if conventions.literal_numbers else searched)
-        self._targets = {*map(table.find, options.expected)}
         self._reported: set[float] = set()
 
     def unit_of(self, name: str) -> str | None:
         """The unit by which training scaled a column, such as %, if any."""
         return self._conventions.scaled.get(name, (None,))[0]
 
-    def restated(self, name: str, texts: pd.Series, decimal: str) -> np.ndarray:
+    def other_forms(self, name: str, texts: pd.Series, decimal: str) -> np.ndarray:
         """Reads [K] texts that are no numbers, in a column of plain numbers; NaN for most.
 
         A truth value is 0 or 1. A later file may also have a duration, or a percentage.
@@ -132,6 +131,14 @@ class Quantities:
         unlisted = values[~markers.are_among(values, self._listed)] if self._listed else values
         found = markers.find(unlisted, is_shared, is_target=name in self._targets)
         return _unless_real(found, self._options)
+
+    @functools.cached_property
+    def _targets(self) -> list[str]:
+        """The columns that `data.target` gives, by name or by index."""
+        try:
+            return self._table.columns_named("data.target", self._options.expected)
+        except UsageError:  # A file to predict for need not have the targets.
+            return []
 
     def _columns_ending_in(self, value: float) -> list[str]:
         return [name for name, ends in self._ends.items() if value in ends]
