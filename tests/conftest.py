@@ -17,6 +17,7 @@ import threadpoolctl
 from jax._src import api
 
 import savings
+from haiku_models.cli import startup
 from haiku_models.hardware import backends
 from haiku_models.reports import charts
 
@@ -55,7 +56,7 @@ BEGUN_FIRST = (
 def pytest_collection_modifyitems(items):
     """A file's tests go to one worker, unless they name a group. Short files come last."""
     for item in items:
-        item.runtest = functools.partial(savings.in_a_large_frame, item.runtest)
+        item.runtest = functools.partial(startup.in_a_large_frame, item.runtest)
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(file_of(item)))
     slow = collections.Counter(file_of(item) for item in items if item.get_closest_marker("slow"))

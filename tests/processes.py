@@ -30,6 +30,7 @@ def _child(arguments, folder, variables, outputs, first):
     import jax
 
     import savings
+    from haiku_models.cli import startup
     from haiku_models.reports import charts
 
     gc.freeze()  # A collection would copy every page that the server filled.
@@ -45,7 +46,7 @@ def _child(arguments, folder, variables, outputs, first):
         charts.figure = savings.caption_only
     exec(first, {})
     try:
-        savings.in_a_large_frame(functools.partial(_run, *arguments))
+        startup.in_a_large_frame(functools.partial(_run, *arguments))
     finally:
         atexit._run_exitfuncs()
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from haiku_models.cli import startup
 from haiku_models.config import flags
 from haiku_models.errors import RunError, UsageError, counted
 
@@ -46,7 +47,8 @@ def run_check(arguments: argparse.Namespace) -> None:
     for flag in ("only", "page", "strict"):
         if arguments.run is not None and getattr(arguments, flag) is not None:
             raise UsageError(f"--{flag} does not go with --run.")
-    from haiku_models.launch import checks
+    with startup.importing_libraries(arguments):
+        from haiku_models.launch import checks
 
     checks.start_devices(arguments.devices, arguments.platform)
     if arguments.run is not None:

@@ -1,13 +1,13 @@
 """The `haiku-models` command. Each command imports its heavy parts only once it runs."""
 
-import gc
+import functools
 import importlib
 import sys
 from collections.abc import Sequence
 
 import haiku_models
 from haiku_models import console, stores
-from haiku_models.cli import inspecting, training, using
+from haiku_models.cli import inspecting, startup, training, using
 from haiku_models.config.flags import Parser
 from haiku_models.errors import UsageError, suggestion
 from haiku_models.hardware import backends
@@ -42,12 +42,13 @@ examples:
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command that `argv` gives, by default the process's, and returns the exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
-    return console.run_command(lambda: _dispatch(words, owns_process=argv is None))
+    command = functools.partial(_dispatch, words, owns_process=argv is None)
+    return console.run_command(lambda: startup.in_a_large_frame(command))
 
 
 def _dispatch(words: list[str], *, owns_process: bool) -> None:
-    if owns_process:  # Importing, tracing and reading rows make many objects, and few cycles.
-        gc.set_threshold(100_000, 20, 20)
+    if owns_process:
+        startup.collect_rarely()
     name = words[0] if words else "--help"
     if name in ("-h", "--help", "help"):
         commands = [f"  {key:<9}{run.__doc__}" for key, (_, run) in _COMMANDS.items()]
@@ -65,24 +66,14 @@ def _dispatch(words: list[str], *, owns_process: bool) -> None:
         flags, script = training.split_script(words[1:]) if name == "run" else (words[1:], [])
         arguments = parser.parse(flags)
         arguments.rest = script
+        arguments.owns_process = owns_process
         console.set_up(verbose=bool(getattr(arguments, "verbose", False)))
         if name not in ("train", "run"):
             backends.share_memory()
             backends.keep_freed_memory(getattr(arguments, "platform", None))
         if owns_process and name in _OF_A_FINISHED_RUN:
-            _start_quickly()
+            with startup.importing_libraries(arguments):
+                importlib.import_module("haiku_models.inference.predictor")
+                importlib.import_module("haiku_models.runs.store").orbax_library()
+            backends.keep_compilations(stores.cache_folder())
         run(arguments)
-
-
-def _start_quickly() -> None:
-    """Imports the libraries out of the garbage collector's sight, and reuses compiled programs.
-
-    Searching the libraries' objects, as they are made and again at exit, would take most of a
-    second. A user's code is loaded later, so its objects are still finalised.
-    """
-    gc.disable()
-    importlib.import_module("haiku_models.inference.predictor")
-    importlib.import_module("haiku_models.runs.store").orbax_library()
-    gc.freeze()
-    gc.enable()
-    backends.keep_compilations(stores.cache_folder())

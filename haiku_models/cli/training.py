@@ -2,6 +2,7 @@
 
 import argparse
 
+from haiku_models.cli import startup
 from haiku_models.compat import legacy
 from haiku_models.config import flags
 from haiku_models.errors import UsageError, check_choice
@@ -24,7 +25,8 @@ def run_train(arguments: argparse.Namespace) -> None:
         arguments.overrides["experiment"] = arguments.experiment
     backends.keep_freed_memory(arguments.platform)
     with (stop := StopRequest()).watching(arguments.time_limit):
-        from haiku_models import platform
+        with startup.importing_libraries(arguments):
+            from haiku_models import platform
 
         platform.launch(arguments, stop=stop)
 
@@ -78,8 +80,9 @@ def sweep_flags(parser: argparse.ArgumentParser) -> None:
 def run_sweep(arguments: argparse.Namespace) -> None:
     """Train a recipe with many settings, and rank them on validation data."""
     with (stop := StopRequest()).watching(arguments.time_limit):
-        from haiku_models.launch import process
-        from haiku_models.sweeps.sweep import Sweep
+        with startup.importing_libraries(arguments):
+            from haiku_models.launch import process
+            from haiku_models.sweeps.sweep import Sweep
 
         process.start(arguments)
         seeds = {} if arguments.seeds is None else {"seeds": arguments.seeds}

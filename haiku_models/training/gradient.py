@@ -150,6 +150,10 @@ class GradientExperiment(Experiment):
 
     def weight_shapes(self) -> Weights:
         """Returns the shapes of the weights, or says why the model cannot be built."""
+        return self._weight_shapes
+
+    @functools.cached_property
+    def _weight_shapes(self) -> Weights:
         try:
             with self.precision.scope():
                 return jax.eval_shape(lambda: self.gradient_objective.init(jax.random.key(0))[0])
