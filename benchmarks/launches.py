@@ -68,6 +68,8 @@ def main() -> None:
             flags = f"--config.checkpoint_dir={run}", "--config.training_steps=1"
             command("train", f"--config={recipe}", *flags)
             timers[f"{recipe}, first step"] = functools.partial(to_first_step, recipe, scratch)
+            whole = "train", f"--config={recipe}", *flags, "--restart"
+            timers[f"{recipe}, a run of one step"] = functools.partial(seconds, *whole)
             timers[f"{recipe}, predict"] = functools.partial(seconds, "predict", run, str(new))
         rounds = [{name: timer() for name, timer in timers.items()} for _ in range(1 + ROUNDS)]
     for name in timers:

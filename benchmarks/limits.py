@@ -5,9 +5,13 @@ limits.py RECIPE SETTINGS_AS_JSON
 
 import json
 import math
+import os
 import sys
 import timeit
 from typing import Any
+
+# This would hold NumPy to an older processor's kernels, at half the rate.
+os.environ.pop("OPENBLAS_CORETYPE", None)
 
 import jax
 import numpy as np
