@@ -6,6 +6,7 @@ from scipy.spatial import distance
 
 import clips
 from columns import predicted_columns
+from haiku_models.config import loading
 from haiku_models.config.resolve import resolve
 from haiku_models.launch import job
 from support import (
@@ -32,6 +33,13 @@ def test_clips_are_told_apart_by_the_order_of_their_frames():
     found = predicted_columns("run", "new")
     assert found["prediction"] == ["darker", None, "brighter"]
     assert found["note"] == ["", "the clip is empty", ""]
+
+
+@pytest.mark.parametrize(("settings", "expected"), [({}, 4), ({"data.frames": 2}, 32)])
+def test_a_devices_share_of_clips_counts_sixteen_frames_by_default(settings, expected):
+    config = resolve("video_s3d", settings)
+    experiment = loading.load_class(config.experiment)("train", **config.experiment_kwargs)
+    assert experiment.task.least_rows_per_device() == expected  # of 2**18 pixels, 64 by 64 a frame
 
 
 def cloud_config(folder, **overrides):

@@ -22,6 +22,7 @@ from haiku_models.data.images import lazy, thumbnails
 from haiku_models.data.images.lazy import LazyImages
 from haiku_models.data.images.spec import ImageSpec
 from haiku_models.data.video.spec import VideoSpec
+from haiku_models.data.video.views import ClipView
 from haiku_models.errors import require, require_positive
 from haiku_models.runs import files
 from haiku_models.tasks.encoder import Encoder
@@ -127,8 +128,7 @@ class ImageEncoder(Encoder):
         return TrainingSet(stream=Stream(len(train), read, self._spec.threads, in_processes))
 
     def least_rows_per_device(self) -> int:
-        pixels = (self._spec.size or _USUAL_SIDE) ** 2 * getattr(self._spec, "frames", 1)
-        return _LEAST_PIXELS_PER_DEVICE // pixels
+        return _LEAST_PIXELS_PER_DEVICE // (self._spec.size or _USUAL_SIDE) ** 2
 
     def augment(self, batch: PyTree, ctx: Context) -> PyTree:
         """Shifts, mirrors and blends images. Class indices become probabilities [B, K]."""
@@ -264,6 +264,9 @@ class ClipEncoder(ImageEncoder):
     """A batch's inputs are pixels [B, T, H, W, C]."""
 
     SPEC = VideoSpec
+
+    def least_rows_per_device(self) -> int:
+        return super().least_rows_per_device() // (self._spec.frames or ClipView.frames)
 
 
 class _Redecoded:
