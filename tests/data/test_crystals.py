@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import cells
-from haiku_models.data.crystals import elements, neighbors
+from haiku_models.data.crystals import builder, elements, neighbors
 from haiku_models.data.examples import UnreadableError
 from support import assert_same_bits
 
@@ -16,7 +16,7 @@ SALT = cells.cif(5.64, ["Na1 0 0 0 1", "Cl1 0.5 0.5 0.5 1"], FCC)
 
 
 def parse(text):
-    return neighbors.parse(text.encode())
+    return builder.parse(text.encode())
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def parse(text):
     ],
 )
 def test_real_awkward_files(shared, file, contents, sites, volume):
-    found = neighbors.parse((shared / "crystals" / "awkward" / file).read_bytes())
+    found = builder.parse((shared / "crystals" / "awkward" / file).read_bytes())
     expected = {symbol: float(x) for symbol, x in re.findall(r"([A-Za-z]+)([0-9.]+)", contents)}
     assert found.contents() == pytest.approx(expected, abs=0.005)
     assert len(found.positions) == sites
@@ -67,7 +67,7 @@ def test_rock_salt_however_it_is_saved():
         + "\n".join(" ".join(map(str, row)) + " T T F" for row in salt.positions).encode(),
         f"\n11.28 ! a\n.5 0 0\n0 .5 0\n0 0 .5\nNa_pv Cl/3f\n4 4\nS\nCart\n{places}\n\n".encode(),
     ]:
-        found = neighbors.parse(content)
+        found = builder.parse(content)
         assert found.contents() == {"Na": 4, "Cl": 4}
         for name, array in neighbors.edges(found, 12, 8.0).items():
             np.testing.assert_allclose(np.sort(array, 0), np.sort(expected[name], 0), rtol=1e-6)

@@ -8,7 +8,7 @@ import spglib
 
 import cells
 from haiku_models import nets
-from haiku_models.data.crystals import neighbors
+from haiku_models.data.crystals import builder, equivalence
 from haiku_models.data.graphs.store import Graphs
 from haiku_models.tasks.graphs import packing
 
@@ -21,7 +21,7 @@ SALT = cells.cif(5.64, ["Na1 0 0 0 1", "Cl1 .5 .5 .5 1"], "_space_group_IT_numbe
 
 
 def graph(text, merges=True):
-    return neighbors.CrystalBuilder(12, 8.0, frozenset(range(119)), merges)(text.encode())
+    return builder.CrystalBuilder(12, 8.0, frozenset(range(119)), merges)(text.encode())
 
 
 def doped():
@@ -44,7 +44,7 @@ def test_rock_salt_is_two_sites_and_four_edges():
 
 def test_the_sets_are_the_space_groups_orbits(monkeypatch):
     monkeypatch.setenv("SPGLIB_OLD_ERROR_HANDLING", "false")
-    found = neighbors.parse(doped().encode())
+    found = builder.parse(doped().encode())
     cell = found.lattice, found.positions, found.elements[:, 0]
     orbits = spglib.get_symmetry_dataset(cell).equivalent_atoms
     expected = np.unique(orbits, return_counts=True)[1]
@@ -60,9 +60,9 @@ def test_distances_with_no_gap_between_them_are_not_all_taken_as_one():
         "distances": distances,
         "weights": 0 * distances + 1,
     }
-    merged = neighbors.merge_equivalent(nodes, edges)[1]
+    merged = equivalence.merge(nodes, edges)[1]
     each = np.repeat(merged["distances"], merged["weights"].astype(int))
-    assert np.abs(each - distances).max() < neighbors.SAME_DISTANCE
+    assert np.abs(each - distances).max() < equivalence.SAME_DISTANCE
 
 
 def batch(merges):

@@ -13,8 +13,8 @@ from rdkit.Chem import Crippen
 from rdkit.Chem.Scaffolds import MurckoScaffold
 
 import cells
+from haiku_models.data.crystals import builder
 from haiku_models.data.crystals import listings as crystals
-from haiku_models.data.crystals import neighbors
 from haiku_models.data.crystals.dataset import Crystals
 from haiku_models.data.examples import UnreadableError
 from haiku_models.data.graphs import building
@@ -117,8 +117,8 @@ def test_graphs_are_cached_by_content_and_processes_build_the_same(monkeypatch):
     monkeypatch.setattr(building, "_LEAST_FOR_PROCESSES", 1)
     first = load_crystals("set", workers=2)
     shutil.move("set", "moved")
-    parsed, parse = [], neighbors.parse
-    monkeypatch.setattr(neighbors, "parse", lambda text: parsed.append(text) or parse(text))
+    parsed, parse = [], builder.parse
+    monkeypatch.setattr(builder, "parse", lambda text: parsed.append(text) or parse(text))
     assert load_crystals("moved", workers=1).fingerprints == first.fingerprints
     assert not parsed
     with Path("moved/m9.cif").open("a") as file:
@@ -176,16 +176,15 @@ def test_a_wrong_smiles_says_why(smiles, reason):
 )
 def test_the_smiles_are_found_with_or_without_a_header(text):
     Path("new.csv").write_text(text)
-    found = molecules.to_predict("new.csv", GraphSpec().table, "smiles")
+    found = molecules.list_molecules("new.csv", GraphSpec().table.options_for_new_listing, None)
     assert list(found.contents()) == [b"CCO", b"C#N", b"NO"]
 
 
 @pytest.mark.parametrize("first", ["C", "C1CC(", "[Xx]O"])
 def test_a_first_smiles_is_no_header_even_if_it_is_short_or_wrong(first):
     Path("new.csv").write_text(f"{first},first\nCCO,second\nC#N,third\n")
-    assert next(molecules.to_predict("new.csv", GraphSpec().table, "smiles").contents()) == (
-        first.encode()
-    )
+    found = molecules.list_molecules("new.csv", GraphSpec().table.options_for_new_listing, None)
+    assert next(found.contents()) == first.encode()
 
 
 @pytest.mark.slow
@@ -209,19 +208,19 @@ def test_a_block_of_a_cif_is_chosen_after_the_files_name():
     Path("t.csv").write_text("file,y\ntwo.cif#iron,1\ntwo#0,2\ntwo.cif#tin,3\ntwo.cif,4\n")
     spec = GraphSpec("t.csv")
     iron, sodium, tin, both = crystals.labelled("t.csv", spec).contents()
-    assert [neighbors.parse(own).composition() for own in (iron, sodium)] == [
-        neighbors.parse(block.encode()).composition() for block in blocks[::-1]
+    assert [builder.parse(own).composition() for own in (iron, sodium)] == [
+        builder.parse(block.encode()).composition() for block in blocks[::-1]
     ]
     assert "its blocks are made_up, iron" in str(tin)
     with pytest.raises(UnreadableError, match="choose one by writing #made_up after"):
-        neighbors.parse(both)
+        builder.parse(both)
     assert list(crystals.unlabelled("two.cif#iron", spec, "file").contents()) == [iron]
 
 
 def test_atom_map_numbers_change_neither_a_scaffold_nor_what_is_a_copy():
-    builder = features.MoleculeBuilder(with_scaffold=True)
-    plain = builder(b"CC1CCCCC1c1ccccc1")
-    mapped = builder(b"[CH3:1][CH:2]1[CH2:3]CCC[CH:9]1[c:4]1[cH:5]cccc1")
+    build = features.MoleculeBuilder(with_scaffold=True)
+    plain = build(b"CC1CCCCC1c1ccccc1")
+    mapped = build(b"[CH3:1][CH:2]1[CH2:3]CCC[CH:9]1[c:4]1[cH:5]cccc1")
     assert (mapped.group, mapped.identity) == (plain.group, plain.identity)
     assert plain.group == Chem.CanonSmiles("C1CCCCC1c1ccccc1")
 

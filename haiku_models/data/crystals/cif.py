@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from haiku_models.data.crystals import cif_text, structure, symmetry
-from haiku_models.data.crystals.structure import SAME_PLACE, Structure
+from haiku_models.data.crystals.structure import Structure
 from haiku_models.data.examples import UnreadableError
 from haiku_models.errors import listing
 
@@ -29,24 +29,24 @@ def parse(text: str) -> Structure:
     numbers = _elements(labels, block)
     if not numbers.all():
         raise UnreadableError(f"has the atom {labels[numbers.argmin()]!r}, which is no element")
-    values = np.array([values for _, *values in atoms]).reshape(-1, 4)
-    structure.check_cell(lattice, len(values))
+    structure.check_cell(lattice)
+    structure.check_count(len(atoms))
+    values = np.array([values for _, *values in atoms])
+    listed, shares = values[:, :3], values[:, 3]
     operations = symmetry.operations(block, lattice)
     if len(operations) == 1:
-        return Structure.of_atoms(lattice, values[:, :3], numbers, values[:, 3])
+        return Structure.of_atoms(lattice, listed, numbers, shares)
 
     orbits: list[np.ndarray] = []
-    for position in values[:, :3]:
+    for position in listed:
         orbits.append(_orbit(lattice, operations[:, :, :3] @ position + operations[:, :, 3]))
-        if (total := sum(map(len, orbits))) > structure.MAX_SITES:
-            structure.check_cell(lattice, total)
-    origin, positions = np.repeat(np.arange(len(orbits)), list(map(len, orbits))), np.vstack(orbits)
-    facts = np.column_stack([numbers[origin], values[origin, 3]])
-    listed_at = structure.first_at_place(lattice, values[:, :3], SAME_PLACE)[origin]
-    kept = _distinct_atoms(
-        structure.first_at_place(lattice, positions, SAME_PLACE), listed_at, facts
-    )
-    return Structure.of_atoms(lattice, positions[kept], numbers[origin[kept]], facts[kept, 1])
+        structure.check_count(sum(map(len, orbits)))
+    positions = np.vstack(orbits)
+    origin = np.repeat(np.arange(len(orbits)), list(map(len, orbits)))  # each image's listed atom
+    places = structure.first_at_place(lattice, positions)
+    listed_at = structure.first_at_place(lattice, listed)[origin]
+    kept = _distinct_atoms(places, listed_at, numbers[origin], shares[origin])
+    return Structure.of_atoms(lattice, positions[kept], numbers[origin[kept]], shares[origin[kept]])
 
 
 def _block(text: str) -> Any:
@@ -73,16 +73,18 @@ def _with_atoms(text: str) -> list[Any]:
     return [block for block in blocks if block.find_values("_atom_site_fract_x")]
 
 
-def _distinct_atoms(places: np.ndarray, listed_at: np.ndarray, facts: np.ndarray) -> np.ndarray:
-    """Which of N images to keep, by place, listed atom, and `facts`: element and occupancy.
+def _distinct_atoms(
+    places: np.ndarray, listed_at: np.ndarray, numbers: np.ndarray, shares: np.ndarray
+) -> np.ndarray:
+    """Masks N images, given their places, their listed atoms' places, elements and occupancies.
 
     Some programs list every atom of the cell and the symmetry too, and so each atom many times.
     Equal atoms that are listed at one place, as Fe2+ and Fe3+ may be, both count if there is room.
     """
-    _, first, which = np.unique(np.column_stack([places, facts]), True, True, axis=0)
+    _, first, which = np.unique(np.column_stack([places, numbers, shares]), True, True, axis=0)
     which = which.ravel()  # NumPy 2.0.0 gives it a second axis.
     is_listed_there = listed_at == listed_at[first[which]]
-    has_room = np.bincount(which, is_listed_there)[which] * facts[:, 1] <= 1
+    has_room = np.bincount(which, is_listed_there)[which] * shares <= 1
     return (first[which] == np.arange(len(which))) | (is_listed_there & has_room)
 
 
@@ -101,7 +103,7 @@ def _elements(labels: list[str], block: Any) -> np.ndarray:
 
 def _orbit(lattice: np.ndarray, images: np.ndarray) -> np.ndarray:
     """The distinct images of an atom. Images that nearly coincide are averaged."""
-    first = structure.first_at_place(lattice, images, SAME_PLACE)
+    first = structure.first_at_place(lattice, images)
     distinct, which, counts = np.unique(first, return_inverse=True, return_counts=True)
     gaps, shifts = images - images[first], np.zeros((len(distinct), 3))
     np.add.at(shifts, which, gaps - gaps.round())

@@ -6,7 +6,7 @@ from typing import Any
 
 from haiku_models import stores
 from haiku_models.data.crystals import elements, listings, structure
-from haiku_models.data.crystals.neighbors import CrystalBuilder
+from haiku_models.data.crystals.builder import CrystalBuilder
 from haiku_models.data.graphs.dataset import GraphDataset
 from haiku_models.data.graphs.listings import Listing
 from haiku_models.data.in_memory import InMemory

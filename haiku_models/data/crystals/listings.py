@@ -13,7 +13,7 @@ import pandas as pd
 
 from haiku_models import stores
 from haiku_models.data import in_memory, walking
-from haiku_models.data.crystals import cif_text, neighbors
+from haiku_models.data.crystals import builder, cif_text
 from haiku_models.data.examples import UnreadableError
 from haiku_models.data.graphs.listings import Listing
 from haiku_models.data.graphs.spec import GraphSpec
@@ -138,7 +138,7 @@ def _file_reader(
 def _read(path: str | Path) -> bytes:
     file, _, block = str(path).rpartition("#")
     if file and not Path(path).exists() and Path(file).is_file():
-        return cif_text.chosen(neighbors.as_text(_read(file)), block).encode()
+        return cif_text.chosen(builder.as_text(_read(file)), block).encode()
     try:
         with open(path, "rb", buffering=0) as raw:  # noqa: PTH123 - a Path takes as long as the read
             content = raw.read(min(os.fstat(raw.fileno()).st_size, MAX_FILE_BYTES + 1))
@@ -173,7 +173,7 @@ def _is_crystal(file: Path) -> bool:
     if is_table_name(file.name) or _FILE_NAME.fullmatch(file.name):
         return not is_table_name(file.name)
     try:
-        neighbors.parse(_read(file))
+        builder.parse(_read(file))
     except UnreadableError:
         return False
     return True

@@ -31,7 +31,7 @@ def parse(text: str) -> Structure:
         counts = [
             int(word) for words in counted for word in itertools.takewhile(str.isdigit, words)
         ]
-        structure.check_cell(np.eye(3), sum(counts))
+        structure.check_count(sum(counts))
         body = lines[4 + len(named) + len(counted) :]
         mode, *rows = body[1:] if body[0][0][0] in "sS" else body
         positions = _vectors(rows[: sum(counts)], sum(counts))
@@ -41,7 +41,7 @@ def parse(text: str) -> Structure:
         cause = "it ends too soon" if isinstance(error, IndexError) else error
         raise UnreadableError(f"is neither a CIF nor a POSCAR file: {cause}") from error
 
-    structure.check_cell(lattice / max(np.abs(lattice).max(), 1), len(positions))
+    structure.check_cell(lattice / max(np.abs(lattice).max(), 1))
     if mode[0][0] in "cCkK":
         positions = np.linalg.solve(lattice.T, positions.T).T
     if scale[0] < 0:  # A negative scale is the cell's volume.

@@ -14,7 +14,7 @@ from haiku_models.errors import import_extra
 
 MAX_SITES = 10_000
 MAX_LENGTH = 1000.0
-SAME_PLACE = 0.1  # Rounded coordinates, as 0.333 is, put an atom's own images this far apart.
+_SAME_PLACE = 0.1  # Rounded coordinates, such as 0.333, put an atom's images this far apart.
 _LEAST_VOLUME_OF_A_SITE = 0.5
 _MOST_OCCUPANCY = 1.05  # Rounded shares, and refinements, add up to a little over 1.
 
@@ -39,10 +39,11 @@ class Structure(NamedTuple):
         cls, lattice: np.ndarray, positions: np.ndarray, numbers: np.ndarray, shares: np.ndarray
     ) -> Self:
         """Checks atoms, and joins atoms at the same place into a site."""
-        check_cell(lattice, len(positions))
+        check_cell(lattice)
+        check_count(len(positions))
         if not np.isfinite(positions).all():
             raise UnreadableError("has an atom whose coordinates are no numbers")
-        first = first_at_place(lattice, positions, SAME_PLACE)
+        first = first_at_place(lattice, positions)
         places, site = np.unique(first, return_inverse=True)
         if abs(np.linalg.det(lattice)) < _LEAST_VOLUME_OF_A_SITE * len(places):
             raise UnreadableError("is far too dense: lengths must be in angstroms")
@@ -50,10 +51,8 @@ class Structure(NamedTuple):
         column = np.arange(len(order)) - np.searchsorted(site[order], site[order])
         elements = np.zeros((len(places), column.max() + 1), np.uint8)
         occupancies = np.zeros(elements.shape, np.float32)
-        elements[site[order], column], occupancies[site[order], column] = (
-            numbers[order],
-            shares[order],
-        )
+        elements[site[order], column] = numbers[order]
+        occupancies[site[order], column] = shares[order]
         for full in np.flatnonzero(occupancies.sum(axis=1) > _MOST_OCCUPANCY)[:1]:
             held = " + ".join(
                 f"{o:.3g} {symbol(z)}"
@@ -98,8 +97,8 @@ def atomic_number(label: str) -> int:
     return next(filter(None, (gemmi().Element(letters[:n]).atomic_number for n in (2, 1))), 0)
 
 
-def check_cell(lattice: np.ndarray, atoms: int) -> None:
-    """Refuses a cell that is flat, empty or too large."""
+def check_cell(lattice: np.ndarray) -> None:
+    """Refuses a cell that is flat or too large."""
     lengths = np.linalg.norm(lattice, axis=1)
     if not np.isfinite(lattice).all() or abs(np.linalg.det(lattice)) <= 1e-6 * lengths.prod():
         raise UnreadableError("has no cell with a volume")
@@ -107,17 +106,22 @@ def check_cell(lattice: np.ndarray, atoms: int) -> None:
         raise UnreadableError(
             f"has a cell edge of {lengths.max():,.0f} A; the limit is {MAX_LENGTH:,.0f}"
         )
+
+
+def check_count(atoms: int) -> None:
+    """Refuses a cell with no atom, or with too many."""
     if not 1 <= atoms <= MAX_SITES:
         raise UnreadableError(f"has {atoms:,} atoms in its cell; expected 1 to {MAX_SITES:,}")
 
 
-def first_at_place(lattice: np.ndarray, positions: np.ndarray, tolerance: float) -> np.ndarray:
-    """For each of `positions` [N, 3], the first that is within `tolerance` of it, in any cell."""
+def first_at_place(lattice: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """For each of `positions` [N, 3], the index of the first at the same place, in any cell."""
     first = np.empty(len(positions), int)
     for start in range(0, len(positions), 256):
         gaps = positions[start : start + 256, None] - positions[None, : start + 256]
         gaps = (gaps - gaps.round()) @ lattice
-        first[start : start + 256] = (np.einsum("ijk,ijk->ij", gaps, gaps) < tolerance**2).argmax(1)
+        is_near = np.einsum("ijk,ijk->ij", gaps, gaps) < _SAME_PLACE**2
+        first[start : start + 256] = is_near.argmax(axis=1)
     while (first[first] != first).any():
         first = first[first]
     return first

@@ -31,10 +31,10 @@ def chunks(
 
     method = repr(builder)
 
-    def look_up(some: Sequence[Content]) -> tuple[Sequence[Content], str | None, Graphs | None]:
-        key = f"{method} {digest(some)}" if cached else None
+    def look_up(chunk: Sequence[Content]) -> tuple[Sequence[Content], str | None, Graphs | None]:
+        key = f"{method} {digest(chunk)}" if cached else None
         found = cache.get("graphs", key) if key else None
-        return some, key, Graphs.from_arrays(found) if found else None
+        return chunk, key, Graphs.from_arrays(found) if found else None
 
     def rounds() -> Iterator[Graphs]:
         remaining = iter(contents)
@@ -43,9 +43,8 @@ def chunks(
         # joblib's processes do not import the user's script again, and need no fork beside JAX.
         with joblib.Parallel(jobs, batch_size=1) as pool:
             while batch := list(itertools.islice(looked_up, 8 * jobs)):
-                work = [
-                    joblib.delayed(_build)(builder, s) for s, _, found in batch if found is None
-                ]
+                uncached = [chunk for chunk, _, found in batch if found is None]
+                work = [joblib.delayed(_build)(builder, chunk) for chunk in uncached]
                 built = iter(pool(work) if work else ())
                 for _, key, found in batch:
                     graphs = next(built) if found is None else found

@@ -12,7 +12,6 @@ from haiku_models.data.molecules import features
 from haiku_models.data.tables import cells
 from haiku_models.data.tables.files import read_table
 from haiku_models.data.tables.options import ReadOptions
-from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import Table, loose_name
 from haiku_models.data.tables.targets import AnyTarget
 from haiku_models.errors import UsageError, listing
@@ -35,7 +34,8 @@ class Molecules(GraphDataset):
     def list_entries(self, path: str, labelled: bool) -> Listing:
         if labelled:
             return list_molecules(path, self.spec.table.read_options, self.spec.column)
-        return to_predict(path, self.spec.table, self.layout["column"])
+        options = self.spec.table.options_for_new_listing
+        return list_molecules(path, options, None, self.layout["column"])
 
     def builder(self, labelled: bool) -> features.MoleculeBuilder:
         with_scaffold = labelled and self.spec.split == "scaffold"
@@ -68,11 +68,6 @@ def list_molecules(
     _name_other_molecules(table, column)
     texts = [cells.clean_text(text) for text in table.text(column)]
     return Listing(table, column, range(len(table)), lambda row: texts[row].encode())
-
-
-def to_predict(path: str, spec: TableSpec, usual: str) -> Listing:
-    """As `list_molecules`, for a file whose layout may differ from the training table."""
-    return list_molecules(path, spec.options_for_new_listing, None, usual)
 
 
 def _column(table: Table, wanted: str | None, usual: str) -> str:

@@ -37,7 +37,12 @@ SIZE = int(_STARTS[-1]) + 5 + len(_RING_SIZES) + 3
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class MoleculeBuilder:
-    """Makes a SMILES string's graph, with node "features" [N, F], and its scaffold as its group."""
+    """Makes a SMILES string's graph, with node "features" [N, F].
+
+    Attributes:
+      with_scaffold: whether the graph's group is its Murcko scaffold.
+      ignores_maps: whether atom-map numbers are left out of the scaffold and the identity.
+    """
 
     with_scaffold: bool = False
     ignores_maps: bool = True

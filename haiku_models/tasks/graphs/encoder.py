@@ -291,7 +291,7 @@ class MoleculeEncoder(GraphEncoder):
     """Packs molecules as one list of edges, or as adjacency matrices to train `pad_gcn`."""
 
     def evaluation_capacity(self) -> Capacity:
-        return Capacity(2048, 4608)
+        return Capacity(_ATOMS_AT_ONCE, _ATOMS_AT_ONCE * 9 // 4)  # An atom has about two edges.
 
     def export_fields(self) -> tuple[dict[str, Field], dict[str, Field]]:
         meaning = f"each heavy atom's, as {features.__name__}.MoleculeBuilder makes them"
