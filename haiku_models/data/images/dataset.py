@@ -156,9 +156,9 @@ class Images(Dataset):
         source = examples.inputs.source
         labels = examples.inputs.survey.labels[examples.rows]
         present = [source.classes[label] for label in np.unique(labels) if label != NO_LABEL]
-        left_out = self.stored and self.spec.classes is not None
+        keeps_some_classes = self.stored and self.spec.classes is not None
         unknown = [name for name in present if name not in target.classes]
-        if unknown and target.classes and not left_out:
+        if unknown and target.classes and not keeps_some_classes:
             raise UsageError(
                 f"{source.title}: has classes that the training part lacks: {listing(unknown)}. "
                 f"Those are {listing(target.classes)}. Rename or remove them."

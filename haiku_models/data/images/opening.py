@@ -60,14 +60,12 @@ def unlabelled(path: str, shape: tuple[int, ...]) -> Source:
     if isinstance(path, InMemory):
         return arrays.unlabelled_numpy_file(path, shape)
     place = existing("", path)
-    if place.is_dir():
-        return folders.unlabelled(place)
-    files = arrays.idx_files(place)
-    if files:
-        return arrays.idx(files, labelled=False)["train"]
-    if place.suffix.lower() not in _NUMPY:
-        return folders.unlabelled(place)
-    return arrays.unlabelled_numpy_file(place, shape)
+    if not place.is_dir():
+        if files := arrays.idx_files(place):
+            return arrays.idx(files, labelled=False)["train"]
+        if place.suffix.lower() in _NUMPY:
+            return arrays.unlabelled_numpy_file(place, shape)
+    return folders.unlabelled(place)
 
 
 def existing(prefix: str, path: str) -> Path:

@@ -31,12 +31,8 @@ class SetSpec(FileKeys, TargetKeys):
     def __post_init__(self) -> None:
         if self.interpolation is not None:
             check_choice("data.interpolation", self.interpolation, INTERPOLATIONS)
-        validation = self.validation_fraction
-        test = self.test_fraction
         crop = self.crop_fraction
         for key, holds, expected in [
-            ("validation_fraction", 0 < validation < 1, "a share above 0 and below 1"),
-            ("test_fraction", 0 <= test < 1 - validation, "0 to below the rest"),
             ("size", self.size is None or 1 <= self.size <= MAX_SIDE, f"1 to {MAX_SIDE}"),
             ("crop_fraction", crop is None or 0.1 <= crop <= 1, "0.1 to 1"),
             ("workers", self.workers is None or 1 <= self.workers <= 1024, "1 to 1024"),

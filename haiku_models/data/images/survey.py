@@ -60,7 +60,8 @@ def _cached(source: Source, workers: int, key: str) -> cache.Arrays:
         found = cache.get("images", key)
         unreadable = json.loads(str(found["facts"]))["unreadable"] if found else []
         # A read error may have been temporary, as on a network disk.
-        if found is None or any(isinstance(_examine(source, i), tuple) for i, _ in unreadable):
+        is_stale = any(isinstance(_examine(source, i), ImageFacts) for i, _ in unreadable)
+        if found is None or is_stale:
             found = _scan(source, workers)
             cache.put("images", key, found)
     return found

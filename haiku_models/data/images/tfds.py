@@ -4,6 +4,7 @@ The library supplies the metadata and the split syntax. We give it only local fo
 search by name asks Google's cloud.
 """
 
+import itertools
 import json
 import os
 import re
@@ -95,14 +96,9 @@ def parts(key: str, path: str, spec: ImageSpec, needs_labels: bool) -> dict[str,
     } | given
     if "train" not in splits:
         raise UsageError(f"{key}: {path} has the splits {listing(names)}. Set data.train_split.")
+    target = None if spec.target is None else str(spec.target)
     opened = {
-        part: Split(
-            f"data.{part}_split",
-            builder,
-            split,
-            None if spec.target is None else str(spec.target),
-            needs_labels,
-        )
+        part: Split(f"data.{part}_split", builder, split, target, needs_labels)
         for part, split in splits.items()
     }
     _refuse_overlap(opened)
@@ -116,7 +112,7 @@ def _refuse_overlap(opened: dict[str, Split]) -> None:
         for shard in split._shards
     ]
     spans.sort(key=lambda span: span[1:])
-    for (part, file, _, stop), (other, next_file, start, _) in zip(spans, spans[1:], strict=False):  # noqa: RUF007
+    for (part, file, _, stop), (other, next_file, start, _) in itertools.pairwise(spans):
         if file == next_file and start < stop:
             raise UsageError(
                 f"data.{part}_split and data.{other}_split share examples ({opened[part].title}; "

@@ -14,7 +14,7 @@ class Clips(Images):
     FILES = sources.VideoFiles
 
     def open_sets(self, key: str, path: str) -> dict[str, Source]:
-        return sources.parts(key, path, self.spec, self.needs_labels)
+        return sources.parts(key, path, self.spec)
 
     def open_inputs(self, path: str) -> Source:
         return sources.unlabelled(path)

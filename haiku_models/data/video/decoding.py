@@ -45,17 +45,13 @@ def timing(path: Path) -> Timing:
             raise UnreadableError("has no frames")
         if len(stamps) > MAX_FRAMES:
             raise UnreadableError(f"has over {MAX_FRAMES:,} frames: cut it into shorter clips")
-        known = np.unique([stamp for stamp in stamps if stamp is not None]) * float(
-            stream.time_base
-        )
+        known = np.unique([s for s in stamps if s is not None]) * float(stream.time_base)
         if len(known) < max(len(stamps) // 2, 2):
             return Timing(len(stamps), len(stamps) / _rate(stream))
         found = Timing(len(stamps), float(np.ptp(known) + np.median(np.diff(known))))
         promised = stream.frames / _rate(stream)
-        if (
-            found.frames + 2 < _LEAST_SHARE * stream.frames
-            and found.seconds < _LEAST_SHARE * promised
-        ):
+        lacks_frames = found.frames + 2 < _LEAST_SHARE * stream.frames
+        if lacks_frames and found.seconds < _LEAST_SHARE * promised:
             raise UnreadableError(f"is cut short, at frame {found.frames:,} of {stream.frames:,}")
         return found
 

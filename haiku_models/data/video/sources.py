@@ -68,7 +68,7 @@ class ClipArray(Source):
         return self._clips[index], int(self._labels[index])
 
 
-def parts(key: str, path: str, spec: VideoSpec, needs_labels: bool) -> dict[str, Source]:
+def parts(key: str, path: str, spec: VideoSpec) -> dict[str, Source]:
     """Returns the parts that the set at `path` comes in, by their names in `splits.PARTS`."""
     opening.refuse_target(key, path, spec)
     if path.startswith("builtin:"):
@@ -95,12 +95,8 @@ def unlabelled(path: str) -> Source:
 
 def _of_array(path: str, loaded: Mapping[str, np.ndarray]) -> ClipArray:
     (array,) = loaded.values()
-    if (
-        array.ndim not in (4, 5)
-        or array.shape[-1] != 3
-        or array.dtype != np.uint8
-        or not array.size
-    ):
+    has_shape = array.ndim in (4, 5) and array.shape[-1] == 3 and array.size
+    if not has_shape or array.dtype != np.uint8:
         raise UsageError(
             f"{path}: expected clips as uint8 [count, frames, height, width, 3], or one clip; got "
             f"{array.dtype} {list(array.shape)}."
@@ -109,15 +105,14 @@ def _of_array(path: str, loaded: Mapping[str, np.ndarray]) -> ClipArray:
     return ClipArray(path, array, np.full(len(array), NO_LABEL))
 
 
-def motion_clips(
-    count: int = 1200, frames: int = 16, side: int = 32, seed: int = 0
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns uint8 clips [count, frames, side, side, 3], and indices into `DIRECTIONS`.
+def motion_clips(count: int = 1200) -> tuple[np.ndarray, np.ndarray]:
+    """Returns uint8 clips [count, 16, 32, 32, 3], and indices into `DIRECTIONS`.
 
     A patterned square moves over a patterned background. It starts anywhere and wraps around the
     edges, so no single frame shows the class.
     """
-    rng = np.random.default_rng(seed)
+    frames, side = 16, 32
+    rng = np.random.default_rng(0)
     labels, made = rng.integers(0, len(DIRECTIONS), count), []
     for label in labels:
         ground, square = (

@@ -24,15 +24,14 @@ from haiku_models.data.images.spec import ImageSpec
 from haiku_models.data.video.spec import VideoSpec
 from haiku_models.data.video.views import ClipView
 from haiku_models.errors import require, require_positive
-from haiku_models.runs import files
 from haiku_models.tasks.encoder import Encoder
-from haiku_models.tasks.images import setup
+from haiku_models.tasks.images import augmentation, setup
 from haiku_models.tasks.images.setup import Setup
 from haiku_models.training.batches import TrainingSet
 from haiku_models.training.devices import Devices
 from haiku_models.training.evaluation import ExampleMapper, Function
 from haiku_models.training.servable import Inputs, Port
-from haiku_models.training.state import AXIS, Context, PyTree, Weights
+from haiku_models.training.state import Context, PyTree, Weights
 from haiku_models.training.streaming import Stream
 
 logger = findings.logger(__name__)
@@ -76,10 +75,8 @@ class ImageEncoder(Encoder):
         return self.refit(inputs, {})
 
     def refit(self, inputs: LazyImages, earlier: Mapping[str, Any]) -> dict[str, Any]:
-        model = files.plain(self.config.get("model", {}))
-        inherited = Setup.from_json(earlier) if earlier else None
-        fitted = setup.fit(inputs, self._spec, model, inherited).to_json()
-        return {key: fitted[key] for key in ("view", "mean", "std", "scale", "array_spans")}
+        stem = self.config.get("model", {}).get("stem")
+        return setup.fit(inputs, self._spec, stem, Setup.from_json(earlier) if earlier else None)
 
     def to_json(self, inputs: Any) -> dict[str, Any]:
         return {}
@@ -91,9 +88,9 @@ class ImageEncoder(Encoder):
         return images if inputs.survey else parallel.tracked(images, len(inputs), "Predicting")
 
     def encode_for_reuse(self, inputs: LazyImages) -> Iterable[np.ndarray]:
-        return (
-            self._stacked(inputs) if self._fits_in_memory(len(inputs)) else _Redecoded(self, inputs)
-        )
+        if self._fits_in_memory(len(inputs)):
+            return self._stacked(inputs)
+        return _Redecoded(self, inputs)
 
     def normalised(self, pixels: jax.Array) -> jax.Array:
         """Standardises each channel of [..., C], in full precision."""
@@ -134,7 +131,7 @@ class ImageEncoder(Encoder):
         """Shifts, mirrors and blends images. Class indices become probabilities [B, K]."""
         options = self.config.augment
         shifting, mixing = jax.random.split(jax.random.fold_in(ctx.key, _AUGMENTATION_STREAM))
-        pixels = crop_and_flip(
+        pixels = augmentation.crop_and_flip(
             shifting, ctx.rows, batch["inputs"], self._pad, self._flips, options.crop
         )
         targets = batch["targets"]
@@ -143,7 +140,7 @@ class ImageEncoder(Encoder):
             targets = optax.smooth_labels(targets, self.config.label_smoothing)
         batch = batch | {"inputs": self.normalised(pixels), "targets": targets}
         if options.mixup:
-            return mixup(mixing, ctx.rows, batch, options.mixup)
+            return augmentation.mixup(mixing, ctx.rows, batch, options.mixup)
         return batch
 
     # Evaluation.
@@ -192,7 +189,8 @@ class ImageEncoder(Encoder):
         return {"images": {name: thumbnails.as_text(image) for name, image in images.items()}}
 
     def export_inputs(self) -> tuple[np.ndarray, dict[str, Any]]:
-        return self.example_inputs(), {"pixels": setup.HOW_TO_GIVE_PIXELS}
+        how = "0 to 255, resized and cropped as `view` in preprocessing.json says"
+        return self.example_inputs(), {"pixels": how}
 
     def from_export(self, given: jax.Array) -> PyTree:
         return (given,)
@@ -202,11 +200,11 @@ class ImageEncoder(Encoder):
 
     def served_inputs(self, held_out: Examples | None) -> Inputs:
         view = self.setup.view
-        pixels = np.random.default_rng(0).integers(
-            0, 256, (self.TRIAL_EXAMPLES, *view.shape), np.uint8
-        )
         if held_out:
             pixels = np.stack(list(self.encode(held_out.inputs)))
+        else:
+            shape = self.TRIAL_EXAMPLES, *view.shape
+            pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
         meaning = f"0 to 255, already resized and cropped: {view}"
         port = Port("pixels", pixels.astype(np.float32), meaning)
         return Inputs([port], lambda given: (given[port.name],), encoded=pixels)
@@ -216,8 +214,7 @@ class ImageEncoder(Encoder):
         """By default not for grey images, often of writing, nor for targets such as an angle."""
         if self.config.augment.flip is not None:
             return self.config.augment.flip
-        survey = self.train.inputs.survey
-        return survey.channels > 1 and bool(self.setup.classes)
+        return self.train.inputs.survey.channels > 1 and bool(self.setup.classes)
 
     @functools.cached_property
     def _pad(self) -> int:
@@ -286,47 +283,3 @@ def _coarse(image: np.ndarray) -> np.ndarray:
         bands = np.array_split(means, min(_LINEAR_SIDE, means.shape[axis]), axis)
         means = np.stack([band.mean(axis) for band in bands], axis)
     return means.ravel()
-
-
-def crop_and_flip(
-    key: jax.Array, rows: jax.Array, images: jax.Array, pad: int, flip: bool, side: int | None
-) -> jax.Array:
-    """Reflects `pad` pixels at each edge of [B, H, W, C], crops at random, and mirrors half.
-
-    The crop is a square of `side`, or by default H by W. A clip's frames share one crop.
-    """
-
-    def indices(key: jax.Array, length: int) -> jax.Array:
-        size = side or length
-        start = jax.random.randint(key, (), -pad, length + pad - size + 1, jnp.int32)
-        return length - 1 - jnp.abs(length - 1 - jnp.abs(jnp.arange(size) + start))
-
-    def crop(row: jax.Array, image: jax.Array) -> jax.Array:
-        down, across, mirror = jax.random.split(jax.random.fold_in(key, row), 3)
-        ys = indices(down, image.shape[-3])
-        xs = indices(across, image.shape[-2])
-        if flip:
-            xs = jnp.where(jax.random.bits(mirror, (), jnp.uint32) % 2 == 1, xs[::-1], xs)
-        return image[..., ys, :, :][..., xs, :]
-
-    return jax.vmap(crop)(rows, images) if pad or flip or side else images
-
-
-def mixup(key: jax.Array, rows: jax.Array, batch: PyTree, alpha: float) -> PyTree:
-    """Blends each row of float arrays [B, ...] with its partner in the reversed global batch.
-
-    A row's share is drawn from Beta(alpha, alpha) (Zhang et al. 2018). Call it inside the pmap.
-    """
-    shares = jax.vmap(
-        lambda row: jax.random.beta(jax.random.fold_in(key, row), alpha, alpha, dtype=jnp.float32)
-    )(rows)
-    devices = jax.lax.axis_size(AXIS)
-
-    def blend(array: jax.Array) -> jax.Array:
-        other = array[::-1]
-        if devices > 1:
-            other = jax.lax.ppermute(other, AXIS, [(d, devices - 1 - d) for d in range(devices)])
-        share = shares.reshape(-1, *[1] * (array.ndim - 1)).astype(array.dtype)
-        return share * array + (1 - share) * other
-
-    return jax.tree.map(blend, batch)

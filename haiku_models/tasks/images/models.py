@@ -90,7 +90,8 @@ def pretrained(name: str, *, with_names: bool = False) -> Start:
         if "b" not in head:
             raise UsageError(f"{name}: has no last layer, so it can only be fine-tuned.")
         setup = dataclasses.replace(setup, classes=_class_names(checkpoint, len(head["b"])))
-    return Start(Weights(params, state), checkpoint.digest, setup.to_json(), "pretrained")
+    preprocessing = {"kind": "images", **dataclasses.asdict(setup)}
+    return Start(Weights(params, state), checkpoint.digest, preprocessing, "pretrained")
 
 
 def _setup(arguments: dict[str, Any], config: dict[str, Any]) -> Setup:

@@ -18,6 +18,7 @@ from haiku_models.data.images.arrays import Arrays
 from haiku_models.data.images.dataset import Images
 from haiku_models.data.images.lazy import LazyImages
 from haiku_models.data.images.spec import SetSpec
+from haiku_models.data.images.survey import Survey
 from haiku_models.data.images.views import View
 from haiku_models.data.video.spec import VideoSpec
 from haiku_models.data.video.views import ClipView
@@ -25,16 +26,16 @@ from haiku_models.errors import UsageError
 
 logger = findings.logger(__name__)
 
-HOW_TO_GIVE_PIXELS = "0 to 255, resized and cropped as `view` in preprocessing.json says"
-_LARGEST_SIDE = {"imagenet": 224, "small": 64}
+_LARGEST_SIDE = 64
+_LARGEST_IMAGENET_SIDE = 224
+_LARGEST_CLIP_SIDE = 112
 _SAMPLED_IMAGES = 500
 _MOST_CONTRAST = 8
-_LARGEST_CLIP_SIDE = 112
 
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """What a run saves as preprocessing.json.
+    """What an encoder reads from preprocessing.json.
 
     Attributes:
       model: the registry entry's name and arguments.
@@ -42,9 +43,7 @@ class Setup:
       view: how an image becomes pixels.
       mean: [C], of pixels from 0 to 255.
       std: [C].
-      scale: what the training array's numbers were multiplied by, if they were not bytes.
       array_spans: black and white in training, by the type of number, or for "any".
-      label_type: the labels' type in the data, before they became names.
     """
 
     model: Mapping[str, Any]
@@ -52,16 +51,7 @@ class Setup:
     view: View
     mean: Sequence[float]
     std: Sequence[float]
-    scale: float | None = None
     array_spans: Mapping[str, depth.Span] = dataclasses.field(default_factory=dict)
-    label_type: str = "text"
-
-    def to_json(self) -> dict[str, Any]:
-        """The inverse of `from_json`."""
-        return {
-            "kind": "clips" if isinstance(self.view, ClipView) else "images",
-            **dataclasses.asdict(self),
-        }
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
@@ -72,20 +62,16 @@ class Setup:
         return cls(**fields, view=view_class(**stored["view"]))
 
 
-def fit(train: LazyImages, spec: SetSpec, model: Mapping[str, Any], earlier: Setup | None) -> Setup:
-    """Takes the view and the statistics from the `earlier` weights, or else from the data."""
+def fit(
+    train: LazyImages, spec: SetSpec, stem: str | None, earlier: Setup | None
+) -> dict[str, Any]:
+    """Returns the encoder's keys of preprocessing.json, for a model with this kind of `stem`.
+
+    The view and the statistics are those of the `earlier` weights, or else come from the data.
+    """
     survey = train.survey
     assert survey is not None
-    if earlier is not None:
-        view = earlier.view
-    elif isinstance(spec, VideoSpec):
-        side = min(_LARGEST_CLIP_SIDE, survey.short_side)
-        view = ClipView(side, side, survey.channels)
-    else:
-        largest = _LARGEST_SIDE.get(model.get("stem", "small"), 64)
-        side = min(largest, survey.short_side)
-        shape = survey.shape if survey.shape and max(survey.shape) <= largest else (side, side)
-        view = View(*shape, survey.channels)
+    view = earlier.view if earlier else _default_view(survey, spec, stem)
     given = {
         "height": spec.size,
         "width": spec.size,
@@ -99,7 +85,7 @@ def fit(train: LazyImages, spec: SetSpec, model: Mapping[str, Any], earlier: Set
     view = dataclasses.replace(view, **changes, spans={**spans, **view.spans})
     lazy.require_channels(str(spec.path), survey.channels, view.channels)
     mean, std = _moments(train, view, spec)
-    if earlier is not None:
+    if earlier:
         if not 1 / _MOST_CONTRAST < np.mean(std) / np.mean(earlier.std) < _MOST_CONTRAST:
             logger.warning(
                 "These pixels have a mean of %.3g and a spread of %.3g, and the weights expect "
@@ -108,8 +94,9 @@ def fit(train: LazyImages, spec: SetSpec, model: Mapping[str, Any], earlier: Set
             )
         mean = list(earlier.mean)
         std = list(earlier.std)
-    is_scaled = isinstance(source, Arrays) and source.images.dtype != np.uint8
-    return Setup(model, (), view, mean, std, source.scale if is_scaled else None, spans)  # type: ignore[attr-defined]
+    scale = source.scale if isinstance(source, Arrays) and source.kind != "uint8" else None
+    stored_view = dataclasses.asdict(view)
+    return {"view": stored_view, "mean": mean, "std": std, "scale": scale, "array_spans": spans}
 
 
 def regression_defaults(draft: Draft, dataset: type[Images] = Images) -> None:
@@ -120,6 +107,17 @@ def regression_defaults(draft: Draft, dataset: type[Images] = Images) -> None:
             draft.suggest({"optimizer.clip_norm": 1.0})
             if draft.config.best_model_eval_metric == "accuracy":
                 draft.config.best_model_eval_metric = "loss"
+
+
+def _default_view(survey: Survey, spec: SetSpec, stem: str | None) -> View:
+    """The images' shape, if they share one and it is small enough, and else a square."""
+    if isinstance(spec, VideoSpec):
+        side = min(_LARGEST_CLIP_SIDE, survey.short_side)
+        return ClipView(side, side, survey.channels)
+    largest = _LARGEST_IMAGENET_SIDE if stem == "imagenet" else _LARGEST_SIDE
+    side = min(largest, survey.short_side)
+    shape = survey.shape if survey.shape and max(survey.shape) <= largest else (side, side)
+    return View(*shape, survey.channels)
 
 
 def _moments(train: LazyImages, view: View, spec: SetSpec) -> tuple[list[float], list[float]]:
