@@ -1,8 +1,8 @@
 """Makes any network's outputs monotone in some of its inputs, by construction.
 
 The network sees only the other inputs, and gives the biases of a small second network on the
-monotone inputs. That one has positive weights and rising activations, half of them convex and half
-concave, so it can take any monotone shape (Runje and Shankaranarayana 2023).
+monotone inputs. The second has positive weights and rising activations, half of them convex and
+half concave, so it can take any monotone shape (Runje and Shankaranarayana 2023).
 
 Axes: B batch, D inputs, M monotone inputs, K ramps, E members, H hidden units, O outputs.
 """

@@ -91,7 +91,7 @@ def _coordinates(table: Table, names: list[str], like: Sequence[str]) -> list[st
                 "%s: has %s, and none called x, y and z. The coordinates are taken to be %s.",
                 *(table.source, counted(len(names), "column"), listing(chosen)),
             )
-    if len(chosen) < 2 or len(chosen) != (len(like) or len(chosen)):
+    if len(chosen) < 2 or (like and len(chosen) != len(like)):
         raise UsageError(
             f"{table.source}: expected {len(like) or '2 or 3'} coordinates on each row, got "
             f"{len(chosen)}. Save one point a row, with columns called x, y and z."

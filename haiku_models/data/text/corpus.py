@@ -84,7 +84,7 @@ def _tokenise(
 ) -> tuple[np.ndarray, Any]:
     """Numbers the pieces in order of appearance, then renumbers them by training frequency."""
     numbers: dict[str, int] = collections.defaultdict(itertools.count().__next__)
-    _ = numbers[_NEW_DOCUMENT]
+    _ = numbers[_NEW_DOCUMENT]  # Looking a piece up gives it the next number.
     with cache.scratch() as scratch:
         spans = {}
         end = 0

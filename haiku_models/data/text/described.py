@@ -85,8 +85,8 @@ def load(spec: TriplesSpec, plan: Plan) -> tuple[dict[str, list[Entry]], dict[st
         part: hashlib.sha256(json.dumps([entry[1:] for entry in items]).encode()).hexdigest()
         for part, items in parts.items()
     }
-    shares = spec.validation_fraction * ("validation" not in parts)
-    fractions = shares, spec.test_fraction * ("test" not in parts)
+    validation = spec.validation_fraction * ("validation" not in parts)
+    fractions = validation, spec.test_fraction * ("test" not in parts)
     if any(fractions):
         whole = parts["train"]
         keys = hashing.of_texts([repr(sorted(map(tuple, entry.triples))) for entry in whole])

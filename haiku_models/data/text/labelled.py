@@ -41,14 +41,13 @@ class LabelledTexts(Dataset):
         if not labelled:
             table, texts = to_predict(path, self.spec, column)
         else:
-            table = whole(
-                read_table(path, with_column(self.spec.table.read_options, self.spec.column))
-            )
+            options = _with_column(self.spec.table.read_options, self.spec.column)
+            table = whole(read_table(path, options))
             if column and table.has_header:
                 column = table.column_named("data.column", column)
             else:
                 column = _columns(table, self.spec)[0]
-            texts = texts_of(table, column)
+            texts = _texts_of(table, column)
         errors = {row: _EMPTY for row, text in enumerate(texts) if not text}
         return Examples(
             table.source,
@@ -106,9 +105,9 @@ def to_predict(path: str, spec: LabelledSpec, column: str | None) -> tuple[Table
     elif lines and not _is_table(path, lines, column):
         frame = pd.DataFrame({column or "text": lines}, dtype="str")
         table = Table(path, frame, False, np.arange(len(lines)) + 1)
-        return table, texts_of(table, table.names[0])
-    table = read_table(path, with_column(options, column))
-    return table, texts_of(table, (column and table.find(column)) or wordiest(table, table.names))
+        return table, _texts_of(table, table.names[0])
+    table = read_table(path, _with_column(options, column))
+    return table, _texts_of(table, (column and table.find(column)) or _wordiest(table, table.names))
 
 
 def _evident_task(columns: Columns, name: str) -> str:
@@ -141,17 +140,17 @@ def _is_table(path: str, lines: Sequence[str], column: str | None) -> bool:
     return is_named or has_tabs or bool(column and loose_name(column) in header)
 
 
-def with_column(options: ReadOptions, column: str | None) -> ReadOptions:
+def _with_column(options: ReadOptions, column: str | None) -> ReadOptions:
     """The options for a table whose cells are prose, in the column of this name."""
     return dataclasses.replace(options, expected=(*options.expected, *items(column)), prose=True)
 
 
-def texts_of(table: Table, column: str) -> list[str]:
+def _texts_of(table: Table, column: str) -> list[str]:
     """A column's cells, each on one line."""
     return [" ".join(text.split()) for text in table.text(column)]
 
 
-def wordiest(table: Table, among: Sequence[str]) -> str:
+def _wordiest(table: Table, among: Sequence[str]) -> str:
     """The column whose cells have the most words, or else the most characters."""
 
     def length(name: str) -> tuple[int, int]:
@@ -174,7 +173,7 @@ def _columns(table: Table, spec: LabelledSpec) -> tuple[str, str]:
     column = (
         table.column_named("data.column", spec.column)
         if spec.column
-        else wordiest(table, [name for name in names if name not in asked])
+        else _wordiest(table, [name for name in names if name not in asked])
     )
     others = [name for name in names if name != column]
     likely = [name for name in others if len(others) == 1 or loose_name(name) == "label"]

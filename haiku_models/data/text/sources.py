@@ -116,6 +116,7 @@ def _in_tar(file: Path, stream: io.BufferedReader) -> Iterator[Member]:
 
 
 def _read(file: Path, stream: io.BufferedReader) -> bytes:
+    """Blames the archive for a read error, which `cache.scratch` would take for a full disk."""
     with decoding.explained(str(file)):
         return stream.read(SAMPLE_BYTES)
 
@@ -125,9 +126,7 @@ def _in_zip(file: Path, archive: zipfile.ZipFile) -> Iterator[Member]:
         if not info.is_dir() and _is_wanted(info.filename):
             try:
                 opened = archive.open(info)
-            except (
-                RuntimeError
-            ) as error:  # The member is encrypted, or packed in a way that Python lacks.
+            except RuntimeError as error:  # Encrypted, or packed in a way that Python lacks.
                 raise UsageError(f"{file}: cannot be unpacked ({error}). Unpack it.") from error
             yield _inside(file, info.filename, opened)
 

@@ -99,9 +99,8 @@ def _from_xml(name: str, blocks: Iterator[str]) -> Iterator[Entry]:
 
 
 def _xml_entry(place: str, element: ElementTree.Element) -> Entry:
-    triples = element.findall("modifiedtripleset/mtriple") or element.findall(
-        "originaltripleset[1]/otriple"
-    )
+    modified = element.findall("modifiedtripleset/mtriple")
+    triples = modified or element.findall("originaltripleset[1]/otriple")
     texts = [lex.findtext("text", lex.text or "") for lex in element.iterfind("lex")]
     return _entry(place, [triple.text or "" for triple in triples], texts)
 

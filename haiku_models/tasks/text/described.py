@@ -40,6 +40,11 @@ class _Encoded(NamedTuple):
     graph_ids: np.ndarray  # each text's graph
     graphs: dict[str, np.ndarray]
 
+    @property
+    def conditions(self) -> dict[str, np.ndarray]:
+        """The `graphs`, with a row for each text."""
+        return {name: array[self.graph_ids] for name, array in self.graphs.items()}
+
 
 class DescribedGraphs(LanguageTask):
     """A text starts from BEGIN and ends by predicting it. A long text takes several segments."""
@@ -94,7 +99,7 @@ class DescribedGraphs(LanguageTask):
         edges = _word_counts(condition["edges"], self.words.edges.size, dtype)  # [B, E, words]
         is_node, is_edge = (condition[name][..., 0] != PADDING for name in ("nodes", "edges"))
         sizes = is_node.sum(axis=1)
-        dummy = is_node.size
+        dummy = is_node.size  # the index of an extra node, at which padding edges end
         ends = condition["ends"] + (jnp.cumsum(sizes) - sizes)[:, None, None]
         ends = jnp.where(is_edge[..., None], ends, dummy).reshape(-1, 2)
         (order,) = jnp.nonzero(is_node.ravel(), size=dummy + 1)
@@ -127,17 +132,16 @@ class DescribedGraphs(LanguageTask):
 
     def predict(self, best_checkpoints: Checkpoints, path: str, keep: Sequence[str]) -> Predictions:
         require(set(keep) <= {"text"}, "--keep", "text, which copies each text", ",".join(keep))
-        entries = [
-            described.checked(e, self.spec) for e in triples.read([path], self.spec.encoding)
-        ]
+        given = triples.read([path], self.spec.encoding)
+        entries = [described.checked(entry, self.spec) for entry in given]
         rows = [(entry, text) for entry in entries for text in entry.texts or [""]]
         scored = [i for i, (entry, text) in enumerate(rows) if text and not entry.error]
         values = np.full(len(rows), np.nan)
         sizes = {}
         if scored:
             encoded = self._encoded([entry for entry in entries if not entry.error])
-            by_seed = [self._log_probs(best.weights, encoded) for best in best_checkpoints]
-            values[scored] = np.logaddexp.reduce(by_seed) - np.log(len(by_seed))
+            conditions = encoded.conditions
+            values[scored] = self.mean_log_probs(best_checkpoints, encoded.texts, conditions)
             sizes = {i: len(text.labels) for i, text in zip(scored, encoded.texts, strict=True)}
         return {
             "id": range(len(rows)),
@@ -201,26 +205,20 @@ class DescribedGraphs(LanguageTask):
         graph_ids = np.repeat(np.arange(len(entries)), [len(entry.texts) for entry in entries])
         return _Encoded(texts, graph_ids, self.words.arrays(entries))
 
-    def _log_probs(self, weights: Weights, encoded: _Encoded) -> np.ndarray:
-        graphs = {name: array[encoded.graph_ids] for name, array in encoded.graphs.items()}
-        return self.log_probs(weights, encoded.texts, graphs)
-
     def _label_counts(self, encoded: _Encoded) -> np.ndarray:
         labels = np.concatenate([text.labels for text in encoded.texts])
         return np.bincount(labels, minlength=self.vocabulary.size)
 
     def _score(self, weights: Weights, encoded: _Encoded) -> dict[str, float]:
-        return language.scores(self._log_probs(weights, encoded).sum(), self._label_counts(encoded))
+        log_probs = self.log_probs(weights, encoded.texts, encoded.conditions)
+        return language.scores(log_probs.sum(), self._label_counts(encoded))
 
     def _test(self, weights: Weights, encoded: _Encoded) -> dict[str, float]:
         """Also scores each text with another text's graph, to show how much the graphs help."""
         order = np.random.PCG64(0).random_raw(len(encoded.graphs["nodes"])).argsort()
         others = np.roll(order, 1)[order.argsort()]
-        metrics = self._score(weights, encoded)
-        shuffled = self._log_probs(
-            weights, encoded._replace(graph_ids=others[encoded.graph_ids])
-        ).sum()
-        return metrics | {"loss_shuffled": -shuffled / metrics["count"]}
+        shuffled = self._score(weights, encoded._replace(graph_ids=others[encoded.graph_ids]))
+        return self._score(weights, encoded) | {"loss_shuffled": shuffled["loss"]}
 
     def _note(self, entry: Entry, text: str) -> str:
         if entry.error or not text:

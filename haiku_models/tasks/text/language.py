@@ -208,7 +208,7 @@ class LanguageTask(Task, abc.ABC):
         length = self.config.sequence_length
         weights = self.runner.mapper.upload(weights)
         sums = np.zeros(len(texts))
-        groups = collections.defaultdict(list)
+        groups = collections.defaultdict(list)  # by the number of segments, as a power of 2
         for index, text in enumerate(texts):
             groups[2 ** (max(len(text.tokens) - 1, 0) // length).bit_length()].append(index)
         for count, chosen in groups.items():
@@ -221,6 +221,13 @@ class LanguageTask(Task, abc.ABC):
             by_segment = self.runner.mapper.map(self._segment_log_probs, weights, inputs)
             sums[chosen] = by_segment.sum(axis=1, dtype=np.float64)
         return sums
+
+    def mean_log_probs(
+        self, best_checkpoints: Checkpoints, texts: Sequence[Text], conditions: PyTree = None
+    ) -> np.ndarray:
+        """As `log_probs`, for the mean of the seeds' probabilities."""
+        by_seed = [self.log_probs(best.weights, texts, conditions) for best in best_checkpoints]
+        return np.logaddexp.reduce(by_seed) - np.log(len(by_seed))
 
     def _segment_log_probs(self, weights: Weights, inputs: PyTree) -> jax.Array:
         """Feeds segments [B, S, T] in turn, and returns their summed log-probabilities [B, S]."""
@@ -254,6 +261,7 @@ class LanguageTask(Task, abc.ABC):
         return [program.shuffle_keys(first + index) for index in range(self.config.seeds)]
 
     def _segments(self, keys: Any, step: Any, starts: Any) -> Any:
+        """Each row's segment [B] at a step. A seed's first key turns the ring."""
         count = np.uint32(len(self.ring.tokens))
         return ((keys[0] % count + step.astype("u4") % count) % count + starts) % count
 

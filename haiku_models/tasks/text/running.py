@@ -89,10 +89,9 @@ class RunningText(LanguageTask):
         lines = [line for document in documents for line in reading.lines(*document)]
         rows = [np.append(self._opening, self.vocabulary.encode(line + "\n")) for line in lines]
         texts = [Text(tokens[:-1], tokens[1:]) for tokens in rows]
-        by_seed = [self.log_probs(best.weights, texts) for best in best_checkpoints]
         return {
             "id": range(len(lines)),
-            "prediction": (np.logaddexp.reduce(by_seed) - np.log(len(by_seed))).tolist(),
+            "prediction": self.mean_log_probs(best_checkpoints, texts).tolist(),
             "tokens": [len(text.labels) for text in texts],
             "note": [unknown_note(self.vocabulary.unknown(line)) for line in lines],
             **({"text": lines} if keep else {}),
@@ -147,7 +146,8 @@ class RunningText(LanguageTask):
             first = max(start - context, 0)
             labels = tokens[first : first + size].astype(np.int32)
             fed = np.append(tokens[first - 1] if first else self._opening, labels[:-1])
-            labels[: start - first] = labels[labels == BEGIN] = PADDING
+            labels[: start - first] = PADDING
+            labels[labels == BEGIN] = PADDING
             padding = (0, size - len(labels)) if start else (0, 0)
             yield Text(np.pad(fed, padding), np.pad(labels, padding))
             start = first + size
