@@ -115,9 +115,8 @@ def numpy_file(path: Path | InMemory, needs_labels: bool = True) -> dict[str, So
     key = found.get(("train", "names"))
     if key:
         names = dict(enumerate(_texts(named[key].ravel())))
-        if all(
-            label.isdigit() and int(label) in names for p in parts.values() for label in p.classes
-        ):
+        labels = (label for source in parts.values() for label in source.classes)
+        if all(label.isdigit() and int(label) in names for label in labels):
             used.add(key)
             for source in parts.values():
                 source.label_type = "text"

@@ -67,12 +67,10 @@ class Images(Dataset):
             return False
         with findings.muted():
             examples = self._in_table(self.spec.path, labelled=True)
-            if examples.columns is None:
+            if (columns := examples.columns) is None:
                 return False
             names = self.target_names(examples)
-            task = choose_target.choose_task(
-                examples.columns, self.spec.table, names, examples.rows
-            )
+            task = choose_target.choose_task(columns, self.spec.table, names, examples.rows)
         return task == "regression"
 
     def open_sets(self, key: str, path: str) -> dict[str, Source]:

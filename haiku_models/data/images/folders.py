@@ -141,9 +141,8 @@ def _part_name(folder: Path) -> str | None:
     """Reads "train", and above class folders also "training_set" and "seg_test"."""
     words = re.split(r"[^a-z]+", folder.name.lower())
     found = {PART_NAMES[word] for word in words if word in PART_NAMES}
-    return (
-        found.pop() if len(found) == 1 and (len(words) == 1 or walking.subfolders(folder)) else None
-    )
+    is_part = len(found) == 1 and (len(words) == 1 or walking.subfolders(folder))
+    return found.pop() if is_part else None
 
 
 def _unwrapped(folder: Path) -> Path:

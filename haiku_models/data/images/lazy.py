@@ -60,7 +60,7 @@ class LazyImages:
         """Yields every image's centre."""
         workers = 1 if isinstance(self.source, Arrays) else workers
         rows = range(len(self))
-        chunk = max(self.source.AT_ONCE // 4, 1)  # Smaller than a survey's: pixels are held.
+        chunk = -(-self.source.AT_ONCE // 4)
         return parallel.in_threads(lambda row: self.image(row, view), rows, workers, chunk)
 
     def stacked(self, view: View, workers: int) -> np.ndarray:

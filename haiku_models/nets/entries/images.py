@@ -110,11 +110,10 @@ def _published(name: str, size: sizes.Size) -> Entry:
 def _any_resnet(
     info: DataInfo, *, bottleneck: bool, channels_per_group: tuple[int, ...], **arguments: Any
 ) -> ResNet:
-    if not channels_per_group:
-        raise ValueError("channels_per_group: expected a number for each group, got none.")
-    stem = {"initial_conv_config": {"output_channels": max(channels_per_group[0] // 4, 1)}}
-    wide = sizes.Size({"channels_per_group": channels_per_group, **stem})
-    size = wide if bottleneck else sizes.plain(channels_per_group)
+    size = sizes.plain(channels_per_group)
+    if bottleneck:
+        stem = {"output_channels": max(channels_per_group[0] // 4, 1)}
+        size = sizes.Size({"channels_per_group": channels_per_group, "initial_conv_config": stem})
     return size(num_outputs(info), **arguments)
 
 
@@ -153,15 +152,9 @@ def _byol_cases(build: Build) -> dict[str, Case]:
     }
 
 
-def _fsvi_resnet50(info: DataInfo, **arguments: Any) -> StochasticResNet:
-    return StochasticResNet(info["num_classes"], **arguments)
-
-
 def _fsvi_resnet(
     info: DataInfo, channels_per_group: tuple[int, ...], **options: Any
 ) -> StochasticResNet:
-    if not channels_per_group:
-        raise ValueError("channels_per_group: expected a number for each group, got none.")
     size = sizes.plain(channels_per_group, stem="small")
     return StochasticResNet(info["num_classes"], size=size, **options)
 
@@ -239,7 +232,7 @@ ENTRIES = {
         "ResNet-50 with a Gaussian over its last layer's weights, or over all",
         "stochastic",
         CLASSIFICATION,
-        _fsvi_resnet50,
+        lambda info, **arguments: StochasticResNet(info["num_classes"], **arguments),
         _FSVI | {"stem": "imagenet", "log_variance_init": (-20.0, -18.0)},
         functools.partial(
             _fsvi_cases, width_per_group=256, initial_conv_config={"output_channels": _WIDTH}

@@ -21,6 +21,8 @@ class Size:
 
 def plain(channels_per_group: tuple[int, ...], **arguments: Any) -> Size:
     """A network of 3x3 blocks, whose stem is as wide as its first group."""
+    if not channels_per_group:
+        raise ValueError("channels_per_group: expected a number for each group, got none.")
     return Size(
         {
             "bottleneck": False,
