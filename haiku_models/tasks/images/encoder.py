@@ -22,8 +22,8 @@ from haiku_models.data.images import lazy, thumbnails
 from haiku_models.data.images.lazy import LazyImages
 from haiku_models.data.images.spec import ImageSpec
 from haiku_models.data.video.spec import VideoSpec
+from haiku_models.data.video.views import ClipView
 from haiku_models.errors import require, require_positive
-from haiku_models.runs import files
 from haiku_models.tasks.encoder import Encoder
 from haiku_models.tasks.images import setup
 from haiku_models.tasks.images.setup import Setup
@@ -75,10 +75,8 @@ class ImageEncoder(Encoder):
         return self.refit(inputs, {})
 
     def refit(self, inputs: LazyImages, earlier: Mapping[str, Any]) -> dict[str, Any]:
-        model = files.plain(self.config.get("model", {}))
-        inherited = Setup.from_json(earlier) if earlier else None
-        fitted = setup.fit(inputs, self._spec, model, inherited).to_json()
-        return {key: fitted[key] for key in ("view", "mean", "std", "scale", "array_spans")}
+        stem = self.config.get("model", {}).get("stem")
+        return setup.fit(inputs, self._spec, stem, Setup.from_json(earlier) if earlier else None)
 
     def to_json(self, inputs: Any) -> dict[str, Any]:
         return {}
@@ -90,9 +88,9 @@ class ImageEncoder(Encoder):
         return images if inputs.survey else parallel.tracked(images, len(inputs), "Predicting")
 
     def encode_for_reuse(self, inputs: LazyImages) -> Iterable[np.ndarray]:
-        return (
-            self._stacked(inputs) if self._fits_in_memory(len(inputs)) else _Redecoded(self, inputs)
-        )
+        if self._fits_in_memory(len(inputs)):
+            return self._stacked(inputs)
+        return _Redecoded(self, inputs)
 
     def normalised(self, pixels: jax.Array) -> jax.Array:
         """Standardises each channel of [..., C], in full precision."""
@@ -127,8 +125,7 @@ class ImageEncoder(Encoder):
         return TrainingSet(stream=Stream(len(train), read, self._spec.threads, in_processes))
 
     def least_rows_per_device(self) -> int:
-        pixels = (self._spec.size or _USUAL_SIDE) ** 2 * getattr(self._spec, "frames", 1)
-        return _LEAST_PIXELS_PER_DEVICE // pixels
+        return _LEAST_PIXELS_PER_DEVICE // (self._spec.size or _USUAL_SIDE) ** 2
 
     def augment(self, batch: PyTree, ctx: Context) -> PyTree:
         """Shifts, mirrors and blends images. Class indices become probabilities [B, K]."""
@@ -192,7 +189,8 @@ class ImageEncoder(Encoder):
         return {"images": {name: thumbnails.as_text(image) for name, image in images.items()}}
 
     def export_inputs(self) -> tuple[np.ndarray, dict[str, Any]]:
-        return self.example_inputs(), {"pixels": setup.HOW_TO_GIVE_PIXELS}
+        how = "0 to 255, resized and cropped as `view` in preprocessing.json says"
+        return self.example_inputs(), {"pixels": how}
 
     def from_export(self, given: jax.Array) -> PyTree:
         return (given,)
@@ -202,11 +200,11 @@ class ImageEncoder(Encoder):
 
     def served_inputs(self, held_out: Examples | None) -> Inputs:
         view = self.setup.view
-        pixels = np.random.default_rng(0).integers(
-            0, 256, (self.TRIAL_EXAMPLES, *view.shape), np.uint8
-        )
         if held_out:
             pixels = np.stack(list(self.encode(held_out.inputs)))
+        else:
+            shape = self.TRIAL_EXAMPLES, *view.shape
+            pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
         meaning = f"0 to 255, already resized and cropped: {view}"
         port = Port("pixels", pixels.astype(np.float32), meaning)
         return Inputs([port], lambda given: (given[port.name],), encoded=pixels)
@@ -216,8 +214,7 @@ class ImageEncoder(Encoder):
         """By default not for grey images, often of writing, nor for targets such as an angle."""
         if self.config.augment.flip is not None:
             return self.config.augment.flip
-        survey = self.train.inputs.survey
-        return survey.channels > 1 and bool(self.setup.classes)
+        return self.train.inputs.survey.channels > 1 and bool(self.setup.classes)
 
     @functools.cached_property
     def _pad(self) -> int:
@@ -264,6 +261,9 @@ class ClipEncoder(ImageEncoder):
     """A batch's inputs are pixels [B, T, H, W, C]."""
 
     SPEC = VideoSpec
+
+    def least_rows_per_device(self) -> int:
+        return super().least_rows_per_device() // (self._spec.frames or ClipView.frames)
 
 
 class _Redecoded:
