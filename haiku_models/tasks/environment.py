@@ -136,17 +136,19 @@ class Environment:
 
     def goals(self, spec: EnvSpec) -> hindsight.Goals | None:
         """What replay relabels, if anything. Only training asks the environment for its rule."""
+        parts = hindsight.goal_parts(spec.observation_space)
+        if not (parts and spec.hindsight):
+            return None
+        shape = spec.observation_space["desired_goal"].shape
 
         def outcome(*goals: Any) -> Any:
             rule = self.world.goal_outcome()
             if rule is None:
                 raise UsageError(f"env.name: the run needs {self.source.name}'s compute_reward.")
-            return rule(*goals)
+            # Replay gives a large goal as a flat frame, [N, 1, F].
+            return rule(*(goal.reshape(len(goal), *shape) for goal in goals))
 
-        parts = hindsight.goal_parts(spec.observation_space)
-        return (
-            hindsight.Goals(*parts, outcome, spec.hindsight) if parts and spec.hindsight else None
-        )
+        return hindsight.Goals(*parts, outcome, spec.hindsight)
 
     def play(
         self,

@@ -357,6 +357,33 @@ def scaled_line():
     return wrappers.TransformReward(Line(), lambda reward: reward / 10)
 
 
+class WideLine(Line):
+    """Its goals have 300 numbers, which replay stores as frames. Only the first number counts."""
+
+    observation_space = spaces.Dict(
+        dict.fromkeys(Line.observation_space, spaces.Box(0, 99, (300,)))
+    )
+
+    def reset(self, *, seed=None, options=None):
+        observation, info = super().reset(seed=seed)
+        return self.widened(observation), info
+
+    def step(self, action):
+        observation, *rest = super().step(action)
+        return self.widened(observation), *rest
+
+    def widened(self, observation):
+        return {
+            key: np.pad(x, (0, 299), constant_values=9 * x[0]) for key, x in observation.items()
+        }
+
+    def compute_reward(self, achieved, desired, info):
+        return -np.abs(achieved[:1] - desired[:1]).sum()
+
+    def compute_terminated(self, achieved, desired, info):
+        return np.array_equal(achieved[:1], desired[:1])
+
+
 class Bits:
     """An action flips one of ten bits. Each step costs 1 until all match the goal."""
 

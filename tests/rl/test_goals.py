@@ -10,6 +10,7 @@ import pytest
 from agents import ENVS, built, config, resumes_exactly
 from haiku_models.errors import UsageError
 from haiku_models.rl import buffers
+from haiku_models.rl.agent import flatten
 from support import run
 
 
@@ -50,6 +51,23 @@ def test_a_new_goal_brings_its_reward_and_its_end_and_other_ends_stay(takes_batc
     assert found.next_observation[1][:, 0].tolist() == [7, 3, 2, 6, 9]
     assert found.reward.tolist() == [-4, 0, -2, -1, -4]
     assert found.terminated.tolist() == [False, True, True, False, False]
+
+
+def test_a_goal_that_is_stored_as_a_frame_reaches_the_rule_in_its_shape():
+    experiment = built("rl_dqn", "WideLine")
+    rollout = buffers.Batch(*jax.tree.map(lambda x: x[0, 0], experiment.trainer.host_batch(0)[:5]))
+
+    @jax.jit
+    def relabelled(rollout):
+        buffer = buffers.store(buffers.empty_buffer(rollout, [], 1), rollout, 0, [])
+        drawn = flatten(buffers.sample(buffer, jax.random.key(0), 0, (1, 8)))
+        goals = drawn.next_observation[0][::-1]
+        return experiment.task.agent.goals.relabelled(drawn, goals, jnp.ones(8, bool))
+
+    found = jax.device_get(relabelled(rollout))
+    place, goal = (part.reshape(8, 300)[:, 0] for part in found.next_observation)
+    assert (place != goal).any()
+    np.testing.assert_array_equal(found.reward, -abs(place - goal))
 
 
 @pytest.mark.parametrize(
