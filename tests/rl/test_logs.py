@@ -203,6 +203,14 @@ def test_a_faulty_dataset_is_refused_with_its_place(collected, name, change, mes
         task_of("pole-v0").log  # noqa: B018
 
 
+def test_an_episode_with_no_steps_leaves_the_others_their_ends(collected):
+    with h5py.File("pole-v0/data/main_data.hdf5", "a") as file:
+        for name in ("observations", "actions", "rewards", "terminations", "truncations"):
+            file[f"episode_1/{name}"] = file.pop(f"episode_1/{name}")[: int(name == "observations")]
+    expected = np.hstack([episode.terminations for episode in collected[::2]])
+    np.testing.assert_array_equal(transitions(task_of("pole-v0")).terminated, expected)
+
+
 def test_a_dataset_cannot_have_code_run(collected):
     file = Path("pole-v0/data/metadata.json")
     metadata = json.loads(file.read_text())

@@ -153,7 +153,7 @@ class MinariLog:
             log.checked_actions(self._source, spaces.action, actions, locate),
             rewards,
             np.array([length]),
-            terminated[-1:],
+            terminated.any(keepdims=True),
             np.array([rewards.sum(dtype=np.float64)] if is_end.any() else []),
         )
 
@@ -165,12 +165,12 @@ class MinariLog:
 
 
 def write(
-    folder: Path, name: str, spaces: Spaces, episodes: Iterable[Transitions], env_spec: Any
+    folder: Path, name: str, spaces: Spaces, episodes: Iterable[Transitions], gym_spec: Any
 ) -> None:
     """Writes episodes [T, ...] as the dataset `name`. A mask follows an observation's parts."""
     minari = import_extra("minari", "minari")
     storage = minari.dataset.minari_storage.MinariStorage.new(
-        folder / "data", *spaces, env_spec, jpeg_encoding=False
+        folder / "data", *spaces, gym_spec, jpeg_encoding=False
     )
     parts = [part for _, part in containers.parts(spaces.observation)]
 
