@@ -1,6 +1,7 @@
 """Several players with one policy: who gets which transition, and whom the policy plays."""
 
 import contextlib
+import pickle
 from pathlib import Path
 
 import jax
@@ -15,6 +16,8 @@ from haiku_models.config.resolve import resolve
 from haiku_models.errors import UsageError
 from haiku_models.launch import job
 from haiku_models.rl import opponents
+from haiku_models.rl.envs import pettingzoo
+from haiku_models.rl.envs.sources import Source
 from haiku_models.training.state import Context, Weights
 from support import metric_rows, run, saved
 
@@ -99,6 +102,16 @@ def test_a_zero_sum_game_of_moves_at_once_is_judged_against_random_play():
     _, result = run(resolve("rl_ppo", {"env.name": f"{LIBRARY_ENVS}:Duel", "env.steps": 5000}))
     assert result["metrics"]["test/episode_length"] == 3
     assert result["metrics"]["test/return"] == pytest.approx(3, abs=0.45)  # 3 standard errors
+
+
+@pytest.mark.parametrize(("name", "takes_turns"), [("Duel", True), ("Relay", False)])
+def test_only_the_first_copy_of_a_game_is_probed_for_a_zero_sum(name, takes_turns, monkeypatch):
+    source = Source(f"{LIBRARY_ENVS}:{name}", {})
+    first = source.make()
+    monkeypatch.setattr(pettingzoo.AtOnce, "is_zero_sum", None)
+    in_a_worker = pickle.loads(pickle.dumps(source))
+    games = first, source.make(), in_a_worker.make()
+    assert {game.TAKES_TURNS for game in games} == {takes_turns}
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ Axes: P possible players, A choices of an action, S numbers of the whole state.
 import contextlib
 import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -39,7 +39,7 @@ class Players(NamedTuple):
 class Game(gymnasium.Env):
     """A game whose players all have the spaces `player_observations` and `player_actions`."""
 
-    def __init__(self, env: Any, ignored: list[str]) -> None:
+    def __init__(self, env: Any, ignored: Sequence[str]) -> None:
         self.game = env
         self.metadata = getattr(env, "metadata", {})
         self.names = list(getattr(env, "possible_agents", ()))
@@ -77,7 +77,7 @@ class AtOnce(Game):
 
     TAKES_TURNS = False
 
-    def __init__(self, env: Any, ignored: list[str]) -> None:
+    def __init__(self, env: Any, ignored: Sequence[str]) -> None:
         super().__init__(env, ignored)
         self._parts = list(containers.parts(self.player_observations))
         count = len(self.names)
@@ -166,7 +166,7 @@ class InTurns(Game):
 
     TAKES_TURNS = True
 
-    def __init__(self, env: Any, ignored: list[str]) -> None:
+    def __init__(self, env: Any, ignored: Sequence[str]) -> None:
         super().__init__(env, ignored)
         flags = spaces.MultiBinary(2)
         self.observation_space = spaces.Tuple([flags, self.player_observations])
@@ -223,17 +223,19 @@ class InTurns(Game):
         return ([self._is_opponents_turn, self._is_new], observation), info
 
 
-def adapted(env: Any, ignored: list[str]) -> Game:
-    """Wraps either kind of PettingZoo's environments.
+def takes_turns(env: Any, ignored: Sequence[str]) -> bool:
+    """Whether a game is to be learnt in turns. A `ParallelEnv` is played a little to find out.
 
     The mean return of a zero-sum game is 0 for any policy. So its players take turns, in which none
     sees the others' moves before the round ends, and the learner's seat is judged.
     """
-    if not isinstance(env, pettingzoo.ParallelEnv):
-        return InTurns(env, ignored)
-    game = AtOnce(env, ignored)
-    if not game.is_zero_sum():
-        return game
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*does not have a `render_mode`")
-        return InTurns(parallel_to_aec(env), ignored)
+    return not isinstance(env, pettingzoo.ParallelEnv) or AtOnce(env, ignored).is_zero_sum()
+
+
+def adapted(env: Any, ignored: Sequence[str], in_turns: bool) -> Game:
+    """Wraps either kind of PettingZoo's environments. `in_turns` is from `takes_turns`."""
+    if in_turns and isinstance(env, pettingzoo.ParallelEnv):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*does not have a `render_mode`")
+            env = parallel_to_aec(env)
+    return (InTurns if in_turns else AtOnce)(env, ignored)

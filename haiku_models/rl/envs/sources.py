@@ -27,7 +27,7 @@ _ATARI_STACK = 4
 T = TypeVar("T")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Source:
     """An environment's name and keyword arguments, from which to make copies.
 
@@ -36,6 +36,7 @@ class Source:
       atari: whether to add Atari's usual preprocessing.
       timeout: the seconds that any one call of the environment may take.
       ignored: the parts of an observation to leave out.
+      takes_turns: of a PettingZoo game. Making the first copy finds this, and the others follow.
     """
 
     name: str
@@ -44,6 +45,7 @@ class Source:
     atari: bool = False
     timeout: float = watchdog.DEFAULT_SECONDS
     ignored: Sequence[str] = ()
+    takes_turns: bool | None = None
 
     @classmethod
     def from_config(cls, env: Any) -> Self:
@@ -96,7 +98,7 @@ class Source:
             self.limited(watchdog.CLOSING, environment.close)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker loads the file itself."""
+        """Leaves out the cached factory: a worker loads the user's file itself."""
         return Source, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
     def _make(self, more: Mapping[str, Any]) -> Any:
@@ -122,7 +124,9 @@ class Source:
         if any(cls.__module__ == "pettingzoo.utils.env" for cls in type(made).__mro__):
             from haiku_models.rl.envs import pettingzoo  # It needs the extra.
 
-            return pettingzoo.adapted(made, list(self.ignored))
+            if self.takes_turns is None:
+                self.takes_turns = pettingzoo.takes_turns(made, self.ignored)
+            return pettingzoo.adapted(made, self.ignored, self.takes_turns)
         if isinstance(made, gymnasium.Env):
             return self._wrapped(made)
         if isinstance(made, tuple) and len(made) == 2:
