@@ -13,6 +13,7 @@ from haiku_models.config.rules import Draft
 from haiku_models.hardware import backends
 from haiku_models.rl import tuning
 from haiku_models.rl.traits import Traits
+from haiku_models.rl.transitions import rollout_size
 
 _PLAIN = {"model.norm": "layer", "sac.temperature": 0.1}
 # After XQC (Palenicek et al. 2025). Values lie from -5 to 5, so the temperature starts low.
@@ -32,19 +33,9 @@ _WIDE = {"batch_size": 1024, "rollout_length": 8, "minibatch_size": 2048, "repla
 
 def get_config() -> ConfigDict:
     """Returns the recipe."""
-    config = base.control_config("haiku_models.experiments.rl_sac:SACExperiment", "Pendulum-v1")
-    config.log_train_data_interval = 20.0
+    config = tuning.soft_actor_config("haiku_models.experiments.rl_sac:SACExperiment")
     settings = config.experiment_kwargs.config
-    settings.env.steps = 100_000
-    settings.model.activation = "relu"
-    settings.model.hidden_sizes = (128, 128)
-    settings.batch_size = 4
-    settings.rollout_length = 8
-    settings.minibatch_size = 128
     settings.normalize_observations = True
-    settings.optimizer.learning_rate = 1e-3
-    settings.optimizer.final_fraction = 0.1
-    settings.replay = ConfigDict({"capacity": 100_000, "start": 1000, "updates": 32})
     settings.sac = base.soft_actor_section()
     return tuning.finish(config, _choose)
 
@@ -60,8 +51,7 @@ def _choose(draft: Draft, task: Traits) -> None:
         _choose_sizes(draft, task, steps)
     # Values spread back by a step each time that the targets catch up, and a short run has few
     # such times. With a norm, the critics stay stable when the targets catch up sooner.
-    step_size = draft["batch_size"] * draft["rollout_length"]
-    updates = max(steps * draft["replay.updates"] // max(step_size, 1), 1)
+    updates = max(steps * draft["replay.updates"] // max(rollout_size(draft), 1), 1)
     draft.suggest({"sac.tau": min(max(round(4000 / updates, 3), 0.005), 0.05)})
 
 

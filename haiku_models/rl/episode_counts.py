@@ -7,6 +7,7 @@ from haiku_models.config.rules import Draft
 from haiku_models.hardware import backends
 from haiku_models.rl import traits
 from haiku_models.rl.traits import Traits
+from haiku_models.rl.transitions import rollout_size
 
 logger = findings.logger(__name__)
 
@@ -25,8 +26,7 @@ _KEYS = ("test_episodes", "validation_episodes", "validation_interval")
 def suggest(draft: Draft, task: Traits, budget: int) -> None:
     """Sizes evaluation for a `budget` of environment steps."""
     if is_slow(draft, task):
-        step_size = draft["batch_size"] * draft["rollout_length"]
-        fit_to_steps(draft, task, training_steps(draft) * step_size)
+        fit_to_steps(draft, task, training_steps(draft) * rollout_size(draft))
     else:
         _fit_to_time(draft, task, budget)
 
@@ -66,9 +66,8 @@ def _fit_to_time(draft: Draft, task: Traits, budget: int) -> None:
 
     This goes by counts and not by the clock, so that any machine chooses the same best weights.
     """
-    step_size = draft["batch_size"] * draft["rollout_length"]
     replay = draft.settings.get("replay")
-    rows = replay.updates * draft["minibatch_size"] / step_size if replay else 0
+    rows = replay.updates * draft["minibatch_size"] / rollout_size(draft) if replay else 0
     is_cheap = task.is_compiled and (not task.is_simulated or backends.is_accelerated())
     step_cost = (1 + rows / _ROWS_WORTH_A_STEP) * (_COMPILED_STEPS_WORTH_ONE if is_cheap else 1)
     episodes_a_step = _VALIDATION_SHARE * step_cost / task.time_limit / task.players
@@ -83,7 +82,7 @@ def _fit_to_time(draft: Draft, task: Traits, budget: int) -> None:
         if task.is_simulated and not task.is_discrete:  # 100 would cost a quarter of training.
             draft.suggest({"test_episodes": _MOST_EPISODES})
     steps = training_steps(draft)
-    count = int(episodes_a_step * steps * step_size / draft["validation_episodes"])
+    count = int(episodes_a_step * steps * rollout_size(draft) / draft["validation_episodes"])
     count = _USUAL_VALIDATIONS if task.takes_turns else count  # A game's length is unknown.
     interval = math.ceil(steps / min(max(count, 1), _MOST_VALIDATIONS))
     draft.suggest({"validation_interval": max(interval, 1)})
@@ -91,6 +90,5 @@ def _fit_to_time(draft: Draft, task: Traits, budget: int) -> None:
 
 def training_steps(draft: Draft) -> int:
     """The length to spread validations over. A part of a run validates as the whole would."""
-    step_size = draft["batch_size"] * draft["rollout_length"]
-    steps = draft["training_steps"] or math.ceil((draft["env.steps"] or 0) / step_size)
+    steps = draft["training_steps"] or math.ceil((draft["env.steps"] or 0) / rollout_size(draft))
     return max(steps, draft["optimizer.decay_steps"] or 0)

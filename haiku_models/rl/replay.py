@@ -25,7 +25,7 @@ from haiku_models.rl.agent import (
 )
 from haiku_models.rl.buffers import Batch, Buffer
 from haiku_models.rl.hindsight import Goals
-from haiku_models.rl.transitions import Logged, Transitions
+from haiku_models.rl.transitions import Logged, Transitions, rollout_size
 from haiku_models.training.state import Context, Metrics, PyTree
 
 _RELABELLING, _MIXING = 2, 3  # random streams, within that of `SAMPLING`
@@ -65,7 +65,7 @@ class ReplayAgent(Agent):
         rollout = Batch(
             observation, self.actions.blank(length), jnp.zeros(length), observation, flags
         )
-        count = math.ceil(self.config.replay.capacity / self._step_size)
+        count = math.ceil(self.config.replay.capacity / rollout_size(self.config))
         stacks = self.observations.stacks
         shapes = jax.eval_shape(lambda: buffers.empty_buffer(rollout, stacks, count))
         if self.goals:
@@ -158,7 +158,8 @@ class ReplayAgent(Agent):
         Until `replay.start`, all do. Then the log has its share of all transitions, up to half.
         """
         size = logged.size[0]
-        stored = jnp.minimum((ctx.step + 1.0) * self._step_size, self.config.replay.capacity)
+        played = (ctx.step + 1.0) * rollout_size(self.config)
+        stored = jnp.minimum(played, self.config.replay.capacity)
         share = jnp.minimum(size / (size + stored), _MOST_LOGGED_SHARE)
         share = jnp.where(ctx.step + 1 < self._first_step, 1, share)
         return by_update(logged.transitions), self._chosen(share, _MIXING, ctx)
@@ -178,11 +179,7 @@ class ReplayAgent(Agent):
 
     @property
     def _first_step(self) -> int:
-        return math.ceil(self.config.replay.start / self._step_size)
-
-    @property
-    def _step_size(self) -> int:
-        return self.config.batch_size * self.config.rollout_length
+        return math.ceil(self.config.replay.start / rollout_size(self.config))
 
 
 def has_log(config: Any) -> bool:

@@ -66,6 +66,11 @@ class Scores(NamedTuple):
     has_last: jax.Array
 
 
+def rollout_size(settings: Any) -> int:
+    """The environment steps in one training step, given an agent's config or a rule's draft."""
+    return settings["batch_size"] * settings["rollout_length"]
+
+
 def empty_scores(count: int) -> Scores:
     """Returns the scores of `count` environments that have taken no step."""
     zeros = jnp.zeros(count)

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
 from haiku_models import findings
-from haiku_models.config import loading, resolve, rules
+from haiku_models.config import base, loading, resolve, rules
 from haiku_models.config.rules import Draft
 from haiku_models.errors import UsageError
 from haiku_models.hardware import backends
@@ -118,6 +118,23 @@ def for_replay(draft: Draft, task: Traits, steps: int) -> None:
     draft.suggest({"replay.capacity": capacity, "replay.start": start})
     if not task.is_compiled:
         draft.suggest({"env.overlap": True})
+
+
+def soft_actor_config(experiment: str) -> ConfigDict:
+    """Returns the start of a recipe, with the values that SAC and CrossQ have in common."""
+    config = base.control_config(experiment, "Pendulum-v1")
+    config.log_train_data_interval = 20.0
+    settings = config.experiment_kwargs.config
+    settings.env.steps = 100_000
+    settings.model.activation = "relu"
+    settings.model.hidden_sizes = (128, 128)
+    settings.batch_size = 4
+    settings.rollout_length = 8
+    settings.minibatch_size = 128
+    settings.optimizer.learning_rate = 1e-3
+    settings.optimizer.final_fraction = 0.1
+    settings.replay = ConfigDict({"capacity": 100_000, "start": 1000, "updates": 32})
+    return config
 
 
 def for_soft_actor(draft: Draft, task: Traits) -> int:

@@ -31,6 +31,7 @@ from haiku_models.rl.envs.spaces import Observation
 from haiku_models.rl.learner import RolloutLearner
 from haiku_models.rl.model import Model
 from haiku_models.rl.replay import ReplayAgent, has_log
+from haiku_models.rl.transitions import rollout_size
 from haiku_models.runs import files
 from haiku_models.runs.metrics import mean_metrics
 from haiku_models.runs.predictions import Predictions
@@ -152,7 +153,7 @@ class Control(Task):
                 f"data.path: {self._algorithm.agent.__name__} cannot learn from a log. Use "
                 "rl_offline, or an agent with replay."
             )
-        step_size = self._step_size
+        step_size = rollout_size(config)
         if self._algorithm.agent.TAKES_MEMORY and step_size % config.minibatch_size:
             raise UsageError(
                 "minibatch_size: expected a divisor of the rollout, batch_size times "
@@ -160,14 +161,15 @@ class Control(Task):
             )
 
     def step_unit(self) -> tuple[str, int] | None:
-        return "env_steps", self._step_size
+        return "env_steps", rollout_size(self.config)
 
     def least_rows_per_device(self) -> int:
         return _LEAST_ENVIRONMENTS_PER_DEVICE
 
     def default_steps(self) -> int:
-        steps = self.config.env.steps
-        return super().default_steps() if steps is None else math.ceil(steps / self._step_size)
+        if self.config.env.steps is None:
+            return super().default_steps()
+        return math.ceil(self.config.env.steps / rollout_size(self.config))
 
     # The environment and the agent.
 
@@ -238,7 +240,7 @@ class Control(Task):
             self.config.env.name,
             counted(self.config.batch_size, "player" if world.players > 1 else "environment"),
             "on the host" if source else "in the compiled program",
-            counted(self._step_size, "environment step"),
+            counted(rollout_size(self.config), "environment step"),
             agent.actions.space,
             ", masked" if self.spec.is_masked else "",
             agent.observations.describe_pictures(),
@@ -385,10 +387,6 @@ class Control(Task):
     @functools.cached_property
     def _play(self) -> Callable[..., Any]:
         return jax.jit(self.agent.play)
-
-    @property
-    def _step_size(self) -> int:
-        return self.config.batch_size * self.config.rollout_length
 
     def _best_style(self, best_checkpoints: Checkpoints) -> Style:
         return self.judge.style(self._best_seed(best_checkpoints))
