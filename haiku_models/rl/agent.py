@@ -5,57 +5,32 @@ Axes: B environments on one device, T steps of a rollout, U updates, N transitio
 
 import abc
 import contextlib
-import contextvars
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from ml_collections import ConfigDict
 
 from haiku_models.nets.control import with_unit_weights
-from haiku_models.rl import networks, normalizers, torso, transitions
+from haiku_models.rl import loops, networks, normalizers, torso, transitions
 from haiku_models.rl.actions import Actions
 from haiku_models.rl.approximators import Approximator, CategoricalQ
 from haiku_models.rl.envs.spaces import Observation
 from haiku_models.rl.hindsight import Goals
+from haiku_models.rl.loops import LearningContext
 from haiku_models.rl.networks import Networks, Scope
 from haiku_models.rl.observations import Observations
 from haiku_models.rl.torso import Features, Torso
 from haiku_models.rl.transitions import Transitions
 from haiku_models.training import optimizers, schedule
-from haiku_models.training.state import Context, IfAny, Metrics, PyTree, Weights, device_mean
+from haiku_models.training.state import Context, Metrics, PyTree, Weights, device_mean
 
-ENVIRONMENT, _NOISE, SAMPLING, LEARNING, _ACTING, _NETWORKS, _UPDATES = range(7)
+ENVIRONMENT, _NOISE, SAMPLING, LEARNING, _ACTING, _NETWORKS = range(6)
 """The random streams that are folded into a step's key."""
 _TORSO = 2**31 - 1  # the torso's stream of the init key; the approximators' count from 0
 _AFTER_EVERY_SCHEDULE = 2**30
-_LOOPS: contextvars.ContextVar[tuple[tuple[jax.Array, int], ...]] = contextvars.ContextVar("loops")
-"""The index and the length of each `Agent.repeat` that is running, the outermost first."""
-
-
-class LearningContext(Context):
-    """The `ctx` of `Agent.improve`. In each update of `Agent.repeat`, its key is another.
-
-    An update takes `ctx` from the function around the loop, so the loop cannot hand it a new one.
-    """
-
-    @property
-    def key(self) -> jax.Array:
-        key = super().key
-        for index, _ in _LOOPS.get(()):
-            key = jax.random.fold_in(jax.random.fold_in(key, _UPDATES), index)
-        return key
-
-    @property
-    def updates(self) -> jax.Array:
-        """How many updates of the run came before this one."""
-        count = self.step
-        for index, length in _LOOPS.get(()):
-            count = count * length + index
-        return count
 
 
 class AgentState(NamedTuple):
@@ -78,10 +53,10 @@ class Style(NamedTuple):
 
     Attributes:
       weights: the agent's.
-      is_sampled: whether by `act`. One program serves both values; with None, it has only `greedy`.
+      is_sampled: whether to play by `act`. A flag is traced, and None compiles only `greedy`.
       seed: of the noise.
       hyper: the numbers of `ctx.hyper`.
-      rows: [B], numbers that give each row its noise, if not 0 to B - 1.
+      rows: [B], the index by which each row draws its noise. By default, 0 to B - 1.
     """
 
     weights: Weights
@@ -97,7 +72,7 @@ class Agent(abc.ABC):
     Args:
       config: the experiment's.
       observations: translates the environment's observations.
-      actions: translates its actions.
+      actions: translates the environment's actions.
       functions: the approximators by role, on the torso's outputs and `actions.agent_space`.
       make_optimizer: builds the optimiser of a step.
       shared_torso: the layers before the approximators.
@@ -109,11 +84,11 @@ class Agent(abc.ABC):
     SECTION: ClassVar[str]
     """The config's section with this algorithm's keys."""
     TAKES_HEADS: ClassVar[bool] = False
-    """Whether its logits or values go through `actions.by_head`, which also applies masks."""
+    """Whether the logits or values go through `actions.by_head`, which also applies masks."""
     TAKES_MEMORY: ClassVar[bool] = False
     """Whether the algorithm learns from sequences of steps, and gives `encode` their carry."""
     SQUASHES: ClassVar[bool] = False
-    """Whether its continuous actions never leave -1 to 1."""
+    """Whether the continuous actions never leave -1 to 1."""
     IS_OFF_POLICY: ClassVar[bool] = False
     """Whether the algorithm can learn from older weights' rollouts, which allows `env.overlap`."""
     RELABELS_GOALS: ClassVar[bool] = False
@@ -182,14 +157,7 @@ class Agent(abc.ABC):
         """Returns the shared state, and the state [batch_size, ...] of the environments' rows."""
         params, state = self._networks.init(key)
         params |= self.more_params() | self.torso.init(jax.random.fold_in(key, _TORSO))
-        if self.config.normalize_observations:
-            state |= normalizers.init(self.observations.shapes)
-        if self.observations.state_size:
-            state[normalizers.STATES] = normalizers.empty_moments((self.observations.state_size,))
-        if self._has_value_range:
-            state[normalizers.RANGE] = {"largest": jnp.zeros(())}
-        elif self.config.normalize_rewards:
-            state[normalizers.RETURNS] = normalizers.empty_moments()
+        state |= normalizers.init(self.config, self.observations, self._has_value_range)
         init_optimizer = functools.partial(optimizers.init, self._make_optimizer, hyper)
         parts = self.parts(params)
         if parts:
@@ -197,10 +165,8 @@ class Agent(abc.ABC):
         else:
             opt_state = init_optimizer(params)
         shared = AgentState(Weights(params, state), opt_state, self.target(params))
-        return shared, {
-            "scores": transitions.empty_scores(self.config.batch_size),
-            "memory": self.memory(),
-        }
+        scores = transitions.empty_scores(self.config.batch_size)
+        return shared, {"scores": scores, "memory": self.memory()}
 
     def initial_carry(self, count: int) -> PyTree:
         """Returns the torso's recurrent state [B, ...] before any step, or None without one."""
@@ -292,16 +258,14 @@ class Agent(abc.ABC):
         """Normalises an observation [N, ...], for `encode`. A view's inputs pass unchanged."""
         if isinstance(observation, View):
             return observation.inputs
-        blocks = self.observations.blocks(observation)
-        return torso.features_of(normalizers.standardize(weights.state, blocks))
+        blocks = self.observations.blocks(observation).items()
+        standardize = functools.partial(normalizers.standardize, weights.state)
+        return torso.features_of({name: standardize(name, block) for name, block in blocks})
 
     def whole_state(self, weights: Weights, state: jax.Array | None) -> jax.Array | None:
         """Normalises `Transitions.state` [N, S], if there is any."""
-        if state is None:
-            return None
-        return normalizers.standardize(weights.state, {normalizers.STATES: state})[
-            normalizers.STATES
-        ]
+        name = normalizers.STATES
+        return None if state is None else normalizers.standardize(weights.state, name, state)
 
     def encode(
         self, params: PyTree, features: Features, carry: PyTree = None, first: Any = None
@@ -362,46 +326,10 @@ class Agent(abc.ABC):
         shared = shared._replace(weights=weights, optimizer=opt_state)
         return shared, {"loss": value, **metrics}
 
-    def repeat(
-        self,
-        update: Callable[[AgentState, PyTree], tuple[AgentState, Metrics]],
-        shared: AgentState,
-        minibatches: PyTree,
-    ) -> tuple[AgentState, Metrics]:
-        """Calls `update` on each of `minibatches` [U, ...], and averages its metrics.
-
-        Each call has a new `ctx.key`, and new keys for the networks.
-        """
-        outer = networks.present_scope()
-        key = outer.next_key()
-        count = len(jax.tree.leaves(minibatches)[0])
-
-        def step(shared: AgentState, indexed: Any) -> tuple[AgentState, Metrics]:
-            index, minibatch = indexed
-            step_key = None if key is None else jax.random.fold_in(key, index)
-            token = _LOOPS.set((*_LOOPS.get(()), (index, count)))
-            try:
-                with networks.within(Scope(shared.weights.state, step_key, outer.rows)):
-                    return update(shared, minibatch)
-            finally:
-                _LOOPS.reset(token)
-
-        shared, metrics = jax.lax.scan(step, shared, (jnp.arange(count), minibatches))
-        return shared, {name: _mean_over_updates(values) for name, values in metrics.items()}
-
-    def every(
-        self,
-        period: int,
-        update: Callable[[AgentState], tuple[AgentState, Metrics]],
-        shared: AgentState,
-        ctx: Any,
-    ) -> tuple[AgentState, Metrics]:
-        """Calls `update` once in `period` of `ctx.updates`. Its metrics count only then."""
-        is_due = ctx.updates % period == 0
-        traced_once = jax.jit(update)
-        skipped = optax.tree.zeros_like(traced_once.eval_shape(shared)[1])
-        shared, metrics = jax.lax.cond(is_due, traced_once, lambda kept: (kept, skipped), shared)
-        return shared, {name: IfAny(value, is_due) for name, value in metrics.items()}
+    repeat = staticmethod(loops.repeat)
+    """`repeat(update, shared, minibatches)` calls `update` on each of `minibatches` [U, ...]."""
+    every = staticmethod(loops.every)
+    """`every(period, update, shared, ctx)` calls `update` once in `period` updates."""
 
     def _view(
         self, weights: Weights, carry: PyTree, observation: Observation, first: Any
@@ -428,13 +356,6 @@ def row_keys(ctx: Context, stream: int) -> jax.Array:
 def flatten(tree: PyTree) -> PyTree:
     """Merges the first two axes."""
     return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), tree)
-
-
-def _mean_over_updates(values: jax.Array | IfAny) -> jax.Array | IfAny:
-    if not isinstance(values, IfAny):
-        return jnp.mean(values)
-    count = values.is_present.sum(dtype=values.value.dtype)
-    return IfAny(values.value.sum() / jnp.maximum(count, 1), count > 0)
 
 
 def with_state(shared: AgentState, state: PyTree) -> AgentState:

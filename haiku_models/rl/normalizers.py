@@ -7,30 +7,37 @@ from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
+from ml_collections import ConfigDict
 
-from haiku_models.rl.observations import PLAIN
+from haiku_models.rl.observations import PLAIN, Observations
 from haiku_models.training.state import AXIS, PyTree, device_mean
 
 RETURNS = "returns"
 STATES = "whole_states"
 RANGE = "value_range"
 """The largest size of a discounted return so far, if a critic's values have to stay in a range."""
-Blocks = Mapping[str, jax.Array]
 Moments = dict[str, jax.Array]
 _LIMIT = 10.0
 _LARGEST_SCALED_RETURN = 3.0  # The atoms reach 5, for a better policy and for its entropy.
 _EPSILON = 1e-8
 
 
-def init(shapes: Mapping[str, tuple[int, ...]]) -> PyTree:
-    """Returns moments for each block of features: of each plain number, or of each channel."""
-    return {
-        name: empty_moments(shape if name == PLAIN else shape[-1:])
-        for name, shape in shapes.items()
-    }
+def init(config: ConfigDict, observations: Observations, has_value_range: bool) -> PyTree:
+    """Returns an agent's first statistics. A convolved picture has moments for each channel."""
+    state = {}
+    if config.normalize_observations:
+        for name, shape in observations.shapes.items():
+            state[name] = empty_moments(shape if name == PLAIN else shape[-1:])
+    if observations.state_size:
+        state[STATES] = empty_moments((observations.state_size,))
+    if has_value_range:
+        state[RANGE] = {"largest": jnp.zeros(())}
+    elif config.normalize_rewards:
+        state[RETURNS] = empty_moments()
+    return state
 
 
-def update(state: PyTree, blocks: Blocks) -> PyTree:
+def update(state: PyTree, blocks: Mapping[str, jax.Array]) -> PyTree:
     """Adds blocks [N, ...] to their moments. A block that has none is skipped."""
     return state | {
         name: update_moments(state[name], _rows(state[name], block))
@@ -39,15 +46,12 @@ def update(state: PyTree, blocks: Blocks) -> PyTree:
     }
 
 
-def standardize(state: PyTree, blocks: Blocks) -> Blocks:
-    """Centres and scales the blocks [N, ...] that have moments."""
-
-    def standardized(moments: Moments, block: jax.Array) -> jax.Array:
-        return scale(moments, _rows(moments, block) - moments["mean"][None]).reshape(block.shape)
-
-    return {
-        name: standardized(state[name], x) if name in state else x for name, x in blocks.items()
-    }
+def standardize(state: PyTree, name: str, block: jax.Array) -> jax.Array:
+    """Centres and scales a block [N, ...], if `state` has moments under its `name`."""
+    if name not in state:
+        return block
+    moments = state[name]
+    return _scaled(moments, _rows(moments, block) - moments["mean"][None]).reshape(block.shape)
 
 
 def empty_moments(shape: tuple[int, ...] = ()) -> Moments:
@@ -69,11 +73,6 @@ def update_moments(old: Moments, values: jax.Array) -> Moments:
     }
 
 
-def scale(moments: Moments, values: jax.Array) -> jax.Array:
-    """Divides values [N, ...] by the standard deviation, and clips them to -10 to 10."""
-    return jnp.clip(values * jax.lax.rsqrt(moments["variance"] + _EPSILON)[None], -_LIMIT, _LIMIT)
-
-
 def add_returns(state: PyTree, returns: jax.Array) -> PyTree:
     """Adds discounted returns to whichever statistics scale the rewards."""
     return widen(update(state, {RETURNS: returns}), returns)
@@ -91,7 +90,12 @@ def scale_rewards(state: PyTree, rewards: jax.Array) -> jax.Array:
     """Scales rewards [N] by any `RANGE`, or else by the returns' spread if that is kept."""
     if RANGE in state:
         return rewards * _LARGEST_SCALED_RETURN / (state[RANGE]["largest"] + _EPSILON)
-    return scale(state[RETURNS], rewards) if RETURNS in state else rewards
+    return _scaled(state[RETURNS], rewards) if RETURNS in state else rewards
+
+
+def _scaled(moments: Moments, values: jax.Array) -> jax.Array:
+    """Divides values [N, ...] by the standard deviation, and clips them to -10 to 10."""
+    return jnp.clip(values * jax.lax.rsqrt(moments["variance"] + _EPSILON)[None], -_LIMIT, _LIMIT)
 
 
 def _rows(moments: Moments, block: jax.Array) -> jax.Array:

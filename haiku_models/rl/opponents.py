@@ -17,7 +17,7 @@ from haiku_models.training.state import Context, PyTree, Weights
 
 EARLIER = "earlier_policies"
 POOL_SIZE = 8
-_OPPONENTS, _MOVES = 7, 8  # the random streams after those of rl/agent.py
+_OPPONENTS, _MOVES = 7, 8  # the random streams after those of rl/agent.py and rl/loops.py
 
 
 class Seats(NamedTuple):

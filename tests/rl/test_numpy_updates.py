@@ -14,7 +14,7 @@ import pytest
 from agents import built
 from haiku_models import nets
 from haiku_models.rl import buffers, critics, networks
-from haiku_models.rl.agent import LearningContext
+from haiku_models.rl.loops import LearningContext
 from haiku_models.training.state import AXIS, Context
 from support import shared_state
 
