@@ -9,8 +9,9 @@ from haiku_models.errors import check_choice, require, require_positive
 from haiku_models.rl.approximators import Approximator
 from haiku_models.rl.offline import CautiousDQN, CautiousSAC, LogLearner
 from haiku_models.tasks import roles
-from haiku_models.tasks.control import Algorithm, ControlExperiment
-from haiku_models.tasks.logs.offline import Offline
+from haiku_models.tasks.agent_task import Algorithm
+from haiku_models.tasks.control import ControlExperiment
+from haiku_models.tasks.logs.offline import Offline, OfflineWithoutEnvironment
 from haiku_models.training.learner import Learner
 from haiku_models.training.task import Task
 
@@ -37,7 +38,8 @@ class OfflineExperiment(ControlExperiment):
         kind = self.config.offline.actions
         check_choice("offline.actions", kind, _AGENTS)
         hooks = self.approximators, self.make_optax_optimizer, self.hyperparameters
-        return Offline(self, Algorithm(_AGENTS[kind], kind, self.CONVOLVES, *hooks))
+        task = Offline if self.config.env.name else OfflineWithoutEnvironment
+        return task(self, Algorithm(_AGENTS[kind], kind, self.CONVOLVES, *hooks))
 
     def make_learner(self) -> Learner:
         return LogLearner(self.task.agent, self.hyperparameters)

@@ -45,7 +45,7 @@ class PPOExperiment(ControlExperiment):
             return self.network("value", 1)(S, is_training)[:, 0]
 
         actor = {"policy": Policy(policy, features, actions)}
-        state_size = self.task.environment.spec.state_size
+        state_size = self.task.spec.state_size
         if state_size and len(features.shape) == 1:
             with_state = type(features)(-math.inf, math.inf, (features.shape[0] + state_size,))
             return actor | {"state_value": V(value, with_state)}

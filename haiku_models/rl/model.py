@@ -29,10 +29,15 @@ _MEMORIES: dict[str, tuple[Any, dict[str, int]]] = {
 
 
 class Model:
-    """Builds an agent's networks from the config's `model` section."""
+    """Builds an agent's networks from the config's `model` section.
 
-    def __init__(self, section: ConfigDict) -> None:
+    `convolves` is `ControlExperiment.CONVOLVES`. If false, or for a user's network, a lone picture
+    goes to the approximators, and is transposed only if its channels are known.
+    """
+
+    def __init__(self, section: ConfigDict, convolves: bool) -> None:
         self._name = section.name
+        self._convolves = convolves
         torso_settings = torso_keys.among(section, registry.entry(section.name).defaults)
         self._arguments = {k: v for k, v in section.items() if k not in ("name", *torso_settings)}
         self._memory = torso_settings.pop("memory", None) or "none"
@@ -42,7 +47,7 @@ class Model:
         self._sizes = {key: value for key, value in torso_settings.items() if value is not None}
 
     def check(self, agent: type[Agent]) -> None:
-        """Refuses a memory that is unknown, or that the algorithm cannot learn with."""
+        """Refuses a norm or a memory that is unknown, or that does not suit the algorithm."""
         check_choice("model.norm", self._norm, NORMS)
         if self._norm != "none" and self._name not in registry.MODELS:
             logger.warning(
@@ -63,21 +68,9 @@ class Model:
             raise UsageError(f"model.{key}: does nothing with model.memory={self._memory}.")
 
     def pictures(
-        self,
-        space: Any,
-        stacks: Sequence[pictures.Stack | None],
-        channels: str | None,
-        convolves: bool,
+        self, space: Any, stacks: Sequence[pictures.Stack | None], channels: str | None
     ) -> tuple[list[pictures.Axes | None], bool]:
-        """Returns a new run's `EnvSpec.axes` and `convolved`.
-
-        Args:
-          space: of the observations.
-          stacks: of each part.
-          channels: `env.channels`.
-          convolves: `ControlExperiment.CONVOLVES`. If false, or for a user's network, a lone
-            picture goes to the approximators, and is transposed only if its channels are known.
-        """
+        """Returns a new run's `EnvSpec.axes` and `convolved`. `channels` is `env.channels`."""
         parts = [part for _, part in containers.parts(space)]
         pairs = zip(parts, stacks, strict=True)
         axes = [pictures.axes_of(part, channels, stack) for part, stack in pairs]
@@ -86,7 +79,7 @@ class Model:
             raise UsageError(
                 f"model.convolutions: expected a picture in the observations, {space}."
             )
-        network = self._name if convolves and self._name in registry.MODELS else "custom"
+        network = self._name if self._convolves and self._name in registry.MODELS else "custom"
         convolved = self._convolutions
         if convolved is None:
             convolved = bool(sides) and self._needs_convolutions(network, len(parts), max(sides))

@@ -49,13 +49,12 @@ def check_config(config: ConfigDict, agent: type[Agent]) -> None:
 
 
 class Environment:
-    """A run's environment. Nothing is made until it is needed, and predicting never needs it.
+    """A run's environment. No copy is made until one is needed, which predicting never does.
 
     Args:
       config: the experiment's.
       model: the agent's networks.
       agent: the algorithm.
-      convolves: `ControlExperiment.CONVOLVES`.
       stored: the run's preprocessing.json, if the run has begun.
       earlier: the preprocessing.json of the run that `init_from` names, if any.
       is_finished: whether the run is opened to be used, and not to be trained.
@@ -70,7 +69,6 @@ class Environment:
         config: ConfigDict,
         model: Model,
         agent: type[Agent],
-        convolves: bool,
         stored: Mapping[str, Any] | None,
         earlier: Mapping[str, Any] | None,
         is_finished: bool,
@@ -79,7 +77,6 @@ class Environment:
         self.find_code: Callable[[str], str] | None = None
         self._model = model
         self._agent = agent
-        self._convolves = convolves
         self._stored = stored
         self._earlier = earlier
         self._is_finished = is_finished
@@ -124,13 +121,13 @@ class Environment:
             stacks = env_spec.find_stacks(world)
             setting = self._config.env.get("hindsight")
             share = env_spec.find_hindsight(world, self._agent, setting, self.source.name)
-        spec = self.laid_out(world.observation_space, world.action_space, world.is_masked, stacks)
+        spec = self.new_spec(world.observation_space, world.action_space, world.is_masked, stacks)
         return dataclasses.replace(spec, state_size=world.state_size, hindsight=share)
 
-    def laid_out(self, space: Any, action_space: Any, is_masked: bool, stacks: Any) -> EnvSpec:
+    def new_spec(self, space: Any, action_space: Any, is_masked: bool, stacks: Any) -> EnvSpec:
         """Returns a new run's spec, for these spaces and stacked frames."""
         channels = self._config.env.get("channels")
-        axes, convolved = self._model.pictures(space, stacks, channels, self._convolves)
+        axes, convolved = self._model.pictures(space, stacks, channels)
         spec = EnvSpec(space, action_space, is_masked, axes, stacks, convolved)
         return spec.for_weights_of(EnvSpec.from_json(self._earlier)) if self._earlier else spec
 

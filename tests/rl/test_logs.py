@@ -76,7 +76,11 @@ def test_a_table_gives_each_step_whose_outcome_is_known(form):
     assert found.action.tolist() == frame["action"][kept].tolist()
     assert found.reward.tolist() == frame["reward"][kept].tolist()
     assert found.terminated.tolist() == [time == 2 for time in kept]
-    assert task.of_log()["data"] == {"test/return": 50, "test/return_std": 20, "test/count": 2}
+    assert task.log_baseline()["data"] == {
+        "test/return": 50,
+        "test/return_std": 20,
+        "test/count": 2,
+    }
     assert task.spec.action_space == spaces.Discrete(3)
 
 

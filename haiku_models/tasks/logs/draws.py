@@ -29,7 +29,7 @@ class Draws(Interaction):
     """
 
     def __init__(
-        self, log: Log, agent: ReplayAgent, rollouts: Interaction | None = None, held_out: int = 0
+        self, log: Log, agent: ReplayAgent, rollouts: Interaction | None, held_out: int
     ) -> None:
         self._agent = agent
         self._rollouts = rollouts
@@ -48,7 +48,7 @@ class Draws(Interaction):
         self._returns = np.concatenate(returns).astype(log.rewards.dtype)
 
     def transitions(self, indices: np.ndarray) -> Batch:
-        """The transitions [..., ...] with these numbers."""
+        """Picks transitions by their `indices`, whose shape leads each array's."""
         places = self._places[indices]
         return Batch(
             [part[places] for part in self._observations],
@@ -80,7 +80,7 @@ class Draws(Interaction):
 
 
 def _masks(log: Log, agent: ReplayAgent) -> list[np.ndarray]:
-    """The array that ends an observation of a masked agent. A state with no choice allows all."""
+    """Returns a list of the masks, if the agent has any. A state with no choice allows all."""
     layout = agent.observations
     if not layout.mask_size:
         return []
