@@ -254,10 +254,8 @@ class Agent(abc.ABC):
 
     # For algorithms to use.
 
-    def features(self, weights: Weights, observation: Observation | View) -> Features:
-        """Normalises an observation [N, ...], for `encode`. A view's inputs pass unchanged."""
-        if isinstance(observation, View):
-            return observation.inputs
+    def features(self, weights: Weights, observation: Observation) -> Features:
+        """Normalises an observation [N, ...], for `encode`."""
         blocks = self.observations.blocks(observation).items()
         standardize = functools.partial(normalizers.standardize, weights.state)
         return torso.features_of({name: standardize(name, block) for name, block in blocks})

@@ -21,7 +21,7 @@ import numpy as np
 
 from haiku_models.rl import critics, distributions
 from haiku_models.rl.envs import spaces
-from haiku_models.rl.envs.spaces import gym_spaces
+from haiku_models.rl.envs.containers import gym_spaces, parts
 from haiku_models.training.state import PyTree
 
 _TRIAL_BATCH = 3  # With one row, [B] against [1] or [B, 1] against [1, n] could go unnoticed.
@@ -302,7 +302,7 @@ def _require_space(name: str, space: object) -> None:
     if not isinstance(space, gym_spaces.Space):
         raise TypeError(f"{name}: expected a gymnasium.Space, got {type(space).__name__}.")
     try:
-        list(spaces.parts(space))
+        list(parts(space))
     except ValueError as error:
         raise TypeError(f"{name}: {str(error).partition(': ')[2]}") from error
 

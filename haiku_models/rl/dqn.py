@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import optax
 
 from haiku_models.rl.agent import AgentState
+from haiku_models.rl.buffers import Batch, Buffer
 from haiku_models.rl.distributions import pick
 from haiku_models.rl.epsilon_greedy import ValueAgent
-from haiku_models.rl.replay import Batch, Buffer, ReplayAgent
+from haiku_models.rl.replay import ReplayAgent
 from haiku_models.rl.transitions import Transitions
 from haiku_models.training.state import Context, Metrics, PyTree
 

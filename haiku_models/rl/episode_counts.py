@@ -19,7 +19,7 @@ _MOST_VALIDATIONS = 50
 _LEAST_EPISODES = 3
 _MOST_EPISODES = 32
 _SLOW_SHARE = 0.1
-_EPISODES_FOR_BOTH_WAYS = 40
+_EPISODES_FOR_BOTH_STYLES = 40
 _KEYS = ("test_episodes", "validation_episodes", "validation_interval")
 
 
@@ -45,14 +45,15 @@ def fit_to_steps(draft: Draft, task: Traits, env_steps: int, baselines: int = 1)
     """
     tests = 2 + baselines
     episodes = int(_SLOW_SHARE * env_steps / task.time_limit)
-    if episodes < _EPISODES_FOR_BOTH_WAYS:
+    if episodes < _EPISODES_FOR_BOTH_STYLES:
         draft.suggest({"evaluation_actions": "greedy"})
-    ways = 2 if draft["evaluation_actions"] == "best" else 1
-    share = episodes // (tests + ways)  # Choosing the best weights' way costs as much as a test.
+    styles = 2 if draft["evaluation_actions"] == "best" else 1  # greedy, and sampled too
+    share = episodes // (tests + styles)  # The final choice of a style costs as much as a test.
     draft.suggest({"test_episodes": min(max(share, 1), draft["test_episodes"])})
-    each = (episodes - (tests + ways - 1) * share) // ways
-    draft.suggest({"validation_episodes": min(max(each // _USUAL_VALIDATIONS, 1), _MOST_EPISODES)})
-    count = min(max(each // draft["validation_episodes"], 1), _MOST_VALIDATIONS)
+    validated = (episodes - (tests + styles - 1) * share) // styles
+    at_once = min(max(validated // _USUAL_VALIDATIONS, 1), _MOST_EPISODES)
+    draft.suggest({"validation_episodes": at_once})
+    count = min(max(validated // draft["validation_episodes"], 1), _MOST_VALIDATIONS)
     draft.suggest({"validation_interval": max(math.ceil(training_steps(draft) / count), 1)})
     logger.info(
         "The environment is slow, so evaluation is kept short: %d test episodes, and %d in each of "
@@ -62,7 +63,7 @@ def fit_to_steps(draft: Draft, task: Traits, env_steps: int, baselines: int = 1)
 
 
 def _fit_to_time(draft: Draft, task: Traits, budget: int) -> None:
-    """Gives each way of playing under a tenth of the time, even if episodes reach their limit.
+    """Gives greedy and sampled play each under a tenth of the time, even in the longest episodes.
 
     This goes by counts and not by the clock, so that any machine chooses the same best weights.
     """
@@ -72,9 +73,8 @@ def _fit_to_time(draft: Draft, task: Traits, budget: int) -> None:
     step_cost = (1 + rows / _ROWS_WORTH_A_STEP) * (_COMPILED_STEPS_WORTH_ONE if is_cheap else 1)
     episodes_a_step = _VALIDATION_SHARE * step_cost / task.time_limit / task.players
     if task.takes_turns:
-        draft.suggest(
-            {"validation_episodes": 256, "test_episodes": 1000} if task.is_compiled else {}
-        )
+        if task.is_compiled:
+            draft.suggest({"validation_episodes": 256, "test_episodes": 1000})
     elif not is_cheap:  # Cheap episodes are played at once, so fewer would save little.
         episodes = int(episodes_a_step * budget / _USUAL_VALIDATIONS)
         most = _MOST_EPISODES * min(task.players, 2)

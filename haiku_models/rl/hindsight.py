@@ -19,7 +19,7 @@ Outcome = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array | None]]
 
 
 def goal_parts(space: Any) -> tuple[int, int] | None:
-    """The indices of an observation's achieved and desired goal, if those are alike and simple."""
+    """The indices of an observation's achieved and desired goal, if both have one simple space."""
     found = {path: (index, part) for index, (path, part) in enumerate(containers.parts(space))}
     if not {("achieved_goal",), ("desired_goal",)} <= found.keys():
         return None
@@ -33,8 +33,8 @@ class Goals:
     """An environment's goals.
 
     Attributes:
-      achieved: the index of that part of an observation.
-      desired: likewise.
+      achieved: the index of the achieved goal among an observation's parts.
+      desired: the index of the desired goal.
       outcome: the environment's rule.
       share: of the replayed transitions that get another goal.
     """
@@ -48,9 +48,9 @@ class Goals:
         """Gives the chosen transitions [N] of a `buffers.Batch` the `goal` [N, ...]."""
 
         def choose(new: jax.Array | None, old: jax.Array) -> jax.Array:
-            return (
-                old if new is None else jax.vmap(jnp.where)(is_chosen, new.astype(old.dtype), old)
-            )
+            if new is None:
+                return old
+            return jax.vmap(jnp.where)(is_chosen, new.astype(old.dtype), old)
 
         def with_goal(observation: Observation) -> Observation:
             return self._desiring(observation, choose(goal, observation[self.desired]))

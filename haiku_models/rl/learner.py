@@ -65,5 +65,5 @@ class RolloutLearner(AgentLearner):
             state.shared, state.rows["agent"], rollout._replace(logged=logged), ctx
         )
         if world.takes_turns:
-            shared = shared._replace(weights=opponents.remembered(shared.weights, weights, ctx))
+            shared = shared._replace(weights=opponents.add_to_pool(shared.weights, weights, ctx))
         return State(shared, {"agent": agent_rows, **world_rows}), metrics

@@ -45,9 +45,7 @@ class LearningContext(Context):
 
 
 def repeat(
-    update: Callable[[Shared, PyTree], tuple[Shared, Metrics]],
-    shared: Shared,
-    minibatches: PyTree,
+    update: Callable[[Shared, PyTree], tuple[Shared, Metrics]], shared: Shared, minibatches: PyTree
 ) -> tuple[Shared, Metrics]:
     """Calls `update` on each of `minibatches` [U, ...], and averages its metrics.
 
@@ -72,10 +70,7 @@ def repeat(
 
 
 def every(
-    period: int,
-    update: Callable[[Shared], tuple[Shared, Metrics]],
-    shared: Shared,
-    ctx: Any,
+    period: int, update: Callable[[Shared], tuple[Shared, Metrics]], shared: Shared, ctx: Any
 ) -> tuple[Shared, Metrics]:
     """Calls `update` once in `period` of `ctx.updates`. The metrics count only then."""
     is_due = ctx.updates % period == 0

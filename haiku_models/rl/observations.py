@@ -43,7 +43,7 @@ class Observations:
         axes: Sequence[pictures.Axes | None],
         stacks: Sequence[pictures.Stack | None],
         convolved: bool,
-        state_size: int = 0,
+        state_size: int,
     ) -> None:
         self.state_size = state_size
         self.space = space
@@ -53,7 +53,7 @@ class Observations:
         indices = stepper.mask_parts(space)
         holds_mask = sum(math.prod(self.parts[index].shape) for index in indices) == mask_size
         self.mask_parts = indices if holds_mask else []
-        """The indices of the parts that hold the mask, if an observation has its own."""
+        """The indices of the parts that hold the mask, if the mask is within the observation."""
         self.axes = axes
         self._convolved = convolved
         self.shapes = jax.tree.map(

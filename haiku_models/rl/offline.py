@@ -61,7 +61,7 @@ class CautiousSAC(OfflineAgent, SAC):
 
         if not self.parts(shared.weights.params):
             return self.descend(shared, loss, ctx)
-        if self.torso.modules:  # It is in the critics' part.
+        if self.torso.modules:  # The torso is in the critics' part.
             shared, _ = self.descend(shared, loss, ctx, "critics")
         return self.descend(shared, loss, ctx, "actor")
 
@@ -87,7 +87,7 @@ class CautiousDQN(OfflineAgent, DQN):
 
 @dataclasses.dataclass
 class LogLearner(AgentLearner):
-    """Has an agent learn from each step's `Logged`; or if it `clones`, only imitate that."""
+    """Has an agent learn from each step's `Logged`; or if it `clones`, only imitate its actions."""
 
     clones: bool = False
 

@@ -71,10 +71,10 @@ def with_pool(weights: Weights) -> Weights:
     return weights._replace(state=weights.state | {EARLIER: copies | {"count": jnp.int32(1)}})
 
 
-def remembered(weights: Weights, before: Weights, ctx: Context) -> Weights:
+def add_to_pool(weights: Weights, before: Weights, ctx: Context) -> Weights:
     """Adds the weights `before` this step to the pool, K - 1 times in the schedule.
 
-    A run that is made longer replaces its oldest.
+    A run that is made longer replaces the oldest policy.
     """
     pool = weights.state[EARLIER]
     period = jnp.ceil(ctx.hyper["decay_steps"] / POOL_SIZE).astype(jnp.int32).clip(1)

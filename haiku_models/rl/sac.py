@@ -17,7 +17,8 @@ import jax.numpy as jnp
 from haiku_models.rl import critics, distributions, networks, torso
 from haiku_models.rl.agent import AgentState, View
 from haiku_models.rl.approximators import soft_update
-from haiku_models.rl.replay import Batch, ReplayAgent
+from haiku_models.rl.buffers import Batch
+from haiku_models.rl.replay import ReplayAgent
 from haiku_models.training.state import Context, IfAny, Metrics, PyTree, Weights
 
 CRITICS = ("q1", "q2")
@@ -97,7 +98,7 @@ class SAC(ReplayAgent):
         shared, metrics = super().replay(*arguments)
         entropy = metrics.get("entropy")
         if isinstance(entropy, IfAny) and self.settings.policy_delay <= self.config.replay.updates:
-            # Every step has one. As an `IfAny`, it would shift the slots of a checkpoint's sums.
+            # Each step has an entropy. An `IfAny` would shift the slots of a checkpoint's sums.
             metrics = {**metrics, "entropy": entropy.value}
         return shared, metrics
 
@@ -112,10 +113,8 @@ class SAC(ReplayAgent):
         next_action, log_density = distributions.squashed(policy, noise)
         discount = jnp.where(batch.terminated, 0, ctx.hyper["discount"])
         reward = batch.reward - discount * temperature(fixed) * log_density
-        present, following = (
-            (batch.observation, batch.action),
-            (batch.next_observation, next_action),
-        )
+        present = batch.observation, batch.action
+        following = batch.next_observation, next_action
 
         def outputs(params: PyTree, features: PyTree, action: jax.Array) -> list[jax.Array]:
             inputs = self.encode(params, features)

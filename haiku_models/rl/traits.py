@@ -31,7 +31,7 @@ class Traits(NamedTuple):
       time_limit: of an episode, in steps: `USUAL_TIME_LIMIT` if none is declared.
       is_off_scale: whether an observation with a picture is far from the scale of 0 to 1, which is
         so for bytes that are small codes.
-      is_simulated: whether it is compiled, but has physics or rules that cost more than the agent.
+      is_simulated: whether steps are compiled, but their physics or rules cost more than the agent.
       takes_turns: whether the agent plays one seat of a game, against itself.
       players: how many act at once in an environment, each as a row of the batch.
       has_goals: whether an observation has an achieved and a desired goal.
@@ -67,7 +67,7 @@ class Traits(NamedTuple):
 
 def traits_of(env: Any) -> Traits:
     """Makes the environment that a config's `env` section names, and returns its traits."""
-    # These need the extra, and reading a recipe does not.
+    # These need the `rl` extra, and reading a recipe does not.
     from haiku_models.rl.envs import (
         compiled_game,
         compiled_world,

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from haiku_models.training.state import IfAny, Metrics, device_mean
 
 Total = tuple[jax.Array, jax.Array]
-"""A sum, and how many values are in it."""
+"""A sum, and the count of its terms."""
 
 
 class Transitions(NamedTuple):
@@ -78,7 +78,7 @@ def empty_scores(count: int) -> Scores:
 
 
 def update_scores(
-    scores: Scores, rollout: Transitions, discount: jax.Array, past_truncation: bool = False
+    scores: Scores, rollout: Transitions, discount: jax.Array, past_truncation: bool
 ) -> tuple[Scores, jax.Array]:
     """Returns the scores after a rollout, and each step's discounted return so far, [T, B].
 

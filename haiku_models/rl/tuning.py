@@ -25,7 +25,7 @@ _ATARI_NAME = re.compile(r"(gymnasium:)?(ALE/.*|ale_py:.*|.*NoFrameskip-v.)")
 _ATARI = {
     "env.atari": True,
     "env.max_steps": 27_000,  # half an hour of play
-    "normalize_rewards": False,  # They are clipped.
+    "normalize_rewards": False,  # The rewards are clipped.
     "test_episodes": 16,
 }
 _KEYS_OF_THE_WEIGHTS = (
@@ -83,7 +83,7 @@ def lengthen_for_accelerator(draft: Draft, task: Traits) -> None:
 
 
 def widen_for_accelerator(draft: Draft, task: Traits) -> bool:
-    """Suggests thousands of environments there, if the budget allows. Returns whether it did."""
+    """Suggests thousands of environments, if `suits_thousands`. Returns whether they were taken."""
     steps = draft.config[_BUDGET]
     count = power_of_two(steps / (200 * 32), 1024, 4096)
     sizes = {"batch_size": count, "rollout_length": 32, "minibatch_size": 2 * count}
@@ -184,7 +184,7 @@ def _complete(choose: Choose, draft: Draft) -> None:
         draft.suggest({"normalize_observations": True})
     if draft["init_from"]:
         fit_earlier_run(draft)
-    # Other values are refused later, with the rest.
+    # `check_config` refuses other values.
     if min(draft[key] for key in ("batch_size", "rollout_length", "validation_episodes")) > 0:
         episode_counts.suggest(draft, task, draft.config[_BUDGET])
 

@@ -50,12 +50,8 @@ class Bandit(Task):
         bandit = config.bandit
         require(config.ema_decay is None, "ema_decay", "None for a bandit", config.ema_decay)
         for key in ("weight", "exposure", "increasing", "decreasing"):
-            require(
-                config.data.get(key) is None,
-                f"data.{key}",
-                "None for a bandit",
-                config.data.get(key),
-            )
+            value = config.data.get(key)
+            require(value is None, f"data.{key}", "None for a bandit", value)
         self.precision.require_full("a bandit")
         require(0 <= bandit.epsilon <= 1, "bandit.epsilon", "0 to 1", bandit.epsilon)
         require(0 < bandit.wheel_delta < 1, "bandit.wheel_delta", "0 to 1", bandit.wheel_delta)
@@ -171,10 +167,7 @@ class Bandit(Task):
             rewards = self._traced(best_checkpoints, encoder.encode(raw))
             return {"prediction": rewards.argmax(axis=1), "rewards": rewards}
 
-        about = {
-            "columns": encoder.about(),
-            "actions": self.payoffs.actions,
-        }
+        about = {"columns": encoder.about(), "actions": self.payoffs.actions}
         example = np.zeros((1, len(self._tables.encoder.features)), self.precision.dtype)
         return Exportable(function, (example,), about)
 
@@ -218,9 +211,8 @@ class Bandit(Task):
     @functools.cached_property
     def _tables(self) -> Tables:
         data = {**self.config.data, "task": self.config.data.task or "classification"}
-        stored = self.stored
-        tables = Tables({"data": data, "precision": self.config.precision}, stored)
-        if stored is None and self.start:
+        tables = Tables({"data": data, "precision": self.config.precision}, self.stored)
+        if self.stored is None and self.start:
             tables.earlier = self.start.preprocessing
         return tables
 

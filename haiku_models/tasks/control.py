@@ -1,4 +1,4 @@
-"""The base of every experiment on an environment: the hooks that choose an agent and its networks."""
+"""The base of every experiment on an environment, whose hooks choose an agent and its networks."""
 
 import abc
 from collections.abc import Mapping

@@ -49,7 +49,7 @@ def check_config(config: ConfigDict, agent: type[Agent]) -> None:
 
 
 class Environment:
-    """A run's environment. No copy is made until one is needed, which predicting never does.
+    """A run's environment, which is made on first use. Predicting never makes it.
 
     Args:
       config: the experiment's.
@@ -212,7 +212,7 @@ class Environment:
             self.world.close()
 
     def _open_world(self) -> World:
-        """Makes the environment, and finds out which kind it is."""
+        """Makes one copy of the environment, whose kind decides the world's."""
         source = self.source
         made = source.make()
         is_compiled = isinstance(made, tuple)
@@ -225,7 +225,7 @@ class Environment:
             return CompiledWorld(compiled, self._config.batch_size)
         try:
             if hasattr(made, "player_actions"):
-                from haiku_models.rl.envs import game_world  # It needs the extra.
+                from haiku_models.rl.envs import game_world  # needs the pettingzoo extra
 
                 return game_world.open_world(source, made, self._config, self._info_keys)
             return HostedWorld(source, made, self._config, self._info_keys)

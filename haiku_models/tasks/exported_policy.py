@@ -12,8 +12,8 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from haiku_models.rl.agent import Agent, Style
-from haiku_models.rl.envs import containers, spaces, stepper
-from haiku_models.rl.envs.containers import gym_spaces
+from haiku_models.rl.envs import containers, spaces
+from haiku_models.rl.envs.containers import MASK_KEY, gym_spaces
 from haiku_models.rl.envs.spaces import Observation
 from haiku_models.training.servable import TRIAL_ROWS, Port, Servable, as_columns
 from haiku_models.training.state import PyTree
@@ -31,7 +31,7 @@ def exportable(agent: Agent, style: Style) -> Exportable:
     if agent.observations.mask_parts:
         examples = examples[:-1]
     elif agent.observations.mask_size:
-        names.append(stepper.MASK_KEY)
+        names.append(MASK_KEY)
     about: dict[str, Any] = {"arguments": names}
     if agent.torso.has_memory:
         names.append(_MEMORY)
@@ -57,10 +57,10 @@ def servable(agent: Agent, style: Style, map_rows: Callable[[Style, Observation]
     """
     act, examples, about, _ = exportable(agent, style)
     rng = np.random.default_rng(0)
-    ports = [
-        Port("_".join(map(str, _keys(path))), _random(part, rng), f"an observation of {part}")
-        for path, part in containers.parts(agent.observation_space)
-    ]
+    ports = []
+    for path, part in containers.parts(agent.observation_space):
+        name = containers.joined(path, "observation")
+        ports.append(Port(name, _random(part, rng), f"an observation of {part}"))
     if size := agent.observations.mask_size:
         ports = _with_masks(agent, ports, rng.random((TRIAL_ROWS, size)) < 0.7)
     if agent.torso.has_memory:
@@ -101,11 +101,6 @@ def _unpacked(agent: Agent, arguments: Any) -> tuple[Observation, PyTree]:
     return parts, carry
 
 
-def _keys(path: containers.Path) -> containers.Path:
-    """A Dict's keys name its parts. A Tuple's parts are numbered observations."""
-    return path if path and isinstance(path[0], str) else ("observation", *path)
-
-
 def _random(space: Any, rng: np.random.Generator) -> np.ndarray:
     """Returns N values of one part of a space."""
     shape = TRIAL_ROWS, *space.shape
@@ -124,7 +119,7 @@ def _with_masks(agent: Agent, ports: list[Port], masks: np.ndarray) -> list[Port
     masks |= ~np.asarray(agent.actions.has_choice(jnp.asarray(masks)))[:, None]
     indices = agent.observations.mask_parts
     if not indices:
-        return [*ports, Port(stepper.MASK_KEY, masks, "true at the legal choices")]
+        return [*ports, Port(MASK_KEY, masks, "true at the legal choices")]
     ends = np.cumsum([ports[index].trial[0].size for index in indices])
     for index, flags in zip(indices, np.split(masks, ends[:-1], axis=1), strict=True):
         trial = ports[index].trial
@@ -136,8 +131,8 @@ def _with_masks(agent: Agent, ports: list[Port], masks: np.ndarray) -> list[Port
 def _fresh_seed(row: jax.Array) -> jax.Array:
     """A seed that is new at each call, and under `vmap` for each `row`, whose values are not used.
 
-    It comes from XLA's generator, which has a state. So an exported policy takes the same arguments
-    whether validation chose to sample or not.
+    The seed comes from XLA's generator, which has a state. So an exported policy takes the same
+    arguments whether validation chose to sample or not.
     """
     return jax.lax.rng_uniform(jnp.uint32(0), jnp.uint32(2**32 - 1), ())
 

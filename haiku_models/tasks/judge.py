@@ -52,7 +52,7 @@ class Judge:
         self.clock = ValidationClock()
 
     def validate(self, weights: Weights, count: int) -> dict[str, float]:
-        """Plays `count` validation episodes in each way, and returns the better way's metrics."""
+        """Plays `count` validation episodes in each allowed style, and gives the best metrics."""
 
         def play(is_sampled: bool) -> Episodes:
             style = self._style(weights, is_sampled, VALIDATION)
@@ -93,7 +93,7 @@ class Judge:
         return {IS_SAMPLED: self.validate(weights, count)[IS_SAMPLED]}
 
     def test(self, best: Checkpoint) -> dict[str, float]:
-        """Plays the test episodes in the way that was chosen."""
+        """Plays the test episodes in the style that validation chose."""
         is_sampled = self._is_sampled(best)
         metrics = self._environment.test(self._agent, self._style(best.weights, is_sampled, TEST))
         return metrics | {IS_SAMPLED: float(is_sampled)}

@@ -22,7 +22,7 @@ from haiku_models.data.tables.options import ReadOptions
 from haiku_models.errors import UsageError, listing
 from haiku_models.rl.agent import Agent
 from haiku_models.rl.envs import containers, spaces, stepper
-from haiku_models.rl.envs.containers import gym_spaces
+from haiku_models.rl.envs.containers import MASK_KEY, gym_spaces
 from haiku_models.runs.predictions import Predictions
 
 EPISODE = "episode"
@@ -48,7 +48,7 @@ def column_names(space: Any, limit: int | None = None) -> list[str]:
 
 def stems(space: Any) -> list[str]:
     """Each part's name in `column_names`, before its numbers."""
-    return [_stem(path) for path, _ in containers.parts(space)]
+    return [containers.joined(path, "obs") for path, _ in containers.parts(space)]
 
 
 def within_space(space: Any, parts: Sequence[np.ndarray]) -> tuple[spaces.Observation, _Reasons]:
@@ -86,13 +86,10 @@ def in_memory(given: Any, agent: Agent) -> Rows | None:
     if not _sees_pictures(agent) or _is_table(given, agent):
         return None
     space = agent.observation_space
-    if not isinstance(given, Mapping | np.ndarray) and isinstance(
-        space, gym_spaces.Dict | gym_spaces.Tuple
-    ):
-        by_observation = [_parts_of("predict", value, space) for value in given]
-        given = dict(
-            zip(stems(space), map(np.stack, zip(*by_observation, strict=True)), strict=False)
-        )
+    is_nested = isinstance(space, gym_spaces.Dict | gym_spaces.Tuple)
+    if is_nested and not isinstance(given, Mapping | np.ndarray):
+        by_part = zip(*(_parts_of("predict", value, space) for value in given), strict=True)
+        given = dict(zip(stems(space), map(np.stack, by_part), strict=False))
     return _of_named("predict", given if isinstance(given, Mapping) else {"obs": given}, agent)
 
 
@@ -121,13 +118,10 @@ def _is_table(given: Any, agent: Agent) -> bool:
     return is_row and len(agent.observations.parts) > 1
 
 
-def _stem(path: containers.Path) -> str:
-    return "_".join(map(str, path if path and isinstance(path[0], str) else ("obs", *path)))
-
-
 def _columns(path: containers.Path, part: Any) -> Iterator[str]:
     size = math.prod(part.shape)
-    return (f"{_stem(path)}_{index}" if size > 1 else _stem(path) for index in range(size))
+    stem = containers.joined(path, "obs")
+    return (f"{stem}_{index}" if size > 1 else stem for index in range(size))
 
 
 def _fits(shape: tuple[int, ...], expected: tuple[int, ...]) -> bool:
@@ -158,7 +152,7 @@ def _of_table(path: str, agent: Agent, keep: Sequence[str]) -> Rows:
     options = ReadOptions(keep_rows=True)
     table = read_table(path, options)
     names = column_names(agent.observation_space)
-    mask_names = [f"{stepper.MASK_KEY}_{index}" for index in range(agent.observations.mask_size)]
+    mask_names = [f"{MASK_KEY}_{index}" for index in range(agent.observations.mask_size)]
     present = [name for name in map(table.find, mask_names) if name is not None]
     if 0 < len(present) < len(mask_names):
         raise UsageError(f"{table.source}: expected all of {listing(mask_names)}, or none.")
@@ -181,7 +175,7 @@ def _of_table(path: str, agent: Agent, keep: Sequence[str]) -> Rows:
 def _of_named(where: str, named: Mapping[str, Any], agent: Agent) -> Rows:
     """Takes an array for each part by its name, and any for masks and episodes."""
     expected = stems(agent.observation_space)
-    extra = [name for name in (stepper.MASK_KEY, EPISODE) if name not in expected]
+    extra = [name for name in (MASK_KEY, EPISODE) if name not in expected]
     candidates = [name for name in named if name not in extra]
     chosen = candidates if len(candidates) == len(expected) == 1 else expected
     if not set(chosen) <= set(candidates):
@@ -201,7 +195,7 @@ def _of_named(where: str, named: Mapping[str, Any], agent: Agent) -> Rows:
         parts.append(array)
     masks, episodes = (
         as_array(where, named[name]) if name in named and name in extra else None
-        for name in (stepper.MASK_KEY, EPISODE)
+        for name in (MASK_KEY, EPISODE)
     )
     count = len(parts[0])
     size = agent.observations.mask_size

@@ -11,7 +11,7 @@ from scipy.special import softmax
 
 from agents import built, config
 from haiku_models.errors import DivergedError, RunError, UsageError
-from haiku_models.rl import distributions, replay
+from haiku_models.rl import buffers, distributions
 from haiku_models.rl.actions import Actions
 from haiku_models.rl.envs import stepper
 from support import run, shared_state
@@ -105,7 +105,7 @@ def test_dqn_explores_and_bootstraps_among_legal_actions_only():
     params = {"q/output": {"w": np.zeros((2, 4), "f"), "b": np.float32([1, 2, 9, 3])}}
     shared = shared._replace(weights=shared.weights._replace(params=params), target=params)
     masks = np.array([[1, 1, 0, 1], [1, 1, 1, 0]], bool)
-    batch = replay.Batch(None, None, np.zeros(2), np.ones((2, 2), "f"), np.zeros(2, bool), masks)
+    batch = buffers.Batch(None, None, np.zeros(2), np.ones((2, 2), "f"), np.zeros(2, bool), masks)
     np.testing.assert_array_equal(experiment.task.agent.targets(shared, batch, 1.0), [3, 9])
     with pytest.raises(AssertionError):
         built("rl_dqn", "Recall", env__masks=False).trainer.host_batch(0)

@@ -164,7 +164,7 @@ def test_the_opponents_are_the_current_policy_or_one_of_those_before():
     @jax.jit
     def after(pool, step):
         ctx = Context(step, None, None, {"decay_steps": 80.0})
-        return opponents.remembered(pool, jax.tree.map(lambda w: w + step, at(0)), ctx)
+        return opponents.add_to_pool(pool, jax.tree.map(lambda w: w + step, at(0)), ctx)
 
     weights = opponents.with_pool(at(0))
     for step in range(35):

@@ -29,12 +29,8 @@ def test_the_return_is_the_environments_own_and_only_of_finished_episodes():
     rows = [row for row in metric_rows("run") if "train/loss" in row]
     assert [row.get("train/return") for row in rows] == [None, 220, 220, 220]
     assert not any("absent" in name for row in rows for name in row)
-    assert report_of("run").count("random actions") == 1
-
-
-def report_of(folder):
-    assert main(["report", folder]) == 0
-    return Path(folder, "report.html").read_text()
+    assert main(["report", "run"]) == 0
+    assert Path("run/report.html").read_text().count("random actions") == 1
 
 
 def test_wrappers_with_statistics_are_refused_with_the_keys_to_use():

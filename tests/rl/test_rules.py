@@ -10,7 +10,7 @@ import pytest
 from haiku_models.config.resolve import resolve
 from haiku_models.errors import UsageError
 from haiku_models.launch import job
-from haiku_models.rl import critics, networks, normalizers, ppo, replay, sequences
+from haiku_models.rl import buffers, critics, networks, normalizers, ppo, sequences
 from haiku_models.rl.transitions import Transitions
 from haiku_models.training.state import AXIS, Context
 from support import advance, shared_state
@@ -165,7 +165,7 @@ def test_double_dqn_chooses_with_one_network_and_values_with_the_other():
     learner = learner._replace(
         weights=learner.weights._replace(params=network(1, 0)), target=network(3, 8)
     )
-    batch = replay.Batch(
+    batch = buffers.Batch(
         None, None, jnp.array([1.0, 2.0]), jnp.ones((2, 1)), jnp.array([False, True])
     )
     np.testing.assert_allclose(experiment.task.agent.targets(learner, batch, 0.5), [1 + 0.5 * 3, 2])

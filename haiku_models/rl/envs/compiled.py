@@ -61,9 +61,9 @@ class CompiledEnvironment:
         self,
         environment: Any,
         params: Any,
-        max_steps: int | None = None,
-        info_keys: Sequence[str] = (),
-        ignored: Sequence[str] = (),
+        max_steps: int | None,
+        info_keys: Sequence[str],
+        ignored: Sequence[str],
     ) -> None:
         self.mask_size = 0
         self._info_keys = info_keys
@@ -80,9 +80,8 @@ class CompiledEnvironment:
             if not callable(getattr(environment, method, None)):
                 raise UsageError(f"env.name: {self.name} must define {method}, as in gymnax.")
         # Before gymnax 1, `done` was also true at the time limit.
-        is_old = _overrides(environment, "is_terminal") and not _overrides(
-            environment, "is_terminated"
-        )
+        is_old = _overrides(environment, "is_terminal")
+        is_old &= not _overrides(environment, "is_terminated")
         self._limit_within_done = getattr(params, "max_steps_in_episode", None) if is_old else None
         whole_space = _as_gymnasium(environment.observation_space(params))
         self.observation_space = without(whole_space, ignored)
@@ -162,7 +161,7 @@ class CompiledEnvironment:
     def play(
         self, act: Callable[..., Any], carry: PyTree, key: jax.Array, count: int, limit: int
     ) -> tuple[Episodes, Any]:
-        """Plays `count` episodes of up to `limit` steps. Also says if no action was legal.
+        """Plays `count` episodes of up to `limit` steps. Also says if a mask allowed nothing.
 
         `act` maps a carry, observations, `first` and the time to actions and a new carry.
         """

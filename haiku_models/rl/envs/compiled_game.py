@@ -12,7 +12,7 @@ from haiku_models.rl.opponents import Opponent, Seats
 
 
 class CompiledGame(CompiledEnvironment):
-    """Its environment also has `num_players`, and `turn(state, params)` as pgx's adapter has.
+    """The environment also has `num_players`, and `turn(state, params)` as pgx's adapter has.
 
     An `EnvState`'s `others` are the opponents' `Seats`, and what the learner has earned before its
     first move. Where a game ends before that move, the move has no effect, and collects the reward.

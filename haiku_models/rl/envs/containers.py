@@ -46,17 +46,17 @@ def assembled(space: Any, values: Iterator[Any]) -> Any:
 def without(space: Any, names: Sequence[str]) -> Any:
     """Drops parts of a Dict space. "a.b" is the part "b" of the part "a"."""
     for name in names:
-        key, _, inner = name.partition(".")
-        keys = space.spaces if isinstance(space, gym_spaces.Dict) else {}
-        key, inner = (name, "") if name in keys else (key, inner)
-        if key not in keys:
+        kept = dict(space.spaces) if isinstance(space, gym_spaces.Dict) else {}
+        key, _, inner = (name, "", "") if name in kept else name.partition(".")
+        if key not in kept:
             raise UsageError(
-                f"env.ignore: the observation has no part {key!r}. {suggestion(key, keys)}"
+                f"env.ignore: the observation has no part {key!r}. {suggestion(key, kept)}"
             )
-        kept = {k: part for k, part in keys.items() if k != key or inner}
-        space = gym_spaces.Dict(
-            [*(kept | ({key: without(keys[key], [inner])} if inner else {})).items()]
-        )
+        if inner:
+            kept[key] = without(kept[key], [inner])
+        else:
+            del kept[key]
+        space = gym_spaces.Dict(list(kept.items()))  # Given a dict, Gymnasium would sort the keys.
     return space
 
 
@@ -78,6 +78,11 @@ def shaped(array: Any, path: Path, shape: tuple[int, ...]) -> Any:
             f"{list(array.shape)}. Mend its observation_space."
         )
     return array.reshape(shape)
+
+
+def joined(path: Path, unnamed: str) -> str:
+    """Names a part's columns or port: by a Dict's keys, or else as `unnamed` with any indices."""
+    return "_".join(map(str, path if path and isinstance(path[0], str) else (unnamed, *path)))
 
 
 def title(path: Path) -> str:

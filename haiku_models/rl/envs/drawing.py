@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from haiku_models.errors import UsageError, import_extra
-from haiku_models.rl.envs import simulators, spaces
+from haiku_models.rl.envs import containers, simulators, spaces
 from haiku_models.rl.envs.compiled import CompiledEnvironment
 from haiku_models.rl.envs.sources import Source
 from haiku_models.rl.envs.stepper import StepOptions, Stepper
@@ -109,7 +109,7 @@ def _painter(compiled: CompiledEnvironment) -> Callable[[Any], np.ndarray]:
     if any(module.startswith("gymnax.environments.classic_control") for module in modules):
         render = import_extra("gymnax.visualize.vis_gym", "rl").render_gym_frame
         return lambda env_state: render(name, compiled.unpacked_state(env_state), params)
-    shapes = [part.shape for _, part in spaces.parts(compiled.observation_space)]
+    shapes = [part.shape for _, part in containers.parts(compiled.observation_space)]
     is_grid = len(shapes) == 1 and len(shapes[0]) == 3
     if hasattr(environment, "render") and not (is_grid and name.endswith("-misc")):
         import_extra("matplotlib", "rl").use("agg")

@@ -77,7 +77,7 @@ class InTurnsWorld(HostedWorld):
                 "model.memory are not supported. Unset them; the game's arguments can limit it."
             )
         self._moves: Any = functools.cache(
-            lambda rival: jax.jit(functools.partial(self._move, rival))
+            lambda player: jax.jit(functools.partial(self._move, player))
         )
 
     def episode(self, new_policy: Callable[[], drawing.Policy], seed: int) -> drawing.Frames:
@@ -97,6 +97,5 @@ class InTurnsWorld(HostedWorld):
 
     def _move(self, player: Player | None, rival: Any, seed: int, *arguments: Any) -> jax.Array:
         at_random = RandomPlayer(self._actions, self.is_masked)
-        return Opponent(player or at_random, rival, at_random).moves(
-            jax.random.key(seed), *arguments
-        )
+        opponent = Opponent(player or at_random, rival, at_random)
+        return opponent.moves(jax.random.key(seed), *arguments)

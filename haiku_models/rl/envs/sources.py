@@ -78,7 +78,7 @@ class Source:
         reference = env_names.code_in(self.name)
         if reference is None:
             return self
-        found = find_file(reference)  # It refuses a module that is not trusted, and renames none.
+        found = find_file(reference)  # An untrusted module is refused. Only a file is renamed.
         return dataclasses.replace(self, name=self.name.replace(reference, found))
 
     def make(self, **more: Any) -> Any:
@@ -122,7 +122,7 @@ class Source:
         more = {key: value for key, value in more.items() if takes_all or key in taken}
         made = self._call(factory, {**self.kwargs, **more})
         if any(cls.__module__ == "pettingzoo.utils.env" for cls in type(made).__mro__):
-            from haiku_models.rl.envs import pettingzoo  # It needs the extra.
+            from haiku_models.rl.envs import pettingzoo  # needs the pettingzoo extra
 
             if self.takes_turns is None:
                 self.takes_turns = pettingzoo.takes_turns(made, self.ignored)
@@ -164,12 +164,12 @@ class Source:
     def _wrapped(self, environment: Any) -> Any:
         """Drops the `ignored` parts, and adds any Atari preprocessing.
 
-        That is of Mnih et al. (2015), for a game that skips no frames: up to 30 no-ops, 4 frames a
-        step, 84 by 84 in grey, 4 such frames stacked, and rewards clipped to -1 to 1. A lost life
-        ends no episode, as Machado et al. (2018) advise.
+        The preprocessing is that of Mnih et al. (2015), for a game that skips no frames: up to 30
+        no-ops, 4 frames a step, 84 by 84 in grey, 4 such frames stacked, and rewards clipped to -1
+        to 1. A lost life ends no episode, as Machado et al. (2018) advise.
         """
         if self.ignored:  # Only the parts that the space has are read.
-            from haiku_models.rl.envs.containers import without  # It needs the extra.
+            from haiku_models.rl.envs.containers import without  # needs the rl extra
 
             space = without(environment.observation_space, self.ignored)
             environment = import_extra("gymnasium.wrappers", "rl").TransformObservation(

@@ -24,7 +24,7 @@ _imported: dict[str, dict[Path, str]] = {}  # by an environment's name, its file
 
 
 def classes_of(environment: Any) -> list[type]:
-    """The classes of an environment's wrappers, the outermost first, and then its own."""
+    """The classes of an environment's wrappers, the outermost first, and then its class."""
     classes = [type(environment)]
     while isinstance(environment, import_extra("gymnasium", "rl").Wrapper):
         environment = environment.env
@@ -70,8 +70,8 @@ def forget_if_edited(name: str) -> None:
 def data_hashes(arguments: Mapping[str, Any], exercise: Callable[[], object]) -> dict[str, str]:
     """By argument, hashes the files and folders that it names, and that the environment reads.
 
-    An output would make each launch another run. It is told by the argument's name, or by a change
-    while the environment is made to `exercise`.
+    A file that the environment writes would make each launch another run, so it is left out. Such a
+    file is known by the argument's name, or by changing while `exercise` steps the environment.
     """
     paths = {
         name: list(_paths_in(name, value))

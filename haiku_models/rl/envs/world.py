@@ -37,7 +37,7 @@ class World(abc.ABC):
     Attributes:
       changes_rewards: whether the environment has wrappers that may change rewards.
       is_masked: whether `mask_actions` has been called.
-      takes_turns: whether it is a game whose other seats are played by opponents.
+      takes_turns: whether the environment is a game whose other seats are played by opponents.
       players: the rows of the batch that one environment fills.
       state_size: S of `Transitions.state`, or 0.
     """
@@ -70,9 +70,9 @@ class World(abc.ABC):
     ) -> Generator[Transitions, None, None]:
         """Yields steps [count, length, ...] of separate environments, with their actions."""
 
+    @abc.abstractmethod
     def goal_outcome(self) -> Outcome | None:
         """The environment's rule of rewards for goals, if it has any."""
-        return None
 
     def check(self) -> None:  # noqa: B027 - a compiled environment is pure
         """Refuses or warns of what would make a new run's numbers untrustworthy."""

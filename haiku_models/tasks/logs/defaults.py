@@ -10,7 +10,7 @@ logger = findings.logger(__name__)
 
 _VALIDATIONS = 20
 _DISCRETE = {"offline.actions": "discrete", "offline.caution": 0.01, "discount": 0.99}
-# The best caution differs tenfold between logs. So it falls, and validation picks the moment.
+# The best caution differs tenfold between logs. So caution falls, and validation picks the step.
 _FIRST_CAUTION = 4  # times the caution of a run with no environment
 _RELAXATION = 0.05
 _DISCRETE_RELAXATION = 0.2
@@ -33,7 +33,7 @@ def find_environment(draft: Draft) -> None:
 
 def choose(draft: Draft) -> None:
     """Suggests the agent for the actions, its networks, and how to validate it."""
-    if not draft["data.path"]:  # That is refused later, with the rest.
+    if not draft["data.path"]:  # `check_config` refuses that.
         return
     from haiku_models.tasks.logs import reading
 

@@ -63,7 +63,5 @@ class Adapter(adapter.Adapter):
 
     def turn(self, state: State, params: Any) -> tuple[jax.Array, jax.Array]:
         """The seat to move, which in a finished game is the learner's; and the learner's seat."""
-        game = state.game
-        return jnp.where(
-            game.terminated | game.truncated, state.seat, game.current_player
-        ), state.seat
+        is_over = state.game.terminated | state.game.truncated
+        return jnp.where(is_over, state.seat, state.game.current_player), state.seat
