@@ -120,9 +120,9 @@ def for_replay(draft: Draft, task: Traits, steps: int) -> None:
         draft.suggest({"env.overlap": True})
 
 
-def soft_actor_config(experiment: str) -> ConfigDict:
+def soft_actor_config(experiment_name: str) -> ConfigDict:
     """Returns the start of a recipe, with the values that SAC and CrossQ have in common."""
-    config = base.control_config(experiment, "Pendulum-v1")
+    config = base.control_config(experiment_name, "Pendulum-v1")
     config.log_train_data_interval = 20.0
     settings = config.experiment_kwargs.config
     settings.env.steps = 100_000
