@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
 from haiku_models import findings
-from haiku_models.config import loading, resolve, rules
+from haiku_models.config import base, loading, resolve, rules
 from haiku_models.config.rules import Draft
 from haiku_models.errors import UsageError
 from haiku_models.hardware import backends
@@ -25,7 +25,7 @@ _ATARI_NAME = re.compile(r"(gymnasium:)?(ALE/.*|ale_py:.*|.*NoFrameskip-v.)")
 _ATARI = {
     "env.atari": True,
     "env.max_steps": 27_000,  # half an hour of play
-    "normalize_rewards": False,  # They are clipped.
+    "normalize_rewards": False,  # The rewards are clipped.
     "test_episodes": 16,
 }
 _KEYS_OF_THE_WEIGHTS = (
@@ -83,7 +83,7 @@ def lengthen_for_accelerator(draft: Draft, task: Traits) -> None:
 
 
 def widen_for_accelerator(draft: Draft, task: Traits) -> bool:
-    """Suggests thousands of environments there, if the budget allows. Returns whether it did."""
+    """Suggests thousands of environments, if `suits_thousands`. Returns whether they were taken."""
     steps = draft.config[_BUDGET]
     count = power_of_two(steps / (200 * 32), 1024, 4096)
     sizes = {"batch_size": count, "rollout_length": 32, "minibatch_size": 2 * count}
@@ -118,6 +118,23 @@ def for_replay(draft: Draft, task: Traits, steps: int) -> None:
     draft.suggest({"replay.capacity": capacity, "replay.start": start})
     if not task.is_compiled:
         draft.suggest({"env.overlap": True})
+
+
+def soft_actor_config(experiment_name: str) -> ConfigDict:
+    """Returns the start of a recipe, with the values that SAC and CrossQ have in common."""
+    config = base.control_config(experiment_name, "Pendulum-v1")
+    config.log_train_data_interval = 20.0
+    settings = config.experiment_kwargs.config
+    settings.env.steps = 100_000
+    settings.model.activation = "relu"
+    settings.model.hidden_sizes = (128, 128)
+    settings.batch_size = 4
+    settings.rollout_length = 8
+    settings.minibatch_size = 128
+    settings.optimizer.learning_rate = 1e-3
+    settings.optimizer.final_fraction = 0.1
+    settings.replay = ConfigDict({"capacity": 100_000, "start": 1000, "updates": 32})
+    return config
 
 
 def for_soft_actor(draft: Draft, task: Traits) -> int:
@@ -167,7 +184,7 @@ def _complete(choose: Choose, draft: Draft) -> None:
         draft.suggest({"normalize_observations": True})
     if draft["init_from"]:
         fit_earlier_run(draft)
-    # Other values are refused later, with the rest.
+    # `check_config` refuses other values.
     if min(draft[key] for key in ("batch_size", "rollout_length", "validation_episodes")) > 0:
         episode_counts.suggest(draft, task, draft.config[_BUDGET])
 

@@ -49,13 +49,12 @@ def check_config(config: ConfigDict, agent: type[Agent]) -> None:
 
 
 class Environment:
-    """A run's environment. Nothing is made until it is needed, and predicting never needs it.
+    """A run's environment, which is made on first use. Predicting never makes it.
 
     Args:
       config: the experiment's.
       model: the agent's networks.
       agent: the algorithm.
-      convolves: `ControlExperiment.CONVOLVES`.
       stored: the run's preprocessing.json, if the run has begun.
       earlier: the preprocessing.json of the run that `init_from` names, if any.
       is_finished: whether the run is opened to be used, and not to be trained.
@@ -70,7 +69,6 @@ class Environment:
         config: ConfigDict,
         model: Model,
         agent: type[Agent],
-        convolves: bool,
         stored: Mapping[str, Any] | None,
         earlier: Mapping[str, Any] | None,
         is_finished: bool,
@@ -79,7 +77,6 @@ class Environment:
         self.find_code: Callable[[str], str] | None = None
         self._model = model
         self._agent = agent
-        self._convolves = convolves
         self._stored = stored
         self._earlier = earlier
         self._is_finished = is_finished
@@ -124,29 +121,31 @@ class Environment:
             stacks = env_spec.find_stacks(world)
             setting = self._config.env.get("hindsight")
             share = env_spec.find_hindsight(world, self._agent, setting, self.source.name)
-        spec = self.laid_out(world.observation_space, world.action_space, world.is_masked, stacks)
+        spec = self.new_spec(world.observation_space, world.action_space, world.is_masked, stacks)
         return dataclasses.replace(spec, state_size=world.state_size, hindsight=share)
 
-    def laid_out(self, space: Any, action_space: Any, is_masked: bool, stacks: Any) -> EnvSpec:
+    def new_spec(self, space: Any, action_space: Any, is_masked: bool, stacks: Any) -> EnvSpec:
         """Returns a new run's spec, for these spaces and stacked frames."""
         channels = self._config.env.get("channels")
-        axes, convolved = self._model.pictures(space, stacks, channels, self._convolves)
+        axes, convolved = self._model.pictures(space, stacks, channels)
         spec = EnvSpec(space, action_space, is_masked, axes, stacks, convolved)
         return spec.for_weights_of(EnvSpec.from_json(self._earlier)) if self._earlier else spec
 
     def goals(self, spec: EnvSpec) -> hindsight.Goals | None:
         """What replay relabels, if anything. Only training asks the environment for its rule."""
+        parts = hindsight.goal_parts(spec.observation_space)
+        if not (parts and spec.hindsight):
+            return None
+        shape = spec.observation_space["desired_goal"].shape
 
         def outcome(*goals: Any) -> Any:
             rule = self.world.goal_outcome()
             if rule is None:
                 raise UsageError(f"env.name: the run needs {self.source.name}'s compute_reward.")
-            return rule(*goals)
+            # Replay gives a large goal as a flat frame, [N, 1, F].
+            return rule(*(goal.reshape(len(goal), *shape) for goal in goals))
 
-        parts = hindsight.goal_parts(spec.observation_space)
-        return (
-            hindsight.Goals(*parts, outcome, spec.hindsight) if parts and spec.hindsight else None
-        )
+        return hindsight.Goals(*parts, outcome, spec.hindsight)
 
     def play(
         self,
@@ -213,7 +212,7 @@ class Environment:
             self.world.close()
 
     def _open_world(self) -> World:
-        """Makes the environment, and finds out which kind it is."""
+        """Makes one copy of the environment, whose kind decides the world's."""
         source = self.source
         made = source.make()
         is_compiled = isinstance(made, tuple)
@@ -226,7 +225,7 @@ class Environment:
             return CompiledWorld(compiled, self._config.batch_size)
         try:
             if hasattr(made, "player_actions"):
-                from haiku_models.rl.envs import game_world  # It needs the extra.
+                from haiku_models.rl.envs import game_world  # needs the pettingzoo extra
 
                 return game_world.open_world(source, made, self._config, self._info_keys)
             return HostedWorld(source, made, self._config, self._info_keys)

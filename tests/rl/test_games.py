@@ -1,6 +1,7 @@
 """Several players with one policy: who gets which transition, and whom the policy plays."""
 
 import contextlib
+import pickle
 from pathlib import Path
 
 import jax
@@ -15,6 +16,8 @@ from haiku_models.config.resolve import resolve
 from haiku_models.errors import UsageError
 from haiku_models.launch import job
 from haiku_models.rl import opponents
+from haiku_models.rl.envs import pettingzoo
+from haiku_models.rl.envs.sources import Source
 from haiku_models.training.state import Context, Weights
 from support import metric_rows, run, saved
 
@@ -101,6 +104,16 @@ def test_a_zero_sum_game_of_moves_at_once_is_judged_against_random_play():
     assert result["metrics"]["test/return"] == pytest.approx(3, abs=0.45)  # 3 standard errors
 
 
+@pytest.mark.parametrize(("name", "takes_turns"), [("Duel", True), ("Relay", False)])
+def test_only_the_first_copy_of_a_game_is_probed_for_a_zero_sum(name, takes_turns, monkeypatch):
+    source = Source(f"{LIBRARY_ENVS}:{name}", {})
+    first = source.make()
+    monkeypatch.setattr(pettingzoo.AtOnce, "is_zero_sum", None)
+    in_a_worker = pickle.loads(pickle.dumps(source))
+    games = first, source.make(), in_a_worker.make()
+    assert {game.TAKES_TURNS for game in games} == {takes_turns}
+
+
 @pytest.mark.slow
 def test_a_game_in_turns_on_the_host_resumes_exactly():
     result = resumes_exactly("rl_dqn", GIFTS, seeds=2, env__earlier_opponents=0.5)
@@ -151,7 +164,7 @@ def test_the_opponents_are_the_current_policy_or_one_of_those_before():
     @jax.jit
     def after(pool, step):
         ctx = Context(step, None, None, {"decay_steps": 80.0})
-        return opponents.remembered(pool, jax.tree.map(lambda w: w + step, at(0)), ctx)
+        return opponents.add_to_pool(pool, jax.tree.map(lambda w: w + step, at(0)), ctx)
 
     weights = opponents.with_pool(at(0))
     for step in range(35):

@@ -76,7 +76,11 @@ def test_a_table_gives_each_step_whose_outcome_is_known(form):
     assert found.action.tolist() == frame["action"][kept].tolist()
     assert found.reward.tolist() == frame["reward"][kept].tolist()
     assert found.terminated.tolist() == [time == 2 for time in kept]
-    assert task.of_log()["data"] == {"test/return": 50, "test/return_std": 20, "test/count": 2}
+    assert task.log_baseline()["data"] == {
+        "test/return": 50,
+        "test/return_std": 20,
+        "test/count": 2,
+    }
     assert task.spec.action_space == spaces.Discrete(3)
 
 
@@ -201,6 +205,14 @@ def test_a_faulty_dataset_is_refused_with_its_place(collected, name, change, mes
         file[f"episode_1/{name}"] = change(file.pop(f"episode_1/{name}")[()])
     with pytest.raises(UsageError, match=message):
         task_of("pole-v0").log  # noqa: B018
+
+
+def test_an_episode_with_no_steps_leaves_the_others_their_ends(collected):
+    with h5py.File("pole-v0/data/main_data.hdf5", "a") as file:
+        for name in ("observations", "actions", "rewards", "terminations", "truncations"):
+            file[f"episode_1/{name}"] = file.pop(f"episode_1/{name}")[: int(name == "observations")]
+    expected = np.hstack([episode.terminations for episode in collected[::2]])
+    np.testing.assert_array_equal(transitions(task_of("pole-v0")).terminated, expected)
 
 
 def test_a_dataset_cannot_have_code_run(collected):
