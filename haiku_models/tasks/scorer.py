@@ -17,12 +17,10 @@ from haiku_models.tasks.encoder import Encoder
 from haiku_models.tasks.heads import classification
 from haiku_models.tasks.heads.classification import ClassSummary
 from haiku_models.tasks.heads.head import Head, exposed, pool
-from haiku_models.tasks.heads.intervals import USUAL_LEVEL
-from haiku_models.tasks.heads.regression import LEVEL
+from haiku_models.tasks.heads.regression import level_of
 from haiku_models.training.evaluation import ExampleMapper, Function
 from haiku_models.training.selection import Checkpoint, Checkpoints
 from haiku_models.training.state import PyTree, Weights
-from haiku_models.training.task import Exportable
 
 Exposure = np.ndarray | None
 """[N], or None for an exposure of 1."""
@@ -80,7 +78,7 @@ class Scorer:
 
     def score(self, best_checkpoints: Checkpoints, examples: Examples) -> dict[str, float]:
         """Returns the metrics on labelled examples."""
-        predicted = self._for(best_checkpoints, examples)
+        predicted = self._predicted_for(best_checkpoints, examples)
         return self._head.score(predicted, examples.targets, examples.weights)
 
     def test(self, best: Checkpoint, loaded: Loaded) -> dict[str, float]:
@@ -97,13 +95,12 @@ class Scorer:
 
         Cached: the metrics and the predictions file both need them.
         """
-        if self._tested is None or _ids(self._tested[0]) != _ids(best_checkpoints):
-            predicted = self._for(best_checkpoints, loaded.parts["test"])
+        if self._tested is None or [*map(id, self._tested[0])] != [*map(id, best_checkpoints)]:
+            predicted = self._predicted_for(best_checkpoints, loaded.parts["test"])
             unseen = None
             if loaded.unseen:
-                unseen = self.predicted(
-                    best_checkpoints, self._encoder.encode(loaded.unseen.inputs)
-                )
+                encoded = self._encoder.encode(loaded.unseen.inputs)
+                unseen = self.predicted(best_checkpoints, encoded)
             self._tested = list(best_checkpoints), predicted, unseen
         return self._tested[1:]
 
@@ -134,39 +131,17 @@ class Scorer:
         predicted = jax.tree.map(np.asarray, self._head.distribution(outputs))
         return self._head.summarise(self._head.calibrate(predicted, best.metrics), None)
 
-    def exportable(self, best_checkpoints: Checkpoints, exposure: str | None) -> Exportable | None:
-        """As `Task.exportable`. The column `exposure`, if there is one, is a second argument."""
-        inputs = self._encoder.export_inputs()
-        if inputs is None:
-            return None
-
-        def function(given: PyTree, exposures: jax.Array | None = None) -> dict[str, jax.Array]:
-            batch = self._encoder.from_export(given)
-            return self._head.exported(self.traced(best_checkpoints, batch, exposures))
-
-        example, about = inputs
-        about |= self.about(best_checkpoints)
-        examples = [example]
-        if exposure:
-            examples.append(np.ones(1, self._encoder.precision.dtype))
-            about["second_argument"] = f"each row's exposure, {exposure}"
-        return Exportable(function, tuple(examples), about, self._encoder.export_shapes())
-
     def traced(self, best_checkpoints: Checkpoints, batch: PyTree, exposure: Any) -> PyTree:
         """As `distributions`, in JAX, for an encoded `batch`."""
         by_seed = [self._model(best.weights, batch) for best in best_checkpoints]
         pooled = self._pooled(exposed(by_seed, exposure), best_checkpoints)
         return _allowing_for_unseen(pooled, batch, best_checkpoints)
 
-    def about(self, best_checkpoints: Checkpoints) -> dict[str, Any]:
-        """Returns JSON that says what exported results mean."""
-        return self._head.about((best_checkpoints[0].calibration or {}).get(LEVEL, USUAL_LEVEL))
-
     def _pooled(self, by_seed: Sequence[PyTree], best_checkpoints: Checkpoints) -> PyTree:
         fitted = [{**best.metrics, **(best.calibration or {})} for best in best_checkpoints]
         return pool(list(map(self._head.calibrate, by_seed, fitted)))
 
-    def _for(self, best_checkpoints: Checkpoints, examples: Examples) -> PyTree:
+    def _predicted_for(self, best_checkpoints: Checkpoints, examples: Examples) -> PyTree:
         encoded = self._encoder.encode(examples.inputs)
         return self.predicted(best_checkpoints, encoded, examples.targets, examples.exposure)
 
@@ -200,11 +175,7 @@ def _allowing_for_unseen(predicted: PyTree, encoded: Any, best_checkpoints: Chec
     )
     if isinstance(variance, np.ndarray) and not variance.any():
         return predicted
-    return predicted.widened(variance, fitted[0].get(LEVEL, USUAL_LEVEL))
-
-
-def _ids(checkpoints: Checkpoints) -> list[int]:
-    return [id(checkpoint) for checkpoint in checkpoints]
+    return predicted.widened(variance, level_of(best_checkpoints))
 
 
 def _joined(chunks: Sequence[PyTree]) -> PyTree:

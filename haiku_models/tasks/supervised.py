@@ -25,6 +25,7 @@ from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks import answers, baselines, cross_fitting, loss_choice
 from haiku_models.tasks.encoder import Encoder
 from haiku_models.tasks.explaining import Explainer
+from haiku_models.tasks.exported_model import ExportedModel, served_inputs
 from haiku_models.tasks.heads import head as heads
 from haiku_models.tasks.heads import regression
 from haiku_models.tasks.heads.losses import RegressionLoss
@@ -36,7 +37,7 @@ from haiku_models.training.batches import TrainingSet
 from haiku_models.training.evaluation import Function
 from haiku_models.training.objective import HELD_OUT
 from haiku_models.training.selection import Checkpoint, Checkpoints
-from haiku_models.training.servable import GENERATED, Inputs, Port, Servable, Serving
+from haiku_models.training.servable import Inputs, Servable, Serving
 from haiku_models.training.state import Context, PyTree, Weights
 from haiku_models.training.task import Exportable, Refit, Runner, Task
 
@@ -168,7 +169,7 @@ class Supervised(Task):
     def build_model(self, with_head: bool = True, **changes: Any) -> Any:
         """Builds the config's Haiku module, sized for the encoder's inputs and the head's outputs.
 
-        Without its head, an image model gives features. `changes` are to the `model` keys.
+        Without its head, an image model gives features. `changes` override the `model` keys.
         """
         info = self.head.data_info() if with_head else {"num_outputs": None, "num_classes": None}
         info |= self.encoder.data_info()
@@ -259,6 +260,18 @@ class Supervised(Task):
 
     # Judging and using weights.
 
+    @functools.cached_property
+    def validator(self) -> Validator:
+        """Validates and calibrates, on the rows that the model does not learn from."""
+        count = self._num_cross_fitted
+        model = self._of_holders if count else self._on_device
+        scorer = Scorer(self.encoder, self.head, self.runner.mapper, model)
+        return Validator(scorer, self.encoder, self.head, self.target, self.loaded, count)
+
+    def explainer(self, best_checkpoints: Checkpoints) -> Explainer:
+        """Explains these weights by the input's columns."""
+        return Explainer(self._scorer, self.encoder, self.head, self.target, best_checkpoints)
+
     def validate(self, weights: Weights) -> Mapping[str, float]:
         return self.validator.validate(weights)
 
@@ -317,7 +330,7 @@ class Supervised(Task):
         self.require_stored()
         parts = self.dataset.unlabelled(path, in_parts=False)
         chunks = [self._answers(best_checkpoints, examples, keep) for examples in parts]
-        if len(chunks) == 1:  # Its columns stay arrays, which are quick to make a frame of.
+        if len(chunks) == 1:  # The columns stay arrays, which are quick to make a frame of.
             return chunks[0]
         return {name: [cell for chunk in chunks for cell in chunk[name]] for name in chunks[0]}
 
@@ -329,7 +342,7 @@ class Supervised(Task):
             yield self._answers(best_checkpoints, examples, keep)
 
     def predict_plain(self, best_checkpoints: Checkpoints, given: Any) -> Predictions | None:
-        """Returns `predict`'s columns quickly, if a few plain rows of a table are `given`."""
+        """Returns `predict`'s columns quickly if `given` is a few plain table rows, or None."""
         self.require_stored()
         if isinstance(self.dataset, Tables) and (cells := plain_rows.cells_of(given)):
             examples = self.dataset.read_plain(cells)
@@ -363,44 +376,14 @@ class Supervised(Task):
         return regression.at_level(best_checkpoints, level)
 
     def exportable(self, best_checkpoints: Checkpoints) -> Exportable | None:
-        self.require_stored()
-        return self._scorer.exportable(best_checkpoints, self.dataset.weighting.exposure)
+        return self._exported(best_checkpoints).exportable()
 
     def servable(self, best_checkpoints: Checkpoints, serving: Serving) -> Servable:
-        inputs, trial_rows = self.served_inputs(serving)
-        ports = list(inputs.ports)
-        exposure = self.dataset.weighting.exposure
-        trial = None
-        if exposure:
-            trial = np.linspace(0.1, 2, len(ports[0].trial))
-            ports.append(Port(exposure, trial.astype(np.float32), "the exposure"))
-
-        def function(given: Mapping[str, Any]) -> Mapping[str, jax.Array]:
-            exposures = (
-                jnp.where(given[exposure] < 0, np.nan, given[exposure]) if exposure else None
-            )
-            batch = inputs.joined(given)
-            return self.head.served(self._scorer.traced(best_checkpoints, batch, exposures))
-
-        if inputs.frame is None:
-            predicted = self.predicted_columns(best_checkpoints, inputs.encoded, trial)
-        else:
-            predicted = serving.predict(
-                inputs.frame.assign(**{exposure: trial} if exposure else {})
-            )
-        about = self._scorer.about(best_checkpoints)
-        return Servable(function, ports, predicted, trial_rows, self.head.labels(), about=about)
+        return self._exported(best_checkpoints).servable(serving)
 
     def served_inputs(self, serving: Serving) -> tuple[Inputs, str]:
-        """Also says what the trial's rows are. Held-out examples are among them, if any remain."""
-        self.require_stored()
-        self.encoder.check_servable()
-        task = serving.with_data()
-        parts = task.loaded.parts if task else {}
-        part = parts.get("test") or parts.get("validation")
-        held_out = part.sample(self.encoder.TRIAL_EXAMPLES) if part else None
-        source = f"{len(held_out)} held out from training" if held_out else GENERATED
-        return self.encoder.served_inputs(held_out), source
+        """As `exported_model.served_inputs`, for a subclass that has another `servable`."""
+        return served_inputs(self.encoder, serving)
 
     def reuse_compiled(self, other: Any) -> None:
         self._on_device = other._on_device
@@ -415,6 +398,10 @@ class Supervised(Task):
             return list(self.columns(self._scorer.blank(best_checkpoints[0])))
 
         return answers.of(examples, keep, self.dataset, self.encoder, columns_of, names)
+
+    def _exported(self, best_checkpoints: Checkpoints) -> ExportedModel:
+        parts = self._scorer, self.encoder, self.head
+        return ExportedModel(*parts, best_checkpoints, self.dataset.weighting.exposure)
 
     @property
     def _has_start(self) -> bool:
@@ -435,18 +422,6 @@ class Supervised(Task):
     @functools.cached_property
     def _of_holders(self) -> Function:
         return functools.partial(cross_fitting.of_holders, self.runner.outputs, self.head)
-
-    @functools.cached_property
-    def validator(self) -> Validator:
-        """Has the rows that the model does not learn from."""
-        count = self._num_cross_fitted
-        model = self._of_holders if count else self._on_device
-        scorer = Scorer(self.encoder, self.head, self.runner.mapper, model)
-        return Validator(scorer, self.encoder, self.head, self.target, self.loaded, count)
-
-    def explainer(self, best_checkpoints: Checkpoints) -> Explainer:
-        """Explains these weights by the input's columns."""
-        return Explainer(self._scorer, self.encoder, self.head, self.target, best_checkpoints)
 
     @functools.cached_property
     def _loss(self) -> RegressionLoss:

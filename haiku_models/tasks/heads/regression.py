@@ -381,6 +381,11 @@ def at_level(best_checkpoints: Checkpoints, level: float) -> Checkpoints:
     ]
 
 
+def level_of(best_checkpoints: Checkpoints) -> float:
+    """The share of targets that the checkpoints' intervals are to hold."""
+    return (best_checkpoints[0].calibration or {}).get(LEVEL, USUAL_LEVEL)
+
+
 def uncentred(calibration: Mapping[str, Any]) -> dict[str, Any]:
     """Drops the corrections of the predictions themselves, for a method that needs none."""
     return {

@@ -26,9 +26,8 @@ from haiku_models.hardware import hosts
 from haiku_models.nets import registry
 from haiku_models.runs.metrics import mean_metrics
 from haiku_models.runs.predictions import Predictions
-from haiku_models.tasks.heads import losses
-from haiku_models.tasks.heads.intervals import USUAL_LEVEL
-from haiku_models.tasks.heads.regression import LEVEL, SHAPE, Gaussians, Regression, at_level
+from haiku_models.tasks.heads import losses, regression
+from haiku_models.tasks.heads.regression import LEVEL, SHAPE, Gaussians, Regression
 from haiku_models.tasks.series import forecasts, ports, showing
 from haiku_models.tasks.series.backtest import Method, Origins
 from haiku_models.tasks.series.forecasts import Calibrated, Predicted
@@ -250,7 +249,7 @@ class Forecasting(Task):
         return showing.columns(origins, forecasts.pooled(self._seeds(origins, best_checkpoints)))
 
     def at_level(self, best_checkpoints: Checkpoints, level: float) -> Checkpoints:
-        return at_level(best_checkpoints, level)
+        return regression.at_level(best_checkpoints, level)
 
     def exportable(self, best_checkpoints: Checkpoints) -> Exportable:
         windows = self.windows
@@ -268,8 +267,7 @@ class Forecasting(Task):
                 ]
             )
 
-        level = (best_checkpoints[0].calibration or {}).get(LEVEL, USUAL_LEVEL)
-        about = {"window": windows.about(), LEVEL: level}
+        about = {"window": windows.about(), LEVEL: regression.level_of(best_checkpoints)}
         return Exportable(function, (windows.example(self.precision.dtype),), about)
 
     def servable(self, best_checkpoints: Checkpoints, serving: Serving) -> Servable:
