@@ -66,12 +66,9 @@ def run_predict(arguments: argparse.Namespace) -> None:
             count += len(next(iter(part.values())))
             noted += sum(map(bool, part.get("note", ())))
     if arguments.output or noted:
-        rows = counted(count, "row")
         where = f" to {arguments.output}" if arguments.output else ""
-        print(
-            f"Wrote {rows}{where}" + (f"; {noted:,} with a note." if noted else "."),
-            file=sys.stderr,
-        )
+        notes = f"; {noted:,} with a note" if noted else ""
+        print(f"Wrote {counted(count, 'row')}{where}{notes}.", file=sys.stderr)
 
 
 def explain_flags(parser: argparse.ArgumentParser) -> None:
@@ -197,9 +194,8 @@ def export_flags(parser: argparse.ArgumentParser) -> None:
 
 def run_export(arguments: argparse.Namespace) -> None:
     """Write a run's model as one ONNX file, or as files that need only JAX."""
-    model = _load(arguments)
-    model = model.distilled() if arguments.distilled else model
-    print(*model.export(arguments.output, level=arguments.level), sep="\n")
+    options = {"level": arguments.level, "distilled": arguments.distilled}
+    print(*_load(arguments).export(arguments.output, **options), sep="\n")
 
 
 def report_flags(parser: argparse.ArgumentParser) -> None:

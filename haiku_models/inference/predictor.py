@@ -1,26 +1,27 @@
-"""A finished run in use. It builds no trainer, reads no training data and writes no file."""
+"""A finished run in use. To predict, it needs no trainer and no training data."""
 
 import contextlib
 import functools
 import logging
 import os
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from haiku_models import findings, stores
+from haiku_models import findings
 from haiku_models.config import resolve
-from haiku_models.data import frames, in_memory
-from haiku_models.data.labels import Label
+from haiku_models.data import frames
 from haiku_models.errors import UsageError, import_extra, require
 from haiku_models.hardware import backends
-from haiku_models.inference import distillation, evaluation, exporter
+from haiku_models.inference import distillation, evaluation, exporter, python_values
+from haiku_models.inference.python_values import INPUT, as_frame, labelled_path
 from haiku_models.launch import predictor
 from haiku_models.runs import files, outputs
-from haiku_models.runs.predictions import Column, Predictions
+from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks.series.forecasting import Forecasting
 from haiku_models.tasks.supervised import Supervised
 from haiku_models.training.selection import Checkpoints, Selection
@@ -30,7 +31,6 @@ from haiku_models.training.task import SampleRequest, Task
 
 logger = logging.getLogger(__name__)
 
-_INPUT = "the input"
 _ONNX = ".onnx"
 
 
@@ -56,7 +56,7 @@ class Predictor:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds all that predicting needs, so the run folder need not travel with it."""
-        history = self._own_history() if isinstance(self._task, Forecasting) else None
+        history = self._stored_history() if isinstance(self._task, Forecasting) else None
         state = {"_run": self._run, "_stored": self._stored, "_history": history}
         return state | {"_checkpoints": self._checkpoints}
 
@@ -76,7 +76,7 @@ class Predictor:
                 self.experiment = predictor.for_predicting(self._stored)
         weakref.finalize(self, self.experiment.devices.release)
         self._task = self.experiment.task
-        self._has_own_predict = self.experiment.overrides("predict")
+        self._overrides_predict = self.experiment.overrides("predict")
         self.seeds = [best.weights for best in self._checkpoints]
 
     @property
@@ -104,39 +104,33 @@ class Predictor:
         Args:
           given: a path or a list of them; a frame of any library, a dict of columns or records; an
             array or a list of rows, in the order of the training columns; an array of images; or a
-            list of texts or of SMILES. For a forecast it is the history: by default, the run's own.
+            list of texts or of SMILES. For a forecast it is the history: by default, the run's.
           keep: input columns to copy through.
           level: the share of targets that the intervals are to hold, if not 0.9.
           future: for a forecast, a table of the steps ahead, with the columns that are known.
         """
         checkpoints = self._at_level(level)
         keep = keep.split(",") if isinstance(keep, str) else keep
-        if self._forecasts(given, keep, future):
-            return _as_frame(self._forecast(checkpoints, given, future))
-        if isinstance(given, str) and self._task.takes_texts and not _may_exist(given):
-            raise UsageError(f"predict: there is no file {given[:60]!r}. Give texts in a list.")
+        if self._is_forecast(given, keep, future):
+            return as_frame(self._forecast(checkpoints, given, future))
         if isinstance(given, str | os.PathLike):
-            return _as_frame(self.experiment.predict(checkpoints, os.fspath(given), keep))
-        if isinstance(given, list | tuple) and given and self._are_paths(given):
+            python_values.check_path(given, self._task)
+            return as_frame(self.experiment.predict(checkpoints, os.fspath(given), keep))
+        if python_values.are_paths(given, self._task):
             by_path = [self.predict(path, keep, level=level) for path in given]
             return pd.concat(by_path, ignore_index=True)
-        if isinstance(self._task, Supervised) and not (keep or self._has_own_predict):
+        if isinstance(self._task, Supervised) and not (keep or self._overrides_predict):
             columns = self._task.predict_plain(checkpoints, given)
             if columns is not None:
-                return _as_frame(columns, given)
-        given = frames.collected(given, _INPUT)
-        if not self._has_own_predict:
+                return as_frame(columns, given)
+        given = frames.collected(given, INPUT)
+        if not self._overrides_predict:
             arrays = self._task.predict_arrays(checkpoints, given)
             if arrays is not None:
                 return arrays
-        layouts = self._task.input_columns()
-        given = self._as_rows(given)
-        lists_files = isinstance(self._task, Supervised) and not layouts
-        if lists_files and (isinstance(given, pd.DataFrame | Mapping) or frames.are_records(given)):
-            source = in_memory.labelled(given, _INPUT)
-        else:
-            source = in_memory.inputs(given, layouts, _INPUT)
-        return _as_frame(self.experiment.predict(checkpoints, source, keep), given)
+        given = python_values.as_rows(given, self._task)
+        source = python_values.inputs_path(given, self._task)
+        return as_frame(self.experiment.predict(checkpoints, source, keep), given)
 
     __call__ = predict
 
@@ -147,8 +141,8 @@ class Predictor:
         logarithm of its prediction. For classes, it sums to a probability: of the second of two
         classes, or else of the predicted class.
         """
-        given = self._as_rows(frames.collected(given, _INPUT))
-        source = self._as_table(given)
+        given = python_values.as_rows(frames.collected(given, INPUT), self._task)
+        source = python_values.inputs_path(given, self._task)
         frame = pd.concat(map(pd.DataFrame, self.explain_in_parts(source)), ignore_index=True)
         return frame.set_axis(given.index) if isinstance(given, pd.DataFrame | pd.Series) else frame
 
@@ -166,10 +160,10 @@ class Predictor:
     ) -> Iterator[Predictions]:
         """Yields dicts of columns for a file, some rows at a time where its reader can."""
         checkpoints = self._at_level(level)
-        if self._forecasts(path, keep, future):
+        if self._is_forecast(path, keep, future):
             return iter([self._forecast(checkpoints, path, future)])
         assert path is not None
-        if self._has_own_predict:
+        if self._overrides_predict:
             return iter([self.experiment.predict(checkpoints, path, keep)])
         return self._task.predict_in_parts(checkpoints, path, keep)
 
@@ -197,7 +191,7 @@ class Predictor:
         level: float | None = None,
     ) -> dict[str, Any]:
         """As `evaluate`, under "metrics". Several seeds add "seeds" and "intervals"."""
-        given = _as_path(given, _INPUT)
+        given = labelled_path(given, INPUT)
         checkpoints = self._at_level(level)
         changes = resolve.as_flags(overrides)
         return evaluation.evaluate(self._stored_run, self.experiment, checkpoints, given, changes)
@@ -250,11 +244,25 @@ class Predictor:
 
         It learns on the run's training rows, or on the rows that are `given`, which need no target.
         """
+        return self._distilled(given, self._task_with_data)
+
+    def export(
+        self, output: str | os.PathLike[str], *, level: float | None = None, distilled: bool = False
+    ) -> list[Any]:
+        """As `haiku-models export`, of the weights that were loaded. Returns the files' paths."""
+        with_data = functools.cache(self._task_with_data)  # for distilling, and then for the proof
+        model = self._distilled(None, with_data) if distilled else self
+        output = os.fspath(output)
+        if output.lower().endswith(_ONNX):
+            return [model._export_onnx(output, level, with_data)]
+        return exporter.export(model.experiment, model._at_level(level), output)
+
+    def _distilled(self, given: Any, read_data: Callable[[], Any]) -> "Predictor":
         distillation.check(self.experiment)
         task: Any = self._task
-        with_data = self._task_with_data()
+        with_data = read_data()
         if given is not None:
-            rows = task.dataset.read(self._as_table(given), labelled=False)
+            rows = task.dataset.read(python_values.inputs_path(given, task), labelled=False)
         elif with_data:
             rows = with_data.loaded.learnt_from
         else:
@@ -272,27 +280,23 @@ class Predictor:
             logger.info("%s", distillation.comparison(len(part), *scores))
         return student
 
-    def export(self, output: str | os.PathLike[str], *, level: float | None = None) -> list[Any]:
-        """As `haiku-models export`, of the weights that were loaded. Returns the files' paths."""
+    def _export_onnx(self, output: str, level: float | None, with_data: Callable[[], Any]) -> Path:
         checkpoints = self._at_level(level)
-        output = os.fspath(output)
-        if not output.lower().endswith(_ONNX):
-            return exporter.export(self.experiment, checkpoints, output)
         path = files.output_path("--output", output, _ONNX)
         outputs.check(path, self._run if self._stored else None)
         onnx_file = import_extra("haiku_models.inference.onnx.file", "onnx")
         predict = functools.partial(self.predict, level=level)
+        serving = Serving(predict, with_data, self._stored_history)
         # Few of ONNX's runtimes have any other precision.
         is_float32 = self.experiment.precision.name == "float32"
-        with self._task_with({} if is_float32 else {"precision": "float32"}) as task:
-            serving = Serving(predict, self._task_with_data, self._own_history)
-            with findings.muted(), task.precision.scope():
-                model = task.servable(checkpoints, serving)
-        if self._has_own_predict:
+        overrides = {} if is_float32 else {"precision": "float32"}
+        with self._task_with(overrides) as task, findings.muted(), task.precision.scope():
+            model = task.servable(checkpoints, serving)
+        if self._overrides_predict:
             name = type(self.experiment).__name__
             logger.warning("The file has the model alone, and nothing that %s.predict adds.", name)
         onnx_file.write(model, self.experiment.precision, path)
-        return [path]
+        return path
 
     def _task_with_data(self) -> Any:
         return self._stored and evaluation.task_with_data(self._stored, type(self.experiment))
@@ -313,9 +317,9 @@ class Predictor:
         with contextlib.closing(changed):
             yield changed.task
 
-    def _forecasts(self, given: Any, keep: Sequence[str], future: Any) -> bool:
+    def _is_forecast(self, given: Any, keep: Sequence[str], future: Any) -> bool:
         """Whether `predict` is to forecast. Refuses the arguments that do not suit the model."""
-        if isinstance(self._task, Forecasting) and not self._has_own_predict:
+        if isinstance(self._task, Forecasting) and not self._overrides_predict:
             require(not keep, "--keep", "no column, as a forecast's rows are new", ",".join(keep))
             return True
         require(future is None, "--future", "none, as this model makes no forecasts", future)
@@ -325,66 +329,11 @@ class Predictor:
 
     def _forecast(self, checkpoints: Checkpoints, given: Any, future: Any) -> Predictions:
         assert isinstance(self._task, Forecasting)
-        history = _as_path(given, "the history") or self._own_history()
-        return self._task.forecast(checkpoints, history, _as_path(future, "the future"))
+        history = labelled_path(given, "the history") or self._stored_history()
+        return self._task.forecast(checkpoints, history, labelled_path(future, "the future"))
 
-    def _own_history(self) -> Mapping[str, np.ndarray]:
+    def _stored_history(self) -> Mapping[str, np.ndarray]:
         return self._history or files.read_arrays(self._stored_run.folder.history)
 
     def _at_level(self, level: float | None) -> Checkpoints:
         return self._checkpoints if level is None else self._task.at_level(self._checkpoints, level)
-
-    def _as_rows(self, given: Any) -> Any:
-        """Makes a DataFrame of one row of a DataFrame, and leaves anything else."""
-        layouts = self._task.input_columns()
-        is_row = layouts and isinstance(given, pd.Series) and set(layouts[0]) <= set(given.index)
-        return given.to_frame().T if is_row else given
-
-    def _as_table(self, given: Any) -> str:
-        """Makes a path, or what stands for one, of a path or of rows in memory."""
-        if isinstance(given, str | os.PathLike):
-            return os.fspath(given)
-        return in_memory.inputs(given, self._task.input_columns(), _INPUT)
-
-    def _are_paths(self, items: Sequence[Any]) -> bool:
-        """For a model of texts only a `Path` is a path, as a text may equal a file's name."""
-        kinds = os.PathLike if self._task.takes_texts else str | os.PathLike
-        return all(isinstance(item, kinds) for item in items)
-
-
-def _as_path(given: Any, name: str) -> str | None:
-    """Makes a path, or what stands for one, of a path or of labelled data in memory."""
-    if given is None:
-        return None
-    return (
-        os.fspath(given)
-        if isinstance(given, str | os.PathLike)
-        else in_memory.labelled(given, name)
-    )
-
-
-def _as_frame(columns: Predictions, given: Any = None) -> pd.DataFrame:
-    """The frame has the index of what was `given`, if that has one."""
-    frame = pd.DataFrame(dict(enumerate(map(_with_label_type, columns.values()))), copy=False)
-    frame.columns = _names(*columns).view()
-    if isinstance(given, pd.DataFrame | pd.Series):
-        frame.index = given.index
-    return frame
-
-
-@functools.lru_cache
-def _names(*names: str) -> pd.Index:
-    """Cached: making an index of texts is a tenth of the work of predicting for one row."""
-    return pd.Index(names)
-
-
-def _with_label_type(column: Column) -> Any:
-    """Gives classes the type that they had in the training data. It is nullable if any is None."""
-    if isinstance(column, np.ndarray) or Label not in set(map(type, column)):
-        return column
-    values = [None if cell is None else cell.value for cell in column]
-    return pd.array(values) if None in values else values
-
-
-def _may_exist(path: str) -> bool:
-    return path.startswith(("~", "builtin:")) or stores.is_url(path) or os.path.lexists(path)
