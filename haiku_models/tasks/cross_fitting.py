@@ -23,7 +23,7 @@ from haiku_models.training.state import PyTree, Weights
 
 NO_MEMBER = -1
 _FEWEST_FOLDS = 8  # No member holds out more than one of this many, however few members there are.
-_ONE_IN = 4  # rows has two holders
+_ROWS_A_PAIR = 4  # One row in this many has two holders.
 _TELLING_SHARE = 0.99  # Larger errors say nothing of where an interval ends.
 _SALT = 2**32  # unlike any `data.split_seed`
 
@@ -40,16 +40,14 @@ def holders(loaded: Loaded, num_members: int) -> np.ndarray:
         return np.where(is_latest[:, None], [[0, int(num_members > 2)]], NO_MEMBER)
     folds = max(num_members, _FEWEST_FOLDS)
     rest, first = np.divmod(hashing.mixed(units.keys, _SALT) >> np.uint64(1), np.uint64(folds))
-    second = (first + (rest % _ONE_IN == 0)) % num_members
+    second = (first + (rest % _ROWS_A_PAIR == 0)) % num_members
     both = np.stack([first, second], axis=1).astype(int)
     return np.where(both[:, :1] < num_members, both, NO_MEMBER)
 
 
 def mask(loaded: Loaded, num_members: int) -> np.ndarray:
     """Marks each pooled row's holders: [N, E]."""
-    return (holders(loaded, num_members)[:, :, None] == np.arange(num_members)[None, None]).any(
-        axis=1
-    )
+    return np.equal.outer(holders(loaded, num_members), np.arange(num_members)).any(axis=1)
 
 
 def with_holders(examples: Examples, holders: np.ndarray) -> Examples:
@@ -86,10 +84,10 @@ def as_of_all_members(
     pairs = inputs[is_pair]
     each = ((-2, -2), (-1, -1), (-2, -1))
     first, second, both = (predict(pairs[:, [*columns, *members]]) for members in each)
-    own = (first.variance + second.variance) / 2
-    disagreements = np.sqrt(2 * np.maximum(both.variance - own, 0))
-    constants = np.array([[*map(moments.added_variance, disagreements.T, own.T)]])
-    slopes = np.pi / 2 * np.mean(disagreements / np.sqrt(own + constants), axis=0) ** 2
+    of_member = (first.variance + second.variance) / 2
+    disagreements = np.sqrt(2 * np.maximum(both.variance - of_member, 0))
+    constants = np.array([[*map(moments.added_variance, disagreements.T, of_member.T)]])
+    slopes = np.pi / 2 * np.mean(disagreements / np.sqrt(of_member + constants), axis=0) ** 2
     # The variance of E members is uneven by chance, and calibration has to see that.
     chance = np.random.default_rng(0).chisquare(num_members - 1, alone.mean.shape) / num_members
     growth = chance * slopes[None]
@@ -98,7 +96,7 @@ def as_of_all_members(
         widened = variance + growth[is_pair] * (variance + constants)
         return np.nan_to_num(np.abs(truth[is_pair] - mean) / np.sqrt(widened))
 
-    errors = np.stack([standardised(*first), standardised(*second), standardised(both.mean, own)])
+    errors = np.stack([standardised(*each) for each in (first, second, (both.mean, of_member))])
     largest = np.quantile(errors, _TELLING_SHARE, axis=(0, 1), keepdims=True)
     sizes = np.minimum(errors, largest).sum(axis=1) + 1e-9  # [3, T]
     left = 1 - 2 * (1 - 1 / num_members) * (1 - (sizes[2] / sizes[:2].mean(axis=0)) ** 2)

@@ -22,7 +22,7 @@ from haiku_models.tasks.heads import weighted
 from haiku_models.tasks.heads.head import Head
 from haiku_models.training.state import PyTree
 
-MOST_COLUMNS = 200
+_MOST_COLUMNS = 200
 _USUAL_ROWS = 1024
 _LEAST_ROWS = 256  # Fewer rows are shuffled several times.
 _MOST_PREDICTIONS = 400_000
@@ -37,7 +37,7 @@ def importances(
     loss: Callable[[Examples], float],
     examples: Examples,
     columns: Mapping[str, Sequence[int]],
-    wanted_rows: int = 0,
+    wanted_rows: int,
 ) -> dict[str, float]:
     """Returns the rise in `loss` when each column is shuffled (Breiman 2001), the largest first.
 
@@ -47,11 +47,10 @@ def importances(
       columns: by name, the indices of the inputs that a column makes. They are shuffled together.
       wanted_rows: how many of the examples to use, if more than usual and if time allows.
     """
-    if not 0 < len(columns) <= MOST_COLUMNS:
+    if not 0 < len(columns) <= _MOST_COLUMNS:
         return {}
-    examples = examples.sample(
-        max(_USUAL_ROWS, min(wanted_rows, _MOST_PREDICTIONS // len(columns)))
-    )
+    affordable = min(wanted_rows, _MOST_PREDICTIONS // len(columns))
+    examples = examples.sample(max(_USUAL_ROWS, affordable))
     order = np.random.default_rng(0).permutation(len(examples))
     shuffles = min(math.ceil(_LEAST_ROWS / len(examples)), _MOST_SHUFFLES)
 
@@ -105,8 +104,8 @@ def errors(
     """Scores the test part by group and by period.
 
     Args:
-      head: scores.
-      predicted: for the test part.
+      head: computes the metrics.
+      predicted: the calibrated predictions for the test part.
       loaded: the data.
       plan: has the split's groups or times, which come first.
       cells: the test part's values [N] in some further columns, of categories or of dates.

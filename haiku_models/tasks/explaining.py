@@ -88,11 +88,9 @@ class Explainer:
             found["dependence"] = self._dependence([*ranked], loaded.learnt_from)
         if test := loaded.parts.get("test"):
             predicted, _ = self.scorer.tested(self.best_checkpoints, loaded)
-            cells = {name: self.encoder.cells(name, test) for name in ranked}
-            dates = {k: v for k, v in cells.items() if v is not None and v.dtype.kind == "M"}
-            groups = {
-                k: v for k, v in cells.items() if v is not None and pd.api.types.is_string_dtype(v)
-            }
+            cells = {k: v for k in ranked if (v := self.encoder.cells(k, test)) is not None}
+            dates = {k: v for k, v in cells.items() if v.dtype.kind == "M"}
+            groups = {k: v for k, v in cells.items() if pd.api.types.is_string_dtype(v)}
             leading = dict(itertools.islice(groups.items(), _LEADING_CATEGORIES))
             found |= diagnosis.errors(self.head, predicted, loaded, plan, leading | dates)
         return found
@@ -125,7 +123,7 @@ class Explainer:
         return {f"input_{k}" if k == BASE else k: part for k, part in named.items()}
 
     def _dependence(self, ranked: list[str], train: Examples) -> dict[str, Any]:
-        """Of the first target, or of the second class's probability, for an exposure of 1."""
+        """Partial dependence of the first target, or of the second class, at an exposure of 1."""
 
         def predict(inputs: np.ndarray) -> np.ndarray:
             predicted = self.scorer.as_if_seen(self.best_checkpoints, inputs)

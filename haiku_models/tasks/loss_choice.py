@@ -45,12 +45,8 @@ def check_config(config: Mapping[str, Any]) -> None:
     require(1 < loss.tweedie_power < 2, "tweedie_power", "between 1 and 2", loss.tweedie_power)
     require(loss.outlier_rmses > 0, "outlier_rmses", "more than 0, or None", loss.outlier_rmses)
     for key, needed in _LOSS_OF_KEY.items():
-        require(
-            config.get(key) is None or name == needed,
-            "regression_loss",
-            f"{needed}, as {key} is set",
-            name,
-        )
+        if config.get(key) is not None:
+            require(name == needed, "regression_loss", f"{needed}, as {key} is set", name)
     data = config["data"]
     if data.get("exposure") is not None:
         if "regression_loss" not in config:
@@ -60,13 +56,9 @@ def check_config(config: Mapping[str, Any]) -> None:
     if data.get("exposure") is not None or loss.has_log_link:
         task = data.get("task")
         require(task != "classification", "data.task", "regression, for a log link", task)
+        wanted = "None, as the loss has a log link"
         for key in ("target_transform", "target_bounds"):
-            require(
-                data.get(key) in (None, "none"),
-                f"data.{key}",
-                "None, as the loss has a log link",
-                data.get(key),
-            )
+            require(data.get(key) in (None, "none"), f"data.{key}", wanted, data.get(key))
 
 
 def suggested(loaded: Loaded, *, finds_counts: bool) -> str | None:

@@ -69,11 +69,9 @@ class TableInputs(Encoder):
         return {feature.name: [*continuous, *flags] for feature, (continuous, flags) in places}
 
     def blanks(self) -> list[Blank]:
+        encoder = self.table_encoder
         found = []
-        for feature, places in zip(
-            self.table_encoder.features, self.table_encoder.places, strict=True
-        ):
-            continuous, flags = places
+        for feature, (continuous, flags) in zip(encoder.features, encoder.places, strict=True):
             if isinstance(feature, CategoryFeature):
                 found.append(Blank(continuous, flags, np.zeros(len(continuous) + len(flags))))
             elif isinstance(feature, NumberFeature) and feature.marks_gaps:
@@ -81,11 +79,10 @@ class TableInputs(Encoder):
         return found
 
     def directions(self) -> list[int]:
-        directions = np.zeros(sum(map(len, self.inputs_by_column().values())), int)
-        for feature, places in zip(
-            self.table_encoder.features, self.inputs_by_column().values(), strict=True
-        ):
-            directions[places[0]] = feature.direction
+        places = self.inputs_by_column()
+        directions = np.zeros(sum(map(len, places.values())), int)
+        for feature in self.table_encoder.features:
+            directions[places[feature.name][0]] = feature.direction
         return directions.tolist()
 
     def background(self) -> np.ndarray:

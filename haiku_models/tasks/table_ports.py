@@ -72,11 +72,8 @@ def port(
         meaning = "a category's text; empty for a gap"
         return Port(name, trial.astype(object), meaning, _codes(feature, encoder, options))
     if isinstance(feature, DateFeature):
-        clock = (
-            "on the local clock, with any zone dropped"
-            if encoder.conventions.local_times
-            else "in UTC"
-        )
+        is_local = encoder.conventions.local_times
+        clock = "on the local clock, with any zone dropped" if is_local else "in UTC"
         return Port(name, trial, f"days since 1970-01-01 {clock}, or NaN for a gap", is_time=True)
     require_float32(f"column {name!r}", feature.median, feature.spread)
     unit = f", in {feature.unit}" if feature.unit else ""

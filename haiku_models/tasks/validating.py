@@ -38,10 +38,6 @@ class Validator:
 
     Attributes:
       scorer: runs the model. With cross-fitting, it takes `cross_fitting.with_holders`' inputs.
-      encoder: the task's.
-      head: likewise.
-      target: likewise.
-      loaded: the data.
       num_members: how many members cross-fit, or None.
     """
 
@@ -103,12 +99,12 @@ class Validator:
             )
         else:
             predicted = predict(self.inputs, part.targets)
-        held_out = [_for_head(predicted, part, clusters_of(part, self.loaded))]
+        held_out = [self._for_head(predicted, part)]
         for mask, refitted in refits:
             assert mask is not None
             part = train.take(mask)
             predicted = self.scorer.uncalibrated(refitted, self.encoder.encode(part.inputs))
-            held_out.append(_for_head(predicted, part, clusters_of(part, self.loaded)))
+            held_out.append(self._for_head(predicted, part))
         fitted = self.head.calibration(*jax.tree.map(lambda *x: np.concatenate(x), *held_out))
         blanks = self.encoder.blanks()
         if fitted and blanks and not train.unit_of_each.by_position and train.exposure is None:
@@ -131,6 +127,11 @@ class Validator:
         chosen = dataclasses.replace(chosen, inputs=pooled.inputs[places])
         return cross_fitting.with_holders(chosen, holders[places])
 
+    def _for_head(self, predicted: PyTree, part: Examples) -> tuple[Any, ...]:
+        """The arguments of `Head.calibration`."""
+        clusters = clusters_of(part, self.loaded)
+        return exposed(predicted, part.exposure), part.targets, clusters, part.weights
+
     def _for_two_members(self, inputs: np.ndarray) -> np.ndarray:
         if not self.num_members:
             return inputs
@@ -142,7 +143,3 @@ def clusters_of(part: Examples, loaded: Loaded) -> np.ndarray | None:
     if loaded.parts["train"].unit_of_each.by_position:
         return None
     return part.unit_of_each.clusters().astype(np.uint64)
-
-
-def _for_head(predicted: PyTree, part: Examples, clusters: np.ndarray | None) -> tuple[Any, ...]:
-    return exposed(predicted, part.exposure), part.targets, clusters, part.weights

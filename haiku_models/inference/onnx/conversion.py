@@ -69,8 +69,8 @@ def output_name(name: str, ports: Sequence[Port]) -> str:
     return name
 
 
-def outside(dtype: Any) -> np.dtype:
-    """The dtype that a caller sees. Whole numbers are int64, as NumPy's are."""
+def callers_dtype(dtype: Any) -> np.dtype:
+    """The dtype at the file's inputs and outputs. Whole numbers are int64, as NumPy's are."""
     return np.dtype(np.int64 if dtype == np.int32 else dtype)
 
 
@@ -153,4 +153,4 @@ def _draw(nodes: _Nodes, batch: str, like: Any) -> str:
 
 
 def _element_type(dtype: Any) -> int:
-    return helper.np_dtype_to_tensor_dtype(outside(dtype))
+    return helper.np_dtype_to_tensor_dtype(callers_dtype(dtype))

@@ -50,5 +50,6 @@ def write(model: Servable, precision: Precision, path: Path) -> None:
         "It takes %s, gives %s, and agrees with `predict` on %s, %s.",
         listing([each.name for each in graph.graph.input], 12),
         listing([each.name for each in graph.graph.output], 12),
-        *(counted(count, "row"), model.trial_rows),
+        counted(count, "row"),
+        model.trial_rows,
     )

@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime
 
 from haiku_models.errors import RunError
-from haiku_models.inference.onnx.conversion import output_name, outside
+from haiku_models.inference.onnx.conversion import callers_dtype, output_name
 from haiku_models.training.servable import Servable, label_array
 
 # Each has a share of an output's spread, and the share of the rows that may differ by more. The
@@ -51,7 +51,7 @@ def _run(content: bytes, model: Servable, names: Sequence[str]) -> dict[str, np.
     options.log_severity_level = _ONLY_ERRORS
     session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
     wanted = [output_name(name, model.ports) for name in names]
-    trial = {port.name: port.trial.astype(outside(port.trial.dtype)) for port in model.ports}
+    trial = {port.name: port.trial.astype(callers_dtype(port.trial.dtype)) for port in model.ports}
     rows = np.arange(len(model.ports[0].trial))
     batches = [
         session.run(wanted, {name: values[batch] for name, values in trial.items()})

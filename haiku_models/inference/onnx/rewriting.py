@@ -70,10 +70,8 @@ def _apply(equation: Any, *operands: Any) -> Sequence[Any]:
     if is_constant and not any(map(_has_free_size, results)):
         with jax.ensure_compile_time_eval():
             return _bind(equation, operands, params)
-    if (
-        name in _REWRITES
-        and (result := _REWRITES[name](results[0], *operands, **params)) is not None
-    ):
+    rewrite = _REWRITES.get(name)
+    if rewrite and (result := rewrite(results[0], *operands, **params)) is not None:
         return [result]
     if name in ("scan", "while", "cond"):
         params = params | {

@@ -24,6 +24,7 @@ from haiku_models.training.state import PyTree
 
 _LEAST_PROBABILITY = 1e-7  # also for a class that training never saw
 _TOP = 5
+_BINS = 15
 
 
 class ClassSummary(NamedTuple):
@@ -70,7 +71,7 @@ class ClassSummary(NamedTuple):
         if num_classes == 2:
             metrics["roc_auc"] = roc_auc(self.of_last, truth == 1, weights)
         nll = log_loss(self.of_truth, weights)
-        error = calibration_error(self.confidence, self.rank == 0, weights=weights)
+        error = calibration_error(self.confidence, self.rank == 0, weights)
         entropy = weighted.mean(self.entropy, weights)
         metrics |= {"nll": nll, "calibration_error": error, "entropy": entropy}
         return metrics | {"loss": nll, "count": len(truth)}
@@ -224,14 +225,13 @@ def log_loss(given: np.ndarray, weights: RowWeights = None) -> float:
 
 
 def calibration_error(
-    confidences: np.ndarray, is_right: np.ndarray, bins: int = 15, weights: RowWeights = None
+    confidences: np.ndarray, is_right: np.ndarray, weights: RowWeights = None
 ) -> float:
     """The gap between confidence [N] and accuracy, averaged over bins, weighted by their counts."""
-    places = np.clip(np.nan_to_num(confidences) * bins, 0, bins - 1).astype(int)
+    places = np.clip(np.nan_to_num(confidences) * _BINS, 0, _BINS - 1).astype(int)
     shares = np.ones(len(places)) if weights is None else weights
-    return float(
-        np.abs(np.bincount(places, shares * (confidences - is_right))).sum() / shares.sum()
-    )
+    gaps = np.bincount(places, shares * (confidences - is_right))
+    return float(np.abs(gaps).sum() / shares.sum())
 
 
 def worst_mistakes(choices: np.ndarray, confidences: np.ndarray, truth: np.ndarray) -> list[int]:

@@ -12,7 +12,7 @@ from haiku_models.tasks.heads import weighted
 from haiku_models.tasks.heads.losses import RegressionLoss
 from haiku_models.tasks.heads.weighted import RowWeights
 
-_EVENING = np.array([0, 0.1, 0.3, 1, 3, 10, 100])  # in median variances
+_ADDED_VARIANCES = np.array([0, 0.1, 0.3, 1, 3, 10, 100])  # to try, in median variances
 _USUAL_IMBALANCE = 0.03  # by which the noise of training puts a total out
 _ROWS_A_GROUP = 30
 _MOST_GROUPS = 50
@@ -79,11 +79,9 @@ def pile(mean: np.ndarray, truth: np.ndarray, limit: float) -> tuple[float | Non
     count = int(np.clip(len(mean) // _ROWS_A_GROUP, 1, _MOST_GROUPS))
     groups = np.array_split(np.argsort(mean, kind="stable"), count)
     found = [np.mean(truth[rows] <= limit) for rows in groups]
-    shares = (
-        scipy.optimize.isotonic_regression(found, increasing=False).x
-        if any(found)
-        else np.zeros(count)
-    )
+    if not any(found):
+        return None, np.zeros(len(mean), bool)
+    shares = scipy.optimize.isotonic_regression(found, increasing=False).x
     tops = np.array([*(mean[rows[-1]] for rows in groups[:-1]), np.finfo(np.float32).max])
     is_sure = mean <= tops[shares >= _ALMOST_SURE].max(initial=-np.inf)
     return (float(tops[shares > _COMMON].max()) if shares.max() > _COMMON else None), is_sure
@@ -108,7 +106,7 @@ def added_variance(errors: np.ndarray, variance: np.ndarray) -> float:
     A model that has memorised few rows is far too sure of some new ones. The measure is a Laplace
     likelihood, which a lone large error does not sway.
     """
-    constants = _EVENING * np.median(variance)
+    constants = _ADDED_VARIANCES * np.median(variance)
     std = np.sqrt(variance[:, None] + constants[None])
     losses = np.log(np.mean(np.abs(errors)[:, None] / std, axis=0) + 1e-300) + np.log(std).mean(0)
     return float(constants[np.argmin(losses)])

@@ -32,7 +32,7 @@ _USUAL_LOSS = RegressionLoss()
 _MEDIAN_LOSSES = ("mae", "laplace", "huber", "quantile")
 _LEAST_SCALE = 1e-9  # A perfect fit would otherwise give a density of infinity.
 _FEWEST_INSIDE = 20
-NODES, NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
+_NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
 _INVERSES: dict[str, Callable[[jax.Array], jax.Array]] = {
     "none": lambda z: z,
     "log": jnp.exp,
@@ -48,7 +48,7 @@ class Gaussians(NamedTuple):
     variance: Any
 
 
-class Forecast(NamedTuple):
+class Calibrated(NamedTuple):
     """`Gaussians` once calibrated, with the ends of their intervals and their `Moments`."""
 
     mean: Any
@@ -101,7 +101,7 @@ class Regression:
     def distribution(self, outputs: jax.Array) -> Gaussians:
         return Gaussians(*self._loss.moments(outputs.reshape(len(outputs), -1, outputs.shape[-1])))
 
-    def exported(self, predicted: Forecast) -> dict[str, jax.Array]:
+    def exported(self, predicted: Calibrated) -> dict[str, jax.Array]:
         """As `quantities`, in JAX. Each array is [B, T]."""
         target = self._target
         low, high = target.bounds
@@ -113,7 +113,7 @@ class Regression:
 
         return self._quantities(predicted, decode)
 
-    def served(self, predicted: Forecast) -> dict[str, jax.Array]:
+    def served(self, predicted: Calibrated) -> dict[str, jax.Array]:
         target = self._target
         for name, centre, scale in zip(target.names, target.center, target.scale, strict=True):
             require_float32(f"the target {name!r}", centre, scale)
@@ -169,7 +169,7 @@ class Regression:
             fitted |= {name + suffix: value for name, value in found.items()}
         return fitted
 
-    def calibrate(self, predicted: Gaussians, validation: Mapping[str, Any]) -> Forecast:
+    def calibrate(self, predicted: Gaussians, validation: Mapping[str, Any]) -> Calibrated:
         """Without a `Shape`, as in an unfinished run, intervals are normal."""
         xp = predicted.mean.__array_namespace__()
         level = validation.get(LEVEL, USUAL_LEVEL)
@@ -192,31 +192,29 @@ class Regression:
             ends = xp.minimum(lower, mean), xp.maximum(upper, mean)
             factors = (xp.full_like(mean, factor) for factor in (fitted.std_scale, fitted.skew))
             by_target.append((mean, variance * scale**2, *ends, *factors))
-        return Forecast(*(xp.asarray(field).T for field in zip(*by_target, strict=True)))
+        return Calibrated(*(xp.asarray(field).T for field in zip(*by_target, strict=True)))
 
     def score(
-        self, predicted: Forecast, truth: np.ndarray, weights: RowWeights = None
+        self, predicted: Calibrated, truth: np.ndarray, weights: RowWeights = None
     ) -> dict[str, float]:
         """Returns the metrics of calibrated predictions of `truth` [N, T]."""
         return self._metrics(predicted, truth, weights, self._loss._replace(outlier_rmses=np.inf))
 
-    def points(self, predicted: Forecast) -> np.ndarray:
+    def points(self, predicted: Calibrated) -> np.ndarray:
         """The predictions [N, T] in the targets' units, or with a log link their logarithms."""
         values = self._target.decode(predicted.mean)
         return np.log(values) if self._loss.has_log_link else values
 
-    def quantities(self, predicted: Forecast) -> dict[str, np.ndarray]:
+    def quantities(self, predicted: Calibrated) -> dict[str, np.ndarray]:
         """Arrays [N, T] in the targets' units. Beside a predicted median is the mean."""
         with np.errstate(over="ignore", invalid="ignore"):
             return self._quantities(predicted, self._target.decode)
 
-    def columns(self, predicted: Forecast) -> Predictions:
+    def columns(self, predicted: Calibrated) -> Predictions:
         return self._by_column(self.quantities(predicted))
 
     def truth_columns(self, truth: np.ndarray) -> Predictions:
-        return {
-            f"target{s}": column for s, column in zip(self.suffixes, truth.T.tolist(), strict=True)
-        }
+        return {name: x.tolist() for name, x in self._by_column({"target": truth}).items()}
 
     def constant(
         self, train: np.ndarray, truth: np.ndarray, weights: RowWeights = None
@@ -263,7 +261,7 @@ class Regression:
                 yield index, suffix, rows
 
     def _metrics(
-        self, predicted: Forecast, truth: np.ndarray, weights: RowWeights, loss: RegressionLoss
+        self, predicted: Calibrated, truth: np.ndarray, weights: RowWeights, loss: RegressionLoss
     ) -> dict[str, float]:
         target = self._target
         ends = map(target.decode, (predicted.mean, predicted.lower, predicted.upper))
@@ -283,26 +281,22 @@ class Regression:
         }
         return regression_metrics.joined(by_target) | {"count": len(truth)}
 
-    def _standardised(self, predicted: Gaussians | Forecast, truth: np.ndarray) -> np.ndarray:
-        errors = self._target.encode(truth) - self._within_limits(predicted.mean)
+    def _standardised(self, predicted: Gaussians | Calibrated, truth: np.ndarray) -> np.ndarray:
+        lower, upper = self._target.encoded_ends
+        errors = self._target.encode(truth) - np.clip(predicted.mean, lower[None], upper[None])
         return errors / np.sqrt(predicted.variance)
 
-    def _within_limits(self, mean: Any) -> Any:
-        lower, upper = self._target.encoded_ends
-        return mean.__array_namespace__().clip(mean, lower[None], upper[None])
-
-    def _quantities(self, predicted: Forecast, decode: Callable[[Any], Any]) -> dict[str, Any]:
+    def _quantities(self, predicted: Calibrated, decode: Callable[[Any], Any]) -> dict[str, Any]:
         """The mean and the standard deviation are integrated by Gauss-Hermite quadrature."""
         xp = predicted.mean.__array_namespace__()
         prediction = decode(predicted.mean)
-        points = predicted.mean[None] + NODES[:, None, None] * xp.sqrt(predicted.variance)[None]
-        offsets = (
-            decode(points.reshape(-1, points.shape[2])).reshape(points.shape) - prediction[None]
-        )
-        weights = (NODE_WEIGHTS / NODE_WEIGHTS.sum())[:, None, None]
+        points = predicted.mean[None] + _NODES[:, None, None] * xp.sqrt(predicted.variance)[None]
+        values = decode(points.reshape(-1, points.shape[2])).reshape(points.shape)
+        offsets = values - prediction[None]
+        weights = (_NODE_WEIGHTS / _NODE_WEIGHTS.sum())[:, None, None]
         shift = (offsets * weights).sum(axis=0)
         std = xp.sqrt(((offsets - shift[None]) ** 2 * weights).sum(axis=0)) * predicted.std_scale
-        if self._loss.has_log_link:  # Its distribution is no normal one that is cut off at 0.
+        if self._loss.has_log_link:  # Quadrature would cut a normal distribution off at 0.
             std = decode(xp.sqrt(predicted.variance))
         quantities = {
             "prediction": prediction,
@@ -360,8 +354,8 @@ class Regression:
             min(np.sum(is_covered & ~inside), inside.sum() // 2),
         )
         scale = max(moments.std_scale(errors, std), _LEAST_SCALE)
-        forecast = self.calibrate(predicted, {SCALE: scale, MOMENTS: fitted._asdict()})
-        found = {name: values[rows, 0] for name, values in self.quantities(forecast).items()}
+        calibrated = self.calibrate(predicted, {SCALE: scale, MOMENTS: fitted._asdict()})
+        found = {name: values[rows, 0] for name, values in self.quantities(calibrated).items()}
         misses = truth[rows, 0] - found.get("mean", found["prediction"])
         fitted = fitted._replace(std_scale=moments.std_scale(misses, found["std"]))
         if self._predicts_medians:  # A median may well be at a limit.
@@ -373,7 +367,7 @@ class Regression:
 
 
 def at_level(best_checkpoints: Checkpoints, level: float) -> Checkpoints:
-    """Has the checkpoints' calibrations give intervals that hold this share of targets."""
+    """Returns the checkpoints, with intervals that hold the share `level` of the targets."""
     require(0 < level < 1, "level", "a share, such as 0.95", level)
     return [
         best._replace(calibration={**(best.calibration or {}), LEVEL: level})

@@ -3,7 +3,7 @@
 Axes: B batch, N examples, T targets, O outputs.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -53,30 +53,19 @@ class Separate:
         return Loss(jnp.stack(losses, axis=1), batch["weights"])
 
     def distribution(self, outputs: jax.Array) -> list[Any]:
-        pairs = zip(self._heads, self._split(outputs), strict=True)
-        return [head.distribution(part) for head, part in pairs]
+        return [head.distribution(part) for head, _, part in self._with_heads(self._split(outputs))]
 
     def exported(self, predicted: list[Any]) -> dict[str, jax.Array]:
-        results: dict[str, Any] = {}
-        for head, suffix, part in self._with_heads(predicted):
-            results |= _suffixed(head.exported(part), suffix)
-        return results
+        return self._merged(head.exported(part) for head, _, part in self._with_heads(predicted))
 
     def served(self, predicted: list[Any]) -> dict[str, jax.Array]:
-        results: dict[str, Any] = {}
-        for head, suffix, part in self._with_heads(predicted):
-            results |= _suffixed(head.served(part), suffix)
-        return results
+        return self._merged(head.served(part) for head, _, part in self._with_heads(predicted))
 
     def labels(self) -> dict[str, np.ndarray]:
-        pairs = zip(self._heads, self._suffixes, strict=True)
-        return {name + end: x for head, end in pairs for name, x in head.labels().items()}
+        return self._merged(head.labels() for head in self._heads)
 
     def about(self, level: float = USUAL_LEVEL) -> dict[str, Any]:
-        about: dict[str, Any] = {}
-        for head, suffix in zip(self._heads, self._suffixes, strict=True):
-            about |= _suffixed(head.about(level), suffix)
-        return about
+        return self._merged(head.about(level) for head in self._heads)
 
     def calibrate(self, predicted: list[Any], validation: Mapping[str, Any]) -> list[Any]:
         """A target with no validation labels takes the mean scale of the other targets."""
@@ -131,10 +120,8 @@ class Separate:
         return results
 
     def truth_columns(self, truth: np.ndarray) -> Predictions:
-        results: dict[str, Any] = {}
-        for index, (head, suffix) in enumerate(zip(self._heads, self._suffixes, strict=True)):
-            results |= _suffixed(head.truth_columns(self._column(truth, index)), suffix)
-        return results
+        pairs = enumerate(self._heads)
+        return self._merged(head.truth_columns(self._column(truth, index)) for index, head in pairs)
 
     def constant(
         self, train: np.ndarray, truth: np.ndarray, weights: RowWeights = None
@@ -169,6 +156,11 @@ class Separate:
             if known.any():
                 labelled = jax.tree.map(lambda array, known=known: array[known], part)
                 yield head, suffix, labelled, self._column(truth[known], index), known
+
+    def _merged(self, by_head: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+        """Joins one dict for each head, whose keys get that head's suffix."""
+        pairs = zip(by_head, self._suffixes, strict=True)
+        return {name + suffix: x for named, suffix in pairs for name, x in named.items()}
 
     def _with_heads(self, predicted: Sequence[Any]) -> Iterator[tuple[Any, str, Any]]:
         return zip(self._heads, self._suffixes, predicted, strict=True)

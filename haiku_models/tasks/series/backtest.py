@@ -16,7 +16,7 @@ from haiku_models.data.series.panel import Panel
 from haiku_models.nets.series import latest_season
 from haiku_models.tasks.heads.regression import Gaussians
 from haiku_models.tasks.series.forecasts import Predicted, Truth
-from haiku_models.tasks.series.windows import Frame, Source, Windows
+from haiku_models.tasks.series.windows import Source, Windows
 from haiku_models.training.state import PyTree
 
 Method = Callable[[PyTree], Gaussians]
@@ -62,10 +62,9 @@ class Origins:
         stride = -(-len(slots) // most) or 1
         while math.gcd(stride, windows.season) > 1:  # Origins then fall all over the season.
             stride += 1
-        slots = slots[
-            (panel.ticks[slots].max(initial=span.start) - panel.ticks[slots]) % stride == 0
-        ]
-        if len(slots) > 2 * most:  # There are more series than that.
+        ticks = panel.ticks[slots]
+        slots = slots[(ticks.max(initial=span.start) - ticks) % stride == 0]
+        if len(slots) > 2 * most:  # Even a single tick has that many series.
             slots = np.sort(np.random.default_rng(0).choice(slots, most, replace=False))
         return cls(windows, panel, slots, is_shown)
 
@@ -76,7 +75,7 @@ class Origins:
 
     @functools.cached_property
     def truth(self) -> Truth:
-        """What came."""
+        """The values that followed each origin."""
         panel = self.panel
         scales = panel.scales(self.windows.season)[self.slots]
         return Truth(panel.values[self.ahead], scales[:, None], panel.ticks[self.ahead])
@@ -87,7 +86,9 @@ class Origins:
         size = 2 ** (_VALUES_AT_ONCE // width).bit_length()
         chunks = []
         for start in range(0, len(self.slots), size):
-            window, frame = self._cut(self.slots[start : start + size])
+            raw = self.raw_windows(self.slots[start : start + size])
+            frame = self.windows.frame(raw["history"])
+            window = self.windows.scaled(raw, frame)
             scaled = jax.tree.map(lambda array: array.astype(np.float64), method(window))
             chunks.append(Predicted.of(scaled, window, frame))
         return jax.tree.map(lambda *arrays: np.concatenate(arrays), *chunks)
@@ -107,9 +108,3 @@ class Origins:
     @functools.cached_property
     def _source(self) -> Source:
         return self.windows.source(self.panel)
-
-    def _cut(self, slots: np.ndarray) -> tuple[PyTree, Frame]:
-        windows = self.windows
-        window = self.raw_windows(slots)
-        frame = windows.frame(window["history"])
-        return windows.scaled(window, frame), frame

@@ -30,7 +30,7 @@ from haiku_models.tasks.heads import losses, regression
 from haiku_models.tasks.heads.regression import LEVEL, SHAPE, Gaussians, Regression
 from haiku_models.tasks.series import forecasts, ports, showing
 from haiku_models.tasks.series.backtest import Method, Origins
-from haiku_models.tasks.series.forecasts import Calibrated, Predicted
+from haiku_models.tasks.series.forecasts import Predicted, SeedForecasts
 from haiku_models.tasks.series.sampling import WindowSampler
 from haiku_models.tasks.series.windows import Windows
 from haiku_models.training.batches import TrainingSet
@@ -123,21 +123,19 @@ class Forecasting(Task):
 
     def load_training_set(self) -> TrainingSet:
         logger.info("%s: %s", self.spec.path, self.split())
-        return self._before(self.loaded.split.validation)
+        return self._training_set_before(self.loaded.split.validation)
 
     def training_set_for_test(self) -> TrainingSet:
-        return self._before(self.loaded.split.test)
+        return self._training_set_before(self.loaded.split.test)
 
     def training_set_after_test(self) -> TrainingSet | None:
         split = self.loaded.split
-        return self._before(split.end) if split.end > split.test else None
+        return self._training_set_before(split.end) if split.end > split.test else None
 
     # Judging weights.
 
     def validate(self, weights: Weights) -> Mapping[str, float]:
-        origins = self._to_choose_by
-        prediction = origins.forecast(self._method(weights)).quantities({})["prediction"]
-        metrics = forecasts.point_metrics(prediction, origins.truth)
+        metrics = self._validated(self._method(weights))
         predicts_means = self.config.regression_loss == "nll"
         return metrics | {"loss": metrics["rmsse" if predicts_means else "mase"]}
 
@@ -164,10 +162,8 @@ class Forecasting(Task):
         return [forecasts.metrics([seed], origins.truth) for seed in seeds]
 
     def baselines(self) -> Mapping[str, Mapping[str, float]]:
-        naive = self._to_choose_by.seasonal_naive
-        prediction = self._to_choose_by.forecast(naive).quantities({})["prediction"]
-        validated = forecasts.point_metrics(prediction, self._to_choose_by.truth)
-        found = mean_metrics("validation", [validated])
+        naive = self._validation_origins.seasonal_naive
+        found = mean_metrics("validation", [self._validated(naive)])
         if origins := self._parts.get("test"):
             calibrated = origins.forecast(naive), self._calibration([naive])
             found |= mean_metrics("test", [forecasts.metrics([calibrated], origins.truth)])
@@ -257,15 +253,11 @@ class Forecasting(Task):
         def function(window: PyTree) -> dict[str, jax.Array]:
             frame = windows.frame(window["history"])
             scaled = windows.scaled(window, frame)
-            return forecasts.pooled(
-                [
-                    (
-                        Predicted.of(self._on_device(best.weights, scaled), window, frame),
-                        best.calibration or {},
-                    )
-                    for best in best_checkpoints
-                ]
-            )
+            seeds = []
+            for best in best_checkpoints:
+                predicted = Predicted.of(self._on_device(best.weights, scaled), window, frame)
+                seeds.append((predicted, best.calibration or {}))
+            return forecasts.pooled(seeds)
 
         about = {"window": windows.about(), LEVEL: regression.level_of(best_checkpoints)}
         return Exportable(function, (windows.example(self.precision.dtype),), about)
@@ -292,7 +284,11 @@ class Forecasting(Task):
 
         return method
 
-    def _seeds(self, origins: Origins, best_checkpoints: Checkpoints) -> list[Calibrated]:
+    def _validated(self, method: Method) -> dict[str, float]:
+        prediction = self._validation_origins.forecast(method).quantities({})["prediction"]
+        return forecasts.point_metrics(prediction, self._validation_origins.truth)
+
+    def _seeds(self, origins: Origins, best_checkpoints: Checkpoints) -> list[SeedForecasts]:
         return [
             (origins.forecast(self._method(best.weights)), best.calibration or {})
             for best in best_checkpoints
@@ -303,12 +299,11 @@ class Forecasting(Task):
 
         def fitted(is_shown: np.ndarray) -> dict[str, Any]:
             pairs = zip(self._parts.values(), methods, strict=False)
-            return forecasts.fit_shape(
-                [
-                    (dataclasses.replace(part, is_shown=is_shown).forecast(method), part.truth)
-                    for part, method in pairs
-                ]
-            )
+            held_out = [
+                (dataclasses.replace(part, is_shown=is_shown).forecast(method), part.truth)
+                for part, method in pairs
+            ]
+            return forecasts.fit_shape(held_out)
 
         may_show = self._may_show
         informed = {forecasts.INFORMED_SHAPE: fitted(may_show)} if may_show.any() else {}
@@ -318,7 +313,7 @@ class Forecasting(Task):
         """The names of the covariates that a mask [F] picks."""
         return [*itertools.compress(self.windows.layout.covariates.layouts[0], is_chosen)]
 
-    def _before(self, tick: int) -> TrainingSet:
+    def _training_set_before(self, tick: int) -> TrainingSet:
         sampler = WindowSampler(
             self.windows,
             None if self.spec.known_ahead is None else self._is_shown,
@@ -350,9 +345,9 @@ class Forecasting(Task):
         }
 
     @functools.cached_property
-    def _to_choose_by(self) -> Origins:
+    def _validation_origins(self) -> Origins:
         _, panel, split, _ = self.loaded
-        span = range(*split[:2])
+        span = range(split.validation, split.test)
         return Origins.rolling(self.windows, panel, span, self._is_shown, _FORECASTS_TO_CHOOSE_BY)
 
     def _rolling(self, panel: Panel, span: range, what: str) -> Origins:

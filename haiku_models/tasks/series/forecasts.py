@@ -64,11 +64,11 @@ class Truth(NamedTuple):
     ticks: np.ndarray  # [N, H]
 
 
-Calibrated = tuple[Predicted, Mapping[str, Any]]
+SeedForecasts = tuple[Predicted, Mapping[str, Any]]
 """One seed's forecasts, and their calibration."""
 
 
-def pooled(seeds: Sequence[Calibrated], level: float | None = None) -> dict[str, Any]:
+def pooled(seeds: Sequence[SeedForecasts], level: float | None = None) -> dict[str, Any]:
     """Returns the mean of the seeds' `quantities`, at the calibration's level or at `level`."""
     changes = {} if level is None else {LEVEL: level}
     means = pool([predicted.quantities({**fitted, **changes}) for predicted, fitted in seeds])
@@ -104,7 +104,7 @@ def point_metrics(prediction: np.ndarray, truth: Truth) -> dict[str, float]:
     }
 
 
-def metrics(seeds: Sequence[Calibrated], truth: Truth) -> dict[str, float]:
+def metrics(seeds: Sequence[SeedForecasts], truth: Truth) -> dict[str, float]:
     """Adds the coverage, and the scaled quantile loss: twice the pinball loss, over the deciles."""
     found = pooled(seeds)
     losses = [pinball(truth.values - found["prediction"], 0.5)]

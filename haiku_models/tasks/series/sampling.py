@@ -25,8 +25,8 @@ _SYNTHETIC_VALUES = 2**20
 _MOST_WEIGHT = 20.0
 
 
-class Origins(NamedTuple):
-    """The training examples."""
+class TrainingOrigins(NamedTuple):
+    """Where the training windows are cut."""
 
     series: Any  # [N]
     slots: Any  # [N]
@@ -64,7 +64,7 @@ class WindowSampler:
         count = round((1 - share) * NUM_ORIGINS) * has_target.any()
         series, slots, scales = self._spread(panel, count)
         more_series, more_slots, more_scales = self._spread(made_up, NUM_ORIGINS - count)
-        origins = Origins(
+        origins = TrainingOrigins(
             np.append(series, more_series + len(panel)).astype(np.int32),
             np.append(slots, more_slots + len(panel.values)).astype(np.int32),
             np.append(scales, more_scales),
@@ -120,7 +120,11 @@ class WindowSampler:
         return array.astype({"f": self.dtype, "i": np.int32, "b": bool}[array.dtype.kind])
 
     def _draw(
-        self, arrays: tuple[Source, Origins], keys: jax.Array, step: jax.Array, rows: jax.Array
+        self,
+        arrays: tuple[Source, TrainingOrigins],
+        keys: jax.Array,
+        step: jax.Array,
+        rows: jax.Array,
     ) -> PyTree:
         source, all_origins = arrays
         windows = self.windows
