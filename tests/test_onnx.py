@@ -114,6 +114,15 @@ def test_a_distilled_file_is_learnt_and_proved_on_one_reading_of_the_data(run, m
     assert read.call_count == 1
 
 
+def test_an_exposure_that_is_also_a_feature_is_one_input():
+    frame, rng = table_runs.numbers(200, "ab")
+    frame["years"] = rng.uniform(0.5, 2, 200)
+    keys = {"data__exposure": "years", "data__features": "a,b,years", "training_steps": 20}
+    model = hm.load(table_runs.train(frame.assign(y=rng.poisson(2 * frame.years)), **keys))
+    found = exported(model, **{name: frame[name].to_numpy("f") for name in frame})
+    np.testing.assert_allclose(found["prediction"], model.predict(frame).prediction, 1e-4)
+
+
 def test_classes_keep_their_type_and_a_word_among_numbers_is_an_input(bare):
     frame, rng = table_runs.numbers(200)
     is_word = rng.random(200) < 0.2

@@ -52,11 +52,13 @@ class ExportedModel:
     def servable(self, serving: Serving) -> Servable:
         """As `Task.servable`."""
         inputs, trial_rows = served_inputs(self.encoder, serving)
-        ports = list(inputs.ports)
         name = self.exposure
+        ports = [
+            port for port in inputs.ports if port.name != name
+        ]  # An exposure may be a feature.
         trial = None
         if name:
-            trial = np.linspace(0.1, 2, len(ports[0].trial))
+            trial = np.linspace(0.1, 2, len(inputs.ports[0].trial))
             ports.append(Port(name, trial.astype(np.float32), "the exposure"))
 
         def function(given: Mapping[str, Any]) -> Mapping[str, jax.Array]:
