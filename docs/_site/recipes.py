@@ -65,9 +65,11 @@ def _page(recipe: str) -> str:
     about = importlib.import_module(f"haiku_models.configs.{recipe}").__doc__
     keys = resolve.short_keys(resolve.resolve(recipe, by_rule=False).to_dict())
     own = next(pages for start, pages in _PAGES.items() if recipe.startswith(start))
+    pages = [name for page in [*own, *_COMMON] for name in (page, f"reference-{page}")]
+    pages = [name for name in pages if (DOCS / f"{name}.md").exists()]
     lines = [f"# {recipe}", "", about, "| Key | Default | Meaning |", "|---|---|---|"]
     for key in sorted(keys.keys() - {"recipe", "experiment"}):
-        lines.append(f"| `{key}` | `{keys[key]!r}` | {_meaning(key, [*own, *_COMMON])} |")
+        lines.append(f"| `{key}` | `{keys[key]!r}` | {_meaning(key, pages)} |")
     return "\n".join(lines)
 
 
