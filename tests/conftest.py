@@ -28,7 +28,7 @@ if jax.__version_info__ < (0, 11):  # This halves it again. XLA aborts on a flag
         " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
         " --xla_cpu_opt_preset=FAST_COMPILE"
     )
-backends.choose_convolutions()  # as the processes that tests start would
+backends.tune_cpu_compiler()  # as the processes that tests start would
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")

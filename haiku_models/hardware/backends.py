@@ -32,7 +32,6 @@ _DETERMINISTIC = (
     "--xla_gpu_autotune_level=0",
 )
 _NO_DRIVER_MESSAGES = re.compile(rb"cudart_stub|absl::InitializeLog")
-_YNNPACK = "--xla_cpu_experimental_ynn_fusion_type"
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 MOST_COMPILED_BYTES = 2 * 10**9
 ADVICE = "`haiku-models doctor` looks for the cause; to run on the CPU, give --platform=cpu."
@@ -176,18 +175,27 @@ def _prune(folder: Path) -> None:
                 path.unlink()
 
 
-def choose_convolutions() -> None:
-    """On an x86 CPU without AVX-512, has XLA convolve with Eigen. Call it before JAX starts.
+def tune_cpu_compiler() -> None:
+    """Sets XLA's flags for a CPU, except any that the user has set. Call it before JAX starts.
 
-    There XLA's own choice, YNNPACK, takes twice as long. A user's own setting is left alone.
+    XLA's usual schedule runs small operations side by side, and handing them between threads takes
+    longer than they do. The schedule for least memory gives the same bits. And on an x86 CPU
+    without AVX-512, XLA's usual convolution, YNNPACK's, takes twice as long as Eigen's.
     """
     import jax
 
-    given = os.environ.get("XLA_FLAGS", "")
+    # XLA aborts on a flag that it does not know, and a TPU's library is another release of XLA.
+    if importlib.util.find_spec("libtpu"):
+        return
     features = _cpu_features().split()
-    is_known = jax.__version_info__ < (0, 11)  # XLA aborts on a flag that it no longer has.
-    if is_known and "avx2" in features and "avx512f" not in features and _YNNPACK not in given:
-        os.environ["XLA_FLAGS"] = f"{given} {_YNNPACK}=-individual_convolution".strip()
+    wanted = {}
+    if jax.__version_info__ < (0, 13):
+        wanted["--xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+    if jax.__version_info__ < (0, 11) and "avx2" in features and "avx512f" not in features:
+        wanted["--xla_cpu_experimental_ynn_fusion_type"] = "-individual_convolution"
+    given = os.environ.get("XLA_FLAGS", "")
+    added = [f"{name}={value}" for name, value in wanted.items() if name not in given]
+    os.environ["XLA_FLAGS"] = " ".join([given, *added]).strip()
 
 
 def _cpu_features() -> str:

@@ -32,7 +32,7 @@ def start(arguments: argparse.Namespace) -> None:
         absl.FLAGS[name].value = bool(asked.get(name))
     backends.keep_freed_memory(asked.get("platform"))
     if not patches.jax_has_started():  # Here the flag stays, and environment.json records it.
-        backends.choose_convolutions()
+        backends.tune_cpu_compiler()
     if asked.get("deterministic"):
         backends.make_deterministic(has_started=patches.jax_has_started())
 

@@ -177,7 +177,12 @@ def _moments(
     weights = None if mask is None else mask[..., None].astype(x.dtype)
     entries: Any = math.prod(x.shape[:-1]) if weights is None else weights.sum()
     local_guess = guess = _guessed_mean(x, weights)
-    first, second = _total(x - guess, weights), _total((x - guess) ** 2, weights)
+    centred = weighted = x - guess
+    if weights is not None:  # An entry of weight 0 may hold anything.
+        centred = jnp.where(weights > 0, centred, 0)
+        weighted = centred * weights
+    axes = tuple(range(x.ndim - 1))
+    first, second = weighted.sum(axes, keepdims=True), (weighted * centred).sum(axes, keepdims=True)
     if axis_name is not None and lax.axis_size(axis_name) > 1:
         # One exchange: each device's sums are then shifted from its local guess to a common guess.
         local = jnp.stack([jnp.full_like(guess, entries), guess, first, second])
@@ -206,15 +211,8 @@ def _guessed_mean(x: jax.Array, weights: jax.Array | None) -> jax.Array:
         weights = lax.stop_gradient(jnp.broadcast_to(weights, (*x.shape[:-1], 1))).reshape(-1, 1)
         start = weights.argmax()  # The sample must not be all padding.
         rows, weights = (lax.dynamic_slice_in_dim(each, start, count) for each in (rows, weights))
-        guess = _mean(_total(rows, weights), weights.sum())
+        guess = _mean((jnp.where(weights > 0, rows, 0) * weights).sum(axis=0), weights.sum())
     return guess.reshape(*[1] * (x.ndim - 1), -1)
-
-
-def _total(x: jax.Array, weights: jax.Array | None) -> jax.Array:
-    """Sums [..., C] to [1, ..., C]. An entry of weight 0 may hold anything."""
-    if weights is not None:
-        x = jnp.where(weights > 0, x, 0) * weights
-    return x.sum(tuple(range(x.ndim - 1)), keepdims=True)
 
 
 def _mean(sums: jax.Array, entries: Any) -> jax.Array:

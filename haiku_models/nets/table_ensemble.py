@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from haiku_models.nets import mlp, parameters
+from haiku_models.nets import mlp, parameters, products
 from haiku_models.nets.dropout import hashed_dropout
 
 _EMBEDDING_SIZE = 3
@@ -43,10 +43,12 @@ class PeriodicEmbedding(hk.Module):
         frequencies = hk.get_parameter("frequencies", shape, x.dtype, self._initializer)
         offset = hk.get_parameter("offset", shape, x.dtype, uniform(0, 1))
         mix = hk.get_parameter("mix", (*shape, _EMBEDDING_SIZE), x.dtype, uniform(-bound, bound))
-        turns = frequencies[:, :, None] * x.T[None, :, :, None] + offset[:, :, None]  # [E, C, B, F]
+        # The rows come last, as a CPU is slow on so short an axis as F.
+        turns = frequencies[..., None] * x.T[None, :, None] + offset[..., None]  # [E, C, F, B]
         phase = turns - jnp.round(turns)
         waves = 16 * phase * (0.5 - jnp.abs(phase))
-        return jnp.matmul(waves, mix).swapaxes(1, 2).reshape(shape[0], len(x), -1)
+        mixed = products.transposed_matmul(mix, waves)  # [E, C, W, B]
+        return mixed.transpose(0, 3, 1, 2).reshape(shape[0], len(x), -1)
 
 
 class PiecewiseLinearEmbedding(hk.Module):
@@ -132,7 +134,7 @@ class TableEnsemble(mlp.Ensemble):
         names = [*(f"hidden_{index}" for index in range(len(self._hidden_sizes))), "output"]
         x = _InputLinear(sizes[0], name=names[0])(flat, embedded, scale)
         for size, name in zip(sizes[1:], names[1:], strict=True):
-            x = jax.nn.silu(x)
+            x = x / 2 * (1 + jnp.tanh(x / 2))  # SiLU, which a CPU computes sooner in this form
             if is_training:
                 x = hashed_dropout(self._dropout_rate, x.swapaxes(0, 1)).swapaxes(0, 1)
             x = mlp.EnsembleLinear(size, name=name)(x)
@@ -145,7 +147,7 @@ class TableEnsemble(mlp.Ensemble):
 class _InputLinear(hk.Module):
     """An `EnsembleLinear` of the inputs [B, D] and their embeddings [E, B, .], times a scale.
 
-    The scale [E, 1, .] multiplies the weights, so the inputs are not copied for each member.
+    The scale [E, 1, .] multiplies the weights, so the inputs need no gradient.
     """
 
     def __init__(self, output_size: int, w_init: Any = None, *, name: str) -> None:
@@ -159,7 +161,9 @@ class _InputLinear(hk.Module):
         w = hk.get_parameter("w", (members, size, self._output_size), inputs.dtype, w_init)
         b = hk.get_parameter("b", (members, self._output_size), inputs.dtype, jnp.zeros)
         of_inputs, of_embedded = jnp.split(w * scale.swapaxes(1, 2), [inputs.shape[1]], axis=1)
-        return jnp.einsum("bd,edo->ebo", inputs, of_inputs) + embedded @ of_embedded + b[:, None]
+        # An einsum would give [E, O, B], and each later pass would have to transpose that.
+        for_each = jnp.broadcast_to(inputs, (members, *inputs.shape))
+        return for_each @ of_inputs + embedded @ of_embedded + b[:, None]
 
 
 def with_penalty_on_scales(gradients: hk.Params, params: hk.Params, strength: Any) -> hk.Params:

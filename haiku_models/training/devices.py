@@ -27,7 +27,7 @@ def request(count: int | None, platform: str | None = None) -> Sequence[Any]:
     require(count is None or count >= 1, "--devices", "1 or more", count)
     with backends.variables_restored():
         if not patches.jax_has_started():
-            backends.choose_convolutions()
+            backends.tune_cpu_compiler()
         available = backends.start(count if count and count <= MAX_CPU_DEVICES else None, platform)
     if count is not None and count > len(available):
         kind = available[0].platform.upper()
