@@ -81,6 +81,20 @@ nav:
   - Reference:
       - configuration.md
       - Recipes and their keys: recipes/index.md
+      - Details of each guide:
+          - reference-tables.md
+          - reference-methods.md
+          - reference-forecasts.md
+          - reference-predicting.md
+          - reference-rl.md
+          - reference-environments.md
+          - reference-agents.md
+          - reference-battery.md
+          - reference-accelerators.md
+          - reference-scale.md
+          - reference-images.md
+          - reference-graphs.md
+          - reference-text.md
       - models.md
       - api.md
       - runs.md

@@ -1,6 +1,7 @@
 """A small experiment on generated data, and short ways to run things."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ import numpy as np
 from haiku_models import nets
 from haiku_models.config import base
 from haiku_models.config.resolve import resolve
+from haiku_models.data.tables.dataset import Tables
 from haiku_models.launch import job, modes
 from haiku_models.runs import trees
 from haiku_models.runs.store import Series
@@ -78,6 +80,13 @@ def run_table(recipe, frame, target, devices=1, name="table", **overrides):
     settings = {"data.path": f"{name}.csv", "data.target": target}
     settings |= {key.replace("__", "."): value for key, value in overrides.items()}
     return run(resolve(recipe, settings), devices=devices)
+
+
+def loaded_table(spec):
+    """Reads, splits and encodes a table in float32, outside any experiment."""
+    tables = Tables({"data": dataclasses.asdict(spec), "precision": "float32"})
+    assert tables.loaded
+    return tables
 
 
 def advance(experiment, *stops):

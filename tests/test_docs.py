@@ -18,6 +18,15 @@ from support import ROOT, assert_same_bits
 
 
 @pytest.mark.slow
+def test_the_readmes_experiment_learns_on_four_devices(capsys):
+    Path("first.py").write_text(block("README.md", "class Sine"))
+    assert main(shlex.split(block("README.md", "--config=first.py"))[1:]) == 0
+    out, err = capsys.readouterr()
+    assert "on 4 CPU devices" in err
+    assert float(re.search(r"loss +(\S+)", out)[1]) < 0.005  # A constant gets 0.5.
+
+
+@pytest.mark.slow
 @pytest.mark.draws_charts
 def test_the_tutorial_runs_as_written(capsys):
     Path("sine.py").write_text(block("tutorial.md", "class Sine"))

@@ -67,7 +67,7 @@ def test_seeds_are_pooled_however_they_were_launched_and_only_differences_are_sh
     ]
     assert lines[3][3:] == ["19.80", "-", "at step 60 of 100"]
     welch = stats.ttest_ind([1, 2, 2.5], [5, 6, 8], equal_var=False).confidence_interval()
-    assert lines[6] == ["#1 less #2", f"-4.500 ± {np.ptp(welch) / 2:.1f}", "clear", "seeds"]
+    assert lines[6] == ["#1 minus #2", f"-4.500 ± {np.ptp(welch) / 2:.1f}", "clear", "seeds"]
     assert Path("comparison.html").read_text().count("<svg") == 1
 
 
@@ -110,7 +110,7 @@ def test_agents_are_aligned_on_environment_steps_with_the_interquartile_mean():
         line = charts.pooled("", "", curves, setting.pool)
         ends.append((line.x[-1], line.y.value[-1]))
     assert ends == [(5000, 215), (100_000, 110)]
-    assert re.search(r"#1 less #2 +105.0 ± ", comparison.text())
+    assert re.search(r"#1 minus #2 +105.0 ± ", comparison.text())
 
 
 def test_an_agent_that_was_evaluated_before_its_first_step_gets_a_report():
@@ -170,7 +170,7 @@ def test_agents_are_compared_within_each_task_and_each_statistic_is_named():
     comparison = Comparison(["runs"])
     text = comparison.text()
     assert re.findall("Task .*", text) == ["Task 1: env.name=lander", "Task 2: env.name=pole"]
-    assert (text.count("#1 less #2"), text.count("#3"), text.count("clear")) == (2, 0, 0)
+    assert (text.count("#1 minus #2"), text.count("#3"), text.count("clear")) == (2, 0, 0)
     header, best = (re.split(r"  +", line) for line in text.split("=pole\n")[1].splitlines()[:2])
     assert header[-2:] == ["IQM test/return", "mean test/return"]
     assert [cell.split()[0] for cell in best[-2:]] == ["501.0", "453.0"]

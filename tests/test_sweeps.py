@@ -123,7 +123,10 @@ def test_a_sweep_goes_on_past_failures_resumes_and_names_a_winner_that_repeats(c
     capsys.readouterr()
     assert main(words) == 0
     out, err = capsys.readouterr()
-    assert [line[:7] for line in err.splitlines() if " of 0 to 3" in line] == ["Trial 0", "Trial 3"]
+    assert [line[:7] for line in err.splitlines() if "(of 4, from 0)" in line] == [
+        "Trial 0",
+        "Trial 3",
+    ]
     rows = results()
     assert [(row["trial"], row["status"]) for row in rows] == [
         *(("2", "done"), ("0", "done"), ("1", "failed"), ("3", "failed"))

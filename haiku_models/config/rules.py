@@ -10,6 +10,7 @@ from ml_collections.config_dict import FieldReference
 
 from haiku_models.config import sources
 
+BUDGET_KEY = "defaults_budget"  # the budget that an agent's rules choose its defaults for
 _RULES_KEY = "rules"
 
 

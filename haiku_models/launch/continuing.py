@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 
 from haiku_models import redaction
 from haiku_models.config import loading, own_models, resolve
+from haiku_models.config.rules import BUDGET_KEY
 from haiku_models.data import in_memory
 from haiku_models.errors import UsageError, listing, require_secret
 from haiku_models.launch import predictor, runner
@@ -27,7 +28,6 @@ logger = logging.getLogger(__name__)
 
 Settings = dict[str, Any]
 
-_BUDGET = "defaults_budget"
 _NO_SETTINGS = {"experiment", "format_version", "identity"}
 
 
@@ -51,9 +51,9 @@ def continued(
     @functools.cache
     def at_budget(budget: int | None) -> ConfigDict:
         """Today's config, had an agent's defaults been chosen for a stored run's first length."""
-        if budget in (None, config.get(_BUDGET)) or _BUDGET in config.given_keys:
+        if budget in (None, config.get(BUDGET_KEY)) or BUDGET_KEY in config.given_keys:
             return config
-        return resolve.resolve(recipe, overrides, kept={_BUDGET: budget})
+        return resolve.resolve(recipe, overrides, kept={BUDGET_KEY: budget})
 
     @functools.cache
     def identity_with(kept_json: str) -> identity.Identity | None:
@@ -76,7 +76,7 @@ def continued(
     candidates = []
     for folder in folders:
         stored = folder.read_config()
-        kept = kept_values(at_budget(stored.get(_BUDGET)), stored, is_named=is_named)
+        kept = kept_values(at_budget(stored.get(BUDGET_KEY)), stored, is_named=is_named)
         if kept is not None:
             candidates.append((other_than_today(config, kept), kept, stored["identity"]))
     if not any(changed for changed, _, _ in candidates):
@@ -108,7 +108,7 @@ def kept_values(
     is_resized = any(today.get(key) != then.get(key) for key in lengths)
     has_other_model = today.get("model.name") != then.get("model.name")
     if not is_named:
-        given |= {*stored.get("maybe_given_keys", ())} - {_BUDGET}
+        given |= {*stored.get("maybe_given_keys", ())} - {BUDGET_KEY}
         hashed = {key for key, value in stored["identity"].items() if identity.is_content(value)}
         compared = filter(identity.is_part, given - hashed - _NO_SETTINGS)
         if "model.name" not in given and has_other_model:  # The identities will be compared.
@@ -116,8 +116,8 @@ def kept_values(
         if any(today.get(key) != then.get(key) for key in compared):
             return None
     keys = {key for key in {*today, *then} if identity.is_part(key)}
-    if then.get(_BUDGET):
-        keys.add(_BUDGET)
+    if then.get(BUDGET_KEY):
+        keys.add(BUDGET_KEY)
     if not lengths:  # `job.resumed` keeps `training_steps`, which the config may not have yet.
         keys |= {"epochs", "env.steps"}
     if not is_resized or then.get("validation_interval") is None:  # None suits any length.

@@ -196,7 +196,7 @@ class Ranking:
                 verdict = "clear" if lower > 0 or upper < 0 else "within the noise"
                 shown = summary.with_interval(value, lower, upper)
                 rows.append(
-                    [f"#1 less #{index}", shown, "" if math.isnan(lower) else verdict, over]
+                    [f"#1 minus #{index}", shown, "" if math.isnan(lower) else verdict, over]
                 )
         header = ["", f"difference in {self.statistic} {self.compared}", "", "interval over"]
         return [header, *rows] if rows else []

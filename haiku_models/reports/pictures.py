@@ -69,7 +69,7 @@ def _numbers(columns: Mapping[str, Sequence[str]]) -> Html:
 
     def residuals(axes: Any) -> None:
         axes.axhline(0, color=charts.GREY, linewidth=1)
-        scatter(axes, predicted, truth - predicted, ("predicted", "true less predicted"))
+        scatter(axes, predicted, truth - predicted, ("predicted", "true minus predicted"))
 
     def coverage(axes: Any) -> None:
         bins = np.array_split(np.argsort(predicted), int(np.clip(len(predicted) // 20, 1, _BINS)))

@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from haiku_models.errors import UsageError, counted
-from haiku_models.rl.envs import containers, pictures, spaces, stepper
+from haiku_models.rl.envs import containers, pictures, spaces
 from haiku_models.rl.envs.containers import gym_spaces
+from haiku_models.rl.envs.masks import mask_parts
 from haiku_models.rl.envs.spaces import Observation
 
 MAX_FEATURES = 1_000_000
@@ -50,7 +51,7 @@ class Observations:
         self.mask_size = mask_size
         self.stacks = stacks
         self.parts = [part for _, part in containers.parts(space)]
-        indices = stepper.mask_parts(space)
+        indices = mask_parts(space)
         holds_mask = sum(math.prod(self.parts[index].shape) for index in indices) == mask_size
         self.mask_parts = indices if holds_mask else []
         """The indices of the parts that hold the mask, if the mask is within the observation."""

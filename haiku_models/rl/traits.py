@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from haiku_models.nets.control import NATURE_SIDE
+from haiku_models.rl.envs.masks import MaskError
 from haiku_models.rl.envs.sources import Source
 
 USUAL_TIME_LIMIT = 1000
@@ -144,7 +145,7 @@ def is_slow(env: Any) -> bool:
     options = stepper.StepOptions(heads if env.get("masks") is not False else ())
     seconds = []
     probe = stepper.Stepper(source, options)
-    with contextlib.closing(probe), contextlib.suppress(stepper.MaskError):
+    with contextlib.closing(probe), contextlib.suppress(MaskError):
         observation = probe.reset(0)
         for _ in range(_TIMED_STEPS):
             action = np.zeros(space.shape)

@@ -11,7 +11,7 @@ from ml_collections.config_dict import placeholder
 
 from haiku_models import findings
 from haiku_models.config import base, loading, resolve, rules
-from haiku_models.config.rules import Draft
+from haiku_models.config.rules import BUDGET_KEY, Draft
 from haiku_models.errors import UsageError
 from haiku_models.hardware import backends
 from haiku_models.rl import episode_counts
@@ -20,7 +20,6 @@ from haiku_models.training.stored_run import StoredRun
 
 logger = findings.logger(__name__)
 
-_BUDGET = "defaults_budget"
 _ATARI_NAME = re.compile(r"(gymnasium:)?(ALE/.*|ale_py:.*|.*NoFrameskip-v.)")
 _ATARI = {
     "env.atari": True,
@@ -59,7 +58,7 @@ Choose = Callable[[Draft, Traits], object]
 
 def finish(config: ConfigDict, choose: Choose) -> ConfigDict:
     """Ends an agent's recipe, which is to `choose` its defaults by its environment."""
-    config[_BUDGET] = placeholder(int)
+    config[BUDGET_KEY] = placeholder(int)
     return rules.finish(config, _for_atari, functools.partial(_complete, choose))
 
 
@@ -71,8 +70,8 @@ def budget(draft: Draft, usual: int) -> int:
     """
     if draft["env.steps"] is not None and "env.steps" not in draft.suggested:
         draft.suggest({"env.steps": usual})
-    steps = max(draft.config[_BUDGET] or draft["env.steps"] or usual, 1)
-    draft.config[_BUDGET] = steps
+    steps = max(draft.config[BUDGET_KEY] or draft["env.steps"] or usual, 1)
+    draft.config[BUDGET_KEY] = steps
     return steps
 
 
@@ -84,7 +83,7 @@ def lengthen_for_accelerator(draft: Draft, task: Traits) -> None:
 
 def widen_for_accelerator(draft: Draft, task: Traits) -> bool:
     """Suggests thousands of environments, if `suits_thousands`. Returns whether they were taken."""
-    steps = draft.config[_BUDGET]
+    steps = draft.config[BUDGET_KEY]
     count = power_of_two(steps / (200 * 32), 1024, 4096)
     sizes = {"batch_size": count, "rollout_length": 32, "minibatch_size": 2 * count}
     return suits_thousands(draft, task) and draft.suggest_together(sizes)
@@ -92,7 +91,9 @@ def widen_for_accelerator(draft: Draft, task: Traits) -> bool:
 
 def suits_thousands(draft: Draft, task: Traits) -> bool:
     """Whether an accelerator steps the environments, and the budget is enough for thousands."""
-    return draft.config[_BUDGET] >= _LEAST_WIDE_BUDGET and _is_stepped_on_accelerator(draft, task)
+    return draft.config[BUDGET_KEY] >= _LEAST_WIDE_BUDGET and _is_stepped_on_accelerator(
+        draft, task
+    )
 
 
 def has_memory(draft: Draft) -> bool:
@@ -186,7 +187,7 @@ def _complete(choose: Choose, draft: Draft) -> None:
         fit_earlier_run(draft)
     # `check_config` refuses other values.
     if min(draft[key] for key in ("batch_size", "rollout_length", "validation_episodes")) > 0:
-        episode_counts.suggest(draft, task, draft.config[_BUDGET])
+        episode_counts.suggest(draft, task, draft.config[BUDGET_KEY])
 
 
 def _traits_if_known(draft: Draft) -> Traits | None:

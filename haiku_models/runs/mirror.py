@@ -21,7 +21,7 @@ import filelock
 from haiku_models import stores
 from haiku_models.errors import RunError, UsageError
 from haiku_models.hardware import hosts
-from haiku_models.runs import files
+from haiku_models.runs import files, store
 from haiku_models.stores.buckets import Bucket
 from haiku_models.stores.retries import OutageError, StoreError
 
@@ -31,7 +31,6 @@ Stamp = tuple[int, int]
 """A local file's size and time."""
 
 _TOKEN = ".trainer"  # the file in the store that says which launch is training
-_CHECKSUMS = "checksums.json"  # A checkpoint is complete once it has this file.
 # Uploaded last, as they say which run the files belong to, and that all the files are there.
 _LAST = re.compile(r"(fold-\d+/)?(config|result)\.json")
 _STEP = re.compile(r"(set-aside/\d+/)?(fold-\d+/)?checkpoints/(latest|best|best-eval_[^/]*)/\d+/")
@@ -212,7 +211,9 @@ def _complete(versions: stores.Versions) -> stores.Versions:
     def is_cut_short(name: str) -> bool:
         step = _STEP.match(name)
         # In a folder that holds no run, files of such names are somebody else's.
-        return bool(step and step[0] + _CHECKSUMS not in versions and "config.json" in versions)
+        return bool(
+            step and step[0] + store.CHECKSUMS not in versions and "config.json" in versions
+        )
 
     return {n: version for n, version in versions.items() if not (_is_hidden(n) or is_cut_short(n))}
 
@@ -234,4 +235,4 @@ def _is_hidden(name: str) -> bool:
 
 def _order(name: str) -> tuple[bool, bool]:
     """The log goes first, since a checkpoint must not be ahead of it."""
-    return "checkpoints/" in name, name.endswith(_CHECKSUMS)
+    return "checkpoints/" in name, name.endswith(store.CHECKSUMS)

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 _ARRAYS = "arrays"
 _VALUES = "values.json"
-_CHECKSUMS = "checksums.json"
+CHECKSUMS = "checksums.json"  # A checkpoint is complete once it has this file.
 _TEMPORARY = ".temporary-"
 _PLAIN_PATH = re.compile(r"(?!.*\.__lock)[A-Za-z0-9_./-]+")
 
@@ -203,7 +203,7 @@ def _locked(folder: Path, kind: int) -> Iterator[bool]:
         is_free = True
         try:
             mode = "rb" if kind == fcntl.LOCK_SH else "r+b"
-            fcntl.flock(stack.enter_context((folder / _CHECKSUMS).open(mode)), kind)
+            fcntl.flock(stack.enter_context((folder / CHECKSUMS).open(mode)), kind)
         except OSError as error:
             is_free = not isinstance(error, BlockingIOError)
         yield is_free
@@ -225,14 +225,14 @@ def _write_content(folder: Path, tree: Nested) -> None:
     (folder / _VALUES).write_text(json.dumps(values), encoding="utf-8")
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     checksums = {path.relative_to(folder).as_posix(): _sha256(path) for path in files}
-    (folder / _CHECKSUMS).write_text(json.dumps(checksums, indent=2), encoding="utf-8")
+    (folder / CHECKSUMS).write_text(json.dumps(checksums, indent=2), encoding="utf-8")
     for written in (*folder.rglob("*"), folder):
         _sync(written)
 
 
 def _read(folder: Path) -> Nested:
     """Verifies every file first: Orbax by itself would silently restore a flipped bit."""
-    checksums = json.loads((folder / _CHECKSUMS).read_text(encoding="utf-8"))
+    checksums = json.loads((folder / CHECKSUMS).read_text(encoding="utf-8"))
     for name, expected in checksums.items():
         if _sha256(folder / name) != expected:
             raise _DamagedError(f"{name} does not match its checksum")

@@ -118,7 +118,7 @@ class Sweep:
             values = self.space.values(trial.number, self._losses())
         trial.write(values)
         shown = " ".join(f"{key}={value}" for key, value in values.items())
-        logger.info("Trial %d of 0 to %d: %s", trial.number, self.space.trials - 1, shown)
+        logger.info("Trial %d (of %d, from 0): %s", trial.number, self.space.trials, shown)
         try:
             config = self._config(values, trial.folder.path)
             result = runner.run(config, self._prepare, stop=stop).result

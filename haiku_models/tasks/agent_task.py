@@ -176,7 +176,7 @@ class AgentTask(Task):
             buffers.require_room(buffer, self.config.seeds)
         source = world.batch_source(agent)
         logger.info(
-            "%s: %s, stepped %s, for %s a step. Actions: %s%s.%s%s",
+            "%s: %s, stepped %s, for %s in each training step. Actions: %s%s.%s%s",
             self.config.env.name,
             counted(self.config.batch_size, "player" if world.players > 1 else "environment"),
             "on the host" if source else "in the compiled program",

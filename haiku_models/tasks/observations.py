@@ -14,15 +14,17 @@ import pandas as pd
 
 from haiku_models import stores
 from haiku_models.data.examples import UnreadableError
+from haiku_models.data.frames import as_array
 from haiku_models.data.images import arrays, decoding, folders
-from haiku_models.data.in_memory import InMemory, as_array
+from haiku_models.data.in_memory import InMemory
 from haiku_models.data.tables import numeric
 from haiku_models.data.tables.files import read_table
 from haiku_models.data.tables.options import ReadOptions
 from haiku_models.errors import UsageError, listing
 from haiku_models.rl.agent import Agent
-from haiku_models.rl.envs import containers, spaces, stepper
+from haiku_models.rl.envs import containers, spaces
 from haiku_models.rl.envs.containers import MASK_KEY, gym_spaces
+from haiku_models.rl.envs.masks import has_choice
 from haiku_models.runs.predictions import Predictions
 
 EPISODE = "episode"
@@ -259,7 +261,7 @@ def _rows(
         masks = agent.observations.mask_among(observation)
     if masks is not None:
         for row, mask in enumerate(masks):
-            if np.any(mask**2 != mask) or not stepper.has_choice(mask > 0, agent.actions.heads):
+            if np.any(mask**2 != mask) or not has_choice(mask > 0, agent.actions.heads):
                 reason = "action_mask: expected flags of 0 or 1 that leave a legal action"
                 unreadable.setdefault(row, [reason])
     if agent.observations.mask_size:

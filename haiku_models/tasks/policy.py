@@ -15,6 +15,7 @@ from haiku_models.errors import UsageError, require
 from haiku_models.rl import observations
 from haiku_models.rl.agent import Agent, Style
 from haiku_models.rl.envs import stepper
+from haiku_models.rl.envs.masks import as_mask, has_choice
 from haiku_models.rl.envs.spaces import Observation
 from haiku_models.runs.predictions import Predictions, with_notes
 from haiku_models.tasks.observations import Rows, of_single
@@ -112,8 +113,8 @@ class TrainedPolicy:
         heads = self._agent.actions.heads
         if not self._agent.observations.mask_size:
             raise UsageError("policy: this run was trained with no action masks, so it takes none.")
-        mask = stepper.as_mask(given, heads, "policy")
-        if not stepper.has_choice(mask, heads):
+        mask = as_mask(given, heads, "policy")
+        if not has_choice(mask, heads):
             raise UsageError(f"policy: the mask leaves no legal action: {given!r:.120}.")
         return mask
 

@@ -25,7 +25,7 @@ from haiku_models.runs.predictions import Predictions
 from haiku_models.tasks import answers, baselines, cross_fitting, loss_choice
 from haiku_models.tasks.encoder import Encoder
 from haiku_models.tasks.explaining import Explainer
-from haiku_models.tasks.exported_model import ExportedModel, served_inputs
+from haiku_models.tasks.exported_model import ExportedModel
 from haiku_models.tasks.heads import head as heads
 from haiku_models.tasks.heads import regression
 from haiku_models.tasks.heads.losses import RegressionLoss
@@ -37,7 +37,7 @@ from haiku_models.training.batches import TrainingSet
 from haiku_models.training.evaluation import Function
 from haiku_models.training.objective import HELD_OUT
 from haiku_models.training.selection import Checkpoint, Checkpoints
-from haiku_models.training.servable import Inputs, Servable, Serving
+from haiku_models.training.servable import Servable, Serving
 from haiku_models.training.state import Context, PyTree, Weights
 from haiku_models.training.task import Exportable, Refit, Runner, Task
 
@@ -380,10 +380,6 @@ class Supervised(Task):
 
     def servable(self, best_checkpoints: Checkpoints, serving: Serving) -> Servable:
         return self._exported(best_checkpoints).servable(serving)
-
-    def served_inputs(self, serving: Serving) -> tuple[Inputs, str]:
-        """As `exported_model.served_inputs`, for a subclass that has another `servable`."""
-        return served_inputs(self.encoder, serving)
 
     def reuse_compiled(self, other: Any) -> None:
         self._on_device = other._on_device

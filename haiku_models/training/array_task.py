@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from haiku_models import stores
-from haiku_models.data import in_memory
+from haiku_models.data import frames, in_memory
 from haiku_models.data.images import arrays
 from haiku_models.data.tables import files, numeric
 from haiku_models.data.tables.options import ReadOptions
@@ -47,7 +47,7 @@ class ArrayTask(Task):
         self._example_inputs = example_inputs
 
     def predict_arrays(self, best_checkpoints: Checkpoints, inputs: PyTree) -> PyTree:
-        as_array = functools.partial(in_memory.as_array, "predict")
+        as_array = functools.partial(frames.as_array, "predict")
         return self._outputs(
             best_checkpoints, jax.tree.map(as_array, inputs, is_leaf=_is_one_array)
         )

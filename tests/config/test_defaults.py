@@ -4,9 +4,10 @@ import pytest
 
 import haiku_models as hm
 from haiku_models.cli.main import main
-from haiku_models.config import base, rules
+from haiku_models.config import base, loading, rules
 from haiku_models.config.resolve import resolve
 from haiku_models.configs import table_mlp
+from haiku_models.launch import job
 from haiku_models.runs.folder import RunFolder
 
 FLAGS = {"training_steps": 4, "model.name": "mlp_regression_small"}
@@ -98,3 +99,14 @@ def test_the_commands_find_an_earlier_run_and_another_run_takes_the_newest(upgra
         assert KEPT in capsys.readouterr().err
     assert main(["train", *flags, "--config.random_seed=1"]) == 0
     assert "of batch 32" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", loading.recipes())
+def test_every_recipe_builds_with_its_defaults(name):
+    """Other tests give sizes, and so would miss a default of None that nothing fills in."""
+    settings = loading.load_recipe(name)[1].experiment_kwargs.config
+    needs_data = "data" in settings and settings.data.path is None and "env" not in settings
+    config = resolve(name, {"data.path": "builtin:digits"} if needs_data else {})
+    experiment = job.build(loading.load_class(config.experiment), "train", config)
+    assert config.experiment_kwargs.config.batch_size % len(experiment.devices) == 0
+    experiment.close()

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from haiku_models import findings
 from haiku_models.data import in_memory
-from haiku_models.data.tables import dataset
 from haiku_models.data.tables.spec import TableSpec
+from support import loaded_table
 
 quickly = settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
 seeds = st.integers(0, 1000)
@@ -18,7 +18,7 @@ seeds = st.integers(0, 1000)
 def load(frame, **keys):
     given = {key: in_memory.labelled(value, key) for key, value in keys.items() if "_path" in key}
     path = in_memory.labelled(frame.reset_index(drop=True), "table")
-    return dataset.load(TableSpec(path=path, **{"target": "y"} | keys | given))
+    return loaded_table(TableSpec(path=path, **{"target": "y"} | keys | given))
 
 
 def values_by_part(frame, column, **keys):
@@ -294,4 +294,4 @@ def test_a_category_that_only_names_a_unit_gives_its_training_rows_no_mean(keys)
     ],
 )
 def test_real_tables(shared, file, target, how):
-    assert how in dataset.load(TableSpec(path=str(shared / file), target=target)).loaded.split
+    assert how in loaded_table(TableSpec(path=str(shared / file), target=target)).loaded.split

@@ -5,16 +5,17 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from haiku_models.data.tables import builtin, dataset, targets
+from haiku_models.data.tables import builtin, targets
 from haiku_models.data.tables.encoder import TableEncoder
 from haiku_models.data.tables.options import ReadOptions
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.errors import UsageError
+from support import loaded_table
 
 
 def load(frame, **keys):
     frame.to_csv("t.csv", index=False)
-    return dataset.load(TableSpec(path="t.csv", **{"target": "price"} | keys))
+    return loaded_table(TableSpec(path="t.csv", **{"target": "price"} | keys))
 
 
 def kinds(loaded):
@@ -205,7 +206,7 @@ def test_doubtful_new_rows_get_notes(houses):
 def test_without_a_header_new_rows_go_by_position_with_or_without_the_target(houses):
     frame = houses[["size", "price", "town"]]
     frame.to_csv("t.txt", index=False, header=False, sep=" ")
-    loaded = dataset.load(TableSpec(path="t.txt", target=1))
+    loaded = loaded_table(TableSpec(path="t.txt", target=1))
     test = loaded.parts["test"]
     for names in (["size", "price", "town"], ["size", "town"]):
         inputs = encode(loaded.encoder, frame.loc[test.rows, names], header=False)
@@ -214,7 +215,7 @@ def test_without_a_header_new_rows_go_by_position_with_or_without_the_target(hou
 
 @pytest.mark.parametrize("name", builtin.NAMES)
 def test_built_in_sets_need_no_other_key(name):
-    loaded = dataset.load(TableSpec(path=f"builtin:{name}"))
+    loaded = loaded_table(TableSpec(path=f"builtin:{name}"))
     numeric = name in ("diabetes", "linnerud", "terrain")
     assert loaded.encoder.target.task == ("regression" if numeric else "classification")
     assert np.isfinite(loaded.parts["train"].inputs).all()
@@ -238,7 +239,7 @@ def test_built_in_sets_need_no_other_key(name):
     ],
 )
 def test_real_tables(shared, caplog, path, target, rows, features):
-    loaded = dataset.load(TableSpec(path=str(shared / path), target=target))
+    loaded = loaded_table(TableSpec(path=str(shared / path), target=target))
     assert sum(len(part.rows) for part in loaded.parts.values()) == rows
     assert len(loaded.encoder.features) == features
     assert "gives the target away" not in caplog.text
@@ -280,4 +281,4 @@ def test_binary_and_nested_parquet_columns_are_text(houses):
     houses.assign(shape=[bytes([255, i % 256]) for i in range(300)], tags=[[1]] * 300).to_parquet(
         "t"
     )
-    assert set(kinds(dataset.load(TableSpec(path="t", target="price")))) == {"size", "age", "town"}
+    assert set(kinds(loaded_table(TableSpec(path="t", target="price")))) == {"size", "age", "town"}

@@ -18,16 +18,17 @@ from hypothesis import HealthCheck, assume, given, note, settings
 from hypothesis import strategies as st
 
 from formats import DIALECTS, FORMATS, WRITERS, in_bytes, xlsx
-from haiku_models.data.tables import cells, dataset, delimited, files
+from haiku_models.data.tables import cells, delimited, files
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.files import read_table
 from haiku_models.data.tables.options import ReadOptions
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.errors import UsageError
+from support import loaded_table
 
 
 def load(path, **keys):
-    return dataset.load(TableSpec(path=path, **{"target": "price"} | keys))
+    return loaded_table(TableSpec(path=path, **{"target": "price"} | keys))
 
 
 @functools.cache

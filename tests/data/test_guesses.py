@@ -16,11 +16,12 @@ from haiku_models.data.tables.files import read_table
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.errors import UsageError
 from haiku_models.runs import files
+from support import loaded_table
 
 
 def load(frame, **keys):
     frame.to_csv("t.csv", index=False)
-    return dataset.load(TableSpec(path="t.csv", **{"target": "price"} | keys))
+    return loaded_table(TableSpec(path="t.csv", **{"target": "price"} | keys))
 
 
 def feature(houses, values, **keys):
@@ -212,7 +213,7 @@ def fitted(tmp_path_factory):
     frame = pd.DataFrame({name: rng.choice(pool, 200) for name, pool in POOLS.items()})
     path = tmp_path_factory.mktemp("fitted") / "t.csv"
     frame.assign(price=np.arange(200) % 31).to_csv(path, sep=";", index=False)
-    return stored(dataset.load(TableSpec(path=str(path), target="price")), path.parent)
+    return stored(loaded_table(TableSpec(path=str(path), target="price")), path.parent)
 
 
 @pytest.fixture(scope="module")

@@ -31,7 +31,7 @@ from haiku_models.data.text import triples
 from haiku_models.errors import UsageError
 
 def table(path, **keys):
-    dataset.load(TableSpec(path, target="y", **keys))
+    loaded_table(TableSpec(path, target="y", **keys))
 
 table("small.csv")  # Threads and libraries start here.
 used = int(pathlib.Path("/proc/self/status").read_text().partition("VmData:")[2].split()[0])

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from haiku_models.data.tables import dataset, numeric
+from haiku_models.data.tables import numeric
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.conventions import Conventions
 from haiku_models.data.tables.encoder import TableEncoder
@@ -16,6 +16,7 @@ from haiku_models.data.tables.options import ReadOptions
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.data.tables.table import Table
 from haiku_models.runs import migrate
+from support import loaded_table
 
 RNG = np.random.default_rng(0)
 AGES = RNG.integers(18, 61, 500)
@@ -31,7 +32,7 @@ def gaps_in(values):
 
 def load(frame, **keys):
     frame.to_csv("t.csv", index=False)
-    return dataset.load(TableSpec(path="t.csv", **{"target": "price"} | keys))
+    return loaded_table(TableSpec(path="t.csv", **{"target": "price"} | keys))
 
 
 def encoded(encoder, frame, **keys):

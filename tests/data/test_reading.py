@@ -17,15 +17,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from formats import in_bytes
-from haiku_models.data.tables import dataset, delimited, table
+from haiku_models.data.tables import delimited, table
 from haiku_models.data.tables.files import read_table
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.errors import UsageError
+from support import loaded_table
 
 
 def load(content, **keys):
     Path("t.csv").write_bytes(content.encode() if isinstance(content, str) else content)
-    return dataset.load(TableSpec(path="t.csv", **{"target": "price"} | keys))
+    return loaded_table(TableSpec(path="t.csv", **{"target": "price"} | keys))
 
 
 def assert_same_arrays(first, second):

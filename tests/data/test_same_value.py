@@ -8,13 +8,14 @@ import pandas as pd
 import pytest
 
 from haiku_models.data import in_memory
-from haiku_models.data.tables import dataset, number_formats, vocabulary
+from haiku_models.data.tables import number_formats, vocabulary
 from haiku_models.data.tables.columns import Columns
 from haiku_models.data.tables.conventions import Conventions
 from haiku_models.data.tables.files import read_table
 from haiku_models.data.tables.options import ReadOptions
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.runs import migrate
+from support import loaded_table
 
 RNG = np.random.default_rng(0)
 FLAGS = RNG.random(60) < 0.5
@@ -35,7 +36,7 @@ def given(**columns):
 
 
 def load(path, **keys):
-    return dataset.load(TableSpec(path=path, target="y", **keys))
+    return loaded_table(TableSpec(path=path, target="y", **keys))
 
 
 def assert_reads_alike(loaded, path, other):

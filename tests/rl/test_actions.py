@@ -13,7 +13,7 @@ from agents import built, config
 from haiku_models.errors import DivergedError, RunError, UsageError
 from haiku_models.rl import buffers, distributions
 from haiku_models.rl.actions import Actions
-from haiku_models.rl.envs import stepper
+from haiku_models.rl.envs.masks import as_mask
 from support import run, shared_state
 
 
@@ -66,13 +66,13 @@ def test_each_number_is_treated_by_its_own_bounds():
     [[True, False, True, True, False], ([1, 0], np.int8([1, 1, 0])), np.float32([[1, 0, 1, 1, 0]])],
 )
 def test_a_mask_is_read_as_people_give_it(given):
-    assert stepper.as_mask(given, [2, 3], "it").tolist() == [True, False, True, True, False]
+    assert as_mask(given, [2, 3], "it").tolist() == [True, False, True, True, False]
 
 
 @pytest.mark.parametrize("given", [[1, 0, 1], [0, 1, 2, 3, 4], [0, -np.inf, 0, 0, 0], "abcde", []])
 def test_what_is_no_mask_is_refused(given):
     with pytest.raises(UsageError, match=r"expected an action mask of 5 flags \(2 \+ 3"):
-        stepper.as_mask(given, [2, 3], "it")
+        as_mask(given, [2, 3], "it")
 
 
 @pytest.mark.slow

@@ -100,7 +100,7 @@ def test_the_backtest_is_scored_as_by_hand_and_beats_seasonal_naive(run):
     assert 0.87 < metrics["test/coverage"] == is_covered.mean() < 0.93
     by_step = is_covered.groupby(table["steps_ahead"]).mean()
     assert run["errors_by_step"]["coverage"] == pytest.approx(by_step.tolist())
-    assert "Known ahead there: no column" in run["split"]
+    assert "Columns taken as known ahead: none" in run["split"]
 
 
 def test_changing_the_rows_after_an_origin_leaves_its_forecast_to_the_bit():

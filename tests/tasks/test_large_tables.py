@@ -8,9 +8,10 @@ import pandas as pd
 
 from haiku_models.config.resolve import resolve
 from haiku_models.data import in_memory
-from haiku_models.data.tables import choose_features, dataset, encoder
+from haiku_models.data.tables import choose_features, encoder
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.launch import job
+from support import loaded_table
 
 
 def count_parameters(num_columns, **settings):
@@ -35,20 +36,20 @@ def shops(num_rows):
 
 def test_on_a_long_table_rarer_values_lose_their_flag_and_keep_their_mean(monkeypatch):
     spec = TableSpec(path=shops(2000), target="y", target_encoding=True)
-    full = dataset.load(spec).parts["test"].inputs
+    full = loaded_table(spec).parts["test"].inputs
     monkeypatch.setattr(choose_features, "_MOST_FLAGS", 2000 * 20)
-    loaded = dataset.load(spec)
+    loaded = loaded_table(spec)
     fewer = loaded.parts["test"].inputs
     assert (full.shape[1], fewer.shape[1]) == (1 + 100, 1 + 20)
     np.testing.assert_array_equal(fewer[:, 0], full[:, 0])
     assert "shop 1" in loaded.encoder.features[0].values
     chosen = TableSpec(path=spec.path, target="y", target_encoding=True, max_categories=50)
-    assert dataset.load(chosen).parts["test"].inputs.shape[1] == 1 + 50
+    assert loaded_table(chosen).parts["test"].inputs.shape[1] == 1 + 50
 
 
 def test_encoding_takes_little_more_memory_than_its_result(monkeypatch):
     monkeypatch.setattr(encoder, "_ROWS_AT_ONCE", 1000)
-    loaded = dataset.load(TableSpec(path=shops(20_000), target="y", target_encoding=True))
+    loaded = loaded_table(TableSpec(path=shops(20_000), target="y", target_encoding=True))
     columns = loaded.parts["train"].columns
     tracemalloc.start()
     inputs = loaded.encoder.encode(columns, np.float32, np.arange(20_000))

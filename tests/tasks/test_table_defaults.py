@@ -15,12 +15,11 @@ import stored_runs
 from haiku_models.cli.main import main
 from haiku_models.config import optax_names
 from haiku_models.config.resolve import resolve, short_keys
-from haiku_models.data.tables import dataset
 from haiku_models.data.tables.spec import TableSpec
 from haiku_models.launch import job as jobs
 from haiku_models.nets import table_ensemble
 from haiku_models.reports import single
-from support import run_table
+from support import loaded_table, run_table
 
 
 @pytest.fixture
@@ -36,7 +35,7 @@ def shops():
 
 def loaded(frame):
     frame.to_csv("t.csv", index=False)
-    return dataset.load(TableSpec("t.csv", target="sales", target_encoding=True))
+    return loaded_table(TableSpec("t.csv", target="sales", target_encoding=True))
 
 
 def test_a_training_rows_mean_target_does_not_hold_its_own(shops):

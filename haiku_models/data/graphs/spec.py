@@ -8,7 +8,7 @@ from haiku_models.errors import require
 
 @dataclasses.dataclass(frozen=True)
 class GraphSpec(DataSpec):
-    """docs/graphs.md explains the keys that tables lack."""
+    """docs/reference-graphs.md explains the keys that tables lack."""
 
     train_size: int | None = None
 

@@ -264,5 +264,7 @@ def _keep_classes(whole: Loaded, names: str) -> Loaded:
         kept[name] = part.take(is_kept)
         if name == "test" and not is_kept.all():
             unseen = part.take(~is_kept)
+    sizes = ", ".join(f"{len(part):,} {name}" for name, part in kept.items())
+    logger.info("data.classes keeps %d classes, with these examples: %s.", len(classes), sizes)
     target = dataclasses.replace(target, classes=classes)
     return whole._replace(parts=kept, target=target, unseen=unseen)

@@ -13,7 +13,7 @@ _MOST_WORKERS = 32
 
 @dataclasses.dataclass(frozen=True)
 class SetSpec(FileKeys, TargetKeys):
-    """What sets of images and of clips share. docs/images.md explains each key."""
+    """What sets of images and of clips share. docs/reference-images.md explains each key."""
 
     path: str | None = "builtin:digits"
     column: str | None = None

@@ -194,7 +194,7 @@ def _fit_layout(
     roles |= dict.fromkeys(rows.clock.names, ("time", str(calendar)))
     roles |= {name: ("ignored", why) for name, why in ignored.items()}
     roles |= {feature.name: role(feature) for feature in features}
-    roles |= dict.fromkeys(rows.key_names, ("series", f"{len(rows.keys):,} in all"))
+    roles |= dict.fromkeys(rows.key_names, ("series", f"names {len(rows.keys):,} series"))
     logger.info("%s", summary.of_roles(table.names, roles))
     return Layout(encoder, rows.clock, calendar, rows.key_names, static_names, spec.horizon)
 

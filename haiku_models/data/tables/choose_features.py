@@ -83,7 +83,7 @@ def fit_features(
         elif not chosen and name in table.nested:
             result = "its fields are columns"
         elif not chosen and name in group:
-            result = "it divides the parts"
+            result = "it names the groups of the split"
         elif not chosen and name in weighting.names:
             result = "the weight" if name == weighting.weight else "the exposure"
         else:

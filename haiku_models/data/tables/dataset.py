@@ -297,13 +297,6 @@ class Tables(Dataset):
         return self.weighting.of_labelled(examples, columns)
 
 
-def load(spec: TableSpec) -> Tables:
-    """Reads, splits and encodes a table in float32, outside any experiment."""
-    tables = Tables({"data": dataclasses.asdict(spec), "precision": "float32"})
-    _ = tables.loaded
-    return tables
-
-
 def _all_rows(columns: Columns) -> Examples:
     table = columns.table
     rows = np.arange(len(table))

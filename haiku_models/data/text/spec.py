@@ -1,4 +1,4 @@
-"""The `data` sections of the recipes for text. docs/text.md explains each key."""
+"""The `data` sections of the recipes for text. docs/reference-text.md explains each key."""
 
 import dataclasses
 

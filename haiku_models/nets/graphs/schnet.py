@@ -46,8 +46,8 @@ class _Interaction(hk.Module):
 class SchNet(hk.Module):
     """Predicts O numbers for each of B crystals, as the mean of its atoms' predictions.
 
-    It takes a dict of arrays, as `CGCNN.on_batch` does, and has no state. docs/graphs.md lists its
-    departures from the paper.
+    It takes a dict of arrays, as `CGCNN.on_batch` does, and has no state.
+    docs/reference-graphs.md lists its departures from the paper.
 
     Args:
       num_atom_features: A.

@@ -14,10 +14,10 @@ import numpy as np
 from haiku_models.errors import UsageError, import_extra
 from haiku_models.rl.actions import Actions
 from haiku_models.rl.envs import simulators, spaces
-from haiku_models.rl.envs.containers import MASK_KEY, gym_spaces, without
+from haiku_models.rl.envs.containers import MASK_KEY, entry, gym_spaces, without
 from haiku_models.rl.envs.episodes import Episodes
+from haiku_models.rl.envs.masks import MaskError, mask_parts
 from haiku_models.rl.envs.spaces import Observation
-from haiku_models.rl.envs.stepper import MaskError, entry, mask_parts
 from haiku_models.rl.transitions import Transitions
 from haiku_models.training.state import PyTree
 

@@ -88,3 +88,11 @@ def joined(path: Path, unnamed: str) -> str:
 def title(path: Path) -> str:
     """Names a part in a message."""
     return f"observation{list(path) or ''}"
+
+
+def entry(info: Any, key: str) -> Any:
+    """Returns `info[key]`, or None. "a.b" may also stand for `info["a"]["b"]`."""
+    if not isinstance(info, Mapping):
+        return None
+    outer, dot, inner = key.partition(".")
+    return info.get(key) if key in info or not dot else entry(info.get(outer), inner)

@@ -13,7 +13,7 @@ from haiku_models.rl.actions import Actions
 from haiku_models.rl.agent import Agent
 from haiku_models.rl.envs import containers, pictures, spaces
 from haiku_models.rl.envs.containers import gym_spaces
-from haiku_models.rl.envs.stepper import MaskError
+from haiku_models.rl.envs.masks import MaskError
 from haiku_models.rl.envs.world import World
 from haiku_models.rl.observations import Observations
 from haiku_models.rl.transitions import Transitions

@@ -29,7 +29,7 @@ from haiku_models.rl.envs.sources import Source
 from haiku_models.rl.envs.stepper import HOW_TO_REPEAT, Record, StepOptions, Stepper
 from haiku_models.rl.envs.workers import Layout
 from haiku_models.rl.hindsight import Outcome
-from haiku_models.rl.transitions import Transitions
+from haiku_models.rl.transitions import Transitions, rollout_size
 from haiku_models.training.state import Context, PyTree, Weights
 
 logger = findings.logger(__name__)
@@ -219,7 +219,7 @@ class HostedWorld(world.World):
 
     def _total_env_steps(self) -> int:
         config = self._config
-        steps = (config.training_steps or 0) * config.batch_size * config.rollout_length
+        steps = (config.training_steps or 0) * rollout_size(config)
         return (config.env.steps or steps) * config.seeds
 
     def _acting(self, player: Player, style: Any, count: int) -> hosted.Act:

@@ -8,14 +8,15 @@ import contextlib
 import math
 import struct
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from haiku_models.errors import RunError, UsageError
 from haiku_models.rl.envs import containers
-from haiku_models.rl.envs.containers import MASK_KEY, gym_spaces
+from haiku_models.rl.envs.containers import MASK_KEY, entry, gym_spaces
+from haiku_models.rl.envs.masks import as_mask, has_choice, mask_parts
 from haiku_models.rl.envs.sources import Source
 
 MAX_RECORDED_STEPS = 100_000
@@ -30,10 +31,6 @@ _API = (
     "reset(seed=None, options=None) returning observation and info, and step(action) returning "
     "observation, reward, terminated, truncated and info"
 )
-
-
-class MaskError(UsageError):
-    """An action mask has the wrong size or values."""
 
 
 class StepOptions(NamedTuple):
@@ -251,39 +248,6 @@ def within_bounds(space: Any, action: Any) -> Any:
     if not isinstance(space, gym_spaces.Box):
         return action[()]
     return np.minimum(np.maximum(action, space.low), space.high)  # `clip` takes thrice as long.
-
-
-def mask_parts(space: Any) -> list[int]:
-    """The indices of an observation's parts that lie under a Dict's key "action_mask"."""
-    return [index for index, (path, _) in enumerate(containers.parts(space)) if MASK_KEY in path]
-
-
-def as_mask(given: Any, heads: Sequence[int], where: str) -> np.ndarray:
-    """Reads a flag for each choice: in one array, or in one for each head."""
-    is_by_head = isinstance(given, list | tuple) and len(given) and np.ndim(given[0])
-    mask = np.concatenate([np.ravel(head) for head in given]) if is_by_head else np.ravel(given)
-    if len(mask) != sum(heads) or mask.dtype.kind not in "biuf" or not np.all(mask**2 == mask):
-        layout = f" ({' + '.join(map(str, heads))}, head by head)" if len(heads) > 1 else ""
-        raise MaskError(
-            f"{where}: expected an action mask of {sum(heads)} flags{layout}, true or 1 where a "
-            f"choice is legal; got {given!r:.120}."
-        )
-    return mask.astype(bool)
-
-
-def has_choice(mask: np.ndarray, heads: Sequence[int]) -> bool:
-    """Whether a mask leaves every head a legal choice."""
-    if len(heads) == 1:
-        return bool(mask.any())
-    return bool(np.logical_or.reduceat(mask, np.cumsum([0, *heads[:-1]])).all())
-
-
-def entry(info: Any, key: str) -> Any:
-    """Returns `info[key]`, or None. "a.b" may also stand for `info["a"]["b"]`."""
-    if not isinstance(info, Mapping):
-        return None
-    outer, dot, inner = key.partition(".")
-    return info.get(key) if key in info or not dot else entry(info.get(outer), inner)
 
 
 def _item(value: Any) -> Any:

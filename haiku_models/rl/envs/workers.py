@@ -85,9 +85,9 @@ class Workers:
         self, source: Source, options: StepOptions, row: np.dtype, count: int, layout: Layout
     ) -> None:
         self._source = source
-        self._share = math.ceil(count / min(layout.processes, count))
         self._row = row
         self._groups = min(layout.processes, count)
+        self._share = math.ceil(count / self._groups)
         self._pipes: list[Any] = []
         self._processes: list[Any] = []
         self._local: Group | None = None  # the last group, if this process takes a share

@@ -1,4 +1,4 @@
-"""A regression's metrics, in the targets' units. docs/tables.md says what each means.
+"""A regression's metrics, in the targets' units. docs/reference-tables.md defines them.
 
 Axes: N rows.
 """

@@ -13,6 +13,7 @@ import numpy as np
 from haiku_models.data.images import thumbnails
 from haiku_models.data.images.dataset import Images
 from haiku_models.runs.predictions import Predictions
+from haiku_models.tasks.exported_model import served_inputs
 from haiku_models.tasks.images import models
 from haiku_models.tasks.images.encoder import ImageEncoder
 from haiku_models.tasks.models import Models
@@ -82,7 +83,7 @@ class Embedding(Supervised):
 
     def servable(self, best_checkpoints: Checkpoints, serving: Serving) -> Servable:
         weights = self.best_weights(best_checkpoints)
-        inputs, trial_rows = self.served_inputs(serving)
+        inputs, trial_rows = served_inputs(self.encoder, serving)
         predicted = {"prediction": self.map_images(self.embed, weights, inputs.encoded)}
         return Servable(
             lambda given: {"prediction": self.embed(weights, inputs.joined(given))},

@@ -110,7 +110,7 @@ class ImageEncoder(Encoder):
             _ = self._pad  # Checks augment.pad and augment.crop.
         streams = self._streams(len(train))
         shape = " by ".join(map(str, self.setup.view.shape))
-        logger.info("Each is %s. They are %s.", shape, "streamed" if streams else "in memory")
+        logger.info("An input is %s. Inputs are %s.", shape, "streamed" if streams else "in memory")
         if not streams:
             return TrainingSet({"inputs": self._stacked(train.inputs), **self.labels})
         lazy.rescale(train.inputs.source, self.setup.array_spans)

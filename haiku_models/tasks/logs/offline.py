@@ -15,8 +15,9 @@ import numpy as np
 from haiku_models import findings
 from haiku_models.errors import UsageError, counted, require
 from haiku_models.rl.agent import Style
-from haiku_models.rl.envs import containers, stepper
+from haiku_models.rl.envs import containers
 from haiku_models.rl.envs.env_spec import EnvSpec
+from haiku_models.rl.envs.masks import mask_parts
 from haiku_models.rl.offline import LogLearner
 from haiku_models.runs.metrics import mean_metrics
 from haiku_models.tasks.agent_task import AgentTask
@@ -97,7 +98,7 @@ class OfflineWithoutEnvironment(Offline):
         if self.stored:
             return self.environment.spec
         observed, actions = self.log.spaces
-        is_masked = self.log.masks is not None or bool(stepper.mask_parts(observed))
+        is_masked = self.log.masks is not None or bool(mask_parts(observed))
         is_masked &= self._algorithm.agent.TAKES_HEADS and self.config.env.masks is not False
         stacks = [None for _ in containers.parts(observed)]
         return self.environment.new_spec(observed, actions, is_masked, stacks)

@@ -182,7 +182,7 @@ class Forecasting(Task):
             )
         if layout.covariates.features:
             names = self._names(self._is_shown)
-            sentences.append(f"Known ahead there: {listing(names) or 'no column'}.")
+            sentences.append(f"Columns taken as known ahead: {listing(names) or 'none'}.")
         return " ".join(sentences)
 
     def test_predictions(self, best_checkpoints: Checkpoints) -> Predictions | None:
