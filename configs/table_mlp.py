@@ -43,6 +43,7 @@ def get_config() -> ConfigDict:
     settings.outlier_rmses = FieldReference(2.0)
     settings.cross_fit = FieldReference(True)
     settings.reference_steps = placeholder(int)
+    settings.regression_patience = placeholder(int)
     settings.input_penalty = FieldReference(0.3)
     settings.model = base.model_section(_MODEL)
     settings.model.update(hidden_sizes=(96, 96, 96), num_members=8, linear_path=True)
@@ -56,7 +57,12 @@ def get_config() -> ConfigDict:
     settings.optimizer.beta2 = 0.95
     settings.optimizer.clip_norm = 1.0
     return rules.finish(
-        config, _choose_optimizer, _lessen_noise, _slow_long_runs, _keep_a_given_validation_part
+        config,
+        _choose_optimizer,
+        _lessen_noise,
+        _slow_long_runs,
+        _stop_once_overfitted,
+        _keep_a_given_validation_part,
     )
 
 
@@ -97,6 +103,14 @@ def _slow_long_runs(draft: Draft) -> None:
     """The recipe's rate is for a short run. A rate that the user or a rule has chosen stands."""
     if draft.is_free("optimizer.learning_rate"):
         draft.suggest({"reference_steps": 1200})
+
+
+def _stop_once_overfitted(draft: Draft) -> None:
+    """A noisy table is best early. The patience suits only the default length and validations."""
+    lengths = draft.config.training_steps, draft["epochs"], draft["validation_interval"]
+    is_usual = draft["model.name"] == _MODEL and draft.config.best_model_eval_metric == "loss"
+    if is_usual and lengths == (None, None, None) and draft["optimizer.decay_steps"] is None:
+        draft.suggest({"regression_patience": 6})
 
 
 def _keep_a_given_validation_part(draft: Draft) -> None:

@@ -42,6 +42,8 @@ class TableMLP(GradientExperiment):
         for key in ("input_penalty", "reference_steps"):
             value = self.config.get(key)
             require((value or 0) >= 0, key, "0 or more, or None", value)
+        patience = self.config.get("regression_patience")
+        require(patience is None or patience > 0, "regression_patience", "1 or more", patience)
 
     def make_task(self) -> Supervised:
         """`Tables` reads and splits the file, and encodes each row as numbers [D]."""
@@ -100,6 +102,13 @@ class TableMLP(GradientExperiment):
                 35, least, 10_000 if self.config.batch_size < 1024 else 5000
             )
         return self.steps_of_epochs(30, 2000, 20_000, digits=-3)
+
+    @property
+    def stopping_patience(self) -> int | None:
+        """A classifier's validation loss often rises and then falls again, so it trains on."""
+        is_regression = self.task.target.task == "regression"
+        usual = self.config.get("regression_patience") if is_regression else None
+        return super().stopping_patience or usual
 
     def initial_weights(self) -> Weights | None:
         """The weights of `init_from`, or else only bin edges, fitted to the training rows."""

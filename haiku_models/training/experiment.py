@@ -295,7 +295,9 @@ class Experiment(jaxline_experiment.AbstractExperiment):
                 in_blocks=is_gpu and not backends.is_deterministic(),
                 compiled_as=compiled_as.compiled if compiled_as else None,
             )
-        selection = Selection.from_config(self.config, self.TIES_GO_TO_LATER)
+        selection = Selection.from_config(
+            self.config, self.stopping_patience, self.TIES_GO_TO_LATER
+        )
         return Trainer(
             program, batches, selection, self.precision, self.weights, self.hyperparameters
         )
@@ -333,6 +335,11 @@ class Experiment(jaxline_experiment.AbstractExperiment):
             return self.config.validation_interval
         share = max(self.horizon, self.training_steps) // self.VALIDATIONS_PER_RUN
         return max(share, self.task.least_validation_interval(), _LEAST_VALIDATION_INTERVAL)
+
+    @property
+    def stopping_patience(self) -> int | None:
+        """How many validations without a new best end a seed's training, if any number does."""
+        return self.config.early_stopping_patience
 
     def steps_of_epochs(self, epochs: float, least: int, most: int, digits: int = -2) -> int:
         """A round number of steps for `default_steps`."""

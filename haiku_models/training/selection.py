@@ -59,12 +59,14 @@ class Selection:
         """The last step whose weights were considered."""
 
     @classmethod
-    def from_config(cls, config: Any, ties_go_to_later: bool = False) -> Self:
-        """Reads an experiment's keys for the best model and for early stopping."""
+    def from_config(
+        cls, config: Any, patience: int | None = None, ties_go_to_later: bool = False
+    ) -> Self:
+        """Reads an experiment's keys for the best model."""
         return cls(
             config.best_model_eval_metric,
             config.best_model_eval_metric_higher_is_better,
-            config.early_stopping_patience,
+            patience,
             ties_go_to_later,
         )
 

@@ -19,6 +19,7 @@ from haiku_models.data.tables.spec import TableSpec
 from haiku_models.launch import job as jobs
 from haiku_models.nets import table_ensemble
 from haiku_models.reports import single
+from haiku_models.training.selection import Checkpoint
 from support import loaded_table, run_table
 
 
@@ -159,3 +160,25 @@ def test_a_run_has_a_boosting_baseline_importances_and_intervals_of_any_level(sh
     exported = program.call(np.column_stack([*codes, rows["size"]]).astype(np.float32))
     for name in ("prediction", "std", "lower", "upper"):
         np.testing.assert_allclose(exported[name][:, 0], half[name], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "patience"),
+    [
+        ({}, 6),
+        ({"data.path": "builtin:iris"}, None),
+        ({"early_stopping_patience": 9}, 9),
+        ({"regression_patience": None}, None),
+        ({"training_steps": 400}, None),
+        ({"validation_interval": 5}, None),
+    ],
+)
+def test_only_a_regression_of_the_default_length_stops_once_it_overfits(settings, patience):
+    experiment = jobs.prepare(resolve("table_mlp", settings)).experiment
+    weights = experiment.weight_shapes()
+    selection = experiment.trainer.selection
+    stopped = []
+    for count in range(20):  # The first validation is the best.
+        selection.best = selection.after([Checkpoint(count, weights, {"loss": count})])
+        stopped += [count] * selection.all_stopped
+    assert min(stopped, default=None) == patience
