@@ -32,6 +32,7 @@ from haiku_models.training.learner import Learner
 from haiku_models.training.pacing import Pacing
 from haiku_models.training.precision import Precision
 from haiku_models.training.program import Program, Sampler
+from haiku_models.training.seed_threads import SeedThreads
 from haiku_models.training.selection import Checkpoint, Checkpoints, Selection
 from haiku_models.training.sharded import ShardedDevices
 from haiku_models.training.state import Context, Metrics, PyTree, State, Weights
@@ -282,7 +283,8 @@ class Experiment(jaxline_experiment.AbstractExperiment):
 
         It begins with each seed's weights in `start`, or else with the `initial_weights`.
         """
-        is_gpu = self.devices.list[0].platform == "gpu"
+        platform = self.devices.list[0].platform
+        is_one_cpu = platform == "cpu" and len(self.devices) == 1 and type(self.devices) is Devices
         with self.precision.scope():
             program = Program(
                 self.init,
@@ -292,7 +294,8 @@ class Experiment(jaxline_experiment.AbstractExperiment):
                 self.config.batch_size,
                 self.devices,
                 functools.partial(self._warm_start, start),
-                in_blocks=is_gpu and not backends.is_deterministic(),
+                in_blocks=platform == "gpu" and not backends.is_deterministic(),
+                threads=SeedThreads(self.precision.scope) if is_one_cpu else None,
                 compiled_as=compiled_as.compiled if compiled_as else None,
             )
         selection = Selection.from_config(

@@ -17,6 +17,7 @@ import numpy as np
 from haiku_models.runs import trees
 from haiku_models.training import blocks, shuffling
 from haiku_models.training.devices import Devices
+from haiku_models.training.seed_threads import SeedThreads
 from haiku_models.training.state import AXIS, Context, IfAny, Metrics, PyTree, State
 
 MAX_METRICS = 32
@@ -74,6 +75,7 @@ class Program:
       warm_start: changes the seeds' fresh shared states on the host, as by loading weights.
       in_blocks: whether short steps are taken in `blocks`. The bits may then depend on how a
         range is cut.
+      threads: for one CPU device. They take the place of `vmap` where that pays off.
       compiled_as: a program with the same functions and shapes, whose compilations it shares.
     """
 
@@ -88,9 +90,11 @@ class Program:
         warm_start: Callable[[list[PyTree]], list[PyTree]] = list,
         *,
         in_blocks: bool = False,
+        threads: SeedThreads | None = None,
         compiled_as: "Program | None" = None,
     ) -> None:
         self._in_blocks = in_blocks
+        self._threads = threads
         self._init = init
         self._update = update
         self._warm_start = warm_start
@@ -137,7 +141,20 @@ class Program:
     def run_placed(self, start: int, stop: int, logging_steps: int, placed: PyTree) -> None:
         """As `run`, for a batch that `place` has sent."""
         span = np.array([start, stop, logging_steps], np.int32)
-        self.carry = self._compiled.steps(*self._carry, span, self._constants, self._hyper, placed)
+        data, seeds = self._constants
+
+        def take_steps(carry: PyTree, seeds: jax.Array) -> PyTree:
+            return self._compiled.steps(*carry, span, (data, seeds), self._hyper, placed)
+
+        if self._threads and placed is None and self.uses_threads:
+            self.carry = self._threads.run(take_steps, self._carry, seeds)
+        else:
+            self.carry = take_steps(self._carry, seeds)
+
+    @property
+    def uses_threads(self) -> bool:
+        """Whether threads run the seeds. `run` then waits for its steps."""
+        return self._threads is not None and self._threads.suit(self._carry, len(self.seeds))
 
     def blank_call(self, batch: PyTree = None) -> tuple[Any, tuple[PyTree, ...]]:
         """Returns the function that `run` calls, and its arguments, with a state of zeros."""

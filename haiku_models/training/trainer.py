@@ -115,6 +115,7 @@ class Trainer:
         # Any batch from the host but a stream's may need the newest weights, or run a user's code.
         is_streamed = isinstance(self._placed_batch, Feeder)
         runs_ahead = self.runs_ahead and (is_streamed or self._batches.from_host is None)
+        runs_ahead = runs_ahead and not self.program.uses_threads
         if runs_ahead and is_streamed:
             pacing.take_single_steps()
 

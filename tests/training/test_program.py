@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from haiku_models import nets
 from haiku_models.errors import UsageError
-from haiku_models.training import blocks, shuffling
+from haiku_models.training import blocks, seed_threads, shuffling
 from haiku_models.training.program import Program, Sampler
 from haiku_models.training.state import State
 from support import Toy, advance, assert_close, assert_same_bits, shared_state, toy
@@ -105,6 +105,17 @@ def test_each_of_several_seeds_equals_its_own_run():
     assert_close(shared_state(together, 2), shared_state(alone))
     with pytest.raises(AssertionError):
         assert_close(shared_state(together, 1), shared_state(alone))
+
+
+@pytest.mark.parametrize("precision", ["float32", "float64"])
+def test_seeds_in_threads_have_the_bits_of_their_own_runs(precision, monkeypatch):
+    monkeypatch.setattr(seed_threads, "_LEAST_BYTES_OF_A_SEED", 0)
+    together = advance(toy(WithMemory, seeds=3, random_seed=0, precision=precision), 2, 9)
+    assert together.trainer.program.uses_threads
+    for index in range(3):
+        alone = advance(toy(WithMemory, random_seed=index, precision=precision), 9)
+        of_seed = jax.tree.map(lambda x, i=index: x[i : i + 1], together.trainer.program.snapshot())
+        assert_same_bits(of_seed, alone.trainer.program.snapshot())
 
 
 def test_logged_metrics_are_means_over_the_interval():
