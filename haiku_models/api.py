@@ -1,5 +1,6 @@
 """`haiku_models.train` and `haiku_models.load`, for scripts and notebooks."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Mapping, Sequence
@@ -7,9 +8,11 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from haiku_models import stores
 from haiku_models.config import resolve
 from haiku_models.data import frames, in_memory
 from haiku_models.errors import UsageError
+from haiku_models.hardware import backends, hosts
 from haiku_models.inference.predictor import Predictor
 from haiku_models.launch import continuing, job, runner
 from haiku_models.launch.callbacks import Callback
@@ -74,7 +77,10 @@ def train(
         resolved = resolve.resolve(recipe, given)
     if not restart:
         resolved = continuing.continued(resolved, recipe, given, prepare)
-    return Result(runner.run(resolved, prepare, restart=restart))
+    with contextlib.ExitStack() as stack:
+        if hosts.count() == 1:  # Several compile together, and would hang if one found a program.
+            stack.enter_context(backends.keeping_compilations(stores.cache_folder()))
+        return Result(runner.run(resolved, prepare, restart=restart))
 
 
 def load(run: str | os.PathLike[str], *, trust_run_code: bool = False) -> Predictor:

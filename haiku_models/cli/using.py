@@ -4,6 +4,7 @@ import argparse
 import sys
 from typing import TYPE_CHECKING
 
+from haiku_models.cli import startup
 from haiku_models.config import flags
 from haiku_models.errors import counted, printable
 
@@ -215,6 +216,7 @@ def report_flags(parser: argparse.ArgumentParser) -> None:
 
 def run_report(arguments: argparse.Namespace) -> None:
     """Write a run's page, or compare runs, a sweep or a folder of runs."""
-    from haiku_models.reports import writing
+    with startup.importing_libraries(arguments):
+        from haiku_models.reports import writing
 
     print(writing.report(arguments.runs, arguments.output, arguments.metric, arguments.reference))

@@ -33,6 +33,7 @@ _DETERMINISTIC = (
 )
 _NO_DRIVER_MESSAGES = re.compile(rb"cudart_stub|absl::InitializeLog")
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_CACHE_SETTINGS = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
 MOST_COMPILED_BYTES = 2 * 10**9
 ADVICE = "`haiku-models doctor` looks for the cause; to run on the CPU, give --platform=cpu."
 
@@ -158,6 +159,26 @@ def keep_compilations(folder: Path) -> None:
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
         warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+
+
+@contextlib.contextmanager
+def keeping_compilations(folder: Path) -> Iterator[None]:
+    """As `keep_compilations`, for a library call, which must leave JAX's settings as they were."""
+    import jax
+    from jax.experimental.compilation_cache import compilation_cache
+
+    if jax.config.values[_CACHE_SETTINGS[0]] is not None:
+        yield
+        return
+    before = {name: jax.config.values[name] for name in _CACHE_SETTINGS}
+    keep_compilations(folder)
+    compilation_cache.reset_cache()  # JAX reads the settings only at its first compilation.
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
 
 
 def _prune(folder: Path) -> None:

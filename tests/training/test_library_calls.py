@@ -4,10 +4,12 @@ import gc
 import platform
 import threading
 import weakref
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 import haiku_models as hm
 from haiku_models.estimators import Regressor, fitting
@@ -55,6 +57,23 @@ def test_the_allocator_and_the_environment_are_left_alone():
     hm.train(toy_config(training_steps=1), devices=1)
     done = python("-c", CALLER)
     assert done.returncode == 0, done.stderr
+
+
+def test_train_keeps_its_programs_on_disk_but_not_the_callers():
+    def kept():
+        return len([*Path(".cache").glob("compiled-*/*")])
+
+    suites = jax.config.values["jax_compilation_cache_dir"]
+    jax.config.update("jax_compilation_cache_dir", None)
+    try:
+        hm.train("table_mlp", {"training_steps": 1, "model.hidden_sizes": (3,)}, devices=1)
+        count = kept()
+        jax.jit(lambda x: x * 1234.5)(1.0)
+        assert jax.config.values["jax_compilation_cache_dir"] is None
+        assert kept() == count > 0
+    finally:
+        jax.config.update("jax_compilation_cache_dir", suites)
+        compilation_cache.reset_cache()
 
 
 def test_a_finished_run_and_a_dropped_predictor_leave_no_experiment_program_or_thread():
