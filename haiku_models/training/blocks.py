@@ -68,7 +68,8 @@ def _drawn_together(draw: Draw, steps: jax.Array, data: PyTree) -> Callable[[jax
 
     def batch_at(index: jax.Array) -> PyTree:
         pairs = zip(leaves, axes, strict=True)
-        return structure.unflatten([leaf if axis is None else leaf[index] for leaf, axis in pairs])
+        picked = [leaf if axis is None else leaf[index] for leaf, axis in pairs]
+        return jax.tree.unflatten(structure, picked)
 
     return batch_at
 
