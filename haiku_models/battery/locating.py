@@ -79,13 +79,18 @@ def not_finite(array: np.ndarray, allow_minus_infinity: bool = False) -> str | N
 
 
 def _with_repeats(record: Record, other: Record) -> Record:
-    """Duplicates the events that `other` has twice, as under remat: both must match."""
+    """Duplicates the events that `other` has twice, as under remat: both must match.
+
+    The events then take `other`'s order, as XLA may run the repeated pass first.
+    """
     counts, other_counts = (collections.Counter(event[:3] for event in r) for r in (record, other))
-    return record | {
+    repeats = {
         event._replace(visit=event.visit + counts[event[:3]]): array
         for event, array in record.items()
         if other_counts[event[:3]] == 2 * counts[event[:3]]
     }
+    both = record | repeats
+    return {event: both[event] for event in other if event in both} if repeats else record
 
 
 def _earliest(wrong: Mapping[Event, str], record: Record) -> Place:
