@@ -92,7 +92,9 @@ def test_huge_infinite_and_unequal_bounds_are_learned(recipe):
         "optimizer__learning_rate": 0.01,
         "model__hidden_sizes": (32,),
     }
-    settings |= {"sac__temperature": 0.1} if recipe == "rl_sac" else {}
+    if recipe == "rl_sac":  # Plain SAC: the default's wider noise keeps most seeds from the target.
+        settings |= dict.fromkeys(("sac__atoms", "sac__target_entropy", "sac__policy_delay"))
+        settings |= {"sac__temperature": 0.1, "model__norm": "layer", "normalize_rewards": False}
     assert run(config(recipe, "Reach", **settings))[1]["metrics"]["test/return"] > -0.5  # from -3.5
 
 
