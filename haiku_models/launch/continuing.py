@@ -122,6 +122,8 @@ def kept_values(
         keys |= {"epochs", "env.steps"}
     if not is_resized or then.get("validation_interval") is None:  # None suits any length.
         keys.add("validation_interval")
+    if not is_resized and "regression_patience" in today:  # It is part of the default length.
+        keys.add("regression_patience")
     if "model.name" in given and has_other_model:
         keys = {key for key in keys if not key.startswith("model.")}
     keys -= given | _NO_SETTINGS

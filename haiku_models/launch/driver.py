@@ -58,9 +58,12 @@ class ExperimentDriver:
         if experiment.should_run_step(step, config):
             folder.forget_ending()
         if experiment.trainer.selection.all_stopped:
+            advice = "raise early_stopping_patience, which starts a new run"
+            if experiment.config.early_stopping_patience is None:
+                advice = "give --config.regression_patience=None"
             return (
                 f"{folder.location} stopped early at step {step:,}, so there is nothing to train. "
-                "To go further, raise early_stopping_patience, which starts a new run."
+                f"To go further, {advice}."
             )
         how = f" of batch {experiment.config.batch_size:,} on {experiment.devices}"
         text = opening(folder.location, step, config.training_steps, how)

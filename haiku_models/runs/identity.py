@@ -22,7 +22,7 @@ _NOT_IDENTITY = frozenset(
         # Intervals
         *("interval_type", "logging_interval_type", "checkpoint_interval_type"),
         *("save_checkpoint_interval", "log_tensors_interval", "log_train_data_interval"),
-        *("validation_interval", "periodic_action_growth_ratios"),
+        *("validation_interval", "regression_patience", "periodic_action_growth_ratios"),
         # What is logged, kept and evaluated
         *("log_async", "log_all_hosts", "log_all_train_data", "max_checkpoints_to_keep"),
         *("save_initial_train_checkpoint", "train_checkpoint_all_hosts"),

@@ -101,12 +101,14 @@ def test_the_commands_find_an_earlier_run_and_another_run_takes_the_newest(upgra
     assert "of batch 32" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", loading.recipes())
+@pytest.mark.parametrize("name", sorted({*loading.recipes()} - {"rl_offline"}))  # It reads a log.
 def test_every_recipe_builds_with_its_defaults(name):
     """Other tests give sizes, and so would miss a default of None that nothing fills in."""
     settings = loading.load_recipe(name)[1].experiment_kwargs.config
     needs_data = "data" in settings and settings.data.path is None and "env" not in settings
-    config = resolve(name, {"data.path": "builtin:digits"} if needs_data else {})
+    needed = {"data.path": "builtin:digits"} if needs_data else {}
+    needed |= {"allow_train_from_scratch": True} if name == "image_byol_eval" else {}
+    config = resolve(name, needed)
     experiment = job.build(loading.load_class(config.experiment), "train", config)
     assert config.experiment_kwargs.config.batch_size % len(experiment.devices) == 0
     experiment.close()

@@ -22,7 +22,7 @@ from support import environment, python
 
 # The cap is on what the process adds to the memory that it has after its imports.
 CAPPED = """
-import json, pathlib, resource, sys
+import dataclasses, json, pathlib, resource, sys
 import numpy as np
 from haiku_models.data.points import reading
 from haiku_models.data.tables import dataset
@@ -31,7 +31,8 @@ from haiku_models.data.text import triples
 from haiku_models.errors import UsageError
 
 def table(path, **keys):
-    loaded_table(TableSpec(path, target="y", **keys))
+    spec = dataclasses.asdict(TableSpec(path, target="y", **keys))
+    dataset.Tables({"data": spec, "precision": "float32"}).loaded
 
 table("small.csv")  # Threads and libraries start here.
 used = int(pathlib.Path("/proc/self/status").read_text().partition("VmData:")[2].split()[0])

@@ -11,6 +11,7 @@ import pytest
 from sklearn import ensemble, metrics
 
 import haiku_models
+import haiku_models as hm
 import stored_runs
 from haiku_models.cli.main import main
 from haiku_models.config import optax_names
@@ -182,3 +183,15 @@ def test_only_a_regression_of_the_default_length_stops_once_it_overfits(settings
         selection.best = selection.after([Checkpoint(count, weights, {"loss": count})])
         stopped += [count] * selection.all_stopped
     assert min(stopped, default=None) == patience
+
+
+@pytest.mark.slow
+def test_a_run_that_stopped_early_goes_on_to_the_result_of_a_whole_run(caplog):
+    def train(folder, **settings):
+        small = {"model.hidden_sizes": (4,), "model.num_members": 2, "checkpoint_dir": folder}
+        return hm.train("table_mlp", small | settings, devices=1)
+
+    assert train("run", regression_patience=1)["last_step"] < 400
+    assert train("run", regression_patience=1)["stopped_early"]
+    assert "give --config.regression_patience=None" in caplog.text
+    assert train("run", regression_patience=None) == train("whole", regression_patience=None)
