@@ -9,7 +9,6 @@ Axes: S seeds, which follow a leaf's device axis.
 import contextvars
 import functools
 from collections.abc import Callable
-from concurrent import futures
 from contextlib import AbstractContextManager
 
 import jax
@@ -46,12 +45,12 @@ class SeedThreads:
             with self._scope():
                 return jax.block_until_ready(take_steps(*_part(carry, seeds, index)))
 
-        with futures.ThreadPoolExecutor(self._workers, "seed") as threads:
-            pending = [
-                threads.submit(contextvars.copy_context().run, of_seed, index)
-                for index in range(len(seeds))
-            ]
-            parts = [future.result() for future in pending]
+        context = contextvars.copy_context()
+
+        def in_context(index: int) -> PyTree:
+            return context.copy().run(of_seed, index)
+
+        parts = list(parallel.in_threads(in_context, range(len(seeds)), self._workers, chunk=1))
         self._workers = parallel.cores()
         return _joined(parts)
 
