@@ -32,6 +32,8 @@ class Actions:
       by_axis: whether each bounded number is scaled. If not, none is unless all are bounded.
       squashed: whether the algorithm's numbers never leave -1 to 1. An unbounded number is then
         stretched, by sinh(4x), to reach 27 either way.
+      stops_at_bound: whether that stretch ends at a number's only bound. If not, the numbers
+        beyond the bound all give one action, and a policy among them has no gradient.
 
     Attributes:
       space: the environment's.
@@ -43,11 +45,17 @@ class Actions:
     """
 
     def __init__(
-        self, space: Any, heads: bool = False, by_axis: bool = True, squashed: bool = False
+        self,
+        space: Any,
+        heads: bool = False,
+        by_axis: bool = True,
+        squashed: bool = False,
+        stops_at_bound: bool = True,
     ) -> None:
         self.space = space
         self.discrete = not isinstance(space, gym_spaces.Box)
         self._squashed = squashed
+        self._stops_at_bound = stops_at_bound
         if isinstance(space, gym_spaces.Box):
             self.size = math.prod(space.shape)
             self.shape: tuple[int, ...] = (self.size,)
@@ -132,14 +140,26 @@ class Actions:
         low, high, centre, radius = self._ranges(dtype)
         numbers = (flat.clip(low, high) - centre) / np.where(radius > 0, radius, 1)
         if self._squashed:
-            numbers = np.where(self._is_scaled, numbers, np.arcsinh(numbers) / _STRETCH).clip(-1, 1)
+            middle, reach = self._stretch(dtype)
+            shrunk = (np.arcsinh(numbers) - middle) / np.where(reach > 0, reach, 1)
+            numbers = np.where(self._is_scaled, numbers, shrunk).clip(-1, 1)
         return numbers.astype(dtype)
 
     def _numbers(self, actions: jax.Array) -> jax.Array:
         low, high, centre, radius = self._ranges(actions.dtype)
         if self._squashed and not self._is_scaled.all():
-            actions = jnp.where(self._is_scaled[None], actions, jnp.sinh(_STRETCH * actions))
+            middle, reach = self._stretch(actions.dtype)
+            actions = jnp.where(self._is_scaled[None], actions, jnp.sinh(middle + reach * actions))
         return jnp.clip(centre + actions * radius, low, high)
+
+    def _stretch(self, dtype: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The middle [1, A] of the arguments of sinh, and their reach to either side."""
+        low, high, centre, _ = self._ranges(dtype)
+        room = np.array([low, high], np.float64) - centre
+        if not self._stops_at_bound:
+            room[0], room[1] = -np.inf, np.inf
+        least, most = np.arcsinh(room).clip(-_STRETCH, _STRETCH).astype(dtype)
+        return (least + most) / 2, (most - least) / 2
 
     def _ranges(self, dtype: Any) -> tuple[np.ndarray, ...]:
         """The bounds [1, A] of the environment's numbers, and where 0 and a step of 1 lead."""

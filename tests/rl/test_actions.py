@@ -13,7 +13,9 @@ from agents import built, config
 from haiku_models.errors import DivergedError, RunError, UsageError
 from haiku_models.rl import buffers, distributions
 from haiku_models.rl.actions import Actions
+from haiku_models.rl.envs.env_spec import EnvSpec
 from haiku_models.rl.envs.masks import as_mask
+from haiku_models.rl.sac import SAC
 from support import run, shared_state
 
 
@@ -84,6 +86,23 @@ def test_eight_masked_heads_are_learned(recipe):
     assert result["baselines"]["random"]["test/return"] == pytest.approx(0.25, abs=0.1)
 
 
+def test_squashed_numbers_reach_a_single_bound_and_none_lie_beyond_it():
+    space = spaces.Box(np.float32([5, -np.inf, -1000]), np.float32([np.inf, 2, np.inf]))
+    spec = EnvSpec(spaces.Discrete(2), space, False, [None], [None], False)
+    numbers = np.linspace(-1, 1, 21, dtype="f")[:, None].repeat(3, axis=1)
+
+    def mapped(stored):
+        return np.array(EnvSpec.from_json(stored).actions(SAC).for_environment(numbers))
+
+    stored, far = spec.to_json(), np.sinh(4)
+    found = mapped(stored)
+    assert (np.diff(found, axis=0) > 0).all()
+    np.testing.assert_allclose(found[[0, -1]], [[5, -far, -far], [5 + far, 2, far]], 1e-5)
+    del stored["stops_at_bound"]  # An earlier release's weights expect the whole stretch.
+    expected = (np.sinh(4 * numbers) + np.array([5, 0, 0])).clip(space.low, space.high)
+    np.testing.assert_allclose(mapped(stored), expected, 1e-5, 1e-6)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["rl_ppo", "rl_sac"])
 def test_huge_infinite_and_unequal_bounds_are_learned(recipe):
@@ -92,9 +111,6 @@ def test_huge_infinite_and_unequal_bounds_are_learned(recipe):
         "optimizer__learning_rate": 0.01,
         "model__hidden_sizes": (32,),
     }
-    if recipe == "rl_sac":  # Plain SAC: the default's wider noise keeps most seeds from the target.
-        settings |= dict.fromkeys(("sac__atoms", "sac__target_entropy", "sac__policy_delay"))
-        settings |= {"sac__temperature": 0.1, "model__norm": "layer", "normalize_rewards": False}
     assert run(config(recipe, "Reach", **settings))[1]["metrics"]["test/return"] > -0.5  # from -3.5
 
 

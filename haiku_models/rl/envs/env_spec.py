@@ -32,6 +32,7 @@ class EnvSpec:
         running statistics.
       state_size: how many numbers of the whole state a critic is shown, beside the observation.
       hindsight: the share of replayed transitions that get another goal.
+      stops_at_bound: as in `Actions`.
     """
 
     observation_space: Any
@@ -44,11 +45,13 @@ class EnvSpec:
     wrapped_rewards: bool = False
     state_size: int = 0
     hindsight: float = 0.0
+    stops_at_bound: bool = True
 
     def actions(self, agent: type[Agent]) -> Actions:
         """Returns the translator of actions for an algorithm."""
         by_entry = not self.plain_actions
-        return Actions(self.action_space, by_entry and agent.TAKES_HEADS, by_entry, agent.SQUASHES)
+        heads = by_entry and agent.TAKES_HEADS
+        return Actions(self.action_space, heads, by_entry, agent.SQUASHES, self.stops_at_bound)
 
     def observations(self) -> Observations:
         """Returns the translator of observations."""
@@ -74,6 +77,7 @@ class EnvSpec:
             "stacked_frames": [stack and stack._asdict() for stack in self.stacks],
             "convolved": self.convolved,
             "plain_actions": self.plain_actions,
+            "stops_at_bound": self.stops_at_bound,
         } | {key: value for key, value in optional.items() if value}
 
     @classmethod
@@ -90,6 +94,7 @@ class EnvSpec:
             stored["wrapped_rewards"],
             stored.get("state_size", 0),
             stored.get("hindsight", 0.0),
+            stored.get("stops_at_bound", False),
         )
 
     def for_weights_of(self, earlier: Self) -> Self:
@@ -98,7 +103,11 @@ class EnvSpec:
             return self
         is_plain = earlier.plain_actions and not self.is_masked  # Masks need heads.
         return dataclasses.replace(
-            self, axes=earlier.axes, convolved=earlier.convolved, plain_actions=is_plain
+            self,
+            axes=earlier.axes,
+            convolved=earlier.convolved,
+            plain_actions=is_plain,
+            stops_at_bound=earlier.stops_at_bound,
         )
 
 
