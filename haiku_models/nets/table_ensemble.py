@@ -4,6 +4,7 @@ Axes: B batch, D inputs, C continuous inputs, E members, F frequencies, K bins, 
 embedding, O outputs.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from haiku_models.nets.dropout import hashed_dropout
 
 _EMBEDDING_SIZE = 3
 _NARROWEST_BIN = 1e-6
+_FEWEST_ROUNDINGS = 1024  # across a fitted bin, so that an input's last bit moves no prediction
 _SCALE_GAIN = 3.0  # The scales learn this many times faster, so they can switch an input off.
 
 
@@ -84,10 +86,17 @@ def _even_edges(shape: Sequence[int], dtype: Any) -> jax.Array:
 
 
 def fitted_edges(state: hk.State, inputs: np.ndarray) -> dict[str, dict[str, np.ndarray]]:
-    """Returns the part of a model's `state` with edges at the quantiles of `inputs` [N, D]."""
+    """Returns the part of a model's `state` with edges at the quantiles of `inputs` [N, D].
+
+    A bin that float32 can hardly resolve becomes part of the next bin.
+    """
 
     def edges(count: int, size: int) -> np.ndarray:
-        return np.quantile(inputs[:, :count], np.linspace(0, 1, size), axis=0).T
+        quantiles = np.quantile(inputs[:, :count], np.linspace(0, 1, size), axis=0)
+        for lower, upper in itertools.pairwise(quantiles):
+            least = _FEWEST_ROUNDINGS * np.spacing(np.abs(lower, dtype=np.float32))
+            np.copyto(upper, lower, where=upper - lower < least)
+        return quantiles.T
 
     return {
         module: {"edges": edges(*arrays["edges"].shape)}

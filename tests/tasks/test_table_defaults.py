@@ -94,6 +94,17 @@ def test_the_piecewise_embedding_interpolates_between_quantiles():
     assert len(np.unique(found[:, 3])) == 2
 
 
+def test_no_bin_is_so_narrow_that_an_inputs_last_bit_matters():
+    """A fifth of the rows lie within a hundred roundings, as a count near 0 does among millions."""
+    rng = np.random.default_rng(0)
+    inputs = np.r_[rng.uniform(-2.50002, -2.5, 100), rng.uniform(-1, 1, 400)].astype("f")[:, None]
+    state = {"net/piecewise": {"edges": np.zeros((1, 25))}}
+    (edges,) = table_ensemble.fitted_edges(state, inputs)["net/piecewise"]["edges"]
+    quantiles = np.quantile(inputs, np.arange(25) / 24)
+    np.testing.assert_array_equal(edges[:5], quantiles[0])
+    np.testing.assert_allclose(edges[5:], quantiles[5:], 1e-6)
+
+
 def test_a_long_run_has_a_lower_rate_unless_the_rate_is_given():
     def peak(**flags):
         experiment = jobs.prepare(resolve("table_mlp", flags), device_count=1).experiment
