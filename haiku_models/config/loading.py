@@ -114,7 +114,7 @@ def _load_file(key: str, path: Path) -> ModuleType:
     # A file that ran twice, as when a config imports its experiment, would define each enum twice.
     for module in list(sys.modules.values()):
         names = vars(module) if type(module) is ModuleType else {}
-        has_same_name = names.get("__file__") and Path(names["__file__"]).name == file.name
+        has_same_name = str(names.get("__file__")).endswith(file.name)
         is_unedited = names.get(_SOURCE, source) == source
         if has_same_name and is_unedited and sources.file_of(module) == file:
             return module

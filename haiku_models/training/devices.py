@@ -17,6 +17,8 @@ from haiku_models.training.state import AXIS, PyTree
 
 MAX_CPU_DEVICES = 64
 _ROOM_ON_A_CPU = 2**29  # bytes
+FOR_ONE_CALL = {"xla_backend_optimization_level": 1}
+"""Compiler options. Full optimisation would triple the wait, for the same result."""
 
 
 def request(count: int | None, platform: str | None = None) -> Sequence[Any]:
@@ -139,8 +141,7 @@ class Devices:
 
     def create(self, function: Callable[..., PyTree], *arguments: Any) -> PyTree:
         """Runs a function once, and returns its result on the host."""
-        # Full optimisation would triple the wait, for the same result.
-        once = jax.jit(function, compiler_options={"xla_backend_optimization_level": 1})
+        once = jax.jit(function, compiler_options=FOR_ONE_CALL)
         return jax.device_get(once(*arguments))
 
     def usable(self, stored: PyTree) -> PyTree:
