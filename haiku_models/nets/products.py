@@ -30,19 +30,6 @@ def matmul_on_cpu(a: jax.Array, b: jax.Array) -> jax.Array:
     return _matmul(a, b)
 
 
-def transposed_matmul(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Multiplies the transpose of [..., K, M] by [..., K, N]."""
-    return platforms.choose(_transposed_first, _transposed_in_place, a, b)
-
-
-def _transposed_first(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jax.lax.optimization_barrier(a.mT) @ b
-
-
-def _transposed_in_place(a: jax.Array, b: jax.Array) -> jax.Array:
-    return a.mT @ b
-
-
 class Linear(hk.Module):
     """As `hk.Linear`, with the same parameters."""
 
@@ -78,8 +65,9 @@ def _derivative(operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     (da, db) = tangents
 
     def gradient(cotangents: jax.Array) -> jax.Array:
+        product = jax.lax.optimization_barrier(a.mT) @ cotangents
         # Without this barrier, XLA would swap the operands and bring the transpose back.
-        return jax.lax.optimization_barrier(_transposed_first(a, cotangents))
+        return jax.lax.optimization_barrier(product)
 
     y = _matmul(a, b)
     terms = []

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from haiku_models.nets import mlp, parameters, products
+from haiku_models.nets import mlp, parameters
 from haiku_models.nets.dropout import hashed_dropout
 
 _EMBEDDING_SIZE = 3
@@ -49,7 +49,7 @@ class PeriodicEmbedding(hk.Module):
         turns = frequencies[..., None] * x.T[None, :, None] + offset[..., None]  # [E, C, F, B]
         phase = turns - jnp.round(turns)
         waves = 16 * phase * (0.5 - jnp.abs(phase))
-        mixed = products.transposed_matmul(mix, waves)  # [E, C, W, B]
+        mixed = mix.mT @ waves  # [E, C, W, B]
         return mixed.transpose(0, 3, 1, 2).reshape(shape[0], len(x), -1)
 
 

@@ -11,7 +11,7 @@ import pytest
 from haiku_models.nets import activations, convolution, points, pooling, products, registry, windows
 from haiku_models.nets.convolution import Window
 from haiku_models.nets.gln.layer import LayerArrays
-from haiku_models.nets.text import attention, blocked_softmax
+from haiku_models.nets.text import blocked_softmax
 from haiku_models.nets.video.convolution import Conv3D
 from haiku_models.training.precision import Precision
 
@@ -53,12 +53,6 @@ LAYERS = {
         "stablehlo.convolution",
     ),
     "softplus": (activations.softplus, (normal(9),), None, "log_plus_one"),
-    "relative shift": (
-        lambda x: jnp.tril(attention._by_key(x), 2),
-        (normal(2, 3, 5),),
-        "stablehlo.gather",
-        None,
-    ),
     "3-D convolution": (
         *of_module(lambda x: Conv3D(2, (3, 3, 3), 2)(x), normal(1, 4, 6, 6, 2)),
         "optimization_barrier",

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from haiku_models.nets import platforms, products
+from haiku_models.nets import products
 from haiku_models.nets.dropout import hashed_dropout
 
 _HIDDEN_BIAS = -30_000.0  # It fits float16, and cuDNN is inexact with much larger biases.
@@ -128,21 +128,6 @@ def _fused(queries: jax.Array, keys: jax.Array, values: jax.Array, bias: jax.Arr
 
 def _by_key(by_distance: jax.Array) -> jax.Array:
     """Moves row t of [..., T, K] left by T - 1 - t. The junk at its end falls on masked keys."""
-    return platforms.choose(_by_slicing, _by_reshaping, by_distance)
-
-
-def _by_reshaping(by_distance: jax.Array) -> jax.Array:
     *lead, queries, keys = by_distance.shape
     padded = jnp.pad(by_distance, [(0, 0)] * (len(lead) + 1) + [(1, 0)])
     return padded.reshape(*lead, -1)[..., queries:].reshape(*lead, queries, keys)
-
-
-def _by_slicing(by_distance: jax.Array) -> jax.Array:
-    """After a reshape, a CPU would divide to find each entry's index."""
-    *lead, queries, keys = by_distance.shape
-    padded = jnp.pad(by_distance, [(0, 0)] * (len(lead) + 1) + [(0, queries - 1)])
-
-    def moved(row: jax.Array, start: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_slice_in_dim(row, start, keys, -1, allow_negative_indices=False)
-
-    return jax.vmap(moved, (-2, 0), -2)(padded, queries - 1 - jnp.arange(queries))

@@ -102,7 +102,7 @@ def _backward(saved: Any, cotangents: jax.Array) -> tuple[jax.Array | None, ...]
         is_label = _take(labels, rows)[:, None] == jnp.arange(len(table))[None]
         of_logits = (is_label - jnp.exp(log_probs)) * _take(cotangents, rows)[:, None]  # [C, S]
         narrow = of_logits.astype(h.dtype)
-        of_table = products.transposed_matmul(x, narrow)
+        of_table = x.T @ narrow
         return _put(sums[0], rows, narrow @ table), sums[1] + of_table, sums[2] + of_logits.sum(0)
 
     zeros = (
