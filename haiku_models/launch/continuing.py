@@ -13,7 +13,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from haiku_models import redaction
+from haiku_models import console, redaction
 from haiku_models.config import loading, own_models, resolve
 from haiku_models.config.rules import BUDGET_KEY
 from haiku_models.data import in_memory
@@ -59,8 +59,9 @@ def continued(
     def identity_with(kept_json: str) -> identity.Identity | None:
         """Cached, as it loads the data. None if the values do not suit this command's model."""
         try:
-            earlier = resolve.resolve(recipe, overrides, kept=json.loads(kept_json))
-            return runner.identify(earlier, prepare)
+            with console.quietly():  # Its messages are of settings that may never be used.
+                earlier = resolve.resolve(recipe, overrides, kept=json.loads(kept_json))
+                return runner.identify(earlier, prepare)
         except UsageError:
             return None
 

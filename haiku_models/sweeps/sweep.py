@@ -12,7 +12,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from haiku_models import redaction, stores
+from haiku_models import console, redaction, stores
 from haiku_models.config import resolve
 from haiku_models.errors import (
     DivergedError,
@@ -183,7 +183,7 @@ class Sweep:
                 if path.startswith("~"):
                     path = f"{Path.home()}{path[1:]}"
                 if choice != first[key] and os.path.lexists(path):
-                    with contextlib.suppress(UsageError), _quiet_data_log():
+                    with contextlib.suppress(UsageError), console.quietly():
                         config = self._config(first | {key: choice})
                         of_trial = runner.identify(config, self._prepare)
                         hashes[f"{key}={choice}"] = identity.short_hash(of_trial)
@@ -211,7 +211,7 @@ class Sweep:
             kept = continuing.kept_values(config, stored, is_named=bool(self._folder)) or {}
             self._stored_values = continuing.other_than_today(config, kept)
             try:
-                with _quiet_data_log():
+                with console.quietly():
                     self._identity = self._identify() if self._stored_values else today
             except UsageError:  # The stored values are another sweep's.
                 continue

@@ -75,6 +75,17 @@ def test_the_same_command_keeps_the_stored_defaults_and_names_todays(place, monk
     assert "optimizer.learning_rate=1.5 (today 0.25). --restart" in caplog.text
 
 
+@pytest.mark.parametrize("flags", [{}, {"data.path": "shorter.csv"}], ids=["found", "passed over"])
+def test_looking_for_the_run_says_nothing_of_the_data(flags, monkeypatch, caplog):
+    begin("table_gln", SMALL)
+    lines = Path("table.csv").read_text().splitlines(keepends=True)
+    Path("shorter.csv").write_text("".join(lines[:-1]))
+    upgrade(monkeypatch)
+    caplog.clear()
+    found("table_gln", SMALL | flags)
+    assert caplog.text.count(" train, ") == 1
+
+
 def test_another_command_is_another_run_and_is_refused_in_a_named_folder(monkeypatch):
     begun = begin("table_gln", SMALL | {"batch_size": 8})
     begin("table_gln", SMALL | {"batch_size": 8, "checkpoint_dir": "run"})
