@@ -9,6 +9,7 @@ from haiku_models import redaction
 
 _NOT_SHOWN = ("count", "loss", "interval_scale")
 _UNITS = {"return": "episodes", "regret": "choices", "perplexity": "tokens", "chamfer": "points"}
+_ACTIONS = {0: "greedy", 1: "sampled"}  # by is_sampled, which is a mean over any seeds
 _MOST_LINES = 16
 
 
@@ -43,9 +44,11 @@ def table(result: Mapping[str, Any]) -> list[list[str]]:
     unit = next((unit for name, unit in _UNITS.items() if f"{part}/{name}" in metrics), "rows")
     rows = [[part if count is None else f"{part} ({count:,.0f} {unit})", "model", *baselines]]
     for name in names[:_MOST_LINES]:
+        label = name.removeprefix(f"{part}/")
         value = with_interval(metrics[name], *result.get("intervals", {}).get(name, (None, None)))
-        others = (number(baseline.get(name)) for baseline in baselines.values())
-        rows.append([name.removeprefix(f"{part}/"), value, *others])
+        if label == "is_sampled":
+            label, value = "actions", _ACTIONS.get(metrics[name], "by seed")
+        rows.append([label, value, *(number(other.get(name)) for other in baselines.values())])
     return rows
 
 

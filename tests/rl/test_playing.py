@@ -13,6 +13,7 @@ import stored_runs
 from agents import ENVS, built, config
 from haiku_models.errors import UsageError
 from haiku_models.rl.envs.sources import Source
+from haiku_models.runs import summary
 from haiku_models.training.selection import Checkpoint
 from support import run, shared_state
 
@@ -42,6 +43,12 @@ def preferring_right(experiment):
     for name in {"policy/output", "q/output"} & params.keys():
         params[name]["b"] = np.float32([0, 1])
     return weights._replace(params=params)
+
+
+@pytest.mark.parametrize(("mean", "word"), [(0.0, "greedy"), (1.0, "sampled"), (0.5, "by seed")])
+def test_the_summary_says_in_words_how_the_agent_played(mean, word):
+    result = {"metrics": {"test/is_sampled": mean}, "baselines": {"random": {}}}
+    assert summary.table(result)[1:] == [["actions", word, "-"]]
 
 
 @pytest.mark.slow
