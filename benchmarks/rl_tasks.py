@@ -48,6 +48,10 @@ ROWS = [
     Row("rl_crossq", "gymnasium:Hopper-v5", 100_000),
     Row("rl_pqn", "Breakout-MinAtar", 10_000_000),
     Row("rl_ppo", "Breakout-MinAtar", 10_000_000),
+    # No default was chosen on these tasks for these recipes.
+    Row("rl_ppo", "gymnasium:Walker2d-v5", 1_000_000),
+    Row("rl_crossq", "gymnasium:Walker2d-v5", 100_000, (101,)),
+    Row("rl_pqn", "SpaceInvaders-MinAtar", 5_000_000, (101,)),
 ]
 
 

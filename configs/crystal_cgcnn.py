@@ -3,7 +3,7 @@
     haiku-models train --config=crystal_cgcnn --config.data.path=FOLDER
 
 FOLDER holds CIF or POSCAR files and an id_prop.csv. On one CPU core, 22,000 of the Materials
-Project's crystals take 16 minutes, to a test error of 0.042 eV/atom in formation energy.
+Project's crystals take 16 minutes, to a test error of 0.045 eV/atom in formation energy.
 """
 
 from ml_collections import ConfigDict
