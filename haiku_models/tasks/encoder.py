@@ -110,6 +110,11 @@ class Encoder:
         """Makes a training batch what the model and the loss take, on the device."""
         return batch | {"inputs": self.prepare(batch["inputs"])}
 
+    @property
+    def softens_labels(self) -> bool:
+        """Whether `augment` spreads a label over several classes. A temperature is then fitted."""
+        return False
+
     def least_validation_interval(self, num_validation: int) -> int:
         """As `Task.least_validation_interval`."""
         return 1

@@ -50,6 +50,10 @@ class Scorer:
         """Returns one seed's predictions, for the head to fit its calibration to."""
         return self._summarised((only for (only,) in self._chunks([weights], encoded)), truth)
 
+    def unsummarised(self, weights: Weights, encoded: Any) -> PyTree:
+        """As `uncalibrated`, with the probability of every class."""
+        return _joined([only for (only,) in self._chunks([weights], encoded)])
+
     def distributions(
         self, best_checkpoints: Checkpoints, encoded: Any, exposure: Exposure = None
     ) -> PyTree:

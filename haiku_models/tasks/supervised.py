@@ -284,7 +284,8 @@ class Supervised(Task):
         self, weights: Weights, refits: Sequence[Refit] = ()
     ) -> Mapping[str, Any] | None:
         if self.classifies:
-            return None
+            is_needed = self.encoder.softens_labels
+            return self.validator.class_calibration(weights) if is_needed else None
         return self.validator.calibration(weights, refits, needs_many=self._loss.has_log_link)
 
     def test(self, best: Checkpoint) -> Mapping[str, float]:

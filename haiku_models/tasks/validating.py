@@ -20,6 +20,7 @@ from haiku_models.data.examples import Examples
 from haiku_models.data.tables.targets import AnyTarget, NumberTargets
 from haiku_models.tasks import cross_fitting, unseen_values
 from haiku_models.tasks.encoder import Encoder
+from haiku_models.tasks.heads import temperature
 from haiku_models.tasks.heads.head import Head, exposed
 from haiku_models.tasks.scorer import Scorer
 from haiku_models.training.state import PyTree, Weights
@@ -30,6 +31,7 @@ _FOLDS = 5
 _ROWS_TO_CHOOSE_BY = 4096
 _ROWS_TO_CALIBRATE = 50_000
 _INPUTS_TO_CALIBRATE = 2**25  # for rare events, whose total shows only in very many rows
+_PROBABILITIES_TO_CALIBRATE = 2**22  # rows times classes
 
 
 @dataclasses.dataclass
@@ -115,6 +117,14 @@ class Validator:
                 lambda inputs: predict(self._for_two_members(inputs)).mean,
             )
         return fitted
+
+    def class_calibration(self, weights: Weights) -> dict[str, float]:
+        """Returns the temperature that suits a classifier's probabilities."""
+        part = self.examples.sample(_PROBABILITIES_TO_CALIBRATE // self.head.num_outputs)
+        is_whole = len(part) == len(self.examples)
+        inputs = self.inputs if is_whole else self.encoder.encode(part.inputs)
+        probabilities = self.scorer.unsummarised(weights, inputs)
+        return {temperature.KEY: temperature.fit(probabilities, part.targets)}
 
     def _held_out(self, most: int) -> Examples:
         if not self.num_members:

@@ -19,6 +19,7 @@ from haiku_models.data import safetensors_files
 from haiku_models.data.tables.targets import ClassTarget
 from haiku_models.errors import UsageError
 from haiku_models.launch import job, predictor
+from haiku_models.tasks.heads import temperature
 from haiku_models.tasks.heads.classification import Classification, ClassSummary
 from pictures import class_folders, encoded, tinted
 from support import (
@@ -57,6 +58,24 @@ def test_scores_equal_scikit_learns():
     assert head.score(head.constant(np.arange(8), np.arange(8)), np.arange(8))["accuracy"] == 1 / 8
 
 
+@pytest.mark.parametrize("drawn_at", [0.5, 1, 2])
+def test_the_temperature_that_drew_the_labels_is_found(drawn_at):
+    rng = np.random.default_rng(0)
+    logits = 2 * rng.normal(size=(20_000, 5))
+    truth = np.argmax(logits / drawn_at + rng.gumbel(size=logits.shape), axis=1)
+    truth[::3] = -1  # a class that training never saw
+    given = special.softmax(logits, 1)
+    assert temperature.fit(given, truth) == pytest.approx(drawn_at, rel=0.03)
+    expected = special.softmax(logits / drawn_at, 1)
+    np.testing.assert_allclose(temperature.scaled(given, drawn_at), expected)
+
+
+def test_three_right_answers_do_not_make_a_classifier_certain():
+    given = np.tile([0.9, 0.1], (3, 1))
+    assert 0.9 < temperature.scaled(given, temperature.fit(given, np.zeros(3, int)))[0, 0] < 0.95
+    assert temperature.fit(given, np.full(3, -1)) == pytest.approx(1, abs=1e-3)
+
+
 @pytest.mark.slow
 def test_devices_streaming_and_resuming_change_nothing_and_predict_names_classes(capsys):
     class_folders("set", 90)
@@ -74,6 +93,13 @@ def test_devices_streaming_and_resuming_change_nothing_and_predict_names_classes
     run(config(data__stream=True, **options))
     assert_same_bits(saved_experiment("run"), saved_experiment("streamed"))
 
+    # The labels were softened, so a temperature lessens the model's doubt and keeps its choices.
+    experiment, (fitted,) = predictor.open_run("one")
+    (unscaled,) = experiment.task.test_on([fitted._replace(calibration=None)], "held out")
+    assert fitted.calibration[temperature.KEY] < 1
+    assert one["metrics"]["test/nll"] < unscaled["nll"]
+    assert one["metrics"]["test/accuracy"] == unscaled["accuracy"]
+
     Path("held out/=sum(1).jpg").write_text("no image")
     Path("held out/red/large.jpg").write_bytes(encoded(tinted(3, (90, 40))[0][2], "JPEG"))
     assert main(["predict", "one", "held out"]) == 0
@@ -86,6 +112,8 @@ def test_devices_streaming_and_resuming_change_nothing_and_predict_names_classes
     assert (
         np.mean([r["prediction"] == r["target"] for r in tested]) == one["metrics"]["test/accuracy"]
     )
+    sure = [[float(rows[row["id"]]["probability"]), float(row["probability"])] for row in tested]
+    np.testing.assert_allclose(*np.transpose(sure), 1e-5)
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from haiku_models.data import labels
 from haiku_models.data.tables.targets import ClassTarget
 from haiku_models.errors import UsageError
 from haiku_models.runs.predictions import MISTAKES_SHOWN, Predictions
-from haiku_models.tasks.heads import weighted
+from haiku_models.tasks.heads import temperature, weighted
 from haiku_models.tasks.heads.weighted import RowWeights
 from haiku_models.training.servable import label_array
 from haiku_models.training.state import PyTree
@@ -132,7 +132,8 @@ class Classification:
         return {"targets": self._target.names, "classes": self._target.classes}
 
     def calibrate(self, predicted: Any, validation: Mapping[str, Any]) -> Any:
-        return predicted
+        fitted = validation.get(temperature.KEY)
+        return predicted if fitted is None else temperature.scaled(predicted, fitted)
 
     def calibration(
         self,

@@ -143,6 +143,11 @@ class ImageEncoder(Encoder):
             return mixup(mixing, ctx.rows, batch, options.mixup)
         return batch
 
+    @property
+    def softens_labels(self) -> bool:
+        is_asked_for = self.config.get("label_smoothing") or self._option("mixup")
+        return bool(self.setup.classes and is_asked_for)
+
     # Evaluation.
 
     def evaluate(self, model: Function, weights: Weights, batch: PyTree) -> PyTree:
