@@ -173,6 +173,7 @@ def image_config(experiment: str) -> ConfigDict:
     settings.freeze_backbone = False
     add_loss_keys(settings)
     settings.label_smoothing = 0.0
+    settings.fit_temperature = FieldReference(True)
     settings.augment = ConfigDict(
         {
             "pad": placeholder(int),

@@ -23,7 +23,7 @@ _FIXED_SECTIONS = ("model", "optimizer", "heads", "graph")
 # These keys decided what was fitted, which the run's preprocessing.json now holds.
 _FIXED_KEYS = """
     experiment seeds init_from pretrained regression_loss quantile tweedie_power cross_fit
-    normalize_observations
+    fit_temperature normalize_observations
     env.masks env.channels env.hindsight
     data.target data.task data.target_transform data.target_bounds data.classes
     data.target_encoding data.target_limits data.weight data.exposure

@@ -111,8 +111,8 @@ class Encoder:
         return batch | {"inputs": self.prepare(batch["inputs"])}
 
     @property
-    def softens_labels(self) -> bool:
-        """Whether `augment` spreads a label over several classes. A temperature is then fitted."""
+    def fits_temperature(self) -> bool:
+        """Whether a classifier's probabilities are rescaled, because `augment` softens labels."""
         return False
 
     def least_validation_interval(self, num_validation: int) -> int:

@@ -284,7 +284,7 @@ class Supervised(Task):
         self, weights: Weights, refits: Sequence[Refit] = ()
     ) -> Mapping[str, Any] | None:
         if self.classifies:
-            is_needed = self.encoder.softens_labels
+            is_needed = self.encoder.fits_temperature
             return self.validator.class_calibration(weights) if is_needed else None
         return self.validator.calibration(weights, refits, needs_many=self._loss.has_log_link)
 

@@ -51,8 +51,13 @@ IMPROVED = {
 }
 # Rounding decides these values. The release itself gives others, with conftest.py's compiler flags.
 UNREPEATABLE = {"image_byol": "predictions/prediction_", "rl_ppo_hosted": "training/0/train/loss:"}
+CLASSIFIERS = (
+    *("image_resnet", "image_finetune", "image_cifar10", "image_cifar10_quick", "image_imagenet"),
+    *("image_fashion_mnist", "image_fsvi", "image_byol_eval", "video_s3d"),
+)
 # A new run is given the defaults that the record was made with.
 FORMER_DEFAULTS = {
+    **{recipe: {"fit_temperature": None} for recipe in CLASSIFIERS},
     "table_mlp": {
         **{"model.frequency_scales": "0.1,3", "model.num_bins": 24, "model.reference_rows": 0},
         **{"model.linear_path": False, "optimizer.learning_rate": 0.02, "nll_beta": 0.8},

@@ -144,9 +144,9 @@ class ImageEncoder(Encoder):
         return batch
 
     @property
-    def softens_labels(self) -> bool:
-        is_asked_for = self.config.get("label_smoothing") or self._option("mixup")
-        return bool(self.setup.classes and is_asked_for)
+    def fits_temperature(self) -> bool:
+        softens_labels = self.config.get("label_smoothing") or self._option("mixup")
+        return bool(softens_labels and self.config.get("fit_temperature"))
 
     # Evaluation.
 
